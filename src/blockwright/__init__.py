@@ -1,0 +1,56 @@
+"""Block-sparse neural networks that are actually faster.
+
+Importing this package imports no PyTorch: the names that need it load on first use.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from blockwright.core.errors import FormatError
+from blockwright.core.extras import require as _require
+from blockwright.layout import Layout, patterns
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FormatError",
+    "Layout",
+    "linear",
+    "load",
+    "nn",
+    "patterns",
+    "sampled_matmul",
+    "save",
+    "set_layout",
+    "sparsify",
+    "sparsity_report",
+]
+
+if TYPE_CHECKING:
+    from blockwright import nn
+    from blockwright.nn.relayout import set_layout
+    from blockwright.nn.saving import load, save
+    from blockwright.ops.functional import linear, sampled_matmul
+    from blockwright.prune import sparsify, sparsity_report
+else:
+    _HOMES = {
+        "linear": "ops.functional",
+        "sampled_matmul": "ops.functional",
+        "set_layout": "nn.relayout",
+        "load": "nn.saving",
+        "save": "nn.saving",
+        "sparsify": "prune",
+        "sparsity_report": "prune",
+    }
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'blockwright' has no attribute {name!r}")
+        _require("torch", extra="torch", purpose=f"blockwright.{name}")
+        if name not in _HOMES:
+            return _import_module(f"blockwright.{name}")
+        value = globals()[name] = getattr(_import_module(f"blockwright.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

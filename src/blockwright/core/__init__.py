@@ -1,0 +1,1 @@
+"""Errors, units, timing and atomic writes."""

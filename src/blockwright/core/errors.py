@@ -1,0 +1,9 @@
+"""The exceptions that Blockwright adds to Python's own."""
+
+
+class FormatError(ValueError):
+    """A file is damaged, or is of a kind or version that this release cannot read."""
+
+
+class MissingExtraError(ImportError):
+    """An optional dependency is needed and is not installed."""

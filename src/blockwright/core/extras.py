@@ -1,0 +1,20 @@
+"""Importing optional dependencies, with an error that says how to get them."""
+
+from importlib import import_module
+from types import ModuleType
+
+from blockwright.core.errors import MissingExtraError
+
+
+def require(module: str, *, extra: str, purpose: str) -> ModuleType:
+    """Import `module`, which the package's `extra` installs and `purpose` needs."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        package = module.partition(".")[0]
+        if (error.name or "").partition(".")[0] != package:
+            raise
+        raise MissingExtraError(
+            f"{purpose} needs {package}, which is not installed; "
+            f"install Blockwright with its [{extra}] extra"
+        ) from error

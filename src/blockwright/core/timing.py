@@ -1,0 +1,54 @@
+"""Timing several contenders fairly on a machine whose speed drifts."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeVar
+
+Name = TypeVar("Name", bound=Hashable)
+
+
+def sample(
+    run: Callable[[], object], seconds: float, *, before: Callable[[], object] | None = None
+) -> list[float]:
+    """Time single calls of `run` for about `seconds`, at least once. `before` is not timed."""
+    samples = []
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        deadline = time.perf_counter() + seconds
+        while True:
+            if before is not None:
+                before()
+            start = time.perf_counter()
+            run()
+            end = time.perf_counter()
+            samples.append(end - start)
+            if end >= deadline:
+                return samples
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def interleave(
+    contenders: Mapping[Name, Callable[[], object]],
+    *,
+    rounds: int = 5,
+    seconds: float = 0.02,
+    pause: float = 0.0,
+) -> dict[Name, list[float]]:
+    """Let the contenders take turns, and return each one's median seconds per call, by round.
+
+    A turn is a sleep of `pause`, in which the last contender's spinning threads stop, then
+    untimed calls that warm the caches, then timed calls for `seconds`.
+    """
+    medians: dict[Name, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            if pause:
+                time.sleep(pause)
+            sample(run, seconds / 2)
+            medians[name].append(statistics.median(sample(run, seconds)))
+    return medians

@@ -1,0 +1,60 @@
+"""The few array operations that a layout needs, for NumPy arrays and torch tensors alike."""
+
+import sys
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class ArrayOps(Protocol):
+    def convert(self, array: Any, name: str) -> Any: ...
+    def to_numpy(self, array: Any) -> NDArray[Any]: ...
+    def index(self, indices: NDArray[Any], like: Any) -> Any: ...
+    def zeros(self, shape: tuple[int, ...], like: Any) -> Any: ...
+    def permute(self, array: Any, axes: tuple[int, ...]) -> Any: ...
+    def contiguous(self, array: Any) -> Any: ...
+
+
+class _NumpyOps:
+    def convert(self, array: Any, name: str) -> Any:
+        converted = np.asarray(array)
+        if converted.dtype.kind in "OSU":
+            raise TypeError(
+                f"{name} must be a numeric array or tensor, got {type(array).__name__} "
+                f"(dtype {converted.dtype})"
+            )
+        return converted
+
+    def to_numpy(self, array: Any) -> NDArray[Any]:
+        return np.asarray(array)
+
+    def index(self, indices: NDArray[Any], like: Any) -> Any:
+        return indices
+
+    def zeros(self, shape: tuple[int, ...], like: Any) -> Any:
+        return np.zeros(shape, like.dtype)
+
+    def permute(self, array: Any, axes: tuple[int, ...]) -> Any:
+        return array.transpose(axes)
+
+    def contiguous(self, array: Any) -> Any:
+        return np.ascontiguousarray(array)
+
+
+def is_tensor(array: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def ops_for(array: object) -> ArrayOps:
+    if is_tensor(array):
+        from blockwright.interop.arrays import TorchOps
+
+        return TorchOps()
+    return _NumpyOps()
+
+
+def to_numpy(array: object, name: str) -> NDArray[Any]:
+    ops = ops_for(array)
+    return ops.to_numpy(ops.convert(array, name))

@@ -1,0 +1,1 @@
+"""Named sparsity patterns."""
