@@ -1,0 +1,3 @@
+from blockwright.cli import main
+
+main()

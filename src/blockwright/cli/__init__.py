@@ -1,0 +1,28 @@
+"""The `blockwright` command."""
+
+import sys
+
+import typer
+
+from blockwright.cli import bench, demo, doctor
+from blockwright.cli.output import errors
+from blockwright.core.errors import MissingExtraError
+
+app = typer.Typer(
+    help="Block-sparse neural networks that are actually faster.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo.demo)
+app.command()(doctor.doctor)
+app.add_typer(bench.app, name="bench")
+
+
+def main() -> None:
+    """Run the command. Bad input ends in one message and exit status 2."""
+    try:
+        app(prog_name="blockwright")
+    except (ValueError, OSError, MissingExtraError) as error:
+        errors.print(f"error: {error}", soft_wrap=True)
+        sys.exit(2)

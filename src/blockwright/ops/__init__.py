@@ -1,0 +1,1 @@
+"""PyTorch operators: checks, dispatch and gradients."""
