@@ -1,1 +1,0 @@
-"""Named sparsity patterns."""
