@@ -1,0 +1,8 @@
+"""Block-sparse modules for PyTorch."""
+
+from blockwright.nn import init
+from blockwright.nn.attention import MultiheadAttention
+from blockwright.nn.linear import Linear
+from blockwright.nn.weight_norm import remove_weight_norm, weight_norm
+
+__all__ = ["Linear", "MultiheadAttention", "init", "remove_weight_norm", "weight_norm"]

@@ -1,0 +1,72 @@
+"""A tensor without numbers, for code that looks at a sparse layer's `.weight`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from blockwright.nn.linear import Linear
+
+
+class StandIn(Tensor):
+    """Has the shape, dtype and device of a dense tensor that is never built.
+
+    Because it overrides `__torch_function__`, PyTorch's fused transformer paths decline it and
+    call the layers one by one.
+    """
+
+    _layer: Linear | None = None
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.linear:
+            given = dict(zip(("input", "weight", "bias"), args, strict=False), **kwargs)
+            layer = getattr(given["weight"], "_layer", None)
+            if layer is not None:
+                return layer._product(given["input"], given.get("bias"), None, None)
+        if func is F.multi_head_attention_forward:
+            raise TypeError(
+                "torch.nn.MultiheadAttention needs dense weights, but was given a sparse layer; "
+                "replace it with blockwright.nn.MultiheadAttention.from_dense(attention) first"
+            )
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> NoReturn:
+        raise TypeError(
+            f"{func} needs a dense tensor, but a sparse layer's weight is not stored as one; "
+            "call the layer, work on layer.values, or build a copy with layer.weight.to_dense()"
+        )
+
+    def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
+        """The [out, in] matrix, newly built. Gradients flow back to the layer."""
+        if self._layer is None:
+            raise TypeError("this tensor is not stored; use those of q_proj, k_proj and v_proj")
+        return self._layer.layout.unpack(self._layer._effective_values()).to_dense(*args, **kwargs)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"StandIn(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+
+def stand_in(shape: tuple[int, ...], like: Tensor, layer: Linear | None = None) -> Tensor:
+    """A stand-in with `like`'s dtype and device; with `layer`, for that layer's weight."""
+    tensor = Tensor._make_wrapper_subclass(
+        StandIn, shape, dtype=like.dtype, device=like.device, requires_grad=like.requires_grad
+    )
+    tensor._layer = layer
+    return tensor

@@ -1,0 +1,100 @@
+"""Catching optimiser state that belongs to a layout the layer no longer has.
+
+A layer keeps its parameter object when its layout changes, so an optimiser may be built before a
+checkpoint is loaded. The price is that old moments could land on other blocks. So each step leaves
+a fingerprint of the layout in the state, where it travels with the optimiser's `state_dict`, and
+the next step checks it.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from blockwright.layout import Layout
+
+if TYPE_CHECKING:
+    from blockwright.nn.linear import Linear
+
+_STAMP = "blockwright_layout"
+
+_layers: weakref.WeakValueDictionary[int, Linear] = weakref.WeakValueDictionary()
+
+
+def track(layer: Linear) -> None:
+    _watch_optimizers()
+    _layers[id(layer)] = layer
+
+
+def layers_sharing_values(layer: Linear) -> list[Linear]:
+    """`layer`, and every other layer whose `values` are tied to its own."""
+    values = layer.values
+    others = (other for other in _live_layers() if other is not layer)
+    return [layer, *(other for other in others if other._parameters.get("values") is values)]
+
+
+def stamp(state: dict[str, Any], layout: Layout) -> None:
+    state[_STAMP] = _fingerprint(layout)
+
+
+def is_stale(state: dict[str, Any], layout: Layout) -> bool:
+    return _STAMP in state and state[_STAMP] != _fingerprint(layout)
+
+
+def _fingerprint(layout: Layout) -> int:
+    # An int, because loading an optimiser's state casts tensors and takes strings apart.
+    if _STAMP not in layout._derived:
+        digest = hashlib.blake2b(repr((layout.shape, layout.block)).encode(), digest_size=6)
+        digest.update(layout.row_starts.astype("<i4").tobytes())
+        digest.update(layout.block_cols.astype("<i4").tobytes())
+        layout._derived[_STAMP] = int.from_bytes(digest.digest())
+    return int(layout._derived[_STAMP])
+
+
+def _live_layers() -> Iterator[Linear]:
+    for reference in _layers.valuerefs():
+        if (layer := reference()) is not None:
+            yield layer
+
+
+def _states(optimizer: Optimizer) -> Iterator[tuple[Linear, dict[str, Any]]]:
+    # L-BFGS keeps the history of all parameters under the first one.
+    pooled = isinstance(optimizer, torch.optim.LBFGS)
+    members = {id(p) for p in optimizer.param_groups[0]["params"]} if pooled else ()
+    for layer in _live_layers():
+        values = layer._parameters.get("values")
+        # Other optimisers take an empty state to mean that they must set it up.
+        if values is not None and (optimizer.state.get(values) or id(values) in members):
+            yield layer, optimizer.state[values]
+
+
+def _check_states(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for layer, state in _states(optimizer):
+        if is_stale(state, layer.layout):
+            raise RuntimeError(
+                f"{type(optimizer).__name__} holds state for another layout than that of {layer}; "
+                "pass the optimiser to set_layout(..., optimizers=...), load the optimiser state "
+                "that was saved with this layout, or make a new optimiser"
+            )
+
+
+def _stamp_states(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for layer, state in _states(optimizer):
+        stamp(state, layer.layout)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    # Unlike torch.compiler.disable, this form does not import the compiler until it is called.
+    register_optimizer_step_pre_hook(torch._disable_dynamo(_check_states))
+    register_optimizer_step_post_hook(torch._disable_dynamo(_stamp_states))
