@@ -1,7 +1,5 @@
 """Checks on the arguments that patterns share."""
 
-import numbers
-
 import numpy as np
 
 from blockwright.layout.geometry import MAX_BLOCKS, as_int
@@ -9,9 +7,9 @@ from blockwright.layout.geometry import MAX_BLOCKS, as_int
 
 def as_share(value: float, name: str) -> float:
     """Check that `value` is a number from 0 to 1."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
         raise TypeError(f"{name} must be a number from 0 to 1, got {value!r}")
-    if not 0 <= float(value) <= 1:
+    if not 0 <= value <= 1:
         raise ValueError(f"{name} must be from 0 to 1, got {value!r}")
     return float(value)
 
