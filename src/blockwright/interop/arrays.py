@@ -29,3 +29,6 @@ class TorchOps:
 
     def contiguous(self, array: Tensor) -> Tensor:
         return array.contiguous()
+
+    def add_at(self, array: Tensor, indices: Tensor, addends: Tensor) -> None:
+        array.index_add_(0, indices, addends)

@@ -14,6 +14,7 @@ class ArrayOps(Protocol):
     def zeros(self, shape: tuple[int, ...], like: Any) -> Any: ...
     def permute(self, array: Any, axes: tuple[int, ...]) -> Any: ...
     def contiguous(self, array: Any) -> Any: ...
+    def add_at(self, array: Any, indices: Any, addends: Any) -> None: ...
 
 
 class _NumpyOps:
@@ -41,6 +42,9 @@ class _NumpyOps:
     def contiguous(self, array: Any) -> Any:
         return np.ascontiguousarray(array)
 
+    def add_at(self, array: Any, indices: Any, addends: Any) -> None:
+        np.add.at(array, indices, addends)
+
 
 def is_tensor(array: object) -> bool:
     torch = sys.modules.get("torch")
@@ -58,3 +62,9 @@ def ops_for(array: object) -> ArrayOps:
 def to_numpy(array: object, name: str) -> NDArray[Any]:
     ops = ops_for(array)
     return ops.to_numpy(ops.convert(array, name))
+
+
+def input_major(values: Any) -> Any:
+    """`values` with each block stored column by column, as the kernels read it."""
+    ops = ops_for(values)
+    return ops.permute(ops.contiguous(ops.permute(values, (0, 2, 1))), (0, 2, 1))

@@ -81,17 +81,21 @@ def as_indices(array: NDArray[Any], name: str, limit: int) -> Indices:
     return array.astype(np.int32, copy=False)
 
 
+def check_row_starts(row_starts: Indices, blocks: int, rows: int) -> None:
+    """Check that `row_starts` shares out `blocks` blocks among `rows` block rows."""
+    if len(row_starts) != rows + 1:
+        raise ValueError(
+            f"row_starts has {len(row_starts)} entries; {rows} block rows need {rows + 1}"
+        )
+    if row_starts[0] != 0 or row_starts[-1] != blocks or (np.diff(row_starts) < 0).any():
+        raise ValueError(
+            f"row_starts must rise from 0 to the number of blocks, {blocks}, and never fall"
+        )
+
+
 def check_compressed(row_starts: Indices, block_cols: Indices, grid: Pair) -> None:
     """Check the structure of BSR indices whose entries are already in range."""
-    if len(row_starts) != grid[0] + 1:
-        raise ValueError(
-            f"row_starts has {len(row_starts)} entries; {grid[0]} block rows need {grid[0] + 1}"
-        )
-    if row_starts[0] != 0 or row_starts[-1] != len(block_cols) or (np.diff(row_starts) < 0).any():
-        raise ValueError(
-            f"row_starts must rise from 0 to the number of blocks, {len(block_cols)}, "
-            "and never fall"
-        )
+    check_row_starts(row_starts, len(block_cols), grid[0])
     in_order = np.ones(len(block_cols) + 1, dtype=bool)
     in_order[1:-1] = block_cols[1:] > block_cols[:-1]
     in_order[row_starts] = True

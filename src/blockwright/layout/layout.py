@@ -9,7 +9,9 @@ from typing import Any, ClassVar, NoReturn, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from blockwright.layout.arrays import ops_for, to_numpy
+from blockwright.core.files import PathLike
+from blockwright.layout import bsr, pictures
+from blockwright.layout.arrays import input_major, ops_for, to_numpy
 from blockwright.layout.geometry import (
     BlockLike,
     Indices,
@@ -145,6 +147,26 @@ class Layout:
         nonzero = to_numpy(weight != 0, "weight")
         return cls(_as_blocks(nonzero, block).any(axis=(2, 3)), block, nonzero.shape)
 
+    @classmethod
+    def from_torch_bsr(
+        cls, tensor: Any, *, shape: Sequence[int] | None = None
+    ) -> tuple[Layout, Any]:
+        """The layout of a torch BSR tensor, and a copy of its values.
+
+        Blocks may come in any order, and repeated ones add up. `shape` undoes `pad=True`.
+        """
+        return bsr.from_torch(cls, tensor, shape)
+
+    @classmethod
+    def from_scipy_bsr(
+        cls, matrix: Any, *, shape: Sequence[int] | None = None
+    ) -> tuple[Layout, NDArray[Any]]:
+        """The layout of a SciPy BSR array or matrix, and a copy of its values.
+
+        Blocks may come in any order, and repeated ones add up. `shape` undoes `pad=True`.
+        """
+        return bsr.from_scipy(cls, matrix, shape)
+
     @property
     def density(self) -> float:
         """The share of blocks that are present."""
@@ -180,7 +202,7 @@ class Layout:
                 f"dense has shape {tuple(matrix.shape)}, but the layout's shape is {self.shape}"
             )
         rows, cols = ops.index(self.block_rows, matrix), ops.index(self.block_cols, matrix)
-        return cast(Array, _input_major(_as_blocks(matrix, self.block)[rows, cols]))
+        return cast(Array, input_major(_as_blocks(matrix, self.block)[rows, cols]))
 
     def unpack(self, values: Array) -> Array:
         """The [out, in] matrix that has `values` in its present blocks, and zeros elsewhere."""
@@ -201,7 +223,33 @@ class Layout:
             self.block_cols, self.block_rows, self.shape[::-1], self.block[::-1]
         )
         moved = ops.permute(blocks[ops.index(order, blocks)], (0, 2, 1))
-        return layout, cast(Array, _input_major(moved))
+        return layout, cast(Array, input_major(moved))
+
+    def to_torch_bsr(self, values: Any, *, pad: bool = False) -> Any:
+        """A torch BSR tensor with a copy of `values`, on their device.
+
+        BSR has only whole blocks; `pad` extends any other shape with zeros.
+        """
+        return bsr.to_torch(self, self._checked_values(values), pad)
+
+    def to_scipy_bsr(self, values: Any, *, pad: bool = False) -> Any:
+        """A `scipy.sparse.bsr_array` with a copy of `values`. Narrow floats become float32.
+
+        BSR has only whole blocks; `pad` extends any other shape with zeros.
+        """
+        return bsr.to_scipy(self, self._checked_values(values), pad)
+
+    def to_text(self, *, width: int = 64) -> str:
+        """A picture for the terminal, of at most `width` characters by `width / 2` lines."""
+        return pictures.text(self, width)
+
+    def save_picture(self, path: PathLike, *, size: int = pictures.DEFAULT_SIZE) -> None:
+        """Write a .png or .svg picture whose longer side is `size` pixels."""
+        pictures.save(self, path, size)
+
+    def _repr_png_(self) -> bytes:
+        """What a notebook shows."""
+        return pictures.png(self, pictures.DEFAULT_SIZE)
 
     def _checked_values(self, values: Any) -> Any:
         values = ops_for(values).convert(values, "values")
@@ -259,9 +307,3 @@ def _as_blocks(matrix: Any, block: Pair) -> Any:
         padded[:rows, :cols] = matrix
         matrix = padded
     return ops.permute(matrix.reshape(grid[0], block[0], grid[1], block[1]), (0, 2, 1, 3))
-
-
-def _input_major(values: Any) -> Any:
-    """`values` with each block stored column by column, as the kernels read it."""
-    ops = ops_for(values)
-    return ops.permute(ops.contiguous(ops.permute(values, (0, 2, 1))), (0, 2, 1))
