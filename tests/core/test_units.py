@@ -1,0 +1,39 @@
+import pytest
+
+from blockwright.core.units import format_bandwidth, format_bytes, format_flop_rate, format_seconds
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [
+        (0, "0 s"),
+        (2.5e-10, "0.25 ns"),
+        (1.234e-6, "1.23 us"),
+        (0.0009994, "999 us"),
+        (0.0009996, "1 ms"),
+        (-0.02, "-20 ms"),
+        (12345.6, "12346 s"),
+    ],
+)
+def test_seconds(seconds, text):
+    assert format_seconds(seconds) == text
+
+
+@pytest.mark.parametrize(
+    ("count", "decimal", "binary"),
+    [
+        (0, "0 B", "0 B"),
+        (1000, "1 kB", "1000 B"),
+        (10**9, "1 GB", "954 MiB"),
+        (2**30, "1.07 GB", "1 GiB"),
+        (5 * 10**15, "5000 TB", "4547 TiB"),
+    ],
+)
+def test_decimal_and_binary_bytes_differ(count, decimal, binary):
+    assert (format_bytes(count), format_bytes(count, binary=True)) == (decimal, binary)
+
+
+def test_rates():
+    assert format_bandwidth(24e9) == "24 GB/s"
+    assert format_bandwidth(2**20, binary=True) == "1 MiB/s"
+    assert format_flop_rate(183.4e9) == "183 GFLOP/s"
