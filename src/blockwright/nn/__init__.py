@@ -3,6 +3,6 @@
 from blockwright.nn import init
 from blockwright.nn.attention import MultiheadAttention
 from blockwright.nn.linear import Linear
-from blockwright.nn.weight_norm import remove_weight_norm, weight_norm
+from blockwright.nn.normalising import remove_weight_norm, weight_norm
 
 __all__ = ["Linear", "MultiheadAttention", "init", "remove_weight_norm", "weight_norm"]

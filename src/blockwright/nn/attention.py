@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, Self
 
 import torch
@@ -76,7 +77,11 @@ class MultiheadAttention(nn.Module):
         self.q_proj, self.k_proj, self.v_proj = map(
             dense_linear, weights, _thirds(source.in_proj_bias)
         )
-        self.out_proj = dense_linear(_copied(source.out_proj.weight), _copied(source.out_proj.bias))
+        out: nn.Module = source.out_proj
+        if isinstance(out, Linear):
+            self.out_proj = copy.deepcopy(out)
+        else:
+            self.out_proj = dense_linear(_copied(out.weight), _copied(out.bias))
         self.bias_k, self.bias_v = _copied(source.bias_k), _copied(source.bias_v)
 
     # PyTorch's transformer layers look at these two to choose their fused path.
@@ -157,7 +162,7 @@ class MultiheadAttention(nn.Module):
             x = x[None]
         elif not self.batch_first:
             x = x.transpose(0, 1)
-        return x.unflatten(2, (self.num_heads, self.head_dim)).transpose(1, 2)
+        return torch.unflatten(x, 2, (self.num_heads, self.head_dim)).transpose(1, 2)
 
     def _join_heads(self, heads: Tensor, batched: bool) -> Tensor:
         if not batched:
@@ -196,7 +201,7 @@ class MultiheadAttention(nn.Module):
         return f"num_heads={self.num_heads}, dropout={self.dropout}, batch_first={self.batch_first}"
 
 
-def _copied(tensor: Tensor | None) -> Any:
+def _copied(tensor: Any) -> Any:
     return None if tensor is None else nn.Parameter(tensor.detach().clone(), tensor.requires_grad)
 
 

@@ -65,7 +65,7 @@ def orthogonal_(
         dtype = torch.promote_types(values.dtype, torch.float32)
         padded = values.new_zeros(len(rows) * height, count * width, dtype=dtype)
         matrix = padded.new_empty(outputs, int(inputs[rows[0]]))
-        torch.nn.init.orthogonal_(matrix, gain, generator)  # type: ignore[arg-type]
+        torch.nn.init.orthogonal_(matrix, gain, generator)
         padded[: matrix.shape[0], : matrix.shape[1]] = matrix
         places = _index(starts[rows][:, None] + np.arange(count), values)
         values[places] = padded.view(len(rows), height, count, width).transpose(1, 2).to(values)

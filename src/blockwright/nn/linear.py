@@ -241,7 +241,7 @@ class Linear(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         layout, before = self.layout, self.block_cols
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         # to_empty() leaves the buffers blank, and type() makes them floating-point.
         if self.block_cols is not before:
             self._write_indices(layout)
@@ -277,7 +277,7 @@ class Linear(nn.Module):
             self._remember(layout, self.row_starts, self.block_cols)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         # The copied buffers count their versions afresh.
         self._seen = self._seen[0], None, None, 0, 0
         tracking.track(self)

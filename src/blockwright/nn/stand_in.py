@@ -12,6 +12,22 @@ from torch import Tensor
 if TYPE_CHECKING:
     from blockwright.nn.linear import Linear
 
+# Raised as a RuntimeError: operators such as * swallow a TypeError, and the advice with it.
+_NOT_DENSE = (
+    "a sparse layer's weight is not stored as a dense tensor; "
+    "call the layer, work on layer.values, or build a copy with layer.weight.to_dense()"
+)
+_DESCRIPTIONS = (
+    Tensor.size,
+    Tensor.dim,
+    Tensor.numel,
+    Tensor.is_floating_point,
+    *(
+        getattr(Tensor, name).__get__
+        for name in ("shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "is_meta")
+    ),
+)
+
 
 class StandIn(Tensor):
     """Has the shape, dtype and device of a dense tensor that is never built.
@@ -20,7 +36,7 @@ class StandIn(Tensor):
     call the layers one by one.
     """
 
-    _layer: Linear | None = None
+    _layer: Linear | None
 
     @classmethod
     def __torch_function__(
@@ -32,26 +48,19 @@ class StandIn(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func is F.linear:
-            given = dict(zip(("input", "weight", "bias"), args, strict=False), **kwargs)
-            layer = getattr(given["weight"], "_layer", None)
-            if layer is not None:
-                return layer._product(given["input"], given.get("bias"), None, None)
+            given = {**dict(zip(("input", "weight", "bias"), args, strict=False)), **kwargs}
+            weight = given["weight"]
+            if isinstance(weight, StandIn) and weight._layer is not None:
+                return weight._layer._product(given["input"], given.get("bias"), None, None)
         if func is F.multi_head_attention_forward:
             raise TypeError(
                 "torch.nn.MultiheadAttention needs dense weights, but was given a sparse layer; "
                 "replace it with blockwright.nn.MultiheadAttention.from_dense(attention) first"
             )
+        if cls is StandIn and func not in _DESCRIPTIONS:
+            raise RuntimeError(_NOT_DENSE)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> NoReturn:
-        raise TypeError(
-            f"{func} needs a dense tensor, but a sparse layer's weight is not stored as one; "
-            "call the layer, work on layer.values, or build a copy with layer.weight.to_dense()"
-        )
 
     def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
         """The [out, in] matrix, newly built. Gradients flow back to the layer."""
@@ -59,14 +68,32 @@ class StandIn(Tensor):
             raise TypeError("this tensor is not stored; use those of q_proj, k_proj and v_proj")
         return self._layer.layout.unpack(self._layer._effective_values()).to_dense(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"StandIn(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+
+class _EagerStandIn(StandIn):
+    """Has no storage, so it can answer any question and refuse only what reaches a kernel."""
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> NoReturn:
+        raise RuntimeError(f"cannot run {func}: {_NOT_DENSE}")
 
 
 def stand_in(shape: tuple[int, ...], like: Tensor, layer: Linear | None = None) -> Tensor:
     """A stand-in with `like`'s dtype and device; with `layer`, for that layer's weight."""
-    tensor = Tensor._make_wrapper_subclass(
-        StandIn, shape, dtype=like.dtype, device=like.device, requires_grad=like.requires_grad
-    )
+    if torch.compiler.is_dynamo_compiling():
+        # The compiler cannot trace the making of a tensor without storage.
+        tensor = like.new_full((), torch.nan).expand(shape).as_subclass(StandIn)
+    else:
+        tensor = Tensor._make_wrapper_subclass(
+            _EagerStandIn,
+            shape,
+            dtype=like.dtype,
+            device=like.device,
+            requires_grad=like.requires_grad,
+        )
     tensor._layer = layer
     return tensor

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -96,5 +97,5 @@ def _stamp_states(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 @functools.cache
 def _watch_optimizers() -> None:
     # Unlike torch.compiler.disable, this form does not import the compiler until it is called.
-    register_optimizer_step_pre_hook(torch._disable_dynamo(_check_states))
-    register_optimizer_step_post_hook(torch._disable_dynamo(_stamp_states))
+    register_optimizer_step_pre_hook(_disable_dynamo(_check_states))
+    register_optimizer_step_post_hook(_disable_dynamo(_stamp_states))
