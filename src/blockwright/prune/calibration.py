@@ -1,0 +1,112 @@
+"""Running calibration batches through a model, and watching what its layers receive."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from blockwright.prune.layers import weight_of, working_dtype
+from blockwright.prune.padding import PaddingFilter, named_arguments
+from blockwright.prune.statistics import InputStatistics
+from blockwright.prune.surgery import evaluating
+
+Batch = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
+
+# Statistics take in_features squared numbers a layer. Beyond this, the data is run again.
+STATISTICS_BYTES = 2**30
+
+
+def check_calibration(calibration: object) -> None:
+    if isinstance(calibration, Tensor | Mapping):
+        raise TypeError(
+            f"calibration must be an iterable of batches, got one {type(calibration).__name__}; "
+            "put a single batch in a list"
+        )
+    iterable = isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__")
+    if not iterable or isinstance(calibration, str | bytes):
+        raise TypeError(
+            f"calibration must be an iterable of batches, got {type(calibration).__name__}"
+        )
+
+
+def observe(
+    model: nn.Module, layers: Mapping[str, nn.Module], batches: Iterable[Batch]
+) -> Iterator[tuple[str, InputStatistics | None]]:
+    """Yield each layer's name and statistics, which are None if the batches never reach it."""
+    groups = _groups_within_budget(layers)
+    if len(groups) > 1 and isinstance(batches, Iterator):
+        batches = list(batches)
+    for group in groups:
+        statistics = _run(model, group, batches)
+        for name in group:
+            yield name, statistics.pop(name, None)
+
+
+def _groups_within_budget(layers: Mapping[str, nn.Module]) -> list[dict[str, nn.Module]]:
+    groups: list[dict[str, nn.Module]] = []
+    room = 0
+    for name, layer in layers.items():
+        weight = weight_of(layer)
+        size = weight.shape[1] ** 2 * working_dtype(weight).itemsize
+        if size > room:
+            groups.append({})
+            room = STATISTICS_BYTES
+        groups[-1][name] = layer
+        room -= size
+    return groups
+
+
+def _run(
+    model: nn.Module, layers: Mapping[str, nn.Module], batches: Iterable[Batch]
+) -> dict[str, InputStatistics]:
+    statistics: dict[str, InputStatistics] = {}
+    arguments: dict[str, Any] = {}
+
+    def recorder(name: str, weight: Tensor) -> Callable[..., None]:
+        padding = PaddingFilter(model, name)
+
+        def record(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+            x = args[0] if args else next(iter(kwargs.values()))
+            features = weight.shape[1]
+            if x.ndim == 0 or x.size(-1) != features:
+                return  # the layer is about to say so itself
+            if name not in statistics:
+                statistics[name] = InputStatistics(features, working_dtype(weight), weight.device)
+            statistics[name].add(padding.real_rows(x, arguments))
+
+        return record
+
+    with ExitStack() as stack:
+        stack.enter_context(evaluating(model))
+        for name, layer in layers.items():
+            record = recorder(name, weight_of(layer))
+            stack.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
+        index = -1
+        for index, batch in enumerate(batches):
+            args, kwargs = _as_call(batch, index)
+            arguments = named_arguments(model, args, kwargs)
+            try:
+                with torch.no_grad():
+                    model(*args, **kwargs)
+            except Exception as error:
+                error.add_note(f"while running the model on calibration batch {index}")
+                raise
+    if index < 0:
+        raise ValueError("calibration gave no batches; at least one is needed")
+    return statistics
+
+
+def _as_call(batch: object, index: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(batch, Tensor):
+        return (batch,), {}
+    if isinstance(batch, Mapping):
+        return (), dict(batch)
+    if isinstance(batch, tuple | list):
+        return tuple(batch), {}
+    advice = "; tokenize text first" if isinstance(batch, str) else ""
+    raise TypeError(
+        f"calibration batch {index} is a {type(batch).__name__}; each must be a tensor, "
+        f"or a tuple or dict of the model's arguments{advice}"
+    )

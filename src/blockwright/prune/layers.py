@@ -1,0 +1,103 @@
+"""Finding a model's linear layers, and telling which of them can safely be replaced."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from blockwright.nn import Linear
+from blockwright.nn.dense import dense_weight
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_ATTENTION_PARAMETERS = {
+    "in_proj_weight",
+    "in_proj_bias",
+    "q_proj_weight",
+    "k_proj_weight",
+    "v_proj_weight",
+    "bias_k",
+    "bias_v",
+    "out_proj.weight",
+    "out_proj.bias",
+}
+
+
+def find_layers(model: nn.Module) -> dict[nn.Module, list[str]]:
+    """Every linear layer, dense or sparse, with all the names that it has in `model`.
+
+    An `nn.MultiheadAttention` counts as one layer: it never calls its `out_proj`.
+    """
+    layers: dict[nn.Module, list[str]] = defaultdict(list)
+    inner: set[nn.Module] = set()
+    for name, module in model.named_modules(remove_duplicate=False):
+        if module not in inner and (isinstance(module, Linear) or _dense_class(module)):
+            layers[module].append(name)
+            if isinstance(module, nn.MultiheadAttention):
+                inner.update(module.children())
+    return dict(layers)
+
+
+def _dense_class(module: nn.Module) -> type[nn.Module] | None:
+    """The kind of dense layer that `module` is. Reads no weight, which might be computed."""
+    for cls in type(module).__mro__:
+        is_conv1d = cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
+        if is_conv1d or cls in (nn.Linear, nn.MultiheadAttention):
+            return cls
+    return None
+
+
+def weight_of(layer: nn.Module) -> Tensor:
+    """The [out, in] weight of a dense layer."""
+    weight = dense_weight(layer)
+    if weight is None:
+        raise TypeError(f"expected an nn.Linear or a Conv1D, got {type(layer).__name__}")
+    return weight
+
+
+def working_dtype(weight: Tensor) -> torch.dtype:
+    return torch.promote_types(weight.dtype, torch.float32)
+
+
+def obstacle(layer: nn.Module) -> str | None:
+    """Why replacing `layer` would lose something or fail, or None if it would not."""
+    dense_class = _dense_class(layer)
+    if dense_class is None:
+        return "already sparse"
+    if any(map(parametrize.is_parametrized, layer.modules())):
+        return "has a parametrization"
+    if type(layer).forward is not dense_class.forward or "forward" in vars(layer):
+        return "has its own forward"
+    parameters = dict(layer.named_parameters())
+    if any(nn.parameter.is_lazy(p) or p.is_meta for p in parameters.values()):
+        return "has no weights yet"
+    if any(getattr(module, hooks) for module in layer.modules() for hooks in _HOOKS):
+        return "has hooks"
+    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in parameters.values()):
+        return "has hooks"
+    usual = _ATTENTION_PARAMETERS if dense_class is nn.MultiheadAttention else {"weight", "bias"}
+    if parameters.keys() - usual or next(layer.buffers(), None) is not None:
+        return "holds other tensors than a weight and a bias"
+    if dense_class is not nn.MultiheadAttention and "weight" not in parameters:
+        return "has a weight that is not a parameter"
+    for parameter in parameters.values():
+        if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
+            return "has weights that are not plain tensors"
+        if parameter.dtype not in _DTYPES:
+            return f"has weights in {parameter.dtype}"
+        if not parameter.numel():
+            return "is empty"
+    return None
+
+
+def tied_layers(model: nn.Module) -> set[nn.Module]:
+    """The modules that share a parameter, or a parameter's memory, with another module."""
+    owners: dict[Hashable, set[nn.Module]] = defaultdict(set)
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
+            address = parameter.data_ptr() if plain else 0
+            owners[(parameter.device, address) if address else id(parameter)].add(module)
+    return {module for sharers in owners.values() if len(sharers) > 1 for module in sharers}

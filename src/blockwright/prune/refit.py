@@ -1,0 +1,69 @@
+"""Refitting the kept weights so that a layer's outputs change as little as possible."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from blockwright.layout import Layout
+from blockwright.prune.statistics import InputStatistics
+
+# Damping is at least _DAMPING, and grows as rows get scarce. On DistilBERT at 50%, the error in
+# held-out logits was 2.73 at 0.01 and 2.84 at 0.1; with a fifth of the rows, it was 3.08 at a
+# _SCARCITY of 0.1 and 3.14 at 0.02.
+_DAMPING = 0.01
+_SCARCITY = 0.1
+_VARIANCE_FLOOR = 1e-6  # of the mean variance; among dead inputs, magnitude then decides
+
+
+class LeastSquares:
+    """The problem of matching a dense layer's outputs on inputs with these statistics.
+
+    A bias absorbs the inputs' mean, so with one the weights need only match the variation around
+    it. Inputs are scaled to unit spread, which keeps the systems well conditioned in fp32.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, inputs: InputStatistics) -> None:
+        self._weight, self._bias, self._mean = weight, bias, inputs.mean
+        moment = inputs.second_moment(centred=bias is not None)
+        variance = moment.diagonal()
+        typical = float(variance.mean())
+        floor = _VARIANCE_FLOOR * typical if typical > torch.finfo(moment.dtype).tiny ** 0.5 else 1
+        self._spread = variance.clamp_min(floor).sqrt()
+        self._correlation = moment.div_(self._spread).div_(self._spread[:, None])
+        # Damping pulls towards the dense weights, so a singular system still has one answer.
+        damping = max(_DAMPING, _SCARCITY * len(variance) / inputs.rows)
+        self._correlation.diagonal().add_(damping)
+
+    def importance(self) -> Tensor:
+        """Each weight times the spread of the input that it multiplies."""
+        return self._weight * self._spread
+
+    def solve(self, layout: Layout) -> tuple[Tensor, Tensor | None]:
+        """The best [out, in] weight that is zero outside `layout`, and the best bias."""
+        height, width = layout.block
+        scaled = self.importance()
+        present = np.repeat(layout.to_mask(), width, axis=1)[:, : layout.shape[1]]
+        fitted = torch.zeros_like(self._weight)
+        # The outputs of one block row keep the same inputs, so they share one factorisation.
+        for block_row, is_kept in enumerate(torch.from_numpy(present).to(scaled.device)):
+            outputs = slice(block_row * height, (block_row + 1) * height)
+            kept = is_kept.nonzero()[:, 0]
+            fitted[outputs, kept] = self._weight[outputs, kept]
+            if 0 < len(kept) < len(is_kept):
+                kept_rows = self._correlation.index_select(0, kept)
+                lost = kept_rows @ (scaled[outputs] * ~is_kept).T
+                system = kept_rows.gather(1, kept.expand(len(kept), -1))
+                fitted[outputs, kept] += _solve_positive(system, lost).T / self._spread[kept]
+        if self._bias is None:
+            return fitted, None
+        return fitted, self._bias + (self._weight - fitted) @ self._mean
+
+
+def _solve_positive(system: Tensor, targets: Tensor) -> Tensor:
+    # The system is symmetric, and its transpose is already in the order that LAPACK wants.
+    factor, failed = torch.linalg.cholesky_ex(system.T)
+    if failed:  # rounding outweighed the damping: leave these weights as they were
+        return torch.zeros_like(targets)
+    halfway = torch.linalg.solve_triangular(factor, targets, upper=False)
+    solution: Tensor = torch.linalg.solve_triangular(factor.T, halfway, upper=True)
+    return solution

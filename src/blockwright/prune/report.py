@@ -1,0 +1,108 @@
+"""What `sparsify` changed in a model, what it left, and why."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from blockwright.layout import Layout
+from blockwright.nn import Linear
+from blockwright.prune.layers import find_layers, obstacle
+
+# Kept on each layer, so that it follows the layer into copies and into other models.
+_NOTE = "_blockwright_note"
+
+
+def leave_note(layer: nn.Module, note: str) -> None:
+    vars(layer)[_NOTE] = note
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One linear layer. A dense one has no `block`. `note` says how it was pruned, or why not."""
+
+    name: str
+    block: tuple[int, int] | None
+    weights: int
+    kept_weights: int
+    note: str
+
+    @property
+    def sparsity(self) -> float:
+        return _share_removed(self.kept_weights, self.weights)
+
+
+@dataclass(frozen=True, repr=False)
+class SparsityReport:
+    """A model's linear layers, in order. Prints as a table."""
+
+    layers: tuple[LayerReport, ...]
+
+    @property
+    def sparsity(self) -> float:
+        """The share of weights that are gone, over all linear layers, the dense ones included."""
+        return _share_removed(
+            sum(layer.kept_weights for layer in self.layers),
+            sum(layer.weights for layer in self.layers),
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain data, ready for JSON."""
+        layers = [{**asdict(layer), "sparsity": layer.sparsity} for layer in self.layers]
+        return {"sparsity": self.sparsity, "layers": layers}
+
+    def __repr__(self) -> str:
+        rows = [("layer", "weights", "block", "sparsity", "note")]
+        for layer in self.layers:
+            block = "dense" if layer.block is None else "{}x{}".format(*layer.block)
+            name = layer.name or "(the model)"
+            rows.append((name, f"{layer.weights:,}", block, f"{layer.sparsity:.1%}", layer.note))
+        names, counts = (max(len(row[column]) for row in rows) for column in (0, 1))
+        lines = [
+            f"{name:<{names}}  {count:>{counts}}  {block:>7}  {sparsity:>8}  {note}"
+            for name, count, block, sparsity, note in rows
+        ]
+        sparse = sum(layer.block is not None for layer in self.layers)
+        lines.append(
+            f"{sparse} of {len(self.layers)} layers are sparse; "
+            f"{self.sparsity:.1%} of all linear weights are gone"
+        )
+        return "\n".join(lines)
+
+
+def sparsity_report(model: nn.Module) -> SparsityReport:
+    """Describe each linear layer of `model`: how sparse it is, or why `sparsify` left it dense."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    return SparsityReport(
+        tuple(_describe(names[0], layer) for layer, names in find_layers(model).items())
+    )
+
+
+def _describe(name: str, layer: nn.Module) -> LayerReport:
+    note = vars(layer).get(_NOTE) or obstacle(layer) or "not pruned"
+    if isinstance(layer, Linear):
+        layout = layer.layout
+        weights = layout.shape[0] * layout.shape[1]
+        return LayerReport(name, layout.block, weights, _present_weights(layout), note)
+    sizes: dict[str, int] = vars(layer)
+    if isinstance(layer, nn.MultiheadAttention):
+        weights = layer.embed_dim * (2 * layer.embed_dim + layer.kdim + layer.vdim)
+    elif isinstance(layer, nn.Linear):
+        weights = layer.out_features * layer.in_features
+    else:
+        weights = sizes["nf"] * sizes["nx"]
+    return LayerReport(name, None, weights, weights, note)
+
+
+def _present_weights(layout: Layout) -> int:
+    """The weights in present blocks, without the padding at the matrix's edges."""
+    (rows, cols), (height, width) = layout.shape, layout.block
+    heights = np.minimum(height, rows - layout.block_rows.astype(np.int64) * height)
+    widths = np.minimum(width, cols - layout.block_cols.astype(np.int64) * width)
+    return int(heights @ widths)
+
+
+def _share_removed(kept: int, total: int) -> float:
+    return 1 - kept / total if total else 0.0

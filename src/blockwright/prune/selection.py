@@ -1,0 +1,95 @@
+"""Deciding which layers to prune, and why the others stay as they are."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from blockwright.nn import MultiheadAttention
+from blockwright.prune.heads import output_heads
+from blockwright.prune.layers import find_layers, obstacle, tied_layers
+from blockwright.prune.surgery import Surgery
+
+Patterns = str | Iterable[str] | None
+
+
+@dataclass
+class Selection:
+    chosen: dict[str, nn.Module]
+    left: dict[nn.Module, str]
+    """The reason for each layer that is not chosen."""
+    opened: list[nn.Module]
+    """Attention modules that were replaced in order to bring out their projections."""
+
+
+def select(model: nn.Module, surgery: Surgery, include: Patterns, exclude: Patterns) -> Selection:
+    """Sort the layers of `model`, after splitting each attention module into linear layers."""
+    includes, excludes = _as_patterns(include, "include"), _as_patterns(exclude, "exclude")
+    if include is not None and not includes:
+        raise ValueError("include is empty; give at least one pattern, or None for every layer")
+    tied = tied_layers(model)
+    opened = []
+    for layer in find_layers(model):
+        if isinstance(layer, nn.MultiheadAttention) and obstacle(layer) is None:
+            is_tied = not tied.isdisjoint(layer.modules())
+            opened.append(surgery.replace(layer, MultiheadAttention.from_dense(layer)))
+            if is_tied:
+                tied.update(opened[-1].modules())
+
+    layers = find_layers(model)
+    included, excluded = (
+        _matches(layers, includes, "include"),
+        _matches(layers, excludes, "exclude"),
+    )
+    heads = output_heads(model)
+    selection = Selection({}, {}, opened)
+    for layer, names in layers.items():
+        if reason := obstacle(layer):
+            selection.left[layer] = reason
+        elif layer in excluded:
+            selection.left[layer] = "excluded"
+        elif includes and layer not in included:
+            selection.left[layer] = "not included"
+        elif not includes and layer in tied:
+            selection.left[layer] = "tied weights"
+        elif not includes and layer in heads:
+            selection.left[layer] = "output head"
+        else:
+            selection.chosen[names[0]] = layer
+    return selection
+
+
+def _as_patterns(patterns: Patterns, argument: str) -> list[str]:
+    if patterns is None:
+        return []
+    listed = [patterns] if isinstance(patterns, str) else patterns
+    if isinstance(listed, Iterable) and not isinstance(listed, bytes):
+        listed = list(listed)
+        if all(isinstance(pattern, str) for pattern in listed):
+            return listed
+    raise TypeError(f"{argument} must be a name pattern or a list of them, got {patterns!r}")
+
+
+def _matches(
+    layers: dict[nn.Module, list[str]], patterns: list[str], argument: str
+) -> set[nn.Module]:
+    """The layers that match a pattern themselves, or lie inside a module that does."""
+    matched = set()
+    for pattern in patterns:
+        found = {
+            layer
+            for layer, names in layers.items()
+            for name in names
+            if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        }
+        if not found:
+            known = [name for names in layers.values() for name in names]
+            nearest = difflib.get_close_matches(pattern, known, n=3, cutoff=0)
+            raise ValueError(
+                f"{argument} pattern {pattern!r} matches no linear layer; patterns match whole "
+                f"names, with * for any text, and the nearest names are {nearest}"
+            )
+        matched |= found
+    return matched
