@@ -1,0 +1,29 @@
+"""`blockwright demo`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from blockwright.cli.output import JsonFlag, errors, print_json, results
+from blockwright.core.extras import require
+
+DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+def demo(
+    model: Annotated[
+        str, typer.Option(help="A text model's name on the Hugging Face hub, or its folder.")
+    ] = DEFAULT_MODEL,
+    as_json: JsonFlag = False,
+) -> None:
+    """Prune half of a pretrained model, and measure its latency, size and agreement."""
+    for package in ("torch", "transformers"):
+        require(package, extra="hf", purpose="blockwright demo")
+    from blockwright.workflows.demo import run_demo
+
+    result = run_demo(model, progress=errors.print)
+    if as_json:
+        print_json(asdict(result))
+    else:
+        results.print(result)

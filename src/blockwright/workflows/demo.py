@@ -1,0 +1,109 @@
+"""Pruning a pretrained model, and measuring it beside its dense self."""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from importlib import resources
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from blockwright.core.timing import interleave
+from blockwright.prune import sparsify, sparsity_report
+from blockwright.workflows.demo_result import Agreement, DemoResult, Latency, Size
+from blockwright.workflows.pretrained import TextModel, load_text_model
+
+SPARSITY = 0.5
+BLOCK = (16, 1)
+_BATCH_SIZE = 16
+_TIMED_BATCH_SIZES = (1, 8, 32)
+
+
+def run_demo(name: str, *, progress: Callable[[str], object] = lambda _: None) -> DemoResult:
+    """Load the model `name` from the hub or a folder, prune a copy, and compare the two."""
+    progress(f"Loading {name}")
+    text_model = load_text_model(name)
+    dense = text_model.module
+    calibration, unseen = read_sentences("calibration.txt"), read_sentences("comparison.txt")
+
+    progress(f"Pruning, and refitting on {len(calibration)} sentences")
+    sparse = copy.deepcopy(dense)
+    start = time.perf_counter()
+    sparsify(
+        sparse, SPARSITY, block=BLOCK, calibration=text_model.batches(calibration, _BATCH_SIZE)
+    )
+    pruning_seconds = time.perf_counter() - start
+    layers = sparsity_report(sparse).layers
+    pruned = [layer for layer in layers if layer.block is not None]
+    pruned_names = [layer.name for layer in pruned]
+
+    with torch.inference_mode():
+        progress(f"Comparing outputs on {len(unseen)} other sentences")
+        agreement = _agreement(text_model, sparse, unseen)
+        progress("Timing the dense and the sparse model in turns")
+        latencies = [
+            _latency(dense, sparse, text_model.encode(unseen[:size])) for size in _TIMED_BATCH_SIZES
+        ]
+    return DemoResult(
+        model=name,
+        block=BLOCK,
+        sparsity=1 - sum(p.kept_weights for p in pruned) / sum(p.weights for p in pruned),
+        pruned_layers=len(pruned),
+        dense_layers=len(layers) - len(pruned),
+        calibration_sentences=len(calibration),
+        pruning_seconds=pruning_seconds,
+        threads=torch.get_num_threads(),
+        latencies=latencies,
+        model_size=Size(_stored_bytes(dense), _stored_bytes(sparse)),
+        pruned_layers_size=Size(
+            *(
+                sum(_stored_bytes(model.get_submodule(name)) for name in pruned_names)
+                for model in (dense, sparse)
+            )
+        ),
+        agreement=agreement,
+    )
+
+
+def read_sentences(file: str) -> list[str]:
+    return resources.files(__package__).joinpath(file).read_text(encoding="utf-8").splitlines()
+
+
+def _stored_bytes(module: nn.Module) -> int:
+    """The bytes of a module's state, indices included, with tied tensors counted once."""
+    return sum({t.data_ptr(): t.nbytes for t in module.state_dict().values()}.values())
+
+
+def _latency(dense: nn.Module, sparse: nn.Module, batch: Mapping[str, Tensor]) -> Latency:
+    contenders = {"dense": partial(dense, **batch), "sparse": partial(sparse, **batch)}
+    seconds = interleave(contenders, rounds=5, seconds=0.1)
+    sentences, tokens = batch["input_ids"].shape
+    return Latency(
+        sentences, tokens, statistics.median(seconds["dense"]), statistics.median(seconds["sparse"])
+    )
+
+
+def _agreement(text_model: TextModel, sparse: nn.Module, sentences: Sequence[str]) -> Agreement:
+    scores = []
+    for batch in text_model.batches(sentences, _BATCH_SIZE):
+        real = batch["attention_mask"].bool()
+        expected, actual = text_model.module(**batch)[0], sparse(**batch)[0]
+        if text_model.output == "embedding":
+            # Sums over the tokens point the same way as means.
+            pooled = [(hidden * real[..., None]).sum(dim=1) for hidden in (expected, actual)]
+            scores.append(F.cosine_similarity(*pooled))
+        elif text_model.output == "score":
+            scores.append((expected - actual).abs().flatten())
+        else:
+            same = expected.argmax(dim=-1) == actual.argmax(dim=-1)
+            scores.append(same if text_model.output == "label" else same[real])
+    measure = {
+        "label": "same_label",
+        "score": "mean_score_difference",
+        "next_token": "same_next_token",
+        "embedding": "mean_cosine_similarity",
+    }[text_model.output]
+    return Agreement(measure, float(torch.cat(scores).double().mean()), len(sentences))

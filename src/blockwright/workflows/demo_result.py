@@ -1,0 +1,87 @@
+"""What the demo measured, in seconds and bytes, and how that is shown."""
+
+from dataclasses import dataclass
+
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from blockwright.core.units import format_bytes, format_seconds
+
+_AGREEMENT_WORDING = {
+    "same_label": "same label for {value:.1%} of {sentences} other sentences",
+    "same_next_token": "same next token {value:.1%} of the time in {sentences} other sentences",
+    "mean_cosine_similarity": "mean cosine similarity {value:.3f} on {sentences} other sentences",
+    "mean_score_difference": "mean score difference {value:.3g} on {sentences} other sentences",
+}
+
+
+@dataclass(frozen=True)
+class Latency:
+    sentences: int
+    tokens_per_sentence: int
+    dense_seconds: float
+    sparse_seconds: float
+
+
+@dataclass(frozen=True)
+class Size:
+    dense_bytes: int
+    sparse_bytes: int
+
+
+@dataclass(frozen=True)
+class Agreement:
+    measure: str
+    value: float
+    sentences: int
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    model: str
+    block: tuple[int, int]
+    sparsity: float
+    """Over the pruned layers."""
+    pruned_layers: int
+    dense_layers: int
+    calibration_sentences: int
+    pruning_seconds: float
+    threads: int
+    latencies: list[Latency]
+    model_size: Size
+    pruned_layers_size: Size
+    agreement: Agreement
+
+    def __rich__(self) -> Group:
+        summary = (
+            f"{self.model}\n"
+            f"Removed {self.sparsity:.0%} of the weights of {self.pruned_layers} linear layers, in "
+            f"{self.block[0]}x{self.block[1]} blocks; {self.dense_layers} left dense.\n"
+            f"Refitted the rest on {self.calibration_sentences} sentences in "
+            f"{format_seconds(self.pruning_seconds)}. Threads: {self.threads}.\n"
+        )
+        agreement = _AGREEMENT_WORDING[self.agreement.measure].format(**vars(self.agreement))
+        return Group(Text(summary), self._table(), Text(f"\nAgreement: {agreement}."))
+
+    def _table(self) -> Table:
+        table = Table("", box=None, pad_edge=False)
+        for heading in ("dense", "sparse", "dense / sparse"):
+            table.add_column(heading, justify="right")
+        for latency in self.latencies:
+            dense, sparse = latency.dense_seconds, latency.sparse_seconds
+            table.add_row(
+                f"Latency, {latency.sentences} x {latency.tokens_per_sentence} tokens",
+                format_seconds(dense),
+                format_seconds(sparse),
+                f"{dense / sparse:.2f}x",
+            )
+        for label, size in (
+            ("Size, pruned layers", self.pruned_layers_size),
+            ("Size, whole model", self.model_size),
+        ):
+            dense, sparse = size.dense_bytes, size.sparse_bytes
+            table.add_row(
+                label, format_bytes(dense), format_bytes(sparse), f"{dense / sparse:.2f}x"
+            )
+        return table

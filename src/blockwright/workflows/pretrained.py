@@ -1,0 +1,115 @@
+"""Loading a text model and its tokenizer from the Hugging Face hub or from a folder."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.models.auto import modeling_auto
+
+Output = Literal["label", "score", "next_token", "embedding"]
+
+_MAX_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class TextModel:
+    module: nn.Module
+    tokenizer: Any
+    output: Output
+    """What the first of the module's outputs stands for."""
+    max_tokens: int
+
+    def encode(self, sentences: Sequence[str]) -> dict[str, Tensor]:
+        return dict(
+            self.tokenizer(
+                list(sentences),
+                padding=True,
+                truncation=True,
+                max_length=self.max_tokens,
+                return_attention_mask=True,
+                return_tensors="pt",
+            )
+        )
+
+    def batches(self, sentences: Sequence[str], size: int) -> list[dict[str, Tensor]]:
+        """The sentences in batches of similar length, which need little padding."""
+        ordered = sorted(sentences, key=len)
+        return [self.encode(ordered[at : at + size]) for at in range(0, len(ordered), size)]
+
+
+def load_text_model(name: str) -> TextModel:
+    """A classifier, causal language model or encoder, in fp32. Runs no code that comes with it."""
+    folder = Path(name).expanduser()
+    if folder.is_dir() and not (folder / "config.json").is_file():
+        raise ValueError(f"cannot load model {name!r}: the folder holds no config.json")
+    if not folder.is_dir() and (folder.is_absolute() or folder.is_file() or name[:1] in ("", ".")):
+        raise ValueError(f"cannot load model {name!r}: there is no such folder")
+    source = str(folder) if folder.is_dir() else name
+
+    with _loading(name, "give the name of a model on the Hugging Face hub, or a folder"):
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    auto_class, output = _task_of(name, config)
+    with _loading(name, "its tokenizer is needed too"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    # Without its files, transformers makes a tokenizer that knows only the special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise ValueError(f"cannot load model {name!r}: it has no tokenizer files")
+    with _loading(name, "its weights are needed too"):
+        module, loaded = auto_class.from_pretrained(
+            source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    # A masked language model's checkpoint has no pooler, and nothing here reads its output.
+    if missing := sorted(key for key in loaded["missing_keys"] if "pooler" not in key):
+        raise ValueError(
+            f"cannot load model {name!r}: its weights lack {len(missing)} tensors, "
+            f"such as {missing[0]}"
+        )
+
+    tokenizer.padding_side = "right"
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
+    if getattr(module.config, "pad_token_id", None) is None:
+        module.config.pad_token_id = tokenizer.pad_token_id
+    positions = getattr(config, "max_position_embeddings", None) or _MAX_TOKENS
+    limits = (_MAX_TOKENS, tokenizer.model_max_length, positions)
+    return TextModel(module.eval(), tokenizer, output, min(n for n in limits if n > 0))
+
+
+def _task_of(name: str, config: Any) -> tuple[Any, Output]:
+    architecture = (config.architectures or [""])[0]
+    if architecture.endswith("ForSequenceClassification"):
+        output: Output = "label" if config.num_labels > 1 else "score"
+        return transformers.AutoModelForSequenceClassification, output
+    if architecture in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        return transformers.AutoModelForCausalLM, "next_token"
+    if config.is_encoder_decoder or not hasattr(config, "vocab_size"):
+        raise ValueError(
+            f"model {name!r} is a {architecture or config.model_type}; "
+            "a text classifier, a text encoder or a causal language model is needed"
+        )
+    return transformers.AutoModel, "embedding"
+
+
+@contextmanager
+def _loading(name: str, advice: str) -> Iterator[None]:
+    """Silence transformers, and turn its many kinds of failure into one short message."""
+    logging = transformers.utils.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__
+        if "trust_remote_code" in str(error):
+            cause, advice = "it comes with code of its own", "Blockwright never runs such code"
+        raise ValueError(f"cannot load model {name!r}: {cause}; {advice}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
