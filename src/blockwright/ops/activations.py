@@ -1,4 +1,4 @@
-"""The activations that a product can fuse, and their unfused forms."""
+"""The activations that a product can fuse: their unfused forms and their derivatives."""
 
 from collections.abc import Callable
 
@@ -6,17 +6,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from blockwright.cpu.checks import check_activation
+
+__all__ = ["UNFUSED", "check_activation", "gradient"]
+
+_FAST_GELU_SLOPE = 1.702
+
 UNFUSED: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
     "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
-    "fast_gelu": lambda z: z * torch.sigmoid(1.702 * z),
+    "fast_gelu": lambda z: z * torch.sigmoid(_FAST_GELU_SLOPE * z),
     "silu": F.silu,
 }
 
 
-def check_activation(activation: object) -> None:
-    if activation is not None and not (isinstance(activation, str) and activation in UNFUSED):
-        raise ValueError(
-            f"activation must be None or one of {', '.join(map(repr, UNFUSED))}, got {activation!r}"
-        )
+def gradient(activation: str, dy: Tensor, z: Tensor) -> Tensor:
+    """`dy` carried back through the activation of `z`. For relu, its result will do as `z`."""
+    result: Tensor
+    if activation == "relu":
+        result = torch.ops.aten.threshold_backward(dy, z, 0)
+    elif activation in ("gelu", "gelu_tanh"):
+        form = "none" if activation == "gelu" else "tanh"
+        result = torch.ops.aten.gelu_backward(dy, z, approximate=form)
+    else:
+        argument = z * _FAST_GELU_SLOPE if activation == "fast_gelu" else z
+        sigmoid = torch.sigmoid(argument)
+        result = dy * sigmoid * (1 + argument * (1 - sigmoid))
+    return result

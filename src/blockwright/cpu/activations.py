@@ -1,0 +1,82 @@
+"""Activations on vectors, accurate to a few units in the last place and with no library calls."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from blockwright.jit.scalars import f32, i32, i64
+from blockwright.jit.values import Value
+
+# ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = -2.1219444005469058e-4
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result * x + coefficient
+    return result
+
+
+def exp_of_negative(x: Value) -> Value:
+    """e^x for x <= 0. Results too small to be normal numbers are zero."""
+    integer, fraction_bits, bias, least, terms = (
+        (i32, 23, 127, -87.0, 8) if x.scalar is f32 else (i64, 52, 1023, -708.0, 14)
+    )
+    clamped = x.at_least(least)
+    # This sum has no room for a fraction, so it rounds, and its low bits are the biased exponent.
+    rounder = 1.5 * 2.0**fraction_bits + bias
+    shifted = clamped * math.log2(math.e) + rounder
+    exponent = shifted - rounder
+    rest = clamped - exponent * _LN2_HIGH - exponent * _LN2_LOW
+    power = (shifted.cast("bitcast", integer) << fraction_bits).cast("bitcast", x.scalar)
+    result = _polynomial(rest, [1 / math.factorial(n) for n in range(terms)]) * power
+    return x.like(0).where(x < least, result)
+
+
+def _times_sigmoid(z: Value, argument: Value) -> Value:
+    small = exp_of_negative(0 - abs(argument))
+    return z * small.where(argument < 0, 1) / (small + 1)
+
+
+_TAIL_SCALE = 0.25
+
+
+@functools.cache
+def _normal_tail_fit(reach: float, degree: int) -> list[float]:
+    """P such that the normal tail beyond a is exp(-a^2 / 2) t P(t - 1/2), t = 1 / (1 + a / 4)."""
+
+    def smooth_part(centred: float) -> float:
+        t = centred + 0.5
+        a = (1 / t - 1) / _TAIL_SCALE
+        return math.erfc(a / math.sqrt(2)) / 2 * math.exp(a * a / 2) / t
+
+    domain = [1 / (1 + _TAIL_SCALE * reach) - 0.5, 0.5]
+    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(smooth_part), degree, domain)
+    return [float(c) for c in fit.convert(kind=np.polynomial.Polynomial).coef]
+
+
+def _gelu(z: Value) -> Value:
+    fit = _normal_tail_fit(13.5, 9) if z.scalar is f32 else _normal_tail_fit(37.0, 22)
+    t = 1 / (abs(z) * _TAIL_SCALE + 1)
+    tail = exp_of_negative(z * z * -0.5) * t * _polynomial(t - 0.5, fit)
+    return z * tail.where(z < 0, 1 - tail)
+
+
+def _gelu_tanh(z: Value) -> Value:
+    # (1 + tanh u) / 2 is sigmoid(2u).
+    scale = 2 * math.sqrt(2 / math.pi)
+    return _times_sigmoid(z, z * (z * z * (0.044715 * scale) + scale))
+
+
+ACTIVATIONS: dict[str | None, Callable[[Value], Value]] = {
+    None: lambda z: z,
+    "relu": lambda z: z.at_least(0),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "fast_gelu": lambda z: _times_sigmoid(z, z * 1.702),
+    "silu": lambda z: _times_sigmoid(z, z),
+}

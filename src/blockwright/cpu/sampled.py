@@ -1,0 +1,187 @@
+"""values = the present blocks of outputs.T @ inputs: the weight gradient, or a sampled product.
+
+The values come input-major and in the type of the arithmetic, because panel after panel adds to
+them. What they held before is never read. Padding, and blocks whose gate is zero, become zeros.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from blockwright.cpu import panels
+from blockwright.cpu.job import Areas, Blocks, Extents, Job, Matrix, Run
+from blockwright.cpu.panels import Panel
+from blockwright.cpu.segments import Segment, clear_padding
+from blockwright.jit.builder import Builder
+from blockwright.jit.pointers import Pointer
+from blockwright.jit.scalars import i32
+from blockwright.jit.values import Value, concatenate
+from blockwright.layout.geometry import ceil_div, round_up
+from blockwright.tuning.tiles import SampledTile
+
+
+@dataclass(frozen=True)
+class Sampled:
+    blocks: Blocks
+    tile: SampledTile
+    inputs_transposed: bool = False
+    """The inputs are stored as [ins, rows]."""
+    outputs_transposed: bool = False
+
+    @property
+    def name(self) -> str:
+        turned = "nt"[self.outputs_transposed] + "nt"[self.inputs_transposed]
+        return f"sampled_{self.blocks.name}_{turned}_tile{self.tile.columns}x{self.tile.width}"
+
+    @property
+    def _width(self) -> int:
+        return round_up(self.blocks.rows, self.tile.width)
+
+    @property
+    def _stages(self) -> bool:
+        return self.blocks.gated or self._width != self.blocks.rows
+
+    def scratch(self, most: Extents) -> Areas[int]:
+        height, tiles = self.tile.height, ceil_div(most.rows, self.tile.height)
+        staged = most.segment_blocks if self._stages else 0
+        panel, strip = (Panel.size(height, tiles, n) for n in (most.span_cols, self._width))
+        return Areas(panel, strip, 0, staged * self.blocks.cols * self._width, staged)
+
+    def emit(self, k: Builder) -> None:
+        job = Job(k, self.blocks)
+        with job.spans() as span, job.panels() as rows:
+            inputs = Panel(k, job.scratch.panel, self.tile.height, job.whole_blocks(span), span.first)
+            self._fill(inputs, job.inputs, self.inputs_transposed, rows, span)
+            with job.strips() as strip:
+                first, end = job.bounds(span, strip.index)
+                with k.when(end > first, likely=True):
+                    self._emit_segment(job, rows, strip, inputs, first, end)
+
+    def _fill(self, panel: Panel, source: Matrix, transposed: bool, rows: Run, cols: Run) -> None:
+        if transposed:
+            panel.fill_from_columns(source.from_(cols.first, rows.first), rows.count, cols.count)
+        else:
+            part = source.from_(rows.first, cols.first)
+            panel.fill(part, rows.count, cols.count, zeros=self.tile.along_batch)
+
+    def _emit_segment(
+        self, job: Job, rows: Run, strip: Run, inputs: Panel, first: Value, end: Value
+    ) -> None:
+        k, blocks = job.k, self.blocks
+        values = job.values.to(blocks.real)
+        adds = rows.index > 0
+        segment = Segment(
+            blocks, values + first * blocks.size, self._width, job.block_cols + first, end - first
+        )
+        if self._stages:
+            segment = self._staged(job, segment, first, end)
+        with k.when(segment.count > 0, likely=True):
+            emit_tile = self._batch_tiles if self.tile.along_batch else self._output_tiles
+            tile = emit_tile(job, rows, strip, inputs)
+            columns = self.tile.columns
+            grouped = segment.depth // columns * columns
+            for start, stop, count in ((0, grouped, columns), (grouped, segment.depth, 1)):
+                with k.loop(stop, start=start, step=count, name="columns") as depth:
+                    places = [inputs.tile(0).at(segment.column(depth + i)) for i in range(count)]
+                    sink = Matrix(segment.weights + depth * segment.width, segment.width)
+                    tile(places, sink, adds & int(not self._stages))
+        if self._stages:
+            self._unstage(job, values, first, end, adds)
+        if blocks.ragged_ins or blocks.ragged_outs:
+            # Zero times an infinite activation left NaN there.
+            with k.loop(end, start=first.where(strip.count < blocks.rows, end - 1)) as block:
+                own = Matrix(values + block * blocks.size, blocks.rows)
+                clear_padding(job, own, strip, job.block_cols[block])
+
+    def _output_tiles(self, job: Job, rows: Run, strip: Run, inputs: Panel) -> "Tile":
+        """Vectors run along a block's outputs, and each input is broadcast."""
+        k, tile, width = job.k, self.tile, self._width
+        outputs = Matrix(job.scratch.strip, width)
+        if self.outputs_transposed:
+            source = job.outputs.from_(strip.first, rows.first)
+            panels.transpose(k, source, strip.count, rows.count, outputs, width, zeros=False)
+        else:
+            count = strip.count if self.blocks.ragged_outs else self.blocks.rows
+            source = job.outputs.from_(rows.first, strip.first)
+            panels.copy(k, source, rows.count, count, outputs, width)
+
+        def emit(places: list[Pointer], sink: Matrix, adds: Value) -> None:
+            # Live at once: the sums, one row's outputs and one broadcast input.
+            k.require_registers((len(places) + 1) * tile.width // tile.lanes + 1)
+            with k.loop(width, step=tile.width, name="chunk") as col:
+                totals = [k.accumulator(self.blocks.real, tile.width) for _ in places]
+
+                def step(first: Value, count: int) -> None:
+                    offset = first // tile.height * inputs.tile_stride
+                    if count < tile.height:
+                        offset = offset + first % tile.height
+                    for row in range(count):
+                        vector = outputs.from_(first, col).at(row).load(tile.width)
+                        for total, place in zip(totals, places, strict=True):
+                            total += vector * (place + offset)[row]
+
+                whole = rows.count // tile.height * tile.height
+                with k.loop(whole, step=tile.height, name="inner") as first:
+                    step(first, tile.height)
+                with k.loop(rows.count, start=whole, name="inner.tail") as first:
+                    step(first, 1)
+                _write(k, [total.get() for total in totals], sink.from_(0, col), adds)
+
+        return emit
+
+    def _batch_tiles(self, job: Job, rows: Run, strip: Run, inputs: Panel) -> "Tile":
+        """For narrow blocks, vectors run along the batch, and are summed across at the end."""
+        k, height, outs = job.k, self.tile.height, self.blocks.rows
+        outputs = Panel(k, job.scratch.strip, height, outs)
+        self._fill(outputs, job.outputs, self.outputs_transposed, rows, strip)
+
+        def emit(places: list[Pointer], sink: Matrix, adds: Value) -> None:
+            k.require_registers(len(places) * (outs + 1) + 1)
+            lanes = self.tile.lanes
+            totals = [[k.accumulator(self.blocks.real, lanes) for _ in places] for _ in range(outs)]
+            with k.loop(inputs.tiles_for(rows.count), name="inner") as index:
+                for part in range(0, height, lanes):
+                    batches = [(p + index * inputs.tile_stride + part).load(lanes) for p in places]
+                    for out in range(outs):
+                        vector = outputs.tile(index).at(out, part).load(lanes)
+                        for total, batch in zip(totals[out], batches, strict=True):
+                            total += vector * batch
+            columns = zip(*totals, strict=True)
+            _write(k, [concatenate([t.fold(1) for t in column]) for column in columns], sink, adds)
+
+        return emit
+
+    def _staged(self, job: Job, segment: Segment, first: Value, end: Value) -> Segment:
+        """A segment in scratch that has only the blocks whose gate is open."""
+        k, staged = job.k, replace(segment, weights=job.scratch.staged)
+        if not self.blocks.gated:
+            return staged
+        block_cols, kept = job.scratch.staged_cols.to(i32), k.variable(0)
+        with k.loop(end, start=first, name="stage") as block:
+            block_cols[kept] = job.block_cols[block]
+            kept += k.index(0).where(job.gate[block].equals(0), 1)
+        return replace(staged, block_cols=block_cols, count=kept.get())
+
+    def _unstage(self, job: Job, values: Pointer, first: Value, end: Value, adds: Value) -> None:
+        k, blocks = job.k, self.blocks
+        staged, taken = Matrix(job.scratch.staged, self._width), k.variable(0)
+        with k.loop(end, start=first, name="unstage") as block:
+            gate = job.gate[block] if blocks.gated else k.constant(1, blocks.real)
+            own = Matrix(values + block * blocks.size, blocks.rows)
+            with k.when(gate.equals(0) & ~adds), k.loop(blocks.cols) as col:
+                own.at(col).store(k.constant(0, blocks.real, blocks.rows))
+            with k.when(~gate.equals(0)), k.loop(blocks.cols) as col:
+                _write(k, [staged.at(taken).load(blocks.rows) * gate], own.from_(col), adds)
+                taken += 1
+
+
+Tile = Callable[[list[Pointer], Matrix, Value], None]
+"""Emits one tile, given its columns in the panel, where it goes, and whether it adds to that."""
+
+
+def _write(k: Builder, columns: list[Value], sink: Matrix, adds: Value) -> None:
+    with k.when(adds):
+        for i, column in enumerate(columns):
+            sink.at(i).store(column + sink.at(i).load(column.lanes))
+    with k.when(~adds):
+        for i, column in enumerate(columns):
+            sink.at(i).store(column)

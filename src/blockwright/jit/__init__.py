@@ -1,0 +1,1 @@
+"""The IR builder, targets, compiling and caching, threads and listings."""

@@ -1,0 +1,66 @@
+"""From IR to machine code, and from machine code to an address that can be called."""
+
+import functools
+from itertools import count
+
+import llvmlite.binding as llvm
+
+from blockwright.jit.target import Target
+
+LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
+
+_library_numbers = count()
+
+
+@functools.cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+def _machine(target: Target) -> llvm.TargetMachine:
+    _initialise()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _optimised(ir: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(ir, llvm.create_context())
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    # Kernels arrive vectorised and unrolled. LLVM's full pipeline would only take longer.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_new_gvn_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def to_object(ir: str, target: Target) -> bytes:
+    machine = _machine(target)
+    return bytes(machine.emit_object(_optimised(ir, machine)))
+
+
+def to_assembly(ir: str, target: Target) -> str:
+    machine = _machine(target)
+    return str(machine.emit_assembly(_optimised(ir, machine)))
+
+
+@functools.cache
+def _linker() -> llvm.LLJIT:
+    _initialise()
+    # ORC raises on a bad object, where MCJIT would crash.
+    return llvm.create_lljit_compiler()
+
+
+def link(code: bytes, symbol: str) -> int:
+    """Load an object for this CPU, and return the address of `symbol`."""
+    library = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(symbol)
+    tracker = library.link(_linker(), f"{symbol}.{next(_library_numbers)}")
+    found = int(tracker[symbol])
+    # Never unloaded, not even at exit: another thread may still be running it.
+    tracker.detach()
+    return found

@@ -1,0 +1,125 @@
+"""Typed addresses in a kernel."""
+
+from __future__ import annotations
+
+from blockwright.jit import halves
+from blockwright.jit.scalars import Scalar, address, i32, i64
+from blockwright.jit.values import Index, Operand, Value, Variable
+
+CACHE_LINE = 64
+
+
+class Pointer:
+    """The address of an `element`, with no alignment assumed. Arithmetic counts elements.
+
+    16-bit floats are widened to fp32 as they are loaded, and rounded as they are stored.
+    """
+
+    def __init__(self, at: Value, element: Scalar) -> None:
+        self.k, self.element = at.k, element
+        self.address = at if at.scalar is address else at.cast("inttoptr", address)
+
+    def __add__(self, offset: Index) -> Pointer:
+        step = self.k.index(offset).typed
+        text = f"getelementptr {self.element.ir}, {self.address.typed}, {step}"
+        return Pointer(self.k.value(address, 1, text), self.element)
+
+    def __getitem__(self, offset: Index) -> Value:
+        """One element. An int32 comes as an index."""
+        loaded = (self + offset).load()
+        return loaded.cast("sext", i64) if self.element is i32 else loaded
+
+    def __setitem__(self, offset: Index, value: Operand) -> None:
+        if not isinstance(value, Value):
+            value = self.k.constant(value, self.element.widened)
+        elif self.element is i32 and value.scalar is i64:
+            value = value.cast("trunc", i32)
+        (self + offset).store(value)
+
+    def to(self, element: Scalar) -> Pointer:
+        return Pointer(self.address, element)
+
+    def where(self, condition: Value, otherwise: Pointer) -> Pointer:
+        return Pointer(self.address.where(condition, otherwise.address), self.element)
+
+    def load(self, lanes: int = 1) -> Value:
+        return self._widened(self._load_stored(lanes))
+
+    def store(self, value: Value) -> None:
+        self._store_stored(self._narrowed(value))
+
+    def load_first(self, count: Index, lanes: int) -> Value:
+        """`lanes` elements, of which those from `count` on are zeros and are not read."""
+        k = self.k
+        if isinstance(count, int):
+            return self.load(min(count, lanes)).padded(lanes)
+        result = k.variable(k.constant(0, self.element, lanes))
+        whole = count >= lanes
+        with k.when(whole, likely=True):
+            result.set(self._load_stored(lanes))
+        with k.when(~whole, likely=False):
+            if self._has_masks(lanes):
+                name, mask = f"llvm.masked.load.{result.suffix}.p0", k.first_lanes(count, lanes)
+                result.set(k.call(name, self.address, mask, result.like(0), returns=result))
+            else:
+                buffer = k.array(self.element, lanes)
+                buffer._store_stored(result.like(0))
+                self._copy_to(buffer, count)
+                result.set(buffer._load_stored(lanes))
+        return self._widened(result.get())
+
+    def store_first(self, count: Value, value: Value) -> None:
+        """Store at most `count` lanes of `value`."""
+        k, stored = self.k, self._narrowed(value)
+        whole = count >= value.lanes
+        with k.when(whole, likely=True):
+            self._store_stored(stored)
+        with k.when(~whole, likely=False):
+            if self._has_masks(value.lanes):
+                name = f"llvm.masked.store.{stored.suffix}.p0"
+                k.call_void(name, stored, self.address, k.first_lanes(count, value.lanes))
+            else:
+                buffer = k.array(self.element, value.lanes)
+                buffer._store_stored(stored)
+                buffer._copy_to(self, count)
+
+    def prefetch(self, *, write: bool = False) -> None:
+        """Ask for this cache line. Any address is safe."""
+        flags = [self.k.constant(flag, i32) for flag in (int(write), 3, 1)]
+        self.k.call_void("llvm.prefetch.p0", self.address, *flags)
+
+    def _has_masks(self, lanes: int) -> bool:
+        return lanes > 1 and self.element.is_float and self.k.target.has("avx2")
+
+    def _copy_to(self, other: Pointer, count: Value) -> None:
+        with self.k.loop(count) as i:
+            (other + i)._store_stored((self + i)._load_stored(1))
+
+    def _load_stored(self, lanes: int) -> Value:
+        text = f"load {self.element.vector_ir(lanes)}, {self.address.typed}, align 1"
+        return self.k.value(self.element, lanes, text)
+
+    def _store_stored(self, stored: Value) -> None:
+        self.k.statement(f"store {stored.typed}, {self.address.typed}, align 1")
+
+    def _widened(self, stored: Value) -> Value:
+        return stored if self.element.widened is self.element else halves.widen(stored)
+
+    def _narrowed(self, value: Value) -> Value:
+        if value.scalar is not self.element.widened:
+            raise TypeError(f"cannot store {value.type} as {self.element}")
+        return value if value.scalar is self.element else halves.narrow(value, self.element)
+
+
+class Cursor(Pointer):
+    """A pointer that can be moved."""
+
+    def __init__(self, start: Pointer) -> None:
+        self._place = Variable(start.address)
+        super().__init__(self._place, start.element)
+
+    def set(self, to: Pointer) -> None:
+        self._place.set(to.address)
+
+    def advance(self, offset: Index) -> None:
+        self.set(self + offset)

@@ -1,0 +1,104 @@
+"""The CPU that a kernel is generated for."""
+
+import functools
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from blockwright.jit.scalars import Scalar
+
+
+@dataclass(frozen=True)
+class Target:
+    """`isa`, `vector_bytes` and `registers` shape a kernel's tiles; the rest instructs LLVM."""
+
+    isa: str
+    vector_bytes: int
+    registers: int
+    triple: str
+    cpu: str
+    features: str
+
+    def lanes(self, scalar: Scalar) -> int:
+        return self.vector_bytes // scalar.size
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+_AVX2 = "+avx,+avx2,+fma,+f16c"
+_AVX512 = _AVX2 + ",+avx512f,+avx512vl,+avx512bw,+avx512dq"
+
+# The least CPU of each instruction set, best first.
+BASELINES = {
+    "avx512": Target("avx512", 64, 32, _X86, "x86-64", _AVX512),
+    "avx2": Target("avx2", 32, 16, _X86, "x86-64", _AVX2),
+    "neon": Target("neon", 16, 32, "aarch64-unknown-linux-gnu", "generic", "+neon"),
+    "generic": Target("generic", 16, 16, _X86, "x86-64", ""),
+}
+
+
+@functools.cache
+def host() -> Target:
+    """This CPU, with the best instruction set that it has."""
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:
+        features = ""
+    plain = Target("generic", 16, 16, llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    best = BASELINES[next(isa for isa in BASELINES if _runs(plain, isa))]
+    return replace(plain, isa=best.isa, vector_bytes=best.vector_bytes, registers=best.registers)
+
+
+def _runs(machine: Target, isa: str) -> bool:
+    if isa == "neon":
+        return machine.is_arm
+    return all(machine.has(name[1:]) for name in BASELINES[isa].features.split(",") if name)
+
+
+def for_this_cpu(isa: str) -> Target:
+    """A target with the tiles of `isa` whose code runs here, even if this CPU lacks `isa`."""
+    machine, baseline = host(), BASELINES[isa]
+    if isa == machine.isa:
+        return machine
+    if machine.is_x86 and _runs(machine, isa):
+        return replace(baseline, triple=machine.triple)
+    return replace(baseline, triple=machine.triple, cpu=machine.cpu, features=machine.features)
+
+
+@functools.cache
+def current() -> Target:
+    """The target that kernels run on: the host, unless BLOCKWRIGHT_ISA names another."""
+    isa = os.environ.get("BLOCKWRIGHT_ISA", "").strip().lower()
+    if isa and isa not in BASELINES:
+        raise ValueError(
+            f"BLOCKWRIGHT_ISA must be one of {', '.join(BASELINES)}, "
+            f"got {os.environ['BLOCKWRIGHT_ISA']!r}"
+        )
+    return for_this_cpu(isa) if isa else host()
+
+
+@functools.cache
+def cache_bytes(level: int) -> int:
+    """The size of a data cache of this CPU, or a modest guess where the system does not say."""
+    for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        try:
+            found, kind, size = (
+                (folder / name).read_text().strip() for name in ("level", "type", "size")
+            )
+            if int(found) == level and kind != "Instruction" and int(size[:-1]):
+                return int(size[:-1]) << {"K": 10, "M": 20}[size[-1]]
+        except (OSError, ValueError, KeyError):
+            continue
+    return {1: 32 << 10, 2: 512 << 10, 3: 32 << 20}[level]

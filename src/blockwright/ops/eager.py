@@ -1,0 +1,97 @@
+"""Eager calls on plain CPU tensors, which go round the dispatcher.
+
+Through it, a call with gradients takes longer than a small layer's kernels do, and must check the
+layout's indices again. So where nothing is watching or rewriting calls, they are made directly.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from blockwright.layout import Layout
+from blockwright.ops import activations, gradients, on_cpu, transforms
+from blockwright.ops.library import Registered
+
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+
+_C = torch._C
+
+
+def is_unobserved() -> bool:
+    """Whether no mode, transform, tracer, profiler or autocast has a say in this thread's calls."""
+    return not (
+        _C._len_torch_dispatch_stack()
+        or _C._is_torch_function_mode_enabled()
+        or _C._are_functorch_transforms_active()
+        or _C._is_any_autocast_enabled()
+        or _C._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+        or forward_ad._current_level >= 0
+    )
+
+
+class _Direct(NamedTuple):
+    """The `Products` that record no gradients."""
+
+    layout: Layout
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.layout.shape
+
+    @property
+    def indices(self) -> tuple[Tensor, Tensor]:
+        return self.layout._index_tensors  # type: ignore[no-any-return]
+
+    def linear(self, x: Tensor, values: Tensor, gate: Tensor | None) -> Tensor:
+        return on_cpu.linear(x, values, self.layout, None, None, gate)
+
+    def transposed(self, dy: Tensor, values: Tensor, gate: Tensor | None) -> Tensor:
+        return on_cpu.transposed_linear(dy, values, self.layout, gate)
+
+    def sampled(self, a: Tensor, b: Tensor, gate: Tensor | None) -> Tensor:
+        return on_cpu.sampled_matmul(a, b, self.layout, gate)
+
+
+def _products_for(grad: Tensor, layout: Layout) -> gradients.Products:
+    ordinary = type(grad) is Tensor and _C._has_storage(grad) and not grad._is_zerotensor()
+    if ordinary and not torch.is_grad_enabled() and is_unobserved():
+        return _Direct(layout)
+    kind = transforms.Transformable if transforms.are_active() else Registered
+    return kind(layout._index_tensors, layout.shape, layout.block)
+
+
+class Linear(torch.autograd.Function):
+    """With no activation, or relu, whose derivative needs only the result."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        x, values, gate, bias, ctx.layout, activation = inputs
+        y = on_cpu.linear(x, values, ctx.layout, bias, activation, gate)
+        ctx.save_for_backward(x, values, gate, y if activation else None)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, values, gate, y = ctx.saved_tensors
+        if y is not None:
+            dy = activations.gradient("relu", dy, y)
+        needs = ctx.needs_input_grad
+        grads = gradients.of_linear(_products_for(dy, ctx.layout), dy, x, values, gate, needs)
+        return *grads, gradients.of_bias(dy) if needs[3] else None, None, None
+
+
+class Sampled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, layout: Layout) -> Tensor:
+        ctx.layout = layout
+        ctx.save_for_backward(a, b)
+        return on_cpu.sampled_matmul(a, b, layout, None)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        a, b = ctx.saved_tensors
+        products = _products_for(grad, ctx.layout)
+        return gradients.of_sampled(products, grad, a, b, None, ctx.needs_input_grad)

@@ -1,0 +1,210 @@
+"""The registered operators, which graphs record: `torch.ops.blockwright.*`.
+
+They take a layout as its two index tensors and some integers, and check the indices on each call.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from blockwright.interop.indices import layout_of
+from blockwright.layout.geometry import as_block
+from blockwright.ops import activations, checks, gradients, on_cpu
+
+_INDICES = "Tensor row_starts, Tensor block_cols"
+_library = torch.library.Library("blockwright", "DEF")
+for _schema in (
+    f"linear(Tensor x, Tensor values, {_INDICES}, SymInt[] shape, Tensor? bias, str? activation, "
+    "Tensor? gate) -> Tensor",
+    f"transposed_linear(Tensor dy, Tensor values, {_INDICES}, SymInt[] shape, Tensor? gate)"
+    " -> Tensor",
+    f"sampled_matmul(Tensor a, Tensor b, {_INDICES}, SymInt[] block, Tensor? gate) -> Tensor",
+):
+    _library.define(_schema, tags=[torch.Tag.pt2_compliant_tag])
+
+linear: Callable[..., Tensor] = torch.ops.blockwright.linear.default
+transposed_linear: Callable[..., Tensor] = torch.ops.blockwright.transposed_linear.default
+sampled_matmul: Callable[..., Tensor] = torch.ops.blockwright.sampled_matmul.default
+
+
+class Registered(NamedTuple):
+    """The `Products` that go through the dispatcher."""
+
+    indices: tuple[Tensor, Tensor]
+    shape: Sequence[int]
+    block: Sequence[int]
+
+    def linear(self, x: Tensor, values: Tensor, gate: Tensor | None) -> Tensor:
+        return linear(x, values, *self.indices, self.shape, None, None, gate)
+
+    def transposed(self, dy: Tensor, values: Tensor, gate: Tensor | None) -> Tensor:
+        return transposed_linear(dy, values, *self.indices, self.shape, gate)
+
+    def sampled(self, a: Tensor, b: Tensor, gate: Tensor | None) -> Tensor:
+        return sampled_matmul(a, b, *self.indices, self.block, gate)
+
+
+def _block_of(values: Tensor, shape: Sequence[int]) -> Sequence[int]:
+    if values.dim() != 3:
+        raise ValueError(
+            f"values has shape {tuple(values.shape)}, but needs three dimensions: "
+            "[blocks, block rows, block columns]"
+        )
+    if len(shape) != 2:
+        raise ValueError(f"shape must be (out, in), got {tuple(shape)}")
+    return values.shape[1:]
+
+
+def _shape_of(a: Tensor, b: Tensor) -> tuple[int, int]:
+    if a.dim() != 2 or b.dim() != 2:
+        raise ValueError(f"a and b must be matrices, got shapes {tuple(a.shape)}, {tuple(b.shape)}")
+    return a.shape[0], b.shape[0]
+
+
+class _Linear:
+    name = "linear"
+
+    @staticmethod
+    def real(x: Tensor, values: Tensor, *rest: Any) -> Tensor:
+        row_starts, block_cols, shape, bias, activation, gate = rest
+        layout = layout_of(row_starts, block_cols, shape, _block_of(values, shape))
+        return on_cpu.linear(x, values, layout, bias, activation, gate)
+
+    @staticmethod
+    def fake(x: Tensor, values: Tensor, *rest: Any) -> Tensor:
+        _, block_cols, shape, bias, activation, gate = rest
+        block, nnz = _block_of(values, shape), block_cols.numel()
+        checks.check_product(
+            x, values, bias, gate, shape=shape, block=block, nnz=nnz, transposed=False
+        )
+        activations.check_activation(activation)
+        return x.new_empty((*x.shape[:-1], shape[0]))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, values, row_starts, block_cols, ctx.shape, bias, ctx.activation, gate = inputs
+        kept = output if ctx.activation == "relu" else bias if ctx.activation else None
+        ctx.save_for_backward(x, values, row_starts, block_cols, gate, kept)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, values, row_starts, block_cols, gate, kept = ctx.saved_tensors
+        if ctx.activation == "relu":
+            dy = activations.gradient("relu", dy, kept)
+        elif ctx.activation:
+            z = linear(x, values, row_starts, block_cols, ctx.shape, kept, None, gate)
+            dy = activations.gradient(ctx.activation, dy, z)
+        products = Registered((row_starts, block_cols), ctx.shape, values.shape[1:])
+        needs = ctx.needs_input_grad
+        dx, dvalues, dgate = gradients.of_linear(
+            products, dy, x, values, gate, (needs[0], needs[1], needs[7])
+        )
+        dbias = gradients.of_bias(dy) if needs[5] else None
+        return dx, dvalues, None, None, None, dbias, None, dgate
+
+
+class _Transposed:
+    name = "transposed_linear"
+
+    @staticmethod
+    def real(dy: Tensor, values: Tensor, *rest: Any) -> Tensor:
+        row_starts, block_cols, shape, gate = rest
+        layout = layout_of(row_starts, block_cols, shape, _block_of(values, shape))
+        return on_cpu.transposed_linear(dy, values, layout, gate)
+
+    @staticmethod
+    def fake(dy: Tensor, values: Tensor, *rest: Any) -> Tensor:
+        _, block_cols, shape, gate = rest
+        block, nnz = _block_of(values, shape), block_cols.numel()
+        checks.check_product(
+            dy, values, None, gate, shape=shape, block=block, nnz=nnz, transposed=True
+        )
+        return dy.new_empty((*dy.shape[:-1], shape[1]))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        dy, values, row_starts, block_cols, ctx.shape, gate = inputs
+        ctx.save_for_backward(dy, values, row_starts, block_cols, gate)
+
+    @staticmethod
+    def backward(ctx: Any, dx: Tensor) -> tuple[Tensor | None, ...]:
+        dy, values, row_starts, block_cols, gate = ctx.saved_tensors
+        products = Registered((row_starts, block_cols), ctx.shape, values.shape[1:])
+        needs = [ctx.needs_input_grad[i] for i in (0, 1, 5)]
+        ddy, dvalues, dgate = gradients.of_transposed(products, dx, dy, values, gate, needs)
+        return ddy, dvalues, None, None, None, dgate
+
+
+class _Sampled:
+    name = "sampled_matmul"
+
+    @staticmethod
+    def real(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+        row_starts, block_cols, block, gate = rest
+        layout = layout_of(row_starts, block_cols, _shape_of(a, b), as_block(block))
+        return on_cpu.sampled_matmul(a, b, layout, gate)
+
+    @staticmethod
+    def fake(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+        _, block_cols, (rows, cols), gate = rest
+        checks.check_sampled(a, b, gate, shape=_shape_of(a, b), nnz=block_cols.numel())
+        return on_cpu.empty_values(a, block_cols.numel(), rows, cols, dtype=a.dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        a, b, row_starts, block_cols, ctx.block, gate = inputs
+        ctx.save_for_backward(a, b, row_starts, block_cols, gate)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, row_starts, block_cols, gate = ctx.saved_tensors
+        products = Registered((row_starts, block_cols), _shape_of(a, b), ctx.block)
+        needs = [ctx.needs_input_grad[i] for i in (0, 1, 5)]
+        da, db, dgate = gradients.of_sampled(products, grad, a, b, gate, needs)
+        return da, db, None, None, None, dgate
+
+
+def autocast(operand: Any) -> Any:
+    """`operand` as CPU autocast hands it to a matrix product."""
+    eligible = isinstance(operand, Tensor) and operand.is_floating_point() and operand.is_cpu
+    if eligible and operand.dtype != torch.float64:
+        return operand.to(torch.get_autocast_dtype("cpu"))
+    return operand
+
+
+def _under_autocast(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def run(*arguments: Any) -> Tensor:
+        *operands, gate = arguments
+        operands = [autocast(operand) for operand in operands]
+        with torch.autocast("cpu", enabled=False):
+            return operator(*operands, gate)
+
+    return run
+
+
+def _under_vmap(operator: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, int]]:
+    def run(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
+        batched = [i for i, dim in enumerate(dims) if isinstance(dim, int)]
+        if batched == [0] and operator is not sampled_matmul:
+            return operator(arguments[0].movedim(dims[0], 0), *arguments[1:]), 0
+        results = [
+            operator(*(a.select(dims[i], item) if i in batched else a for i, a in enumerate(arguments)))
+            for item in range(info.batch_size)
+        ]
+        return torch.stack(results), 0
+
+    return run
+
+
+for _rules in (_Linear, _Transposed, _Sampled):
+    _operator = getattr(torch.ops.blockwright, _rules.name).default
+    # For every device, so that one without kernels gets an error of ours that names it.
+    _library.impl(_rules.name, _rules.real, "CompositeExplicitAutograd")
+    _library.impl(_rules.name, _under_autocast(_operator), "AutocastCPU")
+    torch.library.register_fake(_operator, _rules.fake, lib=_library)
+    torch.library.register_vmap(_operator, _under_vmap(_operator), lib=_library)
+    torch.library.register_autograd(
+        _operator, _rules.backward, setup_context=_rules.setup_context, lib=_library
+    )

@@ -1,0 +1,153 @@
+"""How each kernel fills the registers, chosen by rule from the target and the block shape."""
+
+import os
+from dataclasses import dataclass
+
+from blockwright.jit.scalars import Scalar
+from blockwright.jit.target import Target
+from blockwright.layout.geometry import Pair, ceil_div, round_up
+
+# Two FMA units with a latency of four cycles stay busy only with this many independent sums.
+_SUMS_IN_FLIGHT = 8
+
+X = {}
+
+
+@dataclass(frozen=True)
+class ForwardTile:
+    """Rows by vectors of outputs. A panel is cut into tiles of these `heights`."""
+
+    heights: tuple[int, ...]
+    vectors: int
+    lanes: int
+    unroll: int
+    packs: bool
+    """The inputs are copied into a transposed panel, not read where they are."""
+    pitch: int
+    """The distance between that panel's columns."""
+    prefetch_every: int
+    """Columns between prefetches of the next segment; 0 for none."""
+
+    @property
+    def height(self) -> int:
+        return max(self.heights)
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    def ways(self, height: int) -> int:
+        """How many sets of sums take turns, to keep a small tile from waiting on itself."""
+        return min(max(_SUMS_IN_FLIGHT // (height * self.vectors), 1), self.unroll)
+
+
+@dataclass(frozen=True)
+class MatvecTile:
+    """`ways` sums that take turns, each over `fold` columns by `width` outputs."""
+
+    width: int
+    fold: int
+    ways: int
+    lanes: int
+    unroll: int
+
+
+@dataclass(frozen=True)
+class BatchTile:
+    """`columns` sums, each of `vectors` along the batch."""
+
+    columns: int
+    vectors: int
+    lanes: int
+    unroll: int
+
+    @property
+    def height(self) -> int:
+        return self.vectors * self.lanes
+
+
+@dataclass(frozen=True)
+class SampledTile:
+    """`columns` of a segment by `width` outputs, summed over the batch `height` rows at a time."""
+
+    columns: int
+    width: int
+    height: int
+    lanes: int
+    along_batch: bool
+
+
+def is_narrow(target: Target, real: Scalar, block: Pair) -> bool:
+    """Whether a column of a block would leave half a vector empty."""
+    return 2 * block[0] <= target.lanes(real)
+
+
+def _most_rows(target: Target, vectors: int) -> int:
+    """How many rows of `vectors` sums fit beside one row of operands and a broadcast."""
+    # Without FMA, each product needs a register too.
+    spare = 2 if target.isa == "generic" else 1
+    return (target.registers - spare - vectors) // vectors
+
+
+def _vectors_across(target: Target, lanes: int, outs: int) -> int:
+    """The tile width that wastes least on a block's outputs."""
+    needed = ceil_div(outs, lanes)
+    preferred = (4, 3, 2) if target.isa == "neon" else (2, 3)
+    return min(preferred, key=lambda vectors: round_up(needed, vectors)) if needed > 1 else 1
+
+
+def forward_tile(
+    target: Target, real: Scalar, block: Pair, rows: int, *, can_skip_packing: bool
+) -> ForwardTile:
+    lanes = target.lanes(real)
+    vectors = _vectors_across(target, lanes, block[0])
+    most = _most_rows(target, vectors)
+    heights: tuple[int, ...]
+    if most >= 16:
+        heights = (8, 12, 16)
+    elif most >= 12 and vectors == 1:
+        heights = (8, 12)
+    elif most >= 8:
+        heights = (4, 6, 8)
+    else:
+        heights = tuple(range(min(most, 6) // 2 + 1, min(most, 6) + 1))
+    if rows <= 2 or rows <= 4 < heights[0]:
+        heights = (2 if rows <= 2 else 4,)
+    packs = not (can_skip_packing and block[1] >= 8 and heights[-1] <= 8)
+    packs = X.get("packs", packs)
+    return ForwardTile(heights, vectors, lanes, X.get("unroll", 4), packs, X.get("pitch", heights[-1]), X.get("pf", 2))
+
+
+def matvec_tile(target: Target, real: Scalar, block: Pair) -> MatvecTile:
+    lanes = target.lanes(real)
+    width = min(block[0], _SUMS_IN_FLIGHT * lanes)
+    fold = 1 << max(lanes // width, 1).bit_length() - 1
+    vectors = ceil_div(fold * width, lanes)
+    # Gathering inputs one by one costs more than waiting for a sum does.
+    ways = 1 if fold > block[1] else min(max(_SUMS_IN_FLIGHT // vectors, 1), 4)
+    ways = X.get("ways", ways)
+    return MatvecTile(width, fold, ways, lanes, fold * ways)
+
+
+def narrow_forward_tile(target: Target, real: Scalar) -> BatchTile:
+    return BatchTile(_SUMS_IN_FLIGHT // 2, 2, target.lanes(real), 4)
+
+
+def input_grad_tile(target: Target, real: Scalar, rows: int) -> BatchTile:
+    lanes = target.lanes(real)
+    vectors = 4 if target.isa == "neon" else 2
+    # A batch that a smaller tile covers, or covers in three, would waste much of a large one.
+    if rows <= vectors * lanes // 2 or 2 * vectors * lanes - rows >= vectors * lanes // 2 > 0 > vectors * lanes - rows:
+        vectors //= 2
+    columns = min(_most_rows(target, vectors), 8)
+    return BatchTile(columns, vectors, lanes, X.get("gunroll", 16))
+
+
+def sampled_tile(target: Target, real: Scalar, block: Pair) -> SampledTile:
+    lanes = target.lanes(real)
+    if is_narrow(target, real, block):
+        columns = min((target.registers - 2) // (block[0] + 1), 6)
+        return SampledTile(columns, block[0], 16, lanes, along_batch=True)
+    vectors = _vectors_across(target, lanes, block[0])
+    columns = min(_most_rows(target, vectors), 8)
+    return SampledTile(columns, vectors * lanes, X.get("sheight", 16), lanes, along_batch=False)
