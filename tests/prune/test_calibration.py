@@ -63,6 +63,14 @@ def test_the_refit_beats_magnitude_on_unseen_inputs():
     assert errors[1] < errors[0] / 5
 
 
+@pytest.mark.parametrize(("sparsity", "counts"), [(0.5, [5, 5, 5]), (0.45, [5, 6, 5])])
+def test_block_rows_keep_equally_many_blocks_and_the_strongest_gets_any_extra(sparsity, counts):
+    layer = nn.Linear(10, 48)
+    layer.weight.data[16:32] *= 100
+    bw.sparsify(layer, sparsity, calibration=[torch.randn(64, 10)])
+    assert layer.layout.to_mask().sum(axis=1).tolist() == counts
+
+
 def test_scores_follow_the_inputs_that_vary():
     layer = nn.Linear(8, 16)
     layer.weight.data[:, :4] *= 10

@@ -18,10 +18,16 @@ def block_energies(weight: Tensor, block: Pair) -> Tensor:
     return squares.reshape(grid[0], block[0], grid[1], block[1]).sum(dim=(1, 3))
 
 
-def strongest_blocks(weight: Tensor, block: Pair, sparsity: float) -> Layout:
-    """The layout without the weakest share `sparsity` of the blocks. At least one block stays."""
+def strongest_blocks(weight: Tensor, block: Pair, sparsity: float, *, balanced: bool) -> Layout:
+    """The layout without the weakest share `sparsity` of the blocks. At least one block stays.
+
+    If `balanced`, blocks compete within their block row, and rows keep equally many, within one.
+    """
     energies = block_energies(weight, block)
-    count = max(1, round((1 - sparsity) * energies.numel()))
-    kept = energies.flatten().argsort(descending=True, stable=True)[:count]
+    order = energies.flatten().argsort(descending=True, stable=True)
+    if balanced:
+        ranks_in_row = energies.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+        order = order[ranks_in_row.flatten()[order].argsort(stable=True)]
+    kept = order[: max(1, round((1 - sparsity) * len(order)))]
     width = energies.shape[1]
     return Layout.from_indices(kept // width, kept % width, weight.shape, block)
