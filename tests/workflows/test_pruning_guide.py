@@ -1,0 +1,44 @@
+"""The pruning example, the guide's code, and the accuracy that the guide promises."""
+
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from blockwright.workflows.demo import read_sentences
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_example(monkeypatch, capsys, *arguments):
+    monkeypatch.setattr(sys, "argv", ["prune_model.py", *map(str, arguments)])
+    runpy.run_path(str(ROOT / "examples" / "prune_model.py"), run_name="__main__")
+    lines = capsys.readouterr().out.splitlines()
+    return {name: float(percent.rstrip("%")) for name, percent in map(str.split, lines)}
+
+
+def test_the_example_runs_on_a_tiny_model(tiny_model, tmp_path, monkeypatch, capsys):
+    # Each sentence has both labels, so any model gets exactly half of them right.
+    sentences = read_sentences("calibration.txt")[:8]
+    rows = [f"{sentence}\t{label}" for sentence in sentences for label in (0, 1)]
+    for name in ("train.tsv", "dev.tsv"):
+        (tmp_path / name).write_text("\n".join(["sentence\tlabel", *rows]), encoding="utf-8")
+    model = tiny_model("BertForSequenceClassification")
+    accuracies = run_example(monkeypatch, capsys, tmp_path, "--model", model)
+    assert accuracies == {"dense": 50, "magnitude": 50, "least_squares": 50}
+
+
+def test_the_guides_code_runs_and_prints_what_the_guide_shows(capsys):
+    guide = (ROOT / "docs" / "pruning.md").read_text(encoding="utf-8")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)), {})
+    assert capsys.readouterr().out == "".join(re.findall(r"```text\n(.*?)```", guide, re.DOTALL))
+
+
+def test_distilbert_keeps_its_accuracy_at_half_its_weights(monkeypatch, capsys):
+    data = os.environ.get("BLOCKWRIGHT_TEST_DATA")
+    if not data or not Path(data, "sst2", "dev.tsv").is_file():
+        pytest.skip("needs BLOCKWRIGHT_TEST_DATA to name a folder that holds sst2/dev.tsv")
+    assert run_example(monkeypatch, capsys, Path(data, "sst2"))["least_squares"] >= 87.5
