@@ -13,7 +13,9 @@ DType = TypeVar("DType")
 def common_type(dtypes: Mapping[str, DType], supported: Mapping[DType, Scalar]) -> Scalar:
     (first, dtype), *others = dtypes.items()
     if dtype not in supported:
-        raise TypeError(f"{first} has dtype {dtype}; it must be float32, bfloat16, float16 or float64")
+        raise TypeError(
+            f"{first} has dtype {dtype}; it must be float32, bfloat16, float16 or float64"
+        )
     for name, other in others:
         if other != dtype:
             raise TypeError(f"{name} has dtype {other} but {first} has {dtype}; they must match")

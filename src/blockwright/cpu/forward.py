@@ -50,7 +50,9 @@ class Forward:
             tiles = _RowTiles(job, rows, self.tile.heights)
             with job.spans() as span:
                 inputs = job.inputs.from_(rows.first)
-                panel = Panel(k, job.scratch.panel, self.tile.pitch, job.whole_blocks(span), span.first)
+                panel = Panel(
+                    k, job.scratch.panel, self.tile.pitch, job.whole_blocks(span), span.first
+                )
                 if self.tile.packs:
                     with k.loop(tiles.count, name="pack") as index:
                         first = tiles.starts[index]
@@ -102,12 +104,16 @@ class Forward:
                 for height in tile.heights:
                     with k.when((tiles.starts[index + 1] - first).equals(height)):
                         for row in range(height):
-                            outputs.at(first + row, col).where(closes, sums.start.to(self.blocks.dtype)).prefetch(write=True)
+                            outputs.at(first + row, col).where(
+                                closes, sums.start.to(self.blocks.dtype)
+                            ).prefetch(write=True)
                         start, end = source.from_(first, col), sink.from_(first, col)
                         self._emit_tile(k, height, segment, col, input_of, start, end, ahead)
 
         with k.when(closes & ~direct if stores_directly else closes):
-            epilogue.finish(job, sums, rows.count, strip.count, outputs, self.activation, tile.width)
+            epilogue.finish(
+                job, sums, rows.count, strip.count, outputs, self.activation, tile.width
+            )
 
     def _emit_tile(
         self,

@@ -50,7 +50,9 @@ class InputGrad:
             with job.strips() as strip:
                 segment = self._reader.read(job, span, strip)
                 with k.when(segment.count > 0, likely=True):
-                    outputs.fill(job.outputs.from_(rows.first, strip.first), rows.count, strip.count)
+                    outputs.fill(
+                        job.outputs.from_(rows.first, strip.first), rows.count, strip.count
+                    )
                     self._emit_segment(k, segment, outputs, sums, sums.tiles_for(rows.count))
             sums.drain(job.inputs.from_(rows.first, span.first), rows.count, span.count, group)
 
@@ -67,7 +69,9 @@ class InputGrad:
                     sinks = [sums.tile(index).start + place for place in places]
                     self._emit_tile(k, weights, outputs.tile(index), sinks)
 
-    def _emit_tile(self, k: Builder, weights: Matrix, outputs: Matrix, sinks: list[Pointer]) -> None:
+    def _emit_tile(
+        self, k: Builder, weights: Matrix, outputs: Matrix, sinks: list[Pointer]
+    ) -> None:
         tile, outs = self.tile, self.blocks.rows
         # Live at once: the sums, one output of each row and one broadcast weight.
         k.require_registers((len(sinks) + 1) * tile.vectors + 1)

@@ -60,7 +60,9 @@ class Call(NamedTuple):
     def blocks(self) -> Blocks:
         (outs, ins), (rows, cols) = self.layout.shape, self.layout.block
         row_major = self.row_major and rows > 1 and cols > 1
-        return Blocks(self.dtype, rows, cols, self.gated, row_major, outs % rows > 0, ins % cols > 0)
+        return Blocks(
+            self.dtype, rows, cols, self.gated, row_major, outs % rows > 0, ins % cols > 0
+        )
 
     def problem(self, threads: int) -> Problem:
         (outs, ins), (rows, cols) = self.layout.shape, self.layout.block
@@ -80,7 +82,9 @@ class Launch:
         threads = max(min(cuts.threads, len(tasks)), 1)
         sizes = code.scratch(schedule.extents(layout, parts, cuts))
         element = code.blocks.real.size
-        *offsets, total = accumulate((round_up(n * element, _AREA_ALIGNMENT) for n in sizes), initial=0)
+        *offsets, total = accumulate(
+            (round_up(n * element, _AREA_ALIGNMENT) for n in sizes), initial=0
+        )
         # The plan holds the addresses of these, so they must live as long as it does.
         self._tables = layout.block_cols, parts.span_edges, parts.bounds, tasks
         plan = Plan(
@@ -104,22 +108,28 @@ class Launch:
         self._run(self._fixed + _pack_operands(room.address, inputs, values, outputs, bias, gate))
 
 
+def forward_kernel(
+    target: Target, blocks: Blocks, activation: str | None, rows: int
+) -> Matvec | NarrowForward | Forward:
+    real, block = blocks.real, (blocks.rows, blocks.cols)
+    narrow = tiles.is_narrow(target, real, block)
+    if rows <= (3 if narrow else 1):
+        return Matvec(blocks, activation, tiles.matvec_tile(target, real, block))
+    if narrow:
+        return NarrowForward(blocks, activation, tiles.narrow_forward_tile(target, real))
+    plain = blocks.dtype is real and not blocks.ragged_ins
+    tile = tiles.forward_tile(target, real, block, rows, can_skip_packing=plain)
+    return Forward(blocks, activation, tile)
+
+
 def forward(call: Call, activation: str | None, machine: Machine) -> Launch:
     """outputs = activation(inputs @ W.T + bias)"""
-    target, blocks, block = machine.target, call.blocks, call.layout.block
+    code = forward_kernel(machine.target, call.blocks, activation, call.rows)
     problem = call.problem(machine.threads)
-    narrow = tiles.is_narrow(target, blocks.real, block)
-    code: SparseKernel
-    if call.rows <= (3 if narrow else 1):
-        code = Matvec(blocks, activation, tiles.matvec_tile(target, blocks.real, block))
-        return Launch(code, call, blocking.one_row_at_a_time(problem), machine, by_columns=False)
-    if narrow:
-        code = NarrowForward(blocks, activation, tiles.narrow_forward_tile(target, blocks.real))
+    if isinstance(code, Matvec):
+        cuts = blocking.one_row_at_a_time(problem)
     else:
-        plain = blocks.dtype is blocks.real and not blocks.ragged_ins
-        tile = tiles.forward_tile(target, blocks.real, block, call.rows, can_skip_packing=plain)
-        code = Forward(blocks, activation, tile)
-    cuts = blocking.panels_and_spans(problem, code.tile.height, split_rows=True)
+        cuts = blocking.panels_and_spans(problem, code.tile.height, split_rows=True)
     return Launch(code, call, cuts, machine, by_columns=False)
 
 
@@ -139,4 +149,6 @@ def sampled(
     problem = call.problem(machine.threads)
     cuts = blocking.panels_and_spans(problem, tile.height, split_rows=False)
     # Each task copies its own share of the longer side, and all of the shorter.
-    return Launch(code, call, cuts, machine, by_columns=tiles.X.get("bycols", problem.ins > problem.outs))
+    return Launch(
+        code, call, cuts, machine, by_columns=tiles.X.get("bycols", problem.ins > problem.outs)
+    )

@@ -45,7 +45,9 @@ class NarrowForward:
         job, height, group = Job(k, self.blocks), self.tile.height, self._drained_at_once
         outs = job.own_outs()
         padded = (job.task.end_strip - job.task.first_strip) * self.blocks.rows
-        sums = Panel(k, job.scratch.sums, height, (padded + (group - 1)) // group * group, outs.first)
+        sums = Panel(
+            k, job.scratch.sums, height, (padded + (group - 1)) // group * group, outs.first
+        )
         with job.panels() as rows:
             tiles = sums.tiles_for(rows.count)
             with k.loop(tiles) as index, k.loop(sums.cols, name="bias") as out:

@@ -18,7 +18,9 @@ def _transposed(pieces: Sequence[Value]) -> list[Value]:
     """From four elements of each row, four vectors that each hold one element of every row."""
     groups = ceil_div(len(pieces), _PIECE)
     lanes = groups * _PIECE
-    filled = [pieces[row if row < len(pieces) else row % _PIECE % len(pieces)] for row in range(lanes)]
+    filled = [
+        pieces[row if row < len(pieces) else row % _PIECE % len(pieces)] for row in range(lanes)
+    ]
     a, b, c, d = (concatenate(filled[row::_PIECE]) for row in range(_PIECE))
 
     def mix(x: Value, y: Value, *picks: int) -> Value:

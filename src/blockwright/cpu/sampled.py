@@ -49,7 +49,9 @@ class Sampled:
     def emit(self, k: Builder) -> None:
         job = Job(k, self.blocks)
         with job.spans() as span, job.panels() as rows:
-            inputs = Panel(k, job.scratch.panel, self.tile.height, job.whole_blocks(span), span.first)
+            inputs = Panel(
+                k, job.scratch.panel, self.tile.height, job.whole_blocks(span), span.first
+            )
             self._fill(inputs, job.inputs, self.inputs_transposed, rows, span)
             with job.strips() as strip:
                 first, end = job.bounds(span, strip.index)

@@ -66,7 +66,7 @@ def _cut(layout: Layout, parts: int, spans: int, by_columns: bool) -> Cut:
 
 def cut(layout: Layout, blocking: Blocking, *, by_columns: bool) -> Cut:
     """Share the weight among tasks by its block columns, or else by its strips."""
-    spans = max(ceil_div(layout.grid[1], max(blocking.span_cols // layout.block[1], 1)), 1)
+    spans = max(ceil_div(layout.grid[1], ceil_div(blocking.span_cols, layout.block[1])), 1)
     key = blocking.weight_parts, spans, by_columns
     known: dict[tuple[int, int, bool], Cut] = layout._derived.setdefault(Cut, {})
     found = known.get(key)

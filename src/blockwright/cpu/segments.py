@@ -114,7 +114,9 @@ class SegmentReader:
         if self._padding_is_summed:
             with k.when(end > first):
                 last_col = (job.block_cols[end - 1] + 1) * blocks.cols
-                padded = strip.count < blocks.rows if self.sums_over_outs else last_col > job.plan.ins
+                padded = (
+                    strip.count < blocks.rows if self.sums_over_outs else last_col > job.plan.ins
+                )
                 with k.when(padded):
                     weights.set(self._stage(job, strip, first, end).weights)
         return Segment(blocks, weights + 0, self.width, block_cols, end - first)

@@ -19,7 +19,9 @@ _LARGEST_ENTRY = 16 << 20
 
 def folder() -> Path:
     chosen = os.environ.get("BLOCKWRIGHT_CACHE_DIR")
-    return Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("blockwright")
+    return (
+        Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("blockwright")
+    )
 
 
 @functools.cache

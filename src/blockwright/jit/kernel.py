@@ -21,6 +21,7 @@ class Kernel(Protocol):
 
 
 _loaded: dict[tuple[Kernel, Target], int] = {}
+_load_seconds: list[float] = []
 _loading = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # A child must not inherit LLVM halfway through another thread's kernel.
@@ -48,6 +49,11 @@ def load(kernel: Kernel, target: Target) -> int:
         return _loaded[kernel, target]
 
 
+def load_seconds() -> list[float]:
+    """How long each kernel of this process took to compile, or to come from the cache."""
+    return list(_load_seconds)
+
+
 def _fetch_or_compile(kernel: Kernel, target: Target) -> int:
     level, symbol = _debug_level(), symbol_of(kernel, target)
     start = time.perf_counter()
@@ -57,9 +63,10 @@ def _fetch_or_compile(kernel: Kernel, target: Target) -> int:
         code = compiler.to_object(generate(kernel, target), target)
         cache.write(entry, code)
     found = compiler.link(code, symbol)
+    _load_seconds.append(time.perf_counter() - start)
     if level >= 1:
         how = "compiled" if cached is None else "loaded from the cache"
-        took = format_seconds(time.perf_counter() - start)
+        took = format_seconds(_load_seconds[-1])
         print(f"blockwright: {symbol} {how} in {took}", file=sys.stderr)
     if level >= 2:
         print(generate(kernel, target), file=sys.stderr)

@@ -190,7 +190,9 @@ def _under_vmap(operator: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, 
         if batched == [0] and operator is not sampled_matmul:
             return operator(arguments[0].movedim(dims[0], 0), *arguments[1:]), 0
         results = [
-            operator(*(a.select(dims[i], item) if i in batched else a for i, a in enumerate(arguments)))
+            operator(
+                *(a.select(dims[i], item) if i in batched else a for i, a in enumerate(arguments))
+            )
             for item in range(info.batch_size)
         ]
         return torch.stack(results), 0

@@ -138,7 +138,14 @@ def _prepare_linear(
     activation: str | None,
 ) -> _Prepared:
     dtype = checks.check_product(
-        x, values, bias, gate, shape=layout.shape, block=layout.block, nnz=layout.nnz, transposed=False
+        x,
+        values,
+        bias,
+        gate,
+        shape=layout.shape,
+        block=layout.block,
+        nnz=layout.nnz,
+        transposed=False,
     )
     check_activation(activation)
     (stride, fix_x), (row_major, fix_values) = _as_rows(x), _as_blocks(values)
@@ -153,7 +160,14 @@ def _prepare_transposed(
     layout: Layout, dy: Tensor, values: Tensor, gate: Tensor | None, _: None
 ) -> _Prepared:
     dtype = checks.check_product(
-        dy, values, None, gate, shape=layout.shape, block=layout.block, nnz=layout.nnz, transposed=True
+        dy,
+        values,
+        None,
+        gate,
+        shape=layout.shape,
+        block=layout.block,
+        nnz=layout.nnz,
+        transposed=True,
     )
     (stride, fix_dy), (row_major, fix_values) = _as_rows(dy), _as_blocks(values)
     rows, ins = math.prod(dy.shape[:-1]), layout.shape[1]
@@ -163,7 +177,9 @@ def _prepare_transposed(
     return _finish(ready, (*dy.shape[:-1], ins), fixes, (dy, values, gate))
 
 
-def _prepare_sampled(layout: Layout, a: Tensor, b: Tensor, gate: Tensor | None, _: None) -> _Prepared:
+def _prepare_sampled(
+    layout: Layout, a: Tensor, b: Tensor, gate: Tensor | None, _: None
+) -> _Prepared:
     dtype = checks.check_sampled(a, b, gate, shape=layout.shape, nnz=layout.nnz)
     (a_turned, a_stride, fix_a), (b_turned, b_stride, fix_b) = _as_factor(a), _as_factor(b)
     call = Call(layout, dtype, a.shape[1], b_stride, a_stride, gate is not None)
@@ -190,7 +206,9 @@ def _finish(
 def _reach(tensor: Tensor | None) -> int:
     if tensor is None or tensor.numel() == 0:
         return 0
-    return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return 1 + sum(
+        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
 
 
 def _real(dtype: torch.dtype) -> torch.dtype:
@@ -204,9 +222,12 @@ def _plain_copy(tensor: Tensor) -> Tensor:
 def _as_rows(tensor: Tensor) -> tuple[int, Conversion | None]:
     """The distance between rows, once all leading dimensions are taken as one."""
     width = tensor.shape[-1]
-    leading = [pair for pair in zip(tensor.shape[:-1], tensor.stride(), strict=False) if pair[0] != 1]
+    leading = [
+        pair for pair in zip(tensor.shape[:-1], tensor.stride(), strict=False) if pair[0] != 1
+    ]
     evenly_spaced = all(
-        outer == size * inner for (_, outer), (size, inner) in zip(leading, leading[1:], strict=False)
+        outer == size * inner
+        for (_, outer), (size, inner) in zip(leading, leading[1:], strict=False)
     )
     if tensor.is_neg() or not evenly_spaced or (width > 1 and tensor.stride(-1) != 1):
         return width, _plain_copy

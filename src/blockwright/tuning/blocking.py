@@ -50,7 +50,11 @@ def panels_and_spans(problem: Problem, tile_rows: int, *, split_rows: bool) -> B
     budget = int(cache_bytes(2) * X.get("l2", 0.5)) // problem.element_bytes
     row_parts = 1
     if split_rows:
-        row_parts = max(n for n in range(1, threads + 1) if threads % n == 0 and (n == 1 or rows >= n * X.get("split", 32)))
+        row_parts = max(
+            n
+            for n in range(1, threads + 1)
+            if threads % n == 0 and (n == 1 or rows >= n * X.get("split", 32))
+        )
     share = ceil_div(rows, row_parts)
     tallest = max(budget // ins, int(math.sqrt(budget * density * X.get("bias", 0.5))), tile_rows)
     tallest = X.get("panel", min(tallest, 256))

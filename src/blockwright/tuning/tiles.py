@@ -115,7 +115,15 @@ def forward_tile(
         heights = (2 if rows <= 2 else 4,)
     packs = not (can_skip_packing and block[1] >= 8 and heights[-1] <= 8)
     packs = X.get("packs", packs)
-    return ForwardTile(heights, vectors, lanes, X.get("unroll", 4), packs, X.get("pitch", heights[-1]), X.get("pf", 2))
+    return ForwardTile(
+        heights,
+        vectors,
+        lanes,
+        X.get("unroll", 4),
+        packs,
+        X.get("pitch", heights[-1]),
+        X.get("pf", 2),
+    )
 
 
 def matvec_tile(target: Target, real: Scalar, block: Pair) -> MatvecTile:
@@ -137,7 +145,10 @@ def input_grad_tile(target: Target, real: Scalar, rows: int) -> BatchTile:
     lanes = target.lanes(real)
     vectors = 4 if target.isa == "neon" else 2
     # A batch that a smaller tile covers, or covers in three, would waste much of a large one.
-    if rows <= vectors * lanes // 2 or 2 * vectors * lanes - rows >= vectors * lanes // 2 > 0 > vectors * lanes - rows:
+    if (
+        rows <= vectors * lanes // 2
+        or 2 * vectors * lanes - rows >= vectors * lanes // 2 > 0 > vectors * lanes - rows
+    ):
         vectors //= 2
     columns = min(_most_rows(target, vectors), 8)
     return BatchTile(columns, vectors, lanes, X.get("gunroll", 16))

@@ -1,0 +1,1 @@
+"""Measuring the kernels against the machine's limits and against other libraries."""

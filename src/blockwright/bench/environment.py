@@ -1,0 +1,112 @@
+"""What this installation runs on. It needs no PyTorch."""
+
+import os
+import platform
+from contextlib import suppress
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from blockwright import __version__
+from blockwright.core.units import format_bytes
+from blockwright.jit import cache, target
+from blockwright.jit.compiler import LLVM_VERSION
+from blockwright.jit.cpus import usable_cpus
+
+_LIBRARIES = (
+    "numpy",
+    "llvmlite",
+    "ml_dtypes",
+    "safetensors",
+    "torch",
+    "transformers",
+    "scipy",
+    "mkl",
+)
+
+
+def describe() -> dict[str, Any]:
+    chosen = target.current()
+    return {
+        "cpu": {
+            "model": _cpu_model(),
+            "llvm_name": target.host().cpu,
+            "isa": target.host().isa,
+            "cache_bytes": {f"L{level}": target.cache_bytes(level) for level in (1, 2, 3)},
+        },
+        "target": {
+            "isa": chosen.isa,
+            "vector_bytes": chosen.vector_bytes,
+            "registers": chosen.registers,
+            "triple": chosen.triple,
+        },
+        "threads": {"native": usable_cpus(), "torch": _torch_threads()},
+        "kernel_cache": _kernel_cache(),
+        "versions": {
+            "blockwright": __version__,
+            "python": platform.python_version(),
+            "llvm": LLVM_VERSION,
+            **{name: _version(name) for name in _LIBRARIES},
+        },
+    }
+
+
+def as_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    """The result of `describe`, as headings and sentences."""
+    cpu, chosen, threads, kernels = (facts[k] for k in ("cpu", "target", "threads", "kernel_cache"))
+    caches = (f"{level} {format_bytes(n, binary=True)}" for level, n in cpu["cache_bytes"].items())
+    override = "" if chosen["isa"] == cpu["isa"] else f" (overridden; the CPU has {cpu['isa']})"
+    torch = threads["torch"]
+    return [
+        ("CPU", f"{cpu['model']} ({cpu['llvm_name']}); {', '.join(caches)}"),
+        (
+            "Target",
+            f"{chosen['isa']}{override}: {chosen['registers']} registers "
+            f"of {8 * chosen['vector_bytes']} bits",
+        ),
+        (
+            "Threads",
+            f"{threads['native']} in the native pool"
+            + (f"; PyTorch operators use {torch['count']} of {torch['pool']}" if torch else ""),
+        ),
+        (
+            "Kernel cache",
+            f"{kernels['folder']}: {kernels['entries']} kernels, {format_bytes(kernels['bytes'])}"
+            + ("" if kernels["writable"] else "; not writable, so each process compiles its own"),
+        ),
+        *((name, version or "not installed") for name, version in facts["versions"].items()),
+    ]
+
+
+def _cpu_model() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _torch_threads() -> dict[str, Any] | None:
+    if find_spec("torch") is None:
+        return None
+    from blockwright.ops import machine
+
+    pool = "PyTorch's OpenMP pool" if machine.torch_pool() else "the native pool"
+    return {"count": machine.current().threads, "pool": pool}
+
+
+def _kernel_cache() -> dict[str, Any]:
+    folder, sizes = cache.folder(), []
+    with suppress(OSError):
+        sizes = [entry.stat().st_size for entry in folder.glob("*.kernel")]
+    nearest = next(p for p in (folder.absolute(), *folder.absolute().parents) if os.path.exists(p))
+    writable = nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+    return {"folder": str(folder), "entries": len(sizes), "bytes": sum(sizes), "writable": writable}
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,107 @@
+"""The sparse linear benchmark's results, as data and as tables."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from statistics import median
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from blockwright.bench import environment, sparse_peers
+from blockwright.bench.linear import Cell, geometric_means
+from blockwright.bench.overheads import LARGE_SIDE, Overheads
+from blockwright.core.units import format_bytes, format_flop_rate, format_seconds
+
+FORMAT_VERSION = 1
+
+_COLUMNS = {
+    "forward_of_peak": ("forward\nof peak", "{:.0%}"),
+    "training_of_peak": ("with grads\nof peak", "{:.0%}"),
+    "forward_of_roofline": ("forward of\nroofline", "{:.0%}"),
+    "over_dense": ("against\ndense", "{:.1f}x"),
+    "over_best_peer": ("against\nbest peer", "{:.1f}x"),
+    "evicted_of_peak": ("evicted\nof peak", "{:.0%}"),
+    "evicted_over_best_peer": ("evicted\nagainst peer", "{:.1f}x"),
+}
+
+
+def _groups(cells: Sequence[Cell]) -> dict[tuple[str, str], list[Cell]]:
+    """One row is bound by memory and the rest by arithmetic, so their means are kept apart."""
+    groups: dict[tuple[str, str], list[Cell]] = {}
+    for cell in cells:
+        key = "{}x{}".format(*cell.block), "one row" if cell.rows == 1 else "batches"
+        groups.setdefault(key, []).append(cell)
+    return dict(sorted(groups.items(), key=lambda item: item[0][1]))
+
+
+def as_data(cells: Sequence[Cell], overheads: Overheads | None) -> dict[str, Any]:
+    return {
+        "benchmark": "linear",
+        "format_version": FORMAT_VERSION,
+        "environment": environment.describe(),
+        "missing_peers": sparse_peers.missing(),
+        "cells": [asdict(cell) | {"ratios": cell.ratios} for cell in cells],
+        "geometric_means": [
+            {"block": block, "rows": rows, **geometric_means(group)}
+            for (block, rows), group in _groups(cells).items()
+        ],
+        "overheads": overheads and asdict(overheads),
+    }
+
+
+def _table(title: str, *headings: str) -> Table:
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True)
+    for heading in headings:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def _formatted(ratios: dict[str, float | None]) -> list[str]:
+    return [
+        "-" if ratios[n] is None else form.format(ratios[n]) for n, (_, form) in _COLUMNS.items()
+    ]
+
+
+def as_text(cells: Sequence[Cell], overheads: Overheads | None) -> Iterator[Table | str]:
+    headings = [heading for heading, _ in _COLUMNS.values()]
+    means = _table("Geometric means", "blocks", "", *headings)
+    for (block, rows), group in _groups(cells).items():
+        case = "in", "out", "density", "rows", "forward"
+        table = _table(f"{block} blocks, {rows}", *case, *headings, "best\npeer")
+        for cell in group:
+            sizes = str(cell.ins), str(cell.outs), f"{100 * cell.density:g}%", str(cell.rows)
+            time = format_seconds(cell.forward_seconds)
+            table.add_row(*sizes, time, *_formatted(cell.ratios), cell.best_peer or "-")
+        yield table
+        means.add_row(block, rows, *_formatted(geometric_means(group)))
+    yield means
+
+    facts = environment.describe()
+    peak = format_flop_rate(median(cell.peak_flops_per_second for cell in cells))
+    yield (
+        f"fp32 on {facts['cpu']['model']} ({facts['cpu']['llvm_name']}), {facts['target']['isa']}, "
+        f"{facts['threads']['torch']['count']} threads. Median peak: {peak}."
+    )
+    yield f"Least gain over dense: {min(c.dense_seconds / c.forward_seconds for c in cells):.2f}x."
+    if sparse_peers.missing():
+        yield f"Not installed, so not compared: {', '.join(sparse_peers.missing())}."
+    if overheads:
+        yield from _overhead_lines(overheads)
+
+
+def _overhead_lines(found: Overheads) -> Iterator[str]:
+    for name, ours, peer, theirs in (
+        ("bw.linear", found.tiny_call_seconds, "F.linear", found.tiny_dense_call_seconds),
+        ("bw.nn.Linear", found.tiny_module_seconds, "nn.Linear", found.tiny_dense_module_seconds),
+    ):
+        yield f"A tiny {name} takes {format_seconds(ours)}, {ours / theirs:.1f}x a tiny {peer}."
+    yield (
+        f"The slowest kernel compiles in {format_seconds(found.compile_seconds)}; the slowest "
+        f"loads from the cache in {format_seconds(found.cache_load_seconds)}."
+    )
+    if found.large_layer_peak_bytes:
+        yield (
+            f"A {LARGE_SIDE} x {LARGE_SIDE} layer at 1% does a forward and backward pass of 64 "
+            f"rows in a process of {format_bytes(found.large_layer_peak_bytes)}."
+        )

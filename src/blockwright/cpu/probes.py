@@ -1,0 +1,86 @@
+"""Kernels that do nothing but arithmetic, or nothing but read, to find the machine's limits."""
+
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+
+from blockwright.cpu.launch import Machine
+from blockwright.jit import kernel
+from blockwright.jit.builder import Builder
+from blockwright.jit.pointers import Pointer
+from blockwright.jit.scalars import f32, i64
+from blockwright.jit.team import Header
+from blockwright.jit.values import Value
+
+_SLOT = 64  # floats of result for each task, so that no two share a cache line
+_READS_IN_FLIGHT = 8
+
+
+def _arguments(k: Builder) -> tuple[Pointer, Value, Pointer, Value]:
+    """The data, the amount of work for each task, this task's result, and its number."""
+    arguments = Pointer(k.parameter("arguments"), i64)
+    task, _ = k.parameter("task"), k.parameter("member")
+    return Pointer(arguments[0], f32), arguments[1], Pointer(arguments[2], f32) + task * _SLOT, task
+
+
+@dataclass(frozen=True)
+class Multiply:
+    sums: int
+    name = "probe_multiply"
+
+    def emit(self, k: Builder) -> None:
+        data, steps, result, _ = _arguments(k)
+        lanes = k.target.lanes(f32)
+        # Loaded, so that LLVM can neither work the answer out nor see that the sums are alike.
+        totals = [k.variable((data + i).load(lanes)) for i in range(self.sums)]
+        scale, offset = (data[self.sums + lanes + i].splat(lanes) for i in (0, 1))
+        with k.loop(steps, name="inner"):
+            for total in totals:
+                total.set(total * scale + offset)
+        result.store(sum(totals[1:], totals[0].get()))
+
+
+@dataclass(frozen=True)
+class Read:
+    name = "probe_read"
+
+    def emit(self, k: Builder) -> None:
+        data, count, result, task = _arguments(k)
+        width = _READS_IN_FLIGHT * k.target.lanes(f32)
+        total = k.accumulator(f32, width)
+        with k.loop(count, step=width, name="inner") as i:
+            total += (data + task * count + i).load(width)
+        result.store(total.fold(k.target.lanes(f32)))
+
+
+class _Probe:
+    def __init__(self, code: kernel.Kernel, data: np.ndarray, amount: int, on: Machine) -> None:
+        self._data, self.results = data, np.zeros((on.threads, _SLOT), np.float32)
+        entry = kernel.load(code, on.target)
+        header = Header(entry, on.threads, on.threads, on.pool.reserve(on.threads))
+        self._call = struct.pack("7q", *header, data.ctypes.data, amount, self.results.ctypes.data)
+        self._run = on.pool.run
+
+    def __call__(self) -> None:
+        self._run(self._call)
+
+
+class PeakProbe(_Probe):
+    """Each call does `flops` of fp32 multiply-adds, on all the threads."""
+
+    def __init__(self, on: Machine, steps: int = 200_000) -> None:
+        sums, lanes = on.target.registers * 3 // 4, on.target.lanes(f32)
+        super().__init__(Multiply(sums), np.ones(sums + lanes + 2, np.float32), steps, on)
+        self.flops = 2 * sums * lanes * steps * on.threads
+
+
+class ReadProbe(_Probe):
+    """Each call reads the same `bytes`, about `size`, shared among the threads."""
+
+    def __init__(self, on: Machine, size: int) -> None:
+        width = _READS_IN_FLIGHT * on.target.lanes(f32)
+        count = max(size // (4 * width * on.threads), 1) * width
+        room = np.ones(count * on.threads + 16, np.float32)
+        super().__init__(Read(), room[-room.ctypes.data % 64 // 4 :], count, on)
+        self.bytes = 4 * count * on.threads

@@ -1,0 +1,69 @@
+"""The real builds for every instruction set, which need not run here to be read."""
+
+import re
+
+import pytest
+
+from blockwright.cpu.forward import Forward
+from blockwright.cpu.input_grad import InputGrad
+from blockwright.cpu.job import Blocks
+from blockwright.cpu.launch import forward_kernel
+from blockwright.cpu.sampled import Sampled
+from blockwright.jit import compiler, kernel, listing
+from blockwright.jit.scalars import bf16, f16, f32, f64
+from blockwright.jit.target import BASELINES
+from blockwright.tuning import tiles
+from elf import undefined_symbols
+
+
+def kernels(target, blocks, activation=None):
+    block = blocks.rows, blocks.cols
+    return [
+        forward_kernel(target, blocks, activation, 64),
+        forward_kernel(target, blocks, activation, 1),
+        InputGrad(blocks, tiles.input_grad_tile(target, blocks.real, 64)),
+        Sampled(blocks, tiles.sampled_tile(target, blocks.real, block)),
+    ]
+
+
+@pytest.mark.parametrize("isa", ["avx512", "avx2", "neon"])
+@pytest.mark.parametrize(
+    "blocks",
+    [Blocks(f32, 16, 1), Blocks(f32, 32, 32), Blocks(f32, 4, 4), Blocks(bf16, 16, 1)],
+    ids=lambda blocks: blocks.name,
+)
+def test_inner_loops_are_full_width_fmas_without_spills(isa, blocks):
+    target = BASELINES[isa]
+    register = {"avx512": "%zmm", "avx2": "%ymm", "neon": r"\.4s"}[isa]
+    for code in kernels(target, blocks):
+        loops = [
+            loop for loop in listing.innermost_loops(listing.assembly(code, target)) if loop.fmas
+        ]
+        assert [loop.spills for loop in loops] == [0] * len(loops), code.name
+        busiest = max(loops, key=lambda loop: loop.fmas)
+        fmas = [line for line in busiest.instructions if re.match("vfmadd|fmla", line)]
+        assert all(re.search(register, line) for line in fmas), code.name
+        if isinstance(code, Forward):
+            assert len(fmas) >= code.tile.height * code.tile.vectors
+
+
+@pytest.mark.parametrize("isa", BASELINES)
+@pytest.mark.parametrize(
+    ("blocks", "activation"),
+    [
+        (Blocks(bf16, 16, 1, gated=True, ragged_outs=True), "gelu"),
+        (Blocks(f16, 2, 3, row_major=True, ragged_ins=True), "silu"),
+        (Blocks(f64, 12, 5, ragged_outs=True, ragged_ins=True), "gelu_tanh"),
+    ],
+    ids=["bf16", "f16", "f64"],
+)
+def test_objects_call_no_library(isa, blocks, activation):
+    target = BASELINES[isa]
+    for code in kernels(target, blocks, activation):
+        assert undefined_symbols(compiler.to_object(kernel.generate(code, target), target)) == []
+
+
+def test_a_tile_that_exceeds_the_registers_is_refused():
+    tile = tiles.BatchTile(columns=8, vectors=2, lanes=8, unroll=4)
+    with pytest.raises(ValueError, match="keeps 19 vectors live, but avx2 has 16"):
+        kernel.generate(InputGrad(Blocks(f32, 16, 1), tile), BASELINES["avx2"])

@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+import blockwright as bw
+from blockwright.cpu import schedule
+from blockwright.cpu.arrays import this_machine
+from blockwright.cpu.probes import PeakProbe, ReadProbe
+from blockwright.tuning.blocking import Blocking
+
+
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_tasks_get_equal_numbers_of_blocks_from_a_lopsided_layout(by_columns):
+    layout = bw.Layout(np.tri(256, dtype=bool), 16)
+    cut = schedule.cut(layout, Blocking(4, 1, 4, 64, 500), by_columns=by_columns)
+    bounds = cut.bounds[:-1].reshape(-1, 256)
+    counts = [(bounds[d, a:b] - bounds[c, a:b]).sum() for a, b, c, d in cut.parts]
+    assert sum(counts) == layout.nnz
+    assert len(counts) == 4
+    assert max(counts) - min(counts) <= 2 * 256  # a strip at each end of a share
+
+
+def test_the_probes_do_the_work_that_they_claim():
+    on = this_machine(3)
+    peak, read = PeakProbe(on, steps=1000), ReadProbe(on, 100_000)
+    peak()
+    read()
+    # Each multiply-add adds 1 to a sum that began at 1, and each float read is 1.
+    assert 2 * peak.results.sum() == peak.flops * 1001 / 1000
+    assert 4 * read.results.sum() == read.bytes

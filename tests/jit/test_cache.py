@@ -1,0 +1,115 @@
+import os
+from dataclasses import replace
+
+import pytest
+
+import processes
+from blockwright.jit import cache, target
+
+PRODUCT = """
+import sys
+import numpy as np
+import blockwright as bw
+from blockwright.cpu import arrays
+
+layout = bw.patterns.dense((16, 4), (16, 1))
+print(arrays.linear(np.ones(4, "f"), np.ones((4, 16, 1), "f"), layout).sum())
+assert "torch" not in sys.modules
+"""
+
+
+def multiply(folder, **environment):
+    out, err = processes.run(
+        PRODUCT, **{"BLOCKWRIGHT_CACHE_DIR": folder, "BLOCKWRIGHT_DEBUG": 1} | environment
+    )
+    assert out == "64.0\n"
+    return err
+
+
+def test_a_second_process_compiles_nothing(tmp_path):
+    assert "compiled" in multiply(tmp_path)
+    report = multiply(tmp_path)
+    assert "loaded from the cache" in report
+    assert "compiled" not in report
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:200] + bytes([b[200] ^ 1]) + b[201:]],
+    ids=["cut", "empty", "flipped"],
+)
+def test_a_damaged_entry_is_replaced(tmp_path, damage):
+    multiply(tmp_path)
+    for entry in tmp_path.iterdir():
+        entry.write_bytes(damage(entry.read_bytes()))
+    assert "loaded" not in multiply(tmp_path)
+    assert "compiled" not in multiply(tmp_path)
+
+
+def test_entries_that_were_swapped_or_are_not_files_are_misses(tmp_path, monkeypatch):
+    monkeypatch.setenv("BLOCKWRIGHT_CACHE_DIR", str(tmp_path))
+    cache.write("a", b"code")
+    assert cache.read("a") == b"code"
+    (tmp_path / "a").rename(tmp_path / "b")
+    (tmp_path / "c").mkdir()
+    os.mkfifo(tmp_path / "d")
+    assert [cache.read(name) for name in "abcd"] == [None] * 4
+    for name in "cd":
+        cache.write(name, b"code")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["b", "c", "d"]
+
+
+def test_concurrent_writers_leave_whole_entries(tmp_path):
+    writers = [processes.start(PRODUCT, BLOCKWRIGHT_CACHE_DIR=tmp_path) for _ in range(4)]
+    assert [processes.finish(writer)[0] for writer in writers] == ["64.0\n"] * 4
+    assert {entry.suffix for entry in tmp_path.iterdir()} == {".kernel"}
+    assert "compiled" not in multiply(tmp_path)
+
+
+def test_a_home_that_cannot_be_written(tmp_path):
+    # A file in the way stops even root.
+    (tmp_path / "home").touch()
+    for _ in range(2):
+        assert "loaded" not in multiply("", HOME=tmp_path / "home", XDG_CACHE_HOME="")
+
+
+def test_the_key_covers_sources_specialisation_cpu_and_llvm(monkeypatch):
+    host = target.host()
+    names = {
+        cache.entry_name("k", "a", host),
+        cache.entry_name("k", "b", host),
+        cache.entry_name("k", "a", replace(host, features=host.features + ",+new")),
+    }
+    for name, value in (("LLVM_VERSION", "1.0"), ("_sources_digest", lambda: "edited")):
+        monkeypatch.setattr(cache, name, value)
+        names.add(cache.entry_name("k", "a", host))
+    assert len(names) == 5
+
+
+@pytest.mark.parametrize("room", ["jit", "cpu"])
+def test_editing_a_source_changes_the_digest(room, tmp_path, monkeypatch):
+    for name in ("jit", "cpu"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.py").write_text("old")
+    monkeypatch.setattr(cache.resources, "files", lambda package: tmp_path)
+    before = cache._sources_digest.__wrapped__()
+    (tmp_path / room / "a.py").write_text("new")
+    assert cache._sources_digest.__wrapped__() != before
+
+
+def test_debug_levels_add_timings_then_ir_then_assembly(tmp_path):
+    signs = " in ", "define void @matvec", ".globl"
+    for level in range(4):
+        report = multiply(tmp_path, BLOCKWRIGHT_DEBUG=level)
+        assert [sign in report for sign in signs] == [level > i for i in range(3)]
+
+
+@pytest.mark.parametrize("isa", target.BASELINES)
+def test_the_isa_can_be_overridden(isa, tmp_path):
+    assert f"matvec_f32_16x1_plain_{isa} " in multiply(tmp_path, BLOCKWRIGHT_ISA=isa)
+
+
+@pytest.mark.parametrize("variable", ["BLOCKWRIGHT_ISA", "BLOCKWRIGHT_DEBUG"])
+def test_a_wrong_setting_is_named(variable, tmp_path):
+    with pytest.raises(AssertionError, match=f"ValueError: {variable} must be .* got 'fast'"):
+        multiply(tmp_path, **{variable: "fast"})

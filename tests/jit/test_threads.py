@@ -1,0 +1,140 @@
+import math
+import os
+import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import processes
+from blockwright.jit import cpus, kernel, native_pool, target
+from blockwright.jit.pointers import Pointer
+from blockwright.jit.scalars import i64
+from blockwright.jit.team import Header
+from blockwright.ops.machine import torch_pool
+
+POOLS = pytest.mark.parametrize(
+    "get_pool", [native_pool.shared, torch_pool], ids=["native", "openmp"]
+)
+
+
+@dataclass(frozen=True)
+class SignIn:
+    """Counts the runs of each task, and notes which member ran it."""
+
+    name = "sign_in"
+
+    def emit(self, k):
+        arguments = Pointer(k.parameter("arguments"), i64)
+        entry = Pointer(arguments[0], i64) + k.parameter("task") * 2
+        k.atomic("add", entry, 1)
+        entry[1] = k.parameter("member")
+
+
+def sign_in(pool, tasks, threads):
+    book = np.zeros((tasks, 2), np.int64)
+    header = Header(kernel.load(SignIn(), target.host()), tasks, threads, pool.reserve(threads))
+    pool.run(struct.pack("5q", *header, book.ctypes.data))
+    return book.T
+
+
+@POOLS
+@pytest.mark.parametrize(("tasks", "threads"), [(0, 2), (1, 1), (5, 1), (2, 4), (3, 3), (500, 4)])
+def test_each_task_runs_once_and_each_member_starts_with_its_own(get_pool, tasks, threads):
+    runs, members = sign_in(get_pool(), tasks, threads)
+    assert (runs == 1).all()
+    assert list(members[:threads]) == list(range(min(tasks, threads)))
+    assert (members < threads).all()
+
+
+@POOLS
+def test_python_threads_can_call_at_once(get_pool):
+    def call_often(seed):
+        rng = np.random.default_rng(seed)
+        for _ in range(100):
+            time.sleep(rng.choice([0, 0, 1e-4, 1e-3]))  # workers spin, doze off or sleep
+            assert (sign_in(get_pool(), 9, int(rng.integers(1, 4)))[0] == 1).all()
+
+    with ThreadPoolExecutor(3) as callers:
+        list(callers.map(call_often, range(3)))
+
+
+PRELUDE = """
+import os, pathlib, time
+import numpy as np
+import blockwright as bw
+from blockwright.cpu import arrays
+
+layout = bw.patterns.dense((512, 512), (16, 1))
+def multiply():
+    x, values = np.ones((64, 512), "f"), np.ones((layout.nnz, 16, 1), "f")
+    assert (arrays.linear(x, values, layout, machine=arrays.this_machine(3)) == 512).all()
+def threads():
+    return set(pathlib.Path("/proc/self/task").iterdir())
+before = threads()
+multiply()
+workers = threads() - before
+"""
+
+
+def test_idle_workers_sleep():
+    out, _ = processes.run(
+        PRELUDE
+        + """
+while any((w / "stat").read_text().rpartition(")")[2].split()[0] != "S" for w in workers):
+    time.sleep(0.01)
+multiply()
+print(len(workers))
+"""
+    )
+    assert out == "2\n"
+
+
+def test_a_forked_child_starts_its_own_workers():
+    out, _ = processes.run(
+        PRELUDE
+        + """
+from blockwright.jit.cpus import was_forked
+if os.fork() == 0:
+    multiply()
+    print(was_forked(), len(threads()), flush=True)
+    os._exit(0)
+os.wait()
+multiply()
+print(was_forked())
+"""
+    )
+    assert out == "True 3\nFalse\n"
+
+
+@pytest.mark.parametrize(
+    ("memberships", "files", "expected"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000"}, 1.5),
+        ("0::/elsewhere", {"cpu.max": "400000 100000"}, 4),
+        (
+            "3:memory:/m\n2:cpu,cpuacct:/job",
+            {
+                "cpu,cpuacct/job/cpu.cfs_quota_us": "50000",
+                "cpu,cpuacct/job/cpu.cfs_period_us": "100000",
+            },
+            0.5,
+        ),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
+        ("", {}, math.inf),
+    ],
+)
+def test_cgroup_quotas(tmp_path, memberships, files, expected):
+    for name, text in {"cgroup": memberships, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cpus.cgroup_quota(tmp_path / "cgroup", tmp_path) == expected
+
+
+@pytest.mark.parametrize(("quota", "expected"), [(math.inf, 8), (2.5, 3), (0.1, 1)])
+def test_the_pool_is_sized_by_affinity_and_quota(monkeypatch, quota, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    monkeypatch.setattr(cpus, "cgroup_quota", lambda: quota)
+    assert cpus.usable_cpus() == expected
