@@ -4,22 +4,21 @@ For each input of a segment, a tile loads its vectors of weights and broadcasts 
 each of its rows. The outputs are never read. Between spans, sums wait in scratch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from blockwright.cpu import epilogue
 from blockwright.cpu.job import Areas, Blocks, Extents, Job, Matrix, Run
+from blockwright.cpu.lookahead import NextSegment
 from blockwright.cpu.panels import Panel
 from blockwright.cpu.segments import Column, Segment, SegmentReader
 from blockwright.jit.builder import Builder
-from blockwright.jit.pointers import CACHE_LINE, Cursor, Pointer
-from blockwright.jit.scalars import i8, i32
+from blockwright.jit.pointers import Pointer
+from blockwright.jit.scalars import i32
 from blockwright.jit.values import Value
 from blockwright.layout.geometry import ceil_div, round_up
 from blockwright.tuning.tiles import ForwardTile
 
-InputOf = Callable[[int, Column], Value]
-"""Loads one input of one of a tile's rows."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Forward:
 
     def scratch(self, most: Extents) -> Areas[int]:
         tile, tiles = self.tile, ceil_div(most.rows, self.tile.height)
-        panel = Panel.size(tile.pitch, tiles, most.span_cols) if tile.packs else 0
+        panel = Panel.size(tile.height, tiles, most.span_cols)
         waiting = most.strips if most.spans > 1 else 1
         sums = waiting * tiles * tile.height * self._reader.width
         return Areas(panel, tiles + 1, sums, *self._reader.scratch(most.segment_blocks))
@@ -49,27 +48,16 @@ class Forward:
         with job.panels() as rows:
             tiles = _RowTiles(job, rows, self.tile.heights)
             with job.spans() as span:
-                inputs = job.inputs.from_(rows.first)
                 panel = Panel(
-                    k, job.scratch.panel, self.tile.pitch, job.whole_blocks(span), span.first
+                    k, job.scratch.panel, self.tile.height, job.whole_blocks(span), span.first
                 )
-                if self.tile.packs:
-                    with k.loop(tiles.count, name="pack") as index:
-                        first = tiles.starts[index]
-                        source = inputs.from_(first, span.first)
-                        present = tiles.starts[index + 1].at_most(rows.count) - first
-                        panel.fill_tile(index, source, present, span.count)
-
-                def inputs_of(index: Value) -> InputOf:
-                    if self.tile.packs:
-                        packed = panel.tile(index)
-                        return lambda row, column: column.of(packed)[row]
-                    first, last = tiles.starts[index], rows.count - 1
-                    lines = [inputs.at((first + r).at_most(last)) for r in range(self.tile.height)]
-                    return lambda row, column: (lines[row] + column.base)[column.offset]
-
+                with job.unless_filled(rows, span), k.loop(tiles.count, name="pack") as index:
+                    first = tiles.starts[index]
+                    source = job.inputs.from_(rows.first + first, span.first)
+                    present = tiles.starts[index + 1].at_most(rows.count) - first
+                    panel.fill_tile(index, source, present, span.count)
                 with job.strips() as strip:
-                    self._emit_segment(job, rows, tiles, span, strip, inputs_of)
+                    self._emit_segment(job, rows, tiles, span, strip, panel)
 
     def _emit_segment(
         self,
@@ -78,7 +66,7 @@ class Forward:
         tiles: "_RowTiles",
         span: Run,
         strip: Run,
-        inputs_of: Callable[[Value], InputOf],
+        panel: Panel,
     ) -> None:
         k, task, tile, width = job.k, job.task, self.tile, self._reader.width
         opens, closes = span.index.equals(task.first_span), (span.index + 1).equals(task.end_span)
@@ -96,19 +84,16 @@ class Forward:
         sink = _either(direct, outputs, sums) if stores_directly else sums
 
         segment = self._reader.read(job, span, strip)
-        ahead = _Lookahead(job, span, strip, segment, tiles.count * (width // tile.width), tile)
+        steps = tiles.count * (width // tile.width) * segment.depth // tile.unroll
+        ahead = NextSegment(job, span, strip, steps)
         with k.loop(tiles.count, name="tile") as index:
-            first = tiles.starts[index]
-            input_of = inputs_of(index)
+            first, inputs = tiles.starts[index], panel.tile(index)
             with k.loop(width, step=tile.width, name="chunk") as col:
+                start, end = source.from_(first, col), sink.from_(first, col)
                 for height in tile.heights:
                     with k.when((tiles.starts[index + 1] - first).equals(height)):
-                        for row in range(height):
-                            outputs.at(first + row, col).where(
-                                closes, sums.start.to(self.blocks.dtype)
-                            ).prefetch(write=True)
-                        start, end = source.from_(first, col), sink.from_(first, col)
-                        self._emit_tile(k, height, segment, col, input_of, start, end, ahead)
+                        part = segment.from_output(col)
+                        self._emit_tile(k, height, part, inputs, start, end, ahead)
 
         with k.when(closes & ~direct if stores_directly else closes):
             epilogue.finish(
@@ -120,13 +105,12 @@ class Forward:
         k: Builder,
         height: int,
         segment: Segment,
-        col: Value,
-        input_of: InputOf,
+        inputs: Matrix,
         source: Matrix,
         sink: Matrix,
-        ahead: "_Lookahead",
+        ahead: NextSegment,
     ) -> None:
-        """sink = source + the product of `height` rows with the segment's weights from `col`."""
+        """sink = source + the product of `height` rows with the segment's weights."""
         tile, real = self.tile, self.blocks.real
         offsets = range(0, tile.width, tile.lanes)
         ways = tile.ways(height)
@@ -141,15 +125,15 @@ class Forward:
                 total.set(source.at(row, offset).load(tile.lanes))
 
         def step(columns: Sequence[Column], weights: Matrix) -> None:
-            ahead.advance(len(columns))
+            ahead.fetch(len(columns) // tile.unroll)
             for depth, column in enumerate(columns):
-                vectors = [weights.at(depth, offset).load(tile.lanes) for offset in offsets]
+                vectors = [weights.at(depth, offset).load_here(tile.lanes) for offset in offsets]
                 for row, totals in enumerate(sums[depth % ways]):
-                    value = input_of(row, column).splat(tile.lanes)
+                    value = column.of(inputs)[row].splat(tile.lanes)
                     for total, weight in zip(totals, vectors, strict=True):
                         total += weight * value
 
-        segment.from_output(col).walk(tile.unroll, step)
+        segment.walk(tile.unroll, step)
 
         for row in range(height):
             for i, offset in enumerate(offsets):
@@ -179,26 +163,3 @@ class _RowTiles:
                 height = k.index(lower).where((self.count - index) * lower >= left, height)
             self.starts[index + 1] = self.starts[index] + height
         self.padded_rows = self.starts[self.count]
-
-
-class _Lookahead:
-    """Prefetches the next strip's segment, spread evenly over the work on this one.
-
-    Otherwise the first tile waits for memory, and the others leave it idle.
-    """
-
-    def __init__(
-        self, job: Job, span: Run, strip: Run, segment: Segment, passes: Value, tile: ForwardTile
-    ) -> None:
-        blocks = job.blocks
-        first, end = job.bounds(span, strip.index + 1)
-        self._next = Cursor((job.values + first * blocks.size).to(i8))
-        self._columns = tile.prefetch_every
-        size = (end - first).at_least(0) * (blocks.size * blocks.dtype.size)
-        chances = (passes * segment.depth // max(self._columns, 1)).at_least(1)
-        self._stride = (size // chances + 1).at_most(CACHE_LINE)
-
-    def advance(self, columns: int) -> None:
-        for _ in range(columns // self._columns if self._columns else 0):
-            self._next.prefetch()
-            self._next.advance(self._stride)

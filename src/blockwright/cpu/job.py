@@ -137,6 +137,10 @@ class Job:
             Task, Pointer(self.plan.tasks, i64) + task * len(Task._fields)
         )
         own = Pointer(self.operands.scratch, i8) + member * self.plan.scratch_stride
+        # A thread's scratch begins with a note of what its panel holds.
+        self._filled = own.to(i64)
+        with k.when(task.equals(member)):
+            self._filled[0] = -1
         self.scratch = Areas(*((own + offset).to(blocks.real) for offset in offsets))
         self.inputs = Matrix(Pointer(self.operands.inputs, blocks.dtype), self.plan.inputs_stride)
         self.outputs = Matrix(
@@ -167,6 +171,14 @@ class Job:
             if self.blocks.ragged_outs:
                 count = (self.plan.outs - first).at_most(count)
             yield Run(index, first, count)
+
+    @contextmanager
+    def unless_filled(self, rows: Run, span: Run) -> Iterator[None]:
+        """Skip the block if this thread's last task left the same inputs in its panel."""
+        filled = self._filled
+        with self.k.when(~(filled[0].equals(rows.first) & filled[1].equals(span.index))):
+            yield
+            filled[0], filled[1] = rows.first, span.index
 
     def own_outs(self) -> Run:
         """The outputs of all this task's strips."""

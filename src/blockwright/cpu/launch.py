@@ -28,6 +28,9 @@ from blockwright.tuning.blocking import Blocking, Problem
 
 _pack_operands = struct.Struct(f"{len(Operands._fields)}Q").pack
 _AREA_ALIGNMENT = 256
+# A core's stride prefetcher runs several tiles past the end of a panel. Without this gap it stole
+# the next thread's lines, and the input gradient ran at half speed on Zen 3.
+_SCRATCH_GAP = 2 << 20
 
 LARGE_RESULT = 32 << 20
 """From this size on, malloc maps fresh memory each time, and every page of it faults."""
@@ -78,13 +81,14 @@ class Launch:
     ) -> None:
         layout = call.layout
         parts = schedule.cut(layout, cuts, by_columns=by_columns)
-        tasks = np.array(schedule.tasks(parts, cuts, call.rows), np.int64)
+        tasks = np.array(schedule.tasks(parts, cuts), np.int64)
         threads = max(min(cuts.threads, len(tasks)), 1)
         sizes = code.scratch(schedule.extents(layout, parts, cuts))
         element = code.blocks.real.size
         *offsets, total = accumulate(
-            (round_up(n * element, _AREA_ALIGNMENT) for n in sizes), initial=0
+            (round_up(n * element, _AREA_ALIGNMENT) for n in sizes), initial=_AREA_ALIGNMENT
         )
+        stride = total + _SCRATCH_GAP
         # The plan holds the addresses of these, so they must live as long as it does.
         self._tables = layout.block_cols, parts.span_edges, parts.bounds, tasks
         plan = Plan(
@@ -94,14 +98,14 @@ class Launch:
             cuts.panel_rows,
             call.inputs_stride,
             call.outputs_stride,
-            total,
+            stride,
             *(table.ctypes.data for table in self._tables),
         )
         entry = kernel.load(code, machine.target)
         fields = *Header(entry, len(tasks), threads, machine.pool.reserve(threads)), *plan, *offsets
         self._fixed = struct.pack(f"{len(fields)}q", *fields)
         self._run = machine.pool.run
-        self.kernel, self.scratch_bytes = code, total * threads
+        self.kernel, self.scratch_bytes = code, stride * (threads - 1) + total
 
     def run(self, inputs: int, values: int, outputs: int, bias: int = 0, gate: int = 0) -> None:
         room = scratch.borrow(self.scratch_bytes)
@@ -117,9 +121,7 @@ def forward_kernel(
         return Matvec(blocks, activation, tiles.matvec_tile(target, real, block))
     if narrow:
         return NarrowForward(blocks, activation, tiles.narrow_forward_tile(target, real))
-    plain = blocks.dtype is real and not blocks.ragged_ins
-    tile = tiles.forward_tile(target, real, block, rows, can_skip_packing=plain)
-    return Forward(blocks, activation, tile)
+    return Forward(blocks, activation, tiles.forward_tile(target, real, block, rows))
 
 
 def forward(call: Call, activation: str | None, machine: Machine) -> Launch:
@@ -129,14 +131,14 @@ def forward(call: Call, activation: str | None, machine: Machine) -> Launch:
     if isinstance(code, Matvec):
         cuts = blocking.one_row_at_a_time(problem)
     else:
-        cuts = blocking.panels_and_spans(problem, code.tile.height, split_rows=True)
+        cuts = blocking.panels_and_spans(problem, code.tile.height, split_rows=True, by_columns=False)
     return Launch(code, call, cuts, machine, by_columns=False)
 
 
 def input_grad(call: Call, machine: Machine) -> Launch:
     """inputs = outputs @ W"""
     tile = tiles.input_grad_tile(machine.target, call.dtype.widened, call.rows)
-    cuts = blocking.panels_and_spans(call.problem(machine.threads), tile.height, split_rows=True)
+    cuts = blocking.panels_and_spans(call.problem(machine.threads), tile.height, split_rows=True, by_columns=True)
     return Launch(InputGrad(call.blocks, tile), call, cuts, machine, by_columns=True)
 
 
@@ -147,8 +149,7 @@ def sampled(
     tile = tiles.sampled_tile(machine.target, call.dtype.widened, call.layout.block)
     code = Sampled(call.blocks, tile, inputs_transposed, outputs_transposed)
     problem = call.problem(machine.threads)
-    cuts = blocking.panels_and_spans(problem, tile.height, split_rows=False)
     # Each task copies its own share of the longer side, and all of the shorter.
-    return Launch(
-        code, call, cuts, machine, by_columns=tiles.X.get("bycols", problem.ins > problem.outs)
-    )
+    by_columns = problem.ins >= problem.outs
+    cuts = blocking.panels_and_spans(problem, tile.height, split_rows=False, by_columns=by_columns)
+    return Launch(code, call, cuts, machine, by_columns=by_columns)

@@ -75,7 +75,7 @@ class NarrowForward:
 
         def step(columns: Sequence[Column], weights: Matrix) -> None:
             for depth, column in enumerate(columns):
-                batch = column.of(inputs).load(tile.height)
+                batch = column.of(inputs).load_here(tile.height)
                 for out, total in enumerate(totals[depth % ways]):
                     total += batch * weights.at(depth)[out]
 

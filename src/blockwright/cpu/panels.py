@@ -11,6 +11,7 @@ from blockwright.layout.geometry import ceil_div, round_up
 
 _PIECE = 4  # every target transposes 4x4 within 128 bits
 _GROUP = 8  # rows read at once; more would overflow a cache set when the stride is 4 KiB
+_UNROLLED = 16  # columns; for so few, a loop costs as much as the work
 _SLACK = 16  # elements after a tile: room for whole-vector stores, and a shift in cache sets
 
 
@@ -39,9 +40,17 @@ def each_column(
     The vector has as many lanes as there are rows, rounded up to four with repeats.
     """
     whole = count // _PIECE * _PIECE
-    with k.loop(whole, step=_PIECE, name="transpose") as col:
+
+    def transpose_piece(col: Value) -> None:
         for i, vector in enumerate(_transposed([(row + col).load(_PIECE) for row in rows])):
             use(col + i, vector)
+
+    if isinstance(whole, int) and whole <= _UNROLLED:
+        for first in range(0, whole, _PIECE):
+            transpose_piece(k.index(first))
+    else:
+        with k.loop(whole, step=_PIECE, name="transpose") as col:
+            transpose_piece(col)
     with k.loop(count, start=whole, name="transpose.tail") as col:
         use(col, concatenate([row[col] for row in rows]).padded(round_up(len(rows), _PIECE)))
 
@@ -56,8 +65,10 @@ def transpose(
     """
     group = height if height <= _GROUP else next(n for n in range(_GROUP, 0, -1) if height % n == 0)
     with k.loop(height, step=group, name="rows") as first:
-        pointers = [source.at((first + row).at_most(rows - 1)) for row in range(group)]
-        present = k.first_lanes((rows - first).at_least(0), round_up(group, _PIECE))
+        pointers, left = [source.at(first.at_most(rows - 1))], rows - first
+        for row in range(1, group):
+            pointers.append(pointers[-1] + k.index(source.stride).where(left > row, 0))
+        present = k.first_lanes(left.at_least(0), round_up(group, _PIECE))
 
         def store(col: Value, vector: Value) -> None:
             vector = vector.where(present, 0) if zeros else vector
@@ -107,7 +118,7 @@ class Panel:
         return (rows + (self.height - 1)) // self.height
 
     def fill_tile(
-        self, index: Value, source: Matrix, rows: Value, cols: Value, *, zeros: bool = False
+        self, index: Index, source: Matrix, rows: Value, cols: Index, *, zeros: bool = False
     ) -> None:
         """Load a tile from `rows` x `cols` of `source`. Further columns become zeros."""
         tile = self.tile(index).from_(self.first_col)
@@ -126,7 +137,7 @@ class Panel:
             copy(self.k, source.from_(0, first), cols, rows - first, tile, self.height)
             self._pad(tile, cols)
 
-    def _pad(self, tile: Matrix, cols: Value) -> None:
+    def _pad(self, tile: Matrix, cols: Index) -> None:
         if cols is not self.cols:
             clear(self.k, tile.at(cols), (self.k.index(self.cols) - cols) * self.height)
 

@@ -55,10 +55,10 @@ class Read:
 
 
 class _Probe:
-    def __init__(self, code: kernel.Kernel, data: np.ndarray, amount: int, on: Machine) -> None:
-        self._data, self.results = data, np.zeros((on.threads, _SLOT), np.float32)
+    def __init__(self, code: kernel.Kernel, data: np.ndarray, amount: int, tasks: int, on: Machine) -> None:
+        self._data, self.results = data, np.zeros((tasks, _SLOT), np.float32)
         entry = kernel.load(code, on.target)
-        header = Header(entry, on.threads, on.threads, on.pool.reserve(on.threads))
+        header = Header(entry, tasks, on.threads, on.pool.reserve(on.threads))
         self._call = struct.pack("7q", *header, data.ctypes.data, amount, self.results.ctypes.data)
         self._run = on.pool.run
 
@@ -69,10 +69,12 @@ class _Probe:
 class PeakProbe(_Probe):
     """Each call does `flops` of fp32 multiply-adds, on all the threads."""
 
-    def __init__(self, on: Machine, steps: int = 200_000) -> None:
+    def __init__(self, on: Machine, steps: int = 10_000) -> None:
         sums, lanes = on.target.registers * 3 // 4, on.target.lanes(f32)
-        super().__init__(Multiply(sums), np.ones(sums + lanes + 2, np.float32), steps, on)
-        self.flops = 2 * sums * lanes * steps * on.threads
+        # In many tasks, so that one slow core does not hold the peak down.
+        tasks = 32 * on.threads
+        super().__init__(Multiply(sums), np.ones(sums + lanes + 2, np.float32), steps, tasks, on)
+        self.flops = 2 * sums * lanes * steps * tasks
 
 
 class ReadProbe(_Probe):
@@ -82,5 +84,5 @@ class ReadProbe(_Probe):
         width = _READS_IN_FLIGHT * on.target.lanes(f32)
         count = max(size // (4 * width * on.threads), 1) * width
         room = np.ones(count * on.threads + 16, np.float32)
-        super().__init__(Read(), room[-room.ctypes.data % 64 // 4 :], count, on)
+        super().__init__(Read(), room[-room.ctypes.data % 64 // 4 :], count, on.threads, on)
         self.bytes = 4 * count * on.threads

@@ -14,7 +14,7 @@ from blockwright.cpu.segments import Segment, clear_padding
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import i32
-from blockwright.jit.values import Value, concatenate
+from blockwright.jit.values import Index, Value, Variable, concatenate
 from blockwright.layout.geometry import ceil_div, round_up
 from blockwright.tuning.tiles import SampledTile
 
@@ -44,7 +44,7 @@ class Sampled:
         height, tiles = self.tile.height, ceil_div(most.rows, self.tile.height)
         staged = most.segment_blocks if self._stages else 0
         panel, strip = (Panel.size(height, tiles, n) for n in (most.span_cols, self._width))
-        return Areas(panel, strip, 0, staged * self.blocks.cols * self._width, staged)
+        return Areas(panel, strip, most.segment_blocks * self.blocks.cols, staged * self.blocks.cols * self._width, staged)
 
     def emit(self, k: Builder) -> None:
         job = Job(k, self.blocks)
@@ -52,7 +52,8 @@ class Sampled:
             inputs = Panel(
                 k, job.scratch.panel, self.tile.height, job.whole_blocks(span), span.first
             )
-            self._fill(inputs, job.inputs, self.inputs_transposed, rows, span)
+            with job.unless_filled(rows, span):
+                self._fill(inputs, job.inputs, self.inputs_transposed, rows, span)
             with job.strips() as strip:
                 first, end = job.bounds(span, strip.index)
                 with k.when(end > first, likely=True):
@@ -78,14 +79,20 @@ class Sampled:
             segment = self._staged(job, segment, first, end)
         with k.when(segment.count > 0, likely=True):
             emit_tile = self._batch_tiles if self.tile.along_batch else self._output_tiles
+            segment = segment.by_column(job.scratch.sums)
             tile = emit_tile(job, rows, strip, inputs)
-            columns = self.tile.columns
-            grouped = segment.depth // columns * columns
-            for start, stop, count in ((0, grouped, columns), (grouped, segment.depth, 1)):
-                with k.loop(stop, start=start, step=count, name="columns") as depth:
-                    places = [inputs.tile(0).at(segment.column(depth + i)) for i in range(count)]
-                    sink = Matrix(segment.weights + depth * segment.width, segment.width)
-                    tile(places, sink, adds & int(not self._stages))
+
+            def take(position: Value, count: int, repeated: Value) -> None:
+                places = segment.places(inputs.tile(0), position, count)
+                sink = Matrix(segment.weights + position * segment.width, segment.width)
+                if blocks.cols < count:
+                    # Scattered columns come from L2. This is worth 2 points of peak on Zen 3.
+                    following = (position + count).at_most(segment.depth - count)
+                    for place in segment.places(inputs.tile(0), following, count):
+                        place.prefetch()
+                tile(places, _Sink(sink, adds & int(not self._stages), repeated))
+
+            segment.in_groups(self.tile.columns, take)
         if self._stages:
             self._unstage(job, values, first, end, adds)
         if blocks.ragged_ins or blocks.ragged_outs:
@@ -106,7 +113,7 @@ class Sampled:
             source = job.outputs.from_(rows.first, strip.first)
             panels.copy(k, source, rows.count, count, outputs, width)
 
-        def emit(places: list[Pointer], sink: Matrix, adds: Value) -> None:
+        def emit(places: list[Pointer], sink: _Sink) -> None:
             # Live at once: the sums, one row's outputs and one broadcast input.
             k.require_registers((len(places) + 1) * tile.width // tile.lanes + 1)
             with k.loop(width, step=tile.width, name="chunk") as col:
@@ -117,7 +124,7 @@ class Sampled:
                     if count < tile.height:
                         offset = offset + first % tile.height
                     for row in range(count):
-                        vector = outputs.from_(first, col).at(row).load(tile.width)
+                        vector = outputs.from_(first, col).at(row).load_here(tile.width)
                         for total, place in zip(totals, places, strict=True):
                             total += vector * (place + offset)[row]
 
@@ -126,7 +133,7 @@ class Sampled:
                     step(first, tile.height)
                 with k.loop(rows.count, start=whole, name="inner.tail") as first:
                     step(first, 1)
-                _write(k, [total.get() for total in totals], sink.from_(0, col), adds)
+                sink.write(totals, col)
 
         return emit
 
@@ -136,19 +143,19 @@ class Sampled:
         outputs = Panel(k, job.scratch.strip, height, outs)
         self._fill(outputs, job.outputs, self.outputs_transposed, rows, strip)
 
-        def emit(places: list[Pointer], sink: Matrix, adds: Value) -> None:
+        def emit(places: list[Pointer], sink: _Sink) -> None:
             k.require_registers(len(places) * (outs + 1) + 1)
             lanes = self.tile.lanes
             totals = [[k.accumulator(self.blocks.real, lanes) for _ in places] for _ in range(outs)]
             with k.loop(inputs.tiles_for(rows.count), name="inner") as index:
                 for part in range(0, height, lanes):
-                    batches = [(p + index * inputs.tile_stride + part).load(lanes) for p in places]
+                    batches = [(p + index * inputs.tile_stride + part).load_here(lanes) for p in places]
                     for out in range(outs):
-                        vector = outputs.tile(index).at(out, part).load(lanes)
+                        vector = outputs.tile(index).at(out, part).load_here(lanes)
                         for total, batch in zip(totals[out], batches, strict=True):
                             total += vector * batch
             columns = zip(*totals, strict=True)
-            _write(k, [concatenate([t.fold(1) for t in column]) for column in columns], sink, adds)
+            sink.write([k.variable(concatenate([t.fold(1) for t in own])) for own in columns])
 
         return emit
 
@@ -172,18 +179,28 @@ class Sampled:
             with k.when(gate.equals(0) & ~adds), k.loop(blocks.cols) as col:
                 own.at(col).store(k.constant(0, blocks.real, blocks.rows))
             with k.when(~gate.equals(0)), k.loop(blocks.cols) as col:
-                _write(k, [staged.at(taken).load(blocks.rows) * gate], own.from_(col), adds)
+                scaled = k.variable(staged.at(taken).load(blocks.rows) * gate)
+                _Sink(own.from_(col), adds, k.index(0)).write([scaled])
                 taken += 1
 
 
-Tile = Callable[[list[Pointer], Matrix, Value], None]
-"""Emits one tile, given its columns in the panel, where it goes, and whether it adds to that."""
+Tile = Callable[[list[Pointer], "_Sink"], None]
+"""Emits one tile, given its columns in the panel and where it goes."""
 
 
-def _write(k: Builder, columns: list[Value], sink: Matrix, adds: Value) -> None:
-    with k.when(adds):
-        for i, column in enumerate(columns):
-            sink.at(i).store(column + sink.at(i).load(column.lanes))
-    with k.when(~adds):
-        for i, column in enumerate(columns):
-            sink.at(i).store(column)
+@dataclass(frozen=True)
+class _Sink:
+    to: Matrix
+    adds: Value
+    repeated: Value
+
+    def write(self, totals: list[Variable], col: Index = 0) -> None:
+        k, to = self.adds.k, self.to.from_(0, col)
+        with k.when(self.adds):
+            with k.when(self.repeated > 0, likely=False):
+                for i, total in enumerate(totals):
+                    total.set(total.where(self.repeated <= i, 0))
+            for i, total in enumerate(totals):
+                total += to.at(i).load(total.lanes)
+        for i, total in enumerate(totals):
+            to.at(i).store(total)

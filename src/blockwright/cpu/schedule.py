@@ -1,6 +1,6 @@
 """Cutting a layout into tasks with equal numbers of blocks, and into spans."""
 
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,25 +18,24 @@ class Cut(NamedTuple):
     """A layout in parts, each a run of strips and a run of spans. See `Plan` for the tables."""
 
     parts: list[tuple[int, int, int, int]]
+    block_counts: list[int]
     span_edges: Indices
     bounds: Indices
     segment_blocks: int
 
 
-def _equal_shares(counts: NDArray[Any], parts: int) -> list[int]:
-    """Edges of at most `parts` runs that have nearly equal sums. Even an empty item costs a bit."""
-    totals = np.cumsum(counts + 0.25)
-    if not len(totals):
-        return [0, 0]
-    middles = totals - (counts + 0.25) / 2
-    edges = np.searchsorted(middles, totals[-1] * np.arange(1, parts) / parts)
-    return sorted({0, *map(int, edges), len(counts)})
+def _edges(counts: NDArray[Any], shares: tuple[int, ...]) -> list[int]:
+    """Cut `counts` into runs whose sums follow `shares`. Even an empty item costs a little."""
+    costs = counts + 0.25
+    wanted = costs.sum() * np.cumsum(shares[:-1]) / sum(shares)
+    inner = np.searchsorted(np.cumsum(costs) - costs / 2, wanted)
+    return [0, *sorted({*map(int, inner)} - {0, len(counts)}), len(counts)]
 
 
-def _cut(layout: Layout, parts: int, spans: int, by_columns: bool) -> Cut:
+def _cut(layout: Layout, parts: tuple[int, ...], spans: int, by_columns: bool) -> Cut:
     strips, grid_cols = layout.grid
     if by_columns:
-        shares = _equal_shares(np.bincount(layout.block_cols, minlength=grid_cols), parts)
+        shares = _edges(np.bincount(layout.block_cols, minlength=grid_cols), parts)
     else:
         shares = [0, grid_cols]
     widest = max(ceil_div(grid_cols, spans), 1)
@@ -59,16 +58,18 @@ def _cut(layout: Layout, parts: int, spans: int, by_columns: bool) -> Cut:
     if by_columns:
         runs = [(0, strips, first, end) for first, end in pairwise(first_spans)]
     else:
-        strip_shares = _equal_shares(np.diff(row_starts), parts)
+        strip_shares = _edges(np.diff(row_starts), parts)
         runs = [(first, end, 0, len(edges) - 1) for first, end in pairwise(strip_shares)]
-    return Cut(runs, np.array(edges, np.int32), bounds, int(np.diff(table, axis=0).max(initial=0)))
+    sizes = np.diff(table, axis=0)
+    counts = [int(sizes[c:d, a:b].sum()) for a, b, c, d in runs]
+    return Cut(runs, counts, np.array(edges, np.int32), bounds, int(sizes.max(initial=0)))
 
 
 def cut(layout: Layout, blocking: Blocking, *, by_columns: bool) -> Cut:
     """Share the weight among tasks by its block columns, or else by its strips."""
     spans = max(ceil_div(layout.grid[1], ceil_div(blocking.span_cols, layout.block[1])), 1)
-    key = blocking.weight_parts, spans, by_columns
-    known: dict[tuple[int, int, bool], Cut] = layout._derived.setdefault(Cut, {})
+    key = blocking.weight_shares, spans, by_columns
+    known: dict[object, Cut] = layout._derived.setdefault(Cut, {})
     found = known.get(key)
     if found is None:
         if len(known) >= _CUTS_KEPT:
@@ -77,13 +78,18 @@ def cut(layout: Layout, blocking: Blocking, *, by_columns: bool) -> Cut:
     return found
 
 
-def tasks(parts: Cut, blocking: Blocking, rows: int) -> list[Task[int]]:
-    share = max(ceil_div(rows, blocking.row_parts), 1)
-    return [
-        Task(first, min(first + share, rows), *part)
-        for first in range(0, rows, share)
-        for part in parts.parts
+def tasks(parts: Cut, blocking: Blocking) -> list[Task[int]]:
+    """The largest come first, so that the small ones go to whichever thread is free."""
+    sized = [
+        ((end - first) * count, Task(first, end, *part))
+        for first, end in pairwise(accumulate(blocking.row_shares, initial=0))
+        for part, count in zip(parts.parts, parts.block_counts, strict=True)
+        if end > first
     ]
+    if not sized:
+        return []
+    least = sorted((size for size, _ in sized), reverse=True)[: blocking.threads][-1]
+    return [task for _, task in sorted(sized, key=lambda entry: entry[0] < least)]
 
 
 def extents(layout: Layout, parts: Cut, blocking: Blocking) -> Extents:

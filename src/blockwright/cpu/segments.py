@@ -42,10 +42,33 @@ class Segment:
     def from_output(self, first: Index) -> "Segment":
         return replace(self, weights=self.weights + first)
 
-    def column(self, position: Value) -> Value:
-        """The input that the weights at this depth belong to."""
-        cols = self.blocks.cols
-        return self.block_cols[position // cols] * cols + position % cols
+    def by_column(self, room: Pointer) -> "Segment":
+        """The same weights as blocks of one column, whose inputs are listed in `room`."""
+        k, cols = self.count.k, self.blocks.cols
+        if cols == 1:
+            return self
+        inputs = room.to(i32)
+        with k.loop(self.count, name="list") as block:
+            first = (self.block_cols + block).load() * cols
+            (inputs + block * cols).store(k.lane_numbers(cols) + first)
+        blocks = replace(self.blocks, cols=1)
+        return replace(self, blocks=blocks, block_cols=inputs, count=self.depth)
+
+    def places(self, tile: Matrix, position: Value, count: int) -> list[Pointer]:
+        """Where `count` columns from `position` lie in a panel's tile. Needs `by_column`."""
+        return [tile.at((self.block_cols + position)[i]) for i in range(count)]
+
+    def in_groups(self, size: int, take: Callable[[Value, int, Value], None]) -> None:
+        """Cover the depth with calls of `take(first position, count, repeated)`.
+
+        The last group moves back to stay whole, so its first `repeated` columns have been seen.
+        """
+        k, depth = self.count.k, self.depth
+        with k.when(depth >= size, likely=True), k.loop(depth, step=size, name="columns") as next_:
+            first = next_.at_most(depth - size)
+            take(first, size, next_ - first)
+        with k.when(depth < size, likely=False), k.loop(depth, name="columns.few") as position:
+            take(position, 1, k.index(0))
 
     def walk(self, unroll: int, step: Callable[[Sequence[Column], Matrix], None]) -> None:
         """Call `step(columns, their weights)` over the whole depth, at most `unroll` at a time."""

@@ -47,11 +47,13 @@ class Builder:
         slot = self.slot(f"[{length} x {element.ir}], align {CACHE_LINE}")
         return Pointer(Value(self, address, 1, slot), element)
 
+    def lane_numbers(self, lanes: int) -> Value:
+        numbers = ", ".join(f"i32 {lane}" for lane in range(lanes))
+        return Value(self, i32, lanes, f"<{numbers}>" if lanes > 1 else "0")
+
     def first_lanes(self, how_many: Value, lanes: int) -> Value:
         """A mask of the first `how_many` of `lanes`."""
-        numbers = ", ".join(f"i32 {lane}" for lane in range(lanes))
-        positions = Value(self, i32, lanes, f"<{numbers}>" if lanes > 1 else "0")
-        return positions < how_many.at_most(lanes).cast("trunc", i32)
+        return self.lane_numbers(lanes) < how_many.at_most(lanes).cast("trunc", i32)
 
     def require_registers(self, needed: int) -> None:
         if needed > self.target.registers:

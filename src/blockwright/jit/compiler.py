@@ -1,6 +1,9 @@
 """From IR to machine code, and from machine code to an address that can be called."""
 
 import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 
 import llvmlite.binding as llvm
@@ -10,6 +13,7 @@ from blockwright.jit.target import Target
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
 _library_numbers = count()
+_scheduling = threading.Lock()
 
 
 @functools.cache
@@ -39,14 +43,36 @@ def _optimised(ir: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     return module
 
 
+@contextmanager
+def _in_source_order() -> Iterator[None]:
+    """Keep each kernel's own order of instructions.
+
+    Left alone, LLVM hoists loads and sinks FMAs until a full tile spills, at half the speed. The
+    switches are process-wide, so they are put back for llvmlite's other users.
+    """
+    with _scheduling:
+        _allow_reordering(False)
+        try:
+            yield
+        finally:
+            _allow_reordering(True)
+
+
+def _allow_reordering(allowed: bool) -> None:
+    llvm.set_option("blockwright", f"-enable-misched={allowed:d}")
+    llvm.set_option("blockwright", f"-disable-machine-sink={not allowed:d}")
+
+
 def to_object(ir: str, target: Target) -> bytes:
     machine = _machine(target)
-    return bytes(machine.emit_object(_optimised(ir, machine)))
+    with _in_source_order():
+        return bytes(machine.emit_object(_optimised(ir, machine)))
 
 
 def to_assembly(ir: str, target: Target) -> str:
     machine = _machine(target)
-    return str(machine.emit_assembly(_optimised(ir, machine)))
+    with _in_source_order():
+        return str(machine.emit_assembly(_optimised(ir, machine)))
 
 
 @functools.cache

@@ -45,6 +45,10 @@ class Pointer:
     def load(self, lanes: int = 1) -> Value:
         return self._widened(self._load_stored(lanes))
 
+    def load_here(self, lanes: int) -> Value:
+        """A load that LLVM may not move up to its neighbours, where it would cost a register."""
+        return self._widened(self._load_stored(lanes, "load volatile"))
+
     def store(self, value: Value) -> None:
         self._store_stored(self._narrowed(value))
 
@@ -95,8 +99,8 @@ class Pointer:
         with self.k.loop(count) as i:
             (other + i)._store_stored((self + i)._load_stored(1))
 
-    def _load_stored(self, lanes: int) -> Value:
-        text = f"load {self.element.vector_ir(lanes)}, {self.address.typed}, align 1"
+    def _load_stored(self, lanes: int, instruction: str = "load") -> Value:
+        text = f"{instruction} {self.element.vector_ir(lanes)}, {self.address.typed}, align 1"
         return self.k.value(self.element, lanes, text)
 
     def _store_stored(self, stored: Value) -> None:

@@ -135,10 +135,14 @@ class Value:
 
     def at_most(self, limit: Operand) -> Value:
         """The smaller of the two; a NaN in this value stays."""
+        if not self.scalar.is_float:
+            return self.k.call(f"llvm.smin.{self.suffix}", self, self.like(limit), returns=self)
         return self.like(limit).where(self > limit, self)
 
     def at_least(self, limit: Operand) -> Value:
         """The larger of the two; a NaN in this value stays."""
+        if not self.scalar.is_float:
+            return self.k.call(f"llvm.smax.{self.suffix}", self, self.like(limit), returns=self)
         return self.like(limit).where(self < limit, self)
 
     def cast(self, instruction: str, scalar: Scalar) -> Value:

@@ -4,6 +4,7 @@ Through it, a call with gradients takes longer than a small layer's kernels do, 
 layout's indices again. So where nothing is watching or rewriting calls, they are made directly.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -81,6 +82,10 @@ class Linear(torch.autograd.Function):
         needs = ctx.needs_input_grad
         grads = gradients.of_linear(_products_for(dy, ctx.layout), dy, x, values, gate, needs)
         return *grads, gradients.of_bias(dy) if needs[3] else None, None, None
+
+
+# Function.apply first looks for transforms, which `is_unobserved` has ruled out.
+apply_linear: Callable[..., Tensor] = super(torch.autograd.Function, Linear).apply  # type: ignore[misc]
 
 
 class Sampled(torch.autograd.Function):

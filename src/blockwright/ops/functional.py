@@ -42,7 +42,7 @@ def linear(
             return on_cpu.linear(x, values, layout, bias, activation, gate)
         check_activation(activation)
         fused = activation if activation == "relu" else None
-        y: Tensor = eager.Linear.apply(x, values, gate, bias, layout, fused)
+        y = eager.apply_linear(x, values, gate, bias, layout, fused)
         return y if activation is None or fused else UNFUSED[activation](y)
 
     _check_layout(layout)

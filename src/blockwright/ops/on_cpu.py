@@ -5,11 +5,11 @@ strides and dtypes that have passed the checks, what to run; anything else is ch
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
 from blockwright.cpu import launch
 from blockwright.cpu.checks import check_activation
@@ -33,53 +33,73 @@ class _Prepared(NamedTuple):
     is_large: bool
 
 
-def _signature(tensor: Tensor | None) -> Hashable:
-    if tensor is None:
-        return None
+def _signature(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu, tensor.is_neg()
 
 
-def _prepared(
-    prepare: Callable[..., _Prepared], layout: Layout, operands: tuple[Any, ...], option: Hashable
-) -> _Prepared:
+def _address(tensor: Tensor, reach: int) -> int:
+    address = tensor.data_ptr()
+    # A storage can be shrunk or freed under its tensor, as sharded training does.
+    needed = (tensor.storage_offset() + reach) * tensor.itemsize
+    if (tensor.untyped_storage().nbytes() < needed or not address) and reach:
+        raise ValueError(
+            f"a tensor of shape {tuple(tensor.shape)} needs {needed} bytes of storage, "
+            "but its storage has been shrunk or freed"
+        )
+    return address
+
+
+def _resolve(
+    prepare: Callable[..., _Prepared],
+    layout: Layout,
+    first: Tensor,
+    second: Tensor,
+    gate: Tensor | None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+) -> tuple[_Prepared, Sequence[int], object]:
+    """What to run, the four operands' addresses, and any copies that must outlive the run.
+
+    It is written out without loops, each of which would add a microsecond to every call.
+    """
     key = None
     try:
-        key = prepare, option, torch.get_num_threads(), machine.forks, *map(_signature, operands)
-        return layout._derived[_Prepared][key]  # type: ignore[no-any-return]
+        key = (
+            prepare,
+            activation,
+            get_num_threads(),
+            machine.forks,
+            _signature(first),
+            _signature(second),
+            gate is None or _signature(gate),
+            bias is None or _signature(bias),
+        )
+        prepared: _Prepared | None = layout._derived[_Prepared][key]
     except (KeyError, AttributeError, TypeError, RuntimeError):
-        pass  # New, or something that the checks will name.
-    prepared = prepare(layout, *operands, option)
-    known = layout._derived.setdefault(_Prepared, {})
-    if len(known) >= _SIGNATURES_KEPT:
-        known.clear()
-    known[key] = prepared
-    return prepared
+        prepared = None  # New, or something that the checks will name.
+    if prepared is None:
+        prepared = prepare(layout, first, second, gate, bias, activation)
+        known = layout._derived.setdefault(_Prepared, {})
+        if len(known) >= _SIGNATURES_KEPT:
+            known.clear()
+        known[key] = prepared
 
-
-def _addresses(prepared: _Prepared, operands: tuple[Any, ...]) -> tuple[list[int], Any]:
-    """Where the kernel finds each operand, and the copies that must outlive its run."""
-    addresses = []
-    for tensor, reach in zip(operands, prepared.reaches, strict=True):
-        if not reach:
-            addresses.append(0)
-            continue
-        # A storage can be shrunk or freed under its tensor, as sharded training does.
-        needed = (tensor.storage_offset() + reach) * tensor.itemsize
-        address = tensor.data_ptr()
-        if not address or tensor.untyped_storage().nbytes() < needed:
-            raise ValueError(
-                f"a tensor of shape {tuple(tensor.shape)} needs {needed} bytes of storage, "
-                "but its storage has been shrunk or freed"
-            )
-        addresses.append(address)
+    reaches = prepared.reaches
+    addresses = [
+        _address(first, reaches[0]),
+        _address(second, reaches[1]),
+        0 if gate is None else _address(gate, reaches[2]),
+        0 if bias is None else _address(bias, reaches[3]),
+    ]
     if prepared.conversions is None:
-        return addresses, None
+        return prepared, addresses, None
     copies = []
-    for i, convert in enumerate(prepared.conversions):
-        if convert is not None:
-            copies.append(convert(operands[i]))
+    for i, operand in enumerate((first, second, gate, bias)):
+        convert = prepared.conversions[i]
+        if convert is not None and operand is not None:
+            copies.append(convert(operand))
             addresses[i] = copies[-1].data_ptr()
-    return addresses, copies
+    return prepared, addresses, copies
 
 
 def linear(
@@ -90,31 +110,31 @@ def linear(
     activation: str | None,
     gate: Tensor | None,
 ) -> Tensor:
-    operands = x, values, bias, gate
-    prepared = _prepared(_prepare_linear, layout, operands, activation)
-    (x_at, values_at, bias_at, gate_at), _copies = _addresses(prepared, operands)
-    y = x.new_empty(prepared.result_shape)
-    prepared.launch.run(x_at, values_at, _result_address(y, prepared), bias_at, gate_at)
+    prepared, at, _copies = _resolve(_prepare_linear, layout, x, values, gate, bias, activation)
+    y = x.new_empty(*prepared.result_shape)
+    if prepared.is_large:
+        prefer_huge_pages(y.data_ptr(), y.nbytes)
+    prepared.launch.run(at[0], at[1], y.data_ptr(), at[3], at[2])
     return y
 
 
 def transposed_linear(dy: Tensor, values: Tensor, layout: Layout, gate: Tensor | None) -> Tensor:
-    operands = dy, values, gate
-    prepared = _prepared(_prepare_transposed, layout, operands, None)
-    (dy_at, values_at, gate_at), _copies = _addresses(prepared, operands)
-    dx = dy.new_empty(prepared.result_shape)
-    prepared.launch.run(_result_address(dx, prepared), values_at, dy_at, 0, gate_at)
+    prepared, at, _copies = _resolve(_prepare_transposed, layout, dy, values, gate)
+    dx = dy.new_empty(*prepared.result_shape)
+    if prepared.is_large:
+        prefer_huge_pages(dx.data_ptr(), dx.nbytes)
+    prepared.launch.run(dx.data_ptr(), at[1], at[0], 0, at[2])
     return dx
 
 
 def sampled_matmul(a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None) -> Tensor:
-    operands = a, b, gate
-    prepared = _prepared(_prepare_sampled, layout, operands, None)
-    (a_at, b_at, gate_at), _copies = _addresses(prepared, operands)
+    prepared, at, _copies = _resolve(_prepare_sampled, layout, a, b, gate)
     values = empty_values(a, *prepared.result_shape, dtype=_real(a.dtype))
+    if prepared.is_large:
+        prefer_huge_pages(values.data_ptr(), values.nbytes)
     if a.shape[1] == 0:
         values.zero_()
-    prepared.launch.run(b_at, _result_address(values, prepared), a_at, 0, gate_at)
+    prepared.launch.run(at[1], values.data_ptr(), at[0], 0, at[2])
     return values if values.dtype is a.dtype else values.to(a.dtype)
 
 
@@ -122,19 +142,12 @@ def empty_values(like: Tensor, nnz: int, rows: int, cols: int, *, dtype: torch.d
     return like.new_empty_strided((nnz, rows, cols), (rows * cols, 1, rows), dtype=dtype)
 
 
-def _result_address(result: Tensor, prepared: _Prepared) -> int:
-    address = result.data_ptr()
-    if prepared.is_large:
-        prefer_huge_pages(address, result.nbytes)
-    return address
-
-
 def _prepare_linear(
     layout: Layout,
     x: Tensor,
     values: Tensor,
-    bias: Tensor | None,
     gate: Tensor | None,
+    bias: Tensor | None,
     activation: str | None,
 ) -> _Prepared:
     dtype = checks.check_product(
@@ -151,13 +164,13 @@ def _prepare_linear(
     (stride, fix_x), (row_major, fix_values) = _as_rows(x), _as_blocks(values)
     rows, outs = math.prod(x.shape[:-1]), layout.shape[0]
     call = Call(layout, dtype, rows, stride, outs, gate is not None, row_major)
-    fixes = fix_x, fix_values, _as_vector(bias, x.dtype), _as_vector(gate, _real(x.dtype))
+    fixes = fix_x, fix_values, _as_vector(gate, _real(x.dtype)), _as_vector(bias, x.dtype)
     ready = launch.forward(call, activation, machine.current())
-    return _finish(ready, (*x.shape[:-1], outs), fixes, (x, values, bias, gate))
+    return _finish(ready, (*x.shape[:-1], outs), fixes, (x, values, gate, bias))
 
 
 def _prepare_transposed(
-    layout: Layout, dy: Tensor, values: Tensor, gate: Tensor | None, _: None
+    layout: Layout, dy: Tensor, values: Tensor, gate: Tensor | None, *_: None
 ) -> _Prepared:
     dtype = checks.check_product(
         dy,
@@ -172,18 +185,18 @@ def _prepare_transposed(
     (stride, fix_dy), (row_major, fix_values) = _as_rows(dy), _as_blocks(values)
     rows, ins = math.prod(dy.shape[:-1]), layout.shape[1]
     call = Call(layout, dtype, rows, ins, stride, gate is not None, row_major)
-    fixes = fix_dy, fix_values, _as_vector(gate, _real(dy.dtype))
+    fixes = fix_dy, fix_values, _as_vector(gate, _real(dy.dtype)), None
     ready = launch.input_grad(call, machine.current())
     return _finish(ready, (*dy.shape[:-1], ins), fixes, (dy, values, gate))
 
 
 def _prepare_sampled(
-    layout: Layout, a: Tensor, b: Tensor, gate: Tensor | None, _: None
+    layout: Layout, a: Tensor, b: Tensor, gate: Tensor | None, *_: None
 ) -> _Prepared:
     dtype = checks.check_sampled(a, b, gate, shape=layout.shape, nnz=layout.nnz)
     (a_turned, a_stride, fix_a), (b_turned, b_stride, fix_b) = _as_factor(a), _as_factor(b)
     call = Call(layout, dtype, a.shape[1], b_stride, a_stride, gate is not None)
-    fixes = fix_a, fix_b, _as_vector(gate, _real(a.dtype))
+    fixes = fix_a, fix_b, _as_vector(gate, _real(a.dtype)), None
     ready = launch.sampled(
         call, machine.current(), inputs_transposed=b_turned, outputs_transposed=a_turned
     )

@@ -12,13 +12,25 @@ _PRODUCTS_PER_THREAD = 200_000
 # Reading a weight takes about as long as multiplying it by this many rows.
 _ROWS_PER_READ = 4
 
+# These were measured on two Zen 3 cores over the grid of `blockwright bench linear`.
+# Pages fall unevenly on the cache's sets, so a panel of half the L2 was 2 points of peak slower.
+_PANEL_SHARE_OF_L2 = 0.3
+_MOST_PANEL_ROWS = 256
+_ROWS_PER_THREAD = 32
+_LEAST_SEGMENT_DEPTH = 32  # however sparse the weight, a segment must be worth a visit
+# A further task copies the activations again. From this ratio on, that costs under 2%.
+_WEIGHTS_PER_COPY = 256
+_SHRINKING_SHARES = (8, 2, 1)
+
 
 class Blocking(NamedTuple):
+    """There is a task for each share of the rows with each share of the weight's blocks."""
+
     threads: int
-    row_parts: int
-    """Tasks along the batch."""
-    weight_parts: int
-    """Tasks along the weight, each with an equal share of its blocks."""
+    row_shares: tuple[int, ...]
+    """In rows."""
+    weight_shares: tuple[int, ...]
+    """In proportion to one another."""
     panel_rows: int
     span_cols: int
 
@@ -38,28 +50,41 @@ class Problem(NamedTuple):
         return max(1, min(self.threads, work // _PRODUCTS_PER_THREAD))
 
 
+def _even(total: int, parts: int) -> tuple[int, ...]:
+    return tuple(total * (i + 1) // parts - total * i // parts for i in range(parts))
+
+
 def one_row_at_a_time(problem: Problem) -> Blocking:
     threads = problem.useful_threads
-    return Blocking(threads, 1, threads, 1, max(problem.ins, 1))
+    return Blocking(threads, (problem.rows,), (1,) * threads, 1, max(problem.ins, 1))
 
 
-def panels_and_spans(problem: Problem, tile_rows: int, *, split_rows: bool) -> Blocking:
+def panels_and_spans(
+    problem: Problem, tile_rows: int, *, split_rows: bool, by_columns: bool
+) -> Blocking:
     """Each panel reads all the weights again, and each span all the outputs. Balance the two."""
     threads, rows, ins = problem.useful_threads, max(problem.rows, 1), max(problem.ins, 1)
     density = max(problem.weights, 1) / (ins * max(problem.outs, 1))
-    budget = int(cache_bytes(2) * X.get("l2", 0.5)) // problem.element_bytes
-    row_parts = 1
-    if split_rows:
-        row_parts = max(
-            n
-            for n in range(1, threads + 1)
-            if threads % n == 0 and (n == 1 or rows >= n * X.get("split", 32))
-        )
-    share = ceil_div(rows, row_parts)
-    tallest = max(budget // ins, int(math.sqrt(budget * density * X.get("bias", 0.5))), tile_rows)
-    tallest = X.get("panel", min(tallest, 256))
+    budget = int(cache_bytes(2) * X.get("l2", _PANEL_SHARE_OF_L2)) // problem.element_bytes
+
+    # Threads that share rows each copy them, so give each its own where there are enough.
+    most_parts = min(rows // X.get("split", _ROWS_PER_THREAD), threads) if split_rows else 1
+    row_parts = max(n for n in range(1, max(most_parts, 1) + 1) if threads % n == 0)
+    row_shares, weight_shares = _even(problem.rows, row_parts), (1,) * (threads // row_parts)
+    share = max(*row_shares, 1)
+
+    # Cores differ in speed, so hold some work back for whichever thread is free first.
+    copied = problem.outs if by_columns else problem.ins
+    if threads > 1 and split_rows and share >= 4 * _ROWS_PER_THREAD:
+        held_back = round(share / 5 / tile_rows) * tile_rows
+        row_shares = tuple(n for own in row_shares for n in (own - held_back, held_back))
+        share -= held_back
+    elif threads > 1 and problem.weights >= X.get("cheap", _WEIGHTS_PER_COPY) * copied * len(weight_shares):
+        weight_shares = _SHRINKING_SHARES * len(weight_shares)
+
+    balanced = int(math.sqrt(budget * density * X.get("bias", 0.5)))
+    tallest = min(max(budget // ins, balanced, tile_rows), _MOST_PANEL_ROWS)
     panels = ceil_div(share, round_up(tallest, tile_rows))
     panel_rows = min(round_up(ceil_div(share, panels), tile_rows), share)
-    # However sparse the weight, a segment must hold enough to be worth a visit.
-    span_cols = max(budget // round_up(panel_rows, tile_rows), int(32 / density))
-    return Blocking(threads, row_parts, threads // row_parts, panel_rows, span_cols)
+    span_cols = max(budget // round_up(panel_rows, tile_rows), int(X.get("least", _LEAST_SEGMENT_DEPTH) / density))
+    return Blocking(threads, row_shares, weight_shares, panel_rows, span_cols)

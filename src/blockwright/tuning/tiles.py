@@ -21,12 +21,6 @@ class ForwardTile:
     vectors: int
     lanes: int
     unroll: int
-    packs: bool
-    """The inputs are copied into a transposed panel, not read where they are."""
-    pitch: int
-    """The distance between that panel's columns."""
-    prefetch_every: int
-    """Columns between prefetches of the next segment; 0 for none."""
 
     @property
     def height(self) -> int:
@@ -97,7 +91,7 @@ def _vectors_across(target: Target, lanes: int, outs: int) -> int:
 
 
 def forward_tile(
-    target: Target, real: Scalar, block: Pair, rows: int, *, can_skip_packing: bool
+    target: Target, real: Scalar, block: Pair, rows: int
 ) -> ForwardTile:
     lanes = target.lanes(real)
     vectors = _vectors_across(target, lanes, block[0])
@@ -113,17 +107,7 @@ def forward_tile(
         heights = tuple(range(min(most, 6) // 2 + 1, min(most, 6) + 1))
     if rows <= 2 or rows <= 4 < heights[0]:
         heights = (2 if rows <= 2 else 4,)
-    packs = not (can_skip_packing and block[1] >= 8 and heights[-1] <= 8)
-    packs = X.get("packs", packs)
-    return ForwardTile(
-        heights,
-        vectors,
-        lanes,
-        X.get("unroll", 4),
-        packs,
-        X.get("pitch", heights[-1]),
-        X.get("pf", 2),
-    )
+    return ForwardTile(heights, vectors, lanes, 4)
 
 
 def matvec_tile(target: Target, real: Scalar, block: Pair) -> MatvecTile:
@@ -133,7 +117,6 @@ def matvec_tile(target: Target, real: Scalar, block: Pair) -> MatvecTile:
     vectors = ceil_div(fold * width, lanes)
     # Gathering inputs one by one costs more than waiting for a sum does.
     ways = 1 if fold > block[1] else min(max(_SUMS_IN_FLIGHT // vectors, 1), 4)
-    ways = X.get("ways", ways)
     return MatvecTile(width, fold, ways, lanes, fold * ways)
 
 
@@ -144,14 +127,11 @@ def narrow_forward_tile(target: Target, real: Scalar) -> BatchTile:
 def input_grad_tile(target: Target, real: Scalar, rows: int) -> BatchTile:
     lanes = target.lanes(real)
     vectors = 4 if target.isa == "neon" else 2
-    # A batch that a smaller tile covers, or covers in three, would waste much of a large one.
-    if (
-        rows <= vectors * lanes // 2
-        or 2 * vectors * lanes - rows >= vectors * lanes // 2 > 0 > vectors * lanes - rows
-    ):
+    # Half the tile is a little slower, but wastes less on a batch of half a tile, or one and a half.
+    if ceil_div(rows, vectors * lanes // 2) in (1, 3):
         vectors //= 2
     columns = min(_most_rows(target, vectors), 8)
-    return BatchTile(columns, vectors, lanes, X.get("gunroll", 16))
+    return BatchTile(columns, vectors, lanes, 8)
 
 
 def sampled_tile(target: Target, real: Scalar, block: Pair) -> SampledTile:
@@ -161,4 +141,4 @@ def sampled_tile(target: Target, real: Scalar, block: Pair) -> SampledTile:
         return SampledTile(columns, block[0], 16, lanes, along_batch=True)
     vectors = _vectors_across(target, lanes, block[0])
     columns = min(_most_rows(target, vectors), 8)
-    return SampledTile(columns, vectors * lanes, X.get("sheight", 16), lanes, along_batch=False)
+    return SampledTile(columns, vectors * lanes, 16, lanes, along_batch=False)
