@@ -11,8 +11,8 @@ def cell(**changes):
     fields = {
         "block": (16, 1), "ins": 1, "outs": 1, "density": 1.0, "rows": 1, "flops": 100, "bytes": 40,
         "peak_flops_per_second": 100.0, "read_bytes_per_second": 20.0, "forward_seconds": 4.0,
-        "training_seconds": 6.0, "dense_seconds": 8.0, "evicted_seconds": 10.0, "best_peer": "SciPy",
-        "peer_seconds": {"SciPy": 12.0}, "evicted_peer_seconds": 15.0,
+        "training_seconds": 6.0, "dense_seconds": 8.0, "evicted_seconds": 10.0,
+        "best_peer": "SciPy", "peer_seconds": {"SciPy": 12.0}, "evicted_peer_seconds": 15.0,
     }  # fmt: skip
     return linear.Cell(**fields | changes)
 

@@ -1,9 +1,9 @@
 import json
 import sys
 
+import processes
 import pytest
 
-import processes
 from blockwright.cli import main
 
 SMALL = ["bench", "linear", "--size", "96x64", "--density", "0.5", "--rounds", "1", "--rows", "8"]

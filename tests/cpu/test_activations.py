@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
+from references import ACTIVATIONS
 
 import blockwright as bw
 from blockwright.cpu import arrays
-from references import ACTIVATIONS
 
 NAMES = [name for name in ACTIVATIONS if name]
 

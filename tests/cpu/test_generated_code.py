@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from elf import undefined_symbols
 
 from blockwright.cpu.forward import Forward
 from blockwright.cpu.input_grad import InputGrad
@@ -13,7 +14,6 @@ from blockwright.jit import compiler, kernel, listing
 from blockwright.jit.scalars import bf16, f16, f32, f64
 from blockwright.jit.target import BASELINES
 from blockwright.tuning import tiles
-from elf import undefined_symbols
 
 
 def kernels(target, blocks, activation=None):

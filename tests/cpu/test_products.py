@@ -8,17 +8,17 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 import pytest
+from guards import guarded, poisoned
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layout_cases import reference_pack
+from references import ACTIVATIONS
 
 import blockwright as bw
 from blockwright.cpu import arrays
 from blockwright.cpu.launch import Machine
 from blockwright.jit import native_pool, scratch, target
 from blockwright.tuning import blocking
-from guards import guarded, poisoned
-from layout_cases import reference_pack
-from references import ACTIVATIONS
 
 F32, F64, F16, BF16 = np.float32, np.float64, np.float16, ml_dtypes.bfloat16
 

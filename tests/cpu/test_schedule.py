@@ -25,5 +25,5 @@ def test_the_probes_do_the_work_that_they_claim():
     peak()
     read()
     # Each multiply-add adds 1 to a sum that began at 1, and each float read is 1.
-    assert 2 * peak.results.sum() == peak.flops * 1001 / 1000
+    assert 2 * peak.results.sum(dtype=float) == peak.flops * 1001 / 1000
     assert 4 * read.results.sum() == read.bytes

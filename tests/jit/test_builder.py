@@ -3,13 +3,13 @@ import ctypes
 import ml_dtypes
 import numpy as np
 import pytest
+from elf import undefined_symbols
+from guards import guarded, poisoned
 
 from blockwright.jit import compiler, listing, target
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import bf16, f16, f32, i64
-from elf import undefined_symbols
-from guards import guarded, poisoned
 
 TARGETS = pytest.mark.parametrize("isa", sorted({"generic", target.host().isa}))
 HALVES = pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 import os
 from dataclasses import replace
 
+import processes
 import pytest
 
-import processes
 from blockwright.jit import cache, target
 
 PRODUCT = """

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+import processes
 import pytest
 
-import processes
 from blockwright.jit import cpus, kernel, native_pool, target
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import i64

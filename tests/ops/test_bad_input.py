@@ -9,7 +9,12 @@ LAYOUT = bw.Layout([[1, 0, 1], [0, 1, 1]], (4, 2))
 
 
 def good():
-    return {"x": torch.ones(3, 6), "values": torch.ones(4, 4, 2), "layout": LAYOUT}
+    return {
+        "x": torch.ones(3, 6),
+        "values": torch.ones(4, 4, 2),
+        "layout": LAYOUT,
+        "bias": torch.ones(8),
+    }
 
 
 def sparse():
@@ -32,11 +37,15 @@ def nested():
         ("x", np.ones((3, 6)), TypeError, "x must be a tensor, got ndarray"),
         ("x", torch.ones(3, 6, device="meta"), ValueError, "values is on cpu but x is on meta"),
         ("x", sparse, TypeError, "x must be an ordinary dense tensor"),
+        ("x", lambda: torch.ones(3, 6).to_sparse_csr(), TypeError, "layout torch.sparse_csr"),
+        ("x", lambda: torch.ones(3, 6).to_mkldnn(), TypeError, "x must be an ordinary dense"),
         ("x", nested, TypeError, "x must be an ordinary dense tensor, got a nested"),
         ("values", torch.ones(3, 4, 2), ValueError, r"values has shape \(3, 4, 2\).* \(4, 4, 2\)"),
         ("values", torch.ones(4, 2, 4), ValueError, r"values has shape \(4, 2, 4\)"),
         ("values", torch.ones(8, 6), ValueError, r"values has shape \(8, 6\)"),
         ("values", torch.ones(4, 4, 2, device="meta"), ValueError, "values is on meta"),
+        ("values", nested, TypeError, "values must be an ordinary dense tensor"),
+        ("bias", nested, TypeError, "bias must be an ordinary dense tensor"),
         ("values", None, TypeError, "values must be a tensor, got NoneType"),
         ("layout", "dense", TypeError, "layout must be a blockwright.Layout, got str"),
         ("bias", torch.ones(7), ValueError, r"bias has shape \(7,\).* \(8,\)"),
@@ -55,9 +64,9 @@ def test_a_wrong_argument_is_named(route, name, wrong, error, message):
     bw.linear(**arguments)  # What passed before must not let this through.
     arguments[name] = wrong() if callable(wrong) else wrong
     # Any function mode, such as this one, sends calls through the dispatcher.
-    with torch.device("cpu") if route == "dispatcher" else torch.enable_grad():
-        with pytest.raises(error, match=message):
-            bw.linear(**arguments)
+    mode = torch.device("cpu") if route == "dispatcher" else torch.enable_grad()
+    with mode, pytest.raises(error, match=message):
+        bw.linear(**arguments)
 
 
 @pytest.mark.parametrize(
@@ -104,8 +113,8 @@ def test_indices_are_checked_even_if_they_change_unnoticed(row_starts, block_col
             call()
 
 
-@pytest.mark.parametrize("name", ["x", "values"])
-@pytest.mark.parametrize("size", [0, 40])
+@pytest.mark.parametrize("name", ["x", "values", "bias"])
+@pytest.mark.parametrize("size", [0, 20])
 def test_a_storage_that_was_shrunk_is_not_read(name, size):
     arguments = good()
     bw.linear(**arguments)

@@ -1,27 +1,27 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import processes
 import pytest
 import torch
 from torch.autograd import gradcheck
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
+from torch_references import dense_linear, with_gradients
 
 import blockwright as bw
-import processes
 from blockwright.bench.overheads import large_layer_peak_bytes
 from blockwright.jit import kernel
 from blockwright.ops import library, machine
-from torch_references import dense_linear, with_gradients
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("extras", [False, True])
 def test_opcheck(case, dtype, extras):
+    shapes = (5, 10), (10, 6), (7, 6)
     x, values, bias, gate, dy, a, b = (
         tensor.detach().to(dtype).requires_grad_()
-        for tensor in (case.x, case.values, case.bias, case.gate)
-        + tuple(torch.randn(shape) for shape in ((5, 10), (10, 6), (7, 6)))
+        for tensor in (case.x, case.values, case.bias, case.gate, *map(torch.randn, shapes))
     )
     bias, activation, gate = (bias, "gelu", gate) if extras else (None, None, None)
     layout, indices = case.layout, case.layout._index_tensors
@@ -198,7 +198,8 @@ def test_a_fork_that_comes_before_the_import():
             import blockwright as bw
 
             layout = bw.patterns.dense((512, 512), (16, 1))
-            x, values = (torch.from_numpy(np.ones(s, "f")) for s in ((64, 512), (layout.nnz, 16, 1)))
+            shapes = (64, 512), (layout.nnz, 16, 1)
+            x, values = (torch.from_numpy(np.ones(shape, "f")) for shape in shapes)
             print(bw.linear(x, values, layout).numpy().mean(), flush=True)
             os._exit(0)
         os.wait()

@@ -4,11 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
+from torch_references import ACTIVATIONS, dense_linear, with_gradients
 
 import blockwright as bw
 from blockwright.ops import library
 from blockwright.ops.functional import linear_from_indices
-from torch_references import ACTIVATIONS, dense_linear, with_gradients
 
 
 def through_the_wrapper(x, values, layout, bias=None, **options):

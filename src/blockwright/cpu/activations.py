@@ -3,8 +3,10 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 
 import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 
 from blockwright.jit.scalars import f32, i32, i64
 from blockwright.jit.values import Value
@@ -51,12 +53,19 @@ def _normal_tail_fit(reach: float, degree: int) -> list[float]:
 
     def smooth_part(centred: float) -> float:
         t = centred + 0.5
-        a = (1 / t - 1) / _TAIL_SCALE
-        return math.erfc(a / math.sqrt(2)) / 2 * math.exp(a * a / 2) / t
+        z = (1 / t - 1) / _TAIL_SCALE / math.sqrt(2)
+        # The exponential would magnify the rounding of z^2 hundreds of times.
+        lost = float(Fraction(z) ** 2 - Fraction(z * z))
+        return math.erfc(z) / 2 * math.exp(z * z) * (1 + lost) / t
 
     domain = [1 / (1 + _TAIL_SCALE * reach) - 0.5, 0.5]
-    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(smooth_part), degree, domain)
-    return [float(c) for c in fit.convert(kind=np.polynomial.Polynomial).coef]
+
+    def improved(fit: Polynomial) -> Polynomial:
+        error = np.vectorize(lambda centred: smooth_part(centred) - fit(centred))
+        return fit + Chebyshev.interpolate(error, degree, domain).convert(kind=Polynomial)
+
+    # The second pass removes the rounding errors of the first.
+    return [float(c) for c in improved(improved(Polynomial([0.0]))).coef]
 
 
 def _gelu(z: Value) -> Value:

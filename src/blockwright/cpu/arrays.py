@@ -108,7 +108,7 @@ def _common_type(**arrays: Array | None) -> Scalar:
     for name, array in given.items():
         if not isinstance(array, np.ndarray):
             raise TypeError(f"{name} must be a NumPy array, got {type(array).__name__}")
-    dtypes = {name: array.dtype for name, array in given.items()}
+    dtypes = {name: array.dtype for name, array in given.items() if array is not None}
     return checks.common_type(dtypes, SCALARS)
 
 

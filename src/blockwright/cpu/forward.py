@@ -20,7 +20,6 @@ from blockwright.layout.geometry import ceil_div, round_up
 from blockwright.tuning.tiles import ForwardTile
 
 
-
 @dataclass(frozen=True)
 class Forward:
     blocks: Blocks

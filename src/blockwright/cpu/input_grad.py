@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from blockwright.cpu.job import Areas, Blocks, Extents, Job, Matrix, Run
-from blockwright.cpu.lookahead import NextSegment, fetch_rows
+from blockwright.cpu.lookahead import NextRows, NextSegment
 from blockwright.cpu.panels import Panel
 from blockwright.cpu.segments import Segment, SegmentReader
 from blockwright.jit.builder import Builder
@@ -42,7 +42,12 @@ class InputGrad:
         height, tiles = self.tile.height, ceil_div(most.rows, self.tile.height)
         panel = Panel.size(height, tiles, round_up(most.span_cols, self._drained_at_once))
         strip = Panel.size(height, 1, self.blocks.rows)
-        return Areas(panel, strip, most.segment_blocks * self.blocks.cols, *self._reader.scratch(most.segment_blocks))
+        return Areas(
+            panel,
+            strip,
+            most.segment_blocks * self.blocks.cols,
+            *self._reader.scratch(most.segment_blocks),
+        )
 
     def emit(self, k: Builder) -> None:
         job, height, group = Job(k, self.blocks), self.tile.height, self._drained_at_once
@@ -69,10 +74,13 @@ class InputGrad:
             first, own_sums = index * tile.height, sums.tile(index)
             source, left = job.outputs.from_(rows.first + first, strip.first), rows.count - first
             outputs.fill_tile(0, source, left, strip.count if self.blocks.ragged_outs else outs)
-            fetch_rows(k, source.from_(0, outs), left.at_most(tile.height), outs)
+            next_outputs = NextRows(source.from_(0, outs), left.at_most(tile.height), outs)
 
             def take(position: Value, count: int, repeated: Value) -> None:
                 ahead.fetch(lines)
+                # With shorter sums, the prefetches cost more than they save.
+                if outs > 2 * tile.unroll:
+                    next_outputs.fetch()
                 weights = Matrix(segment.weights + position * segment.width, segment.width)
                 sinks = [Cursor(place) for place in segment.places(own_sums, position, count)]
                 with k.when(repeated > 0, likely=False):

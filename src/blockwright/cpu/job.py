@@ -141,7 +141,9 @@ class Job:
         self._filled = own.to(i64)
         with k.when(task.equals(member)):
             self._filled[0] = -1
-        self.scratch = Areas(*((own + offset).to(blocks.real) for offset in offsets))
+        self.scratch: Areas[Pointer] = Areas(
+            *((own + offset).to(blocks.real) for offset in offsets)
+        )
         self.inputs = Matrix(Pointer(self.operands.inputs, blocks.dtype), self.plan.inputs_stride)
         self.outputs = Matrix(
             Pointer(self.operands.outputs, blocks.dtype), self.plan.outputs_stride

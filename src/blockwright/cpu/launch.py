@@ -131,14 +131,18 @@ def forward(call: Call, activation: str | None, machine: Machine) -> Launch:
     if isinstance(code, Matvec):
         cuts = blocking.one_row_at_a_time(problem)
     else:
-        cuts = blocking.panels_and_spans(problem, code.tile.height, split_rows=True, by_columns=False)
+        cuts = blocking.panels_and_spans(
+            problem, code.tile.height, split_rows=True, by_columns=False
+        )
     return Launch(code, call, cuts, machine, by_columns=False)
 
 
 def input_grad(call: Call, machine: Machine) -> Launch:
     """inputs = outputs @ W"""
     tile = tiles.input_grad_tile(machine.target, call.dtype.widened, call.rows)
-    cuts = blocking.panels_and_spans(call.problem(machine.threads), tile.height, split_rows=True, by_columns=True)
+    cuts = blocking.panels_and_spans(
+        call.problem(machine.threads), tile.height, split_rows=True, by_columns=True
+    )
     return Launch(InputGrad(call.blocks, tile), call, cuts, machine, by_columns=True)
 
 
@@ -150,6 +154,6 @@ def sampled(
     code = Sampled(call.blocks, tile, inputs_transposed, outputs_transposed)
     problem = call.problem(machine.threads)
     # Each task copies its own share of the longer side, and all of the shorter.
-    by_columns = problem.ins >= problem.outs
+    by_columns = problem.ins > problem.outs
     cuts = blocking.panels_and_spans(problem, tile.height, split_rows=False, by_columns=by_columns)
     return Launch(code, call, cuts, machine, by_columns=by_columns)

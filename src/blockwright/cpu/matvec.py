@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from blockwright.cpu import epilogue, panels
 from blockwright.cpu.job import Areas, Blocks, Extents, Job, Matrix, Run
+from blockwright.cpu.lookahead import fetch_stream
 from blockwright.cpu.segments import Column, Segment, SegmentReader
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
@@ -76,6 +77,7 @@ class Matvec:
 
         def step(columns: Sequence[Column], weights: Matrix) -> None:
             nonlocal leftover
+            fetch_stream(weights.start, len(columns) * self.blocks.rows)
             whole = len(columns) // fold
             for i in range(whole):
                 group = columns[i * fold : (i + 1) * fold]

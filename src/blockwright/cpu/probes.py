@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from blockwright.cpu.launch import Machine
+from blockwright.cpu.lookahead import fetch_stream
 from blockwright.jit import kernel
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
@@ -50,12 +51,15 @@ class Read:
         width = _READS_IN_FLIGHT * k.target.lanes(f32)
         total = k.accumulator(f32, width)
         with k.loop(count, step=width, name="inner") as i:
+            fetch_stream(data + task * count + i, width)
             total += (data + task * count + i).load(width)
         result.store(total.fold(k.target.lanes(f32)))
 
 
 class _Probe:
-    def __init__(self, code: kernel.Kernel, data: np.ndarray, amount: int, tasks: int, on: Machine) -> None:
+    def __init__(
+        self, code: kernel.Kernel, data: np.ndarray, amount: int, tasks: int, on: Machine
+    ) -> None:
         self._data, self.results = data, np.zeros((tasks, _SLOT), np.float32)
         entry = kernel.load(code, on.target)
         header = Header(entry, tasks, on.threads, on.pool.reserve(on.threads))

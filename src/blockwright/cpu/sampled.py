@@ -44,7 +44,13 @@ class Sampled:
         height, tiles = self.tile.height, ceil_div(most.rows, self.tile.height)
         staged = most.segment_blocks if self._stages else 0
         panel, strip = (Panel.size(height, tiles, n) for n in (most.span_cols, self._width))
-        return Areas(panel, strip, most.segment_blocks * self.blocks.cols, staged * self.blocks.cols * self._width, staged)
+        return Areas(
+            panel,
+            strip,
+            most.segment_blocks * self.blocks.cols,
+            staged * self.blocks.cols * self._width,
+            staged,
+        )
 
     def emit(self, k: Builder) -> None:
         job = Job(k, self.blocks)
@@ -118,6 +124,8 @@ class Sampled:
             k.require_registers((len(places) + 1) * tile.width // tile.lanes + 1)
             with k.loop(width, step=tile.width, name="chunk") as col:
                 totals = [k.accumulator(self.blocks.real, tile.width) for _ in places]
+                for i in range(len(places)):
+                    sink.to.at(i, col).prefetch(write=True)
 
                 def step(first: Value, count: int) -> None:
                     offset = first // tile.height * inputs.tile_stride
@@ -149,7 +157,9 @@ class Sampled:
             totals = [[k.accumulator(self.blocks.real, lanes) for _ in places] for _ in range(outs)]
             with k.loop(inputs.tiles_for(rows.count), name="inner") as index:
                 for part in range(0, height, lanes):
-                    batches = [(p + index * inputs.tile_stride + part).load_here(lanes) for p in places]
+                    batches = [
+                        (p + index * inputs.tile_stride + part).load_here(lanes) for p in places
+                    ]
                     for out in range(outs):
                         vector = outputs.tile(index).at(out, part).load_here(lanes)
                         for total, batch in zip(totals[out], batches, strict=True):

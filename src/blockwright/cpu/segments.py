@@ -176,7 +176,7 @@ def clear_padding(job: Job, block: Matrix, strip: Run, block_col: Value) -> None
     """Zero whatever part of an input-major block lies past the matrix's edge."""
     k, blocks = job.k, job.blocks
     inside = job.plan.ins - block_col * blocks.cols
-    with k.when((inside < blocks.cols) | (strip.count < blocks.rows), likely=False):
-        with k.loop(blocks.cols, name="padding") as col:
-            kept = strip.count.where(col < inside, 0)
-            panels.clear(k, block.at(col, kept), blocks.rows - kept)
+    is_ragged = (inside < blocks.cols) | (strip.count < blocks.rows)
+    with k.when(is_ragged, likely=False), k.loop(blocks.cols, name="padding") as col:
+        kept = strip.count.where(col < inside, 0)
+        panels.clear(k, block.at(col, kept), blocks.rows - kept)

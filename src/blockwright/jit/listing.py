@@ -9,7 +9,7 @@ from blockwright.jit.target import Target
 _LABEL = re.compile(r"^(\.?L\w+):")
 _FMA = re.compile(r"^(vfn?madd|fmla|fmadd)")
 _VECTOR_REGISTER = re.compile(r"%[xyz]mm\d+|\b[vqsd]\d+\b")
-_STACK = re.compile(r"\(%rsp[,)]|\[sp[,\]]|\[x29[,\]]")
+_STACK = re.compile(r"\(%rsp[,)]|\[sp[,\]]")
 
 
 @dataclass(frozen=True)

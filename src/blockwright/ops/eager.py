@@ -64,7 +64,7 @@ def _products_for(grad: Tensor, layout: Layout) -> gradients.Products:
     return kind(layout._index_tensors, layout.shape, layout.block)
 
 
-class Linear(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
     """With no activation, or relu, whose derivative needs only the result."""
 
     @staticmethod
@@ -84,11 +84,7 @@ class Linear(torch.autograd.Function):
         return *grads, gradients.of_bias(dy) if needs[3] else None, None, None
 
 
-# Function.apply first looks for transforms, which `is_unobserved` has ruled out.
-apply_linear: Callable[..., Tensor] = super(torch.autograd.Function, Linear).apply  # type: ignore[misc]
-
-
-class Sampled(torch.autograd.Function):
+class _Sampled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, layout: Layout) -> Tensor:
         ctx.layout = layout
@@ -100,3 +96,8 @@ class Sampled(torch.autograd.Function):
         a, b = ctx.saved_tensors
         products = _products_for(grad, ctx.layout)
         return gradients.of_sampled(products, grad, a, b, None, ctx.needs_input_grad)
+
+
+# Function.apply first looks for transforms, which `is_unobserved` has ruled out.
+apply_linear: Callable[..., Tensor] = super(torch.autograd.Function, _Linear).apply
+apply_sampled: Callable[..., Tensor] = super(torch.autograd.Function, _Sampled).apply

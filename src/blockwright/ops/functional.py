@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from blockwright.cpu.checks import check_bias, check_factors, check_weight
 from blockwright.layout import Layout
-from blockwright.ops import eager, library, on_cpu, transforms
+from blockwright.ops import eager, library, on_cpu, repeat, transforms
 from blockwright.ops.activations import UNFUSED, check_activation
 from blockwright.ops.checks import check_are_tensors
 from blockwright.ops.eager import PLAIN_TYPES, is_unobserved
@@ -29,8 +29,13 @@ def linear(
     "relu", "gelu", "gelu_tanh", "fast_gelu" or "silu". `gate` is [nnz]: it scales each block, and
     a zero skips it.
     """
+    compiling = is_dynamo_compiling()
+    if not compiling and gate is None:
+        repeated = repeat.linear(x, values, layout, bias, activation)
+        if repeated is not None:
+            return repeated
     if (
-        not is_dynamo_compiling()
+        not compiling
         and type(x) is Tensor
         and x.is_cpu
         and values is not None
@@ -39,7 +44,7 @@ def linear(
         and is_unobserved()
     ):
         if not _wants_gradients(x, values, bias, gate):
-            return on_cpu.linear(x, values, layout, bias, activation, gate)
+            return on_cpu.linear(x, values, layout, bias, activation, gate, remember=True)
         check_activation(activation)
         fused = activation if activation == "relu" else None
         y = eager.apply_linear(x, values, gate, bias, layout, fused)
@@ -90,8 +95,7 @@ def sampled_matmul(a: Tensor, b: Tensor, layout: Layout) -> Tensor:
     plain = not is_dynamo_compiling() and type(a) in PLAIN_TYPES and type(b) in PLAIN_TYPES
     if plain and a.is_cpu and is_unobserved():
         if _wants_gradients(a, b, None, None):
-            values: Tensor = eager.Sampled.apply(a, b, layout)
-            return values
+            return eager.apply_sampled(a, b, layout)
         return on_cpu.sampled_matmul(a, b, layout, None)
     check_factors(a.shape, b.shape, layout.shape)
     if transforms.are_active():

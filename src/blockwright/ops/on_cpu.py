@@ -6,6 +6,7 @@ strides and dtypes that have passed the checks, what to run; anything else is ch
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from blockwright.cpu.checks import check_activation
 from blockwright.cpu.launch import Call, Launch
 from blockwright.jit.scratch import prefer_huge_pages
 from blockwright.layout import Layout
-from blockwright.ops import checks, machine
+from blockwright.ops import checks, machine, repeat
 
 _SIGNATURES_KEPT = 256
 
@@ -109,9 +110,13 @@ def linear(
     bias: Tensor | None,
     activation: str | None,
     gate: Tensor | None,
+    remember: bool = False,
 ) -> Tensor:
+    """With `remember`, the caller vouches that a call just like this may skip its checks too."""
     prepared, at, _copies = _resolve(_prepare_linear, layout, x, values, gate, bias, activation)
     y = x.new_empty(*prepared.result_shape)
+    if remember and gate is None and prepared.conversions is None and not prepared.is_large:
+        repeat.remember(layout, prepared.launch, prepared.reaches, x, values, bias, activation, y)
     if prepared.is_large:
         prefer_huge_pages(y.data_ptr(), y.nbytes)
     prepared.launch.run(at[0], at[1], y.data_ptr(), at[3], at[2])
@@ -238,10 +243,7 @@ def _as_rows(tensor: Tensor) -> tuple[int, Conversion | None]:
     leading = [
         pair for pair in zip(tensor.shape[:-1], tensor.stride(), strict=False) if pair[0] != 1
     ]
-    evenly_spaced = all(
-        outer == size * inner
-        for (_, outer), (size, inner) in zip(leading, leading[1:], strict=False)
-    )
+    evenly_spaced = all(outer == size * inner for (_, outer), (size, inner) in pairwise(leading))
     if tensor.is_neg() or not evenly_spaced or (width > 1 and tensor.stride(-1) != 1):
         return width, _plain_copy
     return leading[-1][1] if leading else width, None

@@ -41,11 +41,12 @@ class Transformable:
     shape: Sequence[int]
     block: Sequence[int]
 
-    def apply(self, name: str, first: Tensor, second: Tensor, gate: Tensor | None) -> Tensor:
+    def apply(self, name: str, *operands: Any) -> Tensor:
+        first, second, gate = operands
         if torch.is_autocast_enabled("cpu"):
             first, second = autocast(first), autocast(second)
         kind = _Kind(name, self.shape, self.block)
-        result: Tensor = _Product.apply(first, second, gate, *self.indices, kind)
+        result: Tensor = _Product.apply(first, second, gate, *self.indices, kind)  # type: ignore[no-untyped-call]
         return result
 
     def linear(self, x: Tensor, values: Tensor, gate: Tensor | None) -> Tensor:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from blockwright.jit.target import cache_bytes
 from blockwright.layout.geometry import ceil_div, round_up
-from blockwright.tuning.tiles import X
 
 # A thread must bring about 4 us of work to pay for joining in.
 _PRODUCTS_PER_THREAD = 200_000
@@ -14,7 +13,10 @@ _ROWS_PER_READ = 4
 
 # These were measured on two Zen 3 cores over the grid of `blockwright bench linear`.
 # Pages fall unevenly on the cache's sets, so a panel of half the L2 was 2 points of peak slower.
-_PANEL_SHARE_OF_L2 = 0.3
+_PANEL_SHARE_OF_L2 = 0.33
+_OVERFLOW = 1.4  # of that share, rather than start another span
+# Weights come in order, so reading them again costs less than revisiting the outputs does.
+_WEIGHT_TO_OUTPUT_COST = 0.3
 _MOST_PANEL_ROWS = 256
 _ROWS_PER_THREAD = 32
 _LEAST_SEGMENT_DEPTH = 32  # however sparse the weight, a segment must be worth a visit
@@ -65,10 +67,10 @@ def panels_and_spans(
     """Each panel reads all the weights again, and each span all the outputs. Balance the two."""
     threads, rows, ins = problem.useful_threads, max(problem.rows, 1), max(problem.ins, 1)
     density = max(problem.weights, 1) / (ins * max(problem.outs, 1))
-    budget = int(cache_bytes(2) * X.get("l2", _PANEL_SHARE_OF_L2)) // problem.element_bytes
+    budget = int(cache_bytes(2) * _PANEL_SHARE_OF_L2) // problem.element_bytes
 
     # Threads that share rows each copy them, so give each its own where there are enough.
-    most_parts = min(rows // X.get("split", _ROWS_PER_THREAD), threads) if split_rows else 1
+    most_parts = min(rows // _ROWS_PER_THREAD, threads) if split_rows else 1
     row_parts = max(n for n in range(1, max(most_parts, 1) + 1) if threads % n == 0)
     row_shares, weight_shares = _even(problem.rows, row_parts), (1,) * (threads // row_parts)
     share = max(*row_shares, 1)
@@ -79,12 +81,15 @@ def panels_and_spans(
         held_back = round(share / 5 / tile_rows) * tile_rows
         row_shares = tuple(n for own in row_shares for n in (own - held_back, held_back))
         share -= held_back
-    elif threads > 1 and problem.weights >= X.get("cheap", _WEIGHTS_PER_COPY) * copied * len(weight_shares):
+    elif threads > 1 and problem.weights >= _WEIGHTS_PER_COPY * copied * len(weight_shares):
         weight_shares = _SHRINKING_SHARES * len(weight_shares)
 
-    balanced = int(math.sqrt(budget * density * X.get("bias", 0.5)))
+    balanced = int(math.sqrt(budget * density * _WEIGHT_TO_OUTPUT_COST))
     tallest = min(max(budget // ins, balanced, tile_rows), _MOST_PANEL_ROWS)
     panels = ceil_div(share, round_up(tallest, tile_rows))
     panel_rows = min(round_up(ceil_div(share, panels), tile_rows), share)
-    span_cols = max(budget // round_up(panel_rows, tile_rows), int(X.get("least", _LEAST_SEGMENT_DEPTH) / density))
+    span_cols = max(
+        int(_OVERFLOW * budget) // round_up(panel_rows, tile_rows),
+        int(_LEAST_SEGMENT_DEPTH / density),
+    )
     return Blocking(threads, row_shares, weight_shares, panel_rows, span_cols)

@@ -1,6 +1,5 @@
 """How each kernel fills the registers, chosen by rule from the target and the block shape."""
 
-import os
 from dataclasses import dataclass
 
 from blockwright.jit.scalars import Scalar
@@ -9,8 +8,6 @@ from blockwright.layout.geometry import Pair, ceil_div, round_up
 
 # Two FMA units with a latency of four cycles stay busy only with this many independent sums.
 _SUMS_IN_FLIGHT = 8
-
-X = {}
 
 
 @dataclass(frozen=True)
@@ -90,9 +87,7 @@ def _vectors_across(target: Target, lanes: int, outs: int) -> int:
     return min(preferred, key=lambda vectors: round_up(needed, vectors)) if needed > 1 else 1
 
 
-def forward_tile(
-    target: Target, real: Scalar, block: Pair, rows: int
-) -> ForwardTile:
+def forward_tile(target: Target, real: Scalar, block: Pair, rows: int) -> ForwardTile:
     lanes = target.lanes(real)
     vectors = _vectors_across(target, lanes, block[0])
     most = _most_rows(target, vectors)
@@ -127,7 +122,7 @@ def narrow_forward_tile(target: Target, real: Scalar) -> BatchTile:
 def input_grad_tile(target: Target, real: Scalar, rows: int) -> BatchTile:
     lanes = target.lanes(real)
     vectors = 4 if target.isa == "neon" else 2
-    # Half the tile is a little slower, but wastes less on a batch of half a tile, or one and a half.
+    # Half a tile is a little slower, but wastes less on a batch of one half, or of three.
     if ceil_div(rows, vectors * lanes // 2) in (1, 3):
         vectors //= 2
     columns = min(_most_rows(target, vectors), 8)
