@@ -24,7 +24,9 @@ def call():
         "activation": None,
     }
     first = bw.linear(**arguments)
-    assert torch.equal(repeat.linear(**arguments), first)
+    x, values, _, bias, _ = arguments.values()
+    assert layout._derived[repeat.Forward].matches(None, x, values, bias)
+    assert torch.equal(bw.linear(**arguments), first)
     return arguments
 
 
@@ -49,6 +51,30 @@ def test_a_changed_argument(call, name, change):
     y, expected = bw.linear(**call), dense_linear(**call)
     assert_close(y, expected.float())
     assert y.requires_grad == expected.requires_grad
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+@pytest.mark.parametrize("leading", [(), (5,), (2, 1, 3)])
+def test_repeated_training_steps_whatever_came_before(call, activation, leading):
+    call |= {"x": torch.randn(*leading, 8), "activation": activation}
+    plain = torch.randn(*leading, 16)
+    for names, dy, second_order in [
+        (("x", "values", "bias"), plain, False),
+        (("x", "values", "bias"), plain, True),
+        (("x", "values", "bias"), torch.randn(*leading, 32)[..., ::2], False),
+        (("values",), plain, False),
+        (("x",), plain, False),
+        (("bias",), plain, False),
+    ]:
+        for name in ("x", "values", "bias"):
+            call[name].requires_grad_(name in names)
+        leaves = [call[name] for name in names]
+        expected = torch.autograd.grad(dense_linear(**call), leaves, dy.double())
+        for _ in range(3):
+            grads = torch.autograd.grad(bw.linear(**call), leaves, dy, create_graph=second_order)
+            assert_close(grads, expected)
+            assert grads[0].requires_grad == second_order
+    assert repeat.Backward in call["layout"]._derived
 
 
 def test_gradients_switched_back_on(call):

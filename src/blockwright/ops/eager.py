@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from blockwright.layout import Layout
-from blockwright.ops import activations, gradients, on_cpu, transforms
+from blockwright.ops import activations, gradients, on_cpu, repeat, transforms
 from blockwright.ops.library import Registered
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
@@ -69,8 +69,12 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        x, values, gate, bias, ctx.layout, activation = inputs
-        y = on_cpu.linear(x, values, ctx.layout, bias, activation, gate)
+        x, values, gate, bias, ctx.layout, activation, again = inputs
+        y: Tensor
+        if again is None:
+            y = on_cpu.linear(x, values, ctx.layout, bias, activation, gate)
+        else:
+            y = again(x, values, bias)
         ctx.save_for_backward(x, values, gate, y if activation else None)
         return y
 
@@ -79,9 +83,16 @@ class _Linear(torch.autograd.Function):
         x, values, gate, y = ctx.saved_tensors
         if y is not None:
             dy = activations.gradient("relu", dy, y)
-        needs = ctx.needs_input_grad
-        grads = gradients.of_linear(_products_for(dy, ctx.layout), dy, x, values, gate, needs)
-        return *grads, gradients.of_bias(dy) if needs[3] else None, None, None
+        layout, needs = ctx.layout, ctx.needs_input_grad
+        dbias = gradients.of_bias(dy) if needs[3] else None
+        again = layout._derived.get(repeat.Backward)
+        if gate is None and again is not None and again.matches(needs, dy, x, values):
+            return *again(dy, x, values), None, dbias, None, None, None
+        products = _products_for(dy, layout)
+        grads = gradients.of_linear(products, dy, x, values, gate, needs)
+        if gate is None and isinstance(products, _Direct):
+            repeat.Backward.remember(layout, needs, dy, x, values)
+        return *grads, dbias, None, None, None
 
 
 class _Sampled(torch.autograd.Function):

@@ -30,10 +30,12 @@ def linear(
     a zero skips it.
     """
     compiling = is_dynamo_compiling()
-    if not compiling and gate is None:
-        repeated = repeat.linear(x, values, layout, bias, activation)
-        if repeated is not None:
-            return repeated
+    if not compiling and gate is None and isinstance(layout, Layout):
+        again: repeat.Forward | None = layout._derived.get(repeat.Forward)
+        if again is not None and again.matches(activation, x, values, bias):
+            if again.records_gradients:
+                return eager.apply_linear(x, values, None, bias, layout, activation, again)
+            return again(x, values, bias)
     if (
         not compiling
         and type(x) is Tensor
@@ -43,12 +45,16 @@ def linear(
         and isinstance(layout, Layout)
         and is_unobserved()
     ):
-        if not _wants_gradients(x, values, bias, gate):
-            return on_cpu.linear(x, values, layout, bias, activation, gate, remember=True)
         check_activation(activation)
-        fused = activation if activation == "relu" else None
-        y = eager.apply_linear(x, values, gate, bias, layout, fused)
-        return y if activation is None or fused else UNFUSED[activation](y)
+        if not _wants_gradients(x, values, bias, gate):
+            y = on_cpu.linear(x, values, layout, bias, activation, gate)
+        elif activation is None or activation == "relu":
+            y = eager.apply_linear(x, values, gate, bias, layout, activation, None)
+        else:
+            return UNFUSED[activation](linear(x, values, layout, bias, gate=gate))
+        if gate is None:
+            repeat.Forward.remember(layout, x, values, bias, activation, y)
+        return y
 
     _check_layout(layout)
     check_are_tensors(x=x, values=values, bias=bias, gate=gate)

@@ -17,7 +17,7 @@ from blockwright.cpu.checks import check_activation
 from blockwright.cpu.launch import Call, Launch
 from blockwright.jit.scratch import prefer_huge_pages
 from blockwright.layout import Layout
-from blockwright.ops import checks, machine, repeat
+from blockwright.ops import checks, machine
 
 _SIGNATURES_KEPT = 256
 
@@ -50,7 +50,7 @@ def _address(tensor: Tensor, reach: int) -> int:
     return address
 
 
-def _resolve(
+def _prepared(
     prepare: Callable[..., _Prepared],
     layout: Layout,
     first: Tensor,
@@ -58,11 +58,7 @@ def _resolve(
     gate: Tensor | None,
     bias: Tensor | None = None,
     activation: str | None = None,
-) -> tuple[_Prepared, Sequence[int], object]:
-    """What to run, the four operands' addresses, and any copies that must outlive the run.
-
-    It is written out without loops, each of which would add a microsecond to every call.
-    """
+) -> _Prepared:
     key = None
     try:
         key = (
@@ -84,7 +80,17 @@ def _resolve(
         if len(known) >= _SIGNATURES_KEPT:
             known.clear()
         known[key] = prepared
+    return prepared
 
+
+def _addresses(
+    prepared: _Prepared,
+    first: Tensor,
+    second: Tensor,
+    gate: Tensor | None,
+    bias: Tensor | None = None,
+) -> tuple[Sequence[int], object]:
+    """Where the kernel finds the operands, and any copies that must outlive its run."""
     reaches = prepared.reaches
     addresses = [
         _address(first, reaches[0]),
@@ -93,14 +99,14 @@ def _resolve(
         0 if bias is None else _address(bias, reaches[3]),
     ]
     if prepared.conversions is None:
-        return prepared, addresses, None
+        return addresses, None
     copies = []
     for i, operand in enumerate((first, second, gate, bias)):
         convert = prepared.conversions[i]
         if convert is not None and operand is not None:
             copies.append(convert(operand))
             addresses[i] = copies[-1].data_ptr()
-    return prepared, addresses, copies
+    return addresses, copies
 
 
 def linear(
@@ -110,13 +116,10 @@ def linear(
     bias: Tensor | None,
     activation: str | None,
     gate: Tensor | None,
-    remember: bool = False,
 ) -> Tensor:
-    """With `remember`, the caller vouches that a call just like this may skip its checks too."""
-    prepared, at, _copies = _resolve(_prepare_linear, layout, x, values, gate, bias, activation)
+    prepared = _prepared(prepare_linear, layout, x, values, gate, bias, activation)
+    at, _copies = _addresses(prepared, x, values, gate, bias)
     y = x.new_empty(*prepared.result_shape)
-    if remember and gate is None and prepared.conversions is None and not prepared.is_large:
-        repeat.remember(layout, prepared.launch, prepared.reaches, x, values, bias, activation, y)
     if prepared.is_large:
         prefer_huge_pages(y.data_ptr(), y.nbytes)
     prepared.launch.run(at[0], at[1], y.data_ptr(), at[3], at[2])
@@ -124,7 +127,8 @@ def linear(
 
 
 def transposed_linear(dy: Tensor, values: Tensor, layout: Layout, gate: Tensor | None) -> Tensor:
-    prepared, at, _copies = _resolve(_prepare_transposed, layout, dy, values, gate)
+    prepared = _prepared(prepare_transposed, layout, dy, values, gate)
+    at, _copies = _addresses(prepared, dy, values, gate)
     dx = dy.new_empty(*prepared.result_shape)
     if prepared.is_large:
         prefer_huge_pages(dx.data_ptr(), dx.nbytes)
@@ -133,7 +137,8 @@ def transposed_linear(dy: Tensor, values: Tensor, layout: Layout, gate: Tensor |
 
 
 def sampled_matmul(a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None) -> Tensor:
-    prepared, at, _copies = _resolve(_prepare_sampled, layout, a, b, gate)
+    prepared = _prepared(prepare_sampled, layout, a, b, gate)
+    at, _copies = _addresses(prepared, a, b, gate)
     values = empty_values(a, *prepared.result_shape, dtype=_real(a.dtype))
     if prepared.is_large:
         prefer_huge_pages(values.data_ptr(), values.nbytes)
@@ -144,10 +149,28 @@ def sampled_matmul(a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None) ->
 
 
 def empty_values(like: Tensor, nnz: int, rows: int, cols: int, *, dtype: torch.dtype) -> Tensor:
-    return like.new_empty_strided((nnz, rows, cols), (rows * cols, 1, rows), dtype=dtype)
+    return like.new_empty_strided((nnz, rows, cols), input_major(rows, cols), dtype=dtype)
 
 
-def _prepare_linear(
+def input_major(rows: int, cols: int) -> tuple[int, int, int]:
+    """The strides of values whose blocks are stored column by column."""
+    return rows * cols, 1, rows
+
+
+def plain_launch(
+    prepare: Callable[..., _Prepared],
+    layout: Layout,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+) -> Launch | None:
+    """The launch for these operands, if all that it needs is their addresses and a result."""
+    prepared = _prepared(prepare, layout, first, second, None, bias, activation)
+    return None if prepared.conversions or prepared.is_large else prepared.launch
+
+
+def prepare_linear(
     layout: Layout,
     x: Tensor,
     values: Tensor,
@@ -174,7 +197,7 @@ def _prepare_linear(
     return _finish(ready, (*x.shape[:-1], outs), fixes, (x, values, gate, bias))
 
 
-def _prepare_transposed(
+def prepare_transposed(
     layout: Layout, dy: Tensor, values: Tensor, gate: Tensor | None, *_: None
 ) -> _Prepared:
     dtype = checks.check_product(
@@ -195,7 +218,7 @@ def _prepare_transposed(
     return _finish(ready, (*dy.shape[:-1], ins), fixes, (dy, values, gate))
 
 
-def _prepare_sampled(
+def prepare_sampled(
     layout: Layout, a: Tensor, b: Tensor, gate: Tensor | None, *_: None
 ) -> _Prepared:
     dtype = checks.check_sampled(a, b, gate, shape=layout.shape, nnz=layout.nnz)
@@ -217,11 +240,11 @@ def _finish(
     if not operands[0].is_cpu:
         raise ValueError(f"tensors on {operands[0].device} hold no data to multiply")
     is_large = math.prod(shape) * operands[0].itemsize >= launch.LARGE_RESULT
-    reaches = tuple(map(_reach, operands))
+    reaches = tuple(map(reach, operands))
     return _Prepared(ready, shape, conversions if any(conversions) else None, reaches, is_large)
 
 
-def _reach(tensor: Tensor | None) -> int:
+def reach(tensor: Tensor | None) -> int:
     if tensor is None or tensor.numel() == 0:
         return 0
     return 1 + sum(

@@ -1,12 +1,13 @@
-"""Running a layout's last inference call again, with almost no Python.
+"""Running a layout's last eager call again, with almost no Python.
 
-A one-row product takes 10 us and flushes the interpreter from the cache, after which even the
+A small product takes 10 us and flushes the interpreter from the cache, after which even the
 remembered checks of `on_cpu` take longer than it did. The guards that `torch.compile` uses compare
 types, shapes, strides, dtypes and the whole dispatch state (modes, transforms, autocast, tracing)
 in one native call. They are private to PyTorch; without them, every call takes the usual route.
 """
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
@@ -15,73 +16,127 @@ from torch.autograd import forward_ad, profiler
 
 from blockwright.cpu.launch import Launch
 from blockwright.layout import Layout
-from blockwright.ops import machine
+from blockwright.ops import machine, on_cpu
 
 _guards: Any = torch._C._dynamo.guards
-_empty = getattr(_guards, "_empty_strided_cpu", None)
+_empty: Any = getattr(_guards, "_empty_strided_cpu", None)
 _IS_AVAILABLE = _empty is not None and hasattr(_guards, "TensorGuards")
 
 
-def _unguarded(activation: object, bias: Tensor | None) -> tuple[object, ...]:
-    """All that decides a call's route and that the guards do not see."""
-    return (
-        activation,
-        bias is None,
-        get_num_threads(),
-        is_grad_enabled(),
-        _is_torch_function_mode_enabled(),
-        profiler._is_profiler_enabled,
-        forward_ad._current_level,
-        machine.forks,
-    )
+class _Repeat:
+    """Recognises a call like an earlier one that passed every check."""
 
-
-def remember(
-    layout: Layout,
-    launch: Launch,
-    reaches: tuple[int, ...],
-    x: Tensor,
-    values: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    y: Tensor,
-) -> None:
-    if _IS_AVAILABLE:
-        tensors = (x, values) if bias is None else (x, values, bias)
+    def __init__(self, tensors: Sequence[Tensor], options: object) -> None:
         guards = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        result = tuple(y.shape), y.stride(), y.dtype
-        state = _unguarded(activation, bias)
-        layout._derived[linear] = state, guards.check, reaches, x.itemsize, result, launch.run
+        self._check, self._state = guards.check, self._unguarded(options)
+        self._count, self._itemsize = len(tensors), tensors[0].itemsize
+        self._reaches = tuple(map(on_cpu.reach, tensors))
+
+    @staticmethod
+    def _unguarded(options: object) -> tuple[object, ...]:
+        return (
+            options,
+            get_num_threads(),
+            is_grad_enabled(),
+            _is_torch_function_mode_enabled(),
+            profiler._is_profiler_enabled,
+            forward_ad._current_level,
+            machine.forks,
+        )
+
+    def matches(self, options: object, a: Tensor, b: Tensor, c: Tensor | None) -> bool:
+        if self._state != self._unguarded(options) or self._count != (2 if c is None else 3):
+            return False
+        try:
+            # The guards abort the process on a nested tensor.
+            if a.is_nested or b.is_nested or (c is not None and c.is_nested):
+                return False
+        except AttributeError:
+            return False
+        reaches, size = self._reaches, self._itemsize
+        return (
+            (self._check(a, b) if c is None else self._check(a, b, c))
+            and a.untyped_storage().nbytes() >= (a.storage_offset() + reaches[0]) * size
+            and b.untyped_storage().nbytes() >= (b.storage_offset() + reaches[1]) * size
+            and (
+                c is None
+                or c.untyped_storage().nbytes() >= (c.storage_offset() + reaches[2]) * size
+            )
+        )
 
 
-def linear(
-    x: Tensor, values: Tensor, layout: Layout, bias: Tensor | None, activation: str | None
-) -> Tensor | None:
-    """The product, if this call is just like the one remembered."""
-    try:
-        state, check, reaches, itemsize, result, run = layout._derived[linear]
-        # The guards abort the process on a nested tensor.
-        if x.is_nested or values.is_nested or (bias is not None and bias.is_nested):
-            return None
-    except (KeyError, AttributeError):
-        return None
-    if state != _unguarded(activation, bias):
-        return None
-    if bias is None:
-        if not check(x, values):
-            return None
-        bias_at = 0
-    elif check(x, values, bias) and bias.untyped_storage().nbytes() >= itemsize * (
-        bias.storage_offset() + reaches[3]
-    ):
-        bias_at = bias.data_ptr()
-    else:
-        return None
-    if (
-        x.untyped_storage().nbytes() < (x.storage_offset() + reaches[0]) * itemsize
-        or values.untyped_storage().nbytes() < (values.storage_offset() + reaches[1]) * itemsize
-    ):
-        return None
-    y: Tensor = _empty(*result)  # type: ignore[misc]
-    run(x.data_ptr(), values.data_ptr(), y.data_ptr(), bias_at)
-    return y
+_Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+
+
+def _form(result: Tensor) -> _Form:
+    return tuple(result.shape), result.stride(), result.dtype
+
+
+class Forward(_Repeat):
+    """Matches `(activation, x, values, bias)`."""
+
+    records_gradients: bool
+    _run: Callable[[int, int, int, int], None]
+    _y: _Form
+
+    @classmethod
+    def remember(
+        cls,
+        layout: Layout,
+        x: Tensor,
+        values: Tensor,
+        bias: Tensor | None,
+        activation: str | None,
+        y: Tensor,
+    ) -> None:
+        ready = on_cpu.plain_launch(on_cpu.prepare_linear, layout, x, values, bias, activation)
+        if _IS_AVAILABLE and ready is not None:
+            again = cls((x, values) if bias is None else (x, values, bias), activation)
+            again._run, again._y, again.records_gradients = ready.run, _form(y), y.requires_grad
+            layout._derived[cls] = again
+
+    def __call__(self, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+        y: Tensor = _empty(*self._y)
+        self._run(
+            x.data_ptr(), values.data_ptr(), y.data_ptr(), 0 if bias is None else bias.data_ptr()
+        )
+        return y
+
+
+class Backward(_Repeat):
+    """Matches `(needs, dy, x, values)`, where `needs` says which gradients are wanted."""
+
+    _of_x: Launch | Literal[False]
+    _of_values: Launch | Literal[False]
+    _dx: _Form
+    _dvalues: _Form
+
+    @classmethod
+    def remember(
+        cls, layout: Layout, needs: Sequence[bool], dy: Tensor, x: Tensor, values: Tensor
+    ) -> None:
+        # 16-bit weight gradients are summed elsewhere and then rounded.
+        plain = dy.is_contiguous() and x.is_contiguous() and x.numel() and x.itemsize >= 4
+        if not (_IS_AVAILABLE and plain and dy.numel()):
+            return
+        a, b = (tensor.view(-1, tensor.shape[-1]).t() for tensor in (dy, x))
+        of_x = needs[0] and on_cpu.plain_launch(on_cpu.prepare_transposed, layout, dy, values)
+        of_values = needs[1] and on_cpu.plain_launch(on_cpu.prepare_sampled, layout, a, b)
+        if of_x is not None and of_values is not None:
+            again = cls((dy, x, values), needs)
+            again._of_x, again._of_values = of_x, of_values
+            again._dx = _form(x)
+            again._dvalues = tuple(values.shape), on_cpu.input_major(*layout.block), x.dtype
+            layout._derived[cls] = again
+
+    def __call__(
+        self, dy: Tensor, x: Tensor, values: Tensor
+    ) -> tuple[Tensor | None, Tensor | None]:
+        dx = dvalues = None
+        if self._of_x:
+            dx = _empty(*self._dx)
+            self._of_x.run(dx.data_ptr(), values.data_ptr(), dy.data_ptr())
+        if self._of_values:
+            dvalues = _empty(*self._dvalues)
+            self._of_values.run(x.data_ptr(), dvalues.data_ptr(), dy.data_ptr())
+        return dx, dvalues
