@@ -1,7 +1,6 @@
 """The pruning example, the guide's code, and the accuracy that the guide promises."""
 
 import os
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -29,12 +28,6 @@ def test_the_example_runs_on_a_tiny_model(tiny_model, tmp_path, monkeypatch, cap
     model = tiny_model("BertForSequenceClassification")
     accuracies = run_example(monkeypatch, capsys, tmp_path, "--model", model)
     assert accuracies == {"dense": 50, "magnitude": 50, "least_squares": 50}
-
-
-def test_the_guides_code_runs_and_prints_what_the_guide_shows(capsys):
-    guide = (ROOT / "docs" / "pruning.md").read_text(encoding="utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)), {})
-    assert capsys.readouterr().out == "".join(re.findall(r"```text\n(.*?)```", guide, re.DOTALL))
 
 
 def test_distilbert_keeps_its_accuracy_at_half_its_weights(monkeypatch, capsys):

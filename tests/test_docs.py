@@ -1,0 +1,32 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from blockwright import patterns
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    path.name: path.read_text(encoding="utf-8")
+    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+
+
+def code_blocks(page, language):
+    return "".join(re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
+@pytest.mark.parametrize("page", [page for page in sorted(PAGES) if code_blocks(page, "python")])
+def test_the_examples_run_and_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(code_blocks(page, "python"), {"__name__": "page"})
+    assert capsys.readouterr().out == code_blocks(page, "text")
+
+
+def test_the_readme_lists_every_page():
+    assert [page for page in PAGES if f"docs/{page}" not in PAGES["README.md"]] == ["README.md"]
+
+
+def test_every_pattern_is_on_its_page():
+    assert [name for name in patterns.__all__ if f"`{name}" not in PAGES["layouts.md"]] == []
