@@ -15,8 +15,10 @@ __version__ = "0.1.0"
 __all__ = [
     "FormatError",
     "Layout",
+    "PackedLinear",
     "linear",
     "load",
+    "matmul",
     "nn",
     "patterns",
     "sampled_matmul",
@@ -31,9 +33,12 @@ if TYPE_CHECKING:
     from blockwright.nn.relayout import set_layout
     from blockwright.nn.saving import load, save
     from blockwright.ops.functional import linear, sampled_matmul
+    from blockwright.products import PackedLinear, matmul
     from blockwright.prune import sparsify, sparsity_report
 else:
     _HOMES = {
+        "matmul": "products",
+        "PackedLinear": "products",
         "linear": "ops.functional",
         "sampled_matmul": "ops.functional",
         "set_layout": "nn.relayout",
@@ -46,7 +51,8 @@ else:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'blockwright' has no attribute {name!r}")
-        _require("torch", extra="torch", purpose=f"blockwright.{name}")
+        if _HOMES.get(name) != "products":
+            _require("torch", extra="torch", purpose=f"blockwright.{name}")
         if name not in _HOMES:
             return _import_module(f"blockwright.{name}")
         value = globals()[name] = getattr(_import_module(f"blockwright.{_HOMES[name]}"), name)

@@ -109,7 +109,7 @@ def hostile_memory(case):
         room = poisoned(size, np.uint8, at_end=case.at_end)
         return SimpleNamespace(address=room.ctypes.data, room=room)
 
-    def cuts(problem, tile_rows, *, split_rows, by_columns):
+    def cuts(problem, tile_rows, *, split_rows, **_):
         row_parts, panel_rows, span_cols = case.cuts
         row_shares = blocking._even(problem.rows, row_parts if split_rows else 1)
         return blocking.Blocking(case.threads, row_shares, (3, 1, 2), panel_rows, span_cols)

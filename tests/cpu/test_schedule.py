@@ -12,7 +12,7 @@ from blockwright.tuning.blocking import Blocking
 def test_tasks_get_equal_numbers_of_blocks_from_a_lopsided_layout(by_columns):
     layout = bw.Layout(np.tri(256, dtype=bool), 16)
     cut = schedule.cut(layout, Blocking(4, (64,), (1, 1, 1, 1), 64, 500), by_columns=by_columns)
-    bounds = cut.bounds[:-1].reshape(-1, 256)
+    bounds = cut.bounds
     counts = [(bounds[d, a:b] - bounds[c, a:b]).sum() for a, b, c, d in cut.parts]
     assert sum(counts) == layout.nnz
     assert len(counts) == 4

@@ -80,7 +80,7 @@ def test_the_key_covers_sources_specialisation_cpu_and_llvm(monkeypatch):
         cache.entry_name("k", "b", host),
         cache.entry_name("k", "a", replace(host, features=host.features + ",+new")),
     }
-    for name, value in (("LLVM_VERSION", "1.0"), ("_sources_digest", lambda: "edited")):
+    for name, value in (("LLVM_VERSION", "1.0"), ("sources_digest", lambda *_: "edited")):
         monkeypatch.setattr(cache, name, value)
         names.add(cache.entry_name("k", "a", host))
     assert len(names) == 5
@@ -92,9 +92,9 @@ def test_editing_a_source_changes_the_digest(room, tmp_path, monkeypatch):
         (tmp_path / name).mkdir()
         (tmp_path / name / "a.py").write_text("old")
     monkeypatch.setattr(cache.resources, "files", lambda package: tmp_path)
-    before = cache._sources_digest.__wrapped__()
+    before = cache.sources_digest.__wrapped__("jit", "cpu")
     (tmp_path / room / "a.py").write_text("new")
-    assert cache._sources_digest.__wrapped__() != before
+    assert cache.sources_digest.__wrapped__("jit", "cpu") != before
 
 
 def test_debug_levels_add_timings_then_ir_then_assembly(tmp_path):

@@ -5,7 +5,6 @@ import platform
 from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from blockwright import __version__
@@ -30,7 +29,7 @@ def describe() -> dict[str, Any]:
     chosen = target.current()
     return {
         "cpu": {
-            "model": _cpu_model(),
+            "model": target.cpu_model(),
             "llvm_name": target.host().cpu,
             "isa": target.host().isa,
             "cache_bytes": {f"L{level}": target.cache_bytes(level) for level in (1, 2, 3)},
@@ -77,14 +76,6 @@ def as_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
         ),
         *((name, version or "not installed") for name, version in facts["versions"].items()),
     ]
-
-
-def _cpu_model() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
 
 
 def _torch_threads() -> dict[str, Any] | None:

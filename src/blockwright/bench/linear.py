@@ -19,6 +19,7 @@ from blockwright.layout import Layout, patterns
 from blockwright.layout.geometry import Pair, as_block
 from blockwright.ops import machine
 from blockwright.ops.functional import linear
+from blockwright.tuning.search import WrongResultError
 
 _MOST_ELEMENTS = 2**28
 _TURN_SECONDS = 0.02
@@ -93,10 +94,6 @@ class Cell:
             "evicted_of_peak": at_peak / self.evicted_seconds,
             "evicted_over_best_peer": evicted_peer and evicted_peer / self.evicted_seconds,
         }
-
-
-class WrongResultError(Exception):
-    """A timed product disagrees with the dense one."""
 
 
 def geometric_means(cells: Sequence[Cell]) -> dict[str, float | None]:

@@ -2,29 +2,16 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from blockwright.cpu import checks, launch
+from blockwright.cpu import checks, tuned
+from blockwright.cpu.backend import NUMPY, this_machine
 from blockwright.cpu.launch import Call, Machine
-from blockwright.jit import native_pool, target
-from blockwright.jit.cpus import usable_cpus
-from blockwright.jit.scalars import Scalar, bf16, f16, f32, f64
+from blockwright.jit.scalars import Scalar
 from blockwright.layout import Layout
 
 Array = NDArray[Any]
-
-SCALARS: dict[np.dtype[Any], Scalar] = {
-    np.dtype(np.float32): f32,
-    np.dtype(np.float64): f64,
-    np.dtype(np.float16): f16,
-    np.dtype(ml_dtypes.bfloat16): bf16,
-}
-
-
-def this_machine(threads: int | None = None) -> Machine:
-    return Machine(target.current(), native_pool.shared(), threads or usable_cpus())
 
 
 def linear(
@@ -49,7 +36,7 @@ def linear(
     call = Call(
         layout, dtype, len(inputs), _stride(inputs), layout.shape[0], gate is not None, row_major
     )
-    launch.forward(call, activation, machine or this_machine()).run(
+    tuned.forward(call, activation, machine or this_machine()).run(
         *map(_address, (inputs, blocks, y, bias, gate))
     )
     return y
@@ -72,7 +59,7 @@ def transposed_linear(
     call = Call(
         layout, dtype, len(outputs), layout.shape[1], _stride(outputs), gate is not None, row_major
     )
-    launch.input_grad(call, machine or this_machine()).run(
+    tuned.input_grad(call, machine or this_machine()).run(
         *map(_address, (dx, blocks, outputs, None, gate))
     )
     return dx
@@ -93,7 +80,7 @@ def sampled_matmul(
     a_turned, b_turned = (factor.strides[0] != factor.itemsize for factor in (a, b))
     outputs, inputs = _as_rows(a if a_turned else a.T), _as_rows(b if b_turned else b.T)
     call = Call(layout, dtype, a.shape[1], _stride(inputs), _stride(outputs), gate is not None)
-    launch.sampled(
+    tuned.sampled(
         call, machine or this_machine(), inputs_transposed=b_turned, outputs_transposed=a_turned
     ).run(*map(_address, (inputs, values, outputs, None, gate)))
     return values.transpose(0, 2, 1)
@@ -103,13 +90,8 @@ def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return np.empty(shape, dtype)
 
 
-def _common_type(**arrays: Array | None) -> Scalar:
-    given = {name: array for name, array in arrays.items() if array is not None or name != "bias"}
-    for name, array in given.items():
-        if not isinstance(array, np.ndarray):
-            raise TypeError(f"{name} must be a NumPy array, got {type(array).__name__}")
-    dtypes = {name: array.dtype for name, array in given.items() if array is not None}
-    return checks.common_type(dtypes, SCALARS)
+def _common_type(bias: Array | None = None, **arrays: Array) -> Scalar:
+    return NUMPY.common_type(**arrays, **({} if bias is None else {"bias": bias}))
 
 
 def _real(dtype: np.dtype[Any]) -> np.dtype[Any]:

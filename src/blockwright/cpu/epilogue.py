@@ -1,30 +1,39 @@
-"""What comes before and after the sums of a forward product: the bias and the activation."""
+"""What comes before and after the sums of a forward product: bias, scales and activation."""
 
 from blockwright.cpu.activations import ACTIVATIONS
-from blockwright.cpu.job import Job, Matrix
+from blockwright.cpu.job import Job, Matrix, Run
 from blockwright.jit.pointers import Pointer
+from blockwright.jit.scalars import q8
 from blockwright.jit.values import Index, Value
 
 
-def load_bias(job: Job, first: Value, count: Index, lanes: int) -> Value:
-    """`count` biases from output `first` on, then zeros. All zeros if there is no bias."""
+def _bias(job: Job, first: Value, count: Index, lanes: int) -> Value:
     bias = job.k.accumulator(job.blocks.real, lanes)
     with job.k.when(~job.operands.bias.equals(0)):
         bias.set((Pointer(job.operands.bias, job.blocks.dtype) + first).load_first(count, lanes))
     return bias.get()
 
 
+def start(job: Job, first: Value, count: Index, lanes: int) -> Value:
+    """What the sums of `count` outputs from `first` begin as, followed by zeros."""
+    if job.blocks.stored is q8:
+        return job.k.constant(0, job.blocks.real, lanes)
+    return _bias(job, first, count, lanes)
+
+
+def result(job: Job, sums: Value, first: Value, count: Value, activation: str | None) -> Value:
+    """What the finished sums of `count` outputs from `first` become."""
+    if job.blocks.stored is q8:
+        scales = Pointer(job.operands.scales, job.blocks.real) + first
+        sums = sums * scales.load_first(count, sums.lanes) + _bias(job, first, count, sums.lanes)
+    return ACTIVATIONS[activation](sums)
+
+
 def finish(
-    job: Job,
-    sums: Matrix,
-    rows: Index,
-    cols: Value,
-    to: Matrix,
-    activation: str | None,
-    lanes: int,
+    job: Job, sums: Matrix, rows: Run, outs: Run, activation: str | None, lanes: int
 ) -> None:
-    """Write the activation of `rows` x `cols` sums, which can be read in whole `lanes`."""
-    k = job.k
-    with k.loop(rows, name="finish") as row, k.loop(cols, step=lanes, name="finish.cols") as col:
-        result = ACTIVATIONS[activation](sums.at(row, col).load(lanes))
-        to.at(row, col).store_first(cols - col, result)
+    """Write the results of `sums`, which can be read in whole `lanes`."""
+    k, to = job.k, job.outputs.from_(rows.first, outs.first)
+    with k.loop(rows.count, name="finish") as row, k.loop(outs.count, step=lanes) as col:
+        total, left = sums.at(row, col).load(lanes), outs.count - col
+        to.at(row, col).store_first(left, result(job, total, outs.first + col, left, activation))

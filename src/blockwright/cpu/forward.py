@@ -1,7 +1,6 @@
 """outputs = activation(inputs @ W.T + bias), with vectors along a block's outputs.
 
-For each input of a segment, a tile loads its vectors of weights and broadcasts that input from
-each of its rows. The outputs are never read. Between spans, sums wait in scratch.
+The outputs are never read. Between spans, sums wait in scratch.
 """
 
 from collections.abc import Sequence
@@ -10,12 +9,12 @@ from dataclasses import dataclass
 from blockwright.cpu import epilogue
 from blockwright.cpu.job import Areas, Blocks, Extents, Job, Matrix, Run
 from blockwright.cpu.lookahead import NextSegment
+from blockwright.cpu.microkernel import TileSums
 from blockwright.cpu.panels import Panel
 from blockwright.cpu.segments import Column, Segment, SegmentReader
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
-from blockwright.jit.scalars import i32
-from blockwright.jit.values import Value
+from blockwright.jit.scalars import i32, q8
 from blockwright.layout.geometry import ceil_div, round_up
 from blockwright.tuning.tiles import ForwardTile
 
@@ -43,6 +42,7 @@ class Forward:
         return Areas(panel, tiles + 1, sums, *self._reader.scratch(most.segment_blocks))
 
     def emit(self, k: Builder) -> None:
+        k.prefetches = self.tile.prefetch
         job = Job(k, self.blocks)
         with job.panels() as rows:
             tiles = _RowTiles(job, rows, self.tile.heights)
@@ -76,18 +76,22 @@ class Forward:
         bias = k.array(self.blocks.real, width)
         with k.when(opens):
             count = strip.count if self.blocks.ragged_outs else self.blocks.rows
-            bias.store(epilogue.load_bias(job, strip.first, count, width))
-        source = _either(opens, Matrix(bias, 0), sums)
+            bias.store(epilogue.start(job, strip.first, count, width))
+        source = Matrix(bias, 0).where(opens, sums)
         direct = closes & strip.count.equals(width) & tiles.padded_rows.equals(rows.count)
-        stores_directly = self.activation is None and self.blocks.dtype is self.blocks.real
-        sink = _either(direct, outputs, sums) if stores_directly else sums
+        stores_directly = (
+            self.activation is None
+            and self.blocks.dtype is self.blocks.real
+            and self.blocks.stored is not q8
+        )
+        sink = outputs.where(direct, sums) if stores_directly else sums
 
         segment = self._reader.read(job, span, strip)
         steps = tiles.count * (width // tile.width) * segment.depth // tile.unroll
         ahead = NextSegment(job, span, strip, steps)
         with k.loop(tiles.count, name="tile") as index:
             first, inputs = tiles.starts[index], panel.tile(index)
-            with k.loop(width, step=tile.width, name="chunk") as col:
+            with k.loop(strip.count, step=tile.width, name="chunk") as col:
                 start, end = source.from_(first, col), sink.from_(first, col)
                 for height in tile.heights:
                     with k.when((tiles.starts[index + 1] - first).equals(height)):
@@ -95,9 +99,7 @@ class Forward:
                         self._emit_tile(k, height, part, inputs, start, end, ahead)
 
         with k.when(closes & ~direct if stores_directly else closes):
-            epilogue.finish(
-                job, sums, rows.count, strip.count, outputs, self.activation, tile.width
-            )
+            epilogue.finish(job, sums, rows, strip, self.activation, tile.width)
 
     def _emit_tile(
         self,
@@ -110,39 +112,16 @@ class Forward:
         ahead: NextSegment,
     ) -> None:
         """sink = source + the product of `height` rows with the segment's weights."""
-        tile, real = self.tile, self.blocks.real
-        offsets = range(0, tile.width, tile.lanes)
-        ways = tile.ways(height)
-        # Live at once: the sums, one column's weights and one broadcast input.
-        k.require_registers((ways * height + 1) * tile.vectors + 1)
-        sums = [
-            [[k.accumulator(real, tile.lanes) for _ in offsets] for _ in range(height)]
-            for _ in range(ways)
-        ]
-        for row, totals in enumerate(sums[0]):
-            for offset, total in zip(offsets, totals, strict=True):
-                total.set(source.at(row, offset).load(tile.lanes))
+        tile = self.tile
+        sums = TileSums(k, source, height, tile.vectors, tile.lanes, tile.ways(height))
 
         def step(columns: Sequence[Column], weights: Matrix) -> None:
             ahead.fetch(len(columns) // tile.unroll)
-            for depth, column in enumerate(columns):
-                vectors = [weights.at(depth, offset).load_here(tile.lanes) for offset in offsets]
-                for row, totals in enumerate(sums[depth % ways]):
-                    value = column.of(inputs)[row].splat(tile.lanes)
-                    for total, weight in zip(totals, vectors, strict=True):
-                        total += weight * value
+            for turn, column in enumerate(columns):
+                sums.add(turn, weights.at(turn), column.of(inputs).__getitem__)
 
         segment.walk(tile.unroll, step)
-
-        for row in range(height):
-            for i, offset in enumerate(offsets):
-                first, *others = (way[row][i] for way in sums)
-                sink.at(row, offset).store(sum(others, first.get()))
-
-
-def _either(condition: Value, yes: Matrix, no: Matrix) -> Matrix:
-    stride = condition.k.index(yes.stride).where(condition, no.stride)
-    return Matrix(yes.start.where(condition, no.start), stride)
+        sums.store(sink)
 
 
 class _RowTiles:

@@ -50,6 +50,7 @@ class InputGrad:
         )
 
     def emit(self, k: Builder) -> None:
+        k.prefetches = self.tile.prefetch
         job, height, group = Job(k, self.blocks), self.tile.height, self._drained_at_once
         with job.panels() as rows, job.spans() as span:
             cols = (job.whole_blocks(span) + (group - 1)) // group * group

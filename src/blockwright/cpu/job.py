@@ -25,6 +25,12 @@ class Blocks:
     ragged_outs: bool = False
     """The last block row reaches past the matrix. What it holds there may be NaN."""
     ragged_ins: bool = False
+    storage: Scalar | None = None
+    """The weights' type, where it is not `dtype`. int8 weights have a scale for each output."""
+
+    @property
+    def stored(self) -> Scalar:
+        return self.storage or self.dtype
 
     @property
     def real(self) -> Scalar:
@@ -37,7 +43,8 @@ class Blocks:
 
     @property
     def name(self) -> str:
-        return f"{self.dtype}_{self.rows}x{self.cols}" + "_gated" * self.gated
+        types = self.dtype if self.storage is None else f"{self.dtype}_{self.storage}"
+        return f"{types}_{self.rows}x{self.cols}" + "_gated" * self.gated
 
 
 class Areas(NamedTuple, Generic[Field]):
@@ -74,7 +81,7 @@ class Plan(NamedTuple, Generic[Field]):
     span_edges: Field
     """int32 [spans + 1]: each span's first block column."""
     bounds: Field
-    """int32 [spans + 1, strips], and one spare: each segment's first block."""
+    """int32 [spans + 1, strips]: each segment's first block."""
     tasks: Field
 
 
@@ -87,6 +94,7 @@ class Operands(NamedTuple, Generic[Field]):
     outputs: Field
     bias: Field
     gate: Field
+    scales: Field
 
 
 class Task(NamedTuple, Generic[Field]):
@@ -110,6 +118,10 @@ class Matrix:
 
     def from_(self, row: Index, col: Index = 0) -> "Matrix":
         return Matrix(self.at(row, col), self.stride)
+
+    def where(self, condition: Value, otherwise: "Matrix") -> "Matrix":
+        stride = condition.k.index(self.stride).where(condition, otherwise.stride)
+        return Matrix(self.start.where(condition, otherwise.start), stride)
 
 
 @dataclass(frozen=True)
@@ -148,7 +160,7 @@ class Job:
         self.outputs = Matrix(
             Pointer(self.operands.outputs, blocks.dtype), self.plan.outputs_stride
         )
-        self.values = Pointer(self.operands.values, blocks.dtype)
+        self.values = Pointer(self.operands.values, blocks.stored)
         self.gate = Pointer(self.operands.gate, blocks.real)
         self.block_cols = Pointer(self.plan.block_cols, i32)
 

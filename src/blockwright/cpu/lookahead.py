@@ -23,9 +23,9 @@ class NextSegment:
 
     def __init__(self, job: Job, span: Run, strip: Run, chances: Value) -> None:
         blocks = job.blocks
-        first, end = job.bounds(span, strip.index + 1)
+        first, end = job.bounds(span, (strip.index + 1).at_most(job.task.end_strip - 1))
         self._next = Cursor((job.values + first * blocks.size).to(i8))
-        size = (end - first).at_least(0) * (blocks.size * blocks.dtype.size)
+        size = (end - first) * (blocks.size * blocks.stored.size)
         self._stride = (size // chances.at_least(1) + 1).at_most(CACHE_LINE)
 
     def fetch(self, lines: int = 1) -> None:

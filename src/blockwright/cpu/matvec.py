@@ -37,6 +37,7 @@ class Matvec:
         return Areas(most.span_cols + spare, 0, sums, *self._reader.scratch(most.segment_blocks))
 
     def emit(self, k: Builder) -> None:
+        k.prefetches = self.tile.prefetch
         job, blocks = Job(k, self.blocks), self.blocks
         outs = job.own_outs()
         # The plan has a single span, and panels of one row.
@@ -48,10 +49,10 @@ class Matvec:
                     width = min(self.tile.width, blocks.rows - first)
                     total = self._product(k, segment.from_output(first), width, inputs)
                     count = (strip.count - first).at_least(0) if blocks.ragged_outs else width
-                    total = total + epilogue.load_bias(job, strip.first + first, count, width)
+                    total = total + epilogue.start(job, strip.first + first, count, width)
                     (job.scratch.sums + (strip.first - outs.first + first)).store(total)
-            sums, to = Matrix(job.scratch.sums, 0), job.outputs.from_(row.first, outs.first)
-            epilogue.finish(job, sums, 1, outs.count, to, self.activation, 2 * self.tile.lanes)
+            sums = Matrix(job.scratch.sums, 0)
+            epilogue.finish(job, sums, row, outs, self.activation, 2 * self.tile.lanes)
 
     def _plain_inputs(self, job: Job, row: Run, span: Run) -> Pointer:
         """The row in the type of the arithmetic, with zeros under the last block's padding."""

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from blockwright.cpu import epilogue
-from blockwright.cpu.activations import ACTIVATIONS
 from blockwright.cpu.job import Areas, Blocks, Extents, Job, Matrix
 from blockwright.cpu.panels import Panel
 from blockwright.cpu.segments import Column, Segment, SegmentReader
@@ -48,11 +47,15 @@ class NarrowForward:
         sums = Panel(
             k, job.scratch.sums, height, (padded + (group - 1)) // group * group, outs.first
         )
+
+        def finish(col: Value, totals: Value) -> Value:
+            return epilogue.result(job, totals, outs.first + col, outs.count - col, self.activation)
+
         with job.panels() as rows:
             tiles = sums.tiles_for(rows.count)
             with k.loop(tiles) as index, k.loop(sums.cols, name="bias") as out:
                 inside = k.index(1).where(out < outs.count, 0)
-                bias = epilogue.load_bias(job, outs.first + out, inside, 1)
+                bias = epilogue.start(job, outs.first + out, inside, 1)
                 sums.tile(index).at(outs.first + out).store(bias.splat(height))
             with job.spans() as span:
                 panel = Panel(k, job.scratch.panel, height, job.whole_blocks(span), span.first)
@@ -63,7 +66,7 @@ class NarrowForward:
                         own = sums.tile(index).from_(strip.first)
                         self._emit_tile(k, segment, panel.tile(index), own)
             outputs = job.outputs.from_(rows.first, outs.first)
-            sums.drain(outputs, rows.count, outs.count, group, ACTIVATIONS[self.activation])
+            sums.drain(outputs, rows.count, outs.count, group, finish)
 
     def _emit_tile(self, k: Builder, segment: Segment, inputs: Matrix, sums: Matrix) -> None:
         tile, outs = self.tile, self.blocks.rows

@@ -10,7 +10,7 @@ from blockwright.jit.values import Index, Value, concatenate
 from blockwright.layout.geometry import ceil_div, round_up
 
 _PIECE = 4  # every target transposes 4x4 within 128 bits
-_GROUP = 8  # rows read at once; more would overflow a cache set when the stride is 4 KiB
+GROUP = 8  # rows read at once; more would overflow a cache set when the stride is 4 KiB
 _UNROLLED = 16  # columns; for so few, a loop costs as much as the work
 _SLACK = 16  # elements after a tile: room for whole-vector stores, and a shift in cache sets
 
@@ -55,6 +55,14 @@ def each_column(
         use(col, concatenate([row[col] for row in rows]).padded(round_up(len(rows), _PIECE)))
 
 
+def row_pointers(source: Matrix, first: Value, rows: Value, count: int) -> list[Pointer]:
+    """`count` rows from `first` on. The last that exists stands in for any after it."""
+    pointers, stride = [source.at(first.at_most(rows - 1))], first.k.index(source.stride)
+    for row in range(1, count):
+        pointers.append(pointers[-1] + stride.where(rows - first > row, 0))
+    return pointers
+
+
 def transpose(
     k: Builder, source: Matrix, rows: Value, cols: Index, to: Matrix, height: int, *, zeros: bool
 ) -> None:
@@ -63,12 +71,10 @@ def transpose(
     The missing rows become zeros, or else repeats of the last. Up to three elements past the end
     of `to` are overwritten.
     """
-    group = height if height <= _GROUP else next(n for n in range(_GROUP, 0, -1) if height % n == 0)
+    group = height if height <= GROUP else next(n for n in range(GROUP, 0, -1) if height % n == 0)
     with k.loop(height, step=group, name="rows") as first:
-        pointers, left = [source.at(first.at_most(rows - 1))], rows - first
-        for row in range(1, group):
-            pointers.append(pointers[-1] + k.index(source.stride).where(left > row, 0))
-        present = k.first_lanes(left.at_least(0), round_up(group, _PIECE))
+        pointers = row_pointers(source, first, rows, group)
+        present = k.first_lanes((rows - first).at_least(0), round_up(group, _PIECE))
 
         def store(col: Value, vector: Value) -> None:
             vector = vector.where(present, 0) if zeros else vector
@@ -151,7 +157,7 @@ class Panel:
         rows: Value,
         cols: Value,
         group: int,
-        finish: Callable[[Value], Value] = lambda vector: vector,
+        finish: Callable[[Value, Value], Value] = lambda col, vector: vector,
     ) -> None:
         """Write `rows` x `cols` to `to`. The panel's width is a multiple of `group`."""
         k = self.k
@@ -160,7 +166,7 @@ class Panel:
             with k.loop(cols, step=group, name="drain.cols") as col:
 
                 def store(row: Value, vector: Value) -> None:
-                    to.at(first_row + row, col).store_first(cols - col, finish(vector))
+                    to.at(first_row + row, col).store_first(cols - col, finish(col, vector))
 
                 columns = [tile.from_(col).at(i) for i in range(group)]
                 each_column(k, columns, (rows - first_row).at_most(self.height), store)

@@ -53,6 +53,7 @@ class Sampled:
         )
 
     def emit(self, k: Builder) -> None:
+        k.prefetches = self.tile.prefetch
         job = Job(k, self.blocks)
         with job.spans() as span, job.panels() as rows:
             inputs = Panel(

@@ -46,9 +46,7 @@ def _cut(layout: Layout, parts: tuple[int, ...], spans: int, by_columns: bool) -
         first_spans.append(len(edges) - 1)
 
     row_starts = layout.row_starts
-    # The spare entry lets a kernel look one strip ahead from the last.
-    bounds = np.zeros(len(edges) * strips + 1, np.int32)
-    table = bounds[:-1].reshape(len(edges), strips)
+    table = np.zeros((len(edges), strips), np.int32)
     table[0], table[-1] = row_starts[:-1], row_starts[1:]
     if len(edges) > 2:
         positions = layout.block_rows.astype(np.int64) * grid_cols + layout.block_cols
@@ -62,7 +60,7 @@ def _cut(layout: Layout, parts: tuple[int, ...], spans: int, by_columns: bool) -
         runs = [(first, end, 0, len(edges) - 1) for first, end in pairwise(strip_shares)]
     sizes = np.diff(table, axis=0)
     counts = [int(sizes[c:d, a:b].sum()) for a, b, c, d in runs]
-    return Cut(runs, counts, np.array(edges, np.int32), bounds, int(sizes.max(initial=0)))
+    return Cut(runs, counts, np.array(edges, np.int32), table, int(sizes.max(initial=0)))
 
 
 def cut(layout: Layout, blocking: Blocking, *, by_columns: bool) -> Cut:

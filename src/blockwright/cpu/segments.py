@@ -119,7 +119,7 @@ class SegmentReader:
     @property
     def _always_stages(self) -> bool:
         blocks = self.blocks
-        changes_type = blocks.dtype is not blocks.real and (self.widen or self._padding_is_summed)
+        changes_type = blocks.stored is not blocks.real and (self.widen or self._padding_is_summed)
         return blocks.gated or blocks.row_major or self.width != blocks.rows or changes_type
 
     def scratch(self, segment_blocks: int) -> tuple[int, int]:

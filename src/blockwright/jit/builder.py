@@ -18,6 +18,8 @@ class Builder:
 
     def __init__(self, target: Target, name: str) -> None:
         self.target, self.name = target, name
+        self.prefetches = True
+        self.registers_needed = 0
         self._numbers = count()
         self._parameters: list[str] = []
         self._slots: list[str] = []
@@ -56,11 +58,8 @@ class Builder:
         return self.lane_numbers(lanes) < how_many.at_most(lanes).cast("trunc", i32)
 
     def require_registers(self, needed: int) -> None:
-        if needed > self.target.registers:
-            raise ValueError(
-                f"{self.name} keeps {needed} vectors live, "
-                f"but {self.target.isa} has {self.target.registers} registers"
-            )
+        """Note that this many vectors are live at once."""
+        self.registers_needed = max(self.registers_needed, needed)
 
     @contextmanager
     def loop(

@@ -25,9 +25,9 @@ def folder() -> Path:
 
 
 @functools.cache
-def _sources_digest() -> str:
+def sources_digest(*rooms: str) -> str:
     digest = hashlib.sha256()
-    for room in ("jit", "cpu"):
+    for room in rooms:
         files = (resources.files("blockwright") / room).iterdir()
         for file in sorted(files, key=lambda file: file.name):
             if file.name.endswith((".py", ".pyc")):
@@ -37,7 +37,7 @@ def _sources_digest() -> str:
 
 def entry_name(symbol: str, specialisation: str, target: Target) -> str:
     """A file name that changes with anything that could change the code."""
-    key = repr((_sources_digest(), specialisation, target, LLVM_VERSION))
+    key = repr((sources_digest("jit", "cpu"), specialisation, target, LLVM_VERSION))
     return f"{symbol}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
 
 

@@ -34,10 +34,20 @@ def symbol_of(kernel: Kernel, target: Target) -> str:
     return f"{kernel.name}_{target.isa}"
 
 
-def generate(kernel: Kernel, target: Target) -> str:
-    """The kernel's IR."""
-    k = Builder(target, symbol_of(kernel, target))
+def build(kernel: Kernel, target: Target, symbol: str | None = None) -> Builder:
+    k = Builder(target, symbol or symbol_of(kernel, target))
     kernel.emit(k)
+    return k
+
+
+def generate(kernel: Kernel, target: Target) -> str:
+    """The IR of a kernel whose tile fits the registers."""
+    k = build(kernel, target)
+    if k.registers_needed > target.registers:
+        raise ValueError(
+            f"{k.name} keeps {k.registers_needed} vectors live, "
+            f"but {target.isa} has {target.registers} registers"
+        )
     return k.finish()
 
 

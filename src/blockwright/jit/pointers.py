@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from blockwright.jit import halves
-from blockwright.jit.scalars import Scalar, address, i32, i64
+from blockwright.jit.scalars import Scalar, address, f32, i32, i64, q8
 from blockwright.jit.values import Index, Operand, Value, Variable
 
 CACHE_LINE = 64
@@ -89,6 +89,8 @@ class Pointer:
 
     def prefetch(self, *, write: bool = False) -> None:
         """Ask for this cache line. Any address is safe."""
+        if not self.k.prefetches:
+            return
         flags = [self.k.constant(flag, i32) for flag in (int(write), 3, 1)]
         self.k.call_void("llvm.prefetch.p0", self.address, *flags)
 
@@ -107,6 +109,8 @@ class Pointer:
         self.k.statement(f"store {stored.typed}, {self.address.typed}, align 1")
 
     def _widened(self, stored: Value) -> Value:
+        if self.element is q8:
+            return stored.cast("sitofp", f32)
         return stored if self.element.widened is self.element else halves.widen(stored)
 
     def _narrowed(self, value: Value) -> Value:

@@ -16,7 +16,7 @@ class Scalar:
     @property
     def widened(self) -> "Scalar":
         """The type that a stored element has once it is loaded."""
-        return f32 if self in (f16, bf16) else self
+        return f32 if self in (f16, bf16, q8) else self
 
     def vector_ir(self, lanes: int) -> str:
         return self.ir if lanes == 1 else f"<{lanes} x {self.ir}>"
@@ -36,3 +36,5 @@ f64 = Scalar("f64", "double", 8)
 # The 16-bit floats are only ever stored, so LLVM sees them as integers.
 f16 = Scalar("f16", "i16", 2)
 bf16 = Scalar("bf16", "i16", 2)
+# A weight stored as a signed byte, which loads as that number in fp32.
+q8 = Scalar("int8", "i8", 1)

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import platform
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -87,6 +89,15 @@ def current() -> Target:
             f"got {os.environ['BLOCKWRIGHT_ISA']!r}"
         )
     return for_this_cpu(isa) if isa else host()
+
+
+@functools.cache
+def cpu_model() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
 
 
 @functools.cache

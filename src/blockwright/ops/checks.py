@@ -22,7 +22,7 @@ def check_are_tensors(**given: object) -> None:
             raise TypeError(f"{name} must be an ordinary dense tensor, got {kind}")
 
 
-def _check_kinds(gate: Tensor | None, **operands: Tensor | None) -> Scalar:
+def check_kinds(gate: Tensor | None, **operands: Tensor | None) -> Scalar:
     check_are_tensors(**operands, gate=gate)
     given = {name: tensor for name, tensor in operands.items() if tensor is not None}
     (first, leader), *others = {**given, **({} if gate is None else {"gate": gate})}.items()
@@ -53,7 +53,7 @@ def check_product(
 ) -> Scalar:
     """Check the operands of x @ W.T + bias, or of dy @ W, and return their element type."""
     name = "dy" if transposed else "x"
-    dtype = _check_kinds(gate, **{name: activations}, values=values, bias=bias)
+    dtype = check_kinds(gate, **{name: activations}, values=values, bias=bias)
     checks.check_weight(nnz, block, values.shape, _shape_of(gate))
     checks.check_features(name, activations.shape, shape, 0 if transposed else 1)
     checks.check_bias(_shape_of(bias), shape)
@@ -63,7 +63,7 @@ def check_product(
 def check_sampled(
     a: Tensor, b: Tensor, gate: Tensor | None, *, shape: Sequence[int], nnz: int
 ) -> Scalar:
-    dtype = _check_kinds(gate, a=a, b=b)
+    dtype = check_kinds(gate, a=a, b=b)
     checks.check_factors(a.shape, b.shape, shape)
     checks.check_gate(_shape_of(gate), nnz)
     return dtype

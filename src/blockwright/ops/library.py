@@ -15,18 +15,24 @@ from blockwright.ops import activations, checks, gradients, on_cpu
 
 _INDICES = "Tensor row_starts, Tensor block_cols"
 _library = torch.library.Library("blockwright", "DEF")
-for _schema in (
-    f"linear(Tensor x, Tensor values, {_INDICES}, SymInt[] shape, Tensor? bias, str? activation, "
-    "Tensor? gate) -> Tensor",
-    f"transposed_linear(Tensor dy, Tensor values, {_INDICES}, SymInt[] shape, Tensor? gate)"
-    " -> Tensor",
-    f"sampled_matmul(Tensor a, Tensor b, {_INDICES}, SymInt[] block, Tensor? gate) -> Tensor",
-):
-    _library.define(_schema, tags=[torch.Tag.pt2_compliant_tag])
 
-linear: Callable[..., Tensor] = torch.ops.blockwright.linear.default
-transposed_linear: Callable[..., Tensor] = torch.ops.blockwright.transposed_linear.default
-sampled_matmul: Callable[..., Tensor] = torch.ops.blockwright.sampled_matmul.default
+
+def define(schema: str) -> Callable[..., Tensor]:
+    name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    return getattr(torch.ops.blockwright, name).default  # type: ignore[no-any-return]
+
+
+linear = define(
+    f"linear(Tensor x, Tensor values, {_INDICES}, SymInt[] shape, Tensor? bias, str? activation, "
+    "Tensor? gate) -> Tensor"
+)
+transposed_linear = define(
+    f"transposed_linear(Tensor dy, Tensor values, {_INDICES}, SymInt[] shape, Tensor? gate)"
+    " -> Tensor"
+)
+sampled_matmul = define(
+    f"sampled_matmul(Tensor a, Tensor b, {_INDICES}, SymInt[] block, Tensor? gate) -> Tensor"
+)
 
 
 class Registered(NamedTuple):
@@ -184,10 +190,12 @@ def _under_autocast(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return run
 
 
-def _under_vmap(operator: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, int]]:
+def _under_vmap(
+    operator: Callable[..., Tensor], batches_first_operand: bool
+) -> Callable[..., tuple[Tensor, int]]:
     def run(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
         batched = [i for i, dim in enumerate(dims) if isinstance(dim, int)]
-        if batched == [0] and operator is not sampled_matmul:
+        if batched == [0] and batches_first_operand:
             return operator(arguments[0].movedim(dims[0], 0), *arguments[1:]), 0
         results = [
             operator(
@@ -200,13 +208,21 @@ def _under_vmap(operator: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, 
     return run
 
 
-for _rules in (_Linear, _Transposed, _Sampled):
-    _operator = getattr(torch.ops.blockwright, _rules.name).default
+def register(rules: Any, *, batches_first_operand: bool) -> None:
+    """Give the operator `rules.name` its kernel, its shapes and its gradients."""
+    operator = getattr(torch.ops.blockwright, rules.name).default
     # For every device, so that one without kernels gets an error of ours that names it.
-    _library.impl(_rules.name, _rules.real, "CompositeExplicitAutograd")
-    _library.impl(_rules.name, _under_autocast(_operator), "AutocastCPU")
-    torch.library.register_fake(_operator, _rules.fake, lib=_library)
-    torch.library.register_vmap(_operator, _under_vmap(_operator), lib=_library)
-    torch.library.register_autograd(
-        _operator, _rules.backward, setup_context=_rules.setup_context, lib=_library
+    _library.impl(rules.name, rules.real, "CompositeExplicitAutograd")
+    _library.impl(rules.name, _under_autocast(operator), "AutocastCPU")
+    torch.library.register_fake(operator, rules.fake, lib=_library)
+    torch.library.register_vmap(
+        operator, _under_vmap(operator, batches_first_operand), lib=_library
     )
+    torch.library.register_autograd(
+        operator, rules.backward, setup_context=rules.setup_context, lib=_library
+    )
+
+
+register(_Linear, batches_first_operand=True)
+register(_Transposed, batches_first_operand=True)
+register(_Sampled, batches_first_operand=False)

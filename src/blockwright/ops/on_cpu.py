@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, get_num_threads
 
-from blockwright.cpu import launch
+from blockwright.cpu import tuned
 from blockwright.cpu.checks import check_activation
 from blockwright.cpu.launch import Call, Launch
 from blockwright.jit.scratch import prefer_huge_pages
@@ -38,16 +38,16 @@ def _signature(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu, tensor.is_neg()
 
 
-def _address(tensor: Tensor, reach: int) -> int:
-    address = tensor.data_ptr()
+def address(tensor: Tensor, reach: int) -> int:
+    start = tensor.data_ptr()
     # A storage can be shrunk or freed under its tensor, as sharded training does.
     needed = (tensor.storage_offset() + reach) * tensor.itemsize
-    if (tensor.untyped_storage().nbytes() < needed or not address) and reach:
+    if (tensor.untyped_storage().nbytes() < needed or not start) and reach:
         raise ValueError(
             f"a tensor of shape {tuple(tensor.shape)} needs {needed} bytes of storage, "
             "but its storage has been shrunk or freed"
         )
-    return address
+    return start
 
 
 def _prepared(
@@ -93,10 +93,10 @@ def _addresses(
     """Where the kernel finds the operands, and any copies that must outlive its run."""
     reaches = prepared.reaches
     addresses = [
-        _address(first, reaches[0]),
-        _address(second, reaches[1]),
-        0 if gate is None else _address(gate, reaches[2]),
-        0 if bias is None else _address(bias, reaches[3]),
+        address(first, reaches[0]),
+        address(second, reaches[1]),
+        0 if gate is None else address(gate, reaches[2]),
+        0 if bias is None else address(bias, reaches[3]),
     ]
     if prepared.conversions is None:
         return addresses, None
@@ -193,7 +193,7 @@ def prepare_linear(
     rows, outs = math.prod(x.shape[:-1]), layout.shape[0]
     call = Call(layout, dtype, rows, stride, outs, gate is not None, row_major)
     fixes = fix_x, fix_values, _as_vector(gate, _real(x.dtype)), _as_vector(bias, x.dtype)
-    ready = launch.forward(call, activation, machine.current())
+    ready = tuned.forward(call, activation, machine.current())
     return _finish(ready, (*x.shape[:-1], outs), fixes, (x, values, gate, bias))
 
 
@@ -214,7 +214,7 @@ def prepare_transposed(
     rows, ins = math.prod(dy.shape[:-1]), layout.shape[1]
     call = Call(layout, dtype, rows, ins, stride, gate is not None, row_major)
     fixes = fix_dy, fix_values, _as_vector(gate, _real(dy.dtype)), None
-    ready = launch.input_grad(call, machine.current())
+    ready = tuned.input_grad(call, machine.current())
     return _finish(ready, (*dy.shape[:-1], ins), fixes, (dy, values, gate))
 
 
@@ -225,7 +225,7 @@ def prepare_sampled(
     (a_turned, a_stride, fix_a), (b_turned, b_stride, fix_b) = _as_factor(a), _as_factor(b)
     call = Call(layout, dtype, a.shape[1], b_stride, a_stride, gate is not None)
     fixes = fix_a, fix_b, _as_vector(gate, _real(a.dtype)), None
-    ready = launch.sampled(
+    ready = tuned.sampled(
         call, machine.current(), inputs_transposed=b_turned, outputs_transposed=a_turned
     )
     return _finish(ready, (layout.nnz, *layout.block), fixes, (a, b, gate))
@@ -239,7 +239,7 @@ def _finish(
 ) -> _Prepared:
     if not operands[0].is_cpu:
         raise ValueError(f"tensors on {operands[0].device} hold no data to multiply")
-    is_large = math.prod(shape) * operands[0].itemsize >= launch.LARGE_RESULT
+    is_large = math.prod(shape) * operands[0].itemsize >= tuned.LARGE_RESULT
     reaches = tuple(map(reach, operands))
     return _Prepared(ready, shape, conversions if any(conversions) else None, reaches, is_large)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from blockwright.jit.target import cache_bytes
 from blockwright.layout.geometry import ceil_div, round_up
+from blockwright.tuning.choice import RULE, Choice
 
 # A thread must bring about 4 us of work to pay for joining in.
 _PRODUCTS_PER_THREAD = 200_000
@@ -23,6 +24,7 @@ _LEAST_SEGMENT_DEPTH = 32  # however sparse the weight, a segment must be worth 
 # A further task copies the activations again. From this ratio on, that costs under 2%.
 _WEIGHTS_PER_COPY = 256
 _SHRINKING_SHARES = (8, 2, 1)
+_MOST_SUMS_BYTES = 4 << 20
 
 
 class Blocking(NamedTuple):
@@ -46,31 +48,44 @@ class Problem(NamedTuple):
     element_bytes: int
     threads: int
 
-    @property
-    def useful_threads(self) -> int:
-        work = self.weights * (self.rows + _ROWS_PER_READ) + 4 * self.rows * (self.ins + self.outs)
-        return max(1, min(self.threads, work // _PRODUCTS_PER_THREAD))
+    def thread_count(self, choice: Choice) -> int:
+        activations = self.rows * (self.ins + self.outs)
+        wanted = useful_threads(self.weights, self.rows, activations, self.threads)
+        return choice.thread_count(wanted, self.threads)
+
+
+def useful_threads(weights: int, rows: int, activations: int, available: int) -> int:
+    work = weights * (rows + _ROWS_PER_READ) + 4 * activations
+    return max(1, min(available, work // _PRODUCTS_PER_THREAD))
+
+
+def _bounded(shares: tuple[int, ...], sums_bytes: int) -> tuple[int, ...]:
+    """More shares, if these would keep too many sums waiting in scratch."""
+    return shares * max(ceil_div(sums_bytes * max(shares) // sum(shares), _MOST_SUMS_BYTES), 1)
 
 
 def _even(total: int, parts: int) -> tuple[int, ...]:
     return tuple(total * (i + 1) // parts - total * i // parts for i in range(parts))
 
 
-def one_row_at_a_time(problem: Problem) -> Blocking:
-    threads = problem.useful_threads
-    return Blocking(threads, (problem.rows,), (1,) * threads, 1, max(problem.ins, 1))
+def one_row_at_a_time(problem: Problem, choice: Choice = RULE) -> Blocking:
+    threads = problem.thread_count(choice)
+    shares = _bounded((1,) * threads, problem.outs * problem.element_bytes)
+    return Blocking(threads, (problem.rows,), shares, 1, max(problem.ins, 1))
 
 
 def panels_and_spans(
-    problem: Problem, tile_rows: int, *, split_rows: bool, by_columns: bool
+    problem: Problem, tile_rows: int, *, split_rows: bool, by_columns: bool, choice: Choice = RULE
 ) -> Blocking:
     """Each panel reads all the weights again, and each span all the outputs. Balance the two."""
-    threads, rows, ins = problem.useful_threads, max(problem.rows, 1), max(problem.ins, 1)
+    threads, rows, ins = problem.thread_count(choice), max(problem.rows, 1), max(problem.ins, 1)
     density = max(problem.weights, 1) / (ins * max(problem.outs, 1))
-    budget = int(cache_bytes(2) * _PANEL_SHARE_OF_L2) // problem.element_bytes
+    budget = int(cache_bytes(2) * _PANEL_SHARE_OF_L2 * choice.cache_scale) // problem.element_bytes
 
     # Threads that share rows each copy them, so give each its own where there are enough.
     most_parts = min(rows // _ROWS_PER_THREAD, threads) if split_rows else 1
+    if split_rows and choice.packing == "other":
+        most_parts = 1 if most_parts > 1 else min(rows // tile_rows, threads)
     row_parts = max(n for n in range(1, max(most_parts, 1) + 1) if threads % n == 0)
     row_shares, weight_shares = _even(problem.rows, row_parts), (1,) * (threads // row_parts)
     share = max(*row_shares, 1)
@@ -92,4 +107,6 @@ def panels_and_spans(
         int(_OVERFLOW * budget) // round_up(panel_rows, tile_rows),
         int(_LEAST_SEGMENT_DEPTH / density),
     )
+    if split_rows and not by_columns:
+        weight_shares = _bounded(weight_shares, problem.outs * panel_rows * problem.element_bytes)
     return Blocking(threads, row_shares, weight_shares, panel_rows, span_cols)

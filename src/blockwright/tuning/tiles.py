@@ -5,9 +5,15 @@ from dataclasses import dataclass
 from blockwright.jit.scalars import Scalar
 from blockwright.jit.target import Target
 from blockwright.layout.geometry import Pair, ceil_div, round_up
+from blockwright.tuning.choice import RULE, Choice
 
 # Two FMA units with a latency of four cycles stay busy only with this many independent sums.
 _SUMS_IN_FLIGHT = 8
+
+
+def ways_for(sums: int, unroll: int) -> int:
+    """How many sets of `sums` take turns, to keep a small tile from waiting on itself."""
+    return min(max(_SUMS_IN_FLIGHT // max(sums, 1), 1), unroll)
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,7 @@ class ForwardTile:
     vectors: int
     lanes: int
     unroll: int
+    prefetch: bool = True
 
     @property
     def height(self) -> int:
@@ -28,8 +35,7 @@ class ForwardTile:
         return self.vectors * self.lanes
 
     def ways(self, height: int) -> int:
-        """How many sets of sums take turns, to keep a small tile from waiting on itself."""
-        return min(max(_SUMS_IN_FLIGHT // (height * self.vectors), 1), self.unroll)
+        return ways_for(height * self.vectors, self.unroll)
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class MatvecTile:
     ways: int
     lanes: int
     unroll: int
+    prefetch: bool = True
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,7 @@ class BatchTile:
     vectors: int
     lanes: int
     unroll: int
+    prefetch: bool = True
 
     @property
     def height(self) -> int:
@@ -66,6 +74,7 @@ class SampledTile:
     height: int
     lanes: int
     along_batch: bool
+    prefetch: bool = True
 
 
 def is_narrow(target: Target, real: Scalar, block: Pair) -> bool:
@@ -87,7 +96,9 @@ def _vectors_across(target: Target, lanes: int, outs: int) -> int:
     return min(preferred, key=lambda vectors: round_up(needed, vectors)) if needed > 1 else 1
 
 
-def forward_tile(target: Target, real: Scalar, block: Pair, rows: int) -> ForwardTile:
+def forward_tile(
+    target: Target, real: Scalar, block: Pair, rows: int, choice: Choice = RULE
+) -> ForwardTile:
     lanes = target.lanes(real)
     vectors = _vectors_across(target, lanes, block[0])
     most = _most_rows(target, vectors)
@@ -100,40 +111,46 @@ def forward_tile(target: Target, real: Scalar, block: Pair, rows: int) -> Forwar
         heights = (4, 6, 8)
     else:
         heights = tuple(range(min(most, 6) // 2 + 1, min(most, 6) + 1))
+    if choice.tile == "other" and len(heights) > 1:
+        heights = heights[:-1]
     if rows <= 2 or rows <= 4 < heights[0]:
         heights = (2 if rows <= 2 else 4,)
-    return ForwardTile(heights, vectors, lanes, 4)
+    return ForwardTile(heights, vectors, lanes, choice.unrolled(4), choice.prefetch == "on")
 
 
-def matvec_tile(target: Target, real: Scalar, block: Pair) -> MatvecTile:
+def matvec_tile(target: Target, real: Scalar, block: Pair, choice: Choice = RULE) -> MatvecTile:
     lanes = target.lanes(real)
     width = min(block[0], _SUMS_IN_FLIGHT * lanes)
     fold = 1 << max(lanes // width, 1).bit_length() - 1
     vectors = ceil_div(fold * width, lanes)
     # Gathering inputs one by one costs more than waiting for a sum does.
     ways = 1 if fold > block[1] else min(max(_SUMS_IN_FLIGHT // vectors, 1), 4)
-    return MatvecTile(width, fold, ways, lanes, fold * ways)
+    ways = max(ways // 2, 1) if choice.tile == "other" else ways
+    return MatvecTile(
+        width, fold, ways, lanes, fold * choice.unrolled(ways), choice.prefetch == "on"
+    )
 
 
-def narrow_forward_tile(target: Target, real: Scalar) -> BatchTile:
-    return BatchTile(_SUMS_IN_FLIGHT // 2, 2, target.lanes(real), 4)
+def narrow_forward_tile(target: Target, real: Scalar, choice: Choice = RULE) -> BatchTile:
+    return BatchTile(_SUMS_IN_FLIGHT // 2, 2, target.lanes(real), choice.unrolled(4))
 
 
-def input_grad_tile(target: Target, real: Scalar, rows: int) -> BatchTile:
+def input_grad_tile(target: Target, real: Scalar, rows: int, choice: Choice = RULE) -> BatchTile:
     lanes = target.lanes(real)
     vectors = 4 if target.isa == "neon" else 2
     # Half a tile is a little slower, but wastes less on a batch of one half, or of three.
     if ceil_div(rows, vectors * lanes // 2) in (1, 3):
         vectors //= 2
     columns = min(_most_rows(target, vectors), 8)
-    return BatchTile(columns, vectors, lanes, 8)
+    columns -= choice.tile == "other"
+    return BatchTile(columns, vectors, lanes, choice.unrolled(8), choice.prefetch == "on")
 
 
-def sampled_tile(target: Target, real: Scalar, block: Pair) -> SampledTile:
-    lanes = target.lanes(real)
+def sampled_tile(target: Target, real: Scalar, block: Pair, choice: Choice = RULE) -> SampledTile:
+    lanes, prefetch = target.lanes(real), choice.prefetch == "on"
     if is_narrow(target, real, block):
         columns = min((target.registers - 2) // (block[0] + 1), 6)
-        return SampledTile(columns, block[0], 16, lanes, along_batch=True)
+        return SampledTile(columns, block[0], 16, lanes, True, prefetch)
     vectors = _vectors_across(target, lanes, block[0])
-    columns = min(_most_rows(target, vectors), 8)
-    return SampledTile(columns, vectors * lanes, 16, lanes, along_batch=False)
+    columns = min(_most_rows(target, vectors), 8) - (choice.tile == "other")
+    return SampledTile(columns, vectors * lanes, 16, lanes, False, prefetch)

@@ -1,0 +1,48 @@
+"""The register tile that the sparse forward product and the dense product share.
+
+At each step of the depth it loads a few vectors of weights and broadcasts one input from each of
+its rows. Where those come from is the caller's business.
+"""
+
+from collections.abc import Callable
+
+from blockwright.cpu.job import Matrix
+from blockwright.jit.builder import Builder
+from blockwright.jit.pointers import Pointer
+from blockwright.jit.values import Value
+
+
+class TileSums:
+    """`height` rows by `vectors` of sums, which start from `source`.
+
+    `ways` sets of them take turns, so that a small tile does not wait on its own results.
+    """
+
+    def __init__(
+        self, k: Builder, source: Matrix, height: int, vectors: int, lanes: int, ways: int
+    ) -> None:
+        # Live at once: the sums, one step's weights and one broadcast input.
+        k.require_registers((ways * height + 1) * vectors + 1)
+        self._lanes, self._offsets = lanes, range(0, vectors * lanes, lanes)
+        real = source.start.element
+        self._sums = [
+            [[k.accumulator(real, lanes) for _ in self._offsets] for _ in range(height)]
+            for _ in range(ways)
+        ]
+        for row, totals in enumerate(self._sums[0]):
+            for offset, total in zip(self._offsets, totals, strict=True):
+                total.set(source.at(row, offset).load(lanes))
+
+    def add(self, turn: int, weights: Pointer, input_of: Callable[[int], Value]) -> None:
+        """Add the outer product of each row's input with the `weights`, widened as they load."""
+        vectors = [(weights + offset).load_here(self._lanes) for offset in self._offsets]
+        for row, totals in enumerate(self._sums[turn % len(self._sums)]):
+            value = input_of(row).splat(self._lanes)
+            for total, weight in zip(totals, vectors, strict=True):
+                total += weight * value
+
+    def store(self, sink: Matrix) -> None:
+        for row, ways in enumerate(zip(*self._sums, strict=True)):
+            for i, offset in enumerate(self._offsets):
+                first, *others = (way[i] for way in ways)
+                sink.at(row, offset).store(sum(others, first.get()))

@@ -1,0 +1,110 @@
+"""Launches that follow the tuning store, and that fill it when BLOCKWRIGHT_AUTOTUNE is on."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from blockwright.cpu import launch
+from blockwright.cpu.dense_launch import DenseLaunch, View
+from blockwright.cpu.launch import Call, Launch, Machine
+from blockwright.cpu.trials import DenseTrial, SparseTrial
+from blockwright.jit.scalars import Scalar
+from blockwright.tuning import store
+from blockwright.tuning.choice import RULE, Choice
+from blockwright.tuning.search import Outcome, Trial, search
+
+MOST_ELEMENTS = 2**27
+"""In an operand of a product that is tuned, since the tuner makes operands of its own."""
+
+SPARSE_PRODUCTS = ("forward", "input_grad", "sampled")
+
+
+@dataclass(frozen=True)
+class Case:
+    """A product to tune. Products of one `shape_class` share its winner."""
+
+    shape_class: str
+    machine: Machine
+    sizes: tuple[int, ...]
+    """The elements in each operand."""
+    make_trial: Callable[[], Trial]
+
+    @property
+    def can_be_tuned(self) -> bool:
+        return all(0 < size <= MOST_ELEMENTS for size in self.sizes)
+
+    def tune(self, rounds: int = 3) -> Outcome:
+        return search(self.make_trial(), rounds=rounds)
+
+    def choice(self) -> Choice:
+        target = self.machine.target
+        known = store.winners(target).get(self.shape_class)
+        if not _autotunes() or known is not None or not self.can_be_tuned:
+            return known or RULE
+        winner = self.tune().winner
+        try:
+            store.save(target, self.shape_class, winner)
+        except (OSError, RuntimeError) as error:
+            warnings.warn(f"tuning results will last only for this process: {error}", stacklevel=1)
+        return winner
+
+
+def _autotunes() -> bool:
+    setting = os.environ.get("BLOCKWRIGHT_AUTOTUNE", "").strip()
+    if setting not in ("", "0", "1"):
+        raise ValueError(f"BLOCKWRIGHT_AUTOTUNE must be 0 or 1, got {setting!r}")
+    return setting == "1"
+
+
+def _classes(**sizes: float) -> str:
+    """Each size rounded up to a power of two."""
+    return " ".join(
+        f"{name}<={2.0 ** math.ceil(math.log2(size)) if size else 0:.10g}"
+        for name, size in sizes.items()
+    )
+
+
+def dense_case(dtype: Scalar, m: int, n: int, k: int, op: str, machine: Machine) -> Case:
+    name = f"gemm {dtype} {op} {_classes(m=m, n=n, k=k)} threads={machine.threads}"
+    trial = partial(DenseTrial, dtype, m, n, k, op, machine)
+    return Case(name, machine, (m * k, k * n, m * n), trial)
+
+
+def sparse_case(product: str, call: Call, machine: Machine) -> Case:
+    def launcher(call: Call, choice: Choice) -> Launch:
+        if product == "forward":
+            return launch.forward(call, None, machine, choice)
+        if product == "input_grad":
+            return launch.input_grad(call, machine, choice)
+        return launch.sampled(
+            call, machine, choice, inputs_transposed=False, outputs_transposed=False
+        )
+
+    (outs, ins), blocks = call.layout.shape, call._replace(gated=False).blocks
+    sizes = _classes(rows=call.rows, ins=ins, outs=outs, density=call.layout.density)
+    elements = call.rows * ins, call.rows * outs, call.layout.nnz * blocks.size
+    name = f"{product} {blocks.name} {sizes} threads={machine.threads}"
+    return Case(name, machine, elements, partial(SparseTrial, product, call, launcher))
+
+
+def dense(a: View, b: View, c: View, machine: Machine) -> DenseLaunch:
+    tall = a.stacked() if math.prod(b.shape[:-2]) == 1 else None
+    (m, k), op = (tall or a).shape[-2:], "".join("NT"[view.stored()[0]] for view in (a, b))
+    return DenseLaunch(
+        a, b, c, machine, dense_case(a.dtype, m, b.shape[-1], k, op, machine).choice()
+    )
+
+
+def forward(call: Call, activation: str | None, machine: Machine) -> Launch:
+    return launch.forward(call, activation, machine, sparse_case("forward", call, machine).choice())
+
+
+def input_grad(call: Call, machine: Machine) -> Launch:
+    return launch.input_grad(call, machine, sparse_case("input_grad", call, machine).choice())
+
+
+def sampled(call: Call, machine: Machine, **turns: bool) -> Launch:
+    return launch.sampled(call, machine, sparse_case("sampled", call, machine).choice(), **turns)

@@ -1,0 +1,192 @@
+"""The dense and packed products on tensors."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from blockwright.cpu import matmul as products
+from blockwright.cpu.dense_launch import View
+from blockwright.cpu.launch import LARGE_RESULT, Machine
+from blockwright.cpu.packed import PackedWeight
+from blockwright.jit.scalars import Scalar
+from blockwright.jit.scratch import prefer_huge_pages
+from blockwright.ops import checks, library, machine, on_cpu, transforms
+from blockwright.ops.eager import PLAIN_TYPES, is_unobserved
+
+
+class _TorchBackend:
+    def common_type(self, **arrays: Any) -> Scalar:
+        return checks.check_kinds(None, **arrays)
+
+    def view(self, array: Tensor) -> View | None:
+        if array.is_neg() or array._is_zerotensor():
+            return None
+        return View(checks.SCALARS[array.dtype], tuple(array.shape), array.stride())
+
+    def address(self, array: Tensor) -> int:
+        return on_cpu.address(array, on_cpu.reach(array))
+
+    def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        result = like.new_empty(shape)
+        if result.nbytes >= LARGE_RESULT:
+            prefer_huge_pages(result.data_ptr(), result.nbytes)
+        return result
+
+    def machine(self) -> Machine:
+        return machine.current()
+
+
+_TORCH = _TorchBackend()
+
+_operator = library.define("matmul(Tensor a, Tensor b, float alpha) -> Tensor")
+
+
+def _gradients(product: Any, ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    a, b = ctx.saved_tensors
+    da = db = None
+    if ctx.needs_input_grad[0]:
+        da = product(grad, b.mT, ctx.alpha).sum_to_size(a.shape)
+    if ctx.needs_input_grad[1]:
+        if b.dim() == 2:
+            # One product over the whole batch, not one for each item and then their sum.
+            a, grad = (t.reshape(math.prod(t.shape[:-1]), t.shape[-1]) for t in (a, grad))
+        db = product(a.mT, grad, ctx.alpha).sum_to_size(b.shape)
+    return da, db, None
+
+
+class _Matmul:
+    """The operator's rules, for operands of two or more dimensions."""
+
+    name = "matmul"
+
+    @staticmethod
+    def real(a: Tensor, b: Tensor, alpha: float) -> Any:
+        _Matmul.check(a, b)
+        return products.matmul(_TORCH, a, b, None, alpha, 0.0)
+
+    @staticmethod
+    def check(a: Tensor, b: Tensor) -> None:
+        if a.dim() < 2 or b.dim() < 2:
+            raise ValueError(
+                f"a and b must be matrices, got shapes {tuple(a.shape)}, {tuple(b.shape)}"
+            )
+
+    @staticmethod
+    def fake(a: Tensor, b: Tensor, alpha: float) -> Tensor:
+        _Matmul.check(a, b)
+        checks.check_kinds(None, a=a, b=b)
+        products.check_inner_sizes(a.shape, b.shape)
+        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        return a.new_empty((*batch, a.shape[-2], b.shape[-1]))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        a, b, ctx.alpha = inputs
+        ctx.save_for_backward(a, b)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _gradients(_product, ctx, grad)
+
+
+library.register(_Matmul, batches_first_operand=False)
+
+
+class _Transformable(torch.autograd.Function):
+    """For `torch.func` and forward mode, as in `transforms`."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor, alpha: float) -> Tensor:
+        return _operator(a, b, alpha)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _Matmul.setup_context(ctx, inputs, output)
+        ctx.save_for_forward(*inputs[:2])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _gradients(_product, ctx, grad)
+
+    @staticmethod
+    def jvp(ctx: Any, da: Tensor, db: Tensor, _: None) -> Tensor:
+        a, b = ctx.saved_tensors
+        return _product(da, b, ctx.alpha) + _product(a, db, ctx.alpha)
+
+
+def _product(a: Tensor, b: Tensor, alpha: float) -> Tensor:
+    if not transforms.are_active():
+        return _operator(a, b, alpha)
+    if torch.is_autocast_enabled("cpu"):
+        a, b = library.autocast(a), library.autocast(b)
+    return _Transformable.apply(a, b, alpha)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def _records_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def matmul(a: Any, b: Any, out: Any, alpha: float, beta: float) -> Tensor:
+    checks.check_are_tensors(a=a, b=b, **({} if out is None else {"out": out}))
+    records = _records_gradients(a, b, out)
+    if records and out is not None:
+        raise ValueError("out= cannot record gradients; leave it out, or use torch.no_grad()")
+    result: Tensor
+    if (
+        not is_dynamo_compiling()
+        and not records
+        and a.is_cpu
+        and PLAIN_TYPES.issuperset((type(a), type(b), type(out)))
+        and is_unobserved()
+    ):
+        if out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError(
+                "out is an inference tensor, so it is read-only outside inference mode"
+            )
+        result = products.matmul(_TORCH, a, b, out, alpha, beta)
+        if out is not None:
+            torch.autograd.graph.increment_version(out)
+        return result
+
+    products.check_factors(alpha, beta, has_out=out is not None)
+    products.check_inner_sizes(a.shape, b.shape)
+    if out is not None:
+        return _through_a_copy(a, b, out, alpha, beta)
+    result = _product(a if a.dim() > 1 else a[None], b if b.dim() > 1 else b[:, None], float(alpha))
+    if a.dim() == 1:
+        result = result.squeeze(-2)
+    return result.squeeze(-1) if b.dim() == 1 else result
+
+
+def _through_a_copy(a: Tensor, b: Tensor, out: Tensor, alpha: float, beta: float) -> Tensor:
+    """`out=` in operators that a graph can record. As in PyTorch, autocast does not apply."""
+    checks.check_kinds(None, a=a, b=b, out=out)
+    with torch.autocast("cpu", enabled=False):
+        result = matmul(a, b, None, alpha, 0.0)
+    if result.shape != out.shape:
+        raise ValueError(
+            f"out has shape {tuple(out.shape)}, but the product has shape {tuple(result.shape)}"
+        )
+    return out.copy_(torch.add(result, out, alpha=beta) if beta else result)
+
+
+def multiply_packed(weight: PackedWeight, x: Any) -> Tensor:
+    if is_dynamo_compiling():
+        return torch.compiler.disable(multiply_packed)(weight, x)  # type: ignore[no-any-return]
+    if _records_gradients(x) or transforms.are_active():
+        raise ValueError(
+            "a PackedLinear has no gradients; use torch.no_grad(), or blockwright.nn.Linear to train"
+        )
+    if (
+        type(x) not in PLAIN_TYPES
+        or x.is_meta
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+    ):
+        raise TypeError("a PackedLinear takes only real, plain tensors, and cannot be traced")
+    return weight.multiply(_TORCH, x)  # type: ignore[no-any-return]

@@ -1,0 +1,69 @@
+"""Finding the fastest `Choice` for one product, by changing one thing at a time."""
+
+import statistics
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Protocol
+
+from blockwright.core import timing
+from blockwright.tuning.choice import RULE, SETTINGS, Choice
+
+_WORTH_A_CHANGE = 1.03  # less than this is noise
+_TURN_SECONDS = 0.004
+
+Run = Callable[[], object]
+
+
+class Trial(Protocol):
+    """A product with operands of its own."""
+
+    def build(self, choice: Choice) -> tuple[Hashable, Run]:
+        """What sets this candidate apart, and a call that runs it."""
+        ...
+
+    def is_right(self, run: Run) -> bool: ...
+
+
+class WrongResultError(RuntimeError):
+    """A kernel disagrees with the reference."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    winner: Choice
+    seconds: float
+    rule_seconds: float
+    candidates: int
+    wrong: tuple[Choice, ...]
+    """Candidates that were dropped for their results."""
+
+
+def _race(holder: Run, challenger: Run, rounds: int) -> tuple[float, float]:
+    """The holder's time, and how many times as fast the challenger is."""
+    turns = timing.interleave({0: holder, 1: challenger}, rounds=rounds, seconds=_TURN_SECONDS)
+    gains = [before / after for before, after in zip(turns[0], turns[1], strict=True)]
+    return statistics.median(turns[0]), statistics.median(gains)
+
+
+def search(trial: Trial, *, rounds: int = 3) -> Outcome:
+    identity, rule = trial.build(RULE)
+    if not trial.is_right(rule):
+        raise WrongResultError(f"the untuned kernel gave a wrong result: {identity}")
+    seen, wrong = {identity}, []
+    best, best_run = RULE, rule
+    for knob, settings in SETTINGS.items():
+        for setting in settings[1:]:
+            choice = best._replace(**{knob: setting})  # type: ignore[arg-type]
+            identity, run = trial.build(choice)
+            if identity in seen:
+                continue
+            seen.add(identity)
+            if not trial.is_right(run):
+                wrong.append(choice)
+            elif _race(best_run, run, rounds)[1] > _WORTH_A_CHANGE:
+                best, best_run = choice, run
+    # The best of many noisy races flatters itself, so it must beat the rule once more.
+    rule_seconds, gain = _race(rule, best_run, 2 * rounds + 1)
+    if best == RULE or gain < _WORTH_A_CHANGE:
+        best, gain = RULE, 1.0
+    return Outcome(best, rule_seconds / gain, rule_seconds, len(seen), tuple(wrong))

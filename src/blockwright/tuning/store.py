@@ -1,0 +1,83 @@
+"""The winners of past searches, in one file for each CPU model and instruction set."""
+
+import functools
+import hashlib
+import json
+import warnings
+from pathlib import Path
+
+from blockwright.core.files import write_bytes
+from blockwright.jit import cache
+from blockwright.jit.compiler import LLVM_VERSION
+from blockwright.jit.target import Target, cpu_model
+from blockwright.tuning.choice import SETTINGS, Choice
+
+_FORMAT_VERSION = 1
+_LARGEST_FILE = 16 << 20
+
+
+class _UnusableError(Exception):
+    pass
+
+
+def path(target: Target) -> Path:
+    machine = hashlib.sha256(f"{cpu_model()} {target.cpu}".encode()).hexdigest()[:12]
+    return cache.folder() / f"tuning-{target.isa}-{machine}.json"
+
+
+def _header(target: Target) -> dict[str, object]:
+    """What the timings depended on."""
+    return {
+        "format_version": _FORMAT_VERSION,
+        "cpu": cpu_model(),
+        "isa": target.isa,
+        "llvm": LLVM_VERSION,
+        "kernels": cache.sources_digest("jit", "cpu", "tuning"),
+    }
+
+
+def _read(file: Path, target: Target) -> dict[str, Choice]:
+    if not file.exists():
+        return {}
+    if not file.is_file() or file.stat().st_size > _LARGEST_FILE:
+        raise _UnusableError("it is not a file of a plausible size")
+    try:
+        stored = json.loads(file.read_bytes())
+        changed = [name for name, value in _header(target).items() if stored[name] != value]
+        if changed:
+            raise _UnusableError(f"it is stale, as its {changed[0]!r} differs")
+        found = {name: Choice(**knobs) for name, knobs in stored["winners"].items()}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise _UnusableError(f"it is damaged ({type(error).__name__}: {error})") from None
+    for name, choice in found.items():
+        for knob, value in choice._asdict().items():
+            if value not in SETTINGS[knob]:
+                raise _UnusableError(f"it is damaged: {name!r} has {knob} = {value!r}")
+    return found
+
+
+@functools.cache
+def winners(target: Target) -> dict[str, Choice]:
+    """The stored choice for each shape class. The file is read once."""
+    try:
+        file = path(target)
+        return _read(file, target)
+    except _UnusableError as reason:
+        message = f"ignoring the tuning store {file}: {reason}. `blockwright tune` replaces it."
+        warnings.warn(message, stacklevel=1)
+    except (OSError, RuntimeError):
+        pass  # No home folder, or none that can be read: as if nothing had been tuned.
+    return {}
+
+
+def save(target: Target, shape_class: str, choice: Choice) -> None:
+    """Add a winner to this process's, and to whatever the file holds by now."""
+    winners(target)[shape_class] = choice
+    file = path(target)
+    try:
+        known = _read(file, target)
+    except _UnusableError:
+        known = {}
+    entries = {name: won._asdict() for name, won in sorted((known | {shape_class: choice}).items())}
+    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_bytes(file, json.dumps(_header(target) | {"winners": entries}, indent=1).encode())
