@@ -123,3 +123,25 @@ def test_refusals_change_nothing():
         bw.set_layout(torch.nn.Linear(15, 22), pattern(1))
     after = [layer.state_dict(), adam.state_dict()["state"]]
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(torch.optim.AdamW, {}), (torch.optim.Adagrad, {}), (torch.optim.SGD, {"momentum": 0.9})],
+)
+def test_fused_optimizers_take_row_major_state_and_gradients(kind, options):
+    results = []
+    for fused in (False, True):
+        torch.manual_seed(0)
+        layer = bw.nn.Linear(15, 12, bw.patterns.random((12, 15), (4, 3), 0.5, seed=0))
+        optimizer = kind(layer.parameters(), lr=0.01, fused=fused, **options)
+        train(layer, optimizer)
+        saved = optimizer.state_dict()
+        state = saved["state"][0]
+        state |= {name: t.contiguous() for name, t in state.items() if torch.is_tensor(t)}
+        optimizer.load_state_dict(saved)
+        train(layer, optimizer)
+        layer.values.grad = torch.randn(layer.values.shape)
+        optimizer.step()
+        results.append(layer.values)
+    torch.testing.assert_close(*results)

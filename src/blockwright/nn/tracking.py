@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import (
     Optimizer,
@@ -89,6 +90,32 @@ def _check_states(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             )
 
 
+def _match_strides(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """Store the gradient and state of `values` as it is stored, for fused optimisers.
+
+    They walk these tensors in memory order, and state that comes from a file is often row-major.
+    """
+    fused = {
+        id(p) for group in optimizer.param_groups if group.get("fused") for p in group["params"]
+    }
+    for layer in _live_layers() if fused else ():
+        values = layer._parameters.get("values")
+        if values is None or id(values) not in fused:
+            continue
+        if values.grad is not None:
+            values.grad = _stored_like(values, values.grad)
+        state = optimizer.state.get(values, {})
+        state.update({name: _stored_like(values, entry) for name, entry in state.items()})
+
+
+def _stored_like(values: Tensor, entry: Any) -> Any:
+    if isinstance(entry, Tensor) and entry.shape == values.shape:
+        steps = zip(values.shape, values.stride(), entry.stride(), strict=True)
+        if any(size > 1 and ours != theirs for size, ours, theirs in steps):
+            return torch.empty_like(values, dtype=entry.dtype).copy_(entry.detach())
+    return entry
+
+
 def _stamp_states(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for layer, state in _states(optimizer):
         stamp(state, layer.layout)
@@ -98,4 +125,5 @@ def _stamp_states(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 def _watch_optimizers() -> None:
     # Unlike torch.compiler.disable, this form does not import the compiler until it is called.
     register_optimizer_step_pre_hook(_disable_dynamo(_check_states))
+    register_optimizer_step_pre_hook(_disable_dynamo(_match_strides))
     register_optimizer_step_post_hook(_disable_dynamo(_stamp_states))
