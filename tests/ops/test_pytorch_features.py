@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import processes
 import pytest
@@ -7,6 +8,7 @@ from torch.autograd import gradcheck
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
+from torch.utils.flop_counter import FlopCounterMode
 from torch_references import dense_linear, with_gradients
 
 import blockwright as bw
@@ -210,3 +212,16 @@ def test_a_fork_that_comes_before_the_import():
 
 def test_a_huge_layer_trains_in_little_memory():
     assert large_layer_peak_bytes() < 1.5e9
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_checkpointing_may_recompute_by_another_route(case, watched):
+    def during(name):
+        return FlopCounterMode(display=False) if name == watched else nullcontext()
+
+    leaves = case.x, case.values, case.bias, case.gate
+    expected = torch.autograd.grad(block_of_both_dense(*leaves, case.layout).sum(), leaves)
+    with during("forward"):
+        y = checkpoint(block_of_both, *leaves, case.layout, use_reentrant=False)
+    with during("backward"):
+        assert_close(torch.autograd.grad(y.sum(), leaves), expected)

@@ -2,6 +2,9 @@
 
 Through it, a call with gradients takes longer than a small layer's kernels do, and must check the
 layout's indices again. So where nothing is watching or rewriting calls, they are made directly.
+
+They save the same tensors as the registered operators, indices included, because checkpointing may
+run a call by one route and recompute it by the other.
 """
 
 from collections.abc import Callable
@@ -75,12 +78,14 @@ class _Linear(torch.autograd.Function):
             y = on_cpu.linear(x, values, ctx.layout, bias, activation, gate)
         else:
             y = again(x, values, bias)
-        ctx.save_for_backward(x, values, gate, y if activation else None)
+        ctx.save_for_backward(
+            x, values, *ctx.layout._index_tensors, gate, y if activation else None
+        )
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, values, gate, y = ctx.saved_tensors
+        x, values, _, _, gate, y = ctx.saved_tensors
         if y is not None:
             dy = activations.gradient("relu", dy, y)
         layout, needs = ctx.layout, ctx.needs_input_grad
@@ -99,12 +104,12 @@ class _Sampled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, layout: Layout) -> Tensor:
         ctx.layout = layout
-        ctx.save_for_backward(a, b)
+        ctx.save_for_backward(a, b, *layout._index_tensors)
         return on_cpu.sampled_matmul(a, b, layout, None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        a, b = ctx.saved_tensors
+        a, b, _, _ = ctx.saved_tensors
         products = _products_for(grad, ctx.layout)
         return gradients.of_sampled(products, grad, a, b, None, ctx.needs_input_grad)
 
