@@ -4,7 +4,7 @@ from contextlib import nullcontext
 import processes
 import pytest
 import torch
-from torch.autograd import gradcheck
+from torch.autograd import forward_ad, gradcheck
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -225,3 +225,14 @@ def test_checkpointing_may_recompute_by_another_route(case, watched):
         y = checkpoint(block_of_both, *leaves, case.layout, use_reentrant=False)
     with during("backward"):
         assert_close(torch.autograd.grad(y.sum(), leaves), expected)
+
+
+def test_an_exported_graph_refuses_tangents_rather_than_drop_them(case):
+    x = case.x.detach()
+    graph = torch.export.export(bw.nn.Linear(7, 10, case.layout).double(), (x,)).module()
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(graph, (x,), (x,))
+    with forward_ad.dual_level():
+        graph(x)
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            graph(forward_ad.make_dual(x, x))

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._library.autograd import Info, make_autograd_impl
+from torch.autograd import forward_ad
 
 from blockwright.interop.indices import layout_of
 from blockwright.layout.geometry import as_block
@@ -190,6 +192,25 @@ def _under_autocast(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return run
 
 
+def _under_autograd(operator: Any, rules: Any) -> Callable[..., Any]:
+    """What `register_autograd` installs, except that it does not drop tangents in silence."""
+    record = make_autograd_impl(operator, Info(rules.backward, rules.setup_context))
+
+    def run(keys: Any, *arguments: Any) -> Any:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
+            raise NotImplementedError(
+                f"{operator} has no forward-mode derivative when it is called directly, as by an "
+                "exported or traced graph; differentiate the original module or function"
+            )
+        return record(keys, *arguments)
+
+    return run
+
+
+def _has_tangent(operand: Any) -> bool:
+    return isinstance(operand, Tensor) and forward_ad.unpack_dual(operand).tangent is not None
+
+
 def _under_vmap(
     operator: Callable[..., Tensor], batches_first_operand: bool
 ) -> Callable[..., tuple[Tensor, int]]:
@@ -218,9 +239,7 @@ def register(rules: Any, *, batches_first_operand: bool) -> None:
     torch.library.register_vmap(
         operator, _under_vmap(operator, batches_first_operand), lib=_library
     )
-    torch.library.register_autograd(
-        operator, rules.backward, setup_context=rules.setup_context, lib=_library
-    )
+    _library.impl(rules.name, _under_autograd(operator, rules), "Autograd", with_keyset=True)
 
 
 register(_Linear, batches_first_operand=True)

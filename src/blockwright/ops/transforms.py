@@ -1,7 +1,6 @@
 """The sparse products under `torch.func` and forward-mode differentiation.
 
-An operator's registered gradient serves neither: one refuses it, and the other would drop the
-tangents in silence.
+An operator's registered gradient serves neither.
 """
 
 from collections.abc import Sequence
