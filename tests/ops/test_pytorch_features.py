@@ -236,3 +236,16 @@ def test_an_exported_graph_refuses_tangents_rather_than_drop_them(case):
         graph(x)
         with pytest.raises(NotImplementedError, match="forward-mode"):
             graph(forward_ad.make_dual(x, x))
+
+
+def test_transforms_refuse_what_a_plain_call_does(case):
+    def layer(x, bias=None):
+        return bw.linear(x, case.values, case.layout, bias)
+
+    with pytest.raises(ValueError, match=r"x has shape \(\)"):
+        torch.vmap(layer)(case.x[0, 0])
+    with pytest.raises(TypeError, match="bias has dtype"):
+        torch.vmap(layer)(case.x, bias=case.bias.long())
+    with torch.autocast("cpu"):
+        mixed = torch.vmap(bw.nn.Linear(7, 10, case.layout))(case.x.float())
+    assert mixed.dtype == torch.bfloat16

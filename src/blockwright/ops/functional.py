@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from blockwright.cpu.checks import check_bias, check_factors, check_weight
+from blockwright.cpu.checks import check_bias, check_factors, check_weight, common_type
 from blockwright.layout import Layout
 from blockwright.ops import eager, library, on_cpu, repeat, transforms
 from blockwright.ops.activations import UNFUSED, check_activation
-from blockwright.ops.checks import check_are_tensors
+from blockwright.ops.checks import SCALARS, check_are_tensors
 from blockwright.ops.eager import PLAIN_TYPES, is_unobserved
 
 
@@ -84,8 +84,10 @@ def linear_from_indices(
         products = transforms.Transformable((row_starts, block_cols), shape, values.shape[1:])
         y = products.linear(x, values, gate)
         if bias is not None:
+            bias = library.autocast(bias) if torch.is_autocast_enabled("cpu") else bias
             check_bias(bias.shape, shape)
-            y = y + bias.to(y.dtype)
+            common_type({"x": y.dtype, "bias": bias.dtype}, SCALARS)
+            y = y + bias
         return y if activation is None else UNFUSED[activation](y)
     # The derivative of a smooth activation needs its argument, which fusing would throw away.
     trains = _wants_gradients(x, values, bias, gate) and not torch.compiler.is_exporting()

@@ -216,7 +216,8 @@ def _under_vmap(
 ) -> Callable[..., tuple[Tensor, int]]:
     def run(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
         batched = [i for i, dim in enumerate(dims) if isinstance(dim, int)]
-        if batched == [0] and batches_first_operand:
+        # A batch of scalars must not pass for one row.
+        if batched == [0] and batches_first_operand and arguments[0].dim() > 1:
             return operator(arguments[0].movedim(dims[0], 0), *arguments[1:]), 0
         results = [
             operator(
