@@ -18,8 +18,16 @@ import blockwright as bw
 
 
 def read_rows(path):
-    lines = path.read_text(encoding="utf-8").splitlines()[1:]
-    return [(text, int(label)) for text, label in (line.rsplit("\t", 1) for line in lines)]
+    rows = []
+    for number, line in enumerate(path.read_text(encoding="utf-8").split("\n")[1:], start=2):
+        text, tab, label = line.rstrip().rpartition("\t")
+        if tab and label.strip().isdecimal():
+            rows.append((text, int(label)))
+        elif line.strip():
+            raise SystemExit(f"{path}, line {number}: expected sentence<TAB>label, got {line!r}")
+    if not rows:
+        raise SystemExit(f"{path} has no rows below its header")
+    return rows
 
 
 def in_batches(rows, tokenizer, size=32):

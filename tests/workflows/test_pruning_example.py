@@ -35,3 +35,14 @@ def test_distilbert_keeps_its_accuracy_at_half_its_weights(monkeypatch, capsys):
     if not data or not Path(data, "sst2", "dev.tsv").is_file():
         pytest.skip("needs BLOCKWRIGHT_TEST_DATA to name a folder that holds sst2/dev.tsv")
     assert run_example(monkeypatch, capsys, Path(data, "sst2"))["least_squares"] >= 87.5
+
+
+def test_the_example_skips_blank_lines_and_names_bad_ones(tmp_path):
+    read_rows = runpy.run_path(str(ROOT / "examples" / "prune_model.py"))["read_rows"]
+    path = tmp_path / "dev.tsv"
+    path.write_bytes('sentence\tlabel\r\n"a"\u2028b \t1\r\n\r\nc\t0\t\r\n \r\n'.encode())
+    assert read_rows(path) == [('"a"\u2028b ', 1), ("c", 0)]
+    for rows, message in (("a\t1\nb,0\n", "line 3: .*'b,0'"), ("", "no rows")):
+        path.write_text("sentence\tlabel\n" + rows)
+        with pytest.raises(SystemExit, match=message):
+            read_rows(path)
