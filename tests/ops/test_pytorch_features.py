@@ -249,3 +249,17 @@ def test_transforms_refuse_what_a_plain_call_does(case):
     with torch.autocast("cpu"):
         mixed = torch.vmap(bw.nn.Linear(7, 10, case.layout))(case.x.float())
     assert mixed.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("outer", [torch.func.jacfwd, torch.func.jacrev])
+@pytest.mark.parametrize("inner", [torch.func.jacfwd, torch.func.jacrev])
+def test_second_derivatives_in_every_pair_of_modes(case, outer, inner):
+    def second_derivative(block):
+        def of(t):
+            leaves = case.x, case.values, case.bias, case.gate
+            scaled = (leaf.detach() * scale for leaf, scale in zip(leaves, t.sin(), strict=True))
+            return block(*scaled, case.layout)
+
+        return outer(inner(of))(torch.arange(1.0, 5.0, dtype=torch.float64))
+
+    assert_close(second_derivative(block_of_both), second_derivative(block_of_both_dense))

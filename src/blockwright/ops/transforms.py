@@ -90,4 +90,6 @@ class _Product(torch.autograd.Function):
             for i, tangent in enumerate(tangents[:3])
             if tangent is not None
         )
-        return sum(others, first)
+        # PyTorch turns forward mode off in here, which would drop an outer jvp's tangents.
+        with forward_ad._set_fwd_grad_enabled(True):
+            return sum(others, first)
