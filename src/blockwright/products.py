@@ -1,4 +1,4 @@
-"""The products that take NumPy arrays and torch tensors alike. PyTorch is imported only for those."""
+"""The products that take NumPy arrays and torch tensors alike. Only tensors import PyTorch."""
 
 from typing import Any, TypeVar, cast
 
@@ -100,7 +100,8 @@ class PackedLinear:
     def __repr__(self) -> str:
         layout, activation = self._packed.layout, self._packed.activation
         sparse = "" if self._is_dense else f", block={layout.block}, density={layout.density:.3g}"
-        return f"PackedLinear(shape={self.shape}{sparse}, storage={self.storage!r}, activation={activation!r})"
+        options = f"storage={self.storage!r}, activation={activation!r}"
+        return f"PackedLinear(shape={self.shape}{sparse}, {options})"
 
 
 def _real_array(given: Any, name: str) -> np.ndarray:

@@ -51,6 +51,12 @@ def describe() -> dict[str, Any]:
     }
 
 
+def in_a_line() -> str:
+    threads = _torch_threads() or {"count": usable_cpus()}
+    cpu = f"{target.cpu_model()} ({target.host().cpu})"
+    return f"On {cpu}, with {target.current().isa} and {threads['count']} threads."
+
+
 def as_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     """The result of `describe`, as headings and sentences."""
     cpu, chosen, threads, kernels = (facts[k] for k in ("cpu", "target", "threads", "kernel_cache"))

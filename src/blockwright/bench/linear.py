@@ -13,13 +13,13 @@ from torch import Tensor
 
 from blockwright.bench.sparse_peers import Peers, Product
 from blockwright.core import timing
+from blockwright.core.errors import WrongResultError
 from blockwright.cpu.probes import PeakProbe, ReadProbe
 from blockwright.jit.target import cache_bytes
 from blockwright.layout import Layout, patterns
 from blockwright.layout.geometry import Pair, as_block
 from blockwright.ops import machine
 from blockwright.ops.functional import linear
-from blockwright.tuning.search import WrongResultError
 
 _MOST_ELEMENTS = 2**28
 _TURN_SECONDS = 0.02

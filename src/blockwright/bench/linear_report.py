@@ -5,12 +5,12 @@ from dataclasses import asdict
 from statistics import median
 from typing import Any
 
-from rich import box
 from rich.table import Table
 
 from blockwright.bench import environment, sparse_peers
 from blockwright.bench.linear import Cell, geometric_means
 from blockwright.bench.overheads import LARGE_SIDE, Overheads
+from blockwright.bench.tables import table
 from blockwright.core.units import format_bytes, format_flop_rate, format_seconds
 
 FORMAT_VERSION = 1
@@ -50,13 +50,6 @@ def as_data(cells: Sequence[Cell], overheads: Overheads | None) -> dict[str, Any
     }
 
 
-def _table(title: str, *headings: str) -> Table:
-    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True)
-    for heading in headings:
-        table.add_column(heading, justify="right", no_wrap=True)
-    return table
-
-
 def _formatted(ratios: dict[str, float | None]) -> list[str]:
     return [
         "-" if ratios[n] is None else form.format(ratios[n]) for n, (_, form) in _COLUMNS.items()
@@ -65,24 +58,20 @@ def _formatted(ratios: dict[str, float | None]) -> list[str]:
 
 def as_text(cells: Sequence[Cell], overheads: Overheads | None) -> Iterator[Table | str]:
     headings = [heading for heading, _ in _COLUMNS.values()]
-    means = _table("Geometric means", "blocks", "", *headings)
+    means = table("Geometric means", "blocks", "", *headings)
     for (block, rows), group in _groups(cells).items():
         case = "in", "out", "density", "rows", "forward"
-        table = _table(f"{block} blocks, {rows}", *case, *headings, "best\npeer")
+        own = table(f"{block} blocks, {rows}", *case, *headings, "best\npeer")
         for cell in group:
             sizes = str(cell.ins), str(cell.outs), f"{100 * cell.density:g}%", str(cell.rows)
             time = format_seconds(cell.forward_seconds)
-            table.add_row(*sizes, time, *_formatted(cell.ratios), cell.best_peer or "-")
-        yield table
+            own.add_row(*sizes, time, *_formatted(cell.ratios), cell.best_peer or "-")
+        yield own
         means.add_row(block, rows, *_formatted(geometric_means(group)))
     yield means
 
-    facts = environment.describe()
     peak = format_flop_rate(median(cell.peak_flops_per_second for cell in cells))
-    yield (
-        f"fp32 on {facts['cpu']['model']} ({facts['cpu']['llvm_name']}), {facts['target']['isa']}, "
-        f"{facts['threads']['torch']['count']} threads. Median peak: {peak}."
-    )
+    yield f"{environment.in_a_line()} The median peak in fp32 was {peak}."
     yield f"Least gain over dense: {min(c.dense_seconds / c.forward_seconds for c in cells):.2f}x."
     if sparse_peers.missing():
         yield f"Not installed, so not compared: {', '.join(sparse_peers.missing())}."

@@ -6,7 +6,7 @@ import typer
 
 from blockwright.cli import bench, demo, doctor
 from blockwright.cli.output import errors
-from blockwright.core.errors import MissingExtraError
+from blockwright.core.errors import MissingExtraError, WrongResultError
 
 app = typer.Typer(
     help="Block-sparse neural networks that are actually faster.",
@@ -23,6 +23,9 @@ def main() -> None:
     """Run the command. Bad input ends in one message and exit status 2."""
     try:
         app(prog_name="blockwright")
+    except WrongResultError as error:
+        errors.print(f"error: {error}", soft_wrap=True)
+        sys.exit(1)
     except (ValueError, OSError, MissingExtraError) as error:
         errors.print(f"error: {error}", soft_wrap=True)
         sys.exit(2)

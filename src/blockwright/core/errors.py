@@ -5,5 +5,9 @@ class FormatError(ValueError):
     """A file is damaged, or is of a kind or version that this release cannot read."""
 
 
+class WrongResultError(RuntimeError):
+    """A kernel that was being timed disagrees with the reference."""
+
+
 class MissingExtraError(ImportError):
     """An optional dependency is needed and is not installed."""

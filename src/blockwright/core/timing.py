@@ -8,6 +8,8 @@ from typing import TypeVar
 
 Name = TypeVar("Name", bound=Hashable)
 
+_LONG_CALL_SECONDS = 0.25
+
 
 def sample(
     run: Callable[[], object], seconds: float, *, before: Callable[[], object] | None = None
@@ -49,6 +51,9 @@ def interleave(
         for name, run in contenders.items():
             if pause:
                 time.sleep(pause)
-            sample(run, seconds / 2)
-            medians[name].append(statistics.median(sample(run, seconds)))
+            samples = sample(run, seconds / 2)
+            # A call this long has warmed up within itself.
+            if samples[0] < _LONG_CALL_SECONDS:
+                samples = sample(run, seconds)
+            medians[name].append(statistics.median(samples))
     return medians

@@ -112,7 +112,7 @@ class _Stage:
 def dense_kernel(form: Form, cols: int, target: Target, choice: Choice = RULE) -> Gemm | Gemv:
     if cols == 1:
         return Gemv(form, dense.gemv_tile(target, form.real, choice))
-    return Gemm(form, dense.dense_tile(target, form.real, choice))
+    return Gemm(form, dense.dense_tile(target, form.real, cols, choice))
 
 
 def _plan(
@@ -163,7 +163,7 @@ class DenseLaunch:
     ) -> None:
         if math.prod(b.shape[:-2]) == 1 and (tall_a := a.stacked()) and (tall_c := c.stacked()):
             a, b, c = tall_a, View(b.dtype, b.shape[-2:], b.strides[-2:]), tall_c
-        self._swapped = epilogue is None and dense.streams_b(*c.shape[-2:], choice)
+        self._swapped = epilogue is None and dense.streams_b(c.shape[-2], c.shape[-1], choice)
         x, w, result = (b.T, a.T, c.T) if self._swapped else (a, b, c)
         self.kernel, self.cuts = _plan(x, w, result, epilogue, machine, choice)
         self._total: _Stage | None = None
@@ -188,7 +188,7 @@ class DenseLaunch:
     ) -> None:
         """Each part of the depth gets sums of its own. A product with ones then adds them up."""
         parts, real = self.cuts.depth_parts, x.dtype.widened
-        # In the order of the result, so that each of its stored rows is one item of the second call.
+        # In the result's order, so that each of its stored rows is one item of the second call.
         turned = self.kernel.form.result_transposed
         stored = result.T if turned else result
         size = math.prod(stored.shape)

@@ -40,13 +40,18 @@ class Gemm:
         return BAND_TILES * self.tile.height
 
     @property
+    def _pitch(self) -> int:
+        """The distance between the steps of a tile in a copied band."""
+        return round_up(self.tile.height, 4)
+
+    @property
     def _copies_rows(self) -> bool:
         return self.tile.copies or self.form.x_type is not self.form.real
 
     def scratch(self, cuts: DenseBlocking) -> DenseAreas[int]:
         width, depth = self.tile.width, cuts.depth_step
         packed = Panel.size(width, ceil_div(cuts.task_cols, width), depth)
-        copied = self._band * depth if self.form.x_transposed else 0
+        copied = Panel.size(self._pitch, BAND_TILES, depth) if self.form.x_transposed else 0
         if self._copies_rows and not self.form.x_transposed:
             copied = self.tile.height * round_up(depth, _LINE)
         sums = round_up(cuts.task_rows, self._band) * round_up(cuts.task_cols, width)
@@ -88,9 +93,6 @@ class Gemm:
             with k.loop(job.cols.count, step=tile.width, name="chunk") as col:
                 sink, weights = sums.from_(row, col), packed.tile(col // tile.width)
                 source = Matrix(zeros, 0).where(opens, sink)
-                following = sums.from_(row + tile.height, col)
-                for i in range(tile.height):
-                    following.at(i).prefetch(write=True)
                 left = job.cols.count - col
                 for narrower, vectors in zip((0, *tile.widths), tile.widths, strict=False):
                     fits = left > narrower * tile.lanes
@@ -99,9 +101,8 @@ class Gemm:
                     with k.when(fits, likely=vectors == tile.vectors):
                         ways = tile.ways(vectors)
                         totals = TileSums(k, source, tile.height, vectors, tile.lanes, ways)
-                        self._multiply(k, totals, weights, input_at, depth.count, ahead)
+                        self._multiply(k, totals, weights, input_at, depth.count, ahead, col)
                         totals.store(sink)
-                ahead.stop()
 
     def _multiply(
         self,
@@ -111,6 +112,7 @@ class Gemm:
         input_at: InputAt,
         depth: Value,
         ahead: "_NextInputs",
+        col: Value,
     ) -> None:
         def step(first: Value, count: int) -> None:
             for turn in range(count):
@@ -118,26 +120,35 @@ class Gemm:
                 totals.add(turn, at, lambda row, turn=turn: input_at(first, turn, row))  # type: ignore[misc]
 
         whole, unroll = depth // _LINE * _LINE, self.tile.unroll
-        with k.loop(whole, step=_LINE, name="line") as line:
-            ahead.fetch()
-            with k.loop(line + _LINE, start=line, step=unroll, name="inner") as first:
+        # Only the first chunk of columns prefetches, so only it stops after each line.
+        stretch = k.index(_LINE).where(col.equals(0), whole)
+        with k.loop(whole, step=stretch, name="line") as line:
+            with k.when(col.equals(0)):
+                ahead.fetch()
+            with k.loop(line + stretch, start=line, step=unroll, name="inner") as first:
                 step(first, unroll)
         with k.loop(depth, start=whole, name="inner.tail") as first:
             step(first, 1)
 
+    def _band_tile(self, job: DenseJob, depth: Run, index: Index) -> Matrix:
+        return Panel(job.k, job.scratch.copied, self._pitch, depth.count).tile(index)
+
     def _copy_band(self, job: DenseJob, band: Run, depth: Run) -> None:
-        k, source = job.k, job.x_from(band.first, depth.first)
-        to = Matrix(job.scratch.copied, self._band)
-        with k.when(band.count.equals(self._band), likely=True):
-            panels.copy(k, source, depth.count, self._band, to, self._band)
-        with k.when(band.count < self._band), k.loop(self._band, step=_LINE) as row:
-            count = (band.count - row).at_least(0)
-            panels.copy(k, source.from_(0, row), depth.count, count, to.from_(0, row), _LINE)
+        k, source, height = job.k, job.x_from(band.first, depth.first), self.tile.height
+        with k.when(band.count.equals(self._band), likely=True), k.loop(depth.count) as step:
+            for index in range(BAND_TILES):
+                count = min(self._pitch, self._band - index * height)
+                rows = source.at(step, index * height).load_first(count, self._pitch)
+                self._band_tile(job, depth, index).at(step).store(rows)
+        is_short = k.when(band.count < self._band)
+        with is_short, k.loop(depth.count) as step, k.loop(band.count, step=height) as row:
+            rows = source.at(step, row).load_first(band.count - row, self._pitch)
+            self._band_tile(job, depth, row // height).at(step).store(rows)
 
     def _from_band(
         self, job: DenseJob, band: Run, row: Value, depth: Run
     ) -> tuple[InputAt, "_NextInputs"]:
-        inputs = Matrix(job.scratch.copied + row, self._band)
+        inputs = self._band_tile(job, depth, row // self.tile.height)
         # Each tile fetches its share of the next band's stored rows.
         share = row // self.tile.height * (depth.count // _LINE)
         following = job.x_from(band.first + self._band, depth.first + share)
@@ -168,13 +179,9 @@ class _NextInputs:
 
     def __init__(self, lines: Matrix, count: int, step: Index) -> None:
         self._at, self._stride, self._count = Cursor(lines.start), lines.stride, count
-        self._step = lines.start.k.variable(step)
+        self._step = step
 
     def fetch(self) -> None:
         for line in range(self._count):
             Matrix(self._at, self._stride).at(line).prefetch()
         self._at.advance(self._step)
-
-    def stop(self) -> None:
-        """Later fetches ask for the same lines again."""
-        self._step.set(0)

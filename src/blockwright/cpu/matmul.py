@@ -26,7 +26,7 @@ def check_factors(alpha: object, beta: object, *, has_out: bool) -> None:
 def check_inner_sizes(a: Shape, b: Shape) -> None:
     if not a or not b or a[-1] != b[-2 if len(b) > 1 else -1]:
         raise ValueError(
-            f"a has shape {tuple(a)} and b has {tuple(b)}, but they need [..., m, k] and [..., k, n]"
+            f"a has shape {tuple(a)} and b has {tuple(b)}, but need [..., m, k] and [..., k, n]"
         )
 
 
@@ -106,7 +106,7 @@ def matmul(backend: Backend, a: Any, b: Any, out: Any, alpha: float, beta: float
         for read in (_bytes_of(a_view, a_at), _bytes_of(b_view, b_at)):
             if c is out and read.start < written.stop and written.start < read.stop:
                 c, c_view, c_at = place(contiguous_copy(backend, out), no_rows, no_cols)
-    ready = _launch(a_view, b_view, c_view, backend.machine(), os.getpid())
+    ready = _launch(a_view, b_view, c_view, backend.machine(), os.getpid())  # type: ignore[arg-type]
     ready.run(a_at, b_at, c_at, float(alpha), float(beta))
     if c is not result:
         result[...] = c

@@ -4,7 +4,7 @@ The operands are -1, 0 and 1, so that every order of summing gives the same bits
 result is checked against float64, and every later one must equal it everywhere.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -40,7 +40,7 @@ class _Trial:
         self.result.fill(np.nan)
         run()
         if self._first is not None:
-            return (self.result + 0).tobytes() == self._first
+            return bool((self.result + 0).tobytes() == self._first)
         self._first = (self.result + 0).tobytes()  # adding 0 makes every zero positive
         part = self.result[self._checked]
         return bool((part == self._expected.astype(part.dtype)).all())
@@ -54,7 +54,7 @@ class DenseTrial(_Trial):
         self._expected = np.einsum("mk,kn->mn", a[self._checked], b, dtype=float, casting="unsafe")
         self._arrays, self._dtype, self._machine = (a, b, self.result), dtype, machine
 
-    def build(self, choice: Choice) -> tuple[Hashable, Run]:
+    def build(self, choice: Choice) -> tuple[object, Run]:
         a, b, c = (
             View(self._dtype, array.shape, tuple(s // array.itemsize for s in array.strides))
             for array in self._arrays
@@ -100,11 +100,11 @@ class SparseTrial(_Trial):
         else:
             self.result, places, sums = x[:, :ins], cols, np.zeros(by_col[picked].shape)
             terms = contract("mbr,bcr->mbc", by_row[picked][:, rows], values)
-        np.add.at(sums, (slice(None), places), terms)
+        np.add.at(sums, (slice(None), places), terms)  # type: ignore[arg-type]
         self._expected = sums.reshape(len(picked), -1)[:, : self.result.shape[1]]
 
-    def build(self, choice: Choice) -> tuple[Hashable, Run]:
+    def build(self, choice: Choice) -> tuple[object, Run]:
         ready = self._launcher(self._call, choice)
         addresses = (array.ctypes.data for array in self._arrays)
-        run = partial(ready.run, *addresses, scales=self._scales.ctypes.data)
+        run = partial(ready.run, *addresses, 0, 0, self._scales.ctypes.data)
         return (ready.kernel, ready.cuts, ready.by_columns), run

@@ -116,7 +116,8 @@ class _Transformable(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, da: Tensor, db: Tensor, _: None) -> Tensor:
         a, b = ctx.saved_tensors
-        return _product(da, b, ctx.alpha) + _product(a, db, ctx.alpha)
+        terms = _product(da, b, ctx.alpha), _product(a, db, ctx.alpha)
+        return transforms.sum_of_tangents(terms)
 
 
 def _product(a: Tensor, b: Tensor, alpha: float) -> Tensor:
@@ -160,7 +161,9 @@ def matmul(a: Any, b: Any, out: Any, alpha: float, beta: float) -> Tensor:
     result = _product(a if a.dim() > 1 else a[None], b if b.dim() > 1 else b[:, None], float(alpha))
     if a.dim() == 1:
         result = result.squeeze(-2)
-    return result.squeeze(-1) if b.dim() == 1 else result
+    if b.dim() == 1:
+        result = result.squeeze(-1)
+    return result
 
 
 def _through_a_copy(a: Tensor, b: Tensor, out: Tensor, alpha: float, beta: float) -> Tensor:
@@ -180,12 +183,12 @@ def multiply_packed(weight: PackedWeight, x: Any) -> Tensor:
         return torch.compiler.disable(multiply_packed)(weight, x)  # type: ignore[no-any-return]
     if _records_gradients(x) or transforms.are_active():
         raise ValueError(
-            "a PackedLinear has no gradients; use torch.no_grad(), or blockwright.nn.Linear to train"
+            "a PackedLinear has no gradients; use torch.no_grad(), or bw.nn.Linear to train"
         )
     if (
         type(x) not in PLAIN_TYPES
         or x.is_meta
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
     ):
         raise TypeError("a PackedLinear takes only real, plain tensors, and cannot be traced")

@@ -14,7 +14,7 @@ from torch import Tensor, get_num_threads
 
 from blockwright.cpu import tuned
 from blockwright.cpu.checks import check_activation
-from blockwright.cpu.launch import Call, Launch
+from blockwright.cpu.launch import LARGE_RESULT, Call, Launch
 from blockwright.jit.scratch import prefer_huge_pages
 from blockwright.layout import Layout
 from blockwright.ops import checks, machine
@@ -239,7 +239,7 @@ def _finish(
 ) -> _Prepared:
     if not operands[0].is_cpu:
         raise ValueError(f"tensors on {operands[0].device} hold no data to multiply")
-    is_large = math.prod(shape) * operands[0].itemsize >= tuned.LARGE_RESULT
+    is_large = math.prod(shape) * operands[0].itemsize >= LARGE_RESULT
     reaches = tuple(map(reach, operands))
     return _Prepared(ready, shape, conversions if any(conversions) else None, reaches, is_large)
 

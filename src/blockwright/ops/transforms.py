@@ -85,11 +85,16 @@ class _Product(torch.autograd.Function):
         *operands, row_starts, block_cols = ctx.saved_tensors
         products = Transformable((row_starts, block_cols), ctx.kind.shape, ctx.kind.block)
         # Each product is linear in each operand, and in the gate.
-        first, *others = (
-            products.apply(ctx.kind.name, *operands[:i], tangent, *operands[i + 1 :])
-            for i, tangent in enumerate(tangents[:3])
-            if tangent is not None
+        return sum_of_tangents(
+            [
+                products.apply(ctx.kind.name, *operands[:i], tangent, *operands[i + 1 :])
+                for i, tangent in enumerate(tangents[:3])
+                if tangent is not None
+            ]
         )
-        # PyTorch turns forward mode off in here, which would drop an outer jvp's tangents.
-        with forward_ad._set_fwd_grad_enabled(True):
-            return sum(others, first)
+
+
+def sum_of_tangents(terms: Sequence[Tensor]) -> Tensor:
+    # PyTorch turns forward mode off within a jvp, which would drop an outer jvp's tangents.
+    with forward_ad._set_fwd_grad_enabled(True):
+        return sum(terms[1:], terms[0])

@@ -8,18 +8,21 @@ from blockwright.jit.target import Target, cache_bytes
 from blockwright.layout.geometry import ceil_div, round_up
 from blockwright.tuning.blocking import useful_threads
 from blockwright.tuning.choice import RULE, Choice
-from blockwright.tuning.tiles import ways_for
+from blockwright.tuning.tiles import SUMS_IN_FLIGHT
 
 BAND_TILES = 16
-X = {}
 
 # These were measured on two Zen 3 cores over the shapes of `blockwright bench gemm`.
 _PACKED_SHARE_OF_L2 = 0.4
 _LEAST_DEPTH_STEP = 256  # sums are stored and loaded again after this many steps
-_COPIED_BAND_BYTES = 64 << 10
+_MOST_COPIED_DEPTH = 160  # stored rows 4 KiB apart, prefetched together, must share few sets
 _SUMS_BYTES = 2 << 20
-_ROWS_PER_PACKING = 288  # from here on, packing w again for another task costs under 2%
-_TASKS_PER_THREAD = 4
+# What starting a task costs, in rows: packing w again, and for a transposed x, shorter reads.
+_OVERHEAD_ROWS = 8
+_TRANSPOSED_OVERHEAD_ROWS = 48
+_CORE_SPEED_SPREAD = 0.2
+_MOST_TURNS = 4
+_LEAST_TASK_ROWS = 64
 _LEAST_SPLIT_DEPTH = 512
 _SWAP_BELOW = 256  # rows of the result, under which the other operand is streamed
 
@@ -46,7 +49,7 @@ class DenseTile:
         return [*(n for n in (1, 2, 4) if n < self.vectors), self.vectors]
 
     def ways(self, vectors: int) -> int:
-        return ways_for(self.height * vectors - 2, self.unroll)
+        return min(ceil_div(SUMS_IN_FLIGHT, self.height * vectors), self.unroll)
 
 
 @dataclass(frozen=True)
@@ -77,12 +80,15 @@ def streams_b(m: int, n: int, choice: Choice = RULE) -> bool:
     return (m < n and m < _SWAP_BELOW) != (choice.packing == "other")
 
 
-def dense_tile(target: Target, real: Scalar, choice: Choice = RULE) -> DenseTile:
+def dense_tile(target: Target, real: Scalar, cols: int, choice: Choice = RULE) -> DenseTile:
     # Rows are read in place, so each needs an address register.
     shapes = ((6, 4), (8, 3)) if target.registers >= 32 else ((6, 2), (4, 3))
     if target.isa == "generic":
         shapes = (6, 2), (4, 2)
-    height, vectors = shapes[choice.tile == "other"]
+    # A last tile one vector wide is bound by its loads, which shows when there are few others.
+    needed = ceil_div(cols, target.lanes(real))
+    leaves_one = needed in (shapes[0][1] + 1, 2 * shapes[0][1] + 1) and target.isa != "generic"
+    height, vectors = shapes[(choice.tile == "other") != leaves_one]
     copies, prefetch = choice.packing == "all", choice.prefetch == "on"
     return DenseTile(height, vectors, target.lanes(real), choice.unrolled(4), copies, prefetch)
 
@@ -110,49 +116,50 @@ def _evenly(size: int, most: int, multiple: int) -> int:
     return round_up(ceil_div(size, ceil_div(size, max(most // multiple, 1) * multiple)), multiple)
 
 
+def _task_rows(
+    rows: int, others: int, threads: int, *, most: int, granule: int, overhead: int
+) -> int:
+    """The rows to a task that should finish soonest, if each task costs `overhead` rows more."""
+
+    def finish(step: int) -> float:
+        turns = ceil_div(others * ceil_div(max(rows, 1), step), threads)
+        # More turns let a fast core make up for a slow one.
+        return (turns + _CORE_SPEED_SPREAD * (threads > 1)) * (step + overhead)
+
+    fewest = ceil_div(max(rows, 1), max(most // granule, 1) * granule)
+    counts = range(fewest, fewest + _MOST_TURNS * threads)
+    return min((round_up(ceil_div(max(rows, 1), count), granule) for count in counts), key=finish)
+
+
 def dense_blocking(
     problem: DenseProblem, tile: DenseTile | GemvTile, choice: Choice = RULE
 ) -> DenseBlocking:
     items, rows, cols, depth, element, x_transposed, available = problem
     wanted = useful_threads(items * rows * depth, cols, items * rows * cols, available)
     threads = choice.thread_count(wanted, available)
-    budget = int(cache_bytes(2) * X.get("l2", _PACKED_SHARE_OF_L2) * choice.cache_scale) // element
 
     if isinstance(tile, GemvTile):
         # The sums, or else w, are revisited constantly, so they stay in L1.
-        in_l1 = int(cache_bytes(1) // 2 * choice.cache_scale) // element
-        task_cols, depth_step, granule = 1, _evenly(depth, in_l1, tile.width), 4 * tile.width
-        most_rows, least_rows = in_l1, in_l1 if x_transposed else _ROWS_PER_PACKING
-        granule = granule if x_transposed else tile.streams
+        most_rows = int(cache_bytes(1) // 2 * choice.cache_scale) // element
+        task_cols, depth_step = 1, _evenly(depth, most_rows, tile.width)
+        granule = tile.width if x_transposed else tile.streams
     else:
-        task_cols = _evenly(
-            cols, budget // min(max(depth, 1), X.get("kc", _LEAST_DEPTH_STEP)), tile.width
-        )
-        most_depth, band = budget // task_cols, BAND_TILES * tile.height
+        budget = int(cache_bytes(2) * _PACKED_SHARE_OF_L2 * choice.cache_scale) // element
+        task_cols = _evenly(cols, budget // min(max(depth, 1), _LEAST_DEPTH_STEP), tile.width)
+        most_depth = budget // task_cols
         if x_transposed:
-            most_depth = min(
-                most_depth,
-                X.get("band", _COPIED_BAND_BYTES) // (band * element) * (1 + (task_cols > 128)),
-            )
-        depth_step, granule = _evenly(depth, most_depth, 16), band if x_transposed else tile.height
-        most_rows, least_rows = (
-            X.get("sums", _SUMS_BYTES) // (task_cols * element),
-            X.get("least", _ROWS_PER_PACKING),
-        )
+            # The copied band shares the cache.
+            most_depth = budget // (task_cols + BAND_TILES * tile.height) * 3 // 4
+            most_depth = min(most_depth, _MOST_COPIED_DEPTH)
+        depth_step, granule = _evenly(depth, most_depth, 16), 16 if x_transposed else tile.height
+        most_rows = _SUMS_BYTES // (task_cols * element)
 
     others = max(items * ceil_div(cols, task_cols), 1)
     # With too few rows to go round, a thread would spend its time packing w, not using it.
-    spare = threads // (others * ceil_div(max(rows, 1), max(granule * 2, 32)))
+    spare = threads // (others * ceil_div(max(rows, 1), _LEAST_TASK_ROWS))
     depth_parts = max(min(spare, depth // _LEAST_SPLIT_DEPTH), 1)
-    others *= depth_parts
-    row_parts = ceil_div(threads, others)
-    if threads > 1:
-        row_parts *= (
-            max(min(_TASKS_PER_THREAD, rows // (least_rows * row_parts)), 1)
-            if others < _TASKS_PER_THREAD * threads
-            else 1
-        )
-    task_rows = _evenly(
-        rows, min(most_rows, round_up(ceil_div(max(rows, 1), row_parts), granule)), granule
+    overhead = _TRANSPOSED_OVERHEAD_ROWS if x_transposed else _OVERHEAD_ROWS
+    task_rows = _task_rows(
+        rows, others * depth_parts, threads, most=most_rows, granule=granule, overhead=overhead
     )
     return DenseBlocking(threads, task_rows, task_cols, depth_step, depth_parts)

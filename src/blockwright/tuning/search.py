@@ -1,11 +1,12 @@
 """Finding the fastest `Choice` for one product, by changing one thing at a time."""
 
 import statistics
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from blockwright.core import timing
+from blockwright.core.errors import WrongResultError
 from blockwright.tuning.choice import RULE, SETTINGS, Choice
 
 _WORTH_A_CHANGE = 1.03  # less than this is noise
@@ -17,15 +18,11 @@ Run = Callable[[], object]
 class Trial(Protocol):
     """A product with operands of its own."""
 
-    def build(self, choice: Choice) -> tuple[Hashable, Run]:
+    def build(self, choice: Choice) -> tuple[object, Run]:
         """What sets this candidate apart, and a call that runs it."""
         ...
 
     def is_right(self, run: Run) -> bool: ...
-
-
-class WrongResultError(RuntimeError):
-    """A kernel disagrees with the reference."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ def search(trial: Trial, *, rounds: int = 3) -> Outcome:
     identity, rule = trial.build(RULE)
     if not trial.is_right(rule):
         raise WrongResultError(f"the untuned kernel gave a wrong result: {identity}")
-    seen, wrong = {identity}, []
+    seen, wrong = [identity], []
     best, best_run = RULE, rule
     for knob, settings in SETTINGS.items():
         for setting in settings[1:]:
@@ -57,7 +54,7 @@ def search(trial: Trial, *, rounds: int = 3) -> Outcome:
             identity, run = trial.build(choice)
             if identity in seen:
                 continue
-            seen.add(identity)
+            seen.append(identity)
             if not trial.is_right(run):
                 wrong.append(choice)
             elif _race(best_run, run, rounds)[1] > _WORTH_A_CHANGE:

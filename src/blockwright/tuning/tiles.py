@@ -8,12 +8,7 @@ from blockwright.layout.geometry import Pair, ceil_div, round_up
 from blockwright.tuning.choice import RULE, Choice
 
 # Two FMA units with a latency of four cycles stay busy only with this many independent sums.
-_SUMS_IN_FLIGHT = 8
-
-
-def ways_for(sums: int, unroll: int) -> int:
-    """How many sets of `sums` take turns, to keep a small tile from waiting on itself."""
-    return min(max(_SUMS_IN_FLIGHT // max(sums, 1), 1), unroll)
+SUMS_IN_FLIGHT = 8
 
 
 @dataclass(frozen=True)
@@ -35,7 +30,8 @@ class ForwardTile:
         return self.vectors * self.lanes
 
     def ways(self, height: int) -> int:
-        return ways_for(height * self.vectors, self.unroll)
+        """How many sets of sums take turns, to keep a small tile from waiting on itself."""
+        return min(max(SUMS_IN_FLIGHT // (height * self.vectors), 1), self.unroll)
 
 
 @dataclass(frozen=True)
@@ -120,11 +116,11 @@ def forward_tile(
 
 def matvec_tile(target: Target, real: Scalar, block: Pair, choice: Choice = RULE) -> MatvecTile:
     lanes = target.lanes(real)
-    width = min(block[0], _SUMS_IN_FLIGHT * lanes)
+    width = min(block[0], SUMS_IN_FLIGHT * lanes)
     fold = 1 << max(lanes // width, 1).bit_length() - 1
     vectors = ceil_div(fold * width, lanes)
     # Gathering inputs one by one costs more than waiting for a sum does.
-    ways = 1 if fold > block[1] else min(max(_SUMS_IN_FLIGHT // vectors, 1), 4)
+    ways = 1 if fold > block[1] else min(max(SUMS_IN_FLIGHT // vectors, 1), 4)
     ways = max(ways // 2, 1) if choice.tile == "other" else ways
     return MatvecTile(
         width, fold, ways, lanes, fold * choice.unrolled(ways), choice.prefetch == "on"
@@ -132,7 +128,7 @@ def matvec_tile(target: Target, real: Scalar, block: Pair, choice: Choice = RULE
 
 
 def narrow_forward_tile(target: Target, real: Scalar, choice: Choice = RULE) -> BatchTile:
-    return BatchTile(_SUMS_IN_FLIGHT // 2, 2, target.lanes(real), choice.unrolled(4))
+    return BatchTile(SUMS_IN_FLIGHT // 2, 2, target.lanes(real), choice.unrolled(4))
 
 
 def input_grad_tile(target: Target, real: Scalar, rows: int, choice: Choice = RULE) -> BatchTile:

@@ -1,0 +1,34 @@
+"""Reading the sizes that commands take."""
+
+import re
+
+from blockwright.layout.geometry import as_block
+
+_OPS = ("NN", "NT", "TN", "TT")
+
+
+def sizes(text: str, option: str, example: str) -> tuple[int, ...]:
+    """As many positive sizes, joined by x, as `example` has. A single size stands for all."""
+    parts, count = text.strip().lower().split("x"), example.count("x") + 1
+    if len(parts) not in (1, count) or not all(
+        re.fullmatch("0*[1-9][0-9]{0,17}", p) for p in parts
+    ):
+        raise ValueError(f"{option} takes a size such as {example}, got {text!r}")
+    return tuple(map(int, parts)) * (count // len(parts))
+
+
+def block(text: str) -> tuple[int, int]:
+    return as_block(sizes(text, "--block", "16x1"))
+
+
+def op(text: str) -> str:
+    if text.upper() not in _OPS:
+        raise ValueError(f"an op must be one of {', '.join(_OPS)}, got {text!r}")
+    return text.upper()
+
+
+def gemm_shape(text: str, option: str) -> tuple[int, int, int, str]:
+    """MxNxK, with an optional :OP."""
+    dimensions, _, turns = text.partition(":")
+    m, n, k = sizes(dimensions, option, "16x3072x768")
+    return m, n, k, op(turns or "NN")
