@@ -2,8 +2,12 @@
 
 import ctypes
 import mmap
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
+
+from blockwright.jit import scratch
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -20,6 +24,16 @@ def poisoned(shape, dtype, *, at_end):
         assert _mprotect(memory.ctypes.data + guard, PAGE, 0) == 0
     first = PAGE + (inner - size if at_end else 0)
     return memory[first : first + size].view(dtype).reshape(shape)
+
+
+def guarded_scratch(*, at_end):
+    """Within this context, each call's scratch is poisoned and touches a guard page."""
+
+    def borrow(size):
+        room = poisoned(size, np.uint8, at_end=at_end)
+        return SimpleNamespace(address=room.ctypes.data, room=room)
+
+    return mock.patch.object(scratch, "borrow", borrow)
 
 
 def guarded(array, *, at_end, gap=0):

@@ -1,5 +1,6 @@
-"""The activations in float64, from their definitions."""
+"""The activations in float64, from their definitions, and how near a result must be."""
 
+import ml_dtypes
 import numpy as np
 from scipy.special import expit, ndtr
 
@@ -11,3 +12,14 @@ ACTIVATIONS = {
     "fast_gelu": lambda z: z * expit(1.702 * z),
     "silu": lambda z: z * expit(z),
 }
+
+
+def assert_close(result, expected, magnitude):
+    """Allow the rounding of the result, and of sums whose terms add up to `magnitude`."""
+    assert result.shape == expected.shape
+    stored = ml_dtypes.finfo(result.dtype)
+    summed = np.finfo(np.float64 if result.dtype == np.float64 else np.float32).eps
+    allowed = float(stored.eps) * np.abs(expected) + 8 * summed * magnitude
+    assert (
+        np.abs(result.astype(np.float64) - expected) <= allowed + float(stored.smallest_subnormal)
+    ).all()

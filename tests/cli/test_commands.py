@@ -1,23 +1,12 @@
 import json
-import sys
 
 import processes
 import pytest
 
-from blockwright.cli import main
+from blockwright.bench import gemm
+from blockwright.tuning import store
 
 SMALL = ["bench", "linear", "--size", "96x64", "--density", "0.5", "--rounds", "1", "--rows", "8"]
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["blockwright", *arguments])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_doctor(command, monkeypatch, tmp_path):
@@ -32,7 +21,7 @@ def test_doctor(command, monkeypatch, tmp_path):
     ]
     assert str(tmp_path / "[bold]") in out
     facts = json.loads(command("doctor", "--json")[1])
-    assert facts["versions"]["torch"] == sys.modules["torch"].__version__
+    assert facts["versions"]["torch"] == version("torch")
     assert facts["kernel_cache"]["writable"]
 
 
@@ -84,5 +73,78 @@ def test_bench_linear_prints_every_cell_and_the_means(command):
 )
 def test_bad_input_exits_with_2(command, option, value, message):
     status, out, err = command("bench", "linear", option, value)
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+def test_bench_gemm_gives_errors_beside_times(command, monkeypatch):
+    monkeypatch.setattr("blockwright.bench.gemm.cache_bytes", lambda level: 1)
+    monkeypatch.setattr("blockwright.bench.gemm._PAUSE_SECONDS", 0)
+    shapes = "--shape", "8x40x24:nt", "--shape", "130x140x9:TN"
+    status, out, _ = command("bench", "gemm", *shapes, "--rounds", "1", "--json")
+    results = json.loads(out)["results"]
+    assert status == 0
+    assert [(r["case"], sorted(r["peer_seconds"])) for r in results] == [
+        ("small", ["NumPy", "torch"]),
+        ("packed", ["ONNX Runtime"]),
+        ("float16", ["torch"]),
+        ("bfloat16", ["torch"]),
+        ("large", ["NumPy", "torch"]),
+    ]
+    assert all(
+        0 < error < 1e-2 for r in results for error in (r["error"], *r["peer_errors"].values())
+    )
+    status, out, _ = command("bench", "gemm", "--case", "one-row", "--rounds", "1")
+    assert (status, out.count("reading")) == (0, 4)
+
+
+def test_bench_gemm_ships_deepbench_and_is_quick_by_default():
+    shapes = gemm.deepbench()
+    assert (len(shapes), shapes[0]) == (78, (16, 1760, 1760, "NN"))
+    assert len(gemm.plan(["small", "large"], [], full=True)) == 78
+    quick = gemm.plan([], [], full=False)
+    assert {case for case, _ in quick} == set(gemm.CASES)
+    assert len(quick) < 40
+
+
+def test_a_wrong_result_in_a_benchmark_exits_with_1(command, monkeypatch):
+    monkeypatch.setattr(gemm, "matmul", lambda a, b, out: a @ b * 1.01)
+    status, out, err = command("bench", "gemm", "--shape", "8", "--case", "small")
+    assert (status, out) == (1, "")
+    assert "is off by" in err
+
+
+def test_tune_stores_a_winner_for_each_product(command, monkeypatch, tmp_path):
+    monkeypatch.setattr(store, "path", lambda _: tmp_path / "tuning.json")
+    products = "--gemm", "8x32x32:NT", "--linear", "8x32x32", "--packed", "1x32x256"
+    status, out, _ = command("tune", *products, "--storage", "int8", "--rounds", "1", "--json")
+    store.winners.cache_clear()
+    classes = [result["shape_class"] for result in json.loads(out)]
+    assert status == 0
+    assert [name.split()[0] for name in classes] == [
+        "gemm",
+        "forward",
+        "input_grad",
+        "sampled",
+        "forward",
+    ]
+    assert sorted(json.loads((tmp_path / "tuning.json").read_text())["winners"]) == sorted(classes)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bench gemm --case tiny", "a case must be one of"),
+        ("bench gemm --shape 8x8", "--shape takes a size such as 16x3072x768"),
+        ("bench gemm --shape 8:XY", "an op must be one of"),
+        ("bench gemm --shape 99999", "past the limit"),
+        ("bench gemm --shape 8 --case large", "no shape suits"),
+        ("tune --gemm 99999", "past the limit"),
+        ("tune --linear 8 --density 0", "above 0"),
+        ("tune --dtype int8", "the dtype must be one of"),
+    ],
+)
+def test_bad_products_exit_with_2(command, arguments, message):
+    status, out, err = command(*arguments.split())
     assert (status, out) == (2, "")
     assert message in err

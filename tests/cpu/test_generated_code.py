@@ -5,6 +5,7 @@ import re
 import pytest
 from elf import undefined_symbols
 
+from blockwright.cpu.catalog import Request
 from blockwright.cpu.forward import Forward
 from blockwright.cpu.input_grad import InputGrad
 from blockwright.cpu.job import Blocks
@@ -63,7 +64,22 @@ def test_objects_call_no_library(isa, blocks, activation):
         assert undefined_symbols(compiler.to_object(kernel.generate(code, target), target)) == []
 
 
+@pytest.mark.parametrize("isa", BASELINES)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "shape",
+    [(16, 999, 999, "NN"), (999, 35, 999, "NT"), (1, 999, 999, "NN"), (1, 999, 999, "NT")],
+    ids=str,
+)
+def test_dense_kernels_neither_spill_nor_call_a_library(isa, dtype, shape):
+    target = BASELINES[isa]
+    code = Request("gemm", target, dtype, shape=shape).kernel()
+    assert undefined_symbols(compiler.to_object(kernel.generate(code, target), target)) == []
+    if isa != "generic":
+        assert listing.busiest_loop(listing.assembly(code, target)).spills == 0
+
+
 def test_a_tile_that_exceeds_the_registers_is_refused():
     tile = tiles.BatchTile(columns=8, vectors=2, lanes=8, unroll=4)
-    with pytest.raises(ValueError, match="keeps 19 vectors live, but avx2 has 16"):
+    with pytest.raises(ValueError, match="exceeds the registers: it keeps 19 .* has 16"):
         kernel.generate(InputGrad(Blocks(f32, 16, 1), tile), BASELINES["avx2"])

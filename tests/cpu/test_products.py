@@ -8,16 +8,16 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 import pytest
-from guards import guarded, poisoned
+from guards import guarded, guarded_scratch, poisoned
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layout_cases import reference_pack
-from references import ACTIVATIONS
+from references import ACTIVATIONS, assert_close
 
 import blockwright as bw
 from blockwright.cpu import arrays
 from blockwright.cpu.launch import Machine
-from blockwright.jit import native_pool, scratch, target
+from blockwright.jit import native_pool, target
 from blockwright.tuning import blocking
 
 F32, F64, F16, BF16 = np.float32, np.float64, np.float16, ml_dtypes.bfloat16
@@ -105,17 +105,13 @@ def cases(draw, variant):
 def hostile_memory(case):
     """Poison results and scratch, put them against guard pages, and impose the case's cuts."""
 
-    def borrow(size):
-        room = poisoned(size, np.uint8, at_end=case.at_end)
-        return SimpleNamespace(address=room.ctypes.data, room=room)
-
     def cuts(problem, tile_rows, *, split_rows, **_):
         row_parts, panel_rows, span_cols = case.cuts
         row_shares = blocking._even(problem.rows, row_parts if split_rows else 1)
         return blocking.Blocking(case.threads, row_shares, (3, 1, 2), panel_rows, span_cols)
 
     patches = [
-        mock.patch.object(scratch, "borrow", borrow),
+        guarded_scratch(at_end=case.at_end),
         mock.patch.object(arrays, "_empty", lambda *args: poisoned(*args, at_end=case.at_end)),
         mock.patch.object(blocking, "_PRODUCTS_PER_THREAD", 1),
         *([mock.patch.object(blocking, "panels_and_spans", cuts)] if case.cuts else []),
@@ -124,17 +120,6 @@ def hostile_memory(case):
     for patch in patches:
         stack.enter_context(patch)
     return stack
-
-
-def assert_close(result, expected, magnitude):
-    """Allow the rounding of the result, and of sums whose terms add up to `magnitude`."""
-    assert result.shape == expected.shape
-    stored = ml_dtypes.finfo(result.dtype)
-    summed = np.finfo(F64 if result.dtype == F64 else F32).eps
-    allowed = float(stored.eps) * np.abs(expected) + 8 * summed * magnitude
-    assert (
-        np.abs(result.astype(F64) - expected) <= allowed + float(stored.smallest_subnormal)
-    ).all()
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)

@@ -94,4 +94,5 @@ def test_the_listing_sees_spills_and_library_calls(isa):
     (loop,) = listing.innermost_loops(compiler.to_assembly(k.finish(), k.target))
     assert loop.fmas == 40
     assert loop.spills > 0
+    assert loop.registers == k.target.registers
     assert undefined_symbols(compiler.to_object(k.finish(), k.target)) == ["sinf"]

@@ -2,6 +2,7 @@
 
 import csv
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -175,8 +176,10 @@ def _product(case: str, shape: Shape, rounds: int) -> Measured:
     contenders, errors, seconds = _contenders(case, a, b), {}, {}
     contenders["ours"]()  # compiles
     for name, run in contenders.items():
-        (seconds[name],) = timing.sample(lambda n=name, r=run: errors.update({n: r()}), 0)  # type: ignore[misc]
-        errors[name] = _error(errors[name], rows, expected)
+        start = time.perf_counter()
+        result = run()
+        seconds[name] = time.perf_counter() - start
+        errors[name] = _error(result, rows, expected)
     _check(errors["ours"], dtype, shape)
     close = {
         n: run

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from blockwright.cli import bench, demo, doctor
+from blockwright.cli import bench, compile, demo, doctor, inspect, tune
 from blockwright.cli.output import errors
 from blockwright.core.errors import MissingExtraError, WrongResultError
 
@@ -16,6 +16,9 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(doctor.doctor)
+app.command()(tune.tune)
+app.command()(compile.compile)
+app.add_typer(inspect.app, name="inspect")
 app.add_typer(bench.app, name="bench")
 
 

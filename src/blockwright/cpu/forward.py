@@ -113,7 +113,9 @@ class Forward:
     ) -> None:
         """sink = source + the product of `height` rows with the segment's weights."""
         tile = self.tile
-        sums = TileSums(k, source, height, tile.vectors, tile.lanes, tile.ways(height))
+        sums = TileSums(
+            k, self.blocks.real, height, tile.vectors, tile.lanes, tile.ways(height), source
+        )
 
         def step(columns: Sequence[Column], weights: Matrix) -> None:
             ahead.fetch(len(columns) // tile.unroll)

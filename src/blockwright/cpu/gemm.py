@@ -20,6 +20,7 @@ from blockwright.layout.geometry import ceil_div, round_up
 from blockwright.tuning.dense import BAND_TILES, DenseBlocking, DenseTile
 
 _LINE = 16  # steps of the depth between prefetches: one cache line of fp32
+_ROWS_AHEAD = 4  # while w is packed
 
 InputAt = Callable[[Value, int, int], Value]
 """Loads x for (a depth, a constant step past it, a row of the tile)."""
@@ -65,14 +66,23 @@ class Gemm:
         zeros.store(k.constant(0, self.form.real, tile.width))
         with job.depths() as (depth, opens, closes):
             packed = Panel(k, job.scratch.packed, tile.width, depth.count)
-            fill = packed.fill if self.form.w_transposed else packed.fill_from_columns
-            fill(job.w_from(depth.first), job.cols.count, depth.count)
+            self._pack(job, packed, depth)
             with k.loop(job.rows.count, step=self._band, name="band") as first:
                 band = Run(first, first, (job.rows.count - first).at_most(self._band))
                 sums = Matrix(job.scratch.sums, pitch).from_(first.where(~(opens & closes), 0))
                 self._emit_band(job, band, depth, packed, sums, zeros, opens)
                 with k.when(closes):
                     job.finish(sums, band.first, band.count)
+
+    def _pack(self, job: DenseJob, packed: Panel, depth: Run) -> None:
+        k, w, cols, width = job.k, job.w_from(depth.first), job.cols.count, self.tile.width
+        if self.form.w_transposed:
+            packed.fill(w, cols, depth.count)
+            return
+        with k.loop(depth.count, name="pack") as step, k.loop(packed.tiles_for(cols)) as index:
+            col = index * width
+            w.at(step + _ROWS_AHEAD, col).prefetch()
+            packed.tile(index).at(step).store(w.at(step, col).load_first(cols - col, width))
 
     def _emit_band(
         self,
@@ -100,9 +110,10 @@ class Gemm:
                         fits = fits & (left <= vectors * tile.lanes)
                     with k.when(fits, likely=vectors == tile.vectors):
                         ways = tile.ways(vectors)
-                        totals = TileSums(k, source, tile.height, vectors, tile.lanes, ways)
+                        totals = TileSums(k, self.form.real, tile.height, vectors, tile.lanes, ways)
                         self._multiply(k, totals, weights, input_at, depth.count, ahead, col)
-                        totals.store(sink)
+                        # Added last, so that rounding errors grow with one step, not the depth.
+                        totals.store(sink, plus=source)
 
     def _multiply(
         self,

@@ -14,6 +14,7 @@ from blockwright.cpu.segments import Column, Segment, SegmentReader
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.values import Value, concatenate
+from blockwright.layout.geometry import ceil_div
 from blockwright.tuning.tiles import MatvecTile
 
 
@@ -67,6 +68,7 @@ class Matvec:
     def _product(self, k: Builder, segment: Segment, width: int, inputs: Pointer) -> Value:
         fold, ways, real = self.tile.fold, self.tile.ways, self.blocks.real
         sums = [k.accumulator(real, fold * width) for _ in range(ways)]
+        k.require_registers(ways * ceil_div(fold * width, self.tile.lanes) + 2)
         leftover = k.accumulator(real, width)
 
         def spread(columns: Sequence[Column]) -> Value:

@@ -9,26 +9,35 @@ from collections.abc import Callable
 from blockwright.cpu.job import Matrix
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
+from blockwright.jit.scalars import Scalar
 from blockwright.jit.values import Value
 
 
 class TileSums:
-    """`height` rows by `vectors` of sums, which start from `source`.
+    """`height` rows by `vectors` of sums, which start from `source`, or from zero.
 
     `ways` sets of them take turns, so that a small tile does not wait on its own results.
     """
 
     def __init__(
-        self, k: Builder, source: Matrix, height: int, vectors: int, lanes: int, ways: int
+        self,
+        k: Builder,
+        real: Scalar,
+        height: int,
+        vectors: int,
+        lanes: int,
+        ways: int,
+        source: Matrix | None = None,
     ) -> None:
         # Live at once: the sums, one step's weights and one broadcast input.
         k.require_registers((ways * height + 1) * vectors + 1)
         self._lanes, self._offsets = lanes, range(0, vectors * lanes, lanes)
-        real = source.start.element
         self._sums = [
             [[k.accumulator(real, lanes) for _ in self._offsets] for _ in range(height)]
             for _ in range(ways)
         ]
+        if source is None:
+            return
         for row, totals in enumerate(self._sums[0]):
             for offset, total in zip(self._offsets, totals, strict=True):
                 total.set(source.at(row, offset).load(lanes))
@@ -41,8 +50,11 @@ class TileSums:
             for total, weight in zip(totals, vectors, strict=True):
                 total += weight * value
 
-    def store(self, sink: Matrix) -> None:
+    def store(self, sink: Matrix, plus: Matrix | None = None) -> None:
         for row, ways in enumerate(zip(*self._sums, strict=True)):
             for i, offset in enumerate(self._offsets):
                 first, *others = (way[i] for way in ways)
-                sink.at(row, offset).store(sum(others, first.get()))
+                total = sum(others, first.get())
+                if plus is not None:
+                    total = total + plus.at(row, offset).load(self._lanes)
+                sink.at(row, offset).store(total)

@@ -42,6 +42,7 @@ class NarrowForward:
 
     def emit(self, k: Builder) -> None:
         job, height, group = Job(k, self.blocks), self.tile.height, self._drained_at_once
+        k.prefetches = self.tile.prefetch
         outs = job.own_outs()
         padded = (job.task.end_strip - job.task.first_strip) * self.blocks.rows
         sums = Panel(

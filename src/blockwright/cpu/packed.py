@@ -15,13 +15,13 @@ from blockwright.cpu.backend import Backend, contiguous_copy
 from blockwright.cpu.dense_launch import DenseLaunch, Epilogue, View
 from blockwright.cpu.dtypes import DTYPES, aligned_empty
 from blockwright.cpu.launch import Call, Machine
+from blockwright.jit import target
 from blockwright.jit.scalars import Scalar, bf16, f16, f32, q8
 from blockwright.layout import Layout, patterns
 from blockwright.layout.geometry import MAX_BLOCK
 
 STORAGE_TYPES = f32, f16, bf16, q8
 
-_STRIP = 32  # outputs: whole tiles on every target
 _ROWS_TO_STREAM = 48  # with few outputs and this many rows, the inputs are the larger operand
 _ELEMENTS_AT_ONCE = 1 << 20  # while packing
 _LAUNCHES_KEPT = 256
@@ -29,7 +29,9 @@ _LAUNCHES_KEPT = 256
 
 def dense_layout(outs: int, ins: int) -> Layout:
     width = next(n for n in range(MAX_BLOCK, 0, -1) if ins % n == 0)
-    return patterns.dense((outs, ins), (_STRIP if outs > MAX_BLOCK else max(outs, 1), width))
+    # Strips one tile wide are read in order. On Zen 3, twice that was 7% slower.
+    strip = max(2 * target.current().lanes(f32), 16)
+    return patterns.dense((outs, ins), (strip if outs > MAX_BLOCK else max(outs, 1), width))
 
 
 class PackedWeight:

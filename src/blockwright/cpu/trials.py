@@ -105,6 +105,6 @@ class SparseTrial(_Trial):
 
     def build(self, choice: Choice) -> tuple[object, Run]:
         ready = self._launcher(self._call, choice)
-        addresses = (array.ctypes.data for array in self._arrays)
-        run = partial(ready.run, *addresses, 0, 0, self._scales.ctypes.data)
+        x, values, y = (array.ctypes.data for array in self._arrays)
+        run = partial(ready.run, x, values, y, scales=self._scales.ctypes.data)
         return (ready.kernel, ready.cuts, ready.by_columns), run

@@ -40,13 +40,13 @@ def build(kernel: Kernel, target: Target, symbol: str | None = None) -> Builder:
     return k
 
 
-def generate(kernel: Kernel, target: Target) -> str:
+def generate(kernel: Kernel, target: Target, symbol: str | None = None) -> str:
     """The IR of a kernel whose tile fits the registers."""
-    k = build(kernel, target)
+    k = build(kernel, target, symbol)
     if k.registers_needed > target.registers:
         raise ValueError(
-            f"{k.name} keeps {k.registers_needed} vectors live, "
-            f"but {target.isa} has {target.registers} registers"
+            f"{kernel.name} exceeds the registers: it keeps {k.registers_needed} vectors live, "
+            f"but {target.isa} has {target.registers}"
         )
     return k.finish()
 

@@ -1,7 +1,7 @@
 """The dense and packed products on tensors."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -137,7 +137,6 @@ def matmul(a: Any, b: Any, out: Any, alpha: float, beta: float) -> Tensor:
     records = _records_gradients(a, b, out)
     if records and out is not None:
         raise ValueError("out= cannot record gradients; leave it out, or use torch.no_grad()")
-    result: Tensor
     if (
         not is_dynamo_compiling()
         and not records
@@ -152,18 +151,18 @@ def matmul(a: Any, b: Any, out: Any, alpha: float, beta: float) -> Tensor:
         result = products.matmul(_TORCH, a, b, out, alpha, beta)
         if out is not None:
             torch.autograd.graph.increment_version(out)
-        return result
+        return cast(Tensor, result)
 
     products.check_factors(alpha, beta, has_out=out is not None)
     products.check_inner_sizes(a.shape, b.shape)
     if out is not None:
         return _through_a_copy(a, b, out, alpha, beta)
-    result = _product(a if a.dim() > 1 else a[None], b if b.dim() > 1 else b[:, None], float(alpha))
+    product = _product(
+        a if a.dim() > 1 else a[None], b if b.dim() > 1 else b[:, None], float(alpha)
+    )
     if a.dim() == 1:
-        result = result.squeeze(-2)
-    if b.dim() == 1:
-        result = result.squeeze(-1)
-    return result
+        product = product.squeeze(-2)
+    return product.squeeze(-1) if b.dim() == 1 else product
 
 
 def _through_a_copy(a: Tensor, b: Tensor, out: Tensor, alpha: float, beta: float) -> Tensor:

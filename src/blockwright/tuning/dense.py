@@ -84,7 +84,7 @@ def dense_tile(target: Target, real: Scalar, cols: int, choice: Choice = RULE) -
     # Rows are read in place, so each needs an address register.
     shapes = ((6, 4), (8, 3)) if target.registers >= 32 else ((6, 2), (4, 3))
     if target.isa == "generic":
-        shapes = (6, 2), (4, 2)
+        shapes = (5, 2), (4, 2)
     # A last tile one vector wide is bound by its loads, which shows when there are few others.
     needed = ceil_div(cols, target.lanes(real))
     leaves_one = needed in (shapes[0][1] + 1, 2 * shapes[0][1] + 1) and target.isa != "generic"

@@ -80,8 +80,8 @@ def is_narrow(target: Target, real: Scalar, block: Pair) -> bool:
 
 def _most_rows(target: Target, vectors: int) -> int:
     """How many rows of `vectors` sums fit beside one row of operands and a broadcast."""
-    # Without FMA, each product needs a register too.
-    spare = 2 if target.isa == "generic" else 1
+    # Without FMA, the products need registers too.
+    spare = 4 if target.isa == "generic" else 1
     return (target.registers - spare - vectors) // vectors
 
 

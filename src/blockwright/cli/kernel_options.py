@@ -1,0 +1,38 @@
+"""The options that describe a kernel, which `inspect kernel` and `compile` share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from blockwright.cli import options
+
+if TYPE_CHECKING:
+    from blockwright.cpu.catalog import Request
+
+Target = Annotated[str, typer.Option(help="host, avx512, avx2, neon or generic.")]
+DType = Annotated[str, typer.Option(help="float32, bfloat16, float16 or float64.")]
+Block = Annotated[str, typer.Option(help="Sparse kernels: the block shape, as ROWSxCOLS.")]
+Rows = Annotated[
+    int, typer.Option(min=1, help="Sparse kernels: a typical batch, to pick the tile.")
+]
+Activation = Annotated[str | None, typer.Option(help="forward: the fused activation.")]
+Storage = Annotated[str | None, typer.Option(help="forward: float16, bfloat16 or int8 weights.")]
+Shape = Annotated[str, typer.Option(help="gemm: a typical MxNxK, and which are transposed.")]
+Schedule = Annotated[
+    Path | None, typer.Option(help="A TOML file that edits the tile and schedule.")
+]
+
+DEFAULT_SHAPE = "64x4096x4096:NT"
+
+
+def request(kind: str, target: str, block: str, shape: str, **rest: object) -> "Request":
+    from blockwright.cpu import catalog
+
+    return catalog.Request(
+        kind,
+        catalog.target_named(target),
+        block=options.block(block),
+        shape=options.gemm_shape(shape, "--shape"),
+        **rest,  # type: ignore[arg-type]
+    )

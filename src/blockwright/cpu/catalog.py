@@ -1,0 +1,97 @@
+"""Any kernel, for any target, by description: for inspecting it or writing it out."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from blockwright.cpu import checks, dtypes
+from blockwright.cpu.dense_job import Form
+from blockwright.cpu.dense_launch import dense_kernel
+from blockwright.cpu.input_grad import InputGrad
+from blockwright.cpu.job import Blocks
+from blockwright.cpu.launch import forward_kernel
+from blockwright.cpu.packed import STORAGE_TYPES
+from blockwright.cpu.sampled import Sampled
+from blockwright.jit import target as targets
+from blockwright.jit.scalars import Scalar, f32
+from blockwright.jit.target import Target
+from blockwright.layout.geometry import Pair
+from blockwright.tuning import dense, schedule_file, tiles
+
+KINDS = ("forward", "input-grad", "sampled", "gemm")
+
+
+def target_named(name: str) -> Target:
+    """This CPU, or the least CPU of an instruction set."""
+    if name == "host":
+        return targets.current()
+    if name not in targets.BASELINES:
+        raise ValueError(
+            f"a target must be one of host, {', '.join(targets.BASELINES)}, got {name!r}"
+        )
+    return targets.BASELINES[name]
+
+
+@dataclass(frozen=True)
+class Request:
+    """`block` and `rows` choose a sparse kernel, and `shape`, (m, n, k, op), a dense one."""
+
+    kind: str
+    target: Target
+    dtype: str = "float32"
+    activation: str | None = None
+    storage: str | None = None
+    gated: bool = False
+    block: Pair = (16, 1)
+    rows: int = 64
+    shape: tuple[int, int, int, str] = (64, 4096, 4096, "NT")
+    schedule: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise ValueError(f"a kernel must be one of {', '.join(KINDS)}, got {self.kind!r}")
+        checks.check_activation(self.activation)
+        if self.kind != "forward" and (self.activation or self.storage):
+            raise ValueError(f"only forward has an activation or a storage type, not {self.kind}")
+        if self.gated and (self.kind == "gemm" or self.storage):
+            raise ValueError("only sparse kernels with no storage type of their own have gates")
+        if self.storage and self.scalar is not f32:
+            raise ValueError(f"a storage type goes with float32 activations, not {self.dtype}")
+
+    @property
+    def scalar(self) -> Scalar:
+        return dtypes.named(self.dtype, tuple(dtypes.SCALARS.values()), "the dtype")
+
+    def kernel(self, *, any_size: bool = False) -> Any:
+        """The rule's kernel, edited by the schedule. `any_size` allows for ragged edges."""
+        code = self._dense() if self.kind == "gemm" else self._sparse(any_size)
+        if self.schedule is None:
+            return code
+        return replace(code, tile=schedule_file.edited(code.tile, self.schedule))
+
+    def _dense(self) -> Any:
+        m, n, _, op = self.shape
+        swapped = dense.streams_b(m, n)
+        x_turned, w_turned = (
+            (op[1] == "N", op[0] == "N") if swapped else (op[0] == "T", op[1] == "T")
+        )
+        form = Form(self.scalar, self.scalar, self.scalar, x_turned, w_turned, swapped)
+        return dense_kernel(form, m if swapped else n, self.target)
+
+    def _sparse(self, any_size: bool) -> Any:
+        stored = dtypes.named(self.storage, STORAGE_TYPES, "the storage") if self.storage else f32
+        ragged = (any_size and side > 1 for side in self.block)
+        blocks = Blocks(
+            self.scalar,
+            *self.block,
+            self.gated,
+            False,
+            next(ragged),
+            next(ragged),
+            None if stored is f32 else stored,
+        )
+        if self.kind == "forward":
+            return forward_kernel(self.target, blocks, self.activation, self.rows)
+        if self.kind == "input-grad":
+            return InputGrad(blocks, tiles.input_grad_tile(self.target, blocks.real, self.rows))
+        return Sampled(blocks, tiles.sampled_tile(self.target, blocks.real, self.block))
