@@ -139,7 +139,8 @@ def test_two_headers_compile_together_as_cpp(command, tmp_path):
     (tmp_path / "both.cpp").write_text(
         '#include "gemm.h"\n#include "forward.h"\n'
         "alignas(64) static char scratch[GEMM_SCRATCH_BYTES];\n"
-        "int main() { float a = 2, b = 3, c; gemm(1, 1, 1, 1, &a, 1, &b, 1, 0, &c, 1, scratch, 0, 1);"
+        "int main() { float a = 2, b = 3, c;\n"
+        "gemm(1, 1, 1, 1, &a, 1, &b, 1, 0, &c, 1, scratch, 0, 1);"
         " return int(c); }\n"
     )
     subprocess.run(["g++", *STRICT, "both.cpp", "gemm.o", "forward.o"], cwd=tmp_path, check=True)

@@ -1,4 +1,5 @@
 import json
+from importlib.metadata import version
 
 import processes
 import pytest

@@ -34,7 +34,7 @@ def test_any_kernel_for_any_target_and_its_schedule_reads_back(command, kernel, 
     ("target", "height", "vectors", "expected"),
     [
         ("avx2", 6, 2, (48, 32, 15, 1.0, "arithmetic")),
-        ("avx2", 12, 1, (48, 52, 14, 12 / 13, "loads")),
+        ("avx512", 8, 1, (32, 36, 9, 8 / 9, "loads")),
         ("neon", 6, 4, (96, 40, 29, 1.0, "arithmetic")),
     ],
 )
@@ -42,7 +42,7 @@ def test_the_summary_counts_what_the_tile_implies(
     command, tmp_path, target, height, vectors, expected
 ):
     (tmp_path / "s.toml").write_text(f"heights = [{height}]\nvectors = {vectors}")
-    options = "--block", "32", "--target", target, "--schedule", tmp_path / "s.toml", "--json"
+    options = "--block", "16x32", "--target", target, "--schedule", tmp_path / "s.toml", "--json"
     loop = json.loads(command("inspect", "kernel", "forward", *options)[1])["inner_loop"]
     names = "fmas", "loads", "registers_used", "share_of_peak", "bound_by"
     assert tuple(loop[name] for name in names) == expected

@@ -81,5 +81,5 @@ def test_dense_kernels_neither_spill_nor_call_a_library(isa, dtype, shape):
 
 def test_a_tile_that_exceeds_the_registers_is_refused():
     tile = tiles.BatchTile(columns=8, vectors=2, lanes=8, unroll=4)
-    with pytest.raises(ValueError, match="exceeds the registers: it keeps 19 .* has 16"):
+    with pytest.raises(ValueError, match=r"exceeds the registers: it keeps 19 .* has 16"):
         kernel.generate(InputGrad(Blocks(f32, 16, 1), tile), BASELINES["avx2"])

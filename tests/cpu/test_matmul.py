@@ -60,9 +60,7 @@ def test_the_kernels_equal_float64(
     a, b = place(normal(m, k, dtype=dtype), op[0]), place(normal(k, n, dtype=dtype, seed=1), op[1])
     before = normal(m, n, dtype=dtype, seed=2)
     c = place(before if beta else poisoned((m, n), dtype, at_end=True))
-    views = [
-        NUMPY.view(x) if x.size else View(NUMPY.view(c).dtype, x.shape, (1, 1)) for x in (a, b, c)
-    ]
+    views = map(NUMPY.view, (a, b, c))
     machine = this_machine(threads)._replace(target=target.for_this_cpu(isa))
     # With these, small matrices have several steps of depth, blocks of columns and tasks.
     small = {

@@ -60,7 +60,7 @@ def test_the_product_equals_float64_with_the_rounded_weights(
     with (
         mock.patch.object(packed, "aligned_empty", lambda *args: poisoned(*args, at_end=at_end)),
         mock.patch.object(NUMPY, "empty", lambda shape, like: poisoned(shape, "f", at_end=at_end)),
-        mock.patch.object(target, "current", lambda: target.for_this_cpu(isa)),
+        mock.patch.object(target, "current", return_value=target.for_this_cpu(isa)),
         guarded_scratch(at_end=at_end),
     ):
         layer = bw.PackedLinear(
@@ -80,7 +80,7 @@ def test_the_product_equals_float64_with_the_rounded_weights(
     )
 
 
-@pytest.mark.parametrize(("storage", "size"), zip(STORAGES, [4, 2, 2, 1], strict=True))
+@pytest.mark.parametrize(("storage", "size"), [*zip(STORAGES, [4, 2, 2, 1], strict=True)])
 def test_size_independence_and_pickling(storage, size):
     weight, x = normal(2048, 1024).astype("f"), normal(2, 3, 1024).astype("f")
     layer = bw.PackedLinear(weight, storage=storage)

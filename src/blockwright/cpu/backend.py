@@ -53,6 +53,8 @@ class NumpyBackend:
 
     def view(self, array: np.ndarray) -> View | None:
         size = array.itemsize
+        if array.size == 0:  # NumPy gives these strides of zero
+            return View(SCALARS[array.dtype], array.shape, (1,) * array.ndim)
         if any(stride % size for stride in array.strides):
             return None
         strides = tuple(stride // size for stride in array.strides)

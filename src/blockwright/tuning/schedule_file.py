@@ -84,7 +84,7 @@ def _checked(path: Path, name: str, value: Any, allowed: Sequence[int]) -> Any:
         type(v) is not kind or v not in allowed for v in values
     ):
         needed = f"one of {', '.join(map(json.dumps, allowed))}"
-        if len(allowed) > 8:
+        if isinstance(allowed, range) and allowed.step == 1:
             needed = f"from {allowed[0]} to {allowed[-1]}"
         needed = f"up to {_MOST_HEIGHTS} whole numbers, each {needed}" if is_list else needed
         raise FormatError(f"{path}: {name} must be {needed}, got {value!r}")
