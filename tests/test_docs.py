@@ -1,9 +1,14 @@
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from blockwright import patterns
+from blockwright.cpu import c_interface
+from blockwright.cpu.catalog import Request
+from blockwright.jit import target
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -22,6 +27,14 @@ def test_the_examples_run_and_print_what_the_page_shows(page, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     exec(code_blocks(page, "python"), {"__name__": "page"})
     assert capsys.readouterr().out == code_blocks(page, "text")
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+def test_the_c_example_runs(tmp_path):
+    c_interface.write(Request("gemm", target.host(), shape=(16, 4096, 4096, "NT")), tmp_path / "small_gemm")
+    (tmp_path / "program.c").write_text(code_blocks("kernels.md", "c"))
+    subprocess.run(["cc", "program.c", "small_gemm.o"], cwd=tmp_path, check=True)
+    assert subprocess.run([tmp_path / "a.out"]).returncode == 0
 
 
 def test_the_readme_lists_every_page():
