@@ -1,10 +1,13 @@
 """Kernels that do nothing but arithmetic, or nothing but read, to find the machine's limits."""
 
+import statistics
 import struct
 from dataclasses import dataclass
 
 import numpy as np
 
+from blockwright.core import timing
+from blockwright.cpu.dtypes import aligned_empty
 from blockwright.cpu.launch import Machine
 from blockwright.cpu.lookahead import fetch_stream
 from blockwright.jit import kernel
@@ -44,16 +47,22 @@ class Multiply:
 
 @dataclass(frozen=True)
 class Read:
+    """Each task reads its part as several `streams` side by side."""
+
+    streams: int
     name = "probe_read"
 
     def emit(self, k: Builder) -> None:
         data, count, result, task = _arguments(k)
         width = _READS_IN_FLIGHT * k.target.lanes(f32)
-        total = k.accumulator(f32, width)
-        with k.loop(count, step=width, name="inner") as i:
-            fetch_stream(data + task * count + i, width)
-            total += (data + task * count + i).load(width)
-        result.store(total.fold(k.target.lanes(f32)))
+        step, length = width // self.streams, count // self.streams
+        totals = [k.accumulator(f32, step) for _ in range(self.streams)]
+        with k.loop(length, step=step, name="inner") as i:
+            for stream, total in enumerate(totals):
+                at = data + (task * count + length * stream + i)
+                fetch_stream(at, step)
+                total += at.load(step)
+        result.store(sum(totals[1:], totals[0].get()).fold(k.target.lanes(f32)))
 
 
 class _Probe:
@@ -81,12 +90,19 @@ class PeakProbe(_Probe):
         self.flops = 2 * sums * lanes * steps * tasks
 
 
-class ReadProbe(_Probe):
-    """Each call reads the same `bytes`, about `size`, shared among the threads."""
+class ReadProbe:
+    """Each call reads the same `bytes`, about `size`, in whichever way is fastest here."""
 
     def __init__(self, on: Machine, size: int) -> None:
         width = _READS_IN_FLIGHT * on.target.lanes(f32)
         count = max(size // (4 * width * on.threads), 1) * width
-        room = np.ones(count * on.threads + 16, np.float32)
-        super().__init__(Read(), room[-room.ctypes.data % 64 // 4 :], count, on.threads, on)
-        self.bytes = 4 * count * on.threads
+        data = aligned_empty((count * on.threads,), np.dtype(np.float32))
+        data[:] = 1
+        # From memory, Zen 4 reads two streams half as fast again as one. From L3, one is best.
+        ways = [_Probe(Read(streams), data, count, on.threads, on) for streams in (1, 2, 4)]
+        turns = timing.interleave({way: way for way in ways}, rounds=3, seconds=0.004)
+        self._fastest = min(ways, key=lambda way: statistics.median(turns[way]))
+        self.bytes, self.results = data.nbytes, self._fastest.results
+
+    def __call__(self) -> None:
+        self._fastest()
