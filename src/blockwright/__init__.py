@@ -8,21 +8,28 @@ from typing import TYPE_CHECKING
 
 from blockwright.core.errors import FormatError
 from blockwright.core.extras import require as _require
-from blockwright.layout import Layout, patterns
+from blockwright.layout import Layout, Mask, masks, patterns
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FormatError",
     "Layout",
+    "Mask",
     "PackedLinear",
+    "attention",
+    "attention_scores",
+    "attention_softmax",
+    "attention_values",
     "linear",
     "load",
+    "masks",
     "matmul",
     "nn",
     "patterns",
     "sampled_matmul",
     "save",
+    "set_attention",
     "set_layout",
     "sparsify",
     "sparsity_report",
@@ -30,8 +37,15 @@ __all__ = [
 
 if TYPE_CHECKING:
     from blockwright import nn
+    from blockwright.nn.hf_attention import set_attention
     from blockwright.nn.relayout import set_layout
     from blockwright.nn.saving import load, save
+    from blockwright.ops.attention.fused import attention
+    from blockwright.ops.attention.steps import (
+        attention_scores,
+        attention_softmax,
+        attention_values,
+    )
     from blockwright.ops.functional import linear, sampled_matmul
     from blockwright.products import PackedLinear, matmul
     from blockwright.prune import sparsify, sparsity_report
@@ -39,8 +53,13 @@ else:
     _HOMES = {
         "matmul": "products",
         "PackedLinear": "products",
+        "attention": "ops.attention.fused",
+        "attention_scores": "ops.attention.steps",
+        "attention_softmax": "ops.attention.steps",
+        "attention_values": "ops.attention.steps",
         "linear": "ops.functional",
         "sampled_matmul": "ops.functional",
+        "set_attention": "nn.hf_attention",
         "set_layout": "nn.relayout",
         "load": "nn.saving",
         "save": "nn.saving",

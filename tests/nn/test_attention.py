@@ -1,112 +1,94 @@
-import itertools
+import copy
+import pickle
 
 import pytest
 import torch
-from nn_helpers import assert_matches
-from torch import nn
+from attention_reference import assert_all_close, dense_attention, results_and_gradients
 
 import blockwright as bw
-
-OPTIONS = [
-    {},
-    {"bias": False},
-    {"add_bias_kv": True},
-    {"add_zero_attn": True},
-    {"add_bias_kv": True, "add_zero_attn": True, "kdim": 5, "vdim": 7},
-]
-BATCH, HEADS, QUERIES, KEYS = 3, 2, 4, 6
+from blockwright.nn.attention import alibi_slopes
 
 
-def inputs(attention, batched=True):
-    def sequence(length, width):
-        shape = (BATCH, length) if attention.batch_first else (length, BATCH)
-        return torch.randn(*(shape if batched else (length,)), width, dtype=torch.float64)
-
-    return sequence(QUERIES, 8), sequence(KEYS, attention.kdim), sequence(KEYS, attention.vdim)
-
-
-def masks(batched):
-    batch = (BATCH,) if batched else ()
-    padding = torch.rand(*batch, KEYS) < 0.3
-    padding[..., 0] = False
-    causal = torch.ones(QUERIES, KEYS, dtype=torch.bool).triu(1)
-    scores = torch.randn(HEADS * (BATCH if batched else 1), QUERIES, KEYS, dtype=torch.float64)
-    return [
-        {},
-        {"key_padding_mask": padding},
-        {"attn_mask": causal},
-        {"attn_mask": causal, "is_causal": True},
-        {"attn_mask": causal, "is_causal": True, "key_padding_mask": padding},
-        {"attn_mask": scores, "key_padding_mask": padding.double()},
-    ]
+@pytest.fixture
+def layer():
+    torch.manual_seed(0)
+    mask = bw.masks.attention_sinks(200, 30)
+    return bw.nn.Attention(64, 4, mask, num_kv_heads=2, alibi=True, softcap=5.0, dropout=0.5).eval()
 
 
-@pytest.mark.parametrize("batched", [True, False])
-@pytest.mark.parametrize("batch_first", [True, False])
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_every_option_gives_what_pytorch_gives(options, batch_first, batched):
-    theirs = nn.MultiheadAttention(8, HEADS, 0.5, batch_first=batch_first, **options)
-    for parameter in theirs.double().eval().parameters():
-        nn.init.normal_(parameter)
-    ours = bw.nn.MultiheadAttention.from_dense(theirs)
-    args = [tensor.requires_grad_() for tensor in inputs(theirs, batched)]
-    wanted = [{}, {"need_weights": False}, {"average_attn_weights": False}]
-    for mask, weights in itertools.product(masks(batched), wanted):
-        actual, expected = ours(*args, **mask, **weights), theirs(*args, **mask, **weights)
-        torch.testing.assert_close(actual, expected)
-        torch.testing.assert_close(
-            torch.autograd.grad(actual[0].square().sum(), args),
-            torch.autograd.grad(expected[0].square().sum(), args),
-        )
-
-
-@pytest.mark.parametrize("need_weights", [True, False])
-def test_initialisation_and_dropout_follow_pytorch(need_weights):
-    results = []
-    for kind in (bw.nn.MultiheadAttention, nn.MultiheadAttention):
-        torch.manual_seed(1)
-        attention = kind(8, HEADS, 0.5, dtype=torch.float64)
-        results.append(attention(*inputs(attention), need_weights=need_weights))
-    torch.testing.assert_close(*results)
-
-
-def test_from_dense_makes_independent_plain_layers_and_keeps_what_is_frozen():
-    theirs = nn.MultiheadAttention(8, HEADS)
-    theirs.in_proj_weight.requires_grad_(False)
-    ours = bw.nn.MultiheadAttention.from_dense(theirs)
-    assert {name: type(child) for name, child in ours.named_children()} == dict.fromkeys(
-        ["q_proj", "k_proj", "v_proj", "out_proj"], nn.Linear
+def reference(layer, x, context, mask, **options):
+    layer = copy.deepcopy(layer).double()
+    q, k, v = (
+        project(source.double()).unflatten(2, (-1, 16)).transpose(1, 2)
+        for project, source in ((layer.q_proj, x), (layer.k_proj, context), (layer.v_proj, context))
     )
-    assert [child.weight.requires_grad for child in ours.children()] == [False] * 3 + [True]
-    parameters = [*ours.parameters(), *theirs.parameters()]
-    assert len({p.untyped_storage().data_ptr() for p in parameters}) == len(parameters)
+    slopes = 4.0 ** -torch.arange(1, 5)
+    out, _ = dense_attention(q, k, v, mask.to_dense(), alibi_slopes=slopes, softcap=5.0, **options)
+    return layer.out_proj(out.transpose(1, 2).flatten(2))
 
 
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-@torch.no_grad()
-def test_nested_self_attention():
-    theirs = nn.MultiheadAttention(8, HEADS, batch_first=True).eval()
-    ours = bw.nn.MultiheadAttention.from_dense(theirs)
-    x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(5, 8)])
-    (actual, weights), (expected, expected_weights) = ours(x, x, x), theirs(x, x, x)
-    assert_matches(actual.to_padded_tensor(0.0), expected.to_padded_tensor(0.0))
-    assert_matches(weights, expected_weights)
-    with pytest.raises(ValueError, match="without masks"):
-        ours(x, x, x, attn_mask=torch.zeros(5, 5))
+def test_self_and_cross_attention(layer):
+    x, context = (torch.randn(2, length, 64, requires_grad=True) for length in (90, 50))
+    mask, key_mask = bw.masks.full(90, 50), torch.arange(50) < 40
+    got = layer(x), layer(x, context, mask=mask, key_mask=key_mask)
+    expected = (
+        reference(layer, x, x, layer.mask),
+        reference(layer, x, context, mask, key_mask=key_mask),
+    )
+    assert_all_close(
+        results_and_gradients(got, (x, context)),
+        results_and_gradients(expected, (x, context)),
+        torch.float32,
+    )
+    assert not torch.equal(layer.train()(x), got[0])
 
 
-def test_bad_arguments_are_named():
-    attention = bw.nn.MultiheadAttention(8, HEADS, dtype=torch.float64)
-    query, key, value = inputs(attention)
-    with pytest.raises(ValueError, match="got 8 and 3"):
-        bw.nn.MultiheadAttention(8, 3)
-    with pytest.raises(TypeError, match="ReLU"):
-        bw.nn.MultiheadAttention.from_dense(nn.ReLU())
-    with pytest.raises(ValueError, match=r"got \[4, 1, 8\], \[6, 3, 8\]"):
-        attention(query[:, :1], key, value)
-    with pytest.raises(ValueError, match=r"attn_mask must have shape \(4, 6\)"):
-        attention(query, key, value, attn_mask=torch.zeros(1, 6))
-    with pytest.raises(TypeError, match=r"key_padding_mask.*int64"):
-        attention(query, key, value, torch.zeros(3, 6, dtype=torch.int64))
-    with pytest.raises(ValueError, match="is_causal"):
-        attention(query, key, value, is_causal=True)
+def test_slopes_for_a_count_that_is_no_power_of_two():
+    assert alibi_slopes(6) == [2**-2, 2**-4, 2**-6, 2**-8, 2**-1, 2**-3]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_cache_gives_the_whole_sequence_and_survives_an_error(layer, mode):
+    x, cache = torch.randn(2, 90, 64), bw.nn.KeyValueCache()
+    with mode():
+        steps = [layer(piece, cache=cache) for piece in x[:, :80].split([60, 1, 1, 18], 1)]
+        with pytest.raises(ValueError, match="does not fit"):
+            layer(torch.randn(2, 150, 64), cache=cache)
+        with pytest.raises(ValueError, match="cannot follow"):
+            layer(torch.randn(3, 1, 64), cache=cache)
+    with torch.no_grad():
+        steps.append(layer(x[:, 80:], cache=cache))
+        assert_all_close([torch.cat(steps, 1)], [layer(x)], torch.float32)
+
+
+def test_it_is_pruned_saved_copied_and_exported(layer, tmp_path):
+    x, fresh = torch.randn(2, 90, 64), copy.deepcopy(layer)
+    bw.sparsify(layer, 0.5, include=["*_proj"])
+    assert isinstance(layer.q_proj, bw.nn.Linear)
+    bw.save(layer, tmp_path / "layer.safetensors")
+    length = torch.export.Dim("length", max=200)
+    exported = torch.export.export(layer, (x[:, :20].clone(),), dynamic_shapes=({1: length},))
+    loaded = bw.load(tmp_path / "layer.safetensors", model=fresh)
+    for other in loaded, pickle.loads(pickle.dumps(layer)), exported.module():
+        assert torch.equal(other(x), layer(x))
+
+
+def test_new_masks_recompile_once(layer):
+    torch.compiler.reset()
+    counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+    compiled, x = torch.compile(layer, fullgraph=True, backend=counter), torch.randn(2, 90, 64)
+    for mask in bw.masks.causal(90), bw.masks.full(200), bw.masks.strided(99, 7), layer.mask:
+        layer.mask = mask
+        assert_all_close([compiled(x)], [layer(x)], torch.float32)
+    assert counter.frame_count <= 2
+
+
+def test_bad_input_is_named(layer):
+    with pytest.raises(ValueError, match="3 heads do not divide"):
+        bw.nn.Attention(64, 3)
+    with pytest.raises(ValueError, match="needs mask="):
+        bw.nn.Attention(64, 4)(torch.ones(1, 5, 64))
+    with pytest.raises(ValueError, match=r"needs \[batch, length, 64\]"):
+        layer(torch.ones(5, 64))
+    with pytest.raises(ValueError, match="does not fit"):
+        layer(torch.ones(1, 5, 64), mask=bw.masks.causal(6))

@@ -16,7 +16,7 @@ _LN2_HIGH = 0.693359375
 _LN2_LOW = -2.1219444005469058e-4
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result * x + coefficient
@@ -35,7 +35,7 @@ def exp_of_negative(x: Value) -> Value:
     exponent = shifted - rounder
     rest = clamped - exponent * _LN2_HIGH - exponent * _LN2_LOW
     power = (shifted.cast("bitcast", integer) << fraction_bits).cast("bitcast", x.scalar)
-    result = _polynomial(rest, [1 / math.factorial(n) for n in range(terms)]) * power
+    result = polynomial(rest, [1 / math.factorial(n) for n in range(terms)]) * power
     return x.like(0).where(x < least, result)
 
 
@@ -71,7 +71,7 @@ def _normal_tail_fit(reach: float, degree: int) -> list[float]:
 def _gelu(z: Value) -> Value:
     fit = _normal_tail_fit(13.5, 9) if z.scalar is f32 else _normal_tail_fit(37.0, 22)
     t = 1 / (abs(z) * _TAIL_SCALE + 1)
-    tail = exp_of_negative(z * z * -0.5) * t * _polynomial(t - 0.5, fit)
+    tail = exp_of_negative(z * z * -0.5) * t * polynomial(t - 0.5, fit)
     return z * tail.where(z < 0, 1 - tail)
 
 

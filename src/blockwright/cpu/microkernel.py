@@ -1,4 +1,4 @@
-"""The register tile that the sparse forward product and the dense product share.
+"""The register tile that the sparse forward product, the dense product and attention share.
 
 At each step of the depth it loads a few vectors of weights and broadcasts one input from each of
 its rows. Where those come from is the caller's business.
@@ -31,6 +31,7 @@ class TileSums:
     ) -> None:
         # Live at once: the sums, one step's weights and one broadcast input.
         k.require_registers((ways * height + 1) * vectors + 1)
+        self.height = height
         self._lanes, self._offsets = lanes, range(0, vectors * lanes, lanes)
         self._sums = [
             [[k.accumulator(real, lanes) for _ in self._offsets] for _ in range(height)]
@@ -50,11 +51,15 @@ class TileSums:
             for total, weight in zip(totals, vectors, strict=True):
                 total += weight * value
 
-    def store(self, sink: Matrix, plus: Matrix | None = None) -> None:
+    def store(self, sink: Matrix, plus: Matrix | None = None, times: Pointer | None = None) -> None:
+        """sink = the sums + `plus`, where each column of `plus` is multiplied by `times`."""
         for row, ways in enumerate(zip(*self._sums, strict=True)):
             for i, offset in enumerate(self._offsets):
                 first, *others = (way[i] for way in ways)
                 total = sum(others, first.get())
                 if plus is not None:
-                    total = total + plus.at(row, offset).load(self._lanes)
+                    earlier = plus.at(row, offset).load(self._lanes)
+                    if times is not None:
+                        earlier = earlier * (times + offset).load(self._lanes)
+                    total = total + earlier
                 sink.at(row, offset).store(total)

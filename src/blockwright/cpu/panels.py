@@ -15,7 +15,7 @@ _UNROLLED = 16  # columns; for so few, a loop costs as much as the work
 _SLACK = 16  # elements after a tile: room for whole-vector stores, and a shift in cache sets
 
 
-def _transposed(pieces: Sequence[Value]) -> list[Value]:
+def transposed(pieces: Sequence[Value]) -> list[Value]:
     """From four elements of each row, four vectors that each hold one element of every row."""
     groups = ceil_div(len(pieces), _PIECE)
     lanes = groups * _PIECE
@@ -42,7 +42,7 @@ def each_column(
     whole = count // _PIECE * _PIECE
 
     def transpose_piece(col: Value) -> None:
-        for i, vector in enumerate(_transposed([(row + col).load(_PIECE) for row in rows])):
+        for i, vector in enumerate(transposed([(row + col).load(_PIECE) for row in rows])):
             use(col + i, vector)
 
     if isinstance(whole, int) and whole <= _UNROLLED:
@@ -131,7 +131,7 @@ class Panel:
         transpose(self.k, source, rows, cols, tile, self.height, zeros=zeros)
         self._pad(tile, cols)
 
-    def fill(self, source: Matrix, rows: Value, cols: Value, *, zeros: bool = False) -> None:
+    def fill(self, source: Matrix, rows: Value, cols: Index, *, zeros: bool = False) -> None:
         with self.k.loop(self.tiles_for(rows), name="fill") as index:
             first = index * self.height
             self.fill_tile(index, source.from_(first), rows - first, cols, zeros=zeros)

@@ -1,29 +1,33 @@
-"""A layout's indices as tensors, and the way back."""
+"""The indices of layouts and masks as tensors, and the way back."""
 
 import ctypes
 import weakref
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from blockwright.layout import Layout
+from blockwright.layout import Layout, Mask
 
 _memcmp = ctypes.CDLL("msvcrt" if hasattr(ctypes, "windll") else None).memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t]
 
 # The layout that each index tensor held when it was last seen.
 _last_seen: weakref.WeakKeyDictionary[torch.UntypedStorage, Layout] = weakref.WeakKeyDictionary()
+_last_mask: weakref.WeakKeyDictionary[torch.UntypedStorage, Mask] = weakref.WeakKeyDictionary()
+
+
+def _as_tensor(indices: bytes) -> Tensor:
+    """A new int32 CPU tensor, real even while a graph is traced."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        return torch.from_numpy(np.frombuffer(indices, np.int32).copy())
 
 
 def index_tensors(layout: Layout) -> tuple[Tensor, Tensor]:
-    """New int32 CPU tensors (row_starts, block_cols), real even while a graph is traced."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
-        return (
-            torch.from_numpy(layout.row_starts.copy()),
-            torch.from_numpy(layout.block_cols.copy()),
-        )
+    """(row_starts, block_cols)"""
+    return _as_tensor(layout._row_starts), _as_tensor(layout._block_cols)
 
 
 def layout_of(
@@ -46,6 +50,20 @@ def layout_of(
     return layout
 
 
+def mask_of(table: Tensor) -> Mask:
+    """The checked mask that this tensor holds, remembered as in `layout_of`."""
+    mask = _last_mask.get(table.untyped_storage())
+    if mask is None or not _holds(table, mask._table):
+        if table.dtype is not torch.int32 or table.dim() != 1:
+            raise TypeError(
+                f"a mask's table must be a vector of int32, got {table.dtype} "
+                f"of shape {tuple(table.shape)}"
+            )
+        mask = Mask._from_table(table.numpy(force=True).tobytes())
+        _last_mask[table.untyped_storage()] = mask
+    return mask
+
+
 def _holds(tensor: Tensor, expected: bytes) -> bool:
     return (
         tensor.dtype is torch.int32
@@ -58,3 +76,4 @@ def _holds(tensor: Tensor, expected: bytes) -> bool:
 
 
 Layout._provide_index_tensors(index_tensors)
+Mask._provide_index_tensors(lambda mask: _as_tensor(mask._table))

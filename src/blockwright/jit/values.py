@@ -86,6 +86,9 @@ class Value:
     def __or__(self, other: Operand) -> Value:
         return self._arithmetic("or", "", other)
 
+    def __xor__(self, other: Operand) -> Value:
+        return self._arithmetic("xor", "", other)
+
     def __lshift__(self, other: Operand) -> Value:
         return self._arithmetic("shl", "", other)
 
@@ -93,7 +96,7 @@ class Value:
         return self._arithmetic("lshr", "", other)
 
     def __invert__(self) -> Value:
-        return self._arithmetic("xor", "", -1)
+        return self ^ -1
 
     def __radd__(self, other: float) -> Value:
         return self + other

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from blockwright.core.files import PathLike
 from blockwright.layout import bsr, pictures
 from blockwright.layout.arrays import input_major, ops_for, to_numpy
+from blockwright.layout.frozen import Frozen
 from blockwright.layout.geometry import (
     BlockLike,
     Indices,
@@ -22,11 +22,12 @@ from blockwright.layout.geometry import (
     check_compressed,
     grid_of,
 )
+from blockwright.layout.pictures import Subject
 
 Array = TypeVar("Array")
 
 
-class Layout:
+class Layout(Frozen):
     """The present blocks of an [out, in] matrix. Immutable, hashable and picklable.
 
     `mask` holds one bool per block, and `block` is an int or (rows, cols). `shape` defaults to
@@ -48,12 +49,6 @@ class Layout:
     # Native code reads these unchecked, so they are bytes, which nothing can alter.
     _row_starts: bytes
     _block_cols: bytes
-    # What the layers above have worked out from this layout, such as plans for its kernels.
-    _derived: dict[Any, Any]
-    _index_tensors: Any
-
-    _alive: ClassVar[weakref.WeakValueDictionary[int, Layout]] = weakref.WeakValueDictionary()
-    _tensor_maker: ClassVar[Callable[[Layout], Any] | None] = None
 
     def __init__(
         self, mask: Any, block: BlockLike = (16, 1), shape: Sequence[int] | None = None
@@ -88,29 +83,14 @@ class Layout:
             np.array(to_numpy(row_starts, "row_starts")), "row_starts", len(cols) + 1
         )
         check_compressed(starts, cols, grid)
-        self.__dict__.update(
+        self._freeze(
             shape=shape,
             block=block,
             grid=grid,
             nnz=len(cols),
             _row_starts=starts.tobytes(),
             _block_cols=cols.tobytes(),
-            _derived={},
         )
-        Layout._alive[id(self)] = self
-        if Layout._tensor_maker is not None:
-            self.__dict__["_index_tensors"] = Layout._tensor_maker(self)
-
-    @staticmethod
-    def _provide_index_tensors(maker: Callable[[Layout], Any]) -> None:
-        """Give every layout, present and future, `_index_tensors = maker(layout)`.
-
-        They cannot be made on first use, since that use may be inside a graph being traced.
-        """
-        Layout._tensor_maker = maker
-        for reference in Layout._alive.valuerefs():
-            if (layout := reference()) is not None:
-                layout.__dict__["_index_tensors"] = maker(layout)
 
     @classmethod
     def from_compressed(
@@ -241,15 +221,15 @@ class Layout:
 
     def to_text(self, *, width: int = 64) -> str:
         """A picture for the terminal, of at most `width` characters by `width / 2` lines."""
-        return pictures.text(self, width)
+        return pictures.text(Subject(self, repr(self)), width)
 
     def save_picture(self, path: PathLike, *, size: int = pictures.DEFAULT_SIZE) -> None:
         """Write a .png or .svg picture whose longer side is `size` pixels."""
-        pictures.save(self, path, size)
+        pictures.save(Subject(self, repr(self)), path, size)
 
     def _repr_png_(self) -> bytes:
         """What a notebook shows."""
-        return pictures.png(self, pictures.DEFAULT_SIZE)
+        return pictures.png(Subject(self, repr(self)), pictures.DEFAULT_SIZE)
 
     def _checked_values(self, values: Any) -> Any:
         values = ops_for(values).convert(values, "values")
@@ -273,18 +253,6 @@ class Layout:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Layout.from_compressed, (self.row_starts, self.block_cols, self.shape, self.block)
-
-    def __copy__(self) -> Layout:
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Layout:
-        return self
-
-    def __setattr__(self, name: str, value: object) -> NoReturn:
-        raise AttributeError(f"a Layout is immutable; cannot set {name!r}")
-
-    def __delattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"a Layout is immutable; cannot delete {name!r}")
 
     def __repr__(self) -> str:
         return (

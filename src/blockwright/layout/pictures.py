@@ -1,4 +1,4 @@
-"""A layout as text, PNG or SVG.
+"""A layout or a mask as text, PNG or SVG.
 
 A picture is made of cells. A cell is one block if there is room, and otherwise a patch of
 blocks, shaded by the share of them that are present. A cell with any block is never blank.
@@ -10,7 +10,7 @@ import os
 import struct
 import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,15 +34,23 @@ _PALETTE = np.vstack(
 ).astype(np.uint8)
 
 
-def text(layout: Layout, width: int) -> str:
+class Subject(NamedTuple):
+    layout: Layout
+    title: str
+    partial: NDArray[np.bool_] | None = None
+    """Which blocks count as half present."""
+
+
+def text(subject: Subject, width: int) -> str:
     # A character is about twice as tall as it is wide, so a cell takes two.
-    cells = _cells(layout, as_int(width, "width", 2, _MAX_WIDTH) // 2)
-    shades = _shades(layout, cells, len(_GLYPHS))
+    cells = _cells(subject.layout, as_int(width, "width", 2, _MAX_WIDTH) // 2)
+    shades = _shades(subject, cells, len(_GLYPHS))
     return "\n".join("".join(2 * _GLYPHS[shade] for shade in line) for line in shades.tolist())
 
 
-def png(layout: Layout, size: int) -> bytes:
-    shades = _shades(layout, _cells(layout, size), len(_PALETTE))
+def png(subject: Subject, size: int) -> bytes:
+    layout = subject.layout
+    shades = _shades(subject, _cells(layout, size), len(_PALETTE))
     height, width = np.maximum(_fit(layout, size), shades.shape).tolist()
     lines = np.zeros((height, 1 + width), np.uint8)  # a line's first byte names its filter: none
     lines[:, 1:] = shades[np.arange(height) * shades.shape[0] // height][
@@ -61,15 +69,16 @@ def png(layout: Layout, size: int) -> bytes:
     )
 
 
-def svg(layout: Layout, size: int) -> bytes:
-    shades = _shades(layout, _cells(layout, min(size, _MAX_SVG_CELLS)), len(_PALETTE))
+def svg(subject: Subject, size: int) -> bytes:
+    layout = subject.layout
+    shades = _shades(subject, _cells(layout, min(size, _MAX_SVG_CELLS)), len(_PALETTE))
     rows, cols = shades.shape
     height, width = _fit(layout, size)
     colours = [f"#{colour.tobytes().hex()}" for colour in _PALETTE]
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         f'viewBox="0 0 {cols} {rows}" preserveAspectRatio="none" shape-rendering="crispEdges">',
-        f"<title>{layout!r}</title>",
+        f"<title>{subject.title}</title>",
         f'<rect width="{cols}" height="{rows}" fill="{colours[0]}"/>',
     ]
     for shade in np.unique(shades[shades > 0]):
@@ -81,11 +90,11 @@ def svg(layout: Layout, size: int) -> bytes:
     return "\n".join([*parts, "</svg>\n"]).encode()
 
 
-def save(layout: Layout, path: PathLike, size: int) -> None:
+def save(subject: Subject, path: PathLike, size: int) -> None:
     draw = {".png": png, ".svg": svg}.get(Path(path).suffix.lower())
     if draw is None:
         raise ValueError(f"a picture's name must end in .png or .svg, got {os.fspath(path)!r}")
-    write_bytes(path, draw(layout, as_int(size, "size", 1, _MAX_SIZE)))
+    write_bytes(path, draw(subject, as_int(size, "size", 1, _MAX_SIZE)))
 
 
 def _fit(layout: Layout, size: int) -> Pair:
@@ -106,9 +115,9 @@ def _cells(layout: Layout, limit: int) -> Pair:
     return max(rows, 1), max(cols, 1)
 
 
-def _shades(layout: Layout, cells: Pair, levels: int) -> NDArray[np.uint8]:
+def _shades(subject: Subject, cells: Pair, levels: int) -> NDArray[np.uint8]:
     """Each cell's shade: 0 if it is empty, `levels - 1` if it is full, and otherwise between."""
-    shades = np.zeros(cells, np.uint8)
+    layout, shades = subject.layout, np.zeros(cells, np.uint8)
     if layout.nnz == 0:
         return shades
     row_bounds, col_bounds = (
@@ -116,7 +125,10 @@ def _shades(layout: Layout, cells: Pair, levels: int) -> NDArray[np.uint8]:
     )
     starts, widths = layout.row_starts[row_bounds], np.diff(col_bounds)
     for line, height in enumerate(np.diff(row_bounds)):
-        block_cols = np.sort(layout.block_cols[starts[line] : starts[line + 1]])
-        present, room = np.diff(np.searchsorted(block_cols, col_bounds)), height * widths
-        shades[line] = np.where(present == 0, 0, 1 + present * (levels - 2) // room)
+        own = slice(starts[line], starts[line + 1])
+        places = np.searchsorted(col_bounds, layout.block_cols[own], side="right") - 1
+        halves = 2 * np.bincount(places, minlength=cells[1])
+        if subject.partial is not None:
+            halves -= np.bincount(places[subject.partial[own]], minlength=cells[1])
+        shades[line] = np.where(halves == 0, 0, 1 + halves * (levels - 2) // (2 * height * widths))
     return shades

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from blockwright.core.errors import FormatError
 from blockwright.layout import Layout
-from blockwright.nn.attention import MultiheadAttention
 from blockwright.nn.checkpoint import Checkpoint, tied_names
 from blockwright.nn.dense import dense_weight
 from blockwright.nn.layer_state import stored_layout
 from blockwright.nn.linear import Linear
+from blockwright.nn.multihead import MultiheadAttention
 from blockwright.ops.activations import check_activation
 
 

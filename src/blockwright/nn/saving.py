@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from blockwright.core.errors import FormatError
 from blockwright.core.files import PathLike
 from blockwright.nn import architecture, checkpoint
-from blockwright.nn.attention import MultiheadAttention
 from blockwright.nn.linear import Linear
+from blockwright.nn.multihead import MultiheadAttention
 from blockwright.nn.restoring import restore
 
 # Not model.safetensors: transformers would load that, and fill the sparse layers at random.

@@ -9,10 +9,9 @@ from torch.compiler import is_dynamo_compiling
 
 from blockwright.cpu import matmul as products
 from blockwright.cpu.dense_launch import View
-from blockwright.cpu.launch import LARGE_RESULT, Machine
+from blockwright.cpu.launch import Machine
 from blockwright.cpu.packed import PackedWeight
 from blockwright.jit.scalars import Scalar
-from blockwright.jit.scratch import prefer_huge_pages
 from blockwright.ops import checks, library, machine, on_cpu, transforms
 from blockwright.ops.eager import PLAIN_TYPES, is_unobserved
 
@@ -30,10 +29,7 @@ class _TorchBackend:
         return on_cpu.address(array, on_cpu.reach(array))
 
     def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
-        result = like.new_empty(shape)
-        if result.nbytes >= LARGE_RESULT:
-            prefer_huge_pages(result.data_ptr(), result.nbytes)
-        return result
+        return on_cpu.about_to_fill(like.new_empty(shape))
 
     def machine(self) -> Machine:
         return machine.current()

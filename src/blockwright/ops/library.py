@@ -182,12 +182,11 @@ def autocast(operand: Any) -> Any:
     return operand
 
 
-def _under_autocast(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _under_autocast(operator: Callable[..., Tensor], casts: int) -> Callable[..., Tensor]:
     def run(*arguments: Any) -> Tensor:
-        *operands, gate = arguments
-        operands = [autocast(operand) for operand in operands]
+        operands = [autocast(operand) for operand in arguments[:casts]]
         with torch.autocast("cpu", enabled=False):
-            return operator(*operands, gate)
+            return operator(*operands, *arguments[casts:])
 
     return run
 
@@ -213,8 +212,8 @@ def _has_tangent(operand: Any) -> bool:
 
 def _under_vmap(
     operator: Callable[..., Tensor], batches_first_operand: bool
-) -> Callable[..., tuple[Tensor, int]]:
-    def run(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
+) -> Callable[..., tuple[Any, int]]:
+    def run(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, int]:
         batched = [i for i, dim in enumerate(dims) if isinstance(dim, int)]
         # A batch of scalars must not pass for one row.
         if batched == [0] and batches_first_operand and arguments[0].dim() > 1:
@@ -225,17 +224,22 @@ def _under_vmap(
             )
             for item in range(info.batch_size)
         ]
+        if isinstance(results[0], tuple):
+            return tuple(map(torch.stack, zip(*results, strict=True))), 0
         return torch.stack(results), 0
 
     return run
 
 
-def register(rules: Any, *, batches_first_operand: bool) -> None:
-    """Give the operator `rules.name` its kernel, its shapes and its gradients."""
+def register(rules: Any, *, batches_first_operand: bool, casts: int = -1) -> None:
+    """Give the operator `rules.name` its kernel, its shapes and its gradients.
+
+    Autocast applies to its arguments up to `casts`.
+    """
     operator = getattr(torch.ops.blockwright, rules.name).default
     # For every device, so that one without kernels gets an error of ours that names it.
     _library.impl(rules.name, rules.real, "CompositeExplicitAutograd")
-    _library.impl(rules.name, _under_autocast(operator), "AutocastCPU")
+    _library.impl(rules.name, _under_autocast(operator, casts), "AutocastCPU")
     torch.library.register_fake(operator, rules.fake, lib=_library)
     torch.library.register_vmap(
         operator, _under_vmap(operator, batches_first_operand), lib=_library

@@ -50,6 +50,12 @@ def address(tensor: Tensor, reach: int) -> int:
     return start
 
 
+def about_to_fill(result: Tensor) -> Tensor:
+    if result.nbytes >= LARGE_RESULT:
+        prefer_huge_pages(result.data_ptr(), result.nbytes)
+    return result
+
+
 def _prepared(
     prepare: Callable[..., _Prepared],
     layout: Layout,

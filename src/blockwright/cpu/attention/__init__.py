@@ -1,0 +1,5 @@
+"""Attention under a block-sparse mask.
+
+Vectors run along the queries, a *chunk* of them at a time, so scores are held as [key, query].
+A softmax then needs no sum across lanes, and keys and values are broadcast from where they lie.
+"""

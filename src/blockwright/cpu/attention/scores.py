@@ -1,0 +1,123 @@
+"""What happens to a score between the two products: the mask, the cap, ALiBi and dropout."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from blockwright.cpu.attention.exponential import tanh
+from blockwright.cpu.attention.job import Head, Job, Keys, Queries
+from blockwright.cpu.job import Matrix
+from blockwright.jit.pointers import Pointer
+from blockwright.jit.scalars import Scalar, i8, i32, i64
+from blockwright.jit.values import Value
+from blockwright.layout.geometry import MAX_BLOCK
+
+MINUS_INFINITY = -math.inf
+_SPARE_WORDS = 32  # so that they can be read in whole vectors
+
+
+def lowest(real: Scalar) -> float:
+    """Where a running maximum starts. Being finite, it never makes inf - inf."""
+    return float(np.finfo(f"f{real.size}").min)
+
+
+class Allowed:
+    """Which of at most 32 queries may see each key of a block.
+
+    None sees a key outside `first` up to `end`. `words` is filled only if `is_partial`.
+    """
+
+    def __init__(self, job: Job, keys: Keys, queries: Queries) -> None:
+        k, plan = job.k, job.plan
+        self.k, self.is_partial = k, (keys.pattern >= 0) | keys.has_padding
+        self.words = k.array(i32, MAX_BLOCK + _SPARE_WORDS)
+        first, end = k.variable(0), k.variable(keys.count)
+        with k.when(self.is_partial):
+            pitch = (plan.block_queries + 31) // 32 * 4
+            start = (keys.pattern * plan.block_keys + keys.in_block) * pitch + queries.in_block // 8
+            bits = Matrix(Pointer(plan.bits, i8) + start, pitch)
+            bits = bits.where(keys.pattern >= 0, Matrix(job.ones.to(i8), 0))
+            present = (k.index(1) << queries.count) - 1
+            first.set(keys.count)
+            end.set(0)
+            with k.loop(keys.count, name="words") as key:
+                word = (bits.at(key).to(i64).load() >> queries.in_block % 8) & present
+                word = k.index(0).where(keys.is_kept.at(key).load().equals(0), word)
+                self.words[key] = word
+                first.set(first.where(word.equals(0), key.at_most(first)))
+                end.set(end.where(word.equals(0), key + 1))
+        self.first, self.end = first.at_most(end), end.get()
+
+    def lanes(self, key: Value, width: int) -> Value:
+        own_bit = self.k.constant(1, i32, width) << self.k.lane_numbers(width)
+        return ~(own_bit & (self.words + key).load()).equals(0)
+
+    def cases(self) -> list[tuple[bool, Value]]:
+        """For emitting a loop once with the mask and once without."""
+        return [(False, ~self.is_partial), (True, self.is_partial)]
+
+
+class Modified(NamedTuple):
+    score: Value
+    derivative: Value | None
+
+
+class Modifiers:
+    """The soft cap, and then ALiBi."""
+
+    def __init__(self, job: Job, head: Head) -> None:
+        self._form, plan = job.form, job.plan
+        self.change_nothing = not (job.form.softcap or job.form.alibi)
+        self._cap = job.number(plan.softcap)
+        self._per_cap = 1 / self._cap
+        if job.form.alibi:
+            self._slope = Pointer(plan.slopes, job.form.real)[head.batch * plan.heads + head.index]
+
+    def apply(self, score: Value, behind: Value, *, along_keys: bool = False) -> Modified:
+        """`behind` is query - key in the first lane."""
+        derivative = None
+        if self._form.softcap:
+            squashed = tanh(score * self._per_cap)
+            score, derivative = squashed * self._cap, 1 - squashed * squashed
+        if self._form.alibi:
+            lanes, start = score.k.lane_numbers(score.lanes), behind.cast("trunc", i32)
+            distance = (start - lanes if along_keys else start + lanes).cast("sitofp", score.scalar)
+            score = score - abs(distance) * self._slope
+        return Modified(score, derivative)
+
+
+def _scrambled(bits: Value) -> Value:
+    """MurmurHash3's finaliser: each bit of the input flips each of the output half the time."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ (bits >> shift)) * (factor - 2**32)
+    return bits ^ (bits >> 16)
+
+
+class Dropout:
+    """A hash of the seed, head, query and key, so neither tiles nor threads change the draw."""
+
+    def __init__(self, job: Job, head: Head, queries: Queries, width: int) -> None:
+        self._is_on, plan = job.form.dropout, job.plan
+        if not self._is_on:
+            return
+        low, self._high, number, position, self._least = (
+            value.cast("trunc", i32)
+            for value in (
+                plan.seed,
+                plan.seed >> 32,
+                head.batch * plan.heads + head.index,
+                queries.position,
+                plan.drop_below - 1,
+            )
+        )
+        stream = _scrambled(_scrambled(low) + number)
+        self._rows = _scrambled(_scrambled(job.k.lane_numbers(width) + position) ^ stream)
+        self._scale = job.number(plan.kept_scale)
+
+    def apply(self, key: Value, *weights: Value) -> list[Value]:
+        if not self._is_on:
+            return list(weights)
+        column = _scrambled(key.cast("trunc", i32) ^ self._high)
+        kept = _scrambled(self._rows + column) >> 1 > self._least
+        return [(weight * self._scale).where(kept, 0) for weight in weights]

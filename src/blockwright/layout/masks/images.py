@@ -1,0 +1,107 @@
+"""Masks over the pixels of an image in raster order, shaped as a convolution's windows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from blockwright.layout.geometry import Pair, as_int
+from blockwright.layout.mask import Mask
+from blockwright.layout.mask_builder import Bools, MaskBuilder
+from blockwright.layout.mask_table import as_length, check_block_count
+from blockwright.layout.patterns.nodes import Ints
+
+
+def _as_sides(value: int | Sequence[int], name: str) -> Pair:
+    sides = tuple(value) if isinstance(value, Sequence) else (value, value)
+    if len(sides) != 2:
+        raise TypeError(f"{name} must be an int or (height, width), got {value!r}")
+    return as_int(sides[0], name, 1), as_int(sides[1], name, 1)
+
+
+class _Windows:
+    def __init__(
+        self, image: int | Sequence[int], window: int | Sequence[int], stride: int, causal: bool
+    ) -> None:
+        self.image, self.causal = _as_sides(image, "image"), causal
+        self.stride = as_int(stride, "stride", 1)
+        self.inputs = as_length(self.image[0] * self.image[1], "the number of pixels")
+        if any(side % stride for side in self.image):
+            raise ValueError(f"stride is {stride}, which does not divide the image, {self.image}")
+        self.outputs = self.inputs // stride**2
+        # How far a window reaches before its output's own pixel, and after it.
+        sides = _as_sides(window, "window")
+        before = [max(-(-(side - stride) // 2), 0) for side in sides]
+        self.reach = [
+            (min(pad, size), min(side - pad, size))
+            for pad, side, size in zip(before, sides, self.image, strict=True)
+        ]
+
+    def _centres(self, outputs: Ints) -> tuple[Ints, Ints]:
+        rows, cols = np.divmod(outputs, self.image[1] // self.stride)
+        return rows * self.stride, cols * self.stride
+
+    def allows(self, outputs: Ints, inputs: Ints, *, transposed: bool) -> Bools:
+        centres, pixels = self._centres(outputs), np.divmod(inputs, self.image[1])
+        own = centres[0] * self.image[1] + centres[1]
+        allowed: Bools = (inputs >= own if transposed else inputs <= own) | (not self.causal)
+        for centre, pixel, (before, after) in zip(centres, pixels, self.reach, strict=True):
+            allowed &= (pixel >= centre - before) & (pixel < centre + after)
+        return allowed
+
+    def rectangles(self, step: int) -> tuple[tuple[Ints, Ints], tuple[Ints, Ints]]:
+        """Runs of at most `step` outputs in one line, each with one line of their inputs."""
+        (height, width), ((up, down), (left, right)) = self.image, self.reach
+        lines = np.arange(0, self.outputs + 1, width // self.stride)
+        edges = np.union1d(np.arange(0, self.outputs, step), lines)
+        check_block_count(len(edges) * (up + down))
+        (rows, first_cols), (_, last_cols) = self._centres(edges[:-1]), self._centres(edges[1:] - 1)
+        seen = rows[:, None] + np.arange(-up, down)
+        runs, taps = np.nonzero((seen >= 0) & (seen < height))
+        starts = seen[runs, taps] * width
+        first, end = np.maximum(first_cols - left, 0), np.minimum(last_cols + right, width)
+        return (edges[runs], edges[runs + 1]), (starts + first[runs], starts + end[runs])
+
+
+def conv2d(
+    image: int | Sequence[int],
+    window: int | Sequence[int],
+    *,
+    stride: int = 1,
+    causal: bool = True,
+    block: int = 64,
+) -> Mask:
+    """Each output of a convolution is a query that sees the pixels in its window.
+
+    `image` and `window` are (height, width). The padding is the least that gives image / stride
+    outputs. If `causal`, the output at (p, q) sees nothing after pixel (p stride, q stride).
+    """
+    windows = _Windows(image, window, stride, causal)
+    builder = MaskBuilder((1, 1, windows.outputs, windows.inputs), block)
+    builder.add_where(
+        builder.covering(0, *windows.rectangles(builder.block[0])),
+        lambda _, queries, keys: windows.allows(
+            queries[..., None], keys[:, None], transposed=False
+        ),
+    )
+    return Mask._built(builder)
+
+
+def deconv2d(
+    image: int | Sequence[int],
+    window: int | Sequence[int],
+    *,
+    stride: int = 1,
+    causal: bool = True,
+    block: int = 64,
+) -> Mask:
+    """`conv2d` transposed: each pixel of `image` is a query that sees the outputs that cover it.
+
+    If `causal`, the output at (p, q) is seen from pixel (p stride, q stride) on.
+    """
+    windows = _Windows(image, window, stride, causal)
+    builder = MaskBuilder((1, 1, windows.inputs, windows.outputs), block)
+    builder.add_where(
+        builder.covering(0, *windows.rectangles(builder.block[1])[::-1]),
+        lambda _, queries, keys: windows.allows(keys[:, None], queries[..., None], transposed=True),
+    )
+    return Mask._built(builder)

@@ -1,0 +1,121 @@
+"""Checks on attention's operands. Only those that take a `Mask` need more than fake tensors."""
+
+import math
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from blockwright.jit.scalars import Scalar
+from blockwright.layout import Mask
+from blockwright.ops.checks import check_are_tensors, check_kinds
+
+MAX_HEAD_SIZE = 256
+
+
+def check_is_mask(mask: object) -> None:
+    if not isinstance(mask, Mask):
+        hint = {"Tensor": "from_dense", "BlockMask": "from_block_mask", "Layout": "from_layout"}
+        kind = type(mask).__name__
+        raise TypeError(
+            f"mask must be a blockwright.Mask, got {kind}; "
+            + (f"convert it with Mask.{hint[kind]}" if kind in hint else "see bw.masks")
+        )
+
+
+def check_numbers(**given: object) -> None:
+    for name, number in given.items():
+        if isinstance(number, bool) or not isinstance(number, Real | torch.SymFloat | None):
+            raise TypeError(f"{name} must be a number, got {type(number).__name__}")
+
+
+def check_finite(name: str, number: float | None, dtype: Scalar, *, positive: bool = False) -> None:
+    limits = torch.finfo(torch.float64 if dtype.size == 8 else torch.float32)
+    least = limits.tiny if positive else -limits.max
+    if number is not None and not least <= number <= limits.max:
+        raise ValueError(f"{name} must be {'positive and ' * positive}finite, got {number}")
+
+
+def check_heads(**tensors: Tensor) -> Scalar:
+    """Tensors of [batch, heads, length, head size], of one dtype and batch."""
+    dtype = check_kinds(None, **tensors)
+    for name, tensor in tensors.items():
+        if tensor.dim() != 4:
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)}, but needs four dimensions: "
+                "[batch, heads, length, head size]"
+            )
+        if not 1 <= tensor.shape[3] <= MAX_HEAD_SIZE:
+            raise ValueError(
+                f"{name} has a head size of {tensor.shape[3]}; it must be from 1 to {MAX_HEAD_SIZE}"
+            )
+    check_agree("batch size", 0, **tensors)
+    return dtype
+
+
+def check_agree(what: str, axis: int, **tensors: Tensor) -> None:
+    (first, leader), *others = tensors.items()
+    for name, tensor in others:
+        if tensor.shape[axis] != leader.shape[axis]:
+            raise ValueError(
+                f"{first} has shape {tuple(leader.shape)} and {name} has {tuple(tensor.shape)}, "
+                f"but they need the same {what}"
+            )
+
+
+def check_groups(heads: int, key_heads: int) -> None:
+    if heads != key_heads and (key_heads < 1 or heads < key_heads or heads % key_heads):
+        raise ValueError(f"{heads} query heads cannot be shared among {key_heads} key heads")
+
+
+def check_operands(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, slopes: Tensor | None
+) -> Scalar:
+    dtype = check_heads(q=q, k=k, v=v)
+    check_agree("head size", 3, q=q, k=k)
+    check_agree("number of heads", 1, k=k, v=v)
+    check_agree("length", 2, k=k, v=v)
+    check_groups(q.shape[1], k.shape[1])
+    if key_mask is not None:
+        _check_per_item("key_mask", key_mask, q, k.shape[2], "keys")
+        if key_mask.is_floating_point() or key_mask.is_complex():
+            raise TypeError(
+                f"key_mask has dtype {key_mask.dtype}, but must hold booleans or integers, "
+                "with True or 1 for a key that may be seen"
+            )
+    if slopes is not None:
+        _check_per_item("alibi_slopes", slopes, q, q.shape[1], "heads")
+        if not slopes.is_floating_point():
+            raise TypeError(f"alibi_slopes has dtype {slopes.dtype}, but must be floating-point")
+    return dtype
+
+
+def _check_per_item(name: str, tensor: Tensor, q: Tensor, size: int, what: str) -> None:
+    check_are_tensors(**{name: tensor})
+    if tensor.device != q.device:
+        raise ValueError(f"{name} is on {tensor.device} but q is on {q.device}")
+    if (
+        tensor.dim() not in (1, 2)
+        or tensor.shape[-1] != size
+        or (math.prod(tensor.shape[:-1]) != 1 and tensor.shape[0] != q.shape[0])
+    ):
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}, but needs [batch, {what}] or [{what}]: "
+            f"{(q.shape[0], size)} or {(size,)}"
+        )
+
+
+def check_fit(mask: Mask, shape: tuple[int, ...], offsets: tuple[int, int] | None = None) -> None:
+    """`shape` is the tensors' (batch, heads, q_len, kv_len)."""
+    fits = mask.shape[0] in (1, shape[0]) and mask.shape[1] in (1, shape[1])
+    if offsets is None:
+        covers = mask.shape[2:] == shape[2:]
+    else:
+        ends = zip(offsets, shape[2:], mask.shape[2:], strict=True)
+        covers = all(0 <= offset <= limit - length for offset, length, limit in ends)
+    if not (fits and covers):
+        where = "" if offsets is None else ", at q_offset {} and kv_offset {}".format(*offsets)
+        raise ValueError(
+            f"the mask has shape {mask.shape}, which does not fit the tensors' "
+            f"(batch, heads, queries, keys) of {shape}{where}"
+        )

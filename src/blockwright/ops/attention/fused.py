@@ -1,0 +1,167 @@
+"""Attention as one operator, which never stores the scores."""
+
+import operator
+from typing import Any, Literal, NoReturn, overload
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from blockwright.interop.indices import mask_of
+from blockwright.layout import Mask
+from blockwright.ops.attention import checks, on_cpu
+from blockwright.ops.attention.on_cpu import Options
+from blockwright.ops.attention.registry import operator_from
+from blockwright.ops.checks import check_are_tensors
+from blockwright.ops.eager import PLAIN_TYPES, is_unobserved
+
+_OPERANDS = (
+    "Tensor q, Tensor k, Tensor v, Tensor mask, Tensor? key_mask, Tensor? alibi_slopes, "
+    "Tensor? seed, float? scale, float? softcap, float dropout_p, SymInt? q_offset, "
+    "SymInt? kv_offset"
+)
+_TENSORS = 7
+
+
+class _Forward:
+    name = "attention"
+    signature = f"({_OPERANDS}) -> (Tensor, Tensor)"
+
+    @staticmethod
+    def real(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+        out, log_sum_exp = on_cpu.forward(q, k, v, mask_of(mask), Options(*rest))
+        return out, log_sum_exp()
+
+    @staticmethod
+    def fake(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+        checks.check_operands(q, k, v, *rest[:2])
+        lse = q.new_empty(q.shape[:3], dtype=on_cpu.real_type(q))
+        return on_cpu.empty_like_queries(q, v.shape[3]), lse
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(*output, *inputs[:_TENSORS])
+        ctx.numbers = inputs[_TENSORS:]
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
+        out, lse, *tensors = ctx.saved_tensors
+        grads = _backward(out, lse, d_out, d_lse, *tensors, *ctx.numbers)
+        return *grads, *[None] * (_TENSORS - 3 + len(ctx.numbers))
+
+
+class _Backward:
+    name = "attention_backward"
+    signature = (
+        f"(Tensor out, Tensor lse, Tensor d_out, Tensor d_lse, {_OPERANDS}) "
+        "-> (Tensor, Tensor, Tensor)"
+    )
+
+    @staticmethod
+    def real(*arguments: Any) -> tuple[Tensor, ...]:
+        q, k, v, mask, *rest = arguments[4:]
+        return on_cpu.backward(arguments[:4], q, k, v, mask_of(mask), Options(*rest))
+
+    @staticmethod
+    def fake(*arguments: Any) -> tuple[Tensor, ...]:
+        q, k, v = arguments[4:7]
+        return on_cpu.empty_like_queries(q, q.shape[3]), k.new_empty(k.shape), v.new_empty(v.shape)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise NotImplementedError(
+            "bw.attention has no second derivative; attention_scores, attention_softmax and "
+            "attention_values do"
+        )
+
+
+_forward, _backward = operator_from(_Forward, casts=3), operator_from(_Backward, casts=0)
+
+
+def _as_offset(name: str, offset: Any) -> Any:
+    if offset is None or isinstance(offset, torch.SymInt) or type(offset) is int:
+        return offset
+    if isinstance(offset, bool) or not hasattr(offset, "__index__") or getattr(offset, "ndim", 0):
+        raise TypeError(f"{name} must be one int, got {offset!r}")
+    return operator.index(offset)
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Any,
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, *, return_lse: Literal[True], **options: Any
+) -> tuple[Tensor, Tensor]: ...
+def attention(  # type: ignore[misc]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask,
+    *,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    key_mask: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    q_offset: int | None = None,
+    kv_offset: int | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`softmax(scale * q @ k.T) @ v`, over the keys that `mask` lets each query see.
+
+    Tensors are [batch, heads, length, head size]. `k` and `v` may have fewer heads than `q`, each
+    for a run of its heads. A query that sees no key gives zeros.
+
+    - `scale` is 1 / sqrt(head size) by default.
+    - `dropout_p` applies whenever it is not 0, and follows `torch.manual_seed`.
+    - `key_mask` is [batch, keys]: True for a key that may be seen, False for padding.
+    - `softcap` turns a score s into softcap * tanh(s / softcap).
+    - `alibi_slopes` is [heads] or [batch, heads]. Each score then loses slope * |query - key|.
+    - `q_offset` and `kv_offset` are the mask's row for the first query and its column for the
+      first key. With either, the mask may be larger than the tensors.
+    - `return_lse` also returns each query's log-sum-exp, [batch, heads, queries].
+    """
+    check_are_tensors(q=q, k=k, v=v)
+    checks.check_is_mask(mask)
+    checks.check_numbers(scale=scale, dropout_p=dropout_p, softcap=softcap)
+    if key_mask is not None:
+        check_are_tensors(key_mask=key_mask)
+    records = torch.is_grad_enabled()
+    if alibi_slopes is not None:
+        check_are_tensors(alibi_slopes=alibi_slopes)
+        if records and alibi_slopes.requires_grad:
+            raise ValueError("alibi_slopes gets no gradient; pass alibi_slopes.detach()")
+    options = Options(
+        key_mask,
+        alibi_slopes,
+        torch.randint(2**63 - 1, (), device="cpu") if dropout_p else None,
+        scale,
+        softcap,
+        dropout_p or 0.0,
+        _as_offset("q_offset", q_offset),
+        _as_offset("kv_offset", kv_offset),
+    )
+    # A step of decoding takes less time than the dispatcher and checking the mask's table would.
+    if (
+        not is_dynamo_compiling()
+        and not (records and (q.requires_grad or k.requires_grad or v.requires_grad))
+        and q.is_cpu
+        and PLAIN_TYPES.issuperset(map(type, (q, k, v, key_mask, alibi_slopes)))
+        and is_unobserved()
+    ):
+        out, log_sum_exp = on_cpu.forward(q, k, v, mask, options)
+        return (out, log_sum_exp()) if return_lse else out
+    out, lse = _forward(q, k, v, mask._index_tensors, *options)
+    return (out, lse) if return_lse else out

@@ -1,0 +1,251 @@
+"""Attention's steps as operators of their own, for those who need the scores.
+
+Scores are [batch, heads, mask.blocks_per_head, block queries, block keys]. The three products are
+each other's gradients, which gives every order of derivative.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from blockwright.interop.indices import mask_of
+from blockwright.layout import Mask
+from blockwright.ops.attention import checks, on_cpu
+from blockwright.ops.attention.registry import operator_from
+from blockwright.ops.checks import check_are_tensors, check_kinds
+
+
+def _check_blocks(name: str, blocks: Tensor, **others: Tensor) -> None:
+    check_kinds(None, **{name: blocks}, **others)
+    if blocks.dim() != 5:
+        raise ValueError(
+            f"{name} has shape {tuple(blocks.shape)}, but needs five dimensions: "
+            "[batch, heads, blocks, block queries, block keys]"
+        )
+    if others:
+        checks.check_heads(**others)
+        checks.check_agree("batch size", 0, **{name: blocks}, **others)
+
+
+class _Product:
+    """The rules of one whose arguments are two tensors, the mask, the scale and its sizes."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:3])
+        ctx.scale, ctx.others = inputs[3], len(inputs) - 2
+
+
+def _checked_mask(table: Tensor, sizes: tuple[int, ...], own: Callable[[Mask], object]) -> Mask:
+    """A graph takes the result's `sizes` on trust, so they must be the mask's `own`."""
+    mask = mask_of(table)
+    if sizes != own(mask):
+        raise ValueError(f"the sizes given are {sizes}, but the mask's are {own(mask)}")
+    return mask
+
+
+class _Score(_Product):
+    name = "attention_scores"
+    signature = (
+        "(Tensor q, Tensor k, Tensor mask, float scale, SymInt blocks, SymInt block_queries, "
+        "SymInt block_keys) -> Tensor"
+    )
+
+    @staticmethod
+    def check(q: Tensor, k: Tensor) -> None:
+        checks.check_heads(q=q, k=k)
+        checks.check_agree("head size", 3, q=q, k=k)
+        checks.check_groups(q.shape[1], k.shape[1])
+
+    @staticmethod
+    def fake(q: Tensor, k: Tensor, table: Tensor, scale: float, *sizes: int) -> Tensor:
+        _Score.check(q, k)
+        return on_cpu.empty_blocks(q, *sizes)
+
+    @staticmethod
+    def real(q: Tensor, k: Tensor, table: Tensor, scale: float, *sizes: int) -> Tensor:
+        _Score.check(q, k)
+        mask = _checked_mask(table, sizes, lambda mask: (mask.blocks_per_head, *mask.block))
+        return on_cpu.score(q, k, mask, scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (q, k, mask), (needs_q, needs_k) = ctx.saved_tensors, ctx.needs_input_grad[:2]
+        dq = _mix(grad, k, mask, ctx.scale, q.shape[2]) if needs_q else None
+        dk = _mix_transposed(grad, q, mask, ctx.scale, *k.shape[1:3]) if needs_k else None
+        return dq, dk, *[None] * ctx.others
+
+
+class _Mix(_Product):
+    name = "attention_values"
+    signature = "(Tensor weights, Tensor v, Tensor mask, float scale, SymInt q_len) -> Tensor"
+
+    @staticmethod
+    def check(weights: Tensor, v: Tensor) -> None:
+        _check_blocks("weights", weights, v=v)
+        checks.check_groups(weights.shape[1], v.shape[1])
+
+    @staticmethod
+    def fake(weights: Tensor, v: Tensor, table: Tensor, scale: float, q_len: int) -> Tensor:
+        _Mix.check(weights, v)
+        return v.new_empty((*weights.shape[:2], q_len, v.shape[3]))
+
+    @staticmethod
+    def real(weights: Tensor, v: Tensor, table: Tensor, scale: float, q_len: int) -> Tensor:
+        _Mix.check(weights, v)
+        mask = _checked_mask(table, (q_len,), lambda mask: mask.shape[2:3])
+        return on_cpu.mix(weights, v, mask, scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (weights, v, mask), (needs_weights, needs_v) = ctx.saved_tensors, ctx.needs_input_grad[:2]
+        d_weights = _score(grad, v, mask, ctx.scale, *weights.shape[2:]) if needs_weights else None
+        dv = _mix_transposed(weights, grad, mask, ctx.scale, *v.shape[1:3]) if needs_v else None
+        return d_weights, dv, *[None] * ctx.others
+
+
+class _MixTransposed(_Product):
+    name = "attention_values_transposed"
+    signature = (
+        "(Tensor weights, Tensor v, Tensor mask, float scale, SymInt key_heads, SymInt kv_len) "
+        "-> Tensor"
+    )
+
+    @staticmethod
+    def check(weights: Tensor, v: Tensor, key_heads: int) -> None:
+        _check_blocks("weights", weights, v=v)
+        checks.check_agree("number of heads", 1, weights=weights, v=v)
+        checks.check_groups(v.shape[1], key_heads)
+
+    @staticmethod
+    def fake(weights: Tensor, v: Tensor, table: Tensor, scale: float, *sizes: int) -> Tensor:
+        _MixTransposed.check(weights, v, sizes[0])
+        return v.new_empty((v.shape[0], *sizes, v.shape[3]))
+
+    @staticmethod
+    def real(weights: Tensor, v: Tensor, table: Tensor, scale: float, *sizes: int) -> Tensor:
+        _MixTransposed.check(weights, v, sizes[0])
+        mask = _checked_mask(table, sizes[1:], lambda mask: mask.shape[3:])
+        return on_cpu.mix_transposed(weights, v, mask, scale, sizes[0])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (weights, v, mask), (needs_weights, needs_v) = ctx.saved_tensors, ctx.needs_input_grad[:2]
+        d_weights = _score(v, grad, mask, ctx.scale, *weights.shape[2:]) if needs_weights else None
+        dv = _mix(weights, grad, mask, ctx.scale, v.shape[2]) if needs_v else None
+        return d_weights, dv, *[None] * ctx.others
+
+
+class _Softmax:
+    name = "attention_softmax"
+    signature = "(Tensor scores, Tensor mask, float scale) -> Tensor"
+
+    @staticmethod
+    def fake(scores: Tensor, mask: Tensor, scale: float) -> Tensor:
+        _check_blocks("scores", scores)
+        return on_cpu.empty_blocks(scores, *scores.shape[2:])
+
+    @staticmethod
+    def real(scores: Tensor, mask: Tensor, scale: float) -> Tensor:
+        _check_blocks("scores", scores)
+        return on_cpu.softmax(scores, mask_of(mask), scale)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, mask, ctx.scale = inputs
+        ctx.save_for_backward(output, mask)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weights, mask = ctx.saved_tensors
+        # The gradient of a masked weight's logarithm is infinite, and must not spread.
+        weighted = weights.to(on_cpu.real_type(weights)) * grad.masked_fill(weights == 0, 0)
+        centres = _row_totals(weighted.sum(-1), mask)
+        d_scores = torch.addcmul(weighted, weights, centres[..., None], value=-1)
+        return (d_scores if ctx.scale == 1 else d_scores * ctx.scale).to(weights.dtype), None, None
+
+
+class _RowTotals:
+    """For [batch, heads, blocks, block queries]: each element's sum along its block row."""
+
+    name = "attention_row_totals"
+    signature = "(Tensor x, Tensor mask) -> Tensor"
+
+    @staticmethod
+    def fake(x: Tensor, mask: Tensor) -> Tensor:
+        return x.new_empty(x.shape)
+
+    @staticmethod
+    def real(x: Tensor, table: Tensor) -> Tensor:
+        mask = mask_of(table)
+        if x.shape[2:] != (mask.blocks_per_head, mask.block[0]):
+            raise ValueError(f"x has shape {tuple(x.shape)}, which does not fit {mask}")
+        checks.check_fit(mask, (*x.shape[:2], *mask.shape[2:]))
+        # Blocks that only pad a head go in a row of their own.
+        rows = np.full((*mask.shape[:2], mask.blocks_per_head, 1), mask.grid[0], np.int64)
+        for batch, head in np.ndindex(mask.shape[:2]):
+            own = np.repeat(np.arange(mask.grid[0]), np.diff(mask._row_starts(batch, head)))
+            rows[batch, head, : len(own), 0] = own
+        index = torch.as_tensor(rows, device=x.device).expand(x.shape)
+        totals = x.new_zeros((*x.shape[:2], mask.grid[0] + 1, x.shape[3]))
+        return totals.scatter_add_(2, index, x).gather(2, index).contiguous()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _row_totals(grad, *ctx.saved_tensors), None
+
+
+_score = operator_from(_Score, casts=2)
+_mix = operator_from(_Mix, casts=2)
+_mix_transposed = operator_from(_MixTransposed, casts=2)
+_softmax = operator_from(_Softmax, casts=0)
+_row_totals = operator_from(_RowTotals, casts=0)
+
+
+def attention_scores(q: Tensor, k: Tensor, mask: Mask, *, scale: float | None = None) -> Tensor:
+    """The blocks of `scale * q @ k.T` that `mask` has, whole even where they are partial.
+
+    The result is [batch, heads, mask.blocks_per_head, block queries, block keys], in the order of
+    `mask.layout()`. Places past the mask's edge, or past a head's own blocks, hold zeros. `scale`
+    is 1 / sqrt(head size) by default.
+    """
+    checks.check_is_mask(mask)
+    checks.check_numbers(scale=scale)
+    check_are_tensors(q=q, k=k)
+    if scale is None:
+        scale = 1 / math.sqrt(max(q.shape[-1], 1)) if q.dim() else 1.0
+    scores: Tensor = _score(q, k, mask._index_tensors, scale, mask.blocks_per_head, *mask.block)
+    return scores
+
+
+def attention_softmax(scores: Tensor, mask: Mask, *, scale: float = 1.0) -> Tensor:
+    """The softmax of `scale * scores` over the keys that each query may see. The rest get zero."""
+    checks.check_is_mask(mask)
+    checks.check_numbers(scale=scale)
+    check_are_tensors(scores=scores)
+    weights: Tensor = _softmax(scores, mask._index_tensors, 1.0 if scale is None else scale)
+    return weights
+
+
+def attention_values(weights: Tensor, v: Tensor, mask: Mask, *, transposed: bool = False) -> Tensor:
+    """`weights @ v`, for weights in the form of `attention_scores`.
+
+    If `transposed`, it is `weights.T @ v`, and `v` has a row for each query.
+    """
+    checks.check_is_mask(mask)
+    check_are_tensors(weights=weights, v=v)
+    product: Tensor
+    if transposed:
+        heads = weights.shape[1] if weights.dim() > 1 else 0
+        product = _mix_transposed(weights, v, mask._index_tensors, 1.0, heads, mask.shape[3])
+    else:
+        product = _mix(weights, v, mask._index_tensors, 1.0, mask.shape[2])
+    return product

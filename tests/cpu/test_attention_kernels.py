@@ -1,0 +1,136 @@
+"""Each instruction set's tiles, with every operand and the scratch against guard pages."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from attention_reference import assert_all_close, dense_attention, results_and_gradients
+from elf import undefined_symbols
+from guards import guarded_scratch, poisoned
+
+import blockwright as bw
+from blockwright.cpu.attention.backward import AttendGrad
+from blockwright.cpu.attention.decode import Decode
+from blockwright.cpu.attention.forward import Attend
+from blockwright.cpu.attention.job import Form
+from blockwright.cpu.attention.softmax import Softmax
+from blockwright.cpu.attention.steps import Mix, MixTransposed, Score
+from blockwright.cpu.backend import this_machine
+from blockwright.jit import compiler, kernel, listing, target
+from blockwright.jit.scalars import bf16, f16, f32, f64
+from blockwright.ops import machine
+from blockwright.tuning.attention import attention_tile
+
+
+def guarded_empty(shape, dtype, at_end):
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype)
+    room = poisoned((*shape, dtype.itemsize), np.uint8, at_end=at_end)
+    return torch.from_numpy(room).view(dtype)[..., 0]
+
+
+@pytest.fixture(params=target.BASELINES)
+def guard(request):
+    """Runs a function on three threads, and makes its inputs, with either end guarded."""
+    on = this_machine(3)._replace(target=target.for_this_cpu(request.param))
+
+    def run(function, shapes, dtype):
+        for at_end in (False, True):
+
+            def new_empty(like, shape, dtype=None, at_end=at_end):
+                return guarded_empty(tuple(shape), dtype or like.dtype, at_end)
+
+            torch.manual_seed(0)
+            leaves = [guarded_empty(shape, dtype, at_end).normal_() for shape in shapes]
+            with (
+                mock.patch.object(machine, "current", return_value=on),
+                mock.patch.object(torch.Tensor, "new_empty", new_empty),
+                guarded_scratch(at_end=at_end),
+            ):
+                function(*(leaf.requires_grad_() for leaf in leaves))
+
+    return run
+
+
+def speckled(shape, block):
+    """Absent, full and partial blocks, and some queries that see nothing."""
+    rng = np.random.default_rng(0)
+    rows, cols = np.ogrid[: shape[2], : shape[3]]
+    kinds = rng.integers(4, size=(*shape[:2], 20, 20))[..., rows // block[0], cols // block[1]]
+    allowed = np.choose(kinds, [False, True, rng.random(shape) < 0.3, abs(rows - cols) % 97 < 9])
+    allowed[..., 3, :] = False
+    return bw.Mask.from_dense(allowed, block=block)
+
+
+EVERYTHING = {"softcap": 2.0, "alibi_slopes": torch.tensor([0.5, 0.01, 0.0, 0.1])}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "blocks", "options"),
+    [
+        (torch.float32, (64, 64), [(64, 64), (128, 32), (100, 17)], {}),
+        (torch.float32, (19, 45), [(16, 16), (16, 128)], EVERYTHING),
+        (torch.bfloat16, (1, 7), [(64, 48)], {}),
+        (torch.float64, (10, 3), [(32, 64)], EVERYTHING),
+    ],
+    ids=["plain", "options", "bf16", "f64"],
+)
+def test_both_passes_and_decoding(guard, dtype, sizes, blocks, options):
+    key_mask = torch.arange(150) % torch.tensor([[200], [67]]) != 66
+    for block in blocks:
+        mask = speckled((2, 4, 200, 190), block)
+        for queries, offsets in [(163, (37, 40)), (129, (0, 0)), (1, (199, 5)), (2, (127, 0))]:
+            given = options | {"q_offset": offsets[0], "kv_offset": offsets[1]}
+            given |= {"key_mask": key_mask} if offsets[1] else {}
+
+            def check(*leaves, mask=mask, given=given):
+                expected = dense_attention(*leaves, mask.to_dense(), **given)
+                got = bw.attention(*leaves, mask, return_lse=True, **given)
+                assert_all_close(
+                    results_and_gradients(got, leaves),
+                    results_and_gradients(expected, leaves),
+                    dtype,
+                )
+
+            shapes = (2, 4, queries, sizes[0]), (2, 2, 150, sizes[0]), (2, 2, 150, sizes[1])
+            guard(check, shapes, dtype)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 37), (torch.float16, 8)])
+def test_the_separate_steps(guard, dtype, size):
+    for block in (64, 64), (100, 17):
+        mask = speckled((1, 2, 131, 150), block)
+
+        def check(q, k, v, mask=mask):
+            weights = bw.attention_softmax(bw.attention_scores(q, k, mask), mask)
+            got = [bw.attention_values(weights, v, mask)]
+            expected = dense_attention(q, k, v, mask.to_dense())[:1]
+            assert_all_close(
+                results_and_gradients(got, (q, k, v)),
+                results_and_gradients(expected, (q, k, v)),
+                dtype,
+            )
+
+        guard(check, [(2, 2, 131, size), (2, 1, 150, size), (2, 1, 150, size)], dtype)
+
+
+@pytest.mark.parametrize("isa", ["avx512", "avx2", "neon"])
+@pytest.mark.parametrize("kind", [Attend, AttendGrad])
+def test_the_products_do_not_spill(isa, kind):
+    real = target.BASELINES[isa]
+    tile = attention_tile(real, f32, 64)
+    loops = listing.innermost_loops(listing.assembly(kind(Form(f32, 64, 64), tile), real))
+    whole = [loop for loop in loops if loop.fmas == tile.height * tile.vectors * tile.unroll]
+    assert [loop.spills for loop in whole] == [0] * (2 if kind is Attend else 5)
+
+
+@pytest.mark.parametrize(
+    ("isa", "dtype"), [("avx512", f16), ("avx2", f64), ("neon", bf16), ("generic", f16)]
+)
+def test_objects_call_no_library(isa, dtype):
+    real, form = target.BASELINES[isa], Form(dtype, 20, 256, True, True, True)
+    tile = attention_tile(real, form.real, 64)
+    tiled = [kind(form, tile) for kind in (Attend, AttendGrad, Score, Mix, MixTransposed)]
+    for code in (*tiled, Decode(form), Softmax(dtype)):
+        assert undefined_symbols(compiler.to_object(kernel.generate(code, real), real)) == []
