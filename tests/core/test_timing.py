@@ -61,3 +61,8 @@ def test_contenders_take_turns_after_a_pause(clock):
 def test_a_slow_first_call_is_not_counted(clock):
     costs = iter([100, 1])
     assert timing.interleave({"a": lambda: clock.sleep(next(costs))}, rounds=1) == {"a": [1]}
+
+
+def test_long_calls_are_warmed_up_only_once(clock):
+    assert timing.interleave({"a": clock.work("a", 1)}, rounds=3) == {"a": [1, 1, 1]}
+    assert len(clock.events) == 4

@@ -47,13 +47,13 @@ def interleave(
     untimed calls that warm the caches, then timed calls for `seconds`.
     """
     medians: dict[Name, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
+    for turn in range(rounds):
         for name, run in contenders.items():
             if pause:
                 time.sleep(pause)
             samples = sample(run, seconds / 2)
-            # A call this long has warmed up within itself.
-            if samples[0] < _LONG_CALL_SECONDS:
+            # A call this long has warmed up within itself, but the very first may have compiled.
+            if turn == 0 or samples[0] < _LONG_CALL_SECONDS:
                 samples = sample(run, seconds)
             medians[name].append(statistics.median(samples))
     return medians
