@@ -101,12 +101,13 @@ def test_a_long_inner_dimension_keeps_the_epilogue():
     assert_close(layer(x), np.maximum(x @ weight.T + bias, 0), abs(x) @ abs(weight).T)
 
 
-@pytest.mark.parametrize(("shape", "rows"), [((0, 5), 3), ((5, 0), 3), ((5, 0), 1), ((5, 5), 0)])
-def test_empty_dimensions(shape, rows):
+@pytest.mark.parametrize("shape", [(0, 5), (5, 0), (5, 5)])
+@pytest.mark.parametrize("batch", [(), (0,), (1,), (3,), (2, 0), (0, 2), (2, 3), (2, 50)])
+def test_empty_dimensions(shape, batch):
     y = bw.PackedLinear(np.ones(shape), np.ones(shape[0]), storage="int8")(
-        np.ones((rows, shape[1]), "f")
+        np.zeros((*batch, shape[1]), "f")
     )
-    np.testing.assert_array_equal(y, np.ones((rows, shape[0]), "f"), strict=True)
+    np.testing.assert_array_equal(y, np.ones((*batch, shape[0]), "f"), strict=True)
 
 
 @pytest.mark.parametrize("rows", [1, 500])

@@ -113,3 +113,9 @@ def test_a_packed_weight_takes_tensors_but_gives_no_gradients():
     assert_close(torch.compile(lambda x: layer(x) + 1, backend="aot_eager")(x), expected + 1)
     with pytest.raises(ValueError, match="no gradients"):
         layer(x.requires_grad_())
+
+
+@pytest.mark.parametrize("shape", [(2, 0, 4), (0, 2, 4), (2, 3, 0), (0,)])
+def test_a_packed_weight_takes_empty_tensors(shape):
+    layer = bw.PackedLinear(torch.ones(5, shape[-1]), torch.ones(5))
+    assert torch.equal(layer(torch.ones(shape)), torch.ones(*shape[:-1], 5))

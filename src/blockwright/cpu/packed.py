@@ -96,6 +96,10 @@ class PackedWeight:
             raise TypeError(f"x has dtype {x.dtype}, but a packed weight takes float32")
         checks.check_features("x", x.shape, self.layout.shape, 1)
         y = backend.empty((*x.shape[:-1], self.layout.shape[0]), x)
+        if 0 in y.shape:
+            return y
+        if x.shape[-1] == 0:  # an empty array's strides say nothing of its rows
+            x = x.reshape(math.prod(x.shape[:-1]), 0)
         view = backend.view(x)
         key = view, backend.machine(), os.getpid()
         run = self._launches.get(key)
