@@ -132,6 +132,11 @@ def test_scratch_is_bounded_whatever_the_size(rows):
             ValueError,
             "too large for float16",
         ),
+        *(
+            ({"weight": np.full((4, 4), 1e300), "storage": storage}, ValueError, "too large for")
+            for storage in STORAGES
+        ),
+        ({"bias": np.full(4, 1e300)}, ValueError, "a bias of .* too large for float32"),
         ({"weight": np.full((4, 4), np.nan), "storage": "int8"}, ValueError, "NaN or infinity"),
     ],
 )

@@ -34,6 +34,15 @@ def dense_layout(outs: int, ins: int) -> Layout:
     return patterns.dense((outs, ins), (strip if outs > MAX_BLOCK else max(outs, 1), width))
 
 
+def _narrowed(array: np.ndarray, dtype: np.dtype[Any], name: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        narrow = array.astype(dtype, order="C")
+    if (np.isinf(narrow) & np.isfinite(array)).any():
+        largest = np.abs(array[np.isfinite(array)]).max()
+        raise ValueError(f"a {name} of {largest:g} is too large for {dtype}")
+    return narrow
+
+
 class PackedWeight:
     """`blocks_of(first, end)` gives the blocks of those strips as [block, column, row]."""
 
@@ -49,16 +58,17 @@ class PackedWeight:
         checks.check_bias(None if bias is None else bias.shape, layout.shape)
         (strips, _), (height, width) = layout.grid, layout.block
         self.layout, self.storage, self.activation = layout, storage, activation
-        self.bias = None if bias is None else np.array(bias, np.float32)
+        self.bias = None if bias is None else _narrowed(bias, np.dtype(np.float32), "bias")
         self.values = aligned_empty((layout.nnz, width, height), DTYPES[storage])
         self.scales = np.zeros((strips, height), np.float32) if storage is q8 else None
         self._launches: dict[object, Callable[[int, int], None]] = {}
         step = max(_ELEMENTS_AT_ONCE * strips // max(self.values.size, 1), 1)
         for first in range(0, strips, step):
             end = min(first + step, strips)
-            self._store(first, end, np.array(blocks_of(first, end), np.float32, order="C"))
+            self._store(first, end, blocks_of(first, end))
 
-    def _store(self, first: int, end: int, blocks: np.ndarray) -> None:
+    def _store(self, first: int, end: int, given: np.ndarray) -> None:
+        blocks = np.array(given, np.promote_types(given.dtype, np.float32), order="C")
         layout, (height, width) = self.layout, self.layout.block
         starts = layout.row_starts[first : end + 1]
         own = slice(starts[0], starts[-1])
@@ -66,12 +76,9 @@ class PackedWeight:
         blocks[layout.block_cols[own, None] * width + np.arange(width) >= layout.shape[1]] = 0
         blocks.mT[strips[:, None] * height + np.arange(height) >= layout.shape[0]] = 0
         if self.scales is None:
-            with np.errstate(over="ignore"):
-                self.values[own] = blocks
-            if (np.isinf(self.values[own]) & np.isfinite(blocks)).any():
-                largest = np.abs(blocks[np.isfinite(blocks)]).max()
-                raise ValueError(f"a weight of {largest:g} is too large for {self.values.dtype}")
+            self.values[own] = _narrowed(blocks, self.values.dtype, "weight")
             return
+        blocks = _narrowed(blocks, np.dtype(np.float32), "weight")
         if not np.isfinite(blocks).all():
             raise ValueError("the weight holds NaN or infinity, which int8 cannot store")
         np.maximum.at(self.scales, strips, np.abs(blocks).max(axis=1) / 127)
