@@ -77,6 +77,18 @@ def test_out(compiled):
     )
 
 
+@pytest.mark.parametrize(("dtype", "big"), [(torch.bfloat16, 256), (torch.float16, 2048)])
+def test_out_is_added_before_rounding_on_every_route(dtype, big):
+    def product():
+        a, b = torch.ones(1, 2, dtype=dtype), torch.tensor([[big], [1]], dtype=dtype)
+        return bw.matmul(a, b, out=torch.full((1, 1), big, dtype=dtype), beta=-1)
+
+    assert product() == 1
+    assert torch.compile(product, fullgraph=True, backend="aot_eager")() == 1
+    with torch.autocast("cpu"):
+        assert product() == 1
+
+
 def test_writing_to_out_is_seen_by_autograd():
     weight, out = torch.ones(2, 2, requires_grad=True), torch.ones(2, 2)
     loss = (weight * out).sum()

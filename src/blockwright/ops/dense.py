@@ -164,6 +164,8 @@ def matmul(a: Any, b: Any, out: Any, alpha: float, beta: float) -> Tensor:
 def _through_a_copy(a: Tensor, b: Tensor, out: Tensor, alpha: float, beta: float) -> Tensor:
     """`out=` in operators that a graph can record. As in PyTorch, autocast does not apply."""
     checks.check_kinds(None, a=a, b=b, out=out)
+    if beta and a.element_size() < 4:  # the product may not be rounded before out is added
+        a, b = a.float(), b.float()
     with torch.autocast("cpu", enabled=False):
         result = matmul(a, b, None, alpha, 0.0)
     if result.shape != out.shape:
