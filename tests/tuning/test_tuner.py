@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import blockwright as bw
+from blockwright.bench import tuning
 from blockwright.core.errors import WrongResultError
 from blockwright.cpu import arrays, matmul, tuned
 from blockwright.cpu.backend import NUMPY, this_machine
@@ -72,6 +73,7 @@ def cases():
     return [
         tuned.dense_case(f32, 70, 200, 301, "NN", on),
         tuned.dense_case(bf16, 1, 200, 301, "NT", on),
+        tuned.streamed_case(q8, 70, 35, 1301, on),
         *(tuned.sparse_case(name, call, on) for name in tuned.SPARSE_PRODUCTS),
         tuned.sparse_case("forward", call._replace(rows=1, storage=q8), on),
     ]
@@ -134,6 +136,19 @@ def test_the_setting_tunes_each_class_once_and_later_calls_follow_the_store(own_
         Call(layout, f32, 33, 9, 32), "relu", this_machine()
     ).kernel.tile.prefetch
     assert tuned.forward(Call(layout, f32, 99, 9, 32), None, this_machine()).kernel.tile.prefetch
+
+
+@pytest.mark.parametrize("storage", ["float32", "int8"])
+@pytest.mark.parametrize(("rows", "outs"), [(4, 20), (64, 20), (64, 200)])
+def test_a_packed_weight_follows_what_the_command_tunes(monkeypatch, rows, outs, storage):
+    outcome = search.Outcome(Choice(tile="other", packing="all"), 1.0, 2.0, 2, ())
+    monkeypatch.setattr(tuned, "search", lambda trial, rounds: outcome)
+    monkeypatch.setenv("BLOCKWRIGHT_AUTOTUNE", "1")
+    layer = bw.PackedLinear(np.full((outs, 30), 127), np.ones(outs), storage=storage)
+    assert (layer(np.ones((rows, 30), "f")) == 30 * 127 + 1).all()
+    options = {"block": (16, 1), "density": 1, "dtype": "float32", "threads": None}
+    (case,) = tuning.cases([], [], [(rows, 30, outs)], storage=storage, **options)
+    assert list(store.winners(target.current())) == [case.shape_class]
 
 
 def test_a_store_that_cannot_be_written_costs_only_a_warning(own_store, monkeypatch):

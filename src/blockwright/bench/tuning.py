@@ -10,7 +10,7 @@ from blockwright.core.units import format_seconds
 from blockwright.cpu import dtypes, tuned
 from blockwright.cpu.backend import this_machine
 from blockwright.cpu.launch import Call
-from blockwright.cpu.packed import STORAGE_TYPES, dense_layout
+from blockwright.cpu.packed import STORAGE_TYPES, dense_layout, streams_inputs
 from blockwright.jit.scalars import f32
 from blockwright.layout import patterns
 from blockwright.layout.geometry import Pair
@@ -58,6 +58,9 @@ def cases(
         found += [tuned.sparse_case(product, call, on) for product in tuned.SPARSE_PRODUCTS]
     for rows, ins, outs in packed:
         layout = dense_layout(outs, ins)
+        if streams_inputs(layout, rows):
+            found.append(tuned.streamed_case(stored, rows, outs, ins, on))
+            continue
         call = Call(layout, f32, rows, ins, outs, storage=None if stored is f32 else stored)
         found.append(tuned.sparse_case("forward", call, on))
     for case in found:

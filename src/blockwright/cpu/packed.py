@@ -34,6 +34,13 @@ def dense_layout(outs: int, ins: int) -> Layout:
     return patterns.dense((outs, ins), (strip if outs > MAX_BLOCK else max(outs, 1), width))
 
 
+def streams_inputs(layout: Layout, rows: int) -> bool:
+    """Whether the dense kernel runs it. A single full strip is a plain [ins, outs] matrix."""
+    (outs, ins), (height, width) = layout.shape, layout.block
+    is_matrix = height == outs > 1 and layout.nnz * width == ins > 0
+    return is_matrix and layout.density == 1 and rows >= _ROWS_TO_STREAM
+
+
 def _narrowed(array: np.ndarray, dtype: np.dtype[Any], name: str) -> np.ndarray:
     with np.errstate(over="ignore"):
         narrow = array.astype(dtype, order="C")
@@ -126,11 +133,10 @@ class PackedWeight:
             0 if array is None else array.ctypes.data
             for array in (self.values, self.bias, self.scales)
         )
-        # A single full strip is a plain [ins, outs] matrix.
-        is_matrix = layout.block[0] == outs > 1 and self.values.size == math.prod(layout.shape) > 0
-        if is_matrix and layout.density == 1 and rows >= _ROWS_TO_STREAM:
+        if streams_inputs(layout, rows):
+            choice = tuned.streamed_case(self.storage, rows, outs, ins, machine).choice()
             w, y = View(self.storage, (ins, outs), (outs, 1)), View(f32, (rows, outs), (outs, 1))
-            dense = DenseLaunch(x, w, y, machine, epilogue=Epilogue(self.activation))
+            dense = DenseLaunch(x, w, y, machine, choice, Epilogue(self.activation))
             return lambda x_at, y_at: dense.run(x_at, values, y_at, 1.0, 0.0, bias, scales)
         storage = None if self.storage is f32 else self.storage
         call = Call(layout, f32, rows, x.strides[0], outs, storage=storage)

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from blockwright.cpu.dense_launch import DenseLaunch, View
+from blockwright.cpu.dense_launch import DenseLaunch, Epilogue, View
 from blockwright.cpu.dtypes import DTYPES, aligned_empty
 from blockwright.cpu.launch import Call, Launch, Machine
 from blockwright.jit.scalars import Scalar
@@ -47,19 +47,32 @@ class _Trial:
 
 
 class DenseTrial(_Trial):
-    def __init__(self, dtype: Scalar, m: int, n: int, k: int, op: str, machine: Machine) -> None:
+    """With a `storage`, b is a packed weight of that type."""
+
+    def __init__(
+        self,
+        dtype: Scalar,
+        m: int,
+        n: int,
+        k: int,
+        op: str,
+        machine: Machine,
+        storage: Scalar | None = None,
+    ) -> None:
+        stored = storage or dtype
         a = _ternary((m, k), dtype, 0) if op[0] == "N" else _ternary((k, m), dtype, 0).T
-        b = _ternary((k, n), dtype, 1) if op[1] == "N" else _ternary((n, k), dtype, 1).T
+        b = _ternary((k, n), stored, 1) if op[1] == "N" else _ternary((n, k), stored, 1).T
         self.result, self._checked = aligned_empty((m, n), DTYPES[dtype]), _spread(m)
         self._expected = np.einsum("mk,kn->mn", a[self._checked], b, dtype=float, casting="unsafe")
-        self._arrays, self._dtype, self._machine = (a, b, self.result), dtype, machine
+        self._arrays, self._dtypes = (a, b, self.result), (dtype, stored, dtype)
+        self._machine, self._epilogue = machine, None if storage is None else Epilogue(None)
 
     def build(self, choice: Choice) -> tuple[object, Run]:
         a, b, c = (
-            View(self._dtype, array.shape, tuple(s // array.itemsize for s in array.strides))
-            for array in self._arrays
+            View(dtype, array.shape, tuple(s // array.itemsize for s in array.strides))
+            for dtype, array in zip(self._dtypes, self._arrays, strict=True)
         )
-        ready = DenseLaunch(a, b, c, self._machine, choice)
+        ready = DenseLaunch(a, b, c, self._machine, choice, self._epilogue)
         addresses = (array.ctypes.data for array in self._arrays)
         return (ready.kernel, ready.cuts), partial(ready.run, *addresses)
 

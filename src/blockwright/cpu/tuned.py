@@ -11,7 +11,7 @@ from blockwright.cpu import launch
 from blockwright.cpu.dense_launch import DenseLaunch, View
 from blockwright.cpu.launch import Call, Launch, Machine
 from blockwright.cpu.trials import DenseTrial, SparseTrial
-from blockwright.jit.scalars import Scalar
+from blockwright.jit.scalars import Scalar, f32
 from blockwright.tuning import store
 from blockwright.tuning.choice import RULE, Choice
 from blockwright.tuning.search import Outcome, Trial, search
@@ -71,6 +71,13 @@ def dense_case(dtype: Scalar, m: int, n: int, k: int, op: str, machine: Machine)
     name = f"gemm {dtype} {op} {_classes(m=m, n=n, k=k)} threads={machine.threads}"
     trial = partial(DenseTrial, dtype, m, n, k, op, machine)
     return Case(name, machine, (m * k, k * n, m * n), trial)
+
+
+def streamed_case(storage: Scalar, rows: int, outs: int, ins: int, machine: Machine) -> Case:
+    """A packed weight with few outputs, which runs on the dense kernel."""
+    name = f"packed {storage} {_classes(rows=rows, ins=ins, outs=outs)} threads={machine.threads}"
+    trial = partial(DenseTrial, f32, rows, outs, ins, "NN", machine, storage)
+    return Case(name, machine, (rows * ins, ins * outs, rows * outs), trial)
 
 
 def sparse_case(product: str, call: Call, machine: Machine) -> Case:
