@@ -111,6 +111,8 @@ def test_a_bad_schedule_is_named(command, tmp_path, text, message):
         ("inspect kernel forward --schedule missing.toml", "missing.toml"),
         ("compile sampled -o name", "gemm, and forward"),
         ("compile gemm -o my-gemm", "'my-gemm' cannot be"),
+        ("compile gemm -o double", "'double' cannot be"),
+        ("compile gemm -o main.o", "'main' cannot be"),
         ("compile gemm -o missing/name", "missing/name.o"),
     ],
 )

@@ -21,6 +21,17 @@ _C_TYPES = {f32: "float", f64: "double", f16: "uint16_t", bf16: "uint16_t", q8: 
 _STRIPS_PER_TASK = 8
 _TILES_PER_PANEL = 8
 _MANY_ROWS = 1 << 14
+# The keywords of C and C++, and the functions that every program has or the headers use.
+_TAKEN_NAMES = re.compile(
+    "alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|break|case|catch|char|class|co_await|"
+    "co_return|co_yield|compl|concept|const|consteval|constexpr|constinit|continue|decltype|"
+    "default|delete|do|double|else|enum|explicit|export|extern|false|float|for|friend|goto|if|"
+    "inline|int|long|mutable|namespace|new|noexcept|not|not_eq|nullptr|operator|or|or_eq|private|"
+    "protected|public|register|requires|restrict|return|short|signed|sizeof|static|static_assert|"
+    "struct|switch|template|this|thread_local|throw|true|try|typedef|typeid|typename|typeof|"
+    "union|unsigned|using|virtual|void|volatile|while|xor|xor_eq|"
+    "(const|dynamic|reinterpret|static)_cast|main|memcpy"
+)
 
 
 def _record(*records: Any) -> str:
@@ -129,7 +140,9 @@ def _sparse_fields(request: Request, code: Any) -> dict[str, object]:
 def write(request: Request, stem: Path) -> tuple[Path, Path]:
     """Write `stem`.o and `stem`.h, whose function is named after the stem."""
     stem = stem.with_suffix("") if stem.suffix in (".o", ".h") else stem
-    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,99}", stem.name):
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,99}", stem.name) or _TAKEN_NAMES.fullmatch(
+        stem.name
+    ):
         raise ValueError(f"the output's name becomes a C function's, which {stem.name!r} cannot be")
     if request.kind not in ("forward", "gemm") or request.gated:
         raise ValueError("the kernels with a C interface are gemm, and forward without gates")
