@@ -161,7 +161,7 @@ class Attention(nn.Module):
         return y
 
     def _heads(self, features: Tensor) -> Tensor:
-        return features.unflatten(2, (-1, self.head_dim)).transpose(1, 2)
+        return torch.unflatten(features, 2, (-1, self.head_dim)).transpose(1, 2)
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, num_kv_heads={self.num_kv_heads}, mask={self.mask}"

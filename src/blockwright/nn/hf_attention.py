@@ -70,7 +70,6 @@ def _request_of(module: nn.Module, given: Any, options: dict[str, Any]) -> Reque
     return given
 
 
-@torch.compiler.disable
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -136,7 +135,7 @@ def _split(tensor: Tensor, edges: list[int], offset: int) -> Sequence[Tensor]:
     cuts = [0, *(max(edge - offset, 0) for edge in edges), tensor.shape[2]]
     if cuts[1:-1] == [0, tensor.shape[2]]:
         return [tensor]
-    return tensor.split([high - low for low, high in pairwise(cuts)], 2)[1:-1]
+    return torch.split(tensor, [high - low for low, high in pairwise(cuts)], 2)[1:-1]
 
 
 def _joined(parts: list[Tensor], axis: int) -> Tensor:
@@ -144,8 +143,9 @@ def _joined(parts: list[Tensor], axis: int) -> Tensor:
 
 
 _transformers = require("transformers", extra="hf", purpose="blockwright.set_attention")
-_transformers.AttentionInterface.register(NAME, _attend)
-_transformers.AttentionMaskInterface.register(NAME, hf_masks.make_request)
+# Both read the padding's values, which a graph cannot.
+_transformers.AttentionInterface.register(NAME, torch.compiler.disable(_attend))
+_transformers.AttentionMaskInterface.register(NAME, torch.compiler.disable(hf_masks.make_request))
 
 
 def set_attention(model: Model, mask: Mask | Sequence[Mask | None] | None = None) -> Model:

@@ -115,7 +115,6 @@ def check_model(config: Any) -> None:
         )
 
 
-@torch.compiler.disable
 def make_request(
     *,
     q_length: int,

@@ -17,7 +17,7 @@ class AttentionTile:
     height: int
     vectors: int
     lanes: int
-    unroll: int = 4
+    unroll: int = 8
     prefetch: bool = True
 
     @property

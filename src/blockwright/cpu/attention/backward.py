@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple
 
 from blockwright.cpu.attention.exponential import exp
 from blockwright.cpu.attention.job import Form, Head, Job, Keys, Queries, padded_size
-from blockwright.cpu.attention.products import Chunks, Factors, NextBlock, multiply
+from blockwright.cpu.attention.products import Chunks, Factors, multiply, next_block
 from blockwright.cpu.attention.rows import Rows, Seen, by_key
 from blockwright.cpu.attention.scores import Allowed, Dropout, Modifiers
 from blockwright.cpu.job import Matrix
@@ -116,8 +116,8 @@ class _BlockRow:
         all_keys, all_values = (job.matrix(name, job.key_head(self.head)) for name in (K, V))
         key_rows = job.plain_block(all_keys, keys, head_size, self.room.keys)
         value_rows = job.plain_block(all_values, keys, value_size, self.room.values)
-        next_keys = NextBlock(job, all_keys, keys, head_size)
-        next_values = NextBlock(job, all_values, keys, value_size)
+        next_keys = next_block(job, all_keys, keys, head_size)
+        next_values = next_block(job, all_values, keys, value_size)
         seen = Seen(k, tile.width, keys)
         with k.loop(self.queries.count, step=tile.width, name="chunk") as start:
             allowed = Allowed(job, keys, self.queries.part(start, tile.width))

@@ -53,7 +53,7 @@ class Decode:
                 number = i * plan.share + h
                 q = job.area(0) + number * (sum(self._sizes) + _STATISTICS)
                 state = q, q + self._sizes[0], q + sum(self._sizes)
-                head = Head(leader.batch, leader.index + h)
+                head = Head(leader.batch, leader.number + h)
                 yield _Query(job, head, queries.part(i, 1), number.equals(0), *state)
 
         with each_query() as query:

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple
 
 from blockwright.cpu.attention.exponential import exp
 from blockwright.cpu.attention.job import Form, Head, Job, Keys, Queries
-from blockwright.cpu.attention.products import Chunks, Factors, NextBlock, multiply
+from blockwright.cpu.attention.products import Chunks, Factors, multiply, next_block
 from blockwright.cpu.attention.scores import MINUS_INFINITY, Allowed, Dropout, Modifiers, lowest
 from blockwright.cpu.job import Matrix
 from blockwright.jit.builder import Builder
@@ -91,19 +91,24 @@ class _BlockRow:
         all_keys, all_values = (job.matrix(name, job.key_head(self.head)) for name in (K, V))
         key_rows = job.plain_block(all_keys, keys, head_size, self.room.keys)
         value_rows = job.plain_block(all_values, keys, value_size, self.room.values)
-        next_keys = NextBlock(job, all_keys, keys, head_size)
-        next_values = NextBlock(job, all_values, keys, value_size)
+        next_keys = next_block(job, all_keys, keys, head_size)
+        next_values = next_block(job, all_values, keys, value_size)
         with k.loop(self.queries.count, step=tile.width, name="chunk") as start:
             allowed = Allowed(job, keys, self.queries.part(start, tile.width))
             first, end = allowed.first, allowed.end
+            # By the last chunk the next block has come, so the rows' own operands get a turn.
+            spare = (start > 0) & (start + tile.width >= self.queries.count)
+            rows = job.plan.block_queries
+            next_keys.then(spare, job.matrix(Q, self.head).from_(self.queries.first - rows), rows)
+            next_values.then(spare, job.matrix(OUT, self.head).from_(self.queries.first), rows)
             with k.when(first < end, likely=True):
                 factors = Factors(key_rows.start, head_size, 1, self.q[start], head_size)
                 multiply(job, tile, factors, (first, end), self.scores, ahead=next_values)
                 decay = self._soften(keys, allowed, start)
                 weights = self.scores.from_(first)
                 factors = Factors(value_rows.at(first), 1, value_size, weights, end - first)
-                out, rows = self.out[start], (0, value_size)
-                multiply(job, tile, factors, rows, out, adds=True, scale=decay, ahead=next_keys)
+                out, features = self.out[start], (0, value_size)
+                multiply(job, tile, factors, features, out, adds=True, scale=decay, ahead=next_keys)
 
     def _soften(self, keys: Keys, allowed: Allowed, start: Value) -> Pointer:
         """Turn the scores into weights, and return how much the earlier ones have shrunk."""

@@ -85,10 +85,11 @@ class Strided(NamedTuple, Generic[Field]):
 
 class Head(NamedTuple):
     batch: Value
-    index: Value
+    number: Value
 
 
-class Queries(NamedTuple):
+@dataclass(frozen=True)
+class Queries:
     """A run of the queries in one block row."""
 
     first: Value
@@ -102,14 +103,15 @@ class Queries(NamedTuple):
         return Queries(self.first + start, count, self.in_block + start, self.position + start)
 
 
-class Keys(NamedTuple):
+@dataclass(frozen=True)
+class Keys:
     """The keys in one present block."""
 
     first: Value
     count: Value
     in_block: Value
     position: Value
-    index: Value
+    number: Value
     """Among the mask's blocks."""
     pattern: Value
     is_kept: Matrix
@@ -127,8 +129,8 @@ class Job:
         self.task, member = k.parameter("task"), k.parameter("member")
         self.plan: Plan[Value] = read_record(Plan, arguments)
         self._tensors = arguments + len(Plan._fields)
-        self._offsets = self._tensors + tensors * len(Strided._fields)
-        self._scratch = Pointer(self.plan.scratch, i8) + member * self.plan.scratch_stride
+        self._offsets: Pointer = self._tensors + tensors * len(Strided._fields)
+        self._scratch: Pointer = Pointer(self.plan.scratch, i8) + member * self.plan.scratch_stride
         self.ones = k.array(i64, 1)
         self.ones[0] = -1
 
@@ -139,13 +141,13 @@ class Job:
         """One head of a tensor."""
         at: Strided[Value] = read_record(Strided, self._tensors + number * len(Strided._fields))
         start = Pointer(at.address, element or self.form.dtype)
-        return Matrix(start + (head.batch * at.batch + head.index * at.head), at.row)
+        return Matrix(start + (head.batch * at.batch + head.number * at.head), at.row)
 
     def head(self, number: Value) -> Head:
         return Head(number // self.plan.heads, number % self.plan.heads)
 
     def key_head(self, head: Head) -> Head:
-        return Head(head.batch, head.index // self.plan.group)
+        return Head(head.batch, head.number // self.plan.group)
 
     def number(self, bits: Value) -> Value:
         number = bits.cast("bitcast", f64)
@@ -188,7 +190,7 @@ class Job:
         """The first block of one of the mask's block rows."""
         plan = self.plan
         return Pointer(plan.row_starts, i32)[
-            head.batch * plan.batch_step + head.index * plan.head_step + row
+            head.batch * plan.batch_step + head.number * plan.head_step + row
         ]
 
     @contextmanager
@@ -220,7 +222,7 @@ class Job:
 
     def stored_block(self, number: int, head: Head, keys: Keys, start: Value) -> Matrix:
         """[key][query] from this query on, in a tensor whose rows are blocks."""
-        block = self.matrix(number, head).at(keys.index - self.row_start(head, 0), start)
+        block = self.matrix(number, head).at(keys.number - self.row_start(head, 0), start)
         return Matrix(block, self.plan.block_queries)
 
     def plain_block(self, source: Matrix, keys: Keys, size: int, room: Pointer) -> Matrix:

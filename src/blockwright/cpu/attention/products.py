@@ -10,25 +10,35 @@ from blockwright.cpu.job import Matrix
 from blockwright.cpu.microkernel import TileSums
 from blockwright.cpu.panels import GROUP, Panel
 from blockwright.jit.builder import Builder
-from blockwright.jit.pointers import CACHE_LINE, Pointer
+from blockwright.jit.pointers import CACHE_LINE, Cursor, Pointer
 from blockwright.jit.values import Index, Value
 from blockwright.layout.geometry import ceil_div, round_up
 from blockwright.tuning.attention import AttentionTile
 from blockwright.tuning.tiles import SUMS_IN_FLIGHT
 
 
-class NextBlock:
-    """Each `fetch` asks for one more row of the next block of keys, or of values."""
+class Ahead:
+    """Each `fetch` asks for one more of `count` rows, until they run out."""
 
-    def __init__(self, job: Job, source: Matrix, keys: Keys, size: int) -> None:
-        self._k, self._rows, self._size = job.k, source.from_(keys.next_first), size
-        self._row, self._last = job.k.variable(0), job.plan.block_keys - 1
+    def __init__(self, rows: Matrix, count: Value, size: int) -> None:
+        self._k, self._size, self._stride = count.k, size, rows.stride
+        self._at, self._left = Cursor(rows.start), count.k.variable(count)
 
     def fetch(self) -> None:
-        at = self._rows.at(self._row.at_most(self._last))
-        for first in range(0, self._size, CACHE_LINE // at.element.size):
-            (at + first).prefetch()
-        self._row += 1
+        for first in range(0, self._size, CACHE_LINE // self._at.element.size):
+            (self._at + first).prefetch()
+        self._left += -1
+        self._at.advance(self._k.index(self._stride).where(self._left > 0, 0))
+
+    def then(self, condition: Value, rows: Matrix, count: Value) -> None:
+        """Turn to other rows of the same size, if `condition` holds."""
+        self._at.set(rows.start.where(condition, self._at))
+        self._left.set(count.where(condition, self._left))
+        self._stride = self._k.index(rows.stride).where(condition, self._stride)
+
+
+def next_block(job: Job, source: Matrix, keys: Keys, size: int) -> Ahead:
+    return Ahead(source.from_(keys.next_first), job.plan.block_keys, size)
 
 
 class Factors(NamedTuple):
@@ -41,7 +51,7 @@ class Factors(NamedTuple):
     depth: Index
 
     def add_to(
-        self, sums: TileSums, first_row: Index, unroll: int, ahead: NextBlock | None = None
+        self, sums: TileSums, first_row: Index, unroll: int, ahead: Ahead | None = None
     ) -> None:
         k, rows = self.scalars.k, self.scalars + first_row * self.row_stride
 
@@ -92,7 +102,7 @@ def multiply(
     *,
     adds: bool = False,
     scale: Pointer | None = None,
-    ahead: NextBlock | None = None,
+    ahead: Ahead | None = None,
 ) -> None:
     """to = the product, for one chunk. If it `adds`, what was there is kept, times `scale`."""
 

@@ -72,7 +72,7 @@ class Modifiers:
         self._cap = job.number(plan.softcap)
         self._per_cap = 1 / self._cap
         if job.form.alibi:
-            self._slope = Pointer(plan.slopes, job.form.real)[head.batch * plan.heads + head.index]
+            self._slope = Pointer(plan.slopes, job.form.real)[head.batch * plan.heads + head.number]
 
     def apply(self, score: Value, behind: Value, *, along_keys: bool = False) -> Modified:
         """`behind` is query - key in the first lane."""
@@ -106,7 +106,7 @@ class Dropout:
             for value in (
                 plan.seed,
                 plan.seed >> 32,
-                head.batch * plan.heads + head.index,
+                head.batch * plan.heads + head.number,
                 queries.position,
                 plan.drop_below - 1,
             )

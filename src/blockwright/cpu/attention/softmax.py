@@ -6,7 +6,7 @@ block rows of one head.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from blockwright.cpu.attention.exponential import exp
 from blockwright.cpu.attention.job import Form, Head, Job, Keys
@@ -35,7 +35,7 @@ class Softmax:
     def _emit_chunk(self, job: Job, head: Head, row: Value, start: Value) -> None:
         k, plan, real = job.k, job.plan, job.form.real
         chunk, room = job.queries(row).part(start, _WIDTH), plan.block_queries - start
-        chunk = chunk._replace(count=chunk.count.at_least(0))
+        chunk = replace(chunk, count=chunk.count.at_least(0))
         scale, inside = job.number(plan.scale), k.first_lanes(chunk.count, _WIDTH)
 
         def each_key(keys: Keys, use: Callable[[Value, Value], None]) -> None:

@@ -7,7 +7,7 @@ when read. The features number `head_size`.
 from dataclasses import dataclass
 
 from blockwright.cpu.attention.job import Form, Job, Keys, padded_size
-from blockwright.cpu.attention.products import Chunks, Factors, NextBlock, multiply
+from blockwright.cpu.attention.products import Chunks, Factors, multiply, next_block
 from blockwright.cpu.attention.rows import Rows, Seen, by_key
 from blockwright.cpu.job import Matrix
 from blockwright.jit.builder import Builder
@@ -53,7 +53,7 @@ class Score(_Step):
             q.fill(job.matrix(BY_QUERY, head), queries)
             with job.key_blocks(head, row) as keys:
                 rows = job.plain_block(all_keys, keys, size, job.area(_KEYS))
-                ahead = NextBlock(job, all_keys, keys, size)
+                ahead = next_block(job, all_keys, keys, size)
                 with k.loop(job.plan.block_queries, step=width, name="chunk") as start:
                     with k.when(start < queries.count):
                         factors = Factors(rows.start, size, 1, q[start], size)
@@ -77,7 +77,7 @@ class Mix(_Step):
             out.clear(queries)
             with job.key_blocks(head, row) as keys:
                 rows = job.plain_block(values, keys, size, job.area(_KEYS))
-                ahead = NextBlock(job, values, keys, size)
+                ahead = next_block(job, values, keys, size)
                 with k.loop(queries.count, step=width, name="chunk") as start:
                     stored = job.stored_block(BLOCKS, head, keys, start)
                     self._read(stored, keys, queries.count - start, weights)

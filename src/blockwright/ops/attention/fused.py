@@ -3,6 +3,7 @@
 import operator
 from typing import Any, Literal, NoReturn, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -85,7 +86,7 @@ _forward, _backward = operator_from(_Forward, casts=3), operator_from(_Backward,
 def _as_offset(name: str, offset: Any) -> Any:
     if offset is None or isinstance(offset, torch.SymInt) or type(offset) is int:
         return offset
-    if isinstance(offset, bool) or not hasattr(offset, "__index__") or getattr(offset, "ndim", 0):
+    if isinstance(offset, bool) or not hasattr(offset, "__index__") or np.ndim(offset):
         raise TypeError(f"{name} must be one int, got {offset!r}")
     return operator.index(offset)
 

@@ -172,7 +172,8 @@ def _step(mask: Mask, like: Tensor, key_heads: int, lengths: tuple[int, int], sc
     """`like` has the query heads. Its last dimension is not read."""
     checks.check_fit(mask, (*like.shape[:2], *lengths))
     checks.check_finite("scale", scale, SCALARS[like.dtype])
-    return Call(mask, Form(SCALARS[like.dtype], 0, 0), *like.shape[:2], key_heads, *lengths, scale)
+    form, (batch, heads) = Form(SCALARS[like.dtype], 0, 0), like.shape[:2]
+    return Call(mask, form, batch, heads, key_heads, *lengths, scale)
 
 
 def _with_features(call: Call, tensor: Tensor) -> Call:

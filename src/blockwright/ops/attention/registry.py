@@ -31,6 +31,6 @@ def operator_from(rules: Any, *, casts: int) -> Callable[..., Any]:
             return operator(*arguments)
         if torch.is_autocast_enabled("cpu"):
             arguments = (*map(library.autocast, arguments[:casts]), *arguments[casts:])
-        return Transformable.apply(*arguments)
+        return Transformable.apply(*arguments)  # type: ignore[no-untyped-call]
 
     return call
