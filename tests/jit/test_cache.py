@@ -86,9 +86,9 @@ def test_the_key_covers_sources_specialisation_cpu_and_llvm(monkeypatch):
     assert len(names) == 5
 
 
-@pytest.mark.parametrize("room", ["jit", "cpu"])
+@pytest.mark.parametrize("room", ["jit", "cpu", "cpu/family"])
 def test_editing_a_source_changes_the_digest(room, tmp_path, monkeypatch):
-    for name in ("jit", "cpu"):
+    for name in ("jit", "cpu", "cpu/family"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "a.py").write_text("old")
     monkeypatch.setattr(cache.resources, "files", lambda package: tmp_path)

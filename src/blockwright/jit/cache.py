@@ -30,14 +30,16 @@ def sources_digest(*rooms: str) -> str:
     for room in rooms:
         files = (resources.files("blockwright") / room).iterdir()
         for file in sorted(files, key=lambda file: file.name):
-            if file.name.endswith((".py", ".pyc")):
+            if file.is_dir() and file.name != "__pycache__":
+                digest.update(sources_digest.__wrapped__(f"{room}/{file.name}").encode())
+            elif file.name.endswith((".py", ".pyc")):
                 digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
     return digest.hexdigest()
 
 
 def entry_name(symbol: str, specialisation: str, target: Target) -> str:
     """A file name that changes with anything that could change the code."""
-    key = repr((sources_digest("jit", "cpu"), specialisation, target, LLVM_VERSION))
+    key = repr((sources_digest("jit", "cpu", "tuning"), specialisation, target, LLVM_VERSION))
     return f"{symbol}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
 
 
