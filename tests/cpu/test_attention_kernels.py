@@ -20,7 +20,7 @@ from blockwright.cpu.backend import this_machine
 from blockwright.jit import compiler, kernel, listing, target
 from blockwright.jit.scalars import bf16, f16, f32, f64
 from blockwright.ops import machine
-from blockwright.tuning.attention import attention_tile
+from blockwright.tuning.attention import DecodeTile, attention_tile
 
 
 def guarded_empty(shape, dtype, at_end):
@@ -132,5 +132,5 @@ def test_objects_call_no_library(isa, dtype):
     real, form = target.BASELINES[isa], Form(dtype, 20, 256, True, True, True)
     tile = attention_tile(real, form.real, 64)
     tiled = [kind(form, tile) for kind in (Attend, AttendGrad, Score, Mix, MixTransposed)]
-    for code in (*tiled, Decode(form), Softmax(dtype)):
+    for code in (*tiled, Decode(form, DecodeTile()), Softmax(dtype)):
         assert undefined_symbols(compiler.to_object(kernel.generate(code, real), real)) == []

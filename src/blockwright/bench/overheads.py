@@ -1,9 +1,6 @@
 """What the sparse layer costs besides its arithmetic: calling, compiling, loading and memory."""
 
-import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -13,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from blockwright import nn
+from blockwright.bench.processes import in_new_process, resident_bytes
 from blockwright.core import timing
 from blockwright.jit import kernel
 from blockwright.layout import patterns
@@ -47,7 +45,9 @@ def measure() -> Overheads:
         turns = timing.interleave(dict(enumerate(calls)), rounds=9)
     call, dense_call, module, dense_module = map(statistics.median, turns.values())
     with tempfile.TemporaryDirectory() as cache:
-        compiling, loading = (_in_new_process("kernels", BLOCKWRIGHT_CACHE_DIR=cache) for _ in "12")
+        compiling, loading = (
+            in_new_process(_slowest_kernel, BLOCKWRIGHT_CACHE_DIR=cache) for _ in "12"
+        )
     return Overheads(
         call, dense_call, module, dense_module, compiling, loading, large_layer_peak_bytes()
     )
@@ -55,13 +55,7 @@ def measure() -> Overheads:
 
 def large_layer_peak_bytes() -> int | None:
     """The most memory resident in a process that trains a 65,536-square layer at 1% for a step."""
-    return int(_in_new_process("memory")) if sys.platform == "linux" else None
-
-
-def _in_new_process(job: str, **environment: str) -> float:
-    command = [sys.executable, "-m", __name__, job]
-    done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, check=True)
-    return float(json.loads(done.stdout))
+    return int(in_new_process(_large_step)) if sys.platform == "linux" else None
 
 
 def _slowest_kernel() -> float:
@@ -77,10 +71,4 @@ def _large_step() -> int:
     layout = patterns.random((LARGE_SIDE, LARGE_SIDE), 32, 0.01, seed=0)
     x = torch.randn(64, LARGE_SIDE, requires_grad=True)
     nn.Linear(LARGE_SIDE, LARGE_SIDE, layout)(x).square().sum().backward()
-    # Not getrusage, whose figure starts from the parent's.
-    with open("/proc/self/status") as status:
-        return next(1024 * int(line.split()[1]) for line in status if line.startswith("VmHWM"))
-
-
-if __name__ == "__main__":
-    print(json.dumps({"kernels": _slowest_kernel, "memory": _large_step}[sys.argv[1]]()))
+    return resident_bytes(peak=True)

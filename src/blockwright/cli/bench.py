@@ -87,3 +87,42 @@ def gemm(
         print_json(gemm_report.as_data(results))
     else:
         print_wide(gemm_report.as_text(results))
+
+
+@app.command()
+def attention(
+    case: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="sparse, causal, decode, first-call, masks or growth.", show_default="all"
+        ),
+    ] = None,
+    length: Annotated[
+        int, typer.Option(min=1, help="Tokens. masks uses 8 times this, and growth 2 and 20 times.")
+    ] = 4096,
+    batch: Annotated[int, typer.Option(min=1, help="Sequences.")] = 1,
+    heads: Annotated[int, typer.Option(min=1, help="Heads.")] = 8,
+    head_size: Annotated[int, typer.Option(help="Features in a head.")] = 64,
+    block: Annotated[int, typer.Option(help="The mask's block, from 16 to 128.")] = 64,
+    dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
+    flex: Annotated[
+        bool, typer.Option(help="Compile and time FlexAttention, which needs a C++ compiler.")
+    ] = True,
+    rounds: Rounds = 9,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time attention against FlexAttention and dense attention, and measure its other costs.
+
+    Repeat --case to give several.
+    """
+    require("torch", extra="torch", purpose="blockwright bench attention")
+    from blockwright.bench import attention, attention_report
+
+    setup = attention.Setup(batch, heads, length, head_size, block, dtype, flex, rounds)
+    cases = attention.plan(case or (), setup)
+    found = with_progress((attention.CASES[name](setup) for name in cases), len(cases))
+    results = [result for some in found for result in some]
+    if as_json:
+        print_json(attention_report.as_data(setup, results))
+    else:
+        print_wide(attention_report.as_text(setup, results))

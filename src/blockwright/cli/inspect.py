@@ -12,7 +12,9 @@ app = typer.Typer(help="Look inside a kernel.", no_args_is_help=True)
 
 @app.command()
 def kernel(
-    kind: Annotated[str, typer.Argument(help="forward, input-grad, sampled or gemm.")],
+    kind: Annotated[
+        str, typer.Argument(help="forward, input-grad, sampled, gemm, attention or attention-grad.")
+    ],
     target: shared.Target = "host",
     dtype: shared.DType = "float32",
     block: shared.Block = "16x1",
@@ -21,6 +23,7 @@ def kernel(
     activation: shared.Activation = None,
     storage: shared.Storage = None,
     shape: shared.Shape = shared.DEFAULT_SHAPE,
+    head_size: Annotated[int, typer.Option(help="Attention: the head size.")] = 64,
     schedule: shared.Schedule = None,
     show: Annotated[str, typer.Option(help="summary, schedule, ir or assembly.")] = "summary",
     as_json: JsonFlag = False,
@@ -45,6 +48,7 @@ def kernel(
             activation=activation,
             storage=storage,
             schedule=schedule,
+            head_size=head_size,
         )
     )
     views = {"schedule": found.schedule, "ir": found.ir, "assembly": found.assembly}

@@ -5,6 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from blockwright.cpu import checks, dtypes
+from blockwright.cpu.attention.backward import AttendGrad
+from blockwright.cpu.attention.job import MAX_HEAD_SIZE
+from blockwright.cpu.attention.job import Form as AttentionForm
+from blockwright.cpu.attention.launch import forward_kernel as attention_kernel
 from blockwright.cpu.dense_job import Form
 from blockwright.cpu.dense_launch import dense_kernel
 from blockwright.cpu.input_grad import InputGrad
@@ -15,10 +19,11 @@ from blockwright.cpu.sampled import Sampled
 from blockwright.jit import target as targets
 from blockwright.jit.scalars import Scalar, f32
 from blockwright.jit.target import Target
-from blockwright.layout.geometry import Pair
+from blockwright.layout.geometry import Pair, as_int
 from blockwright.tuning import dense, schedule_file, tiles
+from blockwright.tuning.attention import attention_tile
 
-KINDS = ("forward", "input-grad", "sampled", "gemm")
+KINDS = ("forward", "input-grad", "sampled", "gemm", "attention", "attention-grad")
 
 
 def target_named(name: str) -> Target:
@@ -34,7 +39,10 @@ def target_named(name: str) -> Target:
 
 @dataclass(frozen=True)
 class Request:
-    """`block` and `rows` choose a sparse kernel, and `shape`, (m, n, k, op), a dense one."""
+    """`block` and `rows` choose a sparse kernel, and `shape`, (m, n, k, op), a dense one.
+
+    `head_size` and `rows` choose attention's.
+    """
 
     kind: str
     target: Target
@@ -46,6 +54,7 @@ class Request:
     rows: int = 64
     shape: tuple[int, int, int, str] = (64, 4096, 4096, "NT")
     schedule: Path | None = None
+    head_size: int = 64
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -53,8 +62,8 @@ class Request:
         checks.check_activation(self.activation)
         if self.kind != "forward" and (self.activation or self.storage):
             raise ValueError(f"only forward has an activation or a storage type, not {self.kind}")
-        if self.gated and (self.kind == "gemm" or self.storage):
-            raise ValueError("only sparse kernels with no storage type of their own have gates")
+        if self.gated and (self.kind not in KINDS[:3] or self.storage):
+            raise ValueError("only sparse products with no storage type of their own have gates")
         if self.storage and self.scalar is not f32:
             raise ValueError(f"a storage type goes with float32 activations, not {self.dtype}")
 
@@ -64,10 +73,20 @@ class Request:
 
     def kernel(self, *, any_size: bool = False) -> Any:
         """The rule's kernel, edited by the schedule. `any_size` allows for ragged edges."""
-        code = self._dense() if self.kind == "gemm" else self._sparse(any_size)
+        if self.kind.startswith("attention"):
+            code = self._attention()
+        else:
+            code = self._dense() if self.kind == "gemm" else self._sparse(any_size)
         if self.schedule is None:
             return code
         return replace(code, tile=schedule_file.edited(code.tile, self.schedule))
+
+    def _attention(self) -> Any:
+        size = as_int(self.head_size, "the head size", 1, MAX_HEAD_SIZE)
+        form = AttentionForm(self.scalar, size, size)
+        if self.kind == "attention":
+            return attention_kernel(form, self.target, self.rows, self.rows)
+        return AttendGrad(form, attention_tile(self.target, form.real, self.rows))
 
     def _dense(self) -> Any:
         m, n, _, op = self.shape

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from blockwright.cpu.attention.job import MAX_HEAD_SIZE
 from blockwright.layout import Mask
 from blockwright.layout.geometry import as_int
 from blockwright.layout.patterns.arguments import as_share
@@ -92,7 +93,7 @@ class Attention(nn.Module):
                 f"{num_heads} heads do not divide embed_dim, {embed_dim}; give head_dim"
             )
         head_dim = embed_dim // num_heads if head_dim is None else head_dim
-        self.head_dim = as_int(head_dim, "head_dim", 1, checks.MAX_HEAD_SIZE)
+        self.head_dim = as_int(head_dim, "head_dim", 1, MAX_HEAD_SIZE)
         if mask is not None:
             checks.check_is_mask(mask)
         checks.check_numbers(softcap=softcap)

@@ -17,7 +17,7 @@ class AttentionTile:
     height: int
     vectors: int
     lanes: int
-    unroll: int = 8
+    unroll: int = 8  # 2% faster than 4 on Zen 4, and 16 is slower
     prefetch: bool = True
 
     @property
@@ -27,6 +27,11 @@ class AttentionTile:
     @property
     def heights(self) -> list[int]:
         return [self.height, *(lower for lower in (4, 1) if lower < self.height)]
+
+
+@dataclass(frozen=True)
+class DecodeTile:
+    prefetch: bool = True
 
 
 def attention_tile(target: Target, real: Scalar, queries: int) -> AttentionTile:

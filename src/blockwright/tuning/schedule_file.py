@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from blockwright.core.errors import FormatError
+from blockwright.tuning.attention import AttentionTile
 from blockwright.tuning.dense import DenseTile, GemvTile
 from blockwright.tuning.tiles import BatchTile, ForwardTile, MatvecTile, SampledTile
 
@@ -48,6 +49,12 @@ def _settings(tile: object) -> dict[str, Setting]:
             "vectors": _VECTORS,
             "unroll": ((1, 2, 4, 8, 16), _UNROLL[1]),
             "copies": (_SWITCH, "copy the streamed rows, even where they could be read in place"),
+        }
+    elif isinstance(tile, AttentionTile):
+        own = {
+            "height": (range(1, 17), "keys or features in a tile"),
+            "vectors": (range(1, min(32 // tile.lanes, 8) + 1), "vectors along the queries"),
+            "unroll": ((1, 2, 4, 8, 16), _UNROLL[1]),
         }
     elif isinstance(tile, GemvTile):
         own = {"streams": (range(1, 17), "rows read side by side"), "vectors": _VECTORS}

@@ -19,6 +19,7 @@ from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import CACHE_LINE, Pointer
 from blockwright.jit.values import Index, Value
 from blockwright.layout.geometry import MAX_BLOCK, ceil_div
+from blockwright.tuning.attention import DecodeTile
 from blockwright.tuning.tiles import SUMS_IN_FLIGHT
 
 _STATISTICS = 16  # elements after a query's features: its maximum, its sum, and padding
@@ -27,6 +28,7 @@ _STATISTICS = 16  # elements after a query's features: its maximum, its sum, and
 @dataclass(frozen=True)
 class Decode:
     form: Form
+    tile: DecodeTile
 
     @property
     def name(self) -> str:
@@ -40,6 +42,8 @@ class Decode:
         return [queries * (sum(self._sizes) + _STATISTICS)]
 
     def emit(self, k: Builder) -> None:
+        k.prefetches = self.tile.prefetch
+        k.require_registers(SUMS_IN_FLIGHT + 2)
         job = Job(k, self.form, len(TENSORS))
         plan, real = job.plan, self.form.real
         leader, row = job.head(job.task // plan.rows * plan.share), job.task % plan.rows

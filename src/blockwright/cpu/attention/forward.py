@@ -96,7 +96,7 @@ class _BlockRow:
         with k.loop(self.queries.count, step=tile.width, name="chunk") as start:
             allowed = Allowed(job, keys, self.queries.part(start, tile.width))
             first, end = allowed.first, allowed.end
-            # By the last chunk the next block has come, so the rows' own operands get a turn.
+            # By the last chunk the next block has come, so fetch the next queries and the outputs.
             spare = (start > 0) & (start + tile.width >= self.queries.count)
             rows = job.plan.block_queries
             next_keys.then(spare, job.matrix(Q, self.head).from_(self.queries.first - rows), rows)

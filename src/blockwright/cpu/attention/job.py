@@ -14,6 +14,8 @@ from blockwright.jit.team import Field, read_record
 from blockwright.jit.values import Index, Value
 from blockwright.layout.geometry import round_up
 
+MAX_HEAD_SIZE = 256
+
 
 @dataclass(frozen=True)
 class Form:
@@ -234,17 +236,16 @@ class Job:
         in_place = k.index(source.stride).equals(size) & ~keys.has_padding
         if self.form.dtype is not self.form.real:
             in_place = keys.count < 0
-        with k.when(~in_place), k.loop(keys.count, name="stage") as key:
-            kept = ~keys.is_kept.at(key).load().equals(0)
-            for first, lanes, count in self.pieces(size):
-                piece = rows.at(key, first).load_first(count, lanes)
-                (room + (key * size + first)).store(piece.where(kept, 0))
+        lanes = k.target.lanes(self.form.real)
+        with k.when(~in_place):
+            with k.loop(keys.count, name="stage") as key:
+                for first in range(0, size, lanes):
+                    piece = rows.at(key, first).load_first(size - first, lanes)
+                    (room + (key * size + first)).store(piece)
+            padding = k.loop(keys.count.where(keys.has_padding, 0), name="padding")
+            with padding as key, k.when(keys.is_kept.at(key).load().equals(0)):
+                (room + key * size).store(k.constant(0, self.form.real, size))
         return Matrix(rows.start.to(self.form.real).where(in_place, room), size)
-
-    def pieces(self, size: int) -> list[tuple[int, int, int]]:
-        """A row of features as vectors: each one's start, its lanes, and how many are inside."""
-        lanes = self.k.target.lanes(self.form.real)
-        return [(first, lanes, min(size - first, lanes)) for first in range(0, size, lanes)]
 
 
 def padded_size(size: int, real: Scalar) -> int:

@@ -17,6 +17,7 @@ from blockwright.cpu.attention.softmax import Softmax
 from blockwright.cpu.attention.steps import Mix, MixTransposed, Score
 from blockwright.cpu.launch import Machine, lay_out_scratch, pack_call
 from blockwright.jit import kernel, scratch
+from blockwright.jit.target import Target
 from blockwright.layout import Mask
 from blockwright.layout.geometry import ceil_div
 from blockwright.tuning import attention as rules
@@ -142,16 +143,21 @@ def _run_by_rows(
     _run(code, call, tensors, areas, machine, tasks=tasks, share=share, threads=threads)
 
 
+def forward_kernel(form: Form, target: Target, q_len: int, in_a_row: int) -> Attend | Decode:
+    if form.dropout or q_len > rules.most_queries_decoded(target, form.real):
+        return Attend(form, rules.attention_tile(target, form.real, in_a_row))
+    return Decode(form, rules.DecodeTile())
+
+
 def forward(call: Call, tensors: Sequence[Strided[int]], machine: Machine) -> None:
-    form, target = call.form, machine.target
-    if form.dropout or call.q_len > rules.most_queries_decoded(target, form.real):
-        code = Attend(form, call.tile(machine))
+    code = forward_kernel(call.form, machine.target, call.q_len, call.most_queries)
+    if isinstance(code, Attend):
         _run_by_rows(code, call, tensors, code.scratch(call.mask.block), machine)
         return
     threads, heads = call.threads(machine), call.batch * call.heads
     share = rules.heads_per_task(call.group if call.mask.shape[1] == 1 else 1, heads, threads)
-    areas, tasks = Decode(form).scratch(share * call.q_len), heads // share * call.rows
-    _run(Decode(form), call, tensors, areas, machine, tasks=tasks, share=share, threads=threads)
+    areas, tasks = code.scratch(share * call.q_len), heads // share * call.rows
+    _run(code, call, tensors, areas, machine, tasks=tasks, share=share, threads=threads)
 
 
 def gradient_parts(call: Call, machine: Machine) -> int:

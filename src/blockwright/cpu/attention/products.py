@@ -31,7 +31,7 @@ class Ahead:
         self._at.advance(self._k.index(self._stride).where(self._left > 0, 0))
 
     def then(self, condition: Value, rows: Matrix, count: Value) -> None:
-        """Turn to other rows of the same size, if `condition` holds."""
+        """Turn to other rows of the same size, where `condition` holds."""
         self._at.set(rows.start.where(condition, self._at))
         self._left.set(count.where(condition, self._left))
         self._stride = self._k.index(rows.stride).where(condition, self._stride)

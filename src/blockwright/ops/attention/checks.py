@@ -6,11 +6,10 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from blockwright.cpu.attention.job import MAX_HEAD_SIZE
 from blockwright.jit.scalars import Scalar
 from blockwright.layout import Mask
 from blockwright.ops.checks import check_are_tensors, check_kinds
-
-MAX_HEAD_SIZE = 256
 
 
 def check_is_mask(mask: object) -> None:
