@@ -3,7 +3,6 @@
 import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import blockwright as bw
+from blockwright.bench import first_call
 from blockwright.bench.processes import in_new_process, resident_bytes
 from blockwright.core import timing
 from blockwright.core.errors import WrongResultError
@@ -23,6 +22,8 @@ from blockwright.cpu.probes import PeakProbe
 from blockwright.layout import Mask, masks
 from blockwright.layout.geometry import as_int
 from blockwright.layout.mask_table import as_mask_block
+from blockwright.ops import machine
+from blockwright.ops.attention.fused import attention
 
 _DTYPES = "float32", "bfloat16", "float16"
 _MOST_ELEMENTS = 2**28
@@ -108,18 +109,17 @@ def _compiled_flex(setup: Setup, tensors: Sequence[Tensor]) -> Callable[[], Tens
 
     sizes = setup.length, setup.length
     blocks = create_block_mask(allows, None, None, *sizes, "cpu", BLOCK_SIZE=setup.block)
-    run: Any = partial(torch.compile(flex_attention, dynamic=False), *tensors, block_mask=blocks)
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
+    run = partial(compiled, *tensors, block_mask=blocks)
     _error(run(), tensors, allows, 0)
-    return run  # type: ignore[no-any-return]
+    return run
 
 
 def _against_dense(
     setup: Setup, name: str, mask: Mask, allows: Callable[..., Any], *, flex: bool
 ) -> list[Measured]:
-    from blockwright.ops import machine
-
     tensors, peak, note = setup.tensors(), PeakProbe(machine.current()), ""
-    ours: Any = partial(bw.attention, mask=mask)
+    ours: Any = partial(attention, mask=mask)
     dense = partial(F.scaled_dot_product_attention, is_causal=True)
     error = _error(ours(*tensors), tensors, allows, 0)
     forward: dict[str, Any] = {"dense causal SDPA": partial(dense, *tensors)}
@@ -162,7 +162,7 @@ def _decode(setup: Setup) -> list[Measured]:
         ("causal", masks.causal(setup.length, block=setup.block), _is_causal),
         ("sparse", setup.mask(), setup.allows),
     ):
-        ours: Any = partial(bw.attention, *tensors, mask, q_offset=last)
+        ours: Any = partial(attention, *tensors, mask, q_offset=last)
         dense = partial(F.scaled_dot_product_attention, *tensors)
         times = _medians(setup, {"ours": ours, "dense SDPA": dense})
         error = _error(ours(), tensors, allows, last)
@@ -170,22 +170,13 @@ def _decode(setup: Setup) -> list[Measured]:
     return results
 
 
-def _first_call_seconds(*fields: Any) -> list[float]:
-    setup = Setup(*fields)
-    leaves, mask = [tensor.requires_grad_() for tensor in setup.tensors()], setup.mask()
-    start = time.perf_counter()
-    out = bw.attention(leaves[0], leaves[1], leaves[2], mask)
-    forward = time.perf_counter() - start
-    torch.autograd.grad(out, leaves, out)
-    return [forward, time.perf_counter() - start]
-
-
 def _first_call(setup: Setup) -> list[Measured]:
     with tempfile.TemporaryDirectory() as cache:
-        forward, both = in_new_process(_first_call_seconds, *setup, BLOCKWRIGHT_CACHE_DIR=cache)
+        sizes = setup[:4], setup.dtype, setup.block
+        forward, both = in_new_process(first_call.seconds, *sizes, BLOCKWRIGHT_CACHE_DIR=cache)
     return [
-        Measured("First call, compiling included: forward", "s", forward),
-        Measured("First call, compiling included: both passes", "s", both),
+        Measured("First call, with loading and compiling: forward", "s", forward),
+        Measured("First call, with loading and compiling: both passes", "s", both),
     ]
 
 
@@ -196,7 +187,7 @@ def _masks(setup: Setup) -> list[Measured]:
         drawn = np.random.default_rng(0).integers(shortest, longest + 1, length // shortest + 1)
         lengths = np.diff(np.unique(np.minimum(drawn.cumsum(), length)), prepend=0).tolist()
         build = partial(masks.documents, lengths, block=setup.block)
-        attend = partial(bw.attention, q, k, v, build())
+        attend = partial(attention, q, k, v, build())
         times = _medians(setup, {"ours": build, "its forward pass": attend})
         title = f"A mask of {length} tokens in documents of {shortest} to {longest}"
         results.append(Measured(title, "s", times.pop("ours"), times))
@@ -205,7 +196,7 @@ def _masks(setup: Setup) -> list[Measured]:
 
 def _windowed_step(setup: Setup, length: int) -> Callable[[], object]:
     mask = masks.sliding_window(length, _WINDOW, block=setup.block)
-    return _both_passes(partial(bw.attention, mask=mask), setup.tensors(length))
+    return _both_passes(partial(attention, mask=mask), setup.tensors(length))
 
 
 def _step_bytes(length: int, *fields: Any) -> int:

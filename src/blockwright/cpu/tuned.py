@@ -10,7 +10,6 @@ from functools import partial
 from blockwright.cpu import launch
 from blockwright.cpu.dense_launch import DenseLaunch, View
 from blockwright.cpu.launch import Call, Launch, Machine
-from blockwright.cpu.trials import DenseTrial, SparseTrial
 from blockwright.jit.scalars import Scalar, f32
 from blockwright.tuning import store
 from blockwright.tuning.choice import RULE, Choice
@@ -52,6 +51,14 @@ class Case:
         return winner
 
 
+def _trial(kind: str, *arguments: object) -> Trial:
+    # Trials import ml_dtypes, which can take longer than a first kernel does to compile.
+    from blockwright.cpu import trials
+
+    made: Trial = getattr(trials, kind)(*arguments)
+    return made
+
+
 def _autotunes() -> bool:
     setting = os.environ.get("BLOCKWRIGHT_AUTOTUNE", "").strip()
     if setting not in ("", "0", "1"):
@@ -69,14 +76,14 @@ def _classes(**sizes: float) -> str:
 
 def dense_case(dtype: Scalar, m: int, n: int, k: int, op: str, machine: Machine) -> Case:
     name = f"gemm {dtype} {op} {_classes(m=m, n=n, k=k)} threads={machine.threads}"
-    trial = partial(DenseTrial, dtype, m, n, k, op, machine)
+    trial = partial(_trial, "DenseTrial", dtype, m, n, k, op, machine)
     return Case(name, machine, (m * k, k * n, m * n), trial)
 
 
 def streamed_case(storage: Scalar, rows: int, outs: int, ins: int, machine: Machine) -> Case:
     """A packed weight with few outputs, which runs on the dense kernel."""
     name = f"packed {storage} {_classes(rows=rows, ins=ins, outs=outs)} threads={machine.threads}"
-    trial = partial(DenseTrial, f32, rows, outs, ins, "NN", machine, storage)
+    trial = partial(_trial, "DenseTrial", f32, rows, outs, ins, "NN", machine, storage)
     return Case(name, machine, (rows * ins, ins * outs, rows * outs), trial)
 
 
@@ -94,7 +101,7 @@ def sparse_case(product: str, call: Call, machine: Machine) -> Case:
     sizes = _classes(rows=call.rows, ins=ins, outs=outs, density=call.layout.density)
     elements = call.rows * ins, call.rows * outs, call.layout.nnz * blocks.size
     name = f"{product} {blocks.name} {sizes} threads={machine.threads}"
-    return Case(name, machine, elements, partial(SparseTrial, product, call, launcher))
+    return Case(name, machine, elements, partial(_trial, "SparseTrial", product, call, launcher))
 
 
 def dense(a: View, b: View, c: View, machine: Machine) -> DenseLaunch:

@@ -20,7 +20,7 @@ from blockwright.jit.values import Value
 from blockwright.layout.geometry import Pair, round_up
 from blockwright.tuning.attention import AttentionTile
 
-Q, K, V, OUT, LSE, D_OUT, D_LSE, D_Q, D_K, D_V = TENSORS = range(10)
+Q, K, V, OUT, LSE, D_OUT, D_LSE, D_Q, D_K, D_V = range(10)
 
 
 class _Areas(NamedTuple, Generic[Field]):
@@ -66,7 +66,7 @@ class AttendGrad:
 
     def emit(self, k: Builder) -> None:
         k.prefetches = self.tile.prefetch
-        job = Job(k, self.form, len(TENSORS))
+        job = Job(k, self.form)
         with job.key_head_tasks(D_K, D_V) as (head, row, grads):
             work = _BlockRow(job, self.tile, head, job.queries(row))
             work.begin()

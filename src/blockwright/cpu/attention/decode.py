@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from blockwright.cpu import panels
 from blockwright.cpu.attention.exponential import exp
-from blockwright.cpu.attention.forward import MAXIMA, OUT, TENSORS, TOTALS, K, Q, V
+from blockwright.cpu.attention.forward import OUT, STATISTICS, K, Q, V
 from blockwright.cpu.attention.job import Form, Head, Job, Keys, Queries, padded_size
 from blockwright.cpu.attention.scores import MINUS_INFINITY, Allowed, Modifiers, lowest
 from blockwright.cpu.job import Matrix
@@ -22,7 +22,7 @@ from blockwright.layout.geometry import MAX_BLOCK, ceil_div
 from blockwright.tuning.attention import DecodeTile
 from blockwright.tuning.tiles import SUMS_IN_FLIGHT
 
-_STATISTICS = 16  # elements after a query's features: its maximum, its sum, and padding
+_SPARE = 16  # elements after a query's features: its maximum, its sum, and padding
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class Decode:
         return [padded_size(n, self.form.real) for n in (self.form.head_size, self.form.value_size)]
 
     def scratch(self, queries: int) -> list[int]:
-        return [queries * (sum(self._sizes) + _STATISTICS)]
+        return [queries * (sum(self._sizes) + _SPARE)]
 
     def emit(self, k: Builder) -> None:
         k.prefetches = self.tile.prefetch
         k.require_registers(SUMS_IN_FLIGHT + 2)
-        job = Job(k, self.form, len(TENSORS))
+        job = Job(k, self.form)
         plan, real = job.plan, self.form.real
         leader, row = job.head(job.task // plan.rows * plan.share), job.task % plan.rows
         queries = job.queries(row)
@@ -55,7 +55,7 @@ class Decode:
         def each_query() -> Iterator[_Query]:
             with k.loop(queries.count, name="query") as i, k.loop(plan.share, name="head") as h:
                 number = i * plan.share + h
-                q = job.area(0) + number * (sum(self._sizes) + _STATISTICS)
+                q = job.area(0) + number * (sum(self._sizes) + _SPARE)
                 state = q, q + self._sizes[0], q + sum(self._sizes)
                 head = Head(leader.batch, leader.number + h)
                 yield _Query(job, head, queries.part(i, 1), number.equals(0), *state)
@@ -184,5 +184,6 @@ class _Query:
         job, total, size = self.job, self.statistics[1], self.job.form.value_size
         out = (self.out.load(size) * (1 / total)).where(~total.equals(0), 0)
         job.matrix(OUT, self.head).at(self.place.first).store(out)
-        for name, value in ((MAXIMA, self.statistics[0]), (TOTALS, total)):
-            job.matrix(name, self.head, job.form.real).start[self.place.first] = value
+        for row in (0, 1):
+            to = job.matrix(STATISTICS, self.head, job.form.real)
+            to.at(row, self.place.first).store(self.statistics[row])

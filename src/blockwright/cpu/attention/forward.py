@@ -1,7 +1,7 @@
 """softmax(Q K.T) V, a block at a time, with a running maximum and sum for each query.
 
-The tensors are q, k, v, the output, and each query's final maximum and sum. A query that sees no
-key gets zeros and a sum of zero. A task is `share` block rows of one head.
+The tensors are q, k, v, the output, and two rows of statistics: each query's final maximum and sum.
+A query that sees no key gets zeros and a sum of zero. A task is `share` block rows of one head.
 """
 
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from blockwright.jit.values import Value
 from blockwright.layout.geometry import Pair, round_up
 from blockwright.tuning.attention import AttentionTile
 
-Q, K, V, OUT, MAXIMA, TOTALS = TENSORS = range(6)
+Q, K, V, OUT, STATISTICS = range(5)
 
 
 class _Areas(NamedTuple, Generic[Field]):
@@ -56,7 +56,7 @@ class Attend:
 
     def emit(self, k: Builder) -> None:
         k.prefetches = self.tile.prefetch
-        job = Job(k, self.form, len(TENSORS))
+        job = Job(k, self.form)
         with job.row_tasks() as (head, row):
             work = _BlockRow(job, self.tile, head, job.queries(row))
             work.begin()
@@ -145,7 +145,7 @@ class _BlockRow:
             chunk, total = self.queries.part(start, width), (self.room.totals + start).load(width)
             share = 1 / total
             self.out.change(start, lambda out: (out * share).where(~total.equals(0), 0))
-            for name, value in ((MAXIMA, (self.room.maxima + start).load(width)), (TOTALS, total)):
-                at = job.matrix(name, self.head, job.form.real).start + chunk.first
-                at.store_first(chunk.count, value)
+            statistics = job.matrix(STATISTICS, self.head, job.form.real)
+            for row, value in enumerate(((self.room.maxima + start).load(width), total)):
+                statistics.at(row, chunk.first).store_first(chunk.count, value)
         self.out.drain(job.matrix(OUT, self.head), self.queries)

@@ -43,10 +43,6 @@ class Plan(NamedTuple, Generic[Field]):
     group: Field
     """The heads that share one head of keys."""
     q_len: Field
-    kv_len: Field
-    q_offset: Field
-    """The mask's row for the first query."""
-    kv_offset: Field
     first_row: Field
     rows: Field
     """The block rows that the queries meet."""
@@ -61,19 +57,28 @@ class Plan(NamedTuple, Generic[Field]):
     block_cols: Field
     patterns: Field
     bits: Field
-    key_mask: Field
-    """Null, or a byte for each [batch, key]."""
-    slopes: Field
-    """[batch, heads]"""
-    seed: Field
     drop_below: Field
     """A weight is dropped if its random 31 bits are less."""
     scale: Field
     """The bits of a double, as are the next two."""
     softcap: Field
     kept_scale: Field
-    scratch: Field
     scratch_stride: Field
+    areas: Field
+
+
+class Moment(NamedTuple, Generic[Field]):
+    """The arguments that change from call to call."""
+
+    kv_len: Field
+    q_offset: Field
+    """The mask's row for the first query."""
+    kv_offset: Field
+    key_mask: Field
+    """Null, or a byte for each [batch, key]."""
+    slopes: Field
+    """[batch, heads]"""
+    seed: Field
 
 
 class Strided(NamedTuple, Generic[Field]):
@@ -123,16 +128,21 @@ class Keys:
 
 
 class Job:
-    """One task, as its kernel sees it. The call holds the plan, the tensors, then the areas."""
+    """One task, as its kernel sees it.
 
-    def __init__(self, k: Builder, form: Form, tensors: int) -> None:
+    A call holds the plan, the areas' offsets, the scratch's address, the moment and the tensors.
+    """
+
+    def __init__(self, k: Builder, form: Form) -> None:
         self.k, self.form = k, form
         arguments = Pointer(k.parameter("arguments"), i64)
         self.task, member = k.parameter("task"), k.parameter("member")
         self.plan: Plan[Value] = read_record(Plan, arguments)
-        self._tensors = arguments + len(Plan._fields)
-        self._offsets: Pointer = self._tensors + tensors * len(Strided._fields)
-        self._scratch: Pointer = Pointer(self.plan.scratch, i8) + member * self.plan.scratch_stride
+        self._offsets: Pointer = arguments + len(Plan._fields)
+        rest = self._offsets + self.plan.areas
+        self._scratch: Pointer = Pointer(rest[0], i8) + member * self.plan.scratch_stride
+        self.now: Moment[Value] = read_record(Moment, rest + 1)
+        self._tensors = rest + (1 + len(Moment._fields))
         self.ones = k.array(i64, 1)
         self.ones[0] = -1
 
@@ -158,9 +168,9 @@ class Job:
     def queries(self, row: Value) -> Queries:
         plan = self.plan
         top = (plan.first_row + row) * plan.block_queries
-        start = top.at_least(plan.q_offset)
-        end = (top + plan.block_queries).at_most(plan.q_offset + plan.q_len)
-        return Queries(start - plan.q_offset, end - start, start - top, start)
+        start = top.at_least(self.now.q_offset)
+        end = (top + plan.block_queries).at_most(self.now.q_offset + plan.q_len)
+        return Queries(start - self.now.q_offset, end - start, start - top, start)
 
     @contextmanager
     def row_tasks(self) -> Iterator[tuple[Head, Value]]:
@@ -183,7 +193,7 @@ class Job:
         batch, key_head = self.task // plan.share // key_heads, self.task // plan.share % key_heads
         own = [self.matrix(name, Head(batch * plan.share + part, key_head), real) for name in sums]
         for matrix in own:
-            panels.clear(k, matrix.start, plan.kv_len * matrix.stride, k.target.lanes(real))
+            panels.clear(k, matrix.start, self.now.kv_len * matrix.stride, k.target.lanes(real))
         # Parts take rows in turn, since neighbouring rows are alike in length.
         with k.loop(plan.group * plan.rows, start=part, step=plan.share, name="row") as item:
             yield Head(batch, key_head * plan.group + item // plan.rows), item % plan.rows, own
@@ -201,11 +211,13 @@ class Job:
         start, end = (self.row_start(head, plan.first_row + row + i) for i in (0, 1))
         with k.loop(end, start=start, name="block") as index:
             left = cols[index] * plan.block_keys
-            position = left.at_least(plan.kv_offset)
-            count = (left + plan.block_keys).at_most(plan.kv_offset + plan.kv_len) - position
+            position = left.at_least(self.now.kv_offset)
+            count = (left + plan.block_keys).at_most(
+                self.now.kv_offset + self.now.kv_len
+            ) - position
             with k.when(count > 0, likely=True):
-                first, is_given = position - plan.kv_offset, ~plan.key_mask.equals(0)
-                flags = Pointer(plan.key_mask, i8) + (head.batch * plan.kv_len + first)
+                first, is_given = position - self.now.kv_offset, ~self.now.key_mask.equals(0)
+                flags = Pointer(self.now.key_mask, i8) + (head.batch * self.now.kv_len + first)
                 is_kept = Matrix(flags, 1).where(is_given, Matrix(self.ones.to(i8), 0))
                 has_padding = k.variable(count < 0)
                 with k.when(is_given), k.loop(count, name="padding") as key:
@@ -219,7 +231,7 @@ class Job:
                     Pointer(plan.patterns, i32)[index],
                     is_kept,
                     has_padding.get(),
-                    cols[(index + 1).at_most(end - 1)] * plan.block_keys - plan.kv_offset,
+                    cols[(index + 1).at_most(end - 1)] * plan.block_keys - self.now.kv_offset,
                 )
 
     def stored_block(self, number: int, head: Head, keys: Keys, start: Value) -> Matrix:

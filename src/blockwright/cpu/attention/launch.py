@@ -1,18 +1,17 @@
-"""Running the attention kernels.
+"""An attention kernel made ready to run.
 
-Nothing here checks an operand. The caller vouches that the mask covers the `Call`, that no size is
-zero but `kv_len`, and that each tensor is as its kernel describes.
+Nothing here checks an operand. The caller vouches that the mask covers the queries and keys, that
+no size is zero but the keys', and that each tensor is as its kernel describes.
 """
 
 import struct
 from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
 from blockwright.cpu.attention.backward import AttendGrad
 from blockwright.cpu.attention.decode import Decode
 from blockwright.cpu.attention.forward import Attend
-from blockwright.cpu.attention.job import Form, Plan, Strided
+from blockwright.cpu.attention.job import Form, Moment, Plan
 from blockwright.cpu.attention.softmax import Softmax
 from blockwright.cpu.attention.steps import Mix, MixTransposed, Score
 from blockwright.cpu.launch import Machine, lay_out_scratch, pack_call
@@ -26,31 +25,23 @@ from blockwright.tuning.blocking import useful_threads
 _DROPOUT_STEPS = 2**31
 
 
+def rows_met(mask: Mask, q_offset: int, q_len: int) -> range:
+    return range(q_offset // mask.block[0], ceil_div(q_offset + q_len, mask.block[0]))
+
+
 class Call(NamedTuple):
+    """All that stays the same from one step of decoding to the next, within a block row."""
+
     mask: Mask
     form: Form
     batch: int
     heads: int
     key_heads: int
     q_len: int
-    kv_len: int
+    rows: range
     scale: float
-    q_offset: int = 0
-    kv_offset: int = 0
     softcap: float = 1.0
     dropout_p: float = 0.0
-    seed: int = 0
-    key_mask: int = 0
-    """An address, as is `slopes`."""
-    slopes: int = 0
-
-    @property
-    def first_row(self) -> int:
-        return self.q_offset // self.mask.block[0]
-
-    @property
-    def rows(self) -> int:
-        return ceil_div(self.q_offset + self.q_len, self.mask.block[0]) - self.first_row
 
     @property
     def group(self) -> int:
@@ -65,9 +56,9 @@ class Call(NamedTuple):
 
     def threads(self, machine: Machine) -> int:
         starts, features = self.mask._parts.row_starts, self.form.head_size + self.form.value_size
-        blocks = int(starts[self.first_row + self.rows] - starts[self.first_row])
+        blocks = int(starts[self.rows.stop] - starts[self.rows.start])
         if self.mask.shape[:2] != (1, 1):
-            blocks = ceil_div(self.mask.blocks_per_head * self.rows, self.mask.grid[0])
+            blocks = ceil_div(self.mask.blocks_per_head * len(self.rows), self.mask.grid[0])
         # An exponential costs about as much as 16 products.
         weights = self.batch * self.heads * blocks * self.mask.block[1] * (features + 16)
         activations = self.batch * self.heads * self.q_len * features
@@ -78,69 +69,65 @@ def _bits_of(number: float) -> int:
     return int(struct.unpack("q", struct.pack("d", number))[0])
 
 
-def _tables(mask: Mask) -> tuple[int, ...]:
-    if _tables not in mask._derived:
-        mask._derived[_tables] = tuple(array.ctypes.data for array in mask._parts[2:])
-    return mask._derived[_tables]  # type: ignore[no-any-return]
+class Launch:
+    """It can be run again and again, from any Python thread, while its mask lives."""
+
+    def __init__(
+        self,
+        code: kernel.Kernel,
+        call: Call,
+        areas: Sequence[int],
+        machine: Machine,
+        *,
+        tasks: int,
+        share: int,
+    ) -> None:
+        mask, threads = call.mask, min(call.threads(machine), tasks)
+        offsets, stride, self._scratch_bytes = lay_out_scratch(areas, call.form.real, threads)
+        row_starts, block_cols, patterns, bits = (array.ctypes.data for array in mask._parts[2:])
+        plan = Plan(
+            call.heads,
+            call.group,
+            call.q_len,
+            call.rows.start,
+            len(call.rows),
+            share,
+            *mask.block,
+            mask.shape[1] * mask.grid[0] if mask.shape[0] > 1 else 0,
+            mask.grid[0] if mask.shape[1] > 1 else 0,
+            row_starts,
+            block_cols,
+            patterns,
+            bits,
+            round(call.dropout_p * _DROPOUT_STEPS),
+            _bits_of(call.scale),
+            _bits_of(call.softcap),
+            _bits_of(1 / (1 - call.dropout_p) if call.dropout_p < 1 else 0),
+            stride,
+            len(offsets),
+        )
+        self._fixed = pack_call(code, machine, tasks, threads, (*plan, *offsets))
+        self._run, self.share = machine.pool.run, share
+
+    def run(self, moment: Moment[int], tensors: Sequence[int]) -> None:
+        """`tensors` holds the fields of each one's `Strided`."""
+        room = scratch.borrow(self._scratch_bytes)
+        kind = f"{1 + len(moment) + len(tensors)}q"
+        self._run(self._fixed + struct.pack(kind, room.address, *moment, *tensors))
 
 
-def _run(
-    code: kernel.Kernel,
-    call: Call,
-    tensors: Sequence[Strided[int]],
-    areas: Sequence[int],
-    machine: Machine,
-    *,
-    tasks: int,
-    share: int,
-    threads: int,
-) -> None:
-    mask, threads = call.mask, min(threads, tasks)
-    offsets, stride, size = lay_out_scratch(areas, call.form.real, threads)
-    room = scratch.borrow(size)
-    row_starts, block_cols, patterns, bits = _tables(mask)
-    plan = Plan(
-        call.heads,
-        call.group,
-        call.q_len,
-        call.kv_len,
-        call.q_offset,
-        call.kv_offset,
-        call.first_row,
-        call.rows,
-        share,
-        *mask.block,
-        mask.shape[1] * mask.grid[0] if mask.shape[0] > 1 else 0,
-        mask.grid[0] if mask.shape[1] > 1 else 0,
-        row_starts,
-        block_cols,
-        patterns,
-        bits,
-        call.key_mask,
-        call.slopes,
-        call.seed,
-        round(call.dropout_p * _DROPOUT_STEPS),
-        _bits_of(call.scale),
-        _bits_of(call.softcap),
-        _bits_of(1 / (1 - call.dropout_p) if call.dropout_p < 1 else 0),
-        room.address,
-        stride,
-    )
-    fields = (*plan, *chain.from_iterable(tensors), *offsets)
-    machine.pool.run(pack_call(code, machine, tasks, threads, fields))
+def _by_rows(code: Attend | Score | Mix | Softmax, call: Call, machine: Machine) -> Launch:
+    rows, heads = len(call.rows), call.batch * call.heads
+    share = rules.rows_per_task(rows, heads, call.threads(machine))
+    areas, tasks = code.scratch(call.mask.block), heads * ceil_div(rows, share)
+    return Launch(code, call, areas, machine, tasks=tasks, share=share)
 
 
-def _run_by_rows(
-    code: kernel.Kernel,
-    call: Call,
-    tensors: Sequence[Strided[int]],
-    areas: Sequence[int],
-    machine: Machine,
-) -> None:
-    threads, heads = call.threads(machine), call.batch * call.heads
-    share = rules.rows_per_task(call.rows, heads, threads)
-    tasks = heads * ceil_div(call.rows, share)
-    _run(code, call, tensors, areas, machine, tasks=tasks, share=share, threads=threads)
+def _by_key_heads(code: AttendGrad | MixTransposed, call: Call, machine: Machine) -> Launch:
+    key_heads, rows = call.batch * call.key_heads, call.group * len(call.rows)
+    parts = rules.gradient_parts(key_heads, rows, call.threads(machine))
+    areas = code.scratch(call.mask.block)
+    return Launch(code, call, areas, machine, tasks=key_heads * parts, share=parts)
 
 
 def forward_kernel(form: Form, target: Target, q_len: int, in_a_row: int) -> Attend | Decode:
@@ -149,53 +136,31 @@ def forward_kernel(form: Form, target: Target, q_len: int, in_a_row: int) -> Att
     return Decode(form, rules.DecodeTile())
 
 
-def forward(call: Call, tensors: Sequence[Strided[int]], machine: Machine) -> None:
+def forward(call: Call, machine: Machine) -> Launch:
     code = forward_kernel(call.form, machine.target, call.q_len, call.most_queries)
     if isinstance(code, Attend):
-        _run_by_rows(code, call, tensors, code.scratch(call.mask.block), machine)
-        return
-    threads, heads = call.threads(machine), call.batch * call.heads
-    share = rules.heads_per_task(call.group if call.mask.shape[1] == 1 else 1, heads, threads)
-    areas, tasks = code.scratch(share * call.q_len), heads // share * call.rows
-    _run(code, call, tensors, areas, machine, tasks=tasks, share=share, threads=threads)
+        return _by_rows(code, call, machine)
+    heads, alike = call.batch * call.heads, call.group if call.mask.shape[1] == 1 else 1
+    share = rules.heads_per_task(alike, heads, call.threads(machine))
+    areas, tasks = code.scratch(share * call.q_len), heads // share * len(call.rows)
+    return Launch(code, call, areas, machine, tasks=tasks, share=share)
 
 
-def gradient_parts(call: Call, machine: Machine) -> int:
-    key_heads, rows = call.batch * call.key_heads, call.group * call.rows
-    return rules.gradient_parts(key_heads, rows, call.threads(machine))
+def backward(call: Call, machine: Machine) -> Launch:
+    return _by_key_heads(AttendGrad(call.form, call.tile(machine)), call, machine)
 
 
-def _run_by_key_heads(
-    code: AttendGrad | MixTransposed,
-    call: Call,
-    tensors: Sequence[Strided[int]],
-    parts: int,
-    machine: Machine,
-) -> None:
-    areas, tasks = code.scratch(call.mask.block), call.batch * call.key_heads * parts
-    threads = call.threads(machine)
-    _run(code, call, tensors, areas, machine, tasks=tasks, share=parts, threads=threads)
+def score(call: Call, machine: Machine) -> Launch:
+    return _by_rows(Score(call.form, call.tile(machine)), call, machine)
 
 
-def backward(call: Call, tensors: Sequence[Strided[int]], parts: int, machine: Machine) -> None:
-    _run_by_key_heads(AttendGrad(call.form, call.tile(machine)), call, tensors, parts, machine)
+def softmax(call: Call, machine: Machine) -> Launch:
+    return _by_rows(Softmax(call.form.dtype), call, machine)
 
 
-def score(call: Call, tensors: Sequence[Strided[int]], machine: Machine) -> None:
-    code = Score(call.form, call.tile(machine))
-    _run_by_rows(code, call, tensors, code.scratch(call.mask.block), machine)
+def mix(call: Call, machine: Machine) -> Launch:
+    return _by_rows(Mix(call.form, call.tile(machine)), call, machine)
 
 
-def softmax(call: Call, tensors: Sequence[Strided[int]], machine: Machine) -> None:
-    _run_by_rows(Softmax(call.form.dtype), call, tensors, (), machine)
-
-
-def mix(call: Call, tensors: Sequence[Strided[int]], machine: Machine) -> None:
-    code = Mix(call.form, call.tile(machine))
-    _run_by_rows(code, call, tensors, code.scratch(call.mask.block), machine)
-
-
-def mix_transposed(
-    call: Call, tensors: Sequence[Strided[int]], parts: int, machine: Machine
-) -> None:
-    _run_by_key_heads(MixTransposed(call.form, call.tile(machine)), call, tensors, parts, machine)
+def mix_transposed(call: Call, machine: Machine) -> Launch:
+    return _by_key_heads(MixTransposed(call.form, call.tile(machine)), call, machine)

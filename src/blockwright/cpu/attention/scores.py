@@ -72,7 +72,9 @@ class Modifiers:
         self._cap = job.number(plan.softcap)
         self._per_cap = 1 / self._cap
         if job.form.alibi:
-            self._slope = Pointer(plan.slopes, job.form.real)[head.batch * plan.heads + head.number]
+            self._slope = Pointer(job.now.slopes, job.form.real)[
+                head.batch * plan.heads + head.number
+            ]
 
     def apply(self, score: Value, behind: Value, *, along_keys: bool = False) -> Modified:
         """`behind` is query - key in the first lane."""
@@ -104,8 +106,8 @@ class Dropout:
         low, self._high, number, position, self._least = (
             value.cast("trunc", i32)
             for value in (
-                plan.seed,
-                plan.seed >> 32,
+                job.now.seed,
+                job.now.seed >> 32,
                 head.batch * plan.heads + head.number,
                 queries.position,
                 plan.drop_below - 1,

@@ -14,8 +14,9 @@ from blockwright.cpu.attention.scores import MINUS_INFINITY, Allowed, lowest
 from blockwright.jit.builder import Builder
 from blockwright.jit.scalars import Scalar
 from blockwright.jit.values import Value
+from blockwright.layout.geometry import Pair
 
-SCORES, WEIGHTS = TENSORS = range(2)
+SCORES, WEIGHTS = range(2)
 _WIDTH = 32
 
 
@@ -27,8 +28,11 @@ class Softmax:
     def name(self) -> str:
         return f"softmax_{self.dtype}"
 
+    def scratch(self, block: Pair) -> list[int]:
+        return []
+
     def emit(self, k: Builder) -> None:
-        job = Job(k, Form(self.dtype, 0, 0), len(TENSORS))
+        job = Job(k, Form(self.dtype, 0, 0))
         with job.row_tasks() as (head, row), k.loop(job.plan.block_queries, step=_WIDTH) as start:
             self._emit_chunk(job, head, row, start)
 

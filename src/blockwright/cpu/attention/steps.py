@@ -16,7 +16,7 @@ from blockwright.jit.values import Value
 from blockwright.layout.geometry import Pair, round_up
 from blockwright.tuning.attention import AttentionTile
 
-BLOCKS, BY_QUERY, BY_KEY = TENSORS = range(3)
+BLOCKS, BY_QUERY, BY_KEY = range(3)
 _QUERIES, _BLOCK, _KEYS = range(3)
 
 
@@ -46,7 +46,7 @@ class Score(_Step):
     """blocks = scale by_query @ by_key.T. A task is `share` block rows of one head."""
 
     def emit(self, k: Builder) -> None:
-        job, width, size = Job(k, self.form, len(TENSORS)), self.tile.width, self.form.head_size
+        job, width, size = Job(k, self.form), self.tile.width, self.form.head_size
         q, scores = Chunks(k, job.area(_QUERIES), width, size), Matrix(job.area(_BLOCK), width)
         with job.row_tasks() as (head, row):
             queries, all_keys = job.queries(row), job.matrix(BY_KEY, job.key_head(head))
@@ -70,7 +70,7 @@ class Mix(_Step):
     """by_query = scale blocks @ by_key. A task is `share` block rows of one head."""
 
     def emit(self, k: Builder) -> None:
-        job, width, size = Job(k, self.form, len(TENSORS)), self.tile.width, self.form.head_size
+        job, width, size = Job(k, self.form), self.tile.width, self.form.head_size
         out, weights = Chunks(k, job.area(_QUERIES), width, size), Matrix(job.area(_BLOCK), width)
         with job.row_tasks() as (head, row):
             queries, values = job.queries(row), job.matrix(BY_KEY, job.key_head(head))
@@ -92,7 +92,7 @@ class MixTransposed(_Step):
     """by_key = scale blocks.T @ by_query, as `Job.key_head_tasks` describes."""
 
     def emit(self, k: Builder) -> None:
-        job, tile = Job(k, self.form, len(TENSORS)), self.tile
+        job, tile = Job(k, self.form), self.tile
         with job.key_head_tasks(BY_KEY) as (head, row, (sums,)):
             queries = job.queries(row)
             rows = Rows(job, tile, job.area(_QUERIES), queries, self.form.head_size)

@@ -24,7 +24,9 @@ def check_is_mask(mask: object) -> None:
 
 def check_numbers(**given: object) -> None:
     for name, number in given.items():
-        if isinstance(number, bool) or not isinstance(number, Real | torch.SymFloat | None):
+        if number is None or type(number) is float:
+            continue
+        if isinstance(number, bool) or not isinstance(number, Real | torch.SymFloat):
             raise TypeError(f"{name} must be a number, got {type(number).__name__}")
 
 
@@ -76,17 +78,21 @@ def check_operands(
     check_agree("length", 2, k=k, v=v)
     check_groups(q.shape[1], k.shape[1])
     if key_mask is not None:
-        _check_per_item("key_mask", key_mask, q, k.shape[2], "keys")
-        if key_mask.is_floating_point() or key_mask.is_complex():
-            raise TypeError(
-                f"key_mask has dtype {key_mask.dtype}, but must hold booleans or integers, "
-                "with True or 1 for a key that may be seen"
-            )
+        check_key_mask(key_mask, q, k.shape[2])
     if slopes is not None:
         _check_per_item("alibi_slopes", slopes, q, q.shape[1], "heads")
         if not slopes.is_floating_point():
             raise TypeError(f"alibi_slopes has dtype {slopes.dtype}, but must be floating-point")
     return dtype
+
+
+def check_key_mask(key_mask: Tensor, q: Tensor, keys: int) -> None:
+    _check_per_item("key_mask", key_mask, q, keys, "keys")
+    if key_mask.is_floating_point() or key_mask.is_complex():
+        raise TypeError(
+            f"key_mask has dtype {key_mask.dtype}, but must hold booleans or integers, "
+            "with True or 1 for a key that may be seen"
+        )
 
 
 def _check_per_item(name: str, tensor: Tensor, q: Tensor, size: int, what: str) -> None:
@@ -110,8 +116,8 @@ def check_fit(mask: Mask, shape: tuple[int, ...], offsets: tuple[int, int] | Non
     if offsets is None:
         covers = mask.shape[2:] == shape[2:]
     else:
-        ends = zip(offsets, shape[2:], mask.shape[2:], strict=True)
-        covers = all(0 <= offset <= limit - length for offset, length, limit in ends)
+        spare = mask.shape[2] - shape[2], mask.shape[3] - shape[3]
+        covers = 0 <= offsets[0] <= spare[0] and 0 <= offsets[1] <= spare[1]
     if not (fits and covers):
         where = "" if offsets is None else ", at q_offset {} and kv_offset {}".format(*offsets)
         raise ValueError(

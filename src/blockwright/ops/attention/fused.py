@@ -13,6 +13,7 @@ from blockwright.layout import Mask
 from blockwright.ops.attention import checks, on_cpu
 from blockwright.ops.attention.on_cpu import Options
 from blockwright.ops.attention.registry import operator_from
+from blockwright.ops.attention.tensors import empty_like_queries, real_type
 from blockwright.ops.checks import check_are_tensors
 from blockwright.ops.eager import PLAIN_TYPES, is_unobserved
 
@@ -36,8 +37,8 @@ class _Forward:
     @staticmethod
     def fake(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         checks.check_operands(q, k, v, *rest[:2])
-        lse = q.new_empty(q.shape[:3], dtype=on_cpu.real_type(q))
-        return on_cpu.empty_like_queries(q, v.shape[3]), lse
+        lse = q.new_empty(q.shape[:3], dtype=real_type(q))
+        return empty_like_queries(q, v.shape[3]), lse
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -66,7 +67,7 @@ class _Backward:
     @staticmethod
     def fake(*arguments: Any) -> tuple[Tensor, ...]:
         q, k, v = arguments[4:7]
-        return on_cpu.empty_like_queries(q, q.shape[3]), k.new_empty(k.shape), v.new_empty(v.shape)
+        return empty_like_queries(q, q.shape[3]), k.new_empty(k.shape), v.new_empty(v.shape)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

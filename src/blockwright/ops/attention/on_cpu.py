@@ -1,20 +1,35 @@
-"""Attention on real CPU tensors, without gradients."""
+"""Fused attention on real CPU tensors, without gradients.
 
-import math
+A step of decoding takes less time than checking it would. So a mask remembers what to run for the
+shapes that have passed the checks, whatever the number of keys.
+"""
+
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
 from blockwright.cpu.attention import launch
-from blockwright.cpu.attention.job import Form, Strided, padded_size
-from blockwright.cpu.attention.launch import Call
+from blockwright.cpu.attention.job import Form, Moment
+from blockwright.cpu.attention.launch import Call, Launch, rows_met
+from blockwright.cpu.launch import Machine
 from blockwright.layout import Mask
 from blockwright.ops import machine
 from blockwright.ops.attention import checks
-from blockwright.ops.checks import SCALARS
-from blockwright.ops.on_cpu import about_to_fill, address, reach
+from blockwright.ops.attention.tensors import (
+    added_up,
+    empty_like_queries,
+    readable,
+    real_type,
+    strided,
+    sums_by_key,
+)
+from blockwright.ops.on_cpu import about_to_fill
+
+_LAUNCHES_KEPT = 256
+
+Prepare = Callable[[Call, Machine], Launch]
 
 
 class Options(NamedTuple):
@@ -30,96 +45,88 @@ class Options(NamedTuple):
     kv_offset: int | None
 
 
-def real_type(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
+def _check_fit(q: Tensor, k: Tensor, mask: Mask, options: Options) -> None:
+    offsets = options.q_offset or 0, options.kv_offset or 0
+    is_whole = options.q_offset is None and options.kv_offset is None
+    checks.check_fit(mask, (*q.shape[:3], k.shape[2]), None if is_whole else offsets)
 
 
-def _address(tensor: Tensor) -> int:
-    if not tensor.is_cpu:
-        raise ValueError(f"tensors on {tensor.device} hold no data to attend to")
-    return address(tensor, reach(tensor))
-
-
-def _readable(tensor: Tensor) -> Tensor:
-    _address(tensor)
-    if tensor.is_neg() or tensor.stride(-1) != 1:
-        return tensor.resolve_neg().contiguous()
-    return tensor
-
-
-def _strided(*tensors: Tensor) -> list[Strided[int]]:
-    return [Strided(_address(tensor), *tensor.stride()[:3]) for tensor in tensors]
-
-
-def empty_like_queries(q: Tensor, size: int) -> Tensor:
-    """Heads lie within positions if they do in `q`, so that merging them copies nothing."""
-    batch, heads, length, _ = q.shape
-    if heads > 1 and length > 1 and q.stride(1) < q.stride(2):
-        return q.new_empty((batch, length, heads, size)).transpose(1, 2)
-    return q.new_empty((batch, heads, length, size))
-
-
-def _call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> tuple[Call, object]:
-    """The checked call, and the copies that must outlive it."""
-    key_mask, slopes, seed, scale, softcap, dropout_p, q_offset, kv_offset = options
+def _checked_launch(
+    prepare: Prepare, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options
+) -> Launch | None:
+    """None if there is nothing to compute."""
+    key_mask, slopes, _, scale, softcap, dropout_p, q_offset, _ = options
     dtype = checks.check_operands(q, k, v, key_mask, slopes)
-    (batch, heads, q_len, size), (_, key_heads, kv_len, value_size) = q.shape, v.shape
-    offsets = q_offset or 0, kv_offset or 0
-    is_whole = q_offset is None and kv_offset is None
-    checks.check_fit(mask, (batch, heads, q_len, kv_len), None if is_whole else offsets)
+    _check_fit(q, k, mask, options)
     checks.check_finite("scale", scale, dtype)
     checks.check_finite("softcap", softcap, dtype, positive=True)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
-    if dropout_p and (seed is None or seed.dtype is not torch.int64 or seed.numel() != 1):
+    if not q.numel():
+        return None
+    batch, heads, q_len, size = q.shape
+    form = Form(dtype, size, v.shape[3], slopes is not None, softcap is not None, dropout_p > 0)
+    rows, scale = rows_met(mask, q_offset or 0, q_len), size**-0.5 if scale is None else scale
+    call = Call(mask, form, batch, heads, k.shape[1], q_len, rows, scale, softcap or 1, dropout_p)
+    return prepare(call, machine.current())
+
+
+def _launch(
+    prepare: Prepare, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options
+) -> Launch | None:
+    of_q, of_k, of_v, slopes = q.shape, k.shape, v.shape, options.slopes
+    if not len(of_q) == len(of_k) == len(of_v) == 4 or of_k[:3] != of_v[:3]:
+        return _checked_launch(prepare, q, k, v, mask, options)
+    key = (
+        (prepare, get_num_threads(), machine.forks),
+        (of_q, of_k[0], of_k[1], of_k[3], of_v[3], q.dtype, k.dtype, v.dtype),
+        rows_met(mask, options.q_offset or 0, of_q[2]),
+        None if slopes is None else (slopes.shape, slopes.dtype),
+        options[3:6],
+    )
+    known = mask._derived.setdefault(Launch, {})
+    ready: Launch | None = known.get(key)
+    if ready is None:
+        if len(known) >= _LAUNCHES_KEPT:
+            known.clear()
+        ready = known[key] = _checked_launch(prepare, q, k, v, mask, options)
+        return ready
+    _check_fit(q, k, mask, options)
+    if options.key_mask is not None:
+        checks.check_key_mask(options.key_mask, q, of_k[2])
+    return ready
+
+
+def _run(ready: Launch, tensors: list[Tensor], options: Options) -> None:
+    """`tensors` begin with q and k."""
+    (key_mask, slopes, seed, *_), (q, k, *_) = options, tensors
+    if options.dropout_p and (seed is None or seed.dtype is not torch.int64 or seed.numel() != 1):
         raise ValueError("dropout needs a seed: one int64")
     if key_mask is not None:
-        key_mask = _readable(key_mask).to(torch.bool).expand(batch, kv_len).contiguous()
+        key_mask = readable(key_mask).bool().expand(len(q), -1).contiguous()
     if slopes is not None:
-        slopes = _readable(slopes).to(real_type(q)).expand(batch, heads).contiguous()
-    call = Call(
-        mask,
-        Form(dtype, size, value_size, slopes is not None, softcap is not None, dropout_p > 0),
-        batch,
-        heads,
-        key_heads,
-        q_len,
-        kv_len,
-        1 / math.sqrt(size) if scale is None else scale,
-        *offsets,
-        softcap=softcap or 1.0,
-        dropout_p=dropout_p,
-        seed=0 if seed is None else int(seed),
-        key_mask=0 if key_mask is None else key_mask.data_ptr(),
-        slopes=0 if slopes is None else slopes.data_ptr(),
+        slopes = readable(slopes).to(real_type(q)).expand(len(q), -1).contiguous()
+    moment = Moment(
+        k.shape[2],
+        options.q_offset or 0,
+        options.kv_offset or 0,
+        0 if key_mask is None else key_mask.data_ptr(),
+        0 if slopes is None else slopes.data_ptr(),
+        0 if seed is None else int(seed),
     )
-    return call, (key_mask, slopes)
+    ready.run(moment, strided(*tensors))
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options
 ) -> tuple[Tensor, Callable[[], Tensor]]:
     """The output, and a function that gives the log-sum-exp."""
-    call, _copies = _call(q, k, v, mask, options)
+    ready = _launch(launch.forward, q, k, v, mask, options)
     out = about_to_fill(empty_like_queries(q, v.shape[3]))
-    maxima, totals = (q.new_empty(q.shape[:3], dtype=real_type(q)) for _ in range(2))
-    if out.numel():
-        inputs = [_readable(tensor) for tensor in (q, k, v)]
-        launch.forward(call, _strided(*inputs, out, maxima, totals), machine.current())
-    return out, lambda: maxima.add_(totals.log_())
-
-
-def _sums_by_key(call: Call, like: Tensor, size: int, parts: int) -> Tensor:
-    shape = call.batch * parts, call.key_heads, call.kv_len, padded_size(size, call.form.real)
-    return about_to_fill(like.new_empty(shape, dtype=real_type(like)))
-
-
-def _added_up(sums: Tensor, like: Tensor, parts: int) -> Tensor:
-    if parts > 1:
-        sums = sums.unflatten(0, (-1, parts)).sum(1)
-    if sums.shape[3] == like.shape[3] and sums.dtype is like.dtype:
-        return sums
-    return like.new_empty((*sums.shape[:3], like.shape[3])).copy_(sums[..., : like.shape[3]])
+    statistics = q.new_empty((*q.shape[:2], 2, q.shape[2]), dtype=real_type(q))
+    if ready is not None:
+        _run(ready, [readable(q), readable(k), readable(v), out, statistics], options)
+    return out, lambda: statistics[:, :, 1].log().add_(statistics[:, :, 0]).contiguous()
 
 
 def backward(
@@ -131,86 +138,14 @@ def backward(
     options: Options,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`results` are the output, the log-sum-exp, and their gradients."""
-    call, _copies = _call(q, k, v, mask, options)
+    ready = _launch(launch.backward, q, k, v, mask, options)
     needed = [((*q.shape[:3], v.shape[3]), q.dtype), (q.shape[:3], real_type(q))] * 2
     if [(result.shape, result.dtype) for result in results] != needed:
         given = [(tuple(result.shape), result.dtype) for result in results]
         raise ValueError(f"the results and their gradients are {given}, but must be {needed}")
     dq = about_to_fill(empty_like_queries(q, q.shape[3]))
-    if not dq.numel():
+    if ready is None:
         return dq, k.new_zeros(k.shape), v.new_zeros(v.shape)
-    on = machine.current()
-    parts = launch.gradient_parts(call, on)
-    dk, dv = (_sums_by_key(call, q, tensor.shape[3], parts) for tensor in (k, v))
-    inputs = [_readable(tensor) for tensor in (q, k, v, *results)]
-    launch.backward(call, _strided(*inputs, dq, dk, dv), parts, on)
-    return dq, _added_up(dk, k, parts), _added_up(dv, v, parts)
-
-
-def empty_blocks(like: Tensor, count: int, queries: int, keys: int) -> Tensor:
-    return like.new_empty((*like.shape[:2], count, keys, queries)).mT
-
-
-def _new_blocks(like: Tensor, mask: Mask) -> Tensor:
-    blocks = about_to_fill(empty_blocks(like, mask.blocks_per_head, *mask.block))
-    is_even = mask.nnz == mask.blocks_per_head * mask.shape[0] * mask.shape[1]
-    return blocks if is_even else blocks.zero_()
-
-
-def _readable_blocks(blocks: Tensor, mask: Mask) -> Tensor:
-    needed = mask.blocks_per_head, *mask.block
-    if blocks.shape[2:] != needed:
-        raise ValueError(
-            f"the scores have shape {tuple(blocks.shape)}, but the mask needs "
-            f"[batch, heads, blocks, block queries, block keys] that ends in {needed}"
-        )
-    _address(blocks)
-    return _readable(blocks.mT.flatten(3))
-
-
-def _step(mask: Mask, like: Tensor, key_heads: int, lengths: tuple[int, int], scale: float) -> Call:
-    """`like` has the query heads. Its last dimension is not read."""
-    checks.check_fit(mask, (*like.shape[:2], *lengths))
-    checks.check_finite("scale", scale, SCALARS[like.dtype])
-    form, (batch, heads) = Form(SCALARS[like.dtype], 0, 0), like.shape[:2]
-    return Call(mask, form, batch, heads, key_heads, *lengths, scale)
-
-
-def _with_features(call: Call, tensor: Tensor) -> Call:
-    return call._replace(form=Form(call.form.dtype, tensor.shape[3], 0))
-
-
-def score(q: Tensor, k: Tensor, mask: Mask, scale: float) -> Tensor:
-    call = _with_features(_step(mask, q, k.shape[1], (q.shape[2], k.shape[2]), scale), q)
-    blocks, inputs = _new_blocks(q, mask), (_readable(q), _readable(k))
-    if blocks.numel():
-        launch.score(call, _strided(blocks, *inputs), machine.current())
-    return blocks
-
-
-def softmax(scores: Tensor, mask: Mask, scale: float) -> Tensor:
-    call = _step(mask, scores, scores.shape[1], mask.shape[2:], scale)
-    scores, weights = _readable_blocks(scores, mask), _new_blocks(scores, mask)
-    if weights.numel():
-        launch.softmax(call, _strided(scores, weights), machine.current())
-    return weights
-
-
-def mix(weights: Tensor, v: Tensor, mask: Mask, scale: float) -> Tensor:
-    call = _with_features(_step(mask, weights, v.shape[1], (mask.shape[2], v.shape[2]), scale), v)
-    out = about_to_fill(v.new_empty((*weights.shape[:2], call.q_len, v.shape[3])))
-    weights, v = _readable_blocks(weights, mask), _readable(v)
-    if out.numel():
-        launch.mix(call, _strided(weights, out, v), machine.current())
-    return out
-
-
-def mix_transposed(weights: Tensor, x: Tensor, mask: Mask, scale: float, key_heads: int) -> Tensor:
-    call = _with_features(_step(mask, x, key_heads, (x.shape[2], mask.shape[3]), scale), x)
-    weights, x, on = _readable_blocks(weights, mask), _readable(x), machine.current()
-    if not x.numel():
-        return x.new_zeros((call.batch, key_heads, call.kv_len, x.shape[3]))
-    parts = launch.gradient_parts(call, on)
-    sums = _sums_by_key(call, x, x.shape[3], parts)
-    launch.mix_transposed(call, _strided(weights, x, sums), parts, on)
-    return _added_up(sums, x, parts)
+    dk, dv = (sums_by_key(tensor.shape, q, ready.share) for tensor in (k, v))
+    _run(ready, [*map(readable, (q, k, v, *results)), dq, dk, dv], options)
+    return dq, added_up(dk, k, ready.share), added_up(dv, v, ready.share)

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from blockwright.interop.indices import mask_of
 from blockwright.layout import Mask
-from blockwright.ops.attention import checks, on_cpu
+from blockwright.ops.attention import checks, steps_on_cpu
 from blockwright.ops.attention.registry import operator_from
+from blockwright.ops.attention.tensors import empty_blocks, real_type
 from blockwright.ops.checks import check_are_tensors, check_kinds
 
 
@@ -64,13 +65,13 @@ class _Score(_Product):
     @staticmethod
     def fake(q: Tensor, k: Tensor, table: Tensor, scale: float, *sizes: int) -> Tensor:
         _Score.check(q, k)
-        return on_cpu.empty_blocks(q, *sizes)
+        return empty_blocks(q, *sizes)
 
     @staticmethod
     def real(q: Tensor, k: Tensor, table: Tensor, scale: float, *sizes: int) -> Tensor:
         _Score.check(q, k)
         mask = _checked_mask(table, sizes, lambda mask: (mask.blocks_per_head, *mask.block))
-        return on_cpu.score(q, k, mask, scale)
+        return steps_on_cpu.score(q, k, mask, scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -98,7 +99,7 @@ class _Mix(_Product):
     def real(weights: Tensor, v: Tensor, table: Tensor, scale: float, q_len: int) -> Tensor:
         _Mix.check(weights, v)
         mask = _checked_mask(table, (q_len,), lambda mask: mask.shape[2:3])
-        return on_cpu.mix(weights, v, mask, scale)
+        return steps_on_cpu.mix(weights, v, mask, scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -130,7 +131,7 @@ class _MixTransposed(_Product):
     def real(weights: Tensor, v: Tensor, table: Tensor, scale: float, *sizes: int) -> Tensor:
         _MixTransposed.check(weights, v, sizes[0])
         mask = _checked_mask(table, sizes[1:], lambda mask: mask.shape[3:])
-        return on_cpu.mix_transposed(weights, v, mask, scale, sizes[0])
+        return steps_on_cpu.mix_transposed(weights, v, mask, scale, sizes[0])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -147,12 +148,12 @@ class _Softmax:
     @staticmethod
     def fake(scores: Tensor, mask: Tensor, scale: float) -> Tensor:
         _check_blocks("scores", scores)
-        return on_cpu.empty_blocks(scores, *scores.shape[2:])
+        return empty_blocks(scores, *scores.shape[2:])
 
     @staticmethod
     def real(scores: Tensor, mask: Tensor, scale: float) -> Tensor:
         _check_blocks("scores", scores)
-        return on_cpu.softmax(scores, mask_of(mask), scale)
+        return steps_on_cpu.softmax(scores, mask_of(mask), scale)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -163,7 +164,7 @@ class _Softmax:
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weights, mask = ctx.saved_tensors
         # The gradient of a masked weight's logarithm is infinite, and must not spread.
-        weighted = weights.to(on_cpu.real_type(weights)) * grad.masked_fill(weights == 0, 0)
+        weighted = weights.to(real_type(weights)) * grad.masked_fill(weights == 0, 0)
         centres = _row_totals(weighted.sum(-1), mask)
         d_scores = torch.addcmul(weighted, weights, centres[..., None], value=-1)
         return (d_scores if ctx.scale == 1 else d_scores * ctx.scale).to(weights.dtype), None, None
@@ -192,7 +193,7 @@ class _RowTotals:
             rows[batch, head, : len(own), 0] = own
         index = torch.as_tensor(rows, device=x.device).expand(x.shape)
         totals = x.new_zeros((*x.shape[:2], mask.grid[0] + 1, x.shape[3]))
-        return totals.scatter_add_(2, index, x).gather(2, index).contiguous()
+        return torch.gather(totals.scatter_add_(2, index, x), 2, index).contiguous()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

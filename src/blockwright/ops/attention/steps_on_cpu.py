@@ -1,0 +1,88 @@
+"""The separate steps on real CPU tensors, whose shapes are known to agree with each other."""
+
+from torch import Tensor
+
+from blockwright.cpu.attention import launch
+from blockwright.cpu.attention.job import Form, Moment
+from blockwright.cpu.attention.launch import Call, Launch
+from blockwright.layout import Mask
+from blockwright.ops import machine
+from blockwright.ops.attention import checks
+from blockwright.ops.attention.tensors import (
+    added_up,
+    empty_blocks,
+    readable,
+    strided,
+    sums_by_key,
+)
+from blockwright.ops.checks import SCALARS
+from blockwright.ops.on_cpu import about_to_fill, address, reach
+
+
+def _new_blocks(like: Tensor, mask: Mask) -> Tensor:
+    blocks = about_to_fill(empty_blocks(like, mask.blocks_per_head, *mask.block))
+    is_even = mask.nnz == mask.blocks_per_head * mask.shape[0] * mask.shape[1]
+    return blocks if is_even else blocks.zero_()
+
+
+def _readable_blocks(blocks: Tensor, mask: Mask) -> Tensor:
+    needed = mask.blocks_per_head, *mask.block
+    if blocks.shape[2:] != needed:
+        raise ValueError(
+            f"the scores have shape {tuple(blocks.shape)}, but the mask needs "
+            f"[batch, heads, blocks, block queries, block keys] that ends in {needed}"
+        )
+    address(blocks, reach(blocks))
+    return readable(blocks.mT.flatten(3))
+
+
+def _call(
+    mask: Mask, like: Tensor, key_heads: int, lengths: tuple[int, int], size: int, scale: float
+) -> Call:
+    """`like` has the query heads."""
+    dtype, (batch, heads) = SCALARS[like.dtype], like.shape[:2]
+    checks.check_fit(mask, (batch, heads, *lengths))
+    checks.check_finite("scale", scale, dtype)
+    rows = range(mask.grid[0])
+    return Call(mask, Form(dtype, size, 0), batch, heads, key_heads, lengths[0], rows, scale)
+
+
+def _run(ready: Launch, mask: Mask, *tensors: Tensor) -> None:
+    ready.run(Moment(mask.shape[3], 0, 0, 0, 0, 0), strided(*tensors))
+
+
+def score(q: Tensor, k: Tensor, mask: Mask, scale: float) -> Tensor:
+    call = _call(mask, q, k.shape[1], (q.shape[2], k.shape[2]), q.shape[3], scale)
+    blocks = _new_blocks(q, mask)
+    if blocks.numel():
+        _run(launch.score(call, machine.current()), mask, blocks, readable(q), readable(k))
+    return blocks
+
+
+def softmax(scores: Tensor, mask: Mask, scale: float) -> Tensor:
+    call = _call(mask, scores, scores.shape[1], mask.shape[2:], 0, scale)
+    scores, weights = _readable_blocks(scores, mask), _new_blocks(scores, mask)
+    if weights.numel():
+        _run(launch.softmax(call, machine.current()), mask, scores, weights)
+    return weights
+
+
+def mix(weights: Tensor, v: Tensor, mask: Mask, scale: float) -> Tensor:
+    call = _call(mask, weights, v.shape[1], (mask.shape[2], v.shape[2]), v.shape[3], scale)
+    weights = _readable_blocks(weights, mask)
+    out = about_to_fill(v.new_empty((call.batch, call.heads, call.q_len, v.shape[3])))
+    if out.numel():
+        _run(launch.mix(call, machine.current()), mask, weights, out, readable(v))
+    return out
+
+
+def mix_transposed(weights: Tensor, x: Tensor, mask: Mask, scale: float, key_heads: int) -> Tensor:
+    call = _call(mask, x, key_heads, (x.shape[2], mask.shape[3]), x.shape[3], scale)
+    weights = _readable_blocks(weights, mask)
+    shape = call.batch, key_heads, mask.shape[3], x.shape[3]
+    if not x.numel():
+        return x.new_zeros(shape)
+    ready = launch.mix_transposed(call, machine.current())
+    sums = sums_by_key(shape, x, ready.share)
+    _run(ready, mask, weights, readable(x), sums)
+    return added_up(sums, x, ready.share)

@@ -1,0 +1,59 @@
+"""How attention's tensors are laid out, and handed to the CPU kernels."""
+
+import torch
+from torch import Tensor
+
+from blockwright.cpu.attention.job import padded_size
+from blockwright.ops.checks import SCALARS
+from blockwright.ops.on_cpu import about_to_fill, address
+
+
+def real_type(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype is torch.float64 else torch.float32
+
+
+def empty_like_queries(q: Tensor, size: int) -> Tensor:
+    """Heads lie within positions if they do in `q`, so that merging them copies nothing."""
+    batch, heads, length, _ = q.shape
+    if heads > 1 and length > 1 and q.stride(1) < q.stride(2):
+        return q.new_empty((batch, length, heads, size)).transpose(1, 2)
+    return q.new_empty((batch, heads, length, size))
+
+
+def empty_blocks(like: Tensor, count: int, queries: int, keys: int) -> Tensor:
+    return like.new_empty((*like.shape[:2], count, keys, queries)).mT
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """With its last dimension contiguous, once its storage is known to hold it."""
+    if not tensor.is_cpu:
+        raise ValueError(f"tensors on {tensor.device} hold no data to attend to")
+    reach, strides = 1, tensor.stride()
+    for size, stride in zip(tensor.shape, strides, strict=False):
+        reach += (size - 1) * stride
+    address(tensor, reach if tensor.numel() else 0)
+    return tensor.resolve_neg().contiguous() if tensor.is_neg() or strides[-1] != 1 else tensor
+
+
+def strided(*tensors: Tensor) -> list[int]:
+    """The fields of each one's `Strided`."""
+    fields: list[int] = []
+    for tensor in tensors:
+        fields += tensor.data_ptr(), *tensor.stride()[:3]
+    return fields
+
+
+def sums_by_key(shape: tuple[int, ...], like: Tensor, parts: int) -> Tensor:
+    """Room for `Job.key_head_tasks` to sum a result of `shape`."""
+    real = real_type(like)
+    padded = shape[0] * parts, *shape[1:3], padded_size(shape[3], SCALARS[real])
+    return about_to_fill(like.new_empty(padded, dtype=real))
+
+
+def added_up(sums: Tensor, like: Tensor, parts: int) -> Tensor:
+    """That result, with the dtype and features of `like`."""
+    if parts > 1:
+        sums = torch.unflatten(sums, 0, (len(sums) // parts, parts)).sum(1)
+    if sums.shape[3] == like.shape[3] and sums.dtype is like.dtype:
+        return sums
+    return like.new_empty((*sums.shape[:3], like.shape[3])).copy_(sums[..., : like.shape[3]])
