@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from blockwright import patterns
+from blockwright import masks, patterns
 from blockwright.cpu import c_interface
 from blockwright.cpu.catalog import Request
 from blockwright.jit import target
@@ -43,5 +43,6 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES if f"docs/{page}" not in PAGES["README.md"]] == ["README.md"]
 
 
-def test_every_pattern_is_on_its_page():
+def test_every_pattern_and_mask_is_on_its_page():
     assert [name for name in patterns.__all__ if f"`{name}" not in PAGES["layouts.md"]] == []
+    assert [name for name in masks.__all__ if f"`{name}(" not in PAGES["masks.md"]] == []

@@ -13,6 +13,9 @@ KERNELS = [
     "sampled",
     "gemm",
     "gemm --shape 1x99x99",
+    "attention",
+    "attention --rows 1 --head-size 128",
+    "attention-grad --head-size 16",
 ]
 
 

@@ -6,7 +6,7 @@ each other's gradients, which gives every order of derivative.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -243,10 +243,8 @@ def attention_values(weights: Tensor, v: Tensor, mask: Mask, *, transposed: bool
     """
     checks.check_is_mask(mask)
     check_are_tensors(weights=weights, v=v)
-    product: Tensor
+    table, (_, _, q_len, kv_len) = mask._index_tensors, mask.shape
     if transposed:
         heads = weights.shape[1] if weights.dim() > 1 else 0
-        product = _mix_transposed(weights, v, mask._index_tensors, 1.0, heads, mask.shape[3])
-    else:
-        product = _mix(weights, v, mask._index_tensors, 1.0, mask.shape[2])
-    return product
+        return cast(Tensor, _mix_transposed(weights, v, table, 1.0, heads, kv_len))
+    return cast(Tensor, _mix(weights, v, table, 1.0, q_len))

@@ -1,0 +1,60 @@
+import json
+
+import pytest
+
+from blockwright.bench import attention
+
+SMALL = "bench", "attention", "--length", "256", "--heads", "1", "--block", "32", "--rounds", "1"
+
+
+def test_every_case_reports_its_figures_beside_its_peers(command):
+    status, out, _ = command(*SMALL, "--json")
+    results = json.loads(out)["results"]
+    assert status == 0
+    assert [sorted(result["others"]) for result in results] == [
+        ["FlexAttention", "dense causal SDPA"],
+        *[["dense causal SDPA"]] * 3,
+        *[["dense SDPA"]] * 2,
+        *[[]] * 2,
+        *[["its forward pass"]] * 2,
+        *[["at 512 tokens"]] * 2,
+    ]
+    assert all(result["value"] > 0 for result in results)
+    assert all(0 < result["error"] < 1e-5 for result in results[:6])
+
+
+def test_the_table(command):
+    status, out, _ = command(*SMALL, "--case", "sparse", "--no-flex", "--dtype", "bfloat16")
+    assert status == 0
+    assert "Sparse, 41% of the blocks: both passes" in out
+    assert "Flex" not in out
+
+
+def test_the_reference_mask_has_eleven_percent_of_the_blocks():
+    assert attention.Setup(1, 8, 4096, 64, 64, "float32", False, 1).mask().nnz == 453
+
+
+def test_a_wrong_result_is_not_timed(command, monkeypatch):
+    right = attention.attention
+    monkeypatch.setattr(
+        attention, "attention", lambda *args, **options: right(*args, **options) * 1.01
+    )
+    status, _, err = command(*SMALL, "--case", "causal")
+    assert status == 1
+    assert "is off by" in err
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "message"),
+    [
+        ("--block", "8", "from 16 to 128"),
+        ("--head-size", "300", "from 1 to 256"),
+        ("--dtype", "int8", "must be one of"),
+        ("--case", "all", "must be one of"),
+        ("--length", "1000000", "the limit is"),
+    ],
+)
+def test_bad_options(command, option, value, message):
+    status, out, err = command("bench", "attention", option, value)
+    assert (status, out) == (2, "")
+    assert message in err
