@@ -90,6 +90,28 @@ def test_padded_and_packed_sequences_get_what_they_would_alone(name):
     assert all(p.grad.isfinite().all() for p in model.parameters())
 
 
+@pytest.mark.parametrize(
+    ("kind", "first"), [("distilbert", 0), ("modernbert", 0), ("persimmon", 0), ("roberta", 1)]
+)
+def test_packing_holds_however_a_model_treats_its_positions(kind, first):
+    """The first three keep position_ids from their attention, and the last counts from 1."""
+    torch.manual_seed(0)
+    config = hf.AutoConfig.for_model(kind, **SMALL, intermediate_size=32, hidden_dim=32)
+    model = bw.set_attention(bw.set_attention(hf.AutoModel.from_config(config).eval()), MASK)
+    parts = tokens(1, 30), tokens(1, 1), tokens(1, 23)
+    alone = torch.cat([model(ids)[0] for ids in parts], 1)
+    ids = torch.cat(parts, 1)
+    positions = torch.cat([torch.arange(part.shape[1]) for part in parts])[None] + first
+    for each in model, copy.deepcopy(model):
+        close(each(ids, position_ids=positions)[0], alone)
+
+
+def test_positions_that_only_rise_through_their_first_start_nothing():
+    model, ids = bw.set_attention(made("bert"), MASK), tokens(1, 30)
+    positions = torch.cat([torch.arange(5, 15), torch.arange(20)])[None]
+    close(model(ids, position_ids=positions).logits[:, 10:], model(ids[:, 10:]).logits)
+
+
 @pytest.mark.parametrize("name", DECODERS)
 @pytest.mark.parametrize("cache", [None, "static"])
 def test_generate_gives_the_logits_of_whole_passes(name, cache):

@@ -4,6 +4,7 @@ Each sequence, padded or packed, gets the result that it would get alone: its ma
 first token.
 """
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
@@ -24,6 +25,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 NAME = "blockwright"
 _ATTRIBUTE = "_blockwright_masks"
+_POSITIONS = "blockwright_position_ids"
 _REFUSED = (
     "output_attentions",
     "head_mask",
@@ -49,6 +51,29 @@ class _Named:
         if not isinstance(layer, int):
             raise ValueError(f"{type(module).__name__} has no layer_idx, so it takes only one mask")
         return self.by_layer[layer % len(self.by_layer)]
+
+
+@dataclass(frozen=True)
+class _PassPositions:
+    """A hook. Many models keep `position_ids` from their attention, but pass other keywords on."""
+
+    place: int
+
+    def __call__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = args[self.place] if self.place < len(args) else kwargs.get("position_ids")
+        if given is None or model.config._attn_implementation != NAME:
+            return None
+        return args, {**kwargs, _POSITIONS: given}
+
+    @classmethod
+    def add_to(cls, model: nn.Module) -> None:
+        """Only the innermost model takes it, so that no task head meets the keyword."""
+        if sum(isinstance(each, _transformers.PreTrainedModel) for each in model.modules()) > 1:
+            return
+        names = inspect.signature(model.forward).parameters
+        if "position_ids" in names and any(own.kind is own.VAR_KEYWORD for own in names.values()):
+            hook = cls(list(names).index("position_ids"))
+            model.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def _request_of(module: nn.Module, given: Any, options: dict[str, Any]) -> Request:
@@ -80,6 +105,8 @@ def _attend(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    if options.get("position_ids") is None:
+        options["position_ids"] = options.get(_POSITIONS)
     request = _request_of(module, attention_mask, options)
     batch, heads, queries, _ = query.shape
     if attention_mask is None:
@@ -91,7 +118,7 @@ def _attend(
             "it serves self-attention only"
         )
     named = getattr(module, _ATTRIBUTE, _Named((None,))).of(module)
-    sequences = request.sequences(batch, queries, options.get("position_ids"))
+    sequences = request.sequences(batch, queries, options["position_ids"])
 
     def attend(own: hf_masks.Sequence, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         first_key = max(own.start, kv_offset)
@@ -174,6 +201,8 @@ def set_attention(model: Model, mask: Mask | Sequence[Mask | None] | None = None
             "AttentionInterface, so it cannot take another implementation"
         )
     for module in model.modules():
+        if isinstance(module, _transformers.PreTrainedModel) and not hasattr(module, _ATTRIBUTE):
+            _PassPositions.add_to(module)
         setattr(module, _ATTRIBUTE, _Named(by_layer))
     return model
 

@@ -72,8 +72,12 @@ class Request:
         begins = is_token & (is_token.cumsum(1) == 1)
         if self.documents is not None:
             begins[:, self.q_offset + 1 :] |= self.documents.diff().cpu() != 0
-        if position_ids is not None and position_ids.shape in ((batch, queries), (1, queries)):
-            begins[:, self.q_offset :] |= (position_ids.cpu() == 0) & is_token[:, self.q_offset :]
+        shapes = (batch, queries), (1, queries), (queries,)
+        if position_ids is not None and position_ids.shape in shapes:
+            positions = position_ids.cpu().expand(batch, queries)
+            begins[:, self.q_offset :] |= (positions == 0) & is_token[:, self.q_offset :]
+            if self.q_offset == 0:
+                begins |= _returns_to_first(positions, is_token)
         if bool((begins == begins[:1]).all()):
             return list(_cut(slice(None), begins[0])) if batch else []
         return [own for row in range(batch) for own in _cut(slice(row, row + 1), begins[row])]
@@ -92,6 +96,16 @@ class Request:
             own = _own_mask(self.causal, self.window, named.shape[2], named.block[0])
             named._derived[key] = named & own
         return named._derived[key]  # type: ignore[no-any-return]
+
+
+def _returns_to_first(positions: Tensor, is_token: Tensor) -> Tensor:
+    """The tokens whose position falls back to their row's first. RoBERTa's count from 2."""
+    returns = torch.zeros_like(is_token)
+    for row, own in enumerate(is_token):
+        slots = own.nonzero()[:, 0]
+        seen = positions[row, slots]
+        returns[row, slots[1:]] = (seen[1:] == seen[:1]) & (seen[1:] <= seen[:-1])
+    return returns
 
 
 def _cut(rows: slice, begins: Tensor) -> Iterator[Sequence]:
