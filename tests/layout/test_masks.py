@@ -236,6 +236,8 @@ def test_pictures_show_partial_blocks(tmp_path):
         (lambda: masks.documents([3, -1]), ValueError, r"lengths\[1\] is -1"),
         (lambda: masks.documents([3.5]), TypeError, "must hold integers"),
         (lambda: masks.documents(7), TypeError, "must be a list"),
+        (lambda: masks.documents({1: 2}), TypeError, "must be a list"),
+        (lambda: masks.documents(iter([2])), TypeError, "must be a list"),
         (lambda: masks.documents([5, 5], length=9), ValueError, "at least 10, got 9"),
         (lambda: masks.longformer(9, 1, global_tokens=[9]), ValueError, r"global_tokens\[0\] is 9"),
         (lambda: masks.conv2d(9, 3, stride=2), ValueError, "does not divide"),
@@ -252,3 +254,25 @@ def test_pictures_show_partial_blocks(tmp_path):
 def test_bad_input_is_named(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+@pytest.mark.parametrize("kind", [np.int8, np.uint8, np.uint32, np.uint64])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda n: masks.full(n(120), n(100), block=n(64)),
+        lambda n: masks.causal(n(120), block=n(64)),
+        lambda n: masks.sliding_window(n(120), n(9), block=n(64)),
+        lambda n: masks.strided(n(120), n(9), block=n(64)),
+        lambda n: masks.attention_sinks(n(120), n(70), sinks=n(2), block=n(64)),
+        lambda n: masks.fixed(n(120), n(70), summary=n(2), block=n(64)),
+        lambda n: masks.prefix_lm(n(120), n(70), block=n(64)),
+        lambda n: masks.documents([n(70), n(40)], length=n(120), block=n(64)),
+        lambda n: masks.longformer(n(120), n(70), dilation=n(2), block=n(64)),
+        lambda n: masks.bigbird(n(120), heads=n(2), seed=0, block=n(16)),
+        lambda n: masks.conv2d(n(32), n(3), stride=n(16), block=n(64)),
+        lambda n: masks.deconv2d(n(32), n(3), stride=n(16), block=n(64)),
+    ],
+)
+def test_numpy_integers_give_the_same_mask(build, kind):
+    assert build(kind) == build(int)

@@ -16,7 +16,7 @@ from blockwright.layout.patterns.nodes import Ints
 def by_distance(length: int, block: int, allows: Callable[[Ints], Bools]) -> Mask:
     """`allows` is given query - key."""
     builder = square(length, block)
-    count = builder.grid[0]
+    count, block = builder.grid[0], builder.block[0]
     if count == 0:
         return Mask._built(builder)
     # The distances within each diagonal of blocks, from the top right one to the bottom left.

@@ -1,5 +1,6 @@
 """Masks in which each key is seen by one run of queries. A key's bits are then two look-ups."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -47,13 +48,15 @@ def _with_runs(builder: MaskBuilder, first: Ints, end: Ints) -> Mask:
 
 def full(length: int, kv_length: int | None = None, *, block: int = 64) -> Mask:
     """Every query sees every key."""
-    keys = as_length(length) if kv_length is None else as_length(kv_length, "kv_length")
-    builder = MaskBuilder((1, 1, as_length(length), keys), block)
+    length = as_length(length)
+    keys = length if kv_length is None else as_length(kv_length, "kv_length")
+    builder = MaskBuilder((1, 1, length, keys), block)
     return _with_runs(builder, np.zeros(keys, np.int64), np.full(keys, length))
 
 
 def attention_sinks(length: int, window: int, *, sinks: int = 4, block: int = 64) -> Mask:
     """A causal sliding window that also keeps the first `sinks` keys in sight."""
+    length = as_length(length)
     builder, window = square(length, block), as_reach(window, "window", 1)
     keys = np.arange(length)
     is_sink = keys < as_reach(sinks, "sinks", 0)
@@ -65,6 +68,7 @@ def fixed(length: int, stride: int, *, summary: int = 1, block: int = 64) -> Mas
 
     A query sees its own segment of `stride` keys, and the last `summary` of each earlier one.
     """
+    length = as_length(length)
     builder, stride = square(length, block), as_reach(stride, "stride", 1)
     keys = np.arange(length)
     ends = keys - keys % stride + stride
@@ -74,7 +78,8 @@ def fixed(length: int, stride: int, *, summary: int = 1, block: int = 64) -> Mas
 
 def prefix_lm(length: int, prefix: Any, *, block: int = 64) -> Mask:
     """Causal, except that all see the first `prefix` keys. A list gives one for each batch item."""
-    prefixes = as_numbers(prefix, "prefix", as_length(length))
+    length = as_length(length)
+    prefixes = as_numbers(prefix, "prefix", length)
     builder, keys = square(length, block, batch=len(prefixes)), np.arange(length)
     for item, own in enumerate(prefixes):
         add_runs(builder, item, np.where(keys < own, 0, keys), np.full(length, length))
@@ -89,7 +94,7 @@ def documents(
     A list of such lists gives one for each batch item. What is left up to `length`, by default the
     longest item's, is padding: it sees nothing and nothing sees it.
     """
-    if np.isscalar(lengths) or getattr(lengths, "ndim", 1) == 0:
+    if np.isscalar(lengths) or not (isinstance(lengths, Sequence) or np.ndim(lengths)):
         raise TypeError(f"lengths must be a list of the documents' lengths, got {lengths!r}")
     is_nested = len(lengths) > 0 and np.ndim(lengths[0]) > 0
     items = [

@@ -7,7 +7,7 @@ import numpy as np
 from blockwright.layout.geometry import as_int
 from blockwright.layout.mask import Mask
 from blockwright.layout.mask_builder import counted_ranges, pack_bits
-from blockwright.layout.mask_table import as_length, check_block_count
+from blockwright.layout.mask_table import check_block_count
 from blockwright.layout.masks.arguments import as_numbers, as_reach, square
 from blockwright.layout.masks.by_distance import dilated_window
 from blockwright.layout.masks.by_key import add_runs
@@ -22,7 +22,8 @@ def longformer(
     The `global_tokens` see everything, and everything sees them.
     """
     window = dilated_window(length, radius, dilation, block)
-    if as_length(length) == 0:
+    length, block = window.shape[2], window.block[0]
+    if length == 0:
         return window
     seen, seeing = square(length, block), square(length, block)
     count = seen.grid[0]

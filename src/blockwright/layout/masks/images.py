@@ -25,12 +25,12 @@ class _Windows:
         self.image, self.causal = _as_sides(image, "image"), causal
         self.stride = as_int(stride, "stride", 1)
         self.inputs = as_length(self.image[0] * self.image[1], "the number of pixels")
-        if any(side % stride for side in self.image):
+        if any(side % self.stride for side in self.image):
             raise ValueError(f"stride is {stride}, which does not divide the image, {self.image}")
-        self.outputs = self.inputs // stride**2
+        self.outputs = self.inputs // self.stride**2
         # How far a window reaches before its output's own pixel, and after it.
         sides = _as_sides(window, "window")
-        before = [max(-(-(side - stride) // 2), 0) for side in sides]
+        before = [max(-(-(side - self.stride) // 2), 0) for side in sides]
         self.reach = [
             (min(pad, size), min(side - pad, size))
             for pad, side, size in zip(before, sides, self.image, strict=True)
