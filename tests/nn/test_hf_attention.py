@@ -167,6 +167,8 @@ def test_what_cannot_be_honoured_is_refused():
         hf.masking_utils.create_causal_mask(
             model.config, torch.ones(1, 5, 1), None, None, or_mask_function=lambda b, h, q, k: k < 2
         )
+    with pytest.raises(ValueError, match="reads its dense mask"):
+        bw.set_attention(hf.DogeModel(hf.DogeConfig(**LLAMA)))(ids)
     with pytest.raises(ValueError, match="cross-attention"):
         bw.set_attention(hf.GPT2Model(hf.GPT2Config(**SMALL, add_cross_attention=True)))
     with pytest.raises(ValueError, match="computes attention itself"):

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -23,6 +23,10 @@ class Sequence(NamedTuple):
     end: int
 
 
+class _NotATensorError(ValueError, AttributeError):
+    """A refusal that `hasattr` understands too."""
+
+
 @dataclass
 class Request:
     """Stands where the model expects its [batch, 1, queries, keys] mask. Slots count from the
@@ -38,6 +42,14 @@ class Request:
     """[batch, queries]: changes where a packed sequence begins."""
 
     ndim = 4
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NotATensorError(
+            f"Blockwright's attention cannot serve a model that reads its dense mask ({name})"
+        )
+
+    def __getitem__(self, index: object) -> NoReturn:
+        self.__getattr__("its elements")
 
     def read(self, function: Callable[..., Any]) -> None:
         """Add the meaning of one of transformers' mask functions, which are known by name."""
