@@ -27,6 +27,7 @@ __all__ = [
     "matmul",
     "nn",
     "patterns",
+    "prune",
     "sampled_matmul",
     "save",
     "set_attention",
@@ -36,7 +37,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from blockwright import nn
+    from blockwright import nn, prune
     from blockwright.nn.hf_attention import set_attention
     from blockwright.nn.relayout import set_layout
     from blockwright.nn.saving import load, save

@@ -4,9 +4,9 @@ import sys
 
 import typer
 
-from blockwright.cli import bench, compile, demo, doctor, inspect, tune
+from blockwright.cli import bench, compile, demo, doctor, inspect, prune, tune
 from blockwright.cli.output import errors
-from blockwright.core.errors import MissingExtraError, WrongResultError
+from blockwright.core.errors import CheckFailedError, MissingExtraError
 
 app = typer.Typer(
     help="Block-sparse neural networks that are actually faster.",
@@ -15,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(demo.demo)
+app.command()(prune.prune)
 app.command()(doctor.doctor)
 app.command()(tune.tune)
 app.command()(compile.compile)
@@ -26,7 +27,7 @@ def main() -> None:
     """Run the command. Bad input ends in one message and exit status 2."""
     try:
         app(prog_name="blockwright")
-    except WrongResultError as error:
+    except CheckFailedError as error:
         errors.print(f"error: {error}", soft_wrap=True)
         sys.exit(1)
     except (ValueError, OSError, MissingExtraError) as error:

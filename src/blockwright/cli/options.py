@@ -1,4 +1,4 @@
-"""Reading the sizes that commands take."""
+"""Reading the sizes, shares and durations that commands take."""
 
 import re
 
@@ -19,6 +19,28 @@ def sizes(text: str, option: str, example: str) -> tuple[int, ...]:
 
 def block(text: str) -> tuple[int, int]:
     return as_block(sizes(text, "--block", "16x1"))
+
+
+def share(text: str, option: str) -> float:
+    """A fraction or a percentage, from 0 and below 1."""
+    try:
+        value = float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
+    except ValueError:
+        value = -1
+    if not 0 <= value < 1:
+        raise ValueError(f"{option} must be in [0, 1), such as 0.5 or 50%, got {text!r}")
+    return value
+
+
+def duration(text: str, option: str) -> float:
+    """In seconds."""
+    part = r"(\d{1,9}(?:\.\d+)?) *(h|m|s)(?:ours?|rs?|in(?:utes?|s)?|ec(?:onds?|s)?)? *"
+    if not re.fullmatch(f"(?:{part})+", given := text.strip().lower()):
+        raise ValueError(
+            f"{option} takes a time with its unit, such as 90s, 30m or 1h30m, got {text!r}"
+        )
+    seconds = {"h": 3600, "m": 60, "s": 1}
+    return sum(float(count) * seconds[unit] for count, unit in re.findall(part, given))
 
 
 def op(text: str) -> str:

@@ -1,12 +1,14 @@
 """Where commands print: results to standard output, progress and errors to standard error."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, TypeVar
 
 import typer
 from rich.console import Console
-from rich.progress import track
+from rich.markup import escape
+from rich.progress import Progress, TaskID, track
 
 Item = TypeVar("Item")
 
@@ -21,6 +23,22 @@ def with_progress(items: Iterable[Item], total: int) -> list[Item]:
     # Redrawn only between items: a refreshing thread would disturb the timings.
     bar = track(items, "Timing", total, auto_refresh=False, console=errors, transient=True)
     return list(bar)
+
+
+@contextmanager
+def task_bars() -> Iterator[Callable[[str, float], None]]:
+    """A function to tell of a task and its share done. A log gets a line for each tenth."""
+    tasks: dict[str, tuple[TaskID, int]] = {}
+    with Progress(console=errors, auto_refresh=False, disable=not errors.is_terminal) as bars:
+
+        def show(name: str, share: float) -> None:
+            task, tenths = tasks.get(name) or (bars.add_task(escape(name), total=1), -1)
+            tasks[name] = task, int(10 * share)
+            bars.update(task, completed=share, refresh=errors.is_terminal)
+            if not errors.is_terminal and int(10 * share) != tenths:
+                errors.print(f"{name}: {share:.0%}", soft_wrap=True)
+
+        yield show
 
 
 def print_wide(parts: Iterable[object]) -> None:

@@ -5,7 +5,11 @@ class FormatError(ValueError):
     """A file is damaged, or is of a kind or version that this release cannot read."""
 
 
-class WrongResultError(RuntimeError):
+class CheckFailedError(RuntimeError):
+    """The input was fine, but the outcome is not what was asked for."""
+
+
+class WrongResultError(CheckFailedError):
     """A kernel that was being timed disagrees with the reference."""
 
 

@@ -1,7 +1,7 @@
 """Running calibration batches through a model, and watching what its layers receive."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -85,20 +85,29 @@ def _run(
             stack.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
         index = -1
         for index, batch in enumerate(batches):
-            args, kwargs = _as_call(batch, index)
+            args, kwargs = as_call(batch, index)
             arguments = named_arguments(model, args, kwargs)
-            try:
-                with torch.no_grad():
-                    model(*args, **kwargs)
-            except Exception as error:
-                error.add_note(f"while running the model on calibration batch {index}")
-                raise
-    if index < 0:
-        raise ValueError("calibration gave no batches; at least one is needed")
+            with on_batch(index), torch.no_grad():
+                model(*args, **kwargs)
+    check_not_empty(index + 1)
     return statistics
 
 
-def _as_call(batch: object, index: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def check_not_empty(batches: int) -> None:
+    if not batches:
+        raise ValueError("calibration gave no batches; at least one is needed")
+
+
+@contextmanager
+def on_batch(index: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"while running the model on calibration batch {index}")
+        raise
+
+
+def as_call(batch: object, index: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(batch, Tensor):
         return (batch,), {}
     if isinstance(batch, Mapping):

@@ -6,23 +6,28 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from blockwright.layout import Layout
 from blockwright.layout.geometry import BlockLike, Pair, as_block
 from blockwright.nn import Linear
-from blockwright.prune.calibration import Batch, check_calibration, observe
-from blockwright.prune.layers import weight_of, working_dtype
-from blockwright.prune.refit import LeastSquares
+from blockwright.prune import second_order
+from blockwright.prune.calibration import Batch, check_calibration, check_not_empty, observe
+from blockwright.prune.replacing import (
+    NOT_REACHED,
+    problem_of,
+    refitted,
+    replacement,
+    working_parameters,
+)
 from blockwright.prune.report import leave_note
 from blockwright.prune.scores import strongest_blocks
+from blockwright.prune.second_order import Goal, Monitor, Unmonitored
 from blockwright.prune.selection import Patterns, Selection, select
-from blockwright.prune.statistics import InputStatistics
 from blockwright.prune.surgery import Surgery
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_METHODS = ("magnitude", "least_squares")
+_METHODS = ("magnitude", "least_squares", "second_order")
 
 
 def sparsify(
@@ -34,31 +39,68 @@ def sparsify(
     method: str | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
+    uniform: bool = False,
 ) -> Model:
-    """Remove the share `sparsity` of each linear layer's blocks, in place, and return `model`.
+    """Remove the share `sparsity` of the linear layers' blocks, in place, and return `model`.
 
     `calibration` holds batches of typical input, each a tensor, or a tuple or dict of the model's
-    arguments. With it, `method` defaults to "least_squares", which scores weights by the spread
-    of their inputs and refits those that stay. Without it, `method` is "magnitude".
+    arguments. With it, `method` defaults to "second_order", which takes more from the layers that
+    matter less, unless `uniform`. "least_squares" is quicker and rougher. Without calibration,
+    `method` is "magnitude". These two give every layer the same sparsity.
 
     `include` and `exclude` are shell-style patterns for the names of layers, or of modules that
     hold them. Output heads and tied weights stay dense unless `include` matches them.
     `sparsity_report` says what happened to each layer. After an error, the model is as it was.
     """
     _check_arguments(model, sparsity, calibration, method)
-    block = as_block(block)
+    goal = Goal(float(sparsity), as_block(block), bool(uniform))
+    prune_once(model, goal, calibration, method, include, exclude, Unmonitored())
+    return model
+
+
+def prune_once(
+    model: nn.Module,
+    goal: Goal,
+    calibration: Iterable[Batch] | None,
+    method: str | None,
+    include: Patterns,
+    exclude: Patterns,
+    monitor: Monitor,
+) -> None:
     with torch.inference_mode(False), Surgery(model) as surgery:
         selection = select(model, surgery, include, exclude)
         _check_selection(model, selection)
+        layers = selection.chosen
         if calibration is None or method == "magnitude":
             pruned = {
-                layer: _by_magnitude(layer, float(sparsity), block)
-                for layer in selection.chosen.values()
+                name: _by_magnitude(layer, goal.sparsity, goal.block)
+                for name, layer in layers.items()
             }
+        elif method == "least_squares":
+            pruned = _by_least_squares(model, layers, goal, calibration)
         else:
-            pruned = _by_least_squares(model, selection, float(sparsity), block, calibration)
-        _install(model, surgery, selection, pruned)
-    return model
+            batches = list(calibration)
+            check_not_empty(len(batches))
+            pruned = second_order.prune(model, surgery, layers, batches, goal, monitor)
+        if not pruned:
+            raise ValueError(
+                f"the calibration batches reached none of the {len(layers)} layers to prune; "
+                "they must hold tokens that are not padding, and make the model call those layers"
+            )
+        # Their parents may read their weights instead, and nothing says which blocks matter.
+        selection.left |= {layers[name]: NOT_REACHED for name in layers.keys() - pruned.keys()}
+        _install(model, surgery, selection, {layers[name]: pruned[name] for name in pruned})
+
+
+def prunable_layers(model: nn.Module) -> list[str]:
+    """The names of those that `sparsify` would prune. It is an error if there are none."""
+    surgery = Surgery(model)
+    try:
+        selection = select(model, surgery, None, None)
+        _check_selection(model, selection)
+    finally:
+        surgery.undo()
+    return list(selection.chosen)
 
 
 def _check_arguments(model: object, sparsity: object, calibration: object, method: object) -> None:
@@ -72,8 +114,8 @@ def _check_arguments(model: object, sparsity: object, calibration: object, metho
         raise ValueError(f"method must be None or one of {_METHODS}, got {method!r}")
     if calibration is not None:
         check_calibration(calibration)
-    elif method == "least_squares":
-        raise ValueError("method 'least_squares' needs calibration batches, got None")
+    elif method not in (None, "magnitude"):
+        raise ValueError(f"method {method!r} needs calibration batches, got None")
 
 
 def _check_selection(model: nn.Module, selection: Selection) -> None:
@@ -95,74 +137,26 @@ def _check_selection(model: nn.Module, selection: Selection) -> None:
 
 
 def _by_magnitude(layer: nn.Module, sparsity: float, block: Pair) -> Linear:
-    weight, bias = _working_parameters(layer)
+    weight, bias = working_parameters(layer)
     layout = strongest_blocks(weight, block, sparsity, balanced=False)
-    return _replacement(layer, weight, bias, layout, "pruned by magnitude")
+    return replacement(layer, weight, bias, layout, "pruned by magnitude")
 
 
 def _by_least_squares(
-    model: nn.Module, selection: Selection, sparsity: float, block: Pair, batches: Iterable[Batch]
-) -> dict[nn.Module, Linear]:
+    model: nn.Module, layers: dict[str, nn.Module], goal: Goal, batches: Iterable[Batch]
+) -> dict[str, Linear]:
     pruned = {}
-    for name, inputs in observe(model, selection.chosen, batches):
-        layer = selection.chosen[name]
-        if inputs is None or not (inputs.rows or inputs.non_finite_rows):
-            # Its parent may read its weight instead, and nothing says which blocks matter.
-            selection.left[layer] = "not reached by the calibration batches"
-        else:
-            pruned[layer] = _refitted(name, layer, inputs, sparsity, block)
+    for name, inputs in observe(model, layers, batches):
+        if inputs is not None and (inputs.rows or inputs.non_finite_rows):
+            problem = problem_of(name, layers[name], inputs)
+            # On DistilBERT at 50%, balancing raised held-out accuracy from 91.3% to 95.3%.
+            layout = strongest_blocks(
+                problem.importance(), goal.block, goal.sparsity, balanced=True
+            )
+            pruned[name] = refitted(name, layers[name], problem, layout)
+            del problem
         del inputs  # before the next layers' statistics are gathered
-    if not pruned:
-        raise ValueError(
-            f"the calibration batches reached none of the {len(selection.chosen)} layers to prune; "
-            "they must hold tokens that are not padding, and make the model call those layers"
-        )
     return pruned
-
-
-def _refitted(
-    name: str, layer: nn.Module, inputs: InputStatistics, sparsity: float, block: Pair
-) -> Linear:
-    if not inputs.rows:
-        raise ValueError(
-            f"every calibration input of layer {name!r} holds NaN or infinity; "
-            "the refit needs finite ones"
-        )
-    dense = weight_of(layer)
-    with torch.autocast(dense.device.type, enabled=False):
-        problem = LeastSquares(*_working_parameters(layer), inputs)
-        # On DistilBERT at 50%, balancing raised held-out accuracy from 91.3% to 95.3%.
-        layout = strongest_blocks(problem.importance(), block, sparsity, balanced=True)
-        weight, bias = problem.solve(layout)
-    results = [problem.importance(), weight.to(dense), None if bias is None else bias.to(dense)]
-    if not all(result.isfinite().all() for result in results if result is not None):
-        raise ValueError(
-            f"refitting layer {name!r} overflows {dense.dtype}: its calibration inputs are too "
-            "large; check them, or use method='magnitude'"
-        )
-    note = f"refitted on {inputs.rows:,} rows"
-    if inputs.non_finite_rows:
-        note += f", without {inputs.non_finite_rows:,} that were not finite"
-    return _replacement(layer, weight, bias, layout, note)
-
-
-def _working_parameters(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
-    weight, bias = weight_of(layer).detach(), layer._parameters.get("bias")
-    dtype = working_dtype(weight)
-    return weight.to(dtype), None if bias is None else bias.detach().to(dtype)
-
-
-def _replacement(
-    layer: nn.Module, weight: Tensor, bias: Tensor | None, layout: Layout, note: str
-) -> Linear:
-    """A sparse layer with these numbers, and with the dtype, mode and trainability of `layer`."""
-    old_weight, old_bias = layer.get_parameter("weight"), layer._parameters.get("bias")
-    sparse = Linear.from_weight(weight.to(old_weight), bias, layout)
-    sparse.values.requires_grad_(old_weight.requires_grad)
-    if sparse.bias is not None and old_bias is not None:
-        sparse.bias.requires_grad_(old_bias.requires_grad)
-    leave_note(sparse, note)
-    return sparse.train(layer.training)
 
 
 def _install(

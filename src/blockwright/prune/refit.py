@@ -23,16 +23,22 @@ class LeastSquares:
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, inputs: InputStatistics) -> None:
-        self._weight, self._bias, self._mean = weight, bias, inputs.mean
+        self._weight, self._bias, self.inputs = weight, bias, inputs
         moment = inputs.second_moment(centred=bias is not None)
         variance = moment.diagonal()
         typical = float(variance.mean())
         floor = _VARIANCE_FLOOR * typical if typical > torch.finfo(moment.dtype).tiny ** 0.5 else 1
         self._spread = variance.clamp_min(floor).sqrt()
-        self._correlation = moment.div_(self._spread).div_(self._spread[:, None])
+        self.correlation = moment.div_(self._spread).div_(self._spread[:, None])
         # Damping pulls towards the dense weights, so a singular system still has one answer.
-        damping = max(_DAMPING, _SCARCITY * len(variance) / inputs.rows)
-        self._correlation.diagonal().add_(damping)
+        damping = max(_DAMPING, _SCARCITY * len(variance) / inputs.effective_rows)
+        self.correlation.diagonal().add_(damping)
+        if (shortfall := inputs.shortfall(centred=bias is not None)) is not None:
+            # The dense layer that makes up for it best is then the one to match.
+            change = _solve_positive(self.correlation, (shortfall[1] / self._spread).T).T
+            change = change / self._spread
+            self._weight = weight + change
+            self._bias = None if bias is None else bias + shortfall[0] - change @ inputs.mean
 
     def importance(self) -> Tensor:
         """Each weight times the spread of the input that it multiplies."""
@@ -50,13 +56,13 @@ class LeastSquares:
             kept = is_kept.nonzero()[:, 0]
             fitted[outputs, kept] = self._weight[outputs, kept]
             if 0 < len(kept) < len(is_kept):
-                kept_rows = self._correlation.index_select(0, kept)
+                kept_rows = self.correlation.index_select(0, kept)
                 lost = kept_rows @ (scaled[outputs] * ~is_kept).T
                 system = kept_rows.gather(1, kept.expand(len(kept), -1))
                 fitted[outputs, kept] += _solve_positive(system, lost).T / self._spread[kept]
         if self._bias is None:
             return fitted, None
-        return fitted, self._bias + (self._weight - fitted) @ self._mean
+        return fitted, self._bias + (self._weight - fitted) @ self.inputs.mean
 
 
 def _solve_positive(system: Tensor, targets: Tensor) -> Tensor:

@@ -18,6 +18,10 @@ def leave_note(layer: nn.Module, note: str) -> None:
     vars(layer)[_NOTE] = note
 
 
+def note_of(layer: nn.Module) -> str | None:
+    return vars(layer).get(_NOTE)
+
+
 @dataclass(frozen=True)
 class LayerReport:
     """One linear layer. A dense one has no `block`. `note` says how it was pruned, or why not."""
@@ -81,7 +85,7 @@ def sparsity_report(model: nn.Module) -> SparsityReport:
 
 
 def _describe(name: str, layer: nn.Module) -> LayerReport:
-    note = vars(layer).get(_NOTE) or obstacle(layer) or "not pruned"
+    note = note_of(layer) or obstacle(layer) or "not pruned"
     if isinstance(layer, Linear):
         layout = layer.layout
         weights = layout.shape[0] * layout.shape[1]

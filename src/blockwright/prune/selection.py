@@ -61,6 +61,12 @@ def select(model: nn.Module, surgery: Surgery, include: Patterns, exclude: Patte
     return selection
 
 
+def matching(
+    layers: dict[nn.Module, list[str]], patterns: Patterns, argument: str
+) -> set[nn.Module]:
+    return _matches(layers, _as_patterns(patterns, argument), argument)
+
+
 def _as_patterns(patterns: Patterns, argument: str) -> list[str]:
     if patterns is None:
         return []

@@ -7,37 +7,70 @@ _PANEL = 384  # the scatter matrix is symmetric, so only panels of its lower hal
 
 
 class InputStatistics:
-    """Running moments of rows of `features` numbers. Rows that are not finite are left out."""
+    """Running moments of rows of `features` numbers. Rows that are not finite are left out.
+
+    A row may have a weight, and a shortfall: what the layer's output for it lacks.
+    """
 
     def __init__(self, features: int, dtype: torch.dtype, device: torch.device) -> None:
         self.rows = 0
         self.non_finite_rows = 0
         self.mean = torch.zeros(features, dtype=dtype, device=device)
+        self._weight = self._squared_weights = 0.0
         self._scatter = torch.zeros(features, features, dtype=dtype, device=device)
+        self._shortfall: tuple[Tensor, Tensor] | None = None  # its sum, and that times the inputs
+        self._origin: Tensor | None = None
 
-    def add(self, rows: Tensor) -> None:
+    @property
+    def effective_rows(self) -> float:
+        """How many rows of equal weight would say as much."""
+        return self._weight**2 / self._squared_weights
+
+    def add(
+        self, rows: Tensor, weights: Tensor | None = None, shortfall: Tensor | None = None
+    ) -> None:
         rows = rows.to(self.mean.dtype)
+        weights = rows.new_ones(len(rows)) if weights is None else weights.to(rows)
         if not rows.sum().isfinite():
             finite = rows.isfinite().all(dim=1)
             self.non_finite_rows += int((~finite).sum())
-            rows = rows[finite]
-        if not len(rows):
-            return
+            rows, weights = rows[finite], weights[finite]
+            shortfall = None if shortfall is None else shortfall[finite]
+        if len(rows):
+            with torch.autocast(rows.device.type, enabled=False):
+                self._add(rows, weights[:, None], shortfall)
+
+    def _add(self, rows: Tensor, weights: Tensor, shortfall: Tensor | None) -> None:
         # Each batch is centred on its own mean, since E[xx'] - E[x]E[x]' cancels badly in fp32.
         # One more row then accounts for the gap between that mean and the earlier batches'.
-        total = self.rows + len(rows)
-        batch_mean = rows.mean(dim=0)
+        own = float(weights.sum())
+        total, batch_mean = self._weight + own, (weights / own).T[0] @ rows
         gap = batch_mean - self.mean
-        gap_row = gap * (self.rows * len(rows) / total) ** 0.5
-        centred = torch.cat([rows - batch_mean, gap_row[None]])
-        with torch.autocast(rows.device.type, enabled=False):
-            for start in range(0, len(self.mean), _PANEL):
-                stop = start + _PANEL
-                self._scatter[start:stop, :stop].addmm_(centred[:, start:stop].T, centred[:, :stop])
-        self.mean += gap * (len(rows) / total)
-        self.rows = total
+        gap_row = gap * (self._weight * own / total) ** 0.5
+        centred = torch.cat([(rows - batch_mean).mul_(weights.sqrt()), gap_row[None]])
+        for start in range(0, len(self.mean), _PANEL):
+            stop = start + _PANEL
+            self._scatter[start:stop, :stop].addmm_(centred[:, start:stop].T, centred[:, :stop])
+        self.mean += gap * (own / total)
+        self.rows, self._weight = self.rows + len(rows), total
+        self._squared_weights += float(weights.square().sum())
+        if shortfall is not None:
+            weighted = shortfall.to(rows).nan_to_num(0, 0, 0) * weights
+            if self._shortfall is None:
+                outputs = weighted.shape[1]
+                self._shortfall = rows.new_zeros(outputs), rows.new_zeros(outputs, len(self.mean))
+                self._origin = batch_mean
+            self._shortfall[0].add_(weighted.sum(0))
+            self._shortfall[1].addmm_(weighted.T, rows - self._origin)
 
     def second_moment(self, *, centred: bool) -> Tensor:
         """The covariance if `centred`, or else E[xx']."""
-        moment = self._scatter.tril().add_(self._scatter.tril(-1).T).div_(self.rows)
+        moment = self._scatter.tril().add_(self._scatter.tril(-1).T).div_(self._weight)
         return moment if centred else moment.addr_(self.mean, self.mean)
+
+    def shortfall(self, *, centred: bool) -> tuple[Tensor, Tensor] | None:
+        """Its mean, and its [out, in] moment with the inputs, as in `second_moment`."""
+        if self._shortfall is None or self._origin is None:
+            return None
+        mean, moment = (total / self._weight for total in self._shortfall)
+        return mean, moment.addr_(mean, self._origin - self.mean if centred else self._origin)

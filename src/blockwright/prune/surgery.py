@@ -20,8 +20,11 @@ class Surgery:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is not None:
-            for module in reversed(list(self._originals)):
-                self.restore(module)
+            self.undo()
+
+    def undo(self) -> None:
+        for module in reversed(list(self._originals)):
+            self.restore(module)
 
     def replace(self, old: nn.Module, new: nn.Module) -> nn.Module:
         """Put `new` wherever `old` is, and return the module that is now in that place.

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from blockwright.core.timing import interleave
 from blockwright.prune import sparsify, sparsity_report
+from blockwright.workflows.costs import stored_bytes
 from blockwright.workflows.demo_result import Agreement, DemoResult, Latency, Size
 from blockwright.workflows.pretrained import TextModel, load_text_model
 
@@ -33,7 +34,11 @@ def run_demo(name: str, *, progress: Callable[[str], object] = lambda _: None) -
     sparse = copy.deepcopy(dense)
     start = time.perf_counter()
     sparsify(
-        sparse, SPARSITY, block=BLOCK, calibration=text_model.batches(calibration, _BATCH_SIZE)
+        sparse,
+        SPARSITY,
+        block=BLOCK,
+        calibration=text_model.batches(calibration, _BATCH_SIZE),
+        method="least_squares",
     )
     pruning_seconds = time.perf_counter() - start
     layers = sparsity_report(sparse).layers
@@ -57,10 +62,10 @@ def run_demo(name: str, *, progress: Callable[[str], object] = lambda _: None) -
         pruning_seconds=pruning_seconds,
         threads=torch.get_num_threads(),
         latencies=latencies,
-        model_size=Size(_stored_bytes(dense), _stored_bytes(sparse)),
+        model_size=Size(stored_bytes(dense), stored_bytes(sparse)),
         pruned_layers_size=Size(
             *(
-                sum(_stored_bytes(model.get_submodule(name)) for name in pruned_names)
+                sum(stored_bytes(model.get_submodule(name)) for name in pruned_names)
                 for model in (dense, sparse)
             )
         ),
@@ -70,11 +75,6 @@ def run_demo(name: str, *, progress: Callable[[str], object] = lambda _: None) -
 
 def read_sentences(file: str) -> list[str]:
     return resources.files(__package__).joinpath(file).read_text(encoding="utf-8").splitlines()
-
-
-def _stored_bytes(module: nn.Module) -> int:
-    """The bytes of a module's state, indices included, with tied tensors counted once."""
-    return sum({t.data_ptr(): t.nbytes for t in module.state_dict().values()}.values())
 
 
 def _latency(dense: nn.Module, sparse: nn.Module, batch: Mapping[str, Tensor]) -> Latency:
@@ -99,9 +99,10 @@ def _agreement(text_model: TextModel, sparse: nn.Module, sentences: Sequence[str
             scores.append((expected - actual).abs().flatten())
         else:
             same = expected.argmax(dim=-1) == actual.argmax(dim=-1)
-            scores.append(same if text_model.output == "label" else same[real])
+            scores.append(same[real] if text_model.output == "next_token" else same)
     measure = {
         "label": "same_label",
+        "labels": "same_label",
         "score": "mean_score_difference",
         "next_token": "same_next_token",
         "embedding": "mean_cosine_similarity",

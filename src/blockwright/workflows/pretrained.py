@@ -1,5 +1,6 @@
 """Loading a text model and its tokenizer from the Hugging Face hub or from a folder."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
+from transformers.utils.hub import cached_file
 
-Output = Literal["label", "score", "next_token", "embedding"]
+Output = Literal["label", "labels", "score", "next_token", "embedding"]
 
 _MAX_TOKENS = 128
+_LONGEST = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class TextModel:
     output: Output
     """What the first of the module's outputs stands for."""
     max_tokens: int
+    pooling: str = "mean"
+    """How an embedding is made from the tokens' states: mean, cls, max or last."""
 
     def encode(self, sentences: Sequence[str]) -> dict[str, Tensor]:
         return dict(
@@ -42,7 +47,7 @@ class TextModel:
         return [self.encode(ordered[at : at + size]) for at in range(0, len(ordered), size)]
 
 
-def load_text_model(name: str) -> TextModel:
+def load_text_model(name: str, max_tokens: int | None = None) -> TextModel:
     """A classifier, causal language model or encoder, in fp32. Runs no code that comes with it."""
     folder = Path(name).expanduser()
     if folder.is_dir() and not (folder / "config.json").is_file():
@@ -75,15 +80,39 @@ def load_text_model(name: str) -> TextModel:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
     if getattr(module.config, "pad_token_id", None) is None:
         module.config.pad_token_id = tokenizer.pad_token_id
-    positions = getattr(config, "max_position_embeddings", None) or _MAX_TOKENS
-    limits = (_MAX_TOKENS, tokenizer.model_max_length, positions)
-    return TextModel(module.eval(), tokenizer, output, min(n for n in limits if n > 0))
+    positions = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
+    most = min(n for n in (tokenizer.model_max_length, positions, _LONGEST) if n > 0)
+    least = tokenizer.num_special_tokens_to_add(pair=True) + 2
+    if max_tokens is not None and not least <= max_tokens <= most:
+        raise ValueError(f"--max-length must be from {least} to {most} here, got {max_tokens}")
+    pooling = _pooling(source) if output == "embedding" else "mean"
+    return TextModel(
+        module.eval(), tokenizer, output, max_tokens or min(most, _MAX_TOKENS), pooling
+    )
+
+
+def _pooling(source: str) -> str:
+    """As a sentence-transformers model says, or else the mean."""
+    try:
+        file = cached_file(source, "1_Pooling/config.json")
+        settings = json.loads(Path(str(file)).read_bytes())
+    except (OSError, ValueError):
+        return "mean"
+    modes = {"cls": "cls_token", "max": "max_tokens", "last": "lasttoken"}
+    for mode, flag in modes.items():
+        if settings.get(f"pooling_mode_{flag}") or settings.get("pooling_mode") in (mode, flag):
+            return mode
+    return "mean"
 
 
 def _task_of(name: str, config: Any) -> tuple[Any, Output]:
     architecture = (config.architectures or [""])[0]
     if architecture.endswith("ForSequenceClassification"):
-        output: Output = "label" if config.num_labels > 1 else "score"
+        output: Output = "label"
+        if config.problem_type == "multi_label_classification":
+            output = "labels"
+        elif config.num_labels == 1 or config.problem_type == "regression":
+            output = "score"
         return transformers.AutoModelForSequenceClassification, output
     if architecture in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
         return transformers.AutoModelForCausalLM, "next_token"

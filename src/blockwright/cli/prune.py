@@ -1,0 +1,100 @@
+"""`blockwright prune`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from blockwright.cli import options
+from blockwright.cli.output import JsonFlag, print_json, print_wide, task_bars
+from blockwright.core.extras import require
+from blockwright.formats.texts import Columns, read_texts
+
+
+def prune(
+    model: Annotated[
+        str, typer.Argument(help="A text model's name on the Hugging Face hub, or its folder.")
+    ],
+    data: Annotated[
+        Path | None,
+        typer.Option(help="Typical text: CSV, TSV, JSON Lines or plain. It needs no labels."),
+    ] = None,
+    sparsity: Annotated[
+        str, typer.Option(help="The share of the linear layers' weights to remove: 0.8 or 80%.")
+    ] = "0.5",
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="A new folder, or an interrupted run's, to resume it."),
+    ] = None,
+    block: Annotated[str, typer.Option(help="The block shape, as OUTPUTSxINPUTS.")] = "16x1",
+    recover: Annotated[
+        str | None, typer.Option(help="Then train for this long, such as 90s, 30m or 2h.")
+    ] = None,
+    evaluation: Annotated[
+        Path | None,
+        typer.Option("--eval", help="Text to measure quality on.", show_default="some of --data"),
+    ] = None,
+    max_drop: Annotated[
+        str | None,
+        typer.Option(help="Stop short of --sparsity rather than lose more than this, such as 1%."),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only predict the speed-up. It needs no data.")
+    ] = False,
+    text_column: Annotated[
+        list[str] | None, typer.Option(help="By name, or number from 1. Give two for pairs.")
+    ] = None,
+    label_column: Annotated[
+        list[str] | None,
+        typer.Option(help="In --eval. Give one for each label, if it has several."),
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="The files' encoding.", show_default="UTF-8, 16 or 32")
+    ] = None,
+    max_length: Annotated[
+        int | None, typer.Option(help="The most tokens in a text.", show_default="128")
+    ] = None,
+    calibration_tokens: Annotated[
+        int, typer.Option(min=1, help="How much of --data the one-shot step uses.")
+    ] = 12_000,
+    device: Annotated[
+        str, typer.Option(help="Where the dense model runs. Sparse layers run on the CPU.")
+    ] = "cpu",
+    as_json: JsonFlag = False,
+) -> None:
+    """Prune a classifier, sentence-embedding model or causal language model, and measure it.
+
+    Run the same command again to resume it. The exit status is 1 if nothing meets --max-drop.
+    """
+    share, shape = options.share(sparsity, "--sparsity"), options.block(block)
+    seconds = 0.0 if recover is None else options.duration(recover, "--recover")
+    drop = None if max_drop is None else options.share(max_drop, "--max-drop")
+    columns = Columns(tuple(text_column or ()), tuple(label_column or ()), encoding)
+    if not dry_run and (data is None or output is None):
+        raise ValueError("--data FILE and -o FOLDER are both needed, except with --dry-run")
+    for package in ("torch", "transformers"):
+        require(package, extra="hf", purpose="blockwright prune")
+    from blockwright.workflows import dry_run as predicting
+    from blockwright.workflows import prune as pruning
+    from blockwright.workflows import prune_report
+    from blockwright.workflows.examples import examples_of
+
+    with task_bars() as progress:
+        if dry_run:
+            texts = read_texts(data, columns, wants_labels=False) if data else None
+            loaded = pruning.prepared(model, max_length)
+            examples = examples_of(texts, loaded) if texts else predicting.made_up_examples(loaded)
+            blocks = list(dict.fromkeys((shape, *predicting.BLOCKS)))
+            shares = sorted({share, *predicting.SPARSITIES})
+            predictions = predicting.predict(loaded, examples, blocks, shares, progress)
+            result, text = (
+                {"predictions": predictions},
+                prune_report.predictions_as_text(predictions),
+            )
+        else:
+            assert data is not None and output is not None  # noqa: PT018
+            settings = calibration_tokens, seconds, evaluation, drop, max_length, columns, device
+            job = pruning.Job(model, data, share, shape, *settings)
+            result = pruning.run_prune(job, output, progress)
+            text = prune_report.as_text(result)
+    print_json(result) if as_json else print_wide(text)

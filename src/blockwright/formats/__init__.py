@@ -1,0 +1,1 @@
+"""Files of tensors, records and text."""

@@ -1,0 +1,198 @@
+"""CSV, TSV, JSON Lines and plain text, as people and spreadsheets save them."""
+
+import csv
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from blockwright.core.errors import FormatError
+
+LARGEST_FILE = 1 << 30
+
+_DELIMITERS = "\t,;|"
+_SAMPLE_CHARACTERS = 1 << 16
+_MOST_TITLE_ROWS = 20
+_BINARY = {b"PK\x03\x04": "a spreadsheet or archive", b"PAR1": "Parquet", b"\x1f\x8b": "gzip"}
+
+Row = tuple[int, list[Any]]
+"""A line number and the cells."""
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[str] | None
+    """None if the file has no header."""
+    rows: list[Row]
+    is_plain: bool = False
+
+    @property
+    def width(self) -> int:
+        return len(self.rows[0][1])
+
+
+def read_table(path: Path, is_name: Callable[[str], bool], encoding: str | None = None) -> Table:
+    """`is_name` says whether a cell is surely a column's name, which helps to find the header."""
+    text, suffix = _decoded(path, encoding), path.suffix.lower()
+    first = text.lstrip().partition("\n")[0]
+    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\{\s*".*\}\s*$', first):
+        table = _from_json(path, text)
+    elif suffix in (".csv", ".tsv", ".tab") or _has_tabbed_header(text, is_name):
+        table = _from_delimited(path, text, is_name)
+    else:
+        lines = enumerate(text.split("\n"), 1)
+        table = Table(None, [(number, [line]) for number, line in lines if line.strip()], True)
+    if not table.rows:
+        raise FormatError(f"{path} is empty: it holds no rows of text")
+    return table
+
+
+def _decoded(path: Path, encoding: str | None) -> str:
+    if path.is_file() and path.stat().st_size > LARGEST_FILE:
+        raise FormatError(f"{path} is over {LARGEST_FILE} bytes; a sample of it is enough")
+    with path.open("rb") as file:
+        data = file.read(LARGEST_FILE)
+    for magic, kind in _BINARY.items():
+        if data.startswith(magic):
+            raise FormatError(f"{path} is {kind}; save it as CSV, TSV, JSON Lines or plain text")
+    try:
+        text = data.decode(encoding or json.detect_encoding(data))
+    except LookupError:
+        raise ValueError(f"there is no text encoding called {encoding!r}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise FormatError(
+            f"{path}, line {line}, is not {error.encoding}; name its encoding, "
+            "such as --encoding cp1252"
+        ) from None
+    if "\0" in text:
+        raise FormatError(f"{path} is not text: it holds NUL characters")
+    return re.sub("\r+\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+
+
+def _has_tabbed_header(text: str, is_name: Callable[[str], bool]) -> bool:
+    lines = text[:_SAMPLE_CHARACTERS].split("\n")[:_MOST_TITLE_ROWS]
+    return any("\t" in line and any(map(is_name, line.split("\t"))) for line in lines)
+
+
+def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Values one after another, on a line each or not. A single list stands for its items."""
+    decoder, at, line, gap = json.JSONDecoder(strict=False), 0, 1, re.compile(r"[\s\ufeff]*")
+    while (start := gap.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        line += text.count("\n", at, start)
+        try:
+            value, at = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            where, cause = getattr(error, "lineno", line), getattr(error, "msg", error)
+            raise FormatError(f"{path}, line {where}, is not JSON: {cause}") from None
+        is_whole = line == 1 and isinstance(value, list) and not text[at:].strip()
+        yield from ((line, item) for item in (value if is_whole else [value]))
+        line += text.count("\n", start, at)
+
+
+def _from_json(path: Path, text: str) -> Table:
+    records = []
+    for line, value in _json_values(path, text):
+        if not isinstance(value, dict | str):
+            raise FormatError(f"{path}, line {line}: expected an object or a string, got {value!r}")
+        records.append((line, value if isinstance(value, dict) else {"text": value}))
+    columns = list({key: None for _, record in records for key in record})
+    return Table(columns, [(line, list(map(record.get, columns))) for line, record in records])
+
+
+def _quoted_rows(text: str, delimiter: str, *, strict: bool) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, strict=strict, skipinitialspace=True
+    )
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise FormatError(f"line {line}: a quotation is not closed properly ({error})") from None
+
+
+def _filled(cells: Sequence[str]) -> int:
+    """The cells up to the last that holds anything."""
+    return next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0)
+
+
+def _rows(text: str, delimiter: str) -> list[Row]:
+    """Tools that write TSV seldom quote, so there a quotation mark is text unless all is well."""
+    if delimiter != "\t":
+        padded = re.sub(f'(?<=[^"]") +(?=[{re.escape(delimiter)}]|$)', "", text, flags=re.M)
+        try:
+            return list(_quoted_rows(text, delimiter, strict=True))
+        except FormatError:
+            return list(_quoted_rows(padded, delimiter, strict=True))
+    try:
+        rows = list(_quoted_rows(text, delimiter, strict=True))
+        if not any("\t" in cell and "\n" in cell for _, cells in rows for cell in cells):
+            return rows
+    except FormatError:
+        pass
+    return [(number, line.split("\t")) for number, line in enumerate(text.split("\n"), 1)]
+
+
+def _delimiter(text: str, is_name: Callable[[str], bool], usual: str) -> str:
+    def merit(delimiter: str) -> tuple[bool, float, bool]:
+        rows = _quoted_rows(text[:_SAMPLE_CHARACTERS], delimiter, strict=False)
+        sample = [cells[: _filled(cells)] for _, cells in rows if _filled(cells)]
+        named = any(len(row) > 1 and any(map(is_name, row)) for row in sample[:_MOST_TITLE_ROWS])
+        width, count = Counter(map(len, sample)).most_common(1)[0] if sample else (1, 0)
+        share = count / len(sample) if width > 1 else 0
+        return named, share if named or share > 0.8 else 0, delimiter == usual
+
+    return max(_DELIMITERS, key=merit)
+
+
+def _header_of(rows: Sequence[Row], is_name: Callable[[str], bool]) -> tuple[int, bool]:
+    """The first row of the table proper, below any title, and whether it names the columns."""
+    width = Counter(_filled(cells) for _, cells in rows[:1000]).most_common(1)[0][0]
+    top = [cells for _, cells in rows[:_MOST_TITLE_ROWS]]
+    named = [i for i, cells in enumerate(top) if any(map(is_name, cells))]
+    for candidates in ([i for i in named if _filled(top[i]) >= width], named):
+        if candidates:
+            return candidates[0], True
+    first = next((i for i, cells in enumerate(top) if _filled(cells) >= width), 0)
+    # A name is short, is no number, and does not come again in its column.
+    is_data = width == 1 or any(
+        re.fullmatch(r"[-+.,\d]+", cell.strip())
+        or len(cell.split()) > 4
+        or (cell.strip() and any(row[i : i + 1] == [cell] for _, row in rows[first + 1 : 1000]))
+        for i, cell in enumerate(top[first])
+    )
+    return first, not is_data
+
+
+def _from_delimited(path: Path, text: str, is_name: Callable[[str], bool]) -> Table:
+    if declared := re.match(r'"?sep=(.)"?(?=\n)', text):
+        delimiter, text = declared[1], text[declared.end() :]
+    else:
+        delimiter = _delimiter(text, is_name, "," if path.suffix.lower() == ".csv" else "\t")
+    try:
+        rows = [row for row in _rows(text, delimiter) if _filled(row[1])]
+    except FormatError as error:
+        raise FormatError(f"{path}, {error}") from None
+    if not rows:
+        return Table(None, [])
+    first, is_header = _header_of(rows, is_name)
+    header = rows[first][1]
+    width, body = _filled(header), []
+    for line, cells in rows[first + is_header :]:
+        if width == 1:  # nothing needed quoting, so the delimiter is part of the text
+            cells = [delimiter.join(cells[: _filled(cells)])]
+        if _filled(cells) > width:
+            raise FormatError(
+                f"{path}, line {line}, has {_filled(cells)} cells, but line {rows[first][0]} has "
+                f"{width}; put quotation marks round a cell that holds {delimiter!r}"
+            )
+        if not (is_header and cells == header):
+            body.append((line, [*cells, *[""] * width][:width]))
+    return Table([name.strip() for name in header[:width]] if is_header else None, body)

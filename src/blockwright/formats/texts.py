@@ -1,0 +1,133 @@
+"""Finding the texts, and their labels, among a table's columns."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from blockwright.core.errors import FormatError
+from blockwright.formats.tables import Table, read_table
+
+_TEXTS = ("text", "sentence", "review", "content", "document", "comment", "commenttext", "tweet")
+_PAIRS = (
+    ("sentence1", "sentence2"),
+    ("sentencea", "sentenceb"),
+    ("text1", "text2"),
+    ("texta", "textb"),
+    ("text", "textpair"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+    ("query", "passage"),
+)
+_LABELS = ("label", "labels", "class", "target", "score", "sentiment", "category", "rating")
+_NUMBERING = ("", "id", "idx", "index", "unnamed0")
+_KNOWN = {*_TEXTS, *_LABELS, *(name for pair in _PAIRS for name in pair)}
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What the user said of the file. A column is given by its name, or its number from 1."""
+
+    texts: Sequence[str] = ()
+    labels: Sequence[str] = ()
+    encoding: str | None = None
+
+
+@dataclass(frozen=True)
+class Texts:
+    path: Path
+    texts: list[tuple[str, ...]]
+    """One text in each, or two."""
+    lines: list[int]
+    labels: list[list[Any]] | None
+    """For each text, its cell in each of `label_names`."""
+    label_names: list[str]
+    is_plain: bool
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def _is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+class _Chooser:
+    def __init__(self, path: Path, table: Table) -> None:
+        self.path, self.table = path, table
+        self.names = table.columns or [str(number + 1) for number in range(table.width)]
+        self.keys = list(map(_key, self.names))
+
+    def refusal(self, problem: str, flag: str) -> ValueError:
+        listed = ", ".join(map(repr, self.names))
+        return ValueError(f"{self.path}: {problem}; its columns are {listed}; choose with {flag}")
+
+    def named(self, given: Sequence[str], flag: str) -> list[int]:
+        found = []
+        for name in given:
+            matches = [i for i, own in enumerate(self.names) if own == name]
+            matches = matches or [i for i, key in enumerate(self.keys) if key == _key(name)]
+            if not matches and name.isdecimal() and 1 <= int(name) <= len(self.names):
+                matches = [int(name) - 1]
+            if len(matches) != 1:
+                raise self.refusal(f"{len(matches)} columns are called {name!r}", flag)
+            found += matches
+        return found
+
+    def _is_prose(self, column: int) -> bool:
+        cells = [row[column] for _, row in self.table.rows[:200] if not _is_blank(row[column])]
+        words = [len(cell.split()) for cell in cells if isinstance(cell, str)]
+        return len(words) == len(cells) > 0 and sum(words) > 2 * len(words)
+
+    def texts(self) -> list[int]:
+        keys = self.keys
+        pairs = [[*map(keys.index, pair)] for pair in _PAIRS if {*pair} <= {*keys}]
+        paired = {column for pair in pairs for column in pair}
+        known = pairs + [[i] for i, key in enumerate(keys) if key in _TEXTS and i not in paired]
+        options = known or [[i] for i in range(len(keys)) if len(keys) == 1 or self._is_prose(i)]
+        if len(options) != 1:
+            raise self.refusal("it is not clear which column holds the text", "--text-column")
+        return options[0]
+
+    def labels(self, texts: Sequence[int]) -> list[int]:
+        others = [i for i, key in enumerate(self.keys) if i not in texts and key not in _NUMBERING]
+        options = [i for i in others if self.keys[i] in _LABELS] or others
+        if len(options) > 1:
+            raise self.refusal("it is not clear which column holds the label", "--label-column")
+        return options
+
+
+def read_texts(path: Path, columns: Columns, *, wants_labels: bool) -> Texts:
+    """Rows without text are left out. A file with nothing but text has no labels."""
+    given = {_key(name) for name in (*columns.texts, *columns.labels) if not name.isdecimal()}
+    table = read_table(path, lambda cell: _key(cell[:80]) in _KNOWN | given, columns.encoding)
+    chooser = _Chooser(path, table)
+    if len(columns.texts) > 2:
+        raise ValueError(f"--text-column takes one column, or two for pairs, got {columns.texts}")
+    # A file of one column leaves no choice, whatever the flags say of another file.
+    has_choice = table.width > 1
+    texts = (chooser.named(columns.texts, "--text-column") if has_choice else []) or chooser.texts()
+    labels: list[int] = []
+    if wants_labels and has_choice:
+        labels = chooser.named(columns.labels, "--label-column") or chooser.labels(texts)
+    rows = [row for row in table.rows if not all(_is_blank(row[1][i]) for i in texts)]
+    if not rows:
+        raise FormatError(f"{path} is empty: the column {chooser.names[texts[0]]!r} holds no text")
+    for line, cells in rows:
+        if any(isinstance(cells[i], list | dict) for i in texts):
+            raise FormatError(f"{path}, line {line}: the text must be a string")
+    has_labels = any(not _is_blank(cells[i]) for _, cells in rows for i in labels)
+    return Texts(
+        path,
+        [
+            tuple("" if cells[i] is None else str(cells[i]).strip() for i in texts)
+            for _, cells in rows
+        ],
+        [line for line, _ in rows],
+        [[cells[i] for i in labels] for _, cells in rows] if has_labels else None,
+        [chooser.names[i] for i in labels],
+        table.is_plain,
+    )

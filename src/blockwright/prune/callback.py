@@ -1,0 +1,44 @@
+"""Pruning, or regrowing, under transformers' `Trainer`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from blockwright.core.files import atomic_path
+from blockwright.prune.gradual import GradualPruner
+from blockwright.prune.regrow import Regrower
+
+_FILE = "blockwright_pruner.pt"
+
+
+class PruningCallback(TrainerCallback):
+    """Steps `pruner` with the optimiser, and keeps its state in the trainer's checkpoints."""
+
+    def __init__(self, pruner: GradualPruner | Regrower) -> None:
+        if not isinstance(pruner, GradualPruner | Regrower):
+            raise TypeError(f"pruner must be a GradualPruner or a Regrower, got {pruner!r}")
+        self.pruner = pruner
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.world_size > 1 or args.n_gpu > 1:
+            raise ValueError("PruningCallback works in one process, on one device")
+        if state.global_step and (file := _file(args, state)).is_file():
+            self.pruner.load_state_dict(torch.load(file, weights_only=True))
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.pruner.step(kwargs["optimizer"], at=state.global_step + 1)
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if (file := _file(args, state)).parent.is_dir():
+            with atomic_path(file) as temporary:
+                torch.save(self.pruner.state_dict(), temporary)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # The trainer may have gone back to its best model, which the optimiser's state is not for.
+        self.pruner.finish(*([] if args.load_best_model_at_end else [kwargs["optimizer"]]))
+
+
+def _file(args: Any, state: Any) -> Path:
+    return Path(args.output_dir, f"checkpoint-{state.global_step}", _FILE)

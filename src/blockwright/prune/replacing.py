@@ -1,0 +1,63 @@
+"""Turning a dense layer and its statistics into the sparse layer that takes its place."""
+
+import torch
+from torch import Tensor, nn
+
+from blockwright.layout import Layout
+from blockwright.nn import Linear
+from blockwright.prune.layers import weight_of, working_dtype
+from blockwright.prune.refit import LeastSquares
+from blockwright.prune.report import leave_note
+from blockwright.prune.statistics import InputStatistics
+
+NOT_REACHED = "not reached by the calibration batches"
+
+
+def working_parameters(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
+    weight, bias = weight_of(layer).detach(), layer._parameters.get("bias")
+    dtype = working_dtype(weight)
+    return weight.to(dtype), None if bias is None else bias.detach().to(dtype)
+
+
+def replacement(
+    layer: nn.Module, weight: Tensor, bias: Tensor | None, layout: Layout, note: str
+) -> Linear:
+    """A sparse layer with these numbers, and with the dtype, mode and trainability of `layer`."""
+    old_weight, old_bias = layer.get_parameter("weight"), layer._parameters.get("bias")
+    sparse = Linear.from_weight(weight.to(old_weight), bias, layout)
+    sparse.values.requires_grad_(old_weight.requires_grad)
+    if sparse.bias is not None and old_bias is not None:
+        sparse.bias.requires_grad_(old_bias.requires_grad)
+    leave_note(sparse, note)
+    return sparse.train(layer.training)
+
+
+def _check_finite(name: str, layer: nn.Module, *results: Tensor | None) -> None:
+    if not all(result.isfinite().all() for result in results if result is not None):
+        raise ValueError(
+            f"refitting layer {name!r} overflows {weight_of(layer).dtype}: its calibration inputs "
+            "are too large; check them, or use method='magnitude'"
+        )
+
+
+def problem_of(name: str, layer: nn.Module, inputs: InputStatistics) -> LeastSquares:
+    if not inputs.rows:
+        raise ValueError(
+            f"every calibration input of layer {name!r} holds NaN or infinity; "
+            "the refit needs finite ones"
+        )
+    with torch.autocast(inputs.mean.device.type, enabled=False):
+        problem = LeastSquares(*working_parameters(layer), inputs)
+    _check_finite(name, layer, problem.importance())
+    return problem
+
+
+def refitted(name: str, layer: nn.Module, problem: LeastSquares, layout: Layout) -> Linear:
+    dense, inputs = weight_of(layer), problem.inputs
+    with torch.autocast(dense.device.type, enabled=False):
+        weight, bias = problem.solve(layout)
+    _check_finite(name, layer, weight.to(dense), None if bias is None else bias.to(dense))
+    note = f"refitted on {inputs.rows:,} rows"
+    if inputs.non_finite_rows:
+        note += f", without {inputs.non_finite_rows:,} that were not finite"
+    return replacement(layer, weight, bias, layout, note)

@@ -1,0 +1,245 @@
+"""From a Hugging Face model and a file of text to a smaller, faster model in a folder."""
+
+import copy
+import hashlib
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from blockwright.core.errors import CheckFailedError
+from blockwright.formats.texts import Columns, Texts, read_texts
+from blockwright.layout.geometry import Pair
+from blockwright.nn.saving import FILE_IN_FOLDER, load, save
+from blockwright.prune import sparsity_report
+from blockwright.prune.oneshot import prunable_layers, prune_once
+from blockwright.prune.second_order import Goal
+from blockwright.workflows import costs
+from blockwright.workflows.examples import Examples, examples_of
+from blockwright.workflows.output_folder import OutputFolder
+from blockwright.workflows.pretrained import TextModel, load_text_model
+from blockwright.workflows.quality import Judge
+from blockwright.workflows.recovery import Recovery, training_step
+
+Progress = Callable[[str, float], object]
+"""Is told a task and the share of it that is done."""
+
+_CALIBRATION_BATCH_TOKENS = 768
+_HELD_OUT_TOKENS = 8192
+_HELD_OUT_SHARE = 0.1
+_DENSITY_BEFORE_RECOVERY = 1.25  # times the final one
+_SEARCH_STEP = 0.05
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    data: Path
+    sparsity: float
+    block: Pair
+    calibration_tokens: int
+    recover_seconds: float = 0.0
+    eval: Path | None = None
+    max_drop: float | None = None
+    max_length: int | None = None
+    columns: Columns = Columns()  # noqa: RUF009 (it is frozen)
+    device: str = "cpu"
+
+
+def prepared(name: str, max_length: int | None) -> TextModel:
+    model = load_text_model(name, max_length)
+    prunable_layers(model.module)
+    return model
+
+
+def _device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.ones(1, device=device).cpu()
+    except Exception as error:  # each missing back end has an error of its own
+        cause = str(error).strip().partition("\n")[0][:120]
+        raise ValueError(f"--device {name!r} cannot be used: {cause}") from None
+    return device
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:16]
+
+
+def _settings(job: Job, data: Texts, evaluation: Texts | None) -> dict[str, Any]:
+    """Files count by what they hold, so that a moved one resumes and an edited one does not."""
+    folder = Path(job.model).expanduser()
+    files = sorted(folder.iterdir()) if folder.is_dir() else []
+    stamps = [
+        (file.name, file.stat().st_size, file.stat().st_mtime_ns)
+        for file in files
+        if file.is_file()
+    ]
+    return {
+        "model": _digest(stamps) if stamps else job.model,
+        "--data": _digest(data.texts),
+        "--eval": evaluation and _digest(evaluation.texts),
+        "--label-column": list(job.columns.labels),
+        "--sparsity": job.sparsity,
+        "--block": job.block,
+        "--calibration-tokens": job.calibration_tokens,
+        "--recover": job.recover_seconds,
+        "--max-drop": job.max_drop,
+        "--max-length": job.max_length,
+    }
+
+
+def run_prune(job: Job, output: Path, progress: Progress) -> dict[str, Any]:
+    """The result as data. Everything that can be refused is, before any long work."""
+    device = _device(job.device)
+    data = read_texts(job.data, job.columns, wants_labels=False)
+    evaluation = read_texts(job.eval, job.columns, wants_labels=False) if job.eval else None
+    folder = OutputFolder(output, _settings(job, data, evaluation))
+    if folder.result is not None:
+        folder.clear_progress()
+        return folder.result
+
+    progress(f"Loading {job.model}", 0)
+    model = prepared(job.model, job.max_length)
+    if job.eval and model.output in ("label", "labels", "score"):
+        evaluation = read_texts(job.eval, job.columns, wants_labels=True)
+    training = examples_of(data, model).shuffled(0)
+    if evaluation is not None:
+        judged = examples_of(evaluation, model)
+    elif len(training) < 2:
+        raise ValueError(f"{job.data} makes one example; without --eval, one more is held out")
+    else:
+        most = max(int(_HELD_OUT_SHARE * len(training)), 1)
+        judged = training.pick(range(most)).first_tokens(_HELD_OUT_TOKENS)
+        training = training.pick(range(len(judged), len(training)))
+    progress(f"Loading {job.model}", 1)
+
+    with folder.claimed():
+        result = _Run(job, model, training, judged, folder, device, progress).finish()
+        folder.finish(result)
+    return result
+
+
+def _sparsity_of(module: nn.Module) -> float:
+    layers = [layer for layer in sparsity_report(module).layers if layer.block is not None]
+    return 1 - sum(layer.kept_weights for layer in layers) / sum(layer.weights for layer in layers)
+
+
+class _Run:
+    def __init__(
+        self,
+        job: Job,
+        model: TextModel,
+        training: Examples,
+        judged: Examples,
+        folder: OutputFolder,
+        device: torch.device,
+        report: Progress,
+    ) -> None:
+        self.job, self.model, self.training, self.judged = job, model, training, judged
+        self.folder, self.device, self.report = folder, device, report
+        self.judge, self.remember = Judge(model, judged), folder.remember
+        self.calibration = training.first_tokens(job.calibration_tokens).by_length()
+
+    def progress(self, task: str, done: int, total: int) -> None:
+        self.report(task, done / max(total, 1))
+
+    def _one_shot(self, sparsity: float) -> nn.Module:
+        file = self.folder.model_file(f"one-shot {sparsity!r}")
+        if file.exists():
+            return load(file)
+        module = copy.deepcopy(self.model.module).to(self.device)
+        batches = [
+            {name: tensor.to(self.device) for name, tensor in batch.items()}
+            for batch in self.calibration.batches(_CALIBRATION_BATCH_TOKENS)
+        ]
+        prune_once(module, Goal(sparsity, self.job.block, False), batches, None, None, None, self)
+        save(module.cpu(), file)
+        return module
+
+    def _is_acceptable(self, module: nn.Module) -> bool:
+        """With --max-drop, a model that is acceptable is stored as the best so far."""
+        if self.job.max_drop is None:
+            return True
+        if self.judge.scores(module)[0].drop > self.job.max_drop + 1e-9:
+            return False
+        save(module, self.folder.model_file("best"))
+        return True
+
+    def _best(self) -> nn.Module | None:
+        file = self.folder.model_file("best")
+        return load(file) if file.exists() else None
+
+    def _search(self, highest: float) -> nn.Module | None:
+        """The sparsest acceptable one-shot model: at `highest`, or by bisection below it."""
+        if self._is_acceptable(module := self._one_shot(highest)):
+            return module
+        del module
+        passes, fails = 0, math.ceil(highest / _SEARCH_STEP - 1e-9)
+        while fails - passes > 1:
+            middle = (passes + fails) // 2
+            is_acceptable = self._is_acceptable(self._one_shot(round(middle * _SEARCH_STEP, 2)))
+            passes, fails = (middle, fails) if is_acceptable else (passes, middle)
+        return self._best()
+
+    def _recover(self) -> tuple[nn.Module | None, dict[str, Any]]:
+        job = self.job
+        # With --max-drop the checkpoints are the candidates, so they span more sparsities.
+        factor = _DENSITY_BEFORE_RECOVERY if job.max_drop is None else 2
+        first = round(max(1 - factor * (1 - job.sparsity), 0.75 * job.sparsity), 4)
+        recovery = Recovery(self._one_shot(first), job.sparsity, job.recover_seconds, self.folder)
+        recovery.run(
+            self.model,
+            self.training,
+            self.device,
+            lambda share: self.report("Recovering", share),
+            lambda: self._is_acceptable(recovery.student),
+        )
+        counts = {"steps": recovery.steps, "tokens": recovery.tokens, "seconds": recovery.elapsed}
+        if job.max_drop is None:
+            return recovery.student, counts
+        return self._best() or self._search(first), counts
+
+    def finish(self) -> dict[str, Any]:
+        job, dense, began = self.job, self.model.module, time.monotonic()
+        recovers = job.recover_seconds > 0
+        sparse, recovery = self._recover() if recovers else (self._search(job.sparsity), None)
+        if sparse is None:
+            raise CheckFailedError(
+                f"no model of {_SEARCH_STEP:.0%} sparsity or more stays within --max-drop "
+                f"{job.max_drop:g}; allow a larger drop, or a longer --recover, in a new folder"
+            )
+        save(sparse, self.folder.path / FILE_IN_FOLDER)
+        self.model.tokenizer.save_pretrained(self.folder.path)
+        config: Any = dense.config
+        config.save_pretrained(self.folder.path)
+
+        self.report("Measuring", 0)
+        scores = self.judge.scores(sparse)
+        self.report("Measuring", 0.5)
+        timings = costs.latencies(dense, sparse, self.judged)
+        if recovers:
+            timings.append(training_step(dense, sparse, self.judged))
+        self.report("Measuring", 1)
+        return {
+            "model": job.model,
+            "sparsity": _sparsity_of(sparse),
+            "block": list(job.block),
+            "calibration_tokens": sum(self.calibration.lengths),
+            "recovery": recovery,
+            "seconds": time.monotonic() - began,
+            "threads": torch.get_num_threads(),
+            "judged_on": {"examples": len(self.judged), "held_out_of_data": job.eval is None},
+            "quality": [asdict(score) for score in scores],
+            "timings": [asdict(timing) for timing in timings],
+            "size": {
+                "dense_bytes": costs.stored_bytes(dense),
+                "sparse_bytes": costs.stored_bytes(sparse),
+            },
+            "layers": sparsity_report(sparse).to_dict()["layers"],
+        }
