@@ -1,8 +1,11 @@
 import sys
 
 import pytest
+from tiny_models import tiny_model
 
 from blockwright.cli import main
+
+__all__ = ["tiny_model"]
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ def test_without_damping_the_refit_is_the_least_squares_solution(block, bias, mo
     layer = nn.Linear(24, 37, bias=bias, dtype=torch.float64)
     x = correlated(200, 24, torch.float64)
     targets = layer(x).detach()
-    bw.sparsify(layer, 0.5, block=block, calibration=x.split(64))
+    bw.sparsify(layer, 0.5, block=block, calibration=x.split(64), method="least_squares")
     kept = layer.layout.unpack(torch.ones_like(layer.values)).bool()
     outputs = layer(x).detach()
     for row in range(37):
@@ -67,7 +67,7 @@ def test_the_refit_beats_magnitude_on_unseen_inputs():
 def test_block_rows_keep_equally_many_blocks_and_the_strongest_gets_any_extra(sparsity, counts):
     layer = nn.Linear(10, 48)
     layer.weight.data[16:32] *= 100
-    bw.sparsify(layer, sparsity, calibration=[torch.randn(64, 10)])
+    bw.sparsify(layer, sparsity, calibration=[torch.randn(64, 10)], method="least_squares")
     assert layer.layout.to_mask().sum(axis=1).tolist() == counts
 
 
@@ -127,13 +127,17 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("budget", [calibration.STATISTICS_BYTES, 1])
+@pytest.mark.parametrize(
+    ("method", "budget"), [(None, 1), ("least_squares", 2**30), ("least_squares", 1)]
+)
 @pytest.mark.parametrize("form", FORMS)
-def test_the_form_of_the_batches_and_the_memory_budget_change_nothing(form, budget, monkeypatch):
+def test_the_form_of_the_batches_and_the_memory_budget_change_nothing(
+    form, method, budget, monkeypatch
+):
     model, x = mlp(16, 32, 32, 2), torch.randn(64, 16)
-    expected = bw.sparsify(copy.deepcopy(model), 0.5, calibration=x.split(16))
+    expected = bw.sparsify(copy.deepcopy(model), 0.5, calibration=x.split(16), method=method)
     monkeypatch.setattr(calibration, "STATISTICS_BYTES", budget)
-    assert_same_layers(bw.sparsify(model, 0.5, calibration=FORMS[form](x)), expected)
+    assert_same_layers(bw.sparsify(model, 0.5, calibration=FORMS[form](x), method=method), expected)
 
 
 def test_statistics_stay_within_the_budget(monkeypatch):
@@ -147,7 +151,9 @@ def test_statistics_stay_within_the_budget(monkeypatch):
 
     monkeypatch.setattr(calibration, "InputStatistics", Counted)
     monkeypatch.setattr(calibration, "STATISTICS_BYTES", 2 * 16 * 16 * 4)
-    model = bw.sparsify(mlp(*[16] * 8), 0.5, calibration=[torch.randn(8, 16)])
+    model = bw.sparsify(
+        mlp(*[16] * 8), 0.5, calibration=[torch.randn(8, 16)], method="least_squares"
+    )
     assert len(sparse_layers(model)) == 6
     assert max(counts) == 2
 
@@ -161,7 +167,8 @@ def test_a_generators_batches_are_not_kept():
             given.append(weakref.ref(x := torch.randn(8, 16)))
             yield x
 
-    assert notes(bw.sparsify(mlp(16, 16, 2), 0.5, calibration=batches()))["0"].endswith("48 rows")
+    model = bw.sparsify(mlp(16, 16, 2), 0.5, calibration=batches(), method="least_squares")
+    assert notes(model)["0"].endswith("48 rows")
 
 
 def test_calibration_runs_in_eval_mode():
@@ -193,7 +200,8 @@ def real_tokens(*lengths):
 
 
 @pytest.mark.parametrize("positional", [False, True])
-def test_padding_does_not_affect_the_refit(positional):
+@pytest.mark.parametrize("method", ["least_squares", "second_order"])
+def test_padding_does_not_affect_the_refit(positional, method):
     config = transformers.DistilBertConfig(
         vocab_size=64, dim=16, n_layers=1, n_heads=2, hidden_dim=32
     )
@@ -201,9 +209,9 @@ def test_padding_does_not_affect_the_refit(positional):
     lengths = [6, 2, 4, 3]
     ids, mask = torch.randint(64, (4, 6)), real_tokens(*lengths).long()
     unpadded = [row[None, :length] for row, length in zip(ids, lengths, strict=True)]
-    expected = bw.sparsify(copy.deepcopy(model), 0.5, calibration=unpadded)
+    expected = bw.sparsify(copy.deepcopy(model), 0.5, calibration=unpadded, method=method)
     batch = (ids, mask) if positional else {"input_ids": ids, "attention_mask": mask}
-    assert_same_layers(bw.sparsify(model, 0.5, calibration=[batch]), expected)
+    assert_same_layers(bw.sparsify(model, 0.5, calibration=[batch], method=method), expected)
 
 
 def assert_rows(model, source, target, cross):

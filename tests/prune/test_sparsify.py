@@ -90,7 +90,7 @@ def test_the_callers_context_changes_nothing(context):
     x = torch.randn(64, 16)
     bw.sparsify(expected, 0.5, calibration=[x])
     with context():
-        bw.sparsify(model, 0.5, calibration=[x])
+        bw.sparsify(model, 0.5, calibration=[x.clone()])
     assert torch.equal(matrix(model), matrix(expected))
     model(x).sum().backward()
     assert model.values.grad.abs().sum() > 0

@@ -104,10 +104,10 @@ def _from_json(path: Path, text: str) -> Table:
     return Table(columns, [(line, list(map(record.get, columns))) for line, record in records])
 
 
-def _quoted_rows(text: str, delimiter: str, *, strict: bool) -> Iterator[Row]:
+def _quoted_rows(text: str, delimiter: str, *, strict: bool, trims: bool = True) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(
-        io.StringIO(text), delimiter=delimiter, strict=strict, skipinitialspace=True
+        io.StringIO(text), delimiter=delimiter, strict=strict, skipinitialspace=trims
     )
     line = 1
     try:
@@ -185,6 +185,12 @@ def _from_delimited(path: Path, text: str, is_name: Callable[[str], bool]) -> Ta
     first, is_header = _header_of(rows, is_name)
     header = rows[first][1]
     width, body = _filled(header), []
+    if width == 1 and delimiter != "\t":  # the spaces after a delimiter are text too
+        rows = [
+            row
+            for row in _quoted_rows(text, delimiter, strict=False, trims=False)
+            if _filled(row[1])
+        ]
     for line, cells in rows[first + is_header :]:
         if width == 1:  # nothing needed quoting, so the delimiter is part of the text
             cells = [delimiter.join(cells[: _filled(cells)])]

@@ -25,7 +25,7 @@ _SKETCHES = 8
 def _by_block(rows: Tensor, side: int) -> Tensor:
     """[rows, features] as [rows, blocks, side], in fp32."""
     rows = rows.detach().reshape(-1, rows.shape[-1]).float()
-    return F.pad(rows, (0, -rows.shape[1] % side)).unflatten(1, (-1, side))
+    return torch.unflatten(F.pad(rows, (0, -rows.shape[1] % side)), 1, (-1, side))
 
 
 class GrowthScores:
@@ -40,7 +40,7 @@ class GrowthScores:
         self._block, self._kind = layout.block, kind
         count = min(_SKETCHES, max(layout.block[0] * layout.block[1] // 4, 1))
         self._signs = [
-            torch.from_numpy(rng.choice(np.float32([-1, 1]), (count, blocks, side)))
+            torch.from_numpy(rng.choice([-1, 1], (count, blocks, side))).float()
             for blocks, side in zip(layout.grid, layout.block, strict=True)
         ]
         self._sums: Tensor | None = None

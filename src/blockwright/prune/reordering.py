@@ -76,7 +76,7 @@ def unit_order(writers: Mapping[str, nn.Module], survey: Survey, height: int) ->
         [
             weight_of(layer).detach().abs()
             * survey.outputs[name].sqrt()[:, None]
-            * survey.input_squares[name].sqrt()
+            * survey.input_spread(name)
             for name, layer in writers.items()
         ],
         1,

@@ -32,8 +32,6 @@ from blockwright.prune.sweep import Sweep, transformer_layer_of
 _TOKEN_POWER = 0.5
 _OUTPUT_POWER = 1.0
 _SAMPLED_BLOCK_ROWS = 4
-_REORDER = True
-_DRIFT = True
 
 
 class Monitor(Protocol):
@@ -67,9 +65,10 @@ def prune(
 ) -> dict[str, Linear]:
     """The sparse layers, for those that the batches reach. Reordered copies replace `layers`."""
     modes = {name: layer.training for name, layer in layers.items()}
-    with evaluating(model):
+    device = weight_of(next(iter(layers.values()))).device
+    with evaluating(model), torch.autocast(device.type, enabled=False):
         pruner = _Pruner(model, layers, batches, goal, monitor)
-        if _REORDER and goal.sparsity:
+        if goal.sparsity:
             pruner.reorder(surgery)
         pruned = pruner.prune(pruner.allocate())
     return {name: layer.train(modes[name]) for name, layer in pruned.items()}
@@ -178,8 +177,7 @@ class _Pruner:
             weight = strips[strips.square().sum((1, 2)).argsort()[ranks]].flatten(0, 1)
         # Scaled first, so that the squares of very large or very small weights stay in range.
         largest = weight.abs().max().clamp_min(torch.finfo(weight.dtype).tiny)
-        with torch.autocast(weight.device.type, enabled=False):
-            costs = removal_costs(weight / largest, problem.correlation, self.goal.block)
+        costs = removal_costs(weight / largest, problem.correlation, self.goal.block)
         return costs.double() * largest.double() ** 2
 
     def _sampled_costs(self) -> dict[str, Tensor]:
@@ -209,12 +207,11 @@ class _Pruner:
 
         def fit(stage: list[str]) -> dict[str, Any]:
             results = {}
-            for name, problem in self._problems(
-                stage, sparse, dense if pruned and _DRIFT else None
-            ):
+            for name, problem in self._problems(stage, sparse, dense if pruned else None):
                 layout = self._layout(name, self._costs(name, problem, sampled=False), kept[name])
                 made = refitted(name, self.layers[name], problem, layout)
-                results[name] = made.state_dict(), note_of(made)
+                unfelt = "" if name in self.survey.outputs else "; no gradient reaches it"
+                results[name] = made.state_dict(), f"{note_of(made)}{unfelt}"
             return results
 
         task = f"Pruning to {self.goal.sparsity:.0%}"

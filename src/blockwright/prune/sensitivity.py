@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,8 +32,12 @@ class Survey:
     """Each output's sum of squared gradients."""
     tokens: dict[str, dict[tuple[int, int], Tensor]] = field(default_factory=dict)
     """Each row's squared gradient, by (batch, call)."""
-    input_squares: dict[str, Tensor] = field(default_factory=dict)
-    """Each input's sum of squares about its batch's mean."""
+    moments: dict[str, Tensor] = field(default_factory=dict)
+    """[3, inputs]: the sums of each input's powers 0, 1 and 2."""
+
+    def input_spread(self, name: str) -> Tensor:
+        count, total, squares = self.moments[name]
+        return ((squares - total.square() / count) / count).clamp_min(0).sqrt()
 
 
 def results_of(output: Any) -> list[Tensor]:
@@ -45,19 +50,21 @@ def results_of(output: Any) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
 
-def _random_objective(output: Any, mask: Any, generator: torch.Generator) -> Tensor | None:
+def _random_objective(
+    output: Any, real_rows: Callable[[Tensor], Tensor], generator: torch.Generator
+) -> Tensor | None:
     terms = []
     for result in results_of(output):
         if not result.requires_grad or result.is_nested:
             continue
+        by_token = result.dim() == 3 and isinstance(output, Mapping) and "logits" in output
+        result = real_rows(result) if result.dim() == 3 else result
         direction = torch.randn(result.shape, generator=generator).to(result.device)
-        if result.dim() == 3 and isinstance(output, Mapping) and "logits" in output:
+        if by_token:
             # A token's logits matter as they move its distribution: the Fisher matrix.
             chances = result.detach().float().softmax(-1)
             direction = direction * chances.sqrt()
             direction = direction - chances * direction.sum(-1, keepdim=True)
-        if isinstance(mask, Tensor) and result.dim() == 3 and mask.shape == result.shape[:2]:
-            direction = direction * (mask != 0)[..., None]
         terms.append((result * direction).sum())
     return torch.stack(terms).sum() if terms else None
 
@@ -78,11 +85,15 @@ class _Surveyor:
             for name, layer in self._layers.items():
                 hook = self._hook(name, batch, arguments, calls, probe)
                 stack.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
-            for unit in set(self._units.values()) - {None}:
-                assert unit is not None
+            for unit in {unit for unit in self._units.values() if unit is not None}:
                 stack.enter_context(unit.register_forward_pre_hook(lambda m, _: calls.update([m])))
             output = self._sweep.run(batch)
-            objective = _random_objective(output, arguments.get("attention_mask"), self._generator)
+            # The output is padded as the last layer's input is.
+            last = self.survey.stages[-1][-1] if self.survey.stages else ""
+            real_rows = partial(
+                PaddingFilter(self._sweep.model, last).real_rows, arguments=arguments
+            )
+            objective = _random_objective(output, real_rows, self._generator)
             if objective is not None:
                 torch.autograd.grad(objective, probe, allow_unused=True)
         self._once -= {
@@ -101,14 +112,14 @@ class _Surveyor:
         def on_call(_: nn.Module, args: Any, kwargs: Any, y: Tensor) -> Tensor:
             x, call = args[0] if args else next(iter(kwargs.values())), calls[name]
             calls[name] += 1
-            if name not in survey.input_squares:
+            if name not in survey.moments:
                 if x is not self._last_input:
                     survey.stages.append([])
                 survey.stages[-1].append(name)
             self._last_input = x
-            rows = padding.real_rows(x.detach(), arguments).to(real)
-            squares = (rows - rows.mean(0)).square().nan_to_num(0, 0).sum(0)
-            survey.input_squares[name] = survey.input_squares.get(name, 0) + squares
+            rows = padding.real_rows(x.detach(), arguments).to(real).nan_to_num(0, 0, 0)
+            sums = rows.new_full(rows.shape[1:], len(rows)), rows.sum(0), rows.square().sum(0)
+            survey.moments[name] = survey.moments.get(name, 0) + torch.stack(sums)
             if not torch.is_grad_enabled() or y.is_nested:
                 return y
 

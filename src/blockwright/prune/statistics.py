@@ -19,7 +19,7 @@ class InputStatistics:
         self._weight = self._squared_weights = 0.0
         self._scatter = torch.zeros(features, features, dtype=dtype, device=device)
         self._shortfall: tuple[Tensor, Tensor] | None = None  # its sum, and that times the inputs
-        self._origin: Tensor | None = None
+        self._origin = self.mean.clone()  # near the mean, so that this sum does not cancel
 
     @property
     def effective_rows(self) -> float:
@@ -70,7 +70,7 @@ class InputStatistics:
 
     def shortfall(self, *, centred: bool) -> tuple[Tensor, Tensor] | None:
         """Its mean, and its [out, in] moment with the inputs, as in `second_moment`."""
-        if self._shortfall is None or self._origin is None:
+        if self._shortfall is None:
             return None
         mean, moment = (total / self._weight for total in self._shortfall)
         return mean, moment.addr_(mean, self._origin - self.mean if centred else self._origin)

@@ -40,7 +40,9 @@ def removal_costs(weight: Tensor, hessian: Tensor, block: Pair) -> Tensor:
 def _inverse(hessian: Tensor, size: int) -> Tensor:
     """Padded with the identity up to `size`."""
     factor, failed = torch.linalg.cholesky_ex(hessian)
-    inverse = torch.diag(1 / hessian.diagonal()) if failed else torch.cholesky_inverse(factor)
+    inverse: Tensor = (
+        torch.diag(1 / hessian.diagonal()) if failed else torch.cholesky_inverse(factor)
+    )
     if size == len(inverse):
         return inverse.contiguous()
     return torch.block_diag(inverse, torch.eye(size - len(inverse)).to(inverse))
@@ -86,9 +88,10 @@ class _Halving:
 
     def _by_block(self, matrix: Tensor) -> Tensor:
         """[block rows, n, inputs] as [block rows, blocks, block inputs, n]."""
-        return matrix.unflatten(2, (-1, self._width)).permute(0, 2, 3, 1)
+        return torch.unflatten(matrix, 2, (-1, self._width)).permute(0, 2, 3, 1)
 
     def _saliency(self) -> Tensor:
+        alone: Tensor
         if self._width == 1:
             alone = self._weights.square().sum(1) / self._diagonal[..., 0, 0].abs()
         else:

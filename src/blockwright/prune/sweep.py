@@ -61,7 +61,12 @@ class Sweep:
     """One version of the model, dense or partly pruned."""
 
     def __init__(self, model: nn.Module, batches: Sequence[Batch]) -> None:
-        self.model, self._calls = model, [as_call(batch, i) for i, batch in enumerate(batches)]
+        calls = [as_call(batch, index) for index, batch in enumerate(batches)]
+        # A backward pass cannot go through tensors that were made in inference mode.
+        self._calls = pytree.tree_map_only(
+            Tensor, lambda t: t.clone() if t.is_inference() else t, calls
+        )
+        self.model = model
         self.forwards: dict[nn.Module, Callable[..., Any]] = {}
         self._outputs: dict[nn.Module, dict[int, Any]] = {}
         self._room = _REPLAY_BYTES

@@ -43,9 +43,13 @@ def _correlation(a: Tensor, b: Tensor) -> float:
     return float(F.cosine_similarity(a, b, dim=0, eps=1e-300))
 
 
-def _f1(found: Tensor, right: Tensor) -> float:
-    either = int(found.sum() + right.sum())
-    return 2 * int((found & right).sum()) / either if either else 1.0
+def _share_equal(a: Tensor, b: Tensor) -> float:
+    return float((a == b).double().mean())
+
+
+def _f1(a: Tensor, b: Tensor) -> float:
+    either = int(a.sum() + b.sum())
+    return 2 * int((a & b).sum()) / either if either else 1.0
 
 
 def _neighbour_overlap(dense: Tensor, sparse: Tensor) -> float:
@@ -95,7 +99,7 @@ class Judge:
             return found
         if kind == "label":
             dense, sparse = dense.argmax(1), sparse.argmax(1)
-            name, compare = "accuracy", lambda a, b: float((a == b).double().mean())
+            name, compare = "accuracy", _share_equal
         elif kind == "labels":
             dense, sparse, name, compare = dense > 0, sparse > 0, "micro F1", _f1
         else:

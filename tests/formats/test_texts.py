@@ -1,0 +1,131 @@
+import codecs
+
+import pytest
+
+from blockwright import FormatError
+from blockwright.formats import labels, tables
+from blockwright.formats.texts import Columns, read_texts
+
+FIRST, SECOND = 'a "fine", warm film; café', "dull and far too long"
+CSV = f'text,label\n"a ""fine"", warm film; café",1\n{SECOND},0\n'
+TSV = f"sentence\tlabel\n{FIRST}\t1\n{SECOND}\t0\n"
+JSONL = (
+    '{"text": "a \\"fine\\", warm film; café", "label": 1}\n{"label": 0, "text": "'
+    + SECOND
+    + '"}\n'
+)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(name, content, *, wants_labels=True, **columns):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_texts(tmp_path / name, Columns(**columns), wants_labels=wants_labels)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", CSV),
+        ("a.CSV", codecs.BOM_UTF8 + CSV.replace("\n", "\r\n").encode()),
+        ("a.csv", CSV.replace("\n", "\r")),
+        ("a.csv", f'Text;LABEL\n"a ""fine"", warm film; café";1,0\n{SECOND};0,0'),
+        ("a.csv", f'sep=|\ntext|label\n"a ""fine"", warm film; café"|1\n{SECOND}|0'),
+        ("a.csv", "Reviews of 2024,\n\n,\n" + CSV.replace("1\n", "1\n\n,\n,1\ntext,label\n")),
+        ("a.csv", "Review\n" + CSV.replace("\n", ",,\n")),
+        ("a.csv", f',text,label\n0,"a ""fine"", warm film; café",1\n1,{SECOND},0\n'),
+        ("a.csv", CSV.replace(",1", " , 1").replace("text,label", " Text , Label ")),
+        ("a.csv", CSV.partition("\n")[2]),
+        ("a.csv", CSV.replace("text,label", "words,mood")),
+        ("a.csv", CSV.replace(",1", ",Positive").replace(",0", ",negative")),
+        ("a.csv", TSV),
+        ("a.tsv", TSV),
+        ("a.tsv", TSV.replace(FIRST, '"a ""fine"", warm film; café"')),
+        ("a.txt", TSV.encode("utf-16")),
+        ("a.jsonl", JSONL),
+        ("a.jsonl", "\ufeff\n" + JSONL.replace("\n", "\r\n\r\n")),
+        ("a.json", "[" + JSONL.replace("}\n{", "},\n{") + "]"),
+        ("a.txt", JSONL),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(read, name, content):
+    found = read(name, content)
+    assert found.texts == [(FIRST,), (SECOND,)]
+    assert labels.classes(found, ["NEGATIVE", "POSITIVE"]) == [1, 0]
+
+
+def test_stray_quotes_in_tsv_swallow_no_rows(read):
+    texts = ['"it opens', "plain", 'and closes"', '"whole" at first']
+    for some in texts, texts[:3]:
+        found = read("a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in some))
+        assert [text for (text,) in found.texts] == some
+
+
+def test_plain_text_single_columns_pairs_and_flags(read):
+    assert read("a.txt", "text\n\nb, c\td\u2028e\n").texts == [("text",), ("b, c\td\u2028e",)]
+    assert read("a.csv", 'text\none, two\nthree\n"four\nfive"\n').texts == [
+        ("one, two",),
+        ("three",),
+        ("four\nfive",),
+    ]
+    assert read("a.csv", "idx,Hypothesis,Premise\n0,b,a\n").texts == [("a", "b")]
+    found = read("a.csv", "Title\nx,y,z\na,b,1\n", texts=["Y", "1"], labels=["z"])
+    assert (found.texts, found.labels) == ([("b", "a")], [["1"]])
+    assert read("a.csv", "text\ncafé\n".encode("cp1252"), encoding="cp1252").texts == [("café",)]
+    assert read("a.csv", "text,score,rating\na,1,2\n", wants_labels=False).labels is None
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "text,review\na,b\n", "'text', 'review'; choose with --text-column"),
+        ("a.csv", "x,y\none two three,four five six\n", "'x', 'y'; choose with --text-column"),
+        ("a.csv", "text,score,rating\na,1,2\n", "'rating'; choose with --label-column"),
+        ("a.csv", "", "is empty"),
+        ("a.csv", "text,label\n", "is empty"),
+        ("a.csv", "text,label\n,1\n", "holds no text"),
+        ("a.txt", " \n\n", "is empty"),
+        ("a.csv", "text,label\na,1\nb, c,0\nd,1\n", "line 3, has 3 cells"),
+        ("a.csv", 'text,label\na,1\n"b,0\nd,1\n', "line 3: a quotation"),
+        ("a.csv", "text\nb\ncafé\n".encode("cp1252"), "line 3, is not utf-8.*--encoding"),
+        ("a.csv", b"PK\x03\x04...", "spreadsheet"),
+        ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 3, is not JSON"),
+        ("a.jsonl", '{"text": "a"}\n[1]\n', "line 2: expected an object"),
+        ("a.jsonl", '{"text": ["a"]}\n', "must be a string"),
+    ],
+)
+def test_what_is_unclear_or_damaged_is_named(read, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(name, content)
+
+
+def test_a_file_past_the_limit_is_refused(read, monkeypatch):
+    monkeypatch.setattr(tables, "LARGEST_FILE", 10)
+    with pytest.raises(FormatError, match="over 10 bytes"):
+        read("a.csv", CSV)
+
+
+def test_scores_numeric_names_and_unknown_labels(read):
+    assert labels.scores(read("a.csv", "text;score\na;2,5\nb;-1e-1\n")) == [2.5, -0.1]
+    found = read("a.csv", "text,label\na,1\nb,2.0\n")
+    assert labels.classes(found, ["1", "2", "3"]) == [0, 1]
+    with pytest.raises(FormatError, match=r"line 3: the label '2\.0' is none of .*'no', 'yes'"):
+        labels.classes(found, ["no", "yes"])
+    with pytest.raises(FormatError, match="line 2: '1,234' is not a plain number"):
+        labels.scores(read("a.tsv", "text\tscore\na\t1,234\n"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "columns"),
+    [
+        ("a.csv", 'text,labels\na,"joy, Fear"\nb,\n', []),
+        ("a.csv", 'text,labels\na,"[0, 2]"\nb,[]\n', []),
+        ("a.jsonl", '{"text": "a", "labels": [1, 0, 1]}\n{"text": "b", "labels": [0, 0, 0]}', []),
+        ("a.csv", "text,anger,Joy,fear\na,0,1,TRUE\nb,0,0,\n", ["anger", "joy", "fear"]),
+    ],
+)
+def test_several_labels(read, name, content, columns):
+    found = labels.class_sets(read(name, content, labels=columns), ["joy", "anger", "fear"])
+    assert found == [[True, False, True], [False] * 3]
