@@ -86,6 +86,8 @@ def test_new_masks_recompile_once(layer):
 def test_bad_input_is_named(layer):
     with pytest.raises(ValueError, match="3 heads do not divide"):
         bw.nn.Attention(64, 3)
+    with pytest.raises(ValueError, match="softcap must be positive"):
+        bw.nn.Attention(64, 4, softcap=-1)
     with pytest.raises(ValueError, match="needs mask="):
         bw.nn.Attention(64, 4)(torch.ones(1, 5, 64))
     with pytest.raises(ValueError, match=r"needs \[batch, length, 64\]"):

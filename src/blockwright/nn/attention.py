@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from blockwright.cpu.attention.job import MAX_HEAD_SIZE
+from blockwright.jit.scalars import f32
 from blockwright.layout import Mask
 from blockwright.layout.geometry import as_int
 from blockwright.layout.patterns.arguments import as_share
@@ -97,6 +98,7 @@ class Attention(nn.Module):
         if mask is not None:
             checks.check_is_mask(mask)
         checks.check_numbers(softcap=softcap)
+        checks.check_finite("softcap", softcap, f32, positive=True)
         self.mask, self.dropout, self.softcap = mask, as_share(dropout, "dropout"), softcap
         # Not a buffer, which `.half()` would round and `to_empty` would lose.
         self.slopes = alibi_slopes(num_heads) if alibi else None

@@ -215,6 +215,9 @@ class _Run:
                 f"{job.max_drop:g}; allow a larger drop, or a longer --recover, in a new folder"
             )
         save(sparse, self.folder.path / FILE_IN_FOLDER)
+        # It remembers its last call's truncation, which is not a setting of the model's.
+        if backend := getattr(self.model.tokenizer, "backend_tokenizer", None):
+            backend.no_truncation()
         self.model.tokenizer.save_pretrained(self.folder.path)
         config: Any = dense.config
         config.save_pretrained(self.folder.path)
