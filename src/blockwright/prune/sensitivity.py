@@ -37,7 +37,7 @@ class Survey:
 
     def input_spread(self, name: str) -> Tensor:
         count, total, squares = self.moments[name]
-        return ((squares - total.square() / count) / count).clamp_min(0).sqrt()
+        return torch.sqrt(((squares - total.square() / count) / count).clamp_min(0))
 
 
 def results_of(output: Any) -> list[Tensor]:

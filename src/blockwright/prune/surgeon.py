@@ -45,7 +45,8 @@ def _inverse(hessian: Tensor, size: int) -> Tensor:
     )
     if size == len(inverse):
         return inverse.contiguous()
-    return torch.block_diag(inverse, torch.eye(size - len(inverse)).to(inverse))
+    padded: Tensor = torch.block_diag(inverse, torch.eye(size - len(inverse)).to(inverse))
+    return padded
 
 
 def _follow(weights: Tensor, inverse: Tensor, width: int) -> Tensor:
