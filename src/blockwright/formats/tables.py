@@ -126,10 +126,10 @@ def _filled(cells: Sequence[str]) -> int:
 def _rows(text: str, delimiter: str) -> list[Row]:
     """Tools that write TSV seldom quote, so there a quotation mark is text unless all is well."""
     if delimiter != "\t":
-        padded = re.sub(f'(?<=[^"]") +(?=[{re.escape(delimiter)}]|$)', "", text, flags=re.M)
         try:
             return list(_quoted_rows(text, delimiter, strict=True))
         except FormatError:
+            padded = re.sub(f'(?<=[^"]") +(?=[{re.escape(delimiter)}]|$)', "", text, flags=re.M)
             return list(_quoted_rows(padded, delimiter, strict=True))
     try:
         rows = list(_quoted_rows(text, delimiter, strict=True))

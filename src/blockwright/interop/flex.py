@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
-from blockwright.layout.geometry import MAX_BLOCK, BlockLike
+from blockwright.layout.geometry import MAX_BLOCK, BlockLike, grid_of
 from blockwright.layout.mask_builder import Bools, MaskBuilder, Predicate
 from blockwright.layout.mask_sources import is_among
 from blockwright.layout.mask_table import MIN_BLOCK
@@ -64,12 +64,12 @@ def from_block_mask(source: BlockMask, block: BlockLike | None) -> MaskBuilder:
         raise TypeError(
             f"block_mask must be a FlexAttention BlockMask, got {type(source).__name__}"
         )
-    leading, sides = (1, 1, *source.kv_num_blocks.shape[:-1])[-2:], tuple(source.BLOCK_SIZE)
+    leading, sides = (1, 1, *source.kv_num_blocks.shape[:-1])[-2:], source.BLOCK_SIZE
     if block is None:
         block = [side if MIN_BLOCK <= side <= MAX_BLOCK else MAX_BLOCK for side in sides]
     builder = MaskBuilder((*leading, *source.seq_lengths), block)
     lengths = builder.shape[2:]
-    grid = [-(-length // side) for length, side in zip(lengths, sides, strict=True)]
+    grid = grid_of(lengths, sides)
 
     def numbered(planes: Ints, rows: Ints, cols: Ints) -> Ints:
         return (planes * grid[0] + rows) * grid[1] + cols

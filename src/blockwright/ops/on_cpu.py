@@ -145,7 +145,7 @@ def transposed_linear(dy: Tensor, values: Tensor, layout: Layout, gate: Tensor |
 def sampled_matmul(a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None) -> Tensor:
     prepared = _prepared(prepare_sampled, layout, a, b, gate)
     at, _copies = _addresses(prepared, a, b, gate)
-    values = empty_values(a, *prepared.result_shape, dtype=_real(a.dtype))
+    values = empty_values(a, *prepared.result_shape, dtype=real_type(a.dtype))
     if prepared.is_large:
         prefer_huge_pages(values.data_ptr(), values.nbytes)
     if a.shape[1] == 0:
@@ -198,7 +198,7 @@ def prepare_linear(
     (stride, fix_x), (row_major, fix_values) = _as_rows(x), _as_blocks(values)
     rows, outs = math.prod(x.shape[:-1]), layout.shape[0]
     call = Call(layout, dtype, rows, stride, outs, gate is not None, row_major)
-    fixes = fix_x, fix_values, _as_vector(gate, _real(x.dtype)), _as_vector(bias, x.dtype)
+    fixes = fix_x, fix_values, _as_vector(gate, real_type(x.dtype)), _as_vector(bias, x.dtype)
     ready = tuned.forward(call, activation, machine.current())
     return _finish(ready, (*x.shape[:-1], outs), fixes, (x, values, gate, bias))
 
@@ -219,7 +219,7 @@ def prepare_transposed(
     (stride, fix_dy), (row_major, fix_values) = _as_rows(dy), _as_blocks(values)
     rows, ins = math.prod(dy.shape[:-1]), layout.shape[1]
     call = Call(layout, dtype, rows, ins, stride, gate is not None, row_major)
-    fixes = fix_dy, fix_values, _as_vector(gate, _real(dy.dtype)), None
+    fixes = fix_dy, fix_values, _as_vector(gate, real_type(dy.dtype)), None
     ready = tuned.input_grad(call, machine.current())
     return _finish(ready, (*dy.shape[:-1], ins), fixes, (dy, values, gate))
 
@@ -230,7 +230,7 @@ def prepare_sampled(
     dtype = checks.check_sampled(a, b, gate, shape=layout.shape, nnz=layout.nnz)
     (a_turned, a_stride, fix_a), (b_turned, b_stride, fix_b) = _as_factor(a), _as_factor(b)
     call = Call(layout, dtype, a.shape[1], b_stride, a_stride, gate is not None)
-    fixes = fix_a, fix_b, _as_vector(gate, _real(a.dtype)), None
+    fixes = fix_a, fix_b, _as_vector(gate, real_type(a.dtype)), None
     ready = tuned.sampled(
         call, machine.current(), inputs_transposed=b_turned, outputs_transposed=a_turned
     )
@@ -253,12 +253,13 @@ def _finish(
 def reach(tensor: Tensor | None) -> int:
     if tensor is None or tensor.numel() == 0:
         return 0
-    return 1 + sum(
-        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    elements = 1
+    for size, step in zip(tensor.shape, tensor.stride(), strict=False):
+        elements += (size - 1) * step
+    return elements
 
 
-def _real(dtype: torch.dtype) -> torch.dtype:
+def real_type(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype is torch.float64 else torch.float32
 
 

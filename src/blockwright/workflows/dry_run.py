@@ -4,6 +4,7 @@ A layer's speed depends on its shape, block and density, and hardly on which blo
 All the layers are in place at once, so their weights come from as far away as the real ones will.
 """
 
+import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -65,7 +66,7 @@ class _Pass:
 
     @property
     def share(self) -> float:
-        return sorted(self._shares)[len(self._shares) // 2]
+        return statistics.median_high(self._shares)
 
 
 def predict(

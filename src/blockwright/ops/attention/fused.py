@@ -13,9 +13,10 @@ from blockwright.layout import Mask
 from blockwright.ops.attention import checks, on_cpu
 from blockwright.ops.attention.on_cpu import Options
 from blockwright.ops.attention.registry import operator_from
-from blockwright.ops.attention.tensors import empty_like_queries, real_type
+from blockwright.ops.attention.tensors import empty_like_queries
 from blockwright.ops.checks import check_are_tensors
 from blockwright.ops.eager import PLAIN_TYPES, is_unobserved
+from blockwright.ops.on_cpu import real_type
 
 _OPERANDS = (
     "Tensor q, Tensor k, Tensor v, Tensor mask, Tensor? key_mask, Tensor? alibi_slopes, "
@@ -37,7 +38,7 @@ class _Forward:
     @staticmethod
     def fake(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         checks.check_operands(q, k, v, *rest[:2])
-        lse = q.new_empty(q.shape[:3], dtype=real_type(q))
+        lse = q.new_empty(q.shape[:3], dtype=real_type(q.dtype))
         return empty_like_queries(q, v.shape[3]), lse
 
     @staticmethod

@@ -21,11 +21,10 @@ from blockwright.ops.attention.tensors import (
     added_up,
     empty_like_queries,
     readable,
-    real_type,
     strided,
     sums_by_key,
 )
-from blockwright.ops.on_cpu import about_to_fill
+from blockwright.ops.on_cpu import about_to_fill, real_type
 
 _LAUNCHES_KEPT = 256
 
@@ -105,7 +104,7 @@ def _run(ready: Launch, tensors: list[Tensor], options: Options) -> None:
     if key_mask is not None:
         key_mask = readable(key_mask).bool().expand(len(q), -1).contiguous()
     if slopes is not None:
-        slopes = readable(slopes).to(real_type(q)).expand(len(q), -1).contiguous()
+        slopes = readable(slopes).to(real_type(q.dtype)).expand(len(q), -1).contiguous()
     moment = Moment(
         k.shape[2],
         options.q_offset or 0,
@@ -123,7 +122,7 @@ def forward(
     """The output, and a function that gives the log-sum-exp."""
     ready = _launch(launch.forward, q, k, v, mask, options)
     out = about_to_fill(empty_like_queries(q, v.shape[3]))
-    statistics = q.new_empty((*q.shape[:2], 2, q.shape[2]), dtype=real_type(q))
+    statistics = q.new_empty((*q.shape[:2], 2, q.shape[2]), dtype=real_type(q.dtype))
     if ready is not None:
         _run(ready, [readable(q), readable(k), readable(v), out, statistics], options)
     return out, lambda: statistics[:, :, 1].log().add_(statistics[:, :, 0]).contiguous()
@@ -139,7 +138,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`results` are the output, the log-sum-exp, and their gradients."""
     ready = _launch(launch.backward, q, k, v, mask, options)
-    needed = [((*q.shape[:3], v.shape[3]), q.dtype), (q.shape[:3], real_type(q))] * 2
+    needed = [((*q.shape[:3], v.shape[3]), q.dtype), (q.shape[:3], real_type(q.dtype))] * 2
     if [(result.shape, result.dtype) for result in results] != needed:
         given = [(tuple(result.shape), result.dtype) for result in results]
         raise ValueError(f"the results and their gradients are {given}, but must be {needed}")

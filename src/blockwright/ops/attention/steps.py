@@ -16,8 +16,9 @@ from blockwright.interop.indices import mask_of
 from blockwright.layout import Mask
 from blockwright.ops.attention import checks, steps_on_cpu
 from blockwright.ops.attention.registry import operator_from
-from blockwright.ops.attention.tensors import empty_blocks, real_type
+from blockwright.ops.attention.tensors import empty_blocks
 from blockwright.ops.checks import check_are_tensors, check_kinds
+from blockwright.ops.on_cpu import real_type
 
 
 def _check_blocks(name: str, blocks: Tensor, **others: Tensor) -> None:
@@ -164,7 +165,7 @@ class _Softmax:
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weights, mask = ctx.saved_tensors
         # The gradient of a masked weight's logarithm is infinite, and must not spread.
-        weighted = weights.to(real_type(weights)) * grad.masked_fill(weights == 0, 0)
+        weighted = weights.to(real_type(weights.dtype)) * grad.masked_fill(weights == 0, 0)
         centres = _row_totals(weighted.sum(-1), mask)
         d_scores = torch.addcmul(weighted, weights, centres[..., None], value=-1)
         return (d_scores if ctx.scale == 1 else d_scores * ctx.scale).to(weights.dtype), None, None

@@ -5,11 +5,7 @@ from torch import Tensor
 
 from blockwright.cpu.attention.job import padded_size
 from blockwright.ops.checks import SCALARS
-from blockwright.ops.on_cpu import about_to_fill, address
-
-
-def real_type(tensor: Tensor) -> torch.dtype:
-    return torch.float64 if tensor.dtype is torch.float64 else torch.float32
+from blockwright.ops.on_cpu import about_to_fill, address, reach, real_type
 
 
 def empty_like_queries(q: Tensor, size: int) -> Tensor:
@@ -28,11 +24,9 @@ def readable(tensor: Tensor) -> Tensor:
     """With its last dimension contiguous, once its storage is known to hold it."""
     if not tensor.is_cpu:
         raise ValueError(f"tensors on {tensor.device} hold no data to attend to")
-    reach, strides = 1, tensor.stride()
-    for size, stride in zip(tensor.shape, strides, strict=False):
-        reach += (size - 1) * stride
-    address(tensor, reach if tensor.numel() else 0)
-    return tensor.resolve_neg().contiguous() if tensor.is_neg() or strides[-1] != 1 else tensor
+    address(tensor, reach(tensor))
+    needs_copy = tensor.is_neg() or tensor.stride()[-1] != 1
+    return tensor.resolve_neg().contiguous() if needs_copy else tensor
 
 
 def strided(*tensors: Tensor) -> list[int]:
@@ -45,7 +39,7 @@ def strided(*tensors: Tensor) -> list[int]:
 
 def sums_by_key(shape: tuple[int, ...], like: Tensor, parts: int) -> Tensor:
     """Room for `Job.key_head_tasks` to sum a result of `shape`."""
-    real = real_type(like)
+    real = real_type(like.dtype)
     padded = shape[0] * parts, *shape[1:3], padded_size(shape[3], SCALARS[real])
     return about_to_fill(like.new_empty(padded, dtype=real))
 
