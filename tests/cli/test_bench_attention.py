@@ -44,6 +44,13 @@ def test_a_wrong_result_is_not_timed(command, monkeypatch):
     assert "is off by" in err
 
 
+def test_a_wrong_peer_is_not_taken_for_a_missing_one(command, monkeypatch):
+    monkeypatch.setattr(attention.torch, "compile", lambda *_, **__: lambda q, *_, **__: q)
+    status, _, err = command(*SMALL, "--case", "sparse")
+    assert status == 1
+    assert "is off by" in err
+
+
 @pytest.mark.parametrize(
     ("option", "value", "message"),
     [

@@ -5,8 +5,9 @@ import torch
 import transformers
 
 import blockwright as bw
+from blockwright.core import timing
 from blockwright.prune import second_order
-from blockwright.workflows import costs, quality, recovery
+from blockwright.workflows import quality, recovery
 from blockwright.workflows.demo import read_sentences
 from blockwright.workflows.output_folder import OutputFolder
 
@@ -16,8 +17,10 @@ LARGE = {"initializer_range": 0.3}
 
 @pytest.fixture(autouse=True)
 def _brief_timings(monkeypatch):
-    timed = costs.interleave
-    monkeypatch.setattr(costs, "interleave", lambda runs, **_: timed(runs, rounds=1, seconds=0.001))
+    timed = timing.interleave
+    monkeypatch.setattr(
+        timing, "interleave", lambda runs, **_: timed(runs, rounds=1, seconds=0.001)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +63,9 @@ def test_a_classifier_works_in_a_pipeline_and_scores_as_reported(prune, classifi
     assert not (tmp_path / "out" / "unfinished").exists()
     table = prune(classifier, *options)  # finished, so it is only shown again
     assert all(word in table for word in ("accuracy", "latency", "size", "75.0% sparse"))
+    relabelled = (tmp_path / "dev.tsv").read_text().replace("label_1", "label_0")
+    (tmp_path / "dev.tsv").write_text(relabelled)
+    assert "another --eval" in prune(classifier, *options, status=2)
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,8 @@ from blockwright.workflows import demo
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Runs `blockwright demo`, with one short round of timing."""
-    monkeypatch.setattr(
-        demo,
-        "interleave",
-        lambda contenders, **_: timing.interleave(contenders, rounds=1, seconds=0),
-    )
+    timed = timing.interleave
+    monkeypatch.setattr(timing, "interleave", lambda runs, **_: timed(runs, rounds=1, seconds=0))
 
     def run(model, *options):
         capsys.readouterr()

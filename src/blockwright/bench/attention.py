@@ -1,6 +1,5 @@
 """Attention beside compiled FlexAttention and dense attention, and its costs besides speed."""
 
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -28,7 +27,6 @@ from blockwright.ops.attention.fused import attention
 _DTYPES = "float32", "bfloat16", "float16"
 _MOST_ELEMENTS = 2**28
 _CHECKED_ROWS = 16
-_TURN_SECONDS = 0.06
 _WINDOW = 512
 _LENGTH_FACTORS = {"masks": 8, "growth": 20}
 _BOTH_PASSES = 3.5  # seven products against the forward pass's two
@@ -75,10 +73,7 @@ class Measured:
 
 
 def _medians(setup: Setup, contenders: dict[str, Callable[[], object]]) -> dict[str, float]:
-    for run in contenders.values():
-        run()
-    turns = timing.interleave(contenders, rounds=setup.rounds, seconds=_TURN_SECONDS)
-    return {name: statistics.median(times) for name, times in turns.items()}
+    return timing.medians(contenders, rounds=setup.rounds)
 
 
 def _error(
@@ -126,6 +121,8 @@ def _against_dense(
     if flex:
         try:
             forward["FlexAttention"] = _compiled_flex(setup, tensors)
+        except WrongResultError:
+            raise
         except RuntimeError as failure:
             note = f"FlexAttention was left out: {str(failure).strip().splitlines()[0]}"
     both = {"dense causal SDPA": _both_passes(dense, tensors)}

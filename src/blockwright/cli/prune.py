@@ -77,20 +77,13 @@ def prune(
     from blockwright.workflows import dry_run as predicting
     from blockwright.workflows import prune as pruning
     from blockwright.workflows import prune_report
-    from blockwright.workflows.examples import examples_of
 
     with task_bars() as progress:
         if dry_run:
             texts = read_texts(data, columns, wants_labels=False) if data else None
-            loaded = pruning.prepared(model, max_length)
-            examples = examples_of(texts, loaded) if texts else predicting.made_up_examples(loaded)
-            blocks = list(dict.fromkeys((shape, *predicting.BLOCKS)))
-            shares = sorted({share, *predicting.SPARSITIES})
-            predictions = predicting.predict(loaded, examples, blocks, shares, progress)
-            result, text = (
-                {"predictions": predictions},
-                prune_report.predictions_as_text(predictions),
-            )
+            predictions = predicting.predict(model, texts, max_length, shape, share, progress)
+            result = {"predictions": predictions}
+            text = prune_report.predictions_as_text(predictions)
         else:
             assert data is not None and output is not None  # noqa: PT018
             settings = calibration_tokens, seconds, evaluation, drop, max_length, columns, device

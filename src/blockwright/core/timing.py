@@ -57,3 +57,17 @@ def interleave(
                 samples = sample(run, seconds)
             medians[name].append(statistics.median(samples))
     return medians
+
+
+def medians(
+    contenders: Mapping[Name, Callable[[], object]],
+    *,
+    rounds: int = 5,
+    seconds: float = 0.06,
+    pause: float = 0.0,
+) -> dict[Name, float]:
+    """Each contender's seconds per call, over interleaved turns, once all have run."""
+    for run in contenders.values():
+        run()
+    turns = interleave(contenders, rounds=rounds, seconds=seconds, pause=pause)
+    return {name: statistics.median(times) for name, times in turns.items()}

@@ -100,34 +100,48 @@ class _Chooser:
         return options
 
 
+class TextFile:
+    """A file read once, which a pipe needs, before it is known whether its labels are wanted."""
+
+    def __init__(self, path: Path, columns: Columns) -> None:
+        given = {_key(name) for name in (*columns.texts, *columns.labels) if not name.isdecimal()}
+        table = read_table(path, lambda cell: _key(cell[:80]) in _KNOWN | given, columns.encoding)
+        self._chooser = chooser = _Chooser(path, table)
+        if len(columns.texts) > 2:
+            raise ValueError(
+                f"--text-column takes one column, or two for pairs, got {columns.texts}"
+            )
+        # A file of one column leaves no choice, whatever the flags say of another file.
+        self._columns = columns if table.width > 1 else Columns()
+        self._texts = texts = chooser.named(self._columns.texts, "--text-column") or chooser.texts()
+        self.rows = [row for row in table.rows if not all(_is_blank(row[1][i]) for i in texts)]
+        if not self.rows:
+            name = chooser.names[texts[0]]
+            raise FormatError(f"{path} is empty: the column {name!r} holds no text")
+        for line, cells in self.rows:
+            if any(isinstance(cells[i], list | dict) for i in texts):
+                raise FormatError(f"{path}, line {line}: the text must be a string")
+
+    def texts(self, *, wants_labels: bool) -> Texts:
+        chooser, rows = self._chooser, self.rows
+        labels: list[int] = []
+        if wants_labels:
+            labels = chooser.named(self._columns.labels, "--label-column")
+            labels = labels or chooser.labels(self._texts)
+        has_labels = any(not _is_blank(cells[i]) for _, cells in rows for i in labels)
+        return Texts(
+            chooser.path,
+            [
+                tuple("" if cells[i] is None else str(cells[i]).strip() for i in self._texts)
+                for _, cells in rows
+            ],
+            [line for line, _ in rows],
+            [[cells[i] for i in labels] for _, cells in rows] if has_labels else None,
+            [chooser.names[i] for i in labels],
+            chooser.table.is_plain,
+        )
+
+
 def read_texts(path: Path, columns: Columns, *, wants_labels: bool) -> Texts:
     """Rows without text are left out. A file with nothing but text has no labels."""
-    given = {_key(name) for name in (*columns.texts, *columns.labels) if not name.isdecimal()}
-    table = read_table(path, lambda cell: _key(cell[:80]) in _KNOWN | given, columns.encoding)
-    chooser = _Chooser(path, table)
-    if len(columns.texts) > 2:
-        raise ValueError(f"--text-column takes one column, or two for pairs, got {columns.texts}")
-    # A file of one column leaves no choice, whatever the flags say of another file.
-    has_choice = table.width > 1
-    texts = (chooser.named(columns.texts, "--text-column") if has_choice else []) or chooser.texts()
-    labels: list[int] = []
-    if wants_labels and has_choice:
-        labels = chooser.named(columns.labels, "--label-column") or chooser.labels(texts)
-    rows = [row for row in table.rows if not all(_is_blank(row[1][i]) for i in texts)]
-    if not rows:
-        raise FormatError(f"{path} is empty: the column {chooser.names[texts[0]]!r} holds no text")
-    for line, cells in rows:
-        if any(isinstance(cells[i], list | dict) for i in texts):
-            raise FormatError(f"{path}, line {line}: the text must be a string")
-    has_labels = any(not _is_blank(cells[i]) for _, cells in rows for i in labels)
-    return Texts(
-        path,
-        [
-            tuple("" if cells[i] is None else str(cells[i]).strip() for i in texts)
-            for _, cells in rows
-        ],
-        [line for line, _ in rows],
-        [[cells[i] for i in labels] for _, cells in rows] if has_labels else None,
-        [chooser.names[i] for i in labels],
-        table.is_plain,
-    )
+    return TextFile(path, columns).texts(wants_labels=wants_labels)

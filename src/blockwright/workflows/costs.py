@@ -1,18 +1,14 @@
 """A model's size and speed, beside another's."""
 
-import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import torch
 from torch import nn
 
-from blockwright.core.timing import interleave
+from blockwright.core.timing import medians
 from blockwright.workflows.examples import Batch, Examples
-
-Name = TypeVar("Name")
 
 _BATCH_TOKENS = 512
 
@@ -36,13 +32,6 @@ def timed_batches(examples: Examples) -> list[Batch]:
     typical = examples.by_length().pick([len(examples) // 2])
     count = max(_BATCH_TOKENS // typical.lengths[0], 2)
     return [typical.padded([0]), typical.padded([0] * count)]
-
-
-def medians(contenders: Mapping[Name, Callable[[], object]], rounds: int = 5) -> dict[Name, float]:
-    for run in contenders.values():
-        run()
-    turns = interleave(contenders, rounds=rounds, seconds=0.06)
-    return {name: statistics.median(times) for name, times in turns.items()}
 
 
 def timing(

@@ -1,7 +1,6 @@
 """Pruning a pretrained model, and measuring it beside its dense self."""
 
 import copy
-import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -11,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from blockwright.core.timing import interleave
+from blockwright.core.timing import medians
 from blockwright.prune import sparsify, sparsity_report
 from blockwright.workflows.costs import stored_bytes
 from blockwright.workflows.demo_result import Agreement, DemoResult, Latency, Size
@@ -79,11 +78,9 @@ def read_sentences(file: str) -> list[str]:
 
 def _latency(dense: nn.Module, sparse: nn.Module, batch: Mapping[str, Tensor]) -> Latency:
     contenders = {"dense": partial(dense, **batch), "sparse": partial(sparse, **batch)}
-    seconds = interleave(contenders, rounds=5, seconds=0.1)
+    seconds = medians(contenders, seconds=0.1)
     sentences, tokens = batch["input_ids"].shape
-    return Latency(
-        sentences, tokens, statistics.median(seconds["dense"]), statistics.median(seconds["sparse"])
-    )
+    return Latency(sentences, tokens, seconds["dense"], seconds["sparse"])
 
 
 def _agreement(text_model: TextModel, sparse: nn.Module, sentences: Sequence[str]) -> Agreement:

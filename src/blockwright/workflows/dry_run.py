@@ -6,13 +6,15 @@ All the layers are in place at once, so their weights come from as far away as t
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from blockwright.core.timing import medians
+from blockwright.formats.texts import Texts
 from blockwright.layout import patterns
 from blockwright.layout.geometry import Pair
 from blockwright.nn import Linear
@@ -20,15 +22,15 @@ from blockwright.prune.layers import weight_of
 from blockwright.prune.oneshot import prunable_layers
 from blockwright.prune.sweep import standing_in
 from blockwright.workflows import costs
-from blockwright.workflows.examples import Batch, Examples
+from blockwright.workflows.examples import Batch, Examples, examples_of
 from blockwright.workflows.pretrained import TextModel
-from blockwright.workflows.prune import Progress
+from blockwright.workflows.prune import Progress, prepared
 
-SPARSITIES = 0.5, 0.8, 0.9
-BLOCKS = (16, 1), (32, 32)
+_SPARSITIES = 0.5, 0.8, 0.9
+_BLOCKS = (16, 1), (32, 32)
 
 
-def made_up_examples(model: TextModel) -> Examples:
+def _made_up_examples(model: TextModel) -> Examples:
     """One text of the greatest length. Speed does not depend on the words."""
     text = "a " * model.max_tokens
     row = model.tokenizer(
@@ -70,12 +72,17 @@ class _Pass:
 
 
 def predict(
-    model: TextModel,
-    examples: Examples,
-    blocks: Sequence[Pair],
-    sparsities: Sequence[float],
+    name: str,
+    texts: Texts | None,
+    max_length: int | None,
+    own_block: Pair,
+    own_sparsity: float,
     progress: Progress,
 ) -> list[dict[str, Any]]:
+    """A row for each of the usual blocks and sparsities, and for the user's own."""
+    model = prepared(name, max_length)
+    examples = examples_of(texts, model) if texts else _made_up_examples(model)
+    blocks, sparsities = dict.fromkeys((own_block, *_BLOCKS)), sorted({own_sparsity, *_SPARSITIES})
     module = model.module
     layers = [module.get_submodule(name) for name in prunable_layers(module)]
     others = costs.stored_bytes(module) - sum(map(costs.stored_bytes, layers))
@@ -87,7 +94,7 @@ def predict(
             dense_pass = _Pass(module, {layer: layer.forward for layer in layers}, batch)
             sparse_pass = _Pass(module, sparse, batch)
             with torch.inference_mode():
-                seconds = costs.medians({"dense": dense_pass, "sparse": sparse_pass})
+                seconds = medians({"dense": dense_pass, "sparse": sparse_pass})
             rows.append(
                 {
                     "block": list(block),

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from blockwright.core.errors import CheckFailedError
-from blockwright.formats.texts import Columns, Texts, read_texts
+from blockwright.formats.texts import Columns, TextFile, Texts, read_texts
 from blockwright.layout.geometry import Pair
 from blockwright.nn.saving import FILE_IN_FOLDER, load, save
 from blockwright.prune import sparsity_report
@@ -71,7 +71,7 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:16]
 
 
-def _settings(job: Job, data: Texts, evaluation: Texts | None) -> dict[str, Any]:
+def _settings(job: Job, data: Texts, evaluation: TextFile | None) -> dict[str, Any]:
     """Files count by what they hold, so that a moved one resumes and an edited one does not."""
     folder = Path(job.model).expanduser()
     files = sorted(folder.iterdir()) if folder.is_dir() else []
@@ -83,7 +83,8 @@ def _settings(job: Job, data: Texts, evaluation: Texts | None) -> dict[str, Any]
     return {
         "model": _digest(stamps) if stamps else job.model,
         "--data": _digest(data.texts),
-        "--eval": evaluation and _digest(evaluation.texts),
+        "--eval": evaluation and _digest([cells for _, cells in evaluation.rows]),
+        "--text-column": list(job.columns.texts),
         "--label-column": list(job.columns.labels),
         "--sparsity": job.sparsity,
         "--block": job.block,
@@ -98,7 +99,7 @@ def run_prune(job: Job, output: Path, progress: Progress) -> dict[str, Any]:
     """The result as data. Everything that can be refused is, before any long work."""
     device = _device(job.device)
     data = read_texts(job.data, job.columns, wants_labels=False)
-    evaluation = read_texts(job.eval, job.columns, wants_labels=False) if job.eval else None
+    evaluation = TextFile(job.eval, job.columns) if job.eval else None
     folder = OutputFolder(output, _settings(job, data, evaluation))
     if folder.result is not None:
         folder.clear_progress()
@@ -106,11 +107,10 @@ def run_prune(job: Job, output: Path, progress: Progress) -> dict[str, Any]:
 
     progress(f"Loading {job.model}", 0)
     model = prepared(job.model, job.max_length)
-    if job.eval and model.output in ("label", "labels", "score"):
-        evaluation = read_texts(job.eval, job.columns, wants_labels=True)
     training = examples_of(data, model).shuffled(0)
     if evaluation is not None:
-        judged = examples_of(evaluation, model)
+        wants_labels = model.output in ("label", "labels", "score")
+        judged = examples_of(evaluation.texts(wants_labels=wants_labels), model)
     elif len(training) < 2:
         raise ValueError(f"{job.data} makes one example; without --eval, one more is held out")
     else:
