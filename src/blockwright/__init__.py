@@ -21,6 +21,7 @@ __all__ = [
     "attention_scores",
     "attention_softmax",
     "attention_values",
+    "export",
     "linear",
     "load",
     "masks",
@@ -28,6 +29,7 @@ __all__ = [
     "nn",
     "patterns",
     "prune",
+    "runtime",
     "sampled_matmul",
     "save",
     "set_attention",
@@ -37,7 +39,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from blockwright import nn, prune
+    from blockwright import nn, prune, runtime
+    from blockwright.exporter.exporting import export
     from blockwright.nn.hf_attention import set_attention
     from blockwright.nn.relayout import set_layout
     from blockwright.nn.saving import load, save
@@ -52,6 +55,7 @@ if TYPE_CHECKING:
     from blockwright.prune import sparsify, sparsity_report
 else:
     _HOMES = {
+        "export": "exporter.exporting",
         "matmul": "products",
         "PackedLinear": "products",
         "attention": "ops.attention.fused",
@@ -71,7 +75,7 @@ else:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'blockwright' has no attribute {name!r}")
-        if _HOMES.get(name) != "products":
+        if _HOMES.get(name) != "products" and name != "runtime":
             _require("torch", extra="torch", purpose=f"blockwright.{name}")
         if name not in _HOMES:
             return _import_module(f"blockwright.{name}")

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from blockwright.cli import bench, compile, demo, doctor, inspect, prune, tune
+from blockwright.cli import bench, compile, demo, doctor, export, inspect, prune, run, tune
 from blockwright.cli.output import errors
 from blockwright.core.errors import CheckFailedError, MissingExtraError
 
@@ -16,6 +16,8 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(prune.prune)
+app.command()(export.export)
+app.command()(run.run)
 app.command()(doctor.doctor)
 app.command()(tune.tune)
 app.command()(compile.compile)
@@ -30,6 +32,6 @@ def main() -> None:
     except CheckFailedError as error:
         errors.print(f"error: {error}", soft_wrap=True)
         sys.exit(1)
-    except (ValueError, OSError, MissingExtraError) as error:
+    except (ValueError, OSError, MemoryError, MissingExtraError) as error:
         errors.print(f"error: {error}", soft_wrap=True)
         sys.exit(2)

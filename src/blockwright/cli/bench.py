@@ -4,11 +4,13 @@ from typing import Annotated
 
 import typer
 
-from blockwright.cli import options
+from blockwright.cli import bench_model, options
 from blockwright.cli.output import JsonFlag, print_json, print_wide, with_progress
 from blockwright.core.extras import require
 
 app = typer.Typer(help="Measure the kernels on this machine.", no_args_is_help=True)
+
+app.command()(bench_model.model)
 
 Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")]
 

@@ -1,6 +1,7 @@
 """`blockwright demo`."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,14 +16,17 @@ def demo(
     model: Annotated[
         str, typer.Option(help="A text model's name on the Hugging Face hub, or its folder.")
     ] = DEFAULT_MODEL,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Keep the exported .bwx file here.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Prune half of a pretrained model, and measure its latency, size and agreement."""
+    """Prune half of a pretrained model, measure it, export it and run that without PyTorch."""
     for package in ("torch", "transformers"):
         require(package, extra="hf", purpose="blockwright demo")
     from blockwright.workflows.demo import run_demo
 
-    result = run_demo(model, progress=errors.print)
+    result = run_demo(model, output, progress=errors.print)
     if as_json:
         print_json(asdict(result))
     else:

@@ -1,13 +1,44 @@
 """`blockwright inspect`"""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from blockwright.cli import kernel_options as shared
-from blockwright.cli.output import JsonFlag, errors, print_json
+from blockwright.cli.output import JsonFlag, errors, print_json, print_wide
 
-app = typer.Typer(help="Look inside a kernel.", no_args_is_help=True)
+
+class _FileByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        is_file = args and args[0] not in (*self.commands, *ctx.help_option_names)
+        return super().parse_args(ctx, ["file", *args] if is_file else args)
+
+
+app = typer.Typer(
+    cls=_FileByDefault,
+    help="Look inside a program, as `inspect FILE`, or inside a kernel.",
+    no_args_is_help=True,
+)
+
+
+@app.command()
+def file(
+    path: Annotated[Path, typer.Argument(help="A .bwx program.")],
+    text: Annotated[bool, typer.Option("--text", help="Print the program's text form.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Verify a program, and show its inputs, outputs, layers, sparsity and sizes."""
+    from blockwright.program import summary
+    from blockwright.runtime import load
+
+    if text:
+        print(load(path).disassemble()[0], end="")
+    elif as_json:
+        print_json(summary.summary(path))
+    else:
+        print_wide(summary.as_text(summary.summary(path)))
 
 
 @app.command()

@@ -41,6 +41,21 @@ def task_bars() -> Iterator[Callable[[str, float], None]]:
         yield show
 
 
+@contextmanager
+def counter(what: str) -> Iterator[Callable[[int], None]]:
+    """A running count on a terminal, for work whose end is not known."""
+    is_shown = errors.is_terminal
+    with Progress(
+        "{task.completed:,.0f} " + what,
+        console=errors,
+        transient=True,
+        disable=not is_shown,
+        redirect_stdout=False,
+    ) as line:
+        task = line.add_task(what, total=None)
+        yield lambda count: line.update(task, completed=count)
+
+
 def print_wide(parts: Iterable[object]) -> None:
     """Print tables at their own width, since a figure cut short to fit would mislead."""
     wide = Console(width=200, markup=False, emoji=False, highlight=False)

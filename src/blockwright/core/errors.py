@@ -15,3 +15,14 @@ class WrongResultError(CheckFailedError):
 
 class MissingExtraError(ImportError):
     """An optional dependency is needed and is not installed."""
+
+
+class LayerError(ValueError):
+    """A layer of a program cannot compute on what it was given, such as an id out of range."""
+
+    def __init__(self, layer: str, cause: str) -> None:
+        super().__init__(layer, cause)
+        self.layer, self.cause = layer, cause
+
+    def __str__(self) -> str:
+        return f"layer {self.layer!r} failed: {self.cause}"

@@ -12,8 +12,8 @@ from blockwright.jit.scalars import f32, i32, i64
 from blockwright.jit.values import Value
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
-_LN2_HIGH = 0.693359375
-_LN2_LOW = -2.1219444005469058e-4
+LN2_HIGH = 0.693359375
+LN2_LOW = -2.1219444005469058e-4
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -33,7 +33,7 @@ def exp_of_negative(x: Value) -> Value:
     rounder = 1.5 * 2.0**fraction_bits + bias
     shifted = clamped * math.log2(math.e) + rounder
     exponent = shifted - rounder
-    rest = clamped - exponent * _LN2_HIGH - exponent * _LN2_LOW
+    rest = clamped - exponent * LN2_HIGH - exponent * LN2_LOW
     power = (shifted.cast("bitcast", integer) << fraction_bits).cast("bitcast", x.scalar)
     result = polynomial(rest, [1 / math.factorial(n) for n in range(terms)]) * power
     return x.like(0).where(x < least, result)
@@ -68,10 +68,15 @@ def _normal_tail_fit(reach: float, degree: int) -> list[float]:
     return [float(c) for c in improved(improved(Polynomial([0.0]))).coef]
 
 
-def _gelu(z: Value) -> Value:
+def normal_tail(z: Value) -> Value:
+    """The chance that a standard normal number is above |z|."""
     fit = _normal_tail_fit(13.5, 9) if z.scalar is f32 else _normal_tail_fit(37.0, 22)
     t = 1 / (abs(z) * _TAIL_SCALE + 1)
-    tail = exp_of_negative(z * z * -0.5) * t * polynomial(t - 0.5, fit)
+    return exp_of_negative(z * z * -0.5) * t * polynomial(t - 0.5, fit)
+
+
+def _gelu(z: Value) -> Value:
+    tail = normal_tail(z)
     return z * tail.where(z < 0, 1 - tail)
 
 

@@ -115,7 +115,7 @@ def _sparse_fields(request: Request, code: Any) -> dict[str, object]:
         *map(_address, ("block_cols", "span", "row_starts", "tasks")),
     )
     has_scales = blocks.stored is q8
-    pointers = "scratch", "x", "values", "y", "bias", "0", "scales" if has_scales else "0"
+    pointers = "scratch", "x", "values", "y", "bias", "0", "scales" if has_scales else "0", "0"
     operands = Operands(*map(_address, pointers))
     return {
         "element": _C_TYPES[blocks.dtype],

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -100,13 +100,13 @@ class _Stage:
             stride,
             self._items.ctypes.data,
         )
-        self._fixed, self._run = (
+        self.fixed, self._run = (
             pack_call(code, machine, tasks, threads, (*plan, *offsets)),
             machine.pool.run,
         )
 
     def run(self, *operands: float) -> None:
-        self._run(self._fixed + _pack_operands(*operands))
+        self._run(self.fixed + _pack_operands(*operands))
 
 
 def dense_kernel(form: Form, cols: int, target: Target, choice: Choice = RULE) -> Gemm | Gemv:
@@ -225,10 +225,18 @@ class DenseLaunch:
         scales: int = 0,
     ) -> None:
         room = scratch.borrow(self.scratch_bytes)
+        for stage, operands in self.calls(room.address, a, b, c, alpha, beta, bias, scales):
+            stage.run(*operands)
+
+    def calls(
+        self, room: Any, a: Any, b: Any, c: Any, alpha: float, beta: float, bias: int, scales: int
+    ) -> list[tuple[_Stage, tuple[Any, ...]]]:
+        """Each call with its operands. An address is anything that bytes can be added to."""
         x, w = (b, a) if self._swapped else (a, b)
         if self._total is None:
-            self._product.run(room.address, x, w, c, bias, scales, alpha, beta)
-            return
-        own = room.address + self._shared_bytes
-        self._product.run(own, x, w, room.address, 0, 0, 1.0, 0.0)
-        self._total.run(own, self._ones.ctypes.data, room.address, c, bias, scales, alpha, beta)
+            return [(self._product, (room, x, w, c, bias, scales, alpha, beta))]
+        own = room + self._shared_bytes
+        return [
+            (self._product, (own, x, w, room, 0, 0, 1.0, 0.0)),
+            (self._total, (own, self._ones.ctypes.data, room, c, bias, scales, alpha, beta)),
+        ]

@@ -1,4 +1,4 @@
-"""What comes before and after the sums of a forward product: bias, scales and activation."""
+"""What comes before and after the sums of a forward product: bias, scales, residual, activation."""
 
 from blockwright.cpu.activations import ACTIVATIONS
 from blockwright.cpu.job import Job, Matrix, Run
@@ -21,11 +21,16 @@ def start(job: Job, first: Value, count: Index, lanes: int) -> Value:
     return _bias(job, first, count, lanes)
 
 
-def result(job: Job, sums: Value, first: Value, count: Value, activation: str | None) -> Value:
-    """What the finished sums of `count` outputs from `first` become."""
+def result(
+    job: Job, sums: Value, row: Value, first: Value, count: Value, activation: str | None
+) -> Value:
+    """What the finished sums of a row's `count` outputs from `first` become."""
     if job.blocks.stored is q8:
         scales = Pointer(job.operands.scales, job.blocks.real) + first
         sums = sums * scales.load_first(count, sums.lanes) + _bias(job, first, count, sums.lanes)
+    if job.blocks.residual:
+        residual = Matrix(Pointer(job.operands.residual, job.blocks.dtype), job.outputs.stride)
+        sums = sums + residual.at(row, first).load_first(count, sums.lanes)
     return ACTIVATIONS[activation](sums)
 
 
@@ -36,4 +41,5 @@ def finish(
     k, to = job.k, job.outputs.from_(rows.first, outs.first)
     with k.loop(rows.count, name="finish") as row, k.loop(outs.count, step=lanes) as col:
         total, left = sums.at(row, col).load(lanes), outs.count - col
-        to.at(row, col).store_first(left, result(job, total, outs.first + col, left, activation))
+        total = result(job, total, rows.first + row, outs.first + col, left, activation)
+        to.at(row, col).store_first(left, total)

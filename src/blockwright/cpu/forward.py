@@ -83,6 +83,7 @@ class Forward:
             self.activation is None
             and self.blocks.dtype is self.blocks.real
             and self.blocks.stored is not q8
+            and not self.blocks.residual
         )
         sink = outputs.where(direct, sums) if stores_directly else sums
 

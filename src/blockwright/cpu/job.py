@@ -27,6 +27,8 @@ class Blocks:
     ragged_ins: bool = False
     storage: Scalar | None = None
     """The weights' type, where it is not `dtype`. int8 weights have a scale for each output."""
+    residual: bool = False
+    """A matrix like the outputs is added before the activation."""
 
     @property
     def stored(self) -> Scalar:
@@ -44,7 +46,7 @@ class Blocks:
     @property
     def name(self) -> str:
         types = self.dtype if self.storage is None else f"{self.dtype}_{self.storage}"
-        return f"{types}_{self.rows}x{self.cols}" + "_gated" * self.gated
+        return f"{types}_{self.rows}x{self.cols}" + "_gated" * self.gated + "_plus" * self.residual
 
 
 class Areas(NamedTuple, Generic[Field]):
@@ -95,6 +97,7 @@ class Operands(NamedTuple, Generic[Field]):
     bias: Field
     gate: Field
     scales: Field
+    residual: Field
 
 
 class Task(NamedTuple, Generic[Field]):

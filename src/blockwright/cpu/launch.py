@@ -61,6 +61,7 @@ class Call(NamedTuple):
     gated: bool = False
     row_major: bool = False
     storage: Scalar | None = None
+    residual: bool = False
 
     @property
     def blocks(self) -> Blocks:
@@ -75,6 +76,7 @@ class Call(NamedTuple):
             outs % rows > 0,
             ins % cols > 0,
             self.storage,
+            self.residual,
         )
 
     def problem(self, threads: int) -> Problem:
@@ -123,7 +125,7 @@ class Launch:
             stride,
             *(table.ctypes.data for table in self._tables),
         )
-        self._fixed = pack_call(code, machine, len(tasks), threads, (*plan, *offsets))
+        self.fixed = pack_call(code, machine, len(tasks), threads, (*plan, *offsets))
         self._run = machine.pool.run
         self.kernel, self.cuts, self.by_columns = code, cuts, by_columns
 
@@ -131,8 +133,8 @@ class Launch:
         self, inputs: int, values: int, outputs: int, bias: int = 0, gate: int = 0, scales: int = 0
     ) -> None:
         room = scratch.borrow(self.scratch_bytes)
-        operands = _pack_operands(room.address, inputs, values, outputs, bias, gate, scales)
-        self._run(self._fixed + operands)
+        operands = _pack_operands(room.address, inputs, values, outputs, bias, gate, scales, 0)
+        self._run(self.fixed + operands)
 
 
 def forward_kernel(

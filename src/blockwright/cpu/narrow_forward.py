@@ -49,8 +49,9 @@ class NarrowForward:
             k, job.scratch.sums, height, (padded + (group - 1)) // group * group, outs.first
         )
 
-        def finish(col: Value, totals: Value) -> Value:
-            return epilogue.result(job, totals, outs.first + col, outs.count - col, self.activation)
+        def finish(row: Value, col: Value, totals: Value) -> Value:
+            place = rows.first + row, outs.first + col, outs.count - col
+            return epilogue.result(job, totals, *place, self.activation)
 
         with job.panels() as rows:
             tiles = sums.tiles_for(rows.count)

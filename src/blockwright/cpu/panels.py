@@ -157,7 +157,7 @@ class Panel:
         rows: Value,
         cols: Value,
         group: int,
-        finish: Callable[[Value, Value], Value] = lambda col, vector: vector,
+        finish: Callable[[Value, Value, Value], Value] = lambda row, col, vector: vector,
     ) -> None:
         """Write `rows` x `cols` to `to`. The panel's width is a multiple of `group`."""
         k = self.k
@@ -166,7 +166,8 @@ class Panel:
             with k.loop(cols, step=group, name="drain.cols") as col:
 
                 def store(row: Value, vector: Value) -> None:
-                    to.at(first_row + row, col).store_first(cols - col, finish(col, vector))
+                    row = first_row + row
+                    to.at(row, col).store_first(cols - col, finish(row, col, vector))
 
                 columns = [tile.from_(col).at(i) for i in range(group)]
                 each_column(k, columns, (rows - first_row).at_most(self.height), store)

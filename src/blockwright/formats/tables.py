@@ -37,7 +37,7 @@ class Table:
 
 def read_table(path: Path, is_name: Callable[[str], bool], encoding: str | None = None) -> Table:
     """`is_name` says whether a cell is surely a column's name, which helps to find the header."""
-    text, suffix = _decoded(path, encoding), path.suffix.lower()
+    text, suffix = decoded(path, encoding), path.suffix.lower()
     first = text.lstrip().partition("\n")[0]
     if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\{\s*".*\}\s*$', first):
         table = _from_json(path, text)
@@ -51,7 +51,7 @@ def read_table(path: Path, is_name: Callable[[str], bool], encoding: str | None 
     return table
 
 
-def _decoded(path: Path, encoding: str | None) -> str:
+def decoded(path: Path, encoding: str | None) -> str:
     if path.is_file() and path.stat().st_size > LARGEST_FILE:
         raise FormatError(f"{path} is over {LARGEST_FILE} bytes; a sample of it is enough")
     with path.open("rb") as file:
@@ -79,7 +79,7 @@ def _has_tabbed_header(text: str, is_name: Callable[[str], bool]) -> bool:
     return any("\t" in line and any(map(is_name, line.split("\t"))) for line in lines)
 
 
-def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     """Values one after another, on a line each or not. A single list stands for its items."""
     decoder, at, line, gap = json.JSONDecoder(strict=False), 0, 1, re.compile(r"[\s\ufeff]*")
     while (start := gap.match(text, at).end()) < len(text):  # type: ignore[union-attr]
@@ -96,7 +96,7 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 
 def _from_json(path: Path, text: str) -> Table:
     records = []
-    for line, value in _json_values(path, text):
+    for line, value in json_values(path, text):
         if not isinstance(value, dict | str):
             raise FormatError(f"{path}, line {line}: expected an object or a string, got {value!r}")
         records.append((line, value if isinstance(value, dict) else {"text": value}))

@@ -145,3 +145,13 @@ class TextFile:
 def read_texts(path: Path, columns: Columns, *, wants_labels: bool) -> Texts:
     """Rows without text are left out. A file with nothing but text has no labels."""
     return TextFile(path, columns).texts(wants_labels=wants_labels)
+
+
+def text_keys(path: Path, record: dict[str, Any], columns: Columns) -> list[str]:
+    """Which of a record's keys hold its text."""
+    strings = {key: own for key, own in record.items() if isinstance(own, str)}
+    if not strings:
+        raise ValueError(f"it holds no text, only {', '.join(map(repr, record)) or 'nothing'}")
+    chooser = _Chooser(path, Table(list(strings), [(1, list(strings.values()))]))
+    chosen = chooser.named(columns.texts, "--text-column") or chooser.texts()
+    return [chooser.names[column] for column in chosen]

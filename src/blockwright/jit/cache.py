@@ -39,7 +39,8 @@ def sources_digest(*rooms: str) -> str:
 
 def entry_name(symbol: str, specialisation: str, target: Target) -> str:
     """A file name that changes with anything that could change the code."""
-    key = repr((sources_digest("jit", "cpu", "tuning"), specialisation, target, LLVM_VERSION))
+    sources = sources_digest("jit", "cpu", "tuning", "program/operators")
+    key = repr((sources, specialisation, target, LLVM_VERSION))
     return f"{symbol}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
 
 

@@ -88,7 +88,7 @@ class _Run:
             _post(k, pool, mailbox)
 
 
-def _address(function: object) -> int:
+def address_of(function: object) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
@@ -96,7 +96,8 @@ class NativePool:
     """Starts its threads as calls first need them. There is one a process: use `shared`."""
 
     def __init__(self) -> None:
-        self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(kernel.load(_Run(), target.host()))
+        self.entry = kernel.load(_Run(), target.host())
+        self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.entry)
         self._state = (ctypes.c_int64 * (_ROW * (MAX_THREADS + 1)))()
         # The threads outlive the interpreter's objects, so their state is never freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._state))
@@ -107,8 +108,8 @@ class NativePool:
     def _start_afresh(self) -> None:
         self._growing = threading.Lock()
         ctypes.memset(self._state, 0, ctypes.sizeof(self._state))
-        self._state[_ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
-        self._state[_RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
+        self._state[_ACQUIRE] = address_of(ctypes.pythonapi.PyThread_acquire_lock)
+        self._state[_RELEASE] = address_of(ctypes.pythonapi.PyThread_release_lock)
         self._open_mailbox(0)
 
     def _open_mailbox(self, member: int) -> int:

@@ -27,6 +27,7 @@ class Scalar:
 
 boolean = Scalar("bool", "i1", 1)
 i8 = Scalar("i8", "i8", 1)
+u8 = Scalar("u8", "i8", 1)
 i16 = Scalar("i16", "i16", 2)
 i32 = Scalar("i32", "i32", 4)
 i64 = Scalar("i64", "i64", 8)

@@ -128,6 +128,13 @@ class Value:
     def __abs__(self) -> Value:
         return self.k.call(f"llvm.fabs.{self.suffix}", self, returns=self)
 
+    def any(self) -> Value:
+        """Whether a mask has a lane set."""
+        if self.lanes == 1:
+            return self
+        name = f"llvm.vector.reduce.or.v{self.lanes}i1"
+        return self.k.call(name, self, returns=self.k.constant(0, boolean))
+
     def __bool__(self) -> NoReturn:
         raise TypeError("a kernel's value is not known while it is generated; use Builder.when")
 

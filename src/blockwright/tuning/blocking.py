@@ -8,7 +8,7 @@ from blockwright.layout.geometry import ceil_div, round_up
 from blockwright.tuning.choice import RULE, Choice
 
 # A thread must bring about 4 us of work to pay for joining in.
-_PRODUCTS_PER_THREAD = 200_000
+PRODUCTS_PER_THREAD = 200_000
 # Reading a weight takes about as long as multiplying it by this many rows.
 _ROWS_PER_READ = 4
 
@@ -55,8 +55,16 @@ class Problem(NamedTuple):
 
 
 def useful_threads(weights: int, rows: int, activations: int, available: int) -> int:
-    work = weights * (rows + _ROWS_PER_READ) + 4 * activations
-    return max(1, min(available, work // _PRODUCTS_PER_THREAD))
+    return threads_for(work_of(weights, rows, activations), available)
+
+
+def work_of(weights: int, rows: int, activations: int) -> int:
+    """A product's time, counted in multiplications."""
+    return weights * (rows + _ROWS_PER_READ) + 4 * activations
+
+
+def threads_for(work: int, available: int) -> int:
+    return max(1, min(available, work // PRODUCTS_PER_THREAD))
 
 
 def _bounded(shares: tuple[int, ...], sums_bytes: int) -> tuple[int, ...]:

@@ -93,6 +93,13 @@ def dense_tile(target: Target, real: Scalar, cols: int, choice: Choice = RULE) -
     return DenseTile(height, vectors, target.lanes(real), choice.unrolled(4), copies, prefetch)
 
 
+def conv_tile(target: Target, real: Scalar, pixels: int) -> DenseTile:
+    """Images of 224 pixels a side shrink to multiples of 7, which tiles of 8 would pad."""
+    heights = {"avx512": (8, 7), "avx2": (6, 5), "neon": (6, 5), "generic": (5,)}[target.isa]
+    height = min(heights, key=lambda own: ceil_div(pixels, own) * (own + 0.25))
+    return DenseTile(height, 4 if target.isa == "neon" else 2, target.lanes(real), 4)
+
+
 def gemv_tile(target: Target, real: Scalar, choice: Choice = RULE) -> GemvTile:
     streams = 2 if choice.tile == "other" else 4
     return GemvTile(streams, 2, target.lanes(real), choice.prefetch == "on")

@@ -1,10 +1,12 @@
 """Pruning a pretrained model, and measuring it beside its dense self."""
 
 import copy
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib import resources
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +14,10 @@ from torch import Tensor, nn
 
 from blockwright.core.timing import medians
 from blockwright.prune import sparsify, sparsity_report
+from blockwright.runtime import Program, load
 from blockwright.workflows.costs import stored_bytes
-from blockwright.workflows.demo_result import Agreement, DemoResult, Latency, Size
+from blockwright.workflows.demo_result import Agreement, DemoResult, Exported, Latency, Size
+from blockwright.workflows.export import export_text_model
 from blockwright.workflows.pretrained import TextModel, load_text_model
 
 SPARSITY = 0.5
@@ -22,7 +26,9 @@ _BATCH_SIZE = 16
 _TIMED_BATCH_SIZES = (1, 8, 32)
 
 
-def run_demo(name: str, *, progress: Callable[[str], object] = lambda _: None) -> DemoResult:
+def run_demo(
+    name: str, output: Path | None = None, *, progress: Callable[[str], object] = lambda _: None
+) -> DemoResult:
     """Load the model `name` from the hub or a folder, prune a copy, and compare the two."""
     progress(f"Loading {name}")
     text_model = load_text_model(name)
@@ -47,10 +53,16 @@ def run_demo(name: str, *, progress: Callable[[str], object] = lambda _: None) -
     with torch.inference_mode():
         progress(f"Comparing outputs on {len(unseen)} other sentences")
         agreement = _agreement(text_model, sparse, unseen)
-        progress("Timing the dense and the sparse model in turns")
-        latencies = [
-            _latency(dense, sparse, text_model.encode(unseen[:size])) for size in _TIMED_BATCH_SIZES
-        ]
+    progress("Exporting the sparse model")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, torch.no_grad():
+        path = output or Path(folder, "demo.bwx")
+        report = export_text_model(name, sparse, text_model.tokenizer, text_model.sentences, path)
+        program = load(path, threads=torch.get_num_threads())
+        progress("Timing the dense, the sparse and the exported model in turns")
+        batches = (text_model.encode(unseen[:size]) for size in _TIMED_BATCH_SIZES)
+        latencies = [_latency(dense, sparse, program, batch) for batch in batches]
+        item = {key: own[0] for key, own in text_model.encode(unseen[:1]).items()}
+        answer = program.answer(next(program.map([item])))
     return DemoResult(
         model=name,
         block=BLOCK,
@@ -69,6 +81,7 @@ def run_demo(name: str, *, progress: Callable[[str], object] = lambda _: None) -
             )
         ),
         agreement=agreement,
+        exported=Exported(report.file_bytes, report.error, unseen[0], answer),
     )
 
 
@@ -76,11 +89,17 @@ def read_sentences(file: str) -> list[str]:
     return resources.files(__package__).joinpath(file).read_text(encoding="utf-8").splitlines()
 
 
-def _latency(dense: nn.Module, sparse: nn.Module, batch: Mapping[str, Tensor]) -> Latency:
+def _latency(
+    dense: nn.Module, sparse: nn.Module, program: Program, batch: Mapping[str, Tensor]
+) -> Latency:
+    arrays = {name: batch[name].numpy() for name in program.inputs}
     contenders = {"dense": partial(dense, **batch), "sparse": partial(sparse, **batch)}
-    seconds = medians(contenders, seconds=0.1)
+    with torch.inference_mode():
+        seconds = medians(
+            contenders | {"exported": partial(program, **arrays)}, seconds=0.1, pause=0.02
+        )
     sentences, tokens = batch["input_ids"].shape
-    return Latency(sentences, tokens, seconds["dense"], seconds["sparse"])
+    return Latency(sentences, tokens, *seconds.values())
 
 
 def _agreement(text_model: TextModel, sparse: nn.Module, sentences: Sequence[str]) -> Agreement:

@@ -1,6 +1,7 @@
 """What the demo measured, in seconds and bytes, and how that is shown."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from rich.console import Group
 from rich.table import Table
@@ -22,6 +23,7 @@ class Latency:
     tokens_per_sentence: int
     dense_seconds: float
     sparse_seconds: float
+    exported_seconds: float
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,15 @@ class Agreement:
     measure: str
     value: float
     sentences: int
+
+
+@dataclass(frozen=True)
+class Exported:
+    file_bytes: int
+    error: float
+    """Against the sparse model in PyTorch, as a share of the outputs' size."""
+    text: str
+    answer: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,7 @@ class DemoResult:
     model_size: Size
     pruned_layers_size: Size
     agreement: Agreement
+    exported: Exported
 
     def __rich__(self) -> Group:
         summary = (
@@ -62,11 +74,15 @@ class DemoResult:
             f"{format_seconds(self.pruning_seconds)}. Threads: {self.threads}.\n"
         )
         agreement = _AGREEMENT_WORDING[self.agreement.measure].format(**vars(self.agreement))
-        return Group(Text(summary), self._table(), Text(f"\nAgreement: {agreement}."))
+        own = self.exported
+        exported = f"Exported: one file of {format_bytes(own.file_bytes)}, which needs no PyTorch."
+        if own.answer:
+            exported += f"\nFor {own.text!r} it gives {next(iter(own.answer.values()))!r}."
+        return Group(Text(summary), self._table(), Text(f"\nAgreement: {agreement}.\n{exported}"))
 
     def _table(self) -> Table:
         table = Table("", box=None, pad_edge=False)
-        for heading in ("dense", "sparse", "dense / sparse"):
+        for heading in ("dense", "sparse", "dense / sparse", "exported", "dense / exported"):
             table.add_column(heading, justify="right")
         for latency in self.latencies:
             dense, sparse = latency.dense_seconds, latency.sparse_seconds
@@ -75,6 +91,8 @@ class DemoResult:
                 format_seconds(dense),
                 format_seconds(sparse),
                 f"{dense / sparse:.2f}x",
+                format_seconds(latency.exported_seconds),
+                f"{dense / latency.exported_seconds:.2f}x",
             )
         for label, size in (
             ("Size, pruned layers", self.pruned_layers_size),

@@ -1,6 +1,5 @@
 """Loading a text model and its tokenizer from the Hugging Face hub or from a folder."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +10,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
-from transformers.utils.hub import cached_file
+
+from blockwright.workflows.sentences import SentenceSetup
 
 Output = Literal["label", "labels", "score", "next_token", "embedding"]
 
@@ -26,8 +26,8 @@ class TextModel:
     output: Output
     """What the first of the module's outputs stands for."""
     max_tokens: int
-    pooling: str = "mean"
-    """How an embedding is made from the tokens' states: mean, cls, max or last."""
+    sentences: SentenceSetup
+    """How an embedding is made from the tokens' states."""
 
     def encode(self, sentences: Sequence[str]) -> dict[str, Tensor]:
         return dict(
@@ -47,76 +47,98 @@ class TextModel:
         return [self.encode(ordered[at : at + size]) for at in range(0, len(ordered), size)]
 
 
-def load_text_model(name: str, max_tokens: int | None = None) -> TextModel:
-    """A classifier, causal language model or encoder, in fp32. Runs no code that comes with it."""
+def located(name: str) -> tuple[str, Any]:
+    """What to load the model from, and its config."""
     folder = Path(name).expanduser()
     if folder.is_dir() and not (folder / "config.json").is_file():
         raise ValueError(f"cannot load model {name!r}: the folder holds no config.json")
     if not folder.is_dir() and (folder.is_absolute() or folder.is_file() or name[:1] in ("", ".")):
         raise ValueError(f"cannot load model {name!r}: there is no such folder")
     source = str(folder) if folder.is_dir() else name
-
     with _loading(name, "give the name of a model on the Hugging Face hub, or a folder"):
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    auto_class, output = _task_of(name, config)
+        return source, transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+
+
+def load_tokenizer(name: str, source: str, config: Any) -> Any:
+    """It pads on the right, with a token that `config` is told of."""
     with _loading(name, "its tokenizer is needed too"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     # Without its files, transformers makes a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise ValueError(f"cannot load model {name!r}: it has no tokenizer files")
+    tokenizer.padding_side = "right"
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
+    if getattr(config, "pad_token_id", None) is None:
+        config.pad_token_id = tokenizer.pad_token_id
+    return tokenizer
+
+
+def load_weights(name: str, source: str, model_class: Any) -> nn.Module:
     with _loading(name, "its weights are needed too"):
-        module, loaded = auto_class.from_pretrained(
+        module, loaded = model_class.from_pretrained(
             source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
-    # A masked language model's checkpoint has no pooler, and nothing here reads its output.
+    # A masked language model's checkpoint has no pooler, and no embedding here is made with one.
     if missing := sorted(key for key in loaded["missing_keys"] if "pooler" not in key):
         raise ValueError(
             f"cannot load model {name!r}: its weights lack {len(missing)} tensors, "
             f"such as {missing[0]}"
         )
+    return module.eval()  # type: ignore[no-any-return]
 
-    tokenizer.padding_side = "right"
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
-    if getattr(module.config, "pad_token_id", None) is None:
-        module.config.pad_token_id = tokenizer.pad_token_id
-    positions = getattr(config, "max_position_embeddings", None) or tokenizer.model_max_length
-    most = min(n for n in (tokenizer.model_max_length, positions, _LONGEST) if n > 0)
+
+def sentence_setup(name: str, source: str) -> SentenceSetup:
+    with _loading(name, "its sentence-transformers files must be sound"):
+        return SentenceSetup.read(source)
+
+
+def longest_text(module: Any, tokenizer: Any, asked: int | None) -> int:
+    """In tokens. Raises if `asked` is more, or too few."""
+    positions = getattr(module.config, "max_position_embeddings", None) or _LONGEST
+    table = getattr(getattr(module.base_model, "embeddings", None), "position_embeddings", None)
+    # RoBERTa and its relatives number their positions from after the padding's.
+    if (padding := getattr(table, "padding_idx", None)) is not None:
+        positions -= padding + 1
+    most = int(min(n for n in (tokenizer.model_max_length, positions, _LONGEST) if n > 0))
     least = tokenizer.num_special_tokens_to_add(pair=True) + 2
-    if max_tokens is not None and not least <= max_tokens <= most:
-        raise ValueError(f"--max-length must be from {least} to {most} here, got {max_tokens}")
-    pooling = _pooling(source) if output == "embedding" else "mean"
-    return TextModel(
-        module.eval(), tokenizer, output, max_tokens or min(most, _MAX_TOKENS), pooling
-    )
+    if asked is not None and not least <= asked <= most:
+        raise ValueError(f"--max-length must be from {least} to {most} here, got {asked}")
+    return most
 
 
-def _pooling(source: str) -> str:
-    """As a sentence-transformers model says, or else the mean."""
-    try:
-        file = cached_file(source, "1_Pooling/config.json")
-        settings = json.loads(Path(str(file)).read_bytes())
-    except (OSError, ValueError):
-        return "mean"
-    modes = {"cls": "cls_token", "max": "max_tokens", "last": "lasttoken"}
-    for mode, flag in modes.items():
-        if settings.get(f"pooling_mode_{flag}") or settings.get("pooling_mode") in (mode, flag):
-            return mode
-    return "mean"
+def load_text_model(name: str, max_tokens: int | None = None) -> TextModel:
+    """A classifier, causal language model or encoder, in fp32. Runs no code that comes with it."""
+    source, config = located(name)
+    auto_class, output = _task_of(name, config)
+    module = load_weights(name, source, auto_class)
+    tokenizer = load_tokenizer(name, source, module.config)
+    most = longest_text(module, tokenizer, max_tokens)
+    setup = sentence_setup(name, source) if output == "embedding" else SentenceSetup()
+    return TextModel(module, tokenizer, output, max_tokens or min(most, _MAX_TOKENS), setup)
+
+
+def kind_of_classifier(config: Any) -> Output:
+    if config.problem_type == "multi_label_classification":
+        return "labels"
+    return "score" if config.num_labels == 1 or config.problem_type == "regression" else "label"
+
+
+def is_causal(architecture: str) -> bool:
+    return architecture in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
 
 
 def _task_of(name: str, config: Any) -> tuple[Any, Output]:
     architecture = (config.architectures or [""])[0]
     if architecture.endswith("ForSequenceClassification"):
-        output: Output = "label"
-        if config.problem_type == "multi_label_classification":
-            output = "labels"
-        elif config.num_labels == 1 or config.problem_type == "regression":
-            output = "score"
-        return transformers.AutoModelForSequenceClassification, output
-    if architecture in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        return transformers.AutoModelForSequenceClassification, kind_of_classifier(config)
+    if is_causal(architecture):
         return transformers.AutoModelForCausalLM, "next_token"
-    if config.is_encoder_decoder or not hasattr(config, "vocab_size"):
+    # Taking only the encoder of these would throw away what they were trained for.
+    has_other_head = architecture.endswith(
+        ("Classification", "QuestionAnswering", "MultipleChoice")
+    )
+    if config.is_encoder_decoder or has_other_head or not hasattr(config, "vocab_size"):
         raise ValueError(
             f"model {name!r} is a {architecture or config.model_type}; "
             "a text classifier, a text encoder or a causal language model is needed"

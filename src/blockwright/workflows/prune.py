@@ -219,6 +219,7 @@ class _Run:
         if backend := getattr(self.model.tokenizer, "backend_tokenizer", None):
             backend.no_truncation()
         self.model.tokenizer.save_pretrained(self.folder.path)
+        self.model.sentences.copy_to(self.folder.path)
         config: Any = dense.config
         config.save_pretrained(self.folder.path)
 

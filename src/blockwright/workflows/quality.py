@@ -30,14 +30,6 @@ class Score:
         return math.inf if math.isnan(drop) else drop
 
 
-def _pooled(hidden: Tensor, real: Tensor, pooling: str) -> Tensor:
-    if pooling in ("cls", "last"):
-        return hidden[torch.arange(len(hidden)), 0 if pooling == "cls" else real.sum(1) - 1]
-    if pooling == "max":
-        return hidden.masked_fill(~real[..., None], -math.inf).amax(1)
-    return (hidden * real[..., None]).sum(1) / real.sum(1, keepdim=True)
-
-
 def _correlation(a: Tensor, b: Tensor) -> float:
     a, b = (t.double().flatten() - t.double().mean() for t in (a, b))
     return float(F.cosine_similarity(a, b, dim=0, eps=1e-300))
@@ -72,7 +64,7 @@ class Judge:
     def _result(self, output: Any, batch: Batch) -> Tensor:
         real = batch["attention_mask"].bool()
         if self._model.output == "embedding":
-            return F.normalize(_pooled(output[0], real, self._model.pooling))
+            return F.normalize(self._model.sentences.embed(output[0], real))
         if self._model.output == "next_token":
             follows = real[:, 1:]
             logits, tokens = output.logits[:, :-1][follows], batch["input_ids"][:, 1:][follows]

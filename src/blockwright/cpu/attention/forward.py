@@ -1,7 +1,8 @@
 """softmax(Q K.T) V, a block at a time, with a running maximum and sum for each query.
 
 The tensors are q, k, v, the output, and two rows of statistics: each query's final maximum and sum.
-A query that sees no key gets zeros and a sum of zero. A task is `share` block rows of one head.
+A bias, if the form has one, comes last. A query that sees no key gets zeros and a sum of zero.
+A task is `share` block rows of one head.
 """
 
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from blockwright.jit.values import Value
 from blockwright.layout.geometry import Pair, round_up
 from blockwright.tuning.attention import AttentionTile
 
-Q, K, V, OUT, STATISTICS = range(5)
+Q, K, V, OUT, STATISTICS, BIAS = range(6)
 
 
 class _Areas(NamedTuple, Generic[Field]):
@@ -95,6 +96,8 @@ class _BlockRow:
         next_values = next_block(job, all_values, keys, value_size)
         with k.loop(self.queries.count, step=tile.width, name="chunk") as start:
             allowed = Allowed(job, keys, self.queries.part(start, tile.width))
+            if job.form.bias:
+                self._skip_unseen(keys, allowed, start)
             first, end = allowed.first, allowed.end
             # By the last chunk the next block has come, so fetch the next queries and the outputs.
             spare = (start > 0) & (start + tile.width >= self.queries.count)
@@ -110,6 +113,21 @@ class _BlockRow:
                 out, features = self.out[start], (0, value_size)
                 multiply(job, tile, factors, features, out, adds=True, scale=decay, ahead=next_keys)
 
+    def _bias(self, keys: Keys, key: Value, start: Value) -> Value:
+        chunk = self.queries.part(start, self.tile.width)
+        row = self.job.matrix(BIAS, self.head).at(keys.first + key, chunk.first)
+        return row.load_first(chunk.count, self.tile.width)
+
+    def _skip_unseen(self, keys: Keys, allowed: Allowed, start: Value) -> None:
+        """Leave out the keys at either end whose bias is minus infinity, as a causal one's are."""
+        k, present = self.k, self.k.first_lanes(self.queries.count - start, self.tile.width)
+        first, end = k.variable(allowed.end), k.variable(0)
+        with k.loop(allowed.end, start=allowed.first, name="seen") as key:
+            is_seen = (~self._bias(keys, key, start).equals(MINUS_INFINITY) & present).any()
+            first.set(key.at_most(first).where(is_seen, first))
+            end.set((key + 1).where(is_seen, end))
+        allowed.first, allowed.end = first.at_most(end), end.get()
+
     def _soften(self, keys: Keys, allowed: Allowed, start: Value) -> Pointer:
         """Turn the scores into weights, and return how much the earlier ones have shrunk."""
         k, width, chunk = self.k, self.tile.width, self.queries.part(start, self.tile.width)
@@ -120,9 +138,11 @@ class _BlockRow:
             with k.when(applies), k.loop(allowed.end, start=allowed.first, name="maximum") as key:
                 behind = chunk.position - keys.position - key
                 score = self.modifiers.apply(self.scores.at(key).load(width), behind).score
+                if self.job.form.bias:
+                    score = score + self._bias(keys, key, start)
                 if masked:
                     score = score.where(allowed.lanes(key, width), MINUS_INFINITY)
-                if masked or not self.modifiers.change_nothing:
+                if masked or self.job.form.bias or not self.modifiers.change_nothing:
                     self.scores.at(key).store(score)
                 most.set(most.at_least(score))
         maxima.store(most.get())

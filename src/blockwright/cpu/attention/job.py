@@ -15,6 +15,7 @@ from blockwright.jit.values import Index, Value
 from blockwright.layout.geometry import round_up
 
 MAX_HEAD_SIZE = 256
+_OPTIONS = "alibi", "softcap", "dropout", "bias"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Form:
     alibi: bool = False
     softcap: bool = False
     dropout: bool = False
+    bias: bool = False
+    """A tensor of [key][query] is added to the scores. Only the forward kernel takes one."""
 
     @property
     def real(self) -> Scalar:
@@ -34,7 +37,7 @@ class Form:
 
     @property
     def name(self) -> str:
-        options = [name for name in ("alibi", "softcap", "dropout") if getattr(self, name)]
+        options = [name for name in _OPTIONS if getattr(self, name)]
         return "_".join([f"{self.dtype}_{self.head_size}x{self.value_size}", *options])
 
 

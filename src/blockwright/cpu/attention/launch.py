@@ -83,7 +83,7 @@ class Launch:
         share: int,
     ) -> None:
         mask, threads = call.mask, min(call.threads(machine), tasks)
-        offsets, stride, self._scratch_bytes = lay_out_scratch(areas, call.form.real, threads)
+        offsets, stride, self.scratch_bytes = lay_out_scratch(areas, call.form.real, threads)
         row_starts, block_cols, patterns, bits = (array.ctypes.data for array in mask._parts[2:])
         plan = Plan(
             call.heads,
@@ -106,14 +106,14 @@ class Launch:
             stride,
             len(offsets),
         )
-        self._fixed = pack_call(code, machine, tasks, threads, (*plan, *offsets))
+        self.fixed = pack_call(code, machine, tasks, threads, (*plan, *offsets))
         self._run, self.share = machine.pool.run, share
 
     def run(self, moment: Moment[int], tensors: Sequence[int]) -> None:
         """`tensors` holds the fields of each one's `Strided`."""
-        room = scratch.borrow(self._scratch_bytes)
+        room = scratch.borrow(self.scratch_bytes)
         kind = f"{1 + len(moment) + len(tensors)}q"
-        self._run(self._fixed + struct.pack(kind, room.address, *moment, *tensors))
+        self._run(self.fixed + struct.pack(kind, room.address, *moment, *tensors))
 
 
 def _by_rows(code: Attend | Score | Mix | Softmax, call: Call, machine: Machine) -> Launch:
@@ -131,7 +131,7 @@ def _by_key_heads(code: AttendGrad | MixTransposed, call: Call, machine: Machine
 
 
 def forward_kernel(form: Form, target: Target, q_len: int, in_a_row: int) -> Attend | Decode:
-    if form.dropout or q_len > rules.most_queries_decoded(target, form.real):
+    if form.dropout or form.bias or q_len > rules.most_queries_decoded(target, form.real):
         return Attend(form, rules.attention_tile(target, form.real, in_a_row))
     return Decode(form, rules.DecodeTile())
 

@@ -1,0 +1,71 @@
+"""`blockwright bench model`"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from blockwright.cli.output import JsonFlag, print_json, print_wide, task_bars, with_progress
+from blockwright.core.extras import require
+from blockwright.formats.texts import Columns
+
+
+def model(
+    file: Annotated[Path | None, typer.Argument(help="A .bwx program of your own.")] = None,
+    data: Annotated[Path | None, typer.Option(help="Its input, as `run` takes it.")] = None,
+    batch_size: Annotated[
+        list[int] | None, typer.Option(min=1, help="Records in a request.", show_default="1, 8, 32")
+    ] = None,
+    threads: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="Threads for your program.", show_default="1, all"),
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0, help="The time for each of those.")] = 2.0,
+    text_column: Annotated[
+        list[str] | None, typer.Option(help="By name, or number from 1.")
+    ] = None,
+    label_column: Annotated[
+        list[str] | None, typer.Option(help="By name, or number from 1.")
+    ] = None,
+    encoding: Annotated[str | None, typer.Option(help="Of a text file.")] = None,
+    case: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Without FILE: distilbert, resnet, dispatch, start or memory.", show_default="all"
+        ),
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")] = 5,
+    requests: Annotated[int, typer.Option(min=10, help="For the memory case.")] = 10_000,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time exported models against ONNX Runtime, or measure your own FILE on your --data.
+
+    Repeat --case, --batch-size or --threads to give several.
+    """
+    from blockwright.bench import model_report
+
+    if (file is None) != (data is None):
+        raise ValueError("give both a FILE and --data, or neither")
+    if file is not None and data is not None:
+        from blockwright.bench import own_program
+
+        columns = Columns(tuple(text_column or ()), tuple(label_column or ()), encoding)
+        with task_bars() as progress:
+            grid = batch_size or (1, 8, 32), threads or ()
+            found = own_program.measure(file, data, columns, *grid, seconds, progress)
+        print_json(found) if as_json else print_wide(model_report.own_program_as_text(found))
+        return
+    if batch_size or threads:
+        raise ValueError("--batch-size and --threads apply only to a FILE of your own")
+    needed = {"torch": "hf", "transformers": "hf", "onnx": "peers", "onnxruntime": "peers"}
+    for package, extra in needed.items():
+        require(package, extra=extra, purpose="blockwright bench model")
+    from blockwright.bench.model import CASES, measure
+
+    if unknown := set(case or ()) - set(CASES):
+        raise ValueError(f"--case must be one of {', '.join(CASES)}, got {min(unknown)!r}")
+    cases = case or CASES
+    results = with_progress(measure(cases, rounds, requests), len(cases))
+    rows = [asdict(row) for own in results for row in own]
+    print_json({"results": rows}) if as_json else print_wide(model_report.comparisons_as_text(rows))

@@ -1,0 +1,52 @@
+"""`blockwright export`"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from blockwright.cli.output import JsonFlag, errors, print_json, results
+from blockwright.core.extras import require
+from blockwright.core.units import format_bytes
+
+
+def export(
+    model: Annotated[
+        str,
+        typer.Argument(help="A name on the Hugging Face hub, a folder, or the output of prune."),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .bwx file to write.")],
+    weights: Annotated[
+        str, typer.Option(help="Stored as float32, float16, bfloat16 or int8.")
+    ] = "float32",
+    embeddings: Annotated[
+        str | None,
+        typer.Option(help="The same, for embedding tables.", show_default="as --weights"),
+    ] = None,
+    max_length: Annotated[
+        int | None,
+        typer.Option(help="The most tokens in a text.", show_default="the model's limit"),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Export a text or image model to one file that runs without PyTorch.
+
+    The exit status is 1 if the result differs from PyTorch's, and then nothing is written.
+    """
+    for package in ("torch", "transformers"):
+        require(package, extra="hf", purpose="blockwright export")
+    from blockwright.workflows.export import run_export
+
+    report = run_export(model, output, weights, embeddings, max_length, errors.print)
+    if as_json:
+        print_json(asdict(report))
+        return
+    stored = f", and {report.stored_error:.1e} as stored" * (
+        {weights, embeddings} - {"float32", None} != set()
+    )
+    results.print(
+        f"Wrote {output}, {format_bytes(report.file_bytes)}: {report.signature}\n"
+        f"The largest difference from PyTorch is {report.error:.1e} of the outputs' size{stored}.",
+        soft_wrap=True,
+    )

@@ -1,0 +1,84 @@
+"""`blockwright run`"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from blockwright.cli.output import counter, errors
+from blockwright.formats.texts import Columns
+
+
+def run(
+    file: Annotated[Path, typer.Argument(help="A .bwx program.")],
+    input: Annotated[
+        Path | None,
+        typer.Argument(help="npz, safetensors, BTF, JSON Lines or TFRecord; or text, CSV or TSV."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="Its ending gives its format.",
+            show_default="JSON Lines, printed",
+        ),
+    ] = None,
+    text: Annotated[
+        list[str] | None, typer.Option(help="A text to run on. Repeat it for several.")
+    ] = None,
+    pair: Annotated[list[str] | None, typer.Option(help="The second text for each --text.")] = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="The most records in a request.")] = 32,
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="Threads to use.", show_default="all")
+    ] = None,
+    text_column: Annotated[
+        list[str] | None, typer.Option(help="By name, or number from 1. Give two for pairs.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="A text file's encoding.", show_default="UTF-8, 16 or 32")
+    ] = None,
+    coo: Annotated[bool, typer.Option("--coo", help="Write BTF as coordinates.")] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Only time each operator, on the first record.")
+    ] = False,
+    trace: Annotated[
+        Path | None, typer.Option(help="As --profile, and write a Chrome trace here.")
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="With --text, print every output as JSON.")
+    ] = False,
+) -> None:
+    """Run an exported program on a file or on some text. It needs no PyTorch.
+
+    At a bad record it stops with exit status 2, and keeps the results before it.
+    """
+    from blockwright.formats.records import as_json as plain
+    from blockwright.runtime import load, scoring
+    from blockwright.runtime.sources import Source
+
+    if (input is None) == (not text):
+        raise ValueError("give an INPUT file or --text, and not both")
+    if pair and len(pair) != len(text or ()):
+        raise ValueError("give one --pair for each --text")
+    sink, program = scoring.Sink(output, coo), load(file, threads=threads)
+    columns = Columns(tuple(text_column or ()), (), encoding)
+    texts = list(zip(text or (), *[pair] * bool(pair), strict=True))
+    source = Source(program._definition, input or texts, columns)
+    if profile or trace:
+        found = scoring.profile(program, source)
+        print(found.table())
+        if trace:
+            found.save_trace(trace)
+    elif texts and output is None and not as_json:
+        for outputs in program.map(source.items, batch_size=batch_size):
+            answer = program.answer(outputs) or {"first": next(iter(outputs.values()))}
+            first = next(iter(answer.values()))
+            is_word = isinstance(first, str) and first.isprintable()
+            print(first if is_word else json.dumps(plain(first)))
+    else:
+        with counter("records") as show:
+            count = scoring.score(program, source, sink, batch_size, show)
+        if output is not None:
+            errors.print(f"Wrote {count:,} result{'s' * (count != 1)} to {output}", soft_wrap=True)

@@ -1,0 +1,1 @@
+"""From a PyTorch model, through `torch.export`, to a program."""

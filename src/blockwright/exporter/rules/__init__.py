@@ -1,0 +1,23 @@
+"""How each of PyTorch's operators is written in a program's. Importing this fills `RULES`."""
+
+from blockwright.exporter.rules import (
+    arithmetic,
+    attention,
+    control,
+    images,
+    indexing,
+    products,
+    reductions,
+    shapes,
+)
+
+__all__ = [
+    "arithmetic",
+    "attention",
+    "control",
+    "images",
+    "indexing",
+    "products",
+    "reductions",
+    "shapes",
+]

@@ -1,0 +1,127 @@
+"""Files of records, read and written one at a time: JSON Lines and TFRecord."""
+
+import gzip
+import io
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from blockwright.core.errors import FormatError
+from blockwright.formats import tables, tf_example, tfrecord
+
+LONGEST_LINE = 1 << 28
+SHAPE = ".shape"
+"""Follows the name of an array that was flattened or padded, for a second array of its shape."""
+
+_NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+
+
+def json_records(path: Path, encoding: str | None) -> Iterator[Any]:
+    """A value on each line. A file whose first line is not one is read whole, as any JSON."""
+    with path.open("rb") as raw:
+        chosen = encoding or json.detect_encoding(raw.peek(4)[:4])
+        try:
+            lines = io.TextIOWrapper(raw, chosen, errors="surrogateescape")
+        except LookupError:
+            raise ValueError(f"there is no text encoding called {encoding!r}") from None
+        count = 0
+        for number, line in _lines(lines, chosen):
+            where = f"record {count + 1}, on line {number}"
+            try:
+                line.encode()
+                value = json.loads(line, strict=False)
+            except UnicodeError:
+                raise FormatError(f"{where}: it is not {chosen}; name its --encoding") from None
+            except (ValueError, RecursionError) as error:
+                if count or not path.is_file():
+                    raise FormatError(
+                        f"{where}: it is not JSON ({getattr(error, 'msg', error)})"
+                    ) from None
+                break
+            if not count and path.suffix.lower() == ".json":
+                break
+            count += 1  # noqa: SIM113
+            yield value
+        else:
+            return
+    yield from (value for _, value in tables.json_values(path, tables.decoded(path, encoding)))
+
+
+def _lines(file: IO[str], encoding: str) -> Iterator[tuple[int, str]]:
+    number = 0
+    try:
+        for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
+            if len(line) == LONGEST_LINE:
+                raise FormatError(f"line {number} has over {LONGEST_LINE:,} characters")
+            if line := line.strip("\ufeff\x1a \t\r\n"):
+                yield number, line
+    except UnicodeError:
+        raise FormatError(f"after line {number}, it is not {encoding}") from None
+
+
+def example_records(path: Path) -> Iterator[dict[str, Any]]:
+    """A single string becomes text, and an array with a shape beside it takes that shape."""
+    with path.open("rb") as file:
+        for number, payload in enumerate(tfrecord.payloads(file), 1):
+            try:
+                record = tf_example.decode(payload)
+            except FormatError as error:
+                raise FormatError(f"record {number}: {error}") from None
+            for name, own in record.items():
+                shape = record.get(name + SHAPE)
+                if isinstance(own, np.ndarray) and isinstance(shape, np.ndarray):
+                    try:
+                        record[name] = own.reshape(shape.tolist())
+                    except (ValueError, TypeError):
+                        raise FormatError(
+                            f"record {number}: {name} does not fit {name}{SHAPE}"
+                        ) from None
+                elif isinstance(own, list) and len(own) == 1 and isinstance(own[0], bytes):
+                    record[name] = own[0].decode(errors="replace")
+            shapes = {name + SHAPE for name in record}
+            yield {name: own for name, own in record.items() if name not in shapes}
+
+
+def as_json(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become strings."""
+    if isinstance(value, np.ndarray):
+        return value.tolist() if np.isfinite(value).all() else as_json(value.tolist())
+    if isinstance(value, dict):
+        return {name: as_json(own) for name, own in value.items()}
+    if isinstance(value, list):
+        return list(map(as_json, value))
+    return (
+        _NOT_FINITE[repr(value)] if isinstance(value, float) and not math.isfinite(value) else value
+    )
+
+
+def json_line(record: Mapping[str, Any]) -> bytes:
+    return json.dumps(as_json(dict(record))).encode() + b"\n"
+
+
+def example_record(record: Mapping[str, Any]) -> bytes:
+    features: dict[str, tf_example.Feature] = {}
+    for name, own in record.items():
+        if isinstance(own, str | list):
+            texts = [own] if isinstance(own, str) else own
+            features[name] = [text.encode(errors="replace") for text in texts]
+            continue
+        features[name] = array = np.asarray(own)
+        if array.ndim > 1:
+            features[name + SHAPE] = np.array(array.shape)
+    return tfrecord.framed(tf_example.encode(features))
+
+
+@contextmanager
+def appending(path: Path, *, compresses: bool) -> Iterator[Callable[[bytes], object]]:
+    with path.open("wb") as file:
+        if not compresses:
+            yield file.write
+            return
+        with gzip.GzipFile("", "wb", fileobj=file, mtime=0) as packed:
+            yield packed.write

@@ -1,0 +1,68 @@
+"""Operators that copy their operands into parts of one result."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from blockwright.program.graph import VALUE_TYPES, Operator, Type, need
+from blockwright.program.lowering import Lowering
+from blockwright.program.regions import Region
+from blockwright.program.sizes import Shape, may_match, may_rise
+
+
+@dataclass(frozen=True)
+class Concat(Operator):
+    name = "concat"
+    axis: int
+
+    def infer(self, first: Type, *others: Type) -> Type:
+        need(first.dtype in VALUE_TYPES, f"it cannot copy {first.dtype}")
+        need(0 <= self.axis < first.rank, f"there is no axis {self.axis}")
+        shape = list(first.shape)
+        for other in others:
+            need((other.dtype, other.rank) == (first.dtype, first.rank), "the parts differ in kind")
+            shape[self.axis] += other.shape[self.axis]
+        for part in others:
+            grown = (*part.shape[: self.axis], shape[self.axis], *part.shape[self.axis + 1 :])
+            need(may_match(grown, tuple(shape)), "the parts differ on another axis")
+        return first.with_shape(shape)
+
+    def reference(self, *parts: np.ndarray) -> np.ndarray:
+        return np.concatenate(parts, self.axis)
+
+    def lower(self, plan: Lowering, result: Type, *parts: Region) -> Region:
+        whole, start = plan.empty(result), 0
+        for part in parts:
+            plan.copy(part, whole.sliced(self.axis, start, part.shape[self.axis]))
+            start += part.shape[self.axis]
+        return whole
+
+
+@dataclass(frozen=True)
+class Pad(Operator):
+    name = "pad"
+    before: Shape
+    after: Shape
+
+    def infer(self, x: Type, fill: Type) -> Type:
+        need(x.dtype in VALUE_TYPES, f"it cannot copy {x.dtype}")
+        need(fill == Type(x.dtype, ()), "the fill must be one number of the same dtype")
+        need(len(self.before) == len(self.after) == x.rank, "each axis needs its two margins")
+        need(all(may_rise(0, own) for own in self.before + self.after), "a margin is negative")
+        return x.with_shape(
+            [a + n + b for a, n, b in zip(self.before, x.shape, self.after, strict=True)]
+        )
+
+    def reference(self, x: np.ndarray, fill: np.ndarray) -> np.ndarray:
+        margins = np.array([self.before, self.after], int).T
+        return np.pad(x, margins, constant_values=fill) if x.ndim else x
+
+    def lower(self, plan: Lowering, result: Type, x: Region, fill: Region) -> Region:
+        inside = whole = plan.empty(result)
+        for axis, (before, size) in enumerate(zip(self.before, x.shape, strict=True)):
+            assert isinstance(before, int)
+            plan.copy(fill, inside.sliced(axis, 0, before))
+            plan.copy(fill, inside.sliced(axis, before + size, whole.shape[axis] - before - size))
+            inside = inside.sliced(axis, before, size)
+        plan.copy(x, inside)
+        return whole

@@ -1,0 +1,82 @@
+"""Reductions and running sums, along the last axis. A transposed view gives any other."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from blockwright.cpu import functions
+from blockwright.cpu.cumsum import RunningSums
+from blockwright.cpu.rows import Instruction, Reduction
+from blockwright.jit.scalars import Scalar
+from blockwright.program.graph import NUMBERS, Operator, Type, need
+from blockwright.program.lowering import Lowering
+from blockwright.program.operators.elementwise import widened
+from blockwright.program.regions import SCALARS, Region
+
+
+def _least(scalar: Scalar) -> float:
+    return -math.inf if scalar.is_float else -(1 << 8 * scalar.size - 1)
+
+
+def _mean(x: np.ndarray, **options: Any) -> Any:
+    return np.sum(x, **options) / x.shape[-1]
+
+
+REDUCTIONS: dict[str, tuple[Callable[..., Any], Reduction]] = {
+    "sum": (np.sum, Reduction("sum", operator.add, lambda _: 0)),
+    "mean": (_mean, Reduction("mean", operator.add, lambda _: 0, averages=True)),
+    "product": (np.prod, Reduction("product", operator.mul, lambda _: 1)),
+    "max": (np.max, Reduction("max", functions.larger, _least)),
+    "min": (np.min, Reduction("min", functions.smaller, lambda scalar: -1 - _least(scalar))),
+}
+
+
+@dataclass(frozen=True)
+class Reduce(Operator):
+    """The last axis stays, with one element."""
+
+    function: str
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.function
+
+    def infer(self, x: Type) -> Type:
+        need(x.rank and x.dtype in NUMBERS, "it takes a row of numbers")
+        need(self.function != "mean" or x.dtype == "float32", "it takes float32")
+        need(self.function not in ("max", "min") or x.shape[-1] != 0, "the rows are empty")
+        return x.with_shape([*x.shape[:-1], 1])
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            total = REDUCTIONS[self.function][0](widened(x), axis=-1, keepdims=True)
+            return np.asarray(total).astype(x.dtype)
+
+    def instruction(self, result: Type, operands: tuple[int, ...]) -> Instruction:
+        return Instruction(REDUCTIONS[self.function][1], SCALARS[result.dtype], operands)
+
+    def lower(self, plan: Lowering, result: Type, x: Region) -> Region:
+        return plan.rows((self.instruction(result, (0,)),), [x], plan.empty(result))
+
+
+@dataclass(frozen=True)
+class CumSum(Operator):
+    name = "cumsum"
+
+    def infer(self, x: Type) -> Type:
+        need(x.rank and x.dtype in NUMBERS, "it takes a row of numbers")
+        return x
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return np.cumsum(widened(x), -1).astype(x.dtype)
+
+    def lower(self, plan: Lowering, result: Type, x: Region) -> Region:
+        to, cols = plan.empty(result), x.shape[-1]
+        words = x.size // cols, cols, plan.contiguous(x), to
+        plan.call(plan.header(RunningSums(SCALARS[x.dtype])), words, [to], 50 * x.size)
+        return to

@@ -1,0 +1,27 @@
+"""What is decided once, at export. Dead code needs no pass: a graph holds only what it uses."""
+
+from dataclasses import replace
+
+from blockwright.program.graph import Graph, Node
+from blockwright.program.passes import fusion, hoisting, products, storage
+from blockwright.program.passes.builder import GraphBuilder, rewritten
+
+_IN_ORDER = (
+    products.pack_weights,
+    products.fuse_epilogues,
+    hoisting.hoist_slices,
+    products.merge_siblings,
+    storage.share_tables,
+    fusion.fuse_rows,
+)
+
+
+def optimised(graph: Graph) -> Graph:
+    def with_bodies(builder: GraphBuilder, node: Node, operands: list[object]) -> object:
+        bodies = {name: optimised(body) for name, body in node.op.bodies.items()}
+        return builder.add_all(replace(node.op, **bodies), *operands)  # type: ignore[arg-type]
+
+    graph = rewritten(graph, with_bodies)
+    for apply in _IN_ORDER:
+        graph = apply(graph)
+    return graph

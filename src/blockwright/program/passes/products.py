@@ -1,0 +1,142 @@
+"""Passes on products with stored weights: packing, epilogues, and merging Q, K and V."""
+
+import functools
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from blockwright.cpu.activations import ACTIVATIONS
+from blockwright.cpu.conv import STRIP
+from blockwright.layout import Layout
+from blockwright.program.graph import Graph, Node, Value, constant
+from blockwright.program.operators import Conv, Elementwise, Linear, MatMul, weights
+from blockwright.program.passes.builder import GraphBuilder, rewritten
+
+
+def pack_weights(graph: Graph) -> Graph:
+    """A product with a constant matrix becomes a `linear`."""
+    packed = functools.cache(lambda weight: constant(weights.packed(weight.array.T)))
+
+    def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> Value | None:
+        if not isinstance(node.op, MatMul):
+            return None
+        x, weight = operands
+        if weight.array is None or weight.type.rank != 2 or not weight.array.size:
+            return None
+        return b.add(Linear(weight.shape[1]), x, packed(weight), None, None, None)
+
+    return rewritten(graph, rule)
+
+
+def _per_output(value: Value, product: Value) -> np.ndarray | None:
+    if value.array is None or value.type.rank > product.type.rank:
+        return None
+    if any(size != 1 for size in value.shape[:-1]) or value.shape[-1:] not in (
+        (),
+        (1,),
+        product.shape[-1:],
+    ):
+        return None
+    return np.broadcast_to(value.array.reshape(-1), product.type.dims[-1:])
+
+
+def _scaled(op: Linear | Conv, values: np.ndarray, factors: np.ndarray) -> Value:
+    height, layout = values.shape[2], getattr(op, "layout", None)
+    by_strip = np.pad(factors, (0, -len(factors) % height)).reshape(-1, 1, height)
+    return constant(values * (by_strip if layout is None else by_strip[layout.block_rows]))
+
+
+def _absorbed(b: GraphBuilder, product: Value, function: str, other: Value | None) -> Value | None:
+    """The product with one more function in its epilogue."""
+    op = product.op
+    if not isinstance(op, Linear | Conv) or op.activation or product.node is None:
+        return None
+    x, values, scales, bias, residual = product.operands
+    numbers = None if other is None else _per_output(other, product)
+    is_stored = values.array is not None and (bias is None or bias.array is not None)
+    if other is None and function in ACTIVATIONS:
+        op = replace(op, activation=function)
+    elif function == "add" and numbers is not None and is_stored:
+        bias = constant(numbers + (bias.array if bias else np.float32(0)))
+    elif function == "add" and other is not None and other.type == product.type and not residual:
+        residual = other
+    elif function == "mul" and numbers is not None and is_stored and not residual:
+        with np.errstate(all="ignore"):
+            values, bias = (
+                _scaled(op, values.array, numbers),
+                bias and constant(bias.array * numbers),
+            )
+        if not np.isfinite(np.asarray(values.array)).all():
+            return None
+    else:
+        return None
+    layer, b.layer = b.layer, product.node.layer
+    made = b.add(op, x, values, scales, bias, residual)
+    b.layer = layer
+    return made
+
+
+def fuse_epilogues(graph: Graph) -> Graph:
+    """Bias, residual and activation join the product. So does a scale, which folds batch norm."""
+
+    def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> Value | None:
+        if not isinstance(node.op, Elementwise) or len(operands) > 2:
+            return None
+        for side, (old, product) in enumerate(zip(node.inputs, operands, strict=True)):
+            other = operands[1 - side] if len(operands) == 2 else None
+            is_only_use = old is not None and len(graph.users[old]) == 1
+            if is_only_use and (made := _absorbed(b, product, node.op.function, other)):
+                return made
+        return None
+
+    return rewritten(graph, rule)
+
+
+def _stacked(layouts: list[Layout]) -> Layout:
+    counts = np.concatenate([np.diff(own.row_starts) for own in layouts])
+    cols = np.concatenate([own.block_cols for own in layouts])
+    shape = sum(own.shape[0] for own in layouts), layouts[0].shape[1]
+    return Layout.from_compressed(np.r_[0, np.cumsum(counts)], cols, shape, layouts[0].block)
+
+
+def merge_siblings(graph: Graph) -> Graph:
+    """Layers with one input become one layer, whose result is sliced."""
+    families: dict[object, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if isinstance(op := node.op, Linear):
+            x, values, _, bias, residual = node.inputs
+            block = op.layout and op.layout.block
+            is_stored = all(own is None or own.array is not None for own in (values, bias))
+            if is_stored and not residual and op.outs % (block[0] if block else STRIP) == 0:
+                families[x, block, op.activation].append(node)
+    family_of = {node: own for own in families.values() if len(own) > 1 for node in own}
+    merged: dict[Node, Value] = {}
+
+    @functools.cache
+    def joined(parts: tuple[Value, ...]) -> Value:
+        """Cached, so that layers that share their weights still do."""
+        return constant(np.concatenate([own.array for own in parts]))
+
+    def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> Value | None:
+        if node not in family_of:
+            return None
+        family: list[Any] = family_of[node]
+        ops = [own.op for own in family]
+        if family[0] not in merged:
+            layout = ops[0].layout and _stacked([op.layout for op in ops])
+            op = Linear(sum(op.outs for op in ops), layout, ops[0].activation)
+            biases = tuple(
+                own.inputs[3] or constant(np.zeros(own.op.outs), "float32") for own in family
+            )
+            bias = joined(biases) if any(own.inputs[3] for own in family) else None
+            b.layer = "+".join(
+                [family[0].layer, *(own.layer.rpartition(".")[2] for own in family[1:])]
+            ).strip("+")
+            values = joined(tuple(own.inputs[1] for own in family))
+            merged[family[0]] = b.add(op, operands[0], values, None, bias, None)
+        place = family.index(node)
+        return b.slice(merged[family[0]], -1, sum(op.outs for op in ops[:place]), ops[place].outs)
+
+    return rewritten(graph, rule)

@@ -1,0 +1,174 @@
+"""Sizes that are known only when a program is called: polynomials in its named sizes.
+
+Equal polynomials have equal text, so `==` finds them. A named size is at least 1.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+LONGEST_TEXT = 500
+
+_FUNCTIONS: dict[str, Callable[[int, int], int]] = {
+    "min": min,
+    "max": max,
+    "div": operator.floordiv,
+}
+
+
+@dataclass(frozen=True, order=True)
+class _Factor:
+    """A name, or one of the functions with its arguments."""
+
+    text: str
+    function: str | None = field(default=None, compare=False)
+    arguments: tuple[Size, ...] = field(default=(), compare=False)
+
+    def value(self, sizes: Mapping[str, int]) -> int:
+        if self.function is None:
+            return sizes[self.text]
+        return call(self.function, *(evaluate(own, sizes) for own in self.arguments))  # type: ignore[return-value]
+
+
+Terms = Mapping[tuple[_Factor, ...], int]
+
+
+@dataclass(frozen=True)
+class Expression:
+    text: str
+    terms: Terms = field(compare=False)
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __add__(self, other: Size) -> Size:
+        total = Counter(self.terms)
+        total.update(_terms(other))
+        return _size(total)
+
+    def __mul__(self, other: Size) -> Size:
+        total: Counter[tuple[_Factor, ...]] = Counter()
+        for factors, times in self.terms.items():
+            for others, other_times in _terms(other).items():
+                total[tuple(sorted(factors + others))] += times * other_times
+        return _size(total)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + other * -1
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return call("div", self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return call("div", other, self)
+
+
+Size = int | Expression
+Shape = tuple[Size, ...]
+
+
+def _terms(size: Size) -> Terms:
+    return size.terms if isinstance(size, Expression) else {(): size}
+
+
+def _size(terms: Terms) -> Size:
+    terms = {factors: terms[factors] for factors in sorted(terms, reverse=True) if terms[factors]}
+    if not any(terms):
+        return terms.get((), 0)
+    text = ""
+    for factors, times in terms.items():
+        parts = [str(abs(times))] * (abs(times) != 1 or not factors) + [f.text for f in factors]
+        text += (" - " if times < 0 else " + ") + " * ".join(parts)
+    if len(text) > LONGEST_TEXT:
+        raise ValueError(f"a size is too intricate: the limit is {LONGEST_TEXT} characters")
+    return Expression(text[3:] if text[1] == "+" else "-" + text[3:], terms)
+
+
+def named(name: str) -> Size:
+    return _size({(_Factor(name),): 1})
+
+
+def is_never_negative(size: Size) -> bool:
+    """False if that is not plain to see."""
+    terms = _terms(size)
+    rises = all(times > 0 for factors, times in terms.items() if factors)
+    return rises and sum(terms.values()) >= 0 and not any(f.function for fs in terms for f in fs)
+
+
+def call(function: str, a: Size, b: Size) -> Size:
+    """min, max, or div, which rounds down."""
+    if function not in _FUNCTIONS:
+        raise ValueError(f"a size can use {', '.join(_FUNCTIONS)}, but not {function!r}")
+    if function == "div" and b == 0:
+        raise ValueError("a size is divided by zero")
+    if isinstance(a, int) and isinstance(b, int):
+        return _FUNCTIONS[function](a, b)
+    if function != "div":
+        for high, low in ((a, b), (b, a)):
+            if is_never_negative(high - low):
+                return low if function == "min" else high
+    elif isinstance(b, int) and all(n % b == 0 for factors, n in _terms(a).items() if factors):
+        return _size({factors: times // b for factors, times in _terms(a).items()})
+    return _size({(_Factor(f"{function}({a}, {b})", function, (a, b)),): 1})
+
+
+def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
+    if isinstance(size, int):
+        return size
+    total = 0
+    for factors, times in size.terms.items():
+        for factor in factors:
+            times *= factor.value(sizes)
+        total += times
+    return total
+
+
+def names_in(size: Size) -> set[str]:
+    factors = [factor for factors in _terms(size) for factor in factors]
+    nested = (names_in(own) for factor in factors for own in factor.arguments)
+    return {factor.text for factor in factors if factor.function is None}.union(*nested)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    total: Size = 1
+    for size in sizes:
+        total = total * size
+    return total
+
+
+def may_equal(a: Size, b: Size) -> bool:
+    """What cannot be decided yet passes, and is checked again once the sizes are known."""
+    return a == b or not (isinstance(a, int) and isinstance(b, int))
+
+
+def may_rise(*sizes: Size) -> bool:
+    """Whether each may be at most the next."""
+    known = [size for size in sizes if isinstance(size, int)]
+    return known == sorted(known)
+
+
+def may_match(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(may_equal, a, b))
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    result: list[Size] = []
+    for axis in range(-max(map(len, shapes), default=0), 0):
+        wide = [shape[axis] for shape in shapes if -axis <= len(shape) and shape[axis] != 1]
+        size = min(wide, key=lambda own: isinstance(own, Expression), default=1)
+        if not all(may_equal(size, other) for other in wide):
+            listed = " and ".join(str(list(shape)) for shape in shapes)
+            raise ValueError(f"the shapes {listed} do not broadcast")
+        result.append(size)
+    return tuple(result)

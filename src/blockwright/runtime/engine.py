@@ -1,0 +1,131 @@
+"""Running requests: the plans that are kept, and the threads and memory that requests share."""
+
+import ctypes
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from typing import NamedTuple
+
+import numpy as np
+
+from blockwright.core.errors import LayerError
+from blockwright.cpu.backend import this_machine
+from blockwright.jit.scratch import Scratch
+from blockwright.program.definition import Definition
+from blockwright.runtime.plan import Plan, Table, Timed
+
+PLANS_KEPT = 256
+
+Results = list[np.ndarray | LayerError]
+
+
+class Cancellation:
+    """Lets another thread stop a request before its next kernel."""
+
+    def __init__(self) -> None:
+        self._lock, self.is_set = threading.Lock(), False
+        self._stop: Callable[[], None] | None = None
+
+    def set(self) -> None:
+        with self._lock:
+            self.is_set = True
+            if self._stop is not None:
+                self._stop()
+
+    def watch(self, stop: Callable[[], None] | None) -> None:
+        with self._lock:
+            self._stop = stop
+            if self.is_set and stop is not None:
+                stop()
+
+
+class Outcome(NamedTuple):
+    results: Results
+    timings: list[Timed]
+
+
+class _Seat:
+    """What one running request has to itself. The memory grows to the largest that it has met."""
+
+    def __init__(self) -> None:
+        self.memory: Scratch | None = None
+        self.tables: weakref.WeakKeyDictionary[Plan, Table] = weakref.WeakKeyDictionary()
+
+
+class Engine:
+    """At most `threads` requests run at once, and each kernel also takes the threads left over."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._plans: OrderedDict[object, Plan] = OrderedDict()
+        self._planning = threading.Lock()
+        self._seats = [_Seat() for _ in range(threads)]
+        self._seated = threading.Condition(threading.Lock())
+        self._spare = ctypes.c_int64(threads)
+
+    @property
+    def plans(self) -> int:
+        return len(self._plans)
+
+    def plan(self, definition: Definition, shapes: tuple[tuple[int, ...], ...]) -> Plan:
+        key = definition.input_names, shapes
+        with self._planning:
+            if (plan := self._plans.get(key)) is not None:
+                self._plans.move_to_end(key)
+                return plan
+        # Not under the lock: compiling takes a while, and other requests need not wait for it.
+        graph = definition.graph.bound(definition.sizes_for(shapes))
+        plan = Plan(graph, this_machine(self.threads))
+        with self._planning:
+            self._plans[key] = plan
+            if len(self._plans) > PLANS_KEPT:
+                self._plans.popitem(last=False)
+        return plan
+
+    def _table(self, seat: _Seat, plan: Plan) -> Table:
+        if seat.memory is None or seat.memory.size < plan.workspace_bytes:
+            seat.tables.clear()
+            seat.memory = None  # freed before the next is taken
+            seat.memory = Scratch(plan.workspace_bytes)
+        table = seat.tables.get(plan)
+        if table is None:
+            spare = ctypes.addressof(self._spare)
+            table = seat.tables[plan] = Table(weakref.proxy(plan), seat.memory.address, spare)
+        return table
+
+    def run(
+        self,
+        plan: Plan,
+        inputs: Sequence[np.ndarray],
+        cancellation: Cancellation | None = None,
+        *,
+        timed: bool = False,
+    ) -> Outcome:
+        """`inputs` are contiguous, and have the types that the plan was made for."""
+        with self._seated:
+            while not self._seats:
+                self._seated.wait()
+            seat = self._seats.pop()
+            self._spare.value = len(self._seats)
+        try:
+            outputs = [np.empty(own.dims, own.dtype) for own in plan.outputs]
+            table = self._table(seat, plan)
+            table.prepare([own.ctypes.data for own in (*inputs, *outputs)], timed=timed)
+            if cancellation is None:
+                table.run()
+            else:
+                cancellation.watch(table.cancel)
+                table.run()
+                cancellation.watch(None)
+                if cancellation.is_set:
+                    raise CancelledError
+            failures = table.failures()
+            results = [failures.get(number, own) for number, own in enumerate(outputs)]
+            return Outcome(results, table.timings() if timed else [])
+        finally:
+            with self._seated:
+                self._seats.append(seat)
+                self._spare.value = len(self._seats)
+                self._seated.notify()

@@ -1,0 +1,92 @@
+"""The futures of a request and of its outputs. They work with threads and with asyncio."""
+
+import threading
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from blockwright.runtime.engine import Cancellation
+
+Result = TypeVar("Result")
+
+
+class _Awaitable(Future[Result]):
+    """It is never marked as running, so that it can be cancelled until it is done."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_done_callback(_notify_if_cancelled)
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        import asyncio
+
+        return asyncio.wrap_future(self).__await__()
+
+    def settle(self, outcome: Any) -> None:
+        with suppress(InvalidStateError):  # it was cancelled meanwhile
+            (self.set_exception if isinstance(outcome, BaseException) else self.set_result)(outcome)
+
+
+def _notify_if_cancelled(future: Future[Any]) -> None:
+    # Only after this does `concurrent.futures.wait` count it as done.
+    if future.cancelled():
+        future.set_running_or_notify_cancel()
+
+
+class ProgramFuture(_Awaitable[dict[str, np.ndarray]]):
+    """`result()` gives all outputs, or raises the first failure. `future[name]` is one's own."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__()
+        self._outputs = {name: _Awaitable[np.ndarray]() for name in names}
+        self._cancellation = Cancellation()
+        self.add_done_callback(ProgramFuture._pass_on_cancellation)  # type: ignore[arg-type]
+
+    def __getitem__(self, name: str) -> Future[np.ndarray]:
+        if name not in self._outputs:
+            raise KeyError(f"there is no output called {name!r}, only {', '.join(self._outputs)}")
+        return self._outputs[name]
+
+    def _pass_on_cancellation(self) -> None:
+        if self.cancelled():
+            self._cancellation.set()
+            for output in self._outputs.values():
+                output.cancel()
+
+    def _finish(self, results: Sequence[np.ndarray | BaseException]) -> None:
+        for output, result in zip(self._outputs.values(), results, strict=True):
+            output.settle(result)
+        failure = next((own for own in results if isinstance(own, BaseException)), None)
+        self.settle(failure or dict(zip(self._outputs, results, strict=True)))
+
+
+def as_input(future: Future[Any], name: str) -> Future[Any]:
+    """A whole request stands for its only output, or else for the one named like the input."""
+    if not isinstance(future, ProgramFuture):
+        return future
+    if len(future._outputs) > 1 and name not in future._outputs:
+        raise TypeError(
+            f"{name} is a request with the outputs {', '.join(future._outputs)}; "
+            "choose one with future[name]"
+        )
+    return future._outputs.get(name) or next(iter(future._outputs.values()))
+
+
+def when_done(futures: Sequence[Future[Any]], then: Callable[[], object]) -> None:
+    """No thread waits meanwhile."""
+    left, lock = len(futures) + 1, threading.Lock()
+
+    def count_down(_: object = None) -> None:
+        nonlocal left
+        with lock:
+            left -= 1
+            is_last = not left
+        if is_last:
+            then()
+
+    for future in futures:
+        future.add_done_callback(count_down)
+    count_down()

@@ -1,0 +1,90 @@
+"""Strings in, and labels out, for a program that carries its tokenizer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from blockwright.core.errors import FormatError
+from blockwright.core.extras import require
+from blockwright.program.definition import Definition
+
+FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+"""The inputs that a tokenizer gives, with its names for them."""
+
+
+def is_text(given: Any) -> bool:
+    if isinstance(given, np.ndarray):
+        return given.dtype.kind in "UTO" and given.ndim < 2 and is_text(given.tolist())
+    is_list = isinstance(given, list | tuple) and len(given) > 0
+    return isinstance(given, str) or (is_list and all(isinstance(own, str) for own in given))
+
+
+class Tokenizer:
+    """It cuts a text at the length limit that was stored with it."""
+
+    def __init__(self, definition: Definition) -> None:
+        if definition.tokenizer is None or not set(definition.input_names) <= set(FIELDS):
+            raise TypeError(
+                f"this program has no tokenizer, so it takes no text, but {definition.signature}"
+            )
+        tokenizers = require("tokenizers", extra="text", purpose="running a program on text")
+        self._names, self._padding = definition.input_names, definition.notes.padding
+        try:
+            self._inner = tokenizers.Tokenizer.from_buffer(definition.tokenizer.tobytes())
+        except BaseException as error:  # a panic in Rust is no Exception
+            if isinstance(error, KeyboardInterrupt | SystemExit):
+                raise
+            raise FormatError(f"the program's tokenizer is damaged: {error}") from None
+        self._inner.no_padding()
+
+    def one(self, text: str, pair: str | None = None) -> list[np.ndarray]:
+        # A lone surrogate, as from a bad byte in an argument, is no UTF-8.
+        parts = [own.encode(errors="replace").decode() for own in (text, pair) if own is not None]
+        encoding = self._inner.encode(*parts)
+        if not encoding.ids:
+            raise ValueError(f"the text {text[:40]!r} makes no tokens")
+        return [np.array(getattr(encoding, FIELDS[name]), np.int64) for name in self._names]
+
+    def batch(self, *given: Any) -> list[np.ndarray]:
+        """From a text or a list of them, and perhaps as many second texts."""
+        columns = [[str(own)] if np.ndim(own) == 0 else list(map(str, own)) for own in given]
+        if len(columns) > 2 or len({len(own) for own in columns}) > 1:
+            raise ValueError("give one list of texts, or two of equal length for pairs")
+        rows = [self.one(*parts) for parts in zip(*columns, strict=True)]
+        longest = max(len(row[0]) for row in rows)
+        if not self._padding and any(len(row[0]) < longest for row in rows):
+            raise ValueError("this model cannot pad texts to one length; use program.map")
+        return [
+            np.stack([padded(row[i], longest, self._padding.get(name, 0), 0) for row in rows])
+            for i, name in enumerate(self._names)
+        ]
+
+    def token(self, number: int) -> str:
+        return str(self._inner.decode([number], skip_special_tokens=False))
+
+
+def padded(array: np.ndarray, length: int, fill: int, axis: int) -> np.ndarray:
+    if array.shape[axis] == length:
+        return array
+    whole = np.full((*array.shape[:axis], length, *array.shape[axis + 1 :]), fill, array.dtype)
+    whole[(slice(None),) * axis + (slice(array.shape[axis]),)] = array
+    return whole
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    shares = np.exp(logits.astype(float) - logits.max())
+    return np.asarray(shares / shares.sum())
+
+
+def answer(task: str, labels: Sequence[str], first: np.ndarray) -> dict[str, Any]:
+    """What one item's first output means, in the model's own words."""
+    if task in ("label", "labels", "tokens") and first.shape[-1:] != (len(labels),):
+        return {}
+    if task == "label" and first.ndim == 1:
+        return {"label": labels[int(first.argmax())], "score": float(_softmax(first).max())}
+    if task == "labels" and first.ndim == 1:
+        return {"labels": [label for label, own in zip(labels, first, strict=True) if own > 0]}
+    if task == "tokens" and first.ndim == 2:
+        return {"labels": [labels[own] for own in first.argmax(1)]}
+    return {"score": float(first.item())} if task == "score" and first.size == 1 else {}

@@ -1,0 +1,263 @@
+import json
+
+import numpy as np
+import processes
+import pytest
+import torch
+import transformers
+from programs import exported
+from torch import nn
+
+import blockwright as bw
+from blockwright.bench import model as benchmark
+from blockwright.formats import records, tensors
+from blockwright.workflows.demo import read_sentences
+from blockwright.workflows.export import run_export
+
+TEXTS = read_sentences("calibration.txt")[:12]
+LARGE = {"initializer_range": 0.5}
+X = np.random.default_rng(0).normal(size=(70, 2, 3)).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def classifier(tiny_model):
+    """Its file, and what a pipeline makes of the texts."""
+    folder = tiny_model("BertForSequenceClassification", id2label={0: "[bad]", 1: "good"}, **LARGE)
+    run_export(str(folder), folder / "model.bwx", "float32", None, None, print)
+    pipeline = transformers.pipeline("text-classification", str(folder))
+    return folder / "model.bwx", pipeline(TEXTS, truncation=True, max_length=24)
+
+
+@pytest.fixture(scope="module")
+def doubler(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("doubler")
+    exported(
+        folder,
+        lambda x: (x * 2).relu(),
+        torch.ones(4, 2, 3),
+        dynamic_shapes=[{0: torch.export.Dim.AUTO}],
+    )
+    return folder / "model.bwx"
+
+
+def test_text_gives_the_label_with_no_pytorch(classifier):
+    file, wanted = classifier
+    arguments = [
+        "blockwright",
+        "run",
+        str(file),
+        *(own for text in TEXTS for own in ("--text", text)),
+    ]
+    out, _ = processes.run(f"""
+        import sys
+        sys.modules.update(torch=None, transformers=None)
+        sys.argv = {arguments!r}
+        from blockwright.cli import main
+        main()
+    """)
+    assert out.splitlines() == [own["label"] for own in wanted]
+
+
+def test_strings_from_python_are_cut_and_padded(classifier):
+    program = bw.runtime.load(classifier[0])
+    logits = program([*TEXTS, "the " * 99])["logits"]
+    scores = torch.tensor(logits).softmax(1).amax(1)[:-1]
+    assert scores.tolist() == pytest.approx([own["score"] for own in classifier[1]], abs=1e-4)
+    assert not np.allclose(program(TEXTS[0], TEXTS[1])["logits"], logits[:1])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("in.txt", "\n".join(TEXTS)),
+        ("in.tsv", "id\tSentence\n" + "\n".join(f"{i}\t{own}" for i, own in enumerate(TEXTS))),
+        (
+            "in.jsonl",
+            "\ufeff" + "\r\n\r\n".join(json.dumps({"id": "a", "text": own}) for own in TEXTS),
+        ),
+        ("in.json", json.dumps(TEXTS, indent=2)),
+    ],
+)
+def test_files_of_text(command, classifier, tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    status, out, _ = command("run", classifier[0], tmp_path / name)
+    found = list(map(json.loads, out.splitlines()))
+    assert status == 0
+    assert [own["score"] for own in found] == pytest.approx(
+        [own["score"] for own in classifier[1]], abs=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    "ending", ["npz", "safetensors", "btf", "jsonl", "tfrecord", "tfrecord.gz"]
+)
+def test_each_format_is_written_and_read(command, doubler, tmp_path, ending):
+    np.savez(tmp_path / "in.npz", X.astype(float))
+    options = ["--coo"] * (ending == "btf")
+    assert (
+        command("run", doubler, tmp_path / "in.npz", "-o", tmp_path / f"mid.{ending}", *options)[0]
+        == 0
+    )
+    status, _, err = command("run", doubler, tmp_path / f"mid.{ending}", "-o", tmp_path / "out.npz")
+    assert status == 0, err
+    assert np.array_equal(np.load(tmp_path / "out.npz")["output_0"], 4 * X.clip(0))
+
+
+def test_flat_features_take_the_inputs_shape(command, doubler, tmp_path):
+    (tmp_path / "in.tfrecord").write_bytes(
+        records.example_record({"input_0": X[0].ravel(), "id": "a"})
+    )
+    assert (
+        json.loads(command("run", doubler, tmp_path / "in.tfrecord")[1])["output_0"]
+        == (2 * X[0].clip(0)).tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    "bad", ["{", '{"input_0": [1]}', '{"other": 1, "more": 2}', "[[1, 2, 3], [4]]"]
+)
+def test_a_bad_record_is_numbered_and_those_before_it_are_kept(command, doubler, tmp_path, bad):
+    lines = [json.dumps({"input_0": own.tolist()}) for own in X]
+    (tmp_path / "in.jsonl").write_text("\n".join([*lines[:50], bad, *lines[50:]]))
+    for kept in ("out.npz", "partial-out.npz"):
+        status, _, err = command("run", doubler, tmp_path / "in.jsonl", "-o", tmp_path / "out.npz")
+        assert (status, "record 51" in err, err.rstrip().endswith(f"/{kept}")) == (2, True, True)
+        assert np.array_equal(np.load(tmp_path / kept)["output_0"], 2 * X[:50].clip(0))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give an INPUT"),
+        (["--text", "a"], "takes no text"),
+        (["empty.jsonl", "-o", "out.npz"], "is empty"),
+        (["empty.jsonl", "-o", "out.xlsx"], "must end in"),
+        (["missing.npz"], "No such file"),
+    ],
+)
+def test_bad_arguments(command, doubler, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.jsonl").touch()
+    status, _, err = command("run", doubler, *arguments)
+    assert (status, message in err) == (2, True)
+    assert [own.name for own in tmp_path.iterdir()] == ["empty.jsonl"]
+
+
+def test_a_pruned_sentence_model_keeps_its_pooling_normalisation_and_limit(
+    command, tiny_model, tmp_path
+):
+    folder = tiny_model("BertModel", **LARGE)
+    (folder / "1_Pooling").mkdir()
+    modules = [
+        {"type": f"sentence_transformers.models.{own}", "path": path}
+        for own, path in (("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2"))
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_max_tokens": true}')
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 8}')
+    (tmp_path / "data.txt").write_text("\n".join(TEXTS))
+    assert (
+        command("prune", folder, "--data", tmp_path / "data.txt", "-o", tmp_path / "pruned")[0] == 0
+    )
+    assert command("export", tmp_path / "pruned", "-o", tmp_path / "m.bwx")[0] == 0
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(
+        TEXTS[0], truncation=True, max_length=8, return_tensors="pt"
+    )
+    wanted = nn.functional.normalize(bw.load(tmp_path / "pruned")(**tokens)[0].amax(1))[0]
+    assert json.loads(command("run", tmp_path / "m.bwx", "--text", TEXTS[0])[1]) == pytest.approx(
+        wanted.tolist(), abs=1e-5
+    )
+    found = json.loads(command("inspect", tmp_path / "m.bwx", "--json")[1])
+    assert found["sparsity"] == pytest.approx(0.5, abs=0.01)
+    assert found["outputs"] == {"embedding": {"dtype": "float32", "shape": ["batch", 32]}}
+
+
+def test_a_language_model_gives_its_next_token_and_ragged_results_keep_their_shapes(
+    command, tiny_model, tmp_path
+):
+    folder, file = tiny_model("GPT2LMHeadModel", **LARGE), tmp_path / "m.bwx"
+    assert command("export", folder, "-o", file)[0] == 0
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(folder),
+        transformers.GPT2LMHeadModel.from_pretrained(folder),
+    )
+    tokens = tokenizer("the film", return_tensors="pt")
+    output = model(**tokens, labels=tokens["input_ids"])
+    assert command("run", file, "--text", "the film")[1].strip() == tokenizer.decode(
+        output.logits[0, -1].argmax()
+    )
+    command("run", file, "--text", "the film", "--text", "the", "-o", tmp_path / "out.safetensors")
+    assert tensors.read(tmp_path / "out.safetensors", "safetensors")["logits.shape"][
+        :, 0
+    ].tolist() == [4, 3]
+    (tmp_path / "data.txt").write_text("the film")
+    out = command(
+        "bench", "model", file, "--data", tmp_path / "data.txt", "--seconds", 0, "--json"
+    )[1]
+    assert json.loads(out)["quality"]["value"] == pytest.approx(output.loss.exp().item(), rel=1e-3)
+
+
+def test_inspect_and_profile(command, classifier, tmp_path):
+    table = command("inspect", classifier[0])[1]
+    assert all(
+        own in table
+        for own in ("input_ids: int64[batch, length]", "[bad], good", "query+key+value")
+    )
+    assert (
+        command("inspect", classifier[0], "--text")[1]
+        == bw.runtime.load(classifier[0]).disassemble()[0]
+    )
+    assert (
+        "attention"
+        in command("run", classifier[0], "--text", "a", "--trace", tmp_path / "t.json")[1]
+    )
+    assert json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+
+
+def test_benchmarking_ones_own_program(command, classifier, tmp_path):
+    rows = [
+        f"{text}\t{own['label'] if i else 1 - (own['label'] == 'good')}"
+        for i, (text, own) in enumerate(zip(TEXTS, classifier[1], strict=True))
+    ]
+    (tmp_path / "dev.tsv").write_text("\n".join(["text\tlabel", *rows]))
+    arguments = (
+        "bench",
+        "model",
+        classifier[0],
+        "--data",
+        tmp_path / "dev.tsv",
+        "--seconds",
+        0,
+        "--threads",
+        1,
+        "--threads",
+        2,
+    )
+    found = json.loads(command(*arguments, "--json")[1])
+    assert found["quality"] == {"measure": "accuracy", "value": 11 / 12, "records": 12}
+    assert [(own["threads"], own["batch_size"]) for own in found["timings"]] == [
+        (t, b) for t in (1, 2) for b in (1, 8, 32)
+    ]
+    assert "99th percentile" in command(*arguments)[1]
+
+
+def test_the_model_benchmark_at_a_small_size(command, monkeypatch):
+    monkeypatch.setattr(
+        benchmark,
+        "DISTILBERT",
+        {"vocab_size": 99, "dim": 32, "n_heads": 2, "n_layers": 1, "hidden_dim": 64},
+    )
+    monkeypatch.setattr(
+        benchmark, "RESNET_18", {"depths": [1], "hidden_sizes": [8], "embedding_size": 8}
+    )
+    monkeypatch.setattr(benchmark, "CHAIN", 16)
+    timed = benchmark.timing.interleave
+    monkeypatch.setattr(
+        benchmark.timing, "interleave", lambda runs, **_: timed(runs, rounds=1, seconds=0)
+    )
+    status, out, err = command("bench", "model", "--rounds", 1, "--requests", 20)
+    assert status == 0, err
+    assert all(
+        own in out
+        for own in ("ONNX Runtime int8", "ResNet", "16 tiny kernels", "cache cold", "Peak memory")
+    )

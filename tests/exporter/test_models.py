@@ -1,0 +1,113 @@
+"""Tiny random models of transformers' architectures, dense and pruned."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from programs import assert_agrees, exported, operators
+
+import blockwright as bw
+
+SIZES = {
+    "vocab_size": 150,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 64,
+    "max_position_embeddings": 80,
+    "initializer_range": 0.2,
+}
+SPECIAL = {"pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}
+
+
+def tiny(name, sparsity=0, **options):
+    torch.manual_seed(0)
+    kind = getattr(transformers, name)
+    model = kind(kind.config_class(**SIZES | SPECIAL | options)).eval()
+    return bw.sparsify(model, sparsity) if sparsity else model
+
+
+def tokens(*lengths):
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+    return {
+        "input_ids": torch.randint(4, 150, mask.shape).where(mask > 0, 1),
+        "attention_mask": mask,
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "sparsity", "options"),
+    [
+        ("DistilBertForSequenceClassification", 0, {"hidden_dim": 64}),
+        ("DistilBertForSequenceClassification", 0.5, {"hidden_dim": 64}),
+        ("BertForQuestionAnswering", 0.5, {}),
+        ("BertModel", 0, {"attn_implementation": "eager"}),
+        ("RobertaForSequenceClassification", 0.5, {}),
+        ("XLMRobertaForMaskedLM", 0, {}),
+        ("AlbertModel", 0.5, {"embedding_size": 16}),
+        ("ElectraForTokenClassification", 0.5, {"embedding_size": 16}),
+        ("MPNetModel", 0.5, {}),
+        ("DebertaV2Model", 0.5, {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}),
+        ("ModernBertModel", 0.5, {"local_attention": 8, "cls_token_id": 2, "sep_token_id": 3}),
+        ("GPT2LMHeadModel", 0, {}),
+        ("GPT2ForSequenceClassification", 0.5, {}),
+        ("LlamaForCausalLM", 0, {"num_key_value_heads": 1}),
+        ("LlamaForCausalLM", 0.5, {}),
+    ],
+)
+def test_text_models_run_at_any_batch_and_length(name, sparsity, options, tmp_path):
+    model = tiny(name, sparsity, **options)
+    program = exported(tmp_path, model, kwargs=tokens(7))
+    notes = program._definition.notes
+    assert (notes.batches, set(notes.padding)) == (True, {"input_ids", "attention_mask"})
+    for lengths in ((1,), (70, 3, 40)):
+        assert_agrees(program, model, **tokens(*lengths))
+
+
+@pytest.mark.parametrize("sparsity", [0, 0.5])
+def test_vit(sparsity, tmp_path):
+    model = tiny("ViTForImageClassification", sparsity, image_size=32, patch_size=8)
+    program = exported(tmp_path, model, torch.randn(1, 3, 32, 32))
+    assert_agrees(program, model, torch.randn(3, 3, 32, 32))
+
+
+def test_resnet_folds_everything_into_its_convolutions(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"depths": [2, 2], "hidden_sizes": [8, 48], "embedding_size": 8}
+    model = transformers.ResNetForImageClassification(
+        transformers.ResNetConfig(layer_type="basic", **sizes)
+    )
+    model(torch.randn(4, 3, 40, 40))
+    program = exported(tmp_path, model, torch.randn(2, 3, 40, 40))
+    assert_agrees(program, model, torch.randn(3, 3, 40, 40))
+    kernels = [
+        own for own in operators(program) if own not in ("slice", "reshape", "transpose", "pad")
+    ]
+    assert kernels == ["conv", "fused", *["conv"] * 9, "mean", "linear"]
+
+
+def test_a_transformer_layer_is_seven_kernels_and_the_last_computes_one_token(tmp_path):
+    program = exported(tmp_path, tiny("BertForSequenceClassification", 0.5), kwargs=tokens(7))
+    seen = [own.operator for own in program.profile(**tokens(9)).kernels]
+    layer = ["linear", "attention", "linear", "fused", "linear", "linear", "fused"]
+    assert seen[-10:] == [*layer, "linear", "tanh", "linear"]
+    nodes = program._definition.graph.nodes
+    assert {own.outputs[0].shape[1] for own in nodes if "1.output" in own.layer} == {1}
+
+
+@pytest.mark.parametrize(
+    ("weights", "tolerance", "most"),
+    [("float16", 0.01, 0.65), ("bfloat16", 0.05, 0.65), ("int8", 0.1, 0.45)],
+)
+def test_narrow_weights_and_a_tied_table(weights, tolerance, most, tmp_path):
+    model, given = tiny("GPT2LMHeadModel", 0.5, vocab_size=1000), tokens(20, 11)
+    whole = bw.export(model, (), tmp_path / "whole.bwx", kwargs=given)
+    assert whole.file_bytes < 1.5 * 1000 * 32 * 4 + 2 * 12 * 32 * 32 * 4
+    report = bw.export(model, (), tmp_path / "narrow.bwx", kwargs=given, weights=weights)
+    assert report.file_bytes < most * whole.file_bytes
+    assert report.stored_error > report.error
+    program = bw.runtime.load(tmp_path / "narrow.bwx")
+    assert_agrees(program, model, **given, tolerance=tolerance)
+    np.testing.assert_allclose(
+        program(**given)["logits"], program.interpret(**given)["logits"], atol=1e-4
+    )

@@ -1,0 +1,67 @@
+"""Exporting small modules, and holding programs against PyTorch in float64."""
+
+import copy
+
+import numpy as np
+import torch
+from torch import nn
+
+import blockwright as bw
+
+
+class Lambda(nn.Module):
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleDict(parts)
+
+    def forward(self, *inputs):
+        return self.function(*inputs, **self.parts)
+
+
+def exported(folder, model, *inputs, **options):
+    model = model if isinstance(model, nn.Module) else Lambda(model)
+    bw.export(model, inputs, folder / "model.bwx", **options)
+    return bw.runtime.load(folder / "model.bwx")
+
+
+def operators(program):
+    return [node.op.name for node in program._definition.graph.nodes]
+
+
+def assert_agrees(program, model, *inputs, tolerance=2e-5, **named):
+    """Both the native runtime and the interpreter."""
+
+    def wide(tensor):
+        return tensor.double() if tensor.is_floating_point() else tensor.clone()
+
+    model = copy.deepcopy(model).double().eval() if isinstance(model, nn.Module) else model
+    with torch.no_grad():
+        wanted = model(*map(wide, inputs), **{name: wide(own) for name, own in named.items()})
+    if hasattr(wanted, "keys"):
+        wanted = [wanted[name] for name in program.outputs]
+    wanted = wanted if isinstance(wanted, tuple | list) else [wanted]
+    for run in (program, program.interpret):
+        for found, right in zip(run(*inputs, **named).values(), wanted, strict=True):
+            right = right.numpy()
+            assert found.shape == right.shape
+            assert found.dtype == (np.float32 if right.dtype.kind == "f" else right.dtype)
+            scale = (
+                np.abs(right[np.isfinite(right)]).max(initial=1) if right.dtype.kind == "f" else 0
+            )
+            np.testing.assert_allclose(found, right, rtol=0, atol=tolerance * scale)
+
+
+def assembled(inputs, lines, outputs, *, tensors=None, sizes=(), threads=None):
+    """A program from its graph's text. Each value is named as an input or output without its %."""
+    names = [own.partition(":")[0].strip("% ") for own in inputs]
+    text = "\n".join(
+        [
+            *(f"size {name} from 1 to 100000" for name in sizes),
+            "inputs " + str(names).replace("'", '"'),
+            "outputs " + str([own.strip("%") for own in outputs]).replace("'", '"'),
+            f"main({', '.join(inputs)})",
+            *lines,
+            f"return {', '.join(outputs)}",
+        ]
+    )
+    return bw.runtime.assemble(text, tensors, threads=threads)

@@ -1,0 +1,98 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from programs import exported
+from torch import nn
+
+from blockwright.runtime import LayerError
+
+
+class Tagger(nn.Module):
+    def __init__(self, is_masked=True):
+        super().__init__()
+        self.words, self.is_masked = nn.Embedding(50, 4), is_masked
+
+    def forward(self, input_ids, attention_mask):
+        hidden = self.words(input_ids)
+        return {
+            "tokens": hidden,
+            "total": (hidden * (attention_mask[..., None] | (not self.is_masked))).sum(1),
+        }
+
+
+def item(length):
+    return {"input_ids": np.arange(length) % 50, "attention_mask": np.ones(length, np.int64)}
+
+
+def tagger(folder, **options):
+    return exported(folder, Tagger(**options), *[torch.ones(2, 5, dtype=torch.long)] * 2)
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    return tagger(tmp_path_factory.mktemp("tagger"))
+
+
+def assert_as_alone(program, items, results):
+    for own, found in zip(items, results, strict=True):
+        for name, wanted in program(*(array[None] for array in own.values())).items():
+            np.testing.assert_allclose(found[name], wanted[0], atol=1e-5, strict=True)
+
+
+def test_items_are_grouped_by_length_and_come_back_in_order_without_padding(program, monkeypatch):
+    items, shapes, submit = [item(n) for n in [3, 60, 4, 61] * 50], [], program.submit
+    monkeypatch.setattr(program, "submit", lambda *own: shapes.append(own[0].shape) or submit(*own))
+    assert_as_alone(program, items, list(program.map(items, batch_size=8)))
+    assert len(shapes) < 30
+    assert max(rows for rows, _ in shapes) == 8
+    assert sum(rows * length for rows, length in shapes) < 1.02 * 50 * 128
+
+
+def test_a_model_that_sees_padding_gets_none(tmp_path):
+    program, items = tagger(tmp_path, is_masked=False), [item(n) for n in (3, 4, 3, 5)]
+    assert_as_alone(program, items, list(program.map(items)))
+
+
+def test_an_endless_stream_is_read_only_a_little_ahead(program):
+    read = itertools.count()
+    results = program.map((item(1 + n % 9) for n in read), batch_size=2)
+    assert [len(own["tokens"]) for own in itertools.islice(results, 3)] == [1, 2, 3]
+    assert next(read) <= 2 * 16 * 2
+
+
+@pytest.mark.parametrize("batch_size", [None, 3])
+def test_a_dataloader_gives_items_or_batches(program, batch_size):
+    data = [tuple(item(6).values())] * 7
+    results = program.map(torch.utils.data.DataLoader(data, batch_size=batch_size))
+    wanted = [(3, 4), (3, 4), (1, 4)] if batch_size else [(4,)] * 7
+    assert [own["total"].shape for own in results] == wanted
+
+
+def breaking():
+    yield from (item(3), item(3))
+    raise OSError("the disk is gone")
+
+
+@pytest.mark.parametrize(
+    ("items", "kind", "message"),
+    [
+        (
+            lambda: [item(3), item(3), item(3) | {"input_ids": [1, 50, 1]}, item(3)],
+            LayerError,
+            "in item 3",
+        ),
+        (
+            lambda: [item(3), item(3), {"input_ids": [1]}],
+            TypeError,
+            "item 3: attention_mask is missing",
+        ),
+        (breaking, OSError, "the disk is gone"),
+    ],
+)
+def test_the_results_before_a_bad_item_come_first(program, items, kind, message):
+    results = program.map(items())
+    assert_as_alone(program, [item(3)] * 2, [next(results), next(results)])
+    with pytest.raises(kind, match=message):
+        next(results)
