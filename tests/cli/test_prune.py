@@ -133,11 +133,11 @@ def test_a_killed_run_resumes_to_the_same_model(
     def dying(*arguments):
         made.append(1)
         if len(made) == calls:
-            raise MemoryError
+            raise ArithmeticError
         return original(*arguments)
 
     monkeypatch.setattr(owner, name, dying)
-    with pytest.raises(MemoryError):
+    with pytest.raises(ArithmeticError):
         prune(*options)
     assert "another --sparsity" in prune(
         classifier, "--recover", "40s", "--sparsity", 0.6, status=2
@@ -221,6 +221,16 @@ def test_a_model_with_nothing_to_prune_is_refused(prune, tiny_model, tmp_path):
     model = tiny_model("BertForSequenceClassification", num_hidden_layers=0)
     assert "nothing to prune" in prune(model, status=2)
     assert not (tmp_path / "out").exists()
+
+
+def test_roberta_is_given_no_more_tokens_than_it_has_positions(prune, tiny_model):
+    model = tiny_model("RobertaModel", pad_token_id=0, type_vocab_size=2)
+    assert "from 5 to 23" in prune(model, "--max-length", 24, status=2)
+    assert "short of 80.0%" in prune(model, "--block", 128, "--sparsity", 0.8)
+
+
+def test_a_tagger_does_not_lose_its_head(prune, tiny_model):
+    assert "is a BertForTokenClass" in prune(tiny_model("BertForTokenClassification"), status=2)
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from blockwright import FormatError
 from blockwright.formats import labels, tables
-from blockwright.formats.texts import Columns, read_texts
+from blockwright.formats.texts import Columns, TextFile, read_texts
 
 FIRST, SECOND = 'a "fine", warm film; café', "dull and far too long"
 CSV = f'text,label\n"a ""fine"", warm film; café",1\n{SECOND},0\n'
@@ -38,6 +38,7 @@ def read(tmp_path):
         ("a.csv", f',text,label\n0,"a ""fine"", warm film; café",1\n1,{SECOND},0\n'),
         ("a.csv", CSV.replace(",1", " , 1").replace("text,label", " Text , Label ")),
         ("a.csv", CSV.partition("\n")[2]),
+        ("a.csv", "Exported reviews, March 2024\n" + CSV.replace("text,label", "words,mood")),
         ("a.csv", CSV.replace("text,label", "words,mood")),
         ("a.csv", CSV.replace(",1", ",Positive").replace(",0", ",negative")),
         ("a.csv", TSV),
@@ -81,6 +82,7 @@ def test_plain_text_single_columns_pairs_and_flags(read):
     ("name", "content", "message"),
     [
         ("a.csv", "text,review\na,b\n", "'text', 'review'; choose with --text-column"),
+        ("a.csv", "query,document,label\na,b,1\n", "'label'; choose with --text-column"),
         ("a.csv", "x,y\none two three,four five six\n", "'x', 'y'; choose with --text-column"),
         ("a.csv", "text,score,rating\na,1,2\n", "'rating'; choose with --label-column"),
         ("a.csv", "", "is empty"),
@@ -99,6 +101,17 @@ def test_plain_text_single_columns_pairs_and_flags(read):
 def test_what_is_unclear_or_damaged_is_named(read, name, content, message):
     with pytest.raises(ValueError, match=message):
         read(name, content)
+
+
+def test_a_label_that_is_a_usual_name_makes_no_header(read):
+    rows = "how do i reset it,howto\nit crashes,bug\nnice work you all did,comment\nslow,bug\n"
+    assert len(read("a.csv", rows, texts=["1"], labels=["2"]).texts) == 4
+
+
+def test_labels_can_be_declined_and_a_second_file_may_name_its_text_otherwise(read, tmp_path):
+    assert read("a.csv", "text,url,date\na,b,c\n", labels=["none"]).labels is None
+    second = TextFile(tmp_path / "a.csv", Columns(["body"]), may_differ=True)
+    assert second.texts(wants_labels=False).texts == [("a",)]
 
 
 def test_a_file_past_the_limit_is_refused(read, monkeypatch):

@@ -194,6 +194,7 @@ def test_the_trainer_prunes_and_resumes(tmp_path, kind):
             per_device_train_batch_size=4,
             learning_rate=1e-3,
             report_to=[],
+            optim="adafactor" if kind is GradualPruner else "adamw_torch",
             use_cpu=True,
         )
         callbacks = [PruningCallback(pruner)]
@@ -206,3 +207,28 @@ def test_the_trainer_prunes_and_resumes(tmp_path, kind):
     layers = [layer for layer in bw.sparsity_report(whole).layers if layer.block]
     assert sum(layer.kept_weights for layer in layers) == 0.25 * 6 * 32 * 32
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict())
+
+
+def test_the_callback_warns_of_a_lost_state_and_of_ending_short(tmp_path):
+    callback = PruningCallback(
+        GradualPruner(nn.Sequential(nn.Linear(32, 32)), 0.8, steps=9, include="*")
+    )
+    arguments = transformers.TrainingArguments(tmp_path, report_to=[], use_cpu=True)
+    arguments.load_best_model_at_end, state = True, transformers.TrainerState(global_step=5)
+    with pytest.warns(UserWarning, match="start afresh"):
+        callback.on_train_begin(arguments, state, None)
+    with pytest.warns(UserWarning, match="0% sparse, not 80%"):
+        callback.on_train_end(arguments, state, None)
+
+
+def test_closed_gates_leave_one_block_of_zeros():
+    layer = bw.nn.Linear(32, 32, bw.patterns.dense((32, 32), (16, 1)))
+    bw.prune.HardConcreteGates(layer, initial=-9.0).finish()
+    assert (layer.layout.nnz, bool(layer.values.any())) == (1, False)
+
+
+def test_distillation_takes_logits_that_rule_a_class_out():
+    logits = torch.tensor([[0.0, -torch.inf, 1.0]], requires_grad=True)
+    loss = bw.prune.distillation_loss(logits, logits.detach())
+    assert loss == 0
+    assert torch.autograd.grad(loss, logits)[0].isfinite().all()

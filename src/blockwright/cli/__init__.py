@@ -33,5 +33,5 @@ def main() -> None:
         errors.print(f"error: {error}", soft_wrap=True)
         sys.exit(1)
     except (ValueError, OSError, MemoryError, MissingExtraError) as error:
-        errors.print(f"error: {error}", soft_wrap=True)
+        errors.print(f"error: {str(error) or 'out of memory'}", soft_wrap=True)
         sys.exit(2)

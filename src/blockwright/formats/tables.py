@@ -152,23 +152,47 @@ def _delimiter(text: str, is_name: Callable[[str], bool], usual: str) -> str:
     return max(_DELIMITERS, key=merit)
 
 
+def _is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+.,\d]+", cell.strip()))
+
+
 def _header_of(rows: Sequence[Row], is_name: Callable[[str], bool]) -> tuple[int, bool]:
     """The first row of the table proper, below any title, and whether it names the columns."""
-    width = Counter(_filled(cells) for _, cells in rows[:1000]).most_common(1)[0][0]
-    top = [cells for _, cells in rows[:_MOST_TITLE_ROWS]]
-    named = [i for i, cells in enumerate(top) if any(map(is_name, cells))]
+    sample = [cells for _, cells in rows[:1000]]
+    width = Counter(map(_filled, sample)).most_common(1)[0][0]
+    top = sample[:_MOST_TITLE_ROWS]
+
+    def below(row: int, column: int) -> list[str]:
+        return [own[column] for own in sample[row + 1 :] if len(own) > column and own != top[row]]
+
+    def is_data(row: int) -> bool:
+        """A name is short, is no number, and does not come again in its column."""
+        return any(
+            _is_number(cell) or len(cell.split()) > 4 or (cell.strip() and cell in below(row, i))
+            for i, cell in enumerate(top[row])
+        )
+
+    def is_label(row: int) -> bool:
+        """Whether a usual name, such as "comment", is only a value in a table with no header."""
+        above = sum(_filled(cells) >= width for cells in top[:row])
+        repeats = max(below(row, i).count(own) for i, own in enumerate(top[row]) if is_name(own))
+        is_all_names = all(is_name(cell) for cell in top[row] if cell.strip())
+        return not is_all_names and (repeats > 1 or (above > 0 and is_data(row)))
+
+    named = [i for i, cells in enumerate(top) if any(map(is_name, cells)) and not is_label(i)]
     for candidates in ([i for i in named if _filled(top[i]) >= width], named):
         if candidates:
             return candidates[0], True
     first = next((i for i, cells in enumerate(top) if _filled(cells) >= width), 0)
-    # A name is short, is no number, and does not come again in its column.
-    is_data = width == 1 or any(
-        re.fullmatch(r"[-+.,\d]+", cell.strip())
-        or len(cell.split()) > 4
-        or (cell.strip() and any(row[i : i + 1] == [cell] for _, row in rows[first + 1 : 1000]))
-        for i, cell in enumerate(top[first])
-    )
-    return first, not is_data
+    if width == 1:
+        return first, False
+    # A title can hold the delimiter. Then the next row has a word above a column of numbers.
+    second = first + 1
+    if second < len(top) and not any(map(_is_number, top[first])) and not is_data(second):
+        columns = [below(second, i) for i, cell in enumerate(top[second]) if cell.strip()]
+        if any(own and all(map(_is_number, own)) for own in columns):
+            return second, True
+    return first, not is_data(first)
 
 
 def _from_delimited(path: Path, text: str, is_name: Callable[[str], bool]) -> Table:

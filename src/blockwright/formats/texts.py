@@ -23,7 +23,9 @@ _PAIRS = (
 )
 _LABELS = ("label", "labels", "class", "target", "score", "sentiment", "category", "rating")
 _NUMBERING = ("", "id", "idx", "index", "unnamed0")
-_KNOWN = {*_TEXTS, *_LABELS, *(name for pair in _PAIRS for name in pair)}
+_IN_PAIRS = {name for pair in _PAIRS for name in pair}
+_KNOWN = {*_TEXTS, *_LABELS, *_IN_PAIRS}
+_LABEL_FLAG = "--label-column, which may be none"
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,11 @@ class _Chooser:
         paired = {column for pair in pairs for column in pair}
         known = pairs + [[i] for i, key in enumerate(keys) if key in _TEXTS and i not in paired]
         options = known or [[i] for i in range(len(keys)) if len(keys) == 1 or self._is_prose(i)]
-        if len(options) != 1:
+        # Half of a pair beside a text, as with query and document, may be a pair too.
+        halves = [
+            i for i, key in enumerate(keys) if key in _IN_PAIRS - {*_TEXTS} and i not in paired
+        ]
+        if len(options) != 1 or (known and len(known[0]) == 1 and halves):
             raise self.refusal("it is not clear which column holds the text", "--text-column")
         return options[0]
 
@@ -96,14 +102,15 @@ class _Chooser:
         others = [i for i, key in enumerate(self.keys) if i not in texts and key not in _NUMBERING]
         options = [i for i in others if self.keys[i] in _LABELS] or others
         if len(options) > 1:
-            raise self.refusal("it is not clear which column holds the label", "--label-column")
+            raise self.refusal("it is not clear which column holds the label", _LABEL_FLAG)
         return options
 
 
 class TextFile:
     """A file read once, which a pipe needs, before it is known whether its labels are wanted."""
 
-    def __init__(self, path: Path, columns: Columns) -> None:
+    def __init__(self, path: Path, columns: Columns, *, may_differ: bool = False) -> None:
+        """With `may_differ`, the text's columns may have been named for another file."""
         given = {_key(name) for name in (*columns.texts, *columns.labels) if not name.isdecimal()}
         table = read_table(path, lambda cell: _key(cell[:80]) in _KNOWN | given, columns.encoding)
         self._chooser = chooser = _Chooser(path, table)
@@ -113,7 +120,12 @@ class TextFile:
             )
         # A file of one column leaves no choice, whatever the flags say of another file.
         self._columns = columns if table.width > 1 else Columns()
-        self._texts = texts = chooser.named(self._columns.texts, "--text-column") or chooser.texts()
+        named = self._columns.texts
+        if may_differ and not any(own.isdecimal() or _key(own) in chooser.keys for own in named):
+            named = ()
+        self._texts = texts = chooser.named(named, "--text-column") or chooser.texts()
+        if not named and len(texts) != (len(self._columns.texts) or len(texts)):
+            raise chooser.refusal("it is not clear which columns hold the text", "--text-column")
         self.rows = [row for row in table.rows if not all(_is_blank(row[1][i]) for i in texts)]
         if not self.rows:
             name = chooser.names[texts[0]]
@@ -125,7 +137,8 @@ class TextFile:
     def texts(self, *, wants_labels: bool) -> Texts:
         chooser, rows = self._chooser, self.rows
         labels: list[int] = []
-        if wants_labels:
+        is_declined = [*map(_key, self._columns.labels)] == ["none"] and "none" not in chooser.keys
+        if wants_labels and not is_declined:
             labels = chooser.named(self._columns.labels, "--label-column")
             labels = labels or chooser.labels(self._texts)
         has_labels = any(not _is_blank(cells[i]) for _, cells in rows for i in labels)

@@ -76,7 +76,7 @@ def _carried_state(
         if not isinstance(entry, Tensor) or entry.shape in ((), (1,)):  # such as the step count
             continue
         # Adafactor, for one, keeps a number for each row and each column of a block.
-        per_block = entry.ndim == 3 and len(entry) == old.nnz and old.block == new.block
+        per_block = entry.ndim in (2, 3) and len(entry) == old.nnz and old.block == new.block
         if not per_block and entry.shape != (old.nnz, *old.block):
             raise ValueError(
                 f"optimiser state {name!r} has shape {tuple(entry.shape)} and cannot follow values "
@@ -93,7 +93,8 @@ def _by_block(old: Layout, new: Layout) -> Carry:
     )
 
     def carry(tensor: Tensor) -> Tensor:
-        moved = blocks.new_blocks(tensor, (new.nnz, *tensor.shape[1:]))
+        shape = new.nnz, *tensor.shape[1:]
+        moved = blocks.new_blocks(tensor, shape) if len(shape) == 3 else tensor.new_zeros(shape)
         moved[torch.from_numpy(targets)] = tensor[torch.from_numpy(sources)]
         return moved
 

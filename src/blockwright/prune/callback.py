@@ -1,5 +1,6 @@
 """Pruning, or regrowing, under transformers' `Trainer`."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from blockwright.prune.gradual import GradualPruner
 from blockwright.prune.regrow import Regrower
 
 _FILE = "blockwright_pruner.pt"
+_NEAR = 0.02  # whole blocks seldom make the exact share
 
 
 class PruningCallback(TrainerCallback):
@@ -26,6 +28,12 @@ class PruningCallback(TrainerCallback):
             raise ValueError("PruningCallback works in one process, on one device")
         if state.global_step and (file := _file(args, state)).is_file():
             self.pruner.load_state_dict(torch.load(file, weights_only=True))
+        elif state.global_step:
+            warnings.warn(
+                f"there is no {file}, so the pruner's scores start afresh; "
+                "resume from a checkpoint in output_dir to keep them",
+                stacklevel=1,
+            )
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.pruner.step(kwargs["optimizer"], at=state.global_step + 1)
@@ -38,6 +46,13 @@ class PruningCallback(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # The trainer may have gone back to its best model, which the optimiser's state is not for.
         self.pruner.finish(*([] if args.load_best_model_at_end else [kwargs["optimizer"]]))
+        pruner = self.pruner
+        if isinstance(pruner, GradualPruner) and pruner.sparsity < pruner._final - _NEAR:
+            cause = "training stopped early, or load_best_model_at_end chose an early checkpoint"
+            warnings.warn(
+                f"the model is {pruner.sparsity:.0%} sparse, not {pruner._final:.0%}: {cause}",
+                stacklevel=1,
+            )
 
 
 def _file(args: Any, state: Any) -> Path:

@@ -82,8 +82,10 @@ class HardConcreteGates(nn.Module):
         with torch.no_grad():
             gates = [self._gate(number, random=False) for number in range(len(self._hooks))]
             for layer, gate, hook in zip(self._layers, gates, self._hooks, strict=False):
-                keep_blocks(layer, gate > 0, optimizers)
-                layer.values.mul_(gate[gate > 0, None, None])
+                kept = gate > 0
+                kept[:1] |= ~kept.any()  # as zeros, since some optimisers fail on an empty tensor
+                keep_blocks(layer, kept, optimizers)
+                layer.values.mul_(gate[kept, None, None])
                 leave_note(layer, "pruned by hard-concrete gates")
                 hook.remove()
         self._hooks = []

@@ -42,6 +42,8 @@ def _on_logits(student: Tensor, teacher: Tensor, kind: str, temperature: float) 
     if kind == "sigmoid":
         student, teacher = (F.pad(t.reshape(-1, 1), (0, 1)) for t in (student, teacher))
     own, wanted = (F.log_softmax(t / temperature, -1) for t in (student, teacher))
+    # A class that the teacher rules out adds nothing, where -inf - -inf would be NaN.
+    own, wanted = (t.masked_fill(wanted.isneginf(), 0) for t in (own, wanted))
     return F.kl_div(own, wanted, reduction="batchmean", log_target=True) * temperature**2
 
 

@@ -122,7 +122,7 @@ def _check_selection(model: nn.Module, selection: Selection) -> None:
     if not selection.chosen:
         reasons = Counter(selection.left.values())
         found = ", ".join(f"{reason}: {count}" for reason, count in reasons.items())
-        advice = "; name heads and tied layers in include to prune them"
+        advice = "; name heads and tied layers in sparsify's include to prune them"
         raise ValueError(
             f"{type(model).__name__} has nothing to prune "
             f"({found or 'no nn.Linear, Conv1D or nn.MultiheadAttention'})"

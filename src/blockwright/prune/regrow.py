@@ -1,7 +1,7 @@
 """Training at a fixed sparsity while the pattern moves: SET and RigL."""
 
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -126,7 +126,7 @@ class Regrower:
             rng = np.random.default_rng([self._seed, done])
             for layer in self._layers:
                 scores = GrowthScores(layer.layout, self._growth, rng)
-                hook = layer.register_forward_hook(_watcher(scores), with_kwargs=True)
+                hook = layer.register_forward_hook(partial(_watch, scores), with_kwargs=True)
                 self._watching[layer] = scores, hook
 
     def _moved(self, layer: Linear, share: float, rng: np.random.Generator) -> Layout:
@@ -149,17 +149,14 @@ class Regrower:
         return Layout.from_indices(rows, cols, old.shape, old.block)
 
 
-def _watcher(scores: GrowthScores) -> Callable[..., None]:
-    def on_call(layer: Linear, args: Any, kwargs: Any, y: Tensor) -> None:
-        x = (args[0] if args else kwargs["x"]).detach()
+def _watch(scores: GrowthScores, layer: Linear, args: Any, kwargs: Any, y: Tensor) -> None:
+    x = (args[0] if args else kwargs["x"]).detach()
 
-        def on_gradient(dy: Tensor) -> None:
-            if layer.activation is not None:
-                z = layer._product(x, layer.bias, None, None).detach()
-                dy = activations.gradient(layer.activation, dy, z.to(dy.dtype))
-            scores.add(x, dy)
+    def on_gradient(dy: Tensor) -> None:
+        if layer.activation is not None:
+            z = layer._product(x, layer.bias, None, None).detach()
+            dy = activations.gradient(layer.activation, dy, z.to(dy.dtype))
+        scores.add(x, dy)
 
-        if y.requires_grad:
-            y.register_hook(on_gradient)
-
-    return on_call
+    if y.requires_grad:
+        y.register_hook(on_gradient)

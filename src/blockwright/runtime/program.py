@@ -251,4 +251,6 @@ def assemble(
     text: str, tensors: Mapping[str, np.ndarray] | None = None, *, threads: int | None = None
 ) -> Program:
     """The program that this text spells, verified as a file is. It uses the tensors in place."""
-    return Program(parsing.assemble(text, dict(tensors or {})), threads)
+    arrays = {name: np.asarray(own) for name, own in (tensors or {}).items()}
+    native = {n: own.astype(own.dtype.newbyteorder("="), copy=False) for n, own in arrays.items()}
+    return Program(parsing.assemble(text, native), threads)

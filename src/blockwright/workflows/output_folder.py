@@ -103,6 +103,8 @@ class OutputFolder:
 
     def clear_progress(self) -> None:
         shutil.rmtree(self._progress, ignore_errors=True)
+        for unfinished in self.path.glob(".*.tmp"):  # from a run that was killed as it saved
+            unfinished.unlink(missing_ok=True)
 
     def _write(self, result: dict[str, Any] | None) -> None:
         record = {"format_version": FORMAT_VERSION, "settings": self._settings, "result": result}

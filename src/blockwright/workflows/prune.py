@@ -99,7 +99,7 @@ def run_prune(job: Job, output: Path, progress: Progress) -> dict[str, Any]:
     """The result as data. Everything that can be refused is, before any long work."""
     device = _device(job.device)
     data = read_texts(job.data, job.columns, wants_labels=False)
-    evaluation = TextFile(job.eval, job.columns) if job.eval else None
+    evaluation = TextFile(job.eval, job.columns, may_differ=True) if job.eval else None
     folder = OutputFolder(output, _settings(job, data, evaluation))
     if folder.result is not None:
         folder.clear_progress()
@@ -233,6 +233,7 @@ class _Run:
         return {
             "model": job.model,
             "sparsity": _sparsity_of(sparse),
+            "asked_sparsity": job.sparsity,
             "block": list(job.block),
             "calibration_tokens": sum(self.calibration.lengths),
             "recovery": recovery,

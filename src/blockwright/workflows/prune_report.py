@@ -18,6 +18,11 @@ def as_text(result: dict[str, Any]) -> Iterator[Table | str]:
     if recovery:
         summary += f", then recovered for {recovery['steps']:,} steps"
     yield summary
+    if result["sparsity"] < result["asked_sparsity"] - 0.01:
+        yield (
+            f"That is short of {result['asked_sparsity']:.1%}: either --max-drop stopped it, "
+            "or the blocks are too large for these layers."
+        )
     rows = table("", "", "dense", "sparse", "gain")
     for score in result["quality"]:
         form = ".1%" if score["measure"] in _SHARES else ".4g"
