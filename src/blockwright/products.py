@@ -85,7 +85,7 @@ class PackedLinear:
 
     @property
     def storage(self) -> str:
-        return dtypes.DTYPES[self._packed.storage].name
+        return dtypes.NAMES[self._packed.storage]
 
     @property
     def nbytes(self) -> int:

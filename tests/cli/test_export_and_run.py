@@ -63,6 +63,7 @@ def test_strings_from_python_are_cut_and_padded(classifier):
     logits = program([*TEXTS, "the " * 99])["logits"]
     scores = torch.tensor(logits).softmax(1).amax(1)[:-1]
     assert scores.tolist() == pytest.approx([own["score"] for own in classifier[1]], abs=1e-4)
+    assert program.answer(program(TEXTS[0])) == pytest.approx(classifier[1][0], abs=1e-4)
     assert not np.allclose(program(TEXTS[0], TEXTS[1])["logits"], logits[:1])
 
 
@@ -103,6 +104,26 @@ def test_each_format_is_written_and_read(command, doubler, tmp_path, ending):
     assert np.array_equal(np.load(tmp_path / "out.npz")["output_0"], 4 * X.clip(0))
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "where"),
+    [
+        ("in.txt", b"good\nbad\nx\xff y\nmore", "line 3"),
+        ("in.csv", b'id,text\n1,good\n2,bad\n3,"open\n4,more', "line 4"),
+        ("in.npz", [[2, 3], [2, 3], [1.5, 3]], "record 3"),
+        ("in.npz", [[2, 3], [2, 3], [9999, 3]], "record 3"),
+    ],
+)
+def test_results_are_kept_from_tables_and_tensors_too(
+    command, classifier, tmp_path, name, content, where
+):
+    if name == "in.npz":
+        np.savez(tmp_path / name, content, np.ones((3, 2)), np.zeros((3, 2)))
+    else:
+        (tmp_path / name).write_bytes(content)
+    status, out, err = command("run", classifier[0], tmp_path / name)
+    assert (status, len(out.splitlines()), where in err) == (2, 2, True)
+
+
 def test_flat_features_take_the_inputs_shape(command, doubler, tmp_path):
     (tmp_path / "in.tfrecord").write_bytes(
         records.example_record({"input_0": X[0].ravel(), "id": "a"})
@@ -114,7 +135,7 @@ def test_flat_features_take_the_inputs_shape(command, doubler, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "bad", ["{", '{"input_0": [1]}', '{"other": 1, "more": 2}', "[[1, 2, 3], [4]]"]
+    "bad", ["{", '{"input_0": [1]}', json.dumps({"other": X[0].tolist()}), "[[1, 2, 3], [4]]"]
 )
 def test_a_bad_record_is_numbered_and_those_before_it_are_kept(command, doubler, tmp_path, bad):
     lines = [json.dumps({"input_0": own.tolist()}) for own in X]

@@ -114,3 +114,27 @@ class Counting(nn.Module):
 def test_refusals(model, options, message, tmp_path):
     with pytest.raises((ValueError, TypeError), match=message):
         bw.export(model, (torch.ones(3),), tmp_path / "model.bwx", **options)
+
+
+def test_a_branch_for_a_single_token_is_not_missed(tmp_path):
+    def model(x):
+        return x * 2 if x.shape[0] == 1 and x.shape[1] == 1 else x + 0
+
+    program = exported(tmp_path, model, torch.ones(3, 4))
+    assert_agrees(program, model, torch.ones(1, 2))
+    with pytest.raises(ValueError, match="out of range"):
+        program(torch.ones(1, 1))
+
+
+def test_a_program_takes_its_own_example(tmp_path):
+    program = exported(tmp_path, lambda x: x.sum(1, keepdim=True).squeeze(), torch.ones(1, 4))
+    assert program(torch.ones(1, 4))["output_0"].tolist() == 4
+
+
+def test_pytorchs_own_encoder_with_a_padding_mask(tmp_path):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 5, 16)
+    given = {"src_key_padding_mask": torch.arange(5) >= torch.tensor([[5], [3]])}
+    found = exported(tmp_path, model, x, kwargs=given)(x, **given)["output_0"]
+    torch.testing.assert_close(torch.tensor(found), model(x, **given))
+    assert torch.backends.mha.get_fastpath_enabled()

@@ -51,7 +51,8 @@ ON_ROWS = {
     "reductions": lambda x: (
         x.sum(), x.mean(1), x.sum((0, 2), keepdim=True), x.amax(-1), x.amin(0), *x.max(1),
         x.argmin(), x.var(-1), x.std((1, 2)), x.norm(dim=1), x.cumsum(0), x[..., :3].prod(-1),
-        x.logsumexp(-1), (x > 0).sum(1),
+        x.logsumexp(-1), (x > 0).sum(1), F.adaptive_avg_pool1d(x.mT, 1),
+        F.adaptive_max_pool1d(x, 4),
     ),
     "normalisations": lambda x: (
         x.softmax(-1), x.softmax(1), x.log_softmax(-1), F.layer_norm(x, (37,)),

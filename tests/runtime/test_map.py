@@ -55,6 +55,17 @@ def test_a_model_that_sees_padding_gets_none(tmp_path):
     assert_as_alone(program, items, list(program.map(items)))
 
 
+def test_nor_does_one_whose_padding_shows_only_beside_few_tokens(tmp_path):
+    class Pooler(Tagger):
+        def forward(self, input_ids, attention_mask):
+            return {"most": (self.words(input_ids) * attention_mask[..., None]).amax(1)}
+
+    torch.manual_seed(0)
+    example = [torch.tensor(own)[None] for own in item(40).values()]
+    program, items = exported(tmp_path, Pooler(), *example), [item(1), item(4)]
+    assert_as_alone(program, items, list(program.map(items)))
+
+
 def test_an_endless_stream_is_read_only_a_little_ahead(program):
     read = itertools.count()
     results = program.map((item(1 + n % 9) for n in read), batch_size=2)
@@ -88,6 +99,7 @@ def breaking():
             TypeError,
             "item 3: attention_mask is missing",
         ),
+        (lambda: [item(3), item(3), [torch.ones(3)] * 3], TypeError, "3 inputs were given"),
         (breaking, OSError, "the disk is gone"),
     ],
 )

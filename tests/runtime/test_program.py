@@ -116,12 +116,23 @@ def test_running_and_waiting_requests_can_be_cancelled():
     while program._workers.engine._spare.value:
         time.sleep(0.001)
     assert waiting.cancel()
-    assert endless.cancel()
+    assert endless["left"].cancel()  # its only output
     assert after.result(timeout=60)["left"] == 0
     assert not wait([endless, waiting, endless["left"]], timeout=60).not_done
     with pytest.raises(CancelledError):
         endless.result()
     assert program.counters[:3] == (4, 0, 2)
+
+
+def test_a_callback_may_call_the_program():
+    program, start, found = (
+        assembled(["%n: int64[]"], COUNT_DOWN, ["%left"], threads=1),
+        Future(),
+        Future(),
+    )
+    program.submit(start).add_done_callback(lambda done: found.set_result(program(done)))
+    start.set_result(2)
+    assert found.result(timeout=60) == {"left": 0}
 
 
 def test_many_threads_share_a_program_and_its_budget(monkeypatch):
@@ -180,7 +191,7 @@ def test_it_needs_only_the_base_install_and_survives_a_fork(tmp_path):
     lookup().save(tmp_path / "p.bwx")
     processes.run(f"""
         import os, sys
-        sys.modules.update(dict.fromkeys(["torch", "transformers", "tokenizers", "scipy"]))
+        sys.modules.update(dict.fromkeys(["torch", "transformers", "tokenizers", "ml_dtypes"]))
         import blockwright as bw
         program, x = bw.runtime.load({str(tmp_path / "p.bwx")!r}), [1.0] * 100_000
         assert program.submit([1], x).result()["twice"].sum() == 200_000

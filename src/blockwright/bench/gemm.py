@@ -17,7 +17,7 @@ from torch import Tensor
 
 from blockwright.core import timing
 from blockwright.core.errors import WrongResultError
-from blockwright.cpu.dtypes import DTYPES
+from blockwright.cpu.dtypes import NAMES
 from blockwright.cpu.packed import STORAGE_TYPES
 from blockwright.cpu.probes import ReadProbe
 from blockwright.jit.target import cache_bytes
@@ -88,7 +88,7 @@ def plan(cases: Sequence[str], shapes: Sequence[Shape], *, full: bool) -> list[t
     jobs: list[tuple[str, Any]] = []
     for case in cases or CASES[: -1 if shapes else None]:
         if case == "one-row":
-            jobs += [(case, DTYPES[storage].name) for storage in STORAGE_TYPES]
+            jobs += [(case, NAMES[storage]) for storage in STORAGE_TYPES]
             continue
         own = [s for s in shapes or deepbench() if (min(s[:2]) > _SMALL_SIDE) == (case == "large")]
         if not (full or shapes):
@@ -194,7 +194,7 @@ def _product(case: str, shape: Shape, rounds: int) -> Measured:
 
 def _one_row(storage: str, rounds: int, cache_multiple: int = 8) -> Measured:
     """The peer is a loop that only reads as many bytes."""
-    size = np.dtype(next(dtype for dtype in DTYPES.values() if dtype.name == storage)).itemsize
+    size = next(scalar.size for scalar, name in NAMES.items() if name == storage)
     k, distinct = 4096, 256
     repeats = max(cache_multiple * cache_bytes(3) // (k * distinct * size), 1)
     # Whole numbers up to 127, which every storage type holds exactly.

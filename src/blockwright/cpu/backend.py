@@ -8,7 +8,7 @@ import numpy as np
 
 from blockwright.cpu import checks
 from blockwright.cpu.dense_launch import View
-from blockwright.cpu.dtypes import SCALARS
+from blockwright.cpu.dtypes import SCALARS, name_of
 from blockwright.cpu.launch import Machine
 from blockwright.jit import native_pool, target
 from blockwright.jit.cpus import usable_cpus
@@ -49,16 +49,18 @@ class NumpyBackend:
         for name, array in arrays.items():
             if not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
                 raise TypeError(f"{name} must be a NumPy array, got {type(array).__name__}")
-        return checks.common_type({name: array.dtype for name, array in arrays.items()}, SCALARS)
+        return checks.common_type(
+            {name: name_of(array.dtype) for name, array in arrays.items()}, SCALARS
+        )
 
     def view(self, array: np.ndarray) -> View | None:
         size = array.itemsize
         if array.size == 0:  # NumPy gives these strides of zero
-            return View(SCALARS[array.dtype], array.shape, (1,) * array.ndim)
+            return View(SCALARS[name_of(array.dtype)], array.shape, (1,) * array.ndim)
         if any(stride % size for stride in array.strides):
             return None
         strides = tuple(stride // size for stride in array.strides)
-        return View(SCALARS[array.dtype], array.shape, strides)
+        return View(SCALARS[name_of(array.dtype)], array.shape, strides)
 
     def address(self, array: np.ndarray) -> int:
         return array.ctypes.data

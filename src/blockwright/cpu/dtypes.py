@@ -1,30 +1,35 @@
 """The kernels' element types as NumPy knows them."""
 
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from blockwright.core.dtypes import numpy_type
 from blockwright.jit.scalars import Scalar, bf16, f16, f32, f64, q8
 
-DTYPES: dict[Scalar, np.dtype[Any]] = {
-    f32: np.dtype(np.float32),
-    f64: np.dtype(np.float64),
-    f16: np.dtype(np.float16),
-    bf16: np.dtype(ml_dtypes.bfloat16),
-    q8: np.dtype(np.int8),
-}
-SCALARS = {dtype: scalar for scalar, dtype in DTYPES.items() if scalar is not q8}
+NAMES = {f32: "float32", f64: "float64", f16: "float16", bf16: "bfloat16", q8: "int8"}
+SCALARS = {name: scalar for scalar, name in NAMES.items() if scalar is not q8}
 """The types that activations may have."""
+
+
+def dtype_of(scalar: Scalar) -> np.dtype[Any]:
+    return numpy_type(NAMES[scalar])
+
+
+@functools.lru_cache(maxsize=64)
+def name_of(dtype: np.dtype[Any]) -> str:
+    """One with the other byte order gets a name that no kernel takes."""
+    return dtype.name if dtype.isnative else str(dtype)
 
 
 def named(name: object, among: tuple[Scalar, ...], what: str) -> Scalar:
     """The type with a name such as "float16", or that a NumPy or torch dtype stands for."""
     text = str(getattr(name, "__name__", name)).removeprefix("torch.")
     for scalar in among:
-        if text == DTYPES[scalar].name:
+        if text == NAMES[scalar]:
             return scalar
-    names = ", ".join(DTYPES[scalar].name for scalar in among)
+    names = ", ".join(NAMES[scalar] for scalar in among)
     raise ValueError(f"{what} must be one of {names}, got {name!r}")
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from blockwright.cpu import epilogue
 from blockwright.cpu.job import Areas, Blocks, Extents, Job, Matrix, Run
-from blockwright.cpu.lookahead import NextSegment
+from blockwright.cpu.lookahead import NextSegment, fetch_stream
 from blockwright.cpu.microkernel import TileSums
 from blockwright.cpu.panels import Panel
 from blockwright.cpu.segments import Column, Segment, SegmentReader
@@ -27,7 +27,7 @@ class Forward:
 
     @property
     def name(self) -> str:
-        shape = f"tile{self.tile.height}x{self.tile.width}"
+        shape = f"tile{self.tile.height}x{self.tile.width}" + "_streamed" * self.tile.streams
         return f"forward_{self.blocks.name}_{self.activation or 'plain'}_{shape}"
 
     @property
@@ -119,7 +119,10 @@ class Forward:
         )
 
         def step(columns: Sequence[Column], weights: Matrix) -> None:
-            ahead.fetch(len(columns) // tile.unroll)
+            if tile.streams:
+                fetch_stream(weights.start, len(columns) * segment.width)
+            else:
+                ahead.fetch(len(columns) // tile.unroll)
             for turn, column in enumerate(columns):
                 sums.add(turn, weights.at(turn), column.of(inputs).__getitem__)
 

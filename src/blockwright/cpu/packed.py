@@ -13,7 +13,7 @@ import numpy as np
 from blockwright.cpu import checks, tuned
 from blockwright.cpu.backend import Backend, contiguous_copy
 from blockwright.cpu.dense_launch import DenseLaunch, Epilogue, View
-from blockwright.cpu.dtypes import DTYPES, aligned_empty
+from blockwright.cpu.dtypes import aligned_empty, dtype_of
 from blockwright.cpu.launch import Call, Machine
 from blockwright.jit import target
 from blockwright.jit.scalars import Scalar, bf16, f16, f32, q8
@@ -66,7 +66,7 @@ class PackedWeight:
         (strips, _), (height, width) = layout.grid, layout.block
         self.layout, self.storage, self.activation = layout, storage, activation
         self.bias = None if bias is None else _narrowed(bias, np.dtype(np.float32), "bias")
-        self.values = aligned_empty((layout.nnz, width, height), DTYPES[storage])
+        self.values = aligned_empty((layout.nnz, width, height), dtype_of(storage))
         self.scales = np.zeros((strips, height), np.float32) if storage is q8 else None
         self._launches: dict[object, Callable[[int, int], None]] = {}
         step = max(_ELEMENTS_AT_ONCE * strips // max(self.values.size, 1), 1)
@@ -149,5 +149,5 @@ class PackedWeight:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, storage=STORAGE_TYPES[state["storage"]])
-        self.values = aligned_empty(state["values"].shape, DTYPES[self.storage])
+        self.values = aligned_empty(state["values"].shape, dtype_of(self.storage))
         self.values[...] = state["values"]

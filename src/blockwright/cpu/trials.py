@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from blockwright.cpu.dense_launch import DenseLaunch, Epilogue, View
-from blockwright.cpu.dtypes import DTYPES, aligned_empty
+from blockwright.cpu.dtypes import aligned_empty, dtype_of
 from blockwright.cpu.launch import Call, Launch, Machine
 from blockwright.jit.scalars import Scalar
 from blockwright.layout.geometry import round_up
@@ -21,7 +21,7 @@ _CHECKED = 4  # rows, or blocks, worked out in float64
 
 
 def _ternary(shape: tuple[int, ...], scalar: Scalar, seed: int) -> np.ndarray:
-    array = aligned_empty(shape, DTYPES[scalar])
+    array = aligned_empty(shape, dtype_of(scalar))
     array[...] = np.random.default_rng(seed).integers(-1, 2, shape, np.int8)
     return array
 
@@ -62,7 +62,7 @@ class DenseTrial(_Trial):
         stored = storage or dtype
         a = _ternary((m, k), dtype, 0) if op[0] == "N" else _ternary((k, m), dtype, 0).T
         b = _ternary((k, n), stored, 1) if op[1] == "N" else _ternary((n, k), stored, 1).T
-        self.result, self._checked = aligned_empty((m, n), DTYPES[dtype]), _spread(m)
+        self.result, self._checked = aligned_empty((m, n), dtype_of(dtype)), _spread(m)
         self._expected = np.einsum("mk,kn->mn", a[self._checked], b, dtype=float, casting="unsafe")
         self._arrays, self._dtypes = (a, b, self.result), (dtype, stored, dtype)
         self._machine, self._epilogue = machine, None if storage is None else Epilogue(None)

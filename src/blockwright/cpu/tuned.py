@@ -52,7 +52,7 @@ class Case:
 
 
 def _trial(kind: str, *arguments: object) -> Trial:
-    # Trials import ml_dtypes, which can take longer than a first kernel does to compile.
+    # Only now, since few processes tune.
     from blockwright.cpu import trials
 
     made: Trial = getattr(trials, kind)(*arguments)

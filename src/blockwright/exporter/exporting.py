@@ -10,24 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
 
 from blockwright.core.errors import CheckFailedError
 from blockwright.core.files import PathLike, atomic_path
 from blockwright.cpu import dtypes
 from blockwright.cpu.packed import STORAGE_TYPES
-from blockwright.exporter import rules  # noqa: F401 (it fills the table)
-from blockwright.exporter.capture import Flat, captured
+from blockwright.exporter import batching
+from blockwright.exporter.capture import Flat
 from blockwright.exporter.checking import Checker, error_of
-from blockwright.exporter.lines import NotingLines
-from blockwright.exporter.symbols import Symbols, UnsupportedError
-from blockwright.exporter.translation import Translation
+from blockwright.exporter.defining import defined
 from blockwright.jit.scalars import f32
 from blockwright.program import file
 from blockwright.program.definition import Definition, Notes
-from blockwright.program.graph import VALUE_TYPES, Graph, Value, constant
-from blockwright.program.passes import optimised, storage
+from blockwright.program.graph import VALUE_TYPES
+from blockwright.program.passes import storage
 from blockwright.runtime.program import load
 
 _HALVES = torch.float16, torch.bfloat16
@@ -63,10 +59,14 @@ def _for_inference(model: nn.Module) -> Iterator[nn.Module]:
     if any(own.dtype in _HALVES or not own.is_cpu for own in tensors):
         model = copy.deepcopy(model).float().cpu()
     modes = {module: module.training for module in model.modules()}
+    # TransformerEncoder's fast path is not traced, and gives other values at padded places.
+    was_fast = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             yield model.eval()
     finally:
+        torch.backends.mha.set_fastpath_enabled(was_fast)
         for module, mode in modes.items():
             module.training = mode
 
@@ -95,68 +95,24 @@ def _with_a_batch(flat: Flat, arrays: list[np.ndarray], axes: Sequence[Any]) -> 
     return doubled
 
 
-def _translated(exported: ExportedProgram, flat: Flat, axes: Sequence[Any]) -> Definition:
-    signature, problems = exported.graph_signature, dict[str, None]()
-    nodes = [node for node in exported.graph.nodes if node.op == "placeholder"]
-    pairs = list(zip(nodes, signature.input_specs, strict=True))
-    fakes = [node.meta["val"] for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
-    symbols = Symbols(fakes, axes)
-    translation = Translation(symbols, problems)
-    inputs = tuple(Value(translation.type_of(own)) for own in fakes)
-    given, arguments = iter(inputs), list[Value | None]()
-    state: Any = exported.state_dict | exported.constants
-    stored: dict[object, Value] = {}
-    for node, spec in pairs:
-        if spec.kind == InputKind.USER_INPUT:
-            arguments.append(next(given))
-        elif not node.users:
-            arguments.append(None)
-        else:
-            tensor = state[spec.target]
-            tensor = tensor.float() if tensor.dtype == torch.float64 else tensor
-            key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-            if str(tensor.dtype).removeprefix("torch.") not in VALUE_TYPES:
-                raise TypeError(f"{spec.target} has dtype {tensor.dtype}, which cannot be exported")
-            arguments.append(stored.setdefault(key, constant(tensor.numpy(force=True))))
-    outputs: tuple[Value, ...] = ()
-    try:
-        outputs = translation.walk(exported.graph_module, arguments)
-    except UnsupportedError:
-        assert problems
-    for spec in signature.output_specs:
-        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
-            problems[f"changing {spec.target}, since a program keeps nothing between requests"] = (
-                None
-            )
-    if problems:
-        listed = "".join(f"\n  {own}" for own in problems)
-        raise UnsupportedError(f"the model uses what cannot be exported:{listed}")
-    kinds = (spec.kind for spec in signature.output_specs)
-    outputs = tuple(
-        own for own, kind in zip(outputs, kinds, strict=True) if kind == OutputKind.USER_OUTPUT
-    )
-    names = flat.input_names, flat.output_names
-    return Definition(
-        optimised(Graph(inputs, outputs)), *names, symbols.ranges, symbols.conditions()
-    )
+def _checked(
+    flat: Flat, arrays: list[np.ndarray], axes: Sequence[Any], extras: Extras, tolerance: float
+) -> Checker:
+    definition = defined(flat, arrays, axes)
+    ranges = {
+        name: (low, min(high, (extras.most or {}).get(name, high)))
+        for name, (low, high) in definition.ranges.items()
+    }
+    checker = Checker(flat, replace(definition, ranges=ranges), arrays, tolerance)
+    checker.check()
+    return checker
 
 
-def _traced(flat: Flat, arrays: list[np.ndarray], axes: Sequence[Any]) -> Definition:
-    def attempt() -> Definition:
-        return _translated(captured(flat, list(map(torch.tensor, arrays)), axes), flat, axes)
-
-    try:
-        return attempt()
-    except UnsupportedError as error:
-        message = str(error)
-    # Once more for the exact lines, which is slower, and which some models do not allow.
-    flat.watching = NotingLines
-    try:
-        with suppress(ValueError), torch.fx.traceback.preserve_node_meta():
-            attempt()
-    except UnsupportedError as error:
-        message = str(error)
-    raise ValueError(message)
+def _takes(definition: Definition, arrays: list[np.ndarray]) -> bool:
+    with suppress(ValueError):
+        definition.sizes_for([own.shape for own in arrays])
+        return True
+    return False
 
 
 def export(
@@ -204,25 +160,20 @@ def export_with(
         arrays = list(map(_example, flat.examples, flat.input_names))
         axes = flat.axes(dynamic_shapes)
         flat(*map(torch.tensor, arrays))  # so that a wrong example fails in the model's own words
-        arrays = _with_a_batch(flat, arrays, axes)
-        definition = _traced(flat, arrays, axes)
-        ranges = {
-            name: (low, min(high, (extras.most or {}).get(name, high)))
-            for name, (low, high) in definition.ranges.items()
-        }
-        checker = Checker(flat, replace(definition, ranges=ranges), arrays, tolerance)
-        checker.check()
-        batches = checker.can_batch()
+        checker = _checked(flat, _with_a_batch(flat, arrays, axes), axes, extras, tolerance)
+        if not _takes(checker.definition, arrays):  # it behaves otherwise on a batch of one
+            checker = _checked(flat, arrays, axes, extras, tolerance)
+        definition, arrays = checker.definition, list(checker.example)
         pad = getattr(getattr(ready, "config", None), "pad_token_id", None)
         fills = {"input_ids": pad if isinstance(pad, int) and pad > 0 else 0}
-        notes = replace(
-            extras.notes, batches=batches, padding=checker.padding(fills) if batches else {}
-        )
+        batches = batching.can_batch(definition, arrays)
+        padding = batching.padding(definition, arrays, fills) if batches else {}
+        notes = replace(extras.notes, batches=batches, padding=padding)
         graph = definition.graph
         if (of_weights, of_tables) != (f32, f32):
             graph = storage.narrowed(graph, of_weights, of_tables)
         tokenizer = None if extras.tokenizer is None else np.frombuffer(extras.tokenizer, np.uint8)
-        definition = replace(checker.definition, graph=graph, notes=notes, tokenizer=tokenizer)
+        definition = replace(definition, graph=graph, notes=notes, tokenizer=tokenizer)
         file.write(definition, temporary)
 
         found = load(temporary)(*arrays).values()

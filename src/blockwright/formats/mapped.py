@@ -14,15 +14,22 @@ from typing import Any
 
 import numpy as np
 
+from blockwright.core.dtypes import numpy_type
 from blockwright.core.errors import FormatError
 from blockwright.core.files import PathLike, atomic_path
-from blockwright.formats.dtypes import NUMPY_TYPES, SAFETENSORS_NAMES
 
 ALIGNMENT = 64
 LONGEST_HEADER = 100_000_000  # as the official reader's
 _FILLER = "padding."
 _MOST_AXES = 32
-_BY_NAME = {own: NUMPY_TYPES[name] for name, own in SAFETENSORS_NAMES.items()}
+_CODES = {
+    "bool": "BOOL",
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
+}
+_NAMES = {code: name for name, code in _CODES.items()}
 
 
 def write(
@@ -40,7 +47,7 @@ def write(
         if is_aligned and end % ALIGNMENT:
             parts = {f"{_FILLER}{len(stored)}": np.zeros(-end % ALIGNMENT, np.uint8), **parts}
         for key, part in parts.items():
-            dtype, offsets = SAFETENSORS_NAMES[part.dtype.name], [end, end + part.nbytes]
+            dtype, offsets = _CODES[part.dtype.name], [end, end + part.nbytes]
             header[key] = {"dtype": dtype, "shape": part.shape, "data_offsets": offsets}
             stored[key], end = part, offsets[1]
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -63,14 +70,14 @@ def _entry(name: str, entry: Any) -> tuple[int, int, np.dtype[Any], list[int]]:
     dtype, shape, offsets = found
     if not (_are_counts(shape) and _are_counts(offsets) and len(offsets) == 2):
         raise FormatError(f"the header's entry for {name[:80]!r} is damaged")
-    if not isinstance(dtype, str) or dtype not in _BY_NAME:
+    if not isinstance(dtype, str) or dtype not in _NAMES:
         raise FormatError(
             f"{name[:80]!r} has the dtype {str(dtype)[:20]!r}, which is not supported"
         )
     fits = len(shape) <= _MOST_AXES and math.prod(filter(None, shape)) < 2**56
-    if not fits or math.prod(shape) * _BY_NAME[dtype].itemsize != offsets[1] - offsets[0]:
+    if not fits or math.prod(shape) * numpy_type(_NAMES[dtype]).itemsize != offsets[1] - offsets[0]:
         raise FormatError(f"the shape of {name[:80]!r} does not match its bytes")
-    return offsets[0], offsets[1], _BY_NAME[dtype], shape
+    return offsets[0], offsets[1], numpy_type(_NAMES[dtype]), shape
 
 
 def _header(data: mmap.mmap) -> tuple[dict[str, Any], int]:

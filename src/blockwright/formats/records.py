@@ -22,7 +22,7 @@ _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
 def json_records(path: Path, encoding: str | None) -> Iterator[Any]:
-    """A value on each line. A file whose first line is not one is read whole, as any JSON."""
+    """A value on each line. A .json file, or one that opens a bracket on its own, is read whole."""
     with path.open("rb") as raw:
         chosen = encoding or json.detect_encoding(raw.peek(4)[:4])
         try:
@@ -38,7 +38,8 @@ def json_records(path: Path, encoding: str | None) -> Iterator[Any]:
             except UnicodeError:
                 raise FormatError(f"{where}: it is not {chosen}; name its --encoding") from None
             except (ValueError, RecursionError) as error:
-                if count or not path.is_file():
+                is_document = line in "[{" or path.suffix.lower() == ".json"
+                if count or not (is_document and path.is_file()):
                     raise FormatError(
                         f"{where}: it is not JSON ({getattr(error, 'msg', error)})"
                     ) from None

@@ -23,6 +23,14 @@ Row = tuple[int, list[Any]]
 """A line number and the cells."""
 
 
+class BadLineError(FormatError):
+    """A fault that leaves the lines before it readable."""
+
+    def __init__(self, message: str, line: int = 0) -> None:
+        super().__init__(message)
+        self.line = line
+
+
 @dataclass(frozen=True)
 class Table:
     columns: list[str] | None
@@ -35,23 +43,31 @@ class Table:
         return len(self.rows[0][1])
 
 
-def read_table(path: Path, is_name: Callable[[str], bool], encoding: str | None = None) -> Table:
-    """`is_name` says whether a cell is surely a column's name, which helps to find the header."""
-    text, suffix = decoded(path, encoding), path.suffix.lower()
+def read_table(
+    path: Path,
+    is_name: Callable[[str], bool],
+    encoding: str | None = None,
+    lines: int | None = None,
+) -> Table:
+    """`is_name` says whether a cell is surely a column's name, which helps to find the header.
+
+    With `lines`, only that many are read.
+    """
+    text, suffix = decoded(path, encoding, lines), path.suffix.lower()
     first = text.lstrip().partition("\n")[0]
     if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\{\s*".*\}\s*$', first):
         table = _from_json(path, text)
     elif suffix in (".csv", ".tsv", ".tab") or _has_tabbed_header(text, is_name):
         table = _from_delimited(path, text, is_name)
     else:
-        lines = enumerate(text.split("\n"), 1)
-        table = Table(None, [(number, [line]) for number, line in lines if line.strip()], True)
+        numbered = enumerate(text.split("\n"), 1)
+        table = Table(None, [(number, [line]) for number, line in numbered if line.strip()], True)
     if not table.rows:
         raise FormatError(f"{path} is empty: it holds no rows of text")
     return table
 
 
-def decoded(path: Path, encoding: str | None) -> str:
+def decoded(path: Path, encoding: str | None, lines: int | None = None) -> str:
     if path.is_file() and path.stat().st_size > LARGEST_FILE:
         raise FormatError(f"{path} is over {LARGEST_FILE} bytes; a sample of it is enough")
     with path.open("rb") as file:
@@ -60,18 +76,20 @@ def decoded(path: Path, encoding: str | None) -> str:
         if data.startswith(magic):
             raise FormatError(f"{path} is {kind}; save it as CSV, TSV, JSON Lines or plain text")
     try:
-        text = data.decode(encoding or json.detect_encoding(data))
+        text = data.decode(encoding or json.detect_encoding(data), "replace" if lines else "strict")
     except LookupError:
         raise ValueError(f"there is no text encoding called {encoding!r}") from None
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise FormatError(
+        raise BadLineError(
             f"{path}, line {line}, is not {error.encoding}; name its encoding, "
-            "such as --encoding cp1252"
+            "such as --encoding cp1252",
+            line,
         ) from None
     if "\0" in text:
         raise FormatError(f"{path} is not text: it holds NUL characters")
-    return re.sub("\r+\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    text = re.sub("\r+\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    return "\n".join(text.split("\n", lines)[:lines]) if lines else text
 
 
 def _has_tabbed_header(text: str, is_name: Callable[[str], bool]) -> bool:
@@ -115,7 +133,9 @@ def _quoted_rows(text: str, delimiter: str, *, strict: bool, trims: bool = True)
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise FormatError(f"line {line}: a quotation is not closed properly ({error})") from None
+        raise BadLineError(
+            f"line {line}: a quotation is not closed properly ({error})", line
+        ) from None
 
 
 def _filled(cells: Sequence[str]) -> int:
@@ -202,8 +222,8 @@ def _from_delimited(path: Path, text: str, is_name: Callable[[str], bool]) -> Ta
         delimiter = _delimiter(text, is_name, "," if path.suffix.lower() == ".csv" else "\t")
     try:
         rows = [row for row in _rows(text, delimiter) if _filled(row[1])]
-    except FormatError as error:
-        raise FormatError(f"{path}, {error}") from None
+    except BadLineError as error:
+        raise BadLineError(f"{path}, {error}", error.line) from None
     if not rows:
         return Table(None, [])
     first, is_header = _header_of(rows, is_name)
@@ -219,9 +239,10 @@ def _from_delimited(path: Path, text: str, is_name: Callable[[str], bool]) -> Ta
         if width == 1:  # nothing needed quoting, so the delimiter is part of the text
             cells = [delimiter.join(cells[: _filled(cells)])]
         if _filled(cells) > width:
-            raise FormatError(
+            raise BadLineError(
                 f"{path}, line {line}, has {_filled(cells)} cells, but line {rows[first][0]} has "
-                f"{width}; put quotation marks round a cell that holds {delimiter!r}"
+                f"{width}; put quotation marks round a cell that holds {delimiter!r}",
+                line,
             )
         if not (is_header and cells == header):
             body.append((line, [*cells, *[""] * width][:width]))

@@ -109,10 +109,14 @@ class _Chooser:
 class TextFile:
     """A file read once, which a pipe needs, before it is known whether its labels are wanted."""
 
-    def __init__(self, path: Path, columns: Columns, *, may_differ: bool = False) -> None:
+    def __init__(
+        self, path: Path, columns: Columns, *, may_differ: bool = False, lines: int | None = None
+    ) -> None:
         """With `may_differ`, the text's columns may have been named for another file."""
         given = {_key(name) for name in (*columns.texts, *columns.labels) if not name.isdecimal()}
-        table = read_table(path, lambda cell: _key(cell[:80]) in _KNOWN | given, columns.encoding)
+        table = read_table(
+            path, lambda cell: _key(cell[:80]) in _KNOWN | given, columns.encoding, lines
+        )
         self._chooser = chooser = _Chooser(path, table)
         if len(columns.texts) > 2:
             raise ValueError(

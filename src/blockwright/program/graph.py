@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from blockwright.formats.dtypes import NUMPY_TYPES
+from blockwright.core.dtypes import numpy_type
 from blockwright.program.sizes import Expression, Shape, evaluate
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Type:
             raise ValueError(f"a program cannot hold {self.dtype}")
         if len(self.shape) > MAX_RANK:
             raise ValueError(f"{self} has {len(self.shape)} dimensions; the limit is {MAX_RANK}")
-        size = NUMPY_TYPES[self.dtype].itemsize
+        size = numpy_type(self.dtype).itemsize
         for length in self.shape:
             if isinstance(length, int):
                 if length < 0:
@@ -70,7 +70,7 @@ class Type:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.dims) * NUMPY_TYPES[self.dtype].itemsize
+        return math.prod(self.dims) * numpy_type(self.dtype).itemsize
 
     def with_shape(self, shape: Sequence[Any]) -> Type:
         return Type(self.dtype, tuple(shape))
@@ -106,7 +106,7 @@ class Value:
 
 
 def constant(array: Any, dtype: str | None = None) -> Value:
-    array = np.asarray(array, dtype and NUMPY_TYPES[dtype])
+    array = np.asarray(array, dtype and numpy_type(dtype))
     return Value(Type(array.dtype.name, array.shape), array=array)
 
 

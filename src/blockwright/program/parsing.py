@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from blockwright.core.dtypes import numpy_type
 from blockwright.core.errors import FormatError
-from blockwright.formats.dtypes import NUMPY_TYPES
 from blockwright.layout import Layout, Mask
 from blockwright.program.definition import TASKS, Condition, Definition, Notes
 from blockwright.program.graph import (
@@ -130,7 +130,7 @@ class _Parser:
             numbers = line.between("()", line.real if word == "float32" else line.integer)
             need(len(numbers) == 1, f"{word} takes one number")
             with np.errstate(over="ignore"):
-                number = np.array(numbers[0]).astype(NUMPY_TYPES[word])
+                number = np.array(numbers[0]).astype(numpy_type(word))
             need(word == "float32" or number == numbers[0], f"{numbers[0]} is no {word}")
             return constant(number)
         need(word in scope, f"{word[:40]!r} is not defined here")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from blockwright.core.dtypes import numpy_type
 from blockwright.cpu.dense_launch import View
-from blockwright.formats.dtypes import NUMPY_TYPES
 from blockwright.jit.scalars import bf16, boolean, f16, f32, i8, i16, i32, i64, u8
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class Region:
 
     def sliced(self, axis: int, start: int, count: int, step: int = 1) -> Region:
         shape, strides = list(self.shape), list(self.strides)
-        first = start * strides[axis] * NUMPY_TYPES[self.dtype].itemsize if count else 0
+        first = start * strides[axis] * numpy_type(self.dtype).itemsize if count else 0
         shape[axis], strides[axis] = count, strides[axis] * (step if count > 1 else 1)
         return self._with(tuple(shape), tuple(strides)) + first
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.formats.dtypes import NUMPY_TYPES
+from blockwright.core.dtypes import numpy_type
 from blockwright.program.definition import Definition
 
 
@@ -30,7 +30,7 @@ def as_array(given: Any, name: str, dtype: str, *, is_lenient: bool = False) -> 
 
     `is_lenient` treats an array as a list is treated.
     """
-    wanted = NUMPY_TYPES[dtype]
+    wanted = numpy_type(dtype)
     if type(given) is np.ndarray and given.dtype == wanted:
         return given if given.flags.c_contiguous and given.flags.aligned else given.copy()
     if isinstance(given, np.ma.MaskedArray):
@@ -41,7 +41,7 @@ def as_array(given: Any, name: str, dtype: str, *, is_lenient: bool = False) -> 
     except (ValueError, TypeError, RuntimeError) as error:
         cause = "its rows differ in length" if "inhomogeneous" in str(error) else error
         raise ValueError(f"{name} is not an array: {cause}") from None
-    kind = "f" if array.dtype == NUMPY_TYPES["bfloat16"] else array.dtype.kind
+    kind = "f" if array.dtype.name == "bfloat16" else array.dtype.kind
     if wanted.kind == "f":
         fits = kind in "fiu" if is_lenient else kind == "f" and array.itemsize <= 4
     else:

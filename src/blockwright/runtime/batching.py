@@ -16,7 +16,7 @@ from blockwright.core.errors import LayerError
 from blockwright.program.definition import Definition
 from blockwright.runtime import arguments
 from blockwright.runtime.futures import ProgramFuture
-from blockwright.runtime.text import Tokenizer, is_text, padded
+from blockwright.runtime.text import Tokenizer, as_texts, is_text, padded
 
 _BATCHES_IN_A_WINDOW = 16
 _WINDOW_BYTES = 64 << 20  # of inputs and outputs
@@ -72,17 +72,19 @@ class Mapper:
     def _given(self, item: Any) -> list[Any]:
         definition = self._definition
         if is_text(item):
-            parts = [str(item)] if np.ndim(item) == 0 else list(map(str, item))
+            parts = as_texts(item)
             if len(parts) > 2:
                 raise ValueError(f"it holds {len(parts)} texts, but an item is one, or a pair")
             return self._tokenizer().one(*parts)
         if isinstance(item, Mapping):  # other keys, such as a label, are not the program's
             named = {name: item[name] for name in definition.input_names if name in item}
             return arguments.in_order(definition, (), named or item)
+        if definition.tokenizer is not None and (item is None or isinstance(item, float)):
+            raise TypeError(f"it is {item}, and not a text")
         count = len(definition.input_names)
         # A DataLoader turns a tuple into a list.
         is_listed = isinstance(item, list) and (
-            count > 1 or (len(item) == 1 and hasattr(item[0], "detach"))
+            count > 1 or all(hasattr(own, "detach") for own in item)
         )
         return arguments.in_order(
             definition, item if isinstance(item, tuple) or is_listed else [item], {}

@@ -1,9 +1,11 @@
 """The futures of a request and of its outputs. They work with threads and with asyncio."""
 
 import threading
+import weakref
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -43,6 +45,9 @@ class ProgramFuture(_Awaitable[dict[str, np.ndarray]]):
         super().__init__()
         self._outputs = {name: _Awaitable[np.ndarray]() for name in names}
         self._cancellation = Cancellation()
+        request = weakref.ref(self)  # a cycle would keep the results until the next collection
+        for output in self._outputs.values():
+            output.add_done_callback(partial(_cancel_if_unwanted, request))
         self.add_done_callback(ProgramFuture._pass_on_cancellation)  # type: ignore[arg-type]
 
     def __getitem__(self, name: str) -> Future[np.ndarray]:
@@ -61,6 +66,12 @@ class ProgramFuture(_Awaitable[dict[str, np.ndarray]]):
             output.settle(result)
         failure = next((own for own in results if isinstance(own, BaseException)), None)
         self.settle(failure or dict(zip(self._outputs, results, strict=True)))
+
+
+def _cancel_if_unwanted(request: "weakref.ref[ProgramFuture]", output: Future[Any]) -> None:
+    whole = request() if output.cancelled() else None
+    if whole is not None and all(own.cancelled() for own in whole._outputs.values()):
+        whole.cancel()
 
 
 def as_input(future: Future[Any], name: str) -> Future[Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
@@ -83,6 +84,8 @@ class Program:
     def _given(self, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         if given and not named and all(map(text.is_text, given)):
             given = self._tokenizer.batch(*given)
+        elif given and isinstance(given[0], list | tuple) and str in map(type, given[0]):
+            raise TypeError("texts must all be strings, and be given alone")
         return arguments.in_order(self._definition, given, named)
 
     def _run(
@@ -107,7 +110,7 @@ class Program:
         return dict(zip(self._definition.output_names, results, strict=True))  # type: ignore[arg-type]
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Outputs:
-        if self._has_loops or any(isinstance(own, Future) for own in (*arrays, *named.values())):
+        if self._has_loops and threading.current_thread() is threading.main_thread():
             # A loop may never end, and Ctrl-C reaches only a thread that is in Python.
             future = self.submit(*arrays, **named)
             try:
@@ -116,7 +119,9 @@ class Program:
                 future.cancel()
         start, tally = time.perf_counter(), self._workers.tally
         try:
-            outputs = self._named(self._run(self._definition, self._given(arrays, named)).results)
+            pairs = zip(self._given(arrays, named), self._definition.input_names, strict=True)
+            given = [_held(own, n).result() if isinstance(own, Future) else own for own, n in pairs]
+            outputs = self._named(self._run(self._definition, given).results)
         except Exception:
             tally.add("failed", 0)
             raise
@@ -184,8 +189,12 @@ class Program:
         return mapper.run(iter(items))
 
     def answer(self, outputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        """What one result of `map` means: a `label` and `score`, `labels`, or a `next_token`."""
+        """What one item's outputs mean: a `label` and `score`, `labels`, or a `next_token`."""
         notes, first = self._definition.notes, outputs[self._definition.output_names[0]]
+        if notes.task != "other" and first.ndim == self._definition.graph.outputs[0].type.rank:
+            if len(first) != 1:
+                raise ValueError(f"these are the outputs of {len(first)} items; give one's")
+            first = first[0]
         if (
             notes.task == "next_token"
             and first.ndim == 2

@@ -77,7 +77,11 @@ class _Run:
             line = (
                 {} if self._source.lines is None else {"line": self._source.lines[self.count - 1]}
             )
-            yield line | self._program.answer(outputs) | outputs
+            is_one = all(
+                own.ndim < kind.rank
+                for own, kind in zip(outputs.values(), self._program.outputs.values(), strict=True)
+            )
+            yield line | (self._program.answer(outputs) if is_one else {}) | outputs
 
     def write(self, sink: Sink, to: Path) -> None:
         assert sink.path is not None and sink.kind is not None  # noqa: PT018
@@ -142,4 +146,4 @@ def score(
     cause = "it was interrupted" if isinstance(run.failure, KeyboardInterrupt) else str(run.failure)
     cause = cause.replace(f"item {run.count + 1}", f"record {run.count + 1}", 1)
     where = f"; the results of the first {run.count} are in {kept}" if run.count and kept else ""
-    raise FormatError(f"{source.name}: {cause}{where}")
+    raise FormatError(f"{source.name}: " * (source.name not in cause) + cause + where)

@@ -1,7 +1,7 @@
 """A user's file as items for `Program.map`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from blockwright.core.errors import FormatError
 from blockwright.formats import records, tensors, texts
+from blockwright.formats.tables import BadLineError
 from blockwright.formats.texts import Columns
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Type
@@ -39,6 +40,15 @@ def _unflattened(array: np.ndarray, kind: Type) -> np.ndarray:
     return array.reshape(known) if array.ndim == 1 and fits else array
 
 
+def _converted(found: Iterator[Any], convert: Callable[[Any], Any]) -> Iterator[Any]:
+    for number, record in enumerate(found, 1):
+        try:
+            item = convert(record)
+        except ValueError as error:
+            raise FormatError(f"record {number}: {error}") from None
+        yield item
+
+
 class Source:
     """`lines` holds each item's line in a table, where rows without text are left out."""
 
@@ -64,13 +74,32 @@ class Source:
             path.stat()
             self.items = self._records()
         elif definition.tokenizer is not None:
-            found = texts.read_texts(path, columns, wants_labels=False)
-            self.items, self.lines = iter(found.texts), found.lines
+            self.items = self._texts()
         else:
             raise ValueError(
                 f"{path} must end in .npz, .npy, .safetensors, .btf, .jsonl or .tfrecord, "
                 "since this program takes no text"
             )
+
+    def _texts(self) -> Iterator[Any]:
+        fault = None
+        try:
+            file = texts.TextFile(self._path, self._columns)
+        except BadLineError as error:
+            try:
+                fault, file = (
+                    error,
+                    texts.TextFile(self._path, self._columns, lines=max(error.line - 1, 1)),
+                )
+            except ValueError:
+                raise error from None
+            if error.line == 1:
+                raise
+        found = file.texts(wants_labels=False)
+        self.lines = found.lines
+        yield from found.texts
+        if fault is not None:
+            raise fault
 
     def _arrays(self, given: list[Any]) -> tuple[np.ndarray, ...]:
         inputs = zip(given, self._definition.inputs.items(), strict=True)
@@ -84,7 +113,7 @@ class Source:
 
     def _ordered(self, given: dict[str, Any] | list[Any]) -> list[Any]:
         names = self._definition.input_names
-        if isinstance(given, dict) and len(given) == len(names) == 1:
+        if isinstance(given, dict) and list(given) == ["output_0"]:  # another program's, unnamed
             given = list(given.values())
         try:
             if isinstance(given, list):
@@ -98,28 +127,24 @@ class Source:
         values = list(found.values() if isinstance(found, dict) else found)
         if len(values) == 1 and values[0].ndim == 1 and is_text(values[0]):
             return map(str, values[0])
-        arrays, kinds = self._arrays(self._ordered(found)), self._definition.inputs.values()
+        arrays, kinds = self._ordered(found), self._definition.inputs.values()
         has_rows = [own.ndim for own in arrays] == [own.rank for own in kinds]
         if self._definition.notes.batches and has_rows and len({len(own) for own in arrays}) == 1:
-            return zip(*arrays, strict=True)
+            return _converted(zip(*arrays, strict=True), self._arrays)
         self.is_one_request = True
-        return iter([arrays])
+        return iter([self._arrays(arrays)])
 
     def _records(self) -> Iterator[Any]:
         if self._kind == "jsonl":
-            found = records.json_records(self._path, self._columns.encoding)
-        else:
-            found = records.example_records(self._path)
-        for number, record in enumerate(found, 1):
-            try:
-                yield self._item(record)
-            except ValueError as error:
-                raise FormatError(f"record {number}: {error}") from None
+            return _converted(records.json_records(self._path, self._columns.encoding), self._item)
+        return _converted(records.example_records(self._path), self._item)
 
     def _item(self, record: Any) -> Any:
         definition = self._definition
         if is_text(record):
             return record
+        if definition.tokenizer is not None and not isinstance(record, dict | list):
+            raise ValueError(f"it is {record!r}, and not a text")
         if not isinstance(record, dict):
             is_single = len(definition.input_names) == 1 or not isinstance(record, list)
             return self._arrays(self._ordered([record] if is_single else record))

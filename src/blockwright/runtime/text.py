@@ -20,6 +20,11 @@ def is_text(given: Any) -> bool:
     return isinstance(given, str) or (is_list and all(isinstance(own, str) for own in given))
 
 
+def as_texts(given: Any) -> list[str]:
+    given = given.tolist() if isinstance(given, np.ndarray) else given
+    return [str(given)] if isinstance(given, str) else list(map(str, given))
+
+
 class Tokenizer:
     """It cuts a text at the length limit that was stored with it."""
 
@@ -48,7 +53,7 @@ class Tokenizer:
 
     def batch(self, *given: Any) -> list[np.ndarray]:
         """From a text or a list of them, and perhaps as many second texts."""
-        columns = [[str(own)] if np.ndim(own) == 0 else list(map(str, own)) for own in given]
+        columns = list(map(as_texts, given))
         if len(columns) > 2 or len({len(own) for own in columns}) > 1:
             raise ValueError("give one list of texts, or two of equal length for pairs")
         rows = [self.one(*parts) for parts in zip(*columns, strict=True)]

@@ -9,6 +9,7 @@ from blockwright.tuning.choice import RULE, Choice
 
 # Two FMA units with a latency of four cycles stay busy only with this many independent sums.
 SUMS_IN_FLIGHT = 8
+STREAMED_TILES = 2
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class ForwardTile:
     lanes: int
     unroll: int
     prefetch: bool = True
+    streams: bool = False
+    """There are too few tiles to fetch the next strip during this one, so each fetches its own."""
 
     @property
     def height(self) -> int:
@@ -111,7 +114,8 @@ def forward_tile(
         heights = heights[:-1]
     if rows <= 2 or rows <= 4 < heights[0]:
         heights = (2 if rows <= 2 else 4,)
-    return ForwardTile(heights, vectors, lanes, choice.unrolled(4), choice.prefetch == "on")
+    prefetch, streams = choice.prefetch == "on", rows <= STREAMED_TILES * heights[-1]
+    return ForwardTile(heights, vectors, lanes, choice.unrolled(4), prefetch, streams)
 
 
 def matvec_tile(target: Target, real: Scalar, block: Pair, choice: Choice = RULE) -> MatvecTile:

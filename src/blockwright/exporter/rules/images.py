@@ -176,16 +176,23 @@ def average_pool(
     return _channels_first(t, t.apply("div", total, divisor))
 
 
-@translates("_adaptive_avg_pool2d")
-def adaptive_average_pool(t: Translation, x: Value, counts: Pair) -> Value:
-    for axis, count in zip((-2, -1), counts, strict=True):
-        size, rows = x.shape[axis], t.move(x, axis, -1)
+@translates(
+    "_adaptive_avg_pool2d", "adaptive_avg_pool2d", "adaptive_avg_pool1d", "adaptive_max_pool2d"
+)
+def adaptive_pool(t: Translation, x: Value, _: Pair) -> Any:
+    op = Reduce("max" if "max" in t.name else "mean")
+    if op.function == "max" and t.uses_later_results:
+        raise UnsupportedError("its indices are used")
+    for axis in range(-int(t.name[-2]), 0):
+        size, count, rows = x.shape[axis], t.shape[axis], t.move(x, axis, -1)
         if size // count * count == size:
             rows = t.reshape(rows, (*rows.shape[:-1], count, size // count))
-            means = t.reshape(t.add(Reduce("mean"), rows), rows.shape[:-1])
-        else:
+            pooled = t.reshape(t.add(op, rows), rows.shape[:-1])
+        elif isinstance(count, int):
             edges = [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
-            parts = [t.add(Reduce("mean"), t.slice(rows, -1, a, b - a)) for a, b in edges]
-            means = t.add(Concat(rows.type.rank - 1), *parts)
-        x = t.move(means, -1, axis)
-    return x
+            parts = [t.add(op, t.slice(rows, -1, a, b - a)) for a, b in edges]
+            pooled = t.add(Concat(rows.type.rank - 1), *parts)
+        else:
+            raise UnsupportedError("its output's size varies")
+        x = t.move(pooled, -1, axis)
+    return [x, x] if op.function == "max" else x

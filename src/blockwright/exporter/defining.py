@@ -1,0 +1,83 @@
+"""From a model and an example to an optimised program, or to all that stands in the way."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from blockwright.exporter import rules  # noqa: F401 (rules fills the table)
+from blockwright.exporter.capture import Flat, captured
+from blockwright.exporter.lines import NotingLines
+from blockwright.exporter.symbols import Symbols, UnsupportedError
+from blockwright.exporter.translation import Translation
+from blockwright.program.definition import Definition
+from blockwright.program.graph import VALUE_TYPES, Graph, Value, constant
+from blockwright.program.passes import optimised
+
+
+def _translated(exported: ExportedProgram, flat: Flat, axes: Sequence[Any]) -> Definition:
+    signature, problems = exported.graph_signature, dict[str, None]()
+    nodes = [node for node in exported.graph.nodes if node.op == "placeholder"]
+    pairs = list(zip(nodes, signature.input_specs, strict=True))
+    fakes = [node.meta["val"] for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+    symbols = Symbols(fakes, axes)
+    translation = Translation(symbols, problems)
+    inputs = tuple(Value(translation.type_of(own)) for own in fakes)
+    given, arguments = iter(inputs), list[Value | None]()
+    state: Any = exported.state_dict | exported.constants
+    stored: dict[object, Value] = {}
+    for node, spec in pairs:
+        if spec.kind == InputKind.USER_INPUT:
+            arguments.append(next(given))
+        elif not node.users:
+            arguments.append(None)
+        else:
+            tensor = state[spec.target]
+            tensor = tensor.float() if tensor.dtype == torch.float64 else tensor
+            key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+            if str(tensor.dtype).removeprefix("torch.") not in VALUE_TYPES:
+                raise TypeError(f"{spec.target} has dtype {tensor.dtype}, which cannot be exported")
+            arguments.append(stored.setdefault(key, constant(tensor.numpy(force=True))))
+    outputs: tuple[Value, ...] = ()
+    try:
+        outputs = translation.walk(exported.graph_module, arguments)
+    except UnsupportedError:
+        assert problems
+    for spec in signature.output_specs:
+        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
+            problems[f"changing {spec.target}, since a program keeps nothing between requests"] = (
+                None
+            )
+    if problems:
+        listed = "".join(f"\n  {own}" for own in problems)
+        raise UnsupportedError(f"the model uses what cannot be exported:{listed}")
+    kinds = (spec.kind for spec in signature.output_specs)
+    outputs = tuple(
+        own for own, kind in zip(outputs, kinds, strict=True) if kind == OutputKind.USER_OUTPUT
+    )
+    names = flat.input_names, flat.output_names
+    return Definition(
+        optimised(Graph(inputs, outputs)), *names, symbols.ranges, symbols.conditions()
+    )
+
+
+def defined(flat: Flat, arrays: list[np.ndarray], axes: Sequence[Any]) -> Definition:
+    def attempt() -> Definition:
+        return _translated(captured(flat, list(map(torch.tensor, arrays)), axes), flat, axes)
+
+    try:
+        return attempt()
+    except UnsupportedError as error:
+        message = str(error)
+    # Once more for the exact lines, which is slower, and which some models do not allow.
+    flat.watching = NotingLines
+    try:
+        with suppress(ValueError), torch.fx.traceback.preserve_node_meta():
+            attempt()
+    except UnsupportedError as error:
+        message = str(error)
+    raise ValueError(message)
