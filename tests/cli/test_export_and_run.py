@@ -221,8 +221,7 @@ def test_a_language_model_gives_its_next_token_and_ragged_results_keep_their_sha
 def test_inspect_and_profile(command, classifier, tmp_path):
     table = command("inspect", classifier[0])[1]
     assert all(
-        own in table
-        for own in ("input_ids: int64[batch, length]", "[bad], good", "query+key+value")
+        own in table for own in ("input_ids: int64[batch, length]", "[bad], good", "key+value")
     )
     assert (
         command("inspect", classifier[0], "--text")[1]

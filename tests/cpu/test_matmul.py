@@ -70,7 +70,7 @@ def test_the_kernels_equal_float64(
     }
     with (
         mock.patch.multiple(dense, **small if small_caches else {"BAND_TILES": dense.BAND_TILES}),
-        mock.patch.object(blocking, "_PRODUCTS_PER_THREAD", 1),
+        mock.patch.object(blocking, "PRODUCTS_PER_THREAD", 1),
         guarded_scratch(at_end=at_end),
     ):
         ready = DenseLaunch(*views, machine, choice)

@@ -113,7 +113,7 @@ def hostile_memory(case):
     patches = [
         guarded_scratch(at_end=case.at_end),
         mock.patch.object(arrays, "_empty", lambda *args: poisoned(*args, at_end=case.at_end)),
-        mock.patch.object(blocking, "_PRODUCTS_PER_THREAD", 1),
+        mock.patch.object(blocking, "PRODUCTS_PER_THREAD", 1),
         *([mock.patch.object(blocking, "panels_and_spans", cuts)] if case.cuts else []),
     ]
     stack = ExitStack()

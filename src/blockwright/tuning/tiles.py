@@ -9,7 +9,8 @@ from blockwright.tuning.choice import RULE, Choice
 
 # Two FMA units with a latency of four cycles stay busy only with this many independent sums.
 SUMS_IN_FLIGHT = 8
-STREAMED_TILES = 2
+# On Zen 4, DistilBERT at 80% gains 15% from it with one tile and 7% with two, and loses with four.
+_STREAMED_TILES = 2
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ def forward_tile(
         heights = heights[:-1]
     if rows <= 2 or rows <= 4 < heights[0]:
         heights = (2 if rows <= 2 else 4,)
-    prefetch, streams = choice.prefetch == "on", rows <= STREAMED_TILES * heights[-1]
+    prefetch, streams = choice.prefetch == "on", rows <= _STREAMED_TILES * heights[-1]
     return ForwardTile(heights, vectors, lanes, choice.unrolled(4), prefetch, streams)
 
 

@@ -183,9 +183,14 @@ def adaptive_pool(t: Translation, x: Value, _: Pair) -> Any:
     op = Reduce("max" if "max" in t.name else "mean")
     if op.function == "max" and t.uses_later_results:
         raise UnsupportedError("its indices are used")
-    for axis in range(-int(t.name[-2]), 0):
+    axes = int(t.name[-2])
+    if t.shape[-axes:] == (1, 1):
+        x = t.reshape(x, (*x.shape[:-2], 1, sizes.product(x.shape[-2:])))
+    for axis in range(-axes, 0):
         size, count, rows = x.shape[axis], t.shape[axis], t.move(x, axis, -1)
-        if size // count * count == size:
+        if size == count:
+            pooled = rows
+        elif size // count * count == size:
             rows = t.reshape(rows, (*rows.shape[:-1], count, size // count))
             pooled = t.reshape(t.add(op, rows), rows.shape[:-1])
         elif isinstance(count, int):

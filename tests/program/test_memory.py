@@ -1,0 +1,99 @@
+"""The runtime's kernels stay inside their operands, and their real builds call no library."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from elf import undefined_symbols
+from guards import guarded, poisoned
+from programs import assembled
+
+import blockwright as bw
+from blockwright.cpu.conv import Convolve
+from blockwright.cpu.rows import Access, Rows
+from blockwright.jit import compiler, kernel, listing, streams
+from blockwright.jit.scalars import bf16, f32
+from blockwright.jit.target import BASELINES
+from blockwright.program import file, lowering
+from blockwright.program.graph import Type
+from blockwright.program.operators import Elementwise, Reduce
+from blockwright.program.operators.elementwise import FUNCTIONS
+from blockwright.tuning.dense import conv_tile
+
+
+@pytest.fixture(params=[False, True], ids=["at the start", "at the end"])
+def guard(request, monkeypatch):
+    """Every buffer, weight and input gets memory of its own, poisoned and against a guard page."""
+    empty, constant = lowering.Lowering.empty, lowering.Lowering.constant
+
+    def own_memory(plan, kind):
+        region = empty(plan, kind)
+        if plan.steps or plan.label.operator != "copy":  # the inputs come first
+            region.buffer.size += 1  # so that an output is copied from it
+            rooms.append(poisoned(kind.nbytes, np.uint8, at_end=request.param))
+            places[region.buffer] = rooms[-1].ctypes.data
+        return region
+
+    def append(plan, word, *rest):
+        address = places.get(getattr(word, "buffer", None))
+        is_own = address and word.buffer.external is None
+        link(plan, address + word.offset if is_own else word, *rest)
+
+    def protect(array):
+        return guarded(np.asarray(array), at_end=request.param)
+
+    rooms, places, link = [], {}, bw.runtime.plan.Plan._append
+    monkeypatch.setattr(lowering.Lowering, "empty", own_memory)
+    monkeypatch.setattr(
+        lowering.Lowering, "constant", lambda plan, own: constant(plan, protect(own))
+    )
+    monkeypatch.setattr(bw.runtime.plan.Plan, "_append", append)
+    return protect
+
+
+def assert_matches_the_interpreter(program, *inputs):
+    for found, wanted in zip(
+        program(*inputs).values(), program.interpret(*inputs).values(), strict=True
+    ):
+        np.testing.assert_allclose(found, wanted, atol=1e-4, equal_nan=False)
+
+
+def test_every_kind_of_operator(guard):
+    program = bw.runtime.Program(file.read(Path(__file__).with_name("version_1.bwx")))
+    rng = np.random.default_rng(0)
+    for batch, length in ((1, 1), (3, 9), (2, 32)):
+        ids, image = (
+            rng.integers(10, size=(batch, length)),
+            rng.random((batch, 2, 3, 3), np.float32),
+        )
+        assert_matches_the_interpreter(program, guard(ids), guard(image))
+
+
+def test_attention_with_a_bias(guard):
+    inputs = ["%q: float32[1, 2, n, 5]", "%bias: float32[n, n]"]
+    program = assembled(
+        inputs, ["%y, %s = attention(%q, %q, %q, %bias, _, scale=1.0)"], ["%y"], sizes="n"
+    )
+    rng = np.random.default_rng(0)
+    for n in (1, 17, 65):
+        bias = np.where(np.tri(n, k=-1), rng.random((n, n)), -np.inf).astype(np.float32)
+        assert_matches_the_interpreter(
+            program, guard(rng.random((1, 2, n, 5), np.float32)), guard(bias)
+        )
+
+
+@pytest.mark.parametrize("isa", BASELINES)
+def test_objects_call_no_library_and_convolution_does_not_spill(isa):
+    target, real = BASELINES[isa], Type("float32", ())
+    names = [name for name, own in FUNCTIONS.items() if own.dtypes == ("float32",)]
+    chain = [
+        Elementwise(name).instruction(real, (i, 0)[: FUNCTIONS[name].operands])
+        for i, name in enumerate(names)
+    ]
+    chain.append(Reduce("mean").instruction(real, (len(chain),)))
+    rows = Rows((Access(f32, "contiguous"), Access(f32, "single")), tuple(chain))
+    conv = Convolve(bf16, "gelu", conv_tile(target, f32, 64))
+    for code in (rows, conv, streams.RunStream(), streams.Loop()):
+        assert undefined_symbols(compiler.to_object(kernel.generate(code, target), target)) == []
+    plain = listing.innermost_loops(listing.assembly(Convolve(f32, None, conv.tile), target))
+    assert isa == "generic" or max(plain, key=lambda loop: loop.fmas).spills == 0
