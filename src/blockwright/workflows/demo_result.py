@@ -82,7 +82,7 @@ class DemoResult:
 
     def _table(self) -> Table:
         table = Table("", box=None, pad_edge=False)
-        for heading in ("dense", "sparse", "dense / sparse", "exported", "dense / exported"):
+        for heading in ("dense", "sparse", "gain", "exported", "gain"):
             table.add_column(heading, justify="right")
         for latency in self.latencies:
             dense, sparse = latency.dense_seconds, latency.sparse_seconds
