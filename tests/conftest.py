@@ -11,3 +11,17 @@ if "BLOCKWRIGHT_CACHE_DIR" not in os.environ:
 def pytest_unconfigure():
     if _own_cache:
         shutil.rmtree(_own_cache, ignore_errors=True)
+
+
+def pytest_configure():
+    import torch
+
+    # Triton reads this when it is first imported, which PyTorch may do at any time.
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` needs only PyTorch, Triton, hypothesis and the base install."""
+    is_elsewhere = collection_path.suffix == ".py" and collection_path.parent.name != "gpu"
+    return (config.option.markexpr == "gpu" and is_elsewhere) or None

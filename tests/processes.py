@@ -16,10 +16,10 @@ def start(code, **environment):
     )
 
 
-def finish(process):
+def finish(process, timeout=180):
     """The process's standard output and error. It must succeed, and not hang."""
     try:
-        out, err = process.communicate(timeout=180)
+        out, err = process.communicate(timeout=timeout)
     finally:
         process.kill()
     assert process.returncode == 0, err

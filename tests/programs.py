@@ -29,7 +29,7 @@ def operators(program):
 
 
 def assert_agrees(program, model, *inputs, tolerance=2e-5, **named):
-    """Both the native runtime and the interpreter."""
+    """The native runtime, the interpreter, and the program as a module."""
 
     def wide(tensor):
         return tensor.double() if tensor.is_floating_point() else tensor.clone()
@@ -40,7 +40,11 @@ def assert_agrees(program, model, *inputs, tolerance=2e-5, **named):
     if hasattr(wanted, "keys"):
         wanted = [wanted[name] for name in program.outputs]
     wanted = wanted if isinstance(wanted, tuple | list) else [wanted]
-    for run in (program, program.interpret):
+
+    def as_module(*inputs, **named):
+        return {name: own.numpy() for name, own in bw.to_module(program)(*inputs, **named).items()}
+
+    for run in (program, program.interpret, as_module):
         for found, right in zip(run(*inputs, **named).values(), wanted, strict=True):
             right = right.numpy()
             assert found.shape == right.shape

@@ -36,11 +36,13 @@ __all__ = [
     "set_layout",
     "sparsify",
     "sparsity_report",
+    "to_module",
 ]
 
 if TYPE_CHECKING:
     from blockwright import nn, prune, runtime
     from blockwright.exporter.exporting import export
+    from blockwright.exporter.module import to_module
     from blockwright.nn.hf_attention import set_attention
     from blockwright.nn.relayout import set_layout
     from blockwright.nn.saving import load, save
@@ -70,6 +72,7 @@ else:
         "save": "nn.saving",
         "sparsify": "prune",
         "sparsity_report": "prune",
+        "to_module": "exporter.module",
     }
 
     def __getattr__(name):

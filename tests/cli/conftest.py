@@ -1,20 +1,4 @@
-import sys
-
-import pytest
+from commands import command
 from tiny_models import tiny_model
 
-from blockwright.cli import main
-
-__all__ = ["tiny_model"]
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments):
-        """The exit status, standard output and standard error."""
-        monkeypatch.setattr(sys, "argv", ["blockwright", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return run
+__all__ = ["command", "tiny_model"]

@@ -19,6 +19,7 @@ _LIBRARIES = (
     "ml_dtypes",
     "safetensors",
     "torch",
+    "triton",
     "transformers",
     "scipy",
     "mkl",

@@ -19,6 +19,10 @@ class Inspection:
     def fits(self) -> bool:
         return bool(self.summary["registers_needed"] <= self.summary["registers"])
 
+    @property
+    def views(self) -> dict[str, str]:
+        return {"schedule": self.schedule, "ir": self.ir, "assembly": self.assembly}
+
     def lines(self) -> list[str]:
         s, loop = self.summary, self.summary["inner_loop"]
         verdict = "fits" if self.fits else "exceeds the registers"

@@ -12,9 +12,12 @@ from blockwright.cpu.backend import this_machine
 from blockwright.cpu.launch import Call
 from blockwright.cpu.packed import STORAGE_TYPES, dense_layout, streams_inputs
 from blockwright.jit.scalars import f32
+from blockwright.jit.target import Target
 from blockwright.layout import patterns
 from blockwright.layout.geometry import Pair
 from blockwright.tuning import store
+from blockwright.tuning.gpu import Card
+from blockwright.tuning.search import Outcome
 
 Sizes = tuple[int, ...]
 
@@ -71,20 +74,22 @@ def cases(
     return list({case.shape_class: case for case in found}.values())
 
 
+def stored(target: Target | Card, shape_class: str, outcome: Outcome) -> dict[str, Any]:
+    store.save(target, shape_class, outcome.winner)
+    return {
+        "shape_class": shape_class,
+        "winner": str(outcome.winner),
+        "seconds": outcome.seconds,
+        "rule_seconds": outcome.rule_seconds,
+        "candidates": outcome.candidates,
+        "wrong_candidates": [str(choice) for choice in outcome.wrong],
+        "store": str(store.path(target)),
+    }
+
+
 def tune(chosen: Sequence[tuned.Case], rounds: int) -> Iterator[dict[str, Any]]:
     """Each winner is stored as soon as it is known."""
-    for case in chosen:
-        outcome = case.tune(rounds)
-        store.save(case.machine.target, case.shape_class, outcome.winner)
-        yield {
-            "shape_class": case.shape_class,
-            "winner": str(outcome.winner),
-            "seconds": outcome.seconds,
-            "rule_seconds": outcome.rule_seconds,
-            "candidates": outcome.candidates,
-            "wrong_candidates": [str(choice) for choice in outcome.wrong],
-            "store": str(store.path(case.machine.target)),
-        }
+    return (stored(case.machine.target, case.shape_class, case.tune(rounds)) for case in chosen)
 
 
 def as_text(results: Sequence[dict[str, Any]]) -> Iterator[Table | str]:

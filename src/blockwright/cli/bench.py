@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from blockwright.cli import bench_model, options
+from blockwright.cli import bench_model, gpu_options, options
 from blockwright.cli.output import JsonFlag, print_json, print_wide, with_progress
 from blockwright.core.extras import require
 
@@ -35,19 +35,33 @@ def linear(
     rounds: Rounds = 5,
     peers: Annotated[bool, typer.Option(help="Time other sparse libraries too.")] = True,
     overheads: Annotated[bool, typer.Option(help="Measure call, compile and memory costs.")] = True,
+    device: gpu_options.Device = "cpu",
+    dtype: gpu_options.DType = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time the sparse linear layer against the FMA peak, dense PyTorch and other sparse libraries.
 
-    Repeat --block, --size, --density or --rows to give several.
+    Repeat --block, --size, --density or --rows to give several. On a GPU the defaults are 4096
+    rows of 8192x8192, in blocks of 64, 32 and 16x1, at densities of 0.1, 0.25 and 0.5.
     """
-    blocks = [options.block(text) for text in block or ("32x32", "16x1")]
-    texts = size or ("4096x4096", "768x3072", "3072x768")
+    is_cpu = device == "cpu"
+    usual = ("32x32", "16x1") if is_cpu else ("64", "32", "16x1")
+    blocks = [options.block(text) for text in block or usual]
+    texts = size or (("4096x4096", "768x3072", "3072x768") if is_cpu else ("8192",))
     sizes = [(ins, outs) for ins, outs in (options.sizes(t, "--size", "768x3072") for t in texts)]
     require("torch", extra="torch", purpose="blockwright bench linear")
     from blockwright.bench import linear, linear_report
     from blockwright.bench.overheads import measure as measure_overheads
 
+    if not is_cpu:
+        like = gpu_options.example(device, dtype)
+        from blockwright.bench import on_gpu
+
+        grid = linear.Grid(blocks, sizes, density or (0.1, 0.25, 0.5), rows or (4096,))
+        steps = on_gpu.linear(grid, like.device, like.dtype, rounds)
+        gpu_options.report("linear", like, steps, len(grid), as_json)
+        return
+    gpu_options.refuse_on_cpu(dtype)
     grid = linear.Grid(blocks, sizes, density or (0.1, 0.2, 0.5), rows or (1, 16, 64, 128, 512))
     cells = with_progress(linear.measure(grid, rounds=rounds, with_peers=peers), len(grid))
     costs = measure_overheads() if overheads else None
@@ -73,16 +87,27 @@ def gemm(
         bool, typer.Option("--full", help="All of DeepBench, not a few shapes.")
     ] = False,
     rounds: Rounds = 3,
+    device: gpu_options.Device = "cpu",
+    dtype: gpu_options.DType = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time the dense product against PyTorch, NumPy and ONNX Runtime, with its error.
 
-    Repeat --case or --shape to give several.
+    Repeat --case or --shape to give several. A GPU has one case: few rows, against its vendor's.
     """
     given = [options.gemm_shape(text, "--shape") for text in shape or ()]
     require("torch", extra="torch", purpose="blockwright bench gemm")
     from blockwright.bench import gemm, gemm_report
 
+    if device != "cpu":
+        like = gpu_options.example(device, dtype)
+        from blockwright.bench import on_gpu
+
+        shapes = [gemm.Shape(*sizes) for sizes in given] or on_gpu.GEMM_SHAPES
+        steps = on_gpu.gemm(shapes, like.device, like.dtype, rounds)
+        gpu_options.report("gemm", like, steps, len(shapes), as_json)
+        return
+    gpu_options.refuse_on_cpu(dtype)
     jobs = gemm.plan(case or (), [gemm.Shape(*sizes) for sizes in given], full=full)
     results = with_progress(gemm.measure(jobs, rounds=rounds), len(jobs))
     if as_json:
@@ -106,22 +131,35 @@ def attention(
     heads: Annotated[int, typer.Option(min=1, help="Heads.")] = 8,
     head_size: Annotated[int, typer.Option(help="Features in a head.")] = 64,
     block: Annotated[int, typer.Option(help="The mask's block, from 16 to 128.")] = 64,
-    dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            help="float32, bfloat16 or float16.", show_default="float32; on a GPU, bfloat16"
+        ),
+    ] = None,
     flex: Annotated[
         bool, typer.Option(help="Compile and time FlexAttention, which needs a C++ compiler.")
     ] = True,
     rounds: Rounds = 9,
+    device: gpu_options.Device = "cpu",
     as_json: JsonFlag = False,
 ) -> None:
     """Time attention against FlexAttention and dense attention, and measure its other costs.
 
-    Repeat --case to give several.
+    Repeat --case to give several. A GPU has only the sparse case.
     """
     require("torch", extra="torch", purpose="blockwright bench attention")
     from blockwright.bench import attention, attention_report
 
+    dtype = dtype or ("float32" if device == "cpu" else "bfloat16")
     setup = attention.Setup(batch, heads, length, head_size, block, dtype, flex, rounds)
-    cases = attention.plan(case or (), setup)
+    cases = attention.plan(case or (() if device == "cpu" else ["sparse"]), setup)
+    if device != "cpu":
+        like = gpu_options.example(device, dtype)
+        from blockwright.bench import on_gpu
+
+        gpu_options.report("attention", like, on_gpu.attention(setup, like.device), 2, as_json)
+        return
     found = with_progress((attention.CASES[name](setup) for name in cases), len(cases))
     results = [result for some in found for result in some]
     if as_json:

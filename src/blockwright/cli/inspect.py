@@ -7,7 +7,10 @@ import typer
 from typer.core import TyperGroup
 
 from blockwright.cli import kernel_options as shared
+from blockwright.cli import options
 from blockwright.cli.output import JsonFlag, errors, print_json, print_wide
+from blockwright.core.extras import require
+from blockwright.tuning.gpu import CARDS
 
 
 class _FileByDefault(TyperGroup):
@@ -46,10 +49,24 @@ def kernel(
     kind: Annotated[
         str, typer.Argument(help="forward, input-grad, sampled, gemm, attention or attention-grad.")
     ],
-    target: shared.Target = "host",
-    dtype: shared.DType = "float32",
-    block: shared.Block = "16x1",
-    rows: shared.Rows = 64,
+    target: shared.AnyTarget = "host",
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            help="float32, bfloat16, float16 or float64; on a GPU, tfloat32 too.",
+            show_default="float32; on a GPU, bfloat16",
+        ),
+    ] = None,
+    block: Annotated[
+        str | None,
+        typer.Option(help="Sparse kernels: ROWSxCOLS.", show_default="16x1; on a GPU, 64x64"),
+    ] = None,
+    rows: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="A typical batch, to pick the tile.", show_default="64; on a GPU, 4096"
+        ),
+    ] = None,
     gated: Annotated[bool, typer.Option("--gated", help="Sparse kernels: with gates.")] = False,
     activation: shared.Activation = None,
     storage: shared.Storage = None,
@@ -61,32 +78,49 @@ def kernel(
 ) -> None:
     """Show a kernel's inner loop, schedule, IR or assembly, for any target.
 
-    The exit status is 1 if its tile exceeds the registers. --json holds all four views.
+    The exit status is 1 if its tile exceeds the registers, or a GPU's shared memory.
+    --json holds all four views.
     """
     from blockwright.bench.inspection import inspect
 
     if show not in ("summary", "schedule", "ir", "assembly"):
         raise ValueError(f"--show takes summary, schedule, ir or assembly, got {show!r}")
-    found = inspect(
-        shared.request(
-            kind,
-            target,
-            block,
-            shape,
-            dtype=dtype,
-            rows=rows,
-            gated=gated,
-            activation=activation,
-            storage=storage,
-            schedule=schedule,
-            head_size=head_size,
+    found: Any
+    if target.startswith(("sm_", "gfx")):
+        if target not in CARDS or storage or schedule:
+            raise ValueError(
+                f"a GPU must be one of {', '.join(CARDS)}, and takes no --storage or --schedule"
+            )
+        for package in ("torch", "triton"):
+            require(package, extra="gpu", purpose="inspecting a GPU kernel")
+        from blockwright.bench import gpu_inspection
+
+        sizes = (
+            options.block(block or "64"),
+            rows or 4096,
+            options.gemm_shape(shape, "--shape"),
+            head_size,
         )
-    )
-    views = {"schedule": found.schedule, "ir": found.ir, "assembly": found.assembly}
-    if as_json:
-        print_json(found.summary | views)
+        wanted = gpu_inspection.Request(
+            kind, CARDS[target], dtype or "bfloat16", *sizes, gated, activation
+        )
+        found, limit = gpu_inspection.inspect(wanted), "shared memory"
     else:
-        print(views.get(show, "\n".join(found.lines())).rstrip())
+        given = {
+            "dtype": dtype or "float32",
+            "rows": rows or 64,
+            "head_size": head_size,
+            "gated": gated,
+        }
+        own = {"activation": activation, "storage": storage, "schedule": schedule}
+        found, limit = (
+            inspect(shared.request(kind, target, block or "16x1", shape, **given, **own)),
+            "registers",
+        )
+    if as_json:
+        print_json(found.summary | found.views)
+    else:
+        print(found.views.get(show, "\n".join(found.lines())).rstrip())
     if not found.fits:
-        errors.print("error: the tile exceeds the registers")
+        errors.print(f"error: the tile exceeds the {limit}")
         raise typer.Exit(1)

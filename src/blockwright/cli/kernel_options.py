@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from blockwright.cpu.catalog import Request
 
 Target = Annotated[str, typer.Option(help="host, avx512, avx2, neon or generic.")]
+AnyTarget = Annotated[
+    str,
+    typer.Option(help="host, avx512, avx2, neon, generic, sm_80, sm_89, sm_90, sm_100 or gfx942."),
+]
 DType = Annotated[str, typer.Option(help="float32, bfloat16, float16 or float64.")]
 Block = Annotated[str, typer.Option(help="Sparse kernels: the block shape, as ROWSxCOLS.")]
 Rows = Annotated[

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from blockwright.cli import options
+from blockwright.cli import gpu_options, options
 from blockwright.cli.output import JsonFlag, print_json, print_wide, with_progress
 
 
@@ -26,25 +26,40 @@ def tune(
         int | None, typer.Option(min=1, max=1024, help="Threads to tune for.", show_default="all")
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each candidate gets.")] = 5,
+    device: gpu_options.Device = "cpu",
     as_json: JsonFlag = False,
 ) -> None:
-    """Time variants of the kernels on this CPU, check their results, and store the fastest.
+    """Time variants of the kernels on this machine, check their results, and store the fastest.
 
-    Repeat --gemm, --linear or --packed to give several. By default, tune BERT-sized layers.
+    Repeat --gemm, --linear or --packed to give several. By default, tune BERT-sized layers; on
+    a GPU, the products of `bench gemm`.
     """
     from blockwright.bench import tuning
 
-    cases = tuning.cases(
-        [options.gemm_shape(text, "--gemm") for text in gemm or ()],
-        [options.sizes(text, "--linear", "16x768x3072") for text in linear or ()],
-        [options.sizes(text, "--packed", "16x768x3072") for text in packed or ()],
-        block=options.block(block),
-        density=density,
-        dtype=dtype,
-        storage=storage,
-        threads=threads,
-    )
-    results = with_progress(tuning.tune(cases, rounds), len(cases))
+    gemms = [options.gemm_shape(text, "--gemm") for text in gemm or ()]
+    linears = [options.sizes(text, "--linear", "16x768x3072") for text in linear or ()]
+    if device == "cpu":
+        cases = tuning.cases(
+            gemms,
+            linears,
+            [options.sizes(text, "--packed", "16x768x3072") for text in packed or ()],
+            block=options.block(block),
+            density=density,
+            dtype=dtype,
+            storage=storage,
+            threads=threads,
+        )
+        results = with_progress(tuning.tune(cases, rounds), len(cases))
+    else:
+        if packed:
+            raise ValueError("--packed is only for the CPU")
+        like = gpu_options.example(device, dtype)
+        from blockwright.bench import gpu_tuning, on_gpu
+        from blockwright.bench.gemm import Shape
+
+        shapes = [Shape(*own) for own in gemms] if gemms or linears else on_gpu.GEMM_SHAPES
+        steps = gpu_tuning.tune(shapes, linears, options.block(block), density, like, rounds)
+        results = with_progress(steps, len(shapes) + 3 * len(linears))
     if as_json:
         print_json(results)
     else:

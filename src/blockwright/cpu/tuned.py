@@ -66,7 +66,7 @@ def _autotunes() -> bool:
     return setting == "1"
 
 
-def _classes(**sizes: float) -> str:
+def size_classes(**sizes: float) -> str:
     """Each size rounded up to a power of two."""
     return " ".join(
         f"{name}<={2.0 ** math.ceil(math.log2(size)) if size else 0:.10g}"
@@ -75,14 +75,16 @@ def _classes(**sizes: float) -> str:
 
 
 def dense_case(dtype: Scalar, m: int, n: int, k: int, op: str, machine: Machine) -> Case:
-    name = f"gemm {dtype} {op} {_classes(m=m, n=n, k=k)} threads={machine.threads}"
+    name = f"gemm {dtype} {op} {size_classes(m=m, n=n, k=k)} threads={machine.threads}"
     trial = partial(_trial, "DenseTrial", dtype, m, n, k, op, machine)
     return Case(name, machine, (m * k, k * n, m * n), trial)
 
 
 def streamed_case(storage: Scalar, rows: int, outs: int, ins: int, machine: Machine) -> Case:
     """A packed weight with few outputs, which runs on the dense kernel."""
-    name = f"packed {storage} {_classes(rows=rows, ins=ins, outs=outs)} threads={machine.threads}"
+    name = (
+        f"packed {storage} {size_classes(rows=rows, ins=ins, outs=outs)} threads={machine.threads}"
+    )
     trial = partial(_trial, "DenseTrial", f32, rows, outs, ins, "NN", machine, storage)
     return Case(name, machine, (rows * ins, ins * outs, rows * outs), trial)
 
@@ -98,7 +100,7 @@ def sparse_case(product: str, call: Call, machine: Machine) -> Case:
         )
 
     (outs, ins), blocks = call.layout.shape, call._replace(gated=False).blocks
-    sizes = _classes(rows=call.rows, ins=ins, outs=outs, density=call.layout.density)
+    sizes = size_classes(rows=call.rows, ins=ins, outs=outs, density=call.layout.density)
     elements = call.rows * ins, call.rows * outs, call.layout.nnz * blocks.size
     name = f"{product} {blocks.name} {sizes} threads={machine.threads}"
     return Case(name, machine, elements, partial(_trial, "SparseTrial", product, call, launcher))

@@ -17,6 +17,9 @@ _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t]
 # The layout that each index tensor held when it was last seen.
 _last_seen: weakref.WeakKeyDictionary[torch.UntypedStorage, Layout] = weakref.WeakKeyDictionary()
 _last_mask: weakref.WeakKeyDictionary[torch.UntypedStorage, Mask] = weakref.WeakKeyDictionary()
+_last_on_device: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[object, Layout]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def _as_tensor(indices: bytes) -> Tensor:
@@ -36,7 +39,16 @@ def layout_of(
     """The checked layout that these tensors describe.
 
     A tensor can change unnoticed, so each call compares its bytes with the remembered layout's.
+    On a GPU that would wait for the device, so its version stands for them. Kernels read their own
+    copy of the checked indices, so a change that this misses cannot lead them astray.
     """
+    if not (row_starts.is_cpu and block_cols.is_cpu):
+        seen = _stamp(row_starts), _stamp(block_cols), tuple(shape), tuple(block)
+        known = _last_on_device.get(block_cols.untyped_storage())
+        if known is None or known[0] != seen:
+            known = seen, Layout.from_compressed(row_starts, block_cols, shape, block)
+            _last_on_device[block_cols.untyped_storage()] = known
+        return known[1]
     storage = block_cols.untyped_storage()
     layout = _last_seen.get(storage)
     if (
@@ -62,6 +74,19 @@ def mask_of(table: Tensor) -> Mask:
         mask = Mask._from_table(table.numpy(force=True).tobytes())
         _last_mask[table.untyped_storage()] = mask
     return mask
+
+
+def _stamp(tensor: Tensor) -> object:
+    """An inference tensor keeps no version, so it never looks the same twice."""
+    version = object() if tensor.is_inference() else tensor._version
+    return (
+        weakref.ref(tensor.untyped_storage()),
+        tensor.storage_offset(),
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        version,
+    )
 
 
 def _holds(tensor: Tensor, expected: bytes) -> bool:

@@ -29,8 +29,10 @@ def check_kinds(gate: Tensor | None, **operands: Tensor | None) -> Scalar:
     for name, tensor in others:
         if tensor.device != leader.device:
             raise ValueError(f"{name} is on {tensor.device} but {first} is on {leader.device}")
-    if leader.device.type not in ("cpu", "meta"):
-        raise ValueError(f"{first} is on {leader.device}, but there are kernels only for the CPU")
+    if leader.device.type not in ("cpu", "cuda", "meta"):
+        raise ValueError(
+            f"{first} is on {leader.device}, but there are kernels only for cpu and cuda"
+        )
     if gate is not None and gate.dtype.is_complex:
         raise TypeError(f"gate has dtype {gate.dtype}; it must be real")
     return checks.common_type({name: tensor.dtype for name, tensor in given.items()}, SCALARS)

@@ -12,13 +12,17 @@ from blockwright.cpu.dense_launch import View
 from blockwright.cpu.launch import Machine
 from blockwright.cpu.packed import PackedWeight
 from blockwright.jit.scalars import Scalar
-from blockwright.ops import checks, library, machine, on_cpu, transforms
+from blockwright.ops import checks, devices, library, machine, on_cpu, transforms
 from blockwright.ops.eager import PLAIN_TYPES, is_unobserved
 
 
 class _TorchBackend:
     def common_type(self, **arrays: Any) -> Scalar:
-        return checks.check_kinds(None, **arrays)
+        dtype = checks.check_kinds(None, **arrays)
+        for name, array in arrays.items():
+            if array.is_cuda:
+                raise ValueError(f"{name} is on {array.device}, but a packed weight is on the CPU")
+        return dtype
 
     def view(self, array: Tensor) -> View | None:
         if array.is_neg() or array._is_zerotensor():
@@ -53,6 +57,21 @@ def _gradients(product: Any, ctx: Any, grad: Tensor) -> tuple[Tensor | None, Ten
     return da, db, None
 
 
+def _on_gpu(a: Tensor, b: Tensor, alpha: float) -> Any:
+    checks.check_kinds(None, a=a, b=b)
+    products.result_shape(tuple(a.shape), tuple(b.shape))
+    if (own := devices.gpu_module("on_gpu").matmul(a, b, alpha)) is not None:
+        return own
+    if alpha == 1:
+        return torch.matmul(a, b).contiguous()
+    # Scaled before it is rounded, since the product alone may overflow 16 bits.
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (t.expand(*batch, -1, -1).reshape(math.prod(batch), *t.shape[-2:]) for t in (a, b))
+    result = a.new_empty(*batch, a.shape[1], b.shape[2])
+    result.view(len(a), *result.shape[-2:]).baddbmm_(a, b, beta=0, alpha=alpha)
+    return result
+
+
 class _Matmul:
     """The operator's rules, for operands of two or more dimensions."""
 
@@ -61,6 +80,8 @@ class _Matmul:
     @staticmethod
     def real(a: Tensor, b: Tensor, alpha: float) -> Any:
         _Matmul.check(a, b)
+        if devices.is_on_gpu(a):
+            return _on_gpu(a, b, alpha)
         return products.matmul(_TORCH, a, b, None, alpha, 0.0)
 
     @staticmethod
@@ -119,8 +140,7 @@ class _Transformable(torch.autograd.Function):
 def _product(a: Tensor, b: Tensor, alpha: float) -> Tensor:
     if not transforms.are_active():
         return _operator(a, b, alpha)
-    if torch.is_autocast_enabled("cpu"):
-        a, b = library.autocast(a), library.autocast(b)
+    a, b = library.autocast(a), library.autocast(b)
     return _Transformable.apply(a, b, alpha)  # type: ignore[no-any-return,no-untyped-call]
 
 
@@ -166,7 +186,7 @@ def _through_a_copy(a: Tensor, b: Tensor, out: Tensor, alpha: float, beta: float
     checks.check_kinds(None, a=a, b=b, out=out)
     if beta and a.element_size() < 4:  # the product may not be rounded before out is added
         a, b = a.float(), b.float()
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
         result = matmul(a, b, None, alpha, 0.0)
     if result.shape != out.shape:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Eager calls on plain CPU tensors, which go round the dispatcher.
+"""Eager calls on plain tensors, which go round the dispatcher.
 
 Through it, a call with gradients takes longer than a small layer's kernels do, and must check the
 layout's indices again. So where nothing is watching or rewriting calls, they are made directly.
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from blockwright.layout import Layout
-from blockwright.ops import activations, gradients, on_cpu, repeat, transforms
+from blockwright.ops import activations, devices, gradients, repeat, transforms
 from blockwright.ops.library import Registered
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
@@ -50,13 +50,13 @@ class _Direct(NamedTuple):
         return self.layout._index_tensors  # type: ignore[no-any-return]
 
     def linear(self, x: Tensor, values: Tensor, gate: Tensor | None) -> Tensor:
-        return on_cpu.linear(x, values, self.layout, None, None, gate)
+        return devices.products(x).linear(x, values, self.layout, None, None, gate)
 
     def transposed(self, dy: Tensor, values: Tensor, gate: Tensor | None) -> Tensor:
-        return on_cpu.transposed_linear(dy, values, self.layout, gate)
+        return devices.products(dy).transposed_linear(dy, values, self.layout, gate)
 
     def sampled(self, a: Tensor, b: Tensor, gate: Tensor | None) -> Tensor:
-        return on_cpu.sampled_matmul(a, b, self.layout, gate)
+        return devices.products(a).sampled_matmul(a, b, self.layout, gate)
 
 
 def _products_for(grad: Tensor, layout: Layout) -> gradients.Products:
@@ -75,7 +75,7 @@ class _Linear(torch.autograd.Function):
         x, values, gate, bias, ctx.layout, activation, again = inputs
         y: Tensor
         if again is None:
-            y = on_cpu.linear(x, values, ctx.layout, bias, activation, gate)
+            y = devices.products(x).linear(x, values, ctx.layout, bias, activation, gate)
         else:
             y = again(x, values, bias)
         ctx.save_for_backward(
@@ -95,7 +95,7 @@ class _Linear(torch.autograd.Function):
             return *again(dy, x, values), None, dbias, None, None, None
         products = _products_for(dy, layout)
         grads = gradients.of_linear(products, dy, x, values, gate, needs)
-        if gate is None and isinstance(products, _Direct):
+        if gate is None and isinstance(products, _Direct) and not devices.is_on_gpu(x):
             repeat.Backward.remember(layout, needs, dy, x, values)
         return *grads, dbias, None, None, None
 
@@ -105,7 +105,7 @@ class _Sampled(torch.autograd.Function):
     def forward(ctx: Any, a: Tensor, b: Tensor, layout: Layout) -> Tensor:
         ctx.layout = layout
         ctx.save_for_backward(a, b, *layout._index_tensors)
-        return on_cpu.sampled_matmul(a, b, layout, None)
+        return devices.products(a).sampled_matmul(a, b, layout, None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

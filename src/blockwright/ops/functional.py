@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from blockwright.cpu.checks import check_bias, check_factors, check_weight, common_type
 from blockwright.layout import Layout
-from blockwright.ops import eager, library, on_cpu, repeat, transforms
+from blockwright.ops import devices, eager, library, repeat, transforms
 from blockwright.ops.activations import UNFUSED, check_activation
 from blockwright.ops.checks import SCALARS, check_are_tensors
 from blockwright.ops.eager import PLAIN_TYPES, is_unobserved
@@ -39,7 +39,7 @@ def linear(
     if (
         not compiling
         and type(x) is Tensor
-        and x.is_cpu
+        and (x.is_cpu or x.is_cuda)
         and values is not None
         and PLAIN_TYPES.issuperset((type(values), type(bias), type(gate)))
         and isinstance(layout, Layout)
@@ -47,12 +47,12 @@ def linear(
     ):
         check_activation(activation)
         if not _wants_gradients(x, values, bias, gate):
-            y = on_cpu.linear(x, values, layout, bias, activation, gate)
+            y = devices.products(x).linear(x, values, layout, bias, activation, gate)
         elif activation is None or activation == "relu":
             y = eager.apply_linear(x, values, gate, bias, layout, activation, None)
         else:
             return UNFUSED[activation](linear(x, values, layout, bias, gate=gate))
-        if gate is None:
+        if gate is None and not devices.is_on_gpu(x):
             repeat.Forward.remember(layout, x, values, bias, activation, y)
         return y
 
@@ -84,7 +84,7 @@ def linear_from_indices(
         products = transforms.Transformable((row_starts, block_cols), shape, values.shape[1:])
         y = products.linear(x, values, gate)
         if bias is not None:
-            bias = library.autocast(bias) if torch.is_autocast_enabled("cpu") else bias
+            bias = library.autocast(bias)
             check_bias(bias.shape, shape)
             common_type({"x": y.dtype, "bias": bias.dtype}, SCALARS)
             y = y + bias
@@ -101,10 +101,10 @@ def sampled_matmul(a: Tensor, b: Tensor, layout: Layout) -> Tensor:
     _check_layout(layout)
     check_are_tensors(a=a, b=b)
     plain = not is_dynamo_compiling() and type(a) in PLAIN_TYPES and type(b) in PLAIN_TYPES
-    if plain and a.is_cpu and is_unobserved():
+    if plain and (a.is_cpu or a.is_cuda) and is_unobserved():
         if _wants_gradients(a, b, None, None):
             return eager.apply_sampled(a, b, layout)
-        return on_cpu.sampled_matmul(a, b, layout, None)
+        return devices.products(a).sampled_matmul(a, b, layout, None)
     check_factors(a.shape, b.shape, layout.shape)
     if transforms.are_active():
         products = transforms.Transformable(layout._index_tensors, layout.shape, layout.block)

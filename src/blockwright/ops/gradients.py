@@ -82,7 +82,8 @@ def _of_weight(
 def _block_dots(p: Products, sampled: Tensor, values: Tensor) -> Tensor:
     """Each block's sum of products, leaving out the padding of `values`."""
     (outs, ins), (nnz, rows, cols) = p.shape, values.shape
-    row_starts, block_cols = (indices.to(values.device) for indices in p.indices)
+    if outs % rows or ins % cols:
+        row_starts, block_cols = (indices.to(values.device) for indices in p.indices)
     if outs % rows:
         in_last_strip = torch.arange(nnz, device=values.device) >= row_starts[-2]
         past = torch.arange(rows, device=values.device) >= outs % rows

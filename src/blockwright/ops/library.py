@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from blockwright.interop.indices import layout_of
 from blockwright.layout.geometry import as_block
-from blockwright.ops import activations, checks, gradients, on_cpu
+from blockwright.ops import activations, checks, devices, gradients, on_cpu
 
 _INDICES = "Tensor row_starts, Tensor block_cols"
 _library = torch.library.Library("blockwright", "DEF")
@@ -78,7 +78,7 @@ class _Linear:
     def real(x: Tensor, values: Tensor, *rest: Any) -> Tensor:
         row_starts, block_cols, shape, bias, activation, gate = rest
         layout = layout_of(row_starts, block_cols, shape, _block_of(values, shape))
-        return on_cpu.linear(x, values, layout, bias, activation, gate)
+        return devices.products(x).linear(x, values, layout, bias, activation, gate)
 
     @staticmethod
     def fake(x: Tensor, values: Tensor, *rest: Any) -> Tensor:
@@ -120,7 +120,7 @@ class _Transposed:
     def real(dy: Tensor, values: Tensor, *rest: Any) -> Tensor:
         row_starts, block_cols, shape, gate = rest
         layout = layout_of(row_starts, block_cols, shape, _block_of(values, shape))
-        return on_cpu.transposed_linear(dy, values, layout, gate)
+        return devices.products(dy).transposed_linear(dy, values, layout, gate)
 
     @staticmethod
     def fake(dy: Tensor, values: Tensor, *rest: Any) -> Tensor:
@@ -152,7 +152,7 @@ class _Sampled:
     def real(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
         row_starts, block_cols, block, gate = rest
         layout = layout_of(row_starts, block_cols, _shape_of(a, b), as_block(block))
-        return on_cpu.sampled_matmul(a, b, layout, gate)
+        return devices.products(a).sampled_matmul(a, b, layout, gate)
 
     @staticmethod
     def fake(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
@@ -175,17 +175,21 @@ class _Sampled:
 
 
 def autocast(operand: Any) -> Any:
-    """`operand` as CPU autocast hands it to a matrix product."""
-    eligible = isinstance(operand, Tensor) and operand.is_floating_point() and operand.is_cpu
-    if eligible and operand.dtype != torch.float64:
-        return operand.to(torch.get_autocast_dtype("cpu"))
+    """`operand` as its device's autocast, if that is on, hands it to a matrix product."""
+    eligible = isinstance(operand, Tensor) and operand.is_floating_point()
+    if eligible and operand.dtype != torch.float64 and (operand.is_cpu or operand.is_cuda):
+        device = operand.device.type
+        if torch.is_autocast_enabled(device):
+            return operand.to(torch.get_autocast_dtype(device))
     return operand
 
 
-def _under_autocast(operator: Callable[..., Tensor], casts: int) -> Callable[..., Tensor]:
+def _under_autocast(
+    operator: Callable[..., Tensor], casts: int, device: str
+) -> Callable[..., Tensor]:
     def run(*arguments: Any) -> Tensor:
         operands = [autocast(operand) for operand in arguments[:casts]]
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(device, enabled=False):
             return operator(*operands, *arguments[casts:])
 
     return run
@@ -239,7 +243,9 @@ def register(rules: Any, *, batches_first_operand: bool, casts: int = -1) -> Non
     operator = getattr(torch.ops.blockwright, rules.name).default
     # For every device, so that one without kernels gets an error of ours that names it.
     _library.impl(rules.name, rules.real, "CompositeExplicitAutograd")
-    _library.impl(rules.name, _under_autocast(operator, casts), "AutocastCPU")
+    for device in ("cpu", "cuda"):
+        cast = _under_autocast(operator, casts, device)
+        _library.impl(rules.name, cast, f"Autocast{device.upper()}")
     torch.library.register_fake(operator, rules.fake, lib=_library)
     torch.library.register_vmap(
         operator, _under_vmap(operator, batches_first_operand), lib=_library

@@ -42,8 +42,7 @@ class Transformable:
 
     def apply(self, name: str, *operands: Any) -> Tensor:
         first, second, gate = operands
-        if torch.is_autocast_enabled("cpu"):
-            first, second = autocast(first), autocast(second)
+        first, second = autocast(first), autocast(second)
         kind = _Kind(name, self.shape, self.block)
         result: Tensor = _Product.apply(first, second, gate, *self.indices, kind)  # type: ignore[no-untyped-call]
         return result

@@ -1,4 +1,4 @@
-"""The winners of past searches, in one file for each CPU model and instruction set."""
+"""The winners of past searches, in one file for each CPU or GPU model and instruction set."""
 
 import functools
 import hashlib
@@ -11,6 +11,7 @@ from blockwright.jit import cache
 from blockwright.jit.compiler import LLVM_VERSION
 from blockwright.jit.target import Target, cpu_model
 from blockwright.tuning.choice import SETTINGS, Choice
+from blockwright.tuning.gpu import Card
 
 _FORMAT_VERSION = 1
 _LARGEST_FILE = 16 << 20
@@ -20,13 +21,18 @@ class _UnusableError(Exception):
     pass
 
 
-def path(target: Target) -> Path:
-    machine = hashlib.sha256(f"{cpu_model()} {target.cpu}".encode()).hexdigest()[:12]
+def path(target: Target | Card) -> Path:
+    model = target.name if isinstance(target, Card) else f"{cpu_model()} {target.cpu}"
+    machine = hashlib.sha256(model.encode()).hexdigest()[:12]
     return cache.folder() / f"tuning-{target.isa}-{machine}.json"
 
 
-def _header(target: Target) -> dict[str, object]:
+def _header(target: Target | Card) -> dict[str, object]:
     """What the timings depended on."""
+    if isinstance(target, Card):
+        kernels = cache.sources_digest("gpu", "tuning")
+        about = {"gpu": target.name, "triton": target.compiler, "kernels": kernels}
+        return {"format_version": _FORMAT_VERSION, **about}
     return {
         "format_version": _FORMAT_VERSION,
         "cpu": cpu_model(),
@@ -36,7 +42,7 @@ def _header(target: Target) -> dict[str, object]:
     }
 
 
-def _read(file: Path, target: Target) -> dict[str, Choice]:
+def _read(file: Path, target: Target | Card) -> dict[str, Choice]:
     if not file.exists():
         return {}
     if not file.is_file() or file.stat().st_size > _LARGEST_FILE:
@@ -57,7 +63,7 @@ def _read(file: Path, target: Target) -> dict[str, Choice]:
 
 
 @functools.cache
-def winners(target: Target) -> dict[str, Choice]:
+def winners(target: Target | Card) -> dict[str, Choice]:
     """The stored choice for each shape class. The file is read once."""
     try:
         file = path(target)
@@ -70,7 +76,7 @@ def winners(target: Target) -> dict[str, Choice]:
     return {}
 
 
-def save(target: Target, shape_class: str, choice: Choice) -> None:
+def save(target: Target | Card, shape_class: str, choice: Choice) -> None:
     """Add a winner to this process's, and to whatever the file holds by now."""
     winners(target)[shape_class] = choice
     file = path(target)

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from blockwright.interop.indices import mask_of
 from blockwright.layout import Mask
+from blockwright.ops import devices
 from blockwright.ops.attention import checks, on_cpu
 from blockwright.ops.attention.on_cpu import Options
 from blockwright.ops.attention.registry import operator_from
@@ -26,13 +27,17 @@ _OPERANDS = (
 _TENSORS = 7
 
 
+def _kernels(q: Tensor) -> Any:
+    return devices.gpu_module("attention.on_gpu") if devices.is_on_gpu(q) else on_cpu
+
+
 class _Forward:
     name = "attention"
     signature = f"({_OPERANDS}) -> (Tensor, Tensor)"
 
     @staticmethod
     def real(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-        out, log_sum_exp = on_cpu.forward(q, k, v, mask_of(mask), Options(*rest))
+        out, log_sum_exp = _kernels(q).forward(q, k, v, mask_of(mask), Options(*rest))
         return out, log_sum_exp()
 
     @staticmethod
@@ -63,7 +68,7 @@ class _Backward:
     @staticmethod
     def real(*arguments: Any) -> tuple[Tensor, ...]:
         q, k, v, mask, *rest = arguments[4:]
-        return on_cpu.backward(arguments[:4], q, k, v, mask_of(mask), Options(*rest))
+        return tuple(_kernels(q).backward(arguments[:4], q, k, v, mask_of(mask), Options(*rest)))
 
     @staticmethod
     def fake(*arguments: Any) -> tuple[Tensor, ...]:
@@ -149,7 +154,9 @@ def attention(  # type: ignore[misc]
     options = Options(
         key_mask,
         alibi_slopes,
-        torch.randint(2**63 - 1, (), device="cpu") if dropout_p else None,
+        torch.randint(2**63 - 1, (), device="cpu" if q.is_meta else q.device)
+        if dropout_p
+        else None,
         scale,
         softcap,
         dropout_p or 0.0,
@@ -160,11 +167,11 @@ def attention(  # type: ignore[misc]
     if (
         not is_dynamo_compiling()
         and not (records and (q.requires_grad or k.requires_grad or v.requires_grad))
-        and q.is_cpu
+        and (q.is_cpu or q.is_cuda)
         and PLAIN_TYPES.issuperset(map(type, (q, k, v, key_mask, alibi_slopes)))
         and is_unobserved()
     ):
-        out, log_sum_exp = on_cpu.forward(q, k, v, mask, options)
+        out, log_sum_exp = _kernels(q).forward(q, k, v, mask, options)
         return (out, log_sum_exp()) if return_lse else out
     out, lse = _forward(q, k, v, mask._index_tensors, *options)
     return (out, lse) if return_lse else out

@@ -14,6 +14,7 @@ from blockwright.cpu.attention import launch
 from blockwright.cpu.attention.job import Form, Moment
 from blockwright.cpu.attention.launch import Call, Launch, rows_met
 from blockwright.cpu.launch import Machine
+from blockwright.jit.scalars import Scalar
 from blockwright.layout import Mask
 from blockwright.ops import machine
 from blockwright.ops.attention import checks
@@ -50,17 +51,35 @@ def _check_fit(q: Tensor, k: Tensor, mask: Mask, options: Options) -> None:
     checks.check_fit(mask, (*q.shape[:3], k.shape[2]), None if is_whole else offsets)
 
 
+def check_call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> Scalar:
+    dtype = checks.check_operands(q, k, v, options.key_mask, options.slopes)
+    _check_fit(q, k, mask, options)
+    checks.check_finite("scale", options.scale, dtype)
+    checks.check_finite("softcap", options.softcap, dtype, positive=True)
+    if not 0 <= options.dropout_p <= 1:
+        raise ValueError(f"dropout_p must be from 0 to 1, got {options.dropout_p}")
+    return dtype
+
+
+def check_seed(options: Options) -> None:
+    seed = options.seed
+    if options.dropout_p and (seed is None or seed.dtype is not torch.int64 or seed.numel() != 1):
+        raise ValueError("dropout needs a seed: one int64")
+
+
+def check_results(results: tuple[Tensor, ...], q: Tensor, v: Tensor) -> None:
+    needed = [((*q.shape[:3], v.shape[3]), q.dtype), (q.shape[:3], real_type(q.dtype))] * 2
+    given = [(tuple(result.shape), result.dtype) for result in results]
+    if given != needed or any(result.device != q.device for result in results):
+        raise ValueError(f"the results and their gradients are {given}, but must be {needed}")
+
+
 def _checked_launch(
     prepare: Prepare, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options
 ) -> Launch | None:
     """None if there is nothing to compute."""
-    key_mask, slopes, _, scale, softcap, dropout_p, q_offset, _ = options
-    dtype = checks.check_operands(q, k, v, key_mask, slopes)
-    _check_fit(q, k, mask, options)
-    checks.check_finite("scale", scale, dtype)
-    checks.check_finite("softcap", softcap, dtype, positive=True)
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
+    _, slopes, _, scale, softcap, dropout_p, q_offset, _ = options
+    dtype = check_call(q, k, v, mask, options)
     if not q.numel():
         return None
     batch, heads, q_len, size = q.shape
@@ -99,8 +118,7 @@ def _launch(
 def _run(ready: Launch, tensors: list[Tensor], options: Options) -> None:
     """`tensors` begin with q and k."""
     (key_mask, slopes, seed, *_), (q, k, *_) = options, tensors
-    if options.dropout_p and (seed is None or seed.dtype is not torch.int64 or seed.numel() != 1):
-        raise ValueError("dropout needs a seed: one int64")
+    check_seed(options)
     if key_mask is not None:
         key_mask = readable(key_mask).bool().expand(len(q), -1).contiguous()
     if slopes is not None:
@@ -138,10 +156,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`results` are the output, the log-sum-exp, and their gradients."""
     ready = _launch(launch.backward, q, k, v, mask, options)
-    needed = [((*q.shape[:3], v.shape[3]), q.dtype), (q.shape[:3], real_type(q.dtype))] * 2
-    if [(result.shape, result.dtype) for result in results] != needed:
-        given = [(tuple(result.shape), result.dtype) for result in results]
-        raise ValueError(f"the results and their gradients are {given}, but must be {needed}")
+    check_results(results, q, v)
     dq = about_to_fill(empty_like_queries(q, q.shape[3]))
     if ready is None:
         return dq, k.new_zeros(k.shape), v.new_zeros(v.shape)

@@ -29,8 +29,7 @@ def operator_from(rules: Any, *, casts: int) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         if not transforms.are_active():
             return operator(*arguments)
-        if torch.is_autocast_enabled("cpu"):
-            arguments = (*map(library.autocast, arguments[:casts]), *arguments[casts:])
+        arguments = (*map(library.autocast, arguments[:casts]), *arguments[casts:])
         return Transformable.apply(*arguments)  # type: ignore[no-untyped-call]
 
     return call

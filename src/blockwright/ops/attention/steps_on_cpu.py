@@ -40,6 +40,10 @@ def _call(
     mask: Mask, like: Tensor, key_heads: int, lengths: tuple[int, int], size: int, scale: float
 ) -> Call:
     """`like` has the query heads."""
+    if like.is_cuda:
+        raise ValueError(
+            "attention's separate steps run only on the CPU; on a GPU, use bw.attention"
+        )
     dtype, (batch, heads) = SCALARS[like.dtype], like.shape[:2]
     checks.check_fit(mask, (batch, heads, *lengths))
     checks.check_finite("scale", scale, dtype)

@@ -1,0 +1,65 @@
+"""The GPU benchmarks' results, as data and as a table."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from blockwright.bench import environment
+from blockwright.bench.on_gpu import Measured
+from blockwright.bench.tables import table
+from blockwright.core.units import format_flop_rate, format_seconds
+from blockwright.tuning.gpu import Card
+
+FORMAT_VERSION = 1
+
+
+def break_even_densities(results: Sequence[Measured]) -> dict[str, float | None]:
+    """Where a line through our times meets the dense time. None with only one density."""
+    series: dict[str, list[Measured]] = defaultdict(list)
+    for own in results:
+        if own.density is not None and "dense" in own.peer_seconds:
+            series[own.name].append(own)
+    found: dict[str, float | None] = dict.fromkeys(series)
+    for name, points in series.items():
+        densities = [own.density or 0 for own in points]
+        if len(set(densities)) > 1:
+            slope, start = np.polyfit(
+                densities, [own.seconds / own.peer_seconds["dense"] for own in points], 1
+            )
+            found[name] = float(np.clip((1 - start) / slope, 0, 1)) if slope > 0 else None
+    return found
+
+
+def as_data(benchmark: str, card: Card, dtype: str, results: Sequence[Measured]) -> dict[str, Any]:
+    return {
+        "benchmark": f"{benchmark} on a GPU",
+        "format_version": FORMAT_VERSION,
+        "environment": environment.describe() | {"gpu": card._asdict()},
+        "dtype": dtype,
+        "results": [asdict(own) for own in results],
+        "break_even_densities": break_even_densities(results),
+    }
+
+
+def as_text(card: Card, dtype: str, results: Sequence[Measured]) -> Iterator[object]:
+    rows = table(f"{card.name} ({card.isa}), {dtype}", "", "density", "ours", "rate", "against")
+    for own in results:
+        gains = (
+            f"{name} {seconds / own.seconds:.2f}x" for name, seconds in own.peer_seconds.items()
+        )
+        density = "" if own.density is None else f"{100 * own.density:g}%"
+        rows.add_row(
+            own.name,
+            density,
+            format_seconds(own.seconds),
+            format_flop_rate(own.flops / own.seconds),
+            ", ".join(gains),
+        )
+    yield rows
+    for name, even in break_even_densities(results).items():
+        if even is not None:
+            yield f"{name} breaks even with dense at a density of about {even:.0%}."
+    yield from dict.fromkeys(note for own in results for note in own.notes)

@@ -1,0 +1,1 @@
+"""Fused attention over a block-sparse mask."""

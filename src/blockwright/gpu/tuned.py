@@ -1,0 +1,35 @@
+"""Each product's shape class, and what the tuner chose for it on this card."""
+
+from torch import Tensor
+
+from blockwright.cpu.tuned import size_classes
+from blockwright.gpu import launch
+from blockwright.layout import Layout
+from blockwright.tuning import store
+from blockwright.tuning.choice import RULE, Choice
+
+
+def _kind(operand: Tensor) -> str:
+    return f"{str(operand.dtype).removeprefix('torch.')} {launch.precision(operand)}"
+
+
+def sparse_class(product: str, operand: Tensor, layout: Layout, rows: int) -> str:
+    sizes = size_classes(
+        rows=rows, ins=layout.shape[1], outs=layout.shape[0], density=layout.density
+    )
+    return f"{product} {_kind(operand)} {layout.block[0]}x{layout.block[1]} {sizes}"
+
+
+def dense_class(a: Tensor, b: Tensor) -> str:
+    op = "".join("NT"[own.stride(1) != 1] for own in (a, b))
+    return f"gemm {_kind(a)} {op} {size_classes(m=len(a), n=b.shape[1], k=len(b))}"
+
+
+def sparse(product: str, operand: Tensor, layout: Layout, rows: int) -> Choice:
+    winners = store.winners(launch.card_of(operand))
+    return winners.get(sparse_class(product, operand, layout, rows), RULE) if winners else RULE
+
+
+def dense(a: Tensor, b: Tensor) -> Choice:
+    winners = store.winners(launch.card_of(a))
+    return winners.get(dense_class(a, b), RULE) if winners else RULE

@@ -1,0 +1,68 @@
+"""Fused attention on GPU tensors, without gradients. It is called as `on_cpu` is."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from blockwright.gpu.attention import launch
+from blockwright.layout import Mask
+from blockwright.ops.attention.on_cpu import Options, check_call, check_results, check_seed
+from blockwright.ops.attention.tensors import empty_like_queries
+from blockwright.ops.on_gpu import readable
+
+
+def _by_rows(tensor: Tensor) -> Tensor:
+    return readable(tensor) if tensor.stride(-1) == 1 else readable(tensor).contiguous()
+
+
+def _call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> launch.Call:
+    check_call(q, k, v, mask, options)
+    check_seed(options)
+    if q.dtype is torch.float64:
+        raise TypeError("q has dtype float64, but attention on a GPU takes float32 or 16 bits")
+    key_mask, slopes, seed, scale, softcap, dropout_p, q_offset, kv_offset = options
+    if key_mask is not None:
+        key_mask = readable(key_mask).bool().expand(len(q), -1).contiguous().view(torch.uint8)
+    if slopes is not None:
+        slopes = readable(slopes).float().expand(len(q), -1).contiguous()
+    return launch.Call(
+        mask,
+        key_mask,
+        slopes,
+        readable(seed).to(q.device) if seed is not None and dropout_p else None,
+        float(q.shape[3] ** -0.5 if scale is None else scale),
+        None if softcap is None else float(softcap),
+        dropout_p,
+        q_offset or 0,
+        kv_offset or 0,
+    )
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options
+) -> tuple[Tensor, Callable[[], Tensor]]:
+    call = _call(q, k, v, mask, options)
+    out, lse = empty_like_queries(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
+    if q.numel():
+        launch.forward(call, _by_rows(q), _by_rows(k), _by_rows(v), out, lse)
+    return out, lambda: lse
+
+
+def backward(
+    results: tuple[Tensor, Tensor, Tensor, Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask,
+    options: Options,
+) -> tuple[Tensor, Tensor, Tensor]:
+    call = _call(q, k, v, mask, options)
+    check_results(results, q, v)
+    out, lse, d_out, d_lse = map(readable, results)
+    dq, dk, dv = empty_like_queries(q, q.shape[3]), k.new_empty(k.shape), v.new_empty(v.shape)
+    if not q.numel():
+        return dq, dk.zero_(), dv.zero_()
+    delta = ((out.float() * d_out).sum(-1) - d_lse).contiguous()
+    launch.backward(call, [*map(_by_rows, (q, k, v, d_out))], lse.contiguous(), delta, [dq, dk, dv])
+    return dq, dk, dv

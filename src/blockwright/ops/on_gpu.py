@@ -1,0 +1,86 @@
+"""The products on GPU tensors, without gradients. They are called as those of `on_cpu` are."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from blockwright.cpu.checks import check_activation
+from blockwright.gpu import forward, gemm, sampled, tuned
+from blockwright.layout import Layout
+from blockwright.ops import checks
+from blockwright.ops.on_cpu import address, reach, real_type
+from blockwright.tuning import gpu as rules
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """Once its storage is known to hold it."""
+    if not tensor.is_meta:
+        address(tensor, reach(tensor))
+    return tensor.detach().resolve_neg()
+
+
+def _vector(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return None if tensor is None else readable(tensor).to(dtype).contiguous()
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return readable(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _product(
+    x: Tensor,
+    values: Tensor,
+    layout: Layout,
+    bias: Tensor | None,
+    activation: str | None,
+    gate: Tensor | None,
+    *,
+    transposed: bool,
+) -> Tensor:
+    sizes = {"shape": layout.shape, "block": layout.block}
+    checks.check_product(x, values, bias, gate, **sizes, nnz=layout.nnz, transposed=transposed)
+    check_activation(activation)
+    rows = _as_rows(x)
+    choice = tuned.sparse("input_grad" if transposed else "forward", x, layout, len(rows))
+    bias, gate = _vector(bias, x.dtype), _vector(gate, real_type(x.dtype))
+    y = x.new_empty(*x.shape[:-1], layout.shape[transposed])
+    forward.product(
+        rows, readable(values), y, layout, bias, activation, gate, choice, transposed=transposed
+    )
+    return y
+
+
+def linear(
+    x: Tensor,
+    values: Tensor,
+    layout: Layout,
+    bias: Tensor | None,
+    activation: str | None,
+    gate: Tensor | None,
+) -> Tensor:
+    return _product(x, values, layout, bias, activation, gate, transposed=False)
+
+
+def transposed_linear(dy: Tensor, values: Tensor, layout: Layout, gate: Tensor | None) -> Tensor:
+    return _product(dy, values, layout, None, None, gate, transposed=True)
+
+
+def sampled_matmul(a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None) -> Tensor:
+    checks.check_sampled(a, b, gate, shape=layout.shape, nnz=layout.nnz)
+    choice = tuned.sparse("sampled", a, layout, a.shape[1])
+    return sampled.product(
+        readable(a), readable(b), layout, _vector(gate, real_type(a.dtype)), choice
+    )
+
+
+def matmul(a: Tensor, b: Tensor, alpha: float) -> Tensor | None:
+    """None unless the tuner found our kernel to be faster than the vendor's."""
+    if b.dim() != 2 or a.dtype is torch.float64 or math.prod(a.shape[:-1]) > rules.FEW_ROWS:
+        return None
+    rows = _as_rows(a)
+    if not rules.uses_own_gemm(choice := tuned.dense(rows, b)):
+        return None
+    result = a.new_empty(*a.shape[:-1], b.shape[1])
+    gemm.product(rows, readable(b), result, alpha, choice)
+    return result

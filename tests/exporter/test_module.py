@@ -1,0 +1,43 @@
+"""A program as a module. `assert_agrees` also runs one for every exported test model."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from programs import assembled
+
+import blockwright as bw
+from blockwright.runtime import LayerError
+
+STORED = Path(__file__).parents[1] / "program/version_1.bwx"
+IDS, IMAGE = torch.arange(18).reshape(2, 9) % 10, torch.linspace(-1, 2, 36).reshape(2, 2, 3, 3)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.1)])
+def test_it_matches_the_runtime_in_the_modules_dtype(dtype, tolerance):
+    found = bw.to_module(STORED).to(dtype)(IDS, image=IMAGE)
+    assert (found["joined"].dtype, found["place"].dtype) == (dtype, torch.int64)
+    for name, wanted in bw.runtime.load(STORED)(IDS, IMAGE).items():
+        np.testing.assert_allclose(found[name].double(), wanted, atol=tolerance)
+
+
+def test_errors_are_the_runtimes():
+    module = bw.to_module(STORED)
+    with pytest.raises(LayerError, match="'words' failed: an index is out of range for 10"):
+        module(IDS + 1, IMAGE)
+    with pytest.raises(ValueError, match=r"needs 2 dimensions; the program takes \(ids"):
+        module(IDS[0], IMAGE)
+    with pytest.raises(ValueError, match="cannot be replayed"):
+        bw.to_module(STORED, cuda_graphs=True)
+    dividing = assembled(["%x: int64[]"], ["%y = floor_div(int64(7), %x)"], ["%y"])
+    assert bw.to_module(dividing)(-2)["y"] == -4
+    with pytest.raises(LayerError, match="divided by zero"):
+        bw.to_module(dividing)(0)
+
+
+def test_attentions_statistics_are_never_made_up():
+    lines = ["%y, %s = attention(%q, %q, %q, _, _, scale=1.0)"]
+    program = assembled(["%q: float32[1, 1, 2, 4]"], lines, ["%y", "%s"])
+    q = np.linspace(0, 1, 8, dtype=np.float32).reshape(1, 1, 2, 4)
+    np.testing.assert_allclose(bw.to_module(program)(q)["s"], program(q)["s"], atol=1e-6)

@@ -1,0 +1,79 @@
+"""Here the operators run on the Triton kernels: on a GPU if there is one, or else interpreted."""
+
+import functools
+from types import SimpleNamespace
+
+import pytest
+import torch
+from ops.conftest import _fresh_compiler, case
+from torch.utils._pytree import tree_map_only
+
+from blockwright.ops import devices
+
+__all__ = ["_fresh_compiler", "case"]
+
+HAS_GPU = torch.cuda.is_available()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name != "gpu" or HAS_GPU:
+            continue
+        if torch.bfloat16 in getattr(getattr(item, "callspec", None), "params", {}).values():
+            item.add_marker(pytest.mark.skip(reason="the interpreter's bf16 dot is wrong"))
+
+
+@pytest.fixture(autouse=True)
+def _quicker_interpreter(monkeypatch):
+    """It sets up the language again at each call of a helper, where once a launch will do."""
+    from triton.runtime import interpreter
+
+    ready, set_up, launch = set(), interpreter._patch_lang, interpreter.GridExecutor.__call__
+
+    def once(function):
+        if function.__module__ in ready:
+            return None
+        ready.add(function.__module__)
+        return set_up(function)
+
+    def afresh(*given, **named):
+        ready.clear()
+        return launch(*given, **named)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", afresh)
+
+
+def _moved(tensor, device):
+    """With its strides, its gaps and its sign bit."""
+    storage = tensor.untyped_storage().to(device=torch.device(device))
+    plain = torch.empty(0, dtype=tensor.dtype, device=device)
+    plain.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return torch._neg_view(plain) if tensor.is_neg() else plain
+
+
+def _on_the_gpu(function, *arguments):
+    def back(result):
+        if callable(result):
+            return lambda: back(result())
+        if isinstance(result, tuple):
+            return tuple(map(back, result))
+        return None if result is None else _moved(result, "cpu")
+
+    return back(function(*tree_map_only(torch.Tensor, lambda own: _moved(own, "cuda"), arguments)))
+
+
+@pytest.fixture
+def _gpu_kernels(monkeypatch):
+    """A test's CPU tensors go to the GPU's launchers."""
+    real = devices.gpu_module
+
+    def carrying(name):
+        functions = {n: own for n, own in vars(real(name)).items() if callable(own)}
+        return SimpleNamespace(
+            **{n: functools.partial(_on_the_gpu, own) for n, own in functions.items()}
+        )
+
+    monkeypatch.setattr(devices, "is_on_gpu", lambda tensor: not tensor.is_meta)
+    if HAS_GPU:
+        monkeypatch.setattr(devices, "gpu_module", carrying)

@@ -1,0 +1,109 @@
+"""What only the GPU kernels have: shared tiles, split rows, wide offsets and the split gemm."""
+
+import pytest
+import torch
+import triton.language as tl
+from attention_reference import assert_all_close, heads, results_and_gradients
+from ops.test_attention import check
+from torch_references import dense_linear, with_gradients
+
+import blockwright as bw
+from blockwright.gpu import launch, schedule, tuned
+from blockwright.ops import devices
+from blockwright.tuning.choice import Choice
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_gpu_kernels")]
+DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def check_layer(layout, dtype, rows=70, gated=False):
+    x, bias = torch.randn(rows, layout.shape[1]).to(dtype), torch.randn(layout.shape[0]).to(dtype)
+    values = layout.pack(torch.randn(layout.shape)).to(dtype)
+    gate = torch.randint(3, (layout.nnz,)) / 2 if gated else None
+    leaves = [own.requires_grad_() for own in (x, values, bias)]
+    got, expected = (
+        with_gradients(f(x, values, layout, bias, gate=gate), leaves)
+        for f in (bw.linear, dense_linear)
+    )
+    assert_all_close(got, expected, dtype)
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    "block", [(16, 16), (64, 64), (128, 128), (16, 1), (1, 32), (3, 5), (48, 12), (32, 64)], ids=str
+)
+def test_every_kind_of_block_with_ragged_edges(block, dtype):
+    layout = bw.patterns.random((2 * block[0] + 21, 2 * block[1] + 37), block, 0.6, seed=0)
+    check_layer(layout, dtype, gated=dtype is torch.float32)
+
+
+@pytest.mark.parametrize("block", [(16, 16), (16, 1)], ids=str)
+def test_hubs_are_split_in_both_directions(block):
+    present = torch.zeros(640 // block[0], 640 // block[1], dtype=torch.bool)
+    present[3], present[:, 1] = True, True
+    layout = bw.Layout(present, block)
+    check_layer(layout, torch.float32, rows=5)
+    for transposed in (False, True):
+        tasks = schedule.product_tasks(layout, torch.device("cpu"), transposed=transposed)
+        assert (tasks.split_tiles, tasks.slots) == (1, 2)
+    x, values = torch.randn(3, 640), layout.pack(torch.randn(640, 640))
+    assert_all_close(
+        *([f(x, values, layout, activation="silu")] for f in (bw.linear, dense_linear)), x.dtype
+    )
+
+
+def test_offsets_are_wide_only_where_they_must_be(monkeypatch):
+    sizes = (torch.empty(own, dtype=torch.half, device="meta")[:1] for own in (2**31 - 1, 2**31))
+    assert [launch.index_type(own) for own in sizes] == [tl.int32, tl.int64]
+    monkeypatch.setattr(launch, "index_type", lambda *_: tl.int64)
+    check_layer(bw.patterns.random((40, 40), 16, 0.7, seed=0), torch.float32, rows=3)
+    check([heads(1, 1, 20, 16) for _ in "qkv"], bw.masks.causal(20))
+
+
+@DTYPES
+@pytest.mark.parametrize("block", [(16, 16), (48, 100), (128, 128)], ids=str)
+def test_attention_with_every_option_and_a_mask_for_each_head(block, dtype):
+    allowed = torch.rand(2, 4, 150, 140) < 0.3
+    allowed[0, 1, :100] = False
+    leaves = heads(2, 4, 35, 24, dtype), heads(2, 2, 60, 24, dtype), heads(2, 2, 60, 40, dtype)
+    options = {
+        "key_mask": torch.rand(2, 60) < 0.8,
+        "alibi_slopes": torch.rand(4) / 9,
+        "softcap": 2.0,
+    }
+    check(leaves, bw.Mask.from_dense(allowed, block=block), q_offset=90, kv_offset=75, **options)
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 5, 5), (2, 2, 0, 5), (2, 2, 5, 0)])
+def test_attention_on_nothing(shape):
+    leaves = [heads(*shape[:2], length, 16) for length in (shape[2], shape[3], shape[3])]
+    out = bw.attention(*leaves, bw.masks.full(*shape[2:]))
+    assert not any(own.any() for own in (out, *torch.autograd.grad(out.sum(), leaves)))
+
+
+def test_dropout_draws_as_the_cpu_does(monkeypatch):
+    leaves, mask, results = [heads(2, 2, 40, 16) for _ in "qkv"], bw.masks.causal(40), []
+    for _ in range(2):
+        torch.manual_seed(1)
+        results.append(results_and_gradients([bw.attention(*leaves, mask, dropout_p=0.4)], leaves))
+        monkeypatch.setattr(devices, "is_on_gpu", lambda _: False)
+    assert_all_close(*results, torch.float32)
+
+
+@DTYPES
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 70, 1500), (64, 130, 33), (17, 5, 0)])
+@pytest.mark.parametrize("choice", [Choice(), Choice(tile="other")], ids=["vendor", "ours"])
+def test_dense_products(m, n, k, choice, dtype, monkeypatch):
+    started, start = [], launch.start
+    monkeypatch.setattr(tuned, "dense", lambda *_: choice)
+    monkeypatch.setattr(
+        launch, "start", lambda *given, **named: started.append(1) or start(*given, **named)
+    )
+    a, b = torch.randn(m, k).to(dtype).requires_grad_(), torch.randn(n, k).to(dtype).T
+    assert_all_close([bw.matmul(a, b, alpha=0.5)], [a.double() @ b.double() / 2], dtype)
+    assert len(started) == (0 if choice == Choice() else 1 + (k > 1000))

@@ -1,0 +1,34 @@
+"""The CPU's operator tests, unchanged."""
+
+import pytest
+import torch
+from ops import test_attention, test_pytorch_features, test_values_and_gradients
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_gpu_kernels")]
+
+_LEFT_OUT = {
+    # Attention's separate steps have no GPU kernels.
+    "test_empty_dimensions",
+    "test_the_steps_match_their_dense_forms",
+    "test_the_steps_have_second_derivatives_and_the_fused_call_says_it_has_none",
+    "test_opcheck",
+    "test_new_masks_recompile_once",
+    "test_autocast_checkpointing_and_transforms",
+    "test_scores_that_are_not_the_masks_are_refused",
+}
+_TOO_MUCH_FOR_THE_INTERPRETER = {
+    "test_16_bit_sums_are_kept_in_fp32",
+    "test_results_repeat_bit_for_bit",
+    "test_decoding_step_by_step_gives_the_whole",
+}
+
+_seeded = test_attention._seeded
+for _module in (test_values_and_gradients, test_attention):
+    for _name, _test in vars(_module).items():
+        _is_slow = _name in _TOO_MUCH_FOR_THE_INTERPRETER and not torch.cuda.is_available()
+        if _name.startswith("test_") and _name not in _LEFT_OUT and not _is_slow:
+            globals()[_name] = _test
+
+test_opcheck = test_pytorch_features.test_opcheck
+test_compiling = test_pytorch_features.test_compiling_and_checkpointing_keep_values_and_gradients
+test_transforms = test_pytorch_features.test_forward_mode_and_function_transforms
