@@ -11,16 +11,16 @@ def test_every_case_reports_its_figures_beside_its_peers(command):
     status, out, _ = command(*SMALL, "--json")
     results = json.loads(out)["results"]
     assert status == 0
-    assert [sorted(result["others"]) for result in results] == [
-        ["FlexAttention", "dense causal SDPA"],
-        *[["dense causal SDPA"]] * 3,
-        *[["dense SDPA"]] * 2,
-        *[[]] * 2,
-        *[["its forward pass"]] * 2,
-        *[["at 512 tokens"]] * 2,
+    assert [result["name"].rpartition("/")[2] for result in results] == [
+        *["ours", "dense causal SDPA", "FlexAttention"],
+        *["ours", "dense causal SDPA"] * 3,
+        *["ours", "dense SDPA"] * 2,
+        *["ours"] * 2,
+        *["ours", "its forward pass"] * 2,
+        *["ours", "at 512 tokens"] * 2,
     ]
-    assert all(result["value"] > 0 for result in results)
-    assert all(0 < result["error"] < 1e-5 for result in results[:6])
+    errors = [own["facts"]["error"] for own in results if own["facts"].get("error")]
+    assert (len(errors), max(errors) < 1e-5) == (6, True)
 
 
 def test_the_table(command):

@@ -46,11 +46,11 @@ def test_without_pytorch_doctor_works_and_bench_names_the_extra():
 
 def test_bench_linear_counts_only_the_blocks_present(command):
     status, out, _ = command(*SMALL, "--rows", "1", "--json")
-    result = json.loads(out)
+    results = json.loads(out)["results"]
     assert status == 0
-    assert [cell["flops"] for cell in result["cells"]] == [8 * 96 * 64, 96 * 64] * 2
-    assert len(result["geometric_means"]) == 4
-    assert all(value > 0 for value in result["overheads"].values())
+    flops = [own["work"] for own in results if own["name"].endswith("forward/ours")]
+    assert flops == [8 * 96 * 64, 96 * 64] * 2
+    assert sum("/overheads/" in own["name"] for own in results) == 7
 
 
 def test_bench_linear_prints_every_cell_and_the_means(command):
@@ -80,21 +80,22 @@ def test_bad_input_exits_with_2(command, option, value, message):
 
 def test_bench_gemm_gives_errors_beside_times(command, monkeypatch):
     monkeypatch.setattr("blockwright.bench.gemm.cache_bytes", lambda level: 1)
-    monkeypatch.setattr("blockwright.bench.gemm._PAUSE_SECONDS", 0)
+    monkeypatch.setattr("blockwright.bench.gemm.PAUSE_SECONDS", 0)
     shapes = "--shape", "8x40x24:nt", "--shape", "130x140x9:TN"
     status, out, _ = command("bench", "gemm", *shapes, "--rounds", "1", "--json")
     results = json.loads(out)["results"]
     assert status == 0
-    assert [(r["case"], sorted(r["peer_seconds"])) for r in results] == [
+    ours = [own for own in results if own["name"].endswith("/ours")]
+    assert [(r["name"].split("/")[1], sorted(r["facts"]["peer_errors"])) for r in ours] == [
         ("small", ["NumPy", "torch"]),
         ("packed", ["ONNX Runtime"]),
         ("float16", ["torch"]),
         ("bfloat16", ["torch"]),
         ("large", ["NumPy", "torch"]),
     ]
-    assert all(
-        0 < error < 1e-2 for r in results for error in (r["error"], *r["peer_errors"].values())
-    )
+    assert len(results) == 12
+    errors = [(r["facts"]["error"], *r["facts"]["peer_errors"].values()) for r in ours]
+    assert all(0 < error < 1e-2 for own in errors for error in own)
     status, out, _ = command("bench", "gemm", "--case", "one-row", "--rounds", "1")
     assert (status, out.count("reading")) == (0, 4)
 

@@ -215,7 +215,9 @@ def test_a_language_model_gives_its_next_token_and_ragged_results_keep_their_sha
     out = command(
         "bench", "model", file, "--data", tmp_path / "data.txt", "--seconds", 0, "--json"
     )[1]
-    assert json.loads(out)["quality"]["value"] == pytest.approx(output.loss.exp().item(), rel=1e-3)
+    assert json.loads(out)["results"][0]["value"] == pytest.approx(
+        output.loss.exp().item(), rel=1e-3
+    )
 
 
 def test_inspect_and_profile(command, classifier, tmp_path):
@@ -253,9 +255,9 @@ def test_benchmarking_ones_own_program(command, classifier, tmp_path):
         "--threads",
         2,
     )
-    found = json.loads(command(*arguments, "--json")[1])
-    assert found["quality"] == {"measure": "accuracy", "value": 11 / 12, "records": 12}
-    assert [(own["threads"], own["batch_size"]) for own in found["timings"]] == [
+    quality, *timings = json.loads(command(*arguments, "--json")[1])["results"]
+    assert (quality["name"], quality["value"]) == ("program/accuracy", 11 / 12)
+    assert [(int(own["variant"][0]), own["size"]) for own in timings] == [
         (t, b) for t in (1, 2) for b in (1, 8, 32)
     ]
     assert "99th percentile" in command(*arguments)[1]
@@ -271,9 +273,9 @@ def test_the_model_benchmark_at_a_small_size(command, monkeypatch):
         benchmark, "RESNET_18", {"depths": [1], "hidden_sizes": [8], "embedding_size": 8}
     )
     monkeypatch.setattr(benchmark, "CHAIN", 16)
-    timed = benchmark.timing.interleave
+    timed = benchmark.kernel_sampling.measure
     monkeypatch.setattr(
-        benchmark.timing, "interleave", lambda runs, **_: timed(runs, rounds=1, seconds=0)
+        benchmark.kernel_sampling, "measure", lambda runs, **_: timed(runs, rounds=1, seconds=0)
     )
     status, out, err = command("bench", "model", "--rounds", 1, "--requests", 20)
     assert status == 0, err

@@ -55,7 +55,12 @@ def test_garbage_collection_is_off_while_timing_and_back_after_an_error(clock):
 def test_contenders_take_turns_after_a_pause(clock):
     contenders = {"a": clock.work("a", 1), "b": clock.work("b", 2)}
     assert timing.interleave(contenders, rounds=2, seconds=4, pause=9) == {"a": [1, 1], "b": [2, 2]}
-    assert [name for name, _ in groupby(clock.events)] == ["sleep", "a", "sleep", "b"] * 2
+    assert [name for name, _ in groupby(clock.events)] == ["a", "b"] + [
+        "sleep",
+        "a",
+        "sleep",
+        "b",
+    ] * 2
 
 
 def test_a_slow_first_call_is_not_counted(clock):

@@ -1,5 +1,6 @@
 import pytest
 
+from blockwright.core import units
 from blockwright.core.units import format_bandwidth, format_bytes, format_flop_rate, format_seconds
 
 
@@ -37,3 +38,16 @@ def test_rates():
     assert format_bandwidth(24e9) == "24 GB/s"
     assert format_bandwidth(2**20, binary=True) == "1 MiB/s"
     assert format_flop_rate(183.4e9) == "183 GFLOP/s"
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_a_printed_rate_reads_back_as_itself(binary):
+    text = units.format_quantity(2**31, "B/s", binary=binary)
+    assert text == ("2 GiB/s" if binary else "2.15 GB/s")
+    assert units.parse_quantity(text) == (pytest.approx(2**31, rel=2e-3), "B/s")
+
+
+@pytest.mark.parametrize("text", ["12", "1,5 GB/s", "3 Gb/s", "-1 s", "GB", "nan s"])
+def test_a_quantity_needs_a_number_and_a_known_unit(text):
+    with pytest.raises(ValueError, match="unit"):
+        units.parse_quantity(text)

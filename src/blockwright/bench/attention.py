@@ -12,9 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from blockwright.bench import first_call
+from blockwright.bench import first_call, kernel_sampling
 from blockwright.bench.processes import in_new_process, resident_bytes
-from blockwright.core import timing
 from blockwright.core.errors import WrongResultError
 from blockwright.cpu.attention.job import MAX_HEAD_SIZE
 from blockwright.cpu.probes import PeakProbe
@@ -44,6 +43,10 @@ class Setup(NamedTuple):
     flex: bool
     rounds: int
 
+    @property
+    def title(self) -> str:
+        return f"{self.batch}x{self.heads}x{self.head_size} {self.dtype}, block {self.block}"
+
     def tensors(self, length: int | None = None) -> list[Tensor]:
         shape = self.batch, self.heads, length or self.length, self.head_size
         options: Any = {"dtype": getattr(torch, self.dtype), "generator": torch.Generator()}
@@ -70,10 +73,11 @@ class Measured:
     error: float | None = None
     """The largest, against float64 on some rows, as a share of the largest result."""
     note: str = ""
+    flops: float | None = None
 
 
 def _medians(setup: Setup, contenders: dict[str, Callable[[], object]]) -> dict[str, float]:
-    return timing.medians(contenders, rounds=setup.rounds)
+    return dict(kernel_sampling.measure(contenders, rounds=setup.rounds, seconds=0.06))
 
 
 def _error(
@@ -135,7 +139,9 @@ def _against_dense(
         times = _medians(setup, {"ours": own, "peak": peak, **peers})
         seconds, rate = times.pop("ours"), peak.flops / times.pop("peak")
         title = f"{name}, {mask.density:.0%} of the blocks: {passes}"
-        results.append(Measured(title, "s", seconds, times, work / seconds / rate, error, note))
+        results.append(
+            Measured(title, "s", seconds, times, work / seconds / rate, error, note, work)
+        )
     return results
 
 

@@ -1,33 +1,41 @@
 """The attention benchmark's results, as data and as a table."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from rich.table import Table
 
 from blockwright.bench import environment
 from blockwright.bench.attention import Measured, Setup
+from blockwright.bench.kernel_sampling import with_peers
+from blockwright.bench.results import Finding
+from blockwright.bench.sampling import as_result
 from blockwright.bench.tables import table
 from blockwright.core.units import format_bytes, format_seconds
 
-FORMAT_VERSION = 1
+
+def _is_peer(name: str) -> bool:
+    return "SDPA" in name or "Flex" in name
 
 
-def as_data(setup: Setup, results: Sequence[Measured]) -> dict[str, Any]:
-    return {
-        "benchmark": "attention",
-        "format_version": FORMAT_VERSION,
-        "environment": environment.describe(),
-        "setup": setup._asdict(),
-        "results": [asdict(result) for result in results],
-    }
+def findings(setup: Setup, results: Sequence[Measured]) -> Iterator[Finding]:
+    for own in results:
+        stem = f"attention/{setup.title}/{own.name}"
+        size: Any = {"size": setup.length, "size_unit": "tokens"}
+        if all(map(_is_peer, own.others)):
+            facts = {"error": own.error, "of_peak": own.share_of_peak}
+            yield from with_peers(stem, own.value, own.others, own.flops, facts=facts, **size)
+        else:
+            for name, value in {"ours": own.value, **own.others}.items():
+                if value > 0:
+                    yield as_result(f"{stem}/{name}", value, unit=own.unit, **size)
+        yield from filter(None, [own.note])
 
 
 def _comparison(ours: float, name: str, other: float) -> str:
     if not (ours > 0 and other > 0):
         return "-"
-    if "SDPA" in name or "Flex" in name:
+    if _is_peer(name):
         return f"{other / ours:.2f}x as fast"
     return f"{ours / other:.1%} of it" if ours < other else f"{ours / other:.1f}x as much"
 

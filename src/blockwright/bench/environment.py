@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
@@ -23,6 +24,7 @@ _LIBRARIES = (
     "transformers",
     "scipy",
     "mkl",
+    "onnxruntime",
 )
 
 
@@ -83,6 +85,38 @@ def as_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
         ),
         *((name, version or "not installed") for name, version in facts["versions"].items()),
     ]
+
+
+def summary(machine: dict[str, Any]) -> list[tuple[str, str]]:
+    """A stored record of a machine, as headings and sentences. What it lacks is left out."""
+
+    def caches() -> str:
+        sizes = machine["cpu"]["cache_bytes"].items()
+        return ", ".join(f"{level} {format_bytes(n, binary=True)}" for level, n in sizes)
+
+    def gpus() -> str:
+        return "; ".join(
+            f"{own['device']} {own['name']}, {format_bytes(own['memory_bytes'], binary=True)}, "
+            f"{own['runtime']}, driver {own['before'].get('driver', 'unknown')}"
+            for own in machine["gpus"]
+        )
+
+    parts: dict[str, Callable[[], str]] = {
+        "CPU": lambda: "{model} ({llvm_name}), {isa}".format(**machine["cpu"]),
+        "Threads": lambda: str(machine["threads"]["native"]),
+        "Caches": caches,
+        "NUMA nodes": lambda: str(len(machine["numa_nodes"])),
+        "Memory": lambda: format_bytes(machine["memory_bytes"]["total"], binary=True),
+        "GPUs": lambda: gpus() or "none",
+        "Load before": lambda: f"{machine['load'][0]:.2f}",
+        "System": lambda: str(machine["system"]),
+        "Versions": lambda: ", ".join(f"{n} {v}" for n, v in machine["versions"].items() if v),
+    }
+    rows = []
+    for heading, describe_part in parts.items():
+        with suppress(LookupError, TypeError, ValueError, AttributeError, OverflowError):
+            rows.append((heading, describe_part()))
+    return rows
 
 
 def _torch_threads() -> dict[str, Any] | None:

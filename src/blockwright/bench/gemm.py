@@ -1,7 +1,6 @@
 """The dense product beside PyTorch, NumPy and ONNX Runtime, on DeepBench's shapes."""
 
 import csv
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -15,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blockwright.core import timing
+from blockwright.bench import kernel_sampling
 from blockwright.core.errors import WrongResultError
 from blockwright.cpu.dtypes import NAMES
 from blockwright.cpu.packed import STORAGE_TYPES
@@ -30,7 +29,7 @@ _SMALL_SIDE = 128
 _MOST_ELEMENTS = 2**28
 _CHECKED_ROWS = 16
 _TURN_SECONDS = 0.03
-_PAUSE_SECONDS = 0.15  # OpenBLAS's threads spin for about 0.1 s after a call
+PAUSE_SECONDS = 0.15  # OpenBLAS's threads spin for about 0.1 s after a call
 _HOPELESS = 20  # a peer this many times as slow is timed once
 _QUICK_FLOPS = {"small": 1e9, "packed": 1e9, "float16": 2e8, "bfloat16": 2e8, "large": 5e10}
 
@@ -102,12 +101,12 @@ def plan(cases: Sequence[str], shapes: Sequence[Shape], *, full: bool) -> list[t
 
 def measure(jobs: Sequence[tuple[str, Any]], *, rounds: int) -> Iterator[Measured]:
     for case, what in jobs:
-        with _numpy_threads(torch.get_num_threads()):
+        with numpy_threads(torch.get_num_threads()):
             found = _one_row(what, rounds) if case == "one-row" else _product(case, what, rounds)
         yield found
 
 
-def _numpy_threads(threads: int) -> Any:
+def numpy_threads(threads: int) -> Any:
     if find_spec("threadpoolctl") is None:
         return nullcontext()
     from threadpoolctl import threadpool_limits
@@ -115,7 +114,7 @@ def _numpy_threads(threads: int) -> Any:
     return threadpool_limits(threads, user_api="blas")
 
 
-def _contenders(case: str, a: Tensor, b: Tensor) -> dict[str, Callable[[], Any]]:
+def contenders_for(case: str, a: Tensor, b: Tensor) -> dict[str, Callable[[], Any]]:
     if case == "packed":
         session = _onnx_session(b)
         peers = {"ONNX Runtime": partial(session, a.numpy())} if session else {}
@@ -173,7 +172,7 @@ def _product(case: str, shape: Shape, rounds: int) -> Measured:
     rows = torch.linspace(0, m - 1, _CHECKED_ROWS).long()
     expected = a[rows].double() @ b.double()
 
-    contenders, errors, seconds = _contenders(case, a, b), {}, {}
+    contenders, errors, seconds = contenders_for(case, a, b), {}, {}
     contenders["ours"]()  # compiles
     for name, run in contenders.items():
         start = time.perf_counter()
@@ -186,8 +185,9 @@ def _product(case: str, shape: Shape, rounds: int) -> Measured:
         for n, run in contenders.items()
         if seconds[n] < max(_HOPELESS * seconds["ours"], 0.3)
     }
-    turns = timing.interleave(close, rounds=rounds, seconds=_TURN_SECONDS, pause=_PAUSE_SECONDS)
-    seconds |= {name: statistics.median(times) for name, times in turns.items()}
+    seconds |= kernel_sampling.measure(
+        close, rounds=rounds, seconds=_TURN_SECONDS, pause=PAUSE_SECONDS
+    )
     storage = str(dtype).removeprefix("torch.")
     return Measured(case, shape, storage, seconds.pop("ours"), seconds, errors.pop("ours"), errors)
 
@@ -205,7 +205,11 @@ def _one_row(storage: str, rounds: int, cache_multiple: int = 8) -> Measured:
     expected = (x.double() @ torch.from_numpy(some).double().T).repeat(1, repeats)
     error = _error(layer(x), torch.tensor([0]), expected)
     _check(error, torch.float32, shape)
-    contenders = {"ours": partial(layer, x), "reading": ReadProbe(machine.current(), layer.nbytes)}
-    turns = timing.interleave(contenders, rounds=2 * rounds, seconds=_TURN_SECONDS)  # type: ignore[arg-type]
-    seconds = {name: statistics.median(times) for name, times in turns.items()}
+    contenders: dict[str, Any] = {
+        "ours": partial(layer, x),
+        "reading": ReadProbe(machine.current(), layer.nbytes),
+    }
+    seconds: dict[str, Any] = kernel_sampling.measure(
+        contenders, rounds=2 * rounds, seconds=_TURN_SECONDS
+    )
     return Measured("one-row", shape, storage, seconds.pop("ours"), seconds, error, {})

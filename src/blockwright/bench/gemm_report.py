@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from statistics import geometric_mean
 from typing import Any
 
@@ -10,10 +9,10 @@ from rich.table import Table
 
 from blockwright.bench import environment
 from blockwright.bench.gemm import Measured
+from blockwright.bench.kernel_sampling import with_peers
+from blockwright.bench.results import Result
 from blockwright.bench.tables import table
 from blockwright.core.units import format_flop_rate, format_seconds
-
-FORMAT_VERSION = 1
 
 
 def _summaries(results: Sequence[Measured]) -> list[dict[str, Any]]:
@@ -28,14 +27,11 @@ def _summaries(results: Sequence[Measured]) -> list[dict[str, Any]]:
     return summaries
 
 
-def as_data(results: Sequence[Measured]) -> dict[str, Any]:
-    return {
-        "benchmark": "gemm",
-        "format_version": FORMAT_VERSION,
-        "environment": environment.describe(),
-        "results": [asdict(r) | {"shape": r.shape._asdict(), "ratio": r.ratio} for r in results],
-        "summaries": _summaries(results),
-    }
+def findings(results: Sequence[Measured]) -> Iterator[Result]:
+    for own in results:
+        stem = "gemm/{}/{}x{}x{}:{}, {}".format(own.case, *own.shape, own.storage)
+        facts = {"error": own.error, "peer_errors": own.peer_errors}
+        yield from with_peers(stem, own.seconds, own.peer_seconds, own.shape.flops, facts=facts)
 
 
 def as_text(results: Sequence[Measured]) -> Iterator[Table | str]:

@@ -1,19 +1,18 @@
 """The GPU benchmarks' results, as data and as a table."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from blockwright.bench import environment
+from blockwright.bench.kernel_sampling import sparse_facts, with_peers
 from blockwright.bench.on_gpu import Measured
+from blockwright.bench.results import Finding
 from blockwright.bench.tables import table
 from blockwright.core.units import format_flop_rate, format_seconds
 from blockwright.tuning.gpu import Card
-
-FORMAT_VERSION = 1
 
 
 def break_even_densities(results: Sequence[Measured]) -> dict[str, float | None]:
@@ -33,15 +32,17 @@ def break_even_densities(results: Sequence[Measured]) -> dict[str, float | None]
     return found
 
 
-def as_data(benchmark: str, card: Card, dtype: str, results: Sequence[Measured]) -> dict[str, Any]:
-    return {
-        "benchmark": f"{benchmark} on a GPU",
-        "format_version": FORMAT_VERSION,
-        "environment": environment.describe() | {"gpu": card._asdict()},
-        "dtype": dtype,
-        "results": [asdict(own) for own in results],
-        "break_even_densities": break_even_densities(results),
-    }
+def findings(benchmark: str, like: Tensor, results: Iterable[Measured]) -> Iterator[Finding]:
+    dtype = str(like.dtype).removeprefix("torch.")
+    for own in results:
+        stem, facts = f"{benchmark}/{dtype}/{own.name}", {"bytes": own.bytes} if own.bytes else {}
+        if own.density is not None:
+            stem += f", {100 * own.density:g}%"
+            if dense := own.peer_seconds.get("dense"):
+                facts |= sparse_facts(own.name, own.density, own.seconds, dense)
+        about: Any = {"facts": facts, "device": str(like.device)}
+        yield from with_peers(stem, own.seconds, own.peer_seconds, own.flops, **about)
+        yield from own.notes
 
 
 def as_text(card: Card, dtype: str, results: Sequence[Measured]) -> Iterator[object]:

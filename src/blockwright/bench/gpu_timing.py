@@ -1,16 +1,13 @@
 """Timing calls on a GPU, with its own events."""
 
-import statistics
-from collections.abc import Callable, Hashable, Mapping
-from typing import TypeVar
+from collections.abc import Callable
 
 import torch
 
+from blockwright.bench.sampling import Timer
+from blockwright.core import timing
 from blockwright.core.extras import require
 
-Name = TypeVar("Name", bound=Hashable)
-
-_TURN_SECONDS = 0.01
 _MOST_CALLS = 50
 
 
@@ -40,15 +37,26 @@ def seconds_per_call(run: Callable[[], object], calls: int) -> float:
     return float(start.elapsed_time(end)) / 1e3 / calls
 
 
-def medians(contenders: Mapping[Name, Callable[[], object]], rounds: int) -> dict[Name, float]:
-    calls = {}
-    for name, run in contenders.items():
-        run()
-        calls[name] = max(
-            min(int(_TURN_SECONDS / max(seconds_per_call(run, 1), 1e-6)), _MOST_CALLS), 1
-        )
-    turns = [
-        {name: seconds_per_call(run, calls[name]) for name, run in contenders.items()}
-        for _ in range(rounds)
-    ]
-    return {name: statistics.median(turn[name] for turn in turns) for name in contenders}
+def turn(run: Callable[[], object], seconds: float) -> float:
+    calls = int(seconds / max(seconds_per_call(run, 1), 1e-6))
+    return seconds_per_call(run, max(min(calls, _MOST_CALLS), 1))
+
+
+def entered(name: str) -> tuple[torch.device, Timer]:
+    """The device, now this thread's current one, and the way to time it."""
+    device = torch.device(name)
+    if device.type != "cuda":
+        return device, timing.turn
+    torch.cuda.set_device(device)
+    return device, turn
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def architecture(device: torch.device) -> str:
+    """Such as gfx942, on an AMD GPU."""
+    is_amd = device.type == "cuda" and torch.version.hip
+    return str(torch.cuda.get_device_properties(device).gcnArchName) if is_amd else ""

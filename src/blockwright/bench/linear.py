@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from blockwright.bench import kernel_sampling
+from blockwright.bench.sampling import Seconds
 from blockwright.bench.sparse_peers import Peers, Product
 from blockwright.core import timing
 from blockwright.core.errors import WrongResultError
@@ -147,8 +149,7 @@ def _measure_cell(
         "dense": dense,
         **dict(enumerate(run for _, run in finalists)),
     }
-    turns = timing.interleave(contenders, rounds=rounds, seconds=_TURN_SECONDS)
-    seconds = {name: statistics.median(times) for name, times in turns.items()}
+    seconds = kernel_sampling.measure(contenders, rounds=rounds, seconds=_TURN_SECONDS)
     ranked = sorted(range(len(finalists)), key=seconds.__getitem__)
     peer_seconds |= {finalists[i][0]: seconds[i] for i in reversed(ranked)}
     best_peer, best_run = finalists[ranked[0]] if ranked else (None, None)
@@ -204,4 +205,4 @@ def _screen(
 
 def _evicted(runs: Sequence[Product], evict: ReadProbe, rounds: int) -> list[float]:
     turns = [[timing.sample(run, 0, before=evict)[0] for run in runs] for _ in range(rounds)]
-    return [statistics.median(times) for times in zip(*turns, strict=True)]
+    return [Seconds(times) for times in zip(*turns, strict=True)]

@@ -1,19 +1,19 @@
 """The sparse linear benchmark's results, as data and as tables."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from statistics import median
 from typing import Any
 
 from rich.table import Table
 
 from blockwright.bench import environment, sparse_peers
+from blockwright.bench.kernel_sampling import sparse_facts, with_peers
 from blockwright.bench.linear import Cell, geometric_means
 from blockwright.bench.overheads import LARGE_SIDE, Overheads
+from blockwright.bench.results import Finding, Problem, Result, counted
+from blockwright.bench.sampling import as_result
 from blockwright.bench.tables import table
 from blockwright.core.units import format_bytes, format_flop_rate, format_seconds
-
-FORMAT_VERSION = 1
 
 _COLUMNS = {
     "forward_of_peak": ("forward\nof peak", "{:.0%}"),
@@ -35,19 +35,42 @@ def _groups(cells: Sequence[Cell]) -> dict[tuple[str, str], list[Cell]]:
     return dict(sorted(groups.items(), key=lambda item: item[0][1]))
 
 
-def as_data(cells: Sequence[Cell], overheads: Overheads | None) -> dict[str, Any]:
-    return {
-        "benchmark": "linear",
-        "format_version": FORMAT_VERSION,
-        "environment": environment.describe(),
-        "missing_peers": sparse_peers.missing(),
-        "cells": [asdict(cell) | {"ratios": cell.ratios} for cell in cells],
-        "geometric_means": [
-            {"block": block, "rows": rows, **geometric_means(group)}
-            for (block, rows), group in _groups(cells).items()
-        ],
-        "overheads": overheads and asdict(overheads),
+def cell_results(cell: Cell) -> Iterator[Result]:
+    """Every contender is credited with the FLOPs of the blocks present, the dense one too."""
+    series = "{}x{} blocks, {}x{}".format(*cell.block, cell.ins, cell.outs)
+    stem = f"linear/{series}, {100 * cell.density:g}%"
+    size: Any = {"size": cell.rows, "size_unit": "rows"}
+    ours, dense = cell.forward_seconds, cell.dense_seconds
+    facts: dict[str, Any] = {
+        "bytes": cell.bytes,
+        "peak": cell.peak_flops_per_second,
+        "ratios": cell.ratios,
     }
+    facts |= sparse_facts(f"{series}, {counted(cell.rows, 'row')}", cell.density, ours, dense)
+    peers = {"dense": dense, **cell.peer_seconds}
+    yield from with_peers(f"{stem}/forward", ours, peers, cell.flops, facts=facts, **size)
+    yield from with_peers(
+        f"{stem}/with gradients", cell.training_seconds, {}, 3 * cell.flops, **size
+    )
+    peer = cell.evicted_peer_seconds
+    peers = {"best peer": peer} if peer else {}
+    yield from with_peers(f"{stem}/evicted", cell.evicted_seconds, peers, cell.flops, **size)
+
+
+def missing_peers() -> Iterator[Problem]:
+    for name in sparse_peers.missing():
+        yield Problem(
+            f"linear/{name}", "skipped", "it is not installed", "install the [peers] extra"
+        )
+
+
+def findings(cells: Sequence[Cell], overheads: Overheads | None) -> Iterator[Finding]:
+    yield from (own for cell in cells for own in cell_results(cell))
+    yield from missing_peers()
+    for field, value in vars(overheads).items() if overheads else ():
+        name, _, unit = field.rpartition("_")
+        if value:
+            yield as_result(f"linear/overheads/{name}", value, unit="B" if unit == "bytes" else "s")
 
 
 def _formatted(ratios: dict[str, float | None]) -> list[str]:

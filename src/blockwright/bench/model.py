@@ -5,7 +5,6 @@ Weights and patterns are seeded and random, since speed does not depend on what 
 
 import copy
 import os
-import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,12 +18,13 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from blockwright.bench import model_probes, onnx_peer
+from blockwright.bench import gpu_timing, kernel_sampling, model_probes, onnx_peer
 from blockwright.bench.processes import in_new_process
-from blockwright.core import timing
+from blockwright.bench.sampling import Seconds
 from blockwright.core.errors import WrongResultError
 from blockwright.exporter.checking import error_of
 from blockwright.exporter.exporting import export
+from blockwright.exporter.module import to_module
 from blockwright.layout import patterns
 from blockwright.nn import Linear
 from blockwright.runtime import load
@@ -71,9 +71,9 @@ def _tokens(lengths: Sequence[int], vocabulary: int) -> dict[str, Tensor]:
 
 
 class Suite:
-    def __init__(self, folder: Path, rounds: int, requests: int) -> None:
+    def __init__(self, folder: Path, rounds: int, requests: int, device: str = "cpu") -> None:
         self._folder, self._rounds, self._requests = folder, rounds, requests
-        self._threads = torch.get_num_threads()
+        self._threads, self._device = torch.get_num_threads(), device
         torch.manual_seed(0)
 
     @cached_property
@@ -84,7 +84,8 @@ class Suite:
         encoder = sparse.distilbert.transformer
         for seed, (name, layer) in enumerate(list(encoder.named_modules())):
             if isinstance(layer, nn.Linear):
-                layout = patterns.random(layer.weight.shape, (16, 1), _DENSITY, seed=seed)
+                block = (16, 1) if self._device == "cpu" else (64, 64)
+                layout = patterns.random(layer.weight.shape, block, _DENSITY, seed=seed)
                 encoder.set_submodule(name, Linear.from_dense(layer, layout))
         return {"dense": dense, "sparse": sparse}
 
@@ -116,7 +117,47 @@ class Suite:
             if not error <= _TOLERANCES[precision]:
                 raise WrongResultError(f"{name} is off by {error:.1e}")
         contenders = {name: partial(own[0], **arrays) for name, own in runs.items()}
-        return timing.medians(contenders, rounds=self._rounds, seconds=0.15, pause=_PAUSE)
+        return dict(
+            kernel_sampling.measure(contenders, rounds=self._rounds, seconds=0.15, pause=_PAUSE)
+        )
+
+    def eager(self) -> Iterator[Comparison]:
+        """Against the dense model in PyTorch, which needs no other peer."""
+        dense, inputs = self._models["dense"], self._example(_LONGEST)
+
+        def in_pytorch(**_: np.ndarray) -> Any:
+            with torch.inference_mode():
+                return dense(**inputs).logits.numpy()
+
+        program = load(self._file("sparse"), threads=self._threads)
+        runs: Any = {
+            "ours": (program, self._models["sparse"], "fp32"),
+            "peer": (in_pytorch, dense, "fp32"),
+        }
+        seconds = self._timed(runs, inputs)
+        name = f"80% sparse, {_LONGEST} tokens"
+        yield Comparison(name, "seconds", seconds["ours"], seconds["peer"], "dense PyTorch")
+
+    def as_module(self, batch: int, dtype: torch.dtype) -> Iterator[Comparison]:
+        """The program as a module on the device, against the dense model there."""
+        device, timer = gpu_timing.entered(self._device)
+        module = to_module(self._file("sparse"), cuda_graphs=device.type == "cuda")
+        inputs = {name: own.to(device) for name, own in self._example(*[_LONGEST] * batch).items()}
+        dense, sparse = (own.to(device, dtype) for own in self._models.values())
+        runs = {
+            "ours": partial(module.to(device, dtype), **inputs),
+            "peer": partial(dense, **inputs),
+        }
+        with torch.no_grad():
+            pair = runs["ours"]()["logits"], sparse(**inputs).logits
+            error = error_of(*(own.float().cpu().numpy() for own in pair))
+            if not error <= max(1e-3, 32 * torch.finfo(dtype).eps):
+                raise WrongResultError(f"the program as a module is off by {error:.1e}")
+            seconds = kernel_sampling.measure(
+                runs, rounds=self._rounds, timer=timer, normalised=False
+            )
+        name = f"80% sparse, {batch} texts of {_LONGEST} tokens"
+        yield Comparison(name, "seconds", seconds["ours"], seconds["peer"], "dense PyTorch")
 
     def distilbert(self) -> Iterator[Comparison]:
         dense, config = self._models["dense"], self._models["dense"].config
@@ -175,7 +216,7 @@ class Suite:
         kernels = len(program.profile(x.numpy()).kernels)
         with torch.inference_mode():
             runs = {"ours": partial(program, x.numpy()), "eager": partial(chain, x)}
-            seconds = timing.medians(runs, rounds=self._rounds)
+            seconds = kernel_sampling.measure(runs, rounds=self._rounds, seconds=0.06)
         yield Comparison(
             f"A chain of {kernels:,} tiny kernels",
             "seconds",
@@ -192,7 +233,7 @@ class Suite:
             peer = partial(timed, model_probes.ONNX_RUNTIME, str(self._onnx), environment)
             cold, _ = ours(), peer()
             warm, other = map(
-                statistics.median,
+                Seconds,
                 zip(*((ours(), peer()) for _ in range(self._rounds)), strict=True),
             )
             for cache, seconds in (("warm", warm), ("cold", cold)):
@@ -207,7 +248,7 @@ class Suite:
         yield Comparison(name, "bytes", peak, early, f"after {count // 10:,}")
 
 
-CASES = "distilbert", "resnet", "dispatch", "start", "memory"
+CASES = "eager", "distilbert", "resnet", "dispatch", "start", "memory"
 
 
 def measure(cases: Sequence[str], rounds: int, requests: int) -> Iterator[list[Comparison]]:

@@ -1,8 +1,10 @@
-"""The tables of `bench model`."""
+"""The figures of `bench model`, as results and as tables."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from blockwright.bench.results import Result, counted
+from blockwright.bench.sampling import as_result
 from blockwright.bench.tables import table
 from blockwright.core.units import format_bytes, format_seconds
 
@@ -14,6 +16,42 @@ def comparisons_as_text(rows: Sequence[Mapping[str, Any]]) -> Iterator[object]:
         ratio = f"{row['other'] / row['ours']:.2f}x"
         made.add_row(row["name"], show(row["ours"]), show(row["other"]), row["other_name"], ratio)
     yield made
+
+
+def comparisons_as_results(rows: Sequence[Mapping[str, Any]], device: str = "cpu") -> list[Result]:
+    """A figure that serves in several comparisons is given once."""
+    found: dict[str, Result] = {}
+    for row in rows:
+        stem, unit = f"model/{row['name']}", "s" if row["unit"] == "seconds" else "B"
+        gain = (
+            {"gain": row["other"] / row["ours"], "peer": row["other_name"]} if unit == "s" else {}
+        )
+        for name, value, facts in (
+            ("ours", row["ours"], gain),
+            (row["other_name"], row["other"], {}),
+        ):
+            own = as_result(f"{stem}/{name}", value, unit=unit, device=device, facts=facts)
+            found.setdefault(own.name, own)
+    return list(found.values())
+
+
+def own_program_as_results(found: Mapping[str, Any]) -> Iterator[Result]:
+    if quality := found["quality"]:
+        name, value = quality["measure"], quality["value"]
+        better: Any = "neither" if value <= 0 else "lower" if name == "perplexity" else "higher"
+        facts = {"records": quality["records"]}
+        yield Result(f"program/{name}", "", [value], better=better, facts=facts)
+    for row in found["timings"]:
+        yield Result(
+            "program/requests",
+            "records/s",
+            row["seconds"],
+            row["batch_size"],
+            variant=counted(row["threads"], "thread"),
+            size=row["batch_size"],
+            size_unit="at once",
+            facts={name: row[name] for name in ("p99_seconds", "requests_per_second")},
+        )
 
 
 def own_program_as_text(found: Mapping[str, Any]) -> Iterator[object]:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from blockwright.bench import attention as on_cpu
-from blockwright.bench import gpu_timing
+from blockwright.bench import gpu_timing, sampling
 from blockwright.bench.gemm import Shape
 from blockwright.bench.linear import Grid
 from blockwright.core.errors import WrongResultError
@@ -42,6 +42,7 @@ class Measured:
     peer_seconds: dict[str, float]
     notes: list[str] = field(default_factory=list)
     density: float | None = None
+    bytes: int | None = None
 
 
 def _check(name: str, found: Sequence[Tensor], wanted: Sequence[Tensor]) -> None:
@@ -67,7 +68,10 @@ def _compared(
         running[peer] = run
         if peer in checked:
             _check(f"{name}, against {peer},", found[: len(theirs)], theirs)
-    seconds = gpu_timing.medians({"ours": ours, **running}, rounds)
+    runs = {"ours": ours, **running}
+    seconds: dict[str, Any] = sampling.measure(
+        runs, rounds=rounds, seconds=0.01, timer=gpu_timing.turn
+    )
     return Measured(name, seconds.pop("ours"), flops, seconds, notes)
 
 
@@ -117,6 +121,7 @@ def linear(
             ),
             _compared(f"{name}: with gradients", 3 * flops, both, {"dense": dense}, rounds, ()),
         ]
+        results[0] = replace(results[0], bytes=values.nbytes + x.nbytes + dy.nbytes)
         yield [replace(own, density=density) for own in results]
 
 
@@ -172,23 +177,24 @@ def operands(shape: Shape, device: torch.device, dtype: torch.dtype) -> tuple[Te
     ).T
 
 
+def own_product(a: Tensor, b: Tensor) -> Tensor:
+    """Our kernel, whether or not `bw.matmul` has been tuned to use it."""
+    own_gemm.product(a, b, result := a.new_empty(len(a), b.shape[1]), 1, tuned.dense(a, b))
+    return result
+
+
 def gemm(
     shapes: Sequence[Shape], device: torch.device, dtype: torch.dtype, rounds: int
 ) -> Iterator[list[Measured]]:
-    """Our kernel, whether or not `bw.matmul` has been tuned to use it."""
     for shape in shapes:
         a, b = operands(shape, device, dtype)
-
-        def ours(a: Tensor, b: Tensor) -> Tensor:
-            own_gemm.product(a, b, result := a.new_empty(len(a), b.shape[1]), 1, tuned.dense(a, b))
-            return result
 
         peers: dict[str, Run] = {"vendor": partial(_one, torch.mm, a, b)}
         yield [
             _compared(
                 "{}x{}x{}:{}".format(*shape),
                 shape.flops,
-                partial(_one, ours, a, b),
+                partial(_one, own_product, a, b),
                 peers,
                 rounds,
                 list(peers),

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
 from torch import Tensor, nn
 
@@ -68,6 +67,8 @@ def quantised(path: Path) -> Path:
 
 
 def session(path: Path, threads: int) -> Callable[..., np.ndarray]:
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     onnxruntime.disable_telemetry_events()

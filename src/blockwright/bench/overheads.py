@@ -1,6 +1,5 @@
 """What the sparse layer costs besides its arithmetic: calling, compiling, loading and memory."""
 
-import statistics
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -10,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from blockwright import nn
+from blockwright.bench import kernel_sampling
 from blockwright.bench.processes import in_new_process, resident_bytes
-from blockwright.core import timing
 from blockwright.jit import kernel
 from blockwright.layout import patterns
 from blockwright.ops.functional import linear
@@ -42,8 +41,8 @@ def measure() -> Overheads:
         partial(dense, x),
     )
     with torch.no_grad():
-        turns = timing.interleave(dict(enumerate(calls)), rounds=9)
-    call, dense_call, module, dense_module = map(statistics.median, turns.values())
+        times = kernel_sampling.measure(dict(enumerate(calls)), rounds=9)
+    call, dense_call, module, dense_module = times.values()
     with tempfile.TemporaryDirectory() as cache:
         compiling, loading = (
             in_new_process(_slowest_kernel, BLOCKWRIGHT_CACHE_DIR=cache) for _ in "12"

@@ -90,6 +90,7 @@ def _timed(
         "threads": program.threads,
         "batch_size": batch_size,
         "samples": len(samples),
+        "seconds": samples,
         "median_seconds": median,
         "p99_seconds": p99,
         "requests_per_second": len(samples) / sum(samples),

@@ -4,7 +4,19 @@ import sys
 
 import typer
 
-from blockwright.cli import bench, compile, demo, doctor, export, inspect, prune, run, tune
+from blockwright.cli import (
+    bench,
+    compare,
+    compile,
+    demo,
+    doctor,
+    export,
+    inspect,
+    prune,
+    report,
+    run,
+    tune,
+)
 from blockwright.cli.output import errors
 from blockwright.core.errors import CheckFailedError, MissingExtraError
 
@@ -18,6 +30,8 @@ app.command()(demo.demo)
 app.command()(prune.prune)
 app.command()(export.export)
 app.command()(run.run)
+app.command()(compare.compare)
+app.command()(report.report)
 app.command()(doctor.doctor)
 app.command()(tune.tune)
 app.command()(compile.compile)

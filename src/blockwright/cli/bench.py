@@ -1,15 +1,36 @@
 """`blockwright bench`"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from blockwright.cli import bench_model, gpu_options, options
-from blockwright.cli.output import JsonFlag, print_json, print_wide, with_progress
+from blockwright.cli import bench_model, bench_suite, gpu_options
+from blockwright.cli.bench_output import Destination, Files
+from blockwright.cli.output import JsonFlag, with_progress
 from blockwright.core.extras import require
+from blockwright.formats import options
 
-app = typer.Typer(help="Measure the kernels on this machine.", no_args_is_help=True)
 
+class _SuiteByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        from blockwright.bench.suite.catalog import CATALOG
+
+        first, second = [*args, "", ""][:2]
+        is_list = first != "suite" and (second in CATALOG or second.lower().endswith(".toml"))
+        is_own = first in (*self.commands, *ctx.help_option_names) and not is_list
+        # Only gemm has a --full of its own.
+        is_own &= first in ("suite", "gemm") or "--full" not in args
+        return super().parse_args(ctx, args if is_own else ["suite", *args])
+
+
+app = typer.Typer(
+    cls=_SuiteByDefault,
+    help="Measure this machine, as `bench [NAMES] [OPTIONS]`: see `bench suite --help`. "
+    "One kernel's name alone runs it in depth, with options of its own.",
+)
+
+app.command()(bench_suite.suite)
 app.command()(bench_model.model)
 
 Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")]
@@ -37,6 +58,7 @@ def linear(
     overheads: Annotated[bool, typer.Option(help="Measure call, compile and memory costs.")] = True,
     device: gpu_options.Device = "cpu",
     dtype: gpu_options.DType = None,
+    output: Files = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time the sparse linear layer against the FMA peak, dense PyTorch and other sparse libraries.
@@ -49,6 +71,7 @@ def linear(
     blocks = [options.block(text) for text in block or usual]
     texts = size or (("4096x4096", "768x3072", "3072x768") if is_cpu else ("8192",))
     sizes = [(ins, outs) for ins, outs in (options.sizes(t, "--size", "768x3072") for t in texts)]
+    destination = Destination(output, as_json)
     require("torch", extra="torch", purpose="blockwright bench linear")
     from blockwright.bench import linear, linear_report
     from blockwright.bench.overheads import measure as measure_overheads
@@ -59,16 +82,13 @@ def linear(
 
         grid = linear.Grid(blocks, sizes, density or (0.1, 0.25, 0.5), rows or (4096,))
         steps = on_gpu.linear(grid, like.device, like.dtype, rounds)
-        gpu_options.report("linear", like, steps, len(grid), as_json)
+        gpu_options.report("linear", like, steps, len(grid), destination)
         return
     gpu_options.refuse_on_cpu(dtype)
     grid = linear.Grid(blocks, sizes, density or (0.1, 0.2, 0.5), rows or (1, 16, 64, 128, 512))
     cells = with_progress(linear.measure(grid, rounds=rounds, with_peers=peers), len(grid))
     costs = measure_overheads() if overheads else None
-    if as_json:
-        print_json(linear_report.as_data(cells, costs))
-    else:
-        print_wide(linear_report.as_text(cells, costs))
+    destination.deliver(linear_report.findings(cells, costs), linear_report.as_text(cells, costs))
 
 
 @app.command()
@@ -89,6 +109,7 @@ def gemm(
     rounds: Rounds = 3,
     device: gpu_options.Device = "cpu",
     dtype: gpu_options.DType = None,
+    output: Files = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time the dense product against PyTorch, NumPy and ONNX Runtime, with its error.
@@ -96,6 +117,7 @@ def gemm(
     Repeat --case or --shape to give several. A GPU has one case: few rows, against its vendor's.
     """
     given = [options.gemm_shape(text, "--shape") for text in shape or ()]
+    destination = Destination(output, as_json)
     require("torch", extra="torch", purpose="blockwright bench gemm")
     from blockwright.bench import gemm, gemm_report
 
@@ -105,15 +127,12 @@ def gemm(
 
         shapes = [gemm.Shape(*sizes) for sizes in given] or on_gpu.GEMM_SHAPES
         steps = on_gpu.gemm(shapes, like.device, like.dtype, rounds)
-        gpu_options.report("gemm", like, steps, len(shapes), as_json)
+        gpu_options.report("gemm", like, steps, len(shapes), destination)
         return
     gpu_options.refuse_on_cpu(dtype)
     jobs = gemm.plan(case or (), [gemm.Shape(*sizes) for sizes in given], full=full)
     results = with_progress(gemm.measure(jobs, rounds=rounds), len(jobs))
-    if as_json:
-        print_json(gemm_report.as_data(results))
-    else:
-        print_wide(gemm_report.as_text(results))
+    destination.deliver(gemm_report.findings(results), gemm_report.as_text(results))
 
 
 @app.command()
@@ -142,12 +161,14 @@ def attention(
     ] = True,
     rounds: Rounds = 9,
     device: gpu_options.Device = "cpu",
+    output: Files = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time attention against FlexAttention and dense attention, and measure its other costs.
 
     Repeat --case to give several. A GPU has only the sparse case.
     """
+    destination = Destination(output, as_json)
     require("torch", extra="torch", purpose="blockwright bench attention")
     from blockwright.bench import attention, attention_report
 
@@ -158,11 +179,10 @@ def attention(
         like = gpu_options.example(device, dtype)
         from blockwright.bench import on_gpu
 
-        gpu_options.report("attention", like, on_gpu.attention(setup, like.device), 2, as_json)
+        gpu_options.report("attention", like, on_gpu.attention(setup, like.device), 2, destination)
         return
     found = with_progress((attention.CASES[name](setup) for name in cases), len(cases))
     results = [result for some in found for result in some]
-    if as_json:
-        print_json(attention_report.as_data(setup, results))
-    else:
-        print_wide(attention_report.as_text(setup, results))
+    destination.deliver(
+        attention_report.findings(setup, results), attention_report.as_text(setup, results)
+    )

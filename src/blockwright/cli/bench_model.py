@@ -1,12 +1,12 @@
 """`blockwright bench model`"""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from blockwright.cli.output import JsonFlag, print_json, print_wide, task_bars, with_progress
+from blockwright.cli.bench_output import Destination, Files
+from blockwright.cli.output import JsonFlag, task_bars, with_progress
 from blockwright.core.extras import require
 from blockwright.formats.texts import Columns
 
@@ -32,11 +32,13 @@ def model(
     case: Annotated[
         list[str] | None,
         typer.Option(
-            help="Without FILE: distilbert, resnet, dispatch, start or memory.", show_default="all"
+            help="Without FILE: eager, distilbert, resnet, dispatch, start or memory.",
+            show_default="all",
         ),
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")] = 5,
     requests: Annotated[int, typer.Option(min=10, help="For the memory case.")] = 10_000,
+    output: Files = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time exported models against ONNX Runtime, or measure your own FILE on your --data.
@@ -45,6 +47,7 @@ def model(
     """
     from blockwright.bench import model_report
 
+    destination = Destination(output, as_json)
     if (file is None) != (data is None):
         raise ValueError("give both a FILE and --data, or neither")
     if file is not None and data is not None:
@@ -54,7 +57,8 @@ def model(
         with task_bars() as progress:
             grid = batch_size or (1, 8, 32), threads or ()
             found = own_program.measure(file, data, columns, *grid, seconds, progress)
-        print_json(found) if as_json else print_wide(model_report.own_program_as_text(found))
+        tables = model_report.own_program_as_text(found)
+        destination.deliver(model_report.own_program_as_results(found), tables)
         return
     if batch_size or threads:
         raise ValueError("--batch-size and --threads apply only to a FILE of your own")
@@ -67,5 +71,6 @@ def model(
         raise ValueError(f"--case must be one of {', '.join(CASES)}, got {min(unknown)!r}")
     cases = case or CASES
     results = with_progress(measure(cases, rounds, requests), len(cases))
-    rows = [asdict(row) for own in results for row in own]
-    print_json({"results": rows}) if as_json else print_wide(model_report.comparisons_as_text(rows))
+    rows = [vars(row) for own in results for row in own]
+    tables = model_report.comparisons_as_text(rows)
+    destination.deliver(model_report.comparisons_as_results(rows), tables)

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from blockwright.cli.output import print_json, print_wide, with_progress
+from blockwright.cli.bench_output import Destination
+from blockwright.cli.output import with_progress
 from blockwright.core.extras import require
 
 if TYPE_CHECKING:
@@ -35,12 +36,12 @@ def refuse_on_cpu(dtype: str | None) -> None:
         raise ValueError("--dtype applies only with a GPU's --device")
 
 
-def report(benchmark: str, like: "Tensor", steps: Iterable[Any], count: int, as_json: bool) -> None:
+def report(
+    benchmark: str, like: "Tensor", steps: Iterable[Any], count: int, destination: Destination
+) -> None:
     from blockwright.bench import gpu_report
     from blockwright.gpu.launch import card_of
 
     results = [own for step in with_progress(steps, count) for own in step]
-    about = card_of(like), str(like.dtype).removeprefix("torch."), results
-    print_json(gpu_report.as_data(benchmark, *about)) if as_json else print_wide(
-        gpu_report.as_text(*about)
-    )
+    tables = gpu_report.as_text(card_of(like), str(like.dtype).removeprefix("torch."), results)
+    destination.deliver(gpu_report.findings(benchmark, like, results), tables)

@@ -7,9 +7,9 @@ import typer
 from typer.core import TyperGroup
 
 from blockwright.cli import kernel_options as shared
-from blockwright.cli import options
 from blockwright.cli.output import JsonFlag, errors, print_json, print_wide
 from blockwright.core.extras import require
+from blockwright.formats import options
 from blockwright.tuning.gpu import CARDS
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from blockwright.cli import options
+from blockwright.formats import options
 
 if TYPE_CHECKING:
     from blockwright.cpu.catalog import Request

@@ -1,6 +1,7 @@
 """Where commands print: results to standard output, progress and errors to standard error."""
 
 import json
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, TypeVar
@@ -17,6 +18,7 @@ results = Console(markup=False, emoji=False, highlight=False)
 errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON, in base units.")]
+BinaryFlag = Annotated[bool, typer.Option("--binary", help="Print GiB/s, and not GB/s.")]
 
 
 def with_progress(items: Iterable[Item], total: int) -> list[Item]:
@@ -61,6 +63,12 @@ def print_wide(parts: Iterable[object]) -> None:
     wide = Console(width=200, markup=False, emoji=False, highlight=False)
     for part in parts:
         wide.print(part)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    for line in lines:
+        print(line.encode(encoding, "replace").decode(encoding))
 
 
 def print_json(data: object) -> None:

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from blockwright.cli import options
 from blockwright.cli.output import JsonFlag, print_json, print_wide, task_bars
 from blockwright.core.extras import require
+from blockwright.formats import options
 from blockwright.formats.texts import Columns, read_texts
 
 

@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from blockwright.cli import gpu_options, options
+from blockwright.cli import gpu_options
 from blockwright.cli.output import JsonFlag, print_json, print_wide, with_progress
+from blockwright.formats import options
 
 
 def tune(

@@ -34,6 +34,13 @@ def sample(
             gc.enable()
 
 
+def turn(run: Callable[[], object], seconds: float) -> float:
+    """Untimed calls that warm the caches, then the median of timed calls for `seconds`."""
+    samples = sample(run, seconds / 2)
+    # A call this long has warmed up within itself.
+    return statistics.median(samples if samples[0] >= _LONG_CALL_SECONDS else sample(run, seconds))
+
+
 def interleave(
     contenders: Mapping[Name, Callable[[], object]],
     *,
@@ -43,19 +50,16 @@ def interleave(
 ) -> dict[Name, list[float]]:
     """Let the contenders take turns, and return each one's median seconds per call, by round.
 
-    A turn is a sleep of `pause`, in which the last contender's spinning threads stop, then
-    untimed calls that warm the caches, then timed calls for `seconds`.
+    Before each is a sleep of `pause`, in which the last contender's spinning threads stop.
     """
+    for run in contenders.values():
+        run()  # The very first call may compile.
     medians: dict[Name, list[float]] = {name: [] for name in contenders}
-    for turn in range(rounds):
+    for _ in range(rounds):
         for name, run in contenders.items():
             if pause:
                 time.sleep(pause)
-            samples = sample(run, seconds / 2)
-            # A call this long has warmed up within itself, but the very first may have compiled.
-            if turn == 0 or samples[0] < _LONG_CALL_SECONDS:
-                samples = sample(run, seconds)
-            medians[name].append(statistics.median(samples))
+            medians[name].append(turn(run, seconds))
     return medians
 
 
@@ -66,8 +70,6 @@ def medians(
     seconds: float = 0.06,
     pause: float = 0.0,
 ) -> dict[Name, float]:
-    """Each contender's seconds per call, over interleaved turns, once all have run."""
-    for run in contenders.values():
-        run()
+    """Each contender's seconds per call, over interleaved turns."""
     turns = interleave(contenders, rounds=rounds, seconds=seconds, pause=pause)
     return {name: statistics.median(times) for name, times in turns.items()}

@@ -21,7 +21,7 @@ _SLOT = 64  # floats of result for each task, so that no two share a cache line
 _READS_IN_FLIGHT = 8
 
 
-def _arguments(k: Builder) -> tuple[Pointer, Value, Pointer, Value]:
+def read_arguments(k: Builder) -> tuple[Pointer, Value, Pointer, Value]:
     """The data, the amount of work for each task, this task's result, and its number."""
     arguments = Pointer(k.parameter("arguments"), i64)
     task, _ = k.parameter("task"), k.parameter("member")
@@ -34,7 +34,7 @@ class Multiply:
     name = "probe_multiply"
 
     def emit(self, k: Builder) -> None:
-        data, steps, result, _ = _arguments(k)
+        data, steps, result, _ = read_arguments(k)
         lanes = k.target.lanes(f32)
         # Loaded, so that LLVM can neither work the answer out nor see that the sums are alike.
         totals = [k.variable((data + i).load(lanes)) for i in range(self.sums)]
@@ -53,7 +53,7 @@ class Read:
     name = "probe_read"
 
     def emit(self, k: Builder) -> None:
-        data, count, result, task = _arguments(k)
+        data, count, result, task = read_arguments(k)
         width = _READS_IN_FLIGHT * k.target.lanes(f32)
         step, length = width // self.streams, count // self.streams
         totals = [k.accumulator(f32, step) for _ in range(self.streams)]
@@ -65,7 +65,32 @@ class Read:
         result.store(sum(totals[1:], totals[0].get()).fold(k.target.lanes(f32)))
 
 
-class _Probe:
+@dataclass(frozen=True)
+class Reference:
+    """Loads and multiply-adds in about a product's proportions, on 256 KiB of data.
+
+    Stored results are measured against it, so a change to it needs a new `ReferenceProbe.VERSION`.
+    """
+
+    name = "probe_reference"
+
+    def emit(self, k: Builder) -> None:
+        data, count, result, _ = read_arguments(k)
+        lanes = k.target.lanes(f32)
+        totals = [[k.accumulator(f32, lanes) for _ in range(2)] for _ in range(6)]
+        with k.loop(count, step=2 * lanes, name="inner") as i:
+            vectors = [(data + i + lanes * half).load(lanes) for half in range(2)]
+            for row, pair in enumerate(totals):
+                scale = data[(i >> 4) + 16 * row].splat(lanes)
+                for total, vector in zip(pair, vectors, strict=True):
+                    total += scale * vector
+        first, *others = (total for pair in totals for total in pair)
+        result.store(sum(others, first.get()))
+
+
+class Probe:
+    """A kernel that `read_arguments`, ready to be called."""
+
     def __init__(
         self, code: kernel.Kernel, data: np.ndarray, amount: int, tasks: int, on: Machine
     ) -> None:
@@ -79,7 +104,7 @@ class _Probe:
         self._run(self._call)
 
 
-class PeakProbe(_Probe):
+class PeakProbe(Probe):
     """Each call does `flops` of fp32 multiply-adds, on all the threads."""
 
     def __init__(self, on: Machine, steps: int = 10_000) -> None:
@@ -88,6 +113,22 @@ class PeakProbe(_Probe):
         tasks = 32 * on.threads
         super().__init__(Multiply(sums), np.ones(sums + lanes + 2, np.float32), steps, tasks, on)
         self.flops = 2 * sums * lanes * steps * tasks
+        self._lanes, self._total = lanes, sums * (steps + 1)
+
+    def wrong_values(self) -> int:
+        self()
+        return int((self.results[:, : self._lanes] != self._total).sum())
+
+
+class ReferenceProbe(Probe):
+    """Fixed work, whose time tells how fast the cores are at this moment."""
+
+    VERSION = 1
+
+    def __init__(self, on: Machine) -> None:
+        data = aligned_empty((2**16,), np.dtype(np.float32))
+        data[:] = 1
+        super().__init__(Reference(), data, data.size, 16 * on.threads, on)
 
 
 class ReadProbe:
@@ -99,7 +140,7 @@ class ReadProbe:
         data = aligned_empty((count * on.threads,), np.dtype(np.float32))
         data[:] = 1
         # From memory, Zen 4 reads two streams half as fast again as one. From L3, one is best.
-        ways = [_Probe(Read(streams), data, count, on.threads, on) for streams in (1, 2, 4)]
+        ways = [Probe(Read(streams), data, count, on.threads, on) for streams in (1, 2, 4)]
         turns = timing.interleave({way: way for way in ways}, rounds=3, seconds=0.004)
         self._fastest = min(ways, key=lambda way: statistics.median(turns[way]))
         self.bytes, self.results = data.nbytes, self._fastest.results

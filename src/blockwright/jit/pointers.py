@@ -52,6 +52,11 @@ class Pointer:
     def store(self, value: Value) -> None:
         self._store_stored(self._narrowed(value))
 
+    def store_past_caches(self, value: Value) -> None:
+        """To an address aligned to the vector. Other threads see it only after a fence."""
+        hint = f"align {value.lanes * self.element.size}, !nontemporal !{{i32 1}}"
+        self.k.statement(f"store {value.typed}, {self.address.typed}, {hint}")
+
     def load_first(self, count: Index, lanes: int) -> Value:
         """`lanes` elements, of which those from `count` on are zeros and are not read."""
         k = self.k

@@ -1,0 +1,55 @@
+"""Our FMA peak and triad beside likwid-bench's, in turns. It needs Debian's likwid, on x86."""
+
+import re
+import statistics
+import subprocess
+
+from blockwright.bench.machine.cpu import beyond_caches
+from blockwright.core import timing
+from blockwright.core.units import format_quantity
+from blockwright.cpu.backend import this_machine
+from blockwright.cpu.memory_probes import StreamArrays
+from blockwright.cpu.probes import PeakProbe
+
+ROUNDS = 15
+TURN_SECONDS = 0.5
+
+
+def likwid(test, size, threads, label, iterations=None):
+    """Its rate, and the iterations that last about a turn."""
+    length = ["-i", str(iterations)] if iterations else []
+    command = ["likwid-bench", "-t", test, "-W", f"N:{size}B:{threads}", *length]
+    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    rate, seconds, done = (
+        float(re.search(rf"^{name}:\s+(\S+)", text, re.MULTILINE)[1])
+        for name in (label, "Time", "Iterations per thread")
+    )
+    return 1e6 * rate, max(round(done * TURN_SECONDS / seconds), 1)
+
+
+def cases(on):
+    isa, size = "avx512" if on.target.has("avx512f") else "avx", beyond_caches()
+    peak, arrays = PeakProbe(on), StreamArrays(on, size)
+    yield "FMA peak", peak, peak.flops, f"peakflops_sp_{isa}_fma", 16_000 * on.threads
+    moved = arrays.bytes_moved("triad")
+    yield "Triad", arrays.probe("triad"), moved, f"stream_{isa}_fma", 3 * size
+    streaming = arrays.probe("triad", bypasses_caches=True)
+    yield "Triad, streaming stores", streaming, moved, f"stream_mem_{isa}", 3 * size
+
+
+def main():
+    for threads in sorted({1, this_machine().threads}):
+        for name, probe, work, test, size in cases(this_machine(threads)):
+            label, unit = ("MFlops/s", "FLOP/s") if "peak" in test else ("MByte/s", "B/s")
+            iterations, ours, theirs = likwid(test, size, threads, label)[1], [], []
+            for _ in range(ROUNDS):
+                # The mean, as likwid-bench gives.
+                ours.append(work / statistics.mean(timing.sample(probe, TURN_SECONDS)))
+                theirs.append(likwid(test, size, threads, label, iterations)[0])
+            ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+            rates = (format_quantity(statistics.median(own), unit) for own in (ours, theirs))
+            print("{}, {} threads: {} against {}".format(name, threads, *rates), f"({ratio:.2f}x)")
+
+
+if __name__ == "__main__":
+    main()

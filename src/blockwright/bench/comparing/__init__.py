@@ -1,0 +1,1 @@
+"""Judging results: against other runs, other machines and absolute limits."""

@@ -1,0 +1,77 @@
+"""A log as its tool wrote it, without what terminals, launchers and editors added."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from blockwright.core.errors import FormatError
+
+LARGEST_FILE = 2**28
+
+# Every repeat is bounded, so that no line takes more than linear time.
+_COLOUR = re.compile(r"\x1b(?:\[[0-9;?]{0,32}[ -/]{0,4}[@-~]|\(B)")
+_PREFIXES = (
+    r"\[[^]\n]{1,99}\]<std(?:out|err)>: ?",  # Open MPI
+    r"\[(?:rank|default)?\d{1,9}\]:? ?",  # MPICH, torchrun
+    r"\[pod/[^]\n]{1,255}\] ",  # kubectl
+    r" {0,9}\d{1,9}:(?: |$)",  # srun
+    r"\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[-+]\d\d:?\d\d)?\]?:?(?: |$)",
+    r"\[\d\d:\d\d:\d\d(?:\.\d{1,9})?\] ?",
+    r"[\w.-]{1,99} {1,32}\|(?: |$)",  # Docker Compose
+)
+_PREFIX = re.compile(f"^(?:{'|'.join(_PREFIXES)}){{1,4}}", re.MULTILINE)
+_HOST = re.compile(r"^(?!Copy|Scale|Add|Triad)(\[?[\w.-]{1,99}[]:]:?)(?: |$)", re.MULTILINE)
+_NUMBER = re.compile(r"\d{1,20}(?:\.\d{0,20})?(?:[eE][-+]?\d{1,2})?")
+
+
+class UnknownLogError(FormatError):
+    pass
+
+
+def is_number(word: str) -> bool:
+    return _NUMBER.fullmatch(word) is not None and word.isascii()
+
+
+def decimals(word: str) -> int:
+    return len(word.partition(".")[2])
+
+
+def _without_hosts(text: str) -> str:
+    """pdsh starts every line with "host: ". A tool starts only a few with any one word."""
+    counts = Counter(_HOST.findall(text))
+    hosts = {word for word, count in counts.items() if count >= 4}
+    if 2 * sum(counts[word] for word in hosts) <= text.count("\n"):
+        return text
+    return _HOST.sub(lambda found: "" if found[1] in hosts else found[0], text)
+
+
+@dataclass(frozen=True)
+class Log:
+    name: str
+    text: str
+
+    @classmethod
+    def read(cls, path: Path) -> "Log":
+        is_long = path.is_file() and path.stat().st_size > LARGEST_FILE
+        with path.open("rb") as file:
+            data = b"" if is_long else file.read(LARGEST_FILE + 1)
+        if is_long or len(data) > LARGEST_FILE:
+            raise FormatError(f"{path} is over the limit of {LARGEST_FILE} bytes")
+        if data.startswith((b"\x1f\x8b", b"PK\x03\x04")):
+            raise FormatError(f"{path} is compressed; unpack it first")
+        text = data.decode(json.detect_encoding(data), "replace").lstrip("\ufeff").rstrip("\x1a")
+        text = re.sub(r"\r{1,9}\n|\r", "\n", _COLOUR.sub("", text))
+        return cls(str(path), _without_hosts(_PREFIX.sub("", text)))
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        return enumerate(map(str.strip, self.text.split("\n")), 1)
+
+    @property
+    def last_line(self) -> int:
+        return self.text.rstrip().count("\n") + 1
+
+    def error(self, line: int, cause: str) -> FormatError:
+        return FormatError(f"{self.name}, line {line}: {cause}")

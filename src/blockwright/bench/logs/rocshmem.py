@@ -1,0 +1,77 @@
+"""Logs of rocSHMEM's functional tests, in each layout that they have had."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from blockwright.bench.logs.cleaning import Log, decimals, is_number
+from blockwright.bench.logs.rates import Printed, Rates
+from blockwright.bench.results import Finding, Result, Run
+
+TOOL = "rocSHMEM"
+MARK = re.compile(
+    r"Creating Test:|#### Message Size \d|Latency (?:AVG )?\(us\)\s{0,99}Bandwidth \("
+)
+
+# Wide columns touch, so each heading is looked for by name.
+_HEADINGS = {
+    "volume": r"Volume \(B\)",
+    "size": r"(?:Msg )?Size \(B\)",
+    "count": r"# of timed Msgs",
+    "latency": r"Latency(?: AVG)? \(us\)",
+    "bandwidth": r"Bandwidth \((?P<label>Gi?B/s)\)",
+    "rate": r"(?:Msg|Message) [Rr]ate",
+}
+_HEADING = re.compile("|".join(f"(?P<{name}>{text})" for name, text in _HEADINGS.items()))
+_SETTING = re.compile(r"\b(?:B|PE|W|Z)=\S+")
+
+
+def _bytes_per_second(
+    line: int, row: dict[str, str], size: int, label: str, rates: Rates, name: str
+) -> float:
+    """Latency is of one pass over the volume, or in old logs of one message."""
+    implied = Printed.read(row["latency"], 1e-6).under(float(row.get("volume", size)))
+    printed = Printed.read(row["bandwidth"], 2**30)
+    if "ping" in name.lower():
+        # Its latency was a round trip, and later half of one.
+        forms = implied, implied.times(2), implied.times(0.5)
+        implied = next((own for own in forms if own.agrees_with(printed)), implied)
+    rate = rates.checked(line, row["bandwidth"], label, implied, meant="GiB/s")
+    counted = Printed.read(row["rate"], size) if "rate" in row else rate
+    return (counted if counted.error < rate.error and counted.agrees_with(rate) else rate).value
+
+
+def read(log: Log, run: Run) -> Iterator[Finding]:
+    rates, columns = Rates(log), list[str]()
+    name, variant, label, size, awaited = "test", "", "GiB/s", "", 0
+    for number, line in log.lines():
+        if "Creating Test:" in line:
+            if awaited:
+                raise log.error(awaited, "this test has no results")
+            title = line.partition("Creating Test:")[2].strip("# \t")
+            variant = " ".join(_SETTING.findall(title))
+            name, columns, awaited = " ".join(_SETTING.sub("", title).split()), [], number
+        elif found := re.match(r"#{3,9} Message Size (\d{1,18}) #", line):
+            size, columns, awaited = found[1], [], number
+        elif "Latency" in line and "Bandwidth" in line:
+            headings = list(_HEADING.finditer(line))
+            columns, awaited = [own.lastgroup or "" for own in headings], number
+            label = next((own["label"] for own in headings if own["label"]), "")
+            if not (label and "latency" in columns and ("size" in columns or size)):
+                raise log.error(number, "this header lacks a size, a latency in us or a bandwidth")
+            if name == "test" and "Type:" in line:
+                name = line.partition("Type:")[2].strip()
+        elif columns and (words := line.split()) and all(map(is_number, words)):
+            if len(words) != len(columns) or decimals(words[-1]) < decimals(words[-2]):
+                raise log.error(number, f"this row is cut short, or lacks {len(columns)} columns")
+            row, awaited = dict(zip(columns, words, strict=True)), 0
+            message = int(float(row.get("size", size)))
+            rate = message and _bytes_per_second(number, row, message, label, rates, name)
+            details: Any = {"device": "gpus", "variant": variant, "size": message}
+            if rate:
+                yield Result(f"rocshmem/{name}", "B/s", [message / rate], message, **details)
+            elif latency := float(row["latency"]) * 1e-6:
+                yield Result(f"rocshmem/{name}/latency", "s", [latency], **details)
+    if awaited:
+        raise log.error(log.last_line, "the log is cut short, before the last test's results")
+    yield from rates.warnings()

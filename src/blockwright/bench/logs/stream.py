@@ -1,0 +1,129 @@
+"""Logs of STREAM and BabelStream."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from blockwright.bench.logs.cleaning import Log, decimals, is_number
+from blockwright.bench.logs.rates import Printed, Rates
+from blockwright.bench.results import Finding, Problem, Result, Run, counted
+from blockwright.core.units import scale_of
+from blockwright.cpu.memory_probes import ARRAYS_MOVED
+
+TOOL = "STREAM"
+MARK = re.compile(r"STREAM version|BabelStream|GPU-STREAM|Function\s{1,99}(?:Best|Rate|[MG]i?B)")
+
+_ARRAYS = ARRAYS_MOVED | {"nstream": 4}
+_BANNERS = "STREAM version", "BabelStream", "GPU-STREAM"
+_HEADING = re.compile(
+    r"(?P<rate>[MG]i?)B(?:ytes)?/s|(?P<least>\bMin\b)|\b(?:Max|Avg|Average|RMS)\b"
+)
+_SETTINGS = {
+    "element": r"This system uses (\d{1,2}) bytes",
+    "elements": r"Array size = (\d{1,18})",
+    "size": r"Array size: (\d{1,18}\.?\d{0,9} [kMG]i?B)",
+    "threads": r"Number of Threads (?:counted|requested) = (\d{1,9})",
+    "precision": r"Precision: (float)",
+    "implementation": r"Implementation: (.*)",
+    "version": r"Version: (\d{1,3})",
+}
+_SETTING = re.compile("|".join(_SETTINGS.values()))
+
+
+@dataclass
+class _Table:
+    banner: str = ""
+    settings: dict[str, str] = field(default_factory=dict)
+    columns: list[str | None] = field(default_factory=list)
+    label: str = ""
+    rows: dict[str, tuple[int, dict[str | None, str]]] = field(default_factory=dict)
+    verdict: str = ""
+
+
+def _array_bytes(log: Log, table: _Table) -> tuple[Printed | None, str]:
+    """And a warning, if the size is mislabelled."""
+    if "elements" in table.settings:
+        element = int(table.settings.get("element", 8))
+        return Printed(int(table.settings["elements"]) * element, 0), ""
+    if "size" not in table.settings:
+        return None, ""
+    word, unit = table.settings["size"].split()
+    size, warning = Printed.read(word, scale_of(unit)[0]), ""
+    kernel, (line, row) = next(iter(table.rows.items()))
+    if unit == "MB":
+        moved = Printed.read(row["least"], float(row["rate"]) * scale_of(table.label)[0])
+        implied, binary = moved.times(1 / _ARRAYS[kernel]), Printed.read(word, 2**20)
+        if not size.agrees_with(implied) and binary.agrees_with(implied):
+            size = binary
+            warning = f"{log.name}, line {line}: the rates show that the size is in MiB, not MB."
+    power = 2.0 ** round(math.log2(max(size.value, 1)))
+    return Printed(power, 0) if abs(power - size.value) <= size.error else size, warning
+
+
+def _findings(log: Log, table: _Table, rates: Rates, end: int) -> Iterator[Finding]:
+    if not (table.banner or table.columns):
+        return
+    is_stream = table.banner == _BANNERS[0]
+    needed = list(_ARRAYS)[: 5 if int(table.settings.get("version", 0)) >= 3 else 4]
+    is_chosen = len(table.rows) == 1 and "copy" not in table.rows  # as with --only Triad
+    missing = [] if is_chosen else [own for own in needed if own not in table.rows]
+    if missing or (is_stream and not table.verdict):
+        raise log.error(end, f"the log is cut short, before its {[*missing, 'validation'][0]} line")
+    size, warning = _array_bytes(log, table)
+    yield from filter(None, [warning])
+    on_gpu = re.search("CUDA|HIP|OpenCL|SYCL|Thrust", table.settings.get("implementation", ""))
+    device, threads = "gpu" if on_gpu else "cpu", table.settings.get("threads")
+    variant = counted(int(threads), "thread") if threads else table.settings.get("precision", "")
+    for kernel, (line, row) in table.rows.items():
+        rate = float(row["rate"]) * scale_of(table.label)[0]
+        if size and size.value:
+            implied = Printed.read(row["least"]).under(_ARRAYS[kernel] * size.value)
+            error = implied.error + implied.value * size.error / size.value
+            rate = rates.checked(
+                line, row["rate"], table.label, implied._replace(error=error)
+            ).value
+        if not rate:
+            raise log.error(line, "the rate is zero")
+        length = round(size.value) if size else None
+        yield Result(f"memory/{kernel}", "B/s", [rate], None, device, variant, length)
+    if table.verdict == "failed":
+        yield Problem("memory", "wrong", f"{log.name} failed its validation", device=device)
+
+
+def _read_header(log: Log, table: _Table, number: int, line: str) -> None:
+    headings = list(_HEADING.finditer(line))
+    table.columns = [own.lastgroup for own in headings]
+    if not {"rate", "least"} <= set(table.columns):
+        raise log.error(number, "this header lacks a rate or a least time")
+    table.label = next(own["rate"] for own in headings if own["rate"]) + "B/s"
+
+
+def read(log: Log, run: Run) -> Iterator[Finding]:
+    table, rates = _Table(), Rates(log)
+    for number, line in log.lines():
+        first, *words = line.split() or [""]
+        kernel = first.rstrip(":").lower().replace("mul", "scale")
+        banner = next((own for own in _BANNERS if line.startswith(own)), "")
+        is_header = first == "Function" and "B" in line
+        if table.rows and (banner or is_header):
+            yield from _findings(log, table, rates, number)
+            table = _Table()
+        if banner:
+            table.banner = banner
+        elif is_header:
+            _read_header(log, table, number, line)
+        elif setting := _SETTING.match(line):
+            place = setting.lastindex or 1
+            table.settings[list(_SETTINGS)[place - 1]] = setting[place]
+        elif line.lower().startswith(("failed validation", "validation failed")):
+            table.verdict = "failed"
+        elif line.startswith("Solution Validates"):
+            table.verdict = table.verdict or "passed"
+        elif table.columns and kernel in _ARRAYS and all(map(is_number, words[:1])):
+            is_whole = len(words) == len(table.columns) and all(map(is_number, words))
+            if not is_whole or decimals(words[-1]) < decimals(words[-2]):
+                raise log.error(number, "this row is cut short, or does not fit its header")
+            table.rows[kernel] = number, dict(zip(table.columns, words, strict=True))
+    yield from _findings(log, table, rates, log.last_line)
+    yield from rates.warnings()

@@ -1,0 +1,71 @@
+"""A file system's speed, from fio, on a new file in a folder of our own."""
+
+import shutil
+import subprocess
+from collections.abc import Iterator
+
+from blockwright.bench import logs
+from blockwright.bench.jobs import Job
+from blockwright.bench.logs import fio
+from blockwright.bench.logs.cleaning import Log
+from blockwright.bench.results import Finding, Problem, Run
+from blockwright.core.units import format_bytes
+
+_SPARE_BYTES = 2**28
+# Written first, so that what is read is really there.
+_PATTERNS = [
+    ("sequential", "write", "1m"),
+    ("sequential", "read", "1m"),
+    ("random", "randread", "4k"),
+    ("random", "randwrite", "4k"),
+]
+
+
+def _fio(job: Job, name: str, pattern: str, block: str) -> subprocess.CompletedProcess[str]:
+    options = {
+        "name": name,
+        "filename": "data",  # Relative, since fio takes a colon in a path for a separator.
+        "size": job["size"],
+        "rw": pattern,
+        "bs": block,
+        "direct": 1,
+        "ioengine": job["engine"],
+        "iodepth": job["depth"],
+        "end_fsync": 1,
+        "output-format": "json",
+    }
+    # The first write fills the file, however long that takes.
+    limit = (
+        [] if pattern == "write" else ["--time_based", f"--runtime={job['seconds'] * 1e3:.0f}ms"]
+    )
+    # Its jobs are threads, since as processes they would leave our process group.
+    command = ["fio", "--thread", *limit, *(f"--{key}={value}" for key, value in options.items())]
+    return subprocess.run(command, cwd=job.scratch, capture_output=True, text=True, check=False)
+
+
+def run(job: Job) -> Iterator[Finding]:
+    def skipped(reason: str, remedy: str) -> Problem:
+        return Problem("disk", "skipped", reason, remedy, "disk")
+
+    if shutil.which("fio") is None:
+        yield skipped("fio is not installed", "install it, as with apt install fio")
+        return
+    free, needed = shutil.disk_usage(job.scratch).free, job["size"] + _SPARE_BYTES
+    if free < needed:
+        reason = (
+            f"{job['path']} has {format_bytes(free)} free, and {format_bytes(needed)} is needed"
+        )
+        yield skipped(reason, "choose another --path, or a smaller size in a TOML file")
+        return
+    for pattern in _PATTERNS:
+        done = _fio(job, *pattern)
+        if done.returncode and "direct=1" in done.stderr + done.stdout:
+            reason = f"{job['path']} has no direct I/O, so only its cache could be timed"
+            yield skipped(reason, "choose a --path on a disk")
+            return
+        reports = [] if done.returncode else logs.documents(Log("fio's output", done.stdout))
+        if not reports:
+            reason = (done.stderr + done.stdout).strip().partition("\n")[0]
+            yield Problem("disk", "failed", reason or "fio gave no report", device="disk")
+            return
+        yield from fio.read(reports[0][1], Run())

@@ -1,0 +1,60 @@
+"""This machine's cores, NUMA nodes and memory, as far as this process may use them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+NODES = Path("/sys/devices/system/node")
+_CGROUP = Path("/sys/fs/cgroup")
+
+can_pin = hasattr(os, "sched_setaffinity")
+
+
+def cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if can_pin else list(range(os.cpu_count() or 1))
+
+
+def _listed(text: str) -> set[int]:
+    ranges = (part.partition("-") for part in text.strip().split(",") if part)
+    return {cpu for low, _, high in ranges for cpu in range(int(low), int(high or low) + 1)}
+
+
+def nodes() -> dict[int, list[int]]:
+    """Each node's CPUs."""
+    found = {}
+    for file in NODES.glob("node*/cpulist"):
+        if own := sorted(_listed(file.read_text()).intersection(cpus())):
+            found[int(file.parent.name.removeprefix("node"))] = own
+    return dict(sorted(found.items())) or {0: cpus()}
+
+
+@contextmanager
+def pinned(cpu: int) -> Iterator[None]:
+    """This thread runs there, and the pages that it first writes go to that CPU's node."""
+    before = cpus()
+    if can_pin:
+        os.sched_setaffinity(0, [cpu])
+    try:
+        yield
+    finally:
+        if can_pin:
+            os.sched_setaffinity(0, before)
+
+
+def memory_bytes() -> dict[str, int]:
+    """The total and what is available, where the system says."""
+    found = {}
+    with suppress(OSError, ValueError, KeyError):
+        lines = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+        found = {name: 1024 * int(lines[f"Mem{name.title()}:"]) for name in ("total", "available")}
+        found["available"] = min(found["available"], int((_CGROUP / "memory.max").read_text()))
+    return found
+
+
+def has_room_for(size: float) -> bool:
+    return size <= 0.8 * memory_bytes().get("available", size * 2)
+
+
+def load() -> list[float]:
+    return list(os.getloadavg()) if hasattr(os, "getloadavg") else []

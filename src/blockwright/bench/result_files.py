@@ -1,0 +1,84 @@
+"""Reading results from files and folders, ours or another tool's, and writing them."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from blockwright.bench import logs, result_json, result_tables
+from blockwright.bench.logs.cleaning import UnknownLogError
+from blockwright.bench.results import Run
+from blockwright.core.errors import FormatError
+from blockwright.core.files import write_bytes
+
+_SUFFIXES = ".json", ".csv", ".md"
+_NOT_RESULTS = ".csv", ".md", ".html", ".svg", ".png", ".toml"
+
+
+def check_destination(path: Path, suffixes: Sequence[str] = _SUFFIXES) -> None:
+    """Refuse now what could not be written after a long run."""
+    if path.suffix.lower() not in suffixes:
+        raise ValueError(f"{path} must end in {' or '.join(suffixes)}")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise OSError(f"cannot write {path}: it must be a file in a folder that can be written to")
+
+
+def write(run: Run, path: Path, *, binary: bool = False) -> None:
+    suffix = path.suffix.lower()
+    if suffix == ".json":
+        text = json.dumps(result_json.as_data(run), allow_nan=False) + "\n"
+    elif suffix == ".csv":
+        text = result_tables.to_csv(run)
+    else:
+        text = result_tables.to_markdown(run, binary=binary)
+    write_bytes(path, text.encode(errors="replace"))
+
+
+def read_each(path: Path) -> list[Run]:
+    """A file, or each file at any depth of a folder."""
+    if not path.is_dir():
+        return [logs.read(path)]
+    runs = []
+    for file in sorted(path.rglob("*")):
+        is_hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
+        if file.is_file() and not is_hidden and file.suffix.lower() not in _NOT_RESULTS:
+            try:
+                runs.append(logs.read(file))
+            except UnknownLogError as error:
+                # Not passed over, since it may be all that a broken machine left.
+                raise FormatError(f"{error}. If it is no result, move it out of {path}") from None
+    if not runs:
+        raise FormatError(f"{path} holds no results")
+    return runs
+
+
+def joined(runs: Iterable[Run], source: str) -> Run:
+    first, *others = runs
+    together = Run(first.host, first.tool, first.started, first.machine, source=source)
+    if any(own.machine.get("cpu") != first.machine.get("cpu") for own in others):
+        together.machine = {}
+    return together.add(found for own in (first, *others) for found in own.findings)
+
+
+def read(path: Path) -> Run:
+    """A folder's files count as repeats of one run."""
+    runs = read_each(path)
+    return runs[0] if len(runs) == 1 else joined(runs, str(path))
+
+
+def read_machines(path: Path) -> list[Run]:
+    """Files are one machine's if they share a subfolder or a host, and measure different things."""
+    groups: dict[str, list[Run]] = {}
+    for run in read_each(path):
+        inner = Path(run.source).relative_to(path).parts
+        groups.setdefault(inner[0] if len(inner) > 1 else run.host, []).append(run)
+    machines = []
+    for host, runs in groups.items():
+        keys = [own.key for run in runs for own in run.results]
+        if len(runs) > 1 and len(set(keys)) == len(keys):
+            runs = [joined(runs, str(path))]
+        for run in runs:
+            own = run.host or host
+            run.host = (own if len(runs) == 1 else own and f"{own} ({run.source})") or run.source
+        machines += runs
+    return machines

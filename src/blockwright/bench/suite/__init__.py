@@ -1,0 +1,1 @@
+"""Choosing benchmarks, and running each in a process of its own."""

@@ -1,0 +1,87 @@
+"""The benchmarks of our kernels, as jobs of the suite."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from blockwright.bench import attention as attention_cases
+from blockwright.bench import attention_report, gemm_report, gemm_sweeps, gpu_timing, linear_report
+from blockwright.bench import gemm as gemm_cases
+from blockwright.bench import linear as linear_cases
+from blockwright.bench.jobs import Job
+from blockwright.bench.results import Finding, Problem
+
+
+def _example(job: Job) -> torch.Tensor:
+    return torch.empty(0, device=gpu_timing.usable(job.device), dtype=torch.bfloat16)
+
+
+def gemm(job: Job) -> Iterator[Finding]:
+    yield from gemm_sweeps.run(job)
+    if job["full"] and job.device == "cpu":
+        for own in gemm_cases.measure(gemm_cases.plan((), (), full=False), rounds=job["rounds"]):
+            yield from gemm_report.findings([own])
+
+
+def linear(job: Job) -> Iterator[Finding]:
+    is_cpu = job.device == "cpu"
+    blocks, layers, rows = (
+        ([(16, 1), (32, 32)], [(768, 3072)], [1, 16, 128, 512] if job["full"] else [128])
+        if is_cpu
+        else ([(64, 64)], [(8192, 8192)], [4096])
+    )
+    grid = linear_cases.Grid(
+        [(r, c) for r, c in job["blocks"] or blocks],
+        [(ins, outs) for ins, outs in job["layers"] or layers],
+        job["densities"],
+        job["rows"] or rows,
+    )
+    if is_cpu:
+        for cell in linear_cases.measure(grid, rounds=job["rounds"], with_peers=job["peers"]):
+            yield from linear_report.cell_results(cell)
+        yield from linear_report.missing_peers() if job["peers"] else ()
+        return
+    from blockwright.bench import gpu_report, on_gpu
+
+    like = _example(job)
+    for step in on_gpu.linear(grid, like.device, like.dtype, job["rounds"]):
+        yield from gpu_report.findings("linear", like, step)
+
+
+def attention(job: Job) -> Iterator[Finding]:
+    is_cpu = job.device == "cpu"
+    for length in job["lengths"] or [2048 if is_cpu and not job["full"] else 4096]:
+        sizes = 1, job["heads"], length, job["head_size"], 64
+        dtype = "float32" if is_cpu else "bfloat16"
+        setup = attention_cases.Setup(*sizes, dtype, job["flex"], job["rounds"])
+        cases = ["sparse", "causal", "decode"] if job["full"] else ["sparse"]
+        if is_cpu:
+            for case in attention_cases.plan(cases, setup):
+                yield from attention_report.findings(setup, attention_cases.CASES[case](setup))
+            continue
+        from blockwright.bench import gpu_report, on_gpu
+
+        like = _example(job)
+        for step in on_gpu.attention(setup, like.device):
+            yield from gpu_report.findings("attention", like, step)
+
+
+def model(job: Job) -> Iterator[Finding]:
+    from blockwright.bench.model import Suite
+    from blockwright.bench.model_report import comparisons_as_results
+
+    suite = Suite(Path(job.scratch), job["rounds"], 1000, job.device)
+    if job.device != "cpu":
+        rows = suite.as_module(32, torch.float16)
+        yield from comparisons_as_results([vars(own) for own in rows], job.device)
+        return
+    for case in job["cases"]:
+        if case in ("distilbert", "resnet", "start") and not all(
+            map(find_spec, ("onnx", "onnxruntime"))
+        ):
+            reason, remedy = "ONNX Runtime is not installed", "install the [peers] extra"
+            yield Problem(f"model/{case}", "skipped", reason, remedy)
+        else:
+            yield from comparisons_as_results([vars(own) for own in getattr(suite, case)()])

@@ -1,0 +1,89 @@
+"""The kinds of value that a TOML file may give a benchmark. Each reader names what it refuses."""
+
+from collections.abc import Callable
+from typing import Any
+
+from blockwright.core.units import parse_quantity
+from blockwright.formats import options
+
+Reader = Callable[[Any, str], Any]
+
+_LONGEST_LIST = 1024
+
+
+def count(least: int, most: int) -> Reader:
+    def read(value: Any, name: str) -> int:
+        if type(value) is not int or not least <= value <= most:
+            raise ValueError(f"{name} must be a whole number from {least} to {most}, got {value!r}")
+        return value
+
+    return read
+
+
+def byte_count(value: Any, name: str, least: int = 4) -> int:
+    size, unit = value, "B"
+    if isinstance(value, str):
+        try:
+            size, unit = parse_quantity(value)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+    if type(size) not in (int, float) or unit != "B" or not least <= size <= 2**44:
+        raise ValueError(
+            f'{name} must be a size of {least} B to 16 TiB, as "64 MiB", got {value!r}'
+        )
+    return int(size)
+
+
+def duration(value: Any, name: str) -> float:
+    seconds = value if type(value) in (int, float) else options.duration(str(value), name)
+    if not 0.01 <= seconds <= 7 * 86_400:
+        raise ValueError(f"{name} must be from 0.01 seconds to a week, got {value!r}")
+    return float(seconds)
+
+
+def share(value: Any, name: str) -> float:
+    return options.share(str(value), name)
+
+
+def density(value: Any, name: str) -> float:
+    found = 1.0 if str(value) in ("1", "1.0", "100%") else share(value, name)
+    if not found:
+        raise ValueError(f"{name} must be above 0")
+    return found
+
+
+def pair(value: Any, name: str) -> tuple[int, ...]:
+    return options.sizes(str(value), name, "16x1")
+
+
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be true or false, got {value!r}")
+    return value
+
+
+def text(value: Any, name: str) -> str:
+    if not isinstance(value, str) or not value.isprintable():
+        raise ValueError(f"{name} must be text, got {value!r}")
+    return value
+
+
+def one_of(*choices: str) -> Reader:
+    def read(value: Any, name: str) -> str:
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+        return str(value)
+
+    return read
+
+
+def several(read_one: Reader) -> Reader:
+    """One value stands for a list of it."""
+
+    def read(value: Any, name: str) -> list[Any]:
+        values = value if isinstance(value, list) else [value]
+        if not 1 <= len(values) <= _LONGEST_LIST:
+            raise ValueError(f"{name} must list from 1 to {_LONGEST_LIST} values")
+        return list(dict.fromkeys(read_one(own, name) for own in values))
+
+    return read

@@ -1,0 +1,47 @@
+"""How every benchmark's findings are printed and saved."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from blockwright.cli.output import print_json, print_wide
+
+if TYPE_CHECKING:
+    from blockwright.bench.results import Finding, Run
+
+Files = Annotated[
+    list[Path] | None,
+    typer.Option("--output", "-o", help="Also write a .json, .csv or .md file. Repeat for more."),
+]
+
+
+class Destination:
+    """Made before the benchmark runs, to refuse a bad path and to record the load without it."""
+
+    def __init__(self, files: Sequence[Path] | None, as_json: bool) -> None:
+        from blockwright.bench import result_files
+        from blockwright.bench.machine import topology
+
+        self._files, self._as_json, self._load = files or (), as_json, topology.load()
+        for path in self._files:
+            result_files.check_destination(path)
+
+    def save(self, run: "Run", *, binary: bool = False) -> None:
+        from blockwright.bench import result_files, result_json
+
+        if self._as_json:
+            print_json(result_json.as_data(run))
+        for path in self._files:
+            result_files.write(run, path, binary=binary)
+
+    def deliver(self, findings: "Iterable[Finding]", tables: Iterable[object]) -> None:
+        """For a benchmark that ran in this process."""
+        from blockwright.bench.machine import survey
+        from blockwright.bench.suite.runner import new_run
+
+        if not self._as_json:
+            print_wide(tables)
+        if self._as_json or self._files:
+            self.save(new_run(survey.describe() | {"load": self._load}).add(findings))

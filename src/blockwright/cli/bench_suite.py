@@ -1,0 +1,70 @@
+"""`blockwright bench`, with no subcommand"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from blockwright.cli.bench_output import Destination, Files
+from blockwright.cli.output import BinaryFlag, JsonFlag, errors, print_lines
+from blockwright.formats import options
+
+if TYPE_CHECKING:
+    from blockwright.bench.jobs import Job
+
+_INTERRUPTED = 130
+
+
+def suite(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="compute, memory, latency, transfer, gemm, linear, attention, model, sustained, "
+            "collectives, disk, llm, or a TOML file.",
+            show_default="all",
+        ),
+    ] = None,
+    full: Annotated[bool, typer.Option("--full", help="More sizes, for longer.")] = False,
+    device: Annotated[
+        list[str] | None,
+        typer.Option(help="cpu, cuda or cuda:N. Repeat for more.", show_default="all"),
+    ] = None,
+    path: Annotated[Path | None, typer.Option(help="A folder on the disk to measure.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="For llm: a hub name or a folder.", show_default="random")
+    ] = None,
+    timeout: Annotated[
+        str, typer.Option(help="Stop a benchmark that is silent this long.")
+    ] = "10m",
+    output: Files = None,
+    binary: BinaryFlag = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure this machine, and our kernels on it. `blockwright bench` alone does this."""
+    from blockwright.bench import result_tables
+    from blockwright.bench.suite import plan, runner
+    from blockwright.bench.tables import as_lines
+
+    choice = plan.choose(names or (), full=full, flags={"path": path and str(path), "model": model})
+    is_first = not plan.launched_rank()
+    destination = Destination(output if is_first else None, as_json and is_first)
+
+    def show_progress(job: "Job", done: int, total: int) -> None:
+        if is_first:
+            errors.print(f"[{done + 1}/{total}] {job.name} on {job.device}")
+
+    run, is_interrupted = runner.run(
+        choice,
+        device or (),
+        options.duration(timeout, "--timeout"),
+        show_progress,
+    )
+    try:
+        # Stopped before anything had finished, it must not replace an earlier run's file.
+        if run.results or not is_interrupted:
+            destination.save(run, binary=binary)
+    finally:
+        if is_first and not as_json:
+            print_lines(as_lines(result_tables.parts(run, binary=binary)))
+    has_failed = run.wrong or not run.results or any(own.kind == "failed" for own in run.problems)
+    raise typer.Exit(_INTERRUPTED if is_interrupted else int(bool(has_failed)))

@@ -1,0 +1,28 @@
+"""`blockwright report`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from blockwright.cli.output import BinaryFlag, errors
+from blockwright.core.extras import require
+
+
+def report(
+    paths: Annotated[
+        list[Path], typer.Argument(help="Results or logs. The first is the base of the heat map.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page.")] = Path("report.html"),
+    plots: Annotated[Path | None, typer.Option(help="A folder for each plot as SVG, too.")] = None,
+    binary: BinaryFlag = False,
+) -> None:
+    """Write one HTML page of plots and tables, which needs no other file and no network."""
+    for package in ("matplotlib", "jinja2"):
+        require(package, extra="report", purpose="blockwright report")
+    from blockwright.bench import result_files
+    from blockwright.bench.report import page
+
+    result_files.check_destination(output, (".html", ".htm"))
+    page.write([result_files.read(path) for path in paths], output, plots, binary=binary)
+    errors.print(f"Wrote {output}", soft_wrap=True)

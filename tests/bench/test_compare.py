@@ -1,0 +1,212 @@
+import json
+import math
+import random
+
+import pytest
+import synthetic_logs as made
+
+from blockwright.bench import result_files
+from blockwright.bench.comparing.changes import compare
+from blockwright.bench.comparing.outliers import lagging_siblings
+from blockwright.bench.results import Problem, Result, Run
+
+MACHINE = {"cpu": {"model": "a"}, "reference_kernel": 1}
+
+
+def run_of(*findings, host="box", machine=MACHINE):
+    return Run(host, machine=machine).add(findings)
+
+
+def rate(value, name="memory/triad", scatter=0.002, **details):
+    return Result(name, "B/s", [value * (1 + scatter * i) for i in range(-3, 4)], **details)
+
+
+@pytest.fixture
+def save(tmp_path):
+    def to(name, content):
+        (path := tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        path.write_text(content) if isinstance(content, str) else result_files.write(content, path)
+        return path
+
+    return to
+
+
+def verdicts(base, new, **options):
+    return [own.verdict for own in compare(base, new, **options).changes]
+
+
+def test_each_unit_has_its_better_direction():
+    def results(factor):
+        times = [factor * (1 + i / 1000) for i in range(5)]
+        units = ("s", None), ("B/s", None), ("FLOP/s", 9), ("IOPS", None), ("B", None)
+        return run_of(*(Result(unit, unit, times, work) for unit, work in units))
+
+    assert verdicts(results(1), results(1.3)) == ["slower", "faster", "slower", "faster", "slower"]
+    assert verdicts(results(1), results(1.05)) == ["same"] * 5
+    assert verdicts(results(1), results(1.05), threshold=0.02)[:2] == ["slower", "faster"]
+    assert compare(results(1), results(1.3)).changes[0].slowdown == pytest.approx(0.3)
+
+
+def test_a_change_within_the_noise_is_too_noisy():
+    base, new = (run_of(rate(value, scatter=0.15)) for value in (100, 80))
+    assert verdicts(base, new) == ["too noisy"]
+
+
+def test_differences_between_processes_are_not_taken_for_regressions():
+    """Each process is steady in itself, and 4% from the next."""
+    draw = random.Random(0)
+
+    def suite(slowdown):
+        levels = [
+            (n, math.exp(draw.gauss(0, 0.04)) * (1 + slowdown * (n == 0)))
+            for n in list(range(40)) * 3
+        ]
+        return run_of(*(Result(f"a/{n}", "s", [t, t * 1.001, t * 0.999]) for n, t in levels))
+
+    assert sum(not compare(suite(0), suite(0), threshold=0.01).has_passed for _ in range(60)) <= 5
+    assert sum(verdicts(suite(0), suite(0.3))[0] == "slower" for _ in range(40)) >= 38
+
+
+def test_a_busy_machine_is_no_regression_but_a_slower_machine_is():
+    def timed(factor, machine=MACHINE):
+        return run_of(Result("a", "s", [factor] * 5, reference=[factor] * 5), machine=machine)
+
+    assert verdicts(timed(1), timed(1.5)) == ["same"]
+    assert verdicts(timed(1), timed(1.5), normalise=False) == ["slower"]
+    assert verdicts(timed(1), timed(1.5, MACHINE | {"cpu": {"model": "b"}})) == ["slower"]
+
+
+def test_a_loose_match_must_be_the_only_one():
+    ours = run_of(rate(1, variant="1 thread"), rate(2, variant="2 threads"))
+    assert verdicts(run_of(rate(2, variant="2 threads")), run_of(rate(2))) == ["same"]
+    assert verdicts(ours, run_of(rate(2))) == []
+    assert verdicts(ours, run_of(rate(1, variant="1 thread"), rate(4, variant="4 threads"))) == [
+        "same"
+    ]
+    assert verdicts(run_of(rate(1)), run_of(rate(1, device="cuda:0"))) == []
+
+
+def test_the_command_lists_changes_sweeps_and_what_is_missing(command, save):
+    base = save("base.log", made.nccl(sizes=made.SIZES[:4]))
+    same, slow = (
+        save("same.log", made.nccl(1.01)),
+        save("slow.log", made.nccl(1.25, made.SIZES[1:])),
+    )
+    assert (
+        command("compare", base, same)[0]
+        == command("compare", base, slow, "--threshold", "30%")[0]
+        == 0
+    )
+    status, out, _ = command("compare", base, same, slow, "--binary")
+    assert status == 1
+    assert all(own in out for own in ("6 slower", f"Only in {base}", "1 GiB", "GiB/s", "-20.0%"))
+    assert "GB/s" not in out
+    (found,) = json.loads(command("compare", base, slow, "--json")[1])
+    rates = [1.5 * size / made.seconds_for(size) for size in made.SIZES[1:4]]
+    sweep = found["sweeps"][0]
+    assert sweep["latency"][0] == pytest.approx(made.seconds_for(2**15), rel=1e-3)
+    assert sweep["peak"] == pytest.approx([rates[2], rates[2] / 1.25], rel=1e-3)
+    assert sweep["area"][0] == pytest.approx(5 * (rates[0] / 2 + rates[1] + rates[2] / 2), rel=1e-3)
+
+
+def test_wrong_values_fail_and_nothing_in_common_is_an_error(command, save):
+    good = save("a.log", made.nccl())
+    assert command("compare", good, save("b.log", made.nccl(wrong=1)))[0] == 1
+    status, out, err = command("compare", good, save("c.log", made.stream()))
+    assert (status, out, "no result in common" in err) == (2, "", True)
+    assert command("compare", good)[0] == 2
+
+
+def test_a_folder_of_repeats_gives_an_interval(command, save, tmp_path):
+    for i, slowdown in enumerate((1, 1.01, 0.99)):
+        save(f"old/{i}.log", made.rocshmem(2, slowdown))
+        save(f"new/{i}.log", made.rocshmem(4, 1.2 * slowdown))
+    status, out, err = command("compare", tmp_path / "old", tmp_path / "new", "--json")
+    low, high = json.loads(out)[0]["changes"][0]["interval"]
+    assert (status, "labelled GB/s" in err) == (1, True)
+    assert 0.15 < low < 0.2 < high < 0.25
+
+
+def test_a_fleet_names_its_outliers(command, save, tmp_path):
+    for i in range(5):
+        gpus = [rate(70 if (i, gpu) == (3, 1) else 100 + i, device=f"cuda:{gpu}") for gpu in (0, 1)]
+        save(f"fleet/{i}.json", run_of(*gpus[: 1 if i == 4 else 2], host=f"node{i}"))
+    status, out, _ = command("compare", tmp_path / "fleet", "--json")
+    (found,) = json.loads(out)
+    assert (status, [(own["host"], own["device"]) for own in found["outliers"]]) == (
+        1,
+        [("node3", "cuda:1")],
+    )
+    assert list(found["missing"]) == ["node4"]
+    assert "machines: node3." in command("compare", tmp_path / "fleet")[1]
+    (tmp_path / "fleet/3.json").unlink()
+    assert command("compare", tmp_path / "fleet")[0] == 0
+    save("fleet/3.log", "Segmentation fault")
+    assert "3.log, line 1" in command("compare", tmp_path / "fleet")[2]
+
+
+def test_machines_that_share_a_name_are_kept_apart(command, save, tmp_path):
+    for i in range(4):
+        save(f"fleet/{i}.log", made.nccl(2 if i == 2 else 1))
+    assert "2.log" in command("compare", tmp_path / "fleet")[1].splitlines()[-1]
+
+
+@pytest.mark.parametrize("count", [2, 8])
+def test_a_gpu_that_lags_its_siblings_is_named(count):
+    results = [rate(80 if i == 1 else 100, device=f"cuda:{i}") for i in range(count)]
+    assert list(lagging_siblings(results)) == ["cuda:1 lags its siblings by 25% in memory/triad."]
+    assert not list(lagging_siblings(results[:1] + results[2:]))
+
+
+LIMITS = """
+[[require]]
+name = "memory/triad"
+device = "cuda:*"
+size = "1 GiB"
+min = "2 TB/s"
+"""
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [
+        (rate(3e12, device="cuda:1", size=2**30), None),
+        (rate(1e12, device="cuda:1", size=2**30), "1 TB/s is below 2 TB/s"),
+        (rate(3e12, device="cuda:1", size=2**30, wrong=3), "wrong"),
+        (rate(3e12, device="cuda:1", size=2**30, scatter=0.1), "too noisy"),
+        (rate(3e12, device="cuda:1", size=2**20), "missing"),
+        (Problem("memory", "skipped", "it is busy", device="cuda:1"), "skipped: it is busy"),
+    ],
+)
+def test_acceptance_names_the_host_and_the_device(command, save, second, cause):
+    machine = {"gpus": [{"device": "cuda:0"}, {"device": "cuda:1"}]}
+    run = run_of(rate(1e9), rate(3e12, device="cuda:0", size=2**30), second, machine=machine)
+    status, out, _ = command("compare", save("a.json", run), "--require", save("a.toml", LIMITS))
+    assert status == bool(cause)
+    wanted = ("box", "cuda:1", cause) if cause else ("Accepted: box",)
+    assert any(all(own in line for own in wanted) for line in out.splitlines())
+
+
+def test_a_limit_in_seconds_applies_to_a_rates_time(command, save):
+    limits = '[[require]]\nname = "collectives/all_reduce"\nsize = 1024\nmax = "{} us"'
+    log = save("a.log", made.nccl())
+    assert [
+        command("compare", log, "--require", save("a.toml", limits.format(us)))[0] for us in (9, 8)
+    ] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "must hold [[require]]"),
+        ("[[require", "is not TOML"),
+        ('[[require]]\nname = "memory"\nminimum = 3', "requirement 1: 'minimum' is not one of"),
+        ('[[require]]\nname = "memory"\nmin = "3 Gbit"', "not a known unit"),
+        ('[[require]]\nname = "memory"\nmin = 3', "is in B/s, but the limit"),
+    ],
+)
+def test_bad_limits(command, save, text, message):
+    status, _, err = command(
+        "compare", save("a.json", run_of(rate(1))), "--require", save("a.toml", text)
+    )
+    assert (status, message in err) == (2, True), err

@@ -1,0 +1,234 @@
+import os
+import random
+import re
+from pathlib import Path
+
+import pytest
+import synthetic_logs as made
+
+from blockwright import FormatError
+from blockwright.bench import logs
+from blockwright.bench.comparing.changes import compare
+from blockwright.bench.logs import cleaning
+
+SAMPLES = os.environ.get("BLOCKWRIGHT_TEST_SAMPLES")
+needs_samples = pytest.mark.skipif(not SAMPLES, reason="BLOCKWRIGHT_TEST_SAMPLES is not set")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def from_text(text, encoding="utf-8"):
+        (tmp_path / "a.log").write_bytes(text.encode(encoding))
+        return logs.read(tmp_path / "a.log")
+
+    return from_text
+
+
+def values(run):
+    return {own.key: own.value for own in run.results}
+
+
+def named(run, name):
+    return [own for own in run.results if own.name == name]
+
+
+def prefixed(prefix):
+    return lambda text: "".join(prefix + line for line in text.splitlines(True))
+
+
+MESSES = {
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "mark": lambda text: "\ufeff" + text,
+    "no last newline": str.rstrip,
+    "colour": lambda text: "".join(f"\x1b[1;32m{line}\x1b[0m\n" for line in text.splitlines()),
+    "Open MPI": prefixed("[1,0]<stdout>:"),
+    "srun": prefixed(" 0: "),
+    "torchrun": prefixed("[rank0]:"),
+    "pdsh": prefixed("gpu-07.example: "),
+    "timestamps": prefixed("2026-01-02T03:04:05.678Z [0] "),
+    "warnings": lambda text: f"Warning: 3 things {{a}} are odd\n{text}12 processes ended\n",
+}
+
+
+@pytest.mark.parametrize("tool", made.ALL)
+def test_a_messy_log_reads_like_a_clean_one(read, tool):
+    clean = values(read(made.ALL[tool]))
+    assert clean
+    for name, mess in MESSES.items():
+        assert values(read(mess(made.ALL[tool]))) == clean, name
+    assert values(read(made.ALL[tool], "utf-16")) == clean
+    if tool not in ("fio", "gbench"):
+        stray = "\n2 warnings: node:12:13 [0] libibverbs is 1 version old\n"
+        assert values(read(made.ALL[tool].replace("\n", stray))) == clean
+
+
+@pytest.mark.parametrize("tool", made.ALL)
+def test_a_cut_log_is_refused_with_its_line_or_gives_no_false_figure(read, tool):
+    text, refusals = made.ALL[tool], []
+    whole = values(read(text))
+    for end in range(0, len(text), 3):
+        try:
+            found = values(read(text[:end]))
+        except FormatError as error:
+            refusals.append(str(error))
+        else:
+            # These two have no last line to miss, if they are cut between rows or tests.
+            is_open_ended = tool.startswith(("rocshmem", "nvbandwidth"))
+            assert found == whole or (is_open_ended and found and found.items() <= whole.items()), (
+                end
+            )
+    assert len(refusals) > len(text) / 6
+    assert all(re.search(r"a\.log, line \d+: ", own) for own in refusals)
+
+
+@pytest.mark.parametrize("tool", made.ALL)
+def test_damage_never_ends_in_a_traceback(read, tool):
+    words, draw = re.split(r"(\s+)", made.ALL[tool]), random.Random(0)
+    odd = "", "0", "0.00", "-1", "N/A", "nan", "1e99", "9" * 30, "\n", "#", "null,", "\u00b2", "[],"
+    for _ in range(300):
+        damaged = list(words)
+        damaged[draw.randrange(len(words))] = draw.choice(odd)
+        try:
+            run = read("".join(damaged))
+        except FormatError:
+            continue
+        assert all(0 < own.value < float("inf") for own in run.results)
+        assert compare(run, run).has_passed or run.wrong
+
+
+def test_nccl(read):
+    run = read(made.nccl())
+    last = named(run, "collectives/all_reduce/in_place")[-1]
+    assert (run.host, run.notes, last.variant, last.size) == ("node-a", [], "4 ranks", 2**30)
+    assert last.value == pytest.approx(1.5 * 2**30 / made.seconds_for(2**30), rel=1e-5)
+    assert len(read(made.nccl(wrong=2)).wrong) == 10
+
+
+def test_nccl_is_read_by_column_name_and_through_a_message_in_a_row(read):
+    clean = values(read(made.nccl()))
+    split = made.nccl().replace("sum   -1 ", "sum   -1box:12:12 [0] NCCL INFO Launch 3\n", 1)
+    wider = re.sub(r"(?m)^(?=.*(float|#wrong)).*", r"\g<0>  2026-01-02 03:04:05", made.nccl())
+    wider = wider.replace("2026-01-02 03:04:05", "timestamp", 1).replace("#wrong", "#wrong i_min")
+    wider = re.sub(r"(\.\d\d +0)(?= )", r"\1 1.5", wider)
+    assert values(read(split)) == values(read(wider)) == clean
+
+
+def test_a_wrong_label_or_a_wrong_rate_gets_a_warning(read):
+    binary = read(made.nccl(unit=2**30))
+    assert values(binary) == pytest.approx(values(read(made.nccl())), rel=1e-3)
+    assert "labelled GB/s, but they are in GiB/s" in binary.notes[0]
+    assert "does not follow from the size and the time" in read(made.nccl(unit=2e9)).notes[0]
+    assert "labelled MB/s, but they are in MiB/s" in read(made.babelstream(unit=2**20)).notes[0]
+
+
+@pytest.mark.parametrize("layout", range(4))
+def test_old_and_new_rocshmem_logs_of_one_run_are_equal(read, layout):
+    old, new = read(made.rocshmem(layout)), read(made.rocshmem(4))
+    changes = compare(old, new, threshold=0.001).changes
+    assert [own.verdict for own in changes] == ["same"] * 5
+    assert [own.value for own in old.results] == pytest.approx(
+        [size / made.seconds_for(size) for size in made.SIZES], rel=1e-4
+    )
+    assert "labelled GB/s, but they are in GiB/s" in old.notes[0]
+    assert (new.notes, new.results[0].variant) == ([], "B=ipc PE=2 W=4 Z=64")
+
+
+def test_the_streams_agree_whatever_their_columns_and_units(read):
+    for text in (made.stream(), made.babelstream(), made.babelstream("MiBytes/sec", 2**20)):
+        run = read(text)
+        assert [own.name for own in run.results[:2]] == ["memory/copy", "memory/scale"]
+        assert all((own.value, own.size) == (pytest.approx(1e11), 2**28) for own in run.results)
+        assert not run.notes
+    assert read(made.stream("Failed Validation on array a[]")).wrong
+
+
+def test_nvbandwidth(read):
+    run = read(made.nvbandwidth())
+    assert [own.value for own in run.results] == pytest.approx(
+        [100.25e9, 101.5e9, 200.5e9, 203e9, 700e-9, 710e-9]
+    )
+    assert [own.direction for own in run.results[3:5]] == ["higher", "lower"]
+    assert [(own.name, own.kind) for own in run.problems] == [
+        ("nvbandwidth/one_to_all_write_ce", "skipped")
+    ]
+
+
+def test_fio_adds_up_jobs_that_ran_side_by_side(read):
+    run = read(made.fio())
+    assert [own.value for own in run.results] == pytest.approx([8192_000, 2000, 5e-6, 9e-6])
+    assert {own.size for own in run.results} == {4096}
+
+
+def test_google_benchmark(read):
+    (own,) = read(made.gbench()).results
+    assert (own.name, own.samples) == ("gbench/BM_Copy/8", pytest.approx([2e-6, 2.1e-6, 1.9e-6]))
+    assert [own.kind for own in read(made.gbench(times=[float("nan")])).problems] == ["failed"]
+
+
+@pytest.mark.parametrize("text", ["", "\n\nhello\n", '{"a": 1}', "\x00\x01\x02", "[" * 99_999])
+def test_an_unknown_file_is_refused(read, text):
+    with pytest.raises(FormatError, match=r"a\.log, line \d"):
+        read(text)
+
+
+def test_a_file_past_the_limit_is_refused(read, monkeypatch):
+    monkeypatch.setattr(cleaning, "LARGEST_FILE", 99)
+    with pytest.raises(FormatError, match="over the limit"):
+        read(made.nccl())
+
+
+@needs_samples
+@pytest.mark.parametrize(
+    ("file", "name", "variant", "value"),
+    [
+        ("nccl/a100_allreduce.log", "collectives/all_reduce/in_place", "8 ranks", 235.03e9),
+        ("nccl/a100_allgather.log", "collectives/all_gather/in_place", "8 ranks", 230.07e9),
+        ("nccl/a100_alltoall.log", "collectives/all_to_all/in_place", "8 ranks", 226.16e9),
+        ("nccl/a100_broadcast.log", "collectives/broadcast/in_place", "8 ranks", 234.7e9),
+        ("nccl/a100_reduce.log", "collectives/reduce/in_place", "8 ranks", 228.83e9),
+        ("nccl/a100_reducescatter.log", "collectives/reduce_scatter/in_place", "8 ranks", 231.25e9),
+        (
+            "nccl/b300_allreduce_abridged.log",
+            "collectives/all_reduce/in_place",
+            "8 ranks",
+            835.61e9,
+        ),
+        ("nccl/b300_alltoall_abridged.log", "collectives/all_to_all/in_place", "8 ranks", 670.76e9),
+        (
+            "rccl/mi355x_allreduce_abridged.log",
+            "collectives/all_reduce/in_place",
+            "8 ranks",
+            406.73e9,
+        ),
+        (
+            "rccl/mi355x_alltoall_abridged.log",
+            "collectives/all_to_all/in_place",
+            "8 ranks",
+            361.2e9,
+        ),
+        ("stream/stream_zen.log", "memory/triad", "32 threads", 363208.7e6),
+        ("stream/babelstream_3.3_titanxp.log", "memory/dot", "", 435969.304e6),
+        ("stream/gpustream_0.9_k40c.log", "memory/add", "", 191294.438e6),
+        (
+            "nvbandwidth/gh200_v0.6.log",
+            "nvbandwidth/host_device_latency_sm",
+            "CPU 0 <-> GPU 0",
+            772.58e-9,
+        ),
+        (
+            "nvbandwidth/d2d_8gpu_excerpt.log",
+            "nvbandwidth/device_to_device_memcpy_write_ce",
+            "GPU 7 <- GPU 6",
+            276.45e9,
+        ),
+        ("fio/randrw_4k_fio3.16.json", "disk/rand_read_write/read/bandwidth", "", 348743777),
+        ("gbench/run1.json", "gbench/BM_NotBadTimeUnit", "", 0.4),
+    ],
+)
+def test_real_logs(file, name, variant, value):
+    run = logs.read(Path(SAMPLES) / file)
+    last = named(run, name)[-1]
+    assert (last.variant, last.value) == (variant, pytest.approx(value, rel=1e-4))
+    assert not run.problems
+    warnings = [own for own in run.notes if "does not name its collective" not in own]
+    assert ["size is in MiB" in own for own in warnings] == [True] * ("k40c" in file)

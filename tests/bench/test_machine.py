@@ -1,0 +1,202 @@
+"""The machine's benchmarks at tiny sizes. The CPU stands in for a GPU. No speed is asserted."""
+
+import sys
+import types
+from functools import partial
+
+import pynvml
+import pytest
+import torch
+
+from blockwright.bench import llm
+from blockwright.bench import model as model_cases
+from blockwright.bench.buses import bus_factor
+from blockwright.bench.jobs import Job
+from blockwright.bench.machine import accelerator, cpu, sensors, sustained, topology
+from blockwright.bench.results import Run
+from blockwright.bench.suite import kernels, plan
+from blockwright.cpu import memory_probes
+from blockwright.cpu.backend import this_machine
+from blockwright.jit import kernel
+from blockwright.jit.target import BASELINES
+
+
+def findings(function, name, devices=("cpu",), scratch="", **settings):
+    usual = plan.choose([name], full=False, flags={})[name]
+    return Run().add(
+        function(Job(name, "", usual | {"rounds": 1} | settings, devices, {}, scratch))
+    )
+
+
+@pytest.fixture(autouse=True)
+def _small_caches(monkeypatch):
+    monkeypatch.setattr(cpu, "cache_bytes", lambda level: 2**14)
+
+
+def test_compute_gives_all_cores_and_each():
+    run = findings(cpu.compute, "compute")
+    assert [own.variant for own in run.results[1:]] == [f"CPU {own}" for own in topology.cpus()]
+    assert not run.wrong
+
+
+def test_memory_counts_streams_bytes_and_checks_every_kernel():
+    run = findings(cpu.memory, "memory", sizes=[1000, 2**23], threads=[1, 99_999])
+    moved = {own.name.removeprefix("memory/"): own.work / 2**23 for own in run.results[1:]}
+    assert moved == memory_probes.ARRAYS_MOVED | {"copy_streaming": 2, "triad_streaming": 3}
+    assert ([own.kind for own in run.problems], run.wrong) == (["skipped"], [])
+
+
+def test_a_wrong_kernel_is_counted():
+    arrays = memory_probes.StreamArrays(this_machine(2), 2**16)
+    assert arrays.wrong_values("triad", arrays.probe("triad")) == 0
+    assert arrays.wrong_values("triad", arrays.probe("add")) == 2**13
+    assert arrays.wrong_values("dot", arrays.probe("copy")) == 2
+
+
+@pytest.mark.parametrize("isa", BASELINES)
+def test_streaming_stores_are_marked_on_every_target(isa):
+    assert "!nontemporal" in kernel.generate(memory_probes.Stream("triad", True), BASELINES[isa])
+
+
+def test_a_chase_visits_every_line_once_a_lap():
+    probe, seen = memory_probes.ChaseProbe(this_machine(), 64 * 50, steps=1), set()
+    for _ in range(50):
+        probe()
+        seen.add(probe.results[0, :2].tobytes())
+    assert (len(seen), probe.wrong_values()) == (50, 0)
+
+
+def test_what_does_not_fit_in_memory_is_skipped():
+    for function in (cpu.memory, cpu.latency):
+        run = findings(function, function.__name__, sizes=[2**43], threads=[1])
+        assert all(own.size != 2**43 for own in run.results)
+        assert "of memory is not free" in run.problems[0].reason
+
+
+@pytest.mark.skipif(len(topology.cpus()) < 2, reason="it needs two CPUs")
+def test_two_numa_nodes_give_a_matrix(monkeypatch, tmp_path):
+    before = topology.cpus()
+    for node, text in enumerate((f"{before[0]}\n", f"{before[1]}-{before[1]},99999\n", "\n")):
+        (tmp_path / f"node{node}").mkdir()
+        (tmp_path / f"node{node}/cpulist").write_text(text)
+    monkeypatch.setattr(topology, "NODES", tmp_path)
+    cells = [f"node {node} to CPU {own}" for node in (0, 1) for own in before[:2]]
+    for function in (cpu.latency, cpu.transfer):
+        run = findings(function, function.__name__)
+        assert [own.variant for own in run.results if own.name.endswith("numa")] == cells
+        assert run.wrong + run.problems == []
+    assert topology.cpus() == before
+
+
+def test_the_gpus_code_on_the_cpu():
+    small = {"sides": [32], "sizes": [10_000], "siblings": ["cpu"]}
+    found = {
+        name: findings(getattr(accelerator, name), name, **small)
+        for name in ("compute", "memory", "latency", "transfer")
+    }
+    assert [len(own.results + own.problems) for own in found.values()] == [6, 5, 2, 3]
+    assert not any(own.wrong for own in found.values())
+    assert found["compute"].results[0].work == 2 * 32**3
+
+
+def test_a_wrong_matrix_unit_is_counted(monkeypatch):
+    monkeypatch.setattr(torch, "mm", lambda a, b, out: a @ b + 1)
+    assert findings(accelerator.compute, "compute", sides=[32], dtypes=["float16"]).wrong
+
+
+def test_sustained_loads_devices_together_and_sees_a_late_fault(monkeypatch):
+    load = partial(findings, sustained.run, "sustained", seconds=0.02, side=32)
+    (own,) = load(devices=("cpu", "cpu")).results
+    assert (len(own.processes), own.wrong) == (2, 0)
+
+    def faulty(a, b, out=None):
+        return a @ b if out is None else torch.add(a @ b, torch.eye(32), out=out)
+
+    monkeypatch.setattr(sustained, "matmul", faulty)
+    assert load().wrong
+
+
+def test_the_cpus_sensors(monkeypatch, tmp_path):
+    monkeypatch.setattr(sensors, "SYS", tmp_path)
+    monkeypatch.setattr(sensors, "PROC", tmp_path)
+    assert sensors.Sensors().read() == {}
+    for name, text in {
+        "devices/system/cpu/cpu0/cpufreq/scaling_cur_freq": "3000000",
+        "class/hwmon/hwmon0/name": "k10temp",
+        "class/hwmon/hwmon0/temp1_input": "61500",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert sensors.Sensors().read() == {"clock": 3e9, "temperature": 61.5}
+
+
+def test_nvml_is_only_read(monkeypatch):
+    class Stand:
+        def __getattr__(self, name):
+            real = getattr(pynvml, name)
+            assert name == "nvmlInit" or "Get" in name or name.isupper() or name == "__spec__"
+            return (lambda *_: 0x44) if callable(real) else real
+
+    monkeypatch.setitem(sys.modules, "pynvml", Stand())
+    found = sensors.Sensors("0000:01:00.0").read()
+    assert (len(found), found["clock"], found["power"]) == (9, 68e6, 0.068)
+    assert found["throttles"] == ["power cap", "heat, by hardware"]
+
+
+def test_what_an_amd_card_lacks_is_left_out(monkeypatch):
+    metrics = {"current_gfxclk": 2100, "current_socket_power": "N/A", "average_socket_power": 550}
+    stand = types.SimpleNamespace(
+        amdsmi_init=lambda: None,
+        amdsmi_get_processor_handle_from_bdf=str,
+        amdsmi_get_gpu_metrics_info=lambda _: metrics | {"throttle_status": "N/A"},
+    )
+    monkeypatch.setitem(sys.modules, "amdsmi", stand)
+    assert sensors.Sensors("0000:01:00.0", is_amd=True).read() == {"clock": 2.1e9, "power": 550}
+    monkeypatch.setitem(sys.modules, "amdsmi", None)
+    assert "amdsmi cannot be used" in sensors.Sensors("0000:01:00.0", is_amd=True).trouble
+
+
+def test_changes_in_health():
+    well = {"link_width": 16, "full_link_width": 16, "corrected_errors": 1, "uncorrected_errors": 0}
+    sick = well | {
+        "link_width": 8,
+        "corrected_errors": 4,
+        "uncorrected_errors": 1,
+        "throttles": ["heat"],
+    }
+    assert not list(sensors.changes_in_health("cuda:0", well, well))
+    run = Run().add(sensors.changes_in_health("cuda:0", well, sick))
+    assert (len(run.wrong), len(run.notes)) == (1, 3)
+
+
+def test_bus_factors():
+    names = "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_receive"
+    assert [bus_factor(name, 8) for name in names] == [1.75, 0.875, 0.875, 0.875, 1, 1]
+
+
+def test_llm_counts_output_tokens_and_skips_what_is_too_long(monkeypatch):
+    tiny = {"n_layer": 1, "n_embd": 32, "n_head": 2, "n_positions": 16, "vocab_size": 64}
+    monkeypatch.setattr(llm, "RANDOM_MODEL", tiny | {"eos_token_id": 1, "bos_token_id": 1})
+    run = findings(llm.run, "llm", batches=[2], inputs=[4, 99], outputs=[3])
+    assert [(own.name.split("/", 3)[3], own.work) for own in run.results] == [
+        ("first token/dense", None),
+        ("first token/sparse", None),
+        ("generation/dense", 6),
+        ("generation/sparse", 6),
+    ]
+    assert "the model takes 16 tokens" in str(run.problems[0])
+
+
+def test_the_kernels_jobs(monkeypatch, tmp_path):
+    monkeypatch.setattr("blockwright.bench.gemm.PAUSE_SECONDS", 0)
+    tiny = {"vocab_size": 99, "dim": 64, "n_heads": 2, "n_layers": 1, "hidden_dim": 320}
+    monkeypatch.setattr(model_cases, "DISTILBERT", tiny | {"dim": 128})
+    sweeps = findings(kernels.gemm, "gemm", sweep=[3, 40], fixed=8).results
+    assert (len(sweeps), {own.work for own in sweeps}) == (18, {2 * 3 * 64, 2 * 40 * 64})
+    linear = findings(kernels.linear, "linear", layers=[(64, 64)], densities=[0.5], peers=False)
+    assert [own.facts["density"] for own in linear.results if "series" in own.facts] == [0.5] * 2
+    assert len(findings(kernels.attention, "attention", lengths=[128], heads=1).results) == 4
+    assert len(findings(kernels.model, "model", scratch=str(tmp_path)).results) == 2
+    (tmp_path / "b").mkdir()
+    (own,) = model_cases.Suite(tmp_path / "b", 1, 10, "cpu:0").as_module(2, torch.float32)
+    assert own.ours > 0 < own.other

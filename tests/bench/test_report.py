@@ -1,0 +1,84 @@
+import base64
+import re
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+import synthetic_logs as made
+
+from blockwright.bench import result_files
+from blockwright.bench.report import plots
+from blockwright.bench.results import Problem, Result, Run
+
+NASTY = '<script>alert("$x^$")</script>"><img src=x>'
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def whole_run(slowdown, name="a"):
+    sizes = [2**power for power in range(12, 28, 3)]
+    layers = [
+        Result(f"linear/{d}", "FLOP/s", [d * slowdown], 1e10, facts=facts)
+        for d in (0.1, 0.5, 1)
+        for facts in [{"series": name, "density": d, "over_dense": 0.7 / d, "bytes": 1e9}]
+    ]
+    return Run(name, machine={"cpu": {"cache_bytes": {name: 2**15}}}).add(
+        [
+            Result("compute/float32", "FLOP/s", [2e11]),
+            *(Result("memory/triad", "B/s", [1e13 / s**0.3], size=s, variant=name) for s in sizes),
+            *(Result("latency/chase", "s", [1e-11 * s**0.5], size=s) for s in sizes),
+            *layers,
+            Result("sustained/float32", "FLOP/s", [1, 2], 1e11, facts={"at": [1, 2]}),
+            Problem(name, "failed", name),
+            name,
+        ]
+    )
+
+
+def test_the_page_has_every_part_needs_nothing_else_and_keeps_names_as_text(command, tmp_path):
+    for name, slowdown in (("a.json", 1), ("b.json", 1.5)):
+        result_files.write(whole_run(slowdown, NASTY), tmp_path / name)
+    (tmp_path / "c.log").write_text(made.nccl())
+    inputs = (tmp_path / name for name in ("a.json", "b.json", "c.log"))
+    assert command("report", *inputs, "-o", tmp_path / "a.html", "--plots", tmp_path / "p")[0] == 0
+    page = Page(tmp_path / "a.html")
+    assert sorted(own.stem for own in (tmp_path / "p").iterdir()) == [
+        "collectives", "memory", "roofline-cpu", "speed-up-cpu", "staircase", "sustained",
+    ]  # fmt: skip
+    images = [own["src"] for tag, own in page.tags if "src" in own or "href" in own]
+    assert len(images) == 6
+    for image in images:
+        svg = base64.b64decode(image.removeprefix("data:image/svg+xml;base64,"), validate=True)
+        assert not [own for own in ElementTree.fromstring(svg).iter() if "script" in own.tag]
+    assert "script" not in dict(page.tags)
+    assert sum(own.get("class") == "tile slower" for _, own in page.tags) == 1 + 3
+    assert all(own in page.text for own in (NASTY, "+50%", "Azure", "H200", "4.15 TB/s"))
+
+
+def test_odd_facts_and_a_lone_log_still_give_a_page(command, tmp_path):
+    facts = dict.fromkeys(("bytes", "density", "over_dense", "at", "gain", "clock"), "x")
+    odd = Run(machine={"cpu": 3, "gpus": [1], "load": "x"}).add(
+        [Result("a", "s", [1], facts=facts)]
+    )
+    result_files.write(odd, tmp_path / "a.json")
+    (tmp_path / "b.log").write_text(made.rocshmem(0))
+    for name in ("a.json", "b.log"):
+        assert command("report", tmp_path / name, "-o", tmp_path / "a.html", "--binary")[0] == 0
+        assert not re.search(r"\d [GT]B/s(?! from)", Page(tmp_path / "a.html").text)
+    assert command("report", tmp_path / "a.json", "-o", tmp_path / "a.json")[0] == 2
+
+
+def test_the_break_even_point_is_where_the_times_meet():
+    assert plots.break_even([(0, 0.7), (0.5, 1.4), (0.9, 7)]) == pytest.approx(0.3)
+    assert plots.break_even([(0, 1.1), (0.5, 2)]) is None

@@ -1,0 +1,222 @@
+"""`blockwright bench`, with real processes."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from blockwright.bench import result_files
+from blockwright.bench.jobs import Job
+from blockwright.bench.machine import disk
+from blockwright.bench.suite import plan
+
+BENCH = sys.executable, "-m", "blockwright", "bench"
+needs_fio = pytest.mark.skipif(not shutil.which("fio"), reason="fio is not installed")
+
+
+@pytest.fixture
+def toml(tmp_path):
+    def write(text):
+        (tmp_path / "suite.toml").write_text(text)
+        return tmp_path / "suite.toml"
+
+    return write
+
+
+@pytest.fixture
+def fake_fio(tmp_path, monkeypatch):
+    """Puts a shell script in fio's place, and gives the folder to measure."""
+
+    def install(script):
+        for name in ("bin", "disk"):
+            (tmp_path / name).mkdir()
+        (tmp_path / "bin/fio").write_text(f"#!/bin/sh\necho $$ > {tmp_path}/pid\n{script}\n")
+        (tmp_path / "bin/fio").chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+        return tmp_path / "disk"
+
+    return install
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def has_ended(pid_file):
+    stat = Path(f"/proc/{pid_file.read_text().strip()}/stat")
+    try:
+        return ") Z " in stat.read_text()
+    except OSError:
+        return True
+
+
+def test_a_file_chooses_benchmarks_and_every_output_is_written(command, toml, tmp_path):
+    suite = toml('[memory]\nsizes = "64 KiB"\nthreads = 1\nrounds = 1\n[disk]')
+    outputs = [own for kind in ("json", "csv", "md") for own in ("-o", tmp_path / f"a.{kind}")]
+    status, out, _ = command("bench", suite, "--binary", *outputs)
+    run = result_files.read(tmp_path / "a.json")
+    assert (status, "GiB/s" in out, "GB/s" in out) == (0, True, False)
+    assert "no disk was chosen. Give a folder on it as --path." in out
+    assert [(own.size, len(own.processes) > 1) for own in run.results] == [(2**16, True)] * 5
+    assert {"cpu", "numa_nodes", "memory_bytes", "gpus", "versions", "load"} <= set(run.machine)
+    assert all("triad" in (tmp_path / name).read_text() for name in ("a.csv", "a.md"))
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        ("exec sleep 999", "was stopped"),
+        ("kill -SEGV $PPID", "signal 11"),
+        ("echo no; exit 1", "no"),
+    ],
+)
+def test_a_hung_or_failed_benchmark_does_not_lose_the_others(
+    command, fake_fio, toml, script, reason
+):
+    folder, suite = fake_fio(script), toml("[disk]\n[compute]\nprocesses = 1\nrounds = 1")
+    status, out, err = command("bench", suite, "--path", folder, "--timeout", "6s", "--json")
+    found = json.loads(out)
+    (failure,) = (own for own in found["problems"] if own["kind"] == "failed")
+    assert (status, failure["name"], err.count("disk on")) == (1, "disk", 1)
+    assert reason in failure["reason"]
+    assert found["results"][0]["name"] == "compute/float32"
+    assert not list(folder.iterdir())
+    wait_until(lambda: has_ended(folder.parent / "pid"))
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_an_interruption_keeps_what_has_finished_and_leaves_nothing(fake_fio, tmp_path, ending):
+    folder, saved = fake_fio("touch data; exec sleep 999"), tmp_path / "a.json"
+    process = subprocess.Popen([*BENCH, "compute", "disk", "--path", folder, "-o", saved])
+    wait_until(lambda: list(folder.glob("*/data")))
+    process.send_signal(ending)
+    process.wait(60)
+    wait_until(lambda: has_ended(tmp_path / "pid") and not list(folder.iterdir()))
+    if ending != signal.SIGKILL:
+        run = result_files.read(saved)
+        assert (process.returncode, run.results[0].name) == (130, "compute/float32")
+        assert any(own.name == "disk" and "interrupted" in own.reason for own in run.problems)
+
+
+@needs_fio
+def test_disk_uses_a_file_of_its_own(command, toml, tmp_path):
+    (folder := tmp_path / "a:b c").mkdir()
+    (folder / "data").write_text("mine")
+    suite = toml('[disk]\nsize = "2 MiB"\nseconds = 0.05\nprocesses = 1')
+    found = json.loads(command("bench", suite, "--path", folder, "--json")[1])
+    assert [(own.name, own.read_text()) for own in folder.iterdir()] == [("data", "mine")]
+    if "no direct I/O" not in str(found["problems"]):
+        assert (len(found["results"]), found["problems"]) == (16, [])
+
+
+@needs_fio
+def test_disk_checks_free_space_first(tmp_path):
+    job = Job("disk", "", {"size": 2**60, "path": "here"}, scratch=str(tmp_path))
+    (problem,) = disk.run(job)
+    assert (problem.kind, "is needed" in problem.reason, list(tmp_path.iterdir())) == (
+        "skipped",
+        True,
+        [],
+    )
+
+
+def test_collectives_on_three_ranks_of_its_own(command, toml):
+    suite = toml('[collectives]\nranks = 3\nsizes = [4, 12000]\nrounds = 1\nalgorithms = "Ring"')
+    status, out, _ = command("bench", suite, "--device", "cpu", "--json")
+    found = json.loads(out)
+    assert (status, len(found["results"])) == (0, 12), found["problems"]
+    assert {(own["variant"], own["wrong"]) for own in found["results"]} == {("3 ranks", 0)}
+    assert [own["work"] for own in found["results"][1::2]] == pytest.approx(
+        [16000, 8000, 8000, 12000, 8000, 12000]
+    )
+    assert "GLOO_SOCKET_IFNAME=lo" in found["notes"][0]
+    assert found["problems"][0]["name"] == "collectives/algorithms"
+
+
+# A launcher's store listens on every interface, so it gets a network with loopback alone.
+WITH_LOOPBACK = """
+import fcntl, os, socket, struct, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
+os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+"""
+
+
+def test_collectives_join_torchrun(toml, tmp_path):
+    isolated = "unshare", "--map-root-user", "--net"
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"], check=False).returncode:
+        pytest.skip("no network namespace can be made here")
+    suite = toml('[collectives]\nsizes = 64\nrounds = 1\nprocesses = 2\noperations = "all_reduce"')
+    launcher = (
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        "--master-port=29500",
+    )
+    done = subprocess.run(
+        [*isolated, sys.executable, "-c", WITH_LOOPBACK, *launcher, *BENCH[1:], suite, "--json"],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=240,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr
+    (own,) = json.loads(done.stdout)["results"]
+    assert (own["variant"], len(own["processes"])) == ("2 ranks", 2)
+
+
+def test_every_gpu_gets_its_jobs_and_some_jobs_get_all_the_gpus(toml):
+    suite = toml('[transfer]\nprocesses = 1\n[sustained]\n[collectives]\nalgorithms = ["Tree"]')
+    choice = plan.choose([str(suite)], full=False, flags={})
+    jobs, _ = plan.jobs(choice, plan.devices(["cuda"], ["cuda:0", "cuda:1"]))
+    assert [(own.name, own.device, own.environment) for own in jobs] == [
+        ("transfer", "cuda:0", {}),
+        ("transfer", "cuda:1", {}),
+        ("sustained", "gpus", {}),
+        ("collectives", "gpus", {}),
+        ("collectives", "gpus", {"NCCL_ALGO": "Tree"}),
+    ]
+    assert jobs[0]["siblings"] == ["cuda:1"]
+
+
+def test_without_an_extra_its_benchmarks_are_skipped(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    jobs, skipped = plan.jobs(plan.choose([], full=True, flags={}), ["cpu"])
+    assert {own.name for own in jobs} == {"compute", "memory", "latency", "transfer"}
+    assert "Install Blockwright's [torch] extra" in str(skipped[0])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text", "message"),
+    [
+        (["speed"], None, "'speed' is not a benchmark"),
+        (["linear", "speed.toml"], None, "speed.toml"),
+        (["--path", "/dev/null"], None, "must be a folder"),
+        (["compute", "--path", "."], None, "--path applies to none of"),
+        (["-o", "a.txt"], None, "must end in .json"),
+        (["-o", "nowhere/a.json"], None, "cannot write"),
+        (["--timeout", "9"], None, "with its unit"),
+        (["--device", "cuda:99"], None, "is not one of cpu"),
+        ([], "", "names no benchmark"),
+        ([], "[memory", "is not TOML"),
+        ([], "memory = 3", "must be a table"),
+        ([], "[memory]\nsize = 3", "has no 'size'"),
+        ([], '[memory]\nsizes = ["3 s"]', "memory.sizes must be a size"),
+        ([], "[memory]\nrounds = true", "whole number"),
+        ([], "[sustained]\nseconds = nan", "to a week"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_runs(command, toml, arguments, text, message):
+    status, out, err = command("bench", *arguments, *([] if text is None else [toml(text)]))
+    assert (status, out, "[1/" in err) == (2, "", False)
+    assert message in err

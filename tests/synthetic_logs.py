@@ -1,0 +1,138 @@
+"""Synthetic logs, written from each tool's published layout. None is a measurement."""
+
+import json
+
+SIZES = [2**power for power in (10, 15, 20, 25, 30)]
+
+
+def seconds_for(size, slowdown=1.0):
+    return slowdown * (8e-6 + size / 50e9)
+
+
+def nccl(slowdown=1.0, sizes=SIZES, wrong=0, host="node-a", unit=1e9):
+    lines = [
+        "# Collective test starting: all_reduce_perf",
+        "# nThread 1 nGpus 1 minBytes 8 maxBytes 8589934592 step: 2(factor)",
+        *(f"#  Rank  {r} Group  0 Pid 7 on {host} device  {r} [0x07] GPU" for r in range(4)),
+        "#  size  count  type  redop  root  time  algbw  busbw #wrong  time  algbw  busbw #wrong",
+        "#   (B)  (elements)   (us)  (GB/s)  (GB/s)   (us)  (GB/s)  (GB/s)",
+    ]
+    for size in sizes:
+        time = seconds_for(size, slowdown)
+        half = (
+            f"{time * 1e6:9.2f} {size / time / unit:7.2f} {1.5 * size / time / unit:7.2f} {wrong:6}"
+        )
+        lines.append(f"{size:12} {size // 4:12}   float   sum   -1 {half} {half}")
+    return "\n".join([*lines, f"# Out of bounds values : {wrong}", "# Avg bus bandwidth : 9.5\n"])
+
+
+def rocshmem(layout, slowdown=1.0, groups=4):
+    """Layouts run from 0, the oldest, to 4. The older ones give the time of one message."""
+    label = "GiB/s" if layout == 4 else "GB/s"
+    names = [
+        [],
+        ["# Size (B)"],
+        ["# Size (B)", "# of timed Msgs"],
+        *[["# Volume (B)", "Msg Size (B)", "# of timed Msgs"]] * 2,
+    ][layout]
+    rest = "Latency (us)", f"Bandwidth ({label})", "Msg Rate (Msg/s)"
+    header = "".join(f"{own:<15}" for own in names) + "".join(f"{own:>20}" for own in rest)
+    title = (
+        "### Creating Test:\tPut\tB=ipc PE=2 W=4 Z=64 ###"
+        if layout == 4
+        else "### Creating Test: Put ###"
+    )
+    lines = [title, header] if layout else [title]
+    for size in SIZES:
+        time = seconds_for(size, slowdown)
+        first = [[], [size], [size, 10], *[[groups * size, size, 10]] * 2][layout]
+        figures = 1e6 * time * (groups if layout > 2 else 1), size / time / 2**30, 1 / time
+        if not layout:
+            lines += [f"##### Message Size {size} #####", header.replace("Latency", "Latency AVG")]
+        lines.append(
+            "".join(f"{own:<15}" for own in first) + "".join(f"{own:20.2f}" for own in figures)
+        )
+    return "\n".join(lines) + "\n"
+
+
+def _stream_rows(row, names):
+    rates = zip(names, (2, 2, 3, 3, 2), strict=False)
+    return [row(name, 1e11, arrays * 2**28 / 1e11) for name, arrays in rates]
+
+
+def stream(verdict="Solution Validates: avg error less than 1e-13"):
+    rows = _stream_rows(
+        lambda name, rate, t: (
+            f"{name + ':':12}{rate / 1e6:12.1f}{1.1 * t:13.6f}{t:13.6f}{2 * t:13.6f}"
+        ),
+        ["Copy", "Scale", "Add", "Triad"],
+    )
+    head = ["STREAM version $Revision: 5.10 $", f"Array size = {2**25} (elements), Offset = 0"]
+    header = "Function    Best Rate MB/s  Avg time     Min time     Max time"
+    return "\n".join([*head, "Number of Threads counted = 8", header, *rows, verdict, ""])
+
+
+def babelstream(label="MBytes/sec", unit=1e6):
+    rows = _stream_rows(
+        lambda name, rate, t: (
+            f"{name:12}{rate / unit:<12.3f}{t:<12.5f}{2 * t:<12.5f}{1.1 * t:<12.5f}"
+        ),
+        ["Copy", "Mul", "Add", "Triad", "Dot"],
+    )
+    head = ["BabelStream", "Version: 4.0", "Implementation: HIP", "Array size: 268.4 MB (=0.3 GB)"]
+    return "\n".join([*head, f"Function    {label}  Min (sec)   Max         Average", *rows, ""])
+
+
+def nvbandwidth():
+    return """nvbandwidth Version: v0.7
+Running device_to_device_bidirectional_memcpy_read_ce.
+memcpy CE GPU(row) <-> GPU(column) Read1 bandwidth (GB/s)
+           0         1
+ 0       N/A    100.25
+ 1    101.50       N/A
+
+SUM device_to_device_bidirectional_memcpy_read_ce_read1 201.75
+
+memcpy CE GPU(row) <-> GPU(column) Total bandwidth (GB/s)
+           0         1
+ 0       N/A    200.50
+ 1    203.00       N/A
+
+SUM device_to_device_bidirectional_memcpy_read_ce_total 403.50
+
+Running one_to_all_write_ce.
+Waived:
+Running host_device_latency_sm.
+memory latency SM CPU(row) <-> GPU(column) (ns)
+           0         1
+ 0    700.00    710.00
+
+SUM host_device_latency_sm 1410.00
+"""
+
+
+def fio():
+    side = {"io_bytes": 4096_000, "bw": 4000, "iops": 1000, "runtime": 1000}
+    side["lat_ns"], side["clat_ns"] = {"mean": 5000.0}, {"percentile": {"99.000000": 9000}}
+    job = {"jobname": "a", "groupid": 0, "error": 0, "job options": {"bs": "4k"}, "read": side}
+    return json.dumps({"fio version": "fio-3.1", "jobs": [job, job]}, indent=2) + "\n"
+
+
+def gbench(name="BM_Copy/8", times=(2.0, 2.1, 1.9)):
+    runs = [
+        {"name": name, "run_type": "iteration", "real_time": t, "time_unit": "us"} for t in times
+    ]
+    mean = {"name": f"{name}_mean", "run_name": name, "run_type": "aggregate", "real_time": 99}
+    entries = [*runs, mean | {"aggregate_name": "mean"}]
+    return json.dumps({"context": {"host_name": "box"}, "benchmarks": entries}, indent=2) + "\n"
+
+
+ALL = {
+    "nccl": nccl(),
+    **{f"rocshmem-{layout}": rocshmem(layout) for layout in range(5)},
+    "stream": stream(),
+    "babelstream": babelstream(),
+    "nvbandwidth": nvbandwidth(),
+    "fio": fio(),
+    "gbench": gbench(),
+}
