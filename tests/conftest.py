@@ -1,6 +1,7 @@
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 # Tests neither depend on the user's kernel cache nor fill it.
 _own_cache = None
@@ -23,5 +24,5 @@ def pytest_configure():
 
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` needs only PyTorch, Triton, hypothesis and the base install."""
-    is_elsewhere = collection_path.suffix == ".py" and collection_path.parent.name != "gpu"
+    is_elsewhere = collection_path.parent == Path(__file__).parent and collection_path.name != "gpu"
     return (config.option.markexpr == "gpu" and is_elsewhere) or None

@@ -150,7 +150,7 @@ def test_a_killed_run_resumes_to_the_same_model(
 
 @pytest.mark.usefixtures("_a_second_a_step")
 def test_recovery_improves_on_one_shot(prune, tiny_model, tmp_path):
-    model, options = tiny_model("BertModel"), ("--sparsity", 0.9, "--json")
+    model, options = tiny_model("BertModel", **LARGE), ("--sparsity", 0.9, "--json")
     once = measures(prune(model, *options))["cosine similarity"][1]
     (tmp_path / "out").rename(tmp_path / "once")
     assert measures(prune(model, *options, "--recover", "300s"))["cosine similarity"][1] > once

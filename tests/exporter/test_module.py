@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from programs import assembled
+from programs import assembled, exported
 
 import blockwright as bw
 from blockwright.runtime import LayerError
@@ -41,3 +41,13 @@ def test_attentions_statistics_are_never_made_up():
     program = assembled(["%q: float32[1, 1, 2, 4]"], lines, ["%y", "%s"])
     q = np.linspace(0, 1, 8, dtype=np.float32).reshape(1, 1, 2, 4)
     np.testing.assert_allclose(bw.to_module(program)(q)["s"], program(q)["s"], atol=1e-6)
+
+
+def test_half_leaves_constants_that_are_not_weights_whole(tmp_path):
+    class Rotary(torch.nn.Module):
+        def forward(self, places):
+            return (places[:, None] * torch.tensor([0.1, 0.3])).cos()
+
+    places = torch.tensor([1, 30_000])
+    found = bw.to_module(exported(tmp_path, Rotary(), places)).half()(places)["output_0"]
+    torch.testing.assert_close(found, Rotary()(places).half())

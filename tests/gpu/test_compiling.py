@@ -18,11 +18,11 @@ KERNELS = [
 
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
-    """Each kernel in bf16 for each card, and in the other two dtypes for one card in turn."""
+    """Each kernel in bf16 for each card, and in the other dtypes for one card in turn."""
     cases = [(card, "bfloat16", *own) for card in CARDS for own in KERNELS]
     cases += [
         (CARDS[(i + j) % 4], dtype, *own)
-        for j, dtype in enumerate(("float16", "tfloat32"))
+        for j, dtype in enumerate(("float16", "tfloat32", "float32"))
         for i, own in enumerate(KERNELS)
     ]
     code = """
@@ -48,7 +48,9 @@ def test_kernels_use_the_matrix_units_fit_and_do_not_spill(compiled, card):
     assert len(own) > len(KERNELS)
     for case, summary in own:
         for kernel in summary["kernels"]:
-            assert (kernel["matrix_instructions"] > 0) == (kernel["name"] != "add_parts"), case
+            # NVIDIA has no matrix unit for exact fp32.
+            has_units = kernel["name"] != "add_parts" and (case[1] != "float32" or card == "gfx942")
+            assert (kernel["matrix_instructions"] > 0) == has_units, case
             assert kernel["shared_bytes"] <= summary["most_shared_bytes"], case
             assert card == "gfx942" or kernel["spilled_bytes"] == 0, case
 

@@ -24,7 +24,7 @@ ON_GPU = "--device", "cuda", "--dtype", "float16", "--rounds", 1
 
 @pytest.fixture
 def _device(monkeypatch):
-    def on_the_host(run, calls):
+    def on_the_host(run, *_):
         start = time.perf_counter()
         run()
         return time.perf_counter() - start

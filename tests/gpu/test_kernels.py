@@ -9,6 +9,7 @@ from torch_references import dense_linear, with_gradients
 
 import blockwright as bw
 from blockwright.gpu import launch, schedule, tuned
+from blockwright.gpu.attention import launch as attention_launch
 from blockwright.ops import devices
 from blockwright.tuning.choice import Choice
 
@@ -107,3 +108,17 @@ def test_dense_products(m, n, k, choice, dtype, monkeypatch):
     a, b = torch.randn(m, k).to(dtype).requires_grad_(), torch.randn(n, k).to(dtype).T
     assert_all_close([bw.matmul(a, b, alpha=0.5)], [a.double() @ b.double() / 2], dtype)
     assert len(started) == (0 if choice == Choice() else 1 + (k > 1000))
+
+
+def test_tables_are_copied_once_whichever_way_a_call_goes(monkeypatch):
+    layout, mask = bw.patterns.random((32, 48), 16, 0.5, seed=3), bw.masks.causal(17)
+    x, values, q = torch.ones(2, 48), torch.ones(layout.nnz, 16, 16), heads(1, 1, 17, 16)
+    with torch.no_grad():
+        first = bw.linear(x, values, layout), bw.attention(q, q, q, mask)
+    for module in (schedule, attention_launch):
+        monkeypatch.setattr(module, "on_device", None)
+    again = (
+        torch.compile(bw.linear, backend="eager")(x, values, layout),
+        bw.attention(q, q, q, mask),
+    )
+    torch.testing.assert_close(first, again)

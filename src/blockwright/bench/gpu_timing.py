@@ -9,6 +9,8 @@ from blockwright.core import timing
 from blockwright.core.extras import require
 
 _MOST_CALLS = 50
+_FASTEST_CLOCK = 2.5e9
+_SLOWEST_HOST = 2e-3  # seconds to queue one call
 
 
 def usable(name: str) -> torch.device:
@@ -25,10 +27,12 @@ def usable(name: str) -> torch.device:
     return torch.device("cuda", device.index or 0)
 
 
-def seconds_per_call(run: Callable[[], object], calls: int) -> float:
-    """Back to back, so that a call's time on the host counts only where it outlasts the kernel."""
+def seconds_per_call(run: Callable[[], object], calls: int, head_start: float = 0) -> float:
+    """The device idles for `head_start` seconds first, while the host queues the calls."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda.synchronize()
+    if head_start:
+        torch.cuda._sleep(int(head_start * _FASTEST_CLOCK))
     start.record()
     for _ in range(calls):
         run()
@@ -37,7 +41,15 @@ def seconds_per_call(run: Callable[[], object], calls: int) -> float:
     return float(start.elapsed_time(end)) / 1e3 / calls
 
 
+def device_seconds(run: Callable[[], object], seconds: float) -> float:
+    """A turn that leaves out the host's time, which can outlast a short kernel many times over."""
+    whole = max(seconds_per_call(run, 1), 1e-6)
+    calls = max(min(int(seconds / whole), _MOST_CALLS), 1)
+    return seconds_per_call(run, calls, 2 * calls * min(whole, _SLOWEST_HOST))
+
+
 def turn(run: Callable[[], object], seconds: float) -> float:
+    """Back to back, so that a call's time on the host counts only where it outlasts the kernel."""
     calls = int(seconds / max(seconds_per_call(run, 1), 1e-6))
     return seconds_per_call(run, max(min(calls, _MOST_CALLS), 1))
 

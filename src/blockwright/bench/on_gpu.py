@@ -70,7 +70,7 @@ def _compared(
             _check(f"{name}, against {peer},", found[: len(theirs)], theirs)
     runs = {"ours": ours, **running}
     seconds: dict[str, Any] = sampling.measure(
-        runs, rounds=rounds, seconds=0.01, timer=gpu_timing.turn
+        runs, rounds=rounds, seconds=0.01, timer=gpu_timing.device_seconds
     )
     return Measured(name, seconds.pop("ours"), flops, seconds, notes)
 

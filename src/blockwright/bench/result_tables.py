@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from blockwright.bench import environment
 from blockwright.bench.results import Result, Run

@@ -149,7 +149,10 @@ def attention(
     batch: Annotated[int, typer.Option(min=1, help="Sequences.")] = 1,
     heads: Annotated[int, typer.Option(min=1, help="Heads.")] = 8,
     head_size: Annotated[int, typer.Option(help="Features in a head.")] = 64,
-    block: Annotated[int, typer.Option(help="The mask's block, from 16 to 128.")] = 64,
+    block: Annotated[
+        int | None,
+        typer.Option(help="The mask's block, from 16 to 128.", show_default="64; on a GPU, 128"),
+    ] = None,
     dtype: Annotated[
         str | None,
         typer.Option(
@@ -173,6 +176,7 @@ def attention(
     from blockwright.bench import attention, attention_report
 
     dtype = dtype or ("float32" if device == "cpu" else "bfloat16")
+    block = (64 if device == "cpu" else 128) if block is None else block
     setup = attention.Setup(batch, heads, length, head_size, block, dtype, flex, rounds)
     cases = attention.plan(case or (() if device == "cpu" else ["sparse"]), setup)
     if device != "cpu":

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from blockwright.core.errors import LayerError
 from blockwright.core.files import PathLike
 from blockwright.exporter.in_torch import Run, stored_operands
-from blockwright.program.graph import Graph
-from blockwright.program.operators import Cond, While
+from blockwright.program.graph import Graph, Value
+from blockwright.program.operators import Cond, Gather, While
 from blockwright.runtime import Program, arguments, load
 
 _SHAPES_KEPT = 64
@@ -49,7 +49,7 @@ class ProgramModule(nn.Module):
     def __init__(self, program: Program, cuda_graphs: bool) -> None:
         super().__init__()
         self._definition, self._names = program._definition, dict[object, str]()
-        nodes = self._definition.graph.all_nodes()
+        nodes = list(self._definition.graph.all_nodes())
         if cuda_graphs and any(isinstance(own.op, Cond | While) for own in nodes):
             raise ValueError("a program with a branch or a loop cannot be replayed as a CUDA graph")
         self._cuda_graphs = cuda_graphs
@@ -58,10 +58,17 @@ class ProgramModule(nn.Module):
         # Its device and dtype are the module's.
         self.register_buffer("anchor", torch.empty(0), persistent=False)
         self._numbers: dict[object, Tensor] = {}
+        self._as_bits: set[object] = set()
+        tables = {own.inputs[0] for own in nodes if isinstance(own.op, Gather)}
         for key, make in stored_operands(self._definition.graph):
             if key not in self._names:
                 self._names[key] = f"tensor_{len(self._names)}"
-                self.register_buffer(self._names[key], torch.from_numpy(np.array(make())))
+                tensor = torch.from_numpy(np.array(make()))
+                if tensor.dtype is torch.float32 and isinstance(key, Value) and key not in tables:
+                    # As integers, since `.half()` would ruin such constants as RoPE's frequencies.
+                    self._as_bits.add(key)
+                    tensor = tensor.view(torch.int32)
+                self.register_buffer(self._names[key], tensor)
 
     def _bind(self, shapes: Shapes) -> Graph:
         try:
@@ -74,7 +81,8 @@ class ProgramModule(nn.Module):
         return super()._apply(*given, **named)  # type: ignore[no-untyped-call]
 
     def _stored(self, key: object) -> Tensor:
-        return self._buffers[self._names[key]]  # type: ignore[return-value]
+        tensor = self.get_buffer(self._names[key])
+        return tensor.view(torch.float32) if key in self._as_bits else tensor
 
     def _tensor(self, given: Any, name: str, dtype: str) -> Tensor:
         if not isinstance(given, Tensor):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -15,6 +16,13 @@ from blockwright.tuning import gpu as rules
 Tables = TypeVar("Tables")
 
 
+class _Shelf(dict[object, Any]):
+    """Equal layouts share their tables, since a registered operator makes a layout of its own."""
+
+
+_shelves = WeakValueDictionary[object, _Shelf]()
+
+
 def on_device(array: Any, device: torch.device) -> Tensor:
     """As int32. It is never empty, so that it has an address."""
     flat = np.asarray(array, np.int32).ravel()
@@ -23,9 +31,16 @@ def on_device(array: Any, device: torch.device) -> Tensor:
 
 
 def kept(owner: Layout | Mask, key: tuple[object, ...], make: Callable[[], Tables]) -> Tables:
-    if key not in owner._derived:
-        owner._derived[key] = make()
-    return owner._derived[key]  # type: ignore[no-any-return]
+    if (shelf := owner._derived.get(_Shelf)) is None:
+        content: object = (
+            owner._table
+            if isinstance(owner, Mask)
+            else (owner.shape, owner.block, owner._row_starts, owner._block_cols)
+        )
+        shelf = owner._derived[_Shelf] = _shelves.setdefault(content, _Shelf())
+    if key not in shelf:
+        shelf[key] = make()
+    return shelf[key]  # type: ignore[no-any-return]
 
 
 class Tiling(NamedTuple):

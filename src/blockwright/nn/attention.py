@@ -1,5 +1,6 @@
 """An attention layer whose cost follows its mask's blocks."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -59,6 +60,12 @@ class KeyValueCache:
         return [room[:, :, :end] for room in self._room]
 
 
+@functools.cache
+def _kept_slopes(device: torch.device, slopes: tuple[float, ...]) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(slopes, dtype=torch.float64, device=device)
+
+
 class Attention(nn.Module):
     """Multi-head attention under a `Mask`, on inputs of [batch, length, embed_dim].
 
@@ -111,6 +118,13 @@ class Attention(nn.Module):
         self.v_proj = projection(embed_dim, self.num_kv_heads * head_dim)
         self.out_proj = projection(num_heads * head_dim, embed_dim)
 
+    def _slopes_on(self, device: torch.device) -> Tensor:
+        """Kept on a GPU, where a copy from the host would wait and could not be captured."""
+        key = device, tuple(self.slopes or ())
+        if device.type == "cpu" or torch.compiler.is_compiling():
+            return torch.tensor(key[1], dtype=torch.float64, device=device)
+        return _kept_slopes(*key)
+
     def forward(
         self,
         x: Tensor,
@@ -146,7 +160,7 @@ class Attention(nn.Module):
             offset, (k, v) = cache.length, cache._with(k, v)
         slopes = None
         if self.slopes is not None:
-            slopes = torch.tensor(self.slopes, dtype=torch.float64, device=x.device)
+            slopes = self._slopes_on(x.device)
         out = attention(
             q,
             k,

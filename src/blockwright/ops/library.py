@@ -20,7 +20,8 @@ _library = torch.library.Library("blockwright", "DEF")
 
 
 def define(schema: str) -> Callable[..., Tensor]:
-    name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    # Inductor's CUDA graphs warm up in a pool of their own, in which no table may be kept.
+    name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe])
     return getattr(torch.ops.blockwright, name).default  # type: ignore[no-any-return]
 
 

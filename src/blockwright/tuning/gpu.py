@@ -85,7 +85,7 @@ def _tile(card: Card, rows: int, cols: int, depth: int, element: int, choice: Ch
 def product_tile(card: Card, block: Pair, rows: int, element: int, choice: Choice = RULE) -> Tile:
     """`block` is (outputs, inputs), as the kernel sees it."""
     is_thin = is_gathered(block[1]) or block[0] < LEAST_SIDE
-    depth = 32 if is_thin or element > 2 else 64
+    depth = 16 if element > 2 else 32 if is_thin else 64
     depth = depth if is_gathered(block[1]) else min(depth, block[1])
     most = _scaled(64 if is_thin or element > 2 else 128, choice)
     tile = _tile(card, padded_side(rows, most), padded_side(block[0]), depth, element, choice)
@@ -95,7 +95,7 @@ def product_tile(card: Card, block: Pair, rows: int, element: int, choice: Choic
 
 def sampled_tile(card: Card, block: Pair, element: int, choice: Choice = RULE) -> Tile:
     cols = 64 if is_gathered(block[1]) else min(block[1], 128 if element == 2 else 64)
-    depth = _scaled(32 if element > 2 or is_gathered(block[1]) else 64, choice)
+    depth = _scaled(16 if element > 2 else 32 if is_gathered(block[1]) else 64, choice)
     return _tile(card, padded_side(block[0]), cols, depth, element, choice)
 
 
@@ -109,7 +109,7 @@ def gemm_tile(card: Card, rows: int, element: int, choice: Choice = RULE) -> Til
         card,
         padded_side(rows, FEW_ROWS),
         _scaled(64, choice),
-        max(128 // element, 32),
+        64 if element == 2 else 16,
         element,
         choice,
     )
@@ -130,5 +130,9 @@ def attention_tile(
     if is_backward:
         rows, cols = (64, 32) if size <= 128 else (32, 32) if size <= 256 else (16, 16)
     rows, cols = padded_side(min(block[0], queries), rows), padded_side(block[1], cols)
+    if element > 2:  # Exact fp32 holds both operands in registers.
+        rows, cols = min(rows, 16 if is_backward else 32), 16
+    elif card.isa.startswith("sm_8"):
+        cols = min(cols, 32)
     warps = 8 if size >= 256 and is_backward else 4
     return Tile(rows, cols, padded_side(head), warps, 1 if card.is_amd or size > 256 else 2)

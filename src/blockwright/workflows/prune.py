@@ -192,17 +192,18 @@ class _Run:
         # With --max-drop the checkpoints are the candidates, so they span more sparsities.
         factor = _DENSITY_BEFORE_RECOVERY if job.max_drop is None else 2
         first = round(max(1 - factor * (1 - job.sparsity), 0.75 * job.sparsity), 4)
-        recovery = Recovery(self._one_shot(first), job.sparsity, job.recover_seconds, self.folder)
+        student, is_on_cpu = self._one_shot(first).to(self.device), self.device.type == "cpu"
+        recovery = Recovery(student, job.sparsity, job.recover_seconds, self.folder)
         recovery.run(
             self.model,
             self.training,
             self.device,
             lambda share: self.report("Recovering", share),
-            lambda: self._is_acceptable(recovery.student),
+            lambda: self._is_acceptable(student if is_on_cpu else copy.deepcopy(student).cpu()),
         )
         counts = {"steps": recovery.steps, "tokens": recovery.tokens, "seconds": recovery.elapsed}
         if job.max_drop is None:
-            return recovery.student, counts
+            return student.cpu(), counts
         return self._best() or self._search(first), counts
 
     def finish(self) -> dict[str, Any]:

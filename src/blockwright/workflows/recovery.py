@@ -70,7 +70,7 @@ def _teaching(
 
     def teach(batch: Batch) -> Any:
         with torch.no_grad(), standing_in(forwards):
-            return teacher(**{n: t.to(device) for n, t in batch.items()}, output_hidden_states=True)
+            return teacher(**batch, output_hidden_states=True)
 
     try:
         teacher.to(device)
@@ -141,11 +141,15 @@ class Recovery:
         on_progress: Callable[[float], object],
         on_checkpoint: Callable[[], object],
     ) -> None:
-        """`on_checkpoint` sees the student with no gates, the last time when it is finished."""
+        """The student is on `device`.
+
+        `on_checkpoint` sees it with no gates, the last time when it is finished.
+        """
         interval = min(_CHECKPOINT_SECONDS, self._seconds / _LEAST_CHECKPOINTS)
         began, stored = time.monotonic() - self.elapsed, self.elapsed
         with _teaching(teacher.module, self.student, device) as teach:
-            for batch in self._batches(examples):
+            for on_host in self._batches(examples):
+                batch = {name: tensor.to(device) for name, tensor in on_host.items()}
                 if self.elapsed >= self._seconds:
                     break
                 self._optimizer.zero_grad()
