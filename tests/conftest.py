@@ -8,6 +8,10 @@ _own_cache = None
 if "BLOCKWRIGHT_CACHE_DIR" not in os.environ:
     _own_cache = os.environ["BLOCKWRIGHT_CACHE_DIR"] = tempfile.mkdtemp(prefix="blockwright-")
 
+# Workers share the cores, and a thread that spins would hold up the one that it waits for.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 
 def pytest_unconfigure():
     if _own_cache:

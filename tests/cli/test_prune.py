@@ -151,6 +151,8 @@ def test_a_killed_run_resumes_to_the_same_model(
 @pytest.mark.usefixtures("_a_second_a_step")
 def test_recovery_improves_on_one_shot(prune, tiny_model, tmp_path):
     model, options = tiny_model("BertModel", **LARGE), ("--sparsity", 0.9, "--json")
+    # Sixty sentences are too few to learn what holds for others.
+    options += "--eval", tmp_path / "data.txt"
     once = measures(prune(model, *options))["cosine similarity"][1]
     (tmp_path / "out").rename(tmp_path / "once")
     assert measures(prune(model, *options, "--recover", "300s"))["cosine similarity"][1] > once
