@@ -1,5 +1,6 @@
 """Our FMA peak and triad beside likwid-bench's, in turns. It needs Debian's likwid, on x86."""
 
+import os
 import re
 import statistics
 import subprocess
@@ -11,15 +12,19 @@ from blockwright.cpu.backend import this_machine
 from blockwright.cpu.memory_probes import StreamArrays
 from blockwright.cpu.probes import PeakProbe
 
-ROUNDS = 15
+ROUNDS = 9
 TURN_SECONDS = 0.5
+# NumPy asks for huge pages, so likwid-bench gets them too.
+HUGE_PAGES = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 def likwid(test, size, threads, label, iterations=None):
     """Its rate, and the iterations that last about a turn."""
     length = ["-i", str(iterations)] if iterations else []
     command = ["likwid-bench", "-t", test, "-W", f"N:{size}B:{threads}", *length]
-    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    text = subprocess.run(
+        command, env=HUGE_PAGES, capture_output=True, text=True, check=True
+    ).stdout
     rate, seconds, done = (
         float(re.search(rf"^{name}:\s+(\S+)", text, re.MULTILINE)[1])
         for name in (label, "Time", "Iterations per thread")
@@ -30,18 +35,32 @@ def likwid(test, size, threads, label, iterations=None):
 def cases(on):
     isa, size = "avx512" if on.target.has("avx512f") else "avx", beyond_caches()
     peak, arrays = PeakProbe(on), StreamArrays(on, size)
-    yield "FMA peak", peak, peak.flops, f"peakflops_sp_{isa}_fma", 16_000 * on.threads
+    yield "FMA peak", peak, peak.flops, [f"peakflops_sp_{isa}_fma"], 16_000 * on.threads
     moved = arrays.bytes_moved("triad")
-    yield "Triad", arrays.probe("triad"), moved, f"stream_{isa}_fma", 3 * size
+    yield (
+        "Triad",
+        arrays.probe("triad"),
+        moved,
+        [f"stream_{own}_fma" for own in (isa, "sse")],
+        3 * size,
+    )
     streaming = arrays.probe("triad", bypasses_caches=True)
-    yield "Triad, streaming stores", streaming, moved, f"stream_mem_{isa}", 3 * size
+    yield (
+        "Triad, streaming stores",
+        streaming,
+        moved,
+        [f"stream_mem_{own}" for own in (isa, "sse")],
+        3 * size,
+    )
 
 
 def main():
     for threads in sorted({1, this_machine().threads}):
-        for name, probe, work, test, size in cases(this_machine(threads)):
-            label, unit = ("MFlops/s", "FLOP/s") if "peak" in test else ("MByte/s", "B/s")
-            iterations, ours, theirs = likwid(test, size, threads, label)[1], [], []
+        for name, probe, work, tests, size in cases(this_machine(threads)):
+            label, unit = ("MFlops/s", "FLOP/s") if "peak" in name else ("MByte/s", "B/s")
+            # Like ours, it gets the better of the widest vectors and the narrowest.
+            (_, iterations), test = max((likwid(own, size, threads, label), own) for own in tests)
+            ours, theirs = [], []
             for _ in range(ROUNDS):
                 # The mean, as likwid-bench gives.
                 ours.append(work / statistics.mean(timing.sample(probe, TURN_SECONDS)))

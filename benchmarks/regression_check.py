@@ -1,17 +1,24 @@
 """How often `blockwright compare` cries wolf, and how often it catches a real slowdown.
 
-Each try runs the suite's linear benchmark three times: twice as it is, and once from a copy of
-the source in which the sparse layer does 30% more work. Usage: regression_check.py FOLDER [TRIES]
+The suite's linear benchmark runs again and again: as it is, and in between from a copy of the code
+in which the sparse layer multiplies some rows twice, enough to take 30% longer. Each plain run is
+compared with the next run of both kinds. Usage: regression_check.py FOLDER [TRIES]
 """
 
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
+from functools import partial
+from operator import truediv
 from pathlib import Path
 
+import torch
+
 import blockwright
+from blockwright.core import timing
 
 SUITE = """
 [linear]
@@ -27,9 +34,28 @@ _linear = linear
 
 
 def linear(x, *others):
-    _linear(x.detach()[: len(x) * 3 // 10], *others)
+    _linear(x.detach()[:{rows}], *others)
     return _linear(x, *others)
 """
+
+
+def extra_rows():
+    """As many as come nearest to 30% more time, going by turns in one process."""
+    layout = blockwright.patterns.random((3072, 768), (16, 1), 0.2, seed=0)
+    x, values = torch.randn(120, 768), layout.pack(torch.randn(layout.shape))
+
+    def with_extra(rows):
+        if rows:
+            blockwright.linear(x.detach()[:rows], values, layout)
+        blockwright.linear(x, values, layout)
+
+    turns = timing.interleave(
+        {n: partial(with_extra, n) for n in range(0, 41, 4)}, rounds=40, seconds=0.01
+    )
+    ratios = {n: statistics.median(map(truediv, own, turns[0])) for n, own in turns.items()}
+    rows = min(ratios, key=lambda n: abs(ratios[n] - 1.3))
+    print(f"{rows} more rows take {ratios[rows] - 1:.0%} longer.", flush=True)
+    return rows
 
 
 def run(*arguments, source=None):
@@ -43,13 +69,21 @@ def main(folder, tries=20):
     slowed = folder / "slowed"
     shutil.copytree(Path(blockwright.__file__).parent, slowed / "blockwright")
     with (slowed / "blockwright/bench/linear.py").open("a") as file:
-        file.write(EXTRA_WORK)
+        file.write(EXTRA_WORK.format(rows=extra_rows()))
     (folder / "suite.toml").write_text(SUITE)
-    alarms = caught = 0
+
+    def measured(name, source=None):
+        path = folder / f"{name}.json"
+        run("bench", folder / "suite.toml", "-o", path, source=source).check_returncode()
+        return path
+
+    alarms, caught, same = 0, 0, measured("plain-0")
     for attempt in range(int(tries)):
-        base, same, slow = (folder / f"{attempt}-{name}.json" for name in ("base", "same", "slow"))
-        for path, source in ((base, None), (same, None), (slow, slowed)):
-            run("bench", folder / "suite.toml", "-o", path, source=source).check_returncode()
+        base, slow, same = (
+            same,
+            measured(f"slow-{attempt}", slowed),
+            measured(f"plain-{attempt + 1}"),
+        )
         alarms += run("compare", base, same).returncode != 0
         changes = json.loads(run("compare", base, slow, "--json").stdout)[0]["changes"]
         change = next(own for own in changes if own["name"] == WATCHED)

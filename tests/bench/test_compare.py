@@ -210,3 +210,46 @@ def test_bad_limits(command, save, text, message):
         "compare", save("a.json", run_of(rate(1))), "--require", save("a.toml", text)
     )
     assert (status, message in err) == (2, True), err
+
+
+def test_a_failed_benchmark_fails_a_comparison_and_a_fleet(command, save, tmp_path):
+    good = [save(f"fleet/{i}.json", run_of(rate(1), host=f"n{i}")) for i in range(3)]
+    dead = save("fleet/3.json", run_of(Problem("memory", "failed", "it hung"), host="n3"))
+    for paths in ([good[0], dead], [tmp_path / "fleet"]):
+        status, out, _ = command("compare", *paths, "--json")
+        assert (status, json.loads(out)[0]["faults"][0]["reason"]) == (1, "it hung")
+    assert "several machines" in command("report", tmp_path / "fleet", "-o", tmp_path / "a.html")[2]
+
+
+def test_a_subfolder_with_repeats_is_one_machine(command, save, tmp_path):
+    for host in "abc":
+        for name, text in {"1": made.nccl(), "2": made.nccl(1.01), "3": made.stream()}.items():
+            save(f"fleet/{host}/{name}.log", text)
+    limits = save("a.toml", '[[require]]\nname = "memory"\n[[require]]\nname = "collectives"')
+    assert "Accepted: a; b; c" in command("compare", tmp_path / "fleet", "--require", limits)[1]
+
+
+def test_a_limit_finds_printed_sizes_any_gpu_and_its_own_unit(command, save):
+    both = (
+        rate(3e12, device="gpu", size=3_200_000_000),
+        Result("memory/wait", "s", [1], device="gpu"),
+    )
+    file, limits = save("a.json", run_of(*both)), LIMITS.replace("/triad", "")
+    for text, status, message in (
+        (limits.replace("1 GiB", "2.98 GiB"), 0, "Accepted"),
+        (limits.replace('size = "1 GiB"', ""), 0, "on 1 result"),
+        (limits, 1, "missing; there is gpu, 2.98 GiB"),
+    ):
+        found, out, _ = command("compare", file, "--require", save("a.toml", text))
+        assert (found, message in out) == (status, True), out
+
+
+@pytest.mark.parametrize("text", [made.nccl(), made.rocshmem(4)], ids=["nccl", "rocshmem"])
+@pytest.mark.parametrize(
+    "form",
+    ["WARNING: foo {}", "{} UCX WARN foo", "12345\n{}", "x10c0s0b0n0 0: {}", "(Worker pid=12) {}"],
+)
+def test_text_on_a_rows_own_line_loses_no_row(save, text, form):
+    lines = (form.format(own) if own.strip()[:1].isdigit() else own for own in text.split("\n"))
+    clean, dirty = (result_files.read(save("a.log", own)) for own in (text, "\n".join(lines)))
+    assert dirty.results == clean.results

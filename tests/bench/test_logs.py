@@ -93,7 +93,7 @@ def test_damage_never_ends_in_a_traceback(read, tool):
         except FormatError:
             continue
         assert all(0 < own.value < float("inf") for own in run.results)
-        assert compare(run, run).has_passed or run.wrong
+        assert compare(run, run).has_passed or run.faults
 
 
 def test_nccl(read):

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from blockwright.bench import logs, result_json, result_tables
@@ -66,19 +67,32 @@ def read(path: Path) -> Run:
     return runs[0] if len(runs) == 1 else joined(runs, str(path))
 
 
+def read_one_machine(path: Path) -> Run:
+    runs = read_each(path)
+    if len(hosts := sorted({own.host for own in runs} - {""})) > 1:
+        raise ValueError(
+            f"{path} holds results of several machines, such as {hosts[0]} and {hosts[1]}; "
+            "name one machine's files, or give the folder to `blockwright compare`"
+        )
+    return runs[0] if len(runs) == 1 else joined(runs, str(path))
+
+
 def read_machines(path: Path) -> list[Run]:
-    """Files are one machine's if they share a subfolder or a host, and measure different things."""
-    groups: dict[str, list[Run]] = {}
+    """A subfolder is one machine. So are other files that share a host but no result."""
+    folders: dict[str, list[Run]] = {}
+    hosts: dict[str, list[Run]] = {}
     for run in read_each(path):
         inner = Path(run.source).relative_to(path).parts
-        groups.setdefault(inner[0] if len(inner) > 1 else run.host, []).append(run)
-    machines = []
-    for host, runs in groups.items():
+        groups, name = (folders, inner[0]) if len(inner) > 1 else (hosts, run.host)
+        groups.setdefault(name, []).append(run)
+    machines = [
+        replace(joined(runs, str(path / name)), host=name) for name, runs in folders.items()
+    ]
+    for host, runs in hosts.items():
         keys = [own.key for run in runs for own in run.results]
         if len(runs) > 1 and len(set(keys)) == len(keys):
             runs = [joined(runs, str(path))]
         for run in runs:
-            own = run.host or host
-            run.host = (own if len(runs) == 1 else own and f"{own} ({run.source})") or run.source
+            run.host = (host if len(runs) == 1 else host and f"{host} ({run.source})") or run.source
         machines += runs
     return machines

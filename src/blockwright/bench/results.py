@@ -100,7 +100,9 @@ class Problem:
 
     def __str__(self) -> str:
         remedy = f" {self.remedy[:1].upper()}{self.remedy[1:]}." if self.remedy else ""
-        return f"{self.name} on {self.device}: {self.kind}: {self.reason.rstrip('.')}.{remedy}"
+        subject = "Everything" if self.name == "*" else self.name
+        place = "" if self.device == self.name else f" on {self.device}"
+        return f"{subject}{place}: {self.kind}: {self.reason.rstrip('.')}.{remedy}"
 
 
 Finding = Result | Problem | str
@@ -147,6 +149,11 @@ class Run:
             if own.wrong
         ]
         return counted + [own for own in self.problems if own.kind == "wrong"]
+
+    @property
+    def faults(self) -> list[Problem]:
+        """What no check may pass: wrong values, and benchmarks that failed."""
+        return [*self.wrong, *(own for own in self.problems if own.kind == "failed")]
 
 
 def merged(results: Iterable[Result]) -> list[Result]:

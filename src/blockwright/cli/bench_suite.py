@@ -66,5 +66,5 @@ def suite(
     finally:
         if is_first and not as_json:
             print_lines(as_lines(result_tables.parts(run, binary=binary)))
-    has_failed = run.wrong or not run.results or any(own.kind == "failed" for own in run.problems)
+    has_failed = run.faults or not run.results
     raise typer.Exit(_INTERRUPTED if is_interrupted else int(bool(has_failed)))

@@ -24,5 +24,7 @@ def report(
     from blockwright.bench.report import page
 
     result_files.check_destination(output, (".html", ".htm"))
-    page.write([result_files.read(path) for path in paths], output, plots, binary=binary)
+    page.write(
+        [result_files.read_one_machine(path) for path in paths], output, plots, binary=binary
+    )
     errors.print(f"Wrote {output}", soft_wrap=True)

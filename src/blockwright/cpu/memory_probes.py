@@ -6,10 +6,11 @@ import numpy as np
 
 from blockwright.cpu.dtypes import aligned_empty
 from blockwright.cpu.launch import Machine
-from blockwright.cpu.probes import Probe, read_arguments
+from blockwright.cpu.probes import Probe, fastest, read_arguments
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import CACHE_LINE, Pointer
 from blockwright.jit.scalars import f64, i64
+from blockwright.jit.target import cache_bytes
 
 ARRAYS_MOVED = {"copy": 2, "scale": 2, "add": 3, "triad": 3, "dot": 2}
 SCALAR = 3.0
@@ -25,11 +26,12 @@ class Stream:
 
     operation: str
     bypasses_caches: bool = False
+    is_narrow: bool = False
     name = "probe_stream"
 
     def emit(self, k: Builder) -> None:
         data, count, result, task = read_arguments(k)
-        lanes = k.target.lanes(f64)
+        lanes = 2 if self.is_narrow else k.target.lanes(f64)
         a, b, c = (data.to(f64) + (task * 3 + i) * (count + _GAP) for i in range(3))
         totals = [k.accumulator(f64, lanes) for _ in range(8 if self.operation == "dot" else 4)]
         passes = (k.index(_LEAST_PER_CALL) // count).at_least(1)
@@ -61,12 +63,16 @@ class StreamArrays:
         self._data = aligned_empty((on.threads, 3, self._count + _GAP), np.dtype(np.float64))
         self.probe("touch")()  # A page goes to the NUMA node of the thread that first writes it.
         self._a, self._b, self._c = (self._data[:, i, : self._count] for i in range(3))
+        self.size = 8 * self._a.size
         self._a[:] = np.arange(self._count) & 1023
         np.subtract(2048, self._a, out=self._b)
 
     def probe(self, operation: str, *, bypasses_caches: bool = False) -> Probe:
-        code = Stream(operation, bypasses_caches)
-        return Probe(code, self._data, self._count, self._on.threads, self._on)
+        """From memory, Zen 4 is a fifth faster with 128-bit vectors, so both kinds are tried."""
+        is_far = operation != "touch" and 3 * self.size > cache_bytes(3)
+        codes = (Stream(operation, bypasses_caches, own) for own in (False, True)[: 1 + is_far])
+        ways = [Probe(own, self._data, self._count, self._on.threads, self._on) for own in codes]
+        return fastest(ways) if is_far else ways[0]
 
     def bytes_moved(self, operation: str) -> int:
         """By one call. As in STREAM, the read that precedes an ordinary store is not counted."""

@@ -131,6 +131,11 @@ class ReferenceProbe(Probe):
         super().__init__(Reference(), data, data.size, 16 * on.threads, on)
 
 
+def fastest(ways: list[Probe]) -> Probe:
+    turns = timing.interleave({way: way for way in ways}, rounds=3, seconds=0.004)
+    return min(ways, key=lambda way: statistics.median(turns[way]))
+
+
 class ReadProbe:
     """Each call reads the same `bytes`, about `size`, in whichever way is fastest here."""
 
@@ -141,8 +146,7 @@ class ReadProbe:
         data[:] = 1
         # From memory, Zen 4 reads two streams half as fast again as one. From L3, one is best.
         ways = [Probe(Read(streams), data, count, on.threads, on) for streams in (1, 2, 4)]
-        turns = timing.interleave({way: way for way in ways}, rounds=3, seconds=0.004)
-        self._fastest = min(ways, key=lambda way: statistics.median(turns[way]))
+        self._fastest = fastest(ways)
         self.bytes, self.results = data.nbytes, self._fastest.results
 
     def __call__(self) -> None:

@@ -14,6 +14,8 @@ from blockwright.formats import toml
 
 _PATTERNS, _AMOUNTS = ("name", "device", "variant"), ("size", "min", "max")
 
+_PRINTED = 0.005  # a size may be copied from a table, which has three digits
+
 Amount = tuple[float, str]
 """In its base unit, which is empty for a bare number."""
 
@@ -31,15 +33,29 @@ class Rule:
     min: Amount | None = None
     max: Amount | None = None
 
+    def names(self, own: Result) -> bool:
+        return _fits(own.name, self.name) or _fits(own.name, f"{self.name}/*")
+
     def covers(self, own: Result) -> bool:
-        has_size = self.size is None or own.size == round(self.size[0])
-        is_named = _fits(own.name, self.name) or _fits(own.name, f"{self.name}/*")
-        return (
-            is_named
-            and has_size
-            and _fits(own.device, self.device)
-            and _fits(own.variant, self.variant)
+        has_size = (
+            self.size is None or abs((own.size or 0) - self.size[0]) <= _PRINTED * self.size[0]
         )
+        # Another tool's log does not say which GPU it ran on.
+        is_any_gpu = own.device in ("gpu", "gpus") and self.device == "cuda:*"
+        has_device = is_any_gpu or _fits(own.device, self.device)
+        return self.names(own) and has_size and has_device and _fits(own.variant, self.variant)
+
+    def limited(self, results: Sequence[Result]) -> list[Result]:
+        """Those that it covers and that are in its units, as a family may have several."""
+        covered = [own for own in results if self.covers(own)]
+        units = {limit[1] for limit in (self.min, self.max) if limit}
+        fitting = [own for own in covered if units <= {own.unit, "s" if own.seconds else own.unit}]
+        if covered and not fitting:
+            raise ValueError(
+                f"{covered[0].name} is in {covered[0].unit or 'no unit'}, but the limit for "
+                f"{self.name!r} is in {' and '.join(own or 'no unit' for own in sorted(units))}"
+            )
+        return fitting
 
     def is_touched_by(self, problem: Problem) -> bool:
         """Whether the problem is with these results, or with all of their benchmark."""
@@ -106,11 +122,6 @@ def _faults(rule: Rule, own: Result, binary: bool) -> Iterator[str]:
         value, unit = own.value, own.unit
         if limit[1] == "s" and own.seconds:
             value, unit = own.seconds, "s"
-        if limit[1] != unit:
-            raise ValueError(
-                f"{own.name} is in {own.unit or 'no unit'}, but the limit for {rule.name!r} is "
-                f"in {limit[1] or 'no unit'}"
-            )
         if sign * (value - limit[0]) > 0:
             found, wanted = (format_quantity(v, unit, binary=binary) for v in (value, limit[0]))
             yield f"{found} is {word} {wanted}"
@@ -118,18 +129,26 @@ def _faults(rule: Rule, own: Result, binary: bool) -> Iterator[str]:
         yield f"too noisy to judge, with a spread of {own.spread:.0%}"
 
 
+def _missing(rule: Rule, run: Run) -> str:
+    near = (own for own in run.results if rule.names(own))
+    found = [
+        *dict.fromkeys(", ".join(filter(None, (r.device, r.variant, r.size_text))) for r in near)
+    ]
+    return "missing" + (f"; there is {'; '.join(found[-3:])}" if found else "")
+
+
 def judge(machines: Sequence[Run], rules: Sequence[Rule], *, binary: bool = False) -> Acceptance:
     checks, failures = 0, []
     for run in machines:
         found = [(own.device, own.name, f"wrong: {own.reason}") for own in run.wrong]
         for rule in rules:
-            covered = [own for own in run.results if rule.covers(own)]
+            covered = rule.limited(run.results)
             checks += len(covered)
             found += [(r.device, r.title, why) for r in covered for why in _faults(rule, r, binary)]
             problems = [own for own in run.problems if rule.is_touched_by(own)]
             found += [(own.device, own.name, f"{own.kind}: {own.reason}") for own in problems]
             if not (covered or problems):
-                found.append((rule.device, rule.name, "missing"))
+                found.append((rule.device, rule.name, _missing(rule, run)))
             found += [
                 (gpu, rule.name, "missing") for gpu in _left_out(run, rule, covered, problems)
             ]

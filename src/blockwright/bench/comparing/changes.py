@@ -49,14 +49,15 @@ class Comparison:
 
     @property
     def has_passed(self) -> bool:
-        return not (self.new.wrong or any(own.verdict == "slower" for own in self.changes))
+        return not (self.new.faults or any(own.verdict == "slower" for own in self.changes))
 
 
 def _verdict(slowdown: float, margin: float, threshold: float) -> Verdict:
     """All are logarithms."""
+    threshold += 1e-9  # for rounding
     if abs(slowdown) > max(threshold, margin):
         return "slower" if slowdown > 0 else "faster"
-    return "same" if abs(slowdown) + margin <= max(threshold, 1e-12) else "too noisy"
+    return "same" if abs(slowdown) + margin <= threshold else "too noisy"
 
 
 def _can_normalise(base: Run, new: Run) -> bool:

@@ -11,7 +11,7 @@ from blockwright.bench.results import Run
 
 def _compared(base: Run, new: Run, threshold: float, normalise: bool) -> changes.Comparison:
     found = changes.compare(base, new, threshold, normalise=normalise)
-    if not (found.changes or new.wrong):
+    if not (found.changes or new.faults):
         first = [next((own.title for own in run.results), "no result") for run in (base, new)]
         raise ValueError(
             f"{base.source} and {new.source} have no result in common: "

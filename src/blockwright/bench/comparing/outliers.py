@@ -33,7 +33,7 @@ class Fleet:
     @property
     def has_passed(self) -> bool:
         is_slow = any(own.slowdown > 0 for own in self.outliers)
-        return not (is_slow or any(own.wrong for own in self.machines))
+        return not (is_slow or any(own.faults for own in self.machines))
 
 
 def _among(members: Sequence[tuple[str, Result]], threshold: float) -> Iterator[Outlier]:

@@ -62,8 +62,7 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _troubles(run: Run, label: str) -> Iterator[str]:
-    failed = [own for own in run.problems if own.kind == "failed"]
-    return (f"{label}: {own}" for own in (*run.wrong, *failed))
+    return (f"{label}: {own}" for own in run.faults)
 
 
 def _comparison(own: Comparison, binary: bool) -> Iterator[Sheet | str]:
@@ -85,6 +84,9 @@ def _comparison(own: Comparison, binary: bool) -> Iterator[Sheet | str]:
     yield from _left_over(own.new, own.only_in_new)
     if any(change.is_normalised for change in own.changes):
         yield "* Relative to the reference kernel, timed in between. --raw turns this off."
+    variants = ((change.base.variant, change.new.variant) for change in own.changes)
+    for old, new in dict.fromkeys(pair for pair in variants if all(pair) and pair[0] != pair[1]):
+        yield f"The settings differ: {new!r} was compared with {old!r}."
     if any(change.interval is None for change in own.changes):
         yield "Lone samples have no interval, and are judged by the threshold alone."
     for run in (own.base, own.new):
@@ -111,6 +113,8 @@ def _fleet(own: Fleet, binary: bool) -> Iterator[Sheet | str]:
     for run in own.machines:
         yield from _troubles(run, run.host)
     slow = list(dict.fromkeys(found.host for found in own.outliers if found.slowdown > 0))
+    if broken := [run.host for run in own.machines if run.faults]:
+        yield f"Wrong or failed: {', '.join(broken)}."
     yield f"Slower than the rest of {len(own.machines)} machines: {', '.join(slow) or 'none'}."
 
 
@@ -151,7 +155,7 @@ def as_data(own: Verdict) -> dict[str, Any]:
                 for host, result, typical, by in own.outliers
             ],
             "missing": own.missing,
-            "wrong": [{"host": run.host, **asdict(p)} for run in own.machines for p in run.wrong],
+            "faults": [{"host": run.host, **asdict(p)} for run in own.machines for p in run.faults],
         }
     return {
         "kind": "comparison",
@@ -169,5 +173,5 @@ def as_data(own: Verdict) -> dict[str, Any]:
         ],
         "only_in_base": [*map(_named, own.only_in_base)],
         "only_in_new": [*map(_named, own.only_in_new)],
-        "wrong": [asdict(problem) for problem in own.new.wrong],
+        "faults": [asdict(problem) for problem in own.new.faults],
     }

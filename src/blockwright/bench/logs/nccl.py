@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from blockwright.bench.buses import bus_factor, collective_result
@@ -11,7 +12,7 @@ from blockwright.bench.logs.rates import Printed, Rates
 from blockwright.bench.results import Finding, Problem, Run
 from blockwright.core.units import scale_of
 
-TOOL = "nccl-tests"
+TOOL = "nccl-tests or rccl-tests"
 MARK = re.compile(r"# nThread \d|# Collective test starting|algbw {1,99}busbw")
 
 _DEBUG = re.compile(r"(?:[A-Za-z][\w.-]{0,63}:\d{1,9}:\d{1,9} \[\d{1,4}\] |[NR]CCL version ).*")
@@ -158,6 +159,17 @@ def _read_comment(test: _Test, line: str, run: Run) -> None:
         test.out_of_bounds = int(count[1])
 
 
+def _from_row_start(words: list[str], columns: int) -> list[str]:
+    """A row starts with its size and its count. After stray text, it must be whole."""
+    for place, pair in enumerate(pairwise(words)):
+        if pair[0].isdigit() and pair[1].isdigit():
+            rest = words[place : place + columns]
+            is_whole = len(rest) >= columns - 1 and rest[2][0].isalpha()
+            if place == 0 or (is_whole and sum(map(is_number, rest)) > columns // 2):
+                return words[place:]
+    return []
+
+
 def read(log: Log, run: Run) -> Iterator[Finding]:
     test, rates, partial, started = _Test(), Rates(log), list[str](), 0
     for number, line in log.lines():
@@ -174,9 +186,9 @@ def read(log: Log, run: Run) -> Iterator[Finding]:
         elif header := test.header:
             # The library's messages can land in the middle of a row.
             words = (_DEBUG.sub("", line[:1000]) if "CCL " in line else line).split()
+            if not partial:
+                words = _from_row_start(words, len(header.names))
             if not words or not is_number(words[0]):
-                continue
-            if not partial and (len(words) > 1 and not words[1].isdigit()):
                 continue
             started = started if partial else number
             whole = header.filled(partial := partial + words)

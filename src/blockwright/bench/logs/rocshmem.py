@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from blockwright.bench.logs.cleaning import Log, decimals, is_number
@@ -41,6 +42,14 @@ def _bytes_per_second(
     return (counted if counted.error < rate.error and counted.agrees_with(rate) else rate).value
 
 
+def _row_among(words: list[str], columns: int) -> list[str]:
+    """The longest run of numbers, if it can be a row. Stray text may share its line."""
+    runs = (list(run) for is_run, run in groupby(words, is_number) if is_run)
+    longest = max(runs, key=len, default=[])
+    is_alone = len(longest) == len(words) > 1
+    return longest if is_alone or len(longest) >= max(columns - 1, min(columns, 3)) else []
+
+
 def read(log: Log, run: Run) -> Iterator[Finding]:
     rates, columns = Rates(log), list[str]()
     name, variant, label, size, awaited = "test", "", "GiB/s", "", 0
@@ -61,7 +70,7 @@ def read(log: Log, run: Run) -> Iterator[Finding]:
                 raise log.error(number, "this header lacks a size, a latency in us or a bandwidth")
             if name == "test" and "Type:" in line:
                 name = line.partition("Type:")[2].strip()
-        elif columns and (words := line.split()) and all(map(is_number, words)):
+        elif columns and (words := _row_among(line.split(), len(columns))):
             if len(words) != len(columns) or decimals(words[-1]) < decimals(words[-2]):
                 raise log.error(number, f"this row is cut short, or lacks {len(columns)} columns")
             row, awaited = dict(zip(columns, words, strict=True)), 0

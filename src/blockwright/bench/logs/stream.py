@@ -11,7 +11,7 @@ from blockwright.bench.results import Finding, Problem, Result, Run, counted
 from blockwright.core.units import scale_of
 from blockwright.cpu.memory_probes import ARRAYS_MOVED
 
-TOOL = "STREAM"
+TOOL = "STREAM or BabelStream"
 MARK = re.compile(r"STREAM version|BabelStream|GPU-STREAM|Function\s{1,99}(?:Best|Rate|[MG]i?B)")
 
 _ARRAYS = ARRAYS_MOVED | {"nstream": 4}

@@ -67,6 +67,8 @@ def compute(job: Job) -> Iterator[Finding]:
 
 def _stream(size: int, threads: int, operations: list[str], rounds: int) -> Iterator[Result]:
     arrays = StreamArrays(this_machine(threads), size)
+    # Each thread has whole steps, so a small size is rounded a long way.
+    size = size if abs(arrays.size - size) < size / 10 else arrays.size
     probes = {(own, ""): arrays.probe(own) for own in operations}
     if size >= cache_bytes(3):
         for own in {"copy", "triad"}.intersection(operations):

@@ -92,7 +92,7 @@ def write(runs: Sequence[Run], path: Path, plot_folder: Path | None, *, binary: 
         sources=[f"{Path(own.source).name} ({own.tool})" for own in runs],
         machine=environment.summary(run.machine),
         headlines=list(_headlines(run.results, binary)),
-        troubles=[*run.wrong, *(own for own in run.problems if own.kind == "failed")],
+        troubles=run.faults,
         skipped=[own for own in run.problems if own.kind == "skipped"],
         # As images, so that no text in a plot can be markup.
         plots=[(own, base64.b64encode(own.svg).decode()) for own in drawn],

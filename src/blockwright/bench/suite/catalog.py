@@ -82,7 +82,7 @@ CATALOG = {
         "suite.kernels:linear",
         "suite.kernels:linear",
         {
-            **_effort(3, 2),
+            **_effort(4, 3),
             "blocks": Setting(several(kinds.pair), []),
             "layers": Setting(several(kinds.pair), []),
             "rows": Setting(_COUNTS, []),
@@ -139,7 +139,7 @@ CATALOG = {
         None,
         {
             "processes": Setting(count(1, 100), 2, 3),
-            "path": Setting(kinds.text, ""),
+            "path": Setting(kinds.folder, ""),
             "size": Setting(partial(kinds.byte_count, least=2**20), 2**28, 2**32),
             "seconds": Setting(kinds.duration, 1, 20),
             "depth": Setting(count(1, 1024), 32),

@@ -1,5 +1,6 @@
 """The kinds of value that a TOML file may give a benchmark. Each reader names what it refuses."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -66,6 +67,10 @@ def text(value: Any, name: str) -> str:
     if not isinstance(value, str) or not value.isprintable():
         raise ValueError(f"{name} must be text, got {value!r}")
     return value
+
+
+def folder(value: Any, name: str) -> str:
+    return os.path.expanduser(text(value, name))
 
 
 def one_of(*choices: str) -> Reader:
