@@ -27,8 +27,10 @@ __all__ = [
     "masks",
     "matmul",
     "nn",
+    "optim",
     "patterns",
     "prune",
+    "quant",
     "runtime",
     "sampled_matmul",
     "save",
@@ -40,7 +42,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from blockwright import nn, prune, runtime
+    from blockwright import nn, optim, prune, quant, runtime
     from blockwright.exporter.exporting import export
     from blockwright.exporter.module import to_module
     from blockwright.nn.hf_attention import set_attention

@@ -8,7 +8,7 @@ import pynvml
 import pytest
 import torch
 
-from blockwright.bench import llm
+from blockwright.bench import llm, training
 from blockwright.bench import model as model_cases
 from blockwright.bench.buses import bus_factor
 from blockwright.bench.jobs import Job
@@ -200,3 +200,16 @@ def test_the_kernels_jobs(monkeypatch, tmp_path):
     (tmp_path / "b").mkdir()
     (own,) = model_cases.Suite(tmp_path / "b", 1, 10, "cpu:0").as_module(2, torch.float32)
     assert own.ours > 0 < own.other
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "count"),
+    [
+        ("conv", {"channels": 16, "side": 4, "batch": 1}, 8),
+        ("lstm", {"hidden": 16, "steps": 2, "batch": 2}, 2),
+        ("adamw", {"values": [100], "tensors": 3}, 2),
+    ],
+)
+def test_the_training_jobs(name, settings, count):
+    results = findings(getattr(training, name), name, **settings).results
+    assert (len(results), results[0].facts["gain"] > 0) == (count, True)

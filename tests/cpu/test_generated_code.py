@@ -5,6 +5,7 @@ import re
 import pytest
 from elf import undefined_symbols
 
+from blockwright.cpu import adamw, lstm, planes_launch
 from blockwright.cpu.catalog import Request
 from blockwright.cpu.forward import Forward
 from blockwright.cpu.input_grad import InputGrad
@@ -83,3 +84,18 @@ def test_a_tile_that_exceeds_the_registers_is_refused():
     tile = tiles.BatchTile(columns=8, vectors=2, lanes=8, unroll=4)
     with pytest.raises(ValueError, match=r"exceeds the registers: it keeps 19 .* has 16"):
         kernel.generate(InputGrad(Blocks(f32, 16, 1), tile), BASELINES["avx2"])
+
+
+@pytest.mark.parametrize("isa", BASELINES)
+def test_the_training_kernels_neither_spill_nor_call_a_library(isa):
+    target = BASELINES[isa]
+    planes = [
+        planes_launch.kernel_for(kind, target, f32, 16, 9)
+        for kind in ("forward", "input_grad", "weight_grad")
+    ]
+    for code in (*planes, lstm.Gates(f16), lstm.GatesGrad(bf16), adamw.AdamWStep(f16, bf16, True)):
+        assert undefined_symbols(compiler.to_object(kernel.generate(code, target), target)) == []
+    for code in planes if isa != "generic" else ():
+        loops = listing.innermost_loops(listing.assembly(code, target))
+        assert [own.spills for own in loops if own.fmas] == [0] * sum(own.fmas > 0 for own in loops)
+        assert max(own.fmas for own in loops) >= code.tile.channels * code.tile.vectors

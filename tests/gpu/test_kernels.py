@@ -1,9 +1,11 @@
 """What only the GPU kernels have: shared tiles, split rows, wide offsets and the split gemm."""
 
+import conv_reference
 import pytest
 import torch
 import triton.language as tl
 from attention_reference import assert_all_close, heads, results_and_gradients
+from hypothesis import HealthCheck, given, settings
 from ops.test_attention import check
 from torch_references import dense_linear, with_gradients
 
@@ -122,3 +124,9 @@ def test_tables_are_copied_once_whichever_way_a_call_goes(monkeypatch):
         bw.attention(q, q, q, mask),
     )
     torch.testing.assert_close(first, again)
+
+
+@settings(max_examples=8, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(conv_reference.convolutions([(16, 16), (16, 1), (3, 2)], most=3))
+def test_convolutions(case):
+    conv_reference.check(*case)

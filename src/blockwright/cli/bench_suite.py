@@ -19,8 +19,8 @@ def suite(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            help="compute, memory, latency, transfer, gemm, linear, attention, model, sustained, "
-            "collectives, disk, llm, or a TOML file.",
+            help="compute, memory, latency, transfer, gemm, linear, attention, model, conv, "
+            "lstm, adamw, sustained, collectives, disk, llm, or a TOML file.",
             show_default="all",
         ),
     ] = None,

@@ -4,7 +4,7 @@ At each step of the depth it loads a few vectors of weights and broadcasts one i
 its rows. Where those come from is the caller's business.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from blockwright.cpu.job import Matrix
 from blockwright.jit.builder import Builder
@@ -50,6 +50,12 @@ class TileSums:
             value = input_of(row).splat(self._lanes)
             for total, weight in zip(totals, vectors, strict=True):
                 total += weight * value
+
+    def add_to(self, rows: Sequence[Pointer]) -> None:
+        """For one set of sums."""
+        for start, totals in zip(rows, self._sums[0], strict=True):
+            for offset, total in zip(self._offsets, totals, strict=True):
+                (start + offset).store((start + offset).load(self._lanes) + total)
 
     def store(self, sink: Matrix, plus: Matrix | None = None, times: Pointer | None = None) -> None:
         """sink = the sums + `plus`, where each column of `plus` is multiplied by `times`."""

@@ -22,6 +22,7 @@ from blockwright.layout.geometry import (
     check_compressed,
     grid_of,
 )
+from blockwright.layout.morton import blocksparse_order
 from blockwright.layout.pictures import Subject
 
 Array = TypeVar("Array")
@@ -126,6 +127,24 @@ class Layout(Frozen):
             raise ValueError(f"weight must have two dimensions, got shape {tuple(weight.shape)}")
         nonzero = to_numpy(weight != 0, "weight")
         return cls(_as_blocks(nonzero, block).any(axis=(2, 3)), block, nonzero.shape)
+
+    @classmethod
+    def from_blocksparse(
+        cls, layout: Any, weights: Any, *, z_order: bool = True
+    ) -> tuple[Layout, Any]:
+        """The layout and a copy of the values of openai/blocksparse's `BlocksparseMatMul`.
+
+        Its `layout` is [input blocks, output blocks], and its `weights` are [blocks, in, out].
+        """
+        present, weights = to_numpy(layout, "layout"), ops_for(weights).convert(weights, "weights")
+        if present.ndim != 2 or weights.ndim != 3 or len(weights) != np.count_nonzero(present):
+            raise ValueError(
+                f"a layout of shape {present.shape} with {np.count_nonzero(present)} blocks does "
+                f"not fit weights of shape {tuple(weights.shape)}, which must be [blocks, in, out]"
+            )
+        made = cls(present.T != 0, (weights.shape[2], weights.shape[1]))
+        own = blocksparse_order(made.block_cols, made.block_rows) if z_order else range(made.nnz)
+        return made, weights[np.asarray(own, np.int64)].swapaxes(1, 2)
 
     @classmethod
     def from_torch_bsr(

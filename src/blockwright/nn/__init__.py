@@ -1,16 +1,41 @@
 """Block-sparse modules for PyTorch."""
 
-from blockwright.nn import init
+from blockwright.nn import functional, init
 from blockwright.nn.attention import Attention, KeyValueCache
+from blockwright.nn.conv import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
+from blockwright.nn.edge_bias import EdgeBias
 from blockwright.nn.linear import Linear
+from blockwright.nn.lstm import LSTM
 from blockwright.nn.multihead import MultiheadAttention
 from blockwright.nn.normalising import remove_weight_norm, weight_norm
+from blockwright.nn.projection import SparseProjection
+from blockwright.nn.reuse import Reused
+from blockwright.nn.small_world import SmallWorldLSTM
 
 __all__ = [
+    "LSTM",
     "Attention",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "EdgeBias",
     "KeyValueCache",
     "Linear",
     "MultiheadAttention",
+    "Reused",
+    "SmallWorldLSTM",
+    "SparseProjection",
+    "functional",
     "init",
     "remove_weight_norm",
     "weight_norm",

@@ -11,7 +11,7 @@ from blockwright.jit.scalars import f32
 from blockwright.layout import Mask
 from blockwright.layout.geometry import as_int
 from blockwright.layout.patterns.arguments import as_share
-from blockwright.nn.linear import Device
+from blockwright.nn.layer import Device
 from blockwright.ops.attention import checks
 from blockwright.ops.attention.fused import attention
 from blockwright.ops.checks import check_are_tensors

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
@@ -14,18 +14,19 @@ from blockwright.layout import Layout
 from blockwright.nn import blocks
 
 if TYPE_CHECKING:
+    from blockwright.nn.layer import SparseLayer
     from blockwright.nn.linear import Linear
+
+Layer = TypeVar("Layer", bound="SparseLayer")
 
 __all__ = ["fan_in_", "identity_", "orthogonal_"]
 
 
 @torch.no_grad()
-def fan_in_(
-    layer: Linear, gain: float = 1.0, *, generator: torch.Generator | None = None
-) -> Linear:
+def fan_in_(layer: Layer, gain: float = 1.0, *, generator: torch.Generator | None = None) -> Layer:
     """Draw uniform weights of variance `gain**2 / n`, where `n` inputs feed the output."""
-    layout, values = _parts(layer)
-    bounds = gain * np.sqrt(3 / np.maximum(_inputs_per_block_row(layout), 1))
+    layout, values = _parts(layer, takes_convolutions=True)
+    bounds = gain * np.sqrt(3 / np.maximum(_inputs_per_block_row(layout) * layer._taps, 1))
     values.uniform_(-1, 1, generator=generator)
     values.mul_(values.new_tensor(bounds[layout.block_rows])[:, None, None])
     _zero_padding(values, layout)
@@ -73,17 +74,18 @@ def orthogonal_(
 
 
 @torch.no_grad()
-def reset(layer: Linear) -> None:
+def reset(layer: SparseLayer) -> None:
     """Draw weights and bias as `torch.nn.Linear` does, counting only the inputs present."""
     fan_in_(layer, gain=3**-0.5)
     if layer.bias is not None:
-        inputs = _inputs_per_block_row(layer.layout)
+        inputs = _inputs_per_block_row(layer.layout) * layer._taps
         bounds = np.repeat((inputs > 0) / np.sqrt(np.maximum(inputs, 1)), layer.layout.block[0])
-        layer.bias.uniform_(-1, 1).mul_(layer.bias.new_tensor(bounds[: layer.out_features]))
+        layer.bias.uniform_(-1, 1).mul_(layer.bias.new_tensor(bounds[: layer._shape[0]]))
 
 
-def _parts(layer: Linear) -> tuple[Layout, Tensor]:
-    if not isinstance(getattr(layer, "layout", None), Layout):
+def _parts(layer: SparseLayer, *, takes_convolutions: bool = False) -> tuple[Layout, Tensor]:
+    is_sparse = isinstance(getattr(layer, "layout", None), Layout)
+    if not is_sparse or (layer._taps > 1 and not takes_convolutions):
         raise TypeError(f"layer must be a blockwright.nn.Linear, got {type(layer).__name__}")
     return layer.layout, layer.values
 
@@ -111,4 +113,4 @@ def _zero_padding(values: Tensor, layout: Layout) -> None:
         values[int(layout.row_starts[-2]) :, rows:] = 0
     if cols := layout.shape[1] % layout.block[1]:
         at_edge = np.flatnonzero(layout.block_cols == layout.grid[1] - 1)
-        values[_index(at_edge, values), :, cols:] = 0
+        values[_index(at_edge, values), :, cols * values.shape[2] // layout.block[1] :] = 0

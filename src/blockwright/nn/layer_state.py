@@ -9,7 +9,9 @@ from blockwright.layout import Layout
 INDEX_NAMES = ("row_starts", "block_cols", "matrix_shape")
 
 
-def stored_layout(state: Mapping[str, object], prefix: str, shape: tuple[int, int]) -> Layout:
+def stored_layout(
+    state: Mapping[str, object], prefix: str, shape: tuple[int, int], taps: int = 1
+) -> Layout:
     """The layout of the layer stored under `prefix`, whose matrix must have this shape.
 
     Raises ValueError or TypeError unless the layer's tensors all agree with each other.
@@ -22,12 +24,14 @@ def stored_layout(state: Mapping[str, object], prefix: str, shape: tuple[int, in
             f"matrix_shape is {matrix_shape.flatten()[:8].tolist()}, "
             f"but the layer's (out, in) is {shape}"
         )
-    if values.ndim != 3 or not values.is_floating_point():
+    if values.ndim != 3 or not values.is_floating_point() or values.shape[2] % taps:
         raise ValueError(
-            "values must be floating-point, with shape [blocks, block rows, block columns], "
+            "values must be floating-point, with shape [blocks, block rows, block columns"
+            f"{f' x {taps}' if taps > 1 else ''}], "
             f"got {values.dtype} with shape {tuple(values.shape)}"
         )
-    layout = Layout.from_compressed(row_starts, block_cols, shape, values.shape[1:])
+    block = values.shape[1], values.shape[2] // taps
+    layout = Layout.from_compressed(row_starts, block_cols, shape, block)
     if len(values) != layout.nnz:
         raise ValueError(f"values has {len(values)} blocks, but block_cols has {layout.nnz}")
     for name in ("bias", "gain"):

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from blockwright.nn.dense import dense_linear
-from blockwright.nn.linear import Device, Linear
+from blockwright.nn.layer import Device
+from blockwright.nn.linear import Linear
 from blockwright.nn.stand_in import stand_in
 
 

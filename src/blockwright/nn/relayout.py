@@ -11,24 +11,31 @@ from torch.optim import Optimizer
 
 from blockwright.layout import Layout
 from blockwright.nn import blocks, tracking
-from blockwright.nn.linear import Linear, require_layout, require_linear
+from blockwright.nn.layer import SparseLayer, require_layout, require_sparse
+
+MATRIX_STATE = "matrix_rows", "matrix_columns"
+"""Optimiser state that belongs to the whole matrix, whatever its blocks."""
 
 Carry = Callable[[Tensor], Tensor]
 
 
-def set_layout(module: Linear, layout: Layout, *, optimizers: Iterable[Optimizer] = ()) -> None:
+def set_layout(
+    module: SparseLayer, layout: Layout, *, optimizers: Iterable[Optimizer] = ()
+) -> None:
     """Give a sparse layer another pattern, in place.
 
     Weights that remain keep their values, their gradients and their state in `optimizers`. For new
     weights all three are zero. The block shape may change. After an error, nothing has changed.
     """
-    require_linear(module, "module")
-    require_layout(layout, (module.out_features, module.in_features))
+    require_sparse(module, "module")
+    require_layout(layout, module._shape)
     old, values = module.layout, module.values
     states = _states_of(module, optimizers)
     if layout == old:
         return
 
+    if module._taps > 1 and layout.block != old.block:
+        raise ValueError(f"a convolution keeps its block shape, {old.block}; got {layout.block}")
     carry = _by_block(old, layout) if old.block == layout.block else _by_weight(old, layout)
     with torch.inference_mode(values.is_inference()), torch.no_grad():
         data = carry(values.detach())
@@ -42,7 +49,7 @@ def set_layout(module: Linear, layout: Layout, *, optimizers: Iterable[Optimizer
         tracking.stamp(state, layout)
 
 
-def _states_of(layer: Linear, optimizers: Iterable[Optimizer]) -> list[dict[str, Any]]:
+def _states_of(layer: SparseLayer, optimizers: Iterable[Optimizer]) -> list[dict[str, Any]]:
     """What each optimiser has learnt about the layer's values."""
     if not isinstance(optimizers, Iterable):
         raise TypeError(f"optimizers must be a list of optimisers, got {type(optimizers).__name__}")
@@ -74,6 +81,8 @@ def _carried_state(
     carried = {}
     for name, entry in state.items():
         if not isinstance(entry, Tensor) or entry.shape in ((), (1,)):  # such as the step count
+            continue
+        if name in MATRIX_STATE:
             continue
         # Adafactor, for one, keeps a number for each row and each column of a block.
         per_block = entry.ndim in (2, 3) and len(entry) == old.nnz and old.block == new.block

@@ -1,5 +1,6 @@
 """Putting a checkpoint into a model: all of it, or nothing."""
 
+import math
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 from blockwright.core.errors import FormatError
 from blockwright.layout import Layout
 from blockwright.nn.checkpoint import Checkpoint, tied_names
+from blockwright.nn.conv import Convolution, sparse_class_of
 from blockwright.nn.dense import dense_weight
+from blockwright.nn.layer import SparseLayer
 from blockwright.nn.layer_state import stored_layout
 from blockwright.nn.linear import Linear
 from blockwright.nn.multihead import MultiheadAttention
@@ -79,22 +82,30 @@ def _convert_attention(editor: _Editor, name: str) -> None:
 
 
 def _convert_layer(editor: _Editor, name: str, checkpoint: Checkpoint) -> None:
-    layer = editor.find(name)
-    weight = layer.weight if isinstance(layer, Linear) else dense_weight(layer)
+    layer: Any = editor.find(name)
+    is_conv = isinstance(layer, Convolution) or sparse_class_of(layer) is not None
+    weight = layer.weight if is_conv or isinstance(layer, Linear) else dense_weight(layer)
     if weight is None:
         raise FormatError(
-            f"its {name!r} is a linear layer, but the model's is a {type(layer).__name__}"
+            f"its {name!r} is a linear layer or a convolution, "
+            f"but the model's is a {type(layer).__name__}"
         )
+    shape = (
+        (layer.out_channels, layer.in_channels) if is_conv else (weight.shape[0], weight.shape[1])
+    )
     prefix = f"{name}." if name else ""
     try:
         check_activation(checkpoint.layers[name])
-        layout = stored_layout(checkpoint.tensors, prefix, (weight.shape[0], weight.shape[1]))
+        if is_conv and checkpoint.layers[name]:
+            raise ValueError("there is an activation, which the model's convolution cannot hold")
+        layout = stored_layout(checkpoint.tensors, prefix, shape, math.prod(weight.shape[2:]))
     except (ValueError, TypeError) as error:
         raise FormatError(f"in layer {name!r}, {error}") from None
 
-    if not isinstance(layer, Linear):
-        layer = editor.replace(name, _blank_layer(weight, layer.bias, layout))
-    editor.set(layer, "activation", checkpoint.layers[name])
+    if not isinstance(layer, SparseLayer):
+        layer = editor.replace(name, _blank_layer(layer, weight, layout))
+    if not is_conv:
+        editor.set(layer, "activation", checkpoint.layers[name])
     if prefix + "gain" not in checkpoint.tensors:
         editor.set(layer, "gain", None)
     elif layer.gain is None:
@@ -102,9 +113,13 @@ def _convert_layer(editor: _Editor, name: str, checkpoint: Checkpoint) -> None:
         editor.set(layer, "gain", nn.Parameter(gain, weight.requires_grad))
 
 
-def _blank_layer(weight: Tensor, bias: Any, layout: Layout) -> Linear:
-    outputs, inputs = layout.shape
-    layer = Linear(inputs, outputs, layout, bias=False, device="meta", dtype=weight.dtype)
+def _blank_layer(dense: Any, weight: Tensor, layout: Layout) -> SparseLayer:
+    (outputs, inputs), bias, conv = layout.shape, dense.bias, sparse_class_of(dense)
+    layer = (
+        conv._blank(dense, layout)
+        if conv
+        else Linear(inputs, outputs, layout, bias=False, device="meta", dtype=weight.dtype)
+    )
     layer.to_empty(device=weight.device).requires_grad_(weight.requires_grad)
     if bias is not None:
         layer.bias = nn.Parameter(torch.empty_like(bias), bias.requires_grad)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from blockwright.core.errors import FormatError
 from blockwright.core.files import PathLike
 from blockwright.nn import architecture, checkpoint
-from blockwright.nn.linear import Linear
+from blockwright.nn.layer import SparseLayer
 from blockwright.nn.multihead import MultiheadAttention
 from blockwright.nn.restoring import restore
 
@@ -35,7 +35,11 @@ def save(model: nn.Module, path: PathLike) -> None:
     modules = dict(model.named_modules(remove_duplicate=False))
     contents = checkpoint.Checkpoint(
         tensors,
-        layers={name: m.activation for name, m in modules.items() if isinstance(m, Linear)},
+        layers={
+            name: getattr(m, "activation", None)
+            for name, m in modules.items()
+            if isinstance(m, SparseLayer)
+        },
         attention=[name for name, m in modules.items() if isinstance(m, MultiheadAttention)],
         architecture=architecture.describe(model),
     )

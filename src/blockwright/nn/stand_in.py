@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from blockwright.nn.linear import Linear
+    from blockwright.nn.layer import SparseLayer
 
 # Raised as a RuntimeError: operators such as * swallow a TypeError, and the advice with it.
 _NOT_DENSE = (
@@ -36,7 +36,7 @@ class StandIn(Tensor):
     call the layers one by one.
     """
 
-    _layer: Linear | None
+    _layer: Any
 
     @classmethod
     def __torch_function__(
@@ -63,10 +63,11 @@ class StandIn(Tensor):
             return func(*args, **kwargs)
 
     def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
-        """The [out, in] matrix, newly built. Gradients flow back to the layer."""
+        """The dense weight, newly built. Gradients flow back to the layer."""
         if self._layer is None:
             raise TypeError("this tensor is not stored; use those of q_proj, k_proj and v_proj")
-        return self._layer.layout.unpack(self._layer._effective_values()).to_dense(*args, **kwargs)
+        weight: Tensor = self._layer._dense_weight()
+        return weight.to_dense(*args, **kwargs)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"StandIn(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
@@ -82,7 +83,7 @@ class _EagerStandIn(StandIn):
         raise RuntimeError(f"cannot run {func}: {_NOT_DENSE}")
 
 
-def stand_in(shape: tuple[int, ...], like: Tensor, layer: Linear | None = None) -> Tensor:
+def stand_in(shape: tuple[int, ...], like: Tensor, layer: SparseLayer | None = None) -> Tensor:
     """A stand-in with `like`'s dtype and device; with `layer`, for that layer's weight."""
     if torch.compiler.is_dynamo_compiling():
         # The compiler cannot trace the making of a tensor without storage.

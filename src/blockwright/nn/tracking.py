@@ -26,23 +26,28 @@ from torch.optim.optimizer import (
 from blockwright.layout import Layout
 
 if TYPE_CHECKING:
-    from blockwright.nn.linear import Linear
+    from blockwright.nn.layer import SparseLayer
 
 _STAMP = "blockwright_layout"
 
-_layers: weakref.WeakValueDictionary[int, Linear] = weakref.WeakValueDictionary()
+_layers: weakref.WeakValueDictionary[int, SparseLayer] = weakref.WeakValueDictionary()
 
 
-def track(layer: Linear) -> None:
+def track(layer: SparseLayer) -> None:
     _watch_optimizers()
     _layers[id(layer)] = layer
 
 
-def layers_sharing_values(layer: Linear) -> list[Linear]:
+def layers_sharing_values(layer: SparseLayer) -> list[SparseLayer]:
     """`layer`, and every other layer whose `values` are tied to its own."""
     values = layer.values
     others = (other for other in _live_layers() if other is not layer)
     return [layer, *(other for other in others if other._parameters.get("values") is values)]
+
+
+def layers_by_values() -> dict[Tensor, SparseLayer]:
+    found = ((own._parameters.get("values"), own) for own in _live_layers())
+    return {values: layer for values, layer in found if values is not None}
 
 
 def stamp(state: dict[str, Any], layout: Layout) -> None:
@@ -63,13 +68,13 @@ def _fingerprint(layout: Layout) -> int:
     return int(layout._derived[_STAMP])
 
 
-def _live_layers() -> Iterator[Linear]:
+def _live_layers() -> Iterator[SparseLayer]:
     for reference in _layers.valuerefs():
         if (layer := reference()) is not None:
             yield layer
 
 
-def _states(optimizer: Optimizer) -> Iterator[tuple[Linear, dict[str, Any]]]:
+def _states(optimizer: Optimizer) -> Iterator[tuple[SparseLayer, dict[str, Any]]]:
     # L-BFGS keeps the history of all parameters under the first one.
     pooled = isinstance(optimizer, torch.optim.LBFGS)
     members = {id(p) for p in optimizer.param_groups[0]["params"]} if pooled else ()
@@ -80,7 +85,7 @@ def _states(optimizer: Optimizer) -> Iterator[tuple[Linear, dict[str, Any]]]:
             yield layer, optimizer.state[values]
 
 
-def _check_states(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def check_states(optimizer: Optimizer, *_: Any) -> None:
     for layer, state in _states(optimizer):
         if is_stale(state, layer.layout):
             raise RuntimeError(
@@ -124,6 +129,6 @@ def _stamp_states(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 @functools.cache
 def _watch_optimizers() -> None:
     # Unlike torch.compiler.disable, this form does not import the compiler until it is called.
-    register_optimizer_step_pre_hook(_disable_dynamo(_check_states))
+    register_optimizer_step_pre_hook(_disable_dynamo(check_states))
     register_optimizer_step_pre_hook(_disable_dynamo(_match_strides))
     register_optimizer_step_post_hook(_disable_dynamo(_stamp_states))

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from blockwright.nn.conv import sparse_class_of
+from blockwright.prune.convolutions import patches
 from blockwright.prune.layers import weight_of, working_dtype
 from blockwright.prune.padding import PaddingFilter, named_arguments
 from blockwright.prune.statistics import InputStatistics
@@ -64,24 +66,25 @@ def _run(
     statistics: dict[str, InputStatistics] = {}
     arguments: dict[str, Any] = {}
 
-    def recorder(name: str, weight: Tensor) -> Callable[..., None]:
+    def recorder(name: str, layer: nn.Module, weight: Tensor) -> Callable[..., None]:
         padding = PaddingFilter(model, name)
 
         def record(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
             x = args[0] if args else next(iter(kwargs.values()))
-            features = weight.shape[1]
+            features, is_conv = weight.shape[1], sparse_class_of(layer) is not None
+            x = patches(layer, x) if is_conv else x
             if x.ndim == 0 or x.size(-1) != features:
                 return  # the layer is about to say so itself
             if name not in statistics:
                 statistics[name] = InputStatistics(features, working_dtype(weight), weight.device)
-            statistics[name].add(padding.real_rows(x, arguments))
+            statistics[name].add(x if is_conv else padding.real_rows(x, arguments))
 
         return record
 
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))
         for name, layer in layers.items():
-            record = recorder(name, weight_of(layer))
+            record = recorder(name, layer, weight_of(layer))
             stack.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
         index = -1
         for index, batch in enumerate(batches):

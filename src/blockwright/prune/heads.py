@@ -2,8 +2,10 @@
 
 from torch import nn
 
+from blockwright.nn.recurrent import Recurrent
+
 _HEAD_NAMES = {"classifier", "head", "heads", "lm_head", "pooler"}
-_TORCH_BODIES = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+_BODIES = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, Recurrent)
 
 
 def output_heads(model: nn.Module) -> set[nn.Module]:
@@ -33,7 +35,7 @@ def _pretrained_heads(model: nn.Module) -> set[nn.Module]:
 
 def _closing_layer(model: nn.Module) -> nn.Module | None:
     """The last child with parameters, looking through `Sequential`s, unless it is the only one."""
-    if isinstance(model, _TORCH_BODIES) or hasattr(model, "out_proj"):
+    if isinstance(model, _BODIES) or hasattr(model, "out_proj"):
         return None
     layers = _weighted_children(model)
     return layers[-1] if len(layers) > 1 else None

@@ -1,4 +1,4 @@
-"""Finding a model's linear layers, and telling which of them can safely be replaced."""
+"""Finding a model's linear layers and convolutions, and telling which can safely be replaced."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from blockwright.nn import Linear
+from blockwright.nn.conv import channels_first, sparse_class_of
 from blockwright.nn.dense import dense_weight
+from blockwright.nn.layer import SparseLayer
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -26,14 +27,14 @@ _ATTENTION_PARAMETERS = {
 
 
 def find_layers(model: nn.Module) -> dict[nn.Module, list[str]]:
-    """Every linear layer, dense or sparse, with all the names that it has in `model`.
+    """Every linear layer and convolution, dense or sparse, with all its names in `model`.
 
     An `nn.MultiheadAttention` counts as one layer: it never calls its `out_proj`.
     """
     layers: dict[nn.Module, list[str]] = defaultdict(list)
     inner: set[nn.Module] = set()
     for name, module in model.named_modules(remove_duplicate=False):
-        if module not in inner and (isinstance(module, Linear) or _dense_class(module)):
+        if module not in inner and (isinstance(module, SparseLayer) or _dense_class(module)):
             layers[module].append(name)
             if isinstance(module, nn.MultiheadAttention):
                 inner.update(module.children())
@@ -42,6 +43,8 @@ def find_layers(model: nn.Module) -> dict[nn.Module, list[str]]:
 
 def _dense_class(module: nn.Module) -> type[nn.Module] | None:
     """The kind of dense layer that `module` is. Reads no weight, which might be computed."""
+    if conv := sparse_class_of(module):
+        return conv.dense_class
     for cls in type(module).__mro__:
         is_conv1d = cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
         if is_conv1d or cls in (nn.Linear, nn.MultiheadAttention):
@@ -50,8 +53,8 @@ def _dense_class(module: nn.Module) -> type[nn.Module] | None:
 
 
 def weight_of(layer: nn.Module) -> Tensor:
-    """The [out, in] weight of a dense layer."""
-    weight = dense_weight(layer)
+    """The [out, in] weight of a dense layer. A convolution's inputs are its patches."""
+    weight = channels_first(layer).flatten(1) if sparse_class_of(layer) else dense_weight(layer)
     if weight is None:
         raise TypeError(f"expected an nn.Linear or a Conv1D, got {type(layer).__name__}")
     return weight
@@ -70,6 +73,11 @@ def obstacle(layer: nn.Module) -> str | None:
         return "has a parametrization"
     if type(layer).forward is not dense_class.forward or "forward" in vars(layer):
         return "has its own forward"
+    if sparse_class_of(layer):
+        if vars(layer)["groups"] > 1:
+            return "has groups"
+        if getattr(type(layer), "_conv_forward") is not getattr(dense_class, "_conv_forward"):  # noqa: B009
+            return "has its own forward"
     parameters = dict(layer.named_parameters())
     if any(nn.parameter.is_lazy(p) or p.is_meta for p in parameters.values()):
         return "has no weights yet"

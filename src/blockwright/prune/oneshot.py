@@ -8,10 +8,12 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from blockwright.layout.geometry import BlockLike, Pair, as_block
-from blockwright.nn import Linear
+from blockwright.layout.geometry import BlockLike, as_block
+from blockwright.nn.conv import sparse_class_of
+from blockwright.nn.layer import SparseLayer
 from blockwright.prune import second_order
 from blockwright.prune.calibration import Batch, check_calibration, check_not_empty, observe
+from blockwright.prune.convolutions import pruned_convolution
 from blockwright.prune.replacing import (
     NOT_REACHED,
     problem_of,
@@ -41,12 +43,13 @@ def sparsify(
     exclude: Patterns = None,
     uniform: bool = False,
 ) -> Model:
-    """Remove the share `sparsity` of the linear layers' blocks, in place, and return `model`.
+    """Remove the share `sparsity` of the linear layers' and convolutions' blocks, in place.
 
     `calibration` holds batches of typical input, each a tensor, or a tuple or dict of the model's
     arguments. With it, `method` defaults to "second_order", which takes more from the layers that
     matter less, unless `uniform`. "least_squares" is quicker and rougher. Without calibration,
     `method` is "magnitude". These two give every layer the same sparsity.
+    Convolutions never get more than "least_squares".
 
     `include` and `exclude` are shell-style patterns for the names of layers, or of modules that
     hold them. Output heads and tied weights stay dense unless `include` matches them.
@@ -54,7 +57,7 @@ def sparsify(
     """
     _check_arguments(model, sparsity, calibration, method)
     goal = Goal(float(sparsity), as_block(block), bool(uniform))
-    prune_once(model, goal, calibration, method, include, exclude, Unmonitored())
+    prune_once(model, goal, calibration, method, include, exclude, Unmonitored(), convolutions=True)
     return model
 
 
@@ -66,22 +69,27 @@ def prune_once(
     include: Patterns,
     exclude: Patterns,
     monitor: Monitor,
+    *,
+    convolutions: bool = False,
 ) -> None:
     with torch.inference_mode(False), Surgery(model) as surgery:
-        selection = select(model, surgery, include, exclude)
+        selection = select(model, surgery, include, exclude, convolutions)
         _check_selection(model, selection)
-        layers = selection.chosen
+        convs = {name: own for name, own in selection.chosen.items() if sparse_class_of(own)}
+        layers = {name: own for name, own in selection.chosen.items() if name not in convs}
+        pruned: dict[str, SparseLayer] = {}
         if calibration is None or method == "magnitude":
-            pruned = {
-                name: _by_magnitude(layer, goal.sparsity, goal.block)
-                for name, layer in layers.items()
-            }
+            for name, layer in selection.chosen.items():
+                pruned[name] = _by_magnitude(name, layer, goal)
         elif method == "least_squares":
-            pruned = _by_least_squares(model, layers, goal, calibration)
+            pruned |= _by_least_squares(model, selection.chosen, goal, calibration)
         else:
             batches = list(calibration)
             check_not_empty(len(batches))
-            pruned = second_order.prune(model, surgery, layers, batches, goal, monitor)
+            pruned |= _by_least_squares(model, convs, goal, batches)
+            if layers:
+                pruned |= second_order.prune(model, surgery, layers, batches, goal, monitor)
+        layers |= convs
         if not pruned:
             raise ValueError(
                 f"the calibration batches reached none of the {len(layers)} layers to prune; "
@@ -93,10 +101,10 @@ def prune_once(
 
 
 def prunable_layers(model: nn.Module) -> list[str]:
-    """The names of those that `sparsify` would prune. It is an error if there are none."""
+    """The names of the linear ones that `sparsify` would prune. None at all is an error."""
     surgery = Surgery(model)
     try:
-        selection = select(model, surgery, None, None)
+        selection = select(model, surgery, None, None, convolutions=False)
         _check_selection(model, selection)
     finally:
         surgery.undo()
@@ -125,7 +133,7 @@ def _check_selection(model: nn.Module, selection: Selection) -> None:
         advice = "; name heads and tied layers in sparsify's include to prune them"
         raise ValueError(
             f"{type(model).__name__} has nothing to prune "
-            f"({found or 'no nn.Linear, Conv1D or nn.MultiheadAttention'})"
+            f"({found or 'no nn.Linear, Conv1D, nn.MultiheadAttention or convolution'})"
             + (advice if reasons.keys() & {"output head", "tied weights"} else "")
         )
     for name, layer in selection.chosen.items():
@@ -136,18 +144,24 @@ def _check_selection(model: nn.Module, selection: Selection) -> None:
                 )
 
 
-def _by_magnitude(layer: nn.Module, sparsity: float, block: Pair) -> Linear:
+def _by_magnitude(name: str, layer: nn.Module, goal: Goal) -> SparseLayer:
+    if sparse_class_of(layer):
+        return pruned_convolution(name, layer, goal.sparsity, goal.block, None)
     weight, bias = working_parameters(layer)
-    layout = strongest_blocks(weight, block, sparsity, balanced=False)
+    layout = strongest_blocks(weight, goal.block, goal.sparsity, balanced=False)
     return replacement(layer, weight, bias, layout, "pruned by magnitude")
 
 
 def _by_least_squares(
     model: nn.Module, layers: dict[str, nn.Module], goal: Goal, batches: Iterable[Batch]
-) -> dict[str, Linear]:
-    pruned = {}
+) -> dict[str, SparseLayer]:
+    pruned: dict[str, SparseLayer] = {}
     for name, inputs in observe(model, layers, batches):
-        if inputs is not None and (inputs.rows or inputs.non_finite_rows):
+        if inputs is None or not (inputs.rows or inputs.non_finite_rows):
+            continue
+        if sparse_class_of(layers[name]):
+            pruned[name] = pruned_convolution(name, layers[name], goal.sparsity, goal.block, inputs)
+        else:
             problem = problem_of(name, layers[name], inputs)
             # On DistilBERT at 50%, balancing raised held-out accuracy from 91.3% to 95.3%.
             layout = strongest_blocks(
@@ -160,7 +174,7 @@ def _by_least_squares(
 
 
 def _install(
-    model: nn.Module, surgery: Surgery, selection: Selection, pruned: dict[nn.Module, Linear]
+    model: nn.Module, surgery: Surgery, selection: Selection, pruned: dict[nn.Module, SparseLayer]
 ) -> None:
     left = dict(selection.left)
     for attention in selection.opened:
@@ -171,5 +185,5 @@ def _install(
     for layer, sparse in pruned.items():
         surgery.replace(layer, sparse)
     for layer, reason in left.items():
-        if not isinstance(layer, Linear):
+        if not isinstance(layer, SparseLayer):
             leave_note(layer, reason)

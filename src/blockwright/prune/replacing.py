@@ -32,7 +32,7 @@ def replacement(
     return sparse.train(layer.training)
 
 
-def _check_finite(name: str, layer: nn.Module, *results: Tensor | None) -> None:
+def check_finite(name: str, layer: nn.Module, *results: Tensor | None) -> None:
     if not all(result.isfinite().all() for result in results if result is not None):
         raise ValueError(
             f"refitting layer {name!r} overflows {weight_of(layer).dtype}: its calibration inputs "
@@ -48,7 +48,7 @@ def problem_of(name: str, layer: nn.Module, inputs: InputStatistics) -> LeastSqu
         )
     with torch.autocast(inputs.mean.device.type, enabled=False):
         problem = LeastSquares(*working_parameters(layer), inputs)
-    _check_finite(name, layer, problem.importance())
+    check_finite(name, layer, problem.importance())
     return problem
 
 
@@ -56,7 +56,7 @@ def refitted(name: str, layer: nn.Module, problem: LeastSquares, layout: Layout)
     dense, inputs = weight_of(layer), problem.inputs
     with torch.autocast(dense.device.type, enabled=False):
         weight, bias = problem.solve(layout)
-    _check_finite(name, layer, weight.to(dense), None if bias is None else bias.to(dense))
+    check_finite(name, layer, weight.to(dense), None if bias is None else bias.to(dense))
     note = f"refitted on {inputs.rows:,} rows"
     if inputs.non_finite_rows:
         note += f", without {inputs.non_finite_rows:,} that were not finite"

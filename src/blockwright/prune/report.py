@@ -1,5 +1,6 @@
 """What `sparsify` changed in a model, what it left, and why."""
 
+import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -7,7 +8,8 @@ import numpy as np
 from torch import nn
 
 from blockwright.layout import Layout
-from blockwright.nn import Linear
+from blockwright.nn.conv import sparse_class_of
+from blockwright.nn.layer import SparseLayer
 from blockwright.prune.layers import find_layers, obstacle
 
 # Kept on each layer, so that it follows the layer into copies and into other models.
@@ -24,7 +26,7 @@ def note_of(layer: nn.Module) -> str | None:
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One linear layer. A dense one has no `block`. `note` says how it was pruned, or why not."""
+    """One layer. A dense one has no `block`. `note` says how it was pruned, or why not."""
 
     name: str
     block: tuple[int, int] | None
@@ -39,13 +41,13 @@ class LayerReport:
 
 @dataclass(frozen=True, repr=False)
 class SparsityReport:
-    """A model's linear layers, in order. Prints as a table."""
+    """A model's linear layers and convolutions, in order. Prints as a table."""
 
     layers: tuple[LayerReport, ...]
 
     @property
     def sparsity(self) -> float:
-        """The share of weights that are gone, over all linear layers, the dense ones included."""
+        """The share of weights that are gone, over all these layers, the dense ones included."""
         return _share_removed(
             sum(layer.kept_weights for layer in self.layers),
             sum(layer.weights for layer in self.layers),
@@ -70,13 +72,13 @@ class SparsityReport:
         sparse = sum(layer.block is not None for layer in self.layers)
         lines.append(
             f"{sparse} of {len(self.layers)} layers are sparse; "
-            f"{self.sparsity:.1%} of all linear weights are gone"
+            f"{self.sparsity:.1%} of their weights are gone"
         )
         return "\n".join(lines)
 
 
 def sparsity_report(model: nn.Module) -> SparsityReport:
-    """Describe each linear layer of `model`: how sparse it is, or why `sparsify` left it dense."""
+    """Describe each linear layer and convolution: how sparse it is, or why it was left dense."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     return SparsityReport(
@@ -86,15 +88,20 @@ def sparsity_report(model: nn.Module) -> SparsityReport:
 
 def _describe(name: str, layer: nn.Module) -> LayerReport:
     note = note_of(layer) or obstacle(layer) or "not pruned"
-    if isinstance(layer, Linear):
+    if isinstance(layer, SparseLayer):
         layout = layer.layout
-        weights = layout.shape[0] * layout.shape[1]
-        return LayerReport(name, layout.block, weights, _present_weights(layout), note)
-    sizes: dict[str, int] = vars(layer)
+        weights = layout.shape[0] * layout.shape[1] * layer._taps
+        return LayerReport(
+            name, layout.block, weights, _present_weights(layout) * layer._taps, note
+        )
+    sizes = vars(layer)
     if isinstance(layer, nn.MultiheadAttention):
         weights = layer.embed_dim * (2 * layer.embed_dim + layer.kdim + layer.vdim)
     elif isinstance(layer, nn.Linear):
         weights = layer.out_features * layer.in_features
+    elif sparse_class_of(layer):
+        channels = sizes["in_channels"] * sizes["out_channels"] // sizes["groups"]
+        weights = channels * math.prod(sizes["kernel_size"])
     else:
         weights = sizes["nf"] * sizes["nx"]
     return LayerReport(name, None, weights, weights, note)

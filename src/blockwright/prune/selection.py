@@ -8,9 +8,12 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from blockwright.nn import MultiheadAttention
+from blockwright.nn.conv import sparse_class_of
 from blockwright.prune.heads import output_heads
 from blockwright.prune.layers import find_layers, obstacle, tied_layers
 from blockwright.prune.surgery import Surgery
+
+_LEAST_CHANNELS = 8  # with fewer, such as an image's colours, losing one loses too much
 
 Patterns = str | Iterable[str] | None
 
@@ -24,7 +27,9 @@ class Selection:
     """Attention modules that were replaced in order to bring out their projections."""
 
 
-def select(model: nn.Module, surgery: Surgery, include: Patterns, exclude: Patterns) -> Selection:
+def select(
+    model: nn.Module, surgery: Surgery, include: Patterns, exclude: Patterns, convolutions: bool
+) -> Selection:
     """Sort the layers of `model`, after splitting each attention module into linear layers."""
     includes, excludes = _as_patterns(include, "include"), _as_patterns(exclude, "exclude")
     if include is not None and not includes:
@@ -48,12 +53,16 @@ def select(model: nn.Module, surgery: Surgery, include: Patterns, exclude: Patte
     for layer, names in layers.items():
         if reason := obstacle(layer):
             selection.left[layer] = reason
+        elif sparse_class_of(layer) and not convolutions:
+            selection.left[layer] = "convolution"
         elif layer in excluded:
             selection.left[layer] = "excluded"
         elif includes and layer not in included:
             selection.left[layer] = "not included"
         elif not includes and layer in tied:
             selection.left[layer] = "tied weights"
+        elif not includes and vars(layer).get("in_channels", _LEAST_CHANNELS) < _LEAST_CHANNELS:
+            selection.left[layer] = "few input channels"
         elif not includes and layer in heads:
             selection.left[layer] = "output head"
         else:
@@ -94,8 +103,8 @@ def _matches(
             known = [name for names in layers.values() for name in names]
             nearest = difflib.get_close_matches(pattern, known, n=3, cutoff=0)
             raise ValueError(
-                f"{argument} pattern {pattern!r} matches no linear layer; patterns match whole "
-                f"names, with * for any text, and the nearest names are {nearest}"
+                f"{argument} pattern {pattern!r} matches no linear layer or convolution; patterns "
+                f"match whole names, with * for any text, and the nearest names are {nearest}"
             )
         matched |= found
     return matched

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from blockwright.nn import Linear, tracking
+from blockwright.nn import tracking
+from blockwright.nn.layer import SparseLayer
 
 
 class Surgery:
@@ -48,7 +49,7 @@ class Surgery:
                 ours, theirs = getattr(old, attribute), getattr(new, attribute)
                 object.__setattr__(old, attribute, theirs)
                 object.__setattr__(new, attribute, ours)
-            if isinstance(old, Linear):
+            if isinstance(old, SparseLayer):
                 tracking.track(old)
             return
         for parent in list(self._model.modules()):

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from blockwright.layout import Layout
-from blockwright.layout.geometry import BlockLike
+from blockwright.layout.geometry import BlockLike, as_block
 from blockwright.nn import Linear, blocks
 from blockwright.nn.relayout import set_layout
 from blockwright.prune.layers import find_layers
-from blockwright.prune.oneshot import sparsify
+from blockwright.prune.oneshot import prune_once
+from blockwright.prune.second_order import Goal, Unmonitored
 from blockwright.prune.selection import Patterns, matching
 
 
@@ -26,7 +27,8 @@ def sparse_layers(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if block is not None and not any(isinstance(module, Linear) for module in model.modules()):
-        sparsify(model, 0, block=block, include=include, exclude=exclude)
+        goal = Goal(0, as_block(block), False)
+        prune_once(model, goal, None, None, include, exclude, Unmonitored())
     layers = find_layers(model)
     chosen = set(layers) if include is None else matching(layers, include, "include")
     chosen -= matching(layers, exclude, "exclude")

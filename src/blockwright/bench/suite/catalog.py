@@ -114,6 +114,40 @@ CATALOG = {
         },
         "hf",
     ),
+    "conv": Benchmark(
+        "training:conv",
+        "training:conv",
+        {
+            **_effort(3, 1, 2),
+            "channels": Setting(count(1, 2**13), 256),
+            "side": Setting(count(1, 2**12), 28),
+            "batch": Setting(count(1, 2**12), 8),
+            "densities": Setting(several(kinds.density), [0.2], [0.1, 0.2, 0.5]),
+        },
+        "torch",
+    ),
+    "lstm": Benchmark(
+        "training:lstm",
+        "training:lstm",
+        {
+            **_effort(3, 1, 2),
+            "hidden": Setting(count(1, 2**15), 512, 2048),
+            "steps": Setting(count(1, 2**12), 64),
+            "batch": Setting(count(1, 2**12), 32),
+            "densities": Setting(several(kinds.density), [0.1]),
+        },
+        "torch",
+    ),
+    "adamw": Benchmark(
+        "training:adamw",
+        "training:adamw",
+        {
+            **_effort(3, 1, 2),
+            "values": Setting(several(count(1, 2**32)), [2**23], [2**17, 2**20, 2**23, 2**25]),
+            "tensors": Setting(count(1, 2**12), 16),
+        },
+        "torch",
+    ),
     "sustained": Benchmark(
         "machine.sustained:run",
         "machine.sustained:run",

@@ -17,7 +17,7 @@ Choice = dict[str, dict[str, Any]]
 """The settings of each benchmark to run."""
 
 _PACKAGES = {"": [], "torch": ["torch"], "hf": ["torch", "transformers"], "gpu": ["triton"]}
-_ON_OUR_KERNELS = "gemm", "linear", "attention", "model", "llm"
+_ON_OUR_KERNELS = "gemm", "linear", "attention", "model", "conv", "lstm", "llm"
 
 
 def launched_rank() -> int | None:

@@ -9,6 +9,7 @@ from blockwright.exporter.rules import (
     products,
     reductions,
     shapes,
+    sparse_conv,
 )
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "products",
     "reductions",
     "shapes",
+    "sparse_conv",
 ]

@@ -58,6 +58,18 @@ def matmul(t: Translation, a: Value, b: Value, alpha: float = 1) -> Value:
     return t.apply("mul", y, alpha)
 
 
+def stored_blocks(layout: Layout, values: np.ndarray) -> np.ndarray:
+    """Input-major, and with zeros for the padding, which may hold anything."""
+    blocks, (outs, ins), (height, width) = (
+        np.array(values.mT, order="C"),
+        layout.shape,
+        layout.block,
+    )
+    blocks[layout.block_cols[:, None] * width + np.arange(width) >= ins] = 0
+    blocks.mT[layout.block_rows[:, None] * height + np.arange(height) >= outs] = 0
+    return blocks
+
+
 @translates("blockwright.linear")
 def sparse_linear(
     t: Translation,
@@ -83,12 +95,8 @@ def sparse_linear(
             layout.block_rows[kept], layout.block_cols[kept], shape, layout.block
         )
         blocks = blocks[kept] * gates[kept, None, None]
-    blocks = np.array(blocks.mT, order="C")
-    # Padding is ignored, so it may hold anything, and would be stored.
-    (outs, ins), (height, width) = layout.shape, layout.block
-    blocks[layout.block_cols[:, None] * width + np.arange(width) >= ins] = 0
-    blocks.mT[layout.block_rows[:, None] * height + np.arange(height) >= outs] = 0
     key = values, row_starts, block_cols, gate
-    y = t.add(Linear(outs, layout), x, t.shared.setdefault(key, constant(blocks)), None, None, None)
+    weight = t.shared.setdefault(key, constant(stored_blocks(layout, blocks)))
+    y = t.add(Linear(layout.shape[0], layout), x, weight, None, None, None)
     y = y if bias is None else t.apply("add", y, bias)
     return y if activation is None else t.apply(activation, y)

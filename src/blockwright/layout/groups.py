@@ -1,0 +1,41 @@
+"""A layout from lists of the inputs and outputs that are connected."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from blockwright.layout.arrays import to_numpy
+from blockwright.layout.geometry import Pair, as_indices, ceil_div
+from blockwright.layout.layout import Layout
+
+Groups = Iterable[tuple[Any, Any]]
+_HEIGHTS = 32, 16, 8, 4, 2, 1
+
+
+def from_groups(groups: Groups, shape: Pair) -> Layout:
+    """Each (inputs, outputs) is fully connected. Blocks are the tallest that add no connection."""
+    if not isinstance(groups, Iterable) or hasattr(groups, "shape"):
+        raise TypeError(
+            "layout must be a blockwright.Layout, or pairs of (input channels, output channels), "
+            f"got {type(groups).__name__}"
+        )
+    (outs, ins), pairs = shape, [np.empty(0, np.int64)]
+    for number, group in enumerate(groups):
+        if not isinstance(group, tuple | list) or len(group) != 2:
+            raise TypeError(f"group {number} must be a pair (input channels, output channels)")
+        inputs, outputs = (
+            as_indices(to_numpy(own, name), name, limit).astype(np.int64)
+            for own, limit, name in (
+                (group[0], ins, f"the input channels of group {number}"),
+                (group[1], outs, f"the output channels of group {number}"),
+            )
+        )
+        pairs.append((outputs[:, None] * ins + inputs).ravel())
+    rows, cols = np.divmod(np.unique(np.concatenate(pairs)), max(ins, 1))
+    for height in (own for own in _HEIGHTS if own < 2 * outs or own == 1):
+        layout = Layout.from_indices(rows // height, cols, shape, (height, 1))
+        in_last = np.count_nonzero(layout.block_rows == ceil_div(outs, height) - 1)
+        if layout.nnz * height - in_last * (-outs % height) == len(rows):
+            break
+    return layout

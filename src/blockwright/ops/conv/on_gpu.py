@@ -1,0 +1,85 @@
+"""The convolution on a GPU, as sparse products with a view of the planes whose rows overlap.
+
+Each pixel's channels lie together, so a shift is a number of columns. The layout is repeated at
+each tap's shift, and the kernels read only the columns that have blocks.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from blockwright.gpu.schedule import kept
+from blockwright.layout import Layout
+from blockwright.layout.window import Link
+from blockwright.ops import on_gpu
+from blockwright.ops.conv import chunks
+from blockwright.ops.conv.chunks import Filled
+
+
+class _Spread(NamedTuple):
+    layout: Layout
+    blocks: Tensor
+    taps: Tensor
+    is_padding: Tensor | None
+    """[block, 1, column]: the planes have zeros there, but the weights may hold anything."""
+
+
+def _spread(source: Filled, layout: Layout, links: Sequence[Link], backward: bool) -> _Spread:
+    phases, device = len(source.planes), source.planes.device
+
+    def make() -> _Spread:
+        to, of = int(backward), int(not backward)
+        indices, width = (layout.block_rows, layout.block_cols), layout.block[of]
+        taps, phase, shift = np.array(links).T
+        firsts = ((shift - shift.min()) * phases + phase) * layout.grid[of]
+        rows, cols = np.repeat(indices[to], len(links)), (indices[of][:, None] + firsts).ravel()
+        shape = layout.shape[to], int(firsts.max() + layout.grid[of]) * width
+        spread = Layout.from_indices(rows, cols, shape, (layout.block[to], width))
+        blocks, link = np.divmod(np.lexsort((cols, rows)), len(links))
+        past = indices[of][blocks, None, None] * width + np.arange(width) >= layout.shape[of]
+        with torch.inference_mode(False):
+            tables = [torch.from_numpy(own).to(device) for own in (blocks, taps[link], past)]
+        return _Spread(spread, tables[0], tables[1], tables[2] if past.any() else None)
+
+    return kept(layout, (_Spread, device, phases, tuple(links), backward), make)
+
+
+def _rows(source: Filled, links: Sequence[Link], width: int) -> Tensor:
+    first = source.planes[:, :, source.first + min(own.shift for own in links) :]
+    return first.as_strided((source.pixels, width), (source.planes.stride(2), 1))
+
+
+class _Backend:
+    chunk_bytes = 512 << 20
+    copy = staticmethod(chunks.plain_copy)
+
+    def zeros(self, like: Tensor, phases: int, channels: int, places: int) -> Tensor:
+        return like.new_zeros(places, phases, channels).permute(1, 2, 0)
+
+    def product(
+        self, source: Filled, values: Tensor, layout: Layout, links: Sequence[Link], backward: bool
+    ) -> Tensor:
+        spread = _spread(source, layout, links, backward)
+        weights = values[spread.blocks, :, :, spread.taps]
+        weights = weights.mT if backward else weights
+        if spread.is_padding is not None:
+            weights = weights.masked_fill(spread.is_padding, 0)
+        rows = _rows(source, links, spread.layout.shape[1])
+        return on_gpu.linear(rows, weights, spread.layout, None, None, None).T
+
+    def add_sampled(
+        self, values: Tensor, dy: Filled, x: Filled, layout: Layout, links: Sequence[Link]
+    ) -> None:
+        spread = _spread(x, layout, links, False)
+        grads = dy.planes[0, : layout.shape[0], dy.first : dy.first + dy.pixels]
+        rows = _rows(x, links, spread.layout.shape[1])
+        found = on_gpu.sampled_matmul(grads, rows.T, spread.layout, None)
+        values[spread.blocks, :, :, spread.taps] += found
+
+
+product = partial(chunks.product, _Backend())
+sampled = partial(chunks.sampled, _Backend())
