@@ -21,7 +21,7 @@ def suite(
         typer.Argument(
             help="compute, memory, latency, transfer, gemm, linear, attention, model, conv, "
             "lstm, adamw, sustained, collectives, disk, llm, or a TOML file.",
-            show_default="all",
+            show_default="all but conv, lstm and adamw",
         ),
     ] = None,
     full: Annotated[bool, typer.Option("--full", help="More sizes, for longer.")] = False,

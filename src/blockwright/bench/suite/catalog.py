@@ -22,6 +22,8 @@ class Benchmark(NamedTuple):
     """The extra that it needs on a CPU."""
     together: bool = False
     """Whether one job has all the GPUs."""
+    is_quick: bool = True
+    """Otherwise it runs only by name, or with --full."""
 
 
 _DTYPES = "bfloat16", "float16", "tf32", "float32", "float64", "float8"
@@ -73,7 +75,7 @@ CATALOG = {
         "suite.kernels:gemm",
         {
             **_effort(3, 1, 2),
-            "sweep": Setting(_SIDES, [16, 64, 256, 1024], [2**power for power in range(13)]),
+            "sweep": Setting(_SIDES, [16, 128, 1024], [2**power for power in range(13)]),
             "fixed": Setting(count(1, 2**15), 0),
         },
         "torch",
@@ -118,40 +120,43 @@ CATALOG = {
         "training:conv",
         "training:conv",
         {
-            **_effort(3, 1, 2),
+            **_effort(5, 1, 2),
             "channels": Setting(count(1, 2**13), 256),
             "side": Setting(count(1, 2**12), 28),
             "batch": Setting(count(1, 2**12), 8),
             "densities": Setting(several(kinds.density), [0.2], [0.1, 0.2, 0.5]),
         },
         "torch",
+        is_quick=False,
     ),
     "lstm": Benchmark(
         "training:lstm",
         "training:lstm",
         {
-            **_effort(3, 1, 2),
-            "hidden": Setting(count(1, 2**15), 512, 2048),
+            **_effort(5, 1, 2),
+            "hidden": Setting(count(1, 2**15), 2048),
             "steps": Setting(count(1, 2**12), 64),
             "batch": Setting(count(1, 2**12), 32),
             "densities": Setting(several(kinds.density), [0.1]),
         },
         "torch",
+        is_quick=False,
     ),
     "adamw": Benchmark(
         "training:adamw",
         "training:adamw",
         {
-            **_effort(3, 1, 2),
+            **_effort(5, 1, 2),
             "values": Setting(several(count(1, 2**32)), [2**23], [2**17, 2**20, 2**23, 2**25]),
             "tensors": Setting(count(1, 2**12), 16),
         },
         "torch",
+        is_quick=False,
     ),
     "sustained": Benchmark(
         "machine.sustained:run",
         "machine.sustained:run",
-        {"seconds": Setting(kinds.duration, 5, 120), "side": Setting(count(16, 2**15), 0)},
+        {"seconds": Setting(kinds.duration, 3, 120), "side": Setting(count(16, 2**15), 0)},
         "torch",
         together=True,
     ),
@@ -188,8 +193,8 @@ CATALOG = {
             "model": Setting(kinds.text, ""),
             "sparsity": Setting(kinds.share, 0.8),
             "batches": Setting(_COUNTS, [1], [1, 8]),
-            "inputs": Setting(_COUNTS, [128], [128, 512]),
-            "outputs": Setting(_COUNTS, [8], [8, 64]),
+            "inputs": Setting(_COUNTS, [64], [128, 512]),
+            "outputs": Setting(_COUNTS, [4], [8, 64]),
         },
         "hf",
     ),

@@ -28,10 +28,10 @@ def gemm(job: Job) -> Iterator[Finding]:
 def linear(job: Job) -> Iterator[Finding]:
     is_cpu = job.device == "cpu"
     blocks, layers, rows = (
-        ([(16, 1), (32, 32)], [(768, 3072)], [1, 16, 128, 512] if job["full"] else [128])
-        if is_cpu
-        else ([(64, 64)], [(8192, 8192)], [4096])
+        ([(16, 1)], [(768, 3072)], [128]) if is_cpu else ([(64, 64)], [(8192, 8192)], [4096])
     )
+    if is_cpu and job["full"]:
+        blocks, rows = [(16, 1), (32, 32)], [1, 16, 128, 512]
     grid = linear_cases.Grid(
         [(r, c) for r, c in job["blocks"] or blocks],
         [(ins, outs) for ins, outs in job["layers"] or layers],

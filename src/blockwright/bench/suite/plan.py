@@ -56,7 +56,7 @@ def _from_file(path: Path) -> Choice:
 def choose(words: Sequence[str], *, full: bool, flags: Mapping[str, Any]) -> Choice:
     """`words` are names and TOML files. `flags` override settings of the same name."""
     given: Choice = {}
-    for word in words or CATALOG:
+    for word in words or [name for name, own in CATALOG.items() if full or own.is_quick]:
         own = _from_file(Path(word)) if word.lower().endswith(".toml") else {_known(word): {}}
         for name, settings in own.items():
             given.setdefault(name, {}).update(settings)
@@ -125,7 +125,8 @@ def jobs(choice: Choice, chosen_devices: Sequence[str]) -> tuple[list[Job], list
     first = [own for own in found if isinstance(own, Job)]
     laps = [job.settings.get("processes", 1) for job in first]
     ordered = [
-        job
+        # One look at the peers is enough, and they take most of the time.
+        replace(job, settings=job.settings | {"peers": False}) if lap else job
         for lap in range(max(laps, default=0))
         for job, n in zip(first, laps, strict=True)
         if lap < n
