@@ -18,7 +18,6 @@ from blockwright.tuning.blocking import threads_for
 
 PLAIN_BLOCK = 8192
 """Of a tensor with no gates or rates: the unit in which it is shared out."""
-_BYTES_AHEAD = 1024  # the hardware's prefetcher stops at the end of each page
 _WORK_PER_VALUE = 16  # multiplications that take as long
 
 
@@ -109,8 +108,7 @@ class AdamWStep:
     ) -> None:
         values, grads = (Pointer(own, self.dtype) + at for own in entry[:2])
         means, squares = (Pointer(own, self.moments) + at for own in entry[2:4])
-        for own in (values, grads, means, squares) if lanes > 1 else ():
-            (own + _BYTES_AHEAD // own.element.size).prefetch()
+        # Prefetching these made the step a tenth slower on Zen 4.
         grad = grads.load(lanes)
         square = squares.load(lanes) * numbers.beta2 + grad * grad * numbers.rest2
         root = sqrt(square)
