@@ -248,3 +248,15 @@ def test_bad_images_are_refused():
             layer_of()(torch.ones(shape))
     with pytest.raises(TypeError, match="float64"):
         layer_of()(torch.ones(1, 12, 4, 4).double())
+
+
+@pytest.mark.parametrize(
+    ("kind", "kernel"), [(bw.nn.Conv2d, (3, 1)), (bw.nn.ConvTranspose2d, (1, 3))]
+)
+def test_another_kernel_with_as_many_taps_is_not_loaded(kind, kernel, tmp_path):
+    saved, other = layer_of(kernel=(1, 3)), layer_of(kind, kernel=kernel)
+    with pytest.raises(RuntimeError, match="kernel_size"):
+        other.load_state_dict(saved.state_dict())
+    bw.save(saved, tmp_path / "model")
+    with pytest.raises(bw.FormatError, match="kernel_size"):
+        bw.load(tmp_path / "model", model=other.to_dense())

@@ -208,3 +208,10 @@ def test_the_example_learns_with_equal_parameters(tmp_path, monkeypatch, capsys)
     # Knowing only each byte's frequency would cost 2.7 bits.
     assert max(float(sparse[1]), float(dense[1])) < 1
     assert int(sparse[-2]) == pytest.approx(int(dense[-2]), rel=0.01)
+
+
+def test_second_derivatives_are_refused_and_never_dropped():
+    model, x = bw.nn.LSTM(4, 4), torch.randn(1, 2, 4, requires_grad=True)
+    for y in (model(x)[0], bw.nn.Reused(model.cells[0].hh, [2])(0, x[0])):
+        with pytest.raises(NotImplementedError, match="no second derivative"):
+            torch.autograd.grad(y.sum(), x, create_graph=True)

@@ -193,3 +193,25 @@ def test_a_pending_backward_pass_sees_that_the_weights_changed(layer):
     steps(bw.optim.AdamW(layer.parameters()), 1)
     with pytest.raises(RuntimeError, match="inplace"):
         y.sum().backward()
+
+
+def test_a_block_in_an_empty_row_leaves_adafactors_steps_alone():
+    layer = bw.nn.Linear(4, 4, bw.Layout([[1, 0], [0, 0]], 2), bias=False)
+    optimizer = bw.optim.Adafactor(layer.parameters(), 0.01)
+    for step in range(101):
+        if step == 100:
+            bw.set_layout(layer, bw.Layout([[1, 0], [0, 1]], 2), optimizers=[optimizer])
+        before, layer.values.grad = layer.values.detach().clone(), torch.ones_like(layer.values)
+        optimizer.step()
+    assert_close(before - layer.values, torch.full_like(before, 0.01))
+
+
+def test_huge_gradients_are_clipped_and_what_would_be_ignored_is_refused():
+    own = nn.Parameter(torch.zeros(4))
+    own.grad, optimizer = torch.full((4,), 1e20), torch.optim.SGD([own], 1)
+    assert bw.optim.clipped_step(optimizer, 2) == pytest.approx(2e20)
+    assert_close(own.detach(), -torch.ones(4))
+    with pytest.raises(ValueError, match="closure"):
+        bw.optim.clipped_step(optimizer, 1, closure=lambda: 0)
+    with pytest.raises(ValueError, match="maximize"):
+        bw.optim.AdamW([{"params": [own], "maximize": True}]).step()

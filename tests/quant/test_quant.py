@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn, tensor
+from torch.utils.checkpoint import checkpoint
 
 import blockwright as bw
 from blockwright.quant import Format, Quantizer, quantize
@@ -109,3 +110,12 @@ def test_statistics():
 def test_impossible_formats_are_refused_by_name(arguments, name):
     with pytest.raises(ValueError, match=name):
         Format(**{"exponent_bits": 4, "fraction_bits": 3} | arguments)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_neither_moves_the_range_nor_counts_twice(reentrant):
+    own, x = Quantizer(Format(4, 3), follow="max"), tensor([100.0], requires_grad=True)
+    for _ in range(8):
+        own(torch.ones(1))
+    checkpoint(lambda x: own(x).square(), x, use_reentrant=reentrant).backward()
+    assert (x.grad.item(), own.statistics()["forward"].values) == (2 * 7.5, 9)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -37,7 +37,7 @@ class Convolution(SparseLayer):
     """A block of the [out, in] `layout` connects its channels through every tap.
 
     In place of a layout, give pairs of (input channels, output channels), each fully connected.
-    `values` is [nnz, block rows, block columns x taps]. The other arguments are PyTorch's.
+    `values` is [nnz, block rows, block columns x taps]. The keywords are PyTorch's.
     """
 
     dense_class: ClassVar[type[nn.Module]]
@@ -69,6 +69,7 @@ class Convolution(SparseLayer):
         if not isinstance(layout, Layout):
             layout = from_groups(layout, shape)
         require_layout(layout, shape, "channels")
+        self._kernel_shape = [int(self.transposed), *kernel]
         super().__init__(layout, math.prod(kernel), bias, device, dtype)
         self.out_channels, self.in_channels, self.kernel_size = *shape, kernel
         self.stride = per_axis(stride, "stride", self.axes, 1)
@@ -79,6 +80,19 @@ class Convolution(SparseLayer):
         )
         self.padding_mode = padding_mode
         self._check_geometry()
+
+    def _write_indices(self, layout: Layout) -> None:
+        super()._write_indices(layout)
+        with torch.inference_mode(False):
+            self.register_buffer("kernel_shape", self.row_starts.new_tensor(self._kernel_shape))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        try:
+            check_kernel(state_dict, prefix, self)
+        except ValueError as error:
+            rest[-1].append(f"sparse layer {prefix[:-1]!r} was left as it was: {error}")
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _check_geometry(self) -> None:
         modes, words = (
@@ -261,6 +275,16 @@ class ConvTranspose3d(Convolution):
 
 
 _CLASSES = Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+
+
+def check_kernel(state: Mapping[str, Any], prefix: str, conv: Any) -> None:
+    """The values alone cannot tell 1x3 from 3x1, or a convolution from a transposed one."""
+    stored, wanted = state.get(prefix + "kernel_shape"), [int(conv.transposed), *conv.kernel_size]
+    if isinstance(stored, Tensor) and stored.tolist() != wanted:
+        raise ValueError(
+            f"(transposed, *kernel_size) is {stored.flatten()[:4].tolist()}, "
+            f"but the layer's is {wanted}"
+        )
 
 
 def sparse_class_of(module: object) -> type[Convolution] | None:

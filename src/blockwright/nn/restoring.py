@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from blockwright.core.errors import FormatError
 from blockwright.layout import Layout
 from blockwright.nn.checkpoint import Checkpoint, tied_names
-from blockwright.nn.conv import Convolution, sparse_class_of
+from blockwright.nn.conv import Convolution, check_kernel, sparse_class_of
 from blockwright.nn.dense import dense_weight
 from blockwright.nn.layer import SparseLayer
 from blockwright.nn.layer_state import stored_layout
@@ -96,6 +96,8 @@ def _convert_layer(editor: _Editor, name: str, checkpoint: Checkpoint) -> None:
     prefix = f"{name}." if name else ""
     try:
         check_activation(checkpoint.layers[name])
+        if is_conv:
+            check_kernel(checkpoint.tensors, prefix, layer)
         if is_conv and checkpoint.layers[name]:
             raise ValueError("there is an activation, which the model's convolution cannot hold")
         layout = stored_layout(checkpoint.tensors, prefix, shape, math.prod(weight.shape[2:]))

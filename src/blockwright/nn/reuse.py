@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from blockwright.nn.linear import Linear
 from blockwright.ops import transforms
 from blockwright.ops.functional import linear, sampled_matmul
+from blockwright.ops.lstm import refuse_second_derivatives
 
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
@@ -22,8 +23,8 @@ class _Collect(torch.autograd.Function):
         return term.view_as(term)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
         needs, d_values = ctx.needs_input_grad, None
         if needs[1]:
             inputs = []
@@ -62,7 +63,7 @@ class Reused:
     def __call__(self, step: int, x: Tensor) -> Tensor:
         """`x` is [rows[step], in]. Each step may be called once, in any order."""
         product, term = self._both_terms(step, x)
-        return product if term is None else product + term
+        return product if term is None else product + term.to(product.dtype)
 
     def _both_terms(self, step: int, x: Tensor) -> tuple[Tensor, Any]:
         """The caller must use only their sum."""
@@ -74,7 +75,10 @@ class Reused:
         if step in self._inputs:
             raise ValueError(f"step {step} has been called already")
         self._inputs[step] = x.detach(), x._version
-        return linear(x, *self._weights), term
+        product = linear(x, *self._weights)
+        if product.requires_grad:
+            product.register_hook(refuse_second_derivatives)
+        return product, term
 
 
 def _can_collect(layer: Linear) -> bool:

@@ -12,6 +12,15 @@ from blockwright.ops.eager import is_unobserved
 from blockwright.ops.on_cpu import address, reach
 
 
+def refuse_second_derivatives(*_: object) -> None:
+    """Call it in a backward pass whose result could not be differentiated rightly."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            "Blockwright's LSTMs and Reused have no second derivative, so create_graph=True "
+            "cannot pass through them; call the sparse layers yourself at each step"
+        )
+
+
 def _composed(first: Tensor, second: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
     enter, keep, update, show = (first + second).chunk(4, 1)
     cell = keep.sigmoid() * cell + enter.sigmoid() * update.tanh()
@@ -35,8 +44,8 @@ class _Fused(torch.autograd.Function):
         return output, new_cell
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_output: Tensor, d_new_cell: Tensor) -> tuple[Tensor, ...]:
+        refuse_second_derivatives()
         gates, cell, new_cell = ctx.saved_tensors
         d_gates, d_cell = gates.new_empty(gates.shape), cell.new_empty(cell.shape)
         _run(lstm.GatesGrad, (d_output, d_new_cell, gates, cell, new_cell), d_gates, d_cell)

@@ -110,7 +110,9 @@ class Adafactor(BlockOptimizer):
         share = (1 - beta) / (1 - beta**step)
 
         def running(name: str, latest: Tensor) -> Tensor:
-            state[name] = state[name].lerp(latest, share) if name in state else latest
+            # Only an empty row or column has zero, and it starts afresh when it gets a block.
+            old = state.get(name, latest)
+            state[name] = torch.where((old == 0) | (latest == 0), latest, old.lerp(latest, share))
             return state[name].clamp_min(group["eps"])  # type: ignore[no-any-return]
 
         if grad.dim() < 2:

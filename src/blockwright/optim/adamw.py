@@ -61,6 +61,8 @@ class AdamW(BlockOptimizer):
         self, closure: Closure = None, *, gates: PerBlock = None, rates: PerBlock = None
     ) -> Any:
         """A block whose gate is zero keeps its values and moments. `rates` multiply `lr`."""
+        if any(own.get("amsgrad") or own.get("maximize") for own in self.param_groups):
+            raise ValueError("this AdamW has no amsgrad and no maximize; use PyTorch's")
         loss, scales = loss_of(closure), self._scales(gates, rates)
         fused: dict[Any, list[Operands]] = defaultdict(list)
         others, groups = [], {id(group): group for group in self.param_groups}

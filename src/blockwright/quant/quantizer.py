@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from blockwright.layout.geometry import as_int
 from blockwright.layout.patterns.arguments import as_number
 from blockwright.quant.formats import MOST_EXPONENT, Format
-from blockwright.quant.rounding import check_formats, rounded, straight_through
+from blockwright.quant.rounding import Rounder, check_formats, rounded, straight_through
 
 
 class Statistics(NamedTuple):
@@ -86,20 +86,22 @@ class Quantizer(nn.Module):
         self.rounds, self.generator = rounds, generator
 
     def forward(self, x: Tensor) -> Tensor:
-        there, back = (
-            partial(self._round, self._passes[name], self.training)
-            if name in self._passes
-            else None
-            for name in ("forward", "backward")
-        )
-        return straight_through(x, there, back)
+        if "forward" in self._passes and torch._C._current_graph_task_id() != -1:
+            # Checkpointing is repeating a call, which must give what it gave before.
+            own = partial(rounded, format=self._passes["forward"].format, generator=self.generator)
+            return straight_through(x, own if self.rounds else None, self._rounder("backward"))
+        return straight_through(x, self._rounder("forward"), self._rounder("backward"))
+
+    def _rounder(self, name: str) -> Rounder | None:
+        own = self._passes.get(name)
+        return None if own is None else partial(self._round, own, self.training)
 
     def _round(self, own: _Pass, is_training: bool, x: Tensor) -> Tensor:
         if not x.numel():
             return x.clone()
         size = x.detach().double().abs()
         finite = size.nan_to_num(0, 0, 0)
-        if self.follow and (is_training or not own.calls):
+        if self.follow and is_training:
             own.calls += 1
             # The gap doubles after every four moves.
             if own.calls % min(1 << max(own.calls.bit_length() - 3, 0), self.every) == 0:
