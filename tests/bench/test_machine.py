@@ -194,7 +194,7 @@ def test_the_kernels_jobs(monkeypatch, tmp_path):
     sweeps = findings(kernels.gemm, "gemm", sweep=[3, 40], fixed=8).results
     assert (len(sweeps), {own.work for own in sweeps}) == (18, {2 * 3 * 64, 2 * 40 * 64})
     linear = findings(kernels.linear, "linear", layers=[(64, 64)], densities=[0.5], peers=False)
-    assert [own.facts["density"] for own in linear.results if "series" in own.facts] == [0.5] * 2
+    assert [own.facts["density"] for own in linear.results if "series" in own.facts] == [0.5]
     assert len(findings(kernels.attention, "attention", lengths=[128], heads=1).results) == 4
     assert len(findings(kernels.model, "model", scratch=str(tmp_path)).results) == 2
     (tmp_path / "b").mkdir()

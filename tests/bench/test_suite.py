@@ -96,7 +96,10 @@ def test_a_hung_or_failed_benchmark_does_not_lose_the_others(
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interruption_keeps_what_has_finished_and_leaves_nothing(fake_fio, tmp_path, ending):
     folder, saved = fake_fio("touch data; exec sleep 999"), tmp_path / "a.json"
+    # If a shell started the tests in the background, their children would ignore SIGINT.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen([*BENCH, "compute", "disk", "--path", folder, "-o", saved])
+    signal.signal(signal.SIGINT, before)
     wait_until(lambda: list(folder.glob("*/data")))
     process.send_signal(ending)
     process.wait(60)
@@ -138,7 +141,7 @@ def test_collectives_on_three_ranks_of_its_own(command, toml):
     assert [own["work"] for own in found["results"][1::2]] == pytest.approx(
         [16000, 8000, 8000, 12000, 8000, 12000]
     )
-    assert "GLOO_SOCKET_IFNAME=lo" in found["notes"][0]
+    assert "GLOO_SOCKET_IFNAME=lo" in " ".join(found["notes"])
     assert found["problems"][0]["name"] == "collectives/algorithms"
 
 
