@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple
 import numpy as np
 
 from blockwright.cpu.functions import sqrt
+from blockwright.cpu.hashing import scrambled
 from blockwright.cpu.launch import Machine, pack_call
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
@@ -57,12 +58,6 @@ def _stochastic(x: Value, noise: Value) -> Value:
     return bits.cast("bitcast", f32).where(x.equals(x), x)
 
 
-def _scrambled(bits: Value) -> Value:
-    bits = (bits ^ (bits >> 16)) * -0x7A143595
-    bits = (bits ^ (bits >> 13)) * -0x3D4D51CB
-    return bits ^ (bits >> 16)
-
-
 @dataclass(frozen=True)
 class AdamWStep:
     dtype: Scalar
@@ -79,7 +74,7 @@ class AdamWStep:
         tasks, count, table, step = (arguments[own] for own in range(4))
         real, given = self.dtype.widened, (arguments + 4).to(f64)
         numbers = Numbers(*(self._narrow(given[i]) for i in range(len(Numbers._fields))))
-        lanes, seed = k.target.lanes(real), _scrambled(step.cast("trunc", i32))
+        lanes, seed = k.target.lanes(real), scrambled(step.cast("trunc", i32))
         with k.loop(count, name="tensor") as index:
             entry: Entry[Value] = read_record(
                 Entry, Pointer(table, i64) + index * len(Entry._fields)
@@ -118,7 +113,7 @@ class AdamWStep:
         change = mean * numbers.rate / (root * numbers.correction + numbers.eps)
         values.store(values.load(lanes) * (1 - numbers.decay) - change)
         if self.moments is bf16:
-            noise = _scrambled((at.k.lane_numbers(lanes) + at.cast("trunc", i32)) ^ seed)
+            noise = scrambled((at.k.lane_numbers(lanes) + at.cast("trunc", i32)) ^ seed)
             mean, square = _stochastic(mean, noise), _stochastic(square, noise >> 16)
         means.store(mean)
         squares.store(square)

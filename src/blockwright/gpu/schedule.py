@@ -32,11 +32,7 @@ def on_device(array: Any, device: torch.device) -> Tensor:
 
 def kept(owner: Layout | Mask, key: tuple[object, ...], make: Callable[[], Tables]) -> Tables:
     if (shelf := owner._derived.get(_Shelf)) is None:
-        content: object = (
-            owner._table
-            if isinstance(owner, Mask)
-            else (owner.shape, owner.block, owner._row_starts, owner._block_cols)
-        )
+        content = owner._table if isinstance(owner, Mask) else owner._identity()
         shelf = owner._derived[_Shelf] = _shelves.setdefault(content, _Shelf())
     if key not in shelf:
         shelf[key] = make()

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from blockwright.nn.dense import has_hooks
 from blockwright.nn.linear import Linear
 from blockwright.ops import transforms
 from blockwright.ops.functional import linear, sampled_matmul
 from blockwright.ops.lstm import refuse_second_derivatives
-
-_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
 
 class _Collect(torch.autograd.Function):
@@ -87,5 +86,5 @@ def _can_collect(layer: Linear) -> bool:
         and not (torch.compiler.is_compiling() or transforms.are_active())
         and layer.activation is None
         and type(layer).forward is Linear.forward
-        and not any(getattr(layer, own) for own in _HOOKS)
+        and not has_hooks(layer)
     )

@@ -50,6 +50,13 @@ def address(tensor: Tensor, reach: int) -> int:
     return start
 
 
+def checked(tensor: Tensor) -> Tensor:
+    """Its plain numbers, once its storage is known to hold them."""
+    if not tensor.is_meta:
+        address(tensor, reach(tensor))
+    return tensor.detach().resolve_neg()
+
+
 def about_to_fill(result: Tensor) -> Tensor:
     if result.nbytes >= LARGE_RESULT:
         prefer_huge_pages(result.data_ptr(), result.nbytes)

@@ -9,23 +9,16 @@ from blockwright.cpu.checks import check_activation
 from blockwright.gpu import forward, gemm, sampled, tuned
 from blockwright.layout import Layout
 from blockwright.ops import checks
-from blockwright.ops.on_cpu import address, reach, real_type
+from blockwright.ops.on_cpu import checked, real_type
 from blockwright.tuning import gpu as rules
 
 
-def readable(tensor: Tensor) -> Tensor:
-    """Once its storage is known to hold it."""
-    if not tensor.is_meta:
-        address(tensor, reach(tensor))
-    return tensor.detach().resolve_neg()
-
-
 def _vector(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return None if tensor is None else readable(tensor).to(dtype).contiguous()
+    return None if tensor is None else checked(tensor).to(dtype).contiguous()
 
 
 def _as_rows(x: Tensor) -> Tensor:
-    return readable(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return checked(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _product(
@@ -46,7 +39,7 @@ def _product(
     bias, gate = _vector(bias, x.dtype), _vector(gate, real_type(x.dtype))
     y = x.new_empty(*x.shape[:-1], layout.shape[transposed])
     forward.product(
-        rows, readable(values), y, layout, bias, activation, gate, choice, transposed=transposed
+        rows, checked(values), y, layout, bias, activation, gate, choice, transposed=transposed
     )
     return y
 
@@ -70,7 +63,7 @@ def sampled_matmul(a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None) ->
     checks.check_sampled(a, b, gate, shape=layout.shape, nnz=layout.nnz)
     choice = tuned.sparse("sampled", a, layout, a.shape[1])
     return sampled.product(
-        readable(a), readable(b), layout, _vector(gate, real_type(a.dtype)), choice
+        checked(a), checked(b), layout, _vector(gate, real_type(a.dtype)), choice
     )
 
 
@@ -82,5 +75,5 @@ def matmul(a: Tensor, b: Tensor, alpha: float) -> Tensor | None:
     if not rules.uses_own_gemm(choice := tuned.dense(rows, b)):
         return None
     result = a.new_empty(*a.shape[:-1], b.shape[1])
-    gemm.product(rows, readable(b), result, alpha, choice)
+    gemm.product(rows, checked(b), result, alpha, choice)
     return result

@@ -8,11 +8,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from blockwright.nn.conv import channels_first, sparse_class_of
-from blockwright.nn.dense import dense_weight
+from blockwright.nn.dense import dense_weight, has_hooks
 from blockwright.nn.layer import SparseLayer
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _ATTENTION_PARAMETERS = {
     "in_proj_weight",
     "in_proj_bias",
@@ -81,7 +80,7 @@ def obstacle(layer: nn.Module) -> str | None:
     parameters = dict(layer.named_parameters())
     if any(nn.parameter.is_lazy(p) or p.is_meta for p in parameters.values()):
         return "has no weights yet"
-    if any(getattr(module, hooks) for module in layer.modules() for hooks in _HOOKS):
+    if any(map(has_hooks, layer.modules())):
         return "has hooks"
     if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in parameters.values()):
         return "has hooks"

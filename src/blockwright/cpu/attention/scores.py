@@ -7,6 +7,7 @@ import numpy as np
 
 from blockwright.cpu.attention.exponential import tanh
 from blockwright.cpu.attention.job import Head, Job, Keys, Queries
+from blockwright.cpu.hashing import scrambled
 from blockwright.cpu.job import Matrix
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import Scalar, i8, i32, i64
@@ -89,13 +90,6 @@ class Modifiers:
         return Modified(score, derivative)
 
 
-def _scrambled(bits: Value) -> Value:
-    """MurmurHash3's finaliser: each bit of the input flips each of the output half the time."""
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        bits = (bits ^ (bits >> shift)) * (factor - 2**32)
-    return bits ^ (bits >> 16)
-
-
 class Dropout:
     """A hash of the seed, head, query and key, so neither tiles nor threads change the draw."""
 
@@ -113,13 +107,13 @@ class Dropout:
                 plan.drop_below - 1,
             )
         )
-        stream = _scrambled(_scrambled(low) + number)
-        self._rows = _scrambled(_scrambled(job.k.lane_numbers(width) + position) ^ stream)
+        stream = scrambled(scrambled(low) + number)
+        self._rows = scrambled(scrambled(job.k.lane_numbers(width) + position) ^ stream)
         self._scale = job.number(plan.kept_scale)
 
     def apply(self, key: Value, *weights: Value) -> list[Value]:
         if not self._is_on:
             return list(weights)
-        column = _scrambled(key.cast("trunc", i32) ^ self._high)
-        kept = _scrambled(self._rows + column) >> 1 > self._least
+        column = scrambled(key.cast("trunc", i32) ^ self._high)
+        kept = scrambled(self._rows + column) >> 1 > self._least
         return [(weight * self._scale).where(kept, 0) for weight in weights]

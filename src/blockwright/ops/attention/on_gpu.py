@@ -9,11 +9,11 @@ from blockwright.gpu.attention import launch
 from blockwright.layout import Mask
 from blockwright.ops.attention.on_cpu import Options, check_call, check_results, check_seed
 from blockwright.ops.attention.tensors import empty_like_queries
-from blockwright.ops.on_gpu import readable
+from blockwright.ops.on_cpu import checked
 
 
 def _by_rows(tensor: Tensor) -> Tensor:
-    return readable(tensor) if tensor.stride(-1) == 1 else readable(tensor).contiguous()
+    return checked(tensor) if tensor.stride(-1) == 1 else checked(tensor).contiguous()
 
 
 def _call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> launch.Call:
@@ -23,14 +23,14 @@ def _call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> laun
         raise TypeError("q has dtype float64, but attention on a GPU takes float32 or 16 bits")
     key_mask, slopes, seed, scale, softcap, dropout_p, q_offset, kv_offset = options
     if key_mask is not None:
-        key_mask = readable(key_mask).bool().expand(len(q), -1).contiguous().view(torch.uint8)
+        key_mask = checked(key_mask).bool().expand(len(q), -1).contiguous().view(torch.uint8)
     if slopes is not None:
-        slopes = readable(slopes).float().expand(len(q), -1).contiguous()
+        slopes = checked(slopes).float().expand(len(q), -1).contiguous()
     return launch.Call(
         mask,
         key_mask,
         slopes,
-        readable(seed).to(q.device) if seed is not None and dropout_p else None,
+        checked(seed).to(q.device) if seed is not None and dropout_p else None,
         float(q.shape[3] ** -0.5 if scale is None else scale),
         None if softcap is None else float(softcap),
         dropout_p,
@@ -59,7 +59,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     call = _call(q, k, v, mask, options)
     check_results(results, q, v)
-    out, lse, d_out, d_lse = map(readable, results)
+    out, lse, d_out, d_lse = map(checked, results)
     dq, dk, dv = empty_like_queries(q, q.shape[3]), k.new_empty(k.shape), v.new_empty(v.shape)
     if not q.numel():
         return dq, dk.zero_(), dv.zero_()

@@ -12,7 +12,7 @@ from blockwright.layout.window import Window
 from blockwright.ops import checks, devices, library
 from blockwright.ops.conv import on_cpu
 from blockwright.ops.conv.chunks import Convolution, empty_like_images
-from blockwright.ops.on_cpu import address, empty_values, reach
+from blockwright.ops.on_cpu import checked, empty_values
 
 _MATRIX = "Tensor row_starts, Tensor block_cols, SymInt[] shape, int[] window, bool transposed"
 
@@ -31,11 +31,6 @@ def _check_images(name: str, images: Tensor, window: Window, channels: int) -> N
             f"{name} has shape {tuple(images.shape)}, but needs [batch, {channels}] "
             f"and then {len(window.kernel)} more dimensions"
         )
-
-
-def _readable(tensor: Tensor) -> Tensor:
-    address(tensor, reach(tensor))
-    return tensor.detach().resolve_neg()
 
 
 def _kernels(operand: Tensor) -> Any:
@@ -71,7 +66,7 @@ class _Convolve:
         row_starts, block_cols, shape, _, transposed, size, backward = rest
         block = values.shape[1], values.shape[2] // window.taps
         conv = Convolution(layout_of(row_starts, block_cols, shape, block), window, transposed)
-        operands = (own if own is None else _readable(own) for own in (x, values, bias))
+        operands = (own if own is None else checked(own) for own in (x, values, bias))
         return _kernels(x).product(*operands, conv, size, backward)  # type: ignore[no-any-return]
 
     @staticmethod
@@ -117,7 +112,7 @@ class _Sampled:
         window = _Sampled._checked(dy, x, shape, numbers)
         layout = layout_of(row_starts, block_cols, shape, as_block(block))
         conv = Convolution(layout, window, transposed)
-        return _kernels(x).sampled(_readable(dy), _readable(x), conv)  # type: ignore[no-any-return]
+        return _kernels(x).sampled(checked(dy), checked(x), conv)  # type: ignore[no-any-return]
 
     @staticmethod
     def fake(dy: Tensor, x: Tensor, *rest: Any) -> Tensor:
