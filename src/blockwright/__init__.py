@@ -21,6 +21,7 @@ __all__ = [
     "attention_scores",
     "attention_softmax",
     "attention_values",
+    "distributed",
     "export",
     "linear",
     "load",
@@ -42,7 +43,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from blockwright import nn, optim, prune, quant, runtime
+    from blockwright import distributed, nn, optim, prune, quant, runtime
     from blockwright.exporter.exporting import export
     from blockwright.exporter.module import to_module
     from blockwright.nn.hf_attention import set_attention

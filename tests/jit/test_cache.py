@@ -1,4 +1,5 @@
 import os
+import sys
 from dataclasses import replace
 
 import processes
@@ -113,3 +114,35 @@ def test_the_isa_can_be_overridden(isa, tmp_path):
 def test_a_wrong_setting_is_named(variable, tmp_path):
     with pytest.raises(AssertionError, match=f"ValueError: {variable} must be .* got 'fast'"):
         multiply(tmp_path, **{variable: "fast"})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on where Linux puts mappings")
+def test_a_kernel_loads_when_the_only_free_pages_are_far_apart():
+    out, _ = processes.run("""
+        import ctypes, mmap
+        from blockwright.jit import compiler, target
+
+        ir = '''
+            @numbers = private constant [2 x i64] [i64 7, i64 8]
+            define i64 @pick(i64 %i) nounwind {
+              %at = getelementptr i64, ptr @numbers, i64 %i
+              %number = load i64, ptr %at
+              ret i64 %number
+            }
+        '''
+        code, libc = compiler.to_object(ir, target.host()), ctypes.CDLL(None)
+        compiler.link(code, "pick")
+        libc.mmap.restype, word = ctypes.c_void_p, ctypes.c_size_t
+
+        def reserve(size):
+            return libc.mmap(None, word(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, word(0))
+
+        gap = 3 << 30
+        start = reserve(9 * gap)
+        while reserve(mmap.PAGESIZE) > start:
+            pass
+        for hole in range(1, 9):
+            libc.munmap(word(start + hole * gap), word(mmap.PAGESIZE))
+        print(ctypes.CFUNCTYPE(word, word)(compiler.link(code, "pick"))(1))
+    """)
+    assert out == "8\n"

@@ -29,7 +29,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(prune.prune)
 app.command()(export.export)
-app.command()(run.run)
+app.command(cls=run.RunCommand)(run.run)
 app.command()(compare.compare)
 app.command()(report.report)
 app.command()(doctor.doctor)

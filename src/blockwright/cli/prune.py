@@ -64,7 +64,8 @@ def prune(
 ) -> None:
     """Prune a classifier, sentence-embedding model or causal language model, and measure it.
 
-    Run the same command again to resume it. The exit status is 1 if nothing meets --max-drop.
+    Run the same command again to resume it. Under torchrun, the ranks share the work.
+    The exit status is 1 if nothing meets --max-drop.
     """
     share, shape = options.share(sparsity, "--sparsity"), options.block(block)
     seconds = 0.0 if recover is None else options.duration(recover, "--recover")
@@ -88,6 +89,8 @@ def prune(
             assert data is not None and output is not None  # noqa: PT018
             settings = calibration_tokens, seconds, evaluation, drop, max_length, columns, device
             job = pruning.Job(model, data, share, shape, *settings)
-            result = pruning.run_prune(job, output, progress)
+            if (found := pruning.run_prune(job, output, progress)) is None:
+                return
+            result = found
             text = prune_report.as_text(result)
     print_json(result) if as_json else print_wide(text)

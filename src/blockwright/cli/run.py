@@ -1,13 +1,37 @@
 """`blockwright run`"""
 
 import json
+import re
+import sys
+from contextlib import ExitStack, redirect_stdout
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from blockwright.cli.output import counter, errors
 from blockwright.formats.texts import Columns
+
+_ADDRESS = re.compile(r"auto|local|.+://.+|[^/]+:\d+")
+
+
+class RunCommand(TyperCommand):
+    """Lets --ray stand without its address, which Typer's options cannot."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        whole = list(args)
+        for place, (before, word, after) in enumerate(
+            zip(["", *args], args, [*args[1:], ""], strict=False)
+        ):
+            if (
+                word == "--ray"
+                and before not in ("--text", "--pair")
+                and not _ADDRESS.fullmatch(after)
+            ):
+                whole[place] = "--ray=local"
+        return super().parse_args(ctx, whole)
 
 
 def run(
@@ -31,7 +55,15 @@ def run(
     pair: Annotated[list[str] | None, typer.Option(help="The second text for each --text.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="The most records in a request.")] = 32,
     threads: Annotated[
-        int | None, typer.Option(min=1, help="Threads to use.", show_default="all")
+        int | None,
+        typer.Option(min=1, help="Threads to use.", show_default="all; with --ray, 1 a worker"),
+    ] = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(
+            metavar="[ADDRESS]",
+            help="Share the work out with Ray: at HOST:PORT or auto, or else on this machine.",
+        ),
     ] = None,
     text_column: Annotated[
         list[str] | None, typer.Option(help="By name, or number from 1. Give two for pairs.")
@@ -55,7 +87,7 @@ def run(
     At a bad record it stops with exit status 2, and keeps the results before it.
     """
     from blockwright.formats.records import as_json as plain
-    from blockwright.runtime import load, scoring
+    from blockwright.runtime import load, ray_cluster, ray_data, scoring
     from blockwright.runtime.sources import Source
 
     if (input is None) == (not text):
@@ -66,6 +98,8 @@ def run(
     columns = Columns(tuple(text_column or ()), (), encoding)
     texts = list(zip(text or (), *[pair] * bool(pair), strict=True))
     source = Source(program._definition, input or texts, columns)
+    if ray is not None and (profile or trace or input is None):
+        raise ValueError("--ray is for an INPUT file, and not for --text, --profile or --trace")
     if profile or trace:
         found = scoring.profile(program, source)
         print(found.table())
@@ -78,7 +112,18 @@ def run(
             is_word = isinstance(first, str) and first.isprintable()
             print(first if is_word else json.dumps(plain(first)))
     else:
-        with counter("records") as show:
-            count = scoring.score(program, source, sink, batch_size, show)
+        mapper: scoring.Mapper = partial(program.map, batch_size=batch_size)
+        with ExitStack() as stack:
+            printed = sys.stdout
+            if ray is not None:
+                # Ray prints its notices, such as a worker's death, where the results go.
+                stack.enter_context(redirect_stdout(sys.stderr))
+                stack.enter_context(ray_cluster.ray_at(ray))
+                mapper = partial(
+                    ray_data.map_items, program, batch_size=batch_size, threads=threads or 1
+                )
+            count = scoring.score(
+                program, source, sink, mapper, stack.enter_context(counter("records")), printed
+            )
         if output is not None:
             errors.print(f"Wrote {count:,} result{'s' * (count != 1)} to {output}", soft_wrap=True)

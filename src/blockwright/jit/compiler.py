@@ -1,6 +1,7 @@
 """From IR to machine code, and from machine code to an address that can be called."""
 
 import functools
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -79,7 +80,8 @@ def to_assembly(ir: str, target: Target) -> str:
 def _linker() -> llvm.LLJIT:
     _initialise()
     # ORC raises on a bad object, where MCJIT would crash.
-    return llvm.create_lljit_compiler()
+    # Its older linker maps code and constants apart, and aborts if they land 2 GB from each other.
+    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
 def link(code: bytes, symbol: str) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
@@ -261,6 +262,16 @@ class Layout(Frozen):
 
     def _identity(self) -> tuple[Pair, Pair, bytes, bytes]:
         return self.shape, self.block, self._row_starts, self._block_cols
+
+    @property
+    def _fingerprint(self) -> int:
+        """48 bits that are the same in every process, as `hash` is not."""
+        if "fingerprint" not in self._derived:
+            digest = hashlib.blake2b(repr((self.shape, self.block)).encode(), digest_size=6)
+            digest.update(self.row_starts.astype("<i4").tobytes())
+            digest.update(self.block_cols.astype("<i4").tobytes())
+            self._derived["fingerprint"] = int.from_bytes(digest.digest())
+        return int(self._derived["fingerprint"])
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Layout):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any, Literal
 
 import numpy as np
@@ -184,6 +185,17 @@ class Mask(Frozen):
     def _patterns(self, batch: int, head: int) -> Any:
         starts = self._row_starts(batch, head)
         return self._parts.patterns[starts[0] : starts[-1]]
+
+    def _select_heads(self, heads: Sequence[int]) -> Mask:
+        builder = MaskBuilder((self.shape[0], len(heads), *self.shape[2:]), self.block)
+        bits = with_plain_patterns(self._parts)
+        for plane, (batch, head) in enumerate(product(range(self.shape[0]), heads)):
+            own = self.layout(batch=batch, head=head)
+            positions = builder.position(
+                plane, own.block_rows.astype(np.int64), own.block_cols.astype(np.int64)
+            )
+            builder.add_bits(positions, bits, self._patterns(batch, head))
+        return self._built(builder)
 
     def _dense_head(self, batch: int, head: int) -> Bools:
         bits = with_plain_patterns(self._parts)[self._patterns(batch, head)].view(np.uint8)

@@ -66,6 +66,13 @@ def _kept_slopes(device: torch.device, slopes: tuple[float, ...]) -> Tensor:
         return torch.tensor(slopes, dtype=torch.float64, device=device)
 
 
+def _slopes_on(device: torch.device, slopes: list[float]) -> Tensor:
+    """Kept on a GPU, where a copy from the host would wait and could not be captured."""
+    if device.type == "cpu" or torch.compiler.is_compiling():
+        return torch.tensor(slopes, dtype=torch.float64, device=device)
+    return _kept_slopes(device, tuple(slopes))
+
+
 class Attention(nn.Module):
     """Multi-head attention under a `Mask`, on inputs of [batch, length, embed_dim].
 
@@ -118,12 +125,13 @@ class Attention(nn.Module):
         self.v_proj = projection(embed_dim, self.num_kv_heads * head_dim)
         self.out_proj = projection(num_heads * head_dim, embed_dim)
 
-    def _slopes_on(self, device: torch.device) -> Tensor:
-        """Kept on a GPU, where a copy from the host would wait and could not be captured."""
-        key = device, tuple(self.slopes or ())
-        if device.type == "cpu" or torch.compiler.is_compiling():
-            return torch.tensor(key[1], dtype=torch.float64, device=device)
-        return _kept_slopes(*key)
+    def _projections(self, x: Tensor, context: Tensor | None) -> Sequence[Tensor]:
+        source = x if context is None else context
+        return self.q_proj(x), self.k_proj(source), self.v_proj(source)
+
+    def _for_own_heads(self, mask: Mask) -> tuple[Mask, list[float] | None]:
+        """The mask and the slopes. A layer that is split among ranks has only some heads."""
+        return mask, self.slopes
 
     def forward(
         self,
@@ -153,14 +161,11 @@ class Attention(nn.Module):
         if cache is not None and context is not None:
             raise ValueError("a cache is for self-attention; it cannot go with a context")
 
-        q = self._heads(self.q_proj(x))
-        k, v = self._heads(self.k_proj(source)), self._heads(self.v_proj(source))
+        q, k, v = map(self._heads, self._projections(x, context))
         offset = 0 if mask is None else None
         if cache is not None:
             offset, (k, v) = cache.length, cache._with(k, v)
-        slopes = None
-        if self.slopes is not None:
-            slopes = self._slopes_on(x.device)
+        chosen, slopes = self._for_own_heads(chosen)
         out = attention(
             q,
             k,
@@ -168,7 +173,7 @@ class Attention(nn.Module):
             chosen,
             dropout_p=self.dropout if self.training else 0.0,
             key_mask=key_mask,
-            alibi_slopes=slopes,
+            alibi_slopes=None if slopes is None else _slopes_on(x.device, slopes),
             softcap=self.softcap,
             q_offset=offset,
         )

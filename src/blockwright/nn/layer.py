@@ -8,9 +8,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from blockwright.interop import shards
 from blockwright.interop.indices import layout_of
 from blockwright.layout import Layout
-from blockwright.nn import blocks, init, tracking
+from blockwright.nn import blocks, init, replicas, tracking
 from blockwright.nn.layer_state import INDEX_NAMES, stored_layout
 from blockwright.nn.recompiling import expect_new_patterns
 
@@ -122,21 +123,16 @@ class SparseLayer(nn.Module):
     def _adopt(self, layout: Layout, data: Tensor) -> None:
         """Switch to another layout and its values, keeping the parameter object."""
         values = self.values
-        values.grad = None
         if data.shape != values.shape:
-            # While any old graph lives, so does the node that accumulates this parameter's
-            # gradient, and it insists on the old shape. Only a change of dtype discards it.
-            other_dtype = torch.float32 if values.dtype == torch.float64 else torch.float64
-            values.data = values.new_empty(0, dtype=other_dtype)
             expect_new_patterns()
-        values.data = data
-        # A backward pass still pending must fail, not read other blocks.
-        torch.autograd.graph.increment_version(values)
+        replace_data(values, data)
         for layer in tracking.layers_sharing_values(self):
             layer._write_indices(layout)
 
     def _new_values(self, layout: Layout) -> Tensor:
         """Zeros for `layout` that can take the place of `values`, even in inference mode."""
+        if shards.is_sharded(self.values):
+            return shards.zeros_like(self.values, self._values_shape(layout), self.values.dtype)
         with torch.inference_mode(self.values.is_inference()):
             return blocks.new_blocks(self.values.detach(), self._values_shape(layout))
 
@@ -167,12 +163,14 @@ class SparseLayer(nn.Module):
                 return
             if stored != layout:
                 layout = stored
+                replicas.before_new_layout(self)
                 self._adopt(layout, self._new_values(layout))
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
         if local_metadata.get("assign_to_params_buffers"):
-            self.values.data = blocks.input_major(self.values.detach())
+            if not shards.is_sharded(self.values):
+                self.values.data = blocks.input_major(self.values.detach())
             self._write_indices(layout)
         else:
             self._remember(layout, self.row_starts, self.block_cols)
@@ -182,6 +180,22 @@ class SparseLayer(nn.Module):
         # The copied buffers count their versions afresh.
         self._seen = self._seen[0], None, None, 0, 0
         tracking.track(self)
+
+
+def replace_data(parameter: nn.Parameter, data: Tensor) -> None:
+    """Give it other contents, of any shape. Optimisers hold the object, so that stays."""
+    parameter.grad = None
+    if shards.is_sharded(parameter):
+        torch.utils.swap_tensors(parameter, nn.Parameter(data, parameter.requires_grad))
+        return
+    if data.shape != parameter.shape:
+        # While any old graph lives, so does the node that accumulates this parameter's
+        # gradient, and it insists on the old shape. Only a change of dtype discards it.
+        other_dtype = torch.float32 if parameter.dtype == torch.float64 else torch.float64
+        parameter.data = parameter.new_empty(0, dtype=other_dtype)
+    parameter.data = data
+    # A backward pass still pending must fail, not read other blocks.
+    torch.autograd.graph.increment_version(parameter)
 
 
 def require_sparse(module: object, name: str) -> None:

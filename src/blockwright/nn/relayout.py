@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
+from blockwright.interop import shards
 from blockwright.layout import Layout
-from blockwright.nn import blocks, tracking
+from blockwright.nn import blocks, replicas, tracking
 from blockwright.nn.layer import SparseLayer, require_layout, require_sparse
 
 MATRIX_STATE = "matrix_rows", "matrix_columns"
@@ -29,6 +30,8 @@ def set_layout(
     """
     require_sparse(module, "module")
     require_layout(layout, module._shape)
+    if layout != module.layout:
+        replicas.before_new_layout(module)
     old, values = module.layout, module.values
     states = _states_of(module, optimizers)
     if layout == old:
@@ -36,7 +39,11 @@ def set_layout(
 
     if module._taps > 1 and layout.block != old.block:
         raise ValueError(f"a convolution keeps its block shape, {old.block}; got {layout.block}")
-    carry = _by_block(old, layout) if old.block == layout.block else _by_weight(old, layout)
+    move = _by_block(old, layout) if old.block == layout.block else _by_weight(old, layout)
+
+    def carry(tensor: Tensor) -> Tensor:
+        return shards.cut_like(move(shards.whole(tensor)), tensor)
+
     with torch.inference_mode(values.is_inference()), torch.no_grad():
         data = carry(values.detach())
         grad = None if values.grad is None else carry(values.grad)
@@ -49,15 +56,23 @@ def set_layout(
         tracking.stamp(state, layout)
 
 
+def as_optimizers(given: Iterable[Optimizer]) -> list[Optimizer]:
+    if not isinstance(given, Iterable):
+        raise TypeError(f"optimizers must be a list of optimisers, got {type(given).__name__}")
+    optimizers = list(given)
+    for own in optimizers:
+        if not isinstance(own, Optimizer):
+            raise TypeError(
+                f"optimizers must hold torch.optim.Optimizer objects, got {type(own).__name__}"
+            )
+    return optimizers
+
+
 def _states_of(layer: SparseLayer, optimizers: Iterable[Optimizer]) -> list[dict[str, Any]]:
     """What each optimiser has learnt about the layer's values."""
-    if not isinstance(optimizers, Iterable):
-        raise TypeError(f"optimizers must be a list of optimisers, got {type(optimizers).__name__}")
     states = []
-    for optimizer in optimizers:
+    for optimizer in as_optimizers(optimizers):
         kind = type(optimizer).__name__
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"optimizers must hold torch.optim.Optimizer objects, got {kind}")
         if not any(p is layer.values for group in optimizer.param_groups for p in group["params"]):
             continue
         if isinstance(optimizer, torch.optim.LBFGS):

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from blockwright.core.errors import FormatError
 from blockwright.core.files import PathLike
-from blockwright.nn import architecture, checkpoint
+from blockwright.interop.shards import is_sharded
+from blockwright.nn import architecture, checkpoint, replicas
 from blockwright.nn.layer import SparseLayer
 from blockwright.nn.multihead import MultiheadAttention
 from blockwright.nn.restoring import restore
@@ -22,32 +23,36 @@ def save(model: nn.Module, path: PathLike) -> None:
 
     If `path` is a folder, or ends with a slash, the file is `blockwright.safetensors` inside it.
     """
-    _require_module(model)
+    require_module(model)
     # torch.compile's wrapper would put its own name in front of every key.
     model = getattr(model, "_orig_mod", model)
     tensors = model.state_dict(keep_vars=True)
+    if any(map(is_sharded, tensors.values())) or any(map(replicas.is_part, model.modules())):
+        raise ValueError(
+            "this rank has only a part of the model; use blockwright.distributed.save_checkpoint, "
+            "or load blockwright.distributed.full_state_dict(model) into a whole one and save that"
+        )
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             kind = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
             raise TypeError(f"only dense tensors can be saved, but {name!r} is a {kind}")
         if tensor.is_meta:
             raise ValueError(f"{name!r} is on the meta device, so it has no numbers to save")
-    modules = dict(model.named_modules(remove_duplicate=False))
-    contents = checkpoint.Checkpoint(
-        tensors,
-        layers={
-            name: getattr(m, "activation", None)
-            for name, m in modules.items()
-            if isinstance(m, SparseLayer)
-        },
-        attention=[name for name, m in modules.items() if isinstance(m, MultiheadAttention)],
-        architecture=architecture.describe(model),
-    )
+    contents = checkpoint.Checkpoint(tensors, *structure_of(model), architecture.describe(model))
     file = Path(path)
     if file.is_dir() or os.fspath(path).endswith(("/", os.sep)):
         file.mkdir(parents=True, exist_ok=True)
         file /= FILE_IN_FOLDER
     checkpoint.write(contents, file)
+
+
+def structure_of(model: nn.Module) -> tuple[dict[str, str | None], list[str]]:
+    """Each sparse layer's activation, and the names of our `MultiheadAttention`s."""
+    modules = list(model.named_modules(remove_duplicate=False))
+    return (
+        {name: getattr(m, "activation", None) for name, m in modules if isinstance(m, SparseLayer)},
+        [name for name, m in modules if isinstance(m, MultiheadAttention)],
+    )
 
 
 def load(path: PathLike, *, model: nn.Module | None = None) -> nn.Module:
@@ -59,7 +64,7 @@ def load(path: PathLike, *, model: nn.Module | None = None) -> nn.Module:
     and changes nothing. Code that a file names is never imported.
     """
     if model is not None:
-        _require_module(model)
+        require_module(model)
     file = Path(path)
     if file.is_dir():
         file /= FILE_IN_FOLDER
@@ -81,6 +86,6 @@ def load(path: PathLike, *, model: nn.Module | None = None) -> nn.Module:
     return model if restored is inner else restored
 
 
-def _require_module(model: object) -> None:
+def require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")

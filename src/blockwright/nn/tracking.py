@@ -9,7 +9,6 @@ the next step checks it.
 from __future__ import annotations
 
 import functools
-import hashlib
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -24,17 +24,18 @@ from torch.optim.optimizer import (
 )
 
 from blockwright.layout import Layout
+from blockwright.nn import replicas
 
 if TYPE_CHECKING:
     from blockwright.nn.layer import SparseLayer
 
-_STAMP = "blockwright_layout"
+STAMP = "blockwright_layout"
 
 _layers: weakref.WeakValueDictionary[int, SparseLayer] = weakref.WeakValueDictionary()
 
 
 def track(layer: SparseLayer) -> None:
-    _watch_optimizers()
+    _install_hooks()
     _layers[id(layer)] = layer
 
 
@@ -51,21 +52,12 @@ def layers_by_values() -> dict[Tensor, SparseLayer]:
 
 
 def stamp(state: dict[str, Any], layout: Layout) -> None:
-    state[_STAMP] = _fingerprint(layout)
+    # An int, because loading an optimiser's state casts tensors and takes strings apart.
+    state[STAMP] = layout._fingerprint
 
 
 def is_stale(state: dict[str, Any], layout: Layout) -> bool:
-    return _STAMP in state and state[_STAMP] != _fingerprint(layout)
-
-
-def _fingerprint(layout: Layout) -> int:
-    # An int, because loading an optimiser's state casts tensors and takes strings apart.
-    if _STAMP not in layout._derived:
-        digest = hashlib.blake2b(repr((layout.shape, layout.block)).encode(), digest_size=6)
-        digest.update(layout.row_starts.astype("<i4").tobytes())
-        digest.update(layout.block_cols.astype("<i4").tobytes())
-        layout._derived[_STAMP] = int.from_bytes(digest.digest())
-    return int(layout._derived[_STAMP])
+    return STAMP in state and state[STAMP] != layout._fingerprint
 
 
 def _live_layers() -> Iterator[SparseLayer]:
@@ -121,14 +113,15 @@ def _stored_like(values: Tensor, entry: Any) -> Any:
     return entry
 
 
-def _stamp_states(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def stamp_states(optimizer: Optimizer, *_: Any) -> None:
     for layer, state in _states(optimizer):
         stamp(state, layer.layout)
 
 
 @functools.cache
-def _watch_optimizers() -> None:
+def _install_hooks() -> None:
+    register_module_module_registration_hook(replicas.on_submodule)
     # Unlike torch.compiler.disable, this form does not import the compiler until it is called.
     register_optimizer_step_pre_hook(_disable_dynamo(check_states))
     register_optimizer_step_pre_hook(_disable_dynamo(_match_strides))
-    register_optimizer_step_post_hook(_disable_dynamo(_stamp_states))
+    register_optimizer_step_post_hook(_disable_dynamo(stamp_states))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from blockwright.interop import shards
 from blockwright.layout.patterns.arguments import as_number
 from blockwright.nn import blocks, tracking
 from blockwright.nn.layer import SparseLayer
@@ -94,12 +95,14 @@ class Adafactor(BlockOptimizer):
         for group, values, grad in self._with_gradients():
             if values.numel():
                 update, count = self._update(
-                    group, values, grad.to(real_type(values.dtype)), layers.get(values)
+                    group,
+                    values,
+                    shards.whole(grad).to(real_type(values.dtype)),
+                    layers.get(values),
                 )
                 size = (update.square().sum() / count).sqrt()
-                values.sub_(
-                    update.view(values.shape) * (group["lr"] / (size / group["clip"]).clamp_min(1))
-                )
+                rate = group["lr"] / (size / group["clip"]).clamp_min(1)
+                values.sub_(shards.cut_like(update.view(values.shape) * rate, values))
         return loss
 
     def _update(
@@ -111,7 +114,7 @@ class Adafactor(BlockOptimizer):
 
         def running(name: str, latest: Tensor) -> Tensor:
             # Only an empty row or column has zero, and it starts afresh when it gets a block.
-            old = state.get(name, latest)
+            old = shards.whole(state.get(name, latest))
             state[name] = torch.where((old == 0) | (latest == 0), latest, old.lerp(latest, share))
             return state[name].clamp_min(group["eps"])  # type: ignore[no-any-return]
 

@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from blockwright.cpu import adamw
 from blockwright.cpu.adamw import Entry, Numbers
+from blockwright.interop import shards
 from blockwright.layout.patterns.arguments import as_number
 from blockwright.ops import machine
 from blockwright.ops.checks import SCALARS
@@ -71,6 +72,8 @@ class AdamW(BlockOptimizer):
             step = state["step"] = int(state["step"]) + 1
             mean, scale = state["exp_avg"], scales.get(values) if scales else None
             operands = values, grad, mean, state["exp_avg_sq"], scale
+            if type(values) not in PLAIN_TYPES and shards.is_sharded(values):
+                operands = *map(shards.local, operands[:4]), scale  # type: ignore[assignment]
             if _can_fuse(*operands):
                 fused[id(group), step, values.dtype, mean.dtype].append(operands)
             else:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
+from blockwright.interop import shards
 from blockwright.layout.patterns.arguments import as_share
 from blockwright.nn import tracking
 from blockwright.ops.on_cpu import real_type
@@ -36,8 +37,8 @@ class MovingAverage(BlockOptimizer):
         """A block whose gate is zero keeps its average."""
         loss, by_values = loss_of(closure), self._by_parameter(gates, "gates")
         for group, own in self._parameters():
-            average = self.state[own]["average"]
-            latest = own.to(average.dtype)
+            average = shards.local(self.state[own]["average"])
+            latest = shards.local(own).to(average.dtype)
             if own in by_values:
                 latest = torch.where(by_values[own] == 0, average, latest)
             average.lerp_(latest, 1 - group["decay"])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from blockwright.interop import shards
 from blockwright.nn.layer import SparseLayer
 from blockwright.ops.checks import SCALARS
 
@@ -43,7 +44,7 @@ class BlockOptimizer(Optimizer):
         return found
 
     def _by_parameter(self, given: PerBlock, name: str) -> dict[Tensor, Tensor]:
-        """Each as [blocks, 1, 1]."""
+        """Each as [this rank's blocks, 1, 1]."""
         if given is None:
             return {}
         if not isinstance(given, Mapping):
@@ -60,7 +61,7 @@ class BlockOptimizer(Optimizer):
                 raise ValueError(
                     f"{name} has shape {tuple(numbers.shape)} for a layer of {len(values)} blocks"
                 )
-            found[values] = numbers.detach()[:, None, None]
+            found[values] = shards.own_rows(numbers.detach(), values)[:, None, None]
         return found
 
 

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from blockwright.interop import shards
+from blockwright.interop.ranks import ALONE, Ranks
+from blockwright.nn import replicas
 from blockwright.ops.on_cpu import real_type
 
 
@@ -14,8 +17,13 @@ def _length(grads: list[torch.Tensor], *, wide: bool) -> float:
         torch.linalg.vector_norm(own, dtype=torch.float64 if wide else real_type(own.dtype))
         for own in (own.coalesce().values() if own.is_sparse else own for own in grads)
     ]
-    together = [own.to(norms[0].device) for own in norms]
-    return math.hypot(*torch.stack(together).tolist()) if norms else 0.0
+    together = [shards.whole(own).to(norms[0].device) for own in norms]
+    return math.hypot(*torch.stack(together).tolist())
+
+
+def _joint_length(parts: dict[Ranks, list[torch.Tensor]], *, wide: bool) -> float:
+    lengths = (ranks.each(_length(grads, wide=wide)) for ranks, grads in parts.items())
+    return math.hypot(*(own for some in lengths for own in some))
 
 
 def clipped_step(optimizer: Optimizer, max_norm: float, **options: Any) -> float:
@@ -27,14 +35,16 @@ def clipped_step(optimizer: Optimizer, max_norm: float, **options: Any) -> float
         raise ValueError(f"max_norm must be above 0, got {max_norm!r}")
     if options.get("closure") is not None:
         raise ValueError("a closure's gradients would not be clipped; call it before clipped_step")
-    grads = [own.grad for group in optimizer.param_groups for own in group["params"]]
-    grads = [own.detach() for own in grads if own is not None]
-    norm = _length(grads, wide=False)
+    split, parts = replicas.split_parameters(), dict[Ranks, list[torch.Tensor]]()
+    for own in (own for group in optimizer.param_groups for own in group["params"]):
+        if own.grad is not None:
+            parts.setdefault(split.get(own, ALONE), []).append(own.grad.detach())
+    norm = _joint_length(parts, wide=False)
     if math.isinf(norm):  # Perhaps only the squares overflowed.
-        norm = _length(grads, wide=True)
+        norm = _joint_length(parts, wide=True)
     if math.isfinite(norm):
         if norm > max_norm:
-            for own in grads:
+            for own in (own for grads in parts.values() for own in grads):
                 own.mul_(max_norm / norm)
         optimizer.step(**options)
     return norm

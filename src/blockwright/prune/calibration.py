@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from blockwright.interop.ranks import ALONE, Ranks
 from blockwright.nn.conv import sparse_class_of
 from blockwright.prune.convolutions import patches
 from blockwright.prune.layers import weight_of, working_dtype
@@ -34,16 +35,25 @@ def check_calibration(calibration: object) -> None:
 
 
 def observe(
-    model: nn.Module, layers: Mapping[str, nn.Module], batches: Iterable[Batch]
-) -> Iterator[tuple[str, InputStatistics | None]]:
-    """Yield each layer's name and statistics, which are None if the batches never reach it."""
+    model: nn.Module,
+    layers: Mapping[str, nn.Module],
+    batches: Iterable[Batch],
+    ranks: Ranks = ALONE,
+) -> Iterator[tuple[str, InputStatistics]]:
+    """Yield each layer's name, and its statistics over the batches of all `ranks`."""
     groups = _groups_within_budget(layers)
     if len(groups) > 1 and isinstance(batches, Iterator):
         batches = list(batches)
     for group in groups:
-        statistics = _run(model, group, batches)
+        statistics = _run(model, group, batches, ranks)
         for name in group:
-            yield name, statistics.pop(name, None)
+            statistics[name].sum_over(ranks)
+            yield name, statistics.pop(name)
+
+
+def no_statistics(layer: nn.Module) -> InputStatistics:
+    weight = weight_of(layer)
+    return InputStatistics(weight.shape[1], working_dtype(weight), weight.device)
 
 
 def _groups_within_budget(layers: Mapping[str, nn.Module]) -> list[dict[str, nn.Module]]:
@@ -61,9 +71,9 @@ def _groups_within_budget(layers: Mapping[str, nn.Module]) -> list[dict[str, nn.
 
 
 def _run(
-    model: nn.Module, layers: Mapping[str, nn.Module], batches: Iterable[Batch]
+    model: nn.Module, layers: Mapping[str, nn.Module], batches: Iterable[Batch], ranks: Ranks
 ) -> dict[str, InputStatistics]:
-    statistics: dict[str, InputStatistics] = {}
+    statistics = {name: no_statistics(layer) for name, layer in layers.items()}
     arguments: dict[str, Any] = {}
 
     def recorder(name: str, layer: nn.Module, weight: Tensor) -> Callable[..., None]:
@@ -75,8 +85,6 @@ def _run(
             x = patches(layer, x) if is_conv else x
             if x.ndim == 0 or x.size(-1) != features:
                 return  # the layer is about to say so itself
-            if name not in statistics:
-                statistics[name] = InputStatistics(features, working_dtype(weight), weight.device)
             statistics[name].add(x if is_conv else padding.real_rows(x, arguments))
 
         return record
@@ -92,13 +100,14 @@ def _run(
             arguments = named_arguments(model, args, kwargs)
             with on_batch(index), torch.no_grad():
                 model(*args, **kwargs)
-    check_not_empty(index + 1)
+    check_not_empty(index + 1, ranks)
     return statistics
 
 
-def check_not_empty(batches: int) -> None:
-    if not batches:
-        raise ValueError("calibration gave no batches; at least one is needed")
+def check_not_empty(batches: int, ranks: Ranks) -> None:
+    if 0 in (counts := ranks.each(batches)):
+        place = f" on rank {counts.index(0)}" * (ranks.size > 1)
+        raise ValueError(f"calibration gave no batches{place}; at least one is needed")
 
 
 @contextmanager

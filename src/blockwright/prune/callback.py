@@ -24,8 +24,11 @@ class PruningCallback(TrainerCallback):
         self.pruner = pruner
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if args.world_size > 1 or args.n_gpu > 1:
-            raise ValueError("PruningCallback works in one process, on one device")
+        if args.n_gpu > 1 or args.fsdp or args.deepspeed:
+            raise ValueError(
+                "PruningCallback needs the whole model on one device in each process; "
+                "use torchrun, with neither FSDP nor DeepSpeed"
+            )
         if state.global_step and (file := _file(args, state)).is_file():
             self.pruner.load_state_dict(torch.load(file, weights_only=True))
         elif state.global_step:
@@ -39,7 +42,7 @@ class PruningCallback(TrainerCallback):
         self.pruner.step(kwargs["optimizer"], at=state.global_step + 1)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if (file := _file(args, state)).parent.is_dir():
+        if args.should_save and (file := _file(args, state)).parent.is_dir():
             with atomic_path(file) as temporary:
                 torch.save(self.pruner.state_dict(), temporary)
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from blockwright.layout.geometry import BlockLike
-from blockwright.nn import Linear
+from blockwright.nn import Linear, replicas
 from blockwright.prune.report import leave_note
 from blockwright.prune.selection import Patterns
-from blockwright.prune.trainable import as_rate, keep_blocks, sparse_layers, with_gate
+from blockwright.prune.trainable import as_rate, keep_blocks, scale_blocks, sparse_layers, with_gate
 
 _LOW, _HIGH = -0.1, 1.1
 _EDGE = 1e-6
@@ -84,8 +84,9 @@ class HardConcreteGates(nn.Module):
             for layer, gate, hook in zip(self._layers, gates, self._hooks, strict=False):
                 kept = gate > 0
                 kept[:1] |= ~kept.any()  # as zeros, since some optimisers fail on an empty tensor
+                kept = replicas.ranks_of(layer).first(kept.clone)
                 keep_blocks(layer, kept, optimizers)
-                layer.values.mul_(gate[kept, None, None])
+                scale_blocks(layer, gate[kept])
                 leave_note(layer, "pruned by hard-concrete gates")
                 hook.remove()
         self._hooks = []

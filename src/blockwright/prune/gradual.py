@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from blockwright.interop import shards
 from blockwright.layout.geometry import BlockLike, as_int
-from blockwright.nn import Linear
+from blockwright.nn import Linear, replicas
 from blockwright.nn.linear import require_linear
 from blockwright.prune.allocation import LEAST_SHARE_OF_MEAN_DENSITY
 from blockwright.prune.report import leave_note
@@ -19,6 +20,7 @@ from blockwright.prune.trainable import (
     block_sums,
     check_optimizers,
     keep_blocks,
+    scale_blocks,
     sparse_layers,
     with_gate,
 )
@@ -32,8 +34,7 @@ def group_lasso_(layer: Linear, rate: float) -> Linear:
     """Shorten each block by `rate`, down to zero at the least. Small blocks so shrink fastest."""
     require_linear(layer, "layer")
     norms = (block_sums(layer, layer.values, layer.values) + 1e-12).sqrt()
-    with torch.no_grad():
-        layer.values.mul_((1 - as_rate(rate, "rate") / norms).clamp_min(0)[:, None, None])
+    scale_blocks(layer, (1 - as_rate(rate, "rate") / norms).clamp_min(0))
     return layer
 
 
@@ -70,10 +71,15 @@ class _Watched:
         return None
 
     def hold_dead_at_zero(self) -> None:
+        values = self.layer.values
         if len(self._dead):
-            self.layer.values.detach()[self._dead] = 0
+            is_whole = not shards.is_sharded(values)
+            dead = self._dead if is_whole else ~shards.own_rows(self.alive, values)
+            shards.local(values).detach()[dead] = 0
 
-    def compact(self, optimizers: Sequence[Optimizer]) -> None:
+    def compact(self, optimizers: Sequence[Optimizer], dead_share: float) -> None:
+        if not len(self._dead) or len(self._dead) < dead_share * len(self.alive):
+            return
         scores = self.scores[self.alive]
         keep_blocks(self.layer, self.alive, optimizers)
         self.forget()
@@ -140,13 +146,17 @@ class GradualPruner:
             turns = [max(done - self._start, 0) // self._every for done in (before, now)]
             if now >= end or turns[1] > turns[0]:
                 self._prune(min((now - self._start) / self._steps, 1))
-            self._compact(optimizers, 0 if now >= end else self._compact_at)
+        for watched in self._layers.values():
+            if replicas.can_resize(watched.layer):
+                watched.compact(optimizers, 0 if now >= end else self._compact_at)
+            watched.hold_dead_at_zero()
         self._done = now
 
     def finish(self, *optimizers: Optimizer) -> None:
         """Drop the gated blocks now, as when training ends before the schedule does."""
         self._follow_layouts()
-        self._compact(optimizers, 0)
+        for watched in self._layers.values():
+            watched.compact(optimizers, 0)
 
     def state_dict(self) -> dict[str, Any]:
         self._follow_layouts()
@@ -208,7 +218,8 @@ class GradualPruner:
             order = ranks.argsort(descending=True, stable=True)
             kept = torch.empty(len(ranks), dtype=torch.bool)
             kept[order] = sizes[order].cumsum(0) - sizes[order] / 2 <= density * total
-            kept |= ranks == torch.inf
+            # Unlike machines may round differently, so one rank decides.
+            kept = replicas.ranks_of(layers[0].layer).first((kept | (ranks == torch.inf)).clone)
             for watched, own in zip(
                 layers, kept.split([w.layout.nnz for w in layers]), strict=True
             ):
@@ -225,13 +236,6 @@ class GradualPruner:
         least = max(round(LEAST_SHARE_OF_MEAN_DENSITY * density * watched.grid_blocks), 1)
         ranks[ranks.topk(min(least, int(watched.alive.sum()))).indices] = torch.inf
         return ranks.cpu()
-
-    def _compact(self, optimizers: Sequence[Optimizer], dead_share: float) -> None:
-        for watched in self._layers.values():
-            dead = len(watched.alive) - int(watched.alive.sum())
-            if dead and dead >= dead_share * len(watched.alive):
-                watched.compact(optimizers)
-            watched.hold_dead_at_zero()
 
 
 def _size(watched: _Watched) -> int:

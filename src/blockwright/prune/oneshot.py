@@ -1,13 +1,16 @@
 """Pruning a trained model in one step."""
 
 import numbers
+import zlib
 from collections import Counter
 from collections.abc import Iterable
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from blockwright.interop.ranks import ALONE, Ranks
 from blockwright.layout.geometry import BlockLike, as_block
 from blockwright.nn.conv import sparse_class_of
 from blockwright.nn.layer import SparseLayer
@@ -25,6 +28,7 @@ from blockwright.prune.report import leave_note
 from blockwright.prune.scores import strongest_blocks
 from blockwright.prune.second_order import Goal, Monitor, Unmonitored
 from blockwright.prune.selection import Patterns, Selection, select
+from blockwright.prune.statistics import InputStatistics
 from blockwright.prune.surgery import Surgery
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -42,6 +46,7 @@ def sparsify(
     include: Patterns = None,
     exclude: Patterns = None,
     uniform: bool = False,
+    group: Any = None,
 ) -> Model:
     """Remove the share `sparsity` of the linear layers' and convolutions' blocks, in place.
 
@@ -51,13 +56,26 @@ def sparsify(
     `method` is "magnitude". These two give every layer the same sparsity.
     Convolutions never get more than "least_squares".
 
+    With a process `group`, every rank passes the same model and its own share of the batches, and
+    all end with the same layers.
+
     `include` and `exclude` are shell-style patterns for the names of layers, or of modules that
     hold them. Output heads and tied weights stay dense unless `include` matches them.
     `sparsity_report` says what happened to each layer. After an error, the model is as it was.
     """
     _check_arguments(model, sparsity, calibration, method)
     goal = Goal(float(sparsity), as_block(block), bool(uniform))
-    prune_once(model, goal, calibration, method, include, exclude, Unmonitored(), convolutions=True)
+    prune_once(
+        model,
+        goal,
+        calibration,
+        method,
+        include,
+        exclude,
+        Unmonitored(),
+        convolutions=True,
+        ranks=Ranks(group),
+    )
     return model
 
 
@@ -71,24 +89,26 @@ def prune_once(
     monitor: Monitor,
     *,
     convolutions: bool = False,
+    ranks: Ranks = ALONE,
 ) -> None:
     with torch.inference_mode(False), Surgery(model) as surgery:
         selection = select(model, surgery, include, exclude, convolutions)
+        _check_same_weights(selection, ranks)
         _check_selection(model, selection)
         convs = {name: own for name, own in selection.chosen.items() if sparse_class_of(own)}
         layers = {name: own for name, own in selection.chosen.items() if name not in convs}
         pruned: dict[str, SparseLayer] = {}
         if calibration is None or method == "magnitude":
             for name, layer in selection.chosen.items():
-                pruned[name] = _by_magnitude(name, layer, goal)
+                pruned[name] = ranks.first(partial(_by_magnitude, name, layer, goal))
         elif method == "least_squares":
-            pruned |= _by_least_squares(model, selection.chosen, goal, calibration)
+            pruned |= _by_least_squares(model, selection.chosen, goal, calibration, ranks)
         else:
             batches = list(calibration)
-            check_not_empty(len(batches))
-            pruned |= _by_least_squares(model, convs, goal, batches)
+            check_not_empty(len(batches), ranks)
+            pruned |= _by_least_squares(model, convs, goal, batches, ranks)
             if layers:
-                pruned |= second_order.prune(model, surgery, layers, batches, goal, monitor)
+                pruned |= second_order.prune(model, surgery, layers, batches, goal, monitor, ranks)
         layers |= convs
         if not pruned:
             raise ValueError(
@@ -144,6 +164,26 @@ def _check_selection(model: nn.Module, selection: Selection) -> None:
                 )
 
 
+def _check_same_weights(selection: Selection, ranks: Ranks) -> None:
+    if ranks.size == 1:
+        return
+    sums = {
+        name: [
+            zlib.crc32(own.detach().cpu().flatten().view(torch.uint8).numpy().data)
+            for own in layer.parameters()
+        ]
+        for name, layer in selection.chosen.items()
+    }
+    first, *others = ranks.each(sums)
+    for rank, other in enumerate(others, 1):
+        for name in {**first, **other}:
+            if first.get(name) != other.get(name):
+                raise ValueError(
+                    f"layer {name!r} differs between ranks 0 and {rank}; "
+                    "every rank must pass the same model"
+                )
+
+
 def _by_magnitude(name: str, layer: nn.Module, goal: Goal) -> SparseLayer:
     if sparse_class_of(layer):
         return pruned_convolution(name, layer, goal.sparsity, goal.block, None)
@@ -153,24 +193,27 @@ def _by_magnitude(name: str, layer: nn.Module, goal: Goal) -> SparseLayer:
 
 
 def _by_least_squares(
-    model: nn.Module, layers: dict[str, nn.Module], goal: Goal, batches: Iterable[Batch]
+    model: nn.Module,
+    layers: dict[str, nn.Module],
+    goal: Goal,
+    batches: Iterable[Batch],
+    ranks: Ranks,
 ) -> dict[str, SparseLayer]:
     pruned: dict[str, SparseLayer] = {}
-    for name, inputs in observe(model, layers, batches):
-        if inputs is None or not (inputs.rows or inputs.non_finite_rows):
-            continue
-        if sparse_class_of(layers[name]):
-            pruned[name] = pruned_convolution(name, layers[name], goal.sparsity, goal.block, inputs)
-        else:
-            problem = problem_of(name, layers[name], inputs)
-            # On DistilBERT at 50%, balancing raised held-out accuracy from 91.3% to 95.3%.
-            layout = strongest_blocks(
-                problem.importance(), goal.block, goal.sparsity, balanced=True
-            )
-            pruned[name] = refitted(name, layers[name], problem, layout)
-            del problem
+    for name, inputs in observe(model, layers, batches, ranks):
+        if inputs.rows or inputs.non_finite_rows:
+            pruned[name] = ranks.first(partial(_fitted, name, layers[name], goal, inputs))
         del inputs  # before the next layers' statistics are gathered
     return pruned
+
+
+def _fitted(name: str, layer: nn.Module, goal: Goal, inputs: InputStatistics) -> SparseLayer:
+    if sparse_class_of(layer):
+        return pruned_convolution(name, layer, goal.sparsity, goal.block, inputs)
+    problem = problem_of(name, layer, inputs)
+    # On DistilBERT at 50%, balancing raised held-out accuracy from 91.3% to 95.3%.
+    layout = strongest_blocks(problem.importance(), goal.block, goal.sparsity, balanced=True)
+    return refitted(name, layer, problem, layout)
 
 
 def _install(

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from blockwright.interop.ranks import ALONE, Ranks
 from blockwright.layout import Layout
 from blockwright.layout.geometry import as_int
-from blockwright.nn import Linear
+from blockwright.nn import Linear, replicas
 from blockwright.nn.relayout import set_layout
 from blockwright.ops import activations
 from blockwright.prune.selection import Patterns
@@ -56,8 +57,14 @@ class GrowthScores:
                 outs, ins = (torch.linalg.vector_norm(t, order, dim=2)[None] for t in sides)
             self._sums = outs.mT @ ins if self._sums is None else self._sums.baddbmm_(outs.mT, ins)
 
-    def result(self) -> Tensor | None:
-        return None if self._sums is None else self._sums.square().mean(0).nan_to_num(0, 0)
+    def result(self, ranks: Ranks = ALONE) -> Tensor | None:
+        """Of all these ranks' batches together."""
+        if not ranks.sums(self._sums is not None)[0]:
+            return None
+        outs, ins = self._signs
+        count = len(outs) if self._kind == "sketch" else 1
+        sums = torch.zeros(count, outs.shape[1], ins.shape[1]) if self._sums is None else self._sums
+        return ranks.sum(sums.clone()).square().mean(0).nan_to_num(0, 0)
 
 
 class Regrower:
@@ -100,6 +107,8 @@ class Regrower:
             share = self._fraction * (1 + math.cos(math.pi * now / self._steps)) / 2
             for number, layer in enumerate(self._layers):
                 layout = self._moved(layer, share, np.random.default_rng([self._seed, now, number]))
+                # Unlike machines may round differently, so one rank decides.
+                layout = replicas.ranks_of(layer).first(lambda own=layout: own)  # type: ignore[misc]
                 set_layout(layer, layout, optimizers=optimizers)
         self._move_to(now)
 
@@ -138,7 +147,8 @@ class Regrower:
             ranks = rng.choice(cells - old.nnz, count, replace=False)
             grown = ranks + np.searchsorted(present - np.arange(old.nnz), ranks, side="right")
         else:
-            found = self._watching[layer][0].result() if layer in self._watching else None
+            watched = self._watching.get(layer)
+            found = watched[0].result(replicas.ranks_of(layer)) if watched else None
             if found is None:
                 return old
             scores = found.flatten().cpu().index_fill_(0, torch.from_numpy(present), -1)

@@ -6,6 +6,7 @@ gave, so it also makes up for the errors before it.
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
@@ -13,18 +14,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from blockwright.interop.ranks import Ranks
 from blockwright.layout import Layout
 from blockwright.layout.geometry import Pair, grid_of
 from blockwright.nn import Linear
 from blockwright.prune import reordering, sensitivity
 from blockwright.prune.allocation import share_out
-from blockwright.prune.calibration import Batch
-from blockwright.prune.layers import weight_of, working_dtype
+from blockwright.prune.calibration import Batch, no_statistics
+from blockwright.prune.layers import weight_of
 from blockwright.prune.refit import LeastSquares
 from blockwright.prune.replacing import problem_of, refitted, replacement
 from blockwright.prune.report import note_of
-from blockwright.prune.sensitivity import Survey
-from blockwright.prune.statistics import InputStatistics
+from blockwright.prune.sensitivity import Survey, batch_number
 from blockwright.prune.surgeon import removal_costs
 from blockwright.prune.surgery import Surgery, evaluating
 from blockwright.prune.sweep import Sweep, transformer_layer_of
@@ -63,12 +64,13 @@ def prune(
     batches: Sequence[Batch],
     goal: Goal,
     monitor: Monitor,
+    ranks: Ranks,
 ) -> dict[str, Linear]:
     """The sparse layers, for those that the batches reach. Reordered copies replace `layers`."""
     modes = {name: layer.training for name, layer in layers.items()}
     device = weight_of(next(iter(layers.values()))).device
     with evaluating(model), torch.autocast(device.type, enabled=False):
-        pruner = _Pruner(model, layers, batches, goal, monitor)
+        pruner = _Pruner(model, layers, batches, goal, monitor, ranks)
         if goal.sparsity:
             pruner.reorder(surgery)
         pruned = pruner.prune(pruner.allocate())
@@ -83,9 +85,10 @@ class _Pruner:
         batches: Sequence[Batch],
         goal: Goal,
         monitor: Monitor,
+        ranks: Ranks,
     ) -> None:
         self.model, self.layers, self.batches = model, layers, batches
-        self.goal, self.monitor = goal, monitor
+        self.goal, self.monitor, self.ranks = goal, monitor, ranks
         self.survey = Survey(**monitor.remember("survey", self._survey))
         self.unit_of = {name: transformer_layer_of(model, name) for name in layers}
 
@@ -95,10 +98,11 @@ class _Pruner:
         def step() -> None:
             self.monitor.progress("Measuring sensitivity", next(counter), len(self.batches))
 
-        found = sensitivity.survey(Sweep(self.model, self.batches), self.layers, step)
+        found = sensitivity.survey(Sweep(self.model, self.batches), self.layers, step, self.ranks)
         return {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
 
-    def reorder(self, surgery: Surgery) -> None:
+    def _orders(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The new order of some layers' outputs, and of some layers' inputs."""
         survey, layers = self.survey, self.layers
         outputs: dict[str, Tensor] = {}
         inputs: dict[str, Tensor] = {}
@@ -107,6 +111,10 @@ class _Pruner:
             own = {name: layers[name] for name in writers}
             inputs[reader] = reordering.unit_order(own, survey, max(self.goal.block))
             outputs |= dict.fromkeys(writers, inputs[reader])
+        return outputs, inputs
+
+    def reorder(self, surgery: Surgery) -> None:
+        survey, layers, (outputs, inputs) = self.survey, self.layers, self.ranks.first(self._orders)
         for name in {*outputs, *inputs}:
             made = reordering.reordered(
                 layers[name], outputs=outputs.get(name), inputs=inputs.get(name)
@@ -138,25 +146,21 @@ class _Pruner:
     ) -> Iterator[tuple[str, LeastSquares]]:
         """Of those layers that see any row. With `dense`, its outputs are the targets."""
         layers = {name: self.layers[name] for name in stage}
-        statistics = {}
-        for name, layer in layers.items():
-            weight = weight_of(layer)
-            statistics[name] = InputStatistics(
-                weight.shape[1], working_dtype(weight), weight.device
-            )
+        statistics = {name: no_statistics(layer) for name, layer in layers.items()}
         weights = {name: self._token_weights(name) for name in stage}
         for batch in range(len(sweep)):
             seen = sweep.watch(batch, layers, self.survey.called_once)
             wanted = dense.watch(batch, layers, self.survey.called_once) if dense else None
             for name, calls in seen.items():
                 for call, (x, y) in enumerate(calls):
-                    own, lacking = weights[name].get((batch, call)), None
+                    own, lacking = weights[name].get((batch_number(batch, self.ranks), call)), None
                     if wanted and [c.y.shape for c in wanted[name]] == [c.y.shape for c in calls]:
                         lacking = wanted[name][call].y - y
                     fits = own is not None and len(own) == len(x)
                     statistics[name].add(x, own if fits else None, lacking)
         for name, layer in layers.items():
             inputs = statistics.pop(name)
+            inputs.sum_over(self.ranks)
             if inputs.rows or inputs.non_finite_rows:
                 yield name, problem_of(name, layer, inputs)
 
@@ -176,7 +180,13 @@ class _Pruner:
             weight = strips[strips.square().sum((1, 2)).argsort()[ranks]].flatten(0, 1)
         # Scaled first, so that the squares of very large or very small weights stay in range.
         largest = weight.abs().max().clamp_min(torch.finfo(weight.dtype).tiny)
-        costs = removal_costs(weight / largest, problem.correlation, self.goal.block)
+        rows, cols = grid_of(weight.shape, self.goal.block)  # type: ignore[arg-type]
+        first, end = (rows * n // self.ranks.size for n in (self.ranks.rank, self.ranks.rank + 1))
+        costs = weight.new_zeros(rows, cols)
+        if end > first:
+            own = slice(first, end)
+            costs[own] = removal_costs(weight / largest, problem.correlation, self.goal.block, own)
+        self.ranks.sum(costs)
         return costs.double() * largest.double() ** 2
 
     def _sampled_costs(self) -> dict[str, Tensor]:
@@ -198,7 +208,7 @@ class _Pruner:
         needs_costs = self.goal.sparsity and not self.goal.uniform and len(grids) > 1
         costs = self.monitor.remember("costs", self._sampled_costs) if needs_costs else {}
         blocks = {name: rows * cols for name, (rows, cols) in grids.items()}
-        return share_out(blocks, costs, self.goal.sparsity)
+        return self.ranks.first(lambda: share_out(blocks, costs, self.goal.sparsity))
 
     def prune(self, kept: Mapping[str, int]) -> dict[str, Linear]:
         dense, sparse = Sweep(self.model, self.batches), Sweep(self.model, self.batches)
@@ -208,7 +218,7 @@ class _Pruner:
             results = {}
             for name, problem in self._problems(stage, sparse, dense if pruned else None):
                 layout = self._layout(name, self._costs(name, problem, sampled=False), kept[name])
-                made = refitted(name, self.layers[name], problem, layout)
+                made = self.ranks.first(partial(refitted, name, self.layers[name], problem, layout))
                 unfelt = "" if name in self.survey.outputs else "; no gradient reaches it"
                 results[name] = made.state_dict(), f"{note_of(made)}{unfelt}"
             return results

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from blockwright.interop.ranks import ALONE, Ranks
 from blockwright.prune.layers import weight_of, working_dtype
 from blockwright.prune.padding import PaddingFilter
 from blockwright.prune.sweep import Sweep, transformer_layer_of
@@ -31,13 +32,29 @@ class Survey:
     outputs: dict[str, Tensor] = field(default_factory=dict)
     """Each output's sum of squared gradients."""
     tokens: dict[str, dict[tuple[int, int], Tensor]] = field(default_factory=dict)
-    """Each row's squared gradient, by (batch, call)."""
+    """Each row's squared gradient, by (batch, call). Batches are numbered across ranks."""
     moments: dict[str, Tensor] = field(default_factory=dict)
     """[3, inputs]: the sums of each input's powers 0, 1 and 2."""
+
+    def add(self, other: "Survey") -> None:
+        """Take in another rank's batches, which may have reached other layers."""
+        known = set(self.moments)
+        unseen = ([name for name in stage if name not in known] for stage in other.stages)
+        self.stages += filter(None, unseen)
+        self.called_once = [name for name in self.called_once if name in other.called_once]
+        for ours, theirs in ((self.outputs, other.outputs), (self.moments, other.moments)):
+            ours.update({name: ours.get(name, 0) + own for name, own in theirs.items()})
+        for name, own in other.tokens.items():
+            self.tokens.setdefault(name, {}).update(own)
 
     def input_spread(self, name: str) -> Tensor:
         count, total, squares = self.moments[name]
         return torch.sqrt(((squares - total.square() / count) / count).clamp_min(0))
+
+
+def batch_number(batch: int, ranks: Ranks) -> int:
+    """As if one list had been dealt out to the ranks in turn."""
+    return batch * ranks.size + ranks.rank
 
 
 def results_of(output: Any) -> list[Tensor]:
@@ -73,17 +90,17 @@ class _Surveyor:
     def __init__(self, sweep: Sweep, layers: Mapping[str, nn.Module]) -> None:
         self._sweep, self._layers, self.survey = sweep, layers, Survey(tokens=defaultdict(dict))
         self._units = {name: transformer_layer_of(sweep.model, name) for name in layers}
-        self._once, self._generator = set(layers), torch.Generator().manual_seed(0)
+        self._once = set(layers)
         self._last_input: Tensor | None = None
 
-    def run(self, batch: int, *, gradients: bool) -> None:
+    def run(self, batch: int, number: int, *, gradients: bool) -> None:
         # Every layer's output depends on this, so its gradient passes through them all.
         probe = torch.zeros((), requires_grad=True)
         calls: Counter[object] = Counter()
         arguments = self._sweep.arguments(batch)
         with ExitStack() as stack, torch.set_grad_enabled(gradients):
             for name, layer in self._layers.items():
-                hook = self._hook(name, batch, arguments, calls, probe)
+                hook = self._hook(name, number, arguments, calls, probe)
                 stack.enter_context(layer.register_forward_hook(hook, with_kwargs=True))
             for unit in {unit for unit in self._units.values() if unit is not None}:
                 stack.enter_context(unit.register_forward_pre_hook(lambda m, _: calls.update([m])))
@@ -93,7 +110,7 @@ class _Surveyor:
             real_rows = partial(
                 PaddingFilter(self._sweep.model, last).real_rows, arguments=arguments
             )
-            objective = _random_objective(output, real_rows, self._generator)
+            objective = _random_objective(output, real_rows, torch.Generator().manual_seed(number))
             if objective is not None:
                 torch.autograd.grad(objective, probe, allow_unused=True)
         self._once -= {
@@ -135,20 +152,24 @@ class _Surveyor:
         return on_call
 
 
-def survey(sweep: Sweep, layers: Mapping[str, nn.Module], step: Callable[[], object]) -> Survey:
+def survey(
+    sweep: Sweep, layers: Mapping[str, nn.Module], step: Callable[[], object], ranks: Ranks = ALONE
+) -> Survey:
     """A model that cannot be differentiated gets a survey without weights."""
     for gradients in (True, False):
         surveyor = _Surveyor(sweep, layers)
         try:
             for batch in range(len(sweep)):
-                surveyor.run(batch, gradients=gradients)
+                surveyor.run(batch, batch_number(batch, ranks), gradients=gradients)
                 step()
         except RuntimeError:
             if not gradients:
                 raise
         else:
             break
-    found = surveyor.survey
+    found, *others = ranks.each(surveyor.survey)
+    for other in others:
+        found.add(other)
     felt = {name for name, total in found.outputs.items() if 0 < total.sum() < torch.inf}
     found.outputs = {name: found.outputs[name] for name in felt}
     found.tokens = {name: found.tokens[name] for name in felt}

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from blockwright.interop.ranks import Ranks
+
 _PANEL = 384  # the scatter matrix is symmetric, so only panels of its lower half are summed
 
 
@@ -62,6 +64,26 @@ class InputStatistics:
                 self._origin = batch_mean
             self._shortfall[0].add_(weighted.sum(0))
             self._shortfall[1].addmm_(weighted.T, rows - self._origin)
+
+    def sum_over(self, ranks: Ranks) -> None:
+        """Become the statistics of all these ranks' rows."""
+        if ranks.size == 1:
+            return
+        own, widths = self._weight, ranks.each(self._shortfall and len(self._shortfall[0]))
+        rows, non_finite, self._weight, self._squared_weights = ranks.sums(
+            self.rows, self.non_finite_rows, own, self._squared_weights
+        )
+        self.rows, self.non_finite_rows = int(rows), int(non_finite)
+        if not self.rows:
+            return
+        mean = ranks.sum(self.mean * (own / self._weight))
+        gap, self.mean = self.mean - mean, mean
+        ranks.sum(self._scatter.addr_(gap, gap, alpha=own))
+        if outputs := max(width or 0 for width in widths):
+            zeros = mean.new_zeros(outputs), mean.new_zeros(outputs, len(mean))
+            total, moment = self._shortfall or zeros
+            moment.addr_(total, self._origin - mean)
+            self._shortfall, self._origin = (ranks.sum(total), ranks.sum(moment)), mean
 
     def second_moment(self, *, centred: bool) -> Tensor:
         """The covariance if `centred`, or else E[xx']."""

@@ -19,8 +19,10 @@ _WORKING_BYTES = 64 << 20
 _MOST_WORK = 1.5e12
 
 
-def removal_costs(weight: Tensor, hessian: Tensor, block: Pair) -> Tensor:
-    """[block rows, block columns]: the rise in the squared error as each block goes, in its turn.
+def removal_costs(
+    weight: Tensor, hessian: Tensor, block: Pair, rows: slice = slice(None)
+) -> Tensor:
+    """[block `rows`, block columns]: the rise in the squared error as each block goes, in its turn.
 
     Costs rise in the order of removal, so any threshold leaves a set that the surgeon reached.
     """
@@ -30,7 +32,7 @@ def removal_costs(weight: Tensor, hessian: Tensor, block: Pair) -> Tensor:
     run = round_up(ceil_div(ins, ceil_div(ins, widest)), width)
     costs = []
     for first in range(0, ins, run):
-        own = strips[:, :, first : first + run]
+        own = strips[rows, :, first : first + run]
         inverse = _inverse(hessian[first : first + run, first : first + run], own.shape[2])
         together = max(_WORKING_BYTES // inverse.nbytes, 1)
         costs.append(torch.cat([_follow(some, inverse, width) for some in own.split(together)]))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from blockwright.interop import shards
 from blockwright.layout import Layout
 from blockwright.layout.geometry import BlockLike, as_block
 from blockwright.nn import Linear, blocks
@@ -65,11 +66,18 @@ def check_optimizers(layers: Iterable[Linear], optimizers: Iterable[Optimizer]) 
 def block_sums(layer: Linear, first: Tensor, second: Tensor) -> Tensor:
     """Each block's sum of products, in fp32 or wider, without the padding."""
     real = torch.promote_types(first.dtype, torch.float32)
-    products, layout = first.detach().to(real) * second.detach(), layer.layout
+    products = shards.local(first).detach().to(real) * shards.local(second).detach()
+    layout = layer.layout
     if layout.shape[0] % layout.block[0] or layout.shape[1] % layout.block[1]:
-        rows = blocks.block_rows_of(layer.row_starts, layout.nnz)
-        products = blocks.without_padding(products, rows, layer.block_cols, layout.shape)
-    return products.sum((1, 2))
+        places = blocks.block_rows_of(layer.row_starts, layout.nnz), layer.block_cols
+        rows, cols = (shards.own_rows(own, first) for own in places)
+        products = blocks.without_padding(products, rows, cols, layout.shape)
+    return shards.whole(shards.from_parts(products.sum((1, 2)), first))
+
+
+def scale_blocks(layer: Linear, factors: Tensor) -> None:
+    values = layer.values
+    shards.local(values).detach().mul_(shards.own_rows(factors, values)[:, None, None])
 
 
 def keep_blocks(layer: Linear, kept: Tensor, optimizers: Iterable[Optimizer]) -> None:

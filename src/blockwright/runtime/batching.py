@@ -54,13 +54,14 @@ class Mapper:
         submit: Callable[..., ProgramFuture],
         tokenizer: Callable[[], Tokenizer],
         batch_size: int,
+        before: int,
     ) -> None:
         self._definition, self._submit, self._tokenizer = definition, submit, tokenizer
         self._batches = definition.notes.batches
         self._batch_size = batch_size if self._batches else 1
         self._fills = [definition.notes.padding.get(name) for name in definition.input_names]
         self._result_types = lru_cache(1024)(self._types_for)
-        self._read = 0
+        self._read = before
 
     def _types_for(self, shapes: tuple[tuple[int, ...], ...]) -> list[Any]:
         try:

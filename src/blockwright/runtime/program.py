@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ class Program:
     """
 
     def __init__(self, definition: Definition, threads: int | None = None) -> None:
-        threads = usable_cpus() if threads is None else threads
+        self._asked_threads, threads = threads, usable_cpus() if threads is None else threads
         self.threads = as_int(threads, "threads", 1, MAX_THREADS)
         self._definition, self._own = definition, _Workers(self.threads)
         self._has_loops = any(isinstance(own.op, While) for own in definition.graph.all_nodes())
@@ -70,6 +70,10 @@ class Program:
 
     def __repr__(self) -> str:
         return f"Program{self._definition.signature}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The weights travel too, so the receiver needs no file. It generates its own kernels."""
+        return partial(assemble, threads=self._asked_threads), self.disassemble()
 
     @property
     def _workers(self) -> _Workers:
@@ -185,7 +189,13 @@ class Program:
             raise TypeError(
                 f"items must be a list or other iterable of them, got one {type(items).__name__}"
             )
-        mapper = batching.Mapper(self._definition, self.submit, lambda: self._tokenizer, batch_size)
+        return self._map(items, batch_size, 0)
+
+    def _map(self, items: Iterable[Any], batch_size: int, before: int) -> Iterator[Outputs]:
+        """`before` items came earlier, for the numbers in errors."""
+        mapper = batching.Mapper(
+            self._definition, self.submit, lambda: self._tokenizer, batch_size, before
+        )
         return mapper.run(iter(items))
 
     def answer(self, outputs: Mapping[str, np.ndarray]) -> dict[str, Any]:

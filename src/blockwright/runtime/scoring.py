@@ -1,11 +1,10 @@
 """Running a program over a file, and keeping the results that come before any bad record."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -18,6 +17,8 @@ from blockwright.runtime.sources import TENSOR_KINDS, Source, kind_of
 from blockwright.runtime.text import is_text
 
 Outputs = dict[str, np.ndarray]
+Mapper = Callable[[Iterator[Any]], Iterator[Outputs]]
+"""`Program.map`, here or on Ray."""
 
 
 @dataclass(frozen=True)
@@ -56,16 +57,16 @@ def _stacked(name: str, parts: list[np.ndarray]) -> Outputs:
 
 class _Run:
     def __init__(
-        self, program: Program, source: Source, batch_size: int, on_result: Callable[[int], object]
+        self, program: Program, source: Source, mapper: Mapper, on_result: Callable[[int], object]
     ) -> None:
-        self._program, self._source, self._batch_size = program, source, batch_size
+        self._program, self._source, self._mapper = program, source, mapper
         self._on_result, self.count = on_result, 0
         self.failure: BaseException | None = None
 
     def results(self) -> Iterator[Outputs]:
         """They end quietly at a failure."""
         try:
-            for outputs in self._program.map(self._source.items, batch_size=self._batch_size):
+            for outputs in self._mapper(self._source.items):
                 self.count += 1
                 self._on_result(self.count)
                 yield outputs
@@ -124,14 +125,15 @@ def score(
     program: Program,
     source: Source,
     sink: Sink,
-    batch_size: int,
+    mapper: Mapper,
     on_result: Callable[[int], object],
+    printed: TextIO,
 ) -> int:
     """The number of results. After a failure, those before it never replace an existing file."""
-    run, kept = _Run(program, source, batch_size, on_result), sink.path
+    run, kept = _Run(program, source, mapper, on_result), sink.path
     if sink.path is None:
         for record in run.records():
-            sys.stdout.write(records.json_line(record).decode())
+            printed.write(records.json_line(record).decode())
     else:
         with suppress(_NothingToKeepError), atomic_path(sink.path) as temporary:
             run.write(sink, temporary)

@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from blockwright.core.errors import FormatError
 from blockwright.core.files import atomic_path, write_bytes
+from blockwright.interop.ranks import Ranks
+from blockwright.nn.saving import load, save
 
 RECORD = "blockwright-prune.json"
 FORMAT_VERSION = 1
@@ -89,11 +92,6 @@ class OutputFolder:
         with atomic_path(self._file(name)) as temporary:
             torch.save(data, temporary)
 
-    def remember(self, name: str, compute: Callable[[], Any]) -> Any:
-        if (data := self.recall(name)) is None:
-            self.store(name, data := compute())
-        return data
-
     def model_file(self, name: str) -> Path:
         return self._file(name).with_suffix(".safetensors")
 
@@ -109,3 +107,31 @@ class OutputFolder:
     def _write(self, result: dict[str, Any] | None) -> None:
         record = {"format_version": FORMAT_VERSION, "settings": self._settings, "result": result}
         write_bytes(self.path / RECORD, json.dumps(record, indent=2).encode())
+
+
+class SharedProgress:
+    """The first rank's folder, as all ranks see it. The others need no access to its disk."""
+
+    def __init__(self, folder: OutputFolder | None, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self._folder: Any = folder
+
+    def recall(self, name: str) -> Any:
+        return self.ranks.first(lambda: self._folder.recall(name))
+
+    def store(self, name: str, data: Any) -> None:
+        self.ranks.first(lambda: self._folder.store(name, data))
+
+    def remember(self, name: str, compute: Callable[[], Any]) -> Any:
+        if (data := self.recall(name)) is None:
+            self.store(name, data := compute())
+        return data
+
+    def recall_model(self, name: str) -> nn.Module | None:
+        def read() -> nn.Module | None:
+            return load(file) if (file := self._folder.model_file(name)).exists() else None
+
+        return self.ranks.first(read)
+
+    def store_model(self, name: str, module: nn.Module) -> None:
+        self.ranks.first(lambda: save(module, self._folder.model_file(name)))

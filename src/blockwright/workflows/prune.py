@@ -5,6 +5,7 @@ import hashlib
 import math
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,16 @@ from torch import nn
 
 from blockwright.core.errors import CheckFailedError
 from blockwright.formats.texts import Columns, TextFile, Texts, read_texts
+from blockwright.interop.ranks import Ranks
 from blockwright.layout.geometry import Pair
-from blockwright.nn.saving import FILE_IN_FOLDER, load, save
+from blockwright.nn.saving import FILE_IN_FOLDER, save
 from blockwright.prune import sparsity_report
 from blockwright.prune.oneshot import prunable_layers, prune_once
 from blockwright.prune.second_order import Goal
 from blockwright.workflows import costs
 from blockwright.workflows.examples import Examples, examples_of
-from blockwright.workflows.output_folder import OutputFolder
+from blockwright.workflows.launching import launched
+from blockwright.workflows.output_folder import OutputFolder, SharedProgress
 from blockwright.workflows.pretrained import TextModel, load_text_model
 from blockwright.workflows.quality import Judge
 from blockwright.workflows.recovery import Recovery, training_step
@@ -57,16 +60,6 @@ def prepared(name: str, max_length: int | None) -> TextModel:
     return model
 
 
-def _device(name: str) -> torch.device:
-    try:
-        device = torch.device(name)
-        torch.ones(1, device=device).cpu()
-    except Exception as error:  # each missing back end has an error of its own
-        cause = str(error).strip().partition("\n")[0][:120]
-        raise ValueError(f"--device {name!r} cannot be used: {cause}") from None
-    return device
-
-
 def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:16]
 
@@ -95,15 +88,32 @@ def _settings(job: Job, data: Texts, evaluation: TextFile | None) -> dict[str, A
     }
 
 
-def run_prune(job: Job, output: Path, progress: Progress) -> dict[str, Any]:
-    """The result as data. Everything that can be refused is, before any long work."""
-    device = _device(job.device)
+def run_prune(job: Job, output: Path, progress: Progress) -> dict[str, Any] | None:
+    """The result as data. Under torchrun only the first rank has it, and tells of its progress."""
+    with launched(job.device) as (ranks, device):
+        return _on_ranks(job, output, (lambda *_: None) if ranks.rank else progress, ranks, device)
+
+
+def _check_same_job(settings: dict[str, Any], ranks: Ranks) -> None:
+    """A model's folder may have been copied to each machine, so its weights are compared later."""
+    first, *others = ranks.each(settings)
+    for rank, other in enumerate(others, 1):
+        if changed := [key for key in first if key != "model" and first[key] != other[key]]:
+            raise ValueError(f"rank {rank} has another {' and '.join(changed)} than rank 0")
+
+
+def _on_ranks(
+    job: Job, output: Path, progress: Progress, ranks: Ranks, device: torch.device
+) -> dict[str, Any] | None:
+    """Everything that can be refused is, before any long work."""
     data = read_texts(job.data, job.columns, wants_labels=False)
     evaluation = TextFile(job.eval, job.columns, may_differ=True) if job.eval else None
-    folder = OutputFolder(output, _settings(job, data, evaluation))
+    settings = _settings(job, data, evaluation)
+    _check_same_job(settings, ranks)
+    folder = ranks.first(lambda: OutputFolder(output, settings))
     if folder.result is not None:
-        folder.clear_progress()
-        return folder.result
+        ranks.first(folder.clear_progress)
+        return None if ranks.rank else folder.result
 
     progress(f"Loading {job.model}", 0)
     model = prepared(job.model, job.max_length)
@@ -119,8 +129,13 @@ def run_prune(job: Job, output: Path, progress: Progress) -> dict[str, Any]:
         training = training.pick(range(len(judged), len(training)))
     progress(f"Loading {job.model}", 1)
 
-    with folder.claimed():
-        result = _Run(job, model, training, judged, folder, device, progress).finish()
+    with ExitStack() as stack:
+        ranks.first(lambda: stack.enter_context(folder.claimed()))
+        run = _Run(job, model, training, judged, SharedProgress(folder, ranks), device, progress)
+        sparse, recovery = run.pruned()
+        if ranks.rank:
+            return None
+        result = run.finish(sparse, recovery, folder.path)
         folder.finish(result)
     return result
 
@@ -137,43 +152,46 @@ class _Run:
         model: TextModel,
         training: Examples,
         judged: Examples,
-        folder: OutputFolder,
+        stored: SharedProgress,
         device: torch.device,
         report: Progress,
     ) -> None:
         self.job, self.model, self.training, self.judged = job, model, training, judged
-        self.folder, self.device, self.report = folder, device, report
-        self.judge, self.remember = Judge(model, judged), folder.remember
+        self.stored, self.device, self.report = stored, device, report
+        self.judge, self.remember = Judge(model, judged), stored.remember
+        self.began = time.monotonic()
         self.calibration = training.first_tokens(job.calibration_tokens).by_length()
 
     def progress(self, task: str, done: int, total: int) -> None:
         self.report(task, done / max(total, 1))
 
     def _one_shot(self, sparsity: float) -> nn.Module:
-        file = self.folder.model_file(f"one-shot {sparsity!r}")
-        if file.exists():
-            return load(file)
+        name, ranks = f"one-shot {sparsity!r}", self.stored.ranks
+        if (module := self.stored.recall_model(name)) is not None:
+            return module
         module = copy.deepcopy(self.model.module).to(self.device)
+        every = list(self.calibration.batches(_CALIBRATION_BATCH_TOKENS))
         batches = [
             {name: tensor.to(self.device) for name, tensor in batch.items()}
-            for batch in self.calibration.batches(_CALIBRATION_BATCH_TOKENS)
+            for batch in every[ranks.rank :: ranks.size] or every[-1:]
         ]
-        prune_once(module, Goal(sparsity, self.job.block, False), batches, None, None, None, self)
-        save(module.cpu(), file)
+        goal = Goal(sparsity, self.job.block, False)
+        prune_once(module, goal, batches, None, None, None, self, ranks=ranks)
+        self.stored.store_model(name, module.cpu())
         return module
 
     def _is_acceptable(self, module: nn.Module) -> bool:
         """With --max-drop, a model that is acceptable is stored as the best so far."""
         if self.job.max_drop is None:
             return True
-        if self.judge.scores(module)[0].drop > self.job.max_drop + 1e-9:
+        drop = self.stored.ranks.first(lambda: self.judge.scores(module)[0].drop)
+        if drop > self.job.max_drop + 1e-9:
             return False
-        save(module, self.folder.model_file("best"))
+        self.stored.store_model("best", module)
         return True
 
     def _best(self) -> nn.Module | None:
-        file = self.folder.model_file("best")
-        return load(file) if file.exists() else None
+        return self.stored.recall_model("best")
 
     def _search(self, highest: float) -> nn.Module | None:
         """The sparsest acceptable one-shot model: at `highest`, or by bisection below it."""
@@ -193,7 +211,7 @@ class _Run:
         factor = _DENSITY_BEFORE_RECOVERY if job.max_drop is None else 2
         first = round(max(1 - factor * (1 - job.sparsity), 0.75 * job.sparsity), 4)
         student, is_on_cpu = self._one_shot(first).to(self.device), self.device.type == "cpu"
-        recovery = Recovery(student, job.sparsity, job.recover_seconds, self.folder)
+        recovery = Recovery(student, job.sparsity, job.recover_seconds, self.stored)
         recovery.run(
             self.model,
             self.training,
@@ -206,29 +224,34 @@ class _Run:
             return student.cpu(), counts
         return self._best() or self._search(first), counts
 
-    def finish(self) -> dict[str, Any]:
-        job, dense, began = self.job, self.model.module, time.monotonic()
-        recovers = job.recover_seconds > 0
+    def pruned(self) -> tuple[nn.Module, dict[str, Any] | None]:
+        job, recovers = self.job, self.job.recover_seconds > 0
         sparse, recovery = self._recover() if recovers else (self._search(job.sparsity), None)
         if sparse is None:
             raise CheckFailedError(
                 f"no model of {_SEARCH_STEP:.0%} sparsity or more stays within --max-drop "
                 f"{job.max_drop:g}; allow a larger drop, or a longer --recover, in a new folder"
             )
-        save(sparse, self.folder.path / FILE_IN_FOLDER)
+        return sparse, recovery
+
+    def finish(
+        self, sparse: nn.Module, recovery: dict[str, Any] | None, folder: Path
+    ) -> dict[str, Any]:
+        job, dense = self.job, self.model.module
+        save(sparse, folder / FILE_IN_FOLDER)
         # It remembers its last call's truncation, which is not a setting of the model's.
         if backend := getattr(self.model.tokenizer, "backend_tokenizer", None):
             backend.no_truncation()
-        self.model.tokenizer.save_pretrained(self.folder.path)
-        self.model.sentences.copy_to(self.folder.path)
+        self.model.tokenizer.save_pretrained(folder)
+        self.model.sentences.copy_to(folder)
         config: Any = dense.config
-        config.save_pretrained(self.folder.path)
+        config.save_pretrained(folder)
 
         self.report("Measuring", 0)
         scores = self.judge.scores(sparse)
         self.report("Measuring", 0.5)
         timings = costs.latencies(dense, sparse, self.judged)
-        if recovers:
+        if recovery is not None:
             timings.append(training_step(dense, sparse, self.judged))
         self.report("Measuring", 1)
         return {
@@ -238,7 +261,7 @@ class _Run:
             "block": list(job.block),
             "calibration_tokens": sum(self.calibration.lengths),
             "recovery": recovery,
-            "seconds": time.monotonic() - began,
+            "seconds": time.monotonic() - self.began,
             "threads": torch.get_num_threads(),
             "judged_on": {"examples": len(self.judged), "held_out_of_data": job.eval is None},
             "quality": [asdict(score) for score in scores],

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from blockwright.prune.layers import weight_of
 from blockwright.prune.sweep import standing_in
 from blockwright.workflows import costs
 from blockwright.workflows.examples import Batch, Examples
-from blockwright.workflows.output_folder import OutputFolder
+from blockwright.workflows.output_folder import SharedProgress
 from blockwright.workflows.pretrained import TextModel
 
 _BATCH_TOKENS = 384
@@ -83,20 +85,27 @@ class Recovery:
     """Dropout stays off: the teacher's outputs are the target, and there is no time to overfit."""
 
     def __init__(
-        self, student: nn.Module, sparsity: float, seconds: float, folder: OutputFolder
+        self, student: nn.Module, sparsity: float, seconds: float, folder: SharedProgress
     ) -> None:
         self.student, self._seconds, self._folder = student, seconds, folder
         self._optimizer = _optimizer(student)
         ramp = round(_RAMP * _TICKS)
         start = round(_WARMUP * _TICKS)
         self.pruner = GradualPruner(student, sparsity, steps=ramp, start=start, every=ramp // 15)
-        self.steps = self.tokens = 0
+        self.steps = self.tokens = self._batches_done = 0
         self.elapsed = 0.0
         if (state := folder.recall("recovery")) is not None:
             student.load_state_dict(state["model"], strict=False)
             self._optimizer.load_state_dict(state["optimizer"])
             self.pruner.load_state_dict(state["pruner"])
-            self.steps, self.tokens, self.elapsed = state["counts"]
+            self.steps, self.tokens, self._batches_done, self.elapsed = state["counts"]
+        self._ranks, self._trained = folder.ranks, student
+        if self._ranks.size > 1:
+            from blockwright.distributed import DataParallel
+
+            # A pooler, for one, may have no part in the loss.
+            wrap = partial(nn.parallel.DistributedDataParallel, find_unused_parameters=True)
+            self._trained = DataParallel(student, wrap)
 
     def _store(self) -> None:
         frozen = {
@@ -108,30 +117,35 @@ class Recovery:
             "model": {n: t for n, t in self.student.state_dict().items() if n not in frozen},
             "optimizer": self._optimizer.state_dict(),
             "pruner": self.pruner.state_dict(),
-            "counts": (self.steps, self.tokens, self.elapsed),
+            "counts": (self.steps, self.tokens, self._batches_done, self.elapsed),
         }
         self._folder.store("recovery", state)
 
     def _batches(self, examples: Examples) -> Iterator[Batch]:
-        """From where the last run stopped."""
-        to_skip, epoch = self.steps, 0
+        """This rank's, from where the last run stopped."""
+        runs = islice(self._runs(examples), self._ranks.rank, None, self._ranks.size)
+        return map(examples.padded, runs)
+
+    def _runs(self, examples: Examples) -> Iterator[list[int]]:
+        to_skip, epoch = self._batches_done, 0
         while True:
             runs = examples.epoch(_BATCH_TOKENS, seed=epoch)
-            yield from map(examples.padded, runs[to_skip:])
+            yield from runs[to_skip:]
             to_skip, epoch = max(to_skip - len(runs), 0), epoch + 1
 
     def _step(self, batch: Batch, wanted: Any, kind: str | None) -> None:
         share = self.elapsed / self._seconds
         rate = _LEARNING_RATE * min((share + 1e-3) / _WARMUP, 1, (1 - share) / (1 - _RAMP))
         self._optimizer.param_groups[0]["lr"] = rate
-        output = self.student(**batch, output_hidden_states=True)
+        output = self._trained(**batch, output_hidden_states=True)
         mask = batch["attention_mask"]
         distillation_loss(output, wanted, attention_mask=mask, kind=kind).backward()
         parameters = self._optimizer.param_groups[0]["params"]
         if nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).isfinite():
             self._optimizer.step()
             self.pruner.step(self._optimizer, at=int(share * _TICKS))
-        self.steps, self.tokens = self.steps + 1, self.tokens + int(mask.sum())
+        self.steps, self._batches_done = self.steps + 1, self._batches_done + self._ranks.size
+        self.tokens += int(self._ranks.sums(int(mask.sum()))[0])
 
     def run(
         self,
@@ -154,7 +168,7 @@ class Recovery:
                     break
                 self._optimizer.zero_grad()
                 self._step(batch, teach(batch), _KINDS.get(teacher.output))
-                self.elapsed = time.monotonic() - began
+                self.elapsed = self._ranks.first(lambda: time.monotonic() - began)
                 on_progress(min(self.elapsed / self._seconds, 1))
                 if self.elapsed >= self._seconds:
                     # With very little time, the ramp may not have ended yet.

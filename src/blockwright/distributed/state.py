@@ -1,0 +1,101 @@
+"""A model's state as the whole, unwrapped model has it, however its ranks have shared it out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+
+from blockwright.distributed import exchanges
+from blockwright.distributed.data_parallel import Following
+from blockwright.distributed.tensor_parallel import SplitLinear
+from blockwright.interop import shards
+from blockwright.layout import Layout
+from blockwright.nn.layer_state import INDEX_NAMES
+from blockwright.nn.saving import require_module
+
+
+def unwrapped(model: Any) -> nn.Module:
+    require_module(model)
+    while True:
+        if isinstance(model, Following | DistributedDataParallel):
+            model = model.module
+        elif hasattr(model, "_orig_mod"):
+            model = model._orig_mod
+        else:
+            return model  # type: ignore[no-any-return]
+
+
+def dotted(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+def split_layers(model: nn.Module) -> dict[str, SplitLinear]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: own for name, own in modules if isinstance(own, SplitLinear)}
+
+
+class WholeView:
+    """Names here are the whole model's, with no `local` in them. Making one is a collective."""
+
+    def __init__(self, model: nn.Module) -> None:
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # after a pass without gradients, it shows temporary copies
+        self.model, self.splits = model, split_layers(model)
+        self._layouts: dict[str, Layout | None] = {
+            name: own.whole_layout() for name, own in self.splits.items()
+        }
+        self._cuts = {
+            dotted(name, part): (*cut, own._ranks)
+            for name, own in self.splits.items()
+            for part, cut in own.cuts(self._layouts[name]).items()
+        }
+
+    def name_of(self, key: str) -> str:
+        *path, last = key.split(".")
+        is_part = path[-1:] == ["local"] and ".".join(path[:-1]) in self.splits
+        return dotted(*path[:-1], last) if is_part else key
+
+    def state(self) -> dict[str, Any]:
+        """Layouts are whole, and parameters are still this rank's."""
+        state = {self.name_of(key): own for key, own in self.model.state_dict().items()}
+        for name, layout in self._layouts.items():
+            if layout is not None:
+                contents = layout.row_starts, layout.block_cols, layout.shape
+                for index, content in zip(INDEX_NAMES, contents, strict=True):
+                    state[dotted(name, index)] = torch.tensor(content, dtype=torch.int32)
+        return state
+
+    def parameter_names(self) -> dict[Tensor, str]:
+        return {own: self.name_of(key) for key, own in self.model.named_parameters()}
+
+    def is_split(self, name: str) -> bool:
+        return name in self._cuts
+
+    def whole_shape(self, name: str, part: Tensor) -> tuple[int, ...]:
+        shape = list(part.shape)
+        if self.is_split(name):
+            dim, indices, _ = self._cuts[name]
+            shape[dim] = sum(map(len, indices))
+        return tuple(shape)
+
+    def whole(self, name: str, part: Tensor) -> Tensor:
+        """From this rank's part of a parameter, or of a tensor like it."""
+        return (
+            exchanges.joined(part, *self._cuts[name]) if self.is_split(name) else shards.whole(part)
+        )
+
+    def part(self, name: str, whole: Tensor) -> Tensor:
+        dim, indices, ranks = self._cuts[name]
+        return whole.index_select(dim, indices[ranks.rank].to(whole.device))
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """On every rank, a copy on the CPU of what the model's `state_dict` would be in one process."""
+    view = WholeView(unwrapped(model))
+    return {
+        name: view.whole(name, own).to("cpu", copy=True) if isinstance(own, Tensor) else own
+        for name, own in view.state().items()
+    }

@@ -1,0 +1,37 @@
+"""Joining the other processes that torchrun has started, if it has."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+from blockwright.interop.ranks import ALONE, Ranks
+
+_SETTINGS = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+
+
+def _usable(name: str, place: int | None) -> torch.device:
+    try:
+        device = torch.device(name)
+        if device.type == "cuda" and device.index is None and place is not None:
+            torch.cuda.set_device(device := torch.device("cuda", place))
+        torch.ones(1, device=device).cpu()
+    except Exception as error:  # each missing back end has an error of its own
+        cause = str(error).strip().partition("\n")[0][:120]
+        raise ValueError(f"--device {name!r} cannot be used: {cause}") from None
+    return device
+
+
+@contextmanager
+def launched(device_name: str) -> Iterator[tuple[Ranks, torch.device]]:
+    if not all(map(os.environ.get, _SETTINGS)) or os.environ["WORLD_SIZE"] == "1":
+        yield ALONE, _usable(device_name, None)
+        return
+    device = _usable(device_name, int(os.environ.get("LOCAL_RANK", 0)))
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield Ranks.of(None), device
+    finally:
+        dist.destroy_process_group()

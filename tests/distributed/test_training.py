@@ -1,0 +1,352 @@
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from parallel_models import assert_same_state, mesh, network, parallel, step
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import blockwright as bw
+from blockwright import distributed
+
+OPTIMIZERS = {
+    "torch": partial(torch.optim.AdamW, lr=3e-3),
+    "adamw": partial(bw.optim.AdamW, lr=3e-3),
+    "adafactor": partial(bw.optim.Adafactor, lr=3e-3),
+}
+
+
+def prune_and_regrow(form, kind, dtype=torch.float32):
+    model = network(dtype=dtype)
+    wrapped = parallel(model, form)
+    optimizer, losses, layouts = OPTIMIZERS[kind](model.parameters()), [], []
+    pruner = bw.prune.GradualPruner(model, 0.7, steps=8, every=2, compact_at=0.2, group_lasso=0.1)
+    regrower = bw.prune.Regrower(model, steps=30, every=4)
+    for number in range(20):
+        losses.append(step(wrapped, optimizer, number, form, clip=0.5))
+        (pruner if number < 10 else regrower).step(optimizer, at=number + 1)
+        if number == 9:
+            pruner.finish(optimizer)
+            wrapped = parallel(model, form) if form == "plain ddp" else wrapped
+        if number % 3 == 0:
+            with torch.no_grad():
+                wrapped(torch.ones(2, 30, dtype=dtype))
+        layouts.append(model[1].layout)
+    assert layouts[0].nnz > layouts[9].nnz == layouts[19].nnz
+    assert layouts[9] != layouts[19]
+    return model, losses
+
+
+def matches_one_process(form, kind):
+    wanted, right = prune_and_regrow("alone", kind, torch.float64)
+    model, losses = prune_and_regrow(form, kind)
+    assert losses == pytest.approx(right, rel=2e-6)
+    assert_same_state(model, wanted)
+
+
+@pytest.mark.parametrize(
+    ("form", "kind"),
+    [
+        ("ddp", "torch"),
+        ("plain ddp", "adamw"),
+        ("fsdp", "torch"),
+        ("fsdp by layer", "adamw"),
+        ("fsdp", "adafactor"),
+    ],
+)
+def test_twenty_steps_with_a_prune_and_a_regrow_match_one_process(ranks, form, kind):
+    ranks(matches_one_process, form, kind)
+
+
+def gradient_bytes(form):
+    sent = []
+
+    def counted(state, bucket):
+        sent.append(bucket.buffer().nbytes)
+        return allreduce_hook(state, bucket)
+
+    def wrap(model):
+        wrapper = DistributedDataParallel(model)
+        wrapper.register_comm_hook(None, counted)
+        assert not wrapper.modules_buffers
+        return wrapper
+
+    class Counter(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if "reduce_scatter" in str(function):
+                sent.append(args[1].nbytes)
+            return function(*args, **(kwargs or {}))
+
+    def traffic(layer):
+        sent.clear()
+        if form == "ddp":
+            model = distributed.DataParallel(layer, wrap)
+        else:
+            model = distributed.ShardedDataParallel(layer)
+        loss = (2 * model(torch.ones(4, 1024))).sum()
+        with Counter():
+            loss.backward()
+        return sum(sent)
+
+    layout = bw.patterns.random((1024, 1024), (16, 1), 0.1, seed=0)
+    return traffic(bw.nn.Linear(1024, 1024, layout)), traffic(nn.Linear(1024, 1024))
+
+
+@pytest.mark.parametrize("form", ["ddp", "fsdp"])
+def test_only_the_blocks_present_are_sent(ranks, form):
+    for sparse, dense in ranks(gradient_bytes, form):
+        assert dense >= 4 * 1024 * 1024
+        assert 0.1 * dense <= sparse <= 0.11 * dense
+
+
+def refuses_other_layouts():
+    def odd_one_out(density):
+        model = network()
+        if dist.get_rank() == dist.get_world_size() - 1:
+            bw.set_layout(model[1], bw.patterns.random((50, 100), 8, density, seed=5))
+        return model
+
+    takers = (
+        DistributedDataParallel,
+        distributed.DataParallel,
+        distributed.ShardedDataParallel,
+        distributed.check_layouts,
+    )
+    for take in takers:
+        for density, words in ((0.6, "as many in other places"), (0.3, "27 blocks of 8x8")):
+            with pytest.raises(ValueError, match=f"layer '1' differs between ranks.*{words}"):
+                take(odd_one_out(density))
+    with pytest.raises(ValueError, match="differs between ranks"):
+        distributed.RowParallel(odd_one_out(0.3)[1], mesh())
+
+    model = network()
+    wrapped = distributed.DataParallel(model)
+    if dist.get_rank() == 1:
+        bw.set_layout(model[0], bw.patterns.random((100, 30), (16, 1), 0.2, seed=1))
+    with pytest.raises(ValueError, match="layer '0' differs"):
+        wrapped(torch.ones(2, 30))
+
+
+def test_ranks_with_different_layouts_are_told_which_layer(ranks):
+    ranks(refuses_other_layouts)
+
+
+def plain_wrappers_fail_loudly(folder):
+    smaller = bw.patterns.random((50, 100), 8, 0.2, seed=0)
+    model = network()
+    wrapped = DistributedDataParallel(model)
+    bw.set_layout(model[1], smaller)
+    with pytest.raises(RuntimeError, match="layer '1' has changed size"):
+        wrapped(torch.ones(2, 30))
+
+    layer = network()[0]
+    wanted = layer(torch.ones(2, 30))
+    fully_shard(layer, mesh=mesh())
+    with pytest.raises(ValueError, match="only a part of the model"):
+        bw.save(layer, folder / "part.safetensors")
+    torch.testing.assert_close(layer(torch.ones(2, 30)), wanted)
+    with pytest.raises(RuntimeError, match="ShardedDataParallel"):
+        bw.set_layout(layer, bw.patterns.random((100, 30), (16, 1), 0.2, seed=0))
+    with pytest.raises(ValueError, match="plain model"):
+        distributed.DataParallel(wrapped)
+
+
+def test_pytorchs_own_wrappers_refuse_what_they_would_get_wrong(pools, tmp_path):
+    pools[2](plain_wrappers_fail_loudly, tmp_path)
+
+
+def accumulates():
+    model, wanted = network(), network()
+    wrapped, x = distributed.DataParallel(model), torch.randn(2, 2, 5, 30)
+    for own in (model, wanted):
+        bw.set_layout(own[1], bw.patterns.random((50, 100), 8, 0.2, seed=0))
+    with wrapped.no_sync():
+        wrapped(x[0, dist.get_rank()]).sum().backward()
+    wrapped(x[1, dist.get_rank()]).sum().backward()
+    (wanted(x).sum() / 2).backward()
+    torch.testing.assert_close(model[1].values.grad, wanted[1].values.grad)
+
+
+def test_gradients_accumulate_across_a_new_wrapper(pools):
+    pools[2](accumulates)
+
+
+def other_layers_train(form):
+    def made():
+        torch.manual_seed(0)
+        layout = bw.patterns.random((16, 8), 4, 0.7, seed=0)
+        conv, lstm = bw.nn.Conv1d(8, 16, 3, layout), bw.nn.LSTM(16, 16, density=0.5)
+        return Tagger(conv, lstm)
+
+    class Tagger(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x).permute(2, 0, 1))[0].clone()
+
+    states = []
+    for own in ("alone", form):
+        model = made()
+        wrapped = parallel(model, own)
+        optimizer, average = (
+            bw.optim.AdamW(model.parameters()),
+            bw.optim.MovingAverage(model.parameters()),
+        )
+        for blocks in (None, 0.4, 0.0, 0.5):
+            if blocks is not None:
+                layout = bw.patterns.random((16, 8), 4, blocks, seed=1)
+                bw.set_layout(model[0], layout, optimizers=[optimizer, average])
+            x = torch.randn(6, 8, 5)
+            x = x if own == "alone" else x[dist.get_rank() :: dist.get_world_size()]
+            optimizer.zero_grad()
+            wrapped(x).square().mean().backward()
+            if blocks == 0:
+                model[0].values.grad = None  # so that both forms count the same steps
+            gates = {model[0]: torch.arange(model[0].layout.nnz) % 2}
+            optimizer.step(gates=gates)
+            average.step(gates=gates)
+        with average.applied():
+            states.append(distributed.full_state_dict(model))
+    torch.testing.assert_close(*states)
+
+
+@pytest.mark.parametrize("form", ["ddp", "fsdp"])
+def test_convolutions_lstms_gates_and_an_emptied_layer(pools, form):
+    pools[3](other_layers_train, form)
+
+
+def calibrates_together(method):
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(24, 64), nn.GELU(), nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 4)
+    ).double()
+    batches = [torch.randn(20 + 9 * n, 24).double() * (1 + n) + n for n in range(7)]
+    wanted = bw.sparsify(copy.deepcopy(model), 0.6, calibration=batches, method=method)
+    own = batches[dist.get_rank() :: dist.get_world_size()]
+    options = {"method": method, "group": dist.group.WORLD}
+    if method != "magnitude":
+        with pytest.raises(ValueError, match="no batches on rank 1"):
+            bw.sparsify(model, 0.6, calibration=own * (dist.get_rank() != 1), **options)
+    other = copy.deepcopy(model)
+    other[0].bias.data += dist.get_rank()
+    with pytest.raises(ValueError, match="layer '0' differs between ranks 0 and 1"):
+        bw.sparsify(other, 0.6, calibration=own, **options)
+    bw.sparsify(model, 0.6, calibration=own, **options)
+    assert_same_state(model, wanted, 1e-9)
+
+
+@pytest.mark.parametrize("method", ["second_order", "least_squares", "magnitude"])
+def test_calibration_is_summed_across_ranks(ranks, method):
+    ranks(calibrates_together, method)
+
+
+def splits_a_layer():
+    for kind in (distributed.ColumnParallel, distributed.RowParallel):
+        layers = [*network(dtype=torch.float64), bw.nn.weight_norm(network(dtype=torch.float64)[0])]
+        for layer in layers if kind is distributed.ColumnParallel else layers[:3]:
+            split = kind(layer, mesh())
+            x = torch.randn(2, 5, layer.in_features, dtype=torch.float64, requires_grad=True)
+            dense = layer.weight.to_dense()
+            wanted = nn.functional.linear(x, dense, layer.bias)
+            wanted = nn.functional.gelu(wanted) if getattr(layer, "activation", None) else wanted
+            found, grad = split(x), torch.randn_like(wanted)
+            torch.testing.assert_close(found, wanted)
+            torch.testing.assert_close(
+                *(torch.autograd.grad(y, x, grad)[0] for y in (found, wanted))
+            )
+            assert_same_state(split, layer, 0)
+
+    states = []
+    for form in ("alone", "split"):
+        model = parallel(network(), form)
+        optimizer = OPTIMIZERS["adamw"](model.parameters())
+        losses = [step(model, optimizer, number, form, clip=0.1) for number in range(20)]
+        states.append((losses, distributed.full_state_dict(model)))
+    torch.testing.assert_close(*states, rtol=0, atol=2e-5)
+    with pytest.raises(ValueError, match=r"1 runs of 16 features.*too few"):
+        distributed.ColumnParallel(bw.nn.Linear(4, 9, bw.patterns.dense((9, 4), (16, 1))), mesh())
+    with pytest.raises(ValueError, match=r"needs \[..., 100\]"):
+        distributed.RowParallel(network()[1], mesh())(torch.ones(3, 101))
+
+
+def test_split_layers_compute_and_train_as_whole_ones(ranks):
+    ranks(splits_a_layer)
+
+
+def splits_attention(block):
+    torch.manual_seed(0)
+    windows = [bw.masks.sliding_window(192, size, block=16) for size in [192, 192] + [8] * 10]
+    mask = bw.Mask.stack(windows, along="heads")
+    layer = bw.nn.Attention(
+        16, 12, mask, num_kv_heads=6, head_dim=8, alibi=True, dtype=torch.float64
+    )
+    if block:
+        bw.sparsify(layer, 0.5, block=block, include="*")
+    split = distributed.HeadParallel(layer, mesh())
+    x, context = torch.randn(2, 2, 192, 16, dtype=torch.float64, requires_grad=True)
+    for given in ((x,), (x, context)):
+        found, wanted = split(*given), layer(*given)
+        torch.testing.assert_close(found, wanted)
+        for y in (found, wanted):
+            y.square().sum().backward(
+                inputs=[*split.parameters(), *layer.parameters()], retain_graph=True
+            )
+        torch.testing.assert_close(
+            *(torch.autograd.grad(y.square().sum(), given) for y in (found, wanted))
+        )
+    for own in (split, layer):
+        torch.optim.SGD(own.parameters(), 0.01).step()
+    assert_same_state(split, layer, 1e-9)
+    cache = bw.nn.KeyValueCache()
+    steps = [split(x[:, :40], cache=cache), split(x[:, 40:], cache=cache)]
+    torch.testing.assert_close(torch.cat(steps, 1), layer(x))
+    return split.heads
+
+
+@pytest.mark.parametrize("block", [None, (16, 1), 8])
+def test_attention_is_split_by_heads_of_equal_work(ranks, block):
+    heads = ranks(splits_attention, block)
+    assert sorted(own for some in heads for own in some) == list(range(12))
+    if block is None:
+        assert len(heads[0]) < len(heads[1])  # it has the two that see everything
+
+
+def blocks_of_a_hub_layout():
+    counts = []
+    for links in (1, 2, 8):
+        layout = bw.patterns.barabasi_albert((256 * 4, 256 * 4), 4, links, seed=links)
+        layer = bw.nn.Linear(1024, 1024, layout)
+        for kind in (distributed.ColumnParallel, distributed.RowParallel):
+            counts.append(kind(layer, mesh()).local.layout.nnz / (layout.nnz / 4))
+    return counts
+
+
+def in_two_dimensions():
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    wanted, model, x = network(), network(), torch.randn(2, 5, 30)
+    model[0], model[1] = distributed.split_pair(model[0], model[1], mesh=grid["tensor"])
+    wrap = partial(DistributedDataParallel, process_group=grid["data"].get_group())
+    wrapped = distributed.DataParallel(model, wrap)
+    wrapped(x[grid["data"].get_local_rank()]).mean().backward()
+    wanted(x).mean().backward()
+    for own in (model, wanted):
+        torch.optim.SGD(own.parameters(), 1.0).step()
+    assert_same_state(model, wanted)
+    with pytest.raises(ValueError, match="pick one"):
+        distributed.ColumnParallel(wanted[0], grid)
+
+
+def test_four_ranks_balance_a_barabasi_albert_layout_and_form_a_grid(pools):
+    shares = torch.tensor(pools[4](blocks_of_a_hub_layout))
+    assert shares.max() <= 1.05
+    assert shares.mean(0).tolist() == pytest.approx([1] * 6)
+    pools[4](in_two_dimensions)
+    pools[4].close()
+
+
+def test_a_wrapper_needs_a_process_group():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        distributed.DataParallel(network())

@@ -1,0 +1,124 @@
+"""The checks that need a real Ray. test_ray.py runs each in a network that has loopback alone."""
+
+import ipaddress
+import json
+import runpy
+import socket
+import sys
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import ray  # before local_ray is called, as users will
+
+import blockwright as bw
+from blockwright.cli import main
+
+CHECK, FILE, FOLDER = sys.argv[1], sys.argv[2], Path(sys.argv[3])
+PROGRAM = bw.runtime.load(FILE)
+TEXTS = [f"the {'old ' * (n % 7)}story {'of it ' * (n % 5)}" for n in range(600)]
+WANTED = list(PROGRAM.map(TEXTS))
+
+
+def assert_only_loopback():
+    for own in psutil.net_connections("inet"):
+        host = ipaddress.ip_address(own.laddr.ip)
+        assert (getattr(host, "ipv4_mapped", None) or host).is_loopback, own
+    names, counts = Path("/proc/net/snmp").read_text().splitlines()[:2]
+    assert dict(zip(names.split(), counts.split(), strict=True))["OutNoRoutes"] == "0"
+
+
+def workers():
+    found = []
+    for own in psutil.process_iter():
+        with suppress(psutil.Error):
+            found += [own] * ("MapWorker" in " ".join(own.cmdline()))
+    return found
+
+
+def dataset():
+    with bw.runtime.local_ray(cpus=3):
+        ray.data.DataContext.get_current().enable_progress_bars = False
+        sent = ray.remote(lambda program: program(TEXTS[3])["logits"][0]).remote(PROGRAM)
+        np.testing.assert_allclose(ray.get(sent), WANTED[3]["logits"], atol=1e-5)
+
+        rows = [{"id": n, "text": TEXTS[n % 600], "label": n} for n in range(6000)]
+        data = ray.data.from_items(rows, override_num_blocks=60)
+        scored = bw.runtime.map_dataset(PROGRAM, data, columns=["text"], batch_size=8, workers=2)
+        seen = []
+        for row in scored.iter_rows():
+            if not seen:
+                assert_only_loopback()
+                max(workers(), key=lambda own: own.cpu_times().user).kill()
+            wanted = WANTED[row["id"] % 600]
+            np.testing.assert_allclose(row["logits"], wanted["logits"], atol=1e-4)
+            assert (row["label"], row["predicted_label"]) == (
+                row["id"],
+                PROGRAM.answer(wanted)["label"],
+            )
+            seen.append(row["id"])
+        assert sorted(seen) == list(range(6000))
+        assert sum(own["NumRestarts"] for own in ray._private.state.actors().values()) == 1
+
+        from blockwright.runtime.ray_data import _Worker
+
+        class Probe(_Worker):
+            def threads(self):
+                return self.program.threads
+
+        probe = ray.remote(num_cpus=2)(Probe).remote([ray.put(PROGRAM.disassemble())], 1)
+        assert ray.get(probe.threads.remote()) == 2
+        del probe
+        for options, words in (
+            ({"columns": ["review"]}, "no column 'review'"),
+            ({"columns": ["text"], "threads": 4}, "largest node has 3"),
+            ({"columns": ["text"], "workers": 4}, "room for 3"),
+        ):
+            with pytest.raises(ValueError, match=words):
+                bw.runtime.map_dataset(PROGRAM, data, **options)
+    assert not ray.is_initialized()
+
+
+def command():
+    lines = [json.dumps({"text": text}) for text in TEXTS]
+    (FOLDER / "in.jsonl").write_text("\n".join([*lines, '{"input_ids": [5]}', *lines]))
+    sys.argv[1:] = "run", FILE, "--ray", str(FOLDER / "in.jsonl"), "-o", str(FOLDER / "out.jsonl")
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    found = [json.loads(line) for line in (FOLDER / "out.jsonl").read_text().splitlines()]
+    np.testing.assert_allclose(
+        [own["logits"] for own in found], [own["logits"] for own in WANTED], atol=1e-4
+    )
+    assert_only_loopback()
+
+
+def serving():
+    def ask(body):
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                "http://127.0.0.1:8000", body.encode(), 60
+            ) as reply:
+                return json.load(reply)
+        except urllib.error.HTTPError as error:
+            return error.code
+
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/serve.py"))
+    with bw.runtime.local_ray(cpus=1), ThreadPoolExecutor(16) as clients:
+        example["start"](FILE, 8000, 1, 1)
+        bodies = ["{", '{"text": 1}', *(json.dumps({"text": text}) for text in TEXTS[:40])]
+        replies = list(clients.map(ask, bodies))
+        assert_only_loopback()
+    assert replies == [
+        400,
+        400,
+        *(pytest.approx(PROGRAM.answer(own), abs=1e-4) for own in WANTED[:40]),
+    ]
+
+
+assert [name for _, name in socket.if_nameindex()] == ["lo"]
+globals()[CHECK]()
