@@ -10,6 +10,7 @@ from torch import nn
 
 import blockwright as bw
 from blockwright.bench import model as benchmark
+from blockwright.exporter.precision import Precision
 from blockwright.formats import records, tensors
 from blockwright.workflows.demo import read_sentences
 from blockwright.workflows.export import run_export
@@ -23,7 +24,7 @@ X = np.random.default_rng(0).normal(size=(70, 2, 3)).astype(np.float32)
 def classifier(tiny_model):
     """Its file, and what a pipeline makes of the texts."""
     folder = tiny_model("BertForSequenceClassification", id2label={0: "[bad]", 1: "good"}, **LARGE)
-    run_export(str(folder), folder / "model.bwx", "float32", None, None, print)
+    run_export(str(folder), folder / "model.bwx", Precision(), None, print)
     pipeline = transformers.pipeline("text-classification", str(folder))
     return folder / "model.bwx", pipeline(TEXTS, truncation=True, max_length=24)
 

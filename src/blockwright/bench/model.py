@@ -42,6 +42,15 @@ _LONGEST = 128
 _PAUSE = 0.1  # ONNX Runtime's threads spin for tens of milliseconds
 _TOLERANCES = {"fp32": 1e-3, "int8": 0.5}
 
+# A title, our model and its arithmetic, and the peer's arithmetic.
+_PAIRINGS = (
+    ("80% sparse", "sparse", "fp32", "fp32"),
+    ("80% sparse", "sparse", "fp32", "int8"),
+    ("80% sparse in 16x4, int8", "sparse 16x4", "int8", "int8"),
+    ("Dense", "dense", "fp32", "fp32"),
+    ("Dense, int8", "dense", "int8", "int8"),
+)
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -79,23 +88,30 @@ class Suite:
     @cached_property
     def _models(self) -> dict[str, Any]:
         config = transformers.DistilBertConfig(**DISTILBERT)
-        dense = transformers.DistilBertForSequenceClassification(config).eval()
-        sparse = copy.deepcopy(dense)
-        encoder = sparse.distilbert.transformer
-        for seed, (name, layer) in enumerate(list(encoder.named_modules())):
-            if isinstance(layer, nn.Linear):
-                block = (16, 1) if self._device == "cpu" else (64, 64)
-                layout = patterns.random(layer.weight.shape, block, _DENSITY, seed=seed)
-                encoder.set_submodule(name, Linear.from_dense(layer, layout))
-        return {"dense": dense, "sparse": sparse}
+        models = {"dense": transformers.DistilBertForSequenceClassification(config).eval()}
+        blocks = (
+            {"sparse": (16, 1), "sparse 16x4": (16, 4)}
+            if self._device == "cpu"
+            else {"sparse": (64, 64)}
+        )
+        for kind, block in blocks.items():
+            models[kind] = copy.deepcopy(models["dense"])
+            encoder = models[kind].distilbert.transformer
+            for seed, (name, layer) in enumerate(list(encoder.named_modules())):
+                if isinstance(layer, nn.Linear):
+                    layout = patterns.random(layer.weight.shape, block, _DENSITY, seed=seed)
+                    encoder.set_submodule(name, Linear.from_dense(layer, layout))
+        return models
 
     def _example(self, *lengths: int) -> dict[str, Tensor]:
         return _tokens(lengths, self._models["dense"].config.vocab_size)
 
-    def _file(self, kind: str, weights: str = "float32") -> Path:
-        path = self._folder / f"{kind}-{weights}.bwx"
+    def _file(self, kind: str, activations: str = "float32") -> Path:
+        path = self._folder / f"{kind}-{activations}.bwx"
         if not path.exists():
-            export(self._models[kind], (), path, kwargs=self._example(9, 5), weights=weights)
+            export(
+                self._models[kind], (), path, kwargs=self._example(9, 5), activations=activations
+            )
         return path
 
     @cached_property
@@ -143,7 +159,9 @@ class Suite:
         device, timer = gpu_timing.entered(self._device)
         module = to_module(self._file("sparse"), cuda_graphs=device.type == "cuda")
         inputs = {name: own.to(device) for name, own in self._example(*[_LONGEST] * batch).items()}
-        dense, sparse = (own.to(device, dtype) for own in self._models.values())
+        dense, sparse = (
+            own.to(device, dtype) for own in map(self._models.__getitem__, ("dense", "sparse"))
+        )
         runs = {
             "ours": partial(module.to(device, dtype), **inputs),
             "peer": partial(dense, **inputs),
@@ -162,13 +180,9 @@ class Suite:
     def distilbert(self) -> Iterator[Comparison]:
         dense, config = self._models["dense"], self._models["dense"].config
         runs: dict[Any, tuple[Callable[..., Any], Any, str]] = {}
-        for kind, weights in (("sparse", "float32"), ("sparse", "int8"), ("dense", "float32")):
-            program = load(self._file(kind, weights), threads=self._threads)
-            runs[kind, weights] = (
-                program,
-                self._models[kind],
-                "int8" if weights == "int8" else "fp32",
-            )
+        for _, kind, precision, _ in _PAIRINGS:
+            file = self._file(kind, "int8" if precision == "int8" else "float32")
+            runs[kind, precision] = load(file, threads=self._threads), self._models[kind], precision
         fused = onnx_peer.with_transformer_fusions(self._onnx, config.n_heads, config.dim)
         for form, path in (("plain", self._onnx), ("fused", fused)):
             for precision, own in (("fp32", path), ("int8", onnx_peer.quantised(path))):
@@ -180,15 +194,14 @@ class Suite:
             ("32 texts of 8 to 128 tokens", mixed),
         ):
             seconds = self._timed(runs, self._example(*lengths))
-            for name, ours, precision in (
-                ("80% sparse", ("sparse", "float32"), "fp32"),
-                ("80% sparse", ("sparse", "float32"), "int8"),
-                ("80% sparse, int8 weights", ("sparse", "int8"), "int8"),
-                ("Dense", ("dense", "float32"), "fp32"),
-            ):
+            for name, kind, own, precision in _PAIRINGS:
                 peer = min(seconds[precision, form] for form in ("plain", "fused"))
                 yield Comparison(
-                    f"{name}, {title}", "seconds", seconds[ours], peer, f"ONNX Runtime {precision}"
+                    f"{name}, {title}",
+                    "seconds",
+                    seconds[kind, own],
+                    peer,
+                    f"ONNX Runtime {precision}",
                 )
 
     def resnet(self) -> Iterator[Comparison]:

@@ -18,12 +18,18 @@ def export(
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .bwx file to write.")],
     weights: Annotated[
-        str, typer.Option(help="Stored as float32, float16, bfloat16 or int8.")
-    ] = "float32",
+        str | None,
+        typer.Option(
+            help="Stored as float32, float16, bfloat16 or int8.", show_default="as --activations"
+        ),
+    ] = None,
     embeddings: Annotated[
         str | None,
         typer.Option(help="The same, for embedding tables.", show_default="as --weights"),
     ] = None,
+    activations: Annotated[
+        str, typer.Option(help="float32, or int8 to multiply in integers. That suits 16x4 blocks.")
+    ] = "float32",
     max_length: Annotated[
         int | None,
         typer.Option(help="The most tokens in a text.", show_default="the model's limit"),
@@ -36,15 +42,21 @@ def export(
     """
     for package in ("torch", "transformers"):
         require(package, extra="hf", purpose="blockwright export")
+    from blockwright.exporter.precision import Precision
     from blockwright.workflows.export import run_export
 
-    report = run_export(model, output, weights, embeddings, max_length, errors.print)
+    precision = Precision.named(weights, embeddings, activations, "--")
+    report = run_export(model, output, precision, max_length, errors.print)
+    if left := report.float_layers:
+        errors.print(
+            f"{len(left)} layers still multiply in float32, such as {left[0]!r}. "
+            "Integers are for linear layers that are dense, or pruned with --block 16x4.",
+            soft_wrap=True,
+        )
     if as_json:
         print_json(asdict(report))
         return
-    stored = f", and {report.stored_error:.1e} as stored" * (
-        {weights, embeddings} - {"float32", None} != set()
-    )
+    stored = f", and {report.stored_error:.1e} as stored" * (precision != Precision())
     results.print(
         f"Wrote {output}, {format_bytes(report.file_bytes)}: {report.signature}\n"
         f"The largest difference from PyTorch is {report.error:.1e} of the outputs' size{stored}.",

@@ -80,6 +80,24 @@ def _gelu(z: Value) -> Value:
     return z * tail.where(z < 0, 1 - tail)
 
 
+_ROUGH_REACH = 4.25
+
+
+@functools.cache
+def _rough_fit() -> list[float]:
+    """P such that the normal distribution function is 1/2 + z P(z^2), within the reach."""
+    z = _ROUGH_REACH * np.cos(np.linspace(0, math.pi / 2, 200, endpoint=False))
+    wanted = np.vectorize(math.erf)(z / math.sqrt(2)) / 2 / z
+    return [float(c) for c in Polynomial.fit(z * z, wanted, 8, w=z * (z + 1)).convert().coef]
+
+
+def rough_gelu(z: Value) -> Value:
+    """Within 1e-4, or that share of z if it is above 1, in a third of the instructions."""
+    raised = z.at_least(-_ROUGH_REACH)
+    near = raised.at_most(_ROUGH_REACH)
+    return raised * (near * polynomial(near * near, _rough_fit()) + 0.5)
+
+
 def _gelu_tanh(z: Value) -> Value:
     # (1 + tanh u) / 2 is sigmoid(2u).
     scale = 2 * math.sqrt(2 / math.pi)

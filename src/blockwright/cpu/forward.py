@@ -11,10 +11,10 @@ from blockwright.cpu.job import Areas, Blocks, Extents, Job, Matrix, Run
 from blockwright.cpu.lookahead import NextSegment, fetch_stream
 from blockwright.cpu.microkernel import TileSums
 from blockwright.cpu.panels import Panel
+from blockwright.cpu.row_tiles import RowTiles
 from blockwright.cpu.segments import Column, Segment, SegmentReader
 from blockwright.jit.builder import Builder
-from blockwright.jit.pointers import Pointer
-from blockwright.jit.scalars import i32, q8
+from blockwright.jit.scalars import q8
 from blockwright.layout.geometry import ceil_div, round_up
 from blockwright.tuning.tiles import ForwardTile
 
@@ -45,7 +45,7 @@ class Forward:
         k.prefetches = self.tile.prefetch
         job = Job(k, self.blocks)
         with job.panels() as rows:
-            tiles = _RowTiles(job, rows, self.tile.heights)
+            tiles = RowTiles(job, rows, self.tile.heights)
             with job.spans() as span:
                 panel = Panel(
                     k, job.scratch.panel, self.tile.height, job.whole_blocks(span), span.first
@@ -62,7 +62,7 @@ class Forward:
         self,
         job: Job,
         rows: Run,
-        tiles: "_RowTiles",
+        tiles: RowTiles,
         span: Run,
         strip: Run,
         panel: Panel,
@@ -128,22 +128,3 @@ class Forward:
 
         segment.walk(tile.unroll, step)
         sums.store(sink)
-
-
-class _RowTiles:
-    """A panel's rows cut into tiles of nearly equal height: 16 rows are 6, 5 and 5.
-
-    Only the last tile can reach past the panel.
-    """
-
-    def __init__(self, job: Job, rows: Run, heights: Sequence[int]) -> None:
-        k, tallest = job.k, max(heights)
-        self.count = (rows.count + (tallest - 1)) // tallest
-        self.starts: Pointer = job.scratch.strip.to(i32)
-        self.starts[0] = 0
-        with k.loop(self.count, name="cut") as index:
-            left, height = rows.count - self.starts[index], k.index(tallest)
-            for lower in sorted(heights, reverse=True)[1:]:
-                height = k.index(lower).where((self.count - index) * lower >= left, height)
-            self.starts[index + 1] = self.starts[index] + height
-        self.padded_rows = self.starts[self.count]

@@ -148,6 +148,8 @@ class Job:
         self.operands: Operands[Value] = read_record(
             Operands, arguments + len(Plan._fields) + len(Areas._fields)
         )
+        self.further = arguments + len(Plan._fields + Areas._fields + Operands._fields)
+        """Any arguments of the kernel's own."""
         self.task: Task[Value] = read_record(
             Task, Pointer(self.plan.tasks, i64) + task * len(Task._fields)
         )

@@ -13,17 +13,16 @@ from torch import Tensor, nn
 
 from blockwright.core.errors import CheckFailedError
 from blockwright.core.files import PathLike, atomic_path
-from blockwright.cpu import dtypes
-from blockwright.cpu.packed import STORAGE_TYPES
 from blockwright.exporter import batching
 from blockwright.exporter.capture import Flat
 from blockwright.exporter.checking import Checker, error_of
 from blockwright.exporter.defining import defined
-from blockwright.jit.scalars import f32
+from blockwright.exporter.precision import Precision
+from blockwright.jit.scalars import q8
 from blockwright.program import file
 from blockwright.program.definition import Definition, Notes
 from blockwright.program.graph import VALUE_TYPES
-from blockwright.program.passes import storage
+from blockwright.program.operators import Conv, Linear
 from blockwright.runtime.program import load
 
 _HALVES = torch.float16, torch.bfloat16
@@ -39,6 +38,8 @@ class ExportReport:
     """With float32 weights, at each of the sizes that were checked."""
     stored_error: float
     """Of the file as it was written, on the example."""
+    float_layers: tuple[str, ...] = ()
+    """With int8 activations, the layers that still multiply in float32."""
 
 
 @dataclass(frozen=True)
@@ -122,17 +123,19 @@ def export(
     *,
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
-    weights: str = "float32",
+    weights: str | None = None,
     embeddings: str | None = None,
+    activations: str = "float32",
     tolerance: float = 1e-3,
 ) -> ExportReport:
     """Write `model` as a `.bwx` program, once that agrees with PyTorch on the example.
 
     `args`, `kwargs` and `dynamic_shapes` are as `torch.export.export` takes them. By default the
     first axis of each input may vary, and the second of those with two or three. `weights` and
-    `embeddings` are stored as "float32", "float16", "bfloat16" or "int8".
+    `embeddings` are stored as "float32", "float16", "bfloat16" or "int8". With "int8"
+    `activations`, linear layers multiply in integers, and their weights are int8 too.
     """
-    options = dynamic_shapes, weights, embeddings, tolerance
+    options = dynamic_shapes, Precision.named(weights, embeddings, activations), tolerance
     return export_with(Extras(), model, args, path, kwargs, *options)
 
 
@@ -143,8 +146,7 @@ def export_with(
     path: PathLike,
     kwargs: Mapping[str, Any] | None,
     dynamic_shapes: Any,
-    weights: str,
-    embeddings: str | None,
+    precision: Precision,
     tolerance: float,
 ) -> ExportReport:
     if not isinstance(model, nn.Module):
@@ -153,8 +155,6 @@ def export_with(
         raise TypeError(f"args must be a tuple of example inputs, got {type(args).__name__}")
     if not isinstance(tolerance, float | int) or not tolerance >= 0:
         raise ValueError(f"tolerance must be a number that is not negative, got {tolerance!r}")
-    of_weights = dtypes.named(weights, STORAGE_TYPES, "weights")
-    of_tables = dtypes.named(embeddings or weights, STORAGE_TYPES, "embeddings")
     with atomic_path(path) as temporary, _for_inference(model) as ready:
         flat = Flat(ready, (args,) if isinstance(args, Tensor) else args, kwargs or {})
         arrays = list(map(_example, flat.examples, flat.input_names))
@@ -169,9 +169,7 @@ def export_with(
         batches = batching.can_batch(definition, arrays)
         padding = batching.padding(definition, arrays, fills) if batches else {}
         notes = replace(extras.notes, batches=batches, padding=padding)
-        graph = definition.graph
-        if (of_weights, of_tables) != (f32, f32):
-            graph = storage.narrowed(graph, of_weights, of_tables)
+        graph = precision.applied(definition.graph)
         tokenizer = None if extras.tokenizer is None else np.frombuffer(extras.tokenizer, np.uint8)
         definition = replace(definition, graph=graph, notes=notes, tokenizer=tokenizer)
         file.write(definition, temporary)
@@ -180,6 +178,10 @@ def export_with(
         pairs = [own for own in zip(found, checker.wanted, strict=True) if own[1].dtype.kind == "f"]
         stored_error = max((error_of(*own) for own in pairs), default=0)
         if stored_error == np.inf:
-            raise CheckFailedError(f"with {weights} weights, the results are no longer finite")
+            raise CheckFailedError(
+                f"with {precision.weights} weights, the results are no longer finite"
+            )
         size = os.path.getsize(temporary)
-    return ExportReport(definition.signature, size, checker.error, stored_error)
+    left = [own.layer for own in graph.all_nodes() if type(own.op) in (Linear, Conv)]
+    left = left if precision.activations is q8 else []
+    return ExportReport(definition.signature, size, checker.error, stored_error, tuple(left))

@@ -16,6 +16,7 @@ from blockwright.ops.functional import linear
 from blockwright.program import operators as ops
 from blockwright.program.graph import VALUE_TYPES, Graph, Node, Value
 from blockwright.program.operators import weights
+from blockwright.program.operators.integer import from_words
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: own for name, own in UNFUSED.items() if name},
@@ -30,18 +31,25 @@ def _weight_key(node: Node) -> tuple[object, ...] | None:
     """Of a stored weight or table, which the module holds widened and in PyTorch's own order."""
     op: Any = node.op
     if isinstance(op, ops.Linear | ops.Conv):
-        return *node.inputs[1:3], op.outs, getattr(op, "layout", None)
+        return (
+            *node.inputs[1:3],
+            op.outs,
+            getattr(op, "layout", None),
+            isinstance(op, ops.IntegerLinear),
+        )
     if isinstance(op, ops.Gather) and (op.packed_rows or node.inputs[2]):
         return *node.inputs[::2], op.packed_rows, None
     return None
 
 
-def _widened(values: Value, scales: Value | None, outs: int | None, layout: Any) -> np.ndarray:
+def _widened(
+    values: Value, scales: Value | None, outs: int | None, layout: Any, is_in_words: bool = False
+) -> np.ndarray:
     if values.array is None or (scales is not None and scales.array is None):
         raise ValueError("a module needs each weight to be stored, and this program computes one")
     factors = None if scales is None else scales.array
     if layout is not None:
-        blocks = values.array.astype(np.float32)
+        blocks = (from_words(values.array) if is_in_words else values.array).astype(np.float32)
         if factors is not None:
             by_strip = np.pad(factors, (0, -len(factors) % layout.block[0]))
             blocks *= by_strip.reshape(-1, 1, layout.block[0])[layout.block_rows]

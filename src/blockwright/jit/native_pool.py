@@ -16,7 +16,8 @@ from blockwright.jit.team import Team
 from blockwright.jit.values import Index, Value
 
 MAX_THREADS = 1024
-_SPINS = 4000  # around 100 us: longer than the gap between two layers of a model
+# Around 1 ms. In a virtual machine, a core that has gone to sleep can take longer than that to wake.
+_SPINS = 40_000
 
 # The pool's state is rows of 128 bytes, so that no two share a cache line: one for the pool, then
 # a mailbox for each member. Mailbox 0 belongs to the caller.
@@ -56,10 +57,12 @@ class _Worker:
         pool = mailbox + (number + 1) * -_ROW
         with k.repeat(k.variable(number > 0)):
             _wait(k, pool, mailbox)
-            team = Team(Pointer(mailbox[_TEAM], i64))
-            team.work(number, team.size[0])
-            with k.when(k.atomic("sub", team.unfinished, 1).equals(1)):
-                _post(k, pool, _mailbox(pool, 0))
+            invitation = k.atomic("xchg", mailbox + _TEAM, 0)
+            with k.when(~invitation.equals(0)):
+                team = Team(Pointer(invitation, i64))
+                team.work(number, team.size[0])
+                with k.when(k.atomic("sub", team.unfinished, 1).equals(1)):
+                    _post(k, pool, _mailbox(pool, 0))
 
 
 @dataclass(frozen=True)
@@ -73,18 +76,32 @@ class _Run:
         with k.when(size > 1):
             # While another thread has the pool, this one works alone rather than wait.
             size.set(size.where(k.atomic("xchg", pool + _BUSY, 1).equals(0), 1))
-        team.size[0], team.unfinished[0] = size, size - 1
+        team.size[0], team.unfinished[0] = size, size
         self._wake(k, pool, team, size)
         team.work(0, size)
         with k.when(size > 1):
-            _wait(k, pool, _mailbox(pool, 0))
+            done = self._stand_in(k, pool, team, size) + 1
+            with k.when(k.atomic("sub", team.unfinished, done) > done):
+                _wait(k, pool, _mailbox(pool, 0))
             k.atomic("xchg", pool + _BUSY, 0)
+
+    @staticmethod
+    def _stand_in(k: Builder, pool: Pointer, team: Team, size: Value) -> Value:
+        """Do the tasks of members that have not come, and count them. Their cores may be taken."""
+        absent = k.variable(0)
+        with k.loop(size, start=1) as member:
+            invitation = k.atomic("xchg", _mailbox(pool, member) + _TEAM, 0)
+            with k.when(~invitation.equals(0)):
+                absent += 1
+                with k.when(member < team.header.tasks):
+                    team.run(member, 0)
+        return absent.get()
 
     @staticmethod
     def _wake(k: Builder, pool: Pointer, team: Team, size: Value) -> None:
         with k.loop(size, start=1) as member:
             mailbox = _mailbox(pool, member)
-            mailbox[_TEAM] = team.state.address.cast("ptrtoint", i64)
+            k.atomic("xchg", mailbox + _TEAM, team.state.address.cast("ptrtoint", i64))
             _post(k, pool, mailbox)
 
 

@@ -30,6 +30,15 @@ class Target:
         return f"+{feature}" in self.features.split(",")
 
     @property
+    def dot_product(self) -> str:
+        """The best way that it has to multiply bytes and add them up."""
+        if self.isa == "neon" and self.has("dotprod"):
+            return "sdot"
+        if self.isa in ("avx512", "avx2") and self.has("avx2"):
+            return "vnni" if self.has("avx512vnni") or self.has("avxvnni") else "avx2"
+        return "portable"
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

@@ -54,14 +54,17 @@ class Team:
         state[0], state[2] = call, 0
         return cls(state)
 
+    def run(self, task: Value, member: Index) -> None:
+        k, arguments = self.state.k, self.call + len(Header._fields)
+        k.call_void(Pointer(self.header.kernel, i8), arguments.address, task, k.index(member))
+
     def work(self, member: Index, size: Index) -> None:
         """Take the task of one's own number, whose data may still be cached, then any left."""
         k, tasks = self.state.k, self.header.tasks
-        arguments = self.call + len(Header._fields)
         task = k.variable(member)
         more = k.variable(task < tasks)
         with k.repeat(more):
-            k.call_void(Pointer(self.header.kernel, i8), arguments.address, task, k.index(member))
+            self.run(task, member)
             task.set(tasks)
             with k.when(tasks > size):
                 task.set(k.atomic("add", self.claimed, 1) + size)

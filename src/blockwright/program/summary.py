@@ -39,7 +39,7 @@ def _layer(node: Node) -> dict[str, Any] | None:
         "name": node.layer,
         "operator": op.name,
         "shape": list(shape),
-        "block": layout and list(layout.block),
+        "block": list(layout.block) if layout and layout.density < 1 else None,
         "sparsity": 1 - layout.density if layout else 0.0,
         "storage": stored.dtype,
         "fused": ["residual"] * has_residual

@@ -11,9 +11,8 @@ import transformers
 from torch import nn
 
 from blockwright.core.files import atomic_path
-from blockwright.cpu import dtypes
-from blockwright.cpu.packed import STORAGE_TYPES
 from blockwright.exporter.exporting import ExportReport, Extras, export_with
+from blockwright.exporter.precision import Precision
 from blockwright.nn.saving import FILE_IN_FOLDER, load
 from blockwright.program.definition import Notes
 from blockwright.runtime.text import FIELDS
@@ -58,8 +57,7 @@ def export_text_model(
     tokenizer: Any,
     setup: SentenceSetup,
     path: Path,
-    weights: str = "float32",
-    embeddings: str | None = None,
+    precision: Precision = Precision(),  # noqa: B008 (it is immutable)
     max_length: int | None = None,
 ) -> ExportReport:
     task, most = _task(module), pretrained.longest_text(module, tokenizer, max_length)
@@ -79,7 +77,7 @@ def export_text_model(
         module, task = SentenceEncoder(module, setup), "embedding"
     notes = Notes(Path(name).resolve().name if Path(name).is_dir() else name, task, labels)
     extras = Extras(notes, _tokenizer_file(tokenizer, task, limit, setup), {"length": limit})
-    return export_with(extras, module, (), path, inputs, None, weights, embeddings, _TOLERANCE)
+    return export_with(extras, module, (), path, inputs, None, precision, _TOLERANCE)
 
 
 def _image(config: Any) -> torch.Tensor:
@@ -101,13 +99,10 @@ def _module(name: str, source: str, config: Any, setup: SentenceSetup) -> nn.Mod
 def run_export(
     name: str,
     path: Path,
-    weights: str,
-    embeddings: str | None,
+    precision: Precision,
     max_length: int | None,
     progress: Callable[[str], object],
 ) -> ExportReport:
-    dtypes.named(weights, STORAGE_TYPES, "--weights")
-    dtypes.named(embeddings or weights, STORAGE_TYPES, "--embeddings")
     with atomic_path(path) as temporary:
         progress(f"Loading {name}")
         source, config = pretrained.located(name)
@@ -120,8 +115,9 @@ def run_export(
         progress("Exporting, and checking the result against PyTorch")
         if module.main_input_name == "input_ids":
             tokenizer = pretrained.load_tokenizer(name, source, module.config)
-            options = weights, embeddings, max_length
-            return export_text_model(name, module, tokenizer, setup, temporary, *options)
+            return export_text_model(
+                name, module, tokenizer, setup, temporary, precision, max_length
+            )
         if module.main_input_name != "pixel_values":
             raise ValueError(
                 f"model {name!r} takes {module.main_input_name}; use bw.export with an example"
@@ -131,6 +127,4 @@ def run_export(
             Extras(Notes(Path(name).name, task, _labels(module, task))),
             {"pixel_values": _image(config)},
         )
-        return export_with(
-            extras, module, (), temporary, inputs, None, weights, embeddings, _TOLERANCE
-        )
+        return export_with(extras, module, (), temporary, inputs, None, precision, _TOLERANCE)

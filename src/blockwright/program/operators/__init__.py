@@ -9,6 +9,7 @@ from blockwright.program.operators.control import Cond, While
 from blockwright.program.operators.elementwise import FUNCTIONS, Elementwise
 from blockwright.program.operators.fused import Fused
 from blockwright.program.operators.gather import Gather
+from blockwright.program.operators.integer import IntegerLinear
 from blockwright.program.operators.joins import Concat, Pad
 from blockwright.program.operators.matmul import MatMul
 from blockwright.program.operators.products import Conv, Linear
@@ -26,6 +27,7 @@ __all__ = [
     "Expand",
     "Fused",
     "Gather",
+    "IntegerLinear",
     "Iota",
     "Linear",
     "MatMul",
@@ -40,6 +42,7 @@ __all__ = [
 
 BY_NAME: dict[str, tuple[type[Operator], Callable[..., Operator]]] = {
     **{own.name: (own, own) for own in Operator.__subclasses__() if isinstance(own.name, str)},
+    IntegerLinear.name: (IntegerLinear, IntegerLinear),
     **{name: (Elementwise, partial(Elementwise, name)) for name in FUNCTIONS},
     **{name: (Reduce, partial(Reduce, name)) for name in REDUCTIONS},
 }

@@ -10,7 +10,7 @@ from blockwright.cpu import tuned
 from blockwright.cpu.checks import check_activation
 from blockwright.cpu.conv import STRIP, ConvCall, Convolve
 from blockwright.cpu.job import Operands
-from blockwright.cpu.launch import Call
+from blockwright.cpu.launch import Call, Launch
 from blockwright.jit.scalars import Scalar, f32, q8
 from blockwright.layout import Layout
 from blockwright.layout.geometry import MAX_SIDE, ceil_div, round_up
@@ -103,14 +103,18 @@ class Linear(Operator):
         storage = None if values.dtype == "float32" else _stored(values)
         call = Call(layout, f32, rows.shape[0], rows.strides[0], self.outs)
         call = call._replace(storage=storage, residual=residual is not None)
-        launch = tuned.forward(call, self.activation, plan.machine)
+        launch, further = self._launch(plan, call, values)
         plan.kept.append(launch)
         words = Operands[Word | None](
             Own.SCRATCH, rows, plan.contiguous(values), to, bias, None, scales, residual
         )
         cost = work_of(values.size, call.rows, x.size + to.size)
-        plan.call(launch.fixed, words, [to], cost, scratch_bytes=launch.scratch_bytes)
+        plan.call(launch.fixed, [*words, *further], [to], cost, scratch_bytes=launch.scratch_bytes)
         return to
+
+    def _launch(self, plan: Lowering, call: Call, values: Region) -> tuple[Launch, list[Word]]:
+        """With any arguments that follow the usual ones."""
+        return tuned.forward(call, self.activation, plan.machine), []
 
 
 @dataclass(frozen=True)

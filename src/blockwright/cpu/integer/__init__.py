@@ -1,0 +1,1 @@
+"""Products of int8 weights with activations that are quantised on the fly, row by row."""

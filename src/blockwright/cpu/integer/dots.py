@@ -1,0 +1,74 @@
+"""Adding the dot product of four pairs of bytes to each 32-bit lane, exactly, on each target.
+
+Weights and inputs lie within [-127, 127]. So every target gets the same sums.
+"""
+
+from collections.abc import Callable
+
+from blockwright.jit.scalars import Scalar, i8, i16, i32
+from blockwright.jit.target import Target
+from blockwright.jit.values import Value
+
+Dot = Callable[[Value, Value], Value]
+"""From the sums and a vector of inputs to the new sums."""
+
+
+def input_offset(target: Target) -> int:
+    """What must be added to each input. VNNI's are unsigned."""
+    return 128 * (target.dot_product == "vnni")
+
+
+def _as(value: Value, scalar: Scalar) -> Value:
+    lanes = value.lanes * value.scalar.size // scalar.size
+    return value.k.value(scalar, lanes, f"bitcast {value.typed} to {scalar.vector_ir(lanes)}")
+
+
+def _vnni(weights: Value) -> Dot:
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * weights.lanes}"
+    return lambda sums, x: sums.k.call(name, sums, _as(x, i8), _as(weights, i8), returns=sums)
+
+
+def _sdot(weights: Value) -> Dot:
+    name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+    return lambda sums, x: sums.k.call(name, sums, _as(weights, i8), _as(x, i8), returns=sums)
+
+
+def _avx2(weights: Value) -> Dot:
+    """The first multiply-add saturates at 16 bits, which two products of 255 x 127 would pass.
+
+    With the weight's sign moved to the input, they are at most 127 x 127.
+    """
+    k, signed = weights.k, _as(weights, i8)
+    sizes = k.call("llvm.x86.avx2.psign.b", signed, signed, returns=signed)
+    ones = k.constant(1, i16, 16)
+
+    def dot(sums: Value, x: Value) -> Value:
+        flipped = k.call("llvm.x86.avx2.psign.b", _as(x, i8), signed, returns=signed)
+        pairs = k.call("llvm.x86.avx2.pmadd.ub.sw", sizes, flipped, returns=ones)
+        return sums + k.call("llvm.x86.avx2.pmadd.wd", pairs, ones, returns=sums)
+
+    return dot
+
+
+def _signed_halves(value: Value, half: Scalar) -> list[Value]:
+    """The low and the high half of each lane, each widened to the whole lane."""
+    bits = value.like(8 * half.size).ref
+    raised = value << 8 * half.size, value
+    return [value.k.value(value.scalar, value.lanes, f"ashr {own.typed}, {bits}") for own in raised]
+
+
+def _portable(weights: Value) -> Dot:
+    even, odd = _signed_halves(_as(weights, i16), i8)
+
+    def dot(sums: Value, x: Value) -> Value:
+        first, second = _signed_halves(_as(x, i16), i8)
+        low, high = _signed_halves(_as(first * even + second * odd, i32), i16)
+        return sums + (low + high)
+
+    return dot
+
+
+def dot_with(weights: Value) -> Dot:
+    """Each lane of `weights` holds one output's four."""
+    kinds = {"vnni": _vnni, "sdot": _sdot, "avx2": _avx2, "portable": _portable}
+    return kinds[weights.k.target.dot_product](weights)

@@ -1,0 +1,72 @@
+"""A row of fp32 as bytes: x is about `step` x (byte - `zero`), and 0 is exact.
+
+The row's range, with 0 in it, is cut into 253 steps, so that rounding both ends outwards still
+stays within [-127, 127]. A row that holds NaN or infinity has a step of NaN.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from blockwright.cpu.integer.dots import input_offset
+from blockwright.jit.builder import Builder
+from blockwright.jit.pointers import Pointer
+from blockwright.jit.scalars import f32, i8, i32
+from blockwright.jit.values import Value
+
+_SHARE = float(np.float32(1 / 253))
+_LEAST_STEP = 2.0**-126
+_ROUNDER = 1.5 * 2**23  # added to this, a number is rounded, and lies in the low bits
+SLACK = 64
+"""Bytes after a row that may be overwritten."""
+
+
+def _across(vector: Value, pick: Callable[[Value, Value], Value]) -> Value:
+    while vector.lanes > 1:
+        half = vector.lanes // 2
+        vector = pick(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+    return vector
+
+
+def quantise(k: Builder, row: Pointer, count: Value, to: Pointer) -> tuple[Value, Value]:
+    """Write the bytes, and return `step` and `zero`."""
+    lanes = 2 * k.target.lanes(f32)
+    whole = count // lanes * lanes
+
+    def each_vector(use: Callable[[Value, Value], None]) -> None:
+        with k.loop(whole, step=lanes, name="quantise") as col:
+            use(col, (row + col).load(lanes))
+        with k.when(whole < count):
+            use(whole, (row + whole).load_first(count - whole, lanes))
+
+    low, high, spoilt = (k.accumulator(f32, lanes) for _ in range(3))
+
+    def measure(_: Value, x: Value) -> None:
+        low.set(low.at_most(x))
+        high.set(high.at_least(x))
+        spoilt.set(spoilt + x * 0)
+
+    each_vector(measure)
+    least, most = _across(low, Value.at_most), _across(high, Value.at_least)
+    # Halved first, so that the range cannot overflow.
+    step = ((most * 0.5 - least * 0.5) * (2 * _SHARE)).at_least(_LEAST_STEP)
+    inverse = 1 / step
+    zero = (input_offset(k.target) - 127) - (least * inverse + _ROUNDER - _ROUNDER)
+    shift = zero + _ROUNDER
+
+    def write(col: Value, x: Value) -> None:
+        (to.to(i8) + col).store((x * inverse + shift).cast("bitcast", i32).cast("trunc", i8))
+
+    each_vector(write)
+    return step + spoilt.fold(1), shift.cast("bitcast", i32) - 0x4B400000
+
+
+def reference(x: np.ndarray) -> np.ndarray:
+    """What the bytes of each row stand for, in float64."""
+    with np.errstate(all="ignore"):
+        least, most = (pick(x, -1, keepdims=True, initial=0) for pick in (np.min, np.max))
+        step = np.maximum((most * 0.5 - least * 0.5) * (2 * _SHARE), _LEAST_STEP)
+        inverse = (1 / step).astype(float)
+        zero = -127 - np.rint(least * inverse)
+        found = (np.rint(x * inverse + zero) - zero) * step
+    return np.where(np.isfinite(x).all(-1, keepdims=True), found, np.nan)

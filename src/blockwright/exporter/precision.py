@@ -1,0 +1,35 @@
+"""The types in which an exported program stores its weights, and multiplies."""
+
+from typing import NamedTuple
+
+from blockwright.cpu import dtypes
+from blockwright.cpu.packed import STORAGE_TYPES
+from blockwright.jit.scalars import Scalar, f32, q8
+from blockwright.program.graph import Graph
+from blockwright.program.passes.integers import with_integer_arithmetic
+from blockwright.program.passes.storage import narrowed
+
+
+class Precision(NamedTuple):
+    weights: Scalar = f32
+    embeddings: Scalar = f32
+    activations: Scalar = f32
+
+    @classmethod
+    def named(
+        cls, weights: str | None, embeddings: str | None, activations: str, prefix: str = ""
+    ) -> "Precision":
+        """Weights follow the activations, and embeddings the weights, unless they are given."""
+        of_activations = dtypes.named(activations, (f32, q8), f"{prefix}activations")
+        of_weights = dtypes.named(
+            weights := weights or activations, STORAGE_TYPES, f"{prefix}weights"
+        )
+        if of_activations is q8 and of_weights is not q8:
+            raise ValueError(f"int8 {prefix}activations need int8 {prefix}weights, got {weights!r}")
+        of_tables = dtypes.named(embeddings or weights, STORAGE_TYPES, f"{prefix}embeddings")
+        return cls(of_weights, of_tables, of_activations)
+
+    def applied(self, graph: Graph) -> Graph:
+        if self != Precision():
+            graph = narrowed(graph, self.weights, self.embeddings)
+        return with_integer_arithmetic(graph) if self.activations is q8 else graph

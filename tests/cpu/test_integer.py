@@ -1,0 +1,152 @@
+import re
+import shutil
+import struct
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from elf import undefined_symbols
+from guards import guarded, poisoned
+from layout_cases import normal
+from references import ACTIVATIONS
+
+import blockwright as bw
+from blockwright.cpu.integer import launch, quantising
+from blockwright.cpu.integer.product import IntegerForward
+from blockwright.cpu.job import Blocks
+from blockwright.cpu.launch import Call, Machine
+from blockwright.jit import compiler, kernel, listing, native_pool, target
+from blockwright.jit.scalars import f32, q8
+from blockwright.program.operators.integer import as_words
+from blockwright.tuning import integer
+
+
+def with_feature(isa, feature):
+    base = target.BASELINES[isa]
+    return replace(base, features=f"{base.features},+{feature}")
+
+
+BUILDS = {
+    "vnni": (with_feature("avx512", "avx512vnni"), "vpdpbusd.*zmm"),
+    "avx-vnni": (with_feature("avx2", "avxvnni"), "vpdpbusd.*ymm"),
+    "avx512": (target.BASELINES["avx512"], "vpmaddubsw"),
+    "avx2": (target.BASELINES["avx2"], "vpmaddubsw"),
+    "dotprod": (with_feature("neon", "dotprod"), "sdot"),
+    "neon": (target.BASELINES["neon"], "mla"),
+    "generic": (target.BASELINES["generic"], "pmullw"),
+}
+
+
+class Case:
+    def __init__(self, rows, outs, ins, block, density, activation=None):
+        self.layout = layout = bw.patterns.random((outs, ins), block, density, seed=0)
+        weight = np.random.default_rng(0).integers(-127, 128, (outs, ins))
+        weight[0], weight[1] = 127, -127
+        blocks = layout.pack(weight.astype(np.int8))
+        self.weight, self.values = layout.unpack(blocks).astype(float), as_words(blocks.mT)
+        self.x = normal(rows, ins).astype("f") * np.geomspace(0.01, 30, rows, dtype="f")[:, None]
+        # The largest bytes, beside the largest weights, would saturate a 16-bit sum.
+        self.x[0], self.x[1:2], self.x[2:3] = 3, -3, 0
+        self.scales = np.linspace(1e-3, 2e-3, outs, dtype="f")
+        self.bias, self.residual = normal(outs).astype("f"), normal(rows, outs).astype("f")
+        self.call = Call(layout, f32, rows, ins, outs, storage=q8, residual=True)
+        self.activation = activation
+
+    def check(self, found):
+        x, weight = quantising.reference(self.x), self.weight * self.scales[:, None]
+        assert (abs(x - self.x) <= np.ptp(np.pad(self.x, ((0, 0), (0, 1))), 1)[:, None] / 505).all()
+        wanted = ACTIVATIONS[self.activation](x @ weight.T + self.bias + self.residual)
+        error = abs(found - wanted) / (1 + abs(x @ weight.T) + abs(wanted))
+        assert error.max() < (1e-4 if self.activation == "gelu" else 2e-6)
+
+
+CASES = [
+    (37, 300, 203, (16, 4), 0.4, "gelu"),
+    (150, 70, 1000, (32, 8), 1.0, None),
+    (1, 515, 64, (16, 4), 0.3, None),
+    (3, 17, 1, (16, 4), 1.0, "relu"),
+    (9, 40, 40, (16, 4), 0.0, "gelu"),
+]
+
+
+@pytest.mark.parametrize("isa", ["host", "avx2", "generic"])
+@pytest.mark.parametrize("sizes", CASES, ids=str)
+def test_sums_are_exact_and_stay_inside_their_operands(isa, sizes):
+    case, own = Case(*sizes), target.host() if isa == "host" else target.for_this_cpu(isa)
+    if own.dot_product == "portable" and not own.has("fma"):
+        # Without FMA a product is rounded twice, so keep the inputs away from ties.
+        case.x = quantising.reference(case.x).astype("f")
+    for threads, at_end in ((1, True), (3, False), (2, True)):
+        machine = Machine(own, native_pool.shared(), threads)
+        made, group = launch.forward(case.call, case.activation, machine)
+        sums = launch.weight_sums(case.values, case.layout)
+        x, values, bias, scales, residual, sums = (
+            guarded(array, at_end=at_end)
+            for array in (case.x, case.values, case.bias, case.scales, case.residual, sums)
+        )
+        y = poisoned(case.residual.shape, "f", at_end=at_end)
+        room = poisoned(made.scratch_bytes, "B", at_end=at_end)
+        operands = room, x, values, y, bias, None, scales, residual, sums
+        words = [0 if array is None else array.ctypes.data for array in operands]
+        machine.pool.run(made.fixed + struct.pack("10Q", *words, group))
+        case.check(y)
+
+
+@pytest.mark.parametrize("name", BUILDS)
+@pytest.mark.parametrize("strip", [16, 32])
+def test_each_build_uses_its_instruction_and_does_not_spill(name, strip):
+    own, instruction = BUILDS[name]
+    blocks = Blocks(f32, strip, 4, ragged_outs=True, storage=q8)
+    code = IntegerForward(blocks, "gelu", integer.tile(own, strip, 64))
+    assert undefined_symbols(compiler.to_object(kernel.generate(code, own), own)) == []
+    loops = listing.innermost_loops(listing.assembly(code, own))
+    loops = [
+        loop for loop in loops if any(re.match(instruction, line) for line in loop.instructions)
+    ]
+    assert loops
+    assert own.dot_product == "portable" or not any(loop.spills for loop in loops)
+
+
+@pytest.mark.parametrize(("name", "cpu"), [("dotprod", "max"), ("neon", "cortex-a53")])
+@pytest.mark.parametrize("sizes", CASES[:3], ids=str)
+def test_neon_under_emulation(name, cpu, sizes, tmp_path, monkeypatch):
+    if not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")):
+        pytest.skip("qemu or the cross compiler is not installed; .ci/run shows the packages")
+    case, own, pool = Case(*sizes), BUILDS[name][0], native_pool.shared()
+    monkeypatch.setattr(kernel, "load", lambda *_: 0)
+    made, group = launch.forward(case.call, case.activation, Machine(own, pool, 1))
+    y, room = np.zeros_like(case.residual), np.zeros(made.scratch_bytes, "B")
+    sums = launch.weight_sums(case.values, case.layout)
+    operands = (
+        room,
+        case.x,
+        np.ascontiguousarray(case.values),
+        y,
+        case.bias,
+        None,
+        case.scales,
+        case.residual,
+        sums,
+    )
+    addresses = [0 if array is None else array.ctypes.data for array in operands]
+    words = [*np.frombuffer(made.fixed, np.int64)[4:], *addresses, group]
+    arrays = [array for array in (*made._tables, *operands) if array is not None and array is not y]
+
+    # The driver moves each array into its own memory, and corrects the word that points to it.
+    data = np.int64([len(words), *words]).tobytes()
+    for array in (*arrays, y):
+        data += np.int64([words.index(array.ctypes.data), array.nbytes]).tobytes() + array.tobytes()
+    (tmp_path / "k.o").write_bytes(
+        compiler.to_object(kernel.generate(made.kernel, own, "kernel"), own)
+    )
+    driver = Path(__file__).with_name("one_task.c")
+    subprocess.run(["aarch64-linux-gnu-gcc", "-static", driver, "k.o"], cwd=tmp_path, check=True)
+    done = subprocess.run(
+        ["qemu-aarch64", "-cpu", cpu, tmp_path / "a.out"],
+        input=data,
+        capture_output=True,
+        check=True,
+    )
+    case.check(np.frombuffer(done.stdout, "f").reshape(y.shape))
