@@ -227,7 +227,7 @@ def test_inspect_and_profile(command, classifier, tmp_path):
         own in table for own in ("input_ids: int64[batch, length]", "[bad], good", "key+value")
     )
     assert (
-        command("inspect", classifier[0], "--text")[1]
+        command("inspect", classifier[0], "--disassemble")[1]
         == bw.runtime.load(classifier[0]).disassemble()[0]
     )
     assert (

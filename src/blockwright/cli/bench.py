@@ -27,7 +27,7 @@ class _SuiteByDefault(TyperGroup):
 app = typer.Typer(
     cls=_SuiteByDefault,
     help="Measure this machine, as `bench [NAMES] [OPTIONS]`: see `bench suite --help`. "
-    "One kernel's name alone runs it in depth, with options of its own.",
+    "linear, gemm, attention or model alone runs in depth, with options of its own.",
 )
 
 app.command()(bench_suite.suite)
@@ -40,11 +40,14 @@ Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender gets
 def linear(
     block: Annotated[
         list[str] | None,
-        typer.Option(help="Block shape, as ROWSxCOLS.", show_default="32x32, 16x1"),
+        typer.Option(help="The block shape, as OUTPUTSxINPUTS.", show_default="32x32, 16x1"),
     ] = None,
     size: Annotated[
         list[str] | None,
-        typer.Option(help="Layer size, as INxOUT.", show_default="4096x4096, 768x3072, 3072x768"),
+        typer.Option(
+            help="The layer's size, as INPUTSxOUTPUTS.",
+            show_default="4096x4096, 768x3072, 3072x768",
+        ),
     ] = None,
     density: Annotated[
         list[float] | None,
@@ -146,8 +149,8 @@ def attention(
     length: Annotated[
         int, typer.Option(min=1, help="Tokens. masks uses 8 times this, and growth 2 and 20 times.")
     ] = 4096,
-    batch: Annotated[int, typer.Option(min=1, help="Sequences.")] = 1,
-    heads: Annotated[int, typer.Option(min=1, help="Heads.")] = 8,
+    batch: Annotated[int, typer.Option(min=1, help="Sequences in a batch.")] = 1,
+    heads: Annotated[int, typer.Option(min=1, help="Attention heads.")] = 8,
     head_size: Annotated[int, typer.Option(help="Features in a head.")] = 64,
     block: Annotated[
         int | None,

@@ -7,7 +7,9 @@ import typer
 
 from blockwright.cli.bench_output import Destination, Files
 from blockwright.cli.output import JsonFlag, task_bars, with_progress
+from blockwright.cli.text_options import Encoding, TextColumns
 from blockwright.core.extras import require
+from blockwright.core.files import refuse_to_replace
 from blockwright.formats.texts import Columns
 
 
@@ -21,14 +23,19 @@ def model(
         list[int] | None,
         typer.Option(min=1, help="Threads for your program.", show_default="1, all"),
     ] = None,
-    seconds: Annotated[float, typer.Option(min=0, help="The time for each of those.")] = 2.0,
-    text_column: Annotated[
-        list[str] | None, typer.Option(help="By name, or number from 1.")
-    ] = None,
+    seconds: Annotated[
+        float, typer.Option(min=0, help="How long to time each batch size and thread count.")
+    ] = 2.0,
+    text_column: TextColumns = None,
     label_column: Annotated[
-        list[str] | None, typer.Option(help="By name, or number from 1.")
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="The column of labels in --data, or none. Repeat it for several labels.",
+            show_default="detected",
+        ),
     ] = None,
-    encoding: Annotated[str | None, typer.Option(help="Of a text file.")] = None,
+    encoding: Encoding = None,
     case: Annotated[
         list[str] | None,
         typer.Option(
@@ -37,7 +44,9 @@ def model(
         ),
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")] = 5,
-    requests: Annotated[int, typer.Option(min=10, help="For the memory case.")] = 10_000,
+    requests: Annotated[
+        int, typer.Option(min=10, help="How many requests the memory case makes.")
+    ] = 10_000,
     output: Files = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -53,6 +62,9 @@ def model(
     if file is not None and data is not None:
         from blockwright.bench import own_program
 
+        if case:
+            raise ValueError("--case applies only without a FILE")
+        refuse_to_replace(data, *output or ())
         columns = Columns(tuple(text_column or ()), tuple(label_column or ()), encoding)
         with task_bars() as progress:
             grid = batch_size or (1, 8, 32), threads or ()
@@ -62,6 +74,8 @@ def model(
         return
     if batch_size or threads:
         raise ValueError("--batch-size and --threads apply only to a FILE of your own")
+    if text_column or label_column or encoding:
+        raise ValueError("--text-column, --label-column and --encoding apply only to --data")
     needed = {"torch": "hf", "transformers": "hf", "onnx": "peers", "onnxruntime": "peers"}
     for package, extra in needed.items():
         require(package, extra=extra, purpose="blockwright bench model")

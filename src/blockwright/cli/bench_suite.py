@@ -34,7 +34,7 @@ def suite(
         str | None, typer.Option(help="For llm: a hub name or a folder.", show_default="random")
     ] = None,
     timeout: Annotated[
-        str, typer.Option(help="Stop a benchmark that is silent this long.")
+        str, typer.Option(help="Stop a benchmark that is silent this long, such as 90s or 1h.")
     ] = "10m",
     output: Files = None,
     binary: BinaryFlag = False,
@@ -45,6 +45,8 @@ def suite(
     from blockwright.bench.suite import plan, runner
     from blockwright.bench.tables import as_lines
 
+    if not (patience := options.duration(timeout, "--timeout")):
+        raise ValueError(f"--timeout must be above zero, got {timeout!r}")
     choice = plan.choose(names or (), full=full, flags={"path": path and str(path), "model": model})
     is_first = not plan.launched_rank()
     destination = Destination(output if is_first else None, as_json and is_first)
@@ -53,12 +55,7 @@ def suite(
         if is_first:
             errors.print(f"[{done + 1}/{total}] {job.name} on {job.device}")
 
-    run, is_interrupted = runner.run(
-        choice,
-        device or (),
-        options.duration(timeout, "--timeout"),
-        show_progress,
-    )
+    run, is_interrupted = runner.run(choice, device or (), patience, show_progress)
     try:
         # Stopped before anything had finished, it must not replace an earlier run's file.
         if run.results or not is_interrupted:

@@ -12,7 +12,10 @@ from blockwright.formats import options
 def compare(
     paths: Annotated[
         list[Path],
-        typer.Argument(metavar="BASE [NEW]...", help="Results or logs. A folder's are repeats."),
+        typer.Argument(
+            metavar="BASE [NEW]...",
+            help="Results of `bench -o`, or other tools' logs. The files in a folder are repeats.",
+        ),
     ],
     threshold: Annotated[str, typer.Option(help="A smaller change counts as none.")] = "10%",
     require: Annotated[Path | None, typer.Option(help="A TOML file of absolute limits.")] = None,
@@ -22,7 +25,7 @@ def compare(
     binary: BinaryFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Say what got faster or slower, and exit with 1 on a regression or a wrong value.
+    """Compare benchmark results, and exit with 1 on a regression or a wrong value.
 
     One folder alone is a fleet, whose outliers are named. With --require, each NEW, or the only
     path, must also meet the limits.

@@ -8,6 +8,7 @@ import typer
 
 from blockwright.cli.output import JsonFlag, errors, print_json, results
 from blockwright.core.extras import require
+from blockwright.core.files import check_writable
 
 DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -22,6 +23,8 @@ def demo(
     as_json: JsonFlag = False,
 ) -> None:
     """Prune half of a pretrained model, measure it, export it and run that without PyTorch."""
+    if output is not None:
+        check_writable(output)
     for package in ("torch", "transformers"):
         require(package, extra="hf", purpose="blockwright demo")
     from blockwright.workflows.demo import run_demo

@@ -20,19 +20,22 @@ def export(
     weights: Annotated[
         str | None,
         typer.Option(
-            help="Stored as float32, float16, bfloat16 or int8.", show_default="as --activations"
+            help="Store weights as float32, float16, bfloat16 or int8.",
+            show_default="as --activations",
         ),
     ] = None,
     embeddings: Annotated[
         str | None,
-        typer.Option(help="The same, for embedding tables.", show_default="as --weights"),
+        typer.Option(
+            help="Store embedding tables as one of the same types.", show_default="as --weights"
+        ),
     ] = None,
     activations: Annotated[
         str, typer.Option(help="float32, or int8 to multiply in integers. That suits 16x4 blocks.")
     ] = "float32",
     max_length: Annotated[
         int | None,
-        typer.Option(help="The most tokens in a text.", show_default="the model's limit"),
+        typer.Option(min=1, help="The most tokens in a text.", show_default="the model's limit"),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -29,14 +29,18 @@ app = typer.Typer(
 @app.command()
 def file(
     path: Annotated[Path, typer.Argument(help="A .bwx program.")],
-    text: Annotated[bool, typer.Option("--text", help="Print the program's text form.")] = False,
+    disassemble: Annotated[
+        bool, typer.Option("--disassemble", help="Print the program's text form.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Verify a program, and show its inputs, outputs, layers, sparsity and sizes."""
     from blockwright.program import summary
     from blockwright.runtime import load
 
-    if text:
+    if disassemble and as_json:
+        raise ValueError("give --disassemble or --json, and not both")
+    if disassemble:
         print(load(path).disassemble()[0], end="")
     elif as_json:
         print_json(summary.summary(path))
@@ -59,7 +63,10 @@ def kernel(
     ] = None,
     block: Annotated[
         str | None,
-        typer.Option(help="Sparse kernels: ROWSxCOLS.", show_default="16x1; on a GPU, 64x64"),
+        typer.Option(
+            help="Sparse kernels: the block shape, as OUTPUTSxINPUTS.",
+            show_default="16x1; on a GPU, 64x64",
+        ),
     ] = None,
     rows: Annotated[
         int | None,

@@ -16,13 +16,20 @@ AnyTarget = Annotated[
     typer.Option(help="host, avx512, avx2, neon, generic, sm_80, sm_89, sm_90, sm_100 or gfx942."),
 ]
 DType = Annotated[str, typer.Option(help="float32, bfloat16, float16 or float64.")]
-Block = Annotated[str, typer.Option(help="Sparse kernels: the block shape, as ROWSxCOLS.")]
+Block = Annotated[str, typer.Option(help="Sparse kernels: the block shape, as OUTPUTSxINPUTS.")]
 Rows = Annotated[
     int, typer.Option(min=1, help="Sparse kernels: a typical batch, to pick the tile.")
 ]
-Activation = Annotated[str | None, typer.Option(help="forward: the fused activation.")]
-Storage = Annotated[str | None, typer.Option(help="forward: float16, bfloat16 or int8 weights.")]
-Shape = Annotated[str, typer.Option(help="gemm: a typical MxNxK, and which are transposed.")]
+Activation = Annotated[
+    str | None, typer.Option(help="forward: fuse relu, gelu, gelu_tanh, fast_gelu or silu.")
+]
+Storage = Annotated[
+    str | None, typer.Option(help="forward: store weights as float16, bfloat16 or int8.")
+]
+Shape = Annotated[
+    str,
+    typer.Option(help="gemm: a typical MxNxK:OP, where OP is NN, NT, TN or TT (T: transposed)."),
+]
 Schedule = Annotated[
     Path | None, typer.Option(help="A TOML file that edits the tile and schedule.")
 ]

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from blockwright.cli.output import JsonFlag, print_json, print_wide, task_bars
+from blockwright.cli.text_options import Encoding, TextColumns
 from blockwright.core.extras import require
 from blockwright.formats import options
 from blockwright.formats.texts import Columns, read_texts
@@ -41,21 +42,21 @@ def prune(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only predict the speed-up. It needs no data.")
     ] = False,
-    text_column: Annotated[
-        list[str] | None, typer.Option(help="By name, or number from 1. Give two for pairs.")
-    ] = None,
+    text_column: TextColumns = None,
     label_column: Annotated[
         list[str] | None,
-        typer.Option(help="In --eval. Give one for each label, if it has several."),
+        typer.Option(
+            metavar="COLUMN",
+            help="The column of labels in --eval, or none. Repeat it for several labels.",
+            show_default="detected",
+        ),
     ] = None,
-    encoding: Annotated[
-        str | None, typer.Option(help="The files' encoding.", show_default="UTF-8, 16 or 32")
-    ] = None,
+    encoding: Encoding = None,
     max_length: Annotated[
-        int | None, typer.Option(help="The most tokens in a text.", show_default="128")
+        int | None, typer.Option(min=1, help="The most tokens in a text.", show_default="128")
     ] = None,
     calibration_tokens: Annotated[
-        int, typer.Option(min=1, help="How much of --data the one-shot step uses.")
+        int, typer.Option(min=1, help="How many tokens of --data the one-shot step uses.")
     ] = 12_000,
     device: Annotated[
         str, typer.Option(help="Where the dense model runs. Sparse layers run on the CPU.")

@@ -11,13 +11,18 @@ from blockwright.core.extras import require
 
 def report(
     paths: Annotated[
-        list[Path], typer.Argument(help="Results or logs. The first is the base of the heat map.")
+        list[Path],
+        typer.Argument(
+            help="Results of `bench -o`, or other tools' logs. The first is the baseline."
+        ),
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The page.")] = Path("report.html"),
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .html file to write.")] = Path(
+        "report.html"
+    ),
     plots: Annotated[Path | None, typer.Option(help="A folder for each plot as SVG, too.")] = None,
     binary: BinaryFlag = False,
 ) -> None:
-    """Write one HTML page of plots and tables, which needs no other file and no network."""
+    """Plot benchmark results on one HTML page, which needs no other file and no network."""
     for package in ("matplotlib", "jinja2"):
         require(package, extra="report", purpose="blockwright report")
     from blockwright.bench import result_files

@@ -12,6 +12,8 @@ import typer
 from typer.core import TyperCommand
 
 from blockwright.cli.output import counter, errors
+from blockwright.cli.text_options import Encoding, TextColumns
+from blockwright.core.files import check_writable, refuse_to_replace
 from blockwright.formats.texts import Columns
 
 _ADDRESS = re.compile(r"auto|local|.+://.+|[^/]+:\d+")
@@ -45,7 +47,7 @@ def run(
         typer.Option(
             "--output",
             "-o",
-            help="Its ending gives its format.",
+            help="A .jsonl, .npz, .safetensors, .btf, .tfrecord or .tfrecord.gz file to write.",
             show_default="JSON Lines, printed",
         ),
     ] = None,
@@ -65,13 +67,11 @@ def run(
             help="Share the work out with Ray: at HOST:PORT or auto, or else on this machine.",
         ),
     ] = None,
-    text_column: Annotated[
-        list[str] | None, typer.Option(help="By name, or number from 1. Give two for pairs.")
-    ] = None,
-    encoding: Annotated[
-        str | None, typer.Option(help="A text file's encoding.", show_default="UTF-8, 16 or 32")
-    ] = None,
-    coo: Annotated[bool, typer.Option("--coo", help="Write BTF as coordinates.")] = False,
+    text_column: TextColumns = None,
+    encoding: Encoding = None,
+    coo: Annotated[
+        bool, typer.Option("--coo", help="Write a .btf output in its sparse form, as coordinates.")
+    ] = False,
     profile: Annotated[
         bool, typer.Option("--profile", help="Only time each operator, on the first record.")
     ] = False,
@@ -79,7 +79,8 @@ def run(
         Path | None, typer.Option(help="As --profile, and write a Chrome trace here.")
     ] = None,
     as_json: Annotated[
-        bool, typer.Option("--json", help="With --text, print every output as JSON.")
+        bool,
+        typer.Option("--json", help="With --text, print every output, and not only the answer."),
     ] = False,
 ) -> None:
     """Run an exported program on a file or on some text. It needs no PyTorch.
@@ -87,6 +88,7 @@ def run(
     At a bad record it stops with exit status 2, and keeps the results before it.
     """
     from blockwright.formats.records import as_json as plain
+    from blockwright.jit import kernel, target
     from blockwright.runtime import load, ray_cluster, ray_data, scoring
     from blockwright.runtime.sources import Source
 
@@ -94,6 +96,19 @@ def run(
         raise ValueError("give an INPUT file or --text, and not both")
     if pair and len(pair) != len(text or ()):
         raise ValueError("give one --pair for each --text")
+    if input is not None and input.suffix.lower() == ".bwx":
+        raise ValueError(f"{input} is a program; give the program first, and then its INPUT")
+    if text and (text_column or encoding):
+        raise ValueError("--text-column and --encoding are for an INPUT file, and not for --text")
+    if (profile or trace) and (output or as_json):
+        raise ValueError("--profile and --trace give timings only, and take no --output or --json")
+    if trace is not None:
+        check_writable(trace)
+    for read in (file, input):
+        refuse_to_replace(read, output, trace)
+    # Otherwise a bad BLOCKWRIGHT_ISA or BLOCKWRIGHT_DEBUG is blamed on the first record.
+    target.current()
+    kernel._debug_level()
     sink, program = scoring.Sink(output, coo), load(file, threads=threads)
     columns = Columns(tuple(text_column or ()), (), encoding)
     texts = list(zip(text or (), *[pair] * bool(pair), strict=True))

@@ -19,10 +19,15 @@ def tune(
     packed: Annotated[
         list[str] | None, typer.Option(help="A dense PackedLinear, as ROWSxINxOUT.")
     ] = None,
-    block: Annotated[str, typer.Option(help="The blocks of --linear.")] = "16x1",
-    density: Annotated[float, typer.Option(help="The density of --linear.")] = 0.2,
+    block: Annotated[
+        str, typer.Option(help="The block shape of --linear, as OUTPUTSxINPUTS.")
+    ] = "16x1",
+    density: Annotated[float, typer.Option(help="The share of blocks present in --linear.")] = 0.2,
     dtype: Annotated[str, typer.Option(help="The dtype of --gemm and --linear.")] = "float32",
-    storage: Annotated[str, typer.Option(help="The storage of --packed.")] = "float32",
+    storage: Annotated[
+        str,
+        typer.Option(help="Store the weights of --packed as float32, float16, bfloat16 or int8."),
+    ] = "float32",
     threads: Annotated[
         int | None, typer.Option(min=1, max=1024, help="Threads to tune for.", show_default="all")
     ] = None,
@@ -33,7 +38,7 @@ def tune(
     """Time variants of the kernels on this machine, check their results, and store the fastest.
 
     Repeat --gemm, --linear or --packed to give several. By default, tune BERT-sized layers; on
-    a GPU, the products of `bench gemm`.
+    a GPU, the products of `bench gemm`. The exit status is 1 if a variant's result is wrong.
     """
     from blockwright.bench import tuning
 

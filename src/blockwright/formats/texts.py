@@ -74,7 +74,9 @@ class _Chooser:
             matches = matches or [i for i, key in enumerate(self.keys) if key == _key(name)]
             if not matches and name.isdecimal() and 1 <= int(name) <= len(self.names):
                 matches = [int(name) - 1]
-            if len(matches) != 1:
+            if not matches:
+                raise self.refusal(f"it has no column {name!r}", flag)
+            if len(matches) > 1:
                 raise self.refusal(f"{len(matches)} columns are called {name!r}", flag)
             found += matches
         return found
