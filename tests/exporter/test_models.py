@@ -1,5 +1,7 @@
 """Tiny random models of transformers' architectures, dense and pruned."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,9 @@ import transformers
 from programs import assert_agrees, exported, operators
 
 import blockwright as bw
+from blockwright.exporter.precision import Precision
+from blockwright.workflows import pretrained
+from blockwright.workflows.export import run_export
 
 SIZES = {
     "vocab_size": 150,
@@ -69,6 +74,46 @@ def test_vit(sparsity, tmp_path):
     model = tiny("ViTForImageClassification", sparsity, image_size=32, patch_size=8)
     program = exported(tmp_path, model, torch.randn(1, 3, 32, 32))
     assert_agrees(program, model, torch.randn(3, 3, 32, 32))
+
+
+def test_a_saved_dinov2_takes_the_images_of_its_processor(tmp_path):
+    model = tiny("Dinov2Model", 0.5, image_size=40, patch_size=8)
+    bw.save(model, tmp_path)
+    settings = {"size": {"shortest_edge": 32}, "crop_size": {"height": 24, "width": 16}}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    run_export(str(tmp_path), tmp_path / "model.bwx", Precision(), None, print)
+    assert_agrees(bw.runtime.load(tmp_path / "model.bwx"), model, torch.randn(3, 3, 24, 16))
+
+
+@pytest.mark.parametrize(
+    ("settings", "size"),
+    [
+        ({"size": 224, "crop_pct": 0.875}, (224, 224)),
+        ({"size": 256, "crop_size": 224}, (224, 224)),
+        ({"size": {"height": 8, "width": 6}, "crop_size": 4, "do_center_crop": False}, (8, 6)),
+        ({"size": {"shortest_edge": 384}}, (384, 384)),
+        ({"size": 224, "do_resize": False}, None),
+    ],
+)
+def test_each_way_that_a_processor_gives_its_size(settings, size, tmp_path):
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    assert pretrained.image_size("model", str(tmp_path)) == size
+
+
+def test_a_saved_bfloat16_llama_needs_only_its_tokenizer_beside_it(tmp_path):
+    model = tiny("LlamaForCausalLM", num_key_value_heads=1, tie_word_embeddings=True).bfloat16()
+    bw.save(bw.sparsify(model, 0.5), tmp_path)
+    arguments = str(tmp_path), tmp_path / "model.bwx", Precision(), None, print
+    with pytest.raises(ValueError, match="tokenizer"):
+        run_export(*arguments)
+    words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "dull"]
+    transformers.BertTokenizer(vocab={own: i for i, own in enumerate(words)}).save_pretrained(
+        tmp_path
+    )
+    run_export(*arguments)
+    program = bw.runtime.load(tmp_path / "model.bwx")
+    assert_agrees(program, model, **tokens(9, 4))
+    assert program("dull")["logits"].shape == (1, 3, 150)
 
 
 def test_resnet_folds_everything_into_its_convolutions(tmp_path):

@@ -80,15 +80,14 @@ def export_text_model(
     return export_with(extras, module, (), path, inputs, None, precision, _TOLERANCE)
 
 
-def _image(config: Any) -> torch.Tensor:
-    size = getattr(config, "image_size", 224)
+def _image(name: str, source: str, config: Any) -> torch.Tensor:
+    # A config's size may be that of the table of positions, which the model resizes.
+    size = pretrained.image_size(name, source) or getattr(config, "image_size", 224)
     sides = size if isinstance(size, list | tuple) else (size, size)
     return torch.randn(2, getattr(config, "num_channels", 3), *sides, generator=torch.Generator())
 
 
 def _module(name: str, source: str, config: Any, setup: SentenceSetup) -> nn.Module:
-    if (Path(source) / FILE_IN_FOLDER).is_file():
-        return load(source).float()
     architecture = (config.architectures or [""])[0]
     own = getattr(transformers, architecture, None) if architecture else None
     is_built_in = isinstance(own, type) and issubclass(own, transformers.PreTrainedModel)
@@ -105,13 +104,16 @@ def run_export(
 ) -> ExportReport:
     with atomic_path(path) as temporary:
         progress(f"Loading {name}")
-        source, config = pretrained.located(name)
+        folder = Path(name).expanduser()
+        # What `bw.save` wrote holds its config, so its folder needs no config.json.
+        saved: Any = load(folder).float() if (folder / FILE_IN_FOLDER).is_file() else None
+        source, config = pretrained.located(name) if saved is None else (str(folder), saved.config)
         if config.is_encoder_decoder:
             raise ValueError(
                 f"model {name!r} is an encoder-decoder, which this command cannot export"
             )
         setup = pretrained.sentence_setup(name, source)
-        module: Any = _module(name, source, config, setup)
+        module: Any = _module(name, source, config, setup) if saved is None else saved
         progress("Exporting, and checking the result against PyTorch")
         if module.main_input_name == "input_ids":
             tokenizer = pretrained.load_tokenizer(name, source, module.config)
@@ -125,6 +127,6 @@ def run_export(
         task = _task(module)
         extras, inputs = (
             Extras(Notes(Path(name).name, task, _labels(module, task))),
-            {"pixel_values": _image(config)},
+            {"pixel_values": _image(name, source, config)},
         )
         return export_with(extras, module, (), temporary, inputs, None, precision, _TOLERANCE)

@@ -1,5 +1,6 @@
 """Loading a text model and its tokenizer from the Hugging Face hub or from a folder."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
+from transformers.utils.hub import cached_file
 
 from blockwright.workflows.sentences import SentenceSetup
 
@@ -62,7 +64,9 @@ def located(name: str) -> tuple[str, Any]:
 def load_tokenizer(name: str, source: str, config: Any) -> Any:
     """It pads on the right, with a token that `config` is told of."""
     with _loading(name, "its tokenizer is needed too"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source, config=config, trust_remote_code=False
+        )
     # Without its files, transformers makes a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise ValueError(f"cannot load model {name!r}: it has no tokenizer files")
@@ -91,6 +95,31 @@ def load_weights(name: str, source: str, model_class: Any) -> nn.Module:
 def sentence_setup(name: str, source: str) -> SentenceSetup:
     with _loading(name, "its sentence-transformers files must be sound"):
         return SentenceSetup.read(source)
+
+
+def image_size(name: str, source: str) -> tuple[int, int] | None:
+    """The height and width that the model's image processor gives, if it has one that says."""
+    # Not through AutoImageProcessor, which needs Pillow or torchvision.
+    with _loading(name, "its preprocessor_config.json must be sound"):
+        file = cached_file(
+            source,
+            "preprocessor_config.json",
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+            _raise_exceptions_for_gated_repo=False,
+        )
+        settings = json.loads(Path(file).read_bytes()) if file else {}
+        crop = settings.get("do_center_crop", True) and settings.get("crop_size")
+        size = crop or (settings.get("do_resize", True) and settings.get("size"))
+        if isinstance(size, dict):
+            is_exact = "height" in size
+            size = [size["height"], size["width"]] if is_exact else size.get("shortest_edge")
+        if not size:
+            return None
+        height, width = map(int, size if isinstance(size, list) else (size, size))
+        if min(height, width) < 1:
+            raise ValueError(f"its images are {height}x{width}")
+        return height, width
 
 
 def longest_text(module: Any, tokenizer: Any, asked: int | None) -> int:
