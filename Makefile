@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: setup test lint demo
+.PHONY: setup test test-slow check-wheel lint demo
 
 setup: .venv/installed
 
@@ -11,7 +12,14 @@ setup: .venv/installed
 	touch $@
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m "not slow and not gpu"
+
+# Several ranks, Ray, a pretrained model, and the GPU kernels in Triton's interpreter.
+test-slow: setup
+	$(PYTEST) -m "slow or gpu"
+
+check-wheel: setup
+	.ci/check-wheel
 
 lint: setup
 	$(BIN)/ruff check .

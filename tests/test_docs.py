@@ -3,6 +3,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import public_api
 import pytest
 
 from blockwright import masks, patterns
@@ -46,3 +47,7 @@ def test_the_readme_lists_every_page():
 def test_every_pattern_and_mask_is_on_its_page():
     assert [name for name in patterns.__all__ if f"`{name}" not in PAGES["layouts.md"]] == []
     assert [name for name in masks.__all__ if f"`{name}(" not in PAGES["masks.md"]] == []
+
+
+def test_the_public_names_and_their_arguments_are_those_of_the_reference():
+    assert public_api.page() == PAGES["api.md"]

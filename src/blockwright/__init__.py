@@ -57,7 +57,8 @@ if TYPE_CHECKING:
     )
     from blockwright.ops.functional import linear, sampled_matmul
     from blockwright.products import PackedLinear, matmul
-    from blockwright.prune import sparsify, sparsity_report
+    from blockwright.prune.oneshot import sparsify
+    from blockwright.prune.report import sparsity_report
 else:
     _HOMES = {
         "export": "exporter.exporting",
@@ -73,8 +74,8 @@ else:
         "set_layout": "nn.relayout",
         "load": "nn.saving",
         "save": "nn.saving",
-        "sparsify": "prune",
-        "sparsity_report": "prune",
+        "sparsify": "prune.oneshot",
+        "sparsity_report": "prune.report",
         "to_module": "exporter.module",
     }
 

@@ -1,7 +1,7 @@
 import pytest
 
 from blockwright.core import units
-from blockwright.core.units import format_bandwidth, format_bytes, format_flop_rate, format_seconds
+from blockwright.core.units import format_bytes, format_flop_rate, format_quantity, format_seconds
 
 
 @pytest.mark.parametrize(
@@ -35,8 +35,8 @@ def test_decimal_and_binary_bytes_differ(count, decimal, binary):
 
 
 def test_rates():
-    assert format_bandwidth(24e9) == "24 GB/s"
-    assert format_bandwidth(2**20, binary=True) == "1 MiB/s"
+    assert format_quantity(24e9, "B/s") == "24 GB/s"
+    assert format_quantity(2**20, "B/s", binary=True) == "1 MiB/s"
     assert format_flop_rate(183.4e9) == "183 GFLOP/s"
 
 

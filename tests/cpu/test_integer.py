@@ -103,7 +103,7 @@ def test_each_build_uses_its_instruction_and_does_not_spill(name, strip):
     assert undefined_symbols(compiler.to_object(kernel.generate(code, own), own)) == []
     loops = listing.innermost_loops(listing.assembly(code, own))
     loops = [
-        loop for loop in loops if any(re.match(instruction, line) for line in loop.instructions)
+        loop for loop in loops if any(re.search(instruction, line) for line in loop.instructions)
     ]
     assert loops
     assert own.dot_product == "portable" or not any(loop.spills for loop in loops)

@@ -12,6 +12,8 @@ import blockwright as bw
 from blockwright import distributed
 from blockwright.distributed import load_checkpoint, save_checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 def train(folder, form, until, kind="AdamW", seed=0, fault=None):
     """From the last checkpoint, if there is one. Split models are not pruned."""
@@ -46,7 +48,7 @@ def test_a_run_moves_between_world_sizes_and_forms(pools, tmp_path):
     model, start = train(tmp_path / "run", "alone", 14, seed=9)
     assert start == 12
     assert_same_state(model, wanted)
-    assert sorted(os.listdir(tmp_path / "run")) == ["checkpoint-6", "checkpoint-7"]
+    assert sorted(os.listdir(tmp_path / "run")) == ["blockwright-6", "blockwright-7"]
 
 
 def test_factored_state_moves_too(pools, tmp_path):
@@ -119,14 +121,23 @@ def test_what_does_not_fit_is_refused_and_nothing_changes(pools, tmp_path):
     with pytest.raises(bw.FormatError, match=r"'2.\w+' has shape"):
         load_checkpoint(wider, tmp_path)
     with pytest.raises(bw.FormatError, match="never finished"):
-        load_checkpoint(model, tmp_path / "checkpoint-9")
+        load_checkpoint(model, tmp_path / "blockwright-9")
     with pytest.raises(TypeError, match="only tensors"):
         save_checkpoint(model, tmp_path, extra={"model": nn.ReLU()})
     (file,) = tmp_path.glob("*/*.distcp")
     file.write_bytes(file.read_bytes()[:-2000])
-    with pytest.raises(bw.FormatError, match="checkpoint-1"):
+    with pytest.raises(bw.FormatError, match="blockwright-1"):
         load_checkpoint(model, tmp_path)
-    (tmp_path / "checkpoint-1/.metadata").write_bytes(b"nonsense")
+    (tmp_path / "blockwright-1/.metadata").write_bytes(b"nonsense")
     with pytest.raises(bw.FormatError, match="damaged"):
         load_checkpoint(model, tmp_path)
     assert_same_state(model, network(1), 0)
+
+
+def test_only_its_own_folders_are_deleted(tmp_path):
+    theirs = [tmp_path / name / "notes.txt" for name in ("checkpoint-1", "blockwright-1")]
+    for file in theirs:
+        file.parent.mkdir()
+        file.touch()
+    paths = [save_checkpoint(network(), tmp_path, keep=1) for _ in range(2)]
+    assert [own.exists() for own in (*theirs, *paths)] == [True, True, False, True]

@@ -1,6 +1,7 @@
 import json
 
 import isolation
+import pytest
 import torch
 
 import blockwright as bw
@@ -8,6 +9,7 @@ from blockwright.workflows.demo import read_sentences
 from blockwright.workflows.prune import Job, run_prune
 
 
+@pytest.mark.slow
 def test_prune_shares_its_work_among_ranks(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     model = tiny_model("BertForSequenceClassification", initializer_range=0.3)

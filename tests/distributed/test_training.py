@@ -14,6 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 import blockwright as bw
 from blockwright import distributed
 
+pytestmark = pytest.mark.slow
+
 OPTIMIZERS = {
     "torch": partial(torch.optim.AdamW, lr=3e-3),
     "adamw": partial(bw.optim.AdamW, lr=3e-3),
@@ -350,3 +352,48 @@ def test_four_ranks_balance_a_barabasi_albert_layout_and_form_a_grid(pools):
 def test_a_wrapper_needs_a_process_group():
     with pytest.raises(RuntimeError, match="init_process_group"):
         distributed.DataParallel(network())
+
+
+def gates_and_averages(form):
+    states = []
+    for own in ("alone", form):
+        model = network()
+        gates = bw.prune.HardConcreteGates(model, initial=-1.0)
+        wrapped = parallel(model, own)
+        optimizer = bw.optim.AdamW([*model.parameters(), *gates.parameters()], lr=0.1)
+        average = bw.optim.MovingAverage(model.parameters(), 0.5)
+        for number in range(4):
+            step(wrapped, optimizer, number, own)
+            average.step()
+            with average.applied(), torch.no_grad():
+                wrapped(torch.ones(2, 30))
+        gates.finish(optimizer)
+        states.append(distributed.full_state_dict(model))
+    torch.testing.assert_close(*states, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("form", ["ddp", "fsdp"])
+def test_learned_gates_and_evaluating_an_average_match_one_process(pools, form):
+    pools[2](gates_and_averages, form)
+
+
+def prunes_after_wrapping():
+    states = []
+    for form in ("alone", "ddp"):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(30, 64), nn.Linear(64, 4))
+        wrapped = parallel(model, form)
+        pruner = bw.prune.GradualPruner(model, 0.5, steps=3)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for number in range(5):
+            step(wrapped, optimizer, number, form)
+            pruner.step(optimizer)
+            if dist.get_rank() == 0:
+                with torch.no_grad():
+                    wrapped(torch.ones(2, 30))
+        states.append(model.state_dict())
+    torch.testing.assert_close(*states)
+
+
+def test_layers_may_become_sparse_later_and_one_rank_may_evaluate(pools):
+    pools[2](prunes_after_wrapping)

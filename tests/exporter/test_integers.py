@@ -40,7 +40,8 @@ def test_layers_multiply_in_integers_where_their_blocks_suit(export, block, dens
     np.testing.assert_allclose(found, program.interpret(x)["output_0"], atol=2e-6)
     for result in (found, bw.to_module(program)(x)["output_0"].numpy()):
         assert abs(result - wanted).max() < 0.015 * wanted.max()
-    np.testing.assert_array_equal(program(x[1:2, :1])["output_0"], found[1:2, :1])
+    if is_integer:  # exact sums do not depend on the tile
+        np.testing.assert_array_equal(program(x[1:2, :1])["output_0"], found[1:2, :1])
 
 
 def test_a_row_that_is_not_finite_spoils_only_itself(export):

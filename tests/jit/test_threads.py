@@ -25,17 +25,25 @@ class SignIn:
     """Counts the runs of each task, and notes which member ran it."""
 
     name = "sign_in"
+    company: int = 0
+    """Each task first waits until this many have begun."""
 
     def emit(self, k):
         arguments = Pointer(k.parameter("arguments"), i64)
         entry = Pointer(arguments[0], i64) + k.parameter("task") * 2
         k.atomic("add", entry, 1)
         entry[1] = k.parameter("member")
+        for other in range(self.company):
+            is_missing = k.variable(k.index(0).equals(0))
+            with k.repeat(is_missing):
+                is_missing.set(k.atomic_load(Pointer(arguments[0], i64) + 2 * other).equals(0))
 
 
-def sign_in(pool, tasks, threads):
+def sign_in(pool, tasks, threads, company=0):
     book = np.zeros((tasks, 2), np.int64)
-    header = Header(kernel.load(SignIn(), target.host()), tasks, threads, pool.reserve(threads))
+    header = Header(
+        kernel.load(SignIn(company), target.host()), tasks, threads, pool.reserve(threads)
+    )
     pool.run(struct.pack("5q", *header, book.ctypes.data))
     return book.T
 
@@ -43,7 +51,7 @@ def sign_in(pool, tasks, threads):
 @POOLS
 @pytest.mark.parametrize(("tasks", "threads"), [(0, 2), (1, 1), (5, 1), (2, 4), (3, 3), (500, 4)])
 def test_each_task_runs_once_and_each_member_starts_with_its_own(get_pool, tasks, threads):
-    runs, members = sign_in(get_pool(), tasks, threads)
+    runs, members = sign_in(get_pool(), tasks, threads, min(tasks, threads))
     assert (runs == 1).all()
     assert list(members[:threads]) == list(range(min(tasks, threads)))
     assert (members < threads).all()
@@ -138,3 +146,9 @@ def test_the_pool_is_sized_by_affinity_and_quota(monkeypatch, quota, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
     monkeypatch.setattr(cpus, "cgroup_quota", lambda: quota)
     assert cpus.usable_cpus() == expected
+
+
+def test_the_caller_does_the_tasks_of_threads_that_are_late():
+    calls = [sign_in(native_pool.shared(), 16, 16) for _ in range(200)]
+    assert all((runs == 1).all() for runs, _ in calls)
+    assert all(own in (task, 0) for _, members in calls for task, own in enumerate(members))

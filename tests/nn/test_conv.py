@@ -137,7 +137,7 @@ def test_edge_bias_classes_outputs_by_the_taps_that_meet_padding(kind):
     conv = kind(1, 2, 3, bw.patterns.dense((2, 1), 1), stride=2, padding=(2, 1), dilation=(2, 1))
     edges, probe = (
         bw.nn.EdgeBias(conv, (5, 6)),
-        kind.dense_class(1, 9, 3, 2, (2, 1), dilation=(2, 1), bias=False),
+        kind._dense_class(1, 9, 3, 2, (2, 1), dilation=(2, 1), bias=False),
     )
     probe.weight.detach().copy_(torch.eye(9).view(probe.weight.shape))
     inside = probe(torch.ones(1, 5, 6)).bool()

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pyarrow
 import pytest
 import ray  # before local_ray is called, as users will
 
@@ -47,7 +48,10 @@ def dataset():
         sent = ray.remote(lambda program: program(TEXTS[3])["logits"][0]).remote(PROGRAM)
         np.testing.assert_allclose(ray.get(sent), WANTED[3]["logits"], atol=1e-5)
 
-        rows = [{"id": n, "text": TEXTS[n % 600], "label": n} for n in range(6000)]
+        rows = [
+            {"id": n, "text": TEXTS[n % 600], "label": 2**60 + n if n % 9 else None}
+            for n in range(6000)
+        ]
         data = ray.data.from_items(rows, override_num_blocks=60)
         scored = bw.runtime.map_dataset(PROGRAM, data, columns=["text"], batch_size=8, workers=2)
         seen = []
@@ -58,12 +62,17 @@ def dataset():
             wanted = WANTED[row["id"] % 600]
             np.testing.assert_allclose(row["logits"], wanted["logits"], atol=1e-4)
             assert (row["label"], row["predicted_label"]) == (
-                row["id"],
+                rows[row["id"]]["label"],
                 PROGRAM.answer(wanted)["label"],
             )
             seen.append(row["id"])
         assert sorted(seen) == list(range(6000))
         assert sum(own["NumRestarts"] for own in ray._private.state.actors().values()) == 1
+
+        text = 'inputs ["x"]\noutputs ["y"]\nmain(%x: float32[2, 2])\n%y = add(%x, %x)\nreturn %y'
+        lists = ray.data.from_arrow(pyarrow.table({"x": [[[1.0, 2.0], [3.0, 4.0]]]}))
+        (row,) = bw.runtime.map_dataset(bw.runtime.assemble(text), lists).take_all()
+        assert row["y"].tolist() == [[2, 4], [6, 8]]
 
         from blockwright.runtime.ray_data import _Worker
 

@@ -29,6 +29,7 @@ def test_a_pickled_program_needs_no_file(file, tmp_path):
     np.testing.assert_array_equal(copy("the story")["logits"], program("the story")["logits"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", ["dataset", "command", "serving"])
 def test_on_a_real_ray(check, file, tmp_path):
     pytest.importorskip("ray")

@@ -30,6 +30,7 @@ def test_the_example_runs_on_a_tiny_model(tiny_model, tmp_path, monkeypatch, cap
     assert accuracies == {"dense": 50, "magnitude": 50, "least_squares": 50}
 
 
+@pytest.mark.slow
 def test_distilbert_keeps_its_accuracy_at_half_its_weights(monkeypatch, capsys):
     data = os.environ.get("BLOCKWRIGHT_TEST_DATA")
     if not data or not Path(data, "sst2", "dev.tsv").is_file():

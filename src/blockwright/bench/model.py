@@ -194,12 +194,12 @@ class Suite:
             ("32 texts of 8 to 128 tokens", mixed),
         ):
             seconds = self._timed(runs, self._example(*lengths))
-            for name, kind, own, precision in _PAIRINGS:
+            for name, kind, ours, precision in _PAIRINGS:
                 peer = min(seconds[precision, form] for form in ("plain", "fused"))
                 yield Comparison(
                     f"{name}, {title}",
                     "seconds",
-                    seconds[kind, own],
+                    seconds[kind, ours],
                     peer,
                     f"ONNX Runtime {precision}",
                 )

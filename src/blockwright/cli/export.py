@@ -10,6 +10,8 @@ from blockwright.cli.output import JsonFlag, errors, print_json, results
 from blockwright.core.extras import require
 from blockwright.core.units import format_bytes
 
+_LARGE_ERROR = 0.25
+
 
 def export(
     model: Annotated[
@@ -52,8 +54,14 @@ def export(
     report = run_export(model, output, precision, max_length, errors.print)
     if left := report.float_layers:
         errors.print(
-            f"{len(left)} layers still multiply in float32, such as {left[0]!r}. "
+            f"Layers that still multiply in float32: {len(left)}, such as {left[0]!r}. "
             "Integers are for linear layers that are dense, or pruned with --block 16x4.",
+            soft_wrap=True,
+        )
+    if report.stored_error > _LARGE_ERROR:
+        errors.print(
+            "The narrow types change some outputs a good deal. Measure the quality on your data, "
+            "with blockwright bench model FILE --data.",
             soft_wrap=True,
         )
     if as_json:

@@ -31,10 +31,6 @@ def format_bytes(count: float, *, binary: bool = False) -> str:
     return _scaled(count, _BINARY if binary else _DECIMAL, "B")
 
 
-def format_bandwidth(bytes_per_second: float, *, binary: bool = False) -> str:
-    return format_bytes(bytes_per_second, binary=binary) + "/s"
-
-
 def format_flop_rate(flops_per_second: float) -> str:
     return _scaled(flops_per_second, _DECIMAL, "FLOP/s")
 

@@ -39,7 +39,7 @@ def exp_of_negative(x: Value) -> Value:
     return x.like(0).where(x < least, result)
 
 
-def _times_sigmoid(z: Value, argument: Value) -> Value:
+def times_sigmoid(z: Value, argument: Value) -> Value:
     small = exp_of_negative(0 - abs(argument))
     return z * small.where(argument < 0, 1) / (small + 1)
 
@@ -101,7 +101,7 @@ def rough_gelu(z: Value) -> Value:
 def _gelu_tanh(z: Value) -> Value:
     # (1 + tanh u) / 2 is sigmoid(2u).
     scale = 2 * math.sqrt(2 / math.pi)
-    return _times_sigmoid(z, z * (z * z * (0.044715 * scale) + scale))
+    return times_sigmoid(z, z * (z * z * (0.044715 * scale) + scale))
 
 
 ACTIVATIONS: dict[str | None, Callable[[Value], Value]] = {
@@ -109,6 +109,6 @@ ACTIVATIONS: dict[str | None, Callable[[Value], Value]] = {
     "relu": lambda z: z.at_least(0),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
-    "fast_gelu": lambda z: _times_sigmoid(z, z * 1.702),
-    "silu": lambda z: _times_sigmoid(z, z),
+    "fast_gelu": lambda z: times_sigmoid(z, z * 1.702),
+    "silu": lambda z: times_sigmoid(z, z),
 }

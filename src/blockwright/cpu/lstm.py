@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from blockwright.cpu.activations import exp_of_negative, polynomial
+from blockwright.cpu.activations import times_sigmoid
+from blockwright.cpu.exponential import tanh
 from blockwright.cpu.launch import Machine, pack_call
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
@@ -19,15 +20,7 @@ _WORK_PER_UNIT = 200  # multiplications that take as long as one unit's gates
 
 
 def _sigmoid(x: Value) -> Value:
-    small = exp_of_negative(0 - abs(x))
-    return small.where(x < 0, 1) / (small + 1)
-
-
-def _tanh(x: Value) -> Value:
-    # Near zero, 1 - e^-2x has lost its digits, so a series stands in.
-    square, small = x * x, exp_of_negative(abs(x) * -2)
-    series = x * polynomial(square, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
-    return series.where(square < 0.0625, (small - 1).where(x < 0, 1 - small) / (small + 1))
+    return times_sigmoid(x.like(1), x)
 
 
 @dataclass(frozen=True)
@@ -83,13 +76,13 @@ class Gates:
         first, second, cell, gates, output, new_cell = range(6)
         with _each_vector(k, self.dtype, 6) as units:
             opened = []
-            for gate, function in enumerate((_sigmoid, _sigmoid, _tanh, _sigmoid)):
+            for gate, function in enumerate((_sigmoid, _sigmoid, tanh, _sigmoid)):
                 opened.append(function(units.load(first, gate) + units.load(second, gate)))
                 units.store(opened[-1], gates, gate)
             enter, keep, update, show = opened
             after = keep * units.load(cell) + enter * update
             units.store(after, new_cell)
-            units.store(show * _tanh(after), output)
+            units.store(show * tanh(after), output)
 
 
 @dataclass(frozen=True)
@@ -104,7 +97,7 @@ class GatesGrad:
         d_output, d_new_cell, gates, cell, new_cell, d_gates, d_cell = range(7)
         with _each_vector(k, self.dtype, 7) as units:
             enter, keep, update, show = (units.load(gates, gate) for gate in range(4))
-            shown, grad = _tanh(units.load(new_cell)), units.load(d_output)
+            shown, grad = tanh(units.load(new_cell)), units.load(d_output)
             total = units.load(d_new_cell) + grad * show * (1 - shown * shown)
             units.store(total * update * enter * (1 - enter), d_gates, 0)
             units.store(total * units.load(cell) * keep * (1 - keep), d_gates, 1)

@@ -15,6 +15,7 @@ from blockwright.distributed import unsharding
 from blockwright.interop import shards
 from blockwright.interop.ranks import Ranks
 from blockwright.nn import replicas
+from blockwright.nn.layer import SparseLayer
 from blockwright.nn.saving import require_module
 
 
@@ -44,8 +45,11 @@ class Following(nn.Module):
         ):
             raise ValueError(f"give {type(self).__name__} the plain model; this one is wrapped")
         self.module, self._always_check = model, always_check
-        self._layers = list(replicas.sparse_layers_of(model).values())
         self._checked = self._fingerprint()
+
+    @property
+    def _layers(self) -> list[SparseLayer]:
+        return list(replicas.sparse_layers_of(self.module).values())
 
     def _fingerprint(self) -> int:
         known = repr([own.layout._fingerprint for own in self._layers]).encode()
@@ -84,11 +88,16 @@ class DataParallel(Following):
         super().__init__(model, always_check)
         joined(None)
         self._wrap, self._syncs = wrap, True
-        self._made: tuple[list[torch.Size], DistributedDataParallel] | None = None
+        self._made: tuple[object, DistributedDataParallel] | None = None
         self._wrapped()
 
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # Without gradients nothing is sent, so one rank may evaluate alone.
+        return (super().forward if torch.is_grad_enabled() else self.module)(*args, **kwargs)
+
     def _wrapped(self) -> nn.Module:
-        shapes = [own.values.shape for own in self._layers]
+        # The last wrapper keeps its parameters alive, so none of these numbers is used again.
+        shapes = [(id(own), own.shape) for own in self.module.parameters()]
         if self._made is None or self._made[0] != shapes:
             if self._made is not None:
                 self._made[1]._remove_autograd_hooks()
@@ -140,6 +149,15 @@ class ShardedDataParallel(Following):
         if not any(map(shards.is_sharded, model.parameters())):
             raise ValueError("wrap sharded nothing; it must call fully_shard on the model")
         replicas.note_copies(model, self._ranks, self._release)
+        self._sharded = self._layers
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._layers != self._sharded:
+            raise RuntimeError("a layer was replaced after the model was sharded; do that first")
+        result = super().forward(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            unsharding.show_shards(self.module)
+        return result
 
     def _freeze_empty_layers(self) -> None:
         """FSDP fails on a gradient with no elements."""

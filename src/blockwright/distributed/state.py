@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
-from blockwright.distributed import exchanges
+from blockwright.distributed import exchanges, unsharding
 from blockwright.distributed.data_parallel import Following
 from blockwright.distributed.tensor_parallel import SplitLinear
 from blockwright.interop import shards
@@ -40,17 +39,15 @@ class WholeView:
     """Names here are the whole model's, with no `local` in them. Making one is a collective."""
 
     def __init__(self, model: nn.Module) -> None:
-        for module in model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()  # after a pass without gradients, it shows temporary copies
+        unsharding.show_shards(model)
         self.model, self.splits = model, split_layers(model)
         self._layouts: dict[str, Layout | None] = {
-            name: own.whole_layout() for name, own in self.splits.items()
+            name: own._whole_layout() for name, own in self.splits.items()
         }
-        self._cuts = {
+        self._split_parts = {
             dotted(name, part): (*cut, own._ranks)
             for name, own in self.splits.items()
-            for part, cut in own.cuts(self._layouts[name]).items()
+            for part, cut in own._cuts(self._layouts[name]).items()
         }
 
     def name_of(self, key: str) -> str:
@@ -72,23 +69,25 @@ class WholeView:
         return {own: self.name_of(key) for key, own in self.model.named_parameters()}
 
     def is_split(self, name: str) -> bool:
-        return name in self._cuts
+        return name in self._split_parts
 
     def whole_shape(self, name: str, part: Tensor) -> tuple[int, ...]:
         shape = list(part.shape)
         if self.is_split(name):
-            dim, indices, _ = self._cuts[name]
+            dim, indices, _ = self._split_parts[name]
             shape[dim] = sum(map(len, indices))
         return tuple(shape)
 
     def whole(self, name: str, part: Tensor) -> Tensor:
         """From this rank's part of a parameter, or of a tensor like it."""
         return (
-            exchanges.joined(part, *self._cuts[name]) if self.is_split(name) else shards.whole(part)
+            exchanges.joined(part, *self._split_parts[name])
+            if self.is_split(name)
+            else shards.whole(part)
         )
 
     def part(self, name: str, whole: Tensor) -> Tensor:
-        dim, indices, ranks = self._cuts[name]
+        dim, indices, ranks = self._split_parts[name]
         return whole.index_select(dim, indices[ranks.rank].to(whole.device))
 
 

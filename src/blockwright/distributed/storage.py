@@ -20,7 +20,9 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from blockwright.core.errors import FormatError
 from blockwright.interop.ranks import Ranks
 
-_NAME = re.compile(r"checkpoint-(\d+)")
+# Not checkpoint-N, which transformers' Trainer takes for its own.
+_NAME = re.compile(r"blockwright-(\d+)")
+_WRITTEN_FIRST = ".blockwright"
 _WRITTEN_LAST = ".metadata"
 
 
@@ -75,12 +77,13 @@ def _quietly(path: Path, verb: str, failure: type[Exception]) -> Iterator[None]:
 
 def write(tensors: dict[str, Tensor], folder: Path, keep: int | None, ranks: Ranks) -> Path:
     def make() -> Path:
-        path = folder / f"checkpoint-{max(_numbered(folder), default=0) + 1}"
+        path = folder / f"blockwright-{max(_numbered(folder), default=0) + 1}"
         path.mkdir(parents=True)
+        (path / _WRITTEN_FIRST).touch()
         return path
 
     def tidy() -> None:
-        every = list(_numbered(folder).values())
+        every = [own for own in _numbered(folder).values() if (own / _WRITTEN_FIRST).exists()]
         kept = list(filter(_is_whole, every))[-(keep or len(every)) :]
         for own in set(every) - set(kept):
             (own / _WRITTEN_LAST).unlink(missing_ok=True)  # so that half of one never looks whole

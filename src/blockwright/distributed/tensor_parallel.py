@@ -92,7 +92,7 @@ class Split:
 class SplitLinear(nn.Module):
     """`local` is this rank's part, an ordinary layer. `features` are its outputs, or its inputs."""
 
-    axis: ClassVar[int]
+    _axis: ClassVar[int]
     local: Any
     _is_paired: bool
 
@@ -100,10 +100,10 @@ class SplitLinear(nn.Module):
         self.out_features, self.in_features = shape_of(layer)
         self._split, self._width, self._ranks = split, width, split.ranks
         self._find_features()
-        if getattr(layer, "gain", None) is not None and self.axis:
+        if getattr(layer, "gain", None) is not None and self._axis:
             raise ValueError("remove weight normalisation first: a rank would see part of a row")
         layout, rank = layout_of(layer), self._ranks.rank
-        cuts = self.cuts(layout)
+        cuts = self._cuts(layout)
 
         def part(name: str) -> Any:
             whole = dense_weight(layer) if name == "weight" else getattr(layer, name, None)
@@ -119,7 +119,7 @@ class SplitLinear(nn.Module):
             self.local = dense_linear(part("weight"), part("bias"))
         else:
             own = self._part_of(layout)
-            activation = None if self.axis else layer.activation
+            activation = None if self._axis else layer.activation
             self.local = Linear(*own.shape[::-1], own, False, activation=activation, device="meta")
             self.local.values, self.local.bias, self.local.gain = map(
                 part, ("values", "bias", "gain")
@@ -129,7 +129,7 @@ class SplitLinear(nn.Module):
         self.train(layer.training)
 
     def _find_features(self) -> None:
-        total = (self.out_features, self.in_features)[self.axis]
+        total = (self.out_features, self.in_features)[self._axis]
         units = map(self._split.units_of, range(self._ranks.size))
         self._features = [
             torch.from_numpy(splits.features_of(own, self._width, total)) for own in units
@@ -140,33 +140,33 @@ class SplitLinear(nn.Module):
         return self._features[self._ranks.rank]
 
     def _part_of(self, layout: Layout) -> Layout:
-        return splits.part_of(layout, self.axis, self.features.numpy())[0]
+        return splits.part_of(layout, self._axis, self.features.numpy())[0]
 
-    def cuts(self, layout: Layout | None) -> Cuts:
+    def _cuts(self, layout: Layout | None) -> Cuts:
         """For a whole layer of this layout."""
-        found: Cuts = {} if self.axis else dict.fromkeys(("bias", "gain"), (0, self._features))
+        found: Cuts = {} if self._axis else dict.fromkeys(("bias", "gain"), (0, self._features))
         if layout is None:
-            return found | {"weight": (self.axis, self._features)}
-        own = (splits.part_of(layout, self.axis, own.numpy())[1] for own in self._features)
+            return found | {"weight": (self._axis, self._features)}
+        own = (splits.part_of(layout, self._axis, own.numpy())[1] for own in self._features)
         return found | {"values": (0, list(map(torch.from_numpy, own)))}
 
-    def whole_layout(self) -> Layout | None:
+    def _whole_layout(self) -> Layout | None:
         """A collective, since each rank may have pruned its part."""
         if not isinstance(self.local, Linear):
             return None
         features = [own.numpy() for own in self._features]
-        return splits.whole_of(self._ranks.each(self.local.layout), self.axis, features)
+        return splits.whole_of(self._ranks.each(self.local.layout), self._axis, features)
 
     def _refit(self, layout: Layout | None) -> None:
         """Follow the split, for a whole layer of this layout. Values are then to be loaded."""
         self._find_features()
-        cuts, local = self.cuts(layout), self.local
+        cuts, local = self._cuts(layout), self.local
         for name, parameter in local.named_parameters():
             shape, (dim, indices) = list(parameter.shape), cuts[name]
             shape[dim] = len(indices[self._ranks.rank])
             if name != "values":
                 replace_data(parameter, parameter.new_zeros(shape))
-        setattr(local, ("out_features", "in_features")[self.axis], len(self.features))
+        setattr(local, ("out_features", "in_features")[self._axis], len(self.features))
         if layout is not None:
             own = self._part_of(layout)
             local._shape = own.shape
@@ -188,7 +188,7 @@ class SplitLinear(nn.Module):
 class ColumnParallel(SplitLinear):
     """A copy of some of `layer`'s outputs on each rank. It takes and gives what `layer` does."""
 
-    axis = 0
+    _axis = 0
 
     def __init__(self, layer: nn.Module, mesh: DeviceMesh) -> None:
         super().__init__()
@@ -204,7 +204,7 @@ class ColumnParallel(SplitLinear):
 class RowParallel(SplitLinear):
     """A copy of some of `layer`'s inputs on each rank. It takes and gives what `layer` does."""
 
-    axis = 1
+    _axis = 1
     bias: nn.Parameter | None
 
     def __init__(self, layer: nn.Module, mesh: DeviceMesh) -> None:
@@ -274,7 +274,10 @@ def resplit(
         else:
             members = [(layouts.get(name), layers[name]) for name in names]
             split.owners = split.balanced(
-                [(form or (m.out_features, m.in_features), m.axis, m._width) for form, m in members]
+                [
+                    (form or (m.out_features, m.in_features), m._axis, m._width)
+                    for form, m in members
+                ]
             )
         for name in names:
             layers[name]._refit(layouts.get(name))

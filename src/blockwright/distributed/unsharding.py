@@ -22,10 +22,15 @@ def _is_fsdps(hook: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp")
 
 
-def take_off(model: nn.Module) -> None:
+def show_shards(model: nn.Module) -> None:
+    """After a pass without gradients FSDP keeps gathered copies, and would use them again."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+def take_off(model: nn.Module) -> None:
+    show_shards(model)
     for module in model.modules():
         if isinstance(module, FSDPModule):
             _module_state_mapping.pop(module, None)

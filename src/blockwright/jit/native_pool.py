@@ -16,7 +16,7 @@ from blockwright.jit.team import Team
 from blockwright.jit.values import Index, Value
 
 MAX_THREADS = 1024
-# Around 1 ms. In a virtual machine, a core that has gone to sleep can take longer than that to wake.
+# Around 1 ms. In a virtual machine, a core that has gone to sleep can take longer to wake.
 _SPINS = 40_000
 
 # The pool's state is rows of 128 bytes, so that no two share a cache line: one for the pool, then

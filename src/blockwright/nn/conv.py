@@ -40,8 +40,8 @@ class Convolution(SparseLayer):
     `values` is [nnz, block rows, block columns x taps]. The keywords are PyTorch's.
     """
 
-    dense_class: ClassVar[type[nn.Module]]
-    axes: ClassVar[int]
+    _dense_class: ClassVar[type[nn.Module]]
+    _axes: ClassVar[int]
     transposed: ClassVar[bool] = False
     groups = 1
 
@@ -63,7 +63,7 @@ class Convolution(SparseLayer):
     ) -> None:
         ins = as_int(in_channels, "in_channels", 1, MAX_SIDE)
         shape = as_int(out_channels, "out_channels", 1, MAX_SIDE), ins
-        kernel = per_axis(kernel_size, "kernel_size", self.axes, 1)
+        kernel = per_axis(kernel_size, "kernel_size", self._axes, 1)
         if math.prod(kernel) > MOST_TAPS:
             raise ValueError(f"kernel_size {kernel} has over {MOST_TAPS} taps")
         if not isinstance(layout, Layout):
@@ -72,11 +72,11 @@ class Convolution(SparseLayer):
         self._kernel_shape = [int(self.transposed), *kernel]
         super().__init__(layout, math.prod(kernel), bias, device, dtype)
         self.out_channels, self.in_channels, self.kernel_size = *shape, kernel
-        self.stride = per_axis(stride, "stride", self.axes, 1)
-        self.dilation = per_axis(dilation, "dilation", self.axes, 1)
-        self.output_padding = per_axis(output_padding, "output_padding", self.axes, 0)
+        self.stride = per_axis(stride, "stride", self._axes, 1)
+        self.dilation = per_axis(dilation, "dilation", self._axes, 1)
+        self.output_padding = per_axis(output_padding, "output_padding", self._axes, 0)
         self.padding = (
-            padding if isinstance(padding, str) else per_axis(padding, "padding", self.axes, 0)
+            padding if isinstance(padding, str) else per_axis(padding, "padding", self._axes, 0)
         )
         self.padding_mode = padding_mode
         self._check_geometry()
@@ -116,9 +116,9 @@ class Convolution(SparseLayer):
     @classmethod
     def from_dense(cls, conv: nn.Module, layout: Layout | Groups) -> Self:
         """A copy of PyTorch's convolution, with only the connections in `layout`."""
-        if not isinstance(conv, cls.dense_class):
+        if not isinstance(conv, cls._dense_class):
             raise TypeError(
-                f"conv must be a torch.nn.{cls.dense_class.__name__}, got {type(conv).__name__}"
+                f"conv must be a torch.nn.{cls._dense_class.__name__}, got {type(conv).__name__}"
             )
         dense: Any = conv
         layer = cls._blank(dense, layout)
@@ -147,7 +147,7 @@ class Convolution(SparseLayer):
     def to_dense(self) -> nn.Module:
         """PyTorch's convolution that computes the same, with zeros for the absent blocks."""
         names = (*_SETTINGS, "output_padding") if self.transposed else _SETTINGS
-        dense = self.dense_class(
+        dense = self._dense_class(
             self.in_channels,
             self.out_channels,
             self.kernel_size,
@@ -205,7 +205,7 @@ class Convolution(SparseLayer):
         if self.padding_mode == "zeros":
             return x, tuple(own for own, _ in self._margins)
         margins = [own for pair in self._margins[::-1] for own in pair]
-        return F.pad(x, margins, self.padding_mode), (0,) * self.axes
+        return F.pad(x, margins, self.padding_mode), (0,) * self._axes
 
     def _sources(self, axis: int, outputs: Any, taps: Any, before: int) -> tuple[Any, Any]:
         """The input that each tap reads for each output, and whether it falls between two."""
@@ -219,16 +219,18 @@ class Convolution(SparseLayer):
     def forward(self, x: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         """`x` is [batch, in, ...] or [in, ...]. A transposed one takes an `output_size`."""
         check_are_tensors(x=x)
-        if x.dim() == self.axes + 1 and x.shape[0] == self.in_channels:
+        if x.dim() == self._axes + 1 and x.shape[0] == self.in_channels:
             return self.forward(x[None], output_size)[0]
-        if x.dim() != self.axes + 2 or x.shape[1] != self.in_channels:
+        if x.dim() != self._axes + 2 or x.shape[1] != self.in_channels:
             raise ValueError(
                 f"x has shape {tuple(x.shape)}, but needs [batch, {self.in_channels}] "
-                f"and then {self.axes} more dimensions"
+                f"and then {self._axes} more dimensions"
             )
-        if output_size is not None and (not self.transposed or len(output_size) < self.axes):
-            raise ValueError(f"output_size is for a transposed convolution, with {self.axes} sizes")
-        size = self._output_size(x.shape[2:], output_size and output_size[-self.axes :])
+        if output_size is not None and (not self.transposed or len(output_size) < self._axes):
+            raise ValueError(
+                f"output_size is for a transposed convolution, with {self._axes} sizes"
+            )
+        size = self._output_size(x.shape[2:], output_size and output_size[-self._axes :])
         x, before = self._padded(x)
         window = Window(self.kernel_size, self.stride, self.dilation, before).numbers
         matrix = self.row_starts, self.block_cols, self._shape, window, self.transposed
@@ -246,32 +248,32 @@ class Convolution(SparseLayer):
 
 class Conv1d(Convolution):
     __doc__ = Convolution.__doc__
-    dense_class, axes = nn.Conv1d, 1
+    _dense_class, _axes = nn.Conv1d, 1
 
 
 class Conv2d(Convolution):
     __doc__ = Convolution.__doc__
-    dense_class, axes = nn.Conv2d, 2
+    _dense_class, _axes = nn.Conv2d, 2
 
 
 class Conv3d(Convolution):
     __doc__ = Convolution.__doc__
-    dense_class, axes = nn.Conv3d, 3
+    _dense_class, _axes = nn.Conv3d, 3
 
 
 class ConvTranspose1d(Convolution):
     __doc__ = Convolution.__doc__
-    dense_class, axes, transposed = nn.ConvTranspose1d, 1, True
+    _dense_class, _axes, transposed = nn.ConvTranspose1d, 1, True
 
 
 class ConvTranspose2d(Convolution):
     __doc__ = Convolution.__doc__
-    dense_class, axes, transposed = nn.ConvTranspose2d, 2, True
+    _dense_class, _axes, transposed = nn.ConvTranspose2d, 2, True
 
 
 class ConvTranspose3d(Convolution):
     __doc__ = Convolution.__doc__
-    dense_class, axes, transposed = nn.ConvTranspose3d, 3, True
+    _dense_class, _axes, transposed = nn.ConvTranspose3d, 3, True
 
 
 _CLASSES = Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
@@ -289,7 +291,7 @@ def check_kernel(state: Mapping[str, Any], prefix: str, conv: Any) -> None:
 
 def sparse_class_of(module: object) -> type[Convolution] | None:
     """If this is one of PyTorch's convolutions."""
-    return next((own for own in _CLASSES if isinstance(module, own.dense_class)), None)
+    return next((own for own in _CLASSES if isinstance(module, own._dense_class)), None)
 
 
 def channels_first(dense: Any) -> Tensor:

@@ -48,7 +48,7 @@ class EdgeBias(nn.Module):
         super().__init__()
         if not isinstance(conv, Convolution):
             raise TypeError(f"conv must be a blockwright.nn convolution, got {type(conv).__name__}")
-        classes = _classes(conv, per_axis(input_size, "input_size", conv.axes, 1, MAX_SIDE))
+        classes = _classes(conv, per_axis(input_size, "input_size", conv._axes, 1, MAX_SIDE))
         self.classes: Tensor
         self.register_buffer("classes", torch.tensor(classes, device=conv.values.device))
         shape = int(classes.max()), conv.out_channels

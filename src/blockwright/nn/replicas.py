@@ -131,6 +131,11 @@ def on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         ranks = Ranks(parent.process_group)
         require_same_layouts(child, ranks)
         note_copies(child, ranks)
+        for layer in layers.values():
+            # Thin blocks have two spellings of one order, and it warns if a gradient has the other.
+            values, (_, rows, cols) = layer.values.detach(), layer.values.shape
+            if values.mT.is_contiguous():
+                layer.values.data = values.as_strided(values.shape, (rows * cols, 1, rows))
         # It would send them before every step.
         indices = (f"{own}.{index}".lstrip(".") for own in layers for index in INDEX_NAMES)
         parent.parameters_to_ignore.update(indices)

@@ -30,7 +30,7 @@ def save(model: nn.Module, path: PathLike) -> None:
     if any(map(is_sharded, tensors.values())) or any(map(replicas.is_part, model.modules())):
         raise ValueError(
             "this rank has only a part of the model; use blockwright.distributed.save_checkpoint, "
-            "or load blockwright.distributed.full_state_dict(model) into a whole one and save that"
+            "load that into the model in one process, and save it there"
         )
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:

@@ -76,7 +76,8 @@ def read_text(path: PathLike) -> tuple[str, dict[str, np.ndarray]]:
         tensors, metadata = mapped.read(path)
         return _checked_text(tensors, metadata), tensors
     except FormatError as error:
-        raise FormatError(f"cannot load {os.fspath(path)}: {error}") from None
+        hint = "; a program's name ends in .bwx" * (not os.fspath(path).endswith(".bwx"))
+        raise FormatError(f"cannot load {os.fspath(path)}: {error}{hint}") from None
 
 
 def read(path: PathLike) -> Definition:

@@ -1,4 +1,4 @@
-"""Making a model sparse: in one step, or while it trains."""
+"""Making a model sparse while it trains. `blockwright.sparsify` does it in one step."""
 
 from typing import TYPE_CHECKING
 
@@ -6,9 +6,7 @@ from blockwright.core.extras import require as _require
 from blockwright.prune.concrete import HardConcreteGates
 from blockwright.prune.distillation import distillation_loss
 from blockwright.prune.gradual import GradualPruner, group_lasso_
-from blockwright.prune.oneshot import sparsify
 from blockwright.prune.regrow import Regrower
-from blockwright.prune.report import sparsity_report
 
 __all__ = [
     "GradualPruner",
@@ -17,8 +15,6 @@ __all__ = [
     "Regrower",
     "distillation_loss",
     "group_lasso_",
-    "sparsify",
-    "sparsity_report",
 ]
 
 if TYPE_CHECKING:

@@ -8,14 +8,22 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from blockwright.interop import shards
 from blockwright.layout.geometry import BlockLike
+from blockwright.layout.patterns.arguments import as_number
 from blockwright.nn import Linear, replicas
 from blockwright.prune.report import leave_note
 from blockwright.prune.selection import Patterns
-from blockwright.prune.trainable import as_rate, keep_blocks, scale_blocks, sparse_layers, with_gate
+from blockwright.prune.trainable import keep_blocks, scale_blocks, sparse_layers, with_gate
 
 _LOW, _HIGH = -0.1, 1.1
 _EDGE = 1e-6
+
+
+def _averaged(layer: Linear, grad: Tensor) -> Tensor:
+    """The gates are outside the model, so its data-parallel wrapper does not see them."""
+    ranks = replicas.ranks_of(layer)
+    return grad if ranks.size == 1 else ranks.sum(grad / ranks.size)
 
 
 class HardConcreteGates(nn.Module):
@@ -37,7 +45,7 @@ class HardConcreteGates(nn.Module):
         exclude: Patterns = None,
     ) -> None:
         super().__init__()
-        if not as_rate(temperature, "temperature") or not math.isfinite(initial):
+        if not as_number(temperature, "temperature") or not math.isfinite(initial):
             raise ValueError(
                 f"temperature must be positive and initial finite, got {temperature} and {initial}"
             )
@@ -48,6 +56,8 @@ class HardConcreteGates(nn.Module):
             torch.full((layer.layout.nnz,), float(initial), device=layer.values.device)
             for layer in self._layers
         )
+        for layer, logits in zip(self._layers, self.log_alphas, strict=True):
+            logits.register_hook(partial(_averaged, layer))
         self._hooks = [
             layer.register_forward_pre_hook(partial(self._add_gate, number), with_kwargs=True)
             for number, layer in enumerate(self._layers)
@@ -82,9 +92,9 @@ class HardConcreteGates(nn.Module):
         with torch.no_grad():
             gates = [self._gate(number, random=False) for number in range(len(self._hooks))]
             for layer, gate, hook in zip(self._layers, gates, self._hooks, strict=False):
+                gate = replicas.ranks_of(layer).first(shards.whole(gate).clone)
                 kept = gate > 0
                 kept[:1] |= ~kept.any()  # as zeros, since some optimisers fail on an empty tensor
-                kept = replicas.ranks_of(layer).first(kept.clone)
                 keep_blocks(layer, kept, optimizers)
                 scale_blocks(layer, gate[kept])
                 leave_note(layer, "pruned by hard-concrete gates")

@@ -25,7 +25,7 @@ def _blank(dense: nn.Module, layout: Layout) -> Convolution:
 def patches(dense: Any, x: Tensor) -> Tensor:
     """[patch, in x taps] for a seeded sample of the outputs."""
     conv = _blank(dense, Layout.from_indices([], [], (dense.out_channels, dense.in_channels), 1))
-    x = x if x.dim() == conv.axes + 2 else x[None]
+    x = x if x.dim() == conv._axes + 2 else x[None]
     counts, (x, before) = conv._output_size(x.shape[2:]), conv._padded(x)
     total = len(x) * int(np.prod(counts))
     wanted = min(total, max(_PATCH_ELEMENTS // (conv.in_channels * conv._taps), 1))

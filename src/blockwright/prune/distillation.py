@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from blockwright.prune.trainable import as_rate
+from blockwright.layout.patterns.arguments import as_number
 
 _KINDS = ("softmax", "sigmoid", "squared")
 
@@ -64,7 +64,7 @@ def distillation_loss(
     """
     if kind is not None and kind not in _KINDS:
         raise ValueError(f"kind must be None or one of {_KINDS}, got {kind!r}")
-    if not as_rate(temperature, "temperature"):
+    if not as_number(temperature, "temperature"):
         raise ValueError("temperature must be positive, got 0")
     (logits, hidden), (wanted_logits, wanted_hidden) = _parts(student), _parts(teacher)
     if (logits is None, len(hidden)) != (wanted_logits is None, len(wanted_hidden)):
@@ -77,7 +77,7 @@ def distillation_loss(
         terms.append(
             _on_logits(*_real_rows(logits, wanted_logits, attention_mask), kind, temperature)
         )
-    if as_rate(hidden_weight, "hidden_weight"):
+    if as_number(hidden_weight, "hidden_weight"):
         for states in zip(hidden, wanted_hidden, strict=True):
             own, wanted = _real_rows(*states, attention_mask)
             error = F.mse_loss(own, wanted) / wanted.square().mean().clamp_min(1e-12)

@@ -10,13 +10,13 @@ from torch.utils.hooks import RemovableHandle
 
 from blockwright.interop import shards
 from blockwright.layout.geometry import BlockLike, as_int
+from blockwright.layout.patterns.arguments import as_number
 from blockwright.nn import Linear, replicas
 from blockwright.nn.linear import require_linear
 from blockwright.prune.allocation import LEAST_SHARE_OF_MEAN_DENSITY
 from blockwright.prune.report import leave_note
 from blockwright.prune.selection import Patterns
 from blockwright.prune.trainable import (
-    as_rate,
     block_sums,
     check_optimizers,
     keep_blocks,
@@ -34,7 +34,7 @@ def group_lasso_(layer: Linear, rate: float) -> Linear:
     """Shorten each block by `rate`, down to zero at the least. Small blocks so shrink fastest."""
     require_linear(layer, "layer")
     norms = (block_sums(layer, layer.values, layer.values) + 1e-12).sqrt()
-    scale_blocks(layer, (1 - as_rate(rate, "rate") / norms).clamp_min(0))
+    scale_blocks(layer, (1 - as_number(rate, "rate") / norms).clamp_min(0))
     return layer
 
 
@@ -113,14 +113,14 @@ class GradualPruner:
         include: Patterns = None,
         exclude: Patterns = None,
     ) -> None:
-        self._final = as_rate(sparsity, "sparsity", below=1)
+        self._final = as_number(sparsity, "sparsity", below=1)
         self._steps, self._start = as_int(steps, "steps", 1), as_int(start, "start", 0)
         self._every = max(steps // _PRUNINGS, 1) if every is None else as_int(every, "every", 1)
         if score not in _SCORES:
             raise ValueError(f"score must be one of {_SCORES}, got {score!r}")
         self._score, self._uniform = score, uniform
-        self._compact_at = as_rate(compact_at, "compact_at")
-        self._group_lasso = as_rate(group_lasso, "group_lasso")
+        self._compact_at = as_number(compact_at, "compact_at")
+        self._group_lasso = as_number(group_lasso, "group_lasso")
         layers = sparse_layers(model, block, include, exclude)
         self._layers = {name: _Watched(layer) for name, layer in layers.items()}
         self._initial = {name: 1 - layer.layout.density for name, layer in layers.items()}

@@ -43,7 +43,7 @@ def find_layers(model: nn.Module) -> dict[nn.Module, list[str]]:
 def _dense_class(module: nn.Module) -> type[nn.Module] | None:
     """The kind of dense layer that `module` is. Reads no weight, which might be computed."""
     if conv := sparse_class_of(module):
-        return conv.dense_class
+        return conv._dense_class
     for cls in type(module).__mro__:
         is_conv1d = cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
         if is_conv1d or cls in (nn.Linear, nn.MultiheadAttention):

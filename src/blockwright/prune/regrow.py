@@ -13,11 +13,12 @@ from torch.optim import Optimizer
 from blockwright.interop.ranks import ALONE, Ranks
 from blockwright.layout import Layout
 from blockwright.layout.geometry import as_int
+from blockwright.layout.patterns.arguments import as_number
 from blockwright.nn import Linear, replicas
 from blockwright.nn.relayout import set_layout
 from blockwright.ops import activations
 from blockwright.prune.selection import Patterns
-from blockwright.prune.trainable import as_rate, block_sums, check_optimizers, sparse_layers
+from blockwright.prune.trainable import block_sums, check_optimizers, sparse_layers
 
 _GROWTHS = ("sketch", "max", "l2")
 _SKETCHES = 8
@@ -89,7 +90,10 @@ class Regrower:
         exclude: Patterns = None,
     ) -> None:
         self._steps, self._every = as_int(steps, "steps", 1), as_int(every, "every", 1)
-        self._fraction, self._seed = as_rate(fraction, "fraction", below=1), as_int(seed, "seed", 0)
+        self._fraction, self._seed = (
+            as_number(fraction, "fraction", below=1),
+            as_int(seed, "seed", 0),
+        )
         if method not in ("rigl", "set"):
             raise ValueError(f"method must be 'rigl' or 'set', got {method!r}")
         if growth not in _GROWTHS:

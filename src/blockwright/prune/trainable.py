@@ -1,7 +1,5 @@
 """What the methods that change a pattern during training share."""
 
-import math
-import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -42,14 +40,6 @@ def sparse_layers(
     if not by_values:
         raise ValueError(f"{type(model).__name__} has no sparse layer to work on; use bw.sparsify")
     return dict(by_values.values())
-
-
-def as_rate(value: Any, name: str, *, below: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not 0 <= float(value) < below:
-        raise ValueError(f"{name} must be in [0, {below:g}), got {value!r}")
-    return float(value)
 
 
 def check_optimizers(layers: Iterable[Linear], optimizers: Iterable[Optimizer]) -> None:

@@ -27,7 +27,7 @@ class _Awaitable(Future[Result]):
 
         return asyncio.wrap_future(self).__await__()
 
-    def settle(self, outcome: Any) -> None:
+    def _settle(self, outcome: Any) -> None:
         with suppress(InvalidStateError):  # it was cancelled meanwhile
             (self.set_exception if isinstance(outcome, BaseException) else self.set_result)(outcome)
 
@@ -63,9 +63,9 @@ class ProgramFuture(_Awaitable[dict[str, np.ndarray]]):
 
     def _finish(self, results: Sequence[np.ndarray | BaseException]) -> None:
         for output, result in zip(self._outputs.values(), results, strict=True):
-            output.settle(result)
+            output._settle(result)
         failure = next((own for own in results if isinstance(own, BaseException)), None)
-        self.settle(failure or dict(zip(self._outputs, results, strict=True)))
+        self._settle(failure or dict(zip(self._outputs, results, strict=True)))
 
 
 def _cancel_if_unwanted(request: "weakref.ref[ProgramFuture]", output: Future[Any]) -> None:

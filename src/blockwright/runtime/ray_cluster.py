@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,12 +69,27 @@ def local_ray(*, cpus: int | None = None) -> Iterator[None]:
 
 
 @contextmanager
+def _unless_it_fails() -> Iterator[None]:
+    """Hold back what native code prints to standard error."""
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as real:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+            held.truncate(0)
+        finally:
+            os.dup2(real.fileno(), 2)
+            held.seek(0)
+            real.write(held.read())
+
+
+@contextmanager
 def ray_at(address: str) -> Iterator[None]:
     """For a command, which prints only its own errors."""
-    with (
-        _environment(RAY_BACKEND_LOG_LEVEL=os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")),
-        _joined(address),
-    ):
+    with ExitStack() as stack:
+        level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")
+        stack.enter_context(_environment(RAY_BACKEND_LOG_LEVEL=level))
+        with _unless_it_fails():
+            stack.enter_context(_joined(address))
         yield
 
 

@@ -36,6 +36,12 @@ def _column(parts: Sequence[Any]) -> np.ndarray:
     return np.fromiter(parts, object, len(parts))
 
 
+def _nested(cell: Any) -> Any:
+    """A list of lists comes as an array of arrays."""
+    is_boxed = isinstance(cell, np.ndarray) and cell.dtype == object
+    return [_nested(own) for own in cell] if is_boxed else cell
+
+
 class _Scorer(_Worker):
     def _items(self, batch: Mapping[str, np.ndarray]) -> Iterator[Any]:
         inputs = self.program.inputs.items()
@@ -47,26 +53,37 @@ class _Scorer(_Worker):
             else:
                 pairs = zip(row, inputs, strict=True)
                 yield tuple(
-                    arguments.as_array(own, name, kind.dtype, is_lenient=True)
+                    arguments.as_array(_nested(own), name, kind.dtype, is_lenient=True)
                     for own, (name, kind) in pairs
                 )
 
-    def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def __call__(self, table: Any) -> Any:
+        """Only the inputs leave Arrow. NumPy would round a column of integers that has a gap."""
+        blocks = import_ray("ray.data.block").BlockAccessor
+        batch = blocks.for_block(table).to_numpy(list(self.columns))
         results = self.program.map(self._items(batch), batch_size=self.batch_size)
-        rows = [self.program.answer(own) | own for own in results]
-        found = {name: _column([row[name] for row in rows]) for name in (rows or [{}])[0]}
-        # A column of true labels must not be lost to the predicted ones.
-        return batch | {
-            f"predicted_{name}" if name in batch else name: own for name, own in found.items()
-        }
+        if rows := [self.program.answer(own) | own for own in results]:
+            added = blocks.batch_to_arrow_block(
+                {name: _column([row[name] for row in rows]) for name in rows[0]}
+            )
+            for name, column in zip(added.column_names, added.columns, strict=True):
+                while name in table.column_names:  # such as the true labels
+                    name = f"predicted_{name}"
+                table = table.append_column(name, column)
+        return table
+
+
+def _table_of(chunks: list[bytes]) -> Any:
+    arrow = import_ray("pyarrow")
+    return arrow.table({"chunk": arrow.array(chunks, arrow.large_binary())})
 
 
 class _ChunkRunner(_Worker):
     """Each row is a pickled run of items. An error is a result, so those before it are kept."""
 
-    def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def __call__(self, table: Any) -> Any:
         done = []
-        for chunk in batch["chunk"]:
+        for chunk in table["chunk"].to_pylist():
             (before, items), results, failure = pickle.loads(chunk), [], None
             try:
                 for outputs in self.program._map(map(pickle.loads, items), self.batch_size, before):
@@ -74,7 +91,7 @@ class _ChunkRunner(_Worker):
             except (ValueError, TypeError, MemoryError) as error:
                 failure = error
             done.append(pickle.dumps((results, failure)))
-        return {"chunk": np.fromiter(done, object, len(done))}
+        return _table_of(done)
 
 
 def _running_ray() -> Any:
@@ -111,6 +128,7 @@ def _mapped(
         # In a list, or Ray would fetch it and copy it into each worker's arguments.
         fn_constructor_args=([ray.put(program.disassemble())], *settings),
         batch_size=rows,
+        batch_format="pyarrow",
         compute=pool,
         num_cpus=threads,
     )
@@ -185,13 +203,11 @@ def map_items(
     program: Program, items: Iterable[Any], batch_size: int, threads: int
 ) -> Iterator[Outputs]:
     """`Program.map`, on Ray. The items wait in its object store, which spills to disk."""
-    ray, data, arrow = _running_ray(), import_ray("ray.data"), import_ray("pyarrow")
+    ray, data = _running_ray(), import_ray("ray.data")
     blocks, unreadable = [], None
     try:
         for chunk in _chunks(items, _BATCHES_IN_A_TASK * batch_size):
-            blocks.append(
-                ray.put(arrow.table({"chunk": arrow.array([chunk], arrow.large_binary())}))
-            )
+            blocks.append(ray.put(_table_of([chunk])))
     except (ValueError, TypeError, OSError) as error:
         unreadable = error
     if blocks:

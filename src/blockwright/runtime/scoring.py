@@ -145,7 +145,9 @@ def score(
         return run.count
     if run.failure is None:
         raise FormatError(f"{source.name} is empty: it holds no records")
-    cause = "it was interrupted" if isinstance(run.failure, KeyboardInterrupt) else str(run.failure)
-    cause = cause.replace(f"item {run.count + 1}", f"record {run.count + 1}", 1)
+    cause = str(run.failure).replace(f"item {run.count + 1}", f"record {run.count + 1}", 1)
     where = f"; the results of the first {run.count} are in {kept}" if run.count and kept else ""
+    if isinstance(run.failure, KeyboardInterrupt):
+        print(f"Interrupted{where}", file=sys.stderr)
+        raise run.failure
     raise FormatError(f"{source.name}: " * (source.name not in cause) + cause + where)

@@ -29,7 +29,9 @@ def tile(target: Target, strip: int, rows: int) -> ForwardTile:
     heights = (8, 12, 16) if most == 16 else (4, 6, 8) if most == 8 else (most - 2, most - 1, most)
     if rows <= 2 or rows <= 4 < heights[0]:
         heights = (rows if rows <= 2 else 4,)
-    return ForwardTile(heights, vectors, lanes, 4 if heights[-1] < 8 else 2)
+    # Unrolled, the longer sequences spill.
+    unroll = 1 if kind in ("avx2", "portable") else 4 if heights[-1] < 8 else 2
+    return ForwardTile(heights, vectors, lanes, unroll)
 
 
 def blocking(problem: Problem, tile_rows: int) -> Blocking:

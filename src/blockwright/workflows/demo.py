@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from blockwright.core.timing import medians
-from blockwright.prune import sparsify, sparsity_report
+from blockwright.prune.oneshot import sparsify
+from blockwright.prune.report import sparsity_report
 from blockwright.runtime import Program, load
 from blockwright.workflows.costs import stored_bytes
 from blockwright.workflows.demo_result import Agreement, DemoResult, Exported, Latency, Size

@@ -55,7 +55,8 @@ def located(name: str) -> tuple[str, Any]:
     if folder.is_dir() and not (folder / "config.json").is_file():
         raise ValueError(f"cannot load model {name!r}: the folder holds no config.json")
     if not folder.is_dir() and (folder.is_absolute() or folder.is_file() or name[:1] in ("", ".")):
-        raise ValueError(f"cannot load model {name!r}: there is no such folder")
+        cause = "it is a file, and not a folder" if folder.is_file() else "there is no such folder"
+        raise ValueError(f"cannot load model {name!r}: {cause}")
     source = str(folder) if folder.is_dir() else name
     with _loading(name, "give the name of a model on the Hugging Face hub, or a folder"):
         return source, transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
@@ -79,7 +80,7 @@ def load_tokenizer(name: str, source: str, config: Any) -> Any:
 
 
 def load_weights(name: str, source: str, model_class: Any) -> nn.Module:
-    with _loading(name, "its weights are needed too"):
+    with _loading(name, "its weights must be there, and whole"):
         module, loaded = model_class.from_pretrained(
             source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )

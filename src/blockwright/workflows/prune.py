@@ -18,8 +18,8 @@ from blockwright.formats.texts import Columns, TextFile, Texts, read_texts
 from blockwright.interop.ranks import Ranks
 from blockwright.layout.geometry import Pair
 from blockwright.nn.saving import FILE_IN_FOLDER, save
-from blockwright.prune import sparsity_report
 from blockwright.prune.oneshot import prunable_layers, prune_once
+from blockwright.prune.report import sparsity_report
 from blockwright.prune.second_order import Goal
 from blockwright.workflows import costs
 from blockwright.workflows.examples import Examples, examples_of

@@ -7,11 +7,11 @@ and its gradient are in the type of the arithmetic.
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
-from blockwright.cpu.attention.exponential import exp
 from blockwright.cpu.attention.job import Form, Head, Job, Keys, Queries, padded_size
 from blockwright.cpu.attention.products import Chunks, Factors, multiply, next_block
 from blockwright.cpu.attention.rows import Rows, Seen, by_key
 from blockwright.cpu.attention.scores import Allowed, Dropout, Modifiers
+from blockwright.cpu.exponential import exp
 from blockwright.cpu.job import Matrix
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import CACHE_LINE, Pointer

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from blockwright.cpu import panels
-from blockwright.cpu.attention.exponential import exp
 from blockwright.cpu.attention.forward import OUT, STATISTICS, K, Q, V
 from blockwright.cpu.attention.job import Form, Head, Job, Keys, Queries, padded_size
 from blockwright.cpu.attention.scores import MINUS_INFINITY, Allowed, Modifiers, lowest
+from blockwright.cpu.exponential import exp
 from blockwright.cpu.job import Matrix
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import CACHE_LINE, Pointer

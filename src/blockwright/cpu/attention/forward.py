@@ -8,10 +8,10 @@ A task is `share` block rows of one head.
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
-from blockwright.cpu.attention.exponential import exp
 from blockwright.cpu.attention.job import Form, Head, Job, Keys, Queries
 from blockwright.cpu.attention.products import Chunks, Factors, multiply, next_block
 from blockwright.cpu.attention.scores import MINUS_INFINITY, Allowed, Dropout, Modifiers, lowest
+from blockwright.cpu.exponential import exp
 from blockwright.cpu.job import Matrix
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import CACHE_LINE, Pointer

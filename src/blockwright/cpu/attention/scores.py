@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockwright.cpu.attention.exponential import tanh
 from blockwright.cpu.attention.job import Head, Job, Keys, Queries
+from blockwright.cpu.exponential import tanh
 from blockwright.cpu.hashing import scrambled
 from blockwright.cpu.job import Matrix
 from blockwright.jit.pointers import Pointer

@@ -8,9 +8,9 @@ block rows of one head.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from blockwright.cpu.attention.exponential import exp
 from blockwright.cpu.attention.job import Form, Head, Job, Keys
 from blockwright.cpu.attention.scores import MINUS_INFINITY, Allowed, lowest
+from blockwright.cpu.exponential import exp
 from blockwright.jit.builder import Builder
 from blockwright.jit.scalars import Scalar
 from blockwright.jit.values import Value

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from blockwright.cpu.integer.product import IntegerForward
+from blockwright.cpu.integer.product import WORD, IntegerForward
 from blockwright.cpu.launch import Call, Launch, Machine
 from blockwright.layout import Layout
 from blockwright.tuning import integer
@@ -10,7 +10,9 @@ from blockwright.tuning import integer
 
 def weight_sums(values: np.ndarray, layout: Layout) -> np.ndarray:
     """Each output's, for whole strips. An input's zero point is taken out with them."""
-    by_block = values.reshape(*values.shape[:2], -1, 4).sum(1, np.int32).sum(2, np.int32)
+    by_block = (
+        values.reshape(*values.shape[:2], layout.block[0], WORD).sum(1, np.int32).sum(2, np.int32)
+    )
     running = np.zeros((layout.nnz + 1, layout.block[0]), np.int32)
     np.cumsum(by_block, 0, out=running[1:])
     return np.diff(running[layout.row_starts], axis=0)

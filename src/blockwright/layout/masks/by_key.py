@@ -46,10 +46,10 @@ def _with_runs(builder: MaskBuilder, first: Ints, end: Ints) -> Mask:
     return Mask._built(builder)
 
 
-def full(length: int, kv_length: int | None = None, *, block: int = 64) -> Mask:
+def full(length: int, kv_len: int | None = None, *, block: int = 64) -> Mask:
     """Every query sees every key."""
     length = as_length(length)
-    keys = length if kv_length is None else as_length(kv_length, "kv_length")
+    keys = length if kv_len is None else as_length(kv_len, "kv_len")
     builder = MaskBuilder((1, 1, length, keys), block)
     return _with_runs(builder, np.zeros(keys, np.int64), np.full(keys, length))
 

@@ -1,6 +1,7 @@
 """Checks on the arguments that patterns share."""
 
 import math
+import numbers
 
 import numpy as np
 
@@ -17,7 +18,7 @@ def as_share(value: float, name: str) -> float:
 
 
 def as_number(value: float, name: str, least: float = 0, below: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not least <= value < below:
         raise ValueError(f"{name} must be in [{least:g}, {below:g}), got {value!r}")

@@ -11,7 +11,7 @@ import numpy as np
 
 from blockwright.cpu import functions
 from blockwright.cpu.activations import ACTIVATIONS
-from blockwright.cpu.attention.exponential import tanh
+from blockwright.cpu.exponential import tanh
 from blockwright.cpu.rows import Function, Instruction
 from blockwright.jit.values import Value
 from blockwright.program.graph import INTEGERS, NUMBERS, VALUE_TYPES, Operator, Type, need

@@ -1,4 +1,4 @@
-"""The softmax's exponential and the soft cap's tanh, in few instructions.
+"""The softmax's exponential, and tanh, in few instructions.
 
 The relative error is about (2 + |x|) roundings, which is what rounding x itself costs.
 """

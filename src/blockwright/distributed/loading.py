@@ -1,141 +1,29 @@
-"""Checkpoints that load at any world size.
+"""Loading a checkpoint into whatever part of the model this rank has."""
 
-Whatever the ranks hold, the files describe the whole model: `model.NAME` for its state,
-`optimizer.N.NAME.KEY` for optimisers' tensors, `notes` for all else, and `extra.RANK`.
-"""
-
-import hashlib
 import os
-import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Shard, empty
 from torch.optim import Optimizer
 
 from blockwright.core.errors import FormatError
 from blockwright.core.files import PathLike
 from blockwright.distributed import storage
+from blockwright.distributed.saving import FORMAT_VERSION, MODEL, even_shards, names_in
 from blockwright.distributed.state import WholeView, dotted, unwrapped
 from blockwright.distributed.tensor_parallel import resplit
 from blockwright.interop import shards
 from blockwright.interop.ranks import Ranks
 from blockwright.layout import Layout
-from blockwright.layout.geometry import as_int
 from blockwright.nn import replicas, tracking
 from blockwright.nn.checkpoint import Checkpoint
 from blockwright.nn.layer import SparseLayer
 from blockwright.nn.layer_state import INDEX_NAMES, stored_layout
 from blockwright.nn.relayout import MATRIX_STATE, as_optimizers
 from blockwright.nn.restoring import restore
-from blockwright.nn.saving import structure_of
-
-FORMAT_VERSION = 1
-_MODEL = "model."
-
-
-def _even(view: WholeView, name: str, like: Tensor) -> Tensor:
-    """An example of equal shards over a split layer's ranks, which the library can cut anew."""
-    group: Any = view.splits[name.rpartition(".")[0]]._ranks.group
-    mesh = DeviceMesh.from_group(group, like.device.type)
-    return empty(1, device_mesh=mesh, placements=[Shard(0)])
-
-
-def _storable(view: WholeView, name: str, own: Tensor) -> Tensor:
-    if not view.is_split(name):
-        return own
-    return shards.cut_like(view.whole(name, own), _even(view, name, own))
-
-
-def _names_in(optimizer: Optimizer, view: WholeView) -> list[list[str]]:
-    names = view.parameter_names()
-    if any(own not in names for group in optimizer.param_groups for own in group["params"]):
-        raise ValueError(
-            f"{type(optimizer).__name__} has a parameter that is not the model's; "
-            "make it after the model is pruned, split or sharded"
-        )
-    return [[names[own] for own in group["params"]] for group in optimizer.param_groups]
-
-
-def _optimizer_notes(
-    optimizer: Optimizer, prefix: str, view: WholeView, tensors: dict[str, Tensor]
-) -> dict[str, Any]:
-    """Its larger tensors are added to `tensors`."""
-    tracking.check_states(optimizer)
-    groups, states = [], {}
-    for group, names in zip(optimizer.param_groups, _names_in(optimizer, view), strict=True):
-        groups.append(group | {"params": names})
-        for name, parameter in zip(names, group["params"], strict=True):
-            small = dict(optimizer.state.get(parameter, {}))
-            small.pop(tracking.STAMP, None)
-            large = [key for key, own in small.items() if isinstance(own, Tensor) and own.ndim]
-            for key in large:
-                if view.is_split(name) and small[key].shape != parameter.shape:
-                    raise ValueError(
-                        f"{type(optimizer).__name__}'s {key!r} is not shaped as {name!r} is, "
-                        "so the ranks' parts of it cannot be joined"
-                    )
-                tensors[f"{prefix}.{name}.{key}"] = _storable(view, name, small.pop(key))
-            states[name] = small, large
-    return {"kind": type(optimizer).__name__, "groups": groups, "states": states}
-
-
-def save_checkpoint(
-    model: nn.Module,
-    path: PathLike,
-    *,
-    optimizers: Iterable[Optimizer] = (),
-    extra: Mapping[str, Any] | None = None,
-    keep: int | None = 2,
-    group: Any = None,
-) -> Path:
-    """Add a checkpoint to the folder `path`, which all ranks share, and return where it is.
-
-    Every rank calls this. `extra` is plain data and tensors, such as a pruner's `state_dict`.
-    Once it is whole, all but the last `keep` are deleted.
-    """
-    keep, ranks = keep if keep is None else as_int(keep, "keep", 1), Ranks.of(group)
-    if not isinstance(extra, Mapping | None):
-        raise TypeError(f"extra must be a dict, got {type(extra).__name__}")
-    view = WholeView(unwrapped(model))
-    state = view.state()
-    prints = [
-        zlib.crc32(own.cpu().numpy()) for name, own in state.items() if name.endswith(INDEX_NAMES)
-    ]
-    if not ranks.agree(zlib.crc32(repr(prints).encode())):
-        # The library would take each tensor from whichever rank it likes.
-        replicas.require_same_layouts(view.model, ranks)
-    tensors = {
-        _MODEL + n: _storable(view, n, own) for n, own in state.items() if isinstance(own, Tensor)
-    }
-    layers, attention = structure_of(view.model)
-    layers = {
-        view.name_of(dotted(n, "values")).rpartition(".")[0]: own for n, own in layers.items()
-    }
-    layers |= {n: own.activation for n, own in view.splits.items() if n in layers and own.axis}  # type: ignore[misc]
-    notes = {
-        "format_version": FORMAT_VERSION,
-        "ranks": ranks.size,
-        "objects": {name: own for name, own in state.items() if not isinstance(own, Tensor)},
-        "layers": layers,
-        "attention": attention,
-        "owners": {name: own._split.owners.tolist() for name, own in view.splits.items()},
-        "optimizers": [
-            _optimizer_notes(own, f"optimizer.{number}", view, tensors)
-            for number, own in enumerate(as_optimizers(optimizers))
-        ],
-    }
-    mine = storage.as_tensor(dict(extra or {}))
-    sums = ranks.each(hashlib.sha256(mine.numpy().data).digest())
-    if not ranks.rank or sums[ranks.rank] != sums[0]:
-        tensors[f"extra.{ranks.rank}"] = mine
-    if not ranks.rank:
-        tensors["notes"] = storage.as_tensor(notes)
-    return storage.write(tensors, Path(path), keep, ranks)
 
 
 class _Loading:
@@ -146,12 +34,12 @@ class _Loading:
         if "notes" not in reader.forms:
             raise ValueError("blockwright.distributed.save_checkpoint did not write it")
         self._forms = {
-            n.removeprefix(_MODEL): own for n, own in reader.forms.items() if n.startswith(_MODEL)
+            n.removeprefix(MODEL): own for n, own in reader.forms.items() if n.startswith(MODEL)
         }
         extras = [own for own in {"extra.0", f"extra.{ranks.rank}"} if own in reader.forms]
-        indices = [_MODEL + name for name in self._forms if name.endswith(INDEX_NAMES)]
+        indices = [MODEL + name for name in self._forms if name.endswith(INDEX_NAMES)]
         first = reader.read(["notes", *extras, *indices])
-        self._indices = {name.removeprefix(_MODEL): first[name] for name in indices}
+        self._indices = {name.removeprefix(MODEL): first[name] for name in indices}
         self._notes = notes = storage.from_tensor(first["notes"])
         if notes["format_version"] != FORMAT_VERSION:
             raise ValueError(
@@ -175,7 +63,7 @@ class _Loading:
                 layouts[name] = stored_layout(self._forms | self._indices, prefix, shape, taps)
             except ValueError as error:
                 raise ValueError(f"layer {name!r}: {error}") from None
-            if name in view.splits and layer._width % layouts[name].block[layer.axis]:
+            if name in view.splits and layer._width % layouts[name].block[layer._axis]:
                 raise ValueError(
                     f"layer {name!r} was split for another block shape than {layouts[name].block}"
                 )
@@ -194,7 +82,7 @@ class _Loading:
         """For a stored tensor of this parameter: only a shard, if the parameter is cut up."""
         form, like = self._reader.forms[key], self._state[name]
         if self._view.is_split(name):
-            like = _even(self._view, name, like)
+            like = even_shards(self._view, name, like)
         has_its_rows = form.shape[:1] == self._forms[name].shape[:1] and not key.endswith(
             MATRIX_STATE
         )
@@ -210,7 +98,7 @@ class _Loading:
             raise ValueError(f"it holds the optimisers {kinds[0]}, but {kinds[1]} were given")
         for number, (optimizer, notes) in enumerate(zip(optimizers, stored, strict=False)):
             groups = [sorted(own["params"]) for own in notes["groups"]]
-            if list(map(sorted, _names_in(optimizer, self._view))) != groups:
+            if list(map(sorted, names_in(optimizer, self._view))) != groups:
                 raise ValueError(
                     f"its {notes['kind']} has other groups of parameters than this one"
                 )
@@ -222,8 +110,8 @@ class _Loading:
         view, notes = self._view, self._notes
         is_plain = not (view.splits or any(map(shards.is_sharded, self._state.values())))
         if self._strangers and is_plain and not optimizers:
-            found = self._reader.read([_MODEL + name for name in self._forms])
-            tensors = {name: found[_MODEL + name] for name in self._forms}
+            found = self._reader.read([MODEL + name for name in self._forms])
+            tensors = {name: found[MODEL + name] for name in self._forms}
             restore(view.model, Checkpoint(tensors, notes["layers"], notes["attention"], None))
             return
         if self._strangers:
@@ -233,7 +121,7 @@ class _Loading:
                 "the same layers must be sparse in both, with any layout"
             )
         layouts = self._layouts()
-        keys = {_MODEL + name: name for name in self._forms if name not in self._indices}
+        keys = {MODEL + name: name for name in self._forms if name not in self._indices}
         keys |= self._optimizer_keys(optimizers)
         found = self._reader.fill({key: self._room(key, name) for key, name in keys.items()})
 
@@ -243,7 +131,7 @@ class _Loading:
             if view.is_split(name):
                 found[key] = view.part(name, shards.whole(found[key]))
         known = notes["objects"] | {
-            name: found[key] for key, name in keys.items() if key.startswith(_MODEL)
+            name: found[key] for key, name in keys.items() if key.startswith(MODEL)
         }
         names = {key: view.name_of(key) for key in view.model.state_dict()}
         view.model.load_state_dict(
@@ -261,7 +149,7 @@ class _Loading:
                 layer._adopt(layout, layer._new_values(layout))
 
     def _load_optimizer(self, optimizer: Optimizer, number: int, found: dict[str, Tensor]) -> None:
-        notes, names = self._notes["optimizers"][number], _names_in(optimizer, self._view)
+        notes, names = self._notes["optimizers"][number], names_in(optimizer, self._view)
         places = {name: place for place, name in enumerate(name for own in names for name in own)}
         groups = [
             group | {"params": [places[name] for name in own]}
