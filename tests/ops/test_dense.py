@@ -131,3 +131,28 @@ def test_a_packed_weight_takes_tensors_but_gives_no_gradients():
 def test_a_packed_weight_takes_empty_tensors(shape):
     layer = bw.PackedLinear(torch.ones(5, shape[-1]), torch.ones(5))
     assert torch.equal(layer(torch.ones(shape)), torch.ones(*shape[:-1], 5))
+
+
+def test_a_repeated_call_still_notices_what_has_changed():
+    a, b, out = torch.randn(3, 8, 8).unbind()
+    wanted = a @ b
+    for _ in range(2):
+        version = out._version
+        torch.testing.assert_close(bw.matmul(a, b, out=out), wanted)
+        assert out._version > version
+    torch.testing.assert_close(bw.matmul(a, b, out=out, alpha=2.0), 2 * wanted)
+    bw.matmul(a, b, out=out)
+    torch.testing.assert_close(bw.matmul(own := a.clone(), b, out=own.view(8, 8)), wanted)
+    with torch.inference_mode():
+        frozen = torch.empty(8, 8)
+        bw.matmul(a, b, out=out)
+    with torch.no_grad(), pytest.raises(ValueError, match="inference tensor"):
+        bw.matmul(a, b, out=frozen)
+    for _ in range(2):
+        torch.testing.assert_close(bw.matmul(a, b), wanted)
+    torch.testing.assert_close(bw.matmul(a.T, b), a.T @ b)
+    bw.matmul(a, b)
+    assert bw.matmul(a.clone().requires_grad_(), b).requires_grad
+    (own := a.clone()).untyped_storage().resize_(8)
+    with pytest.raises(ValueError, match="shrunk"):
+        bw.matmul(own, b)

@@ -88,8 +88,8 @@ def test_a_missing_model_gives_one_message(command, tmp_path):
     ("files", "content", "message"),
     [
         ("config.json", "{", "cannot load model"),
-        ("model.safetensors", "damaged", "its weights are needed"),
-        ("model.safetensors", None, "its weights are needed"),
+        ("model.safetensors", "damaged", "its weights must be there"),
+        ("model.safetensors", None, "its weights must be there"),
         ("tokenizer*", None, "tokenizer"),
     ],
 )

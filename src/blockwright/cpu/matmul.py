@@ -3,6 +3,7 @@
 import functools
 import numbers
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -79,8 +80,20 @@ def _launch(a: View, b: View, c: View, machine: Machine, process: int) -> DenseL
     return tuned.dense(a, b, c, machine)
 
 
-def matmul(backend: Backend, a: Any, b: Any, out: Any, alpha: float, beta: float) -> Any:
-    """out = alpha a @ b + beta out. The caller has checked that `out` may be written."""
+def matmul(
+    backend: Backend,
+    a: Any,
+    b: Any,
+    out: Any,
+    alpha: float,
+    beta: float,
+    remember: Callable[[DenseLaunch, Any], None] | None = None,
+) -> Any:
+    """out = alpha a @ b + beta out. The caller has checked that `out` may be written.
+
+    If nothing had to be copied, `remember` gets the launch and the result.
+    """
+    given = a, b
     check_factors(alpha, beta, has_out=out is not None)
     backend.common_type(a=a, b=b, **({} if out is None else {"out": out}))
     shape = result_shape(tuple(a.shape), tuple(b.shape))
@@ -110,4 +123,6 @@ def matmul(backend: Backend, a: Any, b: Any, out: Any, alpha: float, beta: float
     ready.run(a_at, b_at, c_at, float(alpha), float(beta))
     if c is not result:
         result[...] = c
+    elif remember is not None and a is given[0] and b is given[1]:
+        remember(ready, result)
     return result

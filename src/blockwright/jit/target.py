@@ -30,6 +30,14 @@ class Target:
         return f"+{feature}" in self.features.split(",")
 
     @property
+    def folds_broadcasts(self) -> bool:
+        """Whether a tile of one vector is best, in which each FMA loads its own broadcast.
+
+        That takes fewest instructions. Zen 4 has the loads for it, with one 512-bit FMA a cycle.
+        """
+        return self.cpu == "znver4" and self.isa == "avx512"
+
+    @property
     def dot_product(self) -> str:
         """The best way that it has to multiply bytes and add them up."""
         if self.isa == "neon" and self.has("dotprod"):

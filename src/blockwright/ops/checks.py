@@ -8,6 +8,7 @@ from torch import Tensor
 from blockwright.cpu import checks
 from blockwright.jit.scalars import Scalar, bf16, f16, f32, f64
 
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
 SCALARS = {torch.float32: f32, torch.bfloat16: bf16, torch.float16: f16, torch.float64: f64}
 
 

@@ -1,6 +1,7 @@
 """The dense and packed products on tensors."""
 
 import math
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -12,8 +13,9 @@ from blockwright.cpu.dense_launch import View
 from blockwright.cpu.launch import Machine
 from blockwright.cpu.packed import PackedWeight
 from blockwright.jit.scalars import Scalar
-from blockwright.ops import checks, devices, library, machine, on_cpu, transforms
-from blockwright.ops.eager import PLAIN_TYPES, is_unobserved
+from blockwright.ops import checks, devices, library, machine, on_cpu, repeat, transforms
+from blockwright.ops.checks import PLAIN_TYPES
+from blockwright.ops.eager import is_unobserved
 
 
 class _TorchBackend:
@@ -149,6 +151,11 @@ def _records_gradients(*tensors: Tensor | None) -> bool:
 
 
 def matmul(a: Any, b: Any, out: Any, alpha: float, beta: float) -> Tensor:
+    if (
+        not is_dynamo_compiling()
+        and (again := repeat.Matmul.attempt(a, b, out, alpha, beta)) is not None
+    ):
+        return again
     checks.check_are_tensors(a=a, b=b, **({} if out is None else {"out": out}))
     records = _records_gradients(a, b, out)
     if records and out is not None:
@@ -164,7 +171,8 @@ def matmul(a: Any, b: Any, out: Any, alpha: float, beta: float) -> Tensor:
             raise ValueError(
                 "out is an inference tensor, so it is read-only outside inference mode"
             )
-        result = products.matmul(_TORCH, a, b, out, alpha, beta)
+        remember = partial(repeat.Matmul.remember, a, b, out, (alpha, beta))
+        result = products.matmul(_TORCH, a, b, out, alpha, beta, remember)
         if out is not None:
             torch.autograd.graph.increment_version(out)
         return cast(Tensor, result)

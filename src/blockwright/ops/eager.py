@@ -18,8 +18,6 @@ from blockwright.layout import Layout
 from blockwright.ops import activations, devices, gradients, repeat, transforms
 from blockwright.ops.library import Registered
 
-PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
-
 _C = torch._C
 
 

@@ -10,8 +10,8 @@ from blockwright.cpu.checks import check_bias, check_factors, check_weight, comm
 from blockwright.layout import Layout
 from blockwright.ops import devices, eager, library, repeat, transforms
 from blockwright.ops.activations import UNFUSED, check_activation
-from blockwright.ops.checks import SCALARS, check_are_tensors
-from blockwright.ops.eager import PLAIN_TYPES, is_unobserved
+from blockwright.ops.checks import PLAIN_TYPES, SCALARS, check_are_tensors
+from blockwright.ops.eager import is_unobserved
 
 
 def linear(

@@ -1,4 +1,4 @@
-"""Running a layout's last eager call again, with almost no Python.
+"""Running an earlier eager call again, with almost no Python.
 
 A small product takes 10 us and flushes the interpreter from the cache, after which even the
 remembered checks of `on_cpu` take longer than it did. The guards that `torch.compile` uses compare
@@ -7,20 +7,23 @@ in one native call. They are private to PyTorch; without them, every call takes 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 from torch._C import _is_torch_function_mode_enabled
 from torch.autograd import forward_ad, profiler
 
-from blockwright.cpu.launch import Launch
+from blockwright.cpu.dense_launch import DenseLaunch
+from blockwright.cpu.launch import LARGE_RESULT, Launch
 from blockwright.layout import Layout
 from blockwright.ops import machine, on_cpu
+from blockwright.ops.checks import PLAIN_TYPES
 
 _guards: Any = torch._C._dynamo.guards
 _empty: Any = getattr(_guards, "_empty_strided_cpu", None)
 _IS_AVAILABLE = _empty is not None and hasattr(_guards, "TensorGuards")
+_MATMULS_KEPT = 256
 
 
 class _Repeat:
@@ -140,3 +143,52 @@ class Backward(_Repeat):
             dvalues = _empty(*self._dvalues)
             self._of_values.run(x.data_ptr(), dvalues.data_ptr(), dy.data_ptr())
         return dx, dvalues
+
+
+class Matmul(_Repeat):
+    """Matches `((alpha, beta), a, b, out)`. It has no layout, so it is found by the shapes."""
+
+    _known: ClassVar[dict[object, "Matmul"]] = {}
+    _run: Callable[..., None]
+    _result: _Form
+
+    @classmethod
+    def remember(
+        cls,
+        a: Tensor,
+        b: Tensor,
+        out: Tensor | None,
+        factors: object,
+        ready: DenseLaunch,
+        result: Tensor,
+    ) -> None:
+        # The guards never pass a tensor that is given twice.
+        if _IS_AVAILABLE and result.nbytes < LARGE_RESULT and a.numel() and a is not b:
+            again = cls((a, b) if out is None else (a, b, out), factors)
+            again._run, again._result = ready.run, _form(result)
+            if len(cls._known) >= _MATMULS_KEPT:
+                cls._known.clear()
+            cls._known[a.shape, b.shape] = again
+
+    @classmethod
+    def attempt(cls, a: Any, b: Any, out: Any, alpha: Any, beta: Any) -> Tensor | None:
+        """The product, or None if this call needs the usual checks."""
+        is_plain = (
+            PLAIN_TYPES.issuperset((type(a), type(b), type(out)))
+            and type(alpha) is type(beta) is float
+        )
+        if not is_plain or a is None or b is None or a.is_nested or b.is_nested:
+            return None
+        again = cls._known.get((a.shape, b.shape))
+        if again is None or not again.matches((alpha, beta), a, b, out):
+            return None
+        result: Tensor = _empty(*again._result) if out is None else out
+        a_at, b_at, start = a.data_ptr(), b.data_ptr(), result.data_ptr()
+        if out is not None:
+            a_size, b_size, size = (reach * again._itemsize for reach in again._reaches)
+            overlaps = -size < start - a_at < a_size or -size < start - b_at < b_size
+            if overlaps or (out.is_inference() and not torch.is_inference_mode_enabled()):
+                return None
+            torch.autograd.graph.increment_version(out)
+        again._run(a_at, b_at, start, alpha, beta)
+        return result

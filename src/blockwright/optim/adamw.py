@@ -13,8 +13,7 @@ from blockwright.cpu.adamw import Entry, Numbers
 from blockwright.interop import shards
 from blockwright.layout.patterns.arguments import as_number
 from blockwright.ops import machine
-from blockwright.ops.checks import SCALARS
-from blockwright.ops.eager import PLAIN_TYPES
+from blockwright.ops.checks import PLAIN_TYPES, SCALARS
 from blockwright.ops.on_cpu import address, real_type
 from blockwright.optim.base import BlockOptimizer, Closure, Group, PerBlock, loss_of
 

@@ -82,7 +82,7 @@ def export_text_model(
 
 def _image(name: str, source: str, config: Any) -> torch.Tensor:
     # A config's size may be that of the table of positions, which the model resizes.
-    size = pretrained.image_size(name, source) or getattr(config, "image_size", 224)
+    size: Any = pretrained.image_size(name, source) or getattr(config, "image_size", 224)
     sides = size if isinstance(size, list | tuple) else (size, size)
     return torch.randn(2, getattr(config, "num_channels", 3), *sides, generator=torch.Generator())
 

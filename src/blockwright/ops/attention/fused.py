@@ -15,8 +15,8 @@ from blockwright.ops.attention import checks, on_cpu
 from blockwright.ops.attention.on_cpu import Options
 from blockwright.ops.attention.registry import operator_from
 from blockwright.ops.attention.tensors import empty_like_queries
-from blockwright.ops.checks import check_are_tensors
-from blockwright.ops.eager import PLAIN_TYPES, is_unobserved
+from blockwright.ops.checks import PLAIN_TYPES, check_are_tensors
+from blockwright.ops.eager import is_unobserved
 from blockwright.ops.on_cpu import real_type
 
 _OPERANDS = (
