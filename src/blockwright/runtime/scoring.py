@@ -1,5 +1,6 @@
 """Running a program over a file, and keeping the results that come before any bad record."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
