@@ -14,7 +14,7 @@ setup: .venv/installed
 test: setup
 	$(PYTEST) -m "not slow and not gpu"
 
-# Several ranks, Ray, a pretrained model, and the GPU kernels in Triton's interpreter.
+# Several ranks, Ray, whole architectures, the benchmarks, and the GPU kernels.
 test-slow: setup
 	$(PYTEST) -m "slow or gpu"
 

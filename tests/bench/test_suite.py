@@ -148,6 +148,8 @@ def test_collectives_on_three_ranks_of_its_own(command, toml):
 # A launcher's store listens on every interface, so it gets a network with loopback alone.
 WITH_LOOPBACK = """
 import fcntl, os, socket, struct, sys
+
+pytestmark = pytest.mark.slow
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
 os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 """

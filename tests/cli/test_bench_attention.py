@@ -7,6 +7,7 @@ from blockwright.bench import attention
 SMALL = "bench", "attention", "--length", "256", "--heads", "1", "--block", "32", "--rounds", "1"
 
 
+@pytest.mark.slow
 def test_every_case_reports_its_figures_beside_its_peers(command):
     status, out, _ = command(*SMALL, "--json")
     results = json.loads(out)["results"]

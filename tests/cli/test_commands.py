@@ -44,6 +44,7 @@ def test_without_pytorch_doctor_works_and_bench_names_the_extra():
     assert "[torch] extra" in err
 
 
+@pytest.mark.slow
 def test_bench_linear_counts_only_the_blocks_present(command):
     status, out, _ = command(*SMALL, "--rows", "1", "--json")
     results = json.loads(out)["results"]

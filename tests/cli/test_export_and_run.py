@@ -264,6 +264,7 @@ def test_benchmarking_ones_own_program(command, classifier, tmp_path):
     assert "99th percentile" in command(*arguments)[1]
 
 
+@pytest.mark.slow
 def test_the_model_benchmark_at_a_small_size(command, monkeypatch):
     monkeypatch.setattr(
         benchmark,

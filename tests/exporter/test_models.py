@@ -13,6 +13,8 @@ from blockwright.exporter.precision import Precision
 from blockwright.workflows import pretrained
 from blockwright.workflows.export import run_export
 
+pytestmark = pytest.mark.slow
+
 SIZES = {
     "vocab_size": 150,
     "hidden_size": 32,

@@ -5,6 +5,8 @@ import json
 import processes
 import pytest
 
+pytestmark = pytest.mark.slow
+
 CARDS = "sm_80", "sm_90", "sm_100", "gfx942"
 KERNELS = [
     *(

@@ -26,7 +26,12 @@ def test_a_version_1_file_gives_what_pytorch_gave_and_holds_every_kind_of_operat
     for run in (program, program.interpret):
         for name, found in run(*INPUTS).items():
             np.testing.assert_allclose(found, EXPECTED[name], atol=1e-4)
-    kinds = {type(node.op) for node in program._definition.graph.all_nodes()}
+    in_integers = bw.runtime.load(STORED.with_name("version_1_int8.bwx"))
+    known = np.load(STORED.with_name("version_1_int8.npz"))
+    for run in (in_integers, in_integers.interpret):
+        np.testing.assert_allclose(run(known["x"])["output_0"], known["y"], atol=0.01)
+    graphs = (own._definition.graph for own in (program, in_integers))
+    kinds = {type(node.op) for graph in graphs for node in graph.all_nodes()}
     assert kinds == {kind for kind, _ in BY_NAME.values()} >= {Elementwise, Reduce}
 
 

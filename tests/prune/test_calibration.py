@@ -210,8 +210,13 @@ def test_padding_does_not_affect_the_refit(positional, method):
     ids, mask = torch.randint(64, (4, 6)), real_tokens(*lengths).long()
     unpadded = [row[None, :length] for row, length in zip(ids, lengths, strict=True)]
     expected = bw.sparsify(copy.deepcopy(model), 0.5, calibration=unpadded, method=method)
-    batch = (ids, mask) if positional else {"input_ids": ids, "attention_mask": mask}
-    assert_same_layers(bw.sparsify(model, 0.5, calibration=[batch], method=method), expected)
+    # The second-order method draws its random probes batch by batch, so it needs the same batches.
+    rows = 1 if method == "second_order" else len(ids)
+    pairs = zip(ids.split(rows), mask.split(rows), strict=True)
+    batches = [
+        own if positional else {"input_ids": own[0], "attention_mask": own[1]} for own in pairs
+    ]
+    assert_same_layers(bw.sparsify(model, 0.5, calibration=batches, method=method), expected)
 
 
 def assert_rows(model, source, target, cross):

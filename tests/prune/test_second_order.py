@@ -149,7 +149,7 @@ def test_one_layers_statistics_are_held_and_the_work_grows_with_the_depth(monkey
         most[0] = max(most[0], len(alive))
         return made
 
-    monkeypatch.setattr(second_order, "InputStatistics", counted)
+    monkeypatch.setattr("blockwright.prune.calibration.InputStatistics", counted)
     model = llama(6)
     model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
     bw.sparsify(model, 0.5, calibration=[torch.randint(50, (4, 20))] * 2, include="*.self_attn")
