@@ -47,13 +47,6 @@ def attention_tile(target: Target, real: Scalar, queries: int) -> AttentionTile:
     return AttentionTile(height, vectors, lanes)
 
 
-def forward_tile(target: Target, real: Scalar, queries: int) -> AttentionTile:
-    # On Zen 4 it is 7% faster under a sparse causal mask, and the same under a full one.
-    if target.folds_broadcasts:
-        return AttentionTile(16, 1, target.lanes(real), unroll=4)
-    return attention_tile(target, real, queries)
-
-
 def most_queries_decoded(target: Target, real: Scalar) -> int:
     """Up to here, vectors along the head waste less than vectors along the queries."""
     return max(target.lanes(real) // 2, 1)

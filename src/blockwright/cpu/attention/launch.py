@@ -132,7 +132,7 @@ def _by_key_heads(code: AttendGrad | MixTransposed, call: Call, machine: Machine
 
 def forward_kernel(form: Form, target: Target, q_len: int, in_a_row: int) -> Attend | Decode:
     if form.dropout or form.bias or q_len > rules.most_queries_decoded(target, form.real):
-        return Attend(form, rules.forward_tile(target, form.real, in_a_row))
+        return Attend(form, rules.attention_tile(target, form.real, in_a_row))
     return Decode(form, rules.DecodeTile())
 
 
