@@ -9,12 +9,15 @@ import sys
 import time
 from pathlib import Path
 
+import isolation
 import pytest
 
 from blockwright.bench import result_files
 from blockwright.bench.jobs import Job
 from blockwright.bench.machine import disk
 from blockwright.bench.suite import plan
+
+pytestmark = pytest.mark.slow
 
 BENCH = sys.executable, "-m", "blockwright", "bench"
 needs_fio = pytest.mark.skipif(not shutil.which("fio"), reason="fio is not installed")
@@ -146,19 +149,9 @@ def test_collectives_on_three_ranks_of_its_own(command, toml):
 
 
 # A launcher's store listens on every interface, so it gets a network with loopback alone.
-WITH_LOOPBACK = """
-import fcntl, os, socket, struct, sys
-
-pytestmark = pytest.mark.slow
-fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
-os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
-"""
-
-
-def test_collectives_join_torchrun(toml, tmp_path):
-    isolated = "unshare", "--map-root-user", "--net"
-    if not shutil.which("unshare") or subprocess.run([*isolated, "true"], check=False).returncode:
-        pytest.skip("no network namespace can be made here")
+def test_collectives_join_torchrun(toml, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     suite = toml('[collectives]\nsizes = 64\nrounds = 1\nprocesses = 2\noperations = "all_reduce"')
     launcher = (
         "-m",
@@ -167,16 +160,7 @@ def test_collectives_join_torchrun(toml, tmp_path):
         "--master-addr=127.0.0.1",
         "--master-port=29500",
     )
-    done = subprocess.run(
-        [*isolated, sys.executable, "-c", WITH_LOOPBACK, *launcher, *BENCH[1:], suite, "--json"],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-        timeout=240,
-        check=False,
-    )
-    assert done.returncode == 0, done.stderr
-    (own,) = json.loads(done.stdout)["results"]
+    (own,) = json.loads(isolation.run_python(*launcher, *BENCH[1:], suite, "--json"))["results"]
     assert (own["variant"], len(own["processes"])) == ("2 ranks", 2)
 
 
