@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -11,7 +10,7 @@ from blockwright.distributed.data_parallel import Following
 from blockwright.distributed.tensor_parallel import SplitLinear
 from blockwright.interop import shards
 from blockwright.layout import Layout
-from blockwright.nn.layer_state import INDEX_NAMES
+from blockwright.nn.layer_state import index_state
 from blockwright.nn.saving import require_module
 
 
@@ -60,9 +59,7 @@ class WholeView:
         state = {self.name_of(key): own for key, own in self.model.state_dict().items()}
         for name, layout in self._layouts.items():
             if layout is not None:
-                contents = layout.row_starts, layout.block_cols, layout.shape
-                for index, content in zip(INDEX_NAMES, contents, strict=True):
-                    state[dotted(name, index)] = torch.tensor(content, dtype=torch.int32)
+                state |= {dotted(name, key): own for key, own in index_state(layout).items()}
         return state
 
     def parameter_names(self) -> dict[Tensor, str]:

@@ -12,7 +12,7 @@ from blockwright.interop import shards
 from blockwright.interop.indices import layout_of
 from blockwright.layout import Layout
 from blockwright.nn import blocks, init, replicas, tracking
-from blockwright.nn.layer_state import INDEX_NAMES, stored_layout
+from blockwright.nn.layer_state import INDEX_NAMES, index_state, stored_layout
 from blockwright.nn.recompiling import expect_new_patterns
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -113,10 +113,8 @@ class SparseLayer(nn.Module):
 
     def _write_indices(self, layout: Layout) -> None:
         """Make new buffers for `layout`, on the device of `values`."""
-        contents = layout.row_starts, layout.block_cols, layout.shape
         with torch.inference_mode(False):
-            for name, content in zip(INDEX_NAMES, contents, strict=True):
-                tensor = torch.tensor(content, dtype=torch.int32, device=self.values.device)
+            for name, tensor in index_state(layout, self.values.device).items():
                 self.register_buffer(name, tensor)
         self._remember(layout, self.row_starts, self.block_cols)
 

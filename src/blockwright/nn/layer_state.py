@@ -1,12 +1,22 @@
-"""Reading a sparse layer's layout out of a state_dict."""
+"""A sparse layer's layout as entries of a state_dict, and the way back."""
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from blockwright.layout import Layout
 
 INDEX_NAMES = ("row_starts", "block_cols", "matrix_shape")
+
+
+def index_state(layout: Layout, device: torch.device | None = None) -> dict[str, Tensor]:
+    """New tensors that hold `layout`, under the names that a layer gives them."""
+    contents = layout.row_starts, layout.block_cols, layout.shape
+    return {
+        name: torch.tensor(content, dtype=torch.int32, device=device)
+        for name, content in zip(INDEX_NAMES, contents, strict=True)
+    }
 
 
 def stored_layout(
