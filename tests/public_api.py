@@ -7,7 +7,7 @@ from pathlib import Path
 import typer
 
 import blockwright as bw
-from blockwright.cli import app
+from blockwright.cli.app import app
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 _INTRODUCTION = """# API reference

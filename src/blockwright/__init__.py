@@ -1,6 +1,6 @@
 """Block-sparse neural networks that are actually faster.
 
-Importing this package imports no PyTorch: the names that need it load on first use.
+Importing this package imports no PyTorch, nor NumPy: names load on first use.
 """
 
 from importlib import import_module as _import_module
@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from blockwright.core.errors import FormatError
 from blockwright.core.extras import require as _require
-from blockwright.layout import Layout, Mask, masks, patterns
 
 __version__ = "0.1.0"
 
@@ -46,6 +45,7 @@ if TYPE_CHECKING:
     from blockwright import distributed, nn, optim, prune, quant, runtime
     from blockwright.exporter.exporting import export
     from blockwright.exporter.module import to_module
+    from blockwright.layout import Layout, Mask, masks, patterns
     from blockwright.nn.hf_attention import set_attention
     from blockwright.nn.relayout import set_layout
     from blockwright.nn.saving import load, save
@@ -61,6 +61,7 @@ if TYPE_CHECKING:
     from blockwright.prune.report import sparsity_report
 else:
     _HOMES = {
+        **dict.fromkeys(("Layout", "Mask", "masks", "patterns"), "layout"),
         "export": "exporter.exporting",
         "matmul": "products",
         "PackedLinear": "products",
@@ -82,7 +83,7 @@ else:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'blockwright' has no attribute {name!r}")
-        if _HOMES.get(name) != "products" and name != "runtime":
+        if _HOMES.get(name, name) not in ("layout", "products", "runtime"):
             _require("torch", extra="torch", purpose=f"blockwright.{name}")
         if name not in _HOMES:
             return _import_module(f"blockwright.{name}")

@@ -5,11 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import processes
 import pytest
 import typer
 
 import blockwright as bw
-from blockwright.cli import app
+from blockwright.cli.app import app
 
 
 def _commands(own, *words):
@@ -120,3 +121,32 @@ def test_a_closed_pipe_is_quiet_and_is_no_failed_check(flag, unbuffered):
             check=False,
         )
     assert (ended.returncode, ended.stderr) == (141, b"")
+
+
+def test_an_interruption_while_it_starts_is_quiet():
+    out, err = processes.run(
+        """
+        import sys
+
+        class Interrupt:
+            def find_spec(self, name, *_):
+                if name in ("numpy", "typer"):
+                    raise KeyboardInterrupt
+
+        sys.meta_path.insert(0, Interrupt())
+        from blockwright.cli import main
+
+        try:
+            main()
+        except SystemExit as ended:
+            print(ended.code)
+        """
+    )
+    assert (out, err) == ("130\n", "")
+
+
+def test_doctor_names_a_bad_setting(command, monkeypatch):
+    monkeypatch.setenv("BLOCKWRIGHT_AUTOTUNE", "yes")
+    status, _, err = command("doctor")
+    assert status == 2
+    assert "BLOCKWRIGHT_AUTOTUNE must be 0 or 1" in err

@@ -71,10 +71,13 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("isa", ["host", "avx2", "generic"])
+@pytest.mark.parametrize("isa", ["host", "avx-vnni", "avx2", "generic"])
 @pytest.mark.parametrize("sizes", CASES, ids=str)
 def test_sums_are_exact_and_stay_inside_their_operands(isa, sizes):
-    case, own = Case(*sizes), target.host() if isa == "host" else target.for_this_cpu(isa)
+    if isa == "avx-vnni" and not target.host().has("avxvnni"):
+        pytest.skip("this CPU has no AVX-VNNI")
+    special = {"host": target.host(), "avx-vnni": BUILDS["avx-vnni"][0]}
+    case, own = Case(*sizes), special.get(isa) or target.for_this_cpu(isa)
     if own.dot_product == "portable" and not own.has("fma"):
         # Without FMA a product is rounded twice, so keep the inputs away from ties.
         case.x = quantising.reference(case.x).astype("f")

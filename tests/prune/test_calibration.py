@@ -101,6 +101,25 @@ def test_singular_statistics_give_modest_weights_that_fit(make, bias):
     assert (layer(x) - dense(x)).norm() <= (unfitted(x) - dense(x)).norm()
 
 
+@pytest.mark.parametrize("method", ["least_squares", "second_order"])
+def test_inputs_that_were_quiet_in_calibration_get_no_huge_weights(method):
+    dense, seen = nn.Linear(64, 32), correlated(256, 64) - 3
+    seen[:, ::4] *= 1e-3  # every block has some, so some are kept
+    sparse = bw.sparsify(copy.deepcopy(dense), 0.5, block=16, calibration=[seen], method=method)
+    assert sparse.values.abs().max() < 10 * dense.weight.abs().max()
+
+
+def test_the_units_of_the_inputs_hardly_change_the_refit():
+    dense, (seen, unseen) = nn.Linear(64, 48), correlated(1024, 64).split(512)
+    errors = []
+    for units in (torch.ones(64), torch.logspace(-1, 1, 64)):
+        layer = copy.deepcopy(dense)
+        layer.weight.data /= units
+        bw.sparsify(layer, 0.5, calibration=[seen * units], method="least_squares")
+        errors.append((layer(unseen * units) - dense(unseen)).norm())
+    assert errors[1] < 1.05 * errors[0]
+
+
 def test_a_failed_factorisation_keeps_the_dense_weights(monkeypatch):
     monkeypatch.setattr(refit, "_DAMPING", -2)
     monkeypatch.setattr(refit, "_SCARCITY", -1000)

@@ -10,6 +10,7 @@ from typing import Any
 
 from blockwright import __version__
 from blockwright.core.units import format_bytes
+from blockwright.cpu.tuned import autotunes
 from blockwright.jit import cache, target
 from blockwright.jit.compiler import LLVM_VERSION
 from blockwright.jit.cpus import usable_cpus
@@ -45,6 +46,7 @@ def describe() -> dict[str, Any]:
         },
         "threads": {"native": usable_cpus(), "torch": _torch_threads()},
         "kernel_cache": _kernel_cache(),
+        "autotune": autotunes(),
         "versions": {
             "blockwright": __version__,
             "python": platform.python_version(),
@@ -83,6 +85,7 @@ def as_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
             f"{kernels['folder']}: {kernels['entries']} kernels, {format_bytes(kernels['bytes'])}"
             + ("" if kernels["writable"] else "; not writable, so each process compiles its own"),
         ),
+        ("Autotuning", "on" if facts["autotune"] else "off"),
         *((name, version or "not installed") for name, version in facts["versions"].items()),
     ]
 

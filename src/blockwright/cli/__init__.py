@@ -1,106 +1,15 @@
 """The `blockwright` command."""
 
-import os
 import sys
-from typing import Annotated
 
-import typer
-
-from blockwright import __version__
-from blockwright.cli import (
-    bench,
-    compare,
-    compile,
-    demo,
-    doctor,
-    export,
-    inspect,
-    prune,
-    report,
-    run,
-    tune,
-)
-from blockwright.cli.output import errors
-from blockwright.core.errors import CheckFailedError, MissingExtraError
-
-_INTERRUPTED, _CLOSED_PIPE = 130, 141
-
-app = typer.Typer(
-    help="Block-sparse neural networks that are actually faster.",
-    epilog="The exit status is 2 for bad input, and 1 if a check of the result fails.",
-    context_settings={"help_option_names": ["--help", "-h"]},
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-)
-app.command()(demo.demo)
-app.command()(prune.prune)
-app.command()(export.export)
-app.command(cls=run.RunCommand)(run.run)
-app.command()(compare.compare)
-app.command()(report.report)
-app.command()(doctor.doctor)
-app.command()(tune.tune)
-app.command()(compile.compile)
-app.add_typer(inspect.app, name="inspect")
-app.add_typer(bench.app, name="bench")
-
-
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
-        print(f"blockwright {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _before_any_command(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Show the version and exit."
-        ),
-    ] = False,
-) -> None:
-    pass
-
-
-def _described(error: Exception) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return error.strerror if error.filename is None else f"{error.filename}: {error.strerror}"
-    return str(error) or ("out of memory" if isinstance(error, MemoryError) else repr(error))
-
-
-def _run() -> None:
-    try:
-        app(prog_name="blockwright")
-    except SystemExit as ended:
-        # Typer and Rich end a closed pipe with 1, which here means that a check failed.
-        if isinstance(ended.__context__, BrokenPipeError):
-            raise ended.__context__ from None
-        raise
-    finally:
-        _flush()
-
-
-def _flush() -> None:
-    """Left to Python's exit, a failure would be printed as an exception."""
-    if sys.stdout is None:
-        return
-    try:
-        sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise
+_INTERRUPTED = 130
 
 
 def main() -> None:
-    """Run the command. Bad input ends in one message and exit status 2."""
     try:
-        _run()
+        # Imported here, so that Ctrl-C is quiet during start-up too.
+        from blockwright.cli.app import run_command
+
+        run_command()
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
-    except BrokenPipeError:
-        sys.exit(_CLOSED_PIPE)
-    except (CheckFailedError, ValueError, OSError, MemoryError, MissingExtraError) as error:
-        errors.print(f"error: {_described(error)}", soft_wrap=True)
-        sys.exit(1 if isinstance(error, CheckFailedError) else 2)

@@ -23,7 +23,12 @@ def tune(
         str, typer.Option(help="The block shape of --linear, as OUTPUTSxINPUTS.")
     ] = "16x1",
     density: Annotated[float, typer.Option(help="The share of blocks present in --linear.")] = 0.2,
-    dtype: Annotated[str, typer.Option(help="The dtype of --gemm and --linear.")] = "float32",
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            help="The dtype of --gemm and --linear.", show_default="float32; on a GPU, bfloat16"
+        ),
+    ] = None,
     storage: Annotated[
         str,
         typer.Option(help="Store the weights of --packed as float32, float16, bfloat16 or int8."),
@@ -51,7 +56,7 @@ def tune(
             [options.sizes(text, "--packed", "16x768x3072") for text in packed or ()],
             block=options.block(block),
             density=density,
-            dtype=dtype,
+            dtype=dtype or "float32",
             storage=storage,
             threads=threads,
         )

@@ -41,7 +41,7 @@ class Case:
     def choice(self) -> Choice:
         target = self.machine.target
         known = store.winners(target).get(self.shape_class)
-        if not _autotunes() or known is not None or not self.can_be_tuned:
+        if not autotunes() or known is not None or not self.can_be_tuned:
             return known or RULE
         winner = self.tune().winner
         try:
@@ -59,7 +59,7 @@ def _trial(kind: str, *arguments: object) -> Trial:
     return made
 
 
-def _autotunes() -> bool:
+def autotunes() -> bool:
     setting = os.environ.get("BLOCKWRIGHT_AUTOTUNE", "").strip()
     if setting not in ("", "0", "1"):
         raise ValueError(f"BLOCKWRIGHT_AUTOTUNE must be 0 or 1, got {setting!r}")

@@ -1,6 +1,5 @@
 """PyTorch's data-parallel wrappers, made again whenever the model's layouts require it."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -45,15 +44,14 @@ class Following(nn.Module):
         ):
             raise ValueError(f"give {type(self).__name__} the plain model; this one is wrapped")
         self.module, self._always_check = model, always_check
-        self._checked = self._fingerprint()
+        self._checked = replicas.fingerprint(self._layers)
 
     @property
     def _layers(self) -> list[SparseLayer]:
         return list(replicas.sparse_layers_of(self.module).values())
 
-    def _fingerprint(self) -> int:
-        known = repr([own.layout._fingerprint for own in self._layers]).encode()
-        return int.from_bytes(hashlib.blake2b(known, digest_size=6).digest())
+    def _check_layers(self, layers: list[SparseLayer]) -> None:
+        """Called before each pass."""
 
     def _release(self) -> None:
         """Called before a layout changes."""
@@ -62,7 +60,9 @@ class Following(nn.Module):
         raise NotImplementedError
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        now = self._fingerprint()
+        layers = self._layers
+        self._check_layers(layers)
+        now = replicas.fingerprint(layers)
         is_due = now != self._checked or (self._always_check and torch.is_grad_enabled())
         if is_due and not self._ranks.agree(now):
             replicas.require_same_layouts(self.module, self._ranks)
@@ -152,12 +152,14 @@ class ShardedDataParallel(Following):
         self._sharded = self._layers
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._layers != self._sharded:
-            raise RuntimeError("a layer was replaced after the model was sharded; do that first")
         result = super().forward(*args, **kwargs)
         if not torch.is_grad_enabled():
             unsharding.show_shards(self.module)
         return result
+
+    def _check_layers(self, layers: list[SparseLayer]) -> None:
+        if layers != self._sharded:
+            raise RuntimeError("a layer was replaced after the model was sharded; do that first")
 
     def _freeze_empty_layers(self) -> None:
         """FSDP fails on a gradient with no elements."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from blockwright.distributed import exchanges
-from blockwright.distributed.tensor_parallel import Split, layout_of, paired, ranks_of
+from blockwright.distributed.tensor_parallel import Split, layout_if_sparse, mesh_ranks, paired
 from blockwright.layout import Mask
 from blockwright.nn import Attention
 
@@ -48,7 +48,9 @@ class HeadParallel(Attention):
         parts = {"q_proj": (0, group), "k_proj": (0, 1), "v_proj": (0, 1), "out_proj": (1, group)}
         together = 1
         for name, (axis, heads) in parts.items():
-            side = layout.block[axis] if (layout := layout_of(getattr(attention, name))) else 1
+            side = (
+                layout.block[axis] if (layout := layout_if_sparse(getattr(attention, name))) else 1
+            )
             together = math.lcm(together, side // math.gcd(side, heads * self.head_dim))
         self._heads_in_a_unit = together * group
         cuts = [
@@ -56,7 +58,9 @@ class HeadParallel(Attention):
             for name, (axis, heads) in parts.items()
         ]
         units = np.arange(self.num_heads) // self._heads_in_a_unit
-        self._split = Split(cuts, ranks_of(mesh), np.bincount(units, self._products_for_a_query()))
+        self._split = Split(
+            cuts, mesh_ranks(mesh), np.bincount(units, self._products_for_a_query())
+        )
         for name, cut in zip(parts, cuts, strict=True):
             setattr(self, name, paired(*cut, self._split))
         self.train(attention.training)

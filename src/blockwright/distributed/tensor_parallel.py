@@ -24,7 +24,7 @@ Cuts = dict[str, tuple[int, list[Tensor]]]
 """For each parameter that is split: along which axis, and every rank's indices."""
 
 
-def ranks_of(mesh: DeviceMesh) -> Ranks:
+def mesh_ranks(mesh: DeviceMesh) -> Ranks:
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, got {type(mesh).__name__}")
     if mesh.ndim != 1:
@@ -32,7 +32,7 @@ def ranks_of(mesh: DeviceMesh) -> Ranks:
     return Ranks(mesh.get_group())
 
 
-def layout_of(layer: nn.Module) -> Layout | None:
+def layout_if_sparse(layer: nn.Module) -> Layout | None:
     return layer.layout if isinstance(layer, Linear) else None
 
 
@@ -71,7 +71,9 @@ class Split:
                 f"this layer has {self.units} runs of {cuts[0][2]} features that must stay "
                 f"together, which is too few for {ranks.size} ranks"
             )
-        self.owners = self.balanced([(layout_of(own) or shape_of(own), *cut) for own, *cut in cuts])
+        self.owners = self.balanced(
+            [(layout_if_sparse(own) or shape_of(own), *cut) for own, *cut in cuts]
+        )
 
     def balanced(self, cuts: Sequence[Any]) -> Numbers:
         """Here each layer is its layout, or its shape if it is dense."""
@@ -102,7 +104,7 @@ class SplitLinear(nn.Module):
         self._find_features()
         if getattr(layer, "gain", None) is not None and self._axis:
             raise ValueError("remove weight normalisation first: a rank would see part of a row")
-        layout, rank = layout_of(layer), self._ranks.rank
+        layout, rank = layout_if_sparse(layer), self._ranks.rank
         cuts = self._cuts(layout)
 
         def part(name: str) -> Any:
@@ -193,7 +195,7 @@ class ColumnParallel(SplitLinear):
     def __init__(self, layer: nn.Module, mesh: DeviceMesh) -> None:
         super().__init__()
         width = _side(layer, 0)
-        self._take(layer, Split([(layer, 0, width)], ranks_of(mesh)), width)
+        self._take(layer, Split([(layer, 0, width)], mesh_ranks(mesh)), width)
         self._is_paired = False
 
     def forward(self, x: Tensor) -> Tensor:
@@ -210,7 +212,7 @@ class RowParallel(SplitLinear):
     def __init__(self, layer: nn.Module, mesh: DeviceMesh) -> None:
         super().__init__()
         width = _side(layer, 1)
-        self._take(layer, Split([(layer, 1, width)], ranks_of(mesh)), width)
+        self._take(layer, Split([(layer, 1, width)], mesh_ranks(mesh)), width)
         self._is_paired = False
 
     def _take(self, layer: Any, split: Split, width: int) -> None:
@@ -254,7 +256,7 @@ def split_pair(*layers: nn.Module, mesh: DeviceMesh) -> list[nn.Module]:
         raise ValueError(f"the layers must agree on the number of hidden units, got {sizes}")
     width = math.lcm(*map(_side, layers, axes))
     cuts = [(own, axis, width) for own, axis in zip(layers, axes, strict=True)]
-    split = Split(cuts, ranks_of(mesh))
+    split = Split(cuts, mesh_ranks(mesh))
     return [paired(*cut, split) for cut in cuts]
 
 

@@ -1,7 +1,7 @@
 """Agreeing on a value across the ranks of a process group. Every method is a collective."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -72,6 +72,17 @@ class Ranks:
         found: list[Any] = [None] * self.size
         dist.all_gather_object(found, _packed(value), self.group)
         return list(map(_unpacked, found))
+
+    def first_difference(
+        self, named: Mapping[str, Result], absent: Result
+    ) -> tuple[str, int, Result, Result] | None:
+        """A name, a rank that differs on it from the first, the first's value, and that rank's."""
+        first, *others = self.each(named)
+        for rank, other in enumerate(others, 1):
+            for name in {**first, **other}:
+                if (ours := first.get(name, absent)) != (theirs := other.get(name, absent)):
+                    return name, rank, ours, theirs
+        return None
 
     def first(self, compute: Callable[[], Result]) -> Result:
         """What `compute` gives on the first rank, which alone calls it. All raise its error."""

@@ -7,8 +7,9 @@ moment that it takes a model with sparse layers.
 
 from __future__ import annotations
 
+import hashlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch.distributed as dist
@@ -87,21 +88,23 @@ def before_new_layout(layer: nn.Module) -> None:
         )
 
 
+def fingerprint(layers: Iterable[SparseLayer]) -> int:
+    """48 bits that are the same wherever the layouts are."""
+    known = repr([own.layout._fingerprint for own in layers]).encode()
+    return int.from_bytes(hashlib.blake2b(known, digest_size=6).digest())
+
+
 def require_same_layouts(model: nn.Module, ranks: Ranks) -> None:
     """A collective. The error is raised on every rank."""
     layouts = {name: own.layout for name, own in sparse_layers_of(model).items()}
     summaries = {name: (own._fingerprint, _described(own)) for name, own in layouts.items()}
-    first, *others = ranks.each(summaries)
-    absent = 0, "no such sparse layer"
-    for rank, other in enumerate(others, 1):
-        for name in {**first, **other}:
-            ours, theirs = first.get(name, absent), other.get(name, absent)
-            if ours != theirs:
-                found = "as many in other places" if ours[1] == theirs[1] else theirs[1]
-                raise ValueError(
-                    f"layer {name!r} differs between ranks: rank 0 has {ours[1]}, and rank {rank} "
-                    f"has {found}; give patterns a seed, and give sparsify the process group"
-                )
+    if difference := ranks.first_difference(summaries, absent=(0, "no such sparse layer")):
+        name, rank, (_, ours), (_, theirs) = difference
+        found = "as many in other places" if ours == theirs else theirs
+        raise ValueError(
+            f"layer {name!r} differs between ranks: rank 0 has {ours}, and rank {rank} "
+            f"has {found}; give patterns a seed, and give sparsify the process group"
+        )
 
 
 def _described(layout: Layout) -> str:

@@ -174,14 +174,12 @@ def _check_same_weights(selection: Selection, ranks: Ranks) -> None:
         ]
         for name, layer in selection.chosen.items()
     }
-    first, *others = ranks.each(sums)
-    for rank, other in enumerate(others, 1):
-        for name in {**first, **other}:
-            if first.get(name) != other.get(name):
-                raise ValueError(
-                    f"layer {name!r} differs between ranks 0 and {rank}; "
-                    "every rank must pass the same model"
-                )
+    if difference := ranks.first_difference(sums, absent=None):
+        name, rank, *_ = difference
+        raise ValueError(
+            f"layer {name!r} differs between ranks 0 and {rank}; "
+            "every rank must pass the same model"
+        )
 
 
 def _by_magnitude(name: str, layer: nn.Module, goal: Goal) -> SparseLayer:

@@ -32,7 +32,8 @@ class LeastSquares:
         self.correlation = moment.div_(self._spread).div_(self._spread[:, None])
         # Damping pulls towards the dense weights, so a singular system still has one answer.
         damping = max(_DAMPING, _SCARCITY * len(variance) / inputs.effective_rows)
-        self.correlation.diagonal().add_(damping)
+        excess = _plausible_variance(variance, weight) / self._spread.square()
+        self.correlation.diagonal().add_(excess.nan_to_num(0, 0).clamp_min(1), alpha=damping)
         if (shortfall := inputs.shortfall(centred=bias is not None)) is not None:
             # The dense layer that makes up for it best is then the one to match.
             change = _solve_positive(self.correlation, (shortfall[1] / self._spread).T).T
@@ -63,6 +64,19 @@ class LeastSquares:
         if self._bias is None:
             return fitted, None
         return fitted, self._bias + (self._weight - fitted) @ self.inputs.mean
+
+
+def _plausible_variance(variance: Tensor, weight: Tensor) -> Tensor:
+    """What each input's would be if it added as much to the outputs as inputs usually do.
+
+    A hidden unit that was quiet throughout calibration may not be on other data. Damped by its
+    own variance alone, it would take weights of hundreds of times the usual size.
+    """
+    strength = weight.square().sum(0)
+    effect = variance * strength
+    # A few inputs of a language model are thousands of times as large as the rest.
+    usual = effect.clamp_max(effect.quantile(0.99, interpolation="lower")).mean()
+    return usual / strength.clamp_min(strength.median())
 
 
 def _solve_positive(system: Tensor, targets: Tensor) -> Tensor:

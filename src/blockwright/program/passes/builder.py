@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from blockwright.program.graph import Graph, Node, Operator, Value, as_tuple, constant
@@ -85,5 +86,19 @@ def rewritten(graph: Graph, rule: Callable[[GraphBuilder, Node, list[Any]], Any]
     def of_node(node: Node, operands: list[Any]) -> Any:
         builder.layer = node.layer
         return rule(builder, node, operands) or builder.add_all(node.op, *operands)
+
+    return Graph(graph.inputs, graph.evaluate(graph.inputs, of_node))
+
+
+def with_nodes_changed(graph: Graph, change: Callable[[Node, list[Any]], Operator]) -> Graph:
+    """`change` gives each node's operator, and may edit its operands. Bodies are visited too.
+
+    Nothing folds or merges.
+    """
+
+    def of_node(node: Node, operands: list[Any]) -> tuple[Value, ...]:
+        op = change(node, operands)
+        bodies = {name: with_nodes_changed(body, change) for name, body in op.bodies.items()}
+        return Node(replace(op, **bodies), operands, node.layer).outputs
 
     return Graph(graph.inputs, graph.evaluate(graph.inputs, of_node))

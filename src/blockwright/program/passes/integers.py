@@ -1,7 +1,6 @@
 """Giving linear layers with int8 weights integer arithmetic, where their blocks suit it."""
 
 import functools
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,10 @@ from blockwright.cpu.conv import STRIP
 from blockwright.cpu.integer.product import WORD
 from blockwright.layout import Layout, patterns
 from blockwright.layout.geometry import MAX_BLOCK, ceil_div
-from blockwright.program.graph import Graph, Node, Value, constant
+from blockwright.program.graph import Graph, Node, Operator, Value, constant
 from blockwright.program.operators import IntegerLinear, Linear
 from blockwright.program.operators.integer import MOST_INPUTS, STRIPS, as_words
+from blockwright.program.passes.builder import with_nodes_changed
 
 # Integers are two to four times as fast, so filling blocks out pays up to twice the weights.
 _MOST_GROWTH = 2
@@ -51,19 +51,16 @@ def with_integer_arithmetic(graph: Graph) -> Graph:
         found = _dense(values.array, outs) if layout is None else _regrouped(values.array, layout)
         return found and (found[0], constant(as_words(found[1])))
 
-    def visit(graph: Graph) -> Graph:
-        def of_node(node: Node, operands: list[Any]) -> tuple[Value, ...]:
-            op = node.op
-            if (
-                type(op) is Linear
-                and operands[1].dtype == "int8"
-                and (op.layout.shape if op.layout else operands[1].shape)[1] <= MOST_INPUTS
-                and (found := stored(operands[1], op.layout, op.outs))
-            ):
-                op, operands[1] = IntegerLinear(op.outs, found[0], op.activation), found[1]
-            bodies = {name: visit(body) for name, body in op.bodies.items()}
-            return Node(replace(op, **bodies), operands, node.layer).outputs
+    def change(node: Node, operands: list[Any]) -> Operator:
+        op = node.op
+        if (
+            type(op) is Linear
+            and operands[1].dtype == "int8"
+            and (op.layout.shape if op.layout else operands[1].shape)[1] <= MOST_INPUTS
+            and (found := stored(operands[1], op.layout, op.outs))
+        ):
+            operands[1] = found[1]
+            return IntegerLinear(op.outs, found[0], op.activation)
+        return op
 
-        return Graph(graph.inputs, graph.evaluate(graph.inputs, of_node))
-
-    return visit(graph)
+    return with_nodes_changed(graph, change)

@@ -9,9 +9,9 @@ from blockwright.cpu.conv import STRIP
 from blockwright.cpu.packed import PackedWeight
 from blockwright.jit.scalars import Scalar
 from blockwright.layout import Layout
-from blockwright.program.graph import Graph, Node, Value, constant
+from blockwright.program.graph import Graph, Node, Operator, Value, constant
 from blockwright.program.operators import Conv, Gather, Linear, weights
-from blockwright.program.passes.builder import GraphBuilder, rewritten
+from blockwright.program.passes.builder import GraphBuilder, rewritten, with_nodes_changed
 
 _LEAST_NARROWED_TABLE = 1 << 12  # elements; a smaller one is seldom learned, and saves nothing
 
@@ -60,25 +60,21 @@ def narrowed(graph: Graph, of_weights: Scalar, of_tables: Scalar) -> Graph:
             known[values, layout] = _stored(values.array, layout, storage)
         return known[values, layout]
 
-    def visit(graph: Graph) -> Graph:
-        def of_node(node: Node, operands: list[Any]) -> tuple[Value, ...]:
-            op, table = node.op, _table_of(node)
-            try:
-                if isinstance(op, Linear | Conv) and operands[1].array is not None:
-                    layout = getattr(op, "layout", None)
-                    layout = layout or weights.full_layout(op.outs, operands[1].shape[1])
-                    operands[1:3] = stored(operands[1], layout, of_weights)
-                elif isinstance(op, Gather) and op.packed_rows is not None:
-                    layout = weights.full_layout(op.packed_rows, operands[0].shape[1])
-                    operands[::2] = stored(operands[0], layout, of_weights)
-                elif table is not None and table.size >= _LEAST_NARROWED_TABLE:
-                    layout = weights.full_layout(*table.shape, 1)
-                    operands[::2] = stored(operands[0], layout, of_tables)
-            except ValueError as error:
-                raise ValueError(f"layer {node.layer!r} cannot be stored so: {error}") from None
-            bodies = {name: visit(body) for name, body in op.bodies.items()}
-            return Node(replace(op, **bodies), operands, node.layer).outputs
+    def change(node: Node, operands: list[Any]) -> Operator:
+        op, table = node.op, _table_of(node)
+        try:
+            if isinstance(op, Linear | Conv) and operands[1].array is not None:
+                layout = getattr(op, "layout", None)
+                layout = layout or weights.full_layout(op.outs, operands[1].shape[1])
+                operands[1:3] = stored(operands[1], layout, of_weights)
+            elif isinstance(op, Gather) and op.packed_rows is not None:
+                layout = weights.full_layout(op.packed_rows, operands[0].shape[1])
+                operands[::2] = stored(operands[0], layout, of_weights)
+            elif table is not None and table.size >= _LEAST_NARROWED_TABLE:
+                layout = weights.full_layout(*table.shape, 1)
+                operands[::2] = stored(operands[0], layout, of_tables)
+        except ValueError as error:
+            raise ValueError(f"layer {node.layer!r} cannot be stored so: {error}") from None
+        return op
 
-        return Graph(graph.inputs, graph.evaluate(graph.inputs, of_node))
-
-    return visit(graph)
+    return with_nodes_changed(graph, change)
