@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from blockwright.cpu import epilogue
 from blockwright.cpu.job import Areas, Blocks, Extents, Job, Matrix, Run
 from blockwright.cpu.lookahead import NextSegment, fetch_stream
-from blockwright.cpu.microkernel import TileSums
+from blockwright.cpu.microkernel import PairedSums, TileSums
 from blockwright.cpu.panels import Panel
 from blockwright.cpu.row_tiles import RowTiles
 from blockwright.cpu.segments import Column, Segment, SegmentReader
@@ -28,6 +28,7 @@ class Forward:
     @property
     def name(self) -> str:
         shape = f"tile{self.tile.height}x{self.tile.width}" + "_streamed" * self.tile.streams
+        shape += "_paired" * self.tile.paired
         return f"forward_{self.blocks.name}_{self.activation or 'plain'}_{shape}"
 
     @property
@@ -88,7 +89,7 @@ class Forward:
         sink = outputs.where(direct, sums) if stores_directly else sums
 
         segment = self._reader.read(job, span, strip)
-        steps = tiles.count * (width // tile.width) * segment.depth // tile.unroll
+        steps = tiles.count * (width // tile.width) * segment.depth // tile.unroll * tile.fetches
         ahead = NextSegment(job, span, strip, steps)
         with k.loop(tiles.count, name="tile") as index:
             first, inputs = tiles.starts[index], panel.tile(index)
@@ -113,18 +114,23 @@ class Forward:
         ahead: NextSegment,
     ) -> None:
         """sink = source + the product of `height` rows with the segment's weights."""
-        tile = self.tile
-        sums = TileSums(
-            k, self.blocks.real, height, tile.vectors, tile.lanes, tile.ways(height), source
+        tile, shape = self.tile, (height, self.tile.vectors, self.tile.lanes)
+        sums = (
+            PairedSums(k, *shape, source)
+            if tile.paired
+            else TileSums(k, self.blocks.real, *shape, tile.ways(height), source)
         )
 
         def step(columns: Sequence[Column], weights: Matrix) -> None:
             if tile.streams:
                 fetch_stream(weights.start, len(columns) * segment.width)
             else:
-                ahead.fetch(len(columns) // tile.unroll)
+                ahead.fetch(len(columns) // tile.unroll * tile.fetches)
             for turn, column in enumerate(columns):
-                sums.add(turn, weights.at(turn), column.of(inputs).__getitem__)
+                if isinstance(sums, PairedSums):
+                    sums.add(weights.at(turn), column.of(inputs))
+                else:
+                    sums.add(turn, weights.at(turn), column.of(inputs).__getitem__)
 
         segment.walk(tile.unroll, step)
         sums.store(sink)

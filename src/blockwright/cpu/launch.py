@@ -156,8 +156,14 @@ def forward(call: Call, activation: str | None, machine: Machine, choice: Choice
     if isinstance(code, Matvec):
         cuts = blocking.one_row_at_a_time(problem, choice)
     else:
+        most = blocking.most_forward_rows(machine.target, problem, call.layout.block[0])
         cuts = blocking.panels_and_spans(
-            problem, code.tile.height, split_rows=True, by_columns=False, choice=choice
+            problem,
+            code.tile.height,
+            split_rows=True,
+            by_columns=False,
+            choice=choice,
+            most_rows=most,
         )
     return Launch(code, call, cuts, machine, by_columns=False)
 

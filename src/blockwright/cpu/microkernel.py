@@ -6,6 +6,7 @@ its rows. Where those come from is the caller's business.
 
 from collections.abc import Callable, Sequence
 
+from blockwright.cpu import pairing
 from blockwright.cpu.job import Matrix
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
@@ -69,3 +70,31 @@ class TileSums:
                         earlier = earlier * (times + offset).load(self._lanes)
                     total = total + earlier
                 sink.at(row, offset).store(total)
+
+
+class PairedSums:
+    """Like `TileSums`, for an even `height` of rows whose inputs lie together. See `pairing`."""
+
+    def __init__(self, k: Builder, height: int, vectors: int, lanes: int, source: Matrix) -> None:
+        k.require_registers((height + 2) * vectors + 1)
+        self._lanes, self._rows = lanes, range(height)
+        self._sums = {
+            offset: [
+                k.variable(own)
+                for own in pairing.exchanged([source.at(r, offset).load(lanes) for r in self._rows])
+            ]
+            for offset in range(0, vectors * lanes, lanes)
+        }
+
+    def add(self, weights: Pointer, inputs: Pointer) -> None:
+        doubled = [pairing.doubled((weights + own).load_here(self._lanes)) for own in self._sums]
+        for row in self._rows[::2]:
+            pair = pairing.broadcast_pair(inputs + row, self._lanes)
+            for totals, halves in zip(self._sums.values(), doubled, strict=True):
+                for total, half in zip(totals[row : row + 2], halves, strict=True):
+                    total += half * pair
+
+    def store(self, sink: Matrix) -> None:
+        for offset, totals in self._sums.items():
+            for row, own in enumerate(pairing.exchanged([total.get() for total in totals])):
+                sink.at(row, offset).store(own)

@@ -7,7 +7,7 @@ them. What they held before is never read. Padding, and blocks whose gate is zer
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from blockwright.cpu import panels
+from blockwright.cpu import pairing, panels
 from blockwright.cpu.job import Areas, Blocks, Extents, Job, Matrix, Run
 from blockwright.cpu.panels import Panel
 from blockwright.cpu.segments import Segment, clear_padding
@@ -119,10 +119,17 @@ class Sampled:
             count = strip.count if self.blocks.ragged_outs else self.blocks.rows
             source = job.outputs.from_(rows.first, strip.first)
             panels.copy(k, source, rows.count, count, outputs, width)
+        whole = rows.count // tile.height * tile.height
+        if tile.paired:
+            with k.loop(whole, step=2, name="pair") as row, k.loop(width, step=tile.width) as col:
+                two = [outputs.at(row + i, col) for i in (0, 1)]
+                exchanged = pairing.exchanged([own.load(tile.width) for own in two])
+                for place, vector in zip(two, exchanged, strict=True):
+                    place.store(vector)
 
         def emit(places: list[Pointer], sink: _Sink) -> None:
             # Live at once: the sums, one row's outputs and one broadcast input.
-            k.require_registers((len(places) + 1) * tile.width // tile.lanes + 1)
+            k.require_registers((len(places) + 1) * (tile.width // tile.lanes << tile.paired) + 1)
             with k.loop(width, step=tile.width, name="chunk") as col:
                 totals = [k.accumulator(self.blocks.real, tile.width) for _ in places]
                 for i in range(len(places)):
@@ -137,14 +144,39 @@ class Sampled:
                         for total, place in zip(totals, places, strict=True):
                             total += vector * (place + offset)[row]
 
-                whole = rows.count // tile.height * tile.height
-                with k.loop(whole, step=tile.height, name="inner") as first:
-                    step(first, tile.height)
+                if tile.paired:
+                    self._add_pairs(totals, outputs.from_(0, col), inputs, places, whole)
+                else:
+                    with k.loop(whole, step=tile.height, name="inner") as first:
+                        step(first, tile.height)
                 with k.loop(rows.count, start=whole, name="inner.tail") as first:
                     step(first, 1)
                 sink.write(totals, col)
 
         return emit
+
+    def _add_pairs(
+        self,
+        totals: list[Variable],
+        outputs: Matrix,
+        inputs: Panel,
+        places: list[Pointer],
+        rows: Value,
+    ) -> None:
+        """Start the `totals` with whole tiles of rows, whose `outputs` have been exchanged."""
+        k, height, lanes = rows.k, self.tile.height, self.tile.lanes
+        sums = [[k.accumulator(self.blocks.real, lanes) for _ in range(2)] for _ in places]
+        with k.loop(rows, step=height, name="inner") as first:
+            offset = first // height * inputs.tile_stride
+            for row in range(0, height, 2):
+                halves = [outputs.from_(first).at(row + i).load_here(lanes) for i in (0, 1)]
+                for two, place in zip(sums, places, strict=True):
+                    pair = pairing.broadcast_pair(place + offset + row, lanes)
+                    for own, half in zip(two, halves, strict=True):
+                        own += half * pair
+        for total, two in zip(totals, sums, strict=True):
+            even, odd = pairing.exchanged([own.get() for own in two])
+            total.set(even + odd)
 
     def _batch_tiles(self, job: Job, rows: Run, strip: Run, inputs: Panel) -> "Tile":
         """For narrow blocks, vectors run along the batch, and are summed across at the end."""

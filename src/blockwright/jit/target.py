@@ -38,6 +38,11 @@ class Target:
         return self.cpu == "znver4" and self.isa == "avx512"
 
     @property
+    def waits_for_loads(self) -> bool:
+        """Whether it has as many FMA units as loads a cycle, as Zen 5 and Xeons have."""
+        return self.isa == "avx512" and not self.folds_broadcasts
+
+    @property
     def dot_product(self) -> str:
         """The best way that it has to multiply bytes and add them up."""
         if self.isa == "neon" and self.has("dotprod"):

@@ -31,7 +31,8 @@ def tile(target: Target, strip: int, rows: int) -> ForwardTile:
         heights = (rows if rows <= 2 else 4,)
     # Unrolled, the longer sequences spill.
     unroll = 1 if kind in ("avx2", "portable") else 4 if heights[-1] < 8 else 2
-    return ForwardTile(heights, vectors, lanes, unroll)
+    paired = target.waits_for_loads and kind == "vnni" and vectors == 1 and heights[0] >= 8
+    return ForwardTile(heights, vectors, lanes, unroll, paired=paired)
 
 
 def blocking(problem: Problem, tile_rows: int) -> Blocking:

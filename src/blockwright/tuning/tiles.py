@@ -1,6 +1,6 @@
 """How each kernel fills the registers, chosen by rule from the target and the block shape."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from blockwright.jit.scalars import Scalar
 from blockwright.jit.target import Target
@@ -24,6 +24,10 @@ class ForwardTile:
     prefetch: bool = True
     streams: bool = False
     """There are too few tiles to fetch the next strip during this one, so each fetches its own."""
+    paired: bool = False
+    """One broadcast serves two rows. The heights are even, and fill the FMA units in one way."""
+    fetches: int = 1
+    """How many lines of the next strip are fetched in each turn of the inner loop."""
 
     @property
     def height(self) -> int:
@@ -75,6 +79,8 @@ class SampledTile:
     lanes: int
     along_batch: bool
     prefetch: bool = True
+    paired: bool = False
+    """One broadcast serves two rows."""
 
 
 def is_narrow(target: Target, real: Scalar, block: Pair) -> bool:
@@ -118,8 +124,11 @@ def forward_tile(
         heights = heights[:-1]
     if rows <= 2 or rows <= 4 < heights[0]:
         heights = (2 if rows <= 2 else 4,)
-    prefetch, streams = choice.prefetch == "on", rows <= _STREAMED_TILES * heights[-1]
-    return ForwardTile(heights, vectors, lanes, choice.unrolled(unroll), prefetch, streams)
+    tile = ForwardTile(heights, vectors, lanes, choice.unrolled(unroll), choice.prefetch == "on")
+    if target.waits_for_loads and heights[-1] >= 8:
+        # On Zen 5, pairs gain 10 points of peak, and the fetches up to 20 on weights past L3.
+        return replace(tile, paired=vectors == 1, fetches=tile.unroll)
+    return replace(tile, streams=rows <= _STREAMED_TILES * heights[-1])
 
 
 def matvec_tile(target: Target, real: Scalar, block: Pair, choice: Choice = RULE) -> MatvecTile:
@@ -157,4 +166,5 @@ def sampled_tile(target: Target, real: Scalar, block: Pair, choice: Choice = RUL
         return SampledTile(columns, block[0], 16, lanes, True, prefetch)
     vectors = _vectors_across(target, lanes, block[0])
     columns = min(_most_rows(target, vectors), 8) - (choice.tile == "other")
-    return SampledTile(columns, vectors * lanes, 16, lanes, False, prefetch)
+    paired = target.waits_for_loads and vectors == 1
+    return SampledTile(columns, vectors * lanes, 16, lanes, False, prefetch, paired)

@@ -9,7 +9,7 @@ number of strips whose weights stay in L2 while the tiles of a panel pass. There
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from blockwright.cpu import epilogue
+from blockwright.cpu import epilogue, pairing
 from blockwright.cpu.activations import ACTIVATIONS, rough_gelu
 from blockwright.cpu.integer import quantising
 from blockwright.cpu.integer.dots import dot_with
@@ -21,7 +21,7 @@ from blockwright.cpu.segments import Column, Segment
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import f32, i32
-from blockwright.jit.values import Value
+from blockwright.jit.values import Value, Variable
 from blockwright.layout.geometry import ceil_div
 from blockwright.tuning.tiles import ForwardTile
 
@@ -120,6 +120,7 @@ class IntegerForward:
             range(0, tile.width, tile.lanes),
         )
         k.require_registers(tile.ways(height) * height * tile.vectors + tile.vectors + 1)
+        exchanged = pairing.exchanged if tile.paired else list
 
         with k.loop(blocks.rows, step=tile.width, name="chunk") as col:
             ways = [
@@ -127,27 +128,39 @@ class IntegerForward:
                 for _ in range(tile.ways(height))
             ]
             totals = Pointer(job.further[0], i32) + (strip * blocks.rows + col)
-            for row, sums in enumerate(ways[0]):
-                for offset, own in zip(offsets, sums, strict=True):
-                    own.set((totals + offset).load(tile.lanes) * (zeros + 2 * row).load())
+            for offset, sums in zip(offsets, zip(*ways[0], strict=True), strict=True):
+                total = (totals + offset).load(tile.lanes)
+                starts = [total * (zeros + 2 * row).load() for row in range(height)]
+                for own, start in zip(sums, exchanged(starts), strict=True):
+                    own.set(start)
 
             def step(columns: Sequence[Column], weights: Matrix) -> None:
                 fetch_stream(weights.start, len(columns) * blocks.rows)
                 for turn, column in enumerate(columns):
-                    dots = [
-                        dot_with(weights.at(turn, own).load_here(tile.lanes)) for own in offsets
-                    ]
-                    place = column.of(inputs).to(i32)
-                    for row, sums in enumerate(ways[turn % len(ways)]):
-                        x = (place + row).load().splat(tile.lanes)
-                        for own, dot in zip(sums, dots, strict=True):
-                            own.set(dot(own.get(), x))
+                    vectors = [weights.at(turn, own).load_here(tile.lanes) for own in offsets]
+                    self._add(ways[turn % len(ways)], vectors, column.of(inputs).to(i32))
 
             segment.from_output(col).walk(tile.unroll, step)
-            for row in range(height):
-                for number, offset in enumerate(offsets):
-                    found = [way[row][number].get() for way in ways]
-                    to.at(row, col + offset).store(sum(found[1:], found[0]))
+            for number, offset in enumerate(offsets):
+                found = ([way[row][number].get() for way in ways] for row in range(height))
+                for row, total in enumerate(exchanged([sum(own[1:], own[0]) for own in found])):
+                    to.at(row, col + offset).store(total)
+
+    def _add(self, rows: list[list[Variable]], weights: list[Value], inputs: Pointer) -> None:
+        """Add the products of one word of each row."""
+        lanes = self.tile.lanes
+        if self.tile.paired:
+            dots = [dot_with(own) for own in pairing.doubled(*weights)]
+            for row in range(0, len(rows), 2):
+                pair = pairing.broadcast_pair(inputs + row, lanes)
+                for (own,), dot in zip(rows[row : row + 2], dots, strict=True):
+                    own.set(dot(own.get(), pair))
+            return
+        dots = [dot_with(own) for own in weights]
+        for row, sums in enumerate(rows):
+            x = (inputs + row).load().splat(lanes)
+            for own, dot in zip(sums, dots, strict=True):
+                own.set(dot(own.get(), x))
 
     def _finish(self, job: Job, rows: Run, panel_start: Value, outs: Run) -> None:
         k, lanes = job.k, 2 * job.k.target.lanes(f32)
