@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from blockwright.cpu import pairing, panels
 from blockwright.cpu.job import Areas, Blocks, Extents, Job, Matrix, Run
+from blockwright.cpu.lookahead import NextRows
 from blockwright.cpu.panels import Panel
 from blockwright.cpu.segments import Segment, clear_padding
 from blockwright.jit.builder import Builder
@@ -89,14 +90,13 @@ class Sampled:
             segment = segment.by_column(job.scratch.sums)
             tile = emit_tile(job, rows, strip, inputs)
 
+            fetch = self._lookahead(job, rows, strip, inputs, segment)
+
             def take(position: Value, count: int, repeated: Value) -> None:
                 places = segment.places(inputs.tile(0), position, count)
                 sink = Matrix(segment.weights + position * segment.width, segment.width)
-                if blocks.cols < count:
-                    # Scattered columns come from L2. This is worth 2 points of peak on Zen 3.
-                    following = (position + count).at_most(segment.depth - count)
-                    for place in segment.places(inputs.tile(0), following, count):
-                        place.prefetch()
+                if count > 1:
+                    fetch(position)
                 tile(places, _Sink(sink, adds & int(not self._stages), repeated))
 
             segment.in_groups(self.tile.columns, take)
@@ -107,6 +107,30 @@ class Sampled:
             with k.loop(end, start=first.where(strip.count < blocks.rows, end - 1)) as block:
                 own = Matrix(values + block * blocks.size, blocks.rows)
                 clear_padding(job, own, strip, job.block_cols[block])
+
+    def _lookahead(
+        self, job: Job, rows: Run, strip: Run, inputs: Panel, segment: Segment
+    ) -> Callable[[Value], None]:
+        """What to prefetch before the whole tile at a position."""
+        count, outs = self.tile.columns, self.blocks.rows
+        if self.tile.fetches_outputs and not self.outputs_transposed:
+            ahead = NextRows(job.outputs.from_(rows.first, strip.first + outs), rows.count, outs)
+            share = rows.count * count // segment.depth + 1
+
+            def fetch_outputs(_: Value) -> None:
+                with job.k.loop(share, name="fetch"):
+                    ahead.fetch()
+
+            return fetch_outputs
+
+        def fetch_inputs(position: Value) -> None:
+            # Scattered columns come from L2. This is worth 2 points of peak on Zen 3.
+            if self.blocks.cols < count:
+                following = (position + count).at_most(segment.depth - count)
+                for place in segment.places(inputs.tile(0), following, count):
+                    place.prefetch()
+
+        return fetch_inputs
 
     def _output_tiles(self, job: Job, rows: Run, strip: Run, inputs: Panel) -> "Tile":
         """Vectors run along a block's outputs, and each input is broadcast."""

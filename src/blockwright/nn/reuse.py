@@ -11,19 +11,29 @@ from blockwright.nn.linear import Linear
 from blockwright.ops import transforms
 from blockwright.ops.functional import linear, sampled_matmul
 from blockwright.ops.lstm import refuse_second_derivatives
+from blockwright.ops.on_cpu import about_to_fill
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, which on a long sequence spends most of its time on faults of small pages."""
+    room = parts[0].new_empty(sum(map(len, parts)), parts[0].shape[1])
+    if type(room) is not Tensor or not room.is_cpu or transforms.are_active():
+        return torch.cat(list(parts))
+    return torch.cat(list(parts), out=about_to_fill(room))
 
 
 class _Collect(torch.autograd.Function):
-    """Passes on a term that is added to every step's product, and so has their gradients."""
+    """Cuts up a term that is added to every step's product, and so has their gradients."""
 
     @staticmethod
-    def forward(ctx: Any, term: Tensor, values: Tensor, bias: Tensor | None, *known: Any) -> Tensor:
+    def forward(ctx: Any, term: Tensor, values: Tensor, bias: Tensor | None, *known: Any) -> Any:
         ctx.layout, ctx.rows, ctx.inputs = known
-        return term.view_as(term)
+        return term.split(list(ctx.rows))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
+        grad = _joined(grads)
         needs, d_values = ctx.needs_input_grad, None
         if needs[1]:
             inputs = []
@@ -32,7 +42,7 @@ class _Collect(torch.autograd.Function):
                 if x._version != version:
                     raise RuntimeError(f"the input of step {step} was changed in place after use")
                 inputs.append(x.to(grad.dtype))
-            d_values = sampled_matmul(grad.T, torch.cat(inputs).T, ctx.layout)
+            d_values = sampled_matmul(grad.T, _joined(inputs).T, ctx.layout)
         return grad, d_values, grad.sum(0) if needs[2] else None, None, None, None
 
 
@@ -55,9 +65,10 @@ class Reused:
                 raise ValueError(
                     f"plus has shape {tuple(plus.shape)}, but needs {sum(rows), layer.out_features}"
                 )
-            plus = _Collect.apply(plus, values, bias, layout, rows, self._inputs)  # type: ignore[no-untyped-call]
+            self._terms = _Collect.apply(plus, values, bias, layout, rows, self._inputs)  # type: ignore[no-untyped-call]
             self._weights = values.detach(), layout, None if bias is None else bias.detach()
-        self._terms = None if plus is None else plus.split(list(rows))
+        else:
+            self._terms = None if plus is None else plus.split(list(rows))
 
     def __call__(self, step: int, x: Tensor) -> Tensor:
         """`x` is [rows[step], in]. Each step may be called once, in any order."""
