@@ -97,6 +97,7 @@ def test_dense(build, dtype, hint, schedule):
     [
         ((16, 1), 64, "float32", None, "gelu", ""),
         ((32, 32), 64, "float32", None, None, "heights = [1, 3]\nvectors = 3\nunroll = 5"),
+        ((16, 1), 64, "float32", None, None, "heights = [2, 5]"),
         ((16, 1), 1, "float32", "int8", "relu", "ways = 3"),
         ((16, 4), 64, "float32", "int8", None, ""),
         ((16, 1), 64, "float32", "float16", "silu", ""),

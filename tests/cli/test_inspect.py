@@ -37,7 +37,8 @@ def test_any_kernel_for_any_target_and_its_schedule_reads_back(command, kernel, 
     ("target", "height", "vectors", "expected"),
     [
         ("avx2", 6, 2, (48, 32, 15, 1.0, "arithmetic")),
-        ("avx512", 8, 1, (32, 36, 9, 8 / 9, "loads")),
+        ("avx512", 8, 1, (32, 20, 11, 1.0, "arithmetic")),  # rows in pairs
+        ("avx512", 9, 1, (36, 40, 10, 9 / 10, "loads")),
         ("neon", 6, 4, (96, 40, 29, 1.0, "arithmetic")),
     ],
 )
@@ -49,6 +50,24 @@ def test_the_summary_counts_what_the_tile_implies(
     loop = json.loads(command("inspect", "kernel", "forward", *options)[1])["inner_loop"]
     names = "fmas", "loads", "registers_used", "share_of_peak", "bound_by"
     assert tuple(loop[name] for name in names) == expected
+
+
+@pytest.mark.parametrize(
+    ("kernel", "schedule"),
+    [
+        ("forward", "heights = [1]"),
+        ("forward", "heights = [3, 4, 7]\nunroll = 3"),
+        ("forward", "heights = [4]\nvectors = 3"),
+        ("sampled", "columns = 3\nwidth = 32"),
+        ("sampled", "columns = 1\nheight = 48"),
+    ],
+)
+def test_a_schedule_may_give_a_tile_that_cannot_be_paired(command, tmp_path, kernel, schedule):
+    (tmp_path / "s.toml").write_text(schedule)
+    options = "--target", "avx512", "--schedule", tmp_path / "s.toml"
+    status, out, err = command("inspect", "kernel", kernel, *options)
+    assert (status, err) == (0, "")
+    assert "Spills          0" in out
 
 
 def test_too_few_sums_are_bound_by_latency():

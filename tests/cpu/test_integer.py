@@ -71,12 +71,13 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("isa", ["host", "avx-vnni", "avx2", "generic"])
+@pytest.mark.parametrize("isa", ["host", "vnni", "avx-vnni", "avx2", "generic"])
 @pytest.mark.parametrize("sizes", CASES, ids=str)
 def test_sums_are_exact_and_stay_inside_their_operands(isa, sizes):
-    if isa == "avx-vnni" and not target.host().has("avxvnni"):
-        pytest.skip("this CPU has no AVX-VNNI")
-    special = {"host": target.host(), "avx-vnni": BUILDS["avx-vnni"][0]}
+    feature = {"vnni": "avx512vnni", "avx-vnni": "avxvnni"}.get(isa)
+    if feature and not target.host().has(feature):
+        pytest.skip(f"this CPU has no {feature}")
+    special = {"host": target.host(), **{name: BUILDS[name][0] for name in ("vnni", "avx-vnni")}}
     case, own = Case(*sizes), special.get(isa) or target.for_this_cpu(isa)
     if own.dot_product == "portable" and not own.has("fma"):
         # Without FMA a product is rounded twice, so keep the inputs away from ties.

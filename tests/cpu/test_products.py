@@ -1,7 +1,7 @@
 """The kernels against dense float64, with poisoned results and every buffer on a guard page."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -34,11 +34,22 @@ class Variant:
     ragged: bool = False
     gated: bool = False
     row_major: bool = False
+    cpu: str = ""
+    """Whose tiles to use, in instructions that run here."""
+
+    @property
+    def target(self):
+        own = target.for_this_cpu(self.isa)
+        if self.cpu and not own.is_x86:
+            pytest.skip("these tiles are for x86")
+        return replace(own, cpu=self.cpu or own.cpu)
 
     def __str__(self):
         flags = [name for name in ("ragged", "gated", "row_major") if getattr(self, name)]
         block = "{}x{}".format(*self.block)
-        return "-".join([self.isa, block, self.dtype.__name__, str(self.activation), *flags])
+        return "-".join(
+            [self.isa, block, self.dtype.__name__, str(self.activation), *flags, self.cpu]
+        )
 
 
 VARIANTS = [
@@ -69,6 +80,12 @@ VARIANTS = [
     Variant("avx2", (128, 128), ragged=True),
     Variant("avx512", (8, 8), BF16),
     Variant("avx512", (48, 16)),
+    Variant("avx512", (16, 1), cpu="znver4"),
+    Variant("avx512", (32, 32), cpu="znver4"),
+    Variant("avx512", (16, 1), cpu="znver5"),
+    Variant("avx512", (32, 32), cpu="znver5"),
+    Variant("avx512", (8, 2), F64, ragged=True, cpu="znver5"),
+    Variant("avx512", (13, 3), F16, "relu", ragged=True, gated=True, cpu="znver5"),
     Variant("neon", (1, 128), gated=True),
     Variant("neon", (20, 1)),
     Variant("generic", (5, 1), F64),
@@ -147,7 +164,7 @@ def test_all_three_products_equal_dense(variant, data):
         )
     weight = layout.unpack(np.nan_to_num(blocks) * scale)
     values = place(blocks) if variant.row_major else place(blocks.mT).mT
-    machine = Machine(target.for_this_cpu(variant.isa), native_pool.shared(), case.threads)
+    machine = Machine(variant.target, native_pool.shared(), case.threads)
     options = {"gate": gate, "machine": machine}
     a, b = (
         place(factor.T, case.gap) if turned else place(factor, case.gap).T

@@ -32,6 +32,15 @@ def transposed(pieces: Sequence[Value]) -> list[Value]:
     return [mix(ab, cd, *picks) for ab, cd in halves for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
+def _interleaved(rows: list[Value]) -> list[Value]:
+    """As many vectors, holding each row's first element, then each one's second, and so on."""
+    lanes, half = rows[0].lanes, len(rows) // 2
+    zips = [[first + i // 2 + i % 2 * lanes for i in range(lanes)] for first in (0, lanes // 2)]
+    for _ in range(half.bit_length()):
+        rows = [rows[i].shuffle(picks, rows[half + i]) for i in range(half) for picks in zips]
+    return rows
+
+
 def each_column(
     k: Builder, rows: Sequence[Pointer], count: Index, use: Callable[[Value, Value], None]
 ) -> None:
@@ -63,6 +72,26 @@ def row_pointers(source: Matrix, first: Value, rows: Value, count: int) -> list[
     return pointers
 
 
+def _transpose_lines(
+    k: Builder, source: Matrix, rows: Value, cols: Index, to: Matrix, height: int
+) -> Index:
+    """Move whole vectors, in a quarter of the loads. Returns how many columns that covered.
+
+    On Zen 5 it is worth 1 to 2 points of peak, and nothing to the dense product's taller panels.
+    """
+    lanes = k.target.lanes(to.start.element)
+    is_half = 2 * height == lanes and isinstance(to.stride, int) and to.stride == height
+    if height not in (lanes, 2 * lanes) and not is_half:
+        return 0
+    whole, group = cols // lanes * lanes, min(height, lanes)
+    with k.loop(height, step=group, name="rows") as first:
+        lines = row_pointers(source, first, rows, group)
+        with k.loop(whole, step=lanes, name="interleave") as col:
+            for i, vector in enumerate(_interleaved([(own + col).load(lanes) for own in lines])):
+                to.from_(col, first).at(i * lanes // group).store(vector)
+    return whole
+
+
 def transpose(
     k: Builder, source: Matrix, rows: Value, cols: Index, to: Matrix, height: int, *, zeros: bool
 ) -> None:
@@ -71,6 +100,9 @@ def transpose(
     The missing rows become zeros, or else repeats of the last. Up to three elements past the end
     of `to` are overwritten.
     """
+    if k.target.waits_for_loads and not zeros:
+        done = _transpose_lines(k, source, rows, cols, to, height)
+        source, to, cols = source.from_(0, done), to.from_(done), cols - done
     group = height if height <= GROUP else next(n for n in range(GROUP, 0, -1) if height % n == 0)
     with k.loop(height, step=group, name="rows") as first:
         pointers = row_pointers(source, first, rows, group)
@@ -170,4 +202,14 @@ class Panel:
                     to.at(row, col).store_first(cols - col, finish(row, col, vector))
 
                 columns = [tile.from_(col).at(i) for i in range(group)]
-                each_column(k, columns, (rows - first_row).at_most(self.height), store)
+                left = (rows - first_row).at_most(self.height)
+                if k.target.waits_for_loads and group == k.target.lanes(self.start.element):
+                    whole = left // group * group
+                    with k.loop(whole, step=group, name="interleave") as row:
+                        lines = [(own + row).load(group) for own in columns]
+                        for i, vector in enumerate(_interleaved(lines)):
+                            store(row + i, vector)
+                    rest = [own + whole for own in columns]
+                    each_column(k, rest, left - whole, lambda row, own: store(whole + row, own))
+                else:
+                    each_column(k, columns, left, store)

@@ -98,6 +98,11 @@ def _checked(path: Path, name: str, value: Any, allowed: Sequence[int]) -> Any:
     return tuple(sorted(set(values))) if is_list else value
 
 
+def _can_pair(tile: ForwardTile | SampledTile) -> bool:
+    heights = tile.heights if isinstance(tile, ForwardTile) else (tile.height,)
+    return tile.width == tile.lanes and not any(height % 2 for height in heights)
+
+
 def edited(tile: Tile, path: Path) -> Tile:
     """`tile` with the settings that the file gives."""
     settings, changes = _settings(tile), _parse(path)
@@ -106,6 +111,8 @@ def edited(tile: Tile, path: Path) -> Tile:
             raise FormatError(f"{path}: this kernel has no {name!r}; it has {', '.join(settings)}")
         changes[name] = _checked(path, name, value, settings[name][0])
     result: Any = replace(tile, **changes)  # type: ignore[type-var]
+    if isinstance(result, ForwardTile | SampledTile):
+        result = replace(result, paired=result.paired and _can_pair(result))
     if isinstance(result, ForwardTile | BatchTile):
         rows = sum(result.heights) if isinstance(result, ForwardTile) else result.columns
         if (fmas := rows * result.vectors * result.unroll) > _MOST_UNROLLED_FMAS:

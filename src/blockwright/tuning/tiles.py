@@ -158,7 +158,8 @@ def input_grad_tile(target: Target, real: Scalar, rows: int, choice: Choice = RU
         vectors //= 2
     columns = min(_most_rows(target, vectors), 8)
     columns -= choice.tile == "other"
-    return BatchTile(columns, vectors, lanes, choice.unrolled(8), choice.prefetch == "on")
+    unroll = 4 if target.waits_for_loads else 8
+    return BatchTile(columns, vectors, lanes, choice.unrolled(unroll), choice.prefetch == "on")
 
 
 def sampled_tile(target: Target, real: Scalar, block: Pair, choice: Choice = RULE) -> SampledTile:
@@ -170,4 +171,6 @@ def sampled_tile(target: Target, real: Scalar, block: Pair, choice: Choice = RUL
     columns = min(_most_rows(target, vectors), 8) - (choice.tile == "other")
     tile = SampledTile(columns, vectors * lanes, 16, lanes, False, prefetch)
     # On Zen 5, pairs gain 9 points of peak, and the other fetch about 4.
-    return replace(tile, paired=vectors == 1, fetches_outputs=True) if target.waits_for_loads else tile
+    return (
+        replace(tile, paired=vectors == 1, fetches_outputs=True) if target.waits_for_loads else tile
+    )
