@@ -1,12 +1,15 @@
 import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
 import public_api
 import pytest
+import typer
 
 from blockwright import masks, patterns
+from blockwright.cli.app import app
 from blockwright.cpu import c_interface
 from blockwright.cpu.catalog import Request
 from blockwright.jit import target
@@ -38,6 +41,25 @@ def test_the_c_example_runs(tmp_path):
     (tmp_path / "program.c").write_text(code_blocks("kernels.md", "c"))
     subprocess.run(["cc", "program.c", "small_gemm.o"], cwd=tmp_path, check=True)
     assert subprocess.run([tmp_path / "a.out"]).returncode == 0
+
+
+def _command_lines():
+    for name, text in PAGES.items():
+        lines = re.findall(r"^blockwright (.*)", code_blocks(name, "sh"), re.MULTILINE)
+        yield from lines + re.findall(r"`blockwright ([^`]*)`", text)
+
+
+def _flags(command):
+    own = {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)}
+    return own.union(*map(_flags, getattr(command, "commands", {}).values()))
+
+
+def test_every_command_line_uses_flags_that_exist():
+    commands, lines = typer.main.get_command(app).commands, list(_command_lines())
+    assert len(lines) > 50
+    for line in lines:
+        name, *words = shlex.split(line, comments=True)
+        assert {word for word in words if word.startswith("-")} <= _flags(commands[name]), line
 
 
 def test_the_readme_lists_every_page():

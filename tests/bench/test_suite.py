@@ -193,7 +193,7 @@ def test_without_an_extra_its_benchmarks_are_skipped(monkeypatch):
         (["--path", "/dev/null"], None, "must be a folder"),
         (["compute", "--path", "."], None, "--path applies to none of"),
         (["-o", "a.txt"], None, "must end in .json"),
-        (["-o", "nowhere/a.json"], None, "cannot write"),
+        (["-o", "nowhere/a.json"], None, "nowhere/a.json: No such file"),
         (["--timeout", "9"], None, "with its unit"),
         (["--device", "cuda:99"], None, "is not one of cpu"),
         ([], "", "names no benchmark"),

@@ -56,7 +56,7 @@ def test_a_wrong_peer_is_not_taken_for_a_missing_one(command, monkeypatch):
     ("option", "value", "message"),
     [
         ("--block", "8", "from 16 to 128"),
-        ("--head-size", "300", "from 1 to 256"),
+        ("--head-dim", "300", "from 1 to 256"),
         ("--dtype", "int8", "must be one of"),
         ("--case", "all", "must be one of"),
         ("--length", "1000000", "the limit is"),

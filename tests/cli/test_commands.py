@@ -7,7 +7,7 @@ import pytest
 from blockwright.bench import gemm
 from blockwright.tuning import store
 
-SMALL = ["bench", "linear", "--size", "96x64", "--density", "0.5", "--rounds", "1", "--rows", "8"]
+SMALL = ["bench", "linear", "--layer", "96x64", "--density", "0.5", "--rounds", "1", "--rows", "8"]
 
 
 def test_doctor(command, monkeypatch, tmp_path):
@@ -66,8 +66,8 @@ def test_bench_linear_prints_every_cell_and_the_means(command):
     [
         ("--block", "16by1", "--block takes a size"),
         ("--block", "256", "block sides must be from 1 to 128"),
-        ("--size", "0x8", "--size takes a size"),
-        ("--size", "1000000", "the limit"),
+        ("--layer", "0x8", "--layer takes a size"),
+        ("--layer", "1000000", "the limit"),
         ("--density", "20", "at most 1, got 20"),
         ("--density", "1e-9", "nothing to time"),
         ("--rows", "0", "at least 1"),

@@ -1,4 +1,8 @@
+import ast
+import asyncio
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import processes
@@ -182,6 +186,7 @@ def test_a_pruned_sentence_model_keeps_its_pooling_normalisation_and_limit(
         command("prune", folder, "--data", tmp_path / "data.txt", "-o", tmp_path / "pruned")[0] == 0
     )
     assert command("export", tmp_path / "pruned", "-o", tmp_path / "m.bwx")[0] == 0
+    assert "already pruned" in command("prune", tmp_path / "pruned", "--dry-run")[2]
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(
         TEXTS[0], truncation=True, max_length=8, return_tensors="pt"
     )
@@ -285,3 +290,18 @@ def test_the_model_benchmark_at_a_small_size(command, monkeypatch):
         own in out
         for own in ("ONNX Runtime int8", "ResNet", "16 tiny kernels", "cache cold", "Peak memory")
     )
+
+
+def test_the_runtime_pages_examples_run(tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(folder := tiny_model("DistilBertForSequenceClassification"))
+    run_export(str(folder), folder / "model.bwx", Precision(), None, print)
+    Path("reviews.txt").write_text("\n".join(TEXTS))
+    ids = np.ones((2, 3), np.int64)
+    names = {"bw": bw, "ids": ids, "mask": ids}
+    names["encoder"] = exported(tmp_path, lambda x: {"hidden": x.float() + 1}, torch.tensor(ids))
+    names["head"] = exported(tmp_path, lambda x: {"logits": x + 1}, torch.ones(2, 3))
+    page = Path(__file__).parents[2] / "docs/runtime.md"
+    source = "".join(re.findall(r"```py\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    asyncio.run(eval(compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names))
+    assert capsys.readouterr().out.count("'label'") == len(TEXTS)
+    assert (names["scored"].result()["logits"] == 3).all()

@@ -14,8 +14,8 @@ KERNELS = [
     "gemm",
     "gemm --shape 1x99x99",
     "attention",
-    "attention --rows 1 --head-size 128",
-    "attention-grad --head-size 16",
+    "attention --rows 1 --head-dim 128",
+    "attention-grad --head-dim 16",
 ]
 
 

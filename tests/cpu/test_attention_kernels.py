@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from assembly import innermost_loops
 from attention_reference import assert_all_close, dense_attention, results_and_gradients
 from elf import undefined_symbols
 from guards import guarded_scratch, poisoned
@@ -120,7 +121,7 @@ def test_the_separate_steps(guard, dtype, size):
 def test_the_products_do_not_spill(isa, kind):
     real = target.BASELINES[isa]
     tile = attention_tile(real, f32, 64)
-    loops = listing.innermost_loops(listing.assembly(kind(Form(f32, 64, 64), tile), real))
+    loops = innermost_loops(listing.assembly(kind(Form(f32, 64, 64), tile), real))
     whole = [loop for loop in loops if loop.fmas == tile.height * tile.vectors * tile.unroll]
     assert [loop.spills for loop in whole] == [0] * (2 if kind is Attend else 5)
 

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from assembly import innermost_loops
 from elf import undefined_symbols
 
 from blockwright.cpu import adamw, lstm, planes_launch
@@ -38,9 +39,7 @@ def test_inner_loops_are_full_width_fmas_without_spills(isa, blocks):
     target = BASELINES[isa]
     register = {"avx512": "%zmm", "avx2": "%ymm", "neon": r"\.4s"}[isa]
     for code in kernels(target, blocks):
-        loops = [
-            loop for loop in listing.innermost_loops(listing.assembly(code, target)) if loop.fmas
-        ]
+        loops = [loop for loop in innermost_loops(listing.assembly(code, target)) if loop.fmas]
         assert [loop.spills for loop in loops] == [0] * len(loops), code.name
         busiest = max(loops, key=lambda loop: loop.fmas)
         fmas = [line for line in busiest.instructions if re.match("vfmadd|fmla", line)]
@@ -96,6 +95,6 @@ def test_the_training_kernels_neither_spill_nor_call_a_library(isa):
     for code in (*planes, lstm.Gates(f16), lstm.GatesGrad(bf16), adamw.AdamWStep(f16, bf16, True)):
         assert undefined_symbols(compiler.to_object(kernel.generate(code, target), target)) == []
     for code in planes if isa != "generic" else ():
-        loops = listing.innermost_loops(listing.assembly(code, target))
+        loops = innermost_loops(listing.assembly(code, target))
         assert [own.spills for own in loops if own.fmas] == [0] * sum(own.fmas > 0 for own in loops)
         assert max(own.fmas for own in loops) >= code.tile.channels * code.tile.vectors

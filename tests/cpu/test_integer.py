@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from assembly import innermost_loops
 from elf import undefined_symbols
 from guards import guarded, poisoned
 from layout_cases import normal
@@ -105,7 +106,7 @@ def test_each_build_uses_its_instruction_and_does_not_spill(name, strip):
     blocks = Blocks(f32, strip, 4, ragged_outs=True, storage=q8)
     code = IntegerForward(blocks, "gelu", integer.tile(own, strip, 64))
     assert undefined_symbols(compiler.to_object(kernel.generate(code, own), own)) == []
-    loops = listing.innermost_loops(listing.assembly(code, own))
+    loops = innermost_loops(listing.assembly(code, own))
     loops = [
         loop for loop in loops if any(re.search(instruction, line) for line in loop.instructions)
     ]

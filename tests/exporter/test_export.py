@@ -86,7 +86,7 @@ def test_nor_is_one_that_does_so_only_for_some_values(tmp_path):
 
 def test_a_half_precision_model_is_left_as_it_is(tmp_path):
     model = nn.Linear(8, 4).bfloat16()
-    program = exported(tmp_path, model, torch.ones(2, 8).bfloat16(), weights="bfloat16")
+    program = exported(tmp_path, model, torch.ones(2, 8).bfloat16(), storage="bfloat16")
     assert model.weight.dtype == torch.bfloat16
     assert_agrees(program, model, torch.randn(3, 8))
 
@@ -107,7 +107,7 @@ class Counting(nn.Module):
         (Lambda(lambda x: x if x.sum() > 0 else -x), {}, "cannot trace"),
         (Lambda(lambda x: x.double().sum()), {}, "computes in float64"),
         (Lambda(lambda x: 3), {}, "must return tensors"),
-        (nn.ReLU(), {"weights": "int4"}, "weights must be one of"),
+        (nn.ReLU(), {"storage": "int4"}, "storage must be one of"),
         (nn.ReLU(), {"dynamic_shapes": {"y": None}}, "names 'y'"),
     ],
 )

@@ -150,7 +150,7 @@ def test_narrow_weights_and_a_tied_table(weights, tolerance, most, tmp_path):
     model, given = tiny("GPT2LMHeadModel", 0.5, vocab_size=1000), tokens(20, 11)
     whole = bw.export(model, (), tmp_path / "whole.bwx", kwargs=given)
     assert whole.file_bytes < 1.5 * 1000 * 32 * 4 + 2 * 12 * 32 * 32 * 4
-    report = bw.export(model, (), tmp_path / "narrow.bwx", kwargs=given, weights=weights)
+    report = bw.export(model, (), tmp_path / "narrow.bwx", kwargs=given, storage=weights)
     assert report.file_bytes < most * whole.file_bytes
     assert report.stored_error > report.error
     program = bw.runtime.load(tmp_path / "narrow.bwx")

@@ -40,7 +40,7 @@ def _device(monkeypatch):
     ("arguments", "peer"),
     [
         (
-            ["linear", "--size", 64, "--rows", 8, "--block", 32, "--density", 0.5, "--density", 1],
+            ["linear", "--layer", 64, "--rows", 8, "--block", 32, "--density", 0.5, "--density", 1],
             "dense",
         ),
         (["attention", "--length", 64, "--heads", 1, "--no-flex"], "dense causal SDPA"),

@@ -3,10 +3,11 @@ import ctypes
 import ml_dtypes
 import numpy as np
 import pytest
+from assembly import innermost_loops
 from elf import undefined_symbols
 from guards import guarded, poisoned
 
-from blockwright.jit import compiler, listing, target
+from blockwright.jit import compiler, target
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import bf16, f16, f32, i64
@@ -91,7 +92,7 @@ def test_the_listing_sees_spills_and_library_calls(isa):
         for j, total in enumerate(totals):
             total += (data + i + j * lanes).load(lanes) * data[i]
     data[0] = k.call("sinf", sum(totals[1:], totals[0].get()).fold(1), returns=data[0])
-    (loop,) = listing.innermost_loops(compiler.to_assembly(k.finish(), k.target))
+    (loop,) = innermost_loops(compiler.to_assembly(k.finish(), k.target))
     assert loop.fmas == 40
     assert loop.spills > 0
     assert loop.registers == k.target.registers

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from assembly import innermost_loops
 from elf import undefined_symbols
 from guards import guarded, poisoned
 from programs import assembled
@@ -95,5 +96,5 @@ def test_objects_call_no_library_and_convolution_does_not_spill(isa):
     conv = Convolve(bf16, "gelu", conv_tile(target, f32, 64))
     for code in (rows, conv, streams.RunStream(), streams.Loop()):
         assert undefined_symbols(compiler.to_object(kernel.generate(code, target), target)) == []
-    plain = listing.innermost_loops(listing.assembly(Convolve(f32, None, conv.tile), target))
+    plain = innermost_loops(listing.assembly(Convolve(f32, None, conv.tile), target))
     assert isa == "generic" or max(plain, key=lambda loop: loop.fmas).spills == 0

@@ -184,7 +184,7 @@ def test_profiles_and_the_interpreters_trace(tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert [own["cat"] for own in events] == ["gather", "sum", "add"]
     assert all(own["dur"] >= 0 and own["ts"] >= 0 for own in events)
-    assert program.trace([1], [1])[0][2].tolist() == [[3, 4, 5]]
+    assert program.intermediates([1], [1])[0][2].tolist() == [[3, 4, 5]]
 
 
 def test_it_needs_only_the_base_install_and_survives_a_fork(tmp_path):

@@ -37,7 +37,7 @@ class Setup(NamedTuple):
     batch: int
     heads: int
     length: int
-    head_size: int
+    head_dim: int
     block: int
     dtype: str
     flex: bool
@@ -45,10 +45,10 @@ class Setup(NamedTuple):
 
     @property
     def title(self) -> str:
-        return f"{self.batch}x{self.heads}x{self.head_size} {self.dtype}, block {self.block}"
+        return f"{self.batch}x{self.heads}x{self.head_dim} {self.dtype}, block {self.block}"
 
     def tensors(self, length: int | None = None) -> list[Tensor]:
-        shape = self.batch, self.heads, length or self.length, self.head_size
+        shape = self.batch, self.heads, length or self.length, self.head_dim
         options: Any = {"dtype": getattr(torch, self.dtype), "generator": torch.Generator()}
         return [torch.randn(shape, **options) for _ in "qkv"]
 
@@ -130,7 +130,7 @@ def _against_dense(
         except RuntimeError as failure:
             note = f"FlexAttention was left out: {str(failure).strip().splitlines()[0]}"
     both = {"dense causal SDPA": _both_passes(dense, tensors)}
-    flops = 4 * setup.batch * setup.heads * setup.head_size * mask.nnz * setup.block**2
+    flops = 4 * setup.batch * setup.heads * setup.head_dim * mask.nnz * setup.block**2
     results = []
     for passes, own, peers, work in (
         ("forward", partial(ours, *tensors), forward, flops),
@@ -237,14 +237,14 @@ CASES: dict[str, Callable[[Setup], list[Measured]]] = {
 def plan(cases: Sequence[str], setup: Setup) -> list[str]:
     """The cases to run, once they and the sizes have been checked."""
     as_mask_block(setup.block)
-    as_int(setup.head_size, "the head size", 1, MAX_HEAD_SIZE)
+    as_int(setup.head_dim, "the head size", 1, MAX_HEAD_SIZE)
     if setup.dtype not in _DTYPES:
         raise ValueError(f"the dtype must be one of {', '.join(_DTYPES)}, got {setup.dtype!r}")
     for case in cases or CASES:
         if case not in CASES:
             raise ValueError(f"a case must be one of {', '.join(CASES)}, got {case!r}")
         length = setup.length * _LENGTH_FACTORS.get(case, 1)
-        if (elements := setup.batch * setup.heads * length * setup.head_size) > _MOST_ELEMENTS:
+        if (elements := setup.batch * setup.heads * length * setup.head_dim) > _MOST_ELEMENTS:
             raise ValueError(
                 f"{case} needs tensors of {elements} elements, and the limit is {_MOST_ELEMENTS}"
             )

@@ -42,7 +42,7 @@ def _comparison(ours: float, name: str, other: float) -> str:
 
 def as_text(setup: Setup, results: Sequence[Measured]) -> Iterator[Table | str]:
     title = (
-        f"Batch {setup.batch}, {setup.heads} heads of {setup.head_size}, {setup.length} tokens, "
+        f"Batch {setup.batch}, {setup.heads} heads of {setup.head_dim}, {setup.length} tokens, "
         f"{setup.dtype}, blocks of {setup.block}"
     )
     rows = table(title, "measure", "ours", "of peak", "error", "beside", "its figure", "ours is")

@@ -28,7 +28,7 @@ class Request:
     block: Pair = (64, 64)
     rows: int = 4096
     shape: tuple[int, int, int, str] = (64, 4096, 4096, "NT")
-    head_size: int = 64
+    head_dim: int = 64
     gated: bool = False
     activation: str | None = None
 
@@ -72,8 +72,8 @@ class Request:
                 on_gpu.sampled_matmul(dy.T, x.T, layout, gate)
         else:
             q, keys = (
-                new(2, 8, self.rows, self.head_size),
-                new(2, 8, max(self.rows, 4096), self.head_size),
+                new(2, 8, self.rows, self.head_dim),
+                new(2, 8, max(self.rows, 4096), self.head_dim),
             )
             options = Options(None, None, None, None, None, 0.0, 0, 0)
             given = q, keys, keys, masks.causal(keys.shape[2]), options

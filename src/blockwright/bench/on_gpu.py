@@ -131,7 +131,7 @@ def _one(function: Callable[..., Tensor], *tensors: Tensor) -> list[Tensor]:
 
 def attention(setup: on_cpu.Setup, device: torch.device) -> Iterator[list[Measured]]:
     tensors, mask = [own.to(device) for own in setup.tensors()], setup.mask()
-    flops = 4 * setup.batch * setup.heads * setup.head_size * mask.nnz * setup.block**2
+    flops = 4 * setup.batch * setup.heads * setup.head_dim * mask.nnz * setup.block**2
     ours: Any = partial(attend, mask=mask)
     allowed = torch.from_numpy(mask.to_dense()).to(device)
     exact = partial(F.scaled_dot_product_attention, attn_mask=allowed.reshape(allowed.shape[-2:]))

@@ -1,8 +1,7 @@
 """Reading results from files and folders, ours or another tool's, and writing them."""
 
 import json
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,16 +11,8 @@ from blockwright.bench.results import Run
 from blockwright.core.errors import FormatError
 from blockwright.core.files import write_bytes
 
-_SUFFIXES = ".json", ".csv", ".md"
+SUFFIXES = ".json", ".csv", ".md"
 _NOT_RESULTS = ".csv", ".md", ".html", ".svg", ".png", ".toml"
-
-
-def check_destination(path: Path, suffixes: Sequence[str] = _SUFFIXES) -> None:
-    """Refuse now what could not be written after a long run."""
-    if path.suffix.lower() not in suffixes:
-        raise ValueError(f"{path} must end in {' or '.join(suffixes)}")
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise OSError(f"cannot write {path}: it must be a file in a folder that can be written to")
 
 
 def write(run: Run, path: Path, *, binary: bool = False) -> None:

@@ -42,7 +42,7 @@ def linear(
         list[str] | None,
         typer.Option(help="The block shape, as OUTPUTSxINPUTS.", show_default="32x32, 16x1"),
     ] = None,
-    size: Annotated[
+    layer: Annotated[
         list[str] | None,
         typer.Option(
             help="The layer's size, as INPUTSxOUTPUTS.",
@@ -66,14 +66,14 @@ def linear(
 ) -> None:
     """Time the sparse linear layer against the FMA peak, dense PyTorch and other sparse libraries.
 
-    Repeat --block, --size, --density or --rows to give several. On a GPU the defaults are 4096
+    Repeat --block, --layer, --density or --rows to give several. On a GPU the defaults are 4096
     rows of 8192x8192, in blocks of 64, 32 and 16x1, at densities of 0.1, 0.25 and 0.5.
     """
     is_cpu = device == "cpu"
     usual = ("32x32", "16x1") if is_cpu else ("64", "32", "16x1")
     blocks = [options.block(text) for text in block or usual]
-    texts = size or (("4096x4096", "768x3072", "3072x768") if is_cpu else ("8192",))
-    sizes = [(ins, outs) for ins, outs in (options.sizes(t, "--size", "768x3072") for t in texts)]
+    texts = layer or (("4096x4096", "768x3072", "3072x768") if is_cpu else ("8192",))
+    sizes = [(ins, outs) for ins, outs in (options.sizes(t, "--layer", "768x3072") for t in texts)]
     destination = Destination(output, as_json)
     require("torch", extra="torch", purpose="blockwright bench linear")
     from blockwright.bench import linear, linear_report
@@ -151,7 +151,7 @@ def attention(
     ] = 4096,
     batch: Annotated[int, typer.Option(min=1, help="Sequences in a batch.")] = 1,
     heads: Annotated[int, typer.Option(min=1, help="Attention heads.")] = 8,
-    head_size: Annotated[int, typer.Option(help="Features in a head.")] = 64,
+    head_dim: Annotated[int, typer.Option(help="Features in a head.")] = 64,
     block: Annotated[
         int | None,
         typer.Option(help="The mask's block, from 16 to 128.", show_default="64; on a GPU, 128"),
@@ -180,7 +180,7 @@ def attention(
 
     dtype = dtype or ("float32" if device == "cpu" else "bfloat16")
     block = (64 if device == "cpu" else 128) if block is None else block
-    setup = attention.Setup(batch, heads, length, head_size, block, dtype, flex, rounds)
+    setup = attention.Setup(batch, heads, length, head_dim, block, dtype, flex, rounds)
     cases = attention.plan(case or (() if device == "cpu" else ["sparse"]), setup)
     if device != "cpu":
         like = gpu_options.example(device, dtype)

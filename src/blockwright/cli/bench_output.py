@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from blockwright.cli.output import print_json, print_wide
+from blockwright.core.files import check_writable
 
 if TYPE_CHECKING:
     from blockwright.bench.results import Finding, Run
@@ -26,7 +27,7 @@ class Destination:
 
         self._files, self._as_json, self._load = files or (), as_json, topology.load()
         for path in self._files:
-            result_files.check_destination(path)
+            check_writable(path, *result_files.SUFFIXES)
 
     def save(self, run: "Run", *, binary: bool = False) -> None:
         from blockwright.bench import result_files, result_json

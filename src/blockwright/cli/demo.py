@@ -24,7 +24,7 @@ def demo(
 ) -> None:
     """Prune half of a pretrained model, measure it, export it and run that without PyTorch."""
     if output is not None:
-        check_writable(output)
+        check_writable(output, ".bwx")
     for package in ("torch", "transformers"):
         require(package, extra="hf", purpose="blockwright demo")
     from blockwright.workflows.demo import run_demo

@@ -8,6 +8,7 @@ import typer
 
 from blockwright.cli.output import JsonFlag, errors, print_json, results
 from blockwright.core.extras import require
+from blockwright.core.files import check_writable
 from blockwright.core.units import format_bytes
 
 _LARGE_ERROR = 0.25
@@ -19,7 +20,7 @@ def export(
         typer.Argument(help="A name on the Hugging Face hub, a folder, or the output of prune."),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .bwx file to write.")],
-    weights: Annotated[
+    storage: Annotated[
         str | None,
         typer.Option(
             help="Store weights as float32, float16, bfloat16 or int8.",
@@ -29,7 +30,7 @@ def export(
     embeddings: Annotated[
         str | None,
         typer.Option(
-            help="Store embedding tables as one of the same types.", show_default="as --weights"
+            help="Store embedding tables as one of the same types.", show_default="as --storage"
         ),
     ] = None,
     activations: Annotated[
@@ -43,14 +44,16 @@ def export(
 ) -> None:
     """Export a text or image model to one file that runs without PyTorch.
 
-    The exit status is 1 if the result differs from PyTorch's, and then nothing is written.
+    The exit status is 1 if its float32 form differs from PyTorch's, and then nothing is written.
+    What narrower types cost is printed, and is yours to judge.
     """
+    check_writable(output, ".bwx")
     for package in ("torch", "transformers"):
         require(package, extra="hf", purpose="blockwright export")
     from blockwright.exporter.precision import Precision
     from blockwright.workflows.export import run_export
 
-    precision = Precision.named(weights, embeddings, activations, "--")
+    precision = Precision.named(storage, embeddings, activations, "--")
     report = run_export(model, output, precision, max_length, errors.print)
     if left := report.float_layers:
         errors.print(
@@ -67,9 +70,12 @@ def export(
     if as_json:
         print_json(asdict(report))
         return
-    stored = f", and {report.stored_error:.1e} as stored" * (precision != Precision())
+    difference = f"{report.error:.1e} of the outputs' size"
+    if precision != Precision():
+        difference = f"{report.stored_error:.2%} of the outputs' size"
+        difference += f" ({report.error:.1e} in float32)"
     results.print(
         f"Wrote {output}, {format_bytes(report.file_bytes)}: {report.signature}\n"
-        f"The largest difference from PyTorch is {report.error:.1e} of the outputs' size{stored}.",
+        f"The largest difference from PyTorch is {difference}.",
         soft_wrap=True,
     )

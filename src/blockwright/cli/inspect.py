@@ -28,7 +28,7 @@ app = typer.Typer(
 
 @app.command()
 def file(
-    path: Annotated[Path, typer.Argument(help="A .bwx program.")],
+    file: Annotated[Path, typer.Argument(help="A .bwx program.")],
     disassemble: Annotated[
         bool, typer.Option("--disassemble", help="Print the program's text form.")
     ] = False,
@@ -41,11 +41,11 @@ def file(
     if disassemble and as_json:
         raise ValueError("give --disassemble or --json, and not both")
     if disassemble:
-        print(load(path).disassemble()[0], end="")
+        print(load(file).disassemble()[0], end="")
     elif as_json:
-        print_json(summary.summary(path))
+        print_json(summary.summary(file))
     else:
-        print_wide(summary.as_text(summary.summary(path)))
+        print_wide(summary.as_text(summary.summary(file)))
 
 
 @app.command()
@@ -78,7 +78,7 @@ def kernel(
     activation: shared.Activation = None,
     storage: shared.Storage = None,
     shape: shared.Shape = shared.DEFAULT_SHAPE,
-    head_size: Annotated[int, typer.Option(help="Attention: the head size.")] = 64,
+    head_dim: Annotated[int, typer.Option(help="Attention: the head size.")] = 64,
     schedule: shared.Schedule = None,
     show: Annotated[str, typer.Option(help="summary, schedule, ir or assembly.")] = "summary",
     as_json: JsonFlag = False,
@@ -106,7 +106,7 @@ def kernel(
             options.block(block or "64"),
             rows or 4096,
             options.gemm_shape(shape, "--shape"),
-            head_size,
+            head_dim,
         )
         wanted = gpu_inspection.Request(
             kind, CARDS[target], dtype or "bfloat16", *sizes, gated, activation
@@ -116,7 +116,7 @@ def kernel(
         given = {
             "dtype": dtype or "float32",
             "rows": rows or 64,
-            "head_size": head_size,
+            "head_dim": head_dim,
             "gated": gated,
         }
         own = {"activation": activation, "storage": storage, "schedule": schedule}

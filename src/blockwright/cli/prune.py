@@ -59,7 +59,7 @@ def prune(
         int, typer.Option(min=1, help="How many tokens of --data the one-shot step uses.")
     ] = 12_000,
     device: Annotated[
-        str, typer.Option(help="Where the dense model runs. Sparse layers run on the CPU.")
+        str, typer.Option(help="Where pruning and training run. Measuring is on the CPU.")
     ] = "cpu",
     as_json: JsonFlag = False,
 ) -> None:

@@ -7,6 +7,7 @@ import typer
 
 from blockwright.cli.output import BinaryFlag, errors
 from blockwright.core.extras import require
+from blockwright.core.files import check_writable
 
 
 def report(
@@ -28,7 +29,7 @@ def report(
     from blockwright.bench import result_files
     from blockwright.bench.report import page
 
-    result_files.check_destination(output, (".html", ".htm"))
+    check_writable(output, ".html", ".htm")
     page.write(
         [result_files.read_one_machine(path) for path in paths], output, plots, binary=binary
     )

@@ -1,6 +1,7 @@
 """`blockwright run`"""
 
 import json
+import os
 import re
 import sys
 from contextlib import ExitStack, redirect_stdout
@@ -76,7 +77,7 @@ def run(
         bool, typer.Option("--profile", help="Only time each operator, on the first record.")
     ] = False,
     trace: Annotated[
-        Path | None, typer.Option(help="As --profile, and write a Chrome trace here.")
+        Path | None, typer.Option(help="As --profile, and write a Chrome trace to this .json file.")
     ] = None,
     as_json: Annotated[
         bool,
@@ -93,7 +94,9 @@ def run(
     from blockwright.runtime.sources import Source
 
     if (input is None) == (not text):
-        raise ValueError("give an INPUT file or --text, and not both")
+        raise ValueError("give an INPUT file or --text" + ", and not both" * bool(text))
+    if input is not None and not input.suffix and not os.path.exists(input):
+        raise ValueError(f"there is no file {str(input)!r}; to run on a text, give it as --text")
     if pair and len(pair) != len(text or ()):
         raise ValueError("give one --pair for each --text")
     if input is not None and input.suffix.lower() == ".bwx":
@@ -102,10 +105,10 @@ def run(
         raise ValueError("--text-column and --encoding are for an INPUT file, and not for --text")
     if (profile or trace) and (output or as_json):
         raise ValueError("--profile and --trace give timings only, and take no --output or --json")
-    if trace is not None:
-        check_writable(trace)
     for read in (file, input):
         refuse_to_replace(read, output, trace)
+    if trace is not None:
+        check_writable(trace, ".json")
     # Otherwise a bad BLOCKWRIGHT_ISA or BLOCKWRIGHT_DEBUG is blamed on the first record.
     target.current()
     kernel._debug_level()

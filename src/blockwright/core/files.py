@@ -24,8 +24,13 @@ def _reserve(path: PathLike) -> tuple[Path, Path]:
     return final, temporary
 
 
-def check_writable(path: PathLike) -> None:
-    """Raise now, before any long work, what `atomic_path` would raise after it."""
+def check_writable(path: PathLike, *endings: str) -> None:
+    """Raise now, before any long work, what `atomic_path` would raise after it.
+
+    Insisting on one of the `endings` keeps a slip from replacing a model or its data.
+    """
+    if Path(path).suffix.lower() not in endings:
+        raise ValueError(f"{os.fspath(path)} must end in {' or '.join(endings)}")
     _reserve(path)[1].unlink()
 
 

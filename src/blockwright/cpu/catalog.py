@@ -41,7 +41,7 @@ def target_named(name: str) -> Target:
 class Request:
     """`block` and `rows` choose a sparse kernel, and `shape`, (m, n, k, op), a dense one.
 
-    `head_size` and `rows` choose attention's.
+    `head_dim` and `rows` choose attention's.
     """
 
     kind: str
@@ -54,7 +54,7 @@ class Request:
     rows: int = 64
     shape: tuple[int, int, int, str] = (64, 4096, 4096, "NT")
     schedule: Path | None = None
-    head_size: int = 64
+    head_dim: int = 64
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -82,7 +82,7 @@ class Request:
         return replace(code, tile=schedule_file.edited(code.tile, self.schedule))
 
     def _attention(self) -> Any:
-        size = as_int(self.head_size, "the head size", 1, MAX_HEAD_SIZE)
+        size = as_int(self.head_dim, "the head size", 1, MAX_HEAD_SIZE)
         form = AttentionForm(self.scalar, size, size)
         if self.kind == "attention":
             return attention_kernel(form, self.target, self.rows, self.rows)

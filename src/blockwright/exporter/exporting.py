@@ -123,7 +123,7 @@ def export(
     *,
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
-    weights: str | None = None,
+    storage: str | None = None,
     embeddings: str | None = None,
     activations: str = "float32",
     tolerance: float = 1e-3,
@@ -131,11 +131,11 @@ def export(
     """Write `model` as a `.bwx` program, once that agrees with PyTorch on the example.
 
     `args`, `kwargs` and `dynamic_shapes` are as `torch.export.export` takes them. By default the
-    first axis of each input may vary, and the second of those with two or three. `weights` and
-    `embeddings` are stored as "float32", "float16", "bfloat16" or "int8". With "int8"
-    `activations`, linear layers multiply in integers, and their weights are int8 too.
+    first axis of each input may vary, and the second of those with two or three. `storage` is the
+    weights' type and `embeddings` the tables': "float32", "float16", "bfloat16" or "int8". With
+    "int8" `activations`, linear layers multiply in integers, and their weights are int8 too.
     """
-    options = dynamic_shapes, Precision.named(weights, embeddings, activations), tolerance
+    options = dynamic_shapes, Precision.named(storage, embeddings, activations), tolerance
     return export_with(Extras(), model, args, path, kwargs, *options)
 
 

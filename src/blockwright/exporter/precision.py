@@ -17,16 +17,16 @@ class Precision(NamedTuple):
 
     @classmethod
     def named(
-        cls, weights: str | None, embeddings: str | None, activations: str, prefix: str = ""
+        cls, storage: str | None, embeddings: str | None, activations: str, prefix: str = ""
     ) -> "Precision":
         """Weights follow the activations, and embeddings the weights, unless they are given."""
         of_activations = dtypes.named(activations, (f32, q8), f"{prefix}activations")
         of_weights = dtypes.named(
-            weights := weights or activations, STORAGE_TYPES, f"{prefix}weights"
+            storage := storage or activations, STORAGE_TYPES, f"{prefix}storage"
         )
         if of_activations is q8 and of_weights is not q8:
-            raise ValueError(f"int8 {prefix}activations need int8 {prefix}weights, got {weights!r}")
-        of_tables = dtypes.named(embeddings or weights, STORAGE_TYPES, f"{prefix}embeddings")
+            raise ValueError(f"int8 {prefix}activations need int8 {prefix}storage, got {storage!r}")
+        of_tables = dtypes.named(embeddings or storage, STORAGE_TYPES, f"{prefix}embeddings")
         return cls(of_weights, of_tables, of_activations)
 
     def applied(self, graph: Graph) -> Graph:

@@ -1,4 +1,4 @@
-"""Reading a kernel's assembly: its innermost loops, and what they spend their time on."""
+"""Reading a kernel's assembly: its busiest loop, and what that spends its time on."""
 
 import re
 from collections import Counter
@@ -88,19 +88,6 @@ class Loop:
 
 def assembly(code: kernel.Kernel, target: Target) -> str:
     return compiler.to_assembly(kernel.build(code, target).finish(), target)
-
-
-def innermost_loops(text: str) -> list[Loop]:
-    """The runs of instructions that end by jumping back to their own start."""
-    loops, label, body = [], None, list[str]()
-    for line in map(str.strip, text.splitlines()):
-        if found := _LABEL.match(line):
-            label, body = found[1], []
-        elif line and not line.startswith((".", "#", "//")):
-            body.append(line)
-            if label is not None and line.split()[-1] == label:
-                loops.append(Loop(tuple(body)))
-    return loops
 
 
 def busiest_loop(text: str) -> Loop:

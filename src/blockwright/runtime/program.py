@@ -45,6 +45,8 @@ class Program:
     """
 
     def __init__(self, definition: Definition, threads: int | None = None) -> None:
+        if not isinstance(definition, Definition):
+            raise TypeError("get a Program from bw.runtime.load(path) or bw.runtime.assemble(text)")
         self._asked_threads, threads = threads, usable_cpus() if threads is None else threads
         self.threads = as_int(threads, "threads", 1, MAX_THREADS)
         self._definition, self._own = definition, _Workers(self.threads)
@@ -223,7 +225,7 @@ class Program:
         """The outputs as plain NumPy computes them, slowly, with sums in float64."""
         return self._interpreted(arrays, named, None)
 
-    def trace(self, /, *arrays: Any, **named: Any) -> list[tuple[str, str, Any]]:
+    def intermediates(self, /, *arrays: Any, **named: Any) -> list[tuple[str, str, Any]]:
         """Each node's operator, layer and first result in the interpreter, in order."""
         seen: list[tuple[str, str, Any]] = []
         with suppress(LayerError):

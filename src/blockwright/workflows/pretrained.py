@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 from transformers.utils.hub import cached_file
 
+from blockwright.nn.saving import FILE_IN_FOLDER
 from blockwright.workflows.sentences import SentenceSetup
 
 Output = Literal["label", "labels", "score", "next_token", "embedding"]
@@ -79,7 +80,13 @@ def load_tokenizer(name: str, source: str, config: Any) -> Any:
     return tokenizer
 
 
+def _has_dense_weights(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in ("model*.safetensors", "pytorch_model*"))
+
+
 def load_weights(name: str, source: str, model_class: Any) -> nn.Module:
+    if (Path(source) / FILE_IN_FOLDER).is_file() and not _has_dense_weights(Path(source)):
+        raise ValueError(f"model {name!r} is already pruned; start from the dense model")
     with _loading(name, "its weights must be there, and whole"):
         module, loaded = model_class.from_pretrained(
             source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True

@@ -102,7 +102,7 @@ CATALOG = {
             **_effort(3, 1, 2),
             "lengths": Setting(_COUNTS, []),
             "heads": Setting(count(1, 1024), 8),
-            "head_size": Setting(count(1, 256), 64),
+            "head_dim": Setting(count(1, 256), 64),
             "flex": Setting(kinds.flag, False, True),
         },
         "torch",

@@ -53,7 +53,7 @@ def linear(job: Job) -> Iterator[Finding]:
 def attention(job: Job) -> Iterator[Finding]:
     is_cpu = job.device == "cpu"
     for length in job["lengths"] or [2048 if is_cpu and not job["full"] else 4096]:
-        sizes = 1, job["heads"], length, job["head_size"], 64 if is_cpu else 128
+        sizes = 1, job["heads"], length, job["head_dim"], 64 if is_cpu else 128
         dtype = "float32" if is_cpu else "bfloat16"
         setup = attention_cases.Setup(*sizes, dtype, job["flex"], job["rounds"])
         cases = ["sparse", "causal", "decode"] if job["full"] else ["sparse"]

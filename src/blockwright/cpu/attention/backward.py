@@ -49,7 +49,7 @@ class AttendGrad:
 
     def scratch(self, block: Pair) -> _Areas[int]:
         (queries, keys), width = block, self.tile.width
-        sizes, lanes = (self.form.head_size, self.form.value_size), round_up(queries, width)
+        sizes, lanes = (self.form.head_dim, self.form.value_size), round_up(queries, width)
         return _Areas(
             Chunks.room(width, queries, sizes[0]),
             Chunks.room(width, queries, sizes[1]),
@@ -80,10 +80,10 @@ class _BlockRow:
         k, form, width = job.k, job.form, tile.width
         self.k, self.job, self.tile, self.head, self.queries = k, job, tile, head, queries
         self.room: _Areas[Pointer] = _Areas(*map(job.area, range(len(_Areas._fields))))
-        self.q = Chunks(k, self.room.queries, width, form.head_size)
+        self.q = Chunks(k, self.room.queries, width, form.head_dim)
         self.d_out = Chunks(k, self.room.d_out, width, form.value_size)
-        self.d_q = Chunks(k, self.room.d_queries, width, form.head_size)
-        self.q_rows = Rows(job, tile, self.room.query_rows, queries, form.head_size)
+        self.d_q = Chunks(k, self.room.d_queries, width, form.head_dim)
+        self.q_rows = Rows(job, tile, self.room.query_rows, queries, form.head_dim)
         self.d_out_rows = Rows(job, tile, self.room.d_out_rows, queries, form.value_size)
         self.modifiers, self.scale = Modifiers(job, head), job.number(job.plan.scale)
 
@@ -112,11 +112,11 @@ class _BlockRow:
 
     def differentiate(self, keys: Keys, d_keys: Matrix, d_values: Matrix) -> None:
         k, job, tile = self.k, self.job, self.tile
-        head_size, value_size = job.form.head_size, job.form.value_size
+        head_dim, value_size = job.form.head_dim, job.form.value_size
         all_keys, all_values = (job.matrix(name, job.key_head(self.head)) for name in (K, V))
-        key_rows = job.plain_block(all_keys, keys, head_size, self.room.keys)
+        key_rows = job.plain_block(all_keys, keys, head_dim, self.room.keys)
         value_rows = job.plain_block(all_values, keys, value_size, self.room.values)
-        next_keys = next_block(job, all_keys, keys, head_size)
+        next_keys = next_block(job, all_keys, keys, head_dim)
         next_values = next_block(job, all_values, keys, value_size)
         seen = Seen(k, tile.width, keys)
         with k.loop(self.queries.count, step=tile.width, name="chunk") as start:
@@ -126,14 +126,14 @@ class _BlockRow:
             with k.when(first < end, likely=True):
                 weights = by_key(job, tile, self.room.weights, start)
                 d_scores = by_key(job, tile, self.room.d_scores, start)
-                factors = Factors(key_rows.start, head_size, 1, self.q[start], head_size)
+                factors = Factors(key_rows.start, head_dim, 1, self.q[start], head_dim)
                 multiply(job, tile, factors, span, weights, ahead=next_values)
                 factors = Factors(value_rows.start, value_size, 1, self.d_out[start], value_size)
                 multiply(job, tile, factors, span, d_scores, ahead=next_keys)
                 self._through_softmax(keys, allowed, start, weights, d_scores)
                 grads = d_scores.from_(first)
-                factors = Factors(key_rows.at(first), 1, head_size, grads, end - first)
-                multiply(job, tile, factors, (0, head_size), self.d_q[start], adds=True)
+                factors = Factors(key_rows.at(first), 1, head_dim, grads, end - first)
+                multiply(job, tile, factors, (0, head_dim), self.d_q[start], adds=True)
         self.d_out_rows.add_product(self.room.weights, seen, d_values.from_(keys.first))
         self.q_rows.add_product(self.room.d_scores, seen, d_keys.from_(keys.first))
 

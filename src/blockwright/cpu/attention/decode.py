@@ -36,7 +36,7 @@ class Decode:
 
     @property
     def _sizes(self) -> list[int]:
-        return [padded_size(n, self.form.real) for n in (self.form.head_size, self.form.value_size)]
+        return [padded_size(n, self.form.real) for n in (self.form.head_dim, self.form.value_size)]
 
     def scratch(self, queries: int) -> list[int]:
         return [queries * (sum(self._sizes) + _SPARE)]
@@ -94,8 +94,8 @@ class _Query:
     def begin(self) -> None:
         job, form = self.job, self.job.form
         source = job.matrix(Q, self.head).at(self.place.first)
-        lanes = padded_size(form.head_size, form.real)
-        self.q.store(source.load_first(form.head_size, lanes) * job.number(job.plan.scale))
+        lanes = padded_size(form.head_dim, form.real)
+        self.q.store(source.load_first(form.head_dim, lanes) * job.number(job.plan.scale))
         self.out.store(job.k.constant(0, form.real, padded_size(form.value_size, form.real)))
         self.statistics[0], self.statistics[1] = lowest(form.real), 0
 
@@ -113,7 +113,7 @@ class _Query:
     def _score(self, keys: Matrix, values: Matrix, allowed: Allowed, scores: Pointer) -> None:
         k, form = self.job.k, self.job.form
         lanes = max(k.target.lanes(form.real), 4)
-        whole = form.head_size // lanes * lanes
+        whole = form.head_dim // lanes * lanes
         with k.loop(allowed.end, start=allowed.first, step=panels.GROUP, name="score") as first:
             rows = panels.row_pointers(keys, first, allowed.end, panels.GROUP)
             with k.when(self.leads):
@@ -128,8 +128,8 @@ class _Query:
 
             with k.loop(whole, step=lanes, name="inner") as feature:
                 add(feature, lanes)
-            if whole < form.head_size:
-                add(whole, form.head_size - whole)
+            if whole < form.head_dim:
+                add(whole, form.head_dim - whole)
             a, b, c, d = panels.transposed([total.fold(4) for total in totals])
             (scores + first).store((a + b) + (c + d))
 
@@ -176,7 +176,7 @@ class _Query:
                         row = row.where(allowed.words[key] > 0, zeros)
                     elif first == 0:
                         with k.when(self.leads):
-                            _fetch(next_keys.at(key), form.head_size)
+                            _fetch(next_keys.at(key), form.head_dim)
                     total += (row + first).load_first(count, total.lanes) * weights[key]
             (self.out + first).store((self.out + first).load(total.lanes) * decay + total)
 

@@ -44,7 +44,7 @@ class Attend:
 
     def scratch(self, block: Pair) -> _Areas[int]:
         (queries, keys), width = block, self.tile.width
-        sizes = self.form.head_size, self.form.value_size
+        sizes = self.form.head_dim, self.form.value_size
         return _Areas(
             Chunks.room(width, queries, sizes[0]),
             Chunks.room(width, queries, sizes[1]),
@@ -70,7 +70,7 @@ class _BlockRow:
     def __init__(self, job: Job, tile: AttentionTile, head: Head, queries: Queries) -> None:
         self.k, self.job, self.tile, self.head, self.queries = job.k, job, tile, head, queries
         self.room: _Areas[Pointer] = _Areas(*map(job.area, range(len(_Areas._fields))))
-        self.q = Chunks(job.k, self.room.queries, tile.width, job.form.head_size)
+        self.q = Chunks(job.k, self.room.queries, tile.width, job.form.head_dim)
         self.out = Chunks(job.k, self.room.outputs, tile.width, job.form.value_size)
         self.scores = Matrix(self.room.scores, tile.width)
         self.modifiers = Modifiers(job, head)
@@ -88,11 +88,11 @@ class _BlockRow:
 
     def attend(self, keys: Keys) -> None:
         k, job, tile = self.k, self.job, self.tile
-        head_size, value_size = job.form.head_size, job.form.value_size
+        head_dim, value_size = job.form.head_dim, job.form.value_size
         all_keys, all_values = (job.matrix(name, job.key_head(self.head)) for name in (K, V))
-        key_rows = job.plain_block(all_keys, keys, head_size, self.room.keys)
+        key_rows = job.plain_block(all_keys, keys, head_dim, self.room.keys)
         value_rows = job.plain_block(all_values, keys, value_size, self.room.values)
-        next_keys = next_block(job, all_keys, keys, head_size)
+        next_keys = next_block(job, all_keys, keys, head_dim)
         next_values = next_block(job, all_values, keys, value_size)
         with k.loop(self.queries.count, step=tile.width, name="chunk") as start:
             allowed = Allowed(job, keys, self.queries.part(start, tile.width))
@@ -105,7 +105,7 @@ class _BlockRow:
             next_keys.then(spare, job.matrix(Q, self.head).from_(self.queries.first - rows), rows)
             next_values.then(spare, job.matrix(OUT, self.head).from_(self.queries.first), rows)
             with k.when(first < end, likely=True):
-                factors = Factors(key_rows.start, head_size, 1, self.q[start], head_size)
+                factors = Factors(key_rows.start, head_dim, 1, self.q[start], head_dim)
                 multiply(job, tile, factors, (first, end), self.scores, ahead=next_values)
                 decay = self._soften(keys, allowed, start)
                 weights = self.scores.from_(first)

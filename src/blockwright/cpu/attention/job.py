@@ -23,7 +23,7 @@ class Form:
     """What a kernel knows of a call. The mask, its block and the lengths are not part of it."""
 
     dtype: Scalar
-    head_size: int
+    head_dim: int
     value_size: int
     alibi: bool = False
     softcap: bool = False
@@ -38,7 +38,7 @@ class Form:
     @property
     def name(self) -> str:
         options = [name for name in _OPTIONS if getattr(self, name)]
-        return "_".join([f"{self.dtype}_{self.head_size}x{self.value_size}", *options])
+        return "_".join([f"{self.dtype}_{self.head_dim}x{self.value_size}", *options])
 
 
 class Plan(NamedTuple, Generic[Field]):

@@ -55,7 +55,7 @@ class Call(NamedTuple):
         return rules.attention_tile(machine.target, self.form.real, self.most_queries)
 
     def threads(self, machine: Machine) -> int:
-        starts, features = self.mask._parts.row_starts, self.form.head_size + self.form.value_size
+        starts, features = self.mask._parts.row_starts, self.form.head_dim + self.form.value_size
         blocks = int(starts[self.rows.stop] - starts[self.rows.start])
         if self.mask.shape[:2] != (1, 1):
             blocks = ceil_div(self.mask.blocks_per_head * len(self.rows), self.mask.grid[0])

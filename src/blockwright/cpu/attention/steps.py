@@ -1,7 +1,7 @@
 """Attention's products on their own, with the scores stored as in `softmax`.
 
 They take whole blocks, full or partial. What lies outside the mask is written as zeros and ignored
-when read. The features number `head_size`.
+when read. The features number `head_dim`.
 """
 
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class _Step:
         return f"{type(self).__name__.lower()}_{self.form.name}"
 
     def scratch(self, block: Pair) -> list[int]:
-        (queries, keys), width, size = block, self.tile.width, self.form.head_size
+        (queries, keys), width, size = block, self.tile.width, self.form.head_dim
         return [
             max(Chunks.room(width, queries, size), queries * padded_size(size, self.form.real)),
             keys * round_up(queries, width),
@@ -46,7 +46,7 @@ class Score(_Step):
     """blocks = scale by_query @ by_key.T. A task is `share` block rows of one head."""
 
     def emit(self, k: Builder) -> None:
-        job, width, size = Job(k, self.form), self.tile.width, self.form.head_size
+        job, width, size = Job(k, self.form), self.tile.width, self.form.head_dim
         q, scores = Chunks(k, job.area(_QUERIES), width, size), Matrix(job.area(_BLOCK), width)
         with job.row_tasks() as (head, row):
             queries, all_keys = job.queries(row), job.matrix(BY_KEY, job.key_head(head))
@@ -70,7 +70,7 @@ class Mix(_Step):
     """by_query = scale blocks @ by_key. A task is `share` block rows of one head."""
 
     def emit(self, k: Builder) -> None:
-        job, width, size = Job(k, self.form), self.tile.width, self.form.head_size
+        job, width, size = Job(k, self.form), self.tile.width, self.form.head_dim
         out, weights = Chunks(k, job.area(_QUERIES), width, size), Matrix(job.area(_BLOCK), width)
         with job.row_tasks() as (head, row):
             queries, values = job.queries(row), job.matrix(BY_KEY, job.key_head(head))
@@ -95,7 +95,7 @@ class MixTransposed(_Step):
         job, tile = Job(k, self.form), self.tile
         with job.key_head_tasks(BY_KEY) as (head, row, (sums,)):
             queries = job.queries(row)
-            rows = Rows(job, tile, job.area(_QUERIES), queries, self.form.head_size)
+            rows = Rows(job, tile, job.area(_QUERIES), queries, self.form.head_dim)
             rows.fill(job.matrix(BY_QUERY, head), job.number(job.plan.scale))
             with job.key_blocks(head, row) as keys:
                 seen = Seen(k, tile.width, keys)
