@@ -83,12 +83,12 @@ def one_row_at_a_time(problem: Problem, choice: Choice = RULE) -> Blocking:
 
 
 def most_forward_rows(target: Target, problem: Problem, strip: int) -> int:
-    """A strip writes a little of every row of its panel, and Zen 5 follows only so many rows.
+    """A strip writes a little of every row of its panel, and a core follows only so many rows.
 
-    Short panels gain up to 25 points of peak there, but read the weights more often.
+    Short panels gain up to 25 points of peak on Zen 5 and 6 on Zen 4, but read the weights more.
     """
     is_cached = problem.weights * problem.element_bytes <= cache_bytes(3) // 3
-    return max(2 * strip, 32) if target.waits_for_loads and is_cached else _MOST_PANEL_ROWS
+    return max(2 * strip, 32) if target.isa == "avx512" and is_cached else _MOST_PANEL_ROWS
 
 
 def panels_and_spans(
