@@ -32,7 +32,7 @@ def with_feature(isa, feature):
 BUILDS = {
     "vnni": (with_feature("avx512", "avx512vnni"), "vpdpbusd.*zmm"),
     "avx-vnni": (with_feature("avx2", "avxvnni"), "vpdpbusd.*ymm"),
-    "avx512": (target.BASELINES["avx512"], "vpmaddubsw"),
+    "avx512": (target.BASELINES["avx512"], "vpmaddubsw.*zmm"),
     "avx2": (target.BASELINES["avx2"], "vpmaddubsw"),
     "dotprod": (with_feature("neon", "dotprod"), "sdot"),
     "neon": (target.BASELINES["neon"], "mla"),
@@ -72,7 +72,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("isa", ["host", "vnni", "avx-vnni", "avx2", "generic"])
+@pytest.mark.parametrize("isa", ["host", "vnni", "avx-vnni", "avx512", "avx2", "generic"])
 @pytest.mark.parametrize("sizes", CASES, ids=str)
 def test_sums_are_exact_and_stay_inside_their_operands(isa, sizes):
     feature = {"vnni": "avx512vnni", "avx-vnni": "avxvnni"}.get(isa)

@@ -162,8 +162,7 @@ def converted(x: Value, to: Scalar) -> Value:
         return ~x.equals(0)
     if x.scalar is f32:
         # Frozen, because LLVM may do anything with a result that is out of range.
-        whole = x.cast("fptosi", i64)
-        return converted(x.k.value(i64, x.lanes, f"freeze {whole.typed}"), to)
+        return converted(x.cast("fptosi", i64).frozen(), to)
     is_unsigned = x.scalar in (boolean, u8)
     if to is f32:
         return x.cast("uitofp" if is_unsigned else "sitofp", to)

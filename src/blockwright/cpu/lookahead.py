@@ -26,7 +26,8 @@ class NextSegment:
         first, end = job.bounds(span, (strip.index + 1).at_most(job.task.end_strip - 1))
         self._next = Cursor((job.values + first * blocks.size).to(i8))
         size = (end - first) * (blocks.size * blocks.stored.size)
-        self._stride = (size // chances.at_least(1) + 1).at_most(CACHE_LINE)
+        # Frozen, or LLVM works the minimum out again in every turn of the inner loop.
+        self._stride = (size // chances.at_least(1) + 1).at_most(CACHE_LINE).frozen()
 
     def fetch(self, lines: int = 1) -> None:
         for _ in range(lines):

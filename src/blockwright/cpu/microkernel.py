@@ -87,7 +87,7 @@ class PairedSums:
         }
 
     def add(self, weights: Pointer, inputs: Pointer) -> None:
-        doubled = [pairing.doubled((weights + own).load_here(self._lanes)) for own in self._sums]
+        doubled = [pairing.load_doubled(weights + own, self._lanes) for own in self._sums]
         for row in self._rows[::2]:
             pair = pairing.broadcast_pair(inputs + row, self._lanes)
             for totals, halves in zip(self._sums.values(), doubled, strict=True):

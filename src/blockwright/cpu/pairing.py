@@ -12,9 +12,13 @@ from blockwright.jit.pointers import Pointer
 from blockwright.jit.values import Value
 
 
-def doubled(weights: Value) -> list[Value]:
-    """The even lanes twice each, and the odd ones."""
-    return [weights.shuffle([lane & ~1 | odd for lane in range(weights.lanes)]) for odd in (0, 1)]
+def load_doubled(weights: Pointer, lanes: int) -> list[Value]:
+    """The even lanes twice each, and the odd ones.
+
+    Each has its own load, which doubles for free. On Intel a shuffle would take an FMA's turn.
+    """
+    picks = [[lane & ~1 | odd for lane in range(lanes)] for odd in (0, 1)]
+    return [weights.load_here(lanes).shuffle(own) for own in picks]
 
 
 def broadcast_pair(inputs: Pointer, lanes: int) -> Value:

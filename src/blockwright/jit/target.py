@@ -51,7 +51,9 @@ class Target:
         if self.isa == "neon" and self.has("dotprod"):
             return "sdot"
         if self.isa in ("avx512", "avx2") and self.has("avx2"):
-            return "vnni" if self.has("avx512vnni") or self.has("avxvnni") else "avx2"
+            if self.has("avx512vnni") or self.has("avxvnni"):
+                return "vnni"
+            return "avx512" if self.isa == "avx512" and self.has("avx512bw") else "avx2"
         return "portable"
 
     @property

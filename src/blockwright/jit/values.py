@@ -155,6 +155,10 @@ class Value:
             return self.k.call(f"llvm.smax.{self.suffix}", self, self.like(limit), returns=self)
         return self.like(limit).where(self < limit, self)
 
+    def frozen(self) -> Value:
+        """The same value, about which LLVM assumes nothing."""
+        return self.k.value(self.scalar, self.lanes, f"freeze {self.typed}")
+
     def cast(self, instruction: str, scalar: Scalar) -> Value:
         """Apply one of LLVM's conversions, such as sext, trunc or bitcast, to each lane."""
         text = f"{instruction} {self.typed} to {scalar.vector_ir(self.lanes)}"

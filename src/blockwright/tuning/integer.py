@@ -13,15 +13,12 @@ _STRIPS_TOGETHER = 8  # a multiple of the strips in any chunk of the kernel
 
 def tile(target: Target, strip: int, rows: int) -> ForwardTile:
     kind = target.dot_product
-    # AVX-512 has no instruction that moves signs, so without VNNI it works in 256 bits.
-    lanes = (
-        target.lanes(i32)
-        if kind == "vnni" and target.has("avx512vnni")
-        else 8
-        if kind in ("vnni", "avx2")
-        else 4
-    )
-    vectors = min(strip // lanes, 4 if kind == "sdot" else 2)
+    if kind == "avx512" or (kind == "vnni" and target.has("avx512vnni")):
+        lanes = target.lanes(i32)
+    else:
+        lanes = 8 if kind in ("vnni", "avx2") else 4
+    # A masked subtraction overwrites its input, so a second vector would cost a copy.
+    vectors = min(strip // lanes, {"sdot": 4, "avx512": 1}.get(kind, 2))
     # Besides the sums, a single instruction needs a vector of weights, and the others two.
     spare = vectors + 1 if kind in ("vnni", "sdot") else 2 * vectors + 4
     most = min((target.registers - spare) // vectors, 16 if vectors == 1 else 8)
@@ -30,7 +27,7 @@ def tile(target: Target, strip: int, rows: int) -> ForwardTile:
     if rows <= 2 or rows <= 4 < heights[0]:
         heights = (rows if rows <= 2 else 4,)
     # Unrolled, the longer sequences spill.
-    unroll = 1 if kind in ("avx2", "portable") else 4 if heights[-1] < 8 else 2
+    unroll = 1 if kind in ("avx512", "avx2", "portable") else 4 if heights[-1] < 8 else 2
     paired = target.waits_for_loads and kind == "vnni" and vectors == 1 and heights[0] >= 8
     return ForwardTile(heights, vectors, lanes, unroll, paired=paired)
 

@@ -50,6 +50,20 @@ def _avx2(weights: Value) -> Dot:
     return dot
 
 
+def _avx512(weights: Value) -> Dot:
+    """As `_avx2`. No instruction moves signs in 512 bits, so a masked subtraction does."""
+    k, signed = weights.k, _as(weights, i8)
+    is_negative, ones = signed < 0, k.constant(1, i16, 32)
+    sizes = (0 - signed).where(is_negative, signed)
+
+    def dot(sums: Value, x: Value) -> Value:
+        flipped = (0 - _as(x, i8)).where(is_negative, _as(x, i8))
+        pairs = k.call("llvm.x86.avx512.pmaddubs.w.512", sizes, flipped, returns=ones)
+        return sums + k.call("llvm.x86.avx512.pmaddw.d.512", pairs, ones, returns=sums)
+
+    return dot
+
+
 def _signed_halves(value: Value, half: Scalar) -> list[Value]:
     """The low and the high half of each lane, each widened to the whole lane."""
     bits = value.like(8 * half.size).ref
@@ -70,5 +84,5 @@ def _portable(weights: Value) -> Dot:
 
 def dot_with(weights: Value) -> Dot:
     """Each lane of `weights` holds one output's four."""
-    kinds = {"vnni": _vnni, "sdot": _sdot, "avx2": _avx2, "portable": _portable}
+    kinds = {"vnni": _vnni, "sdot": _sdot, "avx512": _avx512, "avx2": _avx2, "portable": _portable}
     return kinds[weights.k.target.dot_product](weights)

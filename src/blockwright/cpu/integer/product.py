@@ -137,8 +137,7 @@ class IntegerForward:
             def step(columns: Sequence[Column], weights: Matrix) -> None:
                 fetch_stream(weights.start, len(columns) * blocks.rows)
                 for turn, column in enumerate(columns):
-                    vectors = [weights.at(turn, own).load_here(tile.lanes) for own in offsets]
-                    self._add(ways[turn % len(ways)], vectors, column.of(inputs).to(i32))
+                    self._add(ways[turn % len(ways)], weights.at(turn), column.of(inputs).to(i32))
 
             segment.from_output(col).walk(tile.unroll, step)
             for number, offset in enumerate(offsets):
@@ -146,17 +145,19 @@ class IntegerForward:
                 for row, total in enumerate(exchanged([sum(own[1:], own[0]) for own in found])):
                     to.at(row, col + offset).store(total)
 
-    def _add(self, rows: list[list[Variable]], weights: list[Value], inputs: Pointer) -> None:
+    def _add(self, rows: list[list[Variable]], weights: Pointer, inputs: Pointer) -> None:
         """Add the products of one word of each row."""
         lanes = self.tile.lanes
         if self.tile.paired:
-            dots = [dot_with(own) for own in pairing.doubled(*weights)]
+            dots = [dot_with(own) for own in pairing.load_doubled(weights, lanes)]
             for row in range(0, len(rows), 2):
                 pair = pairing.broadcast_pair(inputs + row, lanes)
                 for (own,), dot in zip(rows[row : row + 2], dots, strict=True):
                     own.set(dot(own.get(), pair))
             return
-        dots = [dot_with(own) for own in weights]
+        offsets = range(0, self.tile.width, lanes)
+        vectors = [(weights + own).load_here(lanes) for own in offsets]
+        dots = [dot_with(own) for own in vectors]
         for row, sums in enumerate(rows):
             x = (inputs + row).load().splat(lanes)
             for own, dot in zip(sums, dots, strict=True):
