@@ -46,7 +46,10 @@ class InputStatistics:
         # Each batch is centred on its own mean, since E[xx'] - E[x]E[x]' cancels badly in fp32.
         # One more row then accounts for the gap between that mean and the earlier batches'.
         own = float(weights.sum())
-        total, batch_mean = self._weight + own, (weights / own).T[0] @ rows
+        total, shares = self._weight + own, (weights / own).T[0]
+        rough = shares @ rows
+        # Some BLAS kernels round that sum by many ulps, so a second one sums what it missed.
+        batch_mean = rough + shares @ (rows - rough)
         gap = batch_mean - self.mean
         gap_row = gap * (self._weight * own / total) ** 0.5
         centred = torch.cat([(rows - batch_mean).mul_(weights.sqrt()), gap_row[None]])
