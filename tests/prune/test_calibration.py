@@ -109,6 +109,14 @@ def test_inputs_that_were_quiet_in_calibration_get_no_huge_weights(method):
     assert sparse.values.abs().max() < 10 * dense.weight.abs().max()
 
 
+def test_quiet_inputs_go_first_however_large_their_weights():
+    dense, seen = nn.Linear(64, 16), torch.randn(64, 64)
+    dense.weight.data[:, :32], dense.weight.data[:, 32:] = 1, torch.logspace(0, -2, 32)
+    seen[:, :32] *= 1e-4
+    sparse = bw.sparsify(dense, 0.5, calibration=[seen])
+    assert sparse.layout.block_cols.tolist() == list(range(32, 64))
+
+
 def test_the_units_of_the_inputs_hardly_change_the_refit():
     dense, (seen, unseen) = nn.Linear(64, 48), correlated(1024, 64).split(512)
     errors = []

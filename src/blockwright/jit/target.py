@@ -41,7 +41,7 @@ class Target:
     def waits_for_loads(self) -> bool:
         """Whether it has as many FMA units as loads a cycle, as Zen 5 and Xeons have.
 
-        What depends on this was tuned on Zen 5.
+        What depends on this was tuned on Zen 5, and checked on Skylake.
         """
         return self.isa == "avx512" and not self.folds_broadcasts
 

@@ -185,7 +185,7 @@ class _Pruner:
         costs = weight.new_zeros(rows, cols)
         if end > first:
             own = slice(first, end)
-            costs[own] = removal_costs(weight / largest, problem.correlation, self.goal.block, own)
+            costs[own] = removal_costs(weight / largest, problem.hessian(), self.goal.block, own)
         self.ranks.sum(costs)
         return costs.double() * largest.double() ** 2
 
