@@ -37,7 +37,7 @@ def test_any_kernel_for_any_target_and_its_schedule_reads_back(command, kernel, 
     ("target", "height", "vectors", "expected"),
     [
         ("avx2", 6, 2, (48, 32, 15, 1.0, "arithmetic")),
-        ("avx512", 8, 1, (32, 20, 11, 1.0, "arithmetic")),  # rows in pairs
+        ("avx512", 8, 1, (32, 24, 11, 1.0, "arithmetic")),  # rows in pairs, weights loaded twice
         ("avx512", 9, 1, (36, 40, 10, 9 / 10, "loads")),
         ("neon", 6, 4, (96, 40, 29, 1.0, "arithmetic")),
     ],
