@@ -148,6 +148,16 @@ def test_a_killed_run_resumes_to_the_same_model(
     torch.testing.assert_close(*states)
 
 
+def test_an_interrupted_run_says_how_to_resume(prune, command, classifier, tmp_path, monkeypatch):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("blockwright.workflows.prune._Run.pruned", interrupted)
+    assert "Repeat the command to resume" in prune(classifier, status=130)
+    status, _, error = command("export", tmp_path / "out", "-o", tmp_path / "model.bwx")
+    assert (status, "its pruning is unfinished" in error) == (2, True)
+
+
 @pytest.mark.usefixtures("_a_second_a_step")
 def test_recovery_improves_on_one_shot(prune, tiny_model, tmp_path):
     model, options = tiny_model("BertModel", **LARGE), ("--sparsity", 0.9, "--json")

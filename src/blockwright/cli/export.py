@@ -63,8 +63,8 @@ def export(
         )
     if report.stored_error > _LARGE_ERROR:
         errors.print(
-            "The narrow types change some outputs a good deal. Measure the quality on your data, "
-            "with blockwright bench model FILE --data.",
+            "The narrow types change some outputs a good deal. On your data, compare the results "
+            "with a float32 export's, or score labels with blockwright bench model FILE --data.",
             soft_wrap=True,
         )
     if as_json:

@@ -1,15 +1,29 @@
 """`blockwright prune`"""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from blockwright.cli.output import JsonFlag, print_json, print_wide, task_bars
+from blockwright.cli.output import JsonFlag, errors, print_json, print_wide, task_bars
 from blockwright.cli.text_options import Encoding, TextColumns
 from blockwright.core.extras import require
 from blockwright.formats import options
 from blockwright.formats.texts import Columns, read_texts
+
+
+@contextmanager
+def _telling_how_to_resume(output: Path | None) -> Iterator[None]:
+    from blockwright.workflows.output_folder import is_unfinished
+
+    try:
+        yield
+    except KeyboardInterrupt:
+        if output is not None and is_unfinished(output):
+            errors.print("Interrupted. Repeat the command to resume it.")
+        raise
 
 
 def prune(
@@ -80,7 +94,7 @@ def prune(
     from blockwright.workflows import prune as pruning
     from blockwright.workflows import prune_report
 
-    with task_bars() as progress:
+    with _telling_how_to_resume(output), task_bars() as progress:
         if dry_run:
             texts = read_texts(data, columns, wants_labels=False) if data else None
             predictions = predicting.predict(model, texts, max_length, shape, share, progress)

@@ -14,7 +14,7 @@ class WrongResultError(CheckFailedError):
 
 
 class MissingExtraError(ImportError):
-    """An optional dependency is needed and is not installed."""
+    """An optional dependency is needed, and is not installed in a version that will do."""
 
 
 class LayerError(ValueError):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.core.errors import FormatError
+from blockwright.core.errors import FormatError, MissingExtraError
 from blockwright.core.extras import require
 from blockwright.program.definition import Definition
 
@@ -34,6 +34,11 @@ class Tokenizer:
                 f"this program has no tokenizer, so it takes no text, but {definition.signature}"
             )
         tokenizers = require("tokenizers", extra="text", purpose="running a program on text")
+        if not tokenizers.__version__.startswith("0."):
+            raise MissingExtraError(
+                "running a program on text needs tokenizers below version 1, and this is "
+                f"{tokenizers.__version__}; install Blockwright with its [text] extra"
+            )
         self._names, self._padding = definition.input_names, definition.notes.padding
         try:
             self._inner = tokenizers.Tokenizer.from_buffer(definition.tokenizer.tobytes())

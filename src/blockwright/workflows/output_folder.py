@@ -22,6 +22,10 @@ FORMAT_VERSION = 1
 _PROGRESS = "unfinished"
 
 
+def is_unfinished(folder: Path) -> bool:
+    return (folder / RECORD).is_file() and (folder / _PROGRESS).is_dir()
+
+
 class OutputFolder:
     """`settings` tell one job from another. The record holds them, and at last the result."""
 

@@ -14,6 +14,7 @@ from transformers.models.auto import modeling_auto
 from transformers.utils.hub import cached_file
 
 from blockwright.nn.saving import FILE_IN_FOLDER
+from blockwright.workflows.output_folder import is_unfinished
 from blockwright.workflows.sentences import SentenceSetup
 
 Output = Literal["label", "labels", "score", "next_token", "embedding"]
@@ -54,7 +55,10 @@ def located(name: str) -> tuple[str, Any]:
     """What to load the model from, and its config."""
     folder = Path(name).expanduser()
     if folder.is_dir() and not (folder / "config.json").is_file():
-        raise ValueError(f"cannot load model {name!r}: the folder holds no config.json")
+        cause = "the folder holds no config.json"
+        if is_unfinished(folder):
+            cause = "its pruning is unfinished; repeat the prune command to resume it"
+        raise ValueError(f"cannot load model {name!r}: {cause}")
     if not folder.is_dir() and (folder.is_absolute() or folder.is_file() or name[:1] in ("", ".")):
         cause = "it is a file, and not a folder" if folder.is_file() else "there is no such folder"
         raise ValueError(f"cannot load model {name!r}: {cause}")
