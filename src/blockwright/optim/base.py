@@ -1,5 +1,6 @@
 """What our optimisers share."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -20,7 +21,9 @@ Group = dict[str, Any]
 class BlockOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """State keeps its dtype. PyTorch would round it to the parameter's."""
-        super().load_state_dict(state_dict)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*casts non-step state", FutureWarning)
+            super().load_state_dict(state_dict)
         keys = (key for group in state_dict["param_groups"] for key in group["params"])
         for key, (_, parameter) in zip(keys, self._parameters(), strict=True):
             for name, own in state_dict["state"].get(key, {}).items():
