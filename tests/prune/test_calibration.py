@@ -128,6 +128,17 @@ def test_the_units_of_the_inputs_hardly_change_the_refit():
     assert errors[1] < 1.05 * errors[0]
 
 
+@pytest.mark.parametrize("method", ["least_squares", "second_order"])
+@pytest.mark.parametrize("scale", [2**-8, 2**8])
+def test_the_scale_of_all_inputs_does_not_change_the_refit(method, scale):
+    dense, (seen, unseen) = nn.Linear(64, 48), correlated(1024, 64).split(512)
+    scaled = copy.deepcopy(dense)
+    scaled.weight.data /= scale
+    wanted = bw.sparsify(dense, 0.5, calibration=[seen], method=method)
+    found = bw.sparsify(scaled, 0.5, calibration=[seen * scale], method=method)
+    torch.testing.assert_close(found(unseen * scale), wanted(unseen))
+
+
 def test_a_failed_factorisation_keeps_the_dense_weights(monkeypatch):
     monkeypatch.setattr(refit, "_DAMPING", -2)
     monkeypatch.setattr(refit, "_SCARCITY", -1000)

@@ -25,7 +25,7 @@ class LeastSquares:
     def __init__(self, weight: Tensor, bias: Tensor | None, inputs: InputStatistics) -> None:
         self._weight, self._bias, self.inputs = weight, bias, inputs
         moment = inputs.second_moment(centred=bias is not None)
-        variance = moment.diagonal()
+        variance = moment.diagonal().clone()  # the moment is about to be scaled in place
         typical = float(variance.mean())
         floor = _VARIANCE_FLOOR * typical if typical > torch.finfo(moment.dtype).tiny ** 0.5 else 1
         self._spread = variance.clamp_min(floor).sqrt()
@@ -49,8 +49,7 @@ class LeastSquares:
     def hessian(self) -> Tensor:
         """Of the error in `importance`, for choosing what to remove.
 
-        Quiet inputs get no extra damping here, which would make them look dear to remove. On
-        DistilBERT at 50%, that took the squared error of held-out logit gaps from 0.6 to 2.1.
+        Quiet inputs get no extra damping here, which would make them look dear to remove.
         """
         return self._system.diagonal_scatter(self._evenly_damped)
 
