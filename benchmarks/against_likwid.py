@@ -8,9 +8,9 @@ import subprocess
 from blockwright.bench.machine.cpu import beyond_caches
 from blockwright.core import timing
 from blockwright.core.units import format_quantity
-from blockwright.cpu.backend import this_machine
-from blockwright.cpu.memory_probes import StreamArrays
-from blockwright.cpu.probes import PeakProbe
+from blockwright.cpu.common.backend import this_machine
+from blockwright.cpu.probes.memory import StreamArrays
+from blockwright.cpu.probes.peaks import PeakProbe
 
 ROUNDS = 9
 TURN_SECONDS = 0.5

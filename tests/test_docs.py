@@ -11,7 +11,7 @@ import typer
 from blockwright import masks, patterns
 from blockwright.cli.app import app
 from blockwright.cpu import c_interface
-from blockwright.cpu.catalog import Request
+from blockwright.cpu.catalog import KernelRequest
 from blockwright.jit import target
 
 ROOT = Path(__file__).parents[1]
@@ -36,7 +36,7 @@ def test_the_examples_run_and_print_what_the_page_shows(page, tmp_path, monkeypa
 @pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 def test_the_c_example_runs(tmp_path):
     c_interface.write(
-        Request("gemm", target.host(), shape=(16, 4096, 4096, "NT")), tmp_path / "small_gemm"
+        KernelRequest("gemm", target.host(), shape=(16, 4096, 4096, "NT")), tmp_path / "small_gemm"
     )
     (tmp_path / "program.c").write_text(code_blocks("kernels.md", "c"))
     subprocess.run(["cc", "program.c", "small_gemm.o"], cwd=tmp_path, check=True)

@@ -6,10 +6,13 @@ Importing this package imports no PyTorch, nor NumPy: names load on first use.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from blockwright.core import old_paths as _old_paths
 from blockwright.core.errors import FormatError
 from blockwright.core.extras import require as _require
 
 __version__ = "0.1.0"
+
+_old_paths.install()
 
 __all__ = [
     "FormatError",
@@ -43,12 +46,13 @@ __all__ = [
 
 if TYPE_CHECKING:
     from blockwright import distributed, nn, optim, prune, quant, runtime
+    from blockwright.cpu.products import PackedLinear, matmul
     from blockwright.exporter.exporting import export
     from blockwright.exporter.module import to_module
     from blockwright.layout import Layout, Mask, masks, patterns
-    from blockwright.nn.hf_attention import set_attention
+    from blockwright.nn.hf.attention import set_attention
+    from blockwright.nn.io.saving import load, save
     from blockwright.nn.relayout import set_layout
-    from blockwright.nn.saving import load, save
     from blockwright.ops.attention.fused import attention
     from blockwright.ops.attention.steps import (
         attention_scores,
@@ -56,25 +60,24 @@ if TYPE_CHECKING:
         attention_values,
     )
     from blockwright.ops.functional import linear, sampled_matmul
-    from blockwright.products import PackedLinear, matmul
     from blockwright.prune.oneshot import sparsify
     from blockwright.prune.report import sparsity_report
 else:
     _HOMES = {
         **dict.fromkeys(("Layout", "Mask", "masks", "patterns"), "layout"),
         "export": "exporter.exporting",
-        "matmul": "products",
-        "PackedLinear": "products",
+        "matmul": "cpu.products",
+        "PackedLinear": "cpu.products",
         "attention": "ops.attention.fused",
         "attention_scores": "ops.attention.steps",
         "attention_softmax": "ops.attention.steps",
         "attention_values": "ops.attention.steps",
         "linear": "ops.functional",
         "sampled_matmul": "ops.functional",
-        "set_attention": "nn.hf_attention",
+        "set_attention": "nn.hf.attention",
         "set_layout": "nn.relayout",
-        "load": "nn.saving",
-        "save": "nn.saving",
+        "load": "nn.io.saving",
+        "save": "nn.io.saving",
         "sparsify": "prune.oneshot",
         "sparsity_report": "prune.report",
         "to_module": "exporter.module",
@@ -83,7 +86,7 @@ else:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'blockwright' has no attribute {name!r}")
-        if _HOMES.get(name, name) not in ("layout", "products", "runtime"):
+        if _HOMES.get(name, name) not in ("layout", "cpu.products", "runtime"):
             _require("torch", extra="torch", purpose=f"blockwright.{name}")
         if name not in _HOMES:
             return _import_module(f"blockwright.{name}")

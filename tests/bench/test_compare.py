@@ -8,13 +8,13 @@ import synthetic_logs as made
 from blockwright.bench import result_files
 from blockwright.bench.comparing.changes import compare
 from blockwright.bench.comparing.outliers import lagging_siblings
-from blockwright.bench.results import Problem, Result, Run
+from blockwright.bench.results import MachineResults, Problem, Result
 
 MACHINE = {"cpu": {"model": "a"}, "reference_kernel": 1}
 
 
 def run_of(*findings, host="box", machine=MACHINE):
-    return Run(host, machine=machine).add(findings)
+    return MachineResults(host, machine=machine).add(findings)
 
 
 def rate(value, name="memory/triad", scatter=0.002, **details):

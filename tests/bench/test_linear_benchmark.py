@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import blockwright as bw
-from blockwright.bench import linear, sparse_peers
+from blockwright.bench.kernels import linear, sparse_peers
 
 
 def cell(**changes):

@@ -8,23 +8,24 @@ import pynvml
 import pytest
 import torch
 
-from blockwright.bench import llm, training
-from blockwright.bench import model as model_cases
-from blockwright.bench.buses import bus_factor
-from blockwright.bench.jobs import Job
+from blockwright.bench.kernels import training
 from blockwright.bench.machine import accelerator, cpu, sensors, sustained, topology
-from blockwright.bench.results import Run
+from blockwright.bench.machine.buses import bus_factor
+from blockwright.bench.models import llm
+from blockwright.bench.models import model as model_cases
+from blockwright.bench.results import MachineResults
 from blockwright.bench.suite import kernels, plan
-from blockwright.cpu import memory_probes
-from blockwright.cpu.backend import this_machine
+from blockwright.bench.suite.job import BenchmarkJob
+from blockwright.cpu.common.backend import this_machine
+from blockwright.cpu.probes import memory
 from blockwright.jit import kernel
 from blockwright.jit.target import BASELINES
 
 
 def findings(function, name, devices=("cpu",), scratch="", **settings):
     usual = plan.choose([name], full=False, flags={})[name]
-    return Run().add(
-        function(Job(name, "", usual | {"rounds": 1} | settings, devices, {}, scratch))
+    return MachineResults().add(
+        function(BenchmarkJob(name, "", usual | {"rounds": 1} | settings, devices, {}, scratch))
     )
 
 
@@ -42,12 +43,12 @@ def test_compute_gives_all_cores_and_each():
 def test_memory_counts_streams_bytes_and_checks_every_kernel():
     run = findings(cpu.memory, "memory", sizes=[1000, 2**23], threads=[1, 99_999])
     moved = {own.name.removeprefix("memory/"): own.work / 2**23 for own in run.results[1:]}
-    assert moved == memory_probes.ARRAYS_MOVED | {"copy_streaming": 2, "triad_streaming": 3}
+    assert moved == memory.ARRAYS_MOVED | {"copy_streaming": 2, "triad_streaming": 3}
     assert ([own.kind for own in run.problems], run.wrong) == (["skipped"], [])
 
 
 def test_a_wrong_kernel_is_counted():
-    arrays = memory_probes.StreamArrays(this_machine(2), 2**16)
+    arrays = memory.StreamArrays(this_machine(2), 2**16)
     assert arrays.wrong_values("triad", arrays.probe("triad")) == 0
     assert arrays.wrong_values("triad", arrays.probe("add")) == 2**13
     assert arrays.wrong_values("dot", arrays.probe("copy")) == 2
@@ -55,11 +56,11 @@ def test_a_wrong_kernel_is_counted():
 
 @pytest.mark.parametrize("isa", BASELINES)
 def test_streaming_stores_are_marked_on_every_target(isa):
-    assert "!nontemporal" in kernel.generate(memory_probes.Stream("triad", True), BASELINES[isa])
+    assert "!nontemporal" in kernel.generate(memory.Stream("triad", True), BASELINES[isa])
 
 
 def test_a_chase_visits_every_line_once_a_lap():
-    probe, seen = memory_probes.ChaseProbe(this_machine(), 64 * 50, steps=1), set()
+    probe, seen = memory.ChaseProbe(this_machine(), 64 * 50, steps=1), set()
     for _ in range(50):
         probe()
         seen.add(probe.results[0, :2].tobytes())
@@ -165,7 +166,7 @@ def test_changes_in_health():
         "throttles": ["heat"],
     }
     assert not list(sensors.changes_in_health("cuda:0", well, well))
-    run = Run().add(sensors.changes_in_health("cuda:0", well, sick))
+    run = MachineResults().add(sensors.changes_in_health("cuda:0", well, sick))
     assert (len(run.wrong), len(run.notes)) == (1, 3)
 
 
@@ -188,7 +189,7 @@ def test_llm_counts_output_tokens_and_skips_what_is_too_long(monkeypatch):
 
 
 def test_the_kernels_jobs(monkeypatch, tmp_path):
-    monkeypatch.setattr("blockwright.bench.gemm.PAUSE_SECONDS", 0)
+    monkeypatch.setattr("blockwright.bench.kernels.gemm.PAUSE_SECONDS", 0)
     tiny = {"vocab_size": 99, "dim": 64, "n_heads": 2, "n_layers": 1, "hidden_dim": 320}
     monkeypatch.setattr(model_cases, "DISTILBERT", tiny | {"dim": 128})
     sweeps = findings(kernels.gemm, "gemm", sweep=[3, 40], fixed=8).results

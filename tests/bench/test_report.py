@@ -8,7 +8,7 @@ import synthetic_logs as made
 
 from blockwright.bench import result_files
 from blockwright.bench.report import plots
-from blockwright.bench.results import Problem, Result, Run
+from blockwright.bench.results import MachineResults, Problem, Result
 
 NASTY = '<script>alert("$x^$")</script>"><img src=x>'
 
@@ -33,7 +33,7 @@ def whole_run(slowdown, name="a"):
         for d in (0.1, 0.5, 1)
         for facts in [{"series": name, "density": d, "over_dense": 0.7 / d, "bytes": 1e9}]
     ]
-    return Run(name, machine={"cpu": {"cache_bytes": {name: 2**15}}}).add(
+    return MachineResults(name, machine={"cpu": {"cache_bytes": {name: 2**15}}}).add(
         [
             Result("compute/float32", "FLOP/s", [2e11]),
             *(Result("memory/triad", "B/s", [1e13 / s**0.3], size=s, variant=name) for s in sizes),
@@ -68,7 +68,7 @@ def test_the_page_has_every_part_needs_nothing_else_and_keeps_names_as_text(comm
 
 def test_odd_facts_and_a_lone_log_still_give_a_page(command, tmp_path):
     facts = dict.fromkeys(("bytes", "density", "over_dense", "at", "gain", "clock"), "x")
-    odd = Run(machine={"cpu": 3, "gpus": [1], "load": "x"}).add(
+    odd = MachineResults(machine={"cpu": 3, "gpus": [1], "load": "x"}).add(
         [Result("a", "s", [1], facts=facts)]
     )
     result_files.write(odd, tmp_path / "a.json")

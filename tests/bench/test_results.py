@@ -8,7 +8,7 @@ import pytest
 
 from blockwright import FormatError
 from blockwright.bench import result_files, sampling
-from blockwright.bench.results import Problem, Result, Run
+from blockwright.bench.results import MachineResults, Problem, Result
 
 # As the first release wrote it. It must always open.
 VERSION_1 = """{"format": "blockwright-results", "format_version": 1, "host": "box",
@@ -80,13 +80,13 @@ def test_a_damaged_file_is_refused(tmp_path, old, new, message):
 
 def test_repeats_keep_their_processes_apart():
     repeats = [Result("a", "B/s", [1, 2], work=4), Result("a", "B/s", [6], work=8, wrong=1)]
-    (own,) = Run().add(repeats).results
+    (own,) = MachineResults().add(repeats).results
     assert (own.samples, own.processes, own.wrong) == ([1, 2, 3], [2, 1], 1)
 
 
 def test_names_stay_text_and_units_follow_the_flag(tmp_path):
     name = "=cmd|x/<b>[a](http://b)\n\x1b[2J"
-    run = Run("@host").add([Result(name, "B/s", [2**31]), Problem("+a", "failed", "-b")])
+    run = MachineResults("@host").add([Result(name, "B/s", [2**31]), Problem("+a", "failed", "-b")])
     for file in ("a.csv", "a.md", "a.json"):
         result_files.write(run, tmp_path / file, binary=True)
     first, second = csv.DictReader((tmp_path / "a.csv").read_text().splitlines())

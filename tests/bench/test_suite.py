@@ -13,9 +13,9 @@ import isolation
 import pytest
 
 from blockwright.bench import result_files
-from blockwright.bench.jobs import Job
 from blockwright.bench.machine import disk
 from blockwright.bench.suite import plan
+from blockwright.bench.suite.job import BenchmarkJob
 
 pytestmark = pytest.mark.slow
 
@@ -126,7 +126,7 @@ def test_disk_uses_a_file_of_its_own(command, toml, tmp_path):
 
 @needs_fio
 def test_disk_checks_free_space_first(tmp_path):
-    job = Job("disk", "", {"size": 2**60, "path": "here"}, scratch=str(tmp_path))
+    job = BenchmarkJob("disk", "", {"size": 2**60, "path": "here"}, scratch=str(tmp_path))
     (problem,) = disk.run(job)
     assert (problem.kind, "is needed" in problem.reason, list(tmp_path.iterdir())) == (
         "skipped",

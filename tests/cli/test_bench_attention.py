@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from blockwright.bench import attention
+from blockwright.bench.kernels import attention
 
 SMALL = "bench", "attention", "--length", "256", "--heads", "1", "--block", "32", "--rounds", "1"
 

@@ -4,7 +4,7 @@ from importlib.metadata import version
 import processes
 import pytest
 
-from blockwright.bench import gemm
+from blockwright.bench.kernels import gemm
 from blockwright.tuning import store
 
 SMALL = ["bench", "linear", "--layer", "96x64", "--density", "0.5", "--rounds", "1", "--rows", "8"]
@@ -80,8 +80,8 @@ def test_bad_input_exits_with_2(command, option, value, message):
 
 
 def test_bench_gemm_gives_errors_beside_times(command, monkeypatch):
-    monkeypatch.setattr("blockwright.bench.gemm.cache_bytes", lambda level: 1)
-    monkeypatch.setattr("blockwright.bench.gemm.PAUSE_SECONDS", 0)
+    monkeypatch.setattr("blockwright.bench.kernels.gemm.cache_bytes", lambda level: 1)
+    monkeypatch.setattr("blockwright.bench.kernels.gemm.PAUSE_SECONDS", 0)
     shapes = "--shape", "8x40x24:nt", "--shape", "130x140x9:TN"
     status, out, _ = command("bench", "gemm", *shapes, "--rounds", "1", "--json")
     results = json.loads(out)["results"]

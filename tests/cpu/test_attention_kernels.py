@@ -11,17 +11,17 @@ from elf import undefined_symbols
 from guards import guarded_scratch, poisoned
 
 import blockwright as bw
+from blockwright.cpu.attention.arguments import AttentionSpec
 from blockwright.cpu.attention.backward import AttendGrad
 from blockwright.cpu.attention.decode import Decode
 from blockwright.cpu.attention.forward import Attend
-from blockwright.cpu.attention.job import Form
 from blockwright.cpu.attention.softmax import Softmax
 from blockwright.cpu.attention.steps import Mix, MixTransposed, Score
-from blockwright.cpu.backend import this_machine
+from blockwright.cpu.attention.tiles import DecodeTile, attention_tile
+from blockwright.cpu.common.backend import this_machine
 from blockwright.jit import compiler, kernel, listing, target
 from blockwright.jit.scalars import bf16, f16, f32, f64
 from blockwright.ops import machine
-from blockwright.tuning.attention import DecodeTile, attention_tile
 
 
 def guarded_empty(shape, dtype, at_end):
@@ -121,7 +121,7 @@ def test_the_separate_steps(guard, dtype, size):
 def test_the_products_do_not_spill(isa, kind):
     real = target.BASELINES[isa]
     tile = attention_tile(real, f32, 64)
-    loops = innermost_loops(listing.assembly(kind(Form(f32, 64, 64), tile), real))
+    loops = innermost_loops(listing.assembly(kind(AttentionSpec(f32, 64, 64), tile), real))
     whole = [loop for loop in loops if loop.fmas == tile.height * tile.vectors * tile.unroll]
     assert [loop.spills for loop in whole] == [0] * (2 if kind is Attend else 5)
 
@@ -130,7 +130,7 @@ def test_the_products_do_not_spill(isa, kind):
     ("isa", "dtype"), [("avx512", f16), ("avx2", f64), ("neon", bf16), ("generic", f16)]
 )
 def test_objects_call_no_library(isa, dtype):
-    real, form = target.BASELINES[isa], Form(dtype, 20, 256, True, True, True)
+    real, form = target.BASELINES[isa], AttentionSpec(dtype, 20, 256, True, True, True)
     tile = attention_tile(real, form.real, 64)
     tiled = [kind(form, tile) for kind in (Attend, AttendGrad, Score, Mix, MixTransposed)]
     for code in (*tiled, Decode(form, DecodeTile()), Softmax(dtype)):

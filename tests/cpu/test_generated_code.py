@@ -6,17 +6,18 @@ import pytest
 from assembly import innermost_loops
 from elf import undefined_symbols
 
-from blockwright.cpu import adamw, lstm, planes_launch
-from blockwright.cpu.catalog import Request
-from blockwright.cpu.forward import Forward
-from blockwright.cpu.input_grad import InputGrad
-from blockwright.cpu.job import Blocks
-from blockwright.cpu.launch import forward_kernel
-from blockwright.cpu.sampled import Sampled
+from blockwright.cpu.catalog import KernelRequest
+from blockwright.cpu.conv import launch
+from blockwright.cpu.fused import adamw, lstm
+from blockwright.cpu.sparse import tiles
+from blockwright.cpu.sparse.arguments import SparseSpec
+from blockwright.cpu.sparse.forward import Forward
+from blockwright.cpu.sparse.input_grad import InputGrad
+from blockwright.cpu.sparse.launch import forward_kernel
+from blockwright.cpu.sparse.sampled import Sampled
 from blockwright.jit import compiler, kernel, listing
 from blockwright.jit.scalars import bf16, f16, f32, f64
 from blockwright.jit.target import BASELINES
-from blockwright.tuning import tiles
 
 
 def kernels(target, blocks, activation=None):
@@ -32,7 +33,12 @@ def kernels(target, blocks, activation=None):
 @pytest.mark.parametrize("isa", ["avx512", "avx2", "neon"])
 @pytest.mark.parametrize(
     "blocks",
-    [Blocks(f32, 16, 1), Blocks(f32, 32, 32), Blocks(f32, 4, 4), Blocks(bf16, 16, 1)],
+    [
+        SparseSpec(f32, 16, 1),
+        SparseSpec(f32, 32, 32),
+        SparseSpec(f32, 4, 4),
+        SparseSpec(bf16, 16, 1),
+    ],
     ids=lambda blocks: blocks.name,
 )
 def test_inner_loops_are_full_width_fmas_without_spills(isa, blocks):
@@ -52,9 +58,9 @@ def test_inner_loops_are_full_width_fmas_without_spills(isa, blocks):
 @pytest.mark.parametrize(
     ("blocks", "activation"),
     [
-        (Blocks(bf16, 16, 1, gated=True, ragged_outs=True), "gelu"),
-        (Blocks(f16, 2, 3, row_major=True, ragged_ins=True), "silu"),
-        (Blocks(f64, 12, 5, ragged_outs=True, ragged_ins=True), "gelu_tanh"),
+        (SparseSpec(bf16, 16, 1, gated=True, ragged_outs=True), "gelu"),
+        (SparseSpec(f16, 2, 3, row_major=True, ragged_ins=True), "silu"),
+        (SparseSpec(f64, 12, 5, ragged_outs=True, ragged_ins=True), "gelu_tanh"),
     ],
     ids=["bf16", "f16", "f64"],
 )
@@ -73,7 +79,7 @@ def test_objects_call_no_library(isa, blocks, activation):
 )
 def test_dense_kernels_neither_spill_nor_call_a_library(isa, dtype, shape):
     target = BASELINES[isa]
-    code = Request("gemm", target, dtype, shape=shape).kernel()
+    code = KernelRequest("gemm", target, dtype, shape=shape).kernel()
     assert undefined_symbols(compiler.to_object(kernel.generate(code, target), target)) == []
     if isa != "generic":
         assert listing.busiest_loop(listing.assembly(code, target)).spills == 0
@@ -82,14 +88,14 @@ def test_dense_kernels_neither_spill_nor_call_a_library(isa, dtype, shape):
 def test_a_tile_that_exceeds_the_registers_is_refused():
     tile = tiles.BatchTile(columns=8, vectors=2, lanes=8, unroll=4)
     with pytest.raises(ValueError, match=r"exceeds the registers: it keeps 19 .* has 16"):
-        kernel.generate(InputGrad(Blocks(f32, 16, 1), tile), BASELINES["avx2"])
+        kernel.generate(InputGrad(SparseSpec(f32, 16, 1), tile), BASELINES["avx2"])
 
 
 @pytest.mark.parametrize("isa", BASELINES)
 def test_the_training_kernels_neither_spill_nor_call_a_library(isa):
     target = BASELINES[isa]
     planes = [
-        planes_launch.kernel_for(kind, target, f32, 16, 9)
+        launch.kernel_for(kind, target, f32, 16, 9)
         for kind in ("forward", "input_grad", "weight_grad")
     ]
     for code in (*planes, lstm.Gates(f16), lstm.GatesGrad(bf16), adamw.AdamWStep(f16, bf16, True)):

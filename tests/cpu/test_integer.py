@@ -14,14 +14,14 @@ from layout_cases import normal
 from references import ACTIVATIONS
 
 import blockwright as bw
-from blockwright.cpu.integer import launch, quantising
+from blockwright.cpu.common.launch import Machine
+from blockwright.cpu.integer import launch, quantising, tiles
 from blockwright.cpu.integer.product import IntegerForward
-from blockwright.cpu.job import Blocks
-from blockwright.cpu.launch import Call, Machine
+from blockwright.cpu.sparse.arguments import SparseSpec
+from blockwright.cpu.sparse.launch import SparseCall
 from blockwright.jit import compiler, kernel, listing, native_pool, target
 from blockwright.jit.scalars import f32, q8
 from blockwright.program.operators.integer import as_words
-from blockwright.tuning import integer
 
 
 def with_feature(isa, feature):
@@ -52,7 +52,7 @@ class Case:
         self.x[0], self.x[1:2], self.x[2:3] = 3, -3, 0
         self.scales = np.linspace(1e-3, 2e-3, outs, dtype="f")
         self.bias, self.residual = normal(outs).astype("f"), normal(rows, outs).astype("f")
-        self.call = Call(layout, f32, rows, ins, outs, storage=q8, residual=True)
+        self.call = SparseCall(layout, f32, rows, ins, outs, storage=q8, residual=True)
         self.activation = activation
 
     def check(self, found):
@@ -84,7 +84,7 @@ def test_sums_are_exact_and_stay_inside_their_operands(isa, sizes):
         # Without FMA a product is rounded twice, so keep the inputs away from ties.
         case.x = quantising.reference(case.x).astype("f")
     for threads, at_end in ((1, True), (3, False), (2, True)):
-        machine = Machine(own, native_pool.shared(), threads)
+        machine = Machine(own, native_pool.shared_pool(), threads)
         made, group = launch.forward(case.call, case.activation, machine)
         sums = launch.weight_sums(case.values, case.layout)
         x, values, bias, scales, residual, sums = (
@@ -103,8 +103,8 @@ def test_sums_are_exact_and_stay_inside_their_operands(isa, sizes):
 @pytest.mark.parametrize("strip", [16, 32])
 def test_each_build_uses_its_instruction_and_does_not_spill(name, strip):
     own, instruction = BUILDS[name]
-    blocks = Blocks(f32, strip, 4, ragged_outs=True, storage=q8)
-    code = IntegerForward(blocks, "gelu", integer.tile(own, strip, 64))
+    blocks = SparseSpec(f32, strip, 4, ragged_outs=True, storage=q8)
+    code = IntegerForward(blocks, "gelu", tiles.tile(own, strip, 64))
     assert undefined_symbols(compiler.to_object(kernel.generate(code, own), own)) == []
     loops = innermost_loops(listing.assembly(code, own))
     loops = [
@@ -119,7 +119,7 @@ def test_each_build_uses_its_instruction_and_does_not_spill(name, strip):
 def test_neon_under_emulation(name, cpu, sizes, tmp_path, monkeypatch):
     if not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")):
         pytest.skip("qemu or the cross compiler is not installed; .ci/run shows the packages")
-    case, own, pool = Case(*sizes), BUILDS[name][0], native_pool.shared()
+    case, own, pool = Case(*sizes), BUILDS[name][0], native_pool.shared_pool()
     monkeypatch.setattr(kernel, "load", lambda *_: 0)
     made, group = launch.forward(case.call, case.activation, Machine(own, pool, 1))
     y, room = np.zeros_like(case.residual), np.zeros(made.scratch_bytes, "B")

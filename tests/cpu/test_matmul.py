@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 from references import assert_close
 
 import blockwright as bw
-from blockwright.cpu.backend import NUMPY, this_machine
-from blockwright.cpu.dense_launch import DenseLaunch, View
+from blockwright.cpu.common import blocking
+from blockwright.cpu.common.backend import NUMPY, this_machine
+from blockwright.cpu.dense import tiles
+from blockwright.cpu.dense.launch import DenseLaunch, View
 from blockwright.jit import target
 from blockwright.jit.scalars import f16, f32
-from blockwright.tuning import blocking, dense
 from blockwright.tuning.choice import RULE, Choice
 
 F32, F64, F16, BF16 = np.float32, np.float64, np.float16, ml_dtypes.bfloat16
@@ -69,7 +70,7 @@ def test_the_kernels_equal_float64(
         "_LEAST_SPLIT_DEPTH": 16,
     }
     with (
-        mock.patch.multiple(dense, **small if small_caches else {"BAND_TILES": dense.BAND_TILES}),
+        mock.patch.multiple(tiles, **small if small_caches else {"BAND_TILES": tiles.BAND_TILES}),
         mock.patch.object(blocking, "PRODUCTS_PER_THREAD", 1),
         guarded_scratch(at_end=at_end),
     ):

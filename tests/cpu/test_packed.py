@@ -11,8 +11,9 @@ from layout_cases import normal, reference_pack
 from references import ACTIVATIONS, assert_close
 
 import blockwright as bw
-from blockwright.cpu import launch, packed
-from blockwright.cpu.backend import NUMPY, this_machine
+from blockwright.cpu import packed
+from blockwright.cpu.common.backend import NUMPY, this_machine
+from blockwright.cpu.sparse import launch
 from blockwright.jit import target
 from blockwright.jit.scalars import f32
 
@@ -113,7 +114,7 @@ def test_empty_dimensions(shape, batch):
 @pytest.mark.parametrize("rows", [1, 500])
 def test_scratch_is_bounded_whatever_the_size(rows):
     outs, ins = 2**22, 1024
-    call = launch.Call(packed.dense_layout(outs, ins), f32, rows, ins, outs)
+    call = launch.SparseCall(packed.dense_layout(outs, ins), f32, rows, ins, outs)
     assert launch.forward(call, None, this_machine(2)).scratch_bytes < 16 << 20
 
 

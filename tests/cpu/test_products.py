@@ -16,9 +16,9 @@ from references import ACTIVATIONS, assert_close
 
 import blockwright as bw
 from blockwright.cpu import arrays
-from blockwright.cpu.launch import Machine
+from blockwright.cpu.common import blocking
+from blockwright.cpu.common.launch import Machine
 from blockwright.jit import native_pool, target
-from blockwright.tuning import blocking
 
 F32, F64, F16, BF16 = np.float32, np.float64, np.float16, ml_dtypes.bfloat16
 
@@ -164,7 +164,7 @@ def test_all_three_products_equal_dense(variant, data):
         )
     weight = layout.unpack(np.nan_to_num(blocks) * scale)
     values = place(blocks) if variant.row_major else place(blocks.mT).mT
-    machine = Machine(variant.target, native_pool.shared(), case.threads)
+    machine = Machine(variant.target, native_pool.shared_pool(), case.threads)
     options = {"gate": gate, "machine": machine}
     a, b = (
         place(factor.T, case.gap) if turned else place(factor, case.gap).T

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import blockwright as bw
-from blockwright.cpu import schedule
 from blockwright.cpu.arrays import this_machine
-from blockwright.cpu.probes import PeakProbe, ReadProbe
-from blockwright.tuning.blocking import Blocking
+from blockwright.cpu.common.blocking import Blocking
+from blockwright.cpu.probes.peaks import PeakProbe, ReadProbe
+from blockwright.cpu.sparse import schedule
 
 
 @pytest.mark.parametrize("by_columns", [False, True])

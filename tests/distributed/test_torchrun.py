@@ -6,7 +6,7 @@ import torch
 
 import blockwright as bw
 from blockwright.workflows.demo import read_sentences
-from blockwright.workflows.prune import Job, run_prune
+from blockwright.workflows.prune import PruneSettings, run_prune
 
 
 @pytest.mark.slow
@@ -28,7 +28,9 @@ def test_prune_shares_its_work_among_ranks(tiny_model, tmp_path, monkeypatch):
         return json.loads(isolation.run_python(*launcher, *command, "--json", *options))
 
     result = launched("together", "--sparsity", "0.75")
-    wanted = run_prune(Job(str(model), data, 0.75, (16, 1), 12_000), tmp_path / "alone", print)
+    wanted = run_prune(
+        PruneSettings(str(model), data, 0.75, (16, 1), 12_000), tmp_path / "alone", print
+    )
     assert result["calibration_tokens"] == wanted["calibration_tokens"] > 2 * 768
     states = (bw.load(tmp_path / name).state_dict() for name in ("together", "alone"))
     torch.testing.assert_close(*states, rtol=0, atol=1e-3)

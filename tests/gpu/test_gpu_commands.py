@@ -9,11 +9,12 @@ import torch
 from commands import command
 
 import blockwright as bw
-from blockwright.bench import gpu_report, gpu_timing, on_gpu
+from blockwright.bench import gpu_timing
+from blockwright.bench.kernels import gpu_report, on_gpu
 from blockwright.gpu import tuned
+from blockwright.gpu.tiles import uses_own_gemm
 from blockwright.ops import devices
 from blockwright.tuning import search, store
-from blockwright.tuning.gpu import uses_own_gemm
 
 __all__ = ["command"]
 
@@ -31,7 +32,7 @@ def _device(monkeypatch):
 
     if DEVICE == "cpu":
         monkeypatch.setattr(devices, "is_on_gpu", lambda _: True)
-        monkeypatch.setattr(gpu_timing, "usable", lambda _: torch.device("cpu"))
+        monkeypatch.setattr(gpu_timing, "require_device", lambda _: torch.device("cpu"))
         monkeypatch.setattr(gpu_timing, "seconds_per_call", on_the_host)
 
 

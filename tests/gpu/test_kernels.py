@@ -10,8 +10,10 @@ from ops.test_attention import check
 from torch_references import dense_linear, with_gradients
 
 import blockwright as bw
-from blockwright.gpu import launch, schedule, tuned
+from blockwright.gpu import tuned
 from blockwright.gpu.attention import launch as attention_launch
+from blockwright.gpu.common import launch
+from blockwright.gpu.sparse import schedule
 from blockwright.ops import devices
 from blockwright.tuning.choice import Choice
 

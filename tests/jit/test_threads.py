@@ -16,7 +16,7 @@ from blockwright.jit.team import Header
 from blockwright.ops.machine import torch_pool
 
 POOLS = pytest.mark.parametrize(
-    "get_pool", [native_pool.shared, torch_pool], ids=["native", "openmp"]
+    "get_pool", [native_pool.shared_pool, torch_pool], ids=["native", "openmp"]
 )
 
 
@@ -149,6 +149,6 @@ def test_the_pool_is_sized_by_affinity_and_quota(monkeypatch, quota, expected):
 
 
 def test_the_caller_does_the_tasks_of_threads_that_are_late():
-    calls = [sign_in(native_pool.shared(), 16, 16) for _ in range(200)]
+    calls = [sign_in(native_pool.shared_pool(), 16, 16) for _ in range(200)]
     assert all((runs == 1).all() for runs, _ in calls)
     assert all(own in (task, 0) for _, members in calls for task, own in enumerate(members))

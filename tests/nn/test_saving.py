@@ -198,7 +198,7 @@ def test_an_interrupted_save_leaves_the_old_file(path, monkeypatch):
         raise KeyboardInterrupt
 
     path.write_bytes(b"old")
-    monkeypatch.setattr("blockwright.nn.checkpoint.save_file", interrupted)
+    monkeypatch.setattr("blockwright.nn.io.checkpoint.save_file", interrupted)
     with pytest.raises(KeyboardInterrupt):
         bw.save(sparse_model(), path)
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torch_references import dense_linear, with_gradients
 
 import blockwright as bw
-from blockwright.bench.overheads import large_layer_peak_bytes
+from blockwright.bench.kernels.overheads import large_layer_peak_bytes
 from blockwright.jit import kernel
 from blockwright.ops import library, machine
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from programs import assembled
 
-from blockwright.cpu.backend import this_machine
+from blockwright.cpu.common.backend import this_machine
 from blockwright.jit import target
 from blockwright.program.operators.elementwise import FUNCTIONS
 from blockwright.runtime import LayerError, engine

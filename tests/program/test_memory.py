@@ -10,16 +10,17 @@ from guards import guarded, poisoned
 from programs import assembled
 
 import blockwright as bw
-from blockwright.cpu.conv import Convolve
-from blockwright.cpu.rows import Access, Rows
+from blockwright.cpu.conv.dense import Convolve
+from blockwright.cpu.dense.tiles import conv_tile
+from blockwright.cpu.fused.rows import Access, Rows
 from blockwright.jit import compiler, kernel, listing, streams
 from blockwright.jit.scalars import bf16, f32
 from blockwright.jit.target import BASELINES
-from blockwright.program import file, lowering
+from blockwright.program import file
 from blockwright.program.graph import Type
+from blockwright.program.lower import lowering
 from blockwright.program.operators import Elementwise, Reduce
 from blockwright.program.operators.elementwise import FUNCTIONS
-from blockwright.tuning.dense import conv_tile
 
 
 @pytest.fixture(params=[False, True], ids=["at the start", "at the end"])

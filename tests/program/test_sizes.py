@@ -4,7 +4,7 @@ import random
 import numpy as np
 
 from blockwright.program import sizes
-from blockwright.program.regions import Buffer, Region
+from blockwright.program.lower.regions import Buffer, Region
 from blockwright.program.tokens import Line
 
 
@@ -12,7 +12,7 @@ def test_expressions_evaluate_as_integers_do_and_read_back():
     rng = random.Random(0)
     for _ in range(500):
         known = {"a": rng.randint(1, 9), "b": rng.randint(1, 9)}
-        pool = [*((sizes.named(name), own) for name, own in known.items()), (3, 3), (-2, -2)]
+        pool = [*((sizes.size_named(name), own) for name, own in known.items()), (3, 3), (-2, -2)]
         for _ in range(4):
             (x, i), (y, j) = rng.choice(pool), rng.choice(pool)
             function = rng.choice(

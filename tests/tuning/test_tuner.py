@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 import blockwright as bw
-from blockwright.bench import tuning
+from blockwright.bench.kernels import tuning
 from blockwright.core.errors import WrongResultError
-from blockwright.cpu import arrays, matmul, tuned
-from blockwright.cpu.backend import NUMPY, this_machine
-from blockwright.cpu.catalog import Request
-from blockwright.cpu.dense_launch import dense_kernel
-from blockwright.cpu.launch import Call, forward_kernel
+from blockwright.cpu import arrays, tuned
+from blockwright.cpu.catalog import KernelRequest
+from blockwright.cpu.common.backend import NUMPY, this_machine
+from blockwright.cpu.dense import matmul
+from blockwright.cpu.dense.launch import dense_kernel
+from blockwright.cpu.sparse.launch import SparseCall, forward_kernel
 from blockwright.jit import kernel, target
 from blockwright.jit.scalars import bf16, f32, q8
 from blockwright.tuning import search, store
@@ -69,7 +70,7 @@ def test_the_search_keeps_real_gains_and_drops_wrong_results(monkeypatch):
 
 def cases():
     on, layout = this_machine(2), bw.patterns.random((200, 301), (16, 2), 0.4, seed=0)
-    call = Call(layout, f32, 70, 301, 200)
+    call = SparseCall(layout, f32, 70, 301, 200)
     return [
         tuned.dense_case(f32, 70, 200, 301, "NN", on),
         tuned.dense_case(bf16, 1, 200, 301, "NT", on),
@@ -102,7 +103,10 @@ def test_every_candidate_is_right_and_a_wrong_one_would_be_caught(case):
 @pytest.mark.parametrize("isa", target.BASELINES)
 def test_every_tile_on_offer_fits_the_registers(isa):
     on = target.BASELINES[isa]
-    form, blocks = Request("gemm", on).kernel().form, Request("forward", on).kernel().blocks
+    form, blocks = (
+        KernelRequest("gemm", on).kernel().form,
+        KernelRequest("forward", on).kernel().blocks,
+    )
     for tile, unroll in product(SETTINGS["tile"], SETTINGS["unroll"]):
         choice = Choice(tile, unroll)
         codes = [dense_kernel(form, cols, on, choice) for cols in (1, 35, 64)]
@@ -118,7 +122,7 @@ def test_without_the_setting_nothing_is_timed_or_stored(own_store, monkeypatch):
 
 def test_the_setting_tunes_each_class_once_and_later_calls_follow_the_store(own_store, monkeypatch):
     winner, searches = Choice(prefetch="off"), []
-    outcome = search.Outcome(winner, 1.0, 2.0, 2, ())
+    outcome = search.SearchResult(winner, 1.0, 2.0, 2, ())
     monkeypatch.setattr(tuned, "search", lambda trial, rounds: searches.append(trial) or outcome)
     monkeypatch.setenv("BLOCKWRIGHT_AUTOTUNE", "1")
     layout = bw.patterns.dense((32, 9), (16, 1))
@@ -133,15 +137,17 @@ def test_the_setting_tunes_each_class_once_and_later_calls_follow_the_store(own_
     views = map(NUMPY.view, (x, x.T, np.ones((50, 50), "f")))
     assert not tuned.dense(*views, this_machine()).kernel.tile.prefetch
     assert not tuned.forward(
-        Call(layout, f32, 33, 9, 32), "relu", this_machine()
+        SparseCall(layout, f32, 33, 9, 32), "relu", this_machine()
     ).kernel.tile.prefetch
-    assert tuned.forward(Call(layout, f32, 99, 9, 32), None, this_machine()).kernel.tile.prefetch
+    assert tuned.forward(
+        SparseCall(layout, f32, 99, 9, 32), None, this_machine()
+    ).kernel.tile.prefetch
 
 
 @pytest.mark.parametrize("storage", ["float32", "int8"])
 @pytest.mark.parametrize(("rows", "outs"), [(4, 20), (64, 20), (64, 200)])
 def test_a_packed_weight_follows_what_the_command_tunes(monkeypatch, rows, outs, storage):
-    outcome = search.Outcome(Choice(tile="other", packing="all"), 1.0, 2.0, 2, ())
+    outcome = search.SearchResult(Choice(tile="other", packing="all"), 1.0, 2.0, 2, ())
     monkeypatch.setattr(tuned, "search", lambda trial, rounds: outcome)
     monkeypatch.setenv("BLOCKWRIGHT_AUTOTUNE", "1")
     layer = bw.PackedLinear(np.full((outs, 30), 127), np.ones(outs), storage=storage)

@@ -13,7 +13,7 @@ _FASTEST_CLOCK = 2.5e9
 _SLOWEST_HOST = 2e-3  # seconds to queue one call
 
 
-def usable(name: str) -> torch.device:
+def require_device(name: str) -> torch.device:
     try:
         device = torch.device(name)
     except RuntimeError:

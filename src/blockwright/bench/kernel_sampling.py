@@ -6,7 +6,7 @@ from typing import Any
 from blockwright.bench import sampling
 from blockwright.bench.results import Result
 from blockwright.bench.sampling import Call, Name, Seconds, as_result
-from blockwright.cpu.probes import ReferenceProbe
+from blockwright.cpu.probes.peaks import ReferenceProbe
 from blockwright.ops import machine
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from blockwright.bench import logs, result_json, result_tables
+from blockwright.bench import logs, result_json
 from blockwright.bench.logs.cleaning import UnknownLogError
-from blockwright.bench.results import Run
+from blockwright.bench.report import result_tables
+from blockwright.bench.results import MachineResults
 from blockwright.core.errors import FormatError
 from blockwright.core.files import write_bytes
 
@@ -15,7 +16,7 @@ SUFFIXES = ".json", ".csv", ".md"
 _NOT_RESULTS = ".csv", ".md", ".html", ".svg", ".png", ".toml"
 
 
-def write(run: Run, path: Path, *, binary: bool = False) -> None:
+def write(run: MachineResults, path: Path, *, binary: bool = False) -> None:
     suffix = path.suffix.lower()
     if suffix == ".json":
         text = json.dumps(result_json.as_data(run), allow_nan=False) + "\n"
@@ -26,7 +27,7 @@ def write(run: Run, path: Path, *, binary: bool = False) -> None:
     write_bytes(path, text.encode(errors="replace"))
 
 
-def read_each(path: Path) -> list[Run]:
+def read_each(path: Path) -> list[MachineResults]:
     """A file, or each file at any depth of a folder."""
     if not path.is_dir():
         return [logs.read(path)]
@@ -44,21 +45,21 @@ def read_each(path: Path) -> list[Run]:
     return runs
 
 
-def joined(runs: Iterable[Run], source: str) -> Run:
+def joined(runs: Iterable[MachineResults], source: str) -> MachineResults:
     first, *others = runs
-    together = Run(first.host, first.tool, first.started, first.machine, source=source)
+    together = MachineResults(first.host, first.tool, first.started, first.machine, source=source)
     if any(own.machine.get("cpu") != first.machine.get("cpu") for own in others):
         together.machine = {}
     return together.add(found for own in (first, *others) for found in own.findings)
 
 
-def read(path: Path) -> Run:
+def read(path: Path) -> MachineResults:
     """A folder's files count as repeats of one run."""
     runs = read_each(path)
     return runs[0] if len(runs) == 1 else joined(runs, str(path))
 
 
-def read_one_machine(path: Path) -> Run:
+def read_one_machine(path: Path) -> MachineResults:
     runs = read_each(path)
     if len(hosts := sorted({own.host for own in runs} - {""})) > 1:
         raise ValueError(
@@ -68,10 +69,10 @@ def read_one_machine(path: Path) -> Run:
     return runs[0] if len(runs) == 1 else joined(runs, str(path))
 
 
-def read_machines(path: Path) -> list[Run]:
+def read_machines(path: Path) -> list[MachineResults]:
     """A subfolder is one machine. So are other files that share a host but no result."""
-    folders: dict[str, list[Run]] = {}
-    hosts: dict[str, list[Run]] = {}
+    folders: dict[str, list[MachineResults]] = {}
+    hosts: dict[str, list[MachineResults]] = {}
     for run in read_each(path):
         inner = Path(run.source).relative_to(path).parts
         groups, name = (folders, inner[0]) if len(inner) > 1 else (hosts, run.host)

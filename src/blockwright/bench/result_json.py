@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, fields
 from typing import Any
 
-from blockwright.bench.results import Problem, Result, Run
+from blockwright.bench.results import MachineResults, Problem, Result
 from blockwright.core.errors import FormatError
 
 FORMAT = "blockwright-results"
@@ -21,7 +21,7 @@ def result_as_data(own: Result) -> dict[str, Any]:
     return stored | {"better": own.direction} | derived
 
 
-def as_data(run: Run) -> dict[str, Any]:
+def as_data(run: MachineResults) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "format_version": VERSION,
@@ -89,7 +89,7 @@ def problem_from(data: Any) -> Problem:
     return Problem(*(data[name] for name in names))
 
 
-def from_data(data: dict[str, Any], source: str) -> Run:
+def from_data(data: dict[str, Any], source: str) -> MachineResults:
     if data.get("format_version") != VERSION:
         raise FormatError(
             f"{source} has format version {data.get('format_version')!r}, and this release reads "
@@ -106,4 +106,4 @@ def from_data(data: dict[str, Any], source: str) -> Run:
                 findings.append(read(entry))
             except FormatError as error:
                 raise FormatError(f"{source} is damaged at {name}[{place}]: {error}") from None
-    return Run(**{name: data[name] for name in _RUN}, source=source).add(findings)
+    return MachineResults(**{name: data[name] for name in _RUN}, source=source).add(findings)

@@ -110,7 +110,7 @@ Finding = Result | Problem | str
 
 
 @dataclass
-class Run:
+class MachineResults:
     """One machine's findings."""
 
     host: str = ""
@@ -123,7 +123,7 @@ class Run:
     source: str = ""
     """Where it was read from."""
 
-    def add(self, findings: Iterable[Finding]) -> "Run":
+    def add(self, findings: Iterable[Finding]) -> "MachineResults":
         """Results with the same key become one, with the samples of all."""
         results = list(self.results)
         for found in findings:

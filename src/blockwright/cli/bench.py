@@ -76,12 +76,12 @@ def linear(
     sizes = [(ins, outs) for ins, outs in (options.sizes(t, "--layer", "768x3072") for t in texts)]
     destination = Destination(output, as_json)
     require("torch", extra="torch", purpose="blockwright bench linear")
-    from blockwright.bench import linear, linear_report
-    from blockwright.bench.overheads import measure as measure_overheads
+    from blockwright.bench.kernels import linear, linear_report
+    from blockwright.bench.kernels.overheads import measure as measure_overheads
 
     if not is_cpu:
         like = gpu_options.example(device, dtype)
-        from blockwright.bench import on_gpu
+        from blockwright.bench.kernels import on_gpu
 
         grid = linear.Grid(blocks, sizes, density or (0.1, 0.25, 0.5), rows or (4096,))
         steps = on_gpu.linear(grid, like.device, like.dtype, rounds)
@@ -122,11 +122,11 @@ def gemm(
     given = [options.gemm_shape(text, "--shape") for text in shape or ()]
     destination = Destination(output, as_json)
     require("torch", extra="torch", purpose="blockwright bench gemm")
-    from blockwright.bench import gemm, gemm_report
+    from blockwright.bench.kernels import gemm, gemm_report
 
     if device != "cpu":
         like = gpu_options.example(device, dtype)
-        from blockwright.bench import on_gpu
+        from blockwright.bench.kernels import on_gpu
 
         shapes = [gemm.Shape(*sizes) for sizes in given] or on_gpu.GEMM_SHAPES
         steps = on_gpu.gemm(shapes, like.device, like.dtype, rounds)
@@ -176,7 +176,7 @@ def attention(
     """
     destination = Destination(output, as_json)
     require("torch", extra="torch", purpose="blockwright bench attention")
-    from blockwright.bench import attention, attention_report
+    from blockwright.bench.kernels import attention, attention_report
 
     dtype = dtype or ("float32" if device == "cpu" else "bfloat16")
     block = (64 if device == "cpu" else 128) if block is None else block
@@ -184,7 +184,7 @@ def attention(
     cases = attention.plan(case or (() if device == "cpu" else ["sparse"]), setup)
     if device != "cpu":
         like = gpu_options.example(device, dtype)
-        from blockwright.bench import on_gpu
+        from blockwright.bench.kernels import on_gpu
 
         gpu_options.report("attention", like, on_gpu.attention(setup, like.device), 2, destination)
         return

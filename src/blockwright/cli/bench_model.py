@@ -54,13 +54,13 @@ def model(
 
     Repeat --case, --batch-size or --threads to give several.
     """
-    from blockwright.bench import model_report
+    from blockwright.bench.models import model_report
 
     destination = Destination(output, as_json)
     if (file is None) != (data is None):
         raise ValueError("give both a FILE and --data, or neither")
     if file is not None and data is not None:
-        from blockwright.bench import own_program
+        from blockwright.bench.models import user_program
 
         if case:
             raise ValueError("--case applies only without a FILE")
@@ -68,9 +68,9 @@ def model(
         columns = Columns(tuple(text_column or ()), tuple(label_column or ()), encoding)
         with task_bars() as progress:
             grid = batch_size or (1, 8, 32), threads or ()
-            found = own_program.measure(file, data, columns, *grid, seconds, progress)
-        tables = model_report.own_program_as_text(found)
-        destination.deliver(model_report.own_program_as_results(found), tables)
+            found = user_program.measure(file, data, columns, *grid, seconds, progress)
+        tables = model_report.user_program_as_text(found)
+        destination.deliver(model_report.user_program_as_results(found), tables)
         return
     if batch_size or threads:
         raise ValueError("--batch-size and --threads apply only to a FILE of your own")
@@ -79,7 +79,7 @@ def model(
     needed = {"torch": "hf", "transformers": "hf", "onnx": "peers", "onnxruntime": "peers"}
     for package, extra in needed.items():
         require(package, extra=extra, purpose="blockwright bench model")
-    from blockwright.bench.model import CASES, measure
+    from blockwright.bench.models.model import CASES, measure
 
     if unknown := set(case or ()) - set(CASES):
         raise ValueError(f"--case must be one of {', '.join(CASES)}, got {min(unknown)!r}")

@@ -10,7 +10,7 @@ from blockwright.cli.output import print_json, print_wide
 from blockwright.core.files import check_writable
 
 if TYPE_CHECKING:
-    from blockwright.bench.results import Finding, Run
+    from blockwright.bench.results import Finding, MachineResults
 
 Files = Annotated[
     list[Path] | None,
@@ -29,7 +29,7 @@ class Destination:
         for path in self._files:
             check_writable(path, *result_files.SUFFIXES)
 
-    def save(self, run: "Run", *, binary: bool = False) -> None:
+    def save(self, run: "MachineResults", *, binary: bool = False) -> None:
         from blockwright.bench import result_files, result_json
 
         if self._as_json:

@@ -10,7 +10,7 @@ from blockwright.cli.output import BinaryFlag, JsonFlag, errors, print_lines
 from blockwright.formats import options
 
 if TYPE_CHECKING:
-    from blockwright.bench.jobs import Job
+    from blockwright.bench.suite.job import BenchmarkJob
 
 _INTERRUPTED = 130
 
@@ -41,9 +41,9 @@ def suite(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure this machine, and our kernels on it. `blockwright bench` alone does this."""
-    from blockwright.bench import result_tables
+    from blockwright.bench.report import result_tables
+    from blockwright.bench.report.tables import as_lines
     from blockwright.bench.suite import plan, runner
-    from blockwright.bench.tables import as_lines
 
     if not (patience := options.duration(timeout, "--timeout")):
         raise ValueError(f"--timeout must be above zero, got {timeout!r}")
@@ -51,7 +51,7 @@ def suite(
     is_first = not plan.launched_rank()
     destination = Destination(output if is_first else None, as_json and is_first)
 
-    def show_progress(job: "Job", done: int, total: int) -> None:
+    def show_progress(job: "BenchmarkJob", done: int, total: int) -> None:
         if is_first:
             errors.print(f"[{done + 1}/{total}] {job.name} on {job.device}")
 

@@ -31,7 +31,7 @@ def compare(
     path, must also meet the limits.
     """
     from blockwright.bench.comparing import judging, verdicts
-    from blockwright.bench.tables import as_lines, printable
+    from blockwright.bench.report.tables import as_lines, printable
 
     found = judging.judge(
         paths,

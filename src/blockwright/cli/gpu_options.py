@@ -27,7 +27,7 @@ def example(device: str, dtype: str | None) -> "Tensor":
     if dtype not in (None, "bfloat16", "float16", "float32"):
         raise ValueError(f"--dtype must be bfloat16, float16 or float32 on a GPU, got {dtype!r}")
     real = getattr(torch, dtype or "bfloat16")
-    empty: Tensor = torch.empty(0, device=gpu_timing.usable(device), dtype=real)
+    empty: Tensor = torch.empty(0, device=gpu_timing.require_device(device), dtype=real)
     return empty
 
 
@@ -39,9 +39,9 @@ def refuse_on_cpu(dtype: str | None) -> None:
 def report(
     benchmark: str, like: "Tensor", steps: Iterable[Any], count: int, destination: Destination
 ) -> None:
-    from blockwright.bench import gpu_report
-    from blockwright.gpu.launch import card_of
+    from blockwright.bench.kernels import gpu_report
+    from blockwright.gpu.common.launch import gpu_of
 
     results = [own for step in with_progress(steps, count) for own in step]
-    tables = gpu_report.as_text(card_of(like), str(like.dtype).removeprefix("torch."), results)
+    tables = gpu_report.as_text(gpu_of(like), str(like.dtype).removeprefix("torch."), results)
     destination.deliver(gpu_report.findings(benchmark, like, results), tables)

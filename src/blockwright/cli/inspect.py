@@ -10,7 +10,7 @@ from blockwright.cli import kernel_options as shared
 from blockwright.cli.output import JsonFlag, errors, print_json, print_wide
 from blockwright.core.extras import require
 from blockwright.formats import options
-from blockwright.tuning.gpu import CARDS
+from blockwright.gpu.tiles import KNOWN_GPUS
 
 
 class _FileByDefault(TyperGroup):
@@ -43,9 +43,9 @@ def file(
     if disassemble:
         print(load(file).disassemble()[0], end="")
     elif as_json:
-        print_json(summary.summary(file))
+        print_json(summary.summarise_file(file))
     else:
-        print_wide(summary.as_text(summary.summary(file)))
+        print_wide(summary.as_text(summary.summarise_file(file)))
 
 
 @app.command()
@@ -88,19 +88,20 @@ def kernel(
     The exit status is 1 if its tile exceeds the registers, or a GPU's shared memory.
     --json holds all four views.
     """
-    from blockwright.bench.inspection import inspect
+    from blockwright.bench.kernels.inspection import inspect
 
     if show not in ("summary", "schedule", "ir", "assembly"):
         raise ValueError(f"--show takes summary, schedule, ir or assembly, got {show!r}")
     found: Any
     if target.startswith(("sm_", "gfx")):
-        if target not in CARDS or storage or schedule:
+        if target not in KNOWN_GPUS or storage or schedule:
             raise ValueError(
-                f"a GPU must be one of {', '.join(CARDS)}, and takes no --storage or --schedule"
+                f"a GPU must be one of {', '.join(KNOWN_GPUS)}, "
+                "and takes no --storage or --schedule"
             )
         for package in ("torch", "triton"):
             require(package, extra="gpu", purpose="inspecting a GPU kernel")
-        from blockwright.bench import gpu_inspection
+        from blockwright.bench.kernels import gpu_inspection
 
         sizes = (
             options.block(block or "64"),
@@ -108,8 +109,8 @@ def kernel(
             options.gemm_shape(shape, "--shape"),
             head_dim,
         )
-        wanted = gpu_inspection.Request(
-            kind, CARDS[target], dtype or "bfloat16", *sizes, gated, activation
+        wanted = gpu_inspection.GpuKernelRequest(
+            kind, KNOWN_GPUS[target], dtype or "bfloat16", *sizes, gated, activation
         )
         found, limit = gpu_inspection.inspect(wanted), "shared memory"
     else:

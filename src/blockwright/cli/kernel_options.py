@@ -8,7 +8,7 @@ import typer
 from blockwright.formats import options
 
 if TYPE_CHECKING:
-    from blockwright.cpu.catalog import Request
+    from blockwright.cpu.catalog import KernelRequest
 
 Target = Annotated[str, typer.Option(help="host, avx512, avx2, neon or generic.")]
 AnyTarget = Annotated[
@@ -37,12 +37,12 @@ Schedule = Annotated[
 DEFAULT_SHAPE = "64x4096x4096:NT"
 
 
-def request(kind: str, target: str, block: str, shape: str, **rest: object) -> "Request":
+def request(kind: str, target: str, block: str, shape: str, **rest: object) -> "KernelRequest":
     from blockwright.cpu import catalog
 
-    return catalog.Request(
+    return catalog.KernelRequest(
         kind,
-        catalog.target_named(target),
+        catalog.find_target(target),
         block=options.block(block),
         shape=options.gemm_shape(shape, "--shape"),
         **rest,  # type: ignore[arg-type]

@@ -103,7 +103,7 @@ def prune(
         else:
             assert data is not None and output is not None  # noqa: PT018
             settings = calibration_tokens, seconds, evaluation, drop, max_length, columns, device
-            job = pruning.Job(model, data, share, shape, *settings)
+            job = pruning.PruneSettings(model, data, share, shape, *settings)
             if (found := pruning.run_prune(job, output, progress)) is None:
                 return
             result = found

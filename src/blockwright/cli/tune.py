@@ -45,7 +45,7 @@ def tune(
     Repeat --gemm, --linear or --packed to give several. By default, tune BERT-sized layers; on
     a GPU, the products of `bench gemm`. The exit status is 1 if a variant's result is wrong.
     """
-    from blockwright.bench import tuning
+    from blockwright.bench.kernels import tuning
 
     gemms = [options.gemm_shape(text, "--gemm") for text in gemm or ()]
     linears = [options.sizes(text, "--linear", "16x768x3072") for text in linear or ()]
@@ -65,8 +65,8 @@ def tune(
         if packed:
             raise ValueError("--packed is only for the CPU")
         like = gpu_options.example(device, dtype)
-        from blockwright.bench import gpu_tuning, on_gpu
-        from blockwright.bench.gemm import Shape
+        from blockwright.bench.kernels import gpu_tuning, on_gpu
+        from blockwright.bench.kernels.gemm import Shape
 
         shapes = [Shape(*own) for own in gemms] if gemms or linears else on_gpu.GEMM_SHAPES
         steps = gpu_tuning.tune(shapes, linears, options.block(block), density, like, rounds)

@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from blockwright.cpu import checks, tuned
-from blockwright.cpu.backend import NUMPY, this_machine
-from blockwright.cpu.launch import Call, Machine
+from blockwright.cpu import tuned
+from blockwright.cpu.common import checks
+from blockwright.cpu.common.backend import NUMPY, this_machine
+from blockwright.cpu.common.launch import Machine
+from blockwright.cpu.sparse.launch import SparseCall
 from blockwright.jit.scalars import Scalar
 from blockwright.layout import Layout
 
@@ -33,7 +35,7 @@ def linear(
     inputs, (blocks, row_major) = _as_rows(x), _as_blocks(values)
     y = _empty((*x.shape[:-1], layout.shape[0]), x.dtype)
     bias, gate = None if bias is None else np.ascontiguousarray(bias), _as_gate(gate, x.dtype)
-    call = Call(
+    call = SparseCall(
         layout, dtype, len(inputs), _stride(inputs), layout.shape[0], gate is not None, row_major
     )
     tuned.forward(call, activation, machine or this_machine()).run(
@@ -56,7 +58,7 @@ def transposed_linear(
     checks.check_features("dy", dy.shape, layout.shape, 0)
     outputs, (blocks, row_major), gate = _as_rows(dy), _as_blocks(values), _as_gate(gate, dy.dtype)
     dx = _empty((*dy.shape[:-1], layout.shape[1]), dy.dtype)
-    call = Call(
+    call = SparseCall(
         layout, dtype, len(outputs), layout.shape[1], _stride(outputs), gate is not None, row_major
     )
     tuned.input_grad(call, machine or this_machine()).run(
@@ -79,7 +81,9 @@ def sampled_matmul(
         return values.transpose(0, 2, 1)
     a_turned, b_turned = (factor.strides[0] != factor.itemsize for factor in (a, b))
     outputs, inputs = _as_rows(a if a_turned else a.T), _as_rows(b if b_turned else b.T)
-    call = Call(layout, dtype, a.shape[1], _stride(inputs), _stride(outputs), gate is not None)
+    call = SparseCall(
+        layout, dtype, a.shape[1], _stride(inputs), _stride(outputs), gate is not None
+    )
     tuned.sampled(
         call, machine or this_machine(), inputs_transposed=b_turned, outputs_transposed=a_turned
     ).run(*map(_address, (inputs, values, outputs, None, gate)))

@@ -7,15 +7,15 @@ from string import Template
 from typing import Any
 
 from blockwright.core.files import atomic_path
-from blockwright.cpu.catalog import Request
-from blockwright.cpu.dense_job import DenseAreas, DenseOperands, DensePlan
-from blockwright.cpu.gemv import Gemv
-from blockwright.cpu.job import Areas, Extents, Operands, Plan
-from blockwright.cpu.launch import lay_out_scratch
-from blockwright.cpu.matvec import Matvec
+from blockwright.cpu.catalog import KernelRequest
+from blockwright.cpu.common.launch import lay_out_scratch
+from blockwright.cpu.dense import tiles
+from blockwright.cpu.dense.arguments import DenseAreas, DenseOperands, DensePlan
+from blockwright.cpu.dense.gemv import Gemv
+from blockwright.cpu.sparse.arguments import Areas, Extents, Plan, SparseOperands
+from blockwright.cpu.sparse.matvec import Matvec
 from blockwright.jit import compiler, kernel
 from blockwright.jit.scalars import bf16, f16, f32, f64, q8
-from blockwright.tuning import dense
 
 _C_TYPES = {f32: "float", f64: "double", f16: "uint16_t", bf16: "uint16_t", q8: "int8_t"}
 _STRIPS_PER_TASK = 8
@@ -44,14 +44,14 @@ def _address(pointer: str) -> str:
     return f"(int64_t)(intptr_t){pointer}"
 
 
-def _dense_fields(request: Request, code: Any) -> dict[str, object]:
+def _dense_fields(request: KernelRequest, code: Any) -> dict[str, object]:
     (m, n, k, op), form = request.shape, code.form
     swapped = form.result_transposed
     (x, rows), (w, cols) = (("b", "n"), ("a", "m")) if swapped else (("a", "m"), ("b", "n"))
-    problem = dense.DenseProblem(
+    problem = tiles.DenseProblem(
         1, _MANY_ROWS, m if swapped else n, k, form.real.size, form.x_transposed, 1
     )
-    cuts = dense.dense_blocking(problem, code.tile)
+    cuts = tiles.dense_blocking(problem, code.tile)
     offsets, _, scratch_bytes = lay_out_scratch(code.scratch(cuts), form.real, 1)
     plan = DensePlan(
         rows,
@@ -93,7 +93,7 @@ def _dense_fields(request: Request, code: Any) -> dict[str, object]:
     }
 
 
-def _sparse_fields(request: Request, code: Any) -> dict[str, object]:
+def _sparse_fields(request: KernelRequest, code: Any) -> dict[str, object]:
     blocks = code.blocks
     tile_rows = 1 if isinstance(code, Matvec) else code.tile.height
     panel_rows = 1 if isinstance(code, Matvec) else _TILES_PER_PANEL * tile_rows
@@ -116,7 +116,7 @@ def _sparse_fields(request: Request, code: Any) -> dict[str, object]:
     )
     has_scales = blocks.stored is q8
     pointers = "scratch", "x", "values", "y", "bias", "0", "scales" if has_scales else "0", "0"
-    operands = Operands(*map(_address, pointers))
+    operands = SparseOperands(*map(_address, pointers))
     return {
         "element": _C_TYPES[blocks.dtype],
         "stored": _C_TYPES[blocks.stored],
@@ -137,7 +137,7 @@ def _sparse_fields(request: Request, code: Any) -> dict[str, object]:
     }
 
 
-def write(request: Request, stem: Path) -> tuple[Path, Path]:
+def write(request: KernelRequest, stem: Path) -> tuple[Path, Path]:
     """Write `stem`.o and `stem`.h, whose function is named after the stem."""
     stem = stem.with_suffix("") if stem.suffix in (".o", ".h") else stem
     if not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,99}", stem.name) or _TAKEN_NAMES.fullmatch(

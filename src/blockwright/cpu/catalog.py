@@ -4,29 +4,31 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from blockwright.cpu import checks, dtypes
+from blockwright.core.arguments import as_int
+from blockwright.cpu import schedule_file
+from blockwright.cpu.attention.arguments import MAX_HEAD_SIZE, AttentionSpec
 from blockwright.cpu.attention.backward import AttendGrad
-from blockwright.cpu.attention.job import MAX_HEAD_SIZE
-from blockwright.cpu.attention.job import Form as AttentionForm
 from blockwright.cpu.attention.launch import forward_kernel as attention_kernel
-from blockwright.cpu.dense_job import Form
-from blockwright.cpu.dense_launch import dense_kernel
-from blockwright.cpu.input_grad import InputGrad
-from blockwright.cpu.job import Blocks
-from blockwright.cpu.launch import forward_kernel
+from blockwright.cpu.attention.tiles import attention_tile
+from blockwright.cpu.common import checks, dtypes
+from blockwright.cpu.dense.arguments import GemmSpec
+from blockwright.cpu.dense.launch import dense_kernel
+from blockwright.cpu.dense.tiles import streams_b
 from blockwright.cpu.packed import STORAGE_TYPES
-from blockwright.cpu.sampled import Sampled
+from blockwright.cpu.sparse import tiles
+from blockwright.cpu.sparse.arguments import SparseSpec
+from blockwright.cpu.sparse.input_grad import InputGrad
+from blockwright.cpu.sparse.launch import forward_kernel
+from blockwright.cpu.sparse.sampled import Sampled
 from blockwright.jit import target as targets
 from blockwright.jit.scalars import Scalar, f32
 from blockwright.jit.target import Target
-from blockwright.layout.geometry import Pair, as_int
-from blockwright.tuning import dense, schedule_file, tiles
-from blockwright.tuning.attention import attention_tile
+from blockwright.layout.geometry import Pair
 
 KINDS = ("forward", "input-grad", "sampled", "gemm", "attention", "attention-grad")
 
 
-def target_named(name: str) -> Target:
+def find_target(name: str) -> Target:
     """This CPU, or the least CPU of an instruction set."""
     if name == "host":
         return targets.current()
@@ -38,7 +40,7 @@ def target_named(name: str) -> Target:
 
 
 @dataclass(frozen=True)
-class Request:
+class KernelRequest:
     """`block` and `rows` choose a sparse kernel, and `shape`, (m, n, k, op), a dense one.
 
     `head_dim` and `rows` choose attention's.
@@ -69,7 +71,7 @@ class Request:
 
     @property
     def scalar(self) -> Scalar:
-        return dtypes.named(self.dtype, tuple(dtypes.SCALARS.values()), "the dtype")
+        return dtypes.parse_scalar(self.dtype, tuple(dtypes.SCALARS.values()), "the dtype")
 
     def kernel(self, *, any_size: bool = False) -> Any:
         """The rule's kernel, edited by the schedule. `any_size` allows for ragged edges."""
@@ -83,24 +85,26 @@ class Request:
 
     def _attention(self) -> Any:
         size = as_int(self.head_dim, "the head size", 1, MAX_HEAD_SIZE)
-        form = AttentionForm(self.scalar, size, size)
+        form = AttentionSpec(self.scalar, size, size)
         if self.kind == "attention":
             return attention_kernel(form, self.target, self.rows, self.rows)
         return AttendGrad(form, attention_tile(self.target, form.real, self.rows))
 
     def _dense(self) -> Any:
         m, n, _, op = self.shape
-        swapped = dense.streams_b(m, n)
+        swapped = streams_b(m, n)
         x_turned, w_turned = (
             (op[1] == "N", op[0] == "N") if swapped else (op[0] == "T", op[1] == "T")
         )
-        form = Form(self.scalar, self.scalar, self.scalar, x_turned, w_turned, swapped)
+        form = GemmSpec(self.scalar, self.scalar, self.scalar, x_turned, w_turned, swapped)
         return dense_kernel(form, m if swapped else n, self.target)
 
     def _sparse(self, any_size: bool) -> Any:
-        stored = dtypes.named(self.storage, STORAGE_TYPES, "the storage") if self.storage else f32
+        stored = (
+            dtypes.parse_scalar(self.storage, STORAGE_TYPES, "the storage") if self.storage else f32
+        )
         ragged = (any_size and side > 1 for side in self.block)
-        blocks = Blocks(
+        blocks = SparseSpec(
             self.scalar,
             *self.block,
             self.gated,

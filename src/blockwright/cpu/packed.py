@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.cpu import checks, tuned
-from blockwright.cpu.backend import Backend, contiguous_copy
-from blockwright.cpu.dense_launch import DenseLaunch, Epilogue, View
-from blockwright.cpu.dtypes import aligned_empty, dtype_of
-from blockwright.cpu.launch import Call, Machine
+from blockwright.cpu import tuned
+from blockwright.cpu.common import checks
+from blockwright.cpu.common.backend import ArrayBackend, contiguous_copy
+from blockwright.cpu.common.dtypes import aligned_empty, dtype_of
+from blockwright.cpu.common.launch import Machine
+from blockwright.cpu.dense.launch import DenseLaunch, Epilogue, View
+from blockwright.cpu.sparse.launch import SparseCall
 from blockwright.jit import target
 from blockwright.jit.scalars import Scalar, bf16, f16, f32, q8
 from blockwright.layout import Layout, patterns
@@ -105,7 +107,7 @@ class PackedWeight:
         arrays = self.values, self.scales, self.bias, layout.row_starts, layout.block_cols
         return sum(array.nbytes for array in arrays if array is not None)
 
-    def multiply(self, backend: Backend, x: Any) -> Any:
+    def multiply(self, backend: ArrayBackend, x: Any) -> Any:
         if backend.common_type(x=x) is not f32:
             raise TypeError(f"x has dtype {x.dtype}, but a packed weight takes float32")
         checks.check_features("x", x.shape, self.layout.shape, 1)
@@ -139,7 +141,7 @@ class PackedWeight:
             dense = DenseLaunch(x, w, y, machine, choice, Epilogue(self.activation))
             return lambda x_at, y_at: dense.run(x_at, values, y_at, 1.0, 0.0, bias, scales)
         storage = None if self.storage is f32 else self.storage
-        call = Call(layout, f32, rows, x.strides[0], outs, storage=storage)
+        call = SparseCall(layout, f32, rows, x.strides[0], outs, storage=storage)
         sparse = tuned.forward(call, self.activation, machine)
         return lambda x_at, y_at: sparse.run(x_at, values, y_at, bias, 0, scales)
 

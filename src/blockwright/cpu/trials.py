@@ -9,11 +9,12 @@ from functools import partial
 
 import numpy as np
 
-from blockwright.cpu.dense_launch import DenseLaunch, Epilogue, View
-from blockwright.cpu.dtypes import aligned_empty, dtype_of
-from blockwright.cpu.launch import Call, Launch, Machine
+from blockwright.core.integers import round_up
+from blockwright.cpu.common.dtypes import aligned_empty, dtype_of
+from blockwright.cpu.common.launch import Machine
+from blockwright.cpu.dense.launch import DenseLaunch, Epilogue, View
+from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
 from blockwright.jit.scalars import Scalar
-from blockwright.layout.geometry import round_up
 from blockwright.tuning.choice import Choice
 from blockwright.tuning.search import Run
 
@@ -81,7 +82,7 @@ class SparseTrial(_Trial):
     """`product` is "forward", "input_grad" or "sampled", and `launcher` makes its launches."""
 
     def __init__(
-        self, product: str, call: Call, launcher: Callable[[Call, Choice], Launch]
+        self, product: str, call: SparseCall, launcher: Callable[[SparseCall, Choice], SparseLaunch]
     ) -> None:
         layout = call.layout
         (outs, ins), (height, width) = layout.shape, layout.block

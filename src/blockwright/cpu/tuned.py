@@ -7,13 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from blockwright.cpu import launch
-from blockwright.cpu.dense_launch import DenseLaunch, View
-from blockwright.cpu.launch import Call, Launch, Machine
+from blockwright.cpu.common.launch import Machine
+from blockwright.cpu.dense.launch import DenseLaunch, View
+from blockwright.cpu.sparse import launch
+from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
 from blockwright.jit.scalars import Scalar, f32
 from blockwright.tuning import store
 from blockwright.tuning.choice import RULE, Choice
-from blockwright.tuning.search import Outcome, Trial, search
+from blockwright.tuning.search import SearchResult, Trial, search
 
 MOST_ELEMENTS = 2**27
 """In an operand of a product that is tuned, since the tuner makes operands of its own."""
@@ -22,7 +23,7 @@ SPARSE_PRODUCTS = ("forward", "input_grad", "sampled")
 
 
 @dataclass(frozen=True)
-class Case:
+class TuningCase:
     """A product to tune. Products of one `shape_class` share its winner."""
 
     shape_class: str
@@ -35,7 +36,7 @@ class Case:
     def can_be_tuned(self) -> bool:
         return all(0 < size <= MOST_ELEMENTS for size in self.sizes)
 
-    def tune(self, rounds: int = 3) -> Outcome:
+    def tune(self, rounds: int = 3) -> SearchResult:
         return search(self.make_trial(), rounds=rounds)
 
     def choice(self) -> Choice:
@@ -74,23 +75,23 @@ def size_classes(**sizes: float) -> str:
     )
 
 
-def dense_case(dtype: Scalar, m: int, n: int, k: int, op: str, machine: Machine) -> Case:
+def dense_case(dtype: Scalar, m: int, n: int, k: int, op: str, machine: Machine) -> TuningCase:
     name = f"gemm {dtype} {op} {size_classes(m=m, n=n, k=k)} threads={machine.threads}"
     trial = partial(_trial, "DenseTrial", dtype, m, n, k, op, machine)
-    return Case(name, machine, (m * k, k * n, m * n), trial)
+    return TuningCase(name, machine, (m * k, k * n, m * n), trial)
 
 
-def streamed_case(storage: Scalar, rows: int, outs: int, ins: int, machine: Machine) -> Case:
+def streamed_case(storage: Scalar, rows: int, outs: int, ins: int, machine: Machine) -> TuningCase:
     """A packed weight with few outputs, which runs on the dense kernel."""
     name = (
         f"packed {storage} {size_classes(rows=rows, ins=ins, outs=outs)} threads={machine.threads}"
     )
     trial = partial(_trial, "DenseTrial", f32, rows, outs, ins, "NN", machine, storage)
-    return Case(name, machine, (rows * ins, ins * outs, rows * outs), trial)
+    return TuningCase(name, machine, (rows * ins, ins * outs, rows * outs), trial)
 
 
-def sparse_case(product: str, call: Call, machine: Machine) -> Case:
-    def launcher(call: Call, choice: Choice) -> Launch:
+def sparse_case(product: str, call: SparseCall, machine: Machine) -> TuningCase:
+    def launcher(call: SparseCall, choice: Choice) -> SparseLaunch:
         if product == "forward":
             return launch.forward(call, None, machine, choice)
         if product == "input_grad":
@@ -103,7 +104,9 @@ def sparse_case(product: str, call: Call, machine: Machine) -> Case:
     sizes = size_classes(rows=call.rows, ins=ins, outs=outs, density=call.layout.density)
     elements = call.rows * ins, call.rows * outs, call.layout.nnz * blocks.size
     name = f"{product} {blocks.name} {sizes} threads={machine.threads}"
-    return Case(name, machine, elements, partial(_trial, "SparseTrial", product, call, launcher))
+    return TuningCase(
+        name, machine, elements, partial(_trial, "SparseTrial", product, call, launcher)
+    )
 
 
 def dense(a: View, b: View, c: View, machine: Machine) -> DenseLaunch:
@@ -114,13 +117,13 @@ def dense(a: View, b: View, c: View, machine: Machine) -> DenseLaunch:
     )
 
 
-def forward(call: Call, activation: str | None, machine: Machine) -> Launch:
+def forward(call: SparseCall, activation: str | None, machine: Machine) -> SparseLaunch:
     return launch.forward(call, activation, machine, sparse_case("forward", call, machine).choice())
 
 
-def input_grad(call: Call, machine: Machine) -> Launch:
+def input_grad(call: SparseCall, machine: Machine) -> SparseLaunch:
     return launch.input_grad(call, machine, sparse_case("input_grad", call, machine).choice())
 
 
-def sampled(call: Call, machine: Machine, **turns: bool) -> Launch:
+def sampled(call: SparseCall, machine: Machine, **turns: bool) -> SparseLaunch:
     return launch.sampled(call, machine, sparse_case("sampled", call, machine).choice(), **turns)

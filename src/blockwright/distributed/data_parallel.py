@@ -13,9 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from blockwright.distributed import unsharding
 from blockwright.interop import shards
 from blockwright.interop.ranks import Ranks
-from blockwright.nn import replicas
+from blockwright.nn.hooks import replicas
+from blockwright.nn.io.saving import require_module
 from blockwright.nn.layer import SparseLayer
-from blockwright.nn.saving import require_module
 
 
 def joined(group: Any) -> Ranks:

@@ -18,12 +18,12 @@ from blockwright.distributed.tensor_parallel import resplit
 from blockwright.interop import shards
 from blockwright.interop.ranks import Ranks
 from blockwright.layout import Layout
-from blockwright.nn import replicas, tracking
-from blockwright.nn.checkpoint import Checkpoint
+from blockwright.nn.hooks import replicas, tracking
+from blockwright.nn.io.checkpoint import Checkpoint
+from blockwright.nn.io.restoring import restore
 from blockwright.nn.layer import SparseLayer
 from blockwright.nn.layer_state import INDEX_NAMES, stored_layout
 from blockwright.nn.relayout import MATRIX_STATE, as_optimizers
-from blockwright.nn.restoring import restore
 
 
 class _Loading:
@@ -129,7 +129,7 @@ class _Loading:
         view = self._view = WholeView(view.model)
         for key, name in keys.items():
             if view.is_split(name):
-                found[key] = view.part(name, shards.whole(found[key]))
+                found[key] = view.part(name, shards.gather_whole(found[key]))
         known = notes["objects"] | {
             name: found[key] for key, name in keys.items() if key.startswith(MODEL)
         }

@@ -15,16 +15,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, empty
 from torch.optim import Optimizer
 
+from blockwright.core.arguments import as_int
 from blockwright.core.files import PathLike
 from blockwright.distributed import storage
 from blockwright.distributed.state import WholeView, dotted, unwrapped
 from blockwright.interop import shards
 from blockwright.interop.ranks import Ranks
-from blockwright.layout.geometry import as_int
-from blockwright.nn import replicas, tracking
+from blockwright.nn.hooks import replicas, tracking
+from blockwright.nn.io.saving import structure_of
 from blockwright.nn.layer_state import INDEX_NAMES
 from blockwright.nn.relayout import as_optimizers
-from blockwright.nn.saving import structure_of
 
 FORMAT_VERSION = 1
 MODEL = "model."
@@ -40,7 +40,7 @@ def even_shards(view: WholeView, name: str, like: Tensor) -> Tensor:
 def _storable(view: WholeView, name: str, own: Tensor) -> Tensor:
     if not view.is_split(name):
         return own
-    return shards.cut_like(view.whole(name, own), even_shards(view, name, own))
+    return shards.shard_like(view.whole(name, own), even_shards(view, name, own))
 
 
 def names_in(optimizer: Optimizer, view: WholeView) -> list[list[str]]:

@@ -10,8 +10,8 @@ from blockwright.distributed.data_parallel import Following
 from blockwright.distributed.tensor_parallel import SplitLinear
 from blockwright.interop import shards
 from blockwright.layout import Layout
+from blockwright.nn.io.saving import require_module
 from blockwright.nn.layer_state import index_state
-from blockwright.nn.saving import require_module
 
 
 def unwrapped(model: Any) -> nn.Module:
@@ -80,7 +80,7 @@ class WholeView:
         return (
             exchanges.joined(part, *self._split_parts[name])
             if self.is_split(name)
-            else shards.whole(part)
+            else shards.gather_whole(part)
         )
 
     def part(self, name: str, whole: Tensor) -> Tensor:

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from blockwright.core.integers import ceil_div
 from blockwright.distributed import exchanges, splits
 from blockwright.distributed.splits import Numbers
 from blockwright.interop.ranks import Ranks
 from blockwright.layout import Layout
-from blockwright.layout.geometry import ceil_div
-from blockwright.nn import Linear, blocks, replicas
+from blockwright.nn import Linear, blocks
 from blockwright.nn.dense import dense_linear, dense_weight
+from blockwright.nn.hooks import replicas
 from blockwright.nn.layer import replace_data
 from blockwright.ops.activations import UNFUSED
 

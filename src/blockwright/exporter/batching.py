@@ -5,13 +5,13 @@ from contextlib import suppress
 
 import numpy as np
 
-from blockwright.exporter.checking import Arrays, error_of, resized
+from blockwright.exporter.checking import Arrays, relative_error, resized
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Node
 from blockwright.program.operators import Attention, Concat, CumSum, MatMul, Pad, Reduce, Slice
-from blockwright.program.sizes import Shape, named, names_in
+from blockwright.program.sizes import Shape, names_in, size_named
 from blockwright.runtime.program import Program
-from blockwright.runtime.text import padded
+from blockwright.runtime.text import pad_to_length
 
 _TOLERANCE = 2e-4  # other sizes take other kernels, which round differently
 _MASK = "attention_mask"
@@ -41,14 +41,14 @@ def _holds(program: Program, whole: Arrays, item: Arrays, row: int = 0) -> bool:
     with suppress(ValueError):
         pairs = zip(program(*whole).values(), program(*item).values(), strict=True)
         parts = ((own[row:][tuple(map(slice, alone.shape))], alone) for own, alone in pairs)
-        return all(error_of(*own) <= _TOLERANCE for own in parts)
+        return all(relative_error(*own) <= _TOLERANCE for own in parts)
     return False
 
 
 def can_batch(definition: Definition, example: Arrays) -> bool:
     values = definition.graph.inputs + definition.graph.outputs
     firsts = {own.shape[:1] for own in values}
-    name = next((own for own in definition.ranges if firsts == {(named(own),)}), None)
+    name = next((own for own in definition.ranges if firsts == {(size_named(own),)}), None)
     if name is None or definition.ranges[name][0] > 1:
         return False
     # A trial alone would miss a branch that tests a sum over the batch.
@@ -89,7 +89,7 @@ def padding(definition: Definition, example: Arrays, known: Mapping[str, int]) -
         )
         short[_MASK], longer = np.ones_like(short[_MASK]), min(count + more, most)
         whole = [
-            padded(own, longer, fills[key], 1) if key in fills else own
+            pad_to_length(own, longer, fills[key], 1) if key in fills else own
             for key, own in short.items()
         ]
         if not _holds(program, whole, list(short.values())):

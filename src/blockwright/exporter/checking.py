@@ -18,7 +18,7 @@ _MOST_COMBINED = 4
 _SENTINEL = 1e30  # a masked score is about the lowest number there is, and sets no scale
 
 
-def error_of(found: np.ndarray, wanted: np.ndarray) -> float:
+def relative_error(found: np.ndarray, wanted: np.ndarray) -> float:
     """The largest difference, as a share of that element's size plus the typical size."""
     if found.shape != wanted.shape or found.dtype != wanted.dtype:
         return np.inf
@@ -65,7 +65,7 @@ class Checker:
         except ValueError as error:
             return str(error)
         errors = {
-            name: error_of(own, right)
+            name: relative_error(own, right)
             for (name, own), right in zip(found.items(), wanted, strict=True)
         }
         name = max(errors, key=errors.__getitem__)

@@ -16,7 +16,7 @@ from blockwright.exporter.symbols import Symbols, UnsupportedError
 from blockwright.exporter.translation import Translation
 from blockwright.program.definition import Definition
 from blockwright.program.graph import VALUE_TYPES, Graph, Value, constant
-from blockwright.program.passes import optimised
+from blockwright.program.passes import run_passes
 
 
 def _translated(exported: ExportedProgram, flat: Flat, axes: Sequence[Any]) -> Definition:
@@ -61,11 +61,11 @@ def _translated(exported: ExportedProgram, flat: Flat, axes: Sequence[Any]) -> D
     )
     names = flat.input_names, flat.output_names
     return Definition(
-        optimised(Graph(inputs, outputs)), *names, symbols.ranges, symbols.conditions()
+        run_passes(Graph(inputs, outputs)), *names, symbols.ranges, symbols.conditions()
     )
 
 
-def defined(flat: Flat, arrays: list[np.ndarray], axes: Sequence[Any]) -> Definition:
+def define_program(flat: Flat, arrays: list[np.ndarray], axes: Sequence[Any]) -> Definition:
     def attempt() -> Definition:
         return _translated(captured(flat, list(map(torch.tensor, arrays)), axes), flat, axes)
 

@@ -15,8 +15,8 @@ from blockwright.core.errors import CheckFailedError
 from blockwright.core.files import PathLike, atomic_path
 from blockwright.exporter import batching
 from blockwright.exporter.capture import Flat
-from blockwright.exporter.checking import Checker, error_of
-from blockwright.exporter.defining import defined
+from blockwright.exporter.checking import Checker, relative_error
+from blockwright.exporter.defining import define_program
 from blockwright.exporter.precision import Precision
 from blockwright.jit.scalars import q8
 from blockwright.program import file
@@ -99,7 +99,7 @@ def _with_a_batch(flat: Flat, arrays: list[np.ndarray], axes: Sequence[Any]) -> 
 def _checked(
     flat: Flat, arrays: list[np.ndarray], axes: Sequence[Any], extras: Extras, tolerance: float
 ) -> Checker:
-    definition = defined(flat, arrays, axes)
+    definition = define_program(flat, arrays, axes)
     ranges = {
         name: (low, min(high, (extras.most or {}).get(name, high)))
         for name, (low, high) in definition.ranges.items()
@@ -176,7 +176,7 @@ def export_with(
 
         found = load(temporary)(*arrays).values()
         pairs = [own for own in zip(found, checker.wanted, strict=True) if own[1].dtype.kind == "f"]
-        stored_error = max((error_of(*own) for own in pairs), default=0)
+        stored_error = max((relative_error(*own) for own in pairs), default=0)
         if stored_error == np.inf:
             raise CheckFailedError(
                 f"with {precision.weights} weights, the results are no longer finite"

@@ -56,7 +56,9 @@ def _widened(
         return blocks
     if outs is None:
         return np.asarray((values.array.T * factors).T)
-    return np.ascontiguousarray(weights.unpacked(values.array, outs, None, factors), np.float32)
+    return np.ascontiguousarray(
+        weights.unpack_matrix(values.array, outs, None, factors), np.float32
+    )
 
 
 def _plain(value: Value) -> np.ndarray:

@@ -74,7 +74,7 @@ class ProgramModule(nn.Module):
         try:
             return self._definition.graph.bound(self._definition.sizes_for(shapes))
         except ValueError as error:
-            raise arguments.with_signature(ValueError, error, self._definition) from None
+            raise arguments.signature_error(ValueError, error, self._definition) from None
 
     def _apply(self, *given: Any, **named: Any) -> Any:
         self._replays.clear()  # they hold the old tensors' addresses
@@ -89,7 +89,7 @@ class ProgramModule(nn.Module):
             given = torch.from_numpy(np.array(arguments.as_array(given, name, dtype)))
         if given.is_floating_point() != (dtype == "float32"):
             cause = f"{name} has dtype {given.dtype}, but needs {dtype}"
-            raise arguments.with_signature(TypeError, cause, self._definition)
+            raise arguments.signature_error(TypeError, cause, self._definition)
         wanted: torch.dtype = self.anchor.dtype if dtype == "float32" else getattr(torch, dtype)
         return cast(Tensor, given.to(self.anchor.device, wanted))
 
@@ -100,7 +100,7 @@ class ProgramModule(nn.Module):
 
     def forward(self, /, *given: Any, **named: Any) -> dict[str, Tensor]:
         pairs = zip(
-            arguments.in_order(self._definition, given, named),
+            arguments.order_arguments(self._definition, given, named),
             self._definition.inputs.items(),
             strict=True,
         )

@@ -65,7 +65,7 @@ class Symbols:
         if expression.is_Symbol:
             if expression not in self._names:
                 raise UnsupportedError("a size depends on the data")
-            return sizes.named(self._names[expression])
+            return sizes.size_named(self._names[expression])
         kind = type(expression).__name__
         if (
             kind in ("CeilToInt", "FloorToInt", "TruncToInt")

@@ -8,9 +8,9 @@ from torch import fx
 
 from blockwright.exporter.lines import line_of
 from blockwright.exporter.symbols import Symbols, UnsupportedError
+from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.graph import VALUE_TYPES, Graph, Type, Value, constant
 from blockwright.program.operators import SizeOf
-from blockwright.program.passes.builder import GraphBuilder
 from blockwright.program.sizes import Expression, Shape
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])

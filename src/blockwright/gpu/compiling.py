@@ -11,8 +11,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from blockwright.gpu.launch import Launch, options
-from blockwright.tuning.gpu import Card
+from blockwright.gpu.common.launch import RecordedLaunch, options
+from blockwright.tuning.gpu_info import GpuInfo
 
 _POINTERS = {
     torch.float16: "*fp16",
@@ -26,7 +26,7 @@ _POINTERS = {
 _MATRIX_INSTRUCTION = re.compile(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma)")
 
 
-class Compiled(NamedTuple):
+class CompiledKernel(NamedTuple):
     name: str
     matrix_instructions: int
     shared_bytes: int
@@ -36,7 +36,7 @@ class Compiled(NamedTuple):
     assembly: str
 
 
-def _source(launch: Launch) -> ASTSource:
+def _source(launch: RecordedLaunch) -> ASTSource:
     """Specialised as Triton would at a launch: on ones, and on multiples of 16."""
     constants: dict[Any, Any] = {}
     attributes: dict[tuple[int, ...], Any] = {}
@@ -74,7 +74,7 @@ def _figure(label: str, text: str) -> int:
     return int(re.findall(re.escape(label) + r" *(\d+)", text)[0])
 
 
-def compiled(launch: Launch, card: Card) -> Compiled:
+def compile_launch(launch: RecordedLaunch, card: GpuInfo) -> CompiledKernel:
     if not isinstance(launch.kernel, triton.JITFunction):
         raise ValueError("kernels cannot be compiled while TRITON_INTERPRET is set")
     target = (
@@ -87,6 +87,6 @@ def compiled(launch: Launch, card: Card) -> Compiled:
     else:
         usage = _nvidia_usage(built.asm["cubin"])
     count = len(_MATRIX_INSTRUCTION.findall(assembly))
-    return Compiled(
+    return CompiledKernel(
         built.metadata.name, count, built.metadata.shared, *usage, built.asm["ttgir"], assembly
     )

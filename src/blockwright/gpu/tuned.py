@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from blockwright.cpu.tuned import size_classes
-from blockwright.gpu import launch
+from blockwright.gpu.common import launch
 from blockwright.layout import Layout
 from blockwright.tuning import store
 from blockwright.tuning.choice import RULE, Choice
@@ -26,10 +26,10 @@ def dense_class(a: Tensor, b: Tensor) -> str:
 
 
 def sparse(product: str, operand: Tensor, layout: Layout, rows: int) -> Choice:
-    winners = store.winners(launch.card_of(operand))
+    winners = store.winners(launch.gpu_of(operand))
     return winners.get(sparse_class(product, operand, layout, rows), RULE) if winners else RULE
 
 
 def dense(a: Tensor, b: Tensor) -> Choice:
-    winners = store.winners(launch.card_of(a))
+    winners = store.winners(launch.gpu_of(a))
     return winners.get(dense_class(a, b), RULE) if winners else RULE

@@ -5,10 +5,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from blockwright.layout.bsr import Parts
+from blockwright.layout.bsr import BsrParts
 
 
-def assemble(parts: Parts) -> Tensor:
+def assemble(parts: BsrParts) -> Tensor:
     values = parts.values if isinstance(parts.values, Tensor) else _as_tensor(parts.values)
     row_starts, block_cols = (
         torch.tensor(indices, dtype=torch.int64, device=values.device)
@@ -20,7 +20,7 @@ def assemble(parts: Parts) -> Tensor:
     )
 
 
-def take_apart(tensor: Tensor) -> Parts:
+def take_apart(tensor: Tensor) -> BsrParts:
     if tensor.layout != torch.sparse_bsr:
         raise TypeError(
             f"tensor must have the layout torch.sparse_bsr, got {tensor.layout}; "
@@ -32,7 +32,7 @@ def take_apart(tensor: Tensor) -> Parts:
             f"got shape {tuple(tensor.shape)}"
         )
     rows, cols = tensor.shape
-    return Parts(tensor.crow_indices(), tensor.col_indices(), tensor.values(), (rows, cols))
+    return BsrParts(tensor.crow_indices(), tensor.col_indices(), tensor.values(), (rows, cols))
 
 
 def _as_tensor(array: NDArray[np.generic]) -> Tensor:

@@ -18,7 +18,7 @@ def local(tensor: Any) -> Tensor:
     return tensor.detach().to_local() if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
 
 
-def whole(tensor: Any) -> Tensor:
+def gather_whole(tensor: Any) -> Tensor:
     """A collective."""
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
 
@@ -41,7 +41,7 @@ def from_parts(part: Tensor, like: Any, rows: int | None = None) -> Tensor:
     return type(like).from_local(part.contiguous(), *_form(like), shape=shape, stride=stride)  # type: ignore[no-any-return]
 
 
-def cut_like(tensor: Tensor, like: Any) -> Tensor:
+def shard_like(tensor: Tensor, like: Any) -> Tensor:
     """A tensor that every rank has whole, sharded as `like` is. Nothing is sent."""
     if not is_sharded(like):
         return tensor
@@ -52,10 +52,10 @@ def cut_like(tensor: Tensor, like: Any) -> Tensor:
     return from_parts(local(cut).clone(), like, len(tensor))
 
 
-def own_rows(tensor: Tensor, like: Any) -> Tensor:
-    return local(cut_like(tensor, like))
+def local_rows(tensor: Tensor, like: Any) -> Tensor:
+    return local(shard_like(tensor, like))
 
 
 def zeros_like(like: Any, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    rows = len(own_rows(torch.empty(shape[0], dtype=torch.bool, device=like.device), like))
+    rows = len(local_rows(torch.empty(shape[0], dtype=torch.bool, device=like.device), like))
     return from_parts(local(like).new_zeros(rows, *shape[1:], dtype=dtype), like, shape[0])

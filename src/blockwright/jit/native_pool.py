@@ -157,7 +157,7 @@ class NativePool:
 _only: list[NativePool] = []
 
 
-def shared() -> NativePool:
+def shared_pool() -> NativePool:
     if not _only:
         _only.append(NativePool())
     return _only[0]

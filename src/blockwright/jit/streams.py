@@ -1,6 +1,6 @@
 """Running a list of kernel calls as one native call, with no Python in between.
 
-A stream is a linked list of `Step` records. A step whose input failed is skipped, and takes on
+A stream is a linked list of `StepRecord`s. A step whose input failed is skipped, and takes on
 that failure. Branches, loops and side-by-side streams are themselves steps, whose arguments are
 `Streams` followed by the address of each stream's first step.
 """
@@ -21,7 +21,7 @@ from blockwright.jit.values import Value
 _CLOCK_WRITES = sys.version_info >= (3, 13)
 
 
-class Request(NamedTuple, Generic[Field]):
+class RequestRecord(NamedTuple, Generic[Field]):
     cancelled: Field
     clock: Field
     """Null, unless the steps are to be timed."""
@@ -31,7 +31,7 @@ class Request(NamedTuple, Generic[Field]):
     run_stream: Field
 
 
-class Step(NamedTuple, Generic[Field]):
+class StepRecord(NamedTuple, Generic[Field]):
     """The addresses of the steps that it needs follow it, and then its call."""
 
     failure: Field
@@ -67,11 +67,11 @@ def fail(step: Value, detail: Value) -> None:
     record[_FAILURE], record[_DETAIL] = step, detail
 
 
-def _arguments(k: Builder) -> tuple[Pointer, Value, Streams[Value], Request[Value]]:
+def _arguments(k: Builder) -> tuple[Pointer, Value, Streams[Value], RequestRecord[Value]]:
     arguments, task, _ = (k.parameter(name) for name in ("arguments", "task", "member"))
     at = Pointer(arguments, i64)
     own: Streams[Value] = read_record(Streams, at)
-    return at, task, own, read_record(Request, Pointer(own.request, i64))
+    return at, task, own, read_record(RequestRecord, Pointer(own.request, i64))
 
 
 def _goes_on(k: Builder, own: Streams[Value]) -> Value:
@@ -91,8 +91,8 @@ class RunStream:
         more = k.variable(~current.equals(0) & _goes_on(k, own))
         with k.repeat(more):
             at = Pointer(current.get(), i64)
-            step: Step[Value] = read_record(Step, at)
-            needs, failure = at + len(Step._fields), k.variable(0)
+            step: StepRecord[Value] = read_record(StepRecord, at)
+            needs, failure = at + len(StepRecord._fields), k.variable(0)
             with k.loop(step.needs, name="needs") as i:
                 failure.set(Pointer(needs[i], i64)[_FAILURE].where(failure.equals(0), failure))
             at[_FAILURE] = failure.get()
@@ -105,7 +105,9 @@ class RunStream:
             current.set(step.following)
             more.set(~current.equals(0) & _goes_on(k, own))
 
-    def _call(self, k: Builder, request: Request[Value], step: Step[Value], call: Pointer) -> None:
+    def _call(
+        self, k: Builder, request: RequestRecord[Value], step: StepRecord[Value], call: Pointer
+    ) -> None:
         header: Header[Value] = read_record(Header, call)
         with k.when(header.tasks.equals(1)):
             arguments = (call + len(Header._fields)).address
@@ -115,7 +117,7 @@ class RunStream:
             call[Header._fields.index("threads")] = step.threads.at_most(spare + 1)
             k.call_void(Pointer(request.pool_run, i8), call.address)
 
-    def _note_time(self, k: Builder, request: Request[Value], to: Pointer) -> None:
+    def _note_time(self, k: Builder, request: RequestRecord[Value], to: Pointer) -> None:
         with k.when(~request.clock.equals(0), likely=False):
             clock = Pointer(request.clock, i8)
             if self.clock_writes:

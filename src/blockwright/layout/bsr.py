@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from blockwright.layout.layout import Layout
 
 
-class Parts(NamedTuple):
+class BsrParts(NamedTuple):
     """A BSR matrix, taken apart."""
 
     row_starts: Any
@@ -70,11 +70,11 @@ def from_scipy(kind: type[Layout], matrix: Any, shape: Sequence[int] | None) -> 
             "convert it with matrix.tobsr(blocksize)"
         )
     used = matrix.indptr[-1]  # SciPy allows spare room after the last block
-    parts = Parts(matrix.indptr, matrix.indices[:used], matrix.data[:used], matrix.shape)
+    parts = BsrParts(matrix.indptr, matrix.indices[:used], matrix.data[:used], matrix.shape)
     return _in_order(kind, parts, shape)
 
 
-def _parts_of(layout: Layout, values: Any, pad: bool) -> Parts:
+def _parts_of(layout: Layout, values: Any, pad: bool) -> BsrParts:
     """Copies of the indices and values, for a matrix of whole blocks."""
     (rows, cols), (height, width) = layout.shape, layout.block
     whole = layout.grid[0] * height, layout.grid[1] * width
@@ -92,10 +92,12 @@ def _parts_of(layout: Layout, values: Any, pad: bool) -> Parts:
     if cols % width:
         last = np.flatnonzero(layout.block_cols == layout.grid[1] - 1)
         blocks[ops.index(last, blocks), :, cols % width :] = 0
-    return Parts(layout.row_starts.copy(), layout.block_cols.copy(), blocks, whole)
+    return BsrParts(layout.row_starts.copy(), layout.block_cols.copy(), blocks, whole)
 
 
-def _in_order(kind: type[Layout], parts: Parts, shape: Sequence[int] | None) -> tuple[Layout, Any]:
+def _in_order(
+    kind: type[Layout], parts: BsrParts, shape: Sequence[int] | None
+) -> tuple[Layout, Any]:
     """The layout and values of a BSR matrix. Blocks given twice add up, as they do there."""
     values, stored = parts.values, as_shape(parts.shape)
     block = as_block(tuple(values.shape[1:]))

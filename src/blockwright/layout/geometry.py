@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from blockwright.core.integers import ceil_div
+
 Pair = tuple[int, int]
 BlockLike = int | Sequence[int]
 Indices = NDArray[np.int32]
@@ -14,24 +16,6 @@ Indices = NDArray[np.int32]
 MAX_BLOCK = 128
 MAX_SIDE = 2**28  # keeps one index per block row within 1 GiB
 MAX_BLOCKS = 2**31 - 1  # indices are 32-bit
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
-
-
-def as_int(value: int, name: str, low: int, high: int | None = None, why: str = "") -> int:
-    """Check that `value` is an int from `low` to `high`. `why` explains the range."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"{name} must be an int, got {value!r}")
-    if value < low or (high is not None and value > high):
-        needed = f"at least {low}" if high is None else f"from {low} to {high}"
-        raise ValueError(f"{name} must be {needed}, got {value}" + (f": {why}" if why else ""))
-    return int(value)
 
 
 def _as_pair(value: Any, name: str, form: str) -> Pair:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from blockwright.core.integers import ceil_div
 from blockwright.layout.arrays import to_numpy
-from blockwright.layout.geometry import Pair, as_indices, ceil_div
+from blockwright.layout.geometry import Pair, as_indices
 from blockwright.layout.layout import Layout
 
 Groups = Iterable[tuple[Any, Any]]

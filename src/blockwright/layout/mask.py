@@ -8,11 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from blockwright.core.arguments import as_int
 from blockwright.core.extras import require
 from blockwright.core.files import PathLike
 from blockwright.layout import mask_sources, mask_table, pictures
 from blockwright.layout.frozen import Frozen
-from blockwright.layout.geometry import BlockLike, Pair, as_int, grid_of
+from blockwright.layout.geometry import BlockLike, Pair, grid_of
 from blockwright.layout.layout import Layout
 from blockwright.layout.mask_builder import Bools, MaskBuilder, with_plain_patterns
 from blockwright.layout.mask_table import FULL, Parts, Shape

@@ -36,7 +36,7 @@ def with_plain_patterns(parts: Parts) -> Bits:
     return np.concatenate([parts.bits, pack_bits(plain)])
 
 
-def counted_ranges(starts: Ints, lengths: Ints) -> Ints:
+def concatenate_ranges(starts: Ints, lengths: Ints) -> Ints:
     mask_table.check_block_count(int(lengths.sum()))
     return ranges(starts, lengths)
 
@@ -113,8 +113,10 @@ class MaskBuilder:
         )
         corners = self.position(plane, rows, cols)
         owners = np.repeat(np.arange(len(corners)), heights)
-        starts = corners[owners] + counted_ranges(np.zeros_like(heights), heights) * self.grid[1]
-        return np.unique(counted_ranges(starts, widths[owners]))
+        starts = (
+            corners[owners] + concatenate_ranges(np.zeros_like(heights), heights) * self.grid[1]
+        )
+        return np.unique(concatenate_ranges(starts, widths[owners]))
 
     def table(self) -> bytes:
         positions, patterns = np.concatenate(self._positions), np.concatenate(self._patterns)

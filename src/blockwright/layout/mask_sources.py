@@ -12,7 +12,7 @@ from blockwright.layout.mask_builder import (
     ABSENT,
     Bools,
     MaskBuilder,
-    counted_ranges,
+    concatenate_ranges,
     with_plain_patterns,
 )
 from blockwright.layout.mask_table import MIN_BLOCK, Bits, Parts
@@ -101,7 +101,7 @@ def _spread(mask: Parts, builder: MaskBuilder, planes: Ints) -> tuple[Ints, Ints
         for grid in (np.broadcast_to(own, planes.shape), planes)
     )
     lengths = np.diff(mask.row_starts).astype(np.int64)[sources]
-    blocks = counted_ranges(mask.row_starts[sources].astype(np.int64), lengths)
+    blocks = concatenate_ranges(mask.row_starts[sources].astype(np.int64), lengths)
     positions = np.repeat(targets, lengths) * builder.grid[1] + mask.block_cols[blocks]
     return positions, mask.patterns[blocks].astype(np.int64)
 

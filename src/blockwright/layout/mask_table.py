@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from blockwright.core.arguments import as_int
+from blockwright.core.integers import ceil_div
 from blockwright.layout.geometry import (
     MAX_BLOCK,
     BlockLike,
@@ -20,8 +22,6 @@ from blockwright.layout.geometry import (
     Pair,
     as_block,
     as_indices,
-    as_int,
-    ceil_div,
     check_compressed,
     grid_of,
 )

@@ -15,8 +15,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from blockwright.core.arguments import as_int
 from blockwright.core.files import PathLike, write_bytes
-from blockwright.layout.geometry import Pair, as_int, ceil_div
+from blockwright.core.integers import ceil_div
+from blockwright.layout.geometry import Pair
 
 if TYPE_CHECKING:
     from blockwright.layout.layout import Layout

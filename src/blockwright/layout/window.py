@@ -10,7 +10,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-from blockwright.layout.geometry import as_int, ceil_div
+from blockwright.core.arguments import as_int
+from blockwright.core.integers import ceil_div
 
 Sizes = tuple[int, ...]
 MOST_TAPS = 2**16

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from blockwright.cpu.attention.job import MAX_HEAD_SIZE
+from blockwright.core.arguments import as_int, as_share
+from blockwright.cpu.attention.arguments import MAX_HEAD_SIZE
 from blockwright.jit.scalars import f32
 from blockwright.layout import Mask
-from blockwright.layout.geometry import as_int
-from blockwright.layout.patterns.arguments import as_share
 from blockwright.nn.layer import Device
 from blockwright.ops.attention import checks
 from blockwright.ops.attention.fused import attention

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from blockwright.core.arguments import as_int
 from blockwright.layout import Layout
-from blockwright.layout.geometry import MAX_SIDE, as_int
+from blockwright.layout.geometry import MAX_SIDE
 from blockwright.layout.groups import Groups, from_groups
 from blockwright.layout.window import MOST_STEP, MOST_TAPS, Sizes, Window
 from blockwright.nn import blocks

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from blockwright.layout.geometry import as_int
-from blockwright.layout.patterns.arguments import as_number, as_share
+from blockwright.core.arguments import as_int, as_number, as_share
 
 __all__ = [
     "dropout",

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from blockwright.interop import shards
 from blockwright.interop.indices import layout_of
 from blockwright.layout import Layout
-from blockwright.nn import blocks, init, replicas, tracking
+from blockwright.nn import blocks, init
+from blockwright.nn.hooks import replicas, tracking
+from blockwright.nn.hooks.recompiling import expect_new_patterns
 from blockwright.nn.layer_state import INDEX_NAMES, index_state, stored_layout
-from blockwright.nn.recompiling import expect_new_patterns
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

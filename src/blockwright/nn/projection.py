@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from blockwright.core.arguments import as_int
 from blockwright.layout.arrays import to_numpy
-from blockwright.layout.geometry import MAX_SIDE, as_indices, as_int
+from blockwright.layout.geometry import MAX_SIDE, as_indices
 from blockwright.layout.patterns.arguments import generator
 
 

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from blockwright.layout.geometry import as_int
-from blockwright.layout.patterns.arguments import as_share
+from blockwright.core.arguments import as_int, as_share
 
 State = tuple[Tensor, Tensor]
 Step = Callable[[int, Tensor, Tensor], State]

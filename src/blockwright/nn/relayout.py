@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 
 from blockwright.interop import shards
 from blockwright.layout import Layout
-from blockwright.nn import blocks, replicas, tracking
+from blockwright.nn import blocks
+from blockwright.nn.hooks import replicas, tracking
 from blockwright.nn.layer import SparseLayer, require_layout, require_sparse
 
 MATRIX_STATE = "matrix_rows", "matrix_columns"
@@ -42,7 +43,7 @@ def set_layout(
     move = _by_block(old, layout) if old.block == layout.block else _by_weight(old, layout)
 
     def carry(tensor: Tensor) -> Tensor:
-        return shards.cut_like(move(shards.whole(tensor)), tensor)
+        return shards.shard_like(move(shards.gather_whole(tensor)), tensor)
 
     with torch.inference_mode(values.is_inference()), torch.no_grad():
         data = carry(values.detach())

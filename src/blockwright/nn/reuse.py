@@ -11,7 +11,7 @@ from blockwright.nn.linear import Linear
 from blockwright.ops import transforms
 from blockwright.ops.functional import linear, sampled_matmul
 from blockwright.ops.lstm import refuse_second_derivatives
-from blockwright.ops.on_cpu import about_to_fill
+from blockwright.ops.on_cpu import on_huge_pages
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
@@ -19,7 +19,7 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
     room = parts[0].new_empty(sum(map(len, parts)), parts[0].shape[1])
     if type(room) is not Tensor or not room.is_cpu or transforms.are_active():
         return torch.cat(list(parts))
-    return torch.cat(list(parts), out=about_to_fill(room))
+    return torch.cat(list(parts), out=on_huge_pages(room))
 
 
 class _Collect(torch.autograd.Function):

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from blockwright.core.arguments import as_int
 from blockwright.layout import Layout
-from blockwright.layout.geometry import as_int
 from blockwright.nn import init
 from blockwright.nn.layer import Device, require_layout
 from blockwright.nn.linear import Linear

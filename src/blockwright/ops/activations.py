@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from blockwright.cpu.checks import check_activation
+from blockwright.cpu.common.checks import check_activation
 
 __all__ = ["UNFUSED", "check_activation", "gradient"]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from blockwright.cpu import checks
+from blockwright.cpu.common import checks
 from blockwright.jit.scalars import Scalar, bf16, f16, f32, f64
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from blockwright.cpu import matmul as products
-from blockwright.cpu.dense_launch import View
-from blockwright.cpu.launch import Machine
+from blockwright.cpu.common.launch import Machine
+from blockwright.cpu.dense import matmul as products
+from blockwright.cpu.dense.launch import View
 from blockwright.cpu.packed import PackedWeight
 from blockwright.jit.scalars import Scalar
 from blockwright.ops import checks, devices, library, machine, on_cpu, repeat, transforms
@@ -35,7 +35,7 @@ class _TorchBackend:
         return on_cpu.address(array, on_cpu.reach(array))
 
     def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
-        return on_cpu.about_to_fill(like.new_empty(shape))
+        return on_cpu.on_huge_pages(like.new_empty(shape))
 
     def machine(self) -> Machine:
         return machine.current()

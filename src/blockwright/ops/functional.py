@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from blockwright.cpu.checks import check_bias, check_factors, check_weight, common_type
+from blockwright.cpu.common.checks import check_bias, check_factors, check_weight, common_type
 from blockwright.layout import Layout
 from blockwright.ops import devices, eager, library, repeat, transforms
 from blockwright.ops.activations import UNFUSED, check_activation

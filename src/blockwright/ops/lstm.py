@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockwright.cpu import lstm
+from blockwright.cpu.fused import lstm
 from blockwright.ops import machine
 from blockwright.ops.checks import SCALARS
 from blockwright.ops.eager import is_unobserved

@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from blockwright.cpu.launch import Machine
+from blockwright.cpu.common.launch import Machine
 from blockwright.jit import native_pool, openmp, target
 from blockwright.jit.cpus import usable_cpus, was_forked
 from blockwright.jit.team import Pool
@@ -35,5 +35,5 @@ def torch_pool() -> Pool | None:
 def current() -> Machine:
     pool, threads = torch_pool(), torch.get_num_threads()
     if pool is None:
-        return Machine(target.current(), native_pool.shared(), min(threads, usable_cpus()))
+        return Machine(target.current(), native_pool.shared_pool(), min(threads, usable_cpus()))
     return Machine(target.current(), pool, threads)

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, get_num_threads
 
 from blockwright.cpu import tuned
-from blockwright.cpu.checks import check_activation
-from blockwright.cpu.launch import LARGE_RESULT, Call, Launch
+from blockwright.cpu.common.checks import check_activation
+from blockwright.cpu.common.launch import LARGE_RESULT
+from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
 from blockwright.jit.scratch import prefer_huge_pages
 from blockwright.layout import Layout
 from blockwright.ops import checks, machine
@@ -25,7 +26,7 @@ Conversion = Callable[[Tensor], Tensor]
 
 
 class _Prepared(NamedTuple):
-    launch: Launch
+    launch: SparseLaunch
     result_shape: tuple[int, ...]
     conversions: tuple[Conversion | None, ...] | None
     """What brings each operand into a form that the kernel reads, if any needs it."""
@@ -57,7 +58,7 @@ def checked(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_neg()
 
 
-def about_to_fill(result: Tensor) -> Tensor:
+def on_huge_pages(result: Tensor) -> Tensor:
     if result.nbytes >= LARGE_RESULT:
         prefer_huge_pages(result.data_ptr(), result.nbytes)
     return result
@@ -177,7 +178,7 @@ def plain_launch(
     second: Tensor,
     bias: Tensor | None = None,
     activation: str | None = None,
-) -> Launch | None:
+) -> SparseLaunch | None:
     """The launch for these operands, if all that it needs is their addresses and a result."""
     prepared = _prepared(prepare, layout, first, second, None, bias, activation)
     return None if prepared.conversions or prepared.is_large else prepared.launch
@@ -204,7 +205,7 @@ def prepare_linear(
     check_activation(activation)
     (stride, fix_x), (row_major, fix_values) = _as_rows(x), _as_blocks(values)
     rows, outs = math.prod(x.shape[:-1]), layout.shape[0]
-    call = Call(layout, dtype, rows, stride, outs, gate is not None, row_major)
+    call = SparseCall(layout, dtype, rows, stride, outs, gate is not None, row_major)
     fixes = fix_x, fix_values, _as_vector(gate, real_type(x.dtype)), _as_vector(bias, x.dtype)
     ready = tuned.forward(call, activation, machine.current())
     return _finish(ready, (*x.shape[:-1], outs), fixes, (x, values, gate, bias))
@@ -225,7 +226,7 @@ def prepare_transposed(
     )
     (stride, fix_dy), (row_major, fix_values) = _as_rows(dy), _as_blocks(values)
     rows, ins = math.prod(dy.shape[:-1]), layout.shape[1]
-    call = Call(layout, dtype, rows, ins, stride, gate is not None, row_major)
+    call = SparseCall(layout, dtype, rows, ins, stride, gate is not None, row_major)
     fixes = fix_dy, fix_values, _as_vector(gate, real_type(dy.dtype)), None
     ready = tuned.input_grad(call, machine.current())
     return _finish(ready, (*dy.shape[:-1], ins), fixes, (dy, values, gate))
@@ -236,7 +237,7 @@ def prepare_sampled(
 ) -> _Prepared:
     dtype = checks.check_sampled(a, b, gate, shape=layout.shape, nnz=layout.nnz)
     (a_turned, a_stride, fix_a), (b_turned, b_stride, fix_b) = _as_factor(a), _as_factor(b)
-    call = Call(layout, dtype, a.shape[1], b_stride, a_stride, gate is not None)
+    call = SparseCall(layout, dtype, a.shape[1], b_stride, a_stride, gate is not None)
     fixes = fix_a, fix_b, _as_vector(gate, real_type(a.dtype)), None
     ready = tuned.sampled(
         call, machine.current(), inputs_transposed=b_turned, outputs_transposed=a_turned
@@ -245,7 +246,7 @@ def prepare_sampled(
 
 
 def _finish(
-    ready: Launch,
+    ready: SparseLaunch,
     shape: tuple[int, ...],
     conversions: tuple[Conversion | None, ...],
     operands: tuple[Any, ...],

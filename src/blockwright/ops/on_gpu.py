@@ -5,12 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from blockwright.cpu.checks import check_activation
-from blockwright.gpu import forward, gemm, sampled, tuned
+from blockwright.cpu.common.checks import check_activation
+from blockwright.gpu import tiles as rules
+from blockwright.gpu import tuned
+from blockwright.gpu.dense import gemm
+from blockwright.gpu.sparse import forward, sampled
 from blockwright.layout import Layout
 from blockwright.ops import checks
 from blockwright.ops.on_cpu import checked, real_type
-from blockwright.tuning import gpu as rules
 
 
 def _vector(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:

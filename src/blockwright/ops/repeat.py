@@ -14,8 +14,9 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 from torch._C import _is_torch_function_mode_enabled
 from torch.autograd import forward_ad, profiler
 
-from blockwright.cpu.dense_launch import DenseLaunch
-from blockwright.cpu.launch import LARGE_RESULT, Launch
+from blockwright.cpu.common.launch import LARGE_RESULT
+from blockwright.cpu.dense.launch import DenseLaunch
+from blockwright.cpu.sparse.launch import SparseLaunch
 from blockwright.layout import Layout
 from blockwright.ops import machine, on_cpu
 from blockwright.ops.checks import PLAIN_TYPES
@@ -109,8 +110,8 @@ class Forward(_Repeat):
 class Backward(_Repeat):
     """Matches `(needs, dy, x, values)`, where `needs` says which gradients are wanted."""
 
-    _of_x: Launch | Literal[False]
-    _of_values: Launch | Literal[False]
+    _of_x: SparseLaunch | Literal[False]
+    _of_values: SparseLaunch | Literal[False]
     _dx: _Form
     _dvalues: _Form
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from blockwright.core.arguments import as_number
 from blockwright.interop import shards
-from blockwright.layout.patterns.arguments import as_number
-from blockwright.nn import blocks, tracking
+from blockwright.nn import blocks
+from blockwright.nn.hooks import tracking
 from blockwright.nn.layer import SparseLayer
 from blockwright.nn.relayout import MATRIX_STATE
 from blockwright.ops.on_cpu import real_type
@@ -97,12 +98,12 @@ class Adafactor(BlockOptimizer):
                 update, count = self._update(
                     group,
                     values,
-                    shards.whole(grad).to(real_type(values.dtype)),
+                    shards.gather_whole(grad).to(real_type(values.dtype)),
                     layers.get(values),
                 )
                 size = (update.square().sum() / count).sqrt()
                 rate = group["lr"] / (size / group["clip"]).clamp_min(1)
-                values.sub_(shards.cut_like(update.view(values.shape) * rate, values))
+                values.sub_(shards.shard_like(update.view(values.shape) * rate, values))
         return loss
 
     def _update(
@@ -114,7 +115,7 @@ class Adafactor(BlockOptimizer):
 
         def running(name: str, latest: Tensor) -> Tensor:
             # Only an empty row or column has zero, and it starts afresh when it gets a block.
-            old = shards.whole(state.get(name, latest))
+            old = shards.gather_whole(state.get(name, latest))
             state[name] = torch.where((old == 0) | (latest == 0), latest, old.lerp(latest, share))
             return state[name].clamp_min(group["eps"])  # type: ignore[no-any-return]
 

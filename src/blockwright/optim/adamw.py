@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from blockwright.cpu import adamw
-from blockwright.cpu.adamw import Entry, Numbers
+from blockwright.core.arguments import as_number
+from blockwright.cpu.fused import adamw
+from blockwright.cpu.fused.adamw import StepSettings, TensorEntry
 from blockwright.interop import shards
-from blockwright.layout.patterns.arguments import as_number
 from blockwright.ops import machine
 from blockwright.ops.checks import PLAIN_TYPES, SCALARS
 from blockwright.ops.on_cpu import address, real_type
@@ -112,9 +112,9 @@ class AdamW(BlockOptimizer):
         return state
 
 
-def _numbers(group: Group, step: int) -> Numbers[float]:
+def _numbers(group: Group, step: int) -> StepSettings[float]:
     (beta1, beta2), rate = map(float, group["betas"]), float(group["lr"])
-    return Numbers(
+    return StepSettings(
         rate / (1 - beta1**step),
         rate * group["weight_decay"],
         *(beta1, beta2, 1 - beta1, 1 - beta2),
@@ -137,8 +137,8 @@ def _can_fuse(values: Tensor, grad: Tensor, mean: Tensor, _: Tensor, scales: Ten
     )
 
 
-def _step_fused(numbers: Numbers[float], step: int, batch: list[Operands]) -> None:
-    entries: list[Entry[int]] = []
+def _step_fused(numbers: StepSettings[float], step: int, batch: list[Operands]) -> None:
+    entries: list[TensorEntry[int]] = []
     copies = []
     for values, grad, mean, square, scales in batch:
         if not (count := values.numel()):
@@ -150,13 +150,13 @@ def _step_fused(numbers: Numbers[float], step: int, batch: list[Operands]) -> No
             copies.append(scales.contiguous())
             place, block = copies[-1].data_ptr(), count // len(values)
         arrays = [address(own, count) for own in (values, grad, mean, square)]
-        entries.append(Entry._make([*arrays, place, count, block]))
+        entries.append(TensorEntry._make([*arrays, place, count, block]))
     code = adamw.AdamWStep(SCALARS[values.dtype], SCALARS[mean.dtype], numbers.sigmas > 0)
     adamw.run(code, machine.current(), entries, numbers, step)
     torch.autograd.graph.increment_version([own[0] for own in batch])
 
 
-def _step_composed(numbers: Numbers[float], step: int, operands: Operands) -> None:
+def _step_composed(numbers: StepSettings[float], step: int, operands: Operands) -> None:
     real, scales = real_type(operands[0].dtype), operands[4]
     values, grad, mean, square = (own.to(real) for own in operands[:4])
     square = square * numbers.beta2 + grad * grad * numbers.rest2

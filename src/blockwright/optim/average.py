@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
+from blockwright.core.arguments import as_share
 from blockwright.interop import shards
-from blockwright.layout.patterns.arguments import as_share
-from blockwright.nn import tracking
+from blockwright.nn.hooks import tracking
 from blockwright.ops.on_cpu import real_type
 from blockwright.optim.base import BlockOptimizer, Closure, Group, PerBlock, loss_of
 

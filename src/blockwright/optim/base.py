@@ -64,7 +64,7 @@ class BlockOptimizer(Optimizer):
                 raise ValueError(
                     f"{name} has shape {tuple(numbers.shape)} for a layer of {len(values)} blocks"
                 )
-            found[values] = shards.own_rows(numbers.detach(), values)[:, None, None]
+            found[values] = shards.local_rows(numbers.detach(), values)[:, None, None]
         return found
 
 

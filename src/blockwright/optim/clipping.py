@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from blockwright.interop import shards
 from blockwright.interop.ranks import ALONE, Ranks
-from blockwright.nn import replicas
+from blockwright.nn.hooks import replicas
 from blockwright.ops.on_cpu import real_type
 
 
@@ -17,7 +17,7 @@ def _length(grads: list[torch.Tensor], *, wide: bool) -> float:
         torch.linalg.vector_norm(own, dtype=torch.float64 if wide else real_type(own.dtype))
         for own in (own.coalesce().values() if own.is_sparse else own for own in grads)
     ]
-    together = [shards.whole(own).to(norms[0].device) for own in norms]
+    together = [shards.gather_whole(own).to(norms[0].device) for own in norms]
     return math.hypot(*torch.stack(together).tolist())
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockwright.program.graph import VALUE_TYPES, Graph, Type, Value, need
+from blockwright.program.graph import VALUE_TYPES, Graph, Type, Value, require
 from blockwright.program.sizes import Size, evaluate, names_in
 
 LARGEST_SIZE = 2**31 - 1
@@ -45,23 +45,23 @@ class Definition:
     """The bytes of a `tokenizer.json`."""
 
     def __post_init__(self) -> None:
-        need(self.output_names, "the program has no outputs")
+        require(self.output_names, "the program has no outputs")
         for names in (self.input_names, self.output_names):
-            need(len(set(names)) == len(names), f"a name comes twice among {', '.join(names)}")
+            require(len(set(names)) == len(names), f"a name comes twice among {', '.join(names)}")
         for value in self.graph.inputs + self.graph.outputs:
-            need(value.dtype in VALUE_TYPES, f"an input or output cannot be {value.dtype}")
+            require(value.dtype in VALUE_TYPES, f"an input or output cannot be {value.dtype}")
         for name, (low, high) in self.ranges.items():
-            need(1 <= low <= high <= LARGEST_SIZE, f"{name} must lie from 1 to {LARGEST_SIZE}")
+            require(1 <= low <= high <= LARGEST_SIZE, f"{name} must lie from 1 to {LARGEST_SIZE}")
         unknown = set(self.ranges) - {name for *_, name in self._sources()}
-        need(not unknown, f"no input gives the size {min(unknown, default='')}")
+        require(not unknown, f"no input gives the size {min(unknown, default='')}")
         if self.notes.batches:
             firsts = {own.shape[:1] for own in self.graph.inputs + self.graph.outputs}
             is_named = len(firsts) == 1 and str(next(iter(firsts)))[1:-2] in self.ranges
-            need(is_named and self.input_names, "only a program with one batch size can batch")
+            require(is_named and self.input_names, "only a program with one batch size can batch")
         for name, fill in self.notes.padding.items():
             kind = self.inputs.get(name)
-            need(kind and kind.rank > 1 and self.notes.batches, f"{name!r} cannot be padded")
-            need(0 <= fill <= LARGEST_SIZE, f"{fill} is no padding")
+            require(kind and kind.rank > 1 and self.notes.batches, f"{name!r} cannot be padded")
+            require(0 <= fill <= LARGEST_SIZE, f"{fill} is no padding")
 
     @property
     def inputs(self) -> dict[str, Type]:
@@ -102,7 +102,7 @@ class Definition:
         """The named sizes that these shapes give. Raises if the program cannot take them."""
         inputs = list(zip(self.input_names, self.graph.inputs, shapes, strict=True))
         for name, value, shape in inputs:
-            need(
+            require(
                 len(shape) == value.type.rank,
                 f"{name} has shape {list(shape)}, but needs {value.type.rank} dimensions",
             )
@@ -111,14 +111,14 @@ class Definition:
             start, end = (evaluate(inputs[number][1].shape[axis], {name: n}) for n in (0, 1))
             sizes.setdefault(name, (shapes[number][axis] - start) // (end - start))
         for name, (low, high) in self.ranges.items():
-            need(low <= sizes[name] <= high, f"{name} is {sizes[name]}, which is out of range")
+            require(low <= sizes[name] <= high, f"{name} is {sizes[name]}, which is out of range")
         for name, value, shape in inputs:
             wanted = [evaluate(size, sizes) for size in value.shape]
-            need(list(shape) == wanted, f"{name} has shape {list(shape)}, but needs {wanted}")
+            require(list(shape) == wanted, f"{name} has shape {list(shape)}, but needs {wanted}")
         # The tracer takes every size to be at least 2. Export checks a size of 1 by running it.
         traced = {name: max(size, 2) for name, size in sizes.items()}
         for size, words in self.conditions:
-            need(evaluate(size, traced) >= 0, f"the model was exported for {words}")
+            require(evaluate(size, traced) >= 0, f"the model was exported for {words}")
         return sizes
 
     def without(self, missing: Collection[str]) -> "Definition":

@@ -19,7 +19,7 @@ from blockwright.core.dtypes import numpy_type
 from blockwright.program.sizes import Expression, Shape, evaluate
 
 if TYPE_CHECKING:
-    from blockwright.program.lowering import Lowering
+    from blockwright.program.lower.lowering import Lowering
 
 MAX_NODES = 100_000
 MAX_NESTING = 8
@@ -32,7 +32,7 @@ VALUE_TYPES = "bool", "uint8", "int8", "int16", *NUMBERS
 WEIGHT_TYPES = "float32", "float16", "bfloat16", "int8"
 
 
-def need(holds: object, complaint: str) -> None:
+def require(holds: object, complaint: str) -> None:
     if not holds:
         raise ValueError(complaint)
 

@@ -22,7 +22,7 @@ from blockwright.program.graph import (
     Type,
     Value,
     constant,
-    need,
+    require,
 )
 from blockwright.program.operators import BY_NAME
 from blockwright.program.sizes import Shape, Size
@@ -72,7 +72,7 @@ class _Parser:
 
     def _next(self) -> Line:
         for self.number, text in self._lines:  # noqa: B020
-            need(len(text) <= _LONGEST_LINE, f"a line may have {_LONGEST_LINE:,} characters")
+            require(len(text) <= _LONGEST_LINE, f"a line may have {_LONGEST_LINE:,} characters")
             if (line := Line(text, self._ranges)).peek():
                 return line
         return Line("", ())
@@ -89,7 +89,7 @@ class _Parser:
                 low = line.integer()
                 line.expect("to")
                 self._ranges[name] = low, line.integer()
-                need(len(self._ranges) <= _MOST_SIZES, f"the limit is {_MOST_SIZES} sizes")
+                require(len(self._ranges) <= _MOST_SIZES, f"the limit is {_MOST_SIZES} sizes")
             elif word == "require":
                 size = line.size()
                 for expected in (">=", "0", "for"):
@@ -97,27 +97,29 @@ class _Parser:
                 conditions.append(Condition(size, line.string()))
             elif word == "note":
                 key, data = line.name(), line.json()
-                need(key in _NOTES and _NOTES[key](data), f"the note {key[:40]!r} makes no sense")
+                require(
+                    key in _NOTES and _NOTES[key](data), f"the note {key[:40]!r} makes no sense"
+                )
                 notes[key] = tuple(data) if isinstance(data, list) else data
             elif word == "tokenizer":
                 found[word] = self._tensor(line)
-                need((found[word].dtype, found[word].ndim) == (np.uint8, 1), "it must be bytes")
+                require((found[word].dtype, found[word].ndim) == (np.uint8, 1), "it must be bytes")
             else:
-                need(word in ("inputs", "outputs"), f"a line cannot begin with {word[:40]!r}")
+                require(word in ("inputs", "outputs"), f"a line cannot begin with {word[:40]!r}")
                 found[word] = tuple(line.between("[]", line.string))
             line.end()
         graph = self._graph("main", line, 0)
         self._next().end()
         names = found.get("inputs", ()), found.get("outputs", ())
         counts = len(graph.inputs), len(graph.outputs)
-        need(tuple(map(len, names)) == counts, "each input and output needs one name")
+        require(tuple(map(len, names)) == counts, "each input and output needs one name")
         return Definition(
             graph, *names, self._ranges, tuple(conditions), Notes(**notes), found.get("tokenizer")
         )
 
     def _tensor(self, line: Line) -> np.ndarray:
         word = line.take()
-        need(word[0] == "@" and word[1:] in self._tensors, f"there is no tensor {word[:40]}")
+        require(word[0] == "@" and word[1:] in self._tensors, f"there is no tensor {word[:40]}")
         return self._tensors[word[1:]]
 
     def _value(self, line: Line, scope: Scope) -> Value:
@@ -128,21 +130,21 @@ class _Parser:
         if word in VALUE_TYPES:
             line.take()
             numbers = line.between("()", line.real if word == "float32" else line.integer)
-            need(len(numbers) == 1, f"{word} takes one number")
+            require(len(numbers) == 1, f"{word} takes one number")
             with np.errstate(over="ignore"):
                 number = np.array(numbers[0]).astype(numpy_type(word))
-            need(word == "float32" or number == numbers[0], f"{numbers[0]} is no {word}")
+            require(word == "float32" or number == numbers[0], f"{numbers[0]} is no {word}")
             return constant(number)
-        need(word in scope, f"{word[:40]!r} is not defined here")
+        require(word in scope, f"{word[:40]!r} is not defined here")
         return scope[line.take()]
 
     def _define(self, name: str, value: Value, scope: Scope) -> Value:
-        need(name[0] == "%" and name not in scope, f"{name[:40]!r} cannot name a new value")
+        require(name[0] == "%" and name not in scope, f"{name[:40]!r} cannot name a new value")
         scope[name] = value
         return value
 
     def _graph(self, name: str, line: Line, depth: int) -> Graph:
-        need(depth <= MAX_NESTING, f"bodies are nested more than {MAX_NESTING} deep")
+        require(depth <= MAX_NESTING, f"bodies are nested more than {MAX_NESTING} deep")
         scope: Scope = {}
 
         def an_input() -> Value:
@@ -161,10 +163,10 @@ class _Parser:
 
     def _node(self, line: Line, scope: Scope, depth: int) -> None:
         self._nodes += 1
-        need(self._nodes <= MAX_NODES, f"the limit is {MAX_NODES:,} nodes")
+        require(self._nodes <= MAX_NODES, f"the limit is {MAX_NODES:,} nodes")
         names = line.several(line.take)
         line.expect("=")
-        need(line.peek() in BY_NAME, f"there is no operator {line.peek()[:40]!r}")
+        require(line.peek() in BY_NAME, f"there is no operator {line.peek()[:40]!r}")
         kind: Any
         kind, make = BY_NAME[line.take()]
         hints, attributes = _attribute_types(kind), dict[str, Any]()
@@ -175,7 +177,7 @@ class _Parser:
                 operands.append(None if line.skip("_") else self._value(line, scope))
                 return
             key, _ = line.name(), line.take()
-            need(hints.get(key, Graph) is not Graph, f"it has no attribute {key[:40]!r}")
+            require(hints.get(key, Graph) is not Graph, f"it has no attribute {key[:40]!r}")
             attributes[key] = self._attribute(line, hints[key])
 
         line.between("()", an_argument)
@@ -186,16 +188,16 @@ class _Parser:
                 attributes[key] = self._graph(key, self._next(), depth + 1)
         for own in fields(kind):
             is_given = own.name in attributes or own.name not in hints or own.default is not MISSING
-            need(is_given, f"it needs the attribute {own.name}")
+            require(is_given, f"it needs the attribute {own.name}")
         optional, takes_more = _operand_rules(kind)
         optional = optional + [False] * (len(operands) - len(optional)) * takes_more
-        need(len(operands) == len(optional), f"it takes {len(optional)} operands")
-        need(
+        require(len(operands) == len(optional), f"it takes {len(optional)} operands")
+        require(
             all(own or ok for own, ok in zip(operands, optional, strict=True)),
             "an operand is missing",
         )
         results = Node(make(**attributes), operands, layer).outputs
-        need(len(results) == len(names), f"it has {len(results)} results")
+        require(len(results) == len(names), f"it has {len(results)} results")
         for name, result in zip(names, results, strict=True):
             self._define(name, result, scope)
 
@@ -226,7 +228,9 @@ class _Parser:
         line.expect("blocks")
         parts = line.between("()", a_part)
         kinds = [isinstance(own, tuple) for own in parts]
-        need(kinds == [True, True, False, False], "blocks takes a shape, a block and two tensors")
+        require(
+            kinds == [True, True, False, False], "blocks takes a shape, a block and two tensors"
+        )
         key = *parts[:2], *map(id, parts[2:])
         if key not in self._layouts:
             self._layouts[key] = Layout.from_compressed(*parts[2:], *parts[:2])
@@ -235,7 +239,7 @@ class _Parser:
     def _mask(self, line: Line) -> Layout | Mask:
         line.expect("mask")
         tables = line.between("()", lambda: self._tensor(line))
-        need([own.dtype for own in tables] == [np.int32], "mask takes one tensor of int32")
+        require([own.dtype for own in tables] == [np.int32], "mask takes one tensor of int32")
         if id(tables[0]) not in self._layouts:
             self._layouts[id(tables[0])] = Mask._from_table(tables[0].tobytes())
         return self._layouts[id(tables[0])]

@@ -95,7 +95,7 @@ def _size(terms: Terms) -> Size:
     return Expression(text[3:] if text[1] == "+" else "-" + text[3:], terms)
 
 
-def named(name: str) -> Size:
+def size_named(name: str) -> Size:
     return _size({(_Factor(name),): 1})
 
 

@@ -48,7 +48,7 @@ def _layer(node: Node) -> dict[str, Any] | None:
     }
 
 
-def summary(path: PathLike) -> dict[str, Any]:
+def summarise_file(path: PathLike) -> dict[str, Any]:
     definition = file.read(path)
     nodes = definition.graph.all_nodes()
     layers = [own for own in map(_layer, nodes) if own]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from blockwright.program import sizes
-from blockwright.program.graph import MAX_NESTING, Type, need
+from blockwright.program.graph import MAX_NESTING, Type, require
 from blockwright.program.sizes import Size
 
 Item = TypeVar("Item")
@@ -26,17 +26,17 @@ class Line:
         return self._words[-1 - ahead] if ahead < len(self._words) else ""
 
     def take(self) -> str:
-        need(self._words, "it ends too soon")
+        require(self._words, "it ends too soon")
         return str(self._words.pop())
 
     def skip(self, word: str) -> bool:
         return self.peek() == word and bool(self.take())
 
     def expect(self, word: str) -> None:
-        need(self.skip(word), f"expected {word!r}, but found {self.peek()[:40]!r}")
+        require(self.skip(word), f"expected {word!r}, but found {self.peek()[:40]!r}")
 
     def end(self) -> None:
-        need(not self._words, f"expected no more, but found {self.peek()[:40]!r}")
+        require(not self._words, f"expected no more, but found {self.peek()[:40]!r}")
 
     def several(self, read: Callable[[], Item]) -> list[Item]:
         items = [read()]
@@ -52,15 +52,15 @@ class Line:
 
     def name(self) -> str:
         word = self.take()
-        need(word.isidentifier() and word.isascii(), f"expected a name, but found {word[:40]!r}")
+        require(word.isidentifier() and word.isascii(), f"expected a name, but found {word[:40]!r}")
         return word
 
     def string(self) -> str:
-        need(self.peek()[:1] == '"', f"expected a string, but found {self.peek()[:40]!r}")
+        require(self.peek()[:1] == '"', f"expected a string, but found {self.peek()[:40]!r}")
         return str(json.loads(self.take()))
 
     def boolean(self) -> bool:
-        need(self.peek() in ("true", "false"), "expected true or false")
+        require(self.peek() in ("true", "false"), "expected true or false")
         return self.take() == "true"
 
     def json(self) -> Any:
@@ -76,20 +76,20 @@ class Line:
     def integer(self) -> int:
         sign, word = -1 if self.skip("-") else 1, self.take()
         is_whole = word.isascii() and word.isdecimal() and len(word) <= _MOST_DIGITS
-        need(
+        require(
             is_whole and -(2**63) <= sign * int(word) < 2**63, f"{word[:40]!r} is no 64-bit integer"
         )
         return sign * int(word)
 
     def size(self, depth: int = 0) -> Size:
-        need(depth <= 2 * MAX_NESTING, "a size is nested too deeply")
+        require(depth <= 2 * MAX_NESTING, "a size is nested too deeply")
         total: Size = 0
         sign = -1 if self.skip("-") else 1
         while True:
             term = sign * self._factor(depth)
             while self.skip("*"):
                 term = term * self._factor(depth)
-                need(not isinstance(term, int) or abs(term) < 2**63, "a size is too large")
+                require(not isinstance(term, int) or abs(term) < 2**63, "a size is too large")
             total = total + term
             if self.peek() not in ("+", "-"):
                 return total
@@ -101,10 +101,10 @@ class Line:
         name = self.name()
         if self.peek() == "(":
             arguments = self.between("()", lambda: self.size(depth + 1))
-            need(len(arguments) == 2, f"{name} takes two sizes")
+            require(len(arguments) == 2, f"{name} takes two sizes")
             return sizes.call(name, *arguments)
-        need(name in self._size_names, f"the size {name[:40]!r} was not declared")
-        return sizes.named(name)
+        require(name in self._size_names, f"the size {name[:40]!r} was not declared")
+        return sizes.size_named(name)
 
     def type(self) -> Type:
         return Type(self.name(), tuple(self.between("[]", self.size)))

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from blockwright.core.arguments import as_number
 from blockwright.interop import shards
 from blockwright.layout.geometry import BlockLike
-from blockwright.layout.patterns.arguments import as_number
-from blockwright.nn import Linear, replicas
+from blockwright.nn import Linear
+from blockwright.nn.hooks import replicas
 from blockwright.prune.report import leave_note
 from blockwright.prune.selection import Patterns
 from blockwright.prune.trainable import keep_blocks, scale_blocks, sparse_layers, with_gate
@@ -92,7 +93,7 @@ class HardConcreteGates(nn.Module):
         with torch.no_grad():
             gates = [self._gate(number, random=False) for number in range(len(self._hooks))]
             for layer, gate, hook in zip(self._layers, gates, self._hooks, strict=False):
-                gate = replicas.ranks_of(layer).first(shards.whole(gate).clone)
+                gate = replicas.ranks_of(layer).first(shards.gather_whole(gate).clone)
                 kept = gate > 0
                 kept[:1] |= ~kept.any()  # as zeros, since some optimisers fail on an empty tensor
                 keep_blocks(layer, kept, optimizers)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from blockwright.layout.patterns.arguments import as_number
+from blockwright.core.arguments import as_number
 
 _KINDS = ("softmax", "sigmoid", "squared")
 

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from blockwright.core.arguments import as_int, as_number
 from blockwright.interop import shards
-from blockwright.layout.geometry import BlockLike, as_int
-from blockwright.layout.patterns.arguments import as_number
-from blockwright.nn import Linear, replicas
+from blockwright.layout.geometry import BlockLike
+from blockwright.nn import Linear
+from blockwright.nn.hooks import replicas
 from blockwright.nn.linear import require_linear
 from blockwright.prune.allocation import LEAST_SHARE_OF_MEAN_DENSITY
 from blockwright.prune.report import leave_note
@@ -74,7 +75,7 @@ class _Watched:
         values = self.layer.values
         if len(self._dead):
             is_whole = not shards.is_sharded(values)
-            dead = self._dead if is_whole else ~shards.own_rows(self.alive, values)
+            dead = self._dead if is_whole else ~shards.local_rows(self.alive, values)
             shards.local(values).detach()[dead] = 0
 
     def compact(self, optimizers: Sequence[Optimizer], dead_share: float) -> None:

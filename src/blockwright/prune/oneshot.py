@@ -26,7 +26,7 @@ from blockwright.prune.replacing import (
 )
 from blockwright.prune.report import leave_note
 from blockwright.prune.scores import strongest_blocks
-from blockwright.prune.second_order import Goal, Monitor, Unmonitored
+from blockwright.prune.second_order import Monitor, SparsityTarget, Unmonitored
 from blockwright.prune.selection import Patterns, Selection, select
 from blockwright.prune.statistics import InputStatistics
 from blockwright.prune.surgery import Surgery
@@ -64,7 +64,7 @@ def sparsify(
     `sparsity_report` says what happened to each layer. After an error, the model is as it was.
     """
     _check_arguments(model, sparsity, calibration, method)
-    goal = Goal(float(sparsity), as_block(block), bool(uniform))
+    goal = SparsityTarget(float(sparsity), as_block(block), bool(uniform))
     prune_once(
         model,
         goal,
@@ -81,7 +81,7 @@ def sparsify(
 
 def prune_once(
     model: nn.Module,
-    goal: Goal,
+    goal: SparsityTarget,
     calibration: Iterable[Batch] | None,
     method: str | None,
     include: Patterns,
@@ -182,7 +182,7 @@ def _check_same_weights(selection: Selection, ranks: Ranks) -> None:
         )
 
 
-def _by_magnitude(name: str, layer: nn.Module, goal: Goal) -> SparseLayer:
+def _by_magnitude(name: str, layer: nn.Module, goal: SparsityTarget) -> SparseLayer:
     if sparse_class_of(layer):
         return pruned_convolution(name, layer, goal.sparsity, goal.block, None)
     weight, bias = working_parameters(layer)
@@ -193,7 +193,7 @@ def _by_magnitude(name: str, layer: nn.Module, goal: Goal) -> SparseLayer:
 def _by_least_squares(
     model: nn.Module,
     layers: dict[str, nn.Module],
-    goal: Goal,
+    goal: SparsityTarget,
     batches: Iterable[Batch],
     ranks: Ranks,
 ) -> dict[str, SparseLayer]:
@@ -205,7 +205,9 @@ def _by_least_squares(
     return pruned
 
 
-def _fitted(name: str, layer: nn.Module, goal: Goal, inputs: InputStatistics) -> SparseLayer:
+def _fitted(
+    name: str, layer: nn.Module, goal: SparsityTarget, inputs: InputStatistics
+) -> SparseLayer:
     if sparse_class_of(layer):
         return pruned_convolution(name, layer, goal.sparsity, goal.block, inputs)
     problem = problem_of(name, layer, inputs)

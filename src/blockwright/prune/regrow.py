@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from blockwright.core.arguments import as_int, as_number
 from blockwright.interop.ranks import ALONE, Ranks
 from blockwright.layout import Layout
-from blockwright.layout.geometry import as_int
-from blockwright.layout.patterns.arguments import as_number
-from blockwright.nn import Linear, replicas
+from blockwright.nn import Linear
+from blockwright.nn.hooks import replicas
 from blockwright.nn.relayout import set_layout
 from blockwright.ops import activations
 from blockwright.prune.selection import Patterns

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from blockwright.prune.layers import weight_of
 from blockwright.prune.sensitivity import Survey, results_of
-from blockwright.prune.sweep import Sweep, standing_in
+from blockwright.prune.sweep import Sweep, replace_forwards
 
 _POWER_STEPS = 6
 
@@ -55,9 +55,9 @@ def _is_free(
         return read(x)  # type: ignore[no-any-return]
 
     try:
-        with standing_in({**forwards, reader: unshuffled}):
+        with replace_forwards({**forwards, reader: unshuffled}):
             got = results_of(sweep.run(0))
-        with standing_in({reader: as_it_was}):
+        with replace_forwards({reader: as_it_was}):
             sweep.run(0)
         pairs = [*zip(got, expected, strict=True), (inputs[0], inputs[1])]
         return all(

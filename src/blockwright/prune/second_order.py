@@ -51,7 +51,7 @@ class Unmonitored:
         return compute()
 
 
-class Goal(NamedTuple):
+class SparsityTarget(NamedTuple):
     sparsity: float
     block: Pair
     uniform: bool
@@ -62,7 +62,7 @@ def prune(
     surgery: Surgery,
     layers: dict[str, nn.Module],
     batches: Sequence[Batch],
-    goal: Goal,
+    goal: SparsityTarget,
     monitor: Monitor,
     ranks: Ranks,
 ) -> dict[str, Linear]:
@@ -83,7 +83,7 @@ class _Pruner:
         model: nn.Module,
         layers: dict[str, nn.Module],
         batches: Sequence[Batch],
-        goal: Goal,
+        goal: SparsityTarget,
         monitor: Monitor,
         ranks: Ranks,
     ) -> None:

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from blockwright.layout.geometry import Pair, ceil_div, round_up
+from blockwright.core.integers import ceil_div, round_up
+from blockwright.layout.geometry import Pair
 
 _ROUNDS_TO_HALVE = 8
 _WORKING_BYTES = 64 << 20

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from blockwright.nn import tracking
+from blockwright.nn.hooks import tracking
 from blockwright.nn.layer import SparseLayer
 
 

@@ -33,7 +33,7 @@ class _Enough(BaseException):
 
 
 @contextmanager
-def standing_in(forwards: Forwards) -> Iterator[None]:
+def replace_forwards(forwards: Forwards) -> Iterator[None]:
     before = {module: vars(module).get("forward") for module in forwards}
     try:
         for module, forward in forwards.items():
@@ -84,7 +84,7 @@ class Sweep:
     def run(self, batch: int) -> Any:
         args, kwargs = self._calls[batch]
         replays = {unit: self._replay(unit, batch) for unit in self._outputs}
-        with standing_in({**self.forwards, **replays}), on_batch(batch):
+        with replace_forwards({**self.forwards, **replays}), on_batch(batch):
             return self.model(*args, **kwargs)
 
     def _replay(self, unit: nn.Module, batch: int) -> Callable[..., Any]:

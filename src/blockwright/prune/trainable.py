@@ -15,7 +15,7 @@ from blockwright.nn import Linear, blocks
 from blockwright.nn.relayout import set_layout
 from blockwright.prune.layers import find_layers
 from blockwright.prune.oneshot import prune_once
-from blockwright.prune.second_order import Goal, Unmonitored
+from blockwright.prune.second_order import SparsityTarget, Unmonitored
 from blockwright.prune.selection import Patterns, matching
 
 
@@ -26,7 +26,7 @@ def sparse_layers(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if block is not None and not any(isinstance(module, Linear) for module in model.modules()):
-        goal = Goal(0, as_block(block), False)
+        goal = SparsityTarget(0, as_block(block), False)
         prune_once(model, goal, None, None, include, exclude, Unmonitored())
     layers = find_layers(model)
     chosen = set(layers) if include is None else matching(layers, include, "include")
@@ -60,14 +60,14 @@ def block_sums(layer: Linear, first: Tensor, second: Tensor) -> Tensor:
     layout = layer.layout
     if layout.shape[0] % layout.block[0] or layout.shape[1] % layout.block[1]:
         places = blocks.block_rows_of(layer.row_starts, layout.nnz), layer.block_cols
-        rows, cols = (shards.own_rows(own, first) for own in places)
+        rows, cols = (shards.local_rows(own, first) for own in places)
         products = blocks.without_padding(products, rows, cols, layout.shape)
-    return shards.whole(shards.from_parts(products.sum((1, 2)), first))
+    return shards.gather_whole(shards.from_parts(products.sum((1, 2)), first))
 
 
 def scale_blocks(layer: Linear, factors: Tensor) -> None:
     values = layer.values
-    shards.local(values).detach().mul_(shards.own_rows(factors, values)[:, None, None])
+    shards.local(values).detach().mul_(shards.local_rows(factors, values)[:, None, None])
 
 
 def keep_blocks(layer: Linear, kept: Tensor, optimizers: Iterable[Optimizer]) -> None:

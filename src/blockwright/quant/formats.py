@@ -5,7 +5,7 @@ import re
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Self
 
-from blockwright.layout.geometry import as_int
+from blockwright.core.arguments import as_int
 
 _SPECIALS = "ieee", "fn", "fnuz", "none"
 _NAME = re.compile(r"float(\d+)_e(\d+)m(\d+)(?:b(\d+))?(fnuz|fn)?")

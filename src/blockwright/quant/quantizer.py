@@ -8,8 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from blockwright.layout.geometry import as_int
-from blockwright.layout.patterns.arguments import as_number
+from blockwright.core.arguments import as_int, as_number
 from blockwright.quant.formats import MOST_EXPONENT, Format
 from blockwright.quant.rounding import Rounder, check_formats, rounded, straight_through
 

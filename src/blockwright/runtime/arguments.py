@@ -9,11 +9,13 @@ from blockwright.core.dtypes import numpy_type
 from blockwright.program.definition import Definition
 
 
-def with_signature(kind: type[Exception], cause: object, definition: Definition) -> Exception:
+def signature_error(kind: type[Exception], cause: object, definition: Definition) -> Exception:
     return kind(f"{cause}; the program takes {definition.signature}")
 
 
-def in_order(definition: Definition, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+def order_arguments(
+    definition: Definition, given: Sequence[Any], named: Mapping[str, Any]
+) -> list[Any]:
     names = definition.input_names
     rest = names[len(given) :]
     if len(given) <= len(names) and len(named) == len(rest) and all(own in named for own in rest):
@@ -22,7 +24,7 @@ def in_order(definition: Definition, given: Sequence[Any], named: Mapping[str, A
     causes += [f"there is no input called {own!r}" for own in named if own not in names]
     causes += [f"{own} was given twice" for own in named if own in names[: len(given)]]
     causes += [f"{own} is missing" for own in rest if own not in named]
-    raise with_signature(TypeError, ", and ".join(causes), definition)
+    raise signature_error(TypeError, ", and ".join(causes), definition)
 
 
 def as_array(given: Any, name: str, dtype: str, *, is_lenient: bool = False) -> np.ndarray:
@@ -61,4 +63,4 @@ def as_arrays(definition: Definition, given: Sequence[Any]) -> list[np.ndarray]:
         inputs = zip(given, definition.input_names, definition.graph.inputs, strict=True)
         return [as_array(own, name, value.dtype) for own, name, value in inputs]
     except (TypeError, ValueError) as error:
-        raise with_signature(type(error), error, definition) from None
+        raise signature_error(type(error), error, definition) from None

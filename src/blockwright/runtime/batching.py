@@ -16,7 +16,7 @@ from blockwright.core.errors import LayerError
 from blockwright.program.definition import Definition
 from blockwright.runtime import arguments
 from blockwright.runtime.futures import ProgramFuture
-from blockwright.runtime.text import Tokenizer, as_texts, is_text, padded
+from blockwright.runtime.text import Tokenizer, as_texts, is_text, pad_to_length
 
 _BATCHES_IN_A_WINDOW = 16
 _WINDOW_BYTES = 64 << 20  # of inputs and outputs
@@ -67,7 +67,7 @@ class Mapper:
         try:
             sizes = self._definition.sizes_for(shapes)
         except ValueError as error:
-            raise arguments.with_signature(ValueError, error, self._definition) from None
+            raise arguments.signature_error(ValueError, error, self._definition) from None
         return [own.type.bound(sizes) for own in self._definition.graph.outputs]
 
     def _given(self, item: Any) -> list[Any]:
@@ -79,7 +79,7 @@ class Mapper:
             return self._tokenizer().one(*parts)
         if isinstance(item, Mapping):  # other keys, such as a label, are not the program's
             named = {name: item[name] for name in definition.input_names if name in item}
-            return arguments.in_order(definition, (), named or item)
+            return arguments.order_arguments(definition, (), named or item)
         if definition.tokenizer is not None and (item is None or isinstance(item, float)):
             raise TypeError(f"it is {item}, and not a text")
         count = len(definition.input_names)
@@ -87,7 +87,7 @@ class Mapper:
         is_listed = isinstance(item, list) and (
             count > 1 or all(hasattr(own, "detach") for own in item)
         )
-        return arguments.in_order(
+        return arguments.order_arguments(
             definition, item if isinstance(item, tuple) or is_listed else [item], {}
         )
 
@@ -154,7 +154,7 @@ class Mapper:
             )
             arrays = [
                 np.concatenate(
-                    [own if fill is None else padded(own, length, fill, 1) for own in column]
+                    [own if fill is None else pad_to_length(own, length, fill, 1) for own in column]
                 )
                 for column, fill in zip(columns, self._fills, strict=True)
             ]

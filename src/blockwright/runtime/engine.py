@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from blockwright.core.errors import LayerError
-from blockwright.cpu.backend import this_machine
+from blockwright.cpu.common.backend import this_machine
 from blockwright.jit.scratch import Scratch
 from blockwright.program.definition import Definition
 from blockwright.runtime.plan import Plan, Table, Timed

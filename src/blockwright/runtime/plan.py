@@ -7,18 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from blockwright.core.errors import LayerError
-from blockwright.cpu.launch import Machine
+from blockwright.core.integers import round_up
+from blockwright.cpu.common.launch import Machine
 from blockwright.jit import kernel, native_pool, streams
-from blockwright.layout.geometry import round_up
-from blockwright.program import arena
-from blockwright.program.graph import MAX_ARENA_BYTES, Graph, Type, need
-from blockwright.program.lowering import Lowering
-from blockwright.program.regions import Region
-from blockwright.program.steps import Label, Own, Step, Word
-from blockwright.program.streams import arranged
+from blockwright.program.graph import MAX_ARENA_BYTES, Graph, Type, require
+from blockwright.program.lower import arena
+from blockwright.program.lower.lowering import Lowering
+from blockwright.program.lower.regions import Region
+from blockwright.program.lower.steps import Label, Own, Step, Word
+from blockwright.program.lower.streams import assign_streams
 
-_REQUEST = streams.Request(*range(len(streams.Request._fields)))
-_STEP = streams.Step(*range(len(streams.Step._fields)))
+_REQUEST = streams.RequestRecord(*range(len(streams.RequestRecord._fields)))
+_STEP = streams.StepRecord(*range(len(streams.StepRecord._fields)))
 _ROOT = len(_REQUEST)
 _ANY_FAILURE = _ROOT + 4  # after the root's arguments, standing for its owner
 _PAGE = 4096
@@ -62,7 +62,7 @@ def _lowered(graph: Graph, machine: Machine) -> tuple[Lowering, list[Step], list
         step.streams, step.side_by_side = runs, True
         return step
 
-    return lowering, arranged(lowering.steps, machine.threads, together), outputs
+    return lowering, assign_streams(lowering.steps, machine.threads, together), outputs
 
 
 class Plan:
@@ -92,7 +92,7 @@ class Plan:
         self._finish_table()
         del self._at, self._offsets, self._words
         needed = self.workspace_bytes + sum(own.nbytes for own in self.outputs)
-        need(
+        require(
             needed <= MAX_ARENA_BYTES,
             f"it needs {needed:,} bytes; the limit is {MAX_ARENA_BYTES:,}",
         )
@@ -110,7 +110,7 @@ class Plan:
             self._scratch[stream] = max(self._scratch.get(stream, 0), step.scratch_bytes)
             self._in_table.append(pointer)
             words[pointer], pointer = 8 * at, at + _STEP.following
-            words += streams.Step(0, 0, 0, 0, 0, step.threads, len(step.needs))
+            words += streams.StepRecord(0, 0, 0, 0, 0, step.threads, len(step.needs))
             for needed in step.needs:
                 self._point(self._at[needed])
             for word in step.call:
@@ -148,7 +148,7 @@ class Plan:
         self.template[self._in_arena] += end
         for position, stream in self._in_scratch:
             self.template[position] = starts[stream]
-        self.template[_REQUEST.pool_run] = native_pool.shared().entry
+        self.template[_REQUEST.pool_run] = native_pool.shared_pool().entry
         self.template[_REQUEST.run_stream] = self._entry
 
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from blockwright.core.arguments import as_int
 from blockwright.core.errors import LayerError
 from blockwright.core.files import PathLike
 from blockwright.jit.cpus import usable_cpus
 from blockwright.jit.native_pool import MAX_THREADS
-from blockwright.layout.geometry import as_int
 from blockwright.program import file, interpreter, parsing, printing
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Type
@@ -92,7 +92,7 @@ class Program:
             given = self._tokenizer.batch(*given)
         elif given and isinstance(given[0], list | tuple) and str in map(type, given[0]):
             raise TypeError("texts must all be strings, and be given alone")
-        return arguments.in_order(self._definition, given, named)
+        return arguments.order_arguments(self._definition, given, named)
 
     def _run(
         self,
@@ -106,7 +106,7 @@ class Program:
         try:
             plan = engine.plan(definition, tuple(own.shape for own in arrays))
         except (ValueError, OverflowError) as error:
-            raise arguments.with_signature(ValueError, error, definition) from None
+            raise arguments.signature_error(ValueError, error, definition) from None
         return engine.run(plan, arrays, cancellation, timed=timed)
 
     def _named(self, results: Sequence[np.ndarray | LayerError]) -> Outputs:
@@ -242,7 +242,7 @@ class Program:
         try:
             graph = definition.graph.bound(definition.sizes_for([own.shape for own in arrays]))
         except ValueError as error:
-            raise arguments.with_signature(ValueError, error, definition) from None
+            raise arguments.signature_error(ValueError, error, definition) from None
         outputs = self._named(interpreter.run(graph, arrays, observe))
         return {name: np.array(own) for name, own in outputs.items()}
 

@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from blockwright.core.arguments import as_int
 from blockwright.core.extras import require
 from blockwright.jit.cpus import usable_cpus
-from blockwright.layout.geometry import as_int
 
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 # Without this file in its home folder, Ray asks the clouds' metadata services where it is.

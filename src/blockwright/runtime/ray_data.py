@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.layout.geometry import as_int
+from blockwright.core.arguments import as_int
 from blockwright.runtime import arguments
 from blockwright.runtime.program import Outputs, Program, assemble
 from blockwright.runtime.ray_cluster import import_ray

@@ -109,7 +109,7 @@ class Source:
                 for own, (name, kind) in inputs
             )
         except (TypeError, ValueError) as error:
-            raise arguments.with_signature(ValueError, error, self._definition) from None
+            raise arguments.signature_error(ValueError, error, self._definition) from None
 
     def _ordered(self, given: dict[str, Any] | list[Any]) -> list[Any]:
         names = self._definition.input_names
@@ -117,9 +117,9 @@ class Source:
             given = list(given.values())
         try:
             if isinstance(given, list):
-                return arguments.in_order(self._definition, given, {})
+                return arguments.order_arguments(self._definition, given, {})
             known = {name: own for name, own in given.items() if name in names}
-            return arguments.in_order(self._definition, (), known or given)
+            return arguments.order_arguments(self._definition, (), known or given)
         except TypeError as error:
             raise ValueError(str(error)) from None
 

@@ -66,7 +66,9 @@ class Tokenizer:
         if not self._padding and any(len(row[0]) < longest for row in rows):
             raise ValueError("this model cannot pad texts to one length; use program.map")
         return [
-            np.stack([padded(row[i], longest, self._padding.get(name, 0), 0) for row in rows])
+            np.stack(
+                [pad_to_length(row[i], longest, self._padding.get(name, 0), 0) for row in rows]
+            )
             for i, name in enumerate(self._names)
         ]
 
@@ -74,7 +76,7 @@ class Tokenizer:
         return str(self._inner.decode([number], skip_special_tokens=False))
 
 
-def padded(array: np.ndarray, length: int, fill: int, axis: int) -> np.ndarray:
+def pad_to_length(array: np.ndarray, length: int, fill: int, axis: int) -> np.ndarray:
     if array.shape[axis] == length:
         return array
     whole = np.full((*array.shape[:axis], length, *array.shape[axis + 1 :]), fill, array.dtype)

@@ -26,7 +26,7 @@ class Trial(Protocol):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SearchResult:
     winner: Choice
     seconds: float
     rule_seconds: float
@@ -42,7 +42,7 @@ def _race(holder: Run, challenger: Run, rounds: int) -> tuple[float, float]:
     return statistics.median(turns[0]), statistics.median(gains)
 
 
-def search(trial: Trial, *, rounds: int = 3) -> Outcome:
+def search(trial: Trial, *, rounds: int = 3) -> SearchResult:
     identity, rule = trial.build(RULE)
     if not trial.is_right(rule):
         raise WrongResultError(f"the untuned kernel gave a wrong result: {identity}")
@@ -63,4 +63,4 @@ def search(trial: Trial, *, rounds: int = 3) -> Outcome:
     rule_seconds, gain = _race(rule, best_run, 2 * rounds + 1)
     if best == RULE or gain < _WORTH_A_CHANGE:
         best, gain = RULE, 1.0
-    return Outcome(best, rule_seconds / gain, rule_seconds, len(seen), tuple(wrong))
+    return SearchResult(best, rule_seconds / gain, rule_seconds, len(seen), tuple(wrong))

@@ -11,7 +11,7 @@ from blockwright.jit import cache
 from blockwright.jit.compiler import LLVM_VERSION
 from blockwright.jit.target import Target, cpu_model
 from blockwright.tuning.choice import SETTINGS, Choice
-from blockwright.tuning.gpu import Card
+from blockwright.tuning.gpu_info import GpuInfo
 
 _FORMAT_VERSION = 1
 _LARGEST_FILE = 16 << 20
@@ -21,15 +21,15 @@ class _UnusableError(Exception):
     pass
 
 
-def path(target: Target | Card) -> Path:
-    model = target.name if isinstance(target, Card) else f"{cpu_model()} {target.cpu}"
+def path(target: Target | GpuInfo) -> Path:
+    model = target.name if isinstance(target, GpuInfo) else f"{cpu_model()} {target.cpu}"
     machine = hashlib.sha256(model.encode()).hexdigest()[:12]
     return cache.folder() / f"tuning-{target.isa}-{machine}.json"
 
 
-def _header(target: Target | Card) -> dict[str, object]:
+def _header(target: Target | GpuInfo) -> dict[str, object]:
     """What the timings depended on."""
-    if isinstance(target, Card):
+    if isinstance(target, GpuInfo):
         kernels = cache.sources_digest("gpu", "tuning")
         about = {"gpu": target.name, "triton": target.compiler, "kernels": kernels}
         return {"format_version": _FORMAT_VERSION, **about}
@@ -42,7 +42,7 @@ def _header(target: Target | Card) -> dict[str, object]:
     }
 
 
-def _read(file: Path, target: Target | Card) -> dict[str, Choice]:
+def _read(file: Path, target: Target | GpuInfo) -> dict[str, Choice]:
     if not file.exists():
         return {}
     if not file.is_file() or file.stat().st_size > _LARGEST_FILE:
@@ -63,7 +63,7 @@ def _read(file: Path, target: Target | Card) -> dict[str, Choice]:
 
 
 @functools.cache
-def winners(target: Target | Card) -> dict[str, Choice]:
+def winners(target: Target | GpuInfo) -> dict[str, Choice]:
     """The stored choice for each shape class. The file is read once."""
     try:
         file = path(target)
@@ -76,7 +76,7 @@ def winners(target: Target | Card) -> dict[str, Choice]:
     return {}
 
 
-def save(target: Target | Card, shape_class: str, choice: Choice) -> None:
+def save(target: Target | GpuInfo, shape_class: str, choice: Choice) -> None:
     """Add a winner to this process's, and to whatever the file holds by now."""
     winners(target)[shape_class] = choice
     file = path(target)

@@ -20,7 +20,7 @@ from blockwright.layout.geometry import Pair
 from blockwright.nn import Linear
 from blockwright.prune.layers import weight_of
 from blockwright.prune.oneshot import prunable_layers
-from blockwright.prune.sweep import standing_in
+from blockwright.prune.sweep import replace_forwards
 from blockwright.workflows import costs
 from blockwright.workflows.examples import Batch, Examples, examples_of
 from blockwright.workflows.pretrained import TextModel
@@ -62,7 +62,7 @@ class _Pass:
 
     def __call__(self) -> None:
         self._inside, start = 0.0, time.perf_counter()
-        with standing_in(self._forwards):
+        with replace_forwards(self._forwards):
             self._run()
         self._shares.append(self._inside / (time.perf_counter() - start))
 

@@ -13,7 +13,7 @@ from torch import nn
 from blockwright.core.files import atomic_path
 from blockwright.exporter.exporting import ExportReport, Extras, export_with
 from blockwright.exporter.precision import Precision
-from blockwright.nn.saving import FILE_IN_FOLDER, load
+from blockwright.nn.io.saving import FILE_IN_FOLDER, load
 from blockwright.program.definition import Notes
 from blockwright.runtime.text import FIELDS
 from blockwright.workflows import pretrained

@@ -15,7 +15,7 @@ from torch import nn
 from blockwright.core.errors import FormatError
 from blockwright.core.files import atomic_path, write_bytes
 from blockwright.interop.ranks import Ranks
-from blockwright.nn.saving import load, save
+from blockwright.nn.io.saving import load, save
 
 RECORD = "blockwright-prune.json"
 FORMAT_VERSION = 1

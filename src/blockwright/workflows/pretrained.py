@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 from transformers.utils.hub import cached_file
 
-from blockwright.nn.saving import FILE_IN_FOLDER
+from blockwright.nn.io.saving import FILE_IN_FOLDER
 from blockwright.workflows.output_folder import is_unfinished
 from blockwright.workflows.sentences import SentenceSetup
 

@@ -17,10 +17,10 @@ from blockwright.core.errors import CheckFailedError
 from blockwright.formats.texts import Columns, TextFile, Texts, read_texts
 from blockwright.interop.ranks import Ranks
 from blockwright.layout.geometry import Pair
-from blockwright.nn.saving import FILE_IN_FOLDER, save
+from blockwright.nn.io.saving import FILE_IN_FOLDER, save
 from blockwright.prune.oneshot import prunable_layers, prune_once
 from blockwright.prune.report import sparsity_report
-from blockwright.prune.second_order import Goal
+from blockwright.prune.second_order import SparsityTarget
 from blockwright.workflows import costs
 from blockwright.workflows.examples import Examples, examples_of
 from blockwright.workflows.launching import launched
@@ -40,7 +40,7 @@ _SEARCH_STEP = 0.05
 
 
 @dataclass(frozen=True)
-class Job:
+class PruneSettings:
     model: str
     data: Path
     sparsity: float
@@ -64,7 +64,7 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:16]
 
 
-def _settings(job: Job, data: Texts, evaluation: TextFile | None) -> dict[str, Any]:
+def _settings(job: PruneSettings, data: Texts, evaluation: TextFile | None) -> dict[str, Any]:
     """Files count by what they hold, so that a moved one resumes and an edited one does not."""
     folder = Path(job.model).expanduser()
     files = sorted(folder.iterdir()) if folder.is_dir() else []
@@ -88,7 +88,7 @@ def _settings(job: Job, data: Texts, evaluation: TextFile | None) -> dict[str, A
     }
 
 
-def run_prune(job: Job, output: Path, progress: Progress) -> dict[str, Any] | None:
+def run_prune(job: PruneSettings, output: Path, progress: Progress) -> dict[str, Any] | None:
     """The result as data. Under torchrun only the first rank has it, and tells of its progress."""
     with launched(job.device) as (ranks, device):
         return _on_ranks(job, output, (lambda *_: None) if ranks.rank else progress, ranks, device)
@@ -103,7 +103,7 @@ def _check_same_job(settings: dict[str, Any], ranks: Ranks) -> None:
 
 
 def _on_ranks(
-    job: Job, output: Path, progress: Progress, ranks: Ranks, device: torch.device
+    job: PruneSettings, output: Path, progress: Progress, ranks: Ranks, device: torch.device
 ) -> dict[str, Any] | None:
     """Everything that can be refused is, before any long work."""
     data = read_texts(job.data, job.columns, wants_labels=False)
@@ -148,7 +148,7 @@ def _sparsity_of(module: nn.Module) -> float:
 class _Run:
     def __init__(
         self,
-        job: Job,
+        job: PruneSettings,
         model: TextModel,
         training: Examples,
         judged: Examples,
@@ -175,7 +175,7 @@ class _Run:
             {name: tensor.to(self.device) for name, tensor in batch.items()}
             for batch in every[ranks.rank :: ranks.size] or every[-1:]
         ]
-        goal = Goal(sparsity, self.job.block, False)
+        goal = SparsityTarget(sparsity, self.job.block, False)
         prune_once(module, goal, batches, None, None, None, self, ranks=ranks)
         self.stored.store_model(name, module.cpu())
         return module

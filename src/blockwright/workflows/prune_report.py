@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.table import Table
 
-from blockwright.bench.tables import table
+from blockwright.bench.report.tables import table
 from blockwright.core.units import format_bytes, format_seconds
 
 _SHARES = ("accuracy", "agreement", "top-10 overlap")

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from blockwright.cpu.products import PackedLinear
 from blockwright.nn import Linear
-from blockwright.products import PackedLinear
 from blockwright.prune import GradualPruner, distillation_loss
 from blockwright.prune.layers import weight_of
-from blockwright.prune.sweep import standing_in
+from blockwright.prune.sweep import replace_forwards
 from blockwright.workflows import costs
 from blockwright.workflows.examples import Batch, Examples
 from blockwright.workflows.output_folder import SharedProgress
@@ -71,7 +71,7 @@ def _teaching(
             forwards[dense] = PackedLinear(weight_of(dense), dense.bias)
 
     def teach(batch: Batch) -> Any:
-        with torch.no_grad(), standing_in(forwards):
+        with torch.no_grad(), replace_forwards(forwards):
             return teacher(**batch, output_hidden_states=True)
 
     try:

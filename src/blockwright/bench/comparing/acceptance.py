@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from blockwright.bench.result_json import is_number
-from blockwright.bench.results import Problem, Result, Run
+from blockwright.bench.results import MachineResults, Problem, Result
 from blockwright.core.errors import FormatError
 from blockwright.core.units import format_quantity, parse_quantity
 from blockwright.formats import toml
@@ -129,7 +129,7 @@ def _faults(rule: Rule, own: Result, binary: bool) -> Iterator[str]:
         yield f"too noisy to judge, with a spread of {own.spread:.0%}"
 
 
-def _missing(rule: Rule, run: Run) -> str:
+def _missing(rule: Rule, run: MachineResults) -> str:
     near = (own for own in run.results if rule.names(own))
     found = [
         *dict.fromkeys(", ".join(filter(None, (r.device, r.variant, r.size_text))) for r in near)
@@ -137,7 +137,9 @@ def _missing(rule: Rule, run: Run) -> str:
     return "missing" + (f"; there is {'; '.join(found[-3:])}" if found else "")
 
 
-def judge(machines: Sequence[Run], rules: Sequence[Rule], *, binary: bool = False) -> Acceptance:
+def judge(
+    machines: Sequence[MachineResults], rules: Sequence[Rule], *, binary: bool = False
+) -> Acceptance:
     checks, failures = 0, []
     for run in machines:
         found = [(own.device, own.name, f"wrong: {own.reason}") for own in run.wrong]
@@ -157,7 +159,7 @@ def judge(machines: Sequence[Run], rules: Sequence[Rule], *, binary: bool = Fals
 
 
 def _left_out(
-    run: Run, rule: Rule, covered: Sequence[Result], problems: Sequence[Problem]
+    run: MachineResults, rule: Rule, covered: Sequence[Result], problems: Sequence[Problem]
 ) -> list[str]:
     """The machine's GPUs that lack what their siblings have."""
     seen = {own.device for own in covered} | {own.device for own in problems}

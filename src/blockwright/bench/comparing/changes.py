@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from blockwright.bench.comparing import levels
 from blockwright.bench.comparing.matching import Pair, match
-from blockwright.bench.results import Result, Run
+from blockwright.bench.results import MachineResults, Result
 
 CONFIDENCE = 0.95
 _LEAST_SWEEP = 3
@@ -40,8 +40,8 @@ class Sweep(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
-    base: Run
-    new: Run
+    base: MachineResults
+    new: MachineResults
     changes: list[Change]
     sweeps: list[Sweep]
     only_in_base: list[Result]
@@ -60,7 +60,7 @@ def _verdict(slowdown: float, margin: float, threshold: float) -> Verdict:
     return "same" if abs(slowdown) + margin <= threshold else "too noisy"
 
 
-def _can_normalise(base: Run, new: Run) -> bool:
+def _can_normalise(base: MachineResults, new: MachineResults) -> bool:
     """On another CPU, the reference kernel's change is part of what is being asked."""
     facts = "cpu", "target", "threads", "reference_kernel"
     is_known = bool(base.machine.get("reference_kernel"))
@@ -113,7 +113,9 @@ def _sweeps(pairs: Sequence[Pair]) -> list[Sweep]:
     return sweeps
 
 
-def compare(base: Run, new: Run, threshold: float = 0.1, *, normalise: bool = True) -> Comparison:
+def compare(
+    base: MachineResults, new: MachineResults, threshold: float = 0.1, *, normalise: bool = True
+) -> Comparison:
     pairs, only_in_base, only_in_new = match(base.results, new.results)
     pairs = [pair for pair in pairs if all(own.direction != "neither" for own in pair)]
     changes = _changes(pairs, threshold, normalise and _can_normalise(base, new))

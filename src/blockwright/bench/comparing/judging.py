@@ -6,10 +6,12 @@ from pathlib import Path
 from blockwright.bench import result_files
 from blockwright.bench.comparing import acceptance, changes, outliers
 from blockwright.bench.comparing.verdicts import Verdict
-from blockwright.bench.results import Run
+from blockwright.bench.results import MachineResults
 
 
-def _compared(base: Run, new: Run, threshold: float, normalise: bool) -> changes.Comparison:
+def _compared(
+    base: MachineResults, new: MachineResults, threshold: float, normalise: bool
+) -> changes.Comparison:
     found = changes.compare(base, new, threshold, normalise=normalise)
     if not (found.changes or new.faults):
         first = [next((own.title for own in run.results), "no result") for run in (base, new)]

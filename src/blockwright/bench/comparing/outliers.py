@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from blockwright.bench.comparing.levels import level_of
-from blockwright.bench.results import Result, Run, kind_of
+from blockwright.bench.results import MachineResults, Result, kind_of
 
 LEAST_MACHINES = 3
 
@@ -25,7 +25,7 @@ class Outlier(NamedTuple):
 
 @dataclass(frozen=True)
 class Fleet:
-    machines: Sequence[Run]
+    machines: Sequence[MachineResults]
     outliers: list[Outlier]
     missing: dict[str, list[str]]
     """What each host lacks, of the results that most have."""
@@ -75,7 +75,7 @@ def lagging_siblings(results: Sequence[Result]) -> Iterator[str]:
         yield f"{device} lags its siblings by {worst.slowdown:.0%} in {worst.result.title}{others}."
 
 
-def survey(machines: Sequence[Run], threshold: float) -> Fleet:
+def survey(machines: Sequence[MachineResults], threshold: float) -> Fleet:
     members = [(run.host, own) for run in machines for own in run.results]
     counts, titles = Counter(own.key for _, own in members), {own.key: own for _, own in members}
     if max(counts.values(), default=0) < LEAST_MACHINES:

@@ -8,8 +8,8 @@ from typing import Any
 from blockwright.bench.comparing.acceptance import Acceptance
 from blockwright.bench.comparing.changes import CONFIDENCE, Change, Comparison, Sweep
 from blockwright.bench.comparing.outliers import Fleet
-from blockwright.bench.results import Result, Run, counted
-from blockwright.bench.tables import Sheet
+from blockwright.bench.report.tables import Sheet
+from blockwright.bench.results import MachineResults, Result, counted
 from blockwright.core.units import format_quantity
 
 Verdict = Comparison | Fleet | Acceptance
@@ -47,7 +47,7 @@ def _sweep_row(own: Sweep, binary: bool) -> Sequence[str]:
     return like.name, like.device, like.variant, str(own.sizes), *figures
 
 
-def _left_over(side: Run, results: Sequence[Result]) -> Iterator[Sheet]:
+def _left_over(side: MachineResults, results: Sequence[Result]) -> Iterator[Sheet]:
     sizes: dict[tuple[str, str, str], list[str]] = {}
     for own in results:
         sizes.setdefault((own.name, own.device, own.variant), []).append(own.size_text)
@@ -61,7 +61,7 @@ def _some(names: Sequence[str]) -> str:
     return "; ".join(names[:_MOST_NAMED]) + (f"; and {rest} more" if rest > 0 else "")
 
 
-def _troubles(run: Run, label: str) -> Iterator[str]:
+def _troubles(run: MachineResults, label: str) -> Iterator[str]:
     return (f"{label}: {own}" for own in run.faults)
 
 

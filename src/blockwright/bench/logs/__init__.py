@@ -8,7 +8,7 @@ from typing import Any
 from blockwright.bench import result_json
 from blockwright.bench.logs import fio, gbench, nccl, nvbandwidth, rocshmem, stream
 from blockwright.bench.logs.cleaning import Log, UnknownLogError
-from blockwright.bench.results import Finding, Run
+from blockwright.bench.results import Finding, MachineResults
 from blockwright.core.errors import FormatError
 
 _TEXT_READERS = nccl, rocshmem, stream, nvbandwidth
@@ -38,7 +38,7 @@ def documents(log: Log) -> list[tuple[int, dict[str, Any]]]:
     return found
 
 
-def _from_json(log: Log, run: Run) -> list[Finding]:
+def _from_json(log: Log, run: MachineResults) -> list[Finding]:
     findings: list[Finding] = []
     for line, data in documents(log):
         if data.get("format") == result_json.FORMAT:
@@ -59,8 +59,8 @@ def _from_json(log: Log, run: Run) -> list[Finding]:
     return findings
 
 
-def read(path: Path) -> Run:
-    log, run = Log.read(path), Run(tool="", source=str(path))
+def read(path: Path) -> MachineResults:
+    log, run = Log.read(path), MachineResults(tool="", source=str(path))
     findings = _from_json(log, run) if _JSON_MARK.search(log.text) else []
     if not run.tool:
         readers = [own for own in _TEXT_READERS if own.MARK.search(log.text)]

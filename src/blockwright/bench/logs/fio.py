@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from blockwright.bench.result_json import is_number
-from blockwright.bench.results import Finding, Problem, Result, Run
+from blockwright.bench.results import Finding, MachineResults, Problem, Result
 
 TOOL = "fio"
 
@@ -43,7 +43,7 @@ def _side(name: str, sides: list[dict[str, Any]], size: int | None) -> Iterator[
             yield Result(f"{name}/{figure}", unit, [value], device="disk", size=size)
 
 
-def read(data: dict[str, Any], run: Run) -> Iterator[Finding]:
+def read(data: dict[str, Any], run: MachineResults) -> Iterator[Finding]:
     groups: dict[tuple[Any, str, int | None], list[dict[str, Any]]] = {}
     for job in data["client_stats"] if "client_stats" in data else data["jobs"]:
         name = f"disk/{job['jobname']}"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from blockwright.bench.result_json import is_number
-from blockwright.bench.results import Finding, Problem, Result, Run
+from blockwright.bench.results import Finding, MachineResults, Problem, Result
 from blockwright.core.units import scale_of
 
 TOOL = "Google Benchmark"
@@ -26,7 +26,7 @@ def _results(name: str, entries: list[dict[str, Any]]) -> Iterator[Finding]:
         yield Result(f"{name}/bandwidth", "B/s", rates)
 
 
-def read(data: dict[str, Any], run: Run) -> Iterator[Finding]:
+def read(data: dict[str, Any], run: MachineResults) -> Iterator[Finding]:
     run.host = str(data.get("context", {}).get("host_name", ""))
     groups: dict[str, dict[str, list[dict[str, Any]]]] = {}
     for entry in data["benchmarks"]:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from blockwright.bench.buses import bus_factor, collective_result
 from blockwright.bench.logs.cleaning import Log, is_number
 from blockwright.bench.logs.rates import Printed, Rates
-from blockwright.bench.results import Finding, Problem, Run
+from blockwright.bench.machine.buses import bus_factor, collective_result
+from blockwright.bench.results import Finding, MachineResults, Problem
 from blockwright.core.units import scale_of
 
 TOOL = "nccl-tests or rccl-tests"
@@ -141,7 +141,7 @@ def _findings(log: Log, test: _Test, rates: Rates) -> Iterator[Finding]:
         yield Problem(f"collectives/{name}", "wrong", reason, device="gpus")
 
 
-def _read_comment(test: _Test, line: str, run: Run) -> None:
+def _read_comment(test: _Test, line: str, run: MachineResults) -> None:
     words = line[1:].split()
     if words[:1] == ["Rank"] and (rank := _RANK.search(line[:400])):
         test.ranks.add(rank[1])
@@ -170,7 +170,7 @@ def _from_row_start(words: list[str], columns: int) -> list[str]:
     return []
 
 
-def read(log: Log, run: Run) -> Iterator[Finding]:
+def read(log: Log, run: MachineResults) -> Iterator[Finding]:
     test, rates, partial, started = _Test(), Rates(log), list[str](), 0
     for number, line in log.lines():
         if line.startswith("#"):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from blockwright.bench.logs.cleaning import Log, decimals, is_number
-from blockwright.bench.results import Finding, Problem, Result, Run
+from blockwright.bench.results import Finding, MachineResults, Problem, Result
 from blockwright.core.units import scale_of
 
 TOOL = "nvbandwidth"
@@ -64,7 +64,7 @@ def _unsummed(log: Log, matrix: _Matrix, line: int, has_sums: bool) -> Iterator[
     return matrix.results()
 
 
-def read(log: Log, run: Run) -> Iterator[Finding]:
+def read(log: Log, run: MachineResults) -> Iterator[Finding]:
     has_sums = "\nSUM " in log.text or "nvbandwidth Version" in log.text
     test, is_awaited = "test", False
     matrix: _Matrix | None = None

@@ -7,7 +7,7 @@ from typing import Any
 
 from blockwright.bench.logs.cleaning import Log, decimals, is_number
 from blockwright.bench.logs.rates import Printed, Rates
-from blockwright.bench.results import Finding, Result, Run
+from blockwright.bench.results import Finding, MachineResults, Result
 
 TOOL = "rocSHMEM"
 MARK = re.compile(
@@ -50,7 +50,7 @@ def _row_among(words: list[str], columns: int) -> list[str]:
     return longest if is_alone or len(longest) >= max(columns - 1, min(columns, 3)) else []
 
 
-def read(log: Log, run: Run) -> Iterator[Finding]:
+def read(log: Log, run: MachineResults) -> Iterator[Finding]:
     rates, columns = Rates(log), list[str]()
     name, variant, label, size, awaited = "test", "", "GiB/s", "", 0
     for number, line in log.lines():

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from blockwright.bench.logs.cleaning import Log, decimals, is_number
 from blockwright.bench.logs.rates import Printed, Rates
-from blockwright.bench.results import Finding, Problem, Result, Run, counted
+from blockwright.bench.results import Finding, MachineResults, Problem, Result, counted
 from blockwright.core.units import scale_of
-from blockwright.cpu.memory_probes import ARRAYS_MOVED
+from blockwright.cpu.probes.memory import ARRAYS_MOVED
 
 TOOL = "STREAM or BabelStream"
 MARK = re.compile(r"STREAM version|BabelStream|GPU-STREAM|Function\s{1,99}(?:Best|Rate|[MG]i?B)")
@@ -99,7 +99,7 @@ def _read_header(log: Log, table: _Table, number: int, line: str) -> None:
     table.label = next(own["rate"] for own in headings if own["rate"]) + "B/s"
 
 
-def read(log: Log, run: Run) -> Iterator[Finding]:
+def read(log: Log, run: MachineResults) -> Iterator[Finding]:
     table, rates = _Table(), Rates(log)
     for number, line in log.lines():
         first, *words = line.split() or [""]

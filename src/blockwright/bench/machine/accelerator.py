@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from blockwright.bench import gpu_timing
-from blockwright.bench.jobs import Job
 from blockwright.bench.machine.cpu import no_room
 from blockwright.bench.results import Finding, Problem
 from blockwright.bench.sampling import Call, as_result, measure
-from blockwright.cpu.memory_probes import ARRAYS_MOVED, SCALAR
+from blockwright.bench.suite.job import BenchmarkJob
+from blockwright.cpu.probes.memory import ARRAYS_MOVED, SCALAR
 
 _CHECKED_ROWS = 16
 
@@ -54,7 +54,7 @@ def _product(name: str, a: Tensor, b: Tensor) -> Any:
     return partial(torch.mm, a.to(dtype), b.to(dtype), out=torch.empty_like(a, dtype=dtype))
 
 
-def compute(job: Job) -> Iterator[Finding]:
+def compute(job: BenchmarkJob) -> Iterator[Finding]:
     device, timer = gpu_timing.entered(job.device)
     for side in job["sides"]:
         a, b = whole_numbers(side, device, 0), whole_numbers(side, device, 1).T
@@ -82,7 +82,7 @@ def _has_room(device: torch.device, size: int) -> bool:
     return size < 0.8 * torch.cuda.mem_get_info(device)[0]
 
 
-def memory(job: Job) -> Iterator[Finding]:
+def memory(job: BenchmarkJob) -> Iterator[Finding]:
     device, timer = gpu_timing.entered(job.device)
     for size in job["sizes"] or [2**power for power in range(20, 31, 1 if job["full"] else 5)]:
         if not _has_room(device, 6 * size):
@@ -114,7 +114,7 @@ def memory(job: Job) -> Iterator[Finding]:
             yield as_result(f"memory/{name}", seconds, moved, "B/s", size=size, **about)
 
 
-def latency(job: Job) -> Iterator[Finding]:
+def latency(job: BenchmarkJob) -> Iterator[Finding]:
     """Of a kernel on one element, launched from PyTorch."""
     device, timer = gpu_timing.entered(job.device)
     launch = partial(torch.zeros(1, device=device).add_, 1)
@@ -129,7 +129,9 @@ def latency(job: Job) -> Iterator[Finding]:
         yield as_result(f"latency/{name}", seconds, device=job.device)
 
 
-def _copied(job: Job, name: str, source: Tensor, target: Tensor, variant: str = "") -> Finding:
+def _copied(
+    job: BenchmarkJob, name: str, source: Tensor, target: Tensor, variant: str = ""
+) -> Finding:
     _, timer = gpu_timing.entered(job.device)
     target.fill_(-1)
     run: Call = partial(target.copy_, source, non_blocking=True)
@@ -141,7 +143,7 @@ def _copied(job: Job, name: str, source: Tensor, target: Tensor, variant: str = 
     return as_result(f"transfer/{name}", seconds, source.nbytes, "B/s", wrong=wrong, **about)
 
 
-def transfer(job: Job) -> Iterator[Finding]:
+def transfer(job: BenchmarkJob) -> Iterator[Finding]:
     """Pinned memory to the device and back, and from the device to each of its siblings."""
     device, _ = gpu_timing.entered(job.device)
     sizes = job["sizes"] or [2**power for power in range(12, 29, 1 if job["full"] else 8)]

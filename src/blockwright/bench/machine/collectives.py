@@ -17,10 +17,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from blockwright.bench import gpu_timing
-from blockwright.bench.buses import collective_result
-from blockwright.bench.jobs import Job
+from blockwright.bench.machine.buses import collective_result
 from blockwright.bench.results import Finding, Problem
 from blockwright.bench.sampling import Call, measure
+from blockwright.bench.suite.job import BenchmarkJob
 
 _MOST_CALLS = 200
 _RECORDED = "NCCL_", "RCCL_", "GLOO_"
@@ -98,7 +98,7 @@ def _turn(device: torch.device, run: Call, seconds: float) -> float:
 
 
 @contextmanager
-def _joined(job: Job, rank: int, ranks: int) -> Iterator[torch.device]:
+def _joined(job: BenchmarkJob, rank: int, ranks: int) -> Iterator[torch.device]:
     place = rank
     if job["joins"]:
         shared, rank, ranks = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
@@ -117,7 +117,7 @@ def _joined(job: Job, rank: int, ranks: int) -> Iterator[torch.device]:
     dist.destroy_process_group()
 
 
-def _as_rank(job: Job, rank: int, ranks: int) -> Iterator[Finding]:
+def _as_rank(job: BenchmarkJob, rank: int, ranks: int) -> Iterator[Finding]:
     with _joined(job, rank, ranks) as device:
         ranks, is_gpu = dist.get_world_size(), device.type == "cuda"
         powers = range(3 if job["full"] else 6, 31 if is_gpu else 25, 1 if job["full"] else 6)
@@ -150,7 +150,7 @@ def _as_rank(job: Job, rank: int, ranks: int) -> Iterator[Finding]:
         yield f"Collectives ran on {library}, with {', '.join(settings) or 'no settings'}."
 
 
-def run(job: Job) -> Iterator[Finding]:
+def run(job: BenchmarkJob) -> Iterator[Finding]:
     """This process is rank 0, unless a launcher says otherwise."""
     ranks = (job["ranks"] or 2) if job.device == "cpu" else job["ranks"] or len(job.devices)
     if job["joins"]:
@@ -175,4 +175,4 @@ def run(job: Job) -> Iterator[Finding]:
 
 
 if __name__ == "__main__":
-    list(_as_rank(Job(**json.loads(sys.argv[1])), int(sys.argv[3]), int(sys.argv[2])))
+    list(_as_rank(BenchmarkJob(**json.loads(sys.argv[1])), int(sys.argv[3]), int(sys.argv[2])))

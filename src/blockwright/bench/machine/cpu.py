@@ -6,14 +6,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from blockwright.bench.jobs import Job
 from blockwright.bench.machine import topology
 from blockwright.bench.results import Finding, Problem, Result, counted
 from blockwright.bench.sampling import Call, as_result, measure
+from blockwright.bench.suite.job import BenchmarkJob
 from blockwright.core.units import format_bytes
-from blockwright.cpu.backend import this_machine
-from blockwright.cpu.memory_probes import ARRAYS_MOVED, ChaseProbe, StreamArrays
-from blockwright.cpu.probes import PeakProbe
+from blockwright.cpu.common.backend import this_machine
+from blockwright.cpu.probes.memory import ARRAYS_MOVED, ChaseProbe, StreamArrays
+from blockwright.cpu.probes.peaks import PeakProbe
 from blockwright.jit.target import cache_bytes
 
 Made = TypeVar("Made")
@@ -30,7 +30,7 @@ def no_room(name: str, size: int, device: str = "cpu") -> Problem:
     return Problem(name, "skipped", reason, "choose smaller sizes in a TOML file", device)
 
 
-def _sizes(job: Job, usual: list[int]) -> list[int]:
+def _sizes(job: BenchmarkJob, usual: list[int]) -> list[int]:
     return job["sizes"] or sorted(
         {*(own for own in usual if own < beyond_caches()), beyond_caches()}
     )
@@ -44,7 +44,7 @@ def _on(cpu: int, run: Call) -> Call:
     return there
 
 
-def compute(job: Job) -> Iterator[Finding]:
+def compute(job: BenchmarkJob) -> Iterator[Finding]:
     on = this_machine()
     peak = PeakProbe(on)
     seconds = measure({"all": peak}, rounds=3 * job["rounds"])["all"]
@@ -85,7 +85,7 @@ def _stream(size: int, threads: int, operations: list[str], rounds: int) -> Iter
         )
 
 
-def memory(job: Job) -> Iterator[Finding]:
+def memory(job: BenchmarkJob) -> Iterator[Finding]:
     """The triad at each size, and every kernel at the largest."""
     most = this_machine().threads
     doubling = [2**power for power in range(most.bit_length())] if job["full"] else [1]
@@ -125,7 +125,7 @@ def _by_node(make: Callable[[], Made], every_cpu: bool) -> Iterator[tuple[str, M
                     yield f"node {home} to CPU {cpu}", made
 
 
-def latency(job: Job) -> Iterator[Finding]:
+def latency(job: BenchmarkJob) -> Iterator[Finding]:
     on, size = this_machine(1), beyond_caches()
     halves = [2**power * half // 2 for power in range(12, 40) for half in (2, 3)]
     for own in _sizes(job, halves if job["full"] else halves[::2]):
@@ -141,7 +141,7 @@ def latency(job: Job) -> Iterator[Finding]:
         yield _chased(probe, "latency/numa", size, job["rounds"], variant)
 
 
-def transfer(job: Job) -> Iterator[Finding]:
+def transfer(job: BenchmarkJob) -> Iterator[Finding]:
     """One thread copies from each node to its own."""
     size, nodes = beyond_caches(), topology.nodes()
     if len(nodes) == 1:

@@ -5,10 +5,10 @@ import subprocess
 from collections.abc import Iterator
 
 from blockwright.bench import logs
-from blockwright.bench.jobs import Job
 from blockwright.bench.logs import fio
 from blockwright.bench.logs.cleaning import Log
-from blockwright.bench.results import Finding, Problem, Run
+from blockwright.bench.results import Finding, MachineResults, Problem
+from blockwright.bench.suite.job import BenchmarkJob
 from blockwright.core.units import format_bytes
 
 _SPARE_BYTES = 2**28
@@ -21,7 +21,9 @@ _PATTERNS = [
 ]
 
 
-def _fio(job: Job, name: str, pattern: str, block: str) -> subprocess.CompletedProcess[str]:
+def _fio(
+    job: BenchmarkJob, name: str, pattern: str, block: str
+) -> subprocess.CompletedProcess[str]:
     options = {
         "name": name,
         "filename": "data",  # Relative, since fio takes a colon in a path for a separator.
@@ -43,7 +45,7 @@ def _fio(job: Job, name: str, pattern: str, block: str) -> subprocess.CompletedP
     return subprocess.run(command, cwd=job.scratch, capture_output=True, text=True, check=False)
 
 
-def run(job: Job) -> Iterator[Finding]:
+def run(job: BenchmarkJob) -> Iterator[Finding]:
     def skipped(reason: str, remedy: str) -> Problem:
         return Problem("disk", "skipped", reason, remedy, "disk")
 
@@ -68,4 +70,4 @@ def run(job: Job) -> Iterator[Finding]:
             reason = (done.stderr + done.stdout).strip().partition("\n")[0]
             yield Problem("disk", "failed", reason or "fio gave no report", device="disk")
             return
-        yield from fio.read(reports[0][1], Run())
+        yield from fio.read(reports[0][1], MachineResults())

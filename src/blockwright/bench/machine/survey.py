@@ -6,10 +6,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from blockwright.bench import environment
-from blockwright.bench.jobs import Job
 from blockwright.bench.machine import topology
 from blockwright.bench.machine.sensors import Sensors
-from blockwright.cpu.probes import ReferenceProbe
+from blockwright.bench.suite.job import BenchmarkJob
+from blockwright.cpu.probes.peaks import ReferenceProbe
 
 
 def _gpus() -> Iterator[dict[str, Any]]:
@@ -47,7 +47,7 @@ def describe() -> dict[str, Any]:
     return of_the_host() | {"gpus": list(_gpus())}
 
 
-def as_job(job: Job) -> Iterator[dict[str, Any]]:
+def as_job(job: BenchmarkJob) -> Iterator[dict[str, Any]]:
     """A sick GPU can hang whoever asks about it, so the suite asks in another process."""
     yield of_the_host()
     yield {"gpus": list(_gpus())}

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from blockwright.bench import gpu_timing
-from blockwright.bench.jobs import Job
 from blockwright.bench.machine.accelerator import whole_numbers, wrong_products
 from blockwright.bench.machine.sensors import Sensors
 from blockwright.bench.results import Finding, Problem, Result
-from blockwright.products import matmul
+from blockwright.bench.suite.job import BenchmarkJob
+from blockwright.cpu.products import matmul
 
 _WINDOWS = 12
 _LONGEST_WINDOW = 1.0
@@ -27,7 +27,7 @@ _REMEDIES = {
 }
 
 
-def _load(job: Job, start: threading.Barrier, name: str) -> list[Finding]:
+def _load(job: BenchmarkJob, start: threading.Barrier, name: str) -> list[Finding]:
     try:
         device, _ = gpu_timing.entered(name)
         is_cpu, sensors = device.type == "cpu", Sensors.of(name)
@@ -90,7 +90,7 @@ def _load(job: Job, start: threading.Barrier, name: str) -> list[Finding]:
     return findings
 
 
-def run(job: Job) -> Iterator[Finding]:
+def run(job: BenchmarkJob) -> Iterator[Finding]:
     load = partial(_load, job, threading.Barrier(len(job.devices)))
     with ThreadPoolExecutor(len(job.devices)) as threads:
         loads = [threads.submit(load, name) for name in job.devices]

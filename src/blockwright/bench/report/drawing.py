@@ -11,7 +11,7 @@ from cycler import cycler
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from blockwright.bench.tables import printable
+from blockwright.bench.report.tables import printable
 from blockwright.core.units import format_quantity
 
 # Okabe and Ito's colours, which stay apart for the colour-blind.

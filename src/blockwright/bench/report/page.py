@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import jinja2
 
-from blockwright.bench import environment, result_tables
+from blockwright.bench import environment
 from blockwright.bench.comparing.changes import Change, compare
 from blockwright.bench.comparing.matching import grouped
-from blockwright.bench.report import plots, published
-from blockwright.bench.results import Result, Run
-from blockwright.bench.tables import printable
+from blockwright.bench.report import plots, published, result_tables
+from blockwright.bench.report.tables import printable
+from blockwright.bench.results import MachineResults, Result
 from blockwright.core.files import write_bytes
 from blockwright.core.units import format_quantity
 
@@ -43,7 +43,9 @@ def _tile(own: Change) -> _Tile:
     return _Tile(own.base.size_text, f"{own.slowdown:+.0%}", own.verdict, strength, detail)
 
 
-def _heat_maps(runs: Sequence[Run]) -> Iterator[tuple[str, dict[str, dict[str, list[_Tile]]]]]:
+def _heat_maps(
+    runs: Sequence[MachineResults],
+) -> Iterator[tuple[str, dict[str, dict[str, list[_Tile]]]]]:
     """For each later run, its families, their rows and their tiles."""
     for new in runs[1:]:
         families: dict[str, dict[str, list[_Tile]]] = {}
@@ -67,16 +69,18 @@ def _headlines(results: Sequence[Result], binary: bool) -> Iterator[tuple[str, s
             yield title, format_quantity(own.value, own.unit, binary=binary), detail
 
 
-def _latest(runs: Sequence[Run]) -> Run:
+def _latest(runs: Sequence[MachineResults]) -> MachineResults:
     """All the runs as one. Of results with the same key, the last stands."""
     described = next((own for own in reversed(runs) if own.machine), runs[-1])
     results = {own.key: own for run in runs for own in run.results}
-    latest = Run(described.host, started=described.started, machine=described.machine)
+    latest = MachineResults(described.host, started=described.started, machine=described.machine)
     remarks = [own for run in runs for own in run.findings if not isinstance(own, Result)]
     return latest.add([*results.values(), *remarks])
 
 
-def write(runs: Sequence[Run], path: Path, plot_folder: Path | None, *, binary: bool) -> None:
+def write(
+    runs: Sequence[MachineResults], path: Path, plot_folder: Path | None, *, binary: bool
+) -> None:
     run = _latest(runs)
     drawn = plots.draw(run, binary=binary)
     templates = jinja2.Environment(

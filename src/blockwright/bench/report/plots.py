@@ -11,8 +11,8 @@ from matplotlib.ticker import FuncFormatter, PercentFormatter
 from blockwright.bench.comparing.matching import grouped
 from blockwright.bench.report import drawing
 from blockwright.bench.report.drawing import GREY, MOST_SERIES, Plot, finished, label, new_axes
-from blockwright.bench.result_tables import numbers_in
-from blockwright.bench.results import Result, Run
+from blockwright.bench.report.result_tables import numbers_in
+from blockwright.bench.results import MachineResults, Result
 from blockwright.core.units import format_quantity
 
 _MOST_POINTS = 400
@@ -183,7 +183,7 @@ _SWEEPS = (
 )  # fmt: skip
 
 
-def draw(run: Run, *, binary: bool) -> list[Plot]:
+def draw(run: MachineResults, *, binary: bool) -> list[Plot]:
     plots: list[Plot] = []
     devices = {str(name): own for name, own in grouped(run.results, lambda r: r.device).items()}
     with drawing.styled():

@@ -1,6 +1,6 @@
 """Figures that others measured, for reference."""
 
-from blockwright.bench.tables import Sheet
+from blockwright.bench.report.tables import Sheet
 from blockwright.core.units import format_quantity
 
 CREDIT = (

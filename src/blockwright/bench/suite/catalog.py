@@ -117,8 +117,8 @@ CATALOG = {
         "hf",
     ),
     "conv": Benchmark(
-        "training:conv",
-        "training:conv",
+        "kernels.training:conv",
+        "kernels.training:conv",
         {
             **_effort(5, 1, 2),
             "channels": Setting(count(1, 2**13), 256),
@@ -130,8 +130,8 @@ CATALOG = {
         is_quick=False,
     ),
     "lstm": Benchmark(
-        "training:lstm",
-        "training:lstm",
+        "kernels.training:lstm",
+        "kernels.training:lstm",
         {
             **_effort(5, 1, 2),
             "hidden": Setting(count(1, 2**15), 2048),
@@ -143,8 +143,8 @@ CATALOG = {
         is_quick=False,
     ),
     "adamw": Benchmark(
-        "training:adamw",
-        "training:adamw",
+        "kernels.training:adamw",
+        "kernels.training:adamw",
         {
             **_effort(5, 1, 2),
             "values": Setting(several(count(1, 2**32)), [2**23], [2**17, 2**20, 2**23, 2**25]),
@@ -186,8 +186,8 @@ CATALOG = {
         },
     ),
     "llm": Benchmark(
-        "llm:run",
-        "llm:run",
+        "models.llm:run",
+        "models.llm:run",
         {
             **_effort(3, 1, 1),
             "model": Setting(kinds.text, ""),

@@ -6,26 +6,27 @@ from pathlib import Path
 
 import torch
 
-from blockwright.bench import attention as attention_cases
-from blockwright.bench import attention_report, gemm_report, gemm_sweeps, gpu_timing, linear_report
-from blockwright.bench import gemm as gemm_cases
-from blockwright.bench import linear as linear_cases
-from blockwright.bench.jobs import Job
+from blockwright.bench import gpu_timing
+from blockwright.bench.kernels import attention as attention_cases
+from blockwright.bench.kernels import attention_report, gemm_report, gemm_sweeps, linear_report
+from blockwright.bench.kernels import gemm as gemm_cases
+from blockwright.bench.kernels import linear as linear_cases
 from blockwright.bench.results import Finding, Problem
+from blockwright.bench.suite.job import BenchmarkJob
 
 
-def _example(job: Job) -> torch.Tensor:
-    return torch.empty(0, device=gpu_timing.usable(job.device), dtype=torch.bfloat16)
+def _example(job: BenchmarkJob) -> torch.Tensor:
+    return torch.empty(0, device=gpu_timing.require_device(job.device), dtype=torch.bfloat16)
 
 
-def gemm(job: Job) -> Iterator[Finding]:
+def gemm(job: BenchmarkJob) -> Iterator[Finding]:
     yield from gemm_sweeps.run(job)
     if job["full"] and job.device == "cpu":
         for own in gemm_cases.measure(gemm_cases.plan((), (), full=False), rounds=job["rounds"]):
             yield from gemm_report.findings([own])
 
 
-def linear(job: Job) -> Iterator[Finding]:
+def linear(job: BenchmarkJob) -> Iterator[Finding]:
     is_cpu = job.device == "cpu"
     blocks, layers, rows = (
         ([(16, 1)], [(768, 3072)], [128]) if is_cpu else ([(64, 64)], [(8192, 8192)], [4096])
@@ -43,14 +44,14 @@ def linear(job: Job) -> Iterator[Finding]:
             yield from linear_report.cell_results(cell)
         yield from linear_report.missing_peers() if job["peers"] else ()
         return
-    from blockwright.bench import gpu_report, on_gpu
+    from blockwright.bench.kernels import gpu_report, on_gpu
 
     like = _example(job)
     for step in on_gpu.linear(grid, like.device, like.dtype, job["rounds"]):
         yield from gpu_report.findings("linear", like, step)
 
 
-def attention(job: Job) -> Iterator[Finding]:
+def attention(job: BenchmarkJob) -> Iterator[Finding]:
     is_cpu = job.device == "cpu"
     for length in job["lengths"] or [2048 if is_cpu and not job["full"] else 4096]:
         sizes = 1, job["heads"], length, job["head_dim"], 64 if is_cpu else 128
@@ -61,16 +62,16 @@ def attention(job: Job) -> Iterator[Finding]:
             for case in attention_cases.plan(cases, setup):
                 yield from attention_report.findings(setup, attention_cases.CASES[case](setup))
             continue
-        from blockwright.bench import gpu_report, on_gpu
+        from blockwright.bench.kernels import gpu_report, on_gpu
 
         like = _example(job)
         for step in on_gpu.attention(setup, like.device):
             yield from gpu_report.findings("attention", like, step)
 
 
-def model(job: Job) -> Iterator[Finding]:
-    from blockwright.bench.model import Suite
-    from blockwright.bench.model_report import comparisons_as_results
+def model(job: BenchmarkJob) -> Iterator[Finding]:
+    from blockwright.bench.models.model import Suite
+    from blockwright.bench.models.model_report import comparisons_as_results
 
     suite = Suite(Path(job.scratch), job["rounds"], 1000, job.device)
     if job.device != "cpu":

@@ -7,10 +7,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from blockwright.bench.jobs import Job
 from blockwright.bench.results import Problem
 from blockwright.bench.suite import settings as kinds
 from blockwright.bench.suite.catalog import CATALOG
+from blockwright.bench.suite.job import BenchmarkJob
 from blockwright.formats import toml
 
 Choice = dict[str, dict[str, Any]]
@@ -99,30 +99,32 @@ def _lacking(name: str, device: str, *extras: str) -> Problem | None:
     return None
 
 
-def _jobs_of(name: str, settings: dict[str, Any], chosen: Sequence[str]) -> Iterator[Job | Problem]:
+def _jobs_of(
+    name: str, settings: dict[str, Any], chosen: Sequence[str]
+) -> Iterator[BenchmarkJob | Problem]:
     own, gpus = CATALOG[name], tuple(device for device in chosen if device != "cpu")
     if name == "disk":
         remedy = "give a folder on it as --path"
         skipped = Problem(name, "skipped", "no disk was chosen", remedy, "disk")
-        yield Job(name, own.on_cpu, settings, ("disk",)) if settings["path"] else skipped
+        yield BenchmarkJob(name, own.on_cpu, settings, ("disk",)) if settings["path"] else skipped
         return
     if "cpu" in chosen:
-        yield _lacking(name, "cpu", own.needs) or Job(name, own.on_cpu, settings)
+        yield _lacking(name, "cpu", own.needs) or BenchmarkJob(name, own.on_cpu, settings)
     if settings.get("algorithms") and not gpus:
         reason = "gloo has no choice of algorithm"
         yield Problem("collectives/algorithms", "skipped", reason, "run on GPUs")
     for group in ([gpus] if own.together else [(gpu,) for gpu in gpus]) if gpus else ():
         siblings = {"siblings": [gpu for gpu in gpus if gpu not in group]}
-        job = Job(name, own.on_gpu or "", settings | siblings, group)
+        job = BenchmarkJob(name, own.on_gpu or "", settings | siblings, group)
         yield _lacking(name, job.device, own.needs, "gpu" * (name in _ON_OUR_KERNELS)) or job
         for algorithm in settings.get("algorithms", ()):
             yield replace(job, environment={"NCCL_ALGO": algorithm})
 
 
-def jobs(choice: Choice, chosen_devices: Sequence[str]) -> tuple[list[Job], list[Problem]]:
+def jobs(choice: Choice, chosen_devices: Sequence[str]) -> tuple[list[BenchmarkJob], list[Problem]]:
     """Repeats come after all the first tries, so that they meet the machine in another mood."""
     found = [own for name in choice for own in _jobs_of(name, choice[name], chosen_devices)]
-    first = [own for own in found if isinstance(own, Job)]
+    first = [own for own in found if isinstance(own, BenchmarkJob)]
     laps = [job.settings.get("processes", 1) for job in first]
     ordered = [
         # One look at the peers is enough, and they take most of the time.

@@ -8,18 +8,18 @@ from datetime import UTC, datetime
 from typing import Any
 
 from blockwright.bench.comparing.outliers import lagging_siblings
-from blockwright.bench.jobs import Job
 from blockwright.bench.machine.sensors import changes_in_health
-from blockwright.bench.results import Finding, Problem, Run
+from blockwright.bench.results import Finding, MachineResults, Problem
 from blockwright.bench.suite import plan, worker
+from blockwright.bench.suite.job import BenchmarkJob
 
 _BUSY_SHARE = 0.5
-_SURVEY = Job("survey", "machine.survey:as_job")
+_SURVEY = BenchmarkJob("survey", "machine.survey:as_job")
 
 
-def new_run(machine: dict[str, Any]) -> Run:
+def new_run(machine: dict[str, Any]) -> MachineResults:
     now = datetime.now(UTC).isoformat(timespec="seconds")
-    return Run(socket.gethostname(), started=now, machine=machine)
+    return MachineResults(socket.gethostname(), started=now, machine=machine)
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def _stopping_like_ctrl_c() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _collect(job: Job, timeout: float, findings: list[Finding]) -> dict[str, Any]:
+def _collect(job: BenchmarkJob, timeout: float, findings: list[Finding]) -> dict[str, Any]:
     """Adds to `findings` one by one, so that an interruption loses none. Returns any facts."""
     facts: dict[str, Any] = {}
     with closing(worker.run(job, timeout)) as stream:
@@ -65,12 +65,12 @@ def run(
     choice: plan.Choice,
     devices: Sequence[str],
     timeout: float,
-    progress: Callable[[Job, int, int], object],
-) -> tuple[Run, bool]:
+    progress: Callable[[BenchmarkJob, int, int], object],
+) -> tuple[MachineResults, bool]:
     """The findings, and whether the run was interrupted."""
     made, is_interrupted = new_run({}), False
     findings: list[Finding] = []
-    waiting = [Job(name, "") for name in choice]
+    waiting = [BenchmarkJob(name, "") for name in choice]
     try:
         with _stopping_like_ctrl_c():
             made.machine = _collect(_SURVEY, max(timeout, 60), findings)

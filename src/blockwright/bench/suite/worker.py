@@ -15,9 +15,9 @@ from dataclasses import asdict, replace
 from importlib import import_module
 from typing import IO, Any
 
-from blockwright.bench.jobs import Job
 from blockwright.bench.result_json import problem_from, result_as_data, result_from
 from blockwright.bench.results import Finding, Problem, Result
+from blockwright.bench.suite.job import BenchmarkJob
 from blockwright.core.errors import FormatError, WrongResultError
 
 _GRACE_SECONDS = 5
@@ -49,7 +49,7 @@ def _last_words(process: subprocess.Popen[bytes], errors: IO[bytes]) -> str:
     return f"its process ended {how}" + (f": {last}" if last else "")
 
 
-def _heard(job: Job, line: bytes) -> Any:
+def _heard(job: BenchmarkJob, line: bytes) -> Any:
     kind, data = json.loads(line)
     try:
         return {"result": result_from, "problem": problem_from}.get(kind, lambda own: own)(data)
@@ -57,7 +57,7 @@ def _heard(job: Job, line: bytes) -> Any:
         return Problem(job.name, "failed", f"it gave a bad figure: {error}", device=job.device)
 
 
-def run(job: Job, timeout: float) -> Generator[Finding | dict[str, Any], None, None]:
+def run(job: BenchmarkJob, timeout: float) -> Generator[Finding | dict[str, Any], None, None]:
     """Findings as they come. A job that gives none for `timeout` seconds is stopped."""
     timeout += job.settings.get("seconds", 0)
     place = job.settings.get("path") or None
@@ -100,7 +100,7 @@ def run(job: Job, timeout: float) -> Generator[Finding | dict[str, Any], None, N
                 process.stdin.close()
 
 
-def _findings(job: Job) -> Iterator[Any]:
+def _findings(job: BenchmarkJob) -> Iterator[Any]:
     module, _, name = job.function.partition(":")
     try:
         yield from getattr(import_module(f"..{module}", __package__), name)(job)
@@ -111,14 +111,14 @@ def _findings(job: Job) -> Iterator[Any]:
         yield Problem(job.name, "failed", reason, device=job.device)
 
 
-def _follow_the_parent(job: Job) -> None:
+def _follow_the_parent(job: BenchmarkJob) -> None:
     """Its end closes our input, even if it was killed and could not tidy up."""
     os.read(0, 1)
     shutil.rmtree(job.scratch, ignore_errors=True)
     os.killpg(0, signal.SIGKILL) if hasattr(os, "killpg") else os._exit(1)
 
 
-def _serve(job: Job) -> None:
+def _serve(job: BenchmarkJob) -> None:
     threading.Thread(target=_follow_the_parent, args=(job,), daemon=True).start()
     with os.fdopen(os.dup(1), "w") as parent:
         os.dup2(2, 1)  # Libraries print what they like.
@@ -132,4 +132,4 @@ def _serve(job: Job) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Job(**json.loads(sys.argv[1])))
+    _serve(BenchmarkJob(**json.loads(sys.argv[1])))

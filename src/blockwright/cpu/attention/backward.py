@@ -7,18 +7,19 @@ and its gradient are in the type of the arithmetic.
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
-from blockwright.cpu.attention.job import Form, Head, Job, Keys, Queries, padded_size
+from blockwright.core.integers import round_up
+from blockwright.cpu.attention.arguments import AttentionSpec, Head, Job, Keys, Queries, padded_size
 from blockwright.cpu.attention.products import Chunks, Factors, multiply, next_block
 from blockwright.cpu.attention.rows import Rows, Seen, by_key
 from blockwright.cpu.attention.scores import Allowed, Dropout, Modifiers
-from blockwright.cpu.exponential import exp
-from blockwright.cpu.job import Matrix
+from blockwright.cpu.attention.tiles import AttentionTile
+from blockwright.cpu.common.exponential import exp
+from blockwright.cpu.sparse.arguments import Matrix
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import CACHE_LINE, Pointer
 from blockwright.jit.team import Field
 from blockwright.jit.values import Value
-from blockwright.layout.geometry import Pair, round_up
-from blockwright.tuning.attention import AttentionTile
+from blockwright.layout.geometry import Pair
 
 Q, K, V, OUT, LSE, D_OUT, D_LSE, D_Q, D_K, D_V = range(10)
 
@@ -40,7 +41,7 @@ class _Areas(NamedTuple, Generic[Field]):
 
 @dataclass(frozen=True)
 class AttendGrad:
-    form: Form
+    form: AttentionSpec
     tile: AttentionTile
 
     @property

@@ -9,25 +9,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from blockwright.cpu import panels
+from blockwright.core.integers import ceil_div
+from blockwright.cpu.attention.arguments import AttentionSpec, Head, Job, Keys, Queries, padded_size
 from blockwright.cpu.attention.forward import OUT, STATISTICS, K, Q, V
-from blockwright.cpu.attention.job import Form, Head, Job, Keys, Queries, padded_size
 from blockwright.cpu.attention.scores import MINUS_INFINITY, Allowed, Modifiers, lowest
-from blockwright.cpu.exponential import exp
-from blockwright.cpu.job import Matrix
+from blockwright.cpu.attention.tiles import DecodeTile
+from blockwright.cpu.common import panels
+from blockwright.cpu.common.exponential import exp
+from blockwright.cpu.sparse.arguments import Matrix
+from blockwright.cpu.sparse.tiles import SUMS_IN_FLIGHT
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import CACHE_LINE, Pointer
 from blockwright.jit.values import Index, Value
-from blockwright.layout.geometry import MAX_BLOCK, ceil_div
-from blockwright.tuning.attention import DecodeTile
-from blockwright.tuning.tiles import SUMS_IN_FLIGHT
+from blockwright.layout.geometry import MAX_BLOCK
 
 _SPARE = 16  # elements after a query's features: its maximum, its sum, and padding
 
 
 @dataclass(frozen=True)
 class Decode:
-    form: Form
+    form: AttentionSpec
     tile: DecodeTile
 
     @property

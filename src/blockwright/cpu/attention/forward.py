@@ -8,17 +8,18 @@ A task is `share` block rows of one head.
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
-from blockwright.cpu.attention.job import Form, Head, Job, Keys, Queries
+from blockwright.core.integers import round_up
+from blockwright.cpu.attention.arguments import AttentionSpec, Head, Job, Keys, Queries
 from blockwright.cpu.attention.products import Chunks, Factors, multiply, next_block
 from blockwright.cpu.attention.scores import MINUS_INFINITY, Allowed, Dropout, Modifiers, lowest
-from blockwright.cpu.exponential import exp
-from blockwright.cpu.job import Matrix
+from blockwright.cpu.attention.tiles import AttentionTile
+from blockwright.cpu.common.exponential import exp
+from blockwright.cpu.sparse.arguments import Matrix
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import CACHE_LINE, Pointer
 from blockwright.jit.team import Field
 from blockwright.jit.values import Value
-from blockwright.layout.geometry import Pair, round_up
-from blockwright.tuning.attention import AttentionTile
+from blockwright.layout.geometry import Pair
 
 Q, K, V, OUT, STATISTICS, BIAS = range(6)
 
@@ -35,7 +36,7 @@ class _Areas(NamedTuple, Generic[Field]):
 
 @dataclass(frozen=True)
 class Attend:
-    form: Form
+    form: AttentionSpec
     tile: AttentionTile
 
     @property

@@ -8,32 +8,32 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from blockwright.core.integers import ceil_div
+from blockwright.cpu.attention import tiles as rules
+from blockwright.cpu.attention.arguments import AttentionSpec, CallArguments, Plan
 from blockwright.cpu.attention.backward import AttendGrad
 from blockwright.cpu.attention.decode import Decode
 from blockwright.cpu.attention.forward import Attend
-from blockwright.cpu.attention.job import Form, Moment, Plan
 from blockwright.cpu.attention.softmax import Softmax
 from blockwright.cpu.attention.steps import Mix, MixTransposed, Score
-from blockwright.cpu.launch import Machine, lay_out_scratch, pack_call
+from blockwright.cpu.common.blocking import useful_threads
+from blockwright.cpu.common.launch import Machine, lay_out_scratch, pack_call
 from blockwright.jit import kernel, scratch
 from blockwright.jit.target import Target
 from blockwright.layout import Mask
-from blockwright.layout.geometry import ceil_div
-from blockwright.tuning import attention as rules
-from blockwright.tuning.blocking import useful_threads
 
 _DROPOUT_STEPS = 2**31
 
 
-def rows_met(mask: Mask, q_offset: int, q_len: int) -> range:
+def block_rows_touched(mask: Mask, q_offset: int, q_len: int) -> range:
     return range(q_offset // mask.block[0], ceil_div(q_offset + q_len, mask.block[0]))
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """All that stays the same from one step of decoding to the next, within a block row."""
 
     mask: Mask
-    form: Form
+    form: AttentionSpec
     batch: int
     heads: int
     key_heads: int
@@ -69,13 +69,13 @@ def _bits_of(number: float) -> int:
     return int(struct.unpack("q", struct.pack("d", number))[0])
 
 
-class Launch:
+class AttentionLaunch:
     """It can be run again and again, from any Python thread, while its mask lives."""
 
     def __init__(
         self,
         code: kernel.Kernel,
-        call: Call,
+        call: AttentionCall,
         areas: Sequence[int],
         machine: Machine,
         *,
@@ -109,58 +109,64 @@ class Launch:
         self.fixed = pack_call(code, machine, tasks, threads, (*plan, *offsets))
         self._run, self.share = machine.pool.run, share
 
-    def run(self, moment: Moment[int], tensors: Sequence[int]) -> None:
+    def run(self, moment: CallArguments[int], tensors: Sequence[int]) -> None:
         """`tensors` holds the fields of each one's `Strided`."""
         room = scratch.borrow(self.scratch_bytes)
         kind = f"{1 + len(moment) + len(tensors)}q"
         self._run(self.fixed + struct.pack(kind, room.address, *moment, *tensors))
 
 
-def _by_rows(code: Attend | Score | Mix | Softmax, call: Call, machine: Machine) -> Launch:
+def _by_rows(
+    code: Attend | Score | Mix | Softmax, call: AttentionCall, machine: Machine
+) -> AttentionLaunch:
     rows, heads = len(call.rows), call.batch * call.heads
     share = rules.rows_per_task(rows, heads, call.threads(machine))
     areas, tasks = code.scratch(call.mask.block), heads * ceil_div(rows, share)
-    return Launch(code, call, areas, machine, tasks=tasks, share=share)
+    return AttentionLaunch(code, call, areas, machine, tasks=tasks, share=share)
 
 
-def _by_key_heads(code: AttendGrad | MixTransposed, call: Call, machine: Machine) -> Launch:
+def _by_key_heads(
+    code: AttendGrad | MixTransposed, call: AttentionCall, machine: Machine
+) -> AttentionLaunch:
     key_heads, rows = call.batch * call.key_heads, call.group * len(call.rows)
     parts = rules.gradient_parts(key_heads, rows, call.threads(machine))
     areas = code.scratch(call.mask.block)
-    return Launch(code, call, areas, machine, tasks=key_heads * parts, share=parts)
+    return AttentionLaunch(code, call, areas, machine, tasks=key_heads * parts, share=parts)
 
 
-def forward_kernel(form: Form, target: Target, q_len: int, in_a_row: int) -> Attend | Decode:
+def forward_kernel(
+    form: AttentionSpec, target: Target, q_len: int, in_a_row: int
+) -> Attend | Decode:
     if form.dropout or form.bias or q_len > rules.most_queries_decoded(target, form.real):
         return Attend(form, rules.attention_tile(target, form.real, in_a_row))
     return Decode(form, rules.DecodeTile())
 
 
-def forward(call: Call, machine: Machine) -> Launch:
+def forward(call: AttentionCall, machine: Machine) -> AttentionLaunch:
     code = forward_kernel(call.form, machine.target, call.q_len, call.most_queries)
     if isinstance(code, Attend):
         return _by_rows(code, call, machine)
     heads, alike = call.batch * call.heads, call.group if call.mask.shape[1] == 1 else 1
     share = rules.heads_per_task(alike, heads, call.threads(machine))
     areas, tasks = code.scratch(share * call.q_len), heads // share * len(call.rows)
-    return Launch(code, call, areas, machine, tasks=tasks, share=share)
+    return AttentionLaunch(code, call, areas, machine, tasks=tasks, share=share)
 
 
-def backward(call: Call, machine: Machine) -> Launch:
+def backward(call: AttentionCall, machine: Machine) -> AttentionLaunch:
     return _by_key_heads(AttendGrad(call.form, call.tile(machine)), call, machine)
 
 
-def score(call: Call, machine: Machine) -> Launch:
+def score(call: AttentionCall, machine: Machine) -> AttentionLaunch:
     return _by_rows(Score(call.form, call.tile(machine)), call, machine)
 
 
-def softmax(call: Call, machine: Machine) -> Launch:
+def softmax(call: AttentionCall, machine: Machine) -> AttentionLaunch:
     return _by_rows(Softmax(call.form.dtype), call, machine)
 
 
-def mix(call: Call, machine: Machine) -> Launch:
+def weighted_sum(call: AttentionCall, machine: Machine) -> AttentionLaunch:
     return _by_rows(Mix(call.form, call.tile(machine)), call, machine)
 
 
-def mix_transposed(call: Call, machine: Machine) -> Launch:
+def weighted_sum_transposed(call: AttentionCall, machine: Machine) -> AttentionLaunch:
     return _by_key_heads(MixTransposed(call.form, call.tile(machine)), call, machine)

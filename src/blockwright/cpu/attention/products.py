@@ -5,16 +5,16 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from blockwright.cpu.attention.job import Job, Keys, Queries
-from blockwright.cpu.job import Matrix
-from blockwright.cpu.microkernel import TileSums
-from blockwright.cpu.panels import GROUP, Panel
+from blockwright.core.integers import ceil_div, round_up
+from blockwright.cpu.attention.arguments import Job, Keys, Queries
+from blockwright.cpu.attention.tiles import AttentionTile
+from blockwright.cpu.common.microkernel import TileSums
+from blockwright.cpu.common.panels import GROUP, Panel
+from blockwright.cpu.sparse.arguments import Matrix
+from blockwright.cpu.sparse.tiles import SUMS_IN_FLIGHT
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import CACHE_LINE, Cursor, Pointer
 from blockwright.jit.values import Index, Value
-from blockwright.layout.geometry import ceil_div, round_up
-from blockwright.tuning.attention import AttentionTile
-from blockwright.tuning.tiles import SUMS_IN_FLIGHT
 
 
 class Ahead:

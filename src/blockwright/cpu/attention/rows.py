@@ -1,15 +1,16 @@
 """The transposed product, which sums over the queries. Its vectors run along the features."""
 
-from blockwright.cpu.attention.job import Job, Keys, Queries
+from blockwright.core.integers import ceil_div
+from blockwright.cpu.attention.arguments import Job, Keys, Queries
 from blockwright.cpu.attention.products import Factors, each_tile
-from blockwright.cpu.job import Matrix
-from blockwright.cpu.microkernel import TileSums
+from blockwright.cpu.attention.tiles import AttentionTile
+from blockwright.cpu.common.microkernel import TileSums
+from blockwright.cpu.sparse.arguments import Matrix
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import CACHE_LINE, Pointer
 from blockwright.jit.scalars import i64
 from blockwright.jit.values import Index, Value
-from blockwright.layout.geometry import MAX_BLOCK, ceil_div
-from blockwright.tuning.attention import AttentionTile
+from blockwright.layout.geometry import MAX_BLOCK
 
 
 def by_key(job: Job, tile: AttentionTile, block: Pointer, start: Value) -> Matrix:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockwright.cpu.attention.job import Head, Job, Keys, Queries
-from blockwright.cpu.exponential import tanh
-from blockwright.cpu.hashing import scrambled
-from blockwright.cpu.job import Matrix
+from blockwright.cpu.attention.arguments import Head, Job, Keys, Queries
+from blockwright.cpu.common.exponential import tanh
+from blockwright.cpu.common.hashing import scrambled
+from blockwright.cpu.sparse.arguments import Matrix
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import Scalar, i8, i32, i64
 from blockwright.jit.values import Value

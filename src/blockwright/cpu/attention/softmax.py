@@ -8,9 +8,9 @@ block rows of one head.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from blockwright.cpu.attention.job import Form, Head, Job, Keys
+from blockwright.cpu.attention.arguments import AttentionSpec, Head, Job, Keys
 from blockwright.cpu.attention.scores import MINUS_INFINITY, Allowed, lowest
-from blockwright.cpu.exponential import exp
+from blockwright.cpu.common.exponential import exp
 from blockwright.jit.builder import Builder
 from blockwright.jit.scalars import Scalar
 from blockwright.jit.values import Value
@@ -32,7 +32,7 @@ class Softmax:
         return []
 
     def emit(self, k: Builder) -> None:
-        job = Job(k, Form(self.dtype, 0, 0))
+        job = Job(k, AttentionSpec(self.dtype, 0, 0))
         with job.row_tasks() as (head, row), k.loop(job.plan.block_queries, step=_WIDTH) as start:
             self._emit_chunk(job, head, row, start)
 

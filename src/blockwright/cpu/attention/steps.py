@@ -6,15 +6,16 @@ when read. The features number `head_dim`.
 
 from dataclasses import dataclass
 
-from blockwright.cpu.attention.job import Form, Job, Keys, padded_size
+from blockwright.core.integers import round_up
+from blockwright.cpu.attention.arguments import AttentionSpec, Job, Keys, padded_size
 from blockwright.cpu.attention.products import Chunks, Factors, multiply, next_block
 from blockwright.cpu.attention.rows import Rows, Seen, by_key
-from blockwright.cpu.job import Matrix
+from blockwright.cpu.attention.tiles import AttentionTile
+from blockwright.cpu.sparse.arguments import Matrix
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import CACHE_LINE
 from blockwright.jit.values import Value
-from blockwright.layout.geometry import Pair, round_up
-from blockwright.tuning.attention import AttentionTile
+from blockwright.layout.geometry import Pair
 
 BLOCKS, BY_QUERY, BY_KEY = range(3)
 _QUERIES, _BLOCK, _KEYS = range(3)
@@ -22,7 +23,7 @@ _QUERIES, _BLOCK, _KEYS = range(3)
 
 @dataclass(frozen=True)
 class _Step:
-    form: Form
+    form: AttentionSpec
     tile: AttentionTile
 
     @property

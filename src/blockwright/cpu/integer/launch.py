@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from blockwright.cpu.common.launch import Machine
+from blockwright.cpu.integer import tiles
 from blockwright.cpu.integer.product import WORD, IntegerForward
-from blockwright.cpu.launch import Call, Launch, Machine
+from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
 from blockwright.layout import Layout
-from blockwright.tuning import integer
 
 
 def weight_sums(values: np.ndarray, layout: Layout) -> np.ndarray:
@@ -18,14 +19,14 @@ def weight_sums(values: np.ndarray, layout: Layout) -> np.ndarray:
     return np.diff(running[layout.row_starts], axis=0)
 
 
-def forward(call: Call, activation: str | None, machine: Machine) -> tuple[Launch, int]:
+def forward(call: SparseCall, activation: str | None, machine: Machine) -> tuple[SparseLaunch, int]:
     """With the last of its arguments."""
     layout, problem = call.layout, call.problem(machine.threads)
-    tile = integer.tile(machine.target, layout.block[0], call.rows)
+    tile = tiles.tile(machine.target, layout.block[0], call.rows)
     code, cuts = (
         IntegerForward(call.blocks, activation, tile),
-        integer.blocking(problem, tile.height),
+        tiles.blocking(problem, tile.height),
     )
-    return Launch(code, call, cuts, machine, by_columns=False), integer.strips_in_cache(
+    return SparseLaunch(code, call, cuts, machine, by_columns=False), tiles.strips_in_cache(
         problem, layout.grid[0]
     )

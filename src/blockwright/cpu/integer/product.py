@@ -9,21 +9,21 @@ number of strips whose weights stay in L2 while the tiles of a panel pass. There
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from blockwright.cpu import epilogue, pairing
-from blockwright.cpu.activations import ACTIVATIONS, rough_gelu
+from blockwright.core.integers import ceil_div
+from blockwright.cpu.common import epilogue, pairing
+from blockwright.cpu.common.activations import ACTIVATIONS, rough_gelu
+from blockwright.cpu.common.lookahead import fetch_stream
+from blockwright.cpu.common.panels import Panel
+from blockwright.cpu.common.row_tiles import RowTiles
 from blockwright.cpu.integer import quantising
 from blockwright.cpu.integer.dots import dot_with
-from blockwright.cpu.job import Areas, Blocks, Extents, Job, Matrix, Run
-from blockwright.cpu.lookahead import fetch_stream
-from blockwright.cpu.panels import Panel
-from blockwright.cpu.row_tiles import RowTiles
-from blockwright.cpu.segments import Column, Segment
+from blockwright.cpu.sparse.arguments import Areas, Extents, Job, Matrix, Run, SparseSpec
+from blockwright.cpu.sparse.segments import Column, Segment
+from blockwright.cpu.sparse.tiles import ForwardTile
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import f32, i32
 from blockwright.jit.values import Value, Variable
-from blockwright.layout.geometry import ceil_div
-from blockwright.tuning.tiles import ForwardTile
 
 WORD = 4
 _CHUNK = 128  # outputs that are finished together, so that each row is written in long runs
@@ -31,7 +31,7 @@ _CHUNK = 128  # outputs that are finished together, so that each row is written 
 
 @dataclass(frozen=True)
 class IntegerForward:
-    blocks: Blocks
+    blocks: SparseSpec
     activation: str | None
     tile: ForwardTile
 

@@ -9,8 +9,8 @@ from torch import fx
 
 from blockwright.exporter.symbols import UnsupportedError
 from blockwright.exporter.translation import Translation, dtype_name, translates
+from blockwright.program.build.simplify import scalar_constant
 from blockwright.program.graph import NUMBERS, Value
-from blockwright.program.passes.simplify import number_in
 
 _RENAMED = {"mul": "mul", "maximum": "maximum", "minimum": "minimum", "neg": "neg", "abs": "abs"}
 _RENAMED |= {"sym_max": "maximum", "sym_min": "minimum"}
@@ -113,7 +113,7 @@ def remainder(t: Translation, a: Any, b: Any) -> Value:
 @translates(*_both("pow"))
 def power(t: Translation, base: Any, exponent: Any) -> Value:
     def raised(x: Value, y: Value) -> Value:
-        number = number_in(y)
+        number = scalar_constant(y)
         if number in (1, 2, 3, 4):
             total = x
             for _ in range(int(number) - 1):

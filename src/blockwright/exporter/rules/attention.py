@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from blockwright.cpu.attention.job import MAX_HEAD_SIZE
+from blockwright.cpu.attention.arguments import MAX_HEAD_SIZE
 from blockwright.exporter.rules.reductions import softmax_of_rows
 from blockwright.exporter.symbols import UnsupportedError
 from blockwright.exporter.translation import Translation, known, stored, translates

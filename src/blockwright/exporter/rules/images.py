@@ -87,7 +87,7 @@ def convolution(
     else:
         op, parts = Conv(outs // groups, tuple(window), stride, dilation), []
         for group, own in enumerate(np.split(kernel.transpose(0, 2, 3, 1), groups)):
-            values = constant(weights.packed(own.reshape(len(own), -1)))
+            values = constant(weights.pack_dense(own.reshape(len(own), -1)))
             parts.append(t.add(op, t.slice(x, 3, group * ins, ins), values, None, None, None))
         y = t.add(Concat(3), *parts) if groups > 1 else parts[0]
     return _channels_first(t, y if bias is None else t.apply("add", y, bias))

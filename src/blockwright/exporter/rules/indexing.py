@@ -5,9 +5,9 @@ from typing import Any
 
 from blockwright.exporter.symbols import UnsupportedError
 from blockwright.exporter.translation import Translation, translates
+from blockwright.program.build.simplify import is_arange
 from blockwright.program.graph import Value
 from blockwright.program.operators import Gather, Iota
-from blockwright.program.passes.simplify import is_counting
 from blockwright.program.sizes import Size, product
 
 
@@ -30,7 +30,7 @@ def _at(t: Translation, x: Value, indices: Sequence[Value], *, wraps: bool) -> V
         return t.add(Gather(wraps), x, indices[0], None)
 
     def checked(index: Value, size: Size) -> Value:
-        if is_counting(index) and product(index.shape) == size:
+        if is_arange(index) and product(index.shape) == size:
             return index
         # Looking an index up among the valid ones checks it, before it can spill into the next.
         return t.add(Gather(wraps), t.add(Iota(size)), index, None)

@@ -6,18 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blockwright.gpu import launch
+from blockwright.core.integers import ceil_div
+from blockwright.gpu import tiles as rules
 from blockwright.gpu.attention.backward import key_gradients, query_gradient
 from blockwright.gpu.attention.forward import attend
-from blockwright.gpu.schedule import kept, on_device
+from blockwright.gpu.common import launch
+from blockwright.gpu.sparse.schedule import get_or_make, on_device
 from blockwright.layout import Mask
-from blockwright.layout.geometry import ceil_div
-from blockwright.tuning import gpu as rules
 
 _DROPOUT_STEPS = 2**31
 
 
-class Call(NamedTuple):
+class GpuAttentionCall(NamedTuple):
     mask: Mask
     key_mask: Tensor | None
     """Contiguous bytes, [batch, keys]."""
@@ -44,17 +44,19 @@ def _tables(mask: Mask, device: torch.device, *, by_keys: bool) -> list[Tensor]:
             others, patterns = (lines % rows).astype(np.int32)[order], patterns[order]
         return [on_device(own, device) for own in (starts, others, patterns)]
 
-    bits = kept(mask, ("bits", device), lambda: on_device(mask._parts.bits.view(np.int32), device))
-    return [*kept(mask, (_tables, device, by_keys), make), bits]
+    bits = get_or_make(
+        mask, ("bits", device), lambda: on_device(mask._parts.bits.view(np.int32), device)
+    )
+    return [*get_or_make(mask, (_tables, device, by_keys), make), bits]
 
 
-def _start(kernel: Any, call: Call, strided: list[Tensor], plain: list[Tensor]) -> None:
+def _start(kernel: Any, call: GpuAttentionCall, strided: list[Tensor], plain: list[Tensor]) -> None:
     """The kernel takes q, k, v and one more of `strided`, then `plain`, then the rest."""
     (q, k, v), mask, by_keys = strided[:3], call.mask, kernel is key_gradients
     (batch, heads, q_len, size), (key_heads, kv_len) = q.shape, k.shape[1:3]
     head = max(size, v.shape[3])
     tile = rules.attention_tile(
-        launch.card_of(q), mask.block, q_len, head, q.itemsize, is_backward=kernel is not attend
+        launch.gpu_of(q), mask.block, q_len, head, q.itemsize, is_backward=kernel is not attend
     )
     offset, length = (call.kv_offset, kv_len) if by_keys else (call.q_offset, q_len)
     side, lines = mask.block[by_keys], mask.grid[by_keys]
@@ -87,12 +89,14 @@ def _start(kernel: Any, call: Call, strided: list[Tensor], plain: list[Tensor]) 
     )
 
 
-def forward(call: Call, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> None:
+def forward(
+    call: GpuAttentionCall, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+) -> None:
     _start(attend, call, [q, k, v, out], [lse])
 
 
 def backward(
-    call: Call, given: list[Tensor], lse: Tensor, delta: Tensor, grads: list[Tensor]
+    call: GpuAttentionCall, given: list[Tensor], lse: Tensor, delta: Tensor, grads: list[Tensor]
 ) -> None:
     """`given` is q, k, v and the output's gradient, and `grads` gets the first three's."""
     _start(query_gradient, call, [*given, grads[0]], [lse, delta])

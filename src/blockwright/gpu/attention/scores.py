@@ -7,7 +7,7 @@ kv_offset), and a tensor comes with its (batch, head, row) strides.
 import triton
 import triton.language as tl
 
-from blockwright.gpu.activations import tanh
+from blockwright.gpu.common.activations import tanh
 
 
 @triton.jit

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from blockwright.core.arguments import as_int
 from blockwright.layout.arrays import to_numpy
-from blockwright.layout.geometry import as_indices, as_int
+from blockwright.layout.geometry import as_indices
 from blockwright.layout.mask_builder import MaskBuilder
 from blockwright.layout.mask_table import MAX_LENGTH, as_length
 from blockwright.layout.patterns.nodes import Ints

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from blockwright.layout.geometry import as_int
+from blockwright.core.arguments import as_int
 from blockwright.layout.mask import Mask
-from blockwright.layout.mask_builder import Bools, counted_ranges, pack_bits
+from blockwright.layout.mask_builder import Bools, concatenate_ranges, pack_bits
 from blockwright.layout.mask_table import check_block_count
 from blockwright.layout.masks.arguments import as_reach, square
 from blockwright.layout.patterns.nodes import Ints
@@ -29,7 +29,7 @@ def by_distance(length: int, block: int, allows: Callable[[Ints], Bools]) -> Mas
         below = present[chunk] - (count - 1)
         lengths = count - abs(below)
         which = np.repeat(np.arange(len(below)), lengths)
-        rows = counted_ranges(np.maximum(below, 0), lengths)
+        rows = concatenate_ranges(np.maximum(below, 0), lengths)
         builder.add_bits(builder.position(0, rows, rows - below[which]), bits, which)
     return Mask._built(builder)
 

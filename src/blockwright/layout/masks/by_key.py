@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.layout.geometry import as_int
+from blockwright.core.arguments import as_int
 from blockwright.layout.mask import Mask
-from blockwright.layout.mask_builder import MaskBuilder, counted_ranges, pack_bits
+from blockwright.layout.mask_builder import MaskBuilder, concatenate_ranges, pack_bits
 from blockwright.layout.mask_table import MAX_LENGTH, as_length, check_block_count
 from blockwright.layout.masks.arguments import as_numbers, as_reach, square
 from blockwright.layout.patterns.nodes import Ints
@@ -27,7 +27,9 @@ def add_runs(builder: MaskBuilder, plane: int, first: Ints, end: Ints) -> None:
 
     def blocks(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
         lengths = stops - starts
-        return counted_ranges(starts, lengths), np.repeat(np.arange(len(starts)) % cols, lengths)
+        return concatenate_ranges(starts, lengths), np.repeat(
+            np.arange(len(starts)) % cols, lengths
+        )
 
     builder.add_full(builder.position(plane, *blocks(full_top, full_bottom)))
     flanks = blocks(np.concatenate([top, full_bottom]), np.concatenate([full_top, bottom]))

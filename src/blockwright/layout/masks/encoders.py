@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.layout.geometry import as_int
+from blockwright.core.arguments import as_int
 from blockwright.layout.mask import Mask
-from blockwright.layout.mask_builder import counted_ranges, pack_bits
+from blockwright.layout.mask_builder import concatenate_ranges, pack_bits
 from blockwright.layout.mask_table import check_block_count
 from blockwright.layout.masks.arguments import as_numbers, as_reach, square
 from blockwright.layout.masks.by_distance import dilated_window
@@ -66,8 +66,8 @@ def bigbird(
     check_block_count(builder.planes * int((leading + widths + drawn).sum()))
     for head in range(builder.planes):
         starts = builder.position(head, rows, np.zeros_like(rows))
-        builder.add_full(counted_ranges(starts, np.full(count, leading)))
-        builder.add_full(counted_ranges(starts + first, widths))
+        builder.add_full(concatenate_ranges(starts, np.full(count, leading)))
+        builder.add_full(concatenate_ranges(starts + first, widths))
         for row in np.flatnonzero(drawn):
             cols = leading + rng.choice(others[row], drawn[row], replace=False)
             builder.add_full(starts[row] + cols + (cols >= first[row]) * widths[row])

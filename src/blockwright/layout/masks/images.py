@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from blockwright.layout.geometry import Pair, as_int
+from blockwright.core.arguments import as_int
+from blockwright.layout.geometry import Pair
 from blockwright.layout.mask import Mask
 from blockwright.layout.mask_builder import Bools, MaskBuilder
 from blockwright.layout.mask_table import as_length, check_block_count

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from blockwright.layout.geometry import BlockLike, as_int
+from blockwright.core.arguments import as_int, as_share
+from blockwright.layout.geometry import BlockLike
 from blockwright.layout.layout import Layout
-from blockwright.layout.patterns.arguments import as_share, generator
+from blockwright.layout.patterns.arguments import generator
 from blockwright.layout.patterns.nodes import Ints, Nodes
 
 # Bounded, because a node that is joined to all others has nowhere to move an edge to.

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from blockwright.layout.geometry import as_int
+from blockwright.core.arguments import as_int
 from blockwright.layout.layout import Layout
 from blockwright.layout.patterns.arguments import generator
 from blockwright.layout.patterns.sampled import sorted_sample

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from blockwright.layout.geometry import BlockLike, as_block, as_int, as_shape, grid_of
+from blockwright.core.arguments import as_int
+from blockwright.layout.geometry import BlockLike, as_block, as_shape, grid_of
 from blockwright.layout.layout import Layout
 from blockwright.layout.patterns.arguments import check_block_count
 from blockwright.layout.patterns.nodes import Nodes, offsets, ranges

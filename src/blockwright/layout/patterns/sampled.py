@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from blockwright.layout.geometry import BlockLike, as_block, as_shape, ceil_div, grid_of
+from blockwright.core.arguments import as_share
+from blockwright.core.integers import ceil_div
+from blockwright.layout.geometry import BlockLike, as_block, as_shape, grid_of
 from blockwright.layout.layout import Layout
-from blockwright.layout.patterns.arguments import as_share, check_block_count, generator
+from blockwright.layout.patterns.arguments import check_block_count, generator
 
 
 def random(

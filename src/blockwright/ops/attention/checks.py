@@ -6,7 +6,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from blockwright.cpu.attention.job import MAX_HEAD_SIZE
+from blockwright.cpu.attention.arguments import MAX_HEAD_SIZE
 from blockwright.jit.scalars import Scalar
 from blockwright.layout import Mask
 from blockwright.ops.checks import check_are_tensors, check_kinds

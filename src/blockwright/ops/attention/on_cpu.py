@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, get_num_threads
 
 from blockwright.cpu.attention import launch
-from blockwright.cpu.attention.job import Form, Moment
-from blockwright.cpu.attention.launch import Call, Launch, rows_met
-from blockwright.cpu.launch import Machine
+from blockwright.cpu.attention.arguments import AttentionSpec, CallArguments
+from blockwright.cpu.attention.launch import AttentionCall, AttentionLaunch, block_rows_touched
+from blockwright.cpu.common.launch import Machine
 from blockwright.jit.scalars import Scalar
 from blockwright.layout import Mask
 from blockwright.ops import machine
@@ -25,11 +25,11 @@ from blockwright.ops.attention.tensors import (
     strided,
     sums_by_key,
 )
-from blockwright.ops.on_cpu import about_to_fill, real_type
+from blockwright.ops.on_cpu import on_huge_pages, real_type
 
 _LAUNCHES_KEPT = 256
 
-Prepare = Callable[[Call, Machine], Launch]
+Prepare = Callable[[AttentionCall, Machine], AttentionLaunch]
 
 
 class Options(NamedTuple):
@@ -76,34 +76,41 @@ def check_results(results: tuple[Tensor, ...], q: Tensor, v: Tensor) -> None:
 
 def _checked_launch(
     prepare: Prepare, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options
-) -> Launch | None:
+) -> AttentionLaunch | None:
     """None if there is nothing to compute."""
     _, slopes, _, scale, softcap, dropout_p, q_offset, _ = options
     dtype = check_call(q, k, v, mask, options)
     if not q.numel():
         return None
     batch, heads, q_len, size = q.shape
-    form = Form(dtype, size, v.shape[3], slopes is not None, softcap is not None, dropout_p > 0)
-    rows, scale = rows_met(mask, q_offset or 0, q_len), size**-0.5 if scale is None else scale
-    call = Call(mask, form, batch, heads, k.shape[1], q_len, rows, scale, softcap or 1, dropout_p)
+    form = AttentionSpec(
+        dtype, size, v.shape[3], slopes is not None, softcap is not None, dropout_p > 0
+    )
+    rows, scale = (
+        block_rows_touched(mask, q_offset or 0, q_len),
+        size**-0.5 if scale is None else scale,
+    )
+    call = AttentionCall(
+        mask, form, batch, heads, k.shape[1], q_len, rows, scale, softcap or 1, dropout_p
+    )
     return prepare(call, machine.current())
 
 
 def _launch(
     prepare: Prepare, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options
-) -> Launch | None:
+) -> AttentionLaunch | None:
     of_q, of_k, of_v, slopes = q.shape, k.shape, v.shape, options.slopes
     if not len(of_q) == len(of_k) == len(of_v) == 4 or of_k[:3] != of_v[:3]:
         return _checked_launch(prepare, q, k, v, mask, options)
     key = (
         (prepare, get_num_threads(), machine.forks),
         (of_q, of_k[0], of_k[1], of_k[3], of_v[3], q.dtype, k.dtype, v.dtype),
-        rows_met(mask, options.q_offset or 0, of_q[2]),
+        block_rows_touched(mask, options.q_offset or 0, of_q[2]),
         None if slopes is None else (slopes.shape, slopes.dtype),
         options[3:6],
     )
-    known = mask._derived.setdefault(Launch, {})
-    ready: Launch | None = known.get(key)
+    known = mask._derived.setdefault(AttentionLaunch, {})
+    ready: AttentionLaunch | None = known.get(key)
     if ready is None:
         if len(known) >= _LAUNCHES_KEPT:
             known.clear()
@@ -115,7 +122,7 @@ def _launch(
     return ready
 
 
-def _run(ready: Launch, tensors: list[Tensor], options: Options) -> None:
+def _run(ready: AttentionLaunch, tensors: list[Tensor], options: Options) -> None:
     """`tensors` begin with q and k."""
     (key_mask, slopes, seed, *_), (q, k, *_) = options, tensors
     check_seed(options)
@@ -123,7 +130,7 @@ def _run(ready: Launch, tensors: list[Tensor], options: Options) -> None:
         key_mask = readable(key_mask).bool().expand(len(q), -1).contiguous()
     if slopes is not None:
         slopes = readable(slopes).to(real_type(q.dtype)).expand(len(q), -1).contiguous()
-    moment = Moment(
+    moment = CallArguments(
         k.shape[2],
         options.q_offset or 0,
         options.kv_offset or 0,
@@ -139,7 +146,7 @@ def forward(
 ) -> tuple[Tensor, Callable[[], Tensor]]:
     """The output, and a function that gives the log-sum-exp."""
     ready = _launch(launch.forward, q, k, v, mask, options)
-    out = about_to_fill(empty_like_queries(q, v.shape[3]))
+    out = on_huge_pages(empty_like_queries(q, v.shape[3]))
     statistics = q.new_empty((*q.shape[:2], 2, q.shape[2]), dtype=real_type(q.dtype))
     if ready is not None:
         _run(ready, [readable(q), readable(k), readable(v), out, statistics], options)
@@ -157,7 +164,7 @@ def backward(
     """`results` are the output, the log-sum-exp, and their gradients."""
     ready = _launch(launch.backward, q, k, v, mask, options)
     check_results(results, q, v)
-    dq = about_to_fill(empty_like_queries(q, q.shape[3]))
+    dq = on_huge_pages(empty_like_queries(q, q.shape[3]))
     if ready is None:
         return dq, k.new_zeros(k.shape), v.new_zeros(v.shape)
     dk, dv = (sums_by_key(tensor.shape, q, ready.share) for tensor in (k, v))

@@ -16,7 +16,7 @@ def _by_rows(tensor: Tensor) -> Tensor:
     return checked(tensor) if tensor.stride(-1) == 1 else checked(tensor).contiguous()
 
 
-def _call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> launch.Call:
+def _call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> launch.GpuAttentionCall:
     check_call(q, k, v, mask, options)
     check_seed(options)
     if q.dtype is torch.float64:
@@ -26,7 +26,7 @@ def _call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> laun
         key_mask = checked(key_mask).bool().expand(len(q), -1).contiguous().view(torch.uint8)
     if slopes is not None:
         slopes = checked(slopes).float().expand(len(q), -1).contiguous()
-    return launch.Call(
+    return launch.GpuAttentionCall(
         mask,
         key_mask,
         slopes,

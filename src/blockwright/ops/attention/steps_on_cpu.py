@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from blockwright.cpu.attention import launch
-from blockwright.cpu.attention.job import Form, Moment
-from blockwright.cpu.attention.launch import Call, Launch
+from blockwright.cpu.attention.arguments import AttentionSpec, CallArguments
+from blockwright.cpu.attention.launch import AttentionCall, AttentionLaunch
 from blockwright.layout import Mask
 from blockwright.ops import machine
 from blockwright.ops.attention import checks
@@ -16,11 +16,11 @@ from blockwright.ops.attention.tensors import (
     sums_by_key,
 )
 from blockwright.ops.checks import SCALARS
-from blockwright.ops.on_cpu import about_to_fill, address, reach
+from blockwright.ops.on_cpu import address, on_huge_pages, reach
 
 
 def _new_blocks(like: Tensor, mask: Mask) -> Tensor:
-    blocks = about_to_fill(empty_blocks(like, mask.blocks_per_head, *mask.block))
+    blocks = on_huge_pages(empty_blocks(like, mask.blocks_per_head, *mask.block))
     is_even = mask.nnz == mask.blocks_per_head * mask.shape[0] * mask.shape[1]
     return blocks if is_even else blocks.zero_()
 
@@ -38,7 +38,7 @@ def _readable_blocks(blocks: Tensor, mask: Mask) -> Tensor:
 
 def _call(
     mask: Mask, like: Tensor, key_heads: int, lengths: tuple[int, int], size: int, scale: float
-) -> Call:
+) -> AttentionCall:
     """`like` has the query heads."""
     if like.is_cuda:
         raise ValueError(
@@ -48,11 +48,13 @@ def _call(
     checks.check_fit(mask, (batch, heads, *lengths))
     checks.check_finite("scale", scale, dtype)
     rows = range(mask.grid[0])
-    return Call(mask, Form(dtype, size, 0), batch, heads, key_heads, lengths[0], rows, scale)
+    return AttentionCall(
+        mask, AttentionSpec(dtype, size, 0), batch, heads, key_heads, lengths[0], rows, scale
+    )
 
 
-def _run(ready: Launch, mask: Mask, *tensors: Tensor) -> None:
-    ready.run(Moment(mask.shape[3], 0, 0, 0, 0, 0), strided(*tensors))
+def _run(ready: AttentionLaunch, mask: Mask, *tensors: Tensor) -> None:
+    ready.run(CallArguments(mask.shape[3], 0, 0, 0, 0, 0), strided(*tensors))
 
 
 def score(q: Tensor, k: Tensor, mask: Mask, scale: float) -> Tensor:
@@ -74,9 +76,9 @@ def softmax(scores: Tensor, mask: Mask, scale: float) -> Tensor:
 def mix(weights: Tensor, v: Tensor, mask: Mask, scale: float) -> Tensor:
     call = _call(mask, weights, v.shape[1], (mask.shape[2], v.shape[2]), v.shape[3], scale)
     weights = _readable_blocks(weights, mask)
-    out = about_to_fill(v.new_empty((call.batch, call.heads, call.q_len, v.shape[3])))
+    out = on_huge_pages(v.new_empty((call.batch, call.heads, call.q_len, v.shape[3])))
     if out.numel():
-        _run(launch.mix(call, machine.current()), mask, weights, out, readable(v))
+        _run(launch.weighted_sum(call, machine.current()), mask, weights, out, readable(v))
     return out
 
 
@@ -86,7 +88,7 @@ def mix_transposed(weights: Tensor, x: Tensor, mask: Mask, scale: float, key_hea
     shape = call.batch, key_heads, mask.shape[3], x.shape[3]
     if not x.numel():
         return x.new_zeros(shape)
-    ready = launch.mix_transposed(call, machine.current())
+    ready = launch.weighted_sum_transposed(call, machine.current())
     sums = sums_by_key(shape, x, ready.share)
     _run(ready, mask, weights, readable(x), sums)
     return added_up(sums, x, ready.share)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from blockwright.cpu.attention.job import padded_size
+from blockwright.cpu.attention.arguments import padded_size
 from blockwright.ops.checks import SCALARS
-from blockwright.ops.on_cpu import about_to_fill, address, reach, real_type
+from blockwright.ops.on_cpu import address, on_huge_pages, reach, real_type
 
 
 def empty_like_queries(q: Tensor, size: int) -> Tensor:
@@ -41,7 +41,7 @@ def sums_by_key(shape: tuple[int, ...], like: Tensor, parts: int) -> Tensor:
     """Room for `Job.key_head_tasks` to sum a result of `shape`."""
     real = real_type(like.dtype)
     padded = shape[0] * parts, *shape[1:3], padded_size(shape[3], SCALARS[real])
-    return about_to_fill(like.new_empty(padded, dtype=real))
+    return on_huge_pages(like.new_empty(padded, dtype=real))
 
 
 def added_up(sums: Tensor, like: Tensor, parts: int) -> Tensor:

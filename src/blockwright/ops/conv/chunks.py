@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from blockwright.core.integers import round_up
 from blockwright.layout import Layout
-from blockwright.layout.geometry import round_up
 from blockwright.layout.window import Link, Part, Planes, Window
 
 _planes = functools.lru_cache(256)(Planes)

@@ -5,10 +5,10 @@ from functools import partial
 
 from torch import Tensor
 
-from blockwright.cpu import pixels, planes_launch
-from blockwright.cpu.planes_launch import MARGIN, Operands
+from blockwright.core.integers import round_up
+from blockwright.cpu.conv import launch, pixels
+from blockwright.cpu.conv.launch import MARGIN, PlaneOperands
 from blockwright.layout import Layout
-from blockwright.layout.geometry import round_up
 from blockwright.layout.window import Link
 from blockwright.ops import machine
 from blockwright.ops.checks import SCALARS
@@ -27,16 +27,16 @@ def _start(own: Filled) -> tuple[int, int]:
 
 
 def _run(
-    kind: planes_launch.Pass,
+    kind: launch.Pass,
     read: Filled,
     values: Tensor,
     layout: Layout,
     links: Sequence[Link],
-    operands: Operands,
+    operands: PlaneOperands,
 ) -> None:
     offsets = [(tap, phase * read.planes.stride(0) + shift) for tap, phase, shift in links]
     real, taps = SCALARS[values.dtype], values.shape[3]
-    planes_launch.run(kind, machine.current(), real, layout, taps, offsets, read.pixels, operands)
+    launch.run(kind, machine.current(), real, layout, taps, offsets, read.pixels, operands)
 
 
 class _Backend:
@@ -78,15 +78,15 @@ class _Backend:
         channels = layout.grid[backward] * layout.block[backward]
         result = source.planes.new_empty(channels, _stride(source.pixels))
         sides = _start(source), (result.data_ptr(), result.stride(0))
-        operands = Operands(*sides[backward], stored.data_ptr(), *sides[not backward])
-        kind: planes_launch.Pass = "input_grad" if backward else "forward"
+        operands = PlaneOperands(*sides[backward], stored.data_ptr(), *sides[not backward])
+        kind: launch.Pass = "input_grad" if backward else "forward"
         _run(kind, source, stored.permute(0, 3, 1, 2), layout, links, operands)
         return result
 
     def add_sampled(
         self, values: Tensor, dy: Filled, x: Filled, layout: Layout, links: Sequence[Link]
     ) -> None:
-        operands = Operands(*_start(x), values.data_ptr(), *_start(dy))
+        operands = PlaneOperands(*_start(x), values.data_ptr(), *_start(dy))
         _run("weight_grad", x, values, layout, links, operands)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blockwright.gpu.schedule import kept
+from blockwright.gpu.sparse.schedule import get_or_make
 from blockwright.layout import Layout
 from blockwright.layout.window import Link
 from blockwright.ops import on_gpu
@@ -45,7 +45,7 @@ def _spread(source: Filled, layout: Layout, links: Sequence[Link], backward: boo
             tables = [torch.from_numpy(own).to(device) for own in (blocks, taps[link], past)]
         return _Spread(spread, tables[0], tables[1], tables[2] if past.any() else None)
 
-    return kept(layout, (_Spread, device, phases, tuple(links), backward), make)
+    return get_or_make(layout, (_Spread, device, phases, tuple(links), backward), make)
 
 
 def _rows(source: Filled, links: Sequence[Link], width: int) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from blockwright.cpu.checks import check_bias
+from blockwright.cpu.common.checks import check_bias
 from blockwright.interop.indices import layout_of
 from blockwright.layout.geometry import as_block
 from blockwright.layout.window import Window

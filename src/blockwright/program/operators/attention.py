@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from blockwright.cpu.attention import launch
-from blockwright.cpu.attention.job import MAX_HEAD_SIZE, Form, Moment
+from blockwright.cpu.attention.arguments import MAX_HEAD_SIZE, AttentionSpec, CallArguments
 from blockwright.jit.scalars import f32
 from blockwright.layout import Mask, masks
-from blockwright.program.graph import Operator, Type, need
-from blockwright.program.lowering import Lowering
+from blockwright.program.graph import Operator, Type, require
+from blockwright.program.lower.lowering import Lowering
+from blockwright.program.lower.regions import Region
+from blockwright.program.lower.steps import Own, Word
 from blockwright.program.operators.elementwise import Elementwise
-from blockwright.program.regions import Region
 from blockwright.program.sizes import Size, broadcast, may_equal, may_match, may_rise
-from blockwright.program.steps import Own, Word
 
 _SMALLEST, _LARGEST = map(float, (np.finfo(np.float32).tiny, np.finfo(np.float32).max))
 _MOST_KEYS = 1 << 18  # a full pattern has a block for each 64 x 64 of them
@@ -45,7 +45,7 @@ class Attention(Operator):
     def infer(
         self, q: Type, k: Type, v: Type, mask: Type | None, slopes: Type | None
     ) -> tuple[Type, Type]:
-        need(
+        require(
             all((own.dtype, own.rank) == ("float32", 4) for own in (q, k, v)),
             "it takes 4 real axes",
         )
@@ -53,24 +53,24 @@ class Attention(Operator):
         fits = may_match(k.shape, (batch, key_heads, keys, size)) and may_match(
             k.shape[:3], v.shape[:3]
         )
-        need(
+        require(
             fits and key_heads != 0 and may_equal(heads // key_heads * key_heads, heads),
             "q, k and v differ",
         )
         for own in (size, v.shape[3]):
-            need(
+            require(
                 may_rise(1, own, MAX_HEAD_SIZE), f"a head's size must be from 1 to {MAX_HEAD_SIZE}"
             )
-        need(abs(self.scale) <= _LARGEST, "the scale must be finite")
-        need(
+        require(abs(self.scale) <= _LARGEST, "the scale must be finite")
+        require(
             self.softcap is None or _SMALLEST <= self.softcap <= _LARGEST,
             "softcap must be positive",
         )
         scores = batch, heads, queries, keys
         if mask is not None:
-            need(mask.dtype in ("bool", "float32"), "the mask must be bool or float32")
-            need(may_match(broadcast(scores, mask.shape), scores), "the mask does not fit")
-        need(
+            require(mask.dtype in ("bool", "float32"), "the mask must be bool or float32")
+            require(may_match(broadcast(scores, mask.shape), scores), "the mask does not fit")
+        require(
             slopes is None or (slopes.dtype == "float32" and may_match(slopes.shape, scores[:2])),
             "each head needs one slope",
         )
@@ -78,11 +78,11 @@ class Attention(Operator):
         return q.with_shape([*scores[:3], v.shape[3]]), q.with_shape([batch, heads, 2, queries])
 
     def _check_pattern(self, batch: Size, heads: Size, queries: Size, keys: Size) -> None:
-        need(may_rise(1, keys), "there are no keys")
+        require(may_rise(1, keys), "there are no keys")
         if self.pattern is None:
-            need((self.q_offset, self.kv_offset) == (0, 0), "offsets need a pattern")
+            require((self.q_offset, self.kv_offset) == (0, 0), "offsets need a pattern")
             for length in (queries, keys):
-                need(may_rise(length, _MOST_KEYS), f"the limit is {_MOST_KEYS:,} tokens")
+                require(may_rise(length, _MOST_KEYS), f"the limit is {_MOST_KEYS:,} tokens")
             return
         shape = self.pattern.shape
         fits = all(
@@ -93,7 +93,7 @@ class Attention(Operator):
             (self.kv_offset, keys, shape[3]),
         ):
             fits = fits and may_rise(0, offset, most - length)
-        need(fits and not self.causal, f"the pattern's shape, {shape}, does not fit")
+        require(fits and not self.causal, f"the pattern's shape, {shape}, does not fit")
 
     def reference(
         self,
@@ -155,15 +155,17 @@ class Attention(Operator):
         pattern = self.pattern or _plain_pattern(longest, self.causal)
         q_offset, kv_offset = self.q_offset, self.kv_offset
         assert isinstance(q_offset, int) and isinstance(kv_offset, int)  # noqa: PT018
-        form = Form(f32, size, v.shape[3], bool(slopes), bool(self.softcap), bias=len(tensors) > 5)
-        rows = launch.rows_met(pattern, q_offset, queries)
-        call = launch.Call(
+        form = AttentionSpec(
+            f32, size, v.shape[3], bool(slopes), bool(self.softcap), bias=len(tensors) > 5
+        )
+        rows = launch.block_rows_touched(pattern, q_offset, queries)
+        call = launch.AttentionCall(
             pattern, form, batch, heads, k.shape[1], queries, rows, self.scale, self.softcap or 1
         )
         ready = launch.forward(call, plan.machine)
         plan.kept.append(pattern)
         slopes = slopes and plan.contiguous(slopes)
-        moment = Moment[Word | None](keys, q_offset, kv_offset, key_mask, slopes, None)
+        moment = CallArguments[Word | None](keys, q_offset, kv_offset, key_mask, slopes, None)
         words: list[Any] = [
             Own.SCRATCH,
             *moment,

@@ -7,19 +7,19 @@ import numpy as np
 
 from blockwright.jit import streams
 from blockwright.program import interpreter
-from blockwright.program.graph import VALUE_TYPES, Graph, Operator, Type, Value, need
-from blockwright.program.lowering import Lowering
-from blockwright.program.regions import Buffer, Region
+from blockwright.program.graph import VALUE_TYPES, Graph, Operator, Type, Value, require
+from blockwright.program.lower.lowering import Lowering
+from blockwright.program.lower.regions import Buffer, Region
+from blockwright.program.lower.steps import Own, Step
 from blockwright.program.sizes import may_match
-from blockwright.program.steps import Own, Step
 
 _FLAG = Type("bool", ())
 
 
 def _check_alike(values: Sequence[Value], types: Sequence[Type], complaint: str) -> None:
-    need(len(values) == len(types), complaint)
+    require(len(values) == len(types), complaint)
     for value, other in zip(values, types, strict=True):
-        need(value.dtype == other.dtype and may_match(value.shape, other.shape), complaint)
+        require(value.dtype == other.dtype and may_match(value.shape, other.shape), complaint)
 
 
 def check_arguments(body: Graph, operands: Sequence[Type]) -> None:
@@ -27,8 +27,8 @@ def check_arguments(body: Graph, operands: Sequence[Type]) -> None:
 
 
 def _results(body: Graph) -> tuple[Type, ...]:
-    need(body.outputs, "a body gives no result")
-    need(all(own.dtype in VALUE_TYPES for own in body.outputs), "a body gives a weight")
+    require(body.outputs, "a body gives no result")
+    require(all(own.dtype in VALUE_TYPES for own in body.outputs), "a body gives a weight")
     return tuple(own.type for own in body.outputs)
 
 
@@ -77,7 +77,7 @@ class Cond(Operator):
     otherwise: Graph
 
     def infer(self, flag: Type, *operands: Type) -> tuple[Type, ...]:
-        need(flag == _FLAG, "the condition must be one bool")
+        require(flag == _FLAG, "the condition must be one bool")
         check_arguments(self.then, operands)
         check_arguments(self.otherwise, operands)
         _check_alike(self.otherwise.outputs, _results(self.then), "the branches' results differ")
@@ -108,7 +108,7 @@ class While(Operator):
     def infer(self, *operands: Type) -> tuple[Type, ...]:
         check_arguments(self.test, operands)
         check_arguments(self.step, operands)
-        need(_results(self.test) == (_FLAG,), "the test must give one bool")
+        require(_results(self.test) == (_FLAG,), "the test must give one bool")
         carried = operands[: len(_results(self.step))]
         _check_alike(self.step.outputs, carried, "a step must keep the types of what it carries")
         return carried

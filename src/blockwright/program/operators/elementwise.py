@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockwright.cpu import functions
-from blockwright.cpu.activations import ACTIVATIONS
-from blockwright.cpu.exponential import tanh
-from blockwright.cpu.rows import Function, Instruction
+from blockwright.cpu.common import functions
+from blockwright.cpu.common.activations import ACTIVATIONS
+from blockwright.cpu.common.exponential import tanh
+from blockwright.cpu.fused.rows import Function, Instruction
 from blockwright.jit.values import Value
-from blockwright.program.graph import INTEGERS, NUMBERS, VALUE_TYPES, Operator, Type, need
-from blockwright.program.lowering import Lowering
-from blockwright.program.regions import SCALARS, Region
+from blockwright.program.graph import INTEGERS, NUMBERS, VALUE_TYPES, Operator, Type, require
+from blockwright.program.lower.lowering import Lowering
+from blockwright.program.lower.regions import SCALARS, Region
 from blockwright.program.sizes import broadcast
 
 _REAL, _BITS = ("float32",), ("bool", *INTEGERS)
@@ -70,9 +70,9 @@ FUNCTIONS: dict[str, Rule] = {
     "pow": Rule(2, _REAL, np.power, functions.power),
     "floor_div": Rule(2, INTEGERS, np.floor_divide, functions.floor_quotient, divides=True),
     "trunc_div": Rule(2, INTEGERS, _quotient, functions.quotient, divides=True),
-    "maximum": Rule(2, NUMBERS, np.maximum, functions.larger),
-    "minimum": Rule(2, NUMBERS, np.minimum, functions.smaller),
-    "neg": Rule(1, NUMBERS, np.negative, functions.negated),
+    "maximum": Rule(2, NUMBERS, np.maximum, functions.maximum),
+    "minimum": Rule(2, NUMBERS, np.minimum, functions.minimum),
+    "neg": Rule(1, NUMBERS, np.negative, functions.negate),
     "abs": Rule(1, NUMBERS, np.abs, _absolute),
     "equal": Rule(2, VALUE_TYPES, np.equal, Value.equals, "bool"),
     "less": _same(2, NUMBERS, operator.lt, "bool"),
@@ -103,7 +103,7 @@ FUNCTIONS: dict[str, Rule] = {
     "silu": _real(lambda x: x * _sigmoid(x), ACTIVATIONS["silu"]),
     **{
         f"to_{dtype}": Rule(
-            1, VALUE_TYPES, np.asarray, partial(functions.converted, to=SCALARS[dtype]), dtype
+            1, VALUE_TYPES, np.asarray, partial(functions.convert, to=SCALARS[dtype]), dtype
         )
         for dtype in VALUE_TYPES
     },
@@ -124,8 +124,8 @@ class Elementwise(Operator):
 
     def infer(self, *operands: Type) -> Type:
         rule, dtypes = FUNCTIONS[self.function], [own.dtype for own in operands]
-        need(len(operands) == rule.operands, f"it takes {rule.operands} operands")
-        need(self.function != "where" or dtypes.pop(0) == "bool", "the condition must be bool")
+        require(len(operands) == rule.operands, f"it takes {rule.operands} operands")
+        require(self.function != "where" or dtypes.pop(0) == "bool", "the condition must be bool")
         if len(set(dtypes)) > 1 or dtypes[0] not in rule.dtypes:
             raise ValueError(f"it takes operands of one dtype among {', '.join(rule.dtypes)}")
         return Type(rule.result or dtypes[0], broadcast(*(own.shape for own in operands)))
@@ -134,7 +134,7 @@ class Elementwise(Operator):
         rule = FUNCTIONS[self.function]
         with np.errstate(all="ignore"):
             result = np.asarray(rule.reference(*map(widened, operands)))
-            need(
+            require(
                 not (rule.divides and result.size) or operands[1].all(),
                 "an integer was divided by zero",
             )

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.cpu.rows import Instruction, Number
+from blockwright.cpu.fused.rows import Instruction, Number
 from blockwright.program import interpreter
-from blockwright.program.graph import VALUE_TYPES, Graph, Node, Operator, Type, Value, need
-from blockwright.program.lowering import Lowering
+from blockwright.program.graph import VALUE_TYPES, Graph, Node, Operator, Type, Value, require
+from blockwright.program.lower.lowering import Lowering
+from blockwright.program.lower.regions import SCALARS, Region
 from blockwright.program.operators.control import check_arguments
 from blockwright.program.operators.elementwise import Elementwise
 from blockwright.program.operators.reductions import Reduce
-from blockwright.program.regions import SCALARS, Region
 from blockwright.program.sizes import broadcast, may_match
 
 MOST_FUSED = 64
@@ -29,14 +29,18 @@ class Fused(Operator):
     def infer(self, *operands: Type) -> Type:
         body = self.body
         check_arguments(body, operands)
-        need(len(body.outputs) == 1 and body.nodes, "the body must compute one result")
-        need(max(len(body.nodes), len(operands)) <= MOST_FUSED, f"the limit is {MOST_FUSED} nodes")
-        need(all(isinstance(own.op, Elementwise | Reduce) for own in body.nodes), "it cannot fuse")
-        need(all(own.array is None or not own.shape for own in body.users), "it holds a tensor")
-        need(all(own in body.users for own in body.inputs), "an operand is not used")
-        need(all(own.dtype in VALUE_TYPES for own in operands), "it cannot take weights")
+        require(len(body.outputs) == 1 and body.nodes, "the body must compute one result")
+        require(
+            max(len(body.nodes), len(operands)) <= MOST_FUSED, f"the limit is {MOST_FUSED} nodes"
+        )
+        require(
+            all(isinstance(own.op, Elementwise | Reduce) for own in body.nodes), "it cannot fuse"
+        )
+        require(all(own.array is None or not own.shape for own in body.users), "it holds a tensor")
+        require(all(own in body.users for own in body.inputs), "an operand is not used")
+        require(all(own.dtype in VALUE_TYPES for own in operands), "it cannot take weights")
         result, whole = body.outputs[0].type, broadcast(*(own.shape for own in operands))
-        need(may_match(whole[:-1], result.shape[:-1]), "the result must have the operands' rows")
+        require(may_match(whole[:-1], result.shape[:-1]), "the result must have the operands' rows")
         return result
 
     def reference(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:

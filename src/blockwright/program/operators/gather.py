@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from blockwright.cpu.conv import STRIP
-from blockwright.cpu.gather import GatherCall, GatherRows
+from blockwright.core.integers import ceil_div
+from blockwright.cpu.common.blocking import threads_for
+from blockwright.cpu.conv.dense import STRIP
+from blockwright.cpu.fused.gather import GatherCall, GatherRows
 from blockwright.jit.scalars import q8
-from blockwright.layout.geometry import ceil_div
-from blockwright.program.graph import INTEGERS, VALUE_TYPES, Operator, Type, need
-from blockwright.program.lowering import Lowering
+from blockwright.program.graph import INTEGERS, VALUE_TYPES, Operator, Type, require
+from blockwright.program.lower.lowering import Lowering
+from blockwright.program.lower.regions import SCALARS, Region
+from blockwright.program.lower.steps import Own, Word
 from blockwright.program.operators import weights
-from blockwright.program.regions import SCALARS, Region
 from blockwright.program.sizes import may_match
-from blockwright.program.steps import Own, Word
-from blockwright.tuning.blocking import threads_for
 
 
 def _outside(index: int, rows: int) -> str:
@@ -33,13 +33,13 @@ class Gather(Operator):
     """If given, the table is a dense weight with this many outputs, shared with a `linear`."""
 
     def infer(self, table: Type, indices: Type, scales: Type | None) -> Type:
-        need(table.rank and indices.dtype in INTEGERS, "it takes a table and integers")
+        require(table.rank and indices.dtype in INTEGERS, "it takes a table and integers")
         if self.packed_rows is not None:
             weights.check_dense(table, self.packed_rows, scales)
             return Type("float32", (*indices.shape, table.shape[1]))
         if scales is not None:
-            need((table.dtype, scales.dtype) == ("int8", "float32"), "only int8 takes scales")
-            need(may_match(scales.shape, table.shape[:1]), "each row needs one scale")
+            require((table.dtype, scales.dtype) == ("int8", "float32"), "only int8 takes scales")
+            require(may_match(scales.shape, table.shape[:1]), "each row needs one scale")
         is_plain = scales is None and table.dtype in VALUE_TYPES
         return Type(table.dtype if is_plain else "float32", indices.shape + table.shape[1:])
 

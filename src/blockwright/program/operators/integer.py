@@ -7,13 +7,13 @@ import numpy as np
 
 from blockwright.cpu.integer import launch, quantising
 from blockwright.cpu.integer.product import WORD
-from blockwright.cpu.launch import Call, Launch
+from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
 from blockwright.layout import Layout
-from blockwright.program.graph import Type, need
-from blockwright.program.lowering import Lowering
+from blockwright.program.graph import Type, require
+from blockwright.program.lower.lowering import Lowering
+from blockwright.program.lower.regions import Region
+from blockwright.program.lower.steps import Word
 from blockwright.program.operators.products import Linear, Optional
-from blockwright.program.regions import Region
-from blockwright.program.steps import Word
 
 STRIPS = 16, 32
 MOST_INPUTS = 1 << 16
@@ -38,7 +38,9 @@ def from_words(values: np.ndarray) -> np.ndarray:
 def _weight_sums(values: np.ndarray, layout: Layout) -> np.ndarray:
     """Found once, since every size of request has a plan of its own."""
     if (key := (id(values), layout)) not in _sums:
-        need(not values.size or values.min() > -128, "a weight is -128, and must be -127 or more")
+        require(
+            not values.size or values.min() > -128, "a weight is -128, and must be -127 or more"
+        )
         _sums[key] = launch.weight_sums(values, layout)
         weakref.finalize(values, _sums.pop, key, None)
     return _sums[key]
@@ -54,15 +56,15 @@ class IntegerLinear(Linear):
         self, x: Type, values: Type, scales: Type | None, bias: Type | None, residual: Type | None
     ) -> Type:
         layout = self.layout
-        need(
+        require(
             layout and layout.block[0] in STRIPS and layout.block[1] % WORD == 0,
             "its blocks must be 16 or 32 outputs by a multiple of 4 inputs",
         )
         assert layout is not None
-        need(layout.shape[1] <= MOST_INPUTS, f"it takes at most {MOST_INPUTS} inputs")
+        require(layout.shape[1] <= MOST_INPUTS, f"it takes at most {MOST_INPUTS} inputs")
         (rows, cols), count = layout.block, layout.nnz
         wanted = Type("int8", (count, cols // WORD, rows * WORD))
-        need(values == wanted, f"the layout needs values of {wanted}")
+        require(values == wanted, f"the layout needs values of {wanted}")
         return super().infer(x, values.with_shape([count, cols, rows]), scales, bias, residual)
 
     def reference(
@@ -79,7 +81,9 @@ class IntegerLinear(Linear):
         )
         return np.where(np.isnan(rounded[..., :1]), np.float32(np.nan), found)
 
-    def _launch(self, plan: Lowering, call: Call, values: Region) -> tuple[Launch, list[Word]]:
+    def _launch(
+        self, plan: Lowering, call: SparseCall, values: Region
+    ) -> tuple[SparseLaunch, list[Word]]:
         stored = values.buffer.array
         if stored is None or stored.shape != values.shape or not values.is_contiguous:
             raise ValueError("its weight must be stored, and not computed")

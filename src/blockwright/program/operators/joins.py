@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from blockwright.program.graph import VALUE_TYPES, Operator, Type, need
-from blockwright.program.lowering import Lowering
-from blockwright.program.regions import Region
+from blockwright.program.graph import VALUE_TYPES, Operator, Type, require
+from blockwright.program.lower.lowering import Lowering
+from blockwright.program.lower.regions import Region
 from blockwright.program.sizes import Shape, may_match, may_rise
 
 
@@ -16,15 +16,17 @@ class Concat(Operator):
     axis: int
 
     def infer(self, first: Type, *others: Type) -> Type:
-        need(first.dtype in VALUE_TYPES, f"it cannot copy {first.dtype}")
-        need(0 <= self.axis < first.rank, f"there is no axis {self.axis}")
+        require(first.dtype in VALUE_TYPES, f"it cannot copy {first.dtype}")
+        require(0 <= self.axis < first.rank, f"there is no axis {self.axis}")
         shape = list(first.shape)
         for other in others:
-            need((other.dtype, other.rank) == (first.dtype, first.rank), "the parts differ in kind")
+            require(
+                (other.dtype, other.rank) == (first.dtype, first.rank), "the parts differ in kind"
+            )
             shape[self.axis] += other.shape[self.axis]
         for part in others:
             grown = (*part.shape[: self.axis], shape[self.axis], *part.shape[self.axis + 1 :])
-            need(may_match(grown, tuple(shape)), "the parts differ on another axis")
+            require(may_match(grown, tuple(shape)), "the parts differ on another axis")
         return first.with_shape(shape)
 
     def reference(self, *parts: np.ndarray) -> np.ndarray:
@@ -45,10 +47,10 @@ class Pad(Operator):
     after: Shape
 
     def infer(self, x: Type, fill: Type) -> Type:
-        need(x.dtype in VALUE_TYPES, f"it cannot copy {x.dtype}")
-        need(fill == Type(x.dtype, ()), "the fill must be one number of the same dtype")
-        need(len(self.before) == len(self.after) == x.rank, "each axis needs its two margins")
-        need(all(may_rise(0, own) for own in self.before + self.after), "a margin is negative")
+        require(x.dtype in VALUE_TYPES, f"it cannot copy {x.dtype}")
+        require(fill == Type(x.dtype, ()), "the fill must be one number of the same dtype")
+        require(len(self.before) == len(self.after) == x.rank, "each axis needs its two margins")
+        require(all(may_rise(0, own) for own in self.before + self.after), "a margin is negative")
         return x.with_shape(
             [a + n + b for a, n, b in zip(self.before, x.shape, self.after, strict=True)]
         )

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from blockwright.cpu import tuned
-from blockwright.program.graph import Operator, Type, need
-from blockwright.program.lowering import Lowering
-from blockwright.program.regions import Region
+from blockwright.cpu.common.blocking import work_of
+from blockwright.program.graph import Operator, Type, require
+from blockwright.program.lower.lowering import Lowering
+from blockwright.program.lower.regions import Region
+from blockwright.program.lower.steps import Own
 from blockwright.program.sizes import broadcast, may_equal
-from blockwright.program.steps import Own
-from blockwright.tuning.blocking import work_of
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,10 @@ class MatMul(Operator):
     name = "matmul"
 
     def infer(self, a: Type, b: Type) -> Type:
-        need(a.dtype == b.dtype == "float32" and min(a.rank, b.rank) > 1, "it takes real matrices")
-        need(may_equal(a.shape[-1], b.shape[-2]), "the inner sizes differ")
+        require(
+            a.dtype == b.dtype == "float32" and min(a.rank, b.rank) > 1, "it takes real matrices"
+        )
+        require(may_equal(a.shape[-1], b.shape[-2]), "the inner sizes differ")
         return a.with_shape([*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]])
 
     def reference(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -6,23 +6,24 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from blockwright.core.integers import ceil_div, round_up
 from blockwright.cpu import tuned
-from blockwright.cpu.checks import check_activation
-from blockwright.cpu.conv import STRIP, ConvCall, Convolve
-from blockwright.cpu.job import Operands
-from blockwright.cpu.launch import Call, Launch
+from blockwright.cpu.common.blocking import threads_for, work_of
+from blockwright.cpu.common.checks import check_activation
+from blockwright.cpu.conv.dense import STRIP, ConvCall, Convolve
+from blockwright.cpu.dense.tiles import conv_tile
+from blockwright.cpu.sparse.arguments import SparseOperands
+from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
 from blockwright.jit.scalars import Scalar, f32, q8
 from blockwright.layout import Layout
-from blockwright.layout.geometry import MAX_SIDE, ceil_div, round_up
-from blockwright.program.graph import Operator, Type, need
-from blockwright.program.lowering import Lowering
+from blockwright.layout.geometry import MAX_SIDE
+from blockwright.program.graph import Operator, Type, require
+from blockwright.program.lower.lowering import Lowering
+from blockwright.program.lower.regions import SCALARS, Region
+from blockwright.program.lower.steps import Own, Word
 from blockwright.program.operators import weights
 from blockwright.program.operators.elementwise import FUNCTIONS
-from blockwright.program.regions import SCALARS, Region
 from blockwright.program.sizes import may_equal, may_match, may_rise
-from blockwright.program.steps import Own, Word
-from blockwright.tuning.blocking import threads_for, work_of
-from blockwright.tuning.dense import conv_tile
 
 _CONV_TASKS_PER_THREAD = 8
 
@@ -33,11 +34,11 @@ def _checked(
     result: Type, activation: str | None, bias: Type | None, residual: Type | None
 ) -> Type:
     check_activation(activation)
-    need(result.dtype == "float32", "it takes float32")
-    need(bias in (None, Type("float32", result.shape[-1:])), "each output needs one bias")
+    require(result.dtype == "float32", "it takes float32")
+    require(bias in (None, Type("float32", result.shape[-1:])), "each output needs one bias")
     if residual is not None:
         fits = residual.dtype == "float32" and may_match(residual.shape, result.shape)
-        need(fits, f"the residual must be {result}")
+        require(fits, f"the residual must be {result}")
     return result
 
 
@@ -67,10 +68,10 @@ class Linear(Operator):
         else:
             weights.check_storage(values, self.outs, scales)
             wanted = self.layout.nnz, *self.layout.block[::-1]
-            need(values.shape == wanted, f"the layout needs values of {list(wanted)}")
-            need(self.layout.shape[0] == self.outs, "the layout has other outputs")
+            require(values.shape == wanted, f"the layout needs values of {list(wanted)}")
+            require(self.layout.shape[0] == self.outs, "the layout has other outputs")
         ins = values.shape[1] if self.layout is None else self.layout.shape[1]
-        need(x.rank and ins and may_equal(x.shape[-1], ins), f"the weight takes {ins} inputs")
+        require(x.rank and ins and may_equal(x.shape[-1], ins), f"the weight takes {ins} inputs")
         return _checked(x.with_shape([*x.shape[:-1], self.outs]), self.activation, bias, residual)
 
     def reference(
@@ -81,7 +82,10 @@ class Linear(Operator):
         bias: Optional,
         residual: Optional,
     ) -> np.ndarray:
-        weight, wide = weights.unpacked(values, self.outs, self.layout, scales), x.astype(float)
+        weight, wide = (
+            weights.unpack_matrix(values, self.outs, self.layout, scales),
+            x.astype(float),
+        )
         with np.errstate(all="ignore"):
             total = wide @ weight.T
             if self.layout is not None and not np.isfinite(wide).all():
@@ -101,18 +105,20 @@ class Linear(Operator):
         rows = plan.with_contiguous_rows(plan.reshaped(x, (x.size // ins, ins)))
         layout = self.layout or weights.full_layout(self.outs, ins)
         storage = None if values.dtype == "float32" else _stored(values)
-        call = Call(layout, f32, rows.shape[0], rows.strides[0], self.outs)
+        call = SparseCall(layout, f32, rows.shape[0], rows.strides[0], self.outs)
         call = call._replace(storage=storage, residual=residual is not None)
         launch, further = self._launch(plan, call, values)
         plan.kept.append(launch)
-        words = Operands[Word | None](
+        words = SparseOperands[Word | None](
             Own.SCRATCH, rows, plan.contiguous(values), to, bias, None, scales, residual
         )
         cost = work_of(values.size, call.rows, x.size + to.size)
         plan.call(launch.fixed, [*words, *further], [to], cost, scratch_bytes=launch.scratch_bytes)
         return to
 
-    def _launch(self, plan: Lowering, call: Call, values: Region) -> tuple[Launch, list[Word]]:
+    def _launch(
+        self, plan: Lowering, call: SparseCall, values: Region
+    ) -> tuple[SparseLaunch, list[Word]]:
         """With any arguments that follow the usual ones."""
         return tuned.forward(call, self.activation, plan.machine), []
 
@@ -137,10 +143,12 @@ class Conv(Operator):
     ) -> Type:
         weights.check_dense(values, self.outs, scales)
         for pair in (self.window, self.stride, self.dilation):
-            need(len(pair) == 2 and 0 < min(pair) <= max(pair) <= MAX_SIDE, f"{pair} is no step")
+            require(len(pair) == 2 and 0 < min(pair) <= max(pair) <= MAX_SIDE, f"{pair} is no step")
         fits = x.rank == 4 and may_equal(x.shape[3] * math.prod(self.window), values.shape[1])
-        need(fits, "the weight does not fit the channels")
-        need(all(map(may_rise, self._reach, x.shape[1:3])), "the image is smaller than the window")
+        require(fits, "the weight does not fit the channels")
+        require(
+            all(map(may_rise, self._reach, x.shape[1:3])), "the image is smaller than the window"
+        )
         axes = zip(x.shape[1:3], self._reach, self.stride, strict=True)
         sizes = [(size - reach) // stride + 1 for size, reach, stride in axes]
         return _checked(
@@ -158,7 +166,7 @@ class Conv(Operator):
         (down, across), (gap_down, gap_across) = self.stride, self.dilation
         windows = sliding_window_view(x.astype(float), self._reach, (1, 2))
         windows = windows[:, ::down, ::across, :, ::gap_down, ::gap_across]
-        weight = weights.unpacked(values, self.outs, None, scales).reshape(
+        weight = weights.unpack_matrix(values, self.outs, None, scales).reshape(
             self.outs, *self.window, -1
         )
         with np.errstate(all="ignore"):

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.cpu import functions
-from blockwright.cpu.cumsum import RunningSums
-from blockwright.cpu.rows import Instruction, Reduction
+from blockwright.cpu.common import functions
+from blockwright.cpu.fused.cumsum import RunningSums
+from blockwright.cpu.fused.rows import Instruction, Reduction
 from blockwright.jit.scalars import Scalar
-from blockwright.program.graph import NUMBERS, Operator, Type, need
-from blockwright.program.lowering import Lowering
+from blockwright.program.graph import NUMBERS, Operator, Type, require
+from blockwright.program.lower.lowering import Lowering
+from blockwright.program.lower.regions import SCALARS, Region
 from blockwright.program.operators.elementwise import widened
-from blockwright.program.regions import SCALARS, Region
 
 
 def _least(scalar: Scalar) -> float:
@@ -30,8 +30,8 @@ REDUCTIONS: dict[str, tuple[Callable[..., Any], Reduction]] = {
     "sum": (np.sum, Reduction("sum", operator.add, lambda _: 0)),
     "mean": (_mean, Reduction("mean", operator.add, lambda _: 0, averages=True)),
     "product": (np.prod, Reduction("product", operator.mul, lambda _: 1)),
-    "max": (np.max, Reduction("max", functions.larger, _least)),
-    "min": (np.min, Reduction("min", functions.smaller, lambda scalar: -1 - _least(scalar))),
+    "max": (np.max, Reduction("max", functions.maximum, _least)),
+    "min": (np.min, Reduction("min", functions.minimum, lambda scalar: -1 - _least(scalar))),
 }
 
 
@@ -46,9 +46,9 @@ class Reduce(Operator):
         return self.function
 
     def infer(self, x: Type) -> Type:
-        need(x.rank and x.dtype in NUMBERS, "it takes a row of numbers")
-        need(self.function != "mean" or x.dtype == "float32", "it takes float32")
-        need(self.function not in ("max", "min") or x.shape[-1] != 0, "the rows are empty")
+        require(x.rank and x.dtype in NUMBERS, "it takes a row of numbers")
+        require(self.function != "mean" or x.dtype == "float32", "it takes float32")
+        require(self.function not in ("max", "min") or x.shape[-1] != 0, "the rows are empty")
         return x.with_shape([*x.shape[:-1], 1])
 
     def reference(self, x: np.ndarray) -> np.ndarray:
@@ -68,7 +68,7 @@ class CumSum(Operator):
     name = "cumsum"
 
     def infer(self, x: Type) -> Type:
-        need(x.rank and x.dtype in NUMBERS, "it takes a row of numbers")
+        require(x.rank and x.dtype in NUMBERS, "it takes a row of numbers")
         return x
 
     def reference(self, x: np.ndarray) -> np.ndarray:

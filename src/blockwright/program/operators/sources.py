@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from blockwright.program.graph import Operator, Type, need
-from blockwright.program.lowering import Lowering
-from blockwright.program.regions import Region
+from blockwright.program.graph import Operator, Type, require
+from blockwright.program.lower.lowering import Lowering
+from blockwright.program.lower.regions import Region
 from blockwright.program.sizes import Size, may_rise
 
 _LONGEST_IOTA = 1 << 26
@@ -26,7 +26,7 @@ class Iota(Operator):
     count: Size
 
     def infer(self) -> Type:
-        need(may_rise(self.count, _LONGEST_IOTA), f"the limit is {_LONGEST_IOTA:,} numbers")
+        require(may_rise(self.count, _LONGEST_IOTA), f"the limit is {_LONGEST_IOTA:,} numbers")
         return Type("int64", (self.count,))
 
     def reference(self) -> np.ndarray:
@@ -44,7 +44,7 @@ class SizeOf(Operator):
     size: Size
 
     def infer(self) -> Type:
-        need(may_rise(-(2**63), self.size, 2**63 - 1), "it does not fit 64 bits")
+        require(may_rise(-(2**63), self.size, 2**63 - 1), "it does not fit 64 bits")
         return Type("int64", ())
 
     def reference(self) -> np.ndarray:

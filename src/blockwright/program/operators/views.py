@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from blockwright.program.graph import Operator, Type, need
-from blockwright.program.lowering import Lowering
-from blockwright.program.regions import Region
+from blockwright.program.graph import Operator, Type, require
+from blockwright.program.lower.lowering import Lowering
+from blockwright.program.lower.regions import Region
 from blockwright.program.sizes import (
     Shape,
     Size,
@@ -27,7 +27,7 @@ class Reshape(Operator):
 
     def infer(self, x: Type) -> Type:
         result = x.with_shape(self.shape)
-        need(may_equal(product(x.shape), product(self.shape)), f"it cannot become {result}")
+        require(may_equal(product(x.shape), product(self.shape)), f"it cannot become {result}")
         return result
 
     def reference(self, x: np.ndarray) -> np.ndarray:
@@ -43,7 +43,7 @@ class Transpose(Operator):
     axes: tuple[int, ...]
 
     def infer(self, x: Type) -> Type:
-        need(sorted(self.axes) == list(range(x.rank)), "axes must name each dimension once")
+        require(sorted(self.axes) == list(range(x.rank)), "axes must name each dimension once")
         return x.with_shape([x.shape[axis] for axis in self.axes])
 
     def reference(self, x: np.ndarray) -> np.ndarray:
@@ -64,10 +64,10 @@ class Slice(Operator):
     step: int = 1
 
     def infer(self, x: Type) -> Type:
-        need(0 <= self.axis < x.rank and self.step, "it needs one of the axes, and a step")
+        require(0 <= self.axis < x.rank and self.step, "it needs one of the axes, and a step")
         ends = (self.start, self.start + (self.count - 1) * self.step) if self.count != 0 else ()
         for end in ends if isinstance(self.count, int) else ():
-            need(
+            require(
                 may_rise(0, end, x.shape[self.axis] - 1), f"index {end} is outside axis {self.axis}"
             )
         return x.with_shape([*x.shape[: self.axis], self.count, *x.shape[self.axis + 1 :]])
@@ -87,7 +87,7 @@ class Expand(Operator):
 
     def infer(self, x: Type) -> Type:
         result = x.with_shape(self.shape)
-        need(may_match(broadcast(self.shape, x.shape), self.shape), f"it cannot become {result}")
+        require(may_match(broadcast(self.shape, x.shape), self.shape), f"it cannot become {result}")
         return result
 
     def reference(self, x: np.ndarray) -> np.ndarray:

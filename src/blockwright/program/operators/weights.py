@@ -8,10 +8,11 @@ import functools
 
 import numpy as np
 
-from blockwright.cpu.conv import STRIP
+from blockwright.core.integers import ceil_div
+from blockwright.cpu.conv.dense import STRIP
 from blockwright.layout import Layout, patterns
-from blockwright.layout.geometry import MAX_BLOCK, MAX_SIDE, ceil_div
-from blockwright.program.graph import WEIGHT_TYPES, Type, need
+from blockwright.layout.geometry import MAX_BLOCK, MAX_SIDE
+from blockwright.program.graph import WEIGHT_TYPES, Type, require
 
 
 @functools.lru_cache(maxsize=128)
@@ -21,7 +22,7 @@ def full_layout(outs: int, ins: int, strip: int = STRIP) -> Layout:
     return patterns.dense((outs, ins), (strip, width))
 
 
-def packed(weight: np.ndarray) -> np.ndarray:
+def pack_dense(weight: np.ndarray) -> np.ndarray:
     """From [out, in]."""
     outs, ins = weight.shape
     strips = np.zeros((ceil_div(outs, STRIP), ins, STRIP), np.float32)
@@ -31,7 +32,7 @@ def packed(weight: np.ndarray) -> np.ndarray:
     return strips
 
 
-def unpacked(
+def unpack_matrix(
     values: np.ndarray, outs: int, layout: Layout | None, scales: np.ndarray | None
 ) -> np.ndarray:
     """As [out, in], in float64."""
@@ -41,15 +42,15 @@ def unpacked(
 
 
 def check_storage(values: Type, outs: int, scales: Type | None) -> None:
-    need(values.dtype in WEIGHT_TYPES and values.rank == 3, "the weight is not stored as one")
-    need(all(isinstance(size, int) for size in values.shape), "the weight's sizes must be fixed")
-    need(0 < outs <= MAX_SIDE, f"it must have from 1 to {MAX_SIDE} outputs")
+    require(values.dtype in WEIGHT_TYPES and values.rank == 3, "the weight is not stored as one")
+    require(all(isinstance(size, int) for size in values.shape), "the weight's sizes must be fixed")
+    require(0 < outs <= MAX_SIDE, f"it must have from 1 to {MAX_SIDE} outputs")
     wanted = Type("float32", (outs,)) if values.dtype == "int8" else None
-    need(scales == wanted, "an int8 weight, and no other, has a scale for each output")
+    require(scales == wanted, "an int8 weight, and no other, has a scale for each output")
 
 
 def check_dense(values: Type, outs: int, scales: Type | None) -> None:
     check_storage(values, outs, scales)
     strips, ins, width = values.dims
     fits = (strips, width) == (ceil_div(outs, STRIP), STRIP) and 0 < ins <= MAX_SIDE
-    need(fits, f"the weight is not a dense one of {outs} outputs")
+    require(fits, f"the weight is not a dense one of {outs} outputs")

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.graph import Graph, Node
 from blockwright.program.passes import fusion, hoisting, products, storage
-from blockwright.program.passes.builder import GraphBuilder, rewritten
+from blockwright.program.passes.rewriting import rewrite_graph
 
 _IN_ORDER = (
     products.pack_weights,
@@ -16,12 +17,12 @@ _IN_ORDER = (
 )
 
 
-def optimised(graph: Graph) -> Graph:
+def run_passes(graph: Graph) -> Graph:
     def with_bodies(builder: GraphBuilder, node: Node, operands: list[object]) -> object:
-        bodies = {name: optimised(body) for name, body in node.op.bodies.items()}
+        bodies = {name: run_passes(body) for name, body in node.op.bodies.items()}
         return builder.add_all(replace(node.op, **bodies), *operands)  # type: ignore[arg-type]
 
-    graph = rewritten(graph, with_bodies)
+    graph = rewrite_graph(graph, with_bodies)
     for apply in _IN_ORDER:
         graph = apply(graph)
     return graph

@@ -5,6 +5,7 @@ A classifier reads one token of its last layer, so most of that layer is dead.
 
 from typing import Any, NamedTuple
 
+from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.graph import Graph, Node, Value
 from blockwright.program.operators import (
     Attention,
@@ -15,7 +16,7 @@ from blockwright.program.operators import (
     Slice,
     Transpose,
 )
-from blockwright.program.passes.builder import GraphBuilder, rewritten
+from blockwright.program.passes.rewriting import rewrite_graph
 from blockwright.program.sizes import Size
 
 
@@ -100,4 +101,4 @@ def hoist_slices(graph: Graph) -> Graph:
                 operands[position] = b.slice(operands[position], *(inner or part))
         return b.add_all(op, *operands)
 
-    return rewritten(graph, rule)
+    return rewrite_graph(graph, rule)

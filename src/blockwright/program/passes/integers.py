@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.cpu.conv import STRIP
+from blockwright.core.integers import ceil_div
+from blockwright.cpu.conv.dense import STRIP
 from blockwright.cpu.integer.product import WORD
 from blockwright.layout import Layout, patterns
-from blockwright.layout.geometry import MAX_BLOCK, ceil_div
+from blockwright.layout.geometry import MAX_BLOCK
 from blockwright.program.graph import Graph, Node, Operator, Value, constant
 from blockwright.program.operators import IntegerLinear, Linear
 from blockwright.program.operators.integer import MOST_INPUTS, STRIPS, as_words
-from blockwright.program.passes.builder import with_nodes_changed
+from blockwright.program.passes.rewriting import map_nodes
 
 # Integers are two to four times as fast, so filling blocks out pays up to twice the weights.
 _MOST_GROWTH = 2
@@ -45,7 +46,7 @@ def _regrouped(values: np.ndarray, layout: Layout) -> tuple[Layout, np.ndarray] 
     return Layout.from_indices(*np.divmod(present, width), layout.shape, block), made
 
 
-def with_integer_arithmetic(graph: Graph) -> Graph:
+def use_integer_arithmetic(graph: Graph) -> Graph:
     @functools.cache
     def stored(values: Any, layout: Layout | None, outs: int) -> tuple[Layout, Value] | None:
         found = _dense(values.array, outs) if layout is None else _regrouped(values.array, layout)
@@ -63,4 +64,4 @@ def with_integer_arithmetic(graph: Graph) -> Graph:
             return IntegerLinear(op.outs, found[0], op.activation)
         return op
 
-    return with_nodes_changed(graph, change)
+    return map_nodes(graph, change)

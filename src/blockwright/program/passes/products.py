@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.cpu.activations import ACTIVATIONS
-from blockwright.cpu.conv import STRIP
+from blockwright.cpu.common.activations import ACTIVATIONS
+from blockwright.cpu.conv.dense import STRIP
 from blockwright.layout import Layout
+from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.graph import Graph, Node, Value, constant
 from blockwright.program.operators import Conv, Elementwise, Linear, MatMul, weights
-from blockwright.program.passes.builder import GraphBuilder, rewritten
+from blockwright.program.passes.rewriting import rewrite_graph
 
 
 def pack_weights(graph: Graph) -> Graph:
     """A product with a constant matrix becomes a `linear`."""
-    packed = functools.cache(lambda weight: constant(weights.packed(weight.array.T)))
+    packed = functools.cache(lambda weight: constant(weights.pack_dense(weight.array.T)))
 
     def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> Value | None:
         if not isinstance(node.op, MatMul):
@@ -27,7 +28,7 @@ def pack_weights(graph: Graph) -> Graph:
             return None
         return b.add(Linear(weight.shape[1]), x, packed(weight), None, None, None)
 
-    return rewritten(graph, rule)
+    return rewrite_graph(graph, rule)
 
 
 def _per_output(value: Value, product: Value) -> np.ndarray | None:
@@ -91,7 +92,7 @@ def fuse_epilogues(graph: Graph) -> Graph:
                 return made
         return None
 
-    return rewritten(graph, rule)
+    return rewrite_graph(graph, rule)
 
 
 def _stacked(layouts: list[Layout]) -> Layout:
@@ -139,4 +140,4 @@ def merge_siblings(graph: Graph) -> Graph:
         place = family.index(node)
         return b.slice(merged[family[0]], -1, sum(op.outs for op in ops[:place]), ops[place].outs)
 
-    return rewritten(graph, rule)
+    return rewrite_graph(graph, rule)

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.cpu.conv import STRIP
+from blockwright.cpu.conv.dense import STRIP
 from blockwright.cpu.packed import PackedWeight
 from blockwright.jit.scalars import Scalar
 from blockwright.layout import Layout
+from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.graph import Graph, Node, Operator, Value, constant
 from blockwright.program.operators import Conv, Gather, Linear, weights
-from blockwright.program.passes.builder import GraphBuilder, rewritten, with_nodes_changed
+from blockwright.program.passes.rewriting import map_nodes, rewrite_graph
 
 _LEAST_NARROWED_TABLE = 1 << 12  # elements; a smaller one is seldom learned, and saves nothing
 
@@ -40,7 +41,7 @@ def share_tables(graph: Graph) -> Graph:
                 return b.add(replace(node.op, packed_rows=len(table)), values, *operands[1:])  # type: ignore[call-arg]
         return None
 
-    return rewritten(graph, rule)
+    return rewrite_graph(graph, rule)
 
 
 def _stored(values: np.ndarray, layout: Layout, storage: Scalar) -> tuple[Value, Value | None]:
@@ -50,7 +51,7 @@ def _stored(values: np.ndarray, layout: Layout, storage: Scalar) -> tuple[Value,
     return constant(packed.values.reshape(values.shape)), scales
 
 
-def narrowed(graph: Graph, of_weights: Scalar, of_tables: Scalar) -> Graph:
+def narrow_weights(graph: Graph, of_weights: Scalar, of_tables: Scalar) -> Graph:
     """A tied table is a weight."""
     known: dict[object, tuple[Value, Value | None]] = {}
 
@@ -77,4 +78,4 @@ def narrowed(graph: Graph, of_weights: Scalar, of_tables: Scalar) -> Graph:
             raise ValueError(f"layer {node.layer!r} cannot be stored so: {error}") from None
         return op
 
-    return with_nodes_changed(graph, change)
+    return map_nodes(graph, change)

@@ -1,0 +1,268 @@
+"""The arguments that the attention kernels take, and the walk over a mask that they share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Generic, NamedTuple
+
+from blockwright.core.integers import round_up
+from blockwright.cpu.common import panels
+from blockwright.cpu.sparse.arguments import Matrix
+from blockwright.jit.builder import Builder
+from blockwright.jit.pointers import CACHE_LINE, Pointer
+from blockwright.jit.scalars import Scalar, f32, f64, i8, i32, i64
+from blockwright.jit.team import Field, read_record
+from blockwright.jit.values import Index, Value
+
+MAX_HEAD_SIZE = 256
+_OPTIONS = "alibi", "softcap", "dropout", "bias"
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """What a kernel knows of a call. The mask, its block and the lengths are not part of it."""
+
+    dtype: Scalar
+    head_dim: int
+    value_size: int
+    alibi: bool = False
+    softcap: bool = False
+    dropout: bool = False
+    bias: bool = False
+    """A tensor of [key][query] is added to the scores. Only the forward kernel takes one."""
+
+    @property
+    def real(self) -> Scalar:
+        return self.dtype.widened
+
+    @property
+    def name(self) -> str:
+        options = [name for name in _OPTIONS if getattr(self, name)]
+        return "_".join([f"{self.dtype}_{self.head_dim}x{self.value_size}", *options])
+
+
+class Plan(NamedTuple, Generic[Field]):
+    heads: Field
+    group: Field
+    """The heads that share one head of keys."""
+    q_len: Field
+    first_row: Field
+    rows: Field
+    """The block rows that the queries meet."""
+    share: Field
+    """How the work is cut into tasks. Each kernel says what it means."""
+    block_queries: Field
+    block_keys: Field
+    batch_step: Field
+    """From one batch item's block rows to the next's: zero if the mask is shared."""
+    head_step: Field
+    row_starts: Field
+    block_cols: Field
+    patterns: Field
+    bits: Field
+    drop_below: Field
+    """A weight is dropped if its random 31 bits are less."""
+    scale: Field
+    """The bits of a double, as are the next two."""
+    softcap: Field
+    kept_scale: Field
+    scratch_stride: Field
+    areas: Field
+
+
+class CallArguments(NamedTuple, Generic[Field]):
+    """The arguments that change from call to call."""
+
+    kv_len: Field
+    q_offset: Field
+    """The mask's row for the first query."""
+    kv_offset: Field
+    key_mask: Field
+    """Null, or a byte for each [batch, key]."""
+    slopes: Field
+    """[batch, heads]"""
+    seed: Field
+
+
+class Strided(NamedTuple, Generic[Field]):
+    """[batch, heads, rows, features], with contiguous features. Strides count elements."""
+
+    address: Field
+    batch: Field
+    head: Field
+    row: Field
+
+
+class Head(NamedTuple):
+    batch: Value
+    number: Value
+
+
+@dataclass(frozen=True)
+class Queries:
+    """A run of the queries in one block row."""
+
+    first: Value
+    count: Value
+    in_block: Value
+    position: Value
+    """In the mask."""
+
+    def part(self, start: Index, most: int) -> "Queries":
+        count = (self.count - start).at_most(most)
+        return Queries(self.first + start, count, self.in_block + start, self.position + start)
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The keys in one present block."""
+
+    first: Value
+    count: Value
+    in_block: Value
+    position: Value
+    number: Value
+    """Among the mask's blocks."""
+    pattern: Value
+    is_kept: Matrix
+    """A byte for each key, which is zero for padding."""
+    has_padding: Value
+    next_first: Value
+
+
+class Job:
+    """One task, as its kernel sees it.
+
+    A call holds the plan, the areas' offsets, the scratch's address, the moment and the tensors.
+    """
+
+    def __init__(self, k: Builder, form: AttentionSpec) -> None:
+        self.k, self.form = k, form
+        arguments = Pointer(k.parameter("arguments"), i64)
+        self.task, member = k.parameter("task"), k.parameter("member")
+        self.plan: Plan[Value] = read_record(Plan, arguments)
+        self._offsets: Pointer = arguments + len(Plan._fields)
+        rest = self._offsets + self.plan.areas
+        self._scratch: Pointer = Pointer(rest[0], i8) + member * self.plan.scratch_stride
+        self.now: CallArguments[Value] = read_record(CallArguments, rest + 1)
+        self._tensors = rest + (1 + len(CallArguments._fields))
+        self.ones = k.array(i64, 1)
+        self.ones[0] = -1
+
+    def area(self, number: int) -> Pointer:
+        return (self._scratch + self._offsets[number]).to(self.form.real)
+
+    def matrix(self, number: int, head: Head, element: Scalar | None = None) -> Matrix:
+        """One head of a tensor."""
+        at: Strided[Value] = read_record(Strided, self._tensors + number * len(Strided._fields))
+        start = Pointer(at.address, element or self.form.dtype)
+        return Matrix(start + (head.batch * at.batch + head.number * at.head), at.row)
+
+    def head(self, number: Value) -> Head:
+        return Head(number // self.plan.heads, number % self.plan.heads)
+
+    def key_head(self, head: Head) -> Head:
+        return Head(head.batch, head.number // self.plan.group)
+
+    def number(self, bits: Value) -> Value:
+        number = bits.cast("bitcast", f64)
+        return number.cast("fptrunc", f32) if self.form.real is f32 else number
+
+    def queries(self, row: Value) -> Queries:
+        plan = self.plan
+        top = (plan.first_row + row) * plan.block_queries
+        start = top.at_least(self.now.q_offset)
+        end = (top + plan.block_queries).at_most(self.now.q_offset + plan.q_len)
+        return Queries(start - self.now.q_offset, end - start, start - top, start)
+
+    @contextmanager
+    def row_tasks(self) -> Iterator[tuple[Head, Value]]:
+        """For tasks of `share` block rows each. The last rows, often the longest, come first."""
+        plan = self.plan
+        parts = (plan.rows + plan.share - 1) // plan.share
+        head, first = self.head(self.task // parts), self.task % parts * plan.share
+        with self.k.loop((first + plan.share).at_most(plan.rows), start=first, name="row") as row:
+            yield head, plan.rows - 1 - row
+
+    @contextmanager
+    def key_head_tasks(self, *sums: int) -> Iterator[tuple[Head, Value, list[Matrix]]]:
+        """For tasks that are each one of `share` parts of the block rows that use one key head.
+
+        A task owns its part of the tensors `sums`, and they start as zeros. They are
+        [batch * share, key heads, keys, `padded_size`], in the type of the arithmetic.
+        """
+        k, plan, real = self.k, self.plan, self.form.real
+        part, key_heads = self.task % plan.share, plan.heads // plan.group
+        batch, key_head = self.task // plan.share // key_heads, self.task // plan.share % key_heads
+        own = [self.matrix(name, Head(batch * plan.share + part, key_head), real) for name in sums]
+        for matrix in own:
+            panels.clear(k, matrix.start, self.now.kv_len * matrix.stride, k.target.lanes(real))
+        # Parts take rows in turn, since neighbouring rows are alike in length.
+        with k.loop(plan.group * plan.rows, start=part, step=plan.share, name="row") as item:
+            yield Head(batch, key_head * plan.group + item // plan.rows), item % plan.rows, own
+
+    def row_start(self, head: Head, row: Index) -> Value:
+        """The first block of one of the mask's block rows."""
+        plan = self.plan
+        return Pointer(plan.row_starts, i32)[
+            head.batch * plan.batch_step + head.number * plan.head_step + row
+        ]
+
+    @contextmanager
+    def key_blocks(self, head: Head, row: Value) -> Iterator[Keys]:
+        k, plan, cols = self.k, self.plan, Pointer(self.plan.block_cols, i32)
+        start, end = (self.row_start(head, plan.first_row + row + i) for i in (0, 1))
+        with k.loop(end, start=start, name="block") as index:
+            left = cols[index] * plan.block_keys
+            position = left.at_least(self.now.kv_offset)
+            count = (left + plan.block_keys).at_most(
+                self.now.kv_offset + self.now.kv_len
+            ) - position
+            with k.when(count > 0, likely=True):
+                first, is_given = position - self.now.kv_offset, ~self.now.key_mask.equals(0)
+                flags = Pointer(self.now.key_mask, i8) + (head.batch * self.now.kv_len + first)
+                is_kept = Matrix(flags, 1).where(is_given, Matrix(self.ones.to(i8), 0))
+                has_padding = k.variable(count < 0)
+                with k.when(is_given), k.loop(count, name="padding") as key:
+                    has_padding.set(has_padding | flags[key].equals(0))
+                yield Keys(
+                    first,
+                    count,
+                    position - left,
+                    position,
+                    index,
+                    Pointer(plan.patterns, i32)[index],
+                    is_kept,
+                    has_padding.get(),
+                    cols[(index + 1).at_most(end - 1)] * plan.block_keys - self.now.kv_offset,
+                )
+
+    def stored_block(self, number: int, head: Head, keys: Keys, start: Value) -> Matrix:
+        """[key][query] from this query on, in a tensor whose rows are blocks."""
+        block = self.matrix(number, head).at(keys.number - self.row_start(head, 0), start)
+        return Matrix(block, self.plan.block_queries)
+
+    def plain_block(self, source: Matrix, keys: Keys, size: int, room: Pointer) -> Matrix:
+        """The block's keys or values, contiguous and in the type of the arithmetic.
+
+        A copy spares the cache from rows 4 KiB apart, and turns padding, even NaN, into zeros.
+        """
+        k, rows = self.k, source.from_(keys.first)
+        in_place = k.index(source.stride).equals(size) & ~keys.has_padding
+        if self.form.dtype is not self.form.real:
+            in_place = keys.count < 0
+        lanes = k.target.lanes(self.form.real)
+        with k.when(~in_place):
+            with k.loop(keys.count, name="stage") as key:
+                for first in range(0, size, lanes):
+                    piece = rows.at(key, first).load_first(size - first, lanes)
+                    (room + (key * size + first)).store(piece)
+            padding = k.loop(keys.count.where(keys.has_padding, 0), name="padding")
+            with padding as key, k.when(keys.is_kept.at(key).load().equals(0)):
+                (room + key * size).store(k.constant(0, self.form.real, size))
+        return Matrix(rows.start.to(self.form.real).where(in_place, room), size)
+
+
+def padded_size(size: int, real: Scalar) -> int:
+    """Room for a row of features in whole vectors of any target."""
+    return round_up(size, CACHE_LINE // real.size)

@@ -1,0 +1,132 @@
+"""A dense convolution of padded [image, row, column, channel] inputs, which it reads in place.
+
+The weight is [strip, window row, window column, channel, STRIP]. A task is one strip by a run of
+output pixels, and a tile is a few consecutive pixels, each with its own address in the input.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, NamedTuple
+
+from blockwright.cpu.common.activations import ACTIVATIONS
+from blockwright.cpu.common.lookahead import fetch_stream
+from blockwright.cpu.common.microkernel import TileSums
+from blockwright.cpu.dense.tiles import DenseTile
+from blockwright.cpu.sparse.arguments import Matrix
+from blockwright.jit.builder import Builder
+from blockwright.jit.pointers import Cursor, Pointer
+from blockwright.jit.scalars import Scalar, f32, i64, q8
+from blockwright.jit.team import Field, read_record
+from blockwright.jit.values import Index, Value
+
+STRIP = 32
+"""The outputs that lie together in a dense weight: a whole tile on AVX-512, and two on the rest."""
+
+
+class ConvCall(NamedTuple, Generic[Field]):
+    """Steps count elements of the input."""
+
+    pixels: Field
+    task_pixels: Field
+    height: Field
+    width: Field
+    outs: Field
+    image_step: Field
+    row_step: Field
+    col_step: Field
+    tap_rows: Field
+    tap_row_step: Field
+    tap_cols: Field
+    tap_col_step: Field
+    run: Field
+    """The elements that lie together: a whole row of the window, unless it is dilated."""
+    inputs: Field
+    weight: Field
+    scales: Field
+    bias: Field
+    residual: Field
+    outputs: Field
+
+
+@dataclass(frozen=True)
+class Convolve:
+    stored: Scalar
+    activation: str | None
+    tile: DenseTile
+
+    @property
+    def name(self) -> str:
+        tile = self.tile
+        return f"conv_{self.stored}_{self.activation or 'plain'}_tile{tile.height}x{tile.width}"
+
+    def emit(self, k: Builder) -> None:
+        arguments, task, _ = (k.parameter(name) for name in ("arguments", "task", "member"))
+        call: ConvCall[Value] = read_record(ConvCall, Pointer(arguments, i64))
+        tile, strips = self.tile, (call.outs + (STRIP - 1)) // STRIP
+        strip, first = task % strips, task // strips * call.task_pixels
+        end = (first + call.task_pixels).at_most(call.pixels)
+        size = call.tap_rows * call.tap_cols * call.run * STRIP
+        weight, outs = Pointer(call.weight, self.stored) + strip * size, call.outs - strip * STRIP
+        sums = Matrix(k.array(f32, tile.height * STRIP), STRIP)
+        sums.start.store(k.constant(0, f32, tile.height * STRIP))
+        with k.loop(end, start=first, step=tile.height, name="tile") as pixel:
+            count = (end - pixel).at_most(tile.height)
+            corners = self._corners(k, call, pixel, count)
+            with k.loop(outs.at_most(STRIP), step=tile.width, name="chunk") as col:
+                self._multiply(k, call, corners, weight + col).store(sums.from_(0, col))
+            with k.loop(count, name="finish") as row:
+                self._finish(call, sums.at(row).load(STRIP), pixel + row, strip * STRIP, outs)
+
+    def _corners(self, k: Builder, call: ConvCall[Value], pixel: Value, count: Value) -> Pointer:
+        """Where each pixel's window begins. The last pixel stands in for any after it."""
+        corners, line = k.array(i64, self.tile.height), pixel // call.width
+        image, row = k.variable(line // call.height), k.variable(line % call.height)
+        col = k.variable(pixel % call.width)
+        with k.loop(count, name="corner") as i:
+            corners[i] = image * call.image_step + row * call.row_step + col * call.col_step
+            ends_row = (col + 1).equals(call.width)
+            ends_image = ends_row & (row + 1).equals(call.height)
+            col.set(k.index(0).where(ends_row, col + 1))
+            row.set(k.index(0).where(ends_image, (row + 1).where(ends_row, row)))
+            image.set((image + 1).where(ends_image, image))
+        with k.loop(self.tile.height, start=count, name="spare") as i:
+            corners[i] = corners[count - 1]
+        return corners
+
+    def _multiply(
+        self, k: Builder, call: ConvCall[Value], corners: Pointer, weight: Pointer
+    ) -> TileSums:
+        tile, weights = self.tile, Cursor(weight)
+        totals = TileSums(k, f32, tile.height, tile.vectors, tile.lanes, 1)
+        with k.loop(call.tap_rows, name="tap.row") as r, k.loop(call.tap_cols, name="tap") as c:
+            tap = Pointer(call.inputs, f32) + (r * call.tap_row_step + c * call.tap_col_step)
+            lines = [tap + corners[row] for row in range(tile.height)]
+
+            def input_of(first: Index, turn: int, row: int) -> Value:
+                return (lines[row] + first)[turn]
+
+            def step(first: Index, count: int) -> None:
+                fetch_stream(weights, count * STRIP)
+                for turn in range(count):
+                    totals.add(turn, weights + turn * STRIP, partial(input_of, first, turn))
+                weights.advance(count * STRIP)
+
+            whole = call.run // tile.unroll * tile.unroll
+            with k.loop(whole, step=tile.unroll, name="inner") as first:
+                step(first, tile.unroll)
+            with k.loop(call.run, start=whole, name="inner.tail") as first:
+                step(first, 1)
+        return totals
+
+    def _finish(
+        self, call: ConvCall[Value], sums: Value, pixel: Value, first: Value, count: Value
+    ) -> None:
+        k, place = sums.k, pixel * call.outs + first
+        if self.stored is q8:
+            sums = sums * (Pointer(call.scales, f32) + first).load_first(count, STRIP)
+        total = k.variable(sums)
+        for address, offset in ((call.bias, first), (call.residual, place)):
+            with k.when(~address.equals(0)):
+                total += (Pointer(address, f32) + offset).load_first(count, STRIP)
+        result = ACTIVATIONS[self.activation](total.get())
+        (Pointer(call.outputs, f32) + place).store_first(count, result)

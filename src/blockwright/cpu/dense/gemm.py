@@ -1,0 +1,198 @@
+"""The dense product: a block of w is packed into L2, and x streams past it a tile at a time.
+
+x is the larger operand. Where its rows are contiguous fp32, it is read in place and only once for
+each block of columns. Packing it too, as a BLAS does, would take as long as a small product's
+arithmetic. The next rows of x are prefetched throughout, so that memory and FMAs overlap.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from blockwright.core.integers import ceil_div, round_up
+from blockwright.cpu.common import panels
+from blockwright.cpu.common.microkernel import TileSums
+from blockwright.cpu.common.panels import Panel
+from blockwright.cpu.dense.arguments import DenseAreas, DenseJob, GemmSpec
+from blockwright.cpu.dense.tiles import BAND_TILES, DenseBlocking, DenseTile
+from blockwright.cpu.sparse.arguments import Matrix, Run
+from blockwright.jit.builder import Builder
+from blockwright.jit.pointers import CACHE_LINE, Cursor, Pointer
+from blockwright.jit.values import Index, Value
+
+_LINE = 16  # steps of the depth between prefetches: one cache line of fp32
+_ROWS_AHEAD = 4  # while w is packed
+
+InputAt = Callable[[Value, int, int], Value]
+"""Loads x for (a depth, a constant step past it, a row of the tile)."""
+
+
+@dataclass(frozen=True)
+class Gemm:
+    form: GemmSpec
+    tile: DenseTile
+
+    @property
+    def name(self) -> str:
+        return f"gemm_{self.form.name}_tile{self.tile.height}x{self.tile.width}"
+
+    @property
+    def _band(self) -> int:
+        """The rows that are copied, and finished, together."""
+        return BAND_TILES * self.tile.height
+
+    @property
+    def _pitch(self) -> int:
+        """The distance between the steps of a tile in a copied band."""
+        return round_up(self.tile.height, 4)
+
+    @property
+    def _copies_rows(self) -> bool:
+        return self.tile.copies or self.form.x_type is not self.form.real
+
+    def scratch(self, cuts: DenseBlocking) -> DenseAreas[int]:
+        width, depth = self.tile.width, cuts.depth_step
+        packed = Panel.size(width, ceil_div(cuts.task_cols, width), depth)
+        copied = Panel.size(self._pitch, BAND_TILES, depth) if self.form.x_transposed else 0
+        if self._copies_rows and not self.form.x_transposed:
+            copied = self.tile.height * round_up(depth, _LINE)
+        sums = round_up(cuts.task_rows, self._band) * round_up(cuts.task_cols, width)
+        return DenseAreas(packed, copied, sums + 2 * CACHE_LINE)
+
+    def emit(self, k: Builder) -> None:
+        k.prefetches = self.tile.prefetch
+        job, tile = DenseJob(k, self.form), self.tile
+        pitch = (job.cols.count + (tile.width - 1)) // tile.width * tile.width
+        zeros = k.array(self.form.real, tile.width)
+        zeros.store(k.constant(0, self.form.real, tile.width))
+        with job.depths() as (depth, opens, closes):
+            packed = Panel(k, job.scratch.packed, tile.width, depth.count)
+            self._pack(job, packed, depth)
+            with k.loop(job.rows.count, step=self._band, name="band") as first:
+                band = Run(first, first, (job.rows.count - first).at_most(self._band))
+                sums = Matrix(job.scratch.sums, pitch).from_(first.where(~(opens & closes), 0))
+                self._emit_band(job, band, depth, packed, sums, zeros, opens)
+                with k.when(closes):
+                    job.finish(sums, band.first, band.count)
+
+    def _pack(self, job: DenseJob, packed: Panel, depth: Run) -> None:
+        k, w, cols, width = job.k, job.w_from(depth.first), job.cols.count, self.tile.width
+        if self.form.w_transposed:
+            packed.fill(w, cols, depth.count)
+            return
+        with k.loop(depth.count, name="pack") as step, k.loop(packed.tiles_for(cols)) as index:
+            col = index * width
+            w.at(step + _ROWS_AHEAD, col).prefetch()
+            packed.tile(index).at(step).store(w.at(step, col).load_first(cols - col, width))
+
+    def _emit_band(
+        self,
+        job: DenseJob,
+        band: Run,
+        depth: Run,
+        packed: Panel,
+        sums: Matrix,
+        zeros: Pointer,
+        opens: Value,
+    ) -> None:
+        k, tile = job.k, self.tile
+        if self.form.x_transposed:
+            self._copy_band(job, band, depth)
+        with k.loop(band.count, step=tile.height, name="tile") as row:
+            find = self._from_band if self.form.x_transposed else self._from_rows
+            input_at, ahead = find(job, band, row, depth)
+            with k.loop(job.cols.count, step=tile.width, name="chunk") as col:
+                sink, weights = sums.from_(row, col), packed.tile(col // tile.width)
+                source = Matrix(zeros, 0).where(opens, sink)
+                left = job.cols.count - col
+                for narrower, vectors in zip((0, *tile.widths), tile.widths, strict=False):
+                    fits = left > narrower * tile.lanes
+                    if vectors < tile.vectors:
+                        fits = fits & (left <= vectors * tile.lanes)
+                    with k.when(fits, likely=vectors == tile.vectors):
+                        ways = tile.ways(vectors)
+                        totals = TileSums(k, self.form.real, tile.height, vectors, tile.lanes, ways)
+                        self._multiply(k, totals, weights, input_at, depth.count, ahead, col)
+                        # Added last, so that rounding errors grow with one step, not the depth.
+                        totals.store(sink, plus=source)
+
+    def _multiply(
+        self,
+        k: Builder,
+        totals: TileSums,
+        weights: Matrix,
+        input_at: InputAt,
+        depth: Value,
+        ahead: "_NextInputs",
+        col: Value,
+    ) -> None:
+        def step(first: Value, count: int) -> None:
+            for turn in range(count):
+                at = weights.from_(first).at(turn)
+                totals.add(turn, at, lambda row, turn=turn: input_at(first, turn, row))  # type: ignore[misc]
+
+        whole, unroll = depth // _LINE * _LINE, self.tile.unroll
+        # Only the first chunk of columns prefetches, so only it stops after each line.
+        stretch = k.index(_LINE).where(col.equals(0), whole)
+        with k.loop(whole, step=stretch, name="line") as line:
+            with k.when(col.equals(0)):
+                ahead.fetch()
+            with k.loop(line + stretch, start=line, step=unroll, name="inner") as first:
+                step(first, unroll)
+        with k.loop(depth, start=whole, name="inner.tail") as first:
+            step(first, 1)
+
+    def _band_tile(self, job: DenseJob, depth: Run, index: Index) -> Matrix:
+        return Panel(job.k, job.scratch.copied, self._pitch, depth.count).tile(index)
+
+    def _copy_band(self, job: DenseJob, band: Run, depth: Run) -> None:
+        k, source, height = job.k, job.x_from(band.first, depth.first), self.tile.height
+        with k.when(band.count.equals(self._band), likely=True), k.loop(depth.count) as step:
+            for index in range(BAND_TILES):
+                count = min(self._pitch, self._band - index * height)
+                rows = source.at(step, index * height).load_first(count, self._pitch)
+                self._band_tile(job, depth, index).at(step).store(rows)
+        is_short = k.when(band.count < self._band)
+        with is_short, k.loop(depth.count) as step, k.loop(band.count, step=height) as row:
+            rows = source.at(step, row).load_first(band.count - row, self._pitch)
+            self._band_tile(job, depth, row // height).at(step).store(rows)
+
+    def _from_band(
+        self, job: DenseJob, band: Run, row: Value, depth: Run
+    ) -> tuple[InputAt, "_NextInputs"]:
+        inputs = self._band_tile(job, depth, row // self.tile.height)
+        # Each tile fetches its share of the next band's stored rows.
+        share = row // self.tile.height * (depth.count // _LINE)
+        following = job.x_from(band.first + self._band, depth.first + share)
+        per_line = CACHE_LINE // self.form.x_type.size
+        lines = Matrix(following.start, per_line)
+        ahead = _NextInputs(lines, ceil_div(self._band, per_line), following.stride)
+        return lambda first, turn, r: inputs.from_(first).at(turn)[r], ahead
+
+    def _from_rows(
+        self, job: DenseJob, band: Run, row: Value, depth: Run
+    ) -> tuple[InputAt, "_NextInputs"]:
+        k, height = job.k, self.tile.height
+        source = job.x_from(band.first, depth.first)
+        lines = panels.row_pointers(source, row, band.count, height)
+        if self._copies_rows:
+            pitch = (depth.count + (_LINE - 1)) // _LINE * _LINE
+            copies = Matrix(job.scratch.copied, pitch)
+            with k.loop(height, name="copy") as r, k.loop(depth.count, step=_LINE) as first:
+                line = source.at((row + r).at_most(band.count - 1), first)
+                copies.at(r, first).store(line.load_first(depth.count - first, _LINE))
+            lines = [copies.at(r) for r in range(height)]
+        ahead = _NextInputs(source.from_(row + height), height, _LINE)
+        return lambda first, turn, r: (lines[r] + first)[turn], ahead
+
+
+class _NextInputs:
+    """Each `fetch` asks for the start of `count` rows of `lines`, and moves on by `step`."""
+
+    def __init__(self, lines: Matrix, count: int, step: Index) -> None:
+        self._at, self._stride, self._count = Cursor(lines.start), lines.stride, count
+        self._step = step
+
+    def fetch(self) -> None:
+        for line in range(self._count):
+            Matrix(self._at, self._stride).at(line).prefetch()
+        self._at.advance(self._step)

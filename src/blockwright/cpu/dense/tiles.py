@@ -1,0 +1,172 @@
+"""The dense product's tile, orientation, cache blocking and threads, chosen by rule."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from blockwright.core.integers import ceil_div, round_up
+from blockwright.cpu.common.blocking import useful_threads
+from blockwright.cpu.sparse.tiles import SUMS_IN_FLIGHT
+from blockwright.jit.scalars import Scalar
+from blockwright.jit.target import Target, cache_bytes
+from blockwright.tuning.choice import RULE, Choice
+
+BAND_TILES = 16
+
+# These were measured on two Zen 3 cores over the shapes of `blockwright bench gemm`.
+_PACKED_SHARE_OF_L2 = 0.4
+_LEAST_DEPTH_STEP = 256  # sums are stored and loaded again after this many steps
+_MOST_COPIED_DEPTH = 160  # stored rows 4 KiB apart, prefetched together, must share few sets
+_SUMS_BYTES = 2 << 20
+# What starting a task costs, in rows: packing w again, and for a transposed x, shorter reads.
+_OVERHEAD_ROWS = 8
+_TRANSPOSED_OVERHEAD_ROWS = 48
+_CORE_SPEED_SPREAD = 0.2
+_MOST_TURNS = 4
+_LEAST_TASK_ROWS = 64
+_LEAST_SPLIT_DEPTH = 512
+_SWAP_BELOW = 256  # rows of the result, under which the other operand is streamed
+
+
+@dataclass(frozen=True)
+class DenseTile:
+    """`height` rows by `vectors` of columns, with narrower tiles for the last columns."""
+
+    height: int
+    vectors: int
+    lanes: int
+    unroll: int
+    copies: bool = False
+    """Rows of x are copied first, even where they could be read in place."""
+    prefetch: bool = True
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def widths(self) -> list[int]:
+        """In vectors, from the narrowest."""
+        return [*(n for n in (1, 2, 4) if n < self.vectors), self.vectors]
+
+    def ways(self, vectors: int) -> int:
+        return min(ceil_div(SUMS_IN_FLIGHT, self.height * vectors), self.unroll)
+
+
+@dataclass(frozen=True)
+class GemvTile:
+    """`streams` stored rows of x are read side by side, `vectors` at a time."""
+
+    streams: int
+    vectors: int
+    lanes: int
+    prefetch: bool = True
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+
+class DenseBlocking(NamedTuple):
+    threads: int
+    task_rows: int
+    task_cols: int
+    depth_step: int
+    depth_parts: int = 1
+    """Above 1, each part's sums are kept apart, and added up afterwards."""
+
+
+def streams_b(m: int, n: int, choice: Choice = RULE) -> bool:
+    """Whether a @ b is computed as the transpose of b.T @ a.T."""
+    return (m < n and m < _SWAP_BELOW) != (choice.packing == "other")
+
+
+def dense_tile(target: Target, real: Scalar, cols: int, choice: Choice = RULE) -> DenseTile:
+    # Rows are read in place, so each needs an address register.
+    shapes = ((6, 4), (8, 3)) if target.registers >= 32 else ((6, 2), (4, 3))
+    if target.isa == "generic":
+        shapes = (5, 2), (4, 2)
+    # A last tile one vector wide is bound by its loads, which shows when there are few others.
+    needed = ceil_div(cols, target.lanes(real))
+    leaves_one = needed in (shapes[0][1] + 1, 2 * shapes[0][1] + 1) and target.isa != "generic"
+    height, vectors = shapes[(choice.tile == "other") != leaves_one]
+    copies, prefetch = choice.packing == "all", choice.prefetch == "on"
+    return DenseTile(height, vectors, target.lanes(real), choice.unrolled(4), copies, prefetch)
+
+
+def conv_tile(target: Target, real: Scalar, pixels: int) -> DenseTile:
+    """Images of 224 pixels a side shrink to multiples of 7, which tiles of 8 would pad."""
+    heights = {"avx512": (8, 7), "avx2": (6, 5), "neon": (6, 5), "generic": (5,)}[target.isa]
+    height = min(heights, key=lambda own: ceil_div(pixels, own) * (own + 0.25))
+    return DenseTile(height, 4 if target.isa == "neon" else 2, target.lanes(real), 4)
+
+
+def gemv_tile(target: Target, real: Scalar, choice: Choice = RULE) -> GemvTile:
+    streams = 2 if choice.tile == "other" else 4
+    return GemvTile(streams, 2, target.lanes(real), choice.prefetch == "on")
+
+
+class DenseProblem(NamedTuple):
+    """`items` products, in the kernel's own orientation."""
+
+    items: int
+    rows: int
+    cols: int
+    depth: int
+    element_bytes: int
+    x_transposed: bool
+    threads: int
+
+
+def _evenly(size: int, most: int, multiple: int) -> int:
+    """The step that cuts `size` into as few equal parts as `most` allows."""
+    size = max(size, 1)
+    return round_up(ceil_div(size, ceil_div(size, max(most // multiple, 1) * multiple)), multiple)
+
+
+def _task_rows(
+    rows: int, others: int, threads: int, *, most: int, granule: int, overhead: int
+) -> int:
+    """The rows to a task that should finish soonest, if each task costs `overhead` rows more."""
+
+    def finish(step: int) -> float:
+        turns = ceil_div(others * ceil_div(max(rows, 1), step), threads)
+        # More turns let a fast core make up for a slow one.
+        return (turns + _CORE_SPEED_SPREAD * (threads > 1)) * (step + overhead)
+
+    fewest = ceil_div(max(rows, 1), max(most // granule, 1) * granule)
+    counts = range(fewest, fewest + _MOST_TURNS * threads)
+    return min((round_up(ceil_div(max(rows, 1), count), granule) for count in counts), key=finish)
+
+
+def dense_blocking(
+    problem: DenseProblem, tile: DenseTile | GemvTile, choice: Choice = RULE
+) -> DenseBlocking:
+    items, rows, cols, depth, element, x_transposed, available = problem
+    wanted = useful_threads(items * rows * depth, cols, items * rows * cols, available)
+    threads = choice.thread_count(wanted, available)
+
+    if isinstance(tile, GemvTile):
+        # The sums, or else w, are revisited constantly, so they stay in L1.
+        most_rows = int(cache_bytes(1) // 2 * choice.cache_scale) // element
+        task_cols, depth_step = 1, _evenly(depth, most_rows, tile.width)
+        granule = tile.width if x_transposed else tile.streams
+    else:
+        budget = int(cache_bytes(2) * _PACKED_SHARE_OF_L2 * choice.cache_scale) // element
+        task_cols = _evenly(cols, budget // min(max(depth, 1), _LEAST_DEPTH_STEP), tile.width)
+        most_depth = budget // task_cols
+        if x_transposed:
+            # The copied band shares the cache.
+            most_depth = budget // (task_cols + BAND_TILES * tile.height) * 3 // 4
+            most_depth = min(most_depth, _MOST_COPIED_DEPTH)
+        depth_step, granule = _evenly(depth, most_depth, 16), 16 if x_transposed else tile.height
+        most_rows = _SUMS_BYTES // (task_cols * element)
+
+    others = max(items * ceil_div(cols, task_cols), 1)
+    # With too few rows to go round, a thread would spend its time packing w, not using it.
+    spare = threads // (others * ceil_div(max(rows, 1), _LEAST_TASK_ROWS))
+    depth_parts = max(min(spare, depth // _LEAST_SPLIT_DEPTH), 1)
+    overhead = _TRANSPOSED_OVERHEAD_ROWS if x_transposed else _OVERHEAD_ROWS
+    task_rows = _task_rows(
+        rows, others * depth_parts, threads, most=most_rows, granule=granule, overhead=overhead
+    )
+    return DenseBlocking(threads, task_rows, task_cols, depth_step, depth_parts)

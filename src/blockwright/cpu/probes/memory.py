@@ -1,0 +1,128 @@
+"""Kernels that measure memory: STREAM's, and a chase of pointers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from blockwright.cpu.common.dtypes import aligned_empty
+from blockwright.cpu.common.launch import Machine
+from blockwright.cpu.probes.peaks import Probe, fastest, read_arguments
+from blockwright.jit.builder import Builder
+from blockwright.jit.pointers import CACHE_LINE, Pointer
+from blockwright.jit.scalars import f64, i64
+from blockwright.jit.target import cache_bytes
+
+ARRAYS_MOVED = {"copy": 2, "scale": 2, "add": 3, "triad": 3, "dot": 2}
+SCALAR = 3.0
+
+_STEP = 64  # elements; a multiple of every target's step
+_GAP = 168  # elements between arrays, so that equal indices fall in different cache sets
+_LEAST_PER_CALL = 2**20  # elements for each thread, beside which starting it costs nothing
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Each task has its own a, b and c. Only c is written, so any order of calls can be checked."""
+
+    operation: str
+    bypasses_caches: bool = False
+    is_narrow: bool = False
+    name = "probe_stream"
+
+    def emit(self, k: Builder) -> None:
+        data, count, result, task = read_arguments(k)
+        lanes = 2 if self.is_narrow else k.target.lanes(f64)
+        a, b, c = (data.to(f64) + (task * 3 + i) * (count + _GAP) for i in range(3))
+        totals = [k.accumulator(f64, lanes) for _ in range(8 if self.operation == "dot" else 4)]
+        passes = (k.index(_LEAST_PER_CALL) // count).at_least(1)
+        with k.loop(passes), k.loop(count, step=len(totals) * lanes, name="inner") as i:
+            for place, total in enumerate(totals):
+                at = i + place * lanes
+                x, y = (a + at).load(lanes), (b + at).load(lanes)
+                if self.operation == "dot":
+                    total += x * y
+                elif self.operation == "touch":
+                    for array in (a, b, c):
+                        (array + at).store(total.get())
+                else:
+                    forms = {"copy": x, "scale": y * SCALAR, "add": x + y}
+                    value = y * SCALAR + x if self.operation == "triad" else forms[self.operation]
+                    store = Pointer.store_past_caches if self.bypasses_caches else Pointer.store
+                    store(c + at, value)
+        if self.bypasses_caches:
+            k.statement("fence seq_cst")
+        result.to(f64).store(sum(totals[1:], totals[0].get()).fold(1))
+
+
+class StreamArrays:
+    """Three arrays of about `size` bytes each, shared out among the threads."""
+
+    def __init__(self, on: Machine, size: int) -> None:
+        self._on, self._count = on, max(size // (8 * _STEP * on.threads), 1) * _STEP
+        self._passes = max(_LEAST_PER_CALL // self._count, 1)
+        self._data = aligned_empty((on.threads, 3, self._count + _GAP), np.dtype(np.float64))
+        self.probe("touch")()  # A page goes to the NUMA node of the thread that first writes it.
+        self._a, self._b, self._c = (self._data[:, i, : self._count] for i in range(3))
+        self.size = 8 * self._a.size
+        self._a[:] = np.arange(self._count) & 1023
+        np.subtract(2048, self._a, out=self._b)
+
+    def probe(self, operation: str, *, bypasses_caches: bool = False) -> Probe:
+        """From memory, Zen 4 is a fifth faster with 128-bit vectors, so both kinds are tried."""
+        is_far = operation != "touch" and 3 * self.size > cache_bytes(3)
+        codes = (Stream(operation, bypasses_caches, own) for own in (False, True)[: 1 + is_far])
+        ways = [Probe(own, self._data, self._count, self._on.threads, self._on) for own in codes]
+        return fastest(ways) if is_far else ways[0]
+
+    def bytes_moved(self, operation: str) -> int:
+        """By one call. As in STREAM, the read that precedes an ordinary store is not counted."""
+        return ARRAYS_MOVED[operation] * 8 * self._a.size * self._passes
+
+    def wrong_values(self, operation: str, probe: Probe) -> int:
+        """All the values are whole numbers, so they must be exact."""
+        self._c[:] = -1
+        probe()
+        if operation == "dot":
+            wanted = self._passes * np.einsum("ti,ti->t", self._a, self._b)
+            return int((probe.results.view(np.float64)[:, 0] != wanted).sum())
+        of_a, of_b = {"copy": (1, 0), "scale": (0, SCALAR), "add": (1, 1), "triad": (1, SCALAR)}[
+            operation
+        ]
+        parts = [np.s_[:, start : start + 2**14] for start in range(0, self._count, 2**14)]
+        return sum(
+            int(np.count_nonzero(self._c[part] != of_a * self._a[part] + of_b * self._b[part]))
+            for part in parts
+        )
+
+
+@dataclass(frozen=True)
+class Chase:
+    """Goes on from the address in its result, so that each call meets lines not lately read."""
+
+    name = "probe_chase"
+
+    def emit(self, k: Builder) -> None:
+        _, steps, result, _ = read_arguments(k)
+        at = k.variable(result.to(i64)[0])
+        with k.loop(steps, name="inner"):
+            at.set(Pointer(at.get(), i64)[0])
+        result.to(i64)[0] = at.get()
+
+
+class ChaseProbe(Probe):
+    """Each call makes `steps` dependent loads, on this thread, round a shuffled cycle of lines."""
+
+    def __init__(self, on: Machine, size: int, steps: int = 20_000) -> None:
+        lines = aligned_empty((max(size // CACHE_LINE, 2), CACHE_LINE // 8), np.dtype(np.int64))
+        order = np.random.default_rng(0).permutation(len(lines))
+        self._cycle, self.steps, self._taken = lines.ctypes.data + CACHE_LINE * order, steps, 0
+        lines[order, 0] = np.roll(self._cycle, -1)
+        super().__init__(Chase(), lines, steps, 1, on._replace(threads=1))
+        self.results.view(np.int64)[0, 0] = self._cycle[0]
+
+    def __call__(self) -> None:
+        super().__call__()
+        self._taken += self.steps
+
+    def wrong_values(self) -> int:
+        return int(self.results.view(np.int64)[0, 0] != self._cycle[self._taken % len(self._cycle)])

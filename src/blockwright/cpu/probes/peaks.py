@@ -1,0 +1,153 @@
+"""Kernels that do nothing but arithmetic, or nothing but read, to find the machine's limits."""
+
+import statistics
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+
+from blockwright.core import timing
+from blockwright.cpu.common.dtypes import aligned_empty
+from blockwright.cpu.common.launch import Machine
+from blockwright.cpu.common.lookahead import fetch_stream
+from blockwright.jit import kernel
+from blockwright.jit.builder import Builder
+from blockwright.jit.pointers import Pointer
+from blockwright.jit.scalars import f32, i64
+from blockwright.jit.team import Header
+from blockwright.jit.values import Value
+
+_SLOT = 64  # floats of result for each task, so that no two share a cache line
+_READS_IN_FLIGHT = 8
+
+
+def read_arguments(k: Builder) -> tuple[Pointer, Value, Pointer, Value]:
+    """The data, the amount of work for each task, this task's result, and its number."""
+    arguments = Pointer(k.parameter("arguments"), i64)
+    task, _ = k.parameter("task"), k.parameter("member")
+    return Pointer(arguments[0], f32), arguments[1], Pointer(arguments[2], f32) + task * _SLOT, task
+
+
+@dataclass(frozen=True)
+class Multiply:
+    sums: int
+    name = "probe_multiply"
+
+    def emit(self, k: Builder) -> None:
+        data, steps, result, _ = read_arguments(k)
+        lanes = k.target.lanes(f32)
+        # Loaded, so that LLVM can neither work the answer out nor see that the sums are alike.
+        totals = [k.variable((data + i).load(lanes)) for i in range(self.sums)]
+        scale, offset = (data[self.sums + lanes + i].splat(lanes) for i in (0, 1))
+        with k.loop(steps, name="inner"):
+            for total in totals:
+                total.set(total * scale + offset)
+        result.store(sum(totals[1:], totals[0].get()))
+
+
+@dataclass(frozen=True)
+class Read:
+    """Each task reads its part as several `streams` side by side."""
+
+    streams: int
+    name = "probe_read"
+
+    def emit(self, k: Builder) -> None:
+        data, count, result, task = read_arguments(k)
+        width = _READS_IN_FLIGHT * k.target.lanes(f32)
+        step, length = width // self.streams, count // self.streams
+        totals = [k.accumulator(f32, step) for _ in range(self.streams)]
+        with k.loop(length, step=step, name="inner") as i:
+            for stream, total in enumerate(totals):
+                at = data + (task * count + length * stream + i)
+                fetch_stream(at, step)
+                total += at.load(step)
+        result.store(sum(totals[1:], totals[0].get()).fold(k.target.lanes(f32)))
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Loads and multiply-adds in about a product's proportions, on 256 KiB of data.
+
+    Stored results are measured against it, so a change to it needs a new `ReferenceProbe.VERSION`.
+    """
+
+    name = "probe_reference"
+
+    def emit(self, k: Builder) -> None:
+        data, count, result, _ = read_arguments(k)
+        lanes = k.target.lanes(f32)
+        totals = [[k.accumulator(f32, lanes) for _ in range(2)] for _ in range(6)]
+        with k.loop(count, step=2 * lanes, name="inner") as i:
+            vectors = [(data + i + lanes * half).load(lanes) for half in range(2)]
+            for row, pair in enumerate(totals):
+                scale = data[(i >> 4) + 16 * row].splat(lanes)
+                for total, vector in zip(pair, vectors, strict=True):
+                    total += scale * vector
+        first, *others = (total for pair in totals for total in pair)
+        result.store(sum(others, first.get()))
+
+
+class Probe:
+    """A kernel that `read_arguments`, ready to be called."""
+
+    def __init__(
+        self, code: kernel.Kernel, data: np.ndarray, amount: int, tasks: int, on: Machine
+    ) -> None:
+        self._data, self.results = data, np.zeros((tasks, _SLOT), np.float32)
+        entry = kernel.load(code, on.target)
+        header = Header(entry, tasks, on.threads, on.pool.reserve(on.threads))
+        self._call = struct.pack("7q", *header, data.ctypes.data, amount, self.results.ctypes.data)
+        self._run = on.pool.run
+
+    def __call__(self) -> None:
+        self._run(self._call)
+
+
+class PeakProbe(Probe):
+    """Each call does `flops` of fp32 multiply-adds, on all the threads."""
+
+    def __init__(self, on: Machine, steps: int = 10_000) -> None:
+        sums, lanes = on.target.registers * 3 // 4, on.target.lanes(f32)
+        # In many tasks, so that one slow core does not hold the peak down.
+        tasks = 32 * on.threads
+        super().__init__(Multiply(sums), np.ones(sums + lanes + 2, np.float32), steps, tasks, on)
+        self.flops = 2 * sums * lanes * steps * tasks
+        self._lanes, self._total = lanes, sums * (steps + 1)
+
+    def wrong_values(self) -> int:
+        self()
+        return int((self.results[:, : self._lanes] != self._total).sum())
+
+
+class ReferenceProbe(Probe):
+    """Fixed work, whose time tells how fast the cores are at this moment."""
+
+    VERSION = 1
+
+    def __init__(self, on: Machine) -> None:
+        data = aligned_empty((2**16,), np.dtype(np.float32))
+        data[:] = 1
+        super().__init__(Reference(), data, data.size, 16 * on.threads, on)
+
+
+def fastest(ways: list[Probe]) -> Probe:
+    turns = timing.interleave({way: way for way in ways}, rounds=3, seconds=0.004)
+    return min(ways, key=lambda way: statistics.median(turns[way]))
+
+
+class ReadProbe:
+    """Each call reads the same `bytes`, about `size`, in whichever way is fastest here."""
+
+    def __init__(self, on: Machine, size: int) -> None:
+        width = _READS_IN_FLIGHT * on.target.lanes(f32)
+        count = max(size // (4 * width * on.threads), 1) * width
+        data = aligned_empty((count * on.threads,), np.dtype(np.float32))
+        data[:] = 1
+        # From memory, Zen 4 reads two streams half as fast again as one. From L3, one is best.
+        ways = [Probe(Read(streams), data, count, on.threads, on) for streams in (1, 2, 4)]
+        self._fastest = fastest(ways)
+        self.bytes, self.results = data.nbytes, self._fastest.results
+
+    def __call__(self) -> None:
+        self._fastest()

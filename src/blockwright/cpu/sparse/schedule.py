@@ -1,0 +1,101 @@
+"""Cutting a layout into tasks with equal numbers of blocks, and into spans."""
+
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blockwright.core.integers import ceil_div
+from blockwright.cpu.common.blocking import Blocking
+from blockwright.cpu.sparse.arguments import Extents, Task
+from blockwright.layout import Layout
+from blockwright.layout.geometry import Indices
+
+_CUTS_KEPT = 16
+
+
+class Cut(NamedTuple):
+    """A layout in parts, each a run of strips and a run of spans. See `Plan` for the tables."""
+
+    parts: list[tuple[int, int, int, int]]
+    block_counts: list[int]
+    span_edges: Indices
+    bounds: Indices
+    segment_blocks: int
+
+
+def _edges(counts: NDArray[Any], shares: tuple[int, ...]) -> list[int]:
+    """Cut `counts` into runs whose sums follow `shares`. Even an empty item costs a little."""
+    costs = counts + 0.25
+    wanted = costs.sum() * np.cumsum(shares[:-1]) / sum(shares)
+    inner = np.searchsorted(np.cumsum(costs) - costs / 2, wanted)
+    return [0, *sorted({*map(int, inner)} - {0, len(counts)}), len(counts)]
+
+
+def _cut(layout: Layout, parts: tuple[int, ...], spans: int, by_columns: bool) -> Cut:
+    strips, grid_cols = layout.grid
+    if by_columns:
+        shares = _edges(np.bincount(layout.block_cols, minlength=grid_cols), parts)
+    else:
+        shares = [0, grid_cols]
+    widest = max(ceil_div(grid_cols, spans), 1)
+    edges, first_spans = [0], [0]
+    for first, end in pairwise(shares):
+        count = max(ceil_div(end - first, widest), 1)
+        edges += [first + (end - first) * (i + 1) // count for i in range(count)]
+        first_spans.append(len(edges) - 1)
+
+    row_starts = layout.row_starts
+    table = np.zeros((len(edges), strips), np.int32)
+    table[0], table[-1] = row_starts[:-1], row_starts[1:]
+    if len(edges) > 2:
+        positions = layout.block_rows.astype(np.int64) * grid_cols + layout.block_cols
+        wanted = np.arange(strips, dtype=np.int64)[:, None] * grid_cols + edges[1:-1]
+        table[1:-1] = np.searchsorted(positions, wanted).T
+
+    if by_columns:
+        runs = [(0, strips, first, end) for first, end in pairwise(first_spans)]
+    else:
+        strip_shares = _edges(np.diff(row_starts), parts)
+        runs = [(first, end, 0, len(edges) - 1) for first, end in pairwise(strip_shares)]
+    sizes = np.diff(table, axis=0)
+    counts = [int(sizes[c:d, a:b].sum()) for a, b, c, d in runs]
+    return Cut(runs, counts, np.array(edges, np.int32), table, int(sizes.max(initial=0)))
+
+
+def cut(layout: Layout, blocking: Blocking, *, by_columns: bool) -> Cut:
+    """Share the weight among tasks by its block columns, or else by its strips."""
+    spans = max(ceil_div(layout.grid[1], ceil_div(blocking.span_cols, layout.block[1])), 1)
+    key = blocking.weight_shares, spans, by_columns
+    known: dict[object, Cut] = layout._derived.setdefault(Cut, {})
+    found = known.get(key)
+    if found is None:
+        if len(known) >= _CUTS_KEPT:
+            known.clear()
+        found = known[key] = _cut(layout, *key)
+    return found
+
+
+def tasks(parts: Cut, blocking: Blocking) -> list[Task[int]]:
+    """The largest come first, so that the small ones go to whichever thread is free."""
+    sized = [
+        ((end - first) * count, Task(first, end, *part))
+        for first, end in pairwise(accumulate(blocking.row_shares, initial=0))
+        for part, count in zip(parts.parts, parts.block_counts, strict=True)
+        if end > first
+    ]
+    if not sized:
+        return []
+    least = sorted((size for size, _ in sized), reverse=True)[: blocking.threads][-1]
+    return [task for _, task in sorted(sized, key=lambda entry: entry[0] < least)]
+
+
+def extents(layout: Layout, parts: Cut, blocking: Blocking) -> Extents:
+    return Extents(
+        rows=blocking.panel_rows,
+        span_cols=max(b - a for a, b in pairwise(parts.span_edges.tolist())) * layout.block[1],
+        spans=max(end - first for _, _, first, end in parts.parts),
+        strips=max(end - first for first, end, _, _ in parts.parts),
+        segment_blocks=parts.segment_blocks,
+    )

@@ -1,0 +1,181 @@
+"""outputs = activation(inputs @ W.T + bias), for any layout. On the transpose, the input gradient.
+
+A program sums one task for a run of rows. The parts of a split tile leave their sums in fp32, and
+a second kernel adds them in order, so there are no atomics and results repeat.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from blockwright.core.integers import ceil_div
+from blockwright.gpu import tiles as rules
+from blockwright.gpu.common import launch
+from blockwright.gpu.common.activations import activated
+from blockwright.gpu.sparse import schedule
+from blockwright.gpu.sparse.segments import columns
+from blockwright.layout import Layout
+from blockwright.tuning.choice import Choice
+
+
+@triton.jit
+def _finish(sums, y, bias, rows, row_count, outputs, is_output, outs, ACTIVATION: tl.constexpr):
+    if bias is not None:
+        sums += tl.load(bias + outputs, is_output, 0.0).to(sums.dtype)[None, :]
+    result = activated(sums, ACTIVATION).to(y.dtype.element_ty)
+    is_inside = (rows < row_count)[:, None] & is_output[None, :]
+    tl.store(y + rows[:, None] * outs + outputs[None, :], result, is_inside)
+
+
+@triton.jit
+def forward(
+    x,
+    values,
+    gate,
+    bias,
+    y,
+    parts,
+    tasks,
+    cols,
+    blocks,
+    task_count,
+    row_count,
+    ins,
+    outs,
+    x_row,
+    x_col,
+    w_block,
+    w_out,
+    w_in,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STRIPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTS: tl.constexpr,
+    STEP: tl.constexpr,
+    GATHERS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    PRECISION: tl.constexpr,
+    INDEX: tl.constexpr,
+    SUM: tl.constexpr,
+):
+    # Neighbouring programs share their rows, which so stay in L2.
+    task = tasks + tl.program_id(0) % task_count * 4
+    rows = (tl.program_id(0) // task_count).to(INDEX) * ROWS + tl.arange(0, ROWS)
+    own = tl.arange(0, OUTS)
+    outputs = tl.load(task) * (HEIGHT * STRIPS) + own
+    is_output = (own < HEIGHT * STRIPS) & (outputs < outs)
+    in_block = own if STRIPS == 1 else own % HEIGHT
+    end = tl.load(task + 2) * WIDTH
+    sums = tl.zeros((ROWS, OUTS), SUM)
+    for first in range(tl.load(task + 1) * WIDTH, end, STEP):
+        inputs, within, is_input, block, is_present, factor = columns(
+            cols, blocks, gate, first, end, ins, HEIGHT, WIDTH, STRIPS, OUTS, STEP, GATHERS
+        )
+        is_weight = is_present & is_input[:, None] & is_output[None, :]
+        if gate is not None:  # a closed gate passes nothing, not even a NaN among its inputs
+            is_weight = is_weight & (factor != 0)
+            is_input = tl.max(is_weight.to(tl.int32), 1) > 0
+        at = (
+            block.to(INDEX) * w_block
+            + within.to(INDEX)[:, None] * w_in
+            + in_block.to(INDEX)[None, :] * w_out
+        )
+        weights = tl.load(values + at, is_weight, 0.0)
+        if gate is not None:
+            weights = (weights * factor).to(weights.dtype)
+        is_given = (rows < row_count)[:, None] & is_input[None, :]
+        given = tl.load(
+            x + rows[:, None] * x_row + inputs.to(INDEX)[None, :] * x_col, is_given, 0.0
+        )
+        sums = tl.dot(given, weights, sums, input_precision=PRECISION, out_dtype=SUM)
+    if parts is None:
+        _finish(sums, y, bias, rows, row_count, outputs, is_output, outs, ACTIVATION)
+    else:
+        slot = tl.load(task + 3).to(INDEX)
+        if slot < 0:
+            _finish(sums, y, bias, rows, row_count, outputs, is_output, outs, ACTIVATION)
+        else:
+            place = (slot * row_count + rows[:, None]) * OUTS + own[None, :]
+            tl.store(parts + place, sums, (rows < row_count)[:, None])
+
+
+@triton.jit
+def add_parts(
+    parts,
+    bias,
+    y,
+    split,
+    tile_count,
+    row_count,
+    outs,
+    TILE_OUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    INDEX: tl.constexpr,
+):
+    tile = split + tl.program_id(0) % tile_count * 3
+    rows = (tl.program_id(0) // tile_count).to(INDEX) * ROWS + tl.arange(0, ROWS)
+    own = tl.arange(0, OUTS)
+    outputs = tl.load(tile) * TILE_OUTS + own
+    sums = tl.zeros((ROWS, OUTS), parts.dtype.element_ty)
+    for slot in range(tl.load(tile + 1), tl.load(tile + 2)):
+        place = (tl.cast(slot, INDEX) * row_count + rows[:, None]) * OUTS + own[None, :]
+        sums += tl.load(parts + place, (rows < row_count)[:, None], 0.0)
+    is_output = (own < TILE_OUTS) & (outputs < outs)
+    _finish(sums, y, bias, rows, row_count, outputs, is_output, outs, ACTIVATION)
+
+
+def product(
+    x: Tensor,
+    values: Tensor,
+    y: Tensor,
+    layout: Layout,
+    bias: Tensor | None,
+    activation: str | None,
+    gate: Tensor | None,
+    choice: Choice,
+    *,
+    transposed: bool,
+) -> None:
+    """`x` is a matrix. `y`, `bias` and `gate` are contiguous, and `gate` has the sums' type."""
+    rows, ins, outs = len(x), x.shape[1], layout.shape[transposed]
+    tiling = schedule.tiling(layout, x.device, transposed=transposed)
+    tasks = schedule.product_tasks(layout, x.device, transposed=transposed)
+    (height, width), weights = tiling.block, values.mT if transposed else values
+    tile = rules.product_tile(launch.gpu_of(x), tiling.block, rows, x.itemsize, choice)
+    real = torch.promote_types(x.dtype, torch.float32)
+    parts = x.new_empty(tasks.slots, rows, tile.cols, dtype=real) if tasks.slots else None
+    shared = {
+        "ACTIVATION": activation,
+        "OUTS": tile.cols,
+        "INDEX": launch.index_type(x, values, y, parts),
+    }
+    launch.start(
+        forward,
+        tasks.tasks * ceil_div(rows, tile.rows),
+        tile,
+        *(x, weights, gate, bias, y, parts, tasks.table, tiling.cols, tiling.blocks),
+        *(tasks.tasks, rows, ins, outs, *x.stride(), *weights.stride()),
+        HEIGHT=height,
+        WIDTH=width,
+        STRIPS=tiling.strips,
+        ROWS=tile.rows,
+        STEP=tile.depth,
+        GATHERS=rules.is_gathered(width),
+        PRECISION=launch.precision(x),
+        SUM=launch.sum_type(x),
+        **shared,
+    )
+    if parts is not None:
+        launch.start(
+            add_parts,
+            tasks.split_tiles * ceil_div(rows, rules.LEAST_SIDE),
+            tile._replace(warps=4),
+            *(parts, bias, y, tasks.split, tasks.split_tiles, rows, outs),
+            TILE_OUTS=height * tiling.strips,
+            ROWS=rules.LEAST_SIDE,
+            **shared,
+        )

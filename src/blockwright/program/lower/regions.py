@@ -1,0 +1,122 @@
+"""Where a value's elements lie. Views change only this, and copy nothing."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from blockwright.core.dtypes import numpy_type
+from blockwright.cpu.dense.launch import View
+from blockwright.jit.scalars import bf16, boolean, f16, f32, i8, i16, i32, i64, u8
+
+if TYPE_CHECKING:
+    from blockwright.program.lower.steps import Step
+
+SCALARS = {
+    "bool": boolean,
+    "uint8": u8,
+    "int8": i8,
+    "int16": i16,
+    "int32": i32,
+    "int64": i64,
+    "float16": f16,
+    "bfloat16": bf16,
+    "float32": f32,
+}
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A constant `array`, the request's array number `external`, or else part of the arena."""
+
+    size: int
+    array: np.ndarray | None = None
+    external: int | None = None
+    writers: list[Step] = field(default_factory=list)
+
+    @property
+    def is_in_arena(self) -> bool:
+        return self.array is None and self.external is None
+
+
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class Region:
+    """Strides count elements, and the offset bytes."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    buffer: Buffer
+    offset: int = 0
+
+    def __add__(self, offset: int) -> Region:
+        return replace(self, offset=self.offset + offset)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def view(self) -> View:
+        return View(SCALARS[self.dtype], self.shape, self.strides)
+
+    @property
+    def is_contiguous(self) -> bool:
+        axes = zip(self.shape, self.strides, row_major(self.shape), strict=True)
+        return all(size == 1 or stride == needed for size, stride, needed in axes)
+
+    @property
+    def has_contiguous_rows(self) -> bool:
+        return self.shape[-1] == 1 or self.strides[-1] == 1
+
+    def _with(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Region:
+        return Region(self.dtype, shape, strides, self.buffer, self.offset)
+
+    def transposed(self, axes: tuple[int, ...]) -> Region:
+        return self._with(
+            *(tuple(own[axis] for axis in axes) for own in (self.shape, self.strides))
+        )
+
+    def sliced(self, axis: int, start: int, count: int, step: int = 1) -> Region:
+        shape, strides = list(self.shape), list(self.strides)
+        first = start * strides[axis] * numpy_type(self.dtype).itemsize if count else 0
+        shape[axis], strides[axis] = count, strides[axis] * (step if count > 1 else 1)
+        return self._with(tuple(shape), tuple(strides)) + first
+
+    def expanded(self, shape: tuple[int, ...]) -> Region:
+        kept = (0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return self._with(shape, (*[0] * (len(shape) - len(self.shape)), *kept))
+
+    def unexpanded(self) -> Region:
+        """With one of each element that is only repeated."""
+        sizes = (
+            n if stride else min(n, 1) for n, stride in zip(self.shape, self.strides, strict=True)
+        )
+        return self._with(tuple(sizes), self.strides)
+
+    def reshaped(self, shape: tuple[int, ...]) -> Region | None:
+        """None if that needs a copy."""
+        if self.is_contiguous or not self.size:
+            return self._with(shape, row_major(shape))
+        runs: list[tuple[int, int]] = []
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if size > 1 and runs and runs[-1][1] == size * stride:
+                runs[-1] = runs[-1][0] * size, stride
+            elif size > 1:
+                runs.append((size, stride))
+        strides, left, stride = [], 1, 1
+        for size in reversed(shape):
+            if size > 1 and left == 1:
+                left, stride = runs.pop()
+            if left % size:
+                return None
+            strides.append(stride)
+            left, stride = left // size, stride * size
+        return self._with(shape, tuple(reversed(strides)))
