@@ -1,10 +1,8 @@
-"""The API reference, made from the code. `python tests/public_api.py` writes docs/api.md."""
+"""The public names, their signatures and the commands' flags, read from the code."""
 
 import ast
 import inspect
 import re
-import textwrap
-from pathlib import Path
 
 import typer
 
@@ -17,18 +15,7 @@ from blockwright.runtime.counters import Counters
 from blockwright.runtime.plan import Timed
 from blockwright.runtime.profile import Profile
 
-PAGE = Path(__file__).parents[1] / "docs/api.md"
-_INTRODUCTION = """# API reference
-
-These names and flags are public: a program that uses them keeps working in later releases. Anything
-else may change, even if it can be imported. The other pages explain them, as do `help(name)` and
-`--help`. Methods that PyTorch's own classes define are left out.
-
-`python tests/public_api.py` writes this page from the code, and a test fails when the two differ.
-"""
-_PYTORCHS = {"extra_repr", "add_param_group", "get_extra_state", "set_extra_state"}
-_MADE_FOR_YOU = bw.Mask, bw.runtime.Program, bw.runtime.ProgramFuture, bw.quant.Statistics
-_RETURNED = {
+RETURNED = {
     "bw.export(...)": ExportReport,
     "bw.sparsity_report(...)": SparsityReport,
     "bw.sparsity_report(...).layers[i]": LayerReport,
@@ -37,75 +24,74 @@ _RETURNED = {
     "program.profile(...)": Profile,
     "program.profile(...).kernels[i]": Timed,
 }
+_NOT_CONSTRUCTED_BY_USERS = (
+    bw.FormatError,
+    bw.Mask,
+    bw.runtime.Program,
+    bw.runtime.ProgramFuture,
+    bw.quant.Statistics,
+    *RETURNED.values(),
+)
+_PYTORCH_METHODS = {"extra_repr", "add_param_group", "get_extra_state", "set_extra_state"}
 _INTERNAL_BUFFERS = {"slopes", "classes"}
-_FOR_THE_PASSES = {"bound", "dims", "nbytes", "rank", "with_shape"}
 
 
-def _signature(own):
-    if not callable(own) or own in _MADE_FOR_YOU or own is bw.FormatError:
+def signature(function):
+    """As text, without annotations. It is empty for what users do not call."""
+    if not callable(function) or function in _NOT_CONSTRUCTED_BY_USERS:
         return ""
-    signature = inspect.signature(own)
-    kept = [
-        p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
-    ]
-    text = str(signature.replace(parameters=kept, return_annotation=signature.empty))
+    full = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in full.parameters.values() if p.name != "self"]
+    text = str(full.replace(parameters=bare, return_annotation=full.empty))
     return re.sub(r"<(?:function (\w+) at \w+|class '[\w.]*\.(\w+)')>", r"\1\2", text)
 
 
-def _assigned(kind):
-    for node in ast.walk(ast.parse(inspect.getsource(kind))):
+def our_bases(cls):
+    return [base for base in cls.__mro__ if base.__module__.startswith("blockwright")]
+
+
+def _assigned_attributes(cls):
+    for node in ast.walk(ast.parse(inspect.getsource(cls))):
         match node:
             case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Store()):
                 yield node.attr
 
 
-def _members(kind):
-    ours = [own for own in kind.__mro__ if own.__module__.startswith("blockwright")]
-    names = {name for own in ours for name in (*vars(own), *inspect.get_annotations(own))}
-    names |= {name for own in ours for name in _assigned(own)}
-    names -= _PYTORCHS | (_FOR_THE_PASSES if kind is Type else _INTERNAL_BUFFERS)
-    members = {
-        f".{name}": _signature(getattr(kind, name, None))
+def members(cls):
+    """Each public member's signature, which is empty for an attribute."""
+    names = {
+        name
+        for base in our_bases(cls)
+        for name in (*vars(base), *inspect.get_annotations(base), *_assigned_attributes(base))
+    }
+    # The rest of `Type` serves the passes.
+    names = {"dtype", "shape"} if cls is Type else names - _PYTORCH_METHODS - _INTERNAL_BUFFERS
+    return {
+        name: signature(getattr(cls, name, None))
         for name in sorted(names)
         if not name.startswith(("_", "on_"))
     }
-    attributes = "  ".join(name for name, signature in members.items() if not signature)
-    yield from textwrap.wrap(attributes, 100, initial_indent="    ", subsequent_indent="    ")
-    yield from (f"    {name}{signature}" for name, signature in members.items() if signature)
 
 
-def _sections(module, title):
-    found, lines = {name: getattr(module, name) for name in module.__all__}, []
-    for name, own in found.items():
-        if not inspect.ismodule(own):
-            lines += [name + _signature(own), *(_members(own) if inspect.isclass(own) else ())]
-    yield f"## `{title}`\n\n```\n" + "\n".join(lines) + "\n```\n"
-    for name, own in found.items():
-        if inspect.ismodule(own):
-            yield from _sections(own, f"{title}.{name}")
+def namespaces(module=bw, title="bw"):
+    """Each public module's title, with its functions and classes by name."""
+    found = {name: getattr(module, name) for name in module.__all__}
+    yield title, {name: thing for name, thing in found.items() if not inspect.ismodule(thing)}
+    for name, thing in found.items():
+        if inspect.ismodule(thing):
+            yield from namespaces(thing, f"{title}.{name}")
 
 
-def _commands(command, words):
-    if hasattr(command, "commands"):
-        if command.params:
-            yield " ".join((words, *(own.opts[0] for own in command.params)))
-        for name, own in command.commands.items():
-            yield from _commands(own, f"{words} {name}")
-        return
-    parts = [
-        "/".join((*own.opts, *own.secondary_opts)) if own.opts[0][0] == "-" else own.name.upper()
-        for own in command.params
-    ]
-    yield " ".join((words, *parts))
+def commands(command=None, words="blockwright"):
+    """Each command's words, with the command. A group counts only if it has flags."""
+    command = command or typer.main.get_command(app)
+    if command.params:
+        yield words, command
+    for name, subcommand in getattr(command, "commands", {}).items():
+        yield from commands(subcommand, f"{words} {name}")
 
 
-def page():
-    commands = "\n".join(_commands(typer.main.get_command(app), "blockwright"))
-    returned = "\n".join(line for of, kind in _RETURNED.items() for line in (of, *_members(kind)))
-    last = {"What calls return": returned, "Commands": commands}
-    closing = (f"## {title}\n\n```\n{text}\n```\n" for title, text in last.items())
-    return "\n".join([_INTRODUCTION, *_sections(bw, "bw"), *closing])
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page())
+def spelling(parameter):
+    if parameter.opts[0].startswith("-"):
+        return "/".join((*parameter.opts, *parameter.secondary_opts))
+    return parameter.name.upper()
