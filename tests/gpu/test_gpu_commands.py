@@ -12,7 +12,7 @@ import blockwright as bw
 from blockwright.bench import gpu_timing
 from blockwright.bench.kernels import gpu_report, on_gpu
 from blockwright.gpu import tuned
-from blockwright.gpu.tiles import uses_own_gemm
+from blockwright.gpu.dense.tiles import uses_triton_gemm
 from blockwright.ops import devices
 from blockwright.tuning import search, store
 
@@ -82,7 +82,7 @@ def test_matmul_leaves_the_vendor_only_while_ours_is_faster(command, monkeypatch
         )
         assert status == 0, err
         store.winners.cache_clear()
-        assert uses_own_gemm(tuned.dense(a, b)) == (gain > 1)
+        assert uses_triton_gemm(tuned.dense(a, b)) == (gain > 1)
     store.winners.cache_clear()
 
 

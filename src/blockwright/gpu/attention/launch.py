@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from blockwright.core.integers import ceil_div
-from blockwright.gpu import tiles as rules
 from blockwright.gpu.attention.backward import key_gradients, query_gradient
 from blockwright.gpu.attention.forward import attend
+from blockwright.gpu.attention.tiles import attention_tile
 from blockwright.gpu.common import launch
+from blockwright.gpu.common.tiles import pad_side
 from blockwright.gpu.sparse.schedule import get_or_make, on_device
 from blockwright.layout import Mask
 
@@ -55,7 +56,7 @@ def _start(kernel: Any, call: GpuAttentionCall, strided: list[Tensor], plain: li
     (q, k, v), mask, by_keys = strided[:3], call.mask, kernel is key_gradients
     (batch, heads, q_len, size), (key_heads, kv_len) = q.shape, k.shape[1:3]
     head = max(size, v.shape[3])
-    tile = rules.attention_tile(
+    tile = attention_tile(
         launch.gpu_of(q), mask.block, q_len, head, q.itemsize, is_backward=kernel is not attend
     )
     offset, length = (call.kv_offset, kv_len) if by_keys else (call.q_offset, q_len)
@@ -81,9 +82,9 @@ def _start(kernel: Any, call: GpuAttentionCall, strided: list[Tensor], plain: li
         QUERIES=tile.rows,
         KEYS=tile.cols,
         HEAD=size,
-        PADDED_HEAD=rules.padded_side(size),
+        PADDED_HEAD=pad_side(size),
         VALUE=v.shape[3],
-        PADDED_VALUE=rules.padded_side(v.shape[3]),
+        PADDED_VALUE=pad_side(v.shape[3]),
         PRECISION=launch.precision(q),
         INDEX=launch.index_type(*strided),
     )

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from blockwright.gpu.tiles import KNOWN_GPUS, GpuTile
+from blockwright.gpu.common.tiles import KNOWN_GPUS, GpuTile
 from blockwright.tuning.gpu_info import GpuInfo
 
 _MOST_REGISTERS = 255

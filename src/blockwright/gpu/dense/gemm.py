@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from blockwright.core.integers import ceil_div, round_up
-from blockwright.gpu import tiles as rules
 from blockwright.gpu.common import launch
+from blockwright.gpu.dense.tiles import count_depth_splits, gemm_tile
 from blockwright.tuning.choice import Choice
 
 _ADDED_AT_ONCE = 1024
@@ -68,10 +68,10 @@ def add_parts(parts, result, part_count, size, WIDTH: tl.constexpr, INDEX: tl.co
 
 
 def product(a: Tensor, b: Tensor, result: Tensor, alpha: float, choice: Choice) -> None:
-    """In fp32 or narrower. `a` has at most `FEW_ROWS` rows, and `result` is contiguous."""
+    """In fp32 or narrower. `a` has at most `MAX_GEMM_ROWS` rows, and `result` is contiguous."""
     (rows, depth), cols, card = a.shape, b.shape[1], launch.gpu_of(a)
-    tile = rules.gemm_tile(card, rows, a.itemsize, choice)
-    count = rules.gemm_parts(card, tile, cols, depth)
+    tile = gemm_tile(card, rows, a.itemsize, choice)
+    count = count_depth_splits(card, tile, cols, depth)
     parts = a.new_empty(count, rows, cols, dtype=torch.float32) if count > 1 else result
     index = launch.index_type(a, b, parts)
     launch.start(

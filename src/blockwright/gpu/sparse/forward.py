@@ -10,10 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from blockwright.core.integers import ceil_div
-from blockwright.gpu import tiles as rules
 from blockwright.gpu.common import launch
 from blockwright.gpu.common.activations import activated
-from blockwright.gpu.sparse import schedule
+from blockwright.gpu.common.tiles import MIN_SIDE
+from blockwright.gpu.sparse import schedule, tiles
 from blockwright.gpu.sparse.segments import columns
 from blockwright.layout import Layout
 from blockwright.tuning.choice import Choice
@@ -145,7 +145,7 @@ def product(
     tiling = schedule.tiling(layout, x.device, transposed=transposed)
     tasks = schedule.product_tasks(layout, x.device, transposed=transposed)
     (height, width), weights = tiling.block, values.mT if transposed else values
-    tile = rules.product_tile(launch.gpu_of(x), tiling.block, rows, x.itemsize, choice)
+    tile = tiles.forward_tile(launch.gpu_of(x), tiling.block, rows, x.itemsize, choice)
     real = torch.promote_types(x.dtype, torch.float32)
     parts = x.new_empty(tasks.slots, rows, tile.cols, dtype=real) if tasks.slots else None
     shared = {
@@ -164,7 +164,7 @@ def product(
         STRIPS=tiling.strips,
         ROWS=tile.rows,
         STEP=tile.depth,
-        GATHERS=rules.is_gathered(width),
+        GATHERS=tiles.is_gathered(width),
         PRECISION=launch.precision(x),
         SUM=launch.sum_type(x),
         **shared,
@@ -172,10 +172,10 @@ def product(
     if parts is not None:
         launch.start(
             add_parts,
-            tasks.split_tiles * ceil_div(rows, rules.LEAST_SIDE),
+            tasks.split_tiles * ceil_div(rows, MIN_SIDE),
             tile._replace(warps=4),
             *(parts, bias, y, tasks.split, tasks.split_tiles, rows, outs),
             TILE_OUTS=height * tiling.strips,
-            ROWS=rules.LEAST_SIDE,
+            ROWS=MIN_SIDE,
             **shared,
         )

@@ -7,9 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from blockwright.gpu import tiles as rules
 from blockwright.gpu.common import launch
-from blockwright.gpu.sparse import schedule
+from blockwright.gpu.sparse import schedule, tiles
 from blockwright.gpu.sparse.segments import columns
 from blockwright.layout import Layout
 from blockwright.tuning.choice import Choice
@@ -87,7 +86,7 @@ def sampled(
 def product(a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None, choice: Choice) -> Tensor:
     (height, width), (outs, ins) = layout.block, layout.shape
     tiling = schedule.tiling(layout, a.device, transposed=False)
-    tile = rules.sampled_tile(launch.gpu_of(a), layout.block, a.itemsize, choice)
+    tile = tiles.sampled_tile(launch.gpu_of(a), layout.block, a.itemsize, choice)
     tasks, count = schedule.sampled_tasks(layout, a.device, tile.cols)
     values = a.new_empty_strided((layout.nnz, height, width), (height * width, 1, height))
     launch.start(
@@ -102,7 +101,7 @@ def product(a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None, choice: C
         OUTS=tile.rows,
         COLS=tile.cols,
         STEP=tile.depth,
-        GATHERS=rules.is_gathered(width),
+        GATHERS=tiles.is_gathered(width),
         PRECISION=launch.precision(a),
         INDEX=launch.index_type(a, b, values),
         SUM=launch.sum_type(a),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from blockwright.core.integers import ceil_div
-from blockwright.gpu import tiles as rules
+from blockwright.gpu.sparse.tiles import max_task_length, strips_per_tile
 from blockwright.layout import Layout, Mask
 from blockwright.layout.geometry import Pair
 from blockwright.layout.mask_builder import concatenate_ranges
@@ -62,7 +62,7 @@ def tiling(layout: Layout, device: torch.device, *, transposed: bool) -> Tiling:
         height, width = list(layout.block)[turn]
         grid_rows, grid_cols = list(layout.grid)[turn]
         rows, cols = (layout.block_rows.astype(np.int64), layout.block_cols.astype(np.int64))[turn]
-        strips, pitch = rules.strips_in_a_tile(height), max(grid_cols, 1)
+        strips, pitch = strips_per_tile(height), max(grid_cols, 1)
         places, entries = np.unique(rows // strips * pitch + cols, return_inverse=True)
         if len(places) * max(strips, width) >= 2**31:
             raise ValueError(f"{layout} has too many blocks of this shape for the GPU kernels")
@@ -90,7 +90,7 @@ def product_tasks(layout: Layout, device: torch.device, *, transposed: bool) -> 
     def make() -> Tasks:
         own = tiling(layout, device, transposed=transposed)
         lengths = np.diff(own.starts)
-        longest = rules.longest_part(lengths.sum() / max(len(lengths), 1), own.block[1])
+        longest = max_task_length(lengths.sum() / max(len(lengths), 1), own.block[1])
         parts = np.maximum(-(-lengths // longest), 1)
         tiles, part = np.repeat(np.arange(len(parts)), parts), concatenate_ranges(0 * parts, parts)
         first, end = (
