@@ -8,14 +8,14 @@ import pynvml
 import pytest
 import torch
 
+from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.kernels import training
 from blockwright.bench.machine import accelerator, cpu, sensors, sustained, topology
-from blockwright.bench.machine.buses import bus_factor
+from blockwright.bench.machine.bus_bandwidth import bus_factor
+from blockwright.bench.models import builtin as model_cases
 from blockwright.bench.models import llm
-from blockwright.bench.models import model as model_cases
 from blockwright.bench.results import MachineResults
 from blockwright.bench.suite import kernels, plan
-from blockwright.bench.suite.job import BenchmarkJob
 from blockwright.cpu.common.backend import this_machine
 from blockwright.cpu.probes import memory
 from blockwright.jit import kernel

@@ -13,9 +13,9 @@ import isolation
 import pytest
 
 from blockwright.bench import result_files
+from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.machine import disk
 from blockwright.bench.suite import plan
-from blockwright.bench.suite.job import BenchmarkJob
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,7 @@ from programs import exported
 from torch import nn
 
 import blockwright as bw
-from blockwright.bench.models import model as benchmark
+from blockwright.bench.models import builtin as benchmark
 from blockwright.exporter.precision import Precision
 from blockwright.formats import records, tensors
 from blockwright.workflows.demo import read_sentences

@@ -107,7 +107,7 @@ def test_an_interruption_is_quiet(command, monkeypatch):
     def interrupted():
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("blockwright.bench.environment.describe", interrupted)
+    monkeypatch.setattr("blockwright.bench.machine.environment.describe", interrupted)
     assert command("doctor") == (130, "", "")
 
 

@@ -10,7 +10,6 @@ from commands import command
 
 import blockwright as bw
 from blockwright.bench import gpu_timing
-from blockwright.bench.kernels import gpu_report, on_gpu
 from blockwright.gpu import tuned
 from blockwright.gpu.dense.tiles import uses_triton_gemm
 from blockwright.ops import devices
@@ -54,11 +53,6 @@ def test_benchmarks(command, arguments, peer):
     names = [own["name"].rpartition("/")[2] for own in json.loads(out)["results"]]
     assert names.count("ours") == names.count(peer) > 0
     assert peer in command("bench", *arguments, *ON_GPU)[1]
-
-
-def test_the_break_even_density_is_where_the_times_meet():
-    results = [on_gpu.Measured("a", 0.2 + 2 * d, 0, {"dense": 1.0}, density=d) for d in (0.1, 0.5)]
-    assert gpu_report.break_even_densities(results) == {"a": pytest.approx(0.4)}
 
 
 @pytest.mark.usefixtures("_device")

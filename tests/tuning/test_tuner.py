@@ -153,7 +153,7 @@ def test_a_packed_weight_follows_what_the_command_tunes(monkeypatch, rows, outs,
     layer = bw.PackedLinear(np.full((outs, 30), 127), np.ones(outs), storage=storage)
     assert (layer(np.ones((rows, 30), "f")) == 30 * 127 + 1).all()
     options = {"block": (16, 1), "density": 1, "dtype": "float32", "threads": None}
-    (case,) = tuning.cases([], [], [(rows, 30, outs)], storage=storage, **options)
+    (case,) = tuning.make_cases([], [], [(rows, 30, outs)], storage=storage, **options)
     assert list(store.winners(target.current())) == [case.shape_class]
 
 

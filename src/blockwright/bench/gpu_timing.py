@@ -54,7 +54,7 @@ def turn(run: Callable[[], object], seconds: float) -> float:
     return seconds_per_call(run, max(min(calls, _MOST_CALLS), 1))
 
 
-def entered(name: str) -> tuple[torch.device, Timer]:
+def select_device(name: str) -> tuple[torch.device, Timer]:
     """The device, now this thread's current one, and the way to time it."""
     device = torch.device(name)
     if device.type != "cuda":

@@ -189,5 +189,5 @@ def kind_of(device: str) -> str:
     return "gpu" if device.startswith("cuda") else device
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"

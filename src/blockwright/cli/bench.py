@@ -6,7 +6,7 @@ import typer
 from typer.core import TyperGroup
 
 from blockwright.cli import bench_model, bench_suite, gpu_options
-from blockwright.cli.bench_output import Destination, Files
+from blockwright.cli.bench_output import BenchmarkOutput, OutputFiles
 from blockwright.cli.output import JsonFlag, with_progress
 from blockwright.core.extras import require
 from blockwright.formats import options
@@ -61,7 +61,7 @@ def linear(
     overheads: Annotated[bool, typer.Option(help="Measure call, compile and memory costs.")] = True,
     device: gpu_options.Device = "cpu",
     dtype: gpu_options.DType = None,
-    output: Files = None,
+    output: OutputFiles = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time the sparse linear layer against the FMA peak, dense PyTorch and other sparse libraries.
@@ -74,17 +74,17 @@ def linear(
     blocks = [options.block(text) for text in block or usual]
     texts = layer or (("4096x4096", "768x3072", "3072x768") if is_cpu else ("8192",))
     sizes = [(ins, outs) for ins, outs in (options.sizes(t, "--layer", "768x3072") for t in texts)]
-    destination = Destination(output, as_json)
+    destination = BenchmarkOutput(output, as_json)
     require("torch", extra="torch", purpose="blockwright bench linear")
     from blockwright.bench.kernels import linear, linear_report
     from blockwright.bench.kernels.overheads import measure as measure_overheads
 
     if not is_cpu:
         like = gpu_options.example(device, dtype)
-        from blockwright.bench.kernels import on_gpu
+        from blockwright.bench.kernels import gpu_benchmarks
 
         grid = linear.Grid(blocks, sizes, density or (0.1, 0.25, 0.5), rows or (4096,))
-        steps = on_gpu.linear(grid, like.device, like.dtype, rounds)
+        steps = gpu_benchmarks.linear(grid, like.device, like.dtype, rounds)
         gpu_options.report("linear", like, steps, len(grid), destination)
         return
     gpu_options.refuse_on_cpu(dtype)
@@ -112,7 +112,7 @@ def gemm(
     rounds: Rounds = 3,
     device: gpu_options.Device = "cpu",
     dtype: gpu_options.DType = None,
-    output: Files = None,
+    output: OutputFiles = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time the dense product against PyTorch, NumPy and ONNX Runtime, with its error.
@@ -120,16 +120,16 @@ def gemm(
     Repeat --case or --shape to give several. A GPU has one case: few rows, against its vendor's.
     """
     given = [options.gemm_shape(text, "--shape") for text in shape or ()]
-    destination = Destination(output, as_json)
+    destination = BenchmarkOutput(output, as_json)
     require("torch", extra="torch", purpose="blockwright bench gemm")
     from blockwright.bench.kernels import gemm, gemm_report
 
     if device != "cpu":
         like = gpu_options.example(device, dtype)
-        from blockwright.bench.kernels import on_gpu
+        from blockwright.bench.kernels import gpu_benchmarks
 
-        shapes = [gemm.Shape(*sizes) for sizes in given] or on_gpu.GEMM_SHAPES
-        steps = on_gpu.gemm(shapes, like.device, like.dtype, rounds)
+        shapes = [gemm.Shape(*sizes) for sizes in given] or gpu_benchmarks.GEMM_SHAPES
+        steps = gpu_benchmarks.gemm(shapes, like.device, like.dtype, rounds)
         gpu_options.report("gemm", like, steps, len(shapes), destination)
         return
     gpu_options.refuse_on_cpu(dtype)
@@ -167,14 +167,14 @@ def attention(
     ] = True,
     rounds: Rounds = 9,
     device: gpu_options.Device = "cpu",
-    output: Files = None,
+    output: OutputFiles = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time attention against FlexAttention and dense attention, and measure its other costs.
 
     Repeat --case to give several. A GPU has only the sparse case.
     """
-    destination = Destination(output, as_json)
+    destination = BenchmarkOutput(output, as_json)
     require("torch", extra="torch", purpose="blockwright bench attention")
     from blockwright.bench.kernels import attention, attention_report
 
@@ -184,9 +184,11 @@ def attention(
     cases = attention.plan(case or (() if device == "cpu" else ["sparse"]), setup)
     if device != "cpu":
         like = gpu_options.example(device, dtype)
-        from blockwright.bench.kernels import on_gpu
+        from blockwright.bench.kernels import gpu_benchmarks
 
-        gpu_options.report("attention", like, on_gpu.attention(setup, like.device), 2, destination)
+        gpu_options.report(
+            "attention", like, gpu_benchmarks.attention(setup, like.device), 2, destination
+        )
         return
     found = with_progress((attention.CASES[name](setup) for name in cases), len(cases))
     results = [result for some in found for result in some]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from blockwright.cli.bench_output import Destination, Files
+from blockwright.cli.bench_output import BenchmarkOutput, OutputFiles
 from blockwright.cli.output import JsonFlag, task_bars, with_progress
 from blockwright.cli.text_options import Encoding, TextColumns
 from blockwright.core.extras import require
@@ -47,20 +47,18 @@ def model(
     requests: Annotated[
         int, typer.Option(min=10, help="How many requests the memory case makes.")
     ] = 10_000,
-    output: Files = None,
+    output: OutputFiles = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time exported models against ONNX Runtime, or measure your own FILE on your --data.
 
     Repeat --case, --batch-size or --threads to give several.
     """
-    from blockwright.bench.models import model_report
-
-    destination = Destination(output, as_json)
+    destination = BenchmarkOutput(output, as_json)
     if (file is None) != (data is None):
         raise ValueError("give both a FILE and --data, or neither")
     if file is not None and data is not None:
-        from blockwright.bench.models import user_program
+        from blockwright.bench.models import user_program, user_program_report
 
         if case:
             raise ValueError("--case applies only without a FILE")
@@ -69,8 +67,8 @@ def model(
         with task_bars() as progress:
             grid = batch_size or (1, 8, 32), threads or ()
             found = user_program.measure(file, data, columns, *grid, seconds, progress)
-        tables = model_report.user_program_as_text(found)
-        destination.deliver(model_report.user_program_as_results(found), tables)
+        tables = user_program_report.as_tables(found)
+        destination.deliver(user_program_report.as_results(found), tables)
         return
     if batch_size or threads:
         raise ValueError("--batch-size and --threads apply only to a FILE of your own")
@@ -79,12 +77,9 @@ def model(
     needed = {"torch": "hf", "transformers": "hf", "onnx": "peers", "onnxruntime": "peers"}
     for package, extra in needed.items():
         require(package, extra=extra, purpose="blockwright bench model")
-    from blockwright.bench.models.model import CASES, measure
+    from blockwright.bench.models import builtin
 
-    if unknown := set(case or ()) - set(CASES):
-        raise ValueError(f"--case must be one of {', '.join(CASES)}, got {min(unknown)!r}")
-    cases = case or CASES
-    results = with_progress(measure(cases, rounds, requests), len(cases))
-    rows = [vars(row) for own in results for row in own]
-    tables = model_report.comparisons_as_text(rows)
-    destination.deliver(model_report.comparisons_as_results(rows), tables)
+    cases = builtin.choose_cases(case or ())
+    steps = with_progress(builtin.measure(cases, rounds, requests), len(cases))
+    measurements = [measurement for step in steps for measurement in step]
+    destination.deliver(builtin.as_results(measurements), builtin.as_tables(measurements))

@@ -12,13 +12,13 @@ from blockwright.core.files import check_writable
 if TYPE_CHECKING:
     from blockwright.bench.results import Finding, MachineResults
 
-Files = Annotated[
+OutputFiles = Annotated[
     list[Path] | None,
     typer.Option("--output", "-o", help="Also write a .json, .csv or .md file. Repeat for more."),
 ]
 
 
-class Destination:
+class BenchmarkOutput:
     """Made before the benchmark runs, to refuse a bad path and to record the load without it."""
 
     def __init__(self, files: Sequence[Path] | None, as_json: bool) -> None:

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from blockwright.cli.bench_output import Destination, Files
+from blockwright.cli.bench_output import BenchmarkOutput, OutputFiles
 from blockwright.cli.output import BinaryFlag, JsonFlag, errors, print_lines
 from blockwright.formats import options
 
 if TYPE_CHECKING:
-    from blockwright.bench.suite.job import BenchmarkJob
+    from blockwright.bench.job import BenchmarkJob
 
 _INTERRUPTED = 130
 
@@ -36,7 +36,7 @@ def suite(
     timeout: Annotated[
         str, typer.Option(help="Stop a benchmark that is silent this long, such as 90s or 1h.")
     ] = "10m",
-    output: Files = None,
+    output: OutputFiles = None,
     binary: BinaryFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -49,7 +49,7 @@ def suite(
         raise ValueError(f"--timeout must be above zero, got {timeout!r}")
     choice = plan.choose(names or (), full=full, flags={"path": path and str(path), "model": model})
     is_first = not plan.launched_rank()
-    destination = Destination(output if is_first else None, as_json and is_first)
+    destination = BenchmarkOutput(output if is_first else None, as_json and is_first)
 
     def show_progress(job: "BenchmarkJob", done: int, total: int) -> None:
         if is_first:

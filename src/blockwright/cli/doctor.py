@@ -5,7 +5,7 @@ from blockwright.cli.output import JsonFlag, print_json, results
 
 def doctor(as_json: JsonFlag = False) -> None:
     """Show the CPU, the target, the threads, the kernel cache and the libraries' versions."""
-    from blockwright.bench import environment
+    from blockwright.bench.machine import environment
 
     facts = environment.describe()
     if as_json:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from blockwright.cli.bench_output import Destination
+from blockwright.cli.bench_output import BenchmarkOutput
 from blockwright.cli.output import with_progress
 from blockwright.core.extras import require
 
@@ -37,7 +37,7 @@ def refuse_on_cpu(dtype: str | None) -> None:
 
 
 def report(
-    benchmark: str, like: "Tensor", steps: Iterable[Any], count: int, destination: Destination
+    benchmark: str, like: "Tensor", steps: Iterable[Any], count: int, destination: BenchmarkOutput
 ) -> None:
     from blockwright.bench.kernels import gpu_report
     from blockwright.gpu.common.launch import gpu_of

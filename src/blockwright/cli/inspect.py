@@ -112,7 +112,7 @@ def kernel(
         wanted = gpu_inspection.GpuKernelRequest(
             kind, KNOWN_GPUS[target], dtype or "bfloat16", *sizes, gated, activation
         )
-        found, limit = gpu_inspection.inspect(wanted), "shared memory"
+        found, limit = gpu_inspection.inspect_gpu_kernel(wanted), "shared memory"
     else:
         given = {
             "dtype": dtype or "float32",

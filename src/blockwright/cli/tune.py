@@ -50,7 +50,7 @@ def tune(
     gemms = [options.gemm_shape(text, "--gemm") for text in gemm or ()]
     linears = [options.sizes(text, "--linear", "16x768x3072") for text in linear or ()]
     if device == "cpu":
-        cases = tuning.cases(
+        cases = tuning.make_cases(
             gemms,
             linears,
             [options.sizes(text, "--packed", "16x768x3072") for text in packed or ()],
@@ -65,10 +65,10 @@ def tune(
         if packed:
             raise ValueError("--packed is only for the CPU")
         like = gpu_options.example(device, dtype)
-        from blockwright.bench.kernels import gpu_tuning, on_gpu
+        from blockwright.bench.kernels import gpu_benchmarks, gpu_tuning
         from blockwright.bench.kernels.gemm import Shape
 
-        shapes = [Shape(*own) for own in gemms] if gemms or linears else on_gpu.GEMM_SHAPES
+        shapes = [Shape(*own) for own in gemms] if gemms or linears else gpu_benchmarks.GEMM_SHAPES
         steps = gpu_tuning.tune(shapes, linears, options.block(block), density, like, rounds)
         results = with_progress(steps, len(shapes) + 3 * len(linears))
     if as_json:

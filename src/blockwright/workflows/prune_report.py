@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.table import Table
 
-from blockwright.bench.report.tables import table
+from blockwright.bench.report.tables import make_table
 from blockwright.core.units import format_bytes, format_seconds
 
 _SHARES = ("accuracy", "agreement", "top-10 overlap")
@@ -23,7 +23,7 @@ def as_text(result: dict[str, Any]) -> Iterator[Table | str]:
             f"That is short of {result['asked_sparsity']:.1%}: either --max-drop stopped it, "
             "or the blocks are too large for these layers."
         )
-    rows = table("", "", "dense", "sparse", "gain")
+    rows = make_table("", "", "dense", "sparse", "gain")
     for score in result["quality"]:
         form = ".1%" if score["measure"] in _SHARES else ".4g"
         rows.add_row(score["measure"], *(format(score[side], form) for side in ("dense", "sparse")))
@@ -40,7 +40,7 @@ def as_text(result: dict[str, Any]) -> Iterator[Table | str]:
 
 def predictions_as_text(predictions: Sequence[dict[str, Any]]) -> Iterator[Table | str]:
     headings = "tokens", "block", "sparsity", "dense", "sparse", "whole model", "its layers", "size"
-    rows = table("Predicted for this machine", *headings)
+    rows = make_table("Predicted for this machine", *headings)
     for p in sorted(predictions, key=lambda p: p["texts"]):
         rows.add_row(
             "{texts} x {tokens_per_text}".format(**p),

@@ -9,7 +9,7 @@ from blockwright.bench.comparing.acceptance import Acceptance
 from blockwright.bench.comparing.changes import CONFIDENCE, Change, Comparison, Sweep
 from blockwright.bench.comparing.outliers import Fleet
 from blockwright.bench.report.tables import Sheet
-from blockwright.bench.results import MachineResults, Result, counted
+from blockwright.bench.results import MachineResults, Result, format_count
 from blockwright.core.units import format_quantity
 
 Verdict = Comparison | Fleet | Acceptance
@@ -123,7 +123,7 @@ def _acceptance(own: Acceptance) -> Iterator[Sheet | str]:
         yield Sheet("Not met", ("host", "device", "benchmark", "why"), [*own.failures], range(4))
         yield f"Rejected: {', '.join(dict.fromkeys(found.host for found in own.failures))}."
     else:
-        yield f"Accepted: {_some(own.hosts)}, on {counted(own.checks, 'result')}."
+        yield f"Accepted: {_some(own.hosts)}, on {format_count(own.checks, 'result')}."
 
 
 def parts(own: Verdict, *, binary: bool) -> Iterator[Sheet | str]:

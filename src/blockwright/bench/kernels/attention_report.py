@@ -5,10 +5,10 @@ from typing import Any
 
 from rich.table import Table
 
-from blockwright.bench import environment
 from blockwright.bench.kernel_sampling import with_peers
 from blockwright.bench.kernels.attention import Measured, Setup
-from blockwright.bench.report.tables import table
+from blockwright.bench.machine import environment
+from blockwright.bench.report.tables import make_table
 from blockwright.bench.results import Finding
 from blockwright.bench.sampling import as_result
 from blockwright.core.units import format_bytes, format_seconds
@@ -45,7 +45,9 @@ def as_text(setup: Setup, results: Sequence[Measured]) -> Iterator[Table | str]:
         f"Batch {setup.batch}, {setup.heads} heads of {setup.head_dim}, {setup.length} tokens, "
         f"{setup.dtype}, blocks of {setup.block}"
     )
-    rows = table(title, "measure", "ours", "of peak", "error", "beside", "its figure", "ours is")
+    rows = make_table(
+        title, "measure", "ours", "of peak", "error", "beside", "its figure", "ours is"
+    )
     for r in results:
         show = format_seconds if r.unit == "s" else format_bytes
         own = [

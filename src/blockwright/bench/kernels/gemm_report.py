@@ -7,10 +7,10 @@ from typing import Any
 
 from rich.table import Table
 
-from blockwright.bench import environment
 from blockwright.bench.kernel_sampling import with_peers
 from blockwright.bench.kernels.gemm import Measured
-from blockwright.bench.report.tables import table
+from blockwright.bench.machine import environment
+from blockwright.bench.report.tables import make_table
 from blockwright.bench.results import Result
 from blockwright.core.units import format_flop_rate, format_seconds
 
@@ -36,7 +36,7 @@ def findings(results: Sequence[Measured]) -> Iterator[Result]:
 
 def as_text(results: Sequence[Measured]) -> Iterator[Table | str]:
     headings = "case", "m", "n", "k", "op", "stored as", "time", "rate", "error"
-    shapes = table("Every shape", *headings, "best peer", "its error", "against it")
+    shapes = make_table("Every shape", *headings, "best peer", "its error", "against it")
     for r in results:
         peer_error = r.peer_errors.get(r.best_peer or "")
         shapes.add_row(
@@ -51,7 +51,7 @@ def as_text(results: Sequence[Measured]) -> Iterator[Table | str]:
             "-" if r.ratio is None else f"{r.ratio:.2f}x",
         )
     yield shapes
-    means = table("Against the best peer", "case", "shapes", "geometric mean", "least")
+    means = make_table("Against the best peer", "case", "shapes", "geometric mean", "least")
     for s in _summaries(results):
         means.add_row(
             s["case"], str(s["shapes"]), f"{s['geometric_mean']:.2f}x", f"{s['least']:.2f}x"

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from blockwright.bench import gpu_timing, kernel_sampling
+from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.kernels import gemm
 from blockwright.bench.machine.accelerator import wrong_products
 from blockwright.bench.results import Finding
-from blockwright.bench.suite.job import BenchmarkJob
 from blockwright.core.errors import WrongResultError
 from blockwright.gpu.tiles import FEW_ROWS
 
@@ -18,14 +18,14 @@ from blockwright.gpu.tiles import FEW_ROWS
 def _contenders(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
     if a.is_cpu:
         return gemm.contenders_for("sweep", a, b)
-    from blockwright.bench.kernels.on_gpu import own_product
+    from blockwright.bench.kernels.gpu_benchmarks import own_product
 
     ours = {"ours": partial(own_product, a, b)} if len(a) <= FEW_ROWS else {}
     return ours | {"vendor": partial(torch.mm, a, b)}
 
 
 def run(job: BenchmarkJob) -> Iterator[Finding]:
-    device, timer = gpu_timing.entered(job.device)
+    device, timer = gpu_timing.select_device(job.device)
     is_cpu = device.type == "cpu"
     fixed, dtype = (512, torch.float32) if is_cpu else (4096, torch.bfloat16)
     fixed = job["fixed"] or fixed

@@ -135,7 +135,7 @@ class Inspection:
         return lines
 
 
-def inspect(request: GpuKernelRequest) -> Inspection:
+def inspect_gpu_kernel(request: GpuKernelRequest) -> Inspection:
     settings = torch.backends.cuda.matmul
     before = settings.fp32_precision
     settings.fp32_precision = "tf32" if request.dtype == "tfloat32" else "ieee"

@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from blockwright.bench.kernel_sampling import sparse_facts, with_peers
-from blockwright.bench.kernels.on_gpu import Measured
-from blockwright.bench.report.tables import table
+from blockwright.bench.kernels.gpu_benchmarks import Measured
+from blockwright.bench.report.tables import make_table
 from blockwright.bench.results import Finding
 from blockwright.core.units import format_flop_rate, format_seconds
 from blockwright.tuning.gpu_info import GpuInfo
@@ -46,7 +46,9 @@ def findings(benchmark: str, like: Tensor, results: Iterable[Measured]) -> Itera
 
 
 def as_text(card: GpuInfo, dtype: str, results: Sequence[Measured]) -> Iterator[object]:
-    rows = table(f"{card.name} ({card.isa}), {dtype}", "", "density", "ours", "rate", "against")
+    rows = make_table(
+        f"{card.name} ({card.isa}), {dtype}", "", "density", "ours", "rate", "against"
+    )
     for own in results:
         gains = (
             f"{name} {seconds / own.seconds:.2f}x" for name, seconds in own.peer_seconds.items()

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from blockwright.bench import gpu_timing
-from blockwright.bench.kernels import on_gpu
+from blockwright.bench.kernels import gpu_benchmarks
 from blockwright.bench.kernels.gemm import Shape
 from blockwright.bench.kernels.linear import Grid
 from blockwright.bench.kernels.tuning import stored
@@ -43,7 +43,8 @@ class _Trial:
     def is_right(self, run: Run) -> bool:
         found: Any = run()
         return bool(
-            (found - self._wanted).abs().max() <= on_gpu.TOLERANCE * self._wanted.abs().max()
+            (found - self._wanted).abs().max()
+            <= gpu_benchmarks.TOLERANCE * self._wanted.abs().max()
         )
 
 
@@ -68,7 +69,7 @@ def _trials(
     like: Tensor,
 ) -> Iterator[tuple[str, _Trial]]:
     for shape in gemms:
-        a, b = on_gpu.operands(shape, like.device, like.dtype)
+        a, b = gpu_benchmarks.operands(shape, like.device, like.dtype)
         yield tuned.dense_class(a, b), _Trial(partial(_dense, a, b), a @ b, True)
     for rows, ins, outs in linears:
         Grid([block], [(ins, outs)], [density], [rows])  # refuses what is too large

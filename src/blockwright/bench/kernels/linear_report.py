@@ -6,13 +6,13 @@ from typing import Any
 
 from rich.table import Table
 
-from blockwright.bench import environment
 from blockwright.bench.kernel_sampling import sparse_facts, with_peers
 from blockwright.bench.kernels import sparse_peers
 from blockwright.bench.kernels.linear import Cell, geometric_means
 from blockwright.bench.kernels.overheads import LARGE_SIDE, Overheads
-from blockwright.bench.report.tables import table
-from blockwright.bench.results import Finding, Problem, Result, counted
+from blockwright.bench.machine import environment
+from blockwright.bench.report.tables import make_table
+from blockwright.bench.results import Finding, Problem, Result, format_count
 from blockwright.bench.sampling import as_result
 from blockwright.core.units import format_bytes, format_flop_rate, format_seconds
 
@@ -47,7 +47,7 @@ def cell_results(cell: Cell) -> Iterator[Result]:
         "peak": cell.peak_flops_per_second,
         "ratios": cell.ratios,
     }
-    facts |= sparse_facts(f"{series}, {counted(cell.rows, 'row')}", cell.density, ours, dense)
+    facts |= sparse_facts(f"{series}, {format_count(cell.rows, 'row')}", cell.density, ours, dense)
     peers = {"dense": dense, **cell.peer_seconds}
     yield from with_peers(f"{stem}/forward", ours, peers, cell.flops, facts=facts, **size)
     yield from with_peers(
@@ -82,10 +82,10 @@ def _formatted(ratios: dict[str, float | None]) -> list[str]:
 
 def as_text(cells: Sequence[Cell], overheads: Overheads | None) -> Iterator[Table | str]:
     headings = [heading for heading, _ in _COLUMNS.values()]
-    means = table("Geometric means", "blocks", "", *headings)
+    means = make_table("Geometric means", "blocks", "", *headings)
     for (block, rows), group in _groups(cells).items():
         case = "in", "out", "density", "rows", "forward"
-        own = table(f"{block} blocks, {rows}", *case, *headings, "best\npeer")
+        own = make_table(f"{block} blocks, {rows}", *case, *headings, "best\npeer")
         for cell in group:
             sizes = str(cell.ins), str(cell.outs), f"{100 * cell.density:g}%", str(cell.rows)
             time = format_seconds(cell.forward_seconds)

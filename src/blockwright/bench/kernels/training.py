@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from blockwright.bench import gpu_timing, kernel_sampling
+from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.results import Finding
-from blockwright.bench.suite.job import BenchmarkJob
 from blockwright.core.errors import WrongResultError
 from blockwright.layout import patterns
 from blockwright.nn import LSTM, Conv2d, Linear
@@ -20,7 +20,7 @@ _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 def _place(job: BenchmarkJob) -> tuple[dict[str, Any], Any, Any]:
     """The tensors' options, the block, and the way to measure."""
-    device, timer = gpu_timing.entered(job.device)
+    device, timer = gpu_timing.select_device(job.device)
     torch.manual_seed(0)
     is_cpu = device.type == "cpu"
     measure = partial(kernel_sampling.measure, rounds=job["rounds"], timer=timer, normalised=is_cpu)

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.table import Table
 
-from blockwright.bench.report.tables import table
+from blockwright.bench.report.tables import make_table
 from blockwright.core.units import format_seconds
 from blockwright.cpu import tuned
 from blockwright.cpu.common import dtypes
@@ -26,7 +26,7 @@ Sizes = tuple[int, ...]
 _USUAL = [(rows, *sides) for rows in (16, 128) for sides in ((768, 768), (768, 3072), (3072, 768))]
 
 
-def cases(
+def make_cases(
     gemms: Sequence[tuple[int, int, int, str]],
     linears: Sequence[Sizes],
     packed: Sequence[Sizes],
@@ -96,7 +96,7 @@ def tune(chosen: Sequence[tuned.TuningCase], rounds: int) -> Iterator[dict[str, 
 
 
 def as_text(results: Sequence[dict[str, Any]]) -> Iterator[Table | str]:
-    winners = table("Winners", "shape class", "tried", "time", "against the rule", "choice")
+    winners = make_table("Winners", "shape class", "tried", "time", "against the rule", "choice")
     for r in results:
         gain = f"{r['rule_seconds'] / r['seconds']:.2f}x"
         winners.add_row(

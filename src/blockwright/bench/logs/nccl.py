@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from blockwright.bench.logs.cleaning import Log, is_number
 from blockwright.bench.logs.rates import Printed, Rates
-from blockwright.bench.machine.buses import bus_factor, collective_result
+from blockwright.bench.machine.bus_bandwidth import bus_factor, collective_result
 from blockwright.bench.results import Finding, MachineResults, Problem
 from blockwright.core.units import scale_of
 

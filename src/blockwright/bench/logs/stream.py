@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from blockwright.bench.logs.cleaning import Log, decimals, is_number
 from blockwright.bench.logs.rates import Printed, Rates
-from blockwright.bench.results import Finding, MachineResults, Problem, Result, counted
+from blockwright.bench.results import Finding, MachineResults, Problem, Result, format_count
 from blockwright.core.units import scale_of
 from blockwright.cpu.probes.memory import ARRAYS_MOVED
 
@@ -74,7 +74,9 @@ def _findings(log: Log, table: _Table, rates: Rates, end: int) -> Iterator[Findi
     yield from filter(None, [warning])
     on_gpu = re.search("CUDA|HIP|OpenCL|SYCL|Thrust", table.settings.get("implementation", ""))
     device, threads = "gpu" if on_gpu else "cpu", table.settings.get("threads")
-    variant = counted(int(threads), "thread") if threads else table.settings.get("precision", "")
+    variant = (
+        format_count(int(threads), "thread") if threads else table.settings.get("precision", "")
+    )
     for kernel, (line, row) in table.rows.items():
         rate = float(row["rate"]) * scale_of(table.label)[0]
         if size and size.value:

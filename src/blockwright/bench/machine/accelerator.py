@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from blockwright.bench import gpu_timing
+from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.machine.cpu import no_room
 from blockwright.bench.results import Finding, Problem
 from blockwright.bench.sampling import Call, as_result, measure
-from blockwright.bench.suite.job import BenchmarkJob
 from blockwright.cpu.probes.memory import ARRAYS_MOVED, SCALAR
 
 _CHECKED_ROWS = 16
@@ -55,7 +55,7 @@ def _product(name: str, a: Tensor, b: Tensor) -> Any:
 
 
 def compute(job: BenchmarkJob) -> Iterator[Finding]:
-    device, timer = gpu_timing.entered(job.device)
+    device, timer = gpu_timing.select_device(job.device)
     for side in job["sides"]:
         a, b = whole_numbers(side, device, 0), whole_numbers(side, device, 1).T
         for dtype in job["dtypes"]:
@@ -83,7 +83,7 @@ def _has_room(device: torch.device, size: int) -> bool:
 
 
 def memory(job: BenchmarkJob) -> Iterator[Finding]:
-    device, timer = gpu_timing.entered(job.device)
+    device, timer = gpu_timing.select_device(job.device)
     for size in job["sizes"] or [2**power for power in range(20, 31, 1 if job["full"] else 5)]:
         if not _has_room(device, 6 * size):
             yield no_room("memory", 6 * size, job.device)
@@ -116,7 +116,7 @@ def memory(job: BenchmarkJob) -> Iterator[Finding]:
 
 def latency(job: BenchmarkJob) -> Iterator[Finding]:
     """Of a kernel on one element, launched from PyTorch."""
-    device, timer = gpu_timing.entered(job.device)
+    device, timer = gpu_timing.select_device(job.device)
     launch = partial(torch.zeros(1, device=device).add_, 1)
 
     def round_trip() -> None:
@@ -132,7 +132,7 @@ def latency(job: BenchmarkJob) -> Iterator[Finding]:
 def _copied(
     job: BenchmarkJob, name: str, source: Tensor, target: Tensor, variant: str = ""
 ) -> Finding:
-    _, timer = gpu_timing.entered(job.device)
+    _, timer = gpu_timing.select_device(job.device)
     target.fill_(-1)
     run: Call = partial(target.copy_, source, non_blocking=True)
     seconds = measure({name: run}, rounds=job["rounds"], timer=timer)[name]
@@ -145,7 +145,7 @@ def _copied(
 
 def transfer(job: BenchmarkJob) -> Iterator[Finding]:
     """Pinned memory to the device and back, and from the device to each of its siblings."""
-    device, _ = gpu_timing.entered(job.device)
+    device, _ = gpu_timing.select_device(job.device)
     sizes = job["sizes"] or [2**power for power in range(12, 29, 1 if job["full"] else 8)]
     for size in sizes:
         if not _has_room(device, size):

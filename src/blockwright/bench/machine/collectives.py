@@ -17,10 +17,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from blockwright.bench import gpu_timing
-from blockwright.bench.machine.buses import collective_result
+from blockwright.bench.job import BenchmarkJob
+from blockwright.bench.machine.bus_bandwidth import collective_result
 from blockwright.bench.results import Finding, Problem
 from blockwright.bench.sampling import Call, measure
-from blockwright.bench.suite.job import BenchmarkJob
 
 _MOST_CALLS = 200
 _RECORDED = "NCCL_", "RCCL_", "GLOO_"
@@ -108,7 +108,7 @@ def _joined(job: BenchmarkJob, rank: int, ranks: int) -> Iterator[torch.device]:
     else:
         # A TCP store would listen on every interface.
         store = dist.FileStore(str(Path(job.scratch) / "ranks"), ranks)  # type: ignore[attr-defined]
-    device, _ = gpu_timing.entered(job.devices[place % len(job.devices)])
+    device, _ = gpu_timing.select_device(job.devices[place % len(job.devices)])
     torch.set_num_threads(1)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)

@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.machine import topology
-from blockwright.bench.results import Finding, Problem, Result, counted
+from blockwright.bench.results import Finding, Problem, Result, format_count
 from blockwright.bench.sampling import Call, as_result, measure
-from blockwright.bench.suite.job import BenchmarkJob
 from blockwright.core.units import format_bytes
 from blockwright.cpu.common.backend import this_machine
 from blockwright.cpu.probes.memory import ARRAYS_MOVED, ChaseProbe, StreamArrays
@@ -48,7 +48,7 @@ def compute(job: BenchmarkJob) -> Iterator[Finding]:
     on = this_machine()
     peak = PeakProbe(on)
     seconds = measure({"all": peak}, rounds=3 * job["rounds"])["all"]
-    variant, wrong = counted(on.threads, "thread"), peak.wrong_values()
+    variant, wrong = format_count(on.threads, "thread"), peak.wrong_values()
     yield as_result("compute/float32", seconds, peak.flops, "FLOP/s", variant=variant, wrong=wrong)
     if not topology.can_pin:
         yield Problem("compute/core", "skipped", "this system cannot pin threads", "use Linux")
@@ -79,7 +79,7 @@ def _stream(size: int, threads: int, operations: list[str], rounds: int) -> Iter
             seconds,
             arrays.bytes_moved(own),
             "B/s",
-            variant=counted(threads, "thread"),
+            variant=format_count(threads, "thread"),
             size=size,
             wrong=arrays.wrong_values(own, probes[own, store]),
         )

@@ -5,10 +5,10 @@ import subprocess
 from collections.abc import Iterator
 
 from blockwright.bench import logs
+from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.logs import fio
 from blockwright.bench.logs.cleaning import Log
 from blockwright.bench.results import Finding, MachineResults, Problem
-from blockwright.bench.suite.job import BenchmarkJob
 from blockwright.core.units import format_bytes
 
 _SPARE_BYTES = 2**28

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
-from blockwright.bench import environment
-from blockwright.bench.machine import topology
+from blockwright.bench.job import BenchmarkJob
+from blockwright.bench.machine import environment, topology
 from blockwright.bench.machine.sensors import Sensors
-from blockwright.bench.suite.job import BenchmarkJob
 from blockwright.cpu.probes.peaks import ReferenceProbe
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from blockwright.bench import gpu_timing
+from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.machine.accelerator import whole_numbers, wrong_products
 from blockwright.bench.machine.sensors import Sensors
 from blockwright.bench.results import Finding, Problem, Result
-from blockwright.bench.suite.job import BenchmarkJob
 from blockwright.cpu.products import matmul
 
 _WINDOWS = 12
@@ -29,7 +29,7 @@ _REMEDIES = {
 
 def _load(job: BenchmarkJob, start: threading.Barrier, name: str) -> list[Finding]:
     try:
-        device, _ = gpu_timing.entered(name)
+        device, _ = gpu_timing.select_device(name)
         is_cpu, sensors = device.type == "cpu", Sensors.of(name)
         side, dtype = (1024, torch.float32) if is_cpu else (8192, torch.bfloat16)
         side = job["side"] or side

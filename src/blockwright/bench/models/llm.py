@@ -11,9 +11,9 @@ import torch
 import transformers
 
 from blockwright.bench import gpu_timing, kernel_sampling
+from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.results import Finding, Problem
 from blockwright.bench.sampling import as_result
-from blockwright.bench.suite.job import BenchmarkJob
 from blockwright.core.errors import WrongResultError
 from blockwright.exporter.checking import relative_error
 from blockwright.nn import Linear
@@ -60,7 +60,7 @@ def _generate(model: Any, prompt: torch.Tensor, count: int) -> None:
 
 def run(job: BenchmarkJob) -> Iterator[Finding]:
     transformers.logging.set_verbosity_error()
-    device, _ = gpu_timing.entered(job.device)
+    device, _ = gpu_timing.select_device(job.device)
     models = _models(job, device)
     config = models["dense"].config.get_text_config()
     longest = getattr(config, "max_position_embeddings", None) or 2**31

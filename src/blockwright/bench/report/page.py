@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import jinja2
 
-from blockwright.bench import environment
 from blockwright.bench.comparing.changes import Change, compare
 from blockwright.bench.comparing.matching import grouped
+from blockwright.bench.machine import environment
 from blockwright.bench.report import plots, published, result_tables
 from blockwright.bench.report.tables import printable
 from blockwright.bench.results import MachineResults, Result

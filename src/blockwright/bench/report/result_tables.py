@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from blockwright.bench import environment
+from blockwright.bench.machine import environment
 from blockwright.bench.report.tables import Sheet, as_markdown, for_spreadsheet
 from blockwright.bench.results import MachineResults, Result
 from blockwright.core.units import format_quantity, format_seconds

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 
 from blockwright.bench import gpu_timing
+from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.kernels import attention as attention_cases
 from blockwright.bench.kernels import attention_report, gemm_report, gemm_sweeps, linear_report
 from blockwright.bench.kernels import gemm as gemm_cases
 from blockwright.bench.kernels import linear as linear_cases
 from blockwright.bench.results import Finding, Problem
-from blockwright.bench.suite.job import BenchmarkJob
 
 
 def _example(job: BenchmarkJob) -> torch.Tensor:
@@ -44,10 +44,10 @@ def linear(job: BenchmarkJob) -> Iterator[Finding]:
             yield from linear_report.cell_results(cell)
         yield from linear_report.missing_peers() if job["peers"] else ()
         return
-    from blockwright.bench.kernels import gpu_report, on_gpu
+    from blockwright.bench.kernels import gpu_benchmarks, gpu_report
 
     like = _example(job)
-    for step in on_gpu.linear(grid, like.device, like.dtype, job["rounds"]):
+    for step in gpu_benchmarks.linear(grid, like.device, like.dtype, job["rounds"]):
         yield from gpu_report.findings("linear", like, step)
 
 
@@ -62,21 +62,20 @@ def attention(job: BenchmarkJob) -> Iterator[Finding]:
             for case in attention_cases.plan(cases, setup):
                 yield from attention_report.findings(setup, attention_cases.CASES[case](setup))
             continue
-        from blockwright.bench.kernels import gpu_report, on_gpu
+        from blockwright.bench.kernels import gpu_benchmarks, gpu_report
 
         like = _example(job)
-        for step in on_gpu.attention(setup, like.device):
+        for step in gpu_benchmarks.attention(setup, like.device):
             yield from gpu_report.findings("attention", like, step)
 
 
 def model(job: BenchmarkJob) -> Iterator[Finding]:
-    from blockwright.bench.models.model import Suite
-    from blockwright.bench.models.model_report import comparisons_as_results
+    from blockwright.bench.models.builtin import Suite, as_results
 
     suite = Suite(Path(job.scratch), job["rounds"], 1000, job.device)
     if job.device != "cpu":
         rows = suite.as_module(32, torch.float16)
-        yield from comparisons_as_results([vars(own) for own in rows], job.device)
+        yield from as_results(list(rows), job.device)
         return
     for case in job["cases"]:
         if case in ("distilbert", "resnet", "start") and not all(
@@ -85,4 +84,4 @@ def model(job: BenchmarkJob) -> Iterator[Finding]:
             reason, remedy = "ONNX Runtime is not installed", "install the [peers] extra"
             yield Problem(f"model/{case}", "skipped", reason, remedy)
         else:
-            yield from comparisons_as_results([vars(own) for own in getattr(suite, case)()])
+            yield from as_results(list(getattr(suite, case)()))

@@ -7,10 +7,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.results import Problem
 from blockwright.bench.suite import settings as kinds
 from blockwright.bench.suite.catalog import CATALOG
-from blockwright.bench.suite.job import BenchmarkJob
 from blockwright.formats import toml
 
 Choice = dict[str, dict[str, Any]]

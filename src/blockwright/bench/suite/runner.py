@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from typing import Any
 
 from blockwright.bench.comparing.outliers import lagging_siblings
+from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.machine.sensors import changes_in_health
 from blockwright.bench.results import Finding, MachineResults, Problem
 from blockwright.bench.suite import plan, worker
-from blockwright.bench.suite.job import BenchmarkJob
 
 _BUSY_SHARE = 0.5
 _SURVEY = BenchmarkJob("survey", "machine.survey:as_job")

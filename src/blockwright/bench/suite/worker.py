@@ -15,9 +15,9 @@ from dataclasses import asdict, replace
 from importlib import import_module
 from typing import IO, Any
 
+from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.result_json import problem_from, result_as_data, result_from
 from blockwright.bench.results import Finding, Problem, Result
-from blockwright.bench.suite.job import BenchmarkJob
 from blockwright.core.errors import FormatError, WrongResultError
 
 _GRACE_SECONDS = 5

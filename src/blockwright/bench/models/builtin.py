@@ -19,10 +19,13 @@ import transformers
 from torch import Tensor, nn
 
 from blockwright.bench import gpu_timing, kernel_sampling
-from blockwright.bench.models import model_probes, onnx_peer
+from blockwright.bench.models import onnx_peer, process_probes
 from blockwright.bench.processes import in_new_process
-from blockwright.bench.sampling import Seconds
+from blockwright.bench.report.tables import make_table
+from blockwright.bench.results import Result
+from blockwright.bench.sampling import Seconds, as_result
 from blockwright.core.errors import WrongResultError
+from blockwright.core.units import format_bytes, format_seconds
 from blockwright.exporter.checking import relative_error
 from blockwright.exporter.exporting import export
 from blockwright.exporter.module import to_module
@@ -159,7 +162,7 @@ class Suite:
 
     def as_module(self, batch: int, dtype: torch.dtype) -> Iterator[Comparison]:
         """The program as a module on the device, against the dense model there."""
-        device, timer = gpu_timing.entered(self._device)
+        device, timer = gpu_timing.select_device(self._device)
         module = to_module(self._file("sparse"), cuda_graphs=device.type == "cuda")
         inputs = {name: own.to(device) for name, own in self._example(*[_LONGEST] * batch).items()}
         dense, sparse = (
@@ -242,11 +245,11 @@ class Suite:
         )
 
     def start(self) -> Iterator[Comparison]:
-        timed = model_probes.seconds_to_first_result
+        timed = process_probes.seconds_to_first_result
         for kind in ("sparse", "dense"):
             environment = os.environ | {"BLOCKWRIGHT_CACHE_DIR": tempfile.mkdtemp(dir=self._folder)}
-            ours = partial(timed, model_probes.OURS, str(self._file(kind)), environment)
-            peer = partial(timed, model_probes.ONNX_RUNTIME, str(self._onnx), environment)
+            ours = partial(timed, process_probes.OURS, str(self._file(kind)), environment)
+            peer = partial(timed, process_probes.ONNX_RUNTIME, str(self._onnx), environment)
             cold, _ = ours(), peer()
             warm, other = map(
                 Seconds,
@@ -258,7 +261,7 @@ class Suite:
 
     def memory(self) -> Iterator[Comparison]:
         path, count = self._file("sparse"), self._requests
-        early, peak = in_new_process(model_probes.peak_bytes, str(path), count, _LONGEST)
+        early, peak = in_new_process(process_probes.peak_bytes, str(path), count, _LONGEST)
         name = f"Peak memory, {count:,} requests of 1 to {_LONGEST} tokens"
         yield Comparison(name, "bytes", peak, path.stat().st_size, "the file")
         yield Comparison(name, "bytes", peak, early, f"after {count // 10:,}")
@@ -272,3 +275,35 @@ def measure(cases: Sequence[str], rounds: int, requests: int) -> Iterator[list[C
         suite = Suite(Path(folder), rounds, requests)
         for case in cases:
             yield list(getattr(suite, case)())
+
+
+def choose_cases(names: Sequence[str]) -> Sequence[str]:
+    if unknown := set(names) - set(CASES):
+        raise ValueError(f"--case must be one of {', '.join(CASES)}, got {min(unknown)!r}")
+    return names or CASES
+
+
+def as_tables(rows: Sequence[Comparison]) -> Iterator[object]:
+    made = make_table("Exported models", "", "ours", "other", "which is", "other / ours")
+    for row in map(vars, rows):
+        show = format_seconds if row["unit"] == "seconds" else format_bytes
+        ratio = f"{row['other'] / row['ours']:.2f}x"
+        made.add_row(row["name"], show(row["ours"]), show(row["other"]), row["other_name"], ratio)
+    yield made
+
+
+def as_results(rows: Sequence[Comparison], device: str = "cpu") -> list[Result]:
+    """A figure that serves in several comparisons is given once."""
+    found: dict[str, Result] = {}
+    for row in map(vars, rows):
+        stem, unit = f"model/{row['name']}", "s" if row["unit"] == "seconds" else "B"
+        gain = (
+            {"gain": row["other"] / row["ours"], "peer": row["other_name"]} if unit == "s" else {}
+        )
+        for name, value, facts in (
+            ("ours", row["ours"], gain),
+            (row["other_name"], row["other"], {}),
+        ):
+            own = as_result(f"{stem}/{name}", value, unit=unit, device=device, facts=facts)
+            found.setdefault(own.name, own)
+    return list(found.values())

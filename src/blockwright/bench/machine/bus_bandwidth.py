@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from blockwright.bench.results import Result, counted
+from blockwright.bench.results import Result, format_count
 
 _SHARED_OUT = "all_gather", "reduce_scatter", "all_to_all", "gather", "scatter", "gather_or_scatter"
 
@@ -31,7 +31,7 @@ def collective_result(
         "B/s",
         seconds,
         size * (bus_factor(collective, ranks) or 1),
-        variant=", ".join([counted(ranks, "rank"), *settings]),
+        variant=", ".join([format_count(ranks, "rank"), *settings]),
         size=size,
         facts={"algorithm_bytes": size},
         **details,
