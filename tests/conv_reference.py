@@ -32,7 +32,7 @@ def convolutions(draw, blocks, dtype=torch.float32, most=9):
     layout = bw.patterns.random(shape, block, draw(st.sampled_from([0.5, 1])), seed=0)
     kind = getattr(bw.nn, f"Conv{'Transpose' * transposed}{axes}d")
     layer = kind(*shape[::-1], kernel, layout, **options, bias=draw(st.booleans()), dtype=dtype)
-    layer.values.detach()[layer._packed(torch.ones(*shape, layer._taps)) == 0] = torch.nan
+    layer.values.detach()[layer._pack_weight(torch.ones(*shape, layer._taps)) == 0] = torch.nan
     x = torch.randn(draw(st.integers(1, 3)), *map(sum, zip(least, spare, strict=True)), shape[1])
     x = x.movedim(-1, 1).to(dtype)
     return layer, (x.contiguous() if draw(st.booleans()) else x).requires_grad_()
@@ -45,4 +45,4 @@ def check(layer, x):
     found = torch.autograd.grad(y, [x, *layer.parameters()], grad)
     dx, weight, *bias = torch.autograd.grad(wanted, [wide, *dense.parameters()], grad.double())
     weight = (weight.transpose(0, 1) if layer.transposed else weight).flatten(2)
-    assert_all_close([y, *found], [wanted, dx, layer._packed(weight), *bias], x.dtype)
+    assert_all_close([y, *found], [wanted, dx, layer._pack_weight(weight), *bias], x.dtype)

@@ -15,7 +15,7 @@ from blockwright.interop import shards
 from blockwright.interop.ranks import Ranks
 from blockwright.nn.hooks import replicas
 from blockwright.nn.io.saving import require_module
-from blockwright.nn.layer import SparseLayer
+from blockwright.nn.matrix import SparseMatrix
 
 
 def joined(group: Any) -> Ranks:
@@ -44,13 +44,13 @@ class Following(nn.Module):
         ):
             raise ValueError(f"give {type(self).__name__} the plain model; this one is wrapped")
         self.module, self._always_check = model, always_check
-        self._checked = replicas.fingerprint(self._layers)
+        self._checked = replicas.fingerprint(layer.layout for layer in self._layers)
 
     @property
-    def _layers(self) -> list[SparseLayer]:
+    def _layers(self) -> list[SparseMatrix]:
         return list(replicas.sparse_layers_of(self.module).values())
 
-    def _check_layers(self, layers: list[SparseLayer]) -> None:
+    def _check_layers(self, layers: list[SparseMatrix]) -> None:
         """Called before each pass."""
 
     def _release(self) -> None:
@@ -62,7 +62,7 @@ class Following(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         layers = self._layers
         self._check_layers(layers)
-        now = replicas.fingerprint(layers)
+        now = replicas.fingerprint(layer.layout for layer in layers)
         is_due = now != self._checked or (self._always_check and torch.is_grad_enabled())
         if is_due and not self._ranks.agree(now):
             replicas.require_same_layouts(self.module, self._ranks)
@@ -108,7 +108,7 @@ class DataParallel(Following):
                     f"wrap must return a DistributedDataParallel, got {type(wrapper).__name__}"
                 )
             self._made, self._ranks = (shapes, wrapper), Ranks(wrapper.process_group)
-            replicas.note_copies(self.module, self._ranks, self._release)
+            replicas.register_replicas(self.module, self._ranks, self._release)
         self._made[1].require_backward_grad_sync = self._syncs
         return self._made[1]
 
@@ -148,7 +148,7 @@ class ShardedDataParallel(Following):
         wrap(model)
         if not any(map(shards.is_sharded, model.parameters())):
             raise ValueError("wrap sharded nothing; it must call fully_shard on the model")
-        replicas.note_copies(model, self._ranks, self._release)
+        replicas.register_replicas(model, self._ranks, self._release)
         self._sharded = self._layers
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -157,7 +157,7 @@ class ShardedDataParallel(Following):
             unsharding.show_shards(self.module)
         return result
 
-    def _check_layers(self, layers: list[SparseLayer]) -> None:
+    def _check_layers(self, layers: list[SparseMatrix]) -> None:
         if layers != self._sharded:
             raise RuntimeError("a layer was replaced after the model was sharded; do that first")
 

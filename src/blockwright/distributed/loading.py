@@ -146,7 +146,7 @@ class _Loading:
             layer = self._view.model.get_submodule(name)
             if isinstance(layer, SparseLayer) and layer.layout != layout:
                 replicas.before_new_layout(layer)
-                layer._adopt(layout, layer._new_values(layout))
+                layer._switch_layout(layout)
 
     def _load_optimizer(self, optimizer: Optimizer, number: int, found: dict[str, Tensor]) -> None:
         notes, names = self._notes["optimizers"][number], names_in(optimizer, self._view)

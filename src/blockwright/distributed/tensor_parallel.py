@@ -15,7 +15,8 @@ from blockwright.distributed import exchanges, splits
 from blockwright.distributed.splits import Numbers
 from blockwright.interop.ranks import Ranks
 from blockwright.layout import Layout
-from blockwright.nn import Linear, blocks
+from blockwright.layout.arrays import input_major
+from blockwright.nn import Linear
 from blockwright.nn.dense import dense_linear, dense_weight
 from blockwright.nn.hooks import replicas
 from blockwright.nn.layer import replace_data
@@ -114,9 +115,7 @@ class SplitLinear(nn.Module):
                 return None
             dim, indices = cuts[name]
             own = whole.detach().index_select(dim, indices[rank].to(whole.device))
-            return nn.Parameter(
-                blocks.input_major(own) if own.ndim == 3 else own, whole.requires_grad
-            )
+            return nn.Parameter(input_major(own) if own.ndim == 3 else own, whole.requires_grad)
 
         if layout is None:
             self.local = dense_linear(part("weight"), part("bias"))
@@ -128,7 +127,7 @@ class SplitLinear(nn.Module):
                 part, ("values", "bias", "gain")
             )
             self.local._write_indices(own)
-        replicas.note_part(self.local, self._ranks)
+        replicas.register_part(self.local, self._ranks)
         self.train(layer.training)
 
     def _find_features(self) -> None:
@@ -173,7 +172,7 @@ class SplitLinear(nn.Module):
         if layout is not None:
             own = self._part_of(layout)
             local._shape = own.shape
-            local._adopt(own, local._new_values(own))
+            local._switch_layout(own)
 
     def _check_input(self, x: object, features: int) -> None:
         if not isinstance(x, Tensor):

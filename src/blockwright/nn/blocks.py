@@ -17,10 +17,6 @@ def new_blocks(like: Tensor, shape: tuple[int, ...]) -> Tensor:
     return like.new_zeros(count, cols, rows).transpose(1, 2)
 
 
-def input_major(values: Tensor) -> Tensor:
-    return values.transpose(1, 2).contiguous().transpose(1, 2)
-
-
 def block_rows_of(row_starts: Tensor, nnz: int) -> Tensor:
     blocks = torch.arange(nnz, dtype=row_starts.dtype, device=row_starts.device)
     return torch.searchsorted(row_starts, blocks, right=True) - 1
@@ -48,7 +44,7 @@ def output_norms(values: Tensor, row_starts: Tensor, block_cols: Tensor, shape: 
     return _row_norms(values, block_rows, row_starts.shape[0] - 1).flatten()[: shape[0]]
 
 
-def normalised(
+def apply_weight_norm(
     values: Tensor, gain: Tensor, row_starts: Tensor, block_cols: Tensor, shape: Pair
 ) -> Tensor:
     """`values` scaled so that each output's weights have the length `gain` gives them."""
@@ -56,7 +52,8 @@ def normalised(
     values = without_padding(values, block_rows, block_cols, shape)
     norms = _row_norms(values, block_rows, row_starts.shape[0] - 1)
     gains = torch.nn.functional.pad(gain, (0, norms.numel() - shape[0])).view_as(norms)
-    return input_major((values * (gains / norms)[block_rows, :, None]).to(values.dtype))
+    scaled = (values * (gains / norms)[block_rows, :, None]).to(values.dtype)
+    return scaled.mT.contiguous().mT  # input-major, as the kernels read it
 
 
 def _row_norms(values: Tensor, block_rows: Tensor, grid_rows: int) -> Tensor:

@@ -1,7 +1,5 @@
 """Convolutions whose channels are connected in blocks."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -12,10 +10,11 @@ from torch import Tensor, nn
 
 from blockwright.core.arguments import as_int
 from blockwright.layout import Layout
+from blockwright.layout.arrays import input_major
 from blockwright.layout.geometry import MAX_SIDE
 from blockwright.layout.groups import Groups, from_groups
 from blockwright.layout.window import MOST_STEP, MOST_TAPS, Sizes, Window
-from blockwright.nn import blocks
+from blockwright.nn.dense import copy_parameter
 from blockwright.nn.layer import Device, SparseLayer, require_layout
 from blockwright.nn.stand_in import stand_in
 from blockwright.ops.checks import check_are_tensors
@@ -27,18 +26,46 @@ _PADDING_MODES = "zeros", "reflect", "replicate", "circular"
 _SETTINGS = "stride", "padding", "dilation", "padding_mode"
 
 
-def per_axis(given: SizeLike, name: str, axes: int, least: int, most: int = MOST_STEP) -> Sizes:
-    each: Any = given if isinstance(given, Sequence) else [given] * axes
-    if len(each) != axes:
-        raise ValueError(f"{name} must be an int or {axes} of them, got {given!r}")
-    return tuple(as_int(own, name, least, most) for own in each)
+def per_axis(size: SizeLike, name: str, axes: int, least: int, most: int = MOST_STEP) -> Sizes:
+    sizes: Any = size if isinstance(size, Sequence) else [size] * axes
+    if len(sizes) != axes:
+        raise ValueError(f"{name} must be an int or {axes} of them, got {size!r}")
+    return tuple(as_int(length, name, least, most) for length in sizes)
 
 
 class Convolution(SparseLayer):
-    """A block of the [out, in] `layout` connects its channels through every tap.
+    """The base of the six convolutions, which differ only in their axes and in `transposed`.
 
-    In place of a layout, give pairs of (input channels, output channels), each fully connected.
-    `values` is [nnz, block rows, block columns x taps]. The keywords are PyTorch's.
+    Args:
+        in_channels, out_channels: The numbers of channels of the input and the output.
+        kernel_size: The kernel's size: an int, or one for each axis.
+        layout: Which channels are connected: a `bw.Layout` of shape `(out_channels, in_channels)`,
+            in which a block connects its channels through every tap. Or else pairs of
+            `(input channels, output channels)`, each fully connected. Pairs may overlap and differ
+            in size, and a connection that is named twice has one weight. Their blocks are the
+            tallest that add no connection, so outputs in runs of 16 are fast.
+        stride, dilation: As in PyTorch: an int, or one for each axis.
+        padding: The same. A convolution that is not transposed also takes `"valid"`, and with a
+            stride of 1, `"same"`.
+        output_padding: Only for a transposed convolution: what is added to the end of each axis
+            of the output. It must be less than the stride or the dilation.
+        bias: Whether to learn a bias.
+        padding_mode: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`. A transposed
+            convolution takes only `"zeros"`.
+        device: Where the parameters and buffers are made.
+        dtype: float32, bfloat16, float16 or float64. None means PyTorch's default.
+
+    Attributes:
+        in_channels, out_channels, padding_mode: As given.
+        kernel_size, stride, dilation, output_padding: As given, with one int for each axis.
+        padding: One int for each axis, or `"same"` or `"valid"`.
+        transposed: Whether this is a transposed convolution.
+        groups: Always 1. The layout takes the place of PyTorch's groups.
+
+    Raises:
+        TypeError: A size is not an int, or `dtype` is none of the four.
+        ValueError: A size is out of range, the settings do not go together, or `layout` does
+            not fit the channels.
     """
 
     _dense_class: ClassVar[type[nn.Module]]
@@ -87,18 +114,13 @@ class Convolution(SparseLayer):
         with torch.inference_mode(False):
             self.register_buffer("kernel_shape", self.row_starts.new_tensor(self._kernel_shape))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        try:
-            check_kernel(state_dict, prefix, self)
-        except ValueError as error:
-            rest[-1].append(f"sparse layer {prefix[:-1]!r} was left as it was: {error}")
-        else:
-            super()._load_from_state_dict(state_dict, prefix, *rest)
+    def _stored_layout(self, state: dict[str, Any], prefix: str) -> Layout:
+        check_kernel(state, prefix, self)
+        return super()._stored_layout(state, prefix)
 
     def _check_geometry(self) -> None:
-        modes, words = (
-            (_PADDING_MODES[:1], ()) if self.transposed else (_PADDING_MODES, ("same", "valid"))
-        )
+        modes = _PADDING_MODES[:1] if self.transposed else _PADDING_MODES
+        words = () if self.transposed else ("same", "valid")
         if self.padding_mode not in modes:
             raise ValueError(f"padding_mode must be one of {modes}, got {self.padding_mode!r}")
         if isinstance(self.padding, str) and self.padding not in words:
@@ -107,8 +129,8 @@ class Convolution(SparseLayer):
             )
         if self.padding == "same" and max(self.stride) > 1:
             raise ValueError(f"padding='same' needs a stride of 1, got {self.stride}")
-        for own, stride, gap in zip(self.output_padding, self.stride, self.dilation, strict=True):
-            if own >= (max(stride, gap) if self.transposed else 1):
+        for extra, stride, gap in zip(self.output_padding, self.stride, self.dilation, strict=True):
+            if extra >= (max(stride, gap) if self.transposed else 1):
                 raise ValueError(
                     "output_padding is for a transposed convolution, and must be less than its "
                     f"stride or dilation; got {self.output_padding}"
@@ -116,37 +138,54 @@ class Convolution(SparseLayer):
 
     @classmethod
     def from_dense(cls, conv: nn.Module, layout: Layout | Groups) -> Self:
-        """A copy of PyTorch's convolution, with only the connections in `layout`."""
+        """Make a sparse copy of PyTorch's convolution, with only the connections in `layout`.
+
+        Args:
+            conv: The `torch.nn` module of the same name. It may have groups, and is not changed.
+            layout: The connections to keep, as for the constructor.
+
+        Returns:
+            A layer with the settings, device, dtype and training mode of `conv`.
+
+        Raises:
+            TypeError: `conv` is another kind of module.
+            ValueError: `layout` does not fit its channels.
+        """
         if not isinstance(conv, cls._dense_class):
             raise TypeError(
                 f"conv must be a torch.nn.{cls._dense_class.__name__}, got {type(conv).__name__}"
             )
         dense: Any = conv
-        layer = cls._blank(dense, layout)
-        layer._take(layer._packed(channels_first(dense).detach()), dense.weight, dense.bias)
+        layer = cls._empty_like(dense, layout)
+        values = layer._pack_weight(weight_by_tap(dense).detach())
+        layer._materialize(values, dense.weight, dense.bias)
         return layer
 
     @classmethod
-    def _blank(cls, dense: Any, layout: Layout | Groups) -> Self:
-        """On the meta device, with no bias."""
+    def _empty_like(cls, dense: Any, layout: Layout | Groups) -> Self:
+        """A layer with the settings of `dense`, but on the meta device and with no bias."""
         sizes = dense.in_channels, dense.out_channels, dense.kernel_size
         settings = {name: getattr(dense, name) for name in (*_SETTINGS, "output_padding")}
-        made = cls(*sizes, layout, **settings, bias=False, device="meta", dtype=dense.weight.dtype)
-        return made.train(dense.training)
+        layer = cls(*sizes, layout, **settings, bias=False, device="meta", dtype=dense.weight.dtype)
+        return layer.train(dense.training)
 
-    def _packed(self, weight: Tensor) -> Tensor:
-        """From [out, in, tap]."""
-        taps = [self.layout.pack(own) for own in weight.unbind(2)]
-        return blocks.input_major(torch.stack(taps, 3).flatten(2))
+    def _pack_weight(self, weight: Tensor) -> Tensor:
+        """The `values` of a weight of shape [out, in, tap]."""
+        taps = [self.layout.pack(tap) for tap in weight.unbind(2)]
+        return input_major(torch.stack(taps, 3).flatten(2))
 
     def _dense_weight(self) -> Tensor:
         taps = self._effective_values().unflatten(2, (self.layout.block[1], self._taps)).unbind(3)
-        weight = torch.stack([self.layout.unpack(own) for own in taps], 2)
+        weight = torch.stack([self.layout.unpack(tap) for tap in taps], 2)
         weight = weight.transpose(0, 1) if self.transposed else weight
         return weight.reshape(*weight.shape[:2], *self.kernel_size)
 
     def to_dense(self) -> nn.Module:
-        """PyTorch's convolution that computes the same, with zeros for the absent blocks."""
+        """Make the `torch.nn` convolution that computes the same.
+
+        Returns:
+            A copy with zeros for the absent blocks, and with any weight normalisation folded in.
+        """
         names = (*_SETTINGS, "output_padding") if self.transposed else _SETTINGS
         dense = self._dense_class(
             self.in_channels,
@@ -158,67 +197,84 @@ class Convolution(SparseLayer):
         )
         weight = self._dense_weight().detach().contiguous()
         dense.weight = nn.Parameter(weight, self.values.requires_grad)
-        if self.bias is not None:
-            dense.bias = nn.Parameter(self.bias.detach().clone(), self.bias.requires_grad)
+        dense.bias = copy_parameter(self.bias)
         return dense.train(self.training)
 
     @property
     def weight(self) -> Tensor:
-        """A stand-in with the dense weight's shape, dtype and device, but without its numbers."""
+        """A stand-in with the dense weight's shape, dtype and device, but without its numbers.
+
+        `layer.weight.to_dense()` builds the weight.
+        """
         channels = self._shape[::-1] if self.transposed else self._shape
         return stand_in((*channels, *self.kernel_size), self.values, self)
 
     @property
     def _reach(self) -> list[int]:
-        return [(own - 1) * gap for own, gap in zip(self.kernel_size, self.dilation, strict=True)]
+        """For each axis, the distance from the first tap to the last."""
+        return [(taps - 1) * gap for taps, gap in zip(self.kernel_size, self.dilation, strict=True)]
 
     @property
     def _margins(self) -> list[tuple[int, int]]:
         """The padding before and after each axis."""
         if isinstance(self.padding, str):
-            totals = [own * (self.padding == "same") for own in self._reach]
-            return [(own // 2, own - own // 2) for own in totals]
-        return [(own, own) for own in self.padding]
+            totals = [reach * (self.padding == "same") for reach in self._reach]
+            return [(total // 2, total - total // 2) for total in totals]
+        return [(margin, margin) for margin in self.padding]
 
     def _output_size(self, size: Sequence[int], wanted: Sequence[int] | None = None) -> list[int]:
-        found = []
-        for axis, (own, stride, reach) in enumerate(
-            zip(size, self.stride, self._reach, strict=True)
-        ):
+        output, axes = [], zip(size, self.stride, self._reach, strict=True)
+        for axis, (length, stride, reach) in enumerate(axes):
             margin = sum(self._margins[axis])
             if not self.transposed:
-                found.append((own + margin - reach - 1) // stride + 1)
+                output.append((length + margin - reach - 1) // stride + 1)
                 continue
-            least = (own - 1) * stride + reach + 1 - margin
-            found.append(least + self.output_padding[axis] if wanted is None else wanted[axis])
-            if wanted is not None and not least <= found[-1] < least + stride:
+            least = (length - 1) * stride + reach + 1 - margin
+            output.append(least + self.output_padding[axis] if wanted is None else wanted[axis])
+            if wanted is not None and not least <= output[-1] < least + stride:
                 raise ValueError(
                     f"output_size is {tuple(wanted)}, but its axis {axis} must be "
                     f"from {least} to {least + stride - 1}"
                 )
-        for own in (*size, *found):
-            if own < 1:
+        for length in (*size, *output):
+            if length < 1:
                 raise ValueError(f"an image of size {tuple(size)} is too small for {self}")
-        return found
+        return output
 
-    def _padded(self, x: Tensor) -> tuple[Tensor, Sizes]:
+    def _pad_input(self, x: Tensor) -> tuple[Tensor, Sizes]:
         """`x` with any padding that is not zeros, and the zeros still to come before each axis."""
         if self.padding_mode == "zeros":
-            return x, tuple(own for own, _ in self._margins)
-        margins = [own for pair in self._margins[::-1] for own in pair]
+            return x, tuple(before for before, _ in self._margins)
+        margins = [margin for pair in self._margins[::-1] for margin in pair]
         return F.pad(x, margins, self.padding_mode), (0,) * self._axes
 
-    def _sources(self, axis: int, outputs: Any, taps: Any, before: int) -> tuple[Any, Any]:
+    def _locate_taps(self, axis: int, outputs: Any, taps: Any, before: int) -> tuple[Any, Any]:
         """The input that each tap reads for each output, and whether it falls between two."""
-        shifts = taps * self.dilation[axis] - before
+        shifts, stride = taps * self.dilation[axis] - before, self.stride[axis]
         if self.transposed:
-            return (outputs - shifts) // self.stride[axis], (outputs - shifts) % self.stride[
-                axis
-            ] > 0
-        return outputs * self.stride[axis] + shifts, False
+            return (outputs - shifts) // stride, (outputs - shifts) % stride > 0
+        return outputs * stride + shifts, False
+
+    _blank, _packed, _padded, _sources = _empty_like, _pack_weight, _pad_input, _locate_taps
 
     def forward(self, x: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
-        """`x` is [batch, in, ...] or [in, ...]. A transposed one takes an `output_size`."""
+        """Apply the convolution.
+
+        It has gradients of every order, and works under autocast and `torch.compile`, but not
+        under `torch.func` or `torch.jit`.
+
+        Args:
+            x: The input, `[batch, in_channels, ...]` or `[in_channels, ...]`.
+            output_size: Only for a transposed convolution: which of the possible sizes to give the
+                output. It takes the place of `output_padding`.
+
+        Returns:
+            The output, in the memory format of `x`.
+
+        Raises:
+            TypeError: `x` is not a tensor of the layer's dtype.
+            ValueError: `x` has the wrong shape or is too small, or `output_size` is impossible.
+        """
         check_are_tensors(x=x)
         if x.dim() == self._axes + 1 and x.shape[0] == self.in_channels:
             return self.forward(x[None], output_size)[0]
@@ -232,48 +288,68 @@ class Convolution(SparseLayer):
                 f"output_size is for a transposed convolution, with {self._axes} sizes"
             )
         size = self._output_size(x.shape[2:], output_size and output_size[-self._axes :])
-        x, before = self._padded(x)
+        x, before = self._pad_input(x)
         window = Window(self.kernel_size, self.stride, self.dilation, before).numbers
         matrix = self.row_starts, self.block_cols, self._shape, window, self.transposed
         return convolve(x, self._effective_values(), self.bias, *matrix, size, False)
 
     def extra_repr(self) -> str:
-        layout = self.layout
-        return (
-            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
-            + "".join(f"{name}={getattr(self, name)!r}, " for name in _SETTINGS[:3])
-            + f"bias={self.bias is not None}, block={layout.block}, density={layout.density:.3g}"
-            + (", weight_norm=True" if self.gain is not None else "")
-        )
+        names = "kernel_size", "stride", "padding", "dilation"
+        settings = "".join(f"{name}={getattr(self, name)!r}, " for name in names)
+        return f"{self.in_channels}, {self.out_channels}, {settings}{super().extra_repr()}"
 
 
 class Conv1d(Convolution):
-    __doc__ = Convolution.__doc__
+    """A `torch.nn.Conv1d` whose channels are connected in blocks.
+
+    Its input is `[batch, in_channels, length]`.
+    """
+
     _dense_class, _axes = nn.Conv1d, 1
 
 
 class Conv2d(Convolution):
-    __doc__ = Convolution.__doc__
+    """A `torch.nn.Conv2d` whose channels are connected in blocks.
+
+    Its input is `[batch, in_channels, height, width]`.
+    """
+
     _dense_class, _axes = nn.Conv2d, 2
 
 
 class Conv3d(Convolution):
-    __doc__ = Convolution.__doc__
+    """A `torch.nn.Conv3d` whose channels are connected in blocks.
+
+    Its input is `[batch, in_channels, depth, height, width]`.
+    """
+
     _dense_class, _axes = nn.Conv3d, 3
 
 
 class ConvTranspose1d(Convolution):
-    __doc__ = Convolution.__doc__
+    """A `torch.nn.ConvTranspose1d` whose channels are connected in blocks.
+
+    Its input is `[batch, in_channels, length]`.
+    """
+
     _dense_class, _axes, transposed = nn.ConvTranspose1d, 1, True
 
 
 class ConvTranspose2d(Convolution):
-    __doc__ = Convolution.__doc__
+    """A `torch.nn.ConvTranspose2d` whose channels are connected in blocks.
+
+    Its input is `[batch, in_channels, height, width]`.
+    """
+
     _dense_class, _axes, transposed = nn.ConvTranspose2d, 2, True
 
 
 class ConvTranspose3d(Convolution):
-    __doc__ = Convolution.__doc__
+    """A `torch.nn.ConvTranspose3d` whose channels are connected in blocks.
+
+    Its input is `[batch, in_channels, depth, height, width]`.
+    """
+
     _dense_class, _axes, transposed = nn.ConvTranspose3d, 3, True
 
 
@@ -291,14 +367,17 @@ def check_kernel(state: Mapping[str, Any], prefix: str, conv: Any) -> None:
 
 
 def sparse_class_of(module: object) -> type[Convolution] | None:
-    """If this is one of PyTorch's convolutions."""
-    return next((own for own in _CLASSES if isinstance(module, own._dense_class)), None)
+    """Our class for one of PyTorch's convolutions, or None for any other module."""
+    return next((cls for cls in _CLASSES if isinstance(module, cls._dense_class)), None)
 
 
-def channels_first(dense: Any) -> Tensor:
+def weight_by_tap(dense: Any) -> Tensor:
     """A PyTorch convolution's weight as [out, in, tap], with zeros between its groups."""
     weight: Tensor = dense.weight.flatten(2)
     if dense.groups > 1:
         taps = weight.unflatten(0, (dense.groups, -1)).unbind(3)
-        weight = torch.stack([torch.block_diag(*own) for own in taps], 2)
+        weight = torch.stack([torch.block_diag(*tap) for tap in taps], 2)
     return weight.transpose(0, 1) if dense.transposed else weight
+
+
+channels_first = weight_by_tap

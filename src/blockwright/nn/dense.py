@@ -1,13 +1,14 @@
 """The dense layers that a sparse one can replace."""
 
 import sys
+from typing import Any
 
 from torch import Tensor, nn
 
 
 def has_hooks(module: nn.Module) -> bool:
-    hooks = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    return any(getattr(module, own) for own in hooks)
+    names = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    return any(getattr(module, name) for name in names)
 
 
 def dense_weight(module: object) -> Tensor | None:
@@ -30,3 +31,8 @@ def dense_linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     if bias is not None:
         linear.bias = nn.Parameter(bias.detach(), bias.requires_grad)
     return linear
+
+
+def copy_parameter(source: Any) -> Any:
+    """A new parameter with the same numbers, which is frozen if `source` is. None stays None."""
+    return None if source is None else nn.Parameter(source.detach().clone(), source.requires_grad)

@@ -1,9 +1,7 @@
 """Initialisers for a sparse layer. Each works in place, block by block, and returns the layer."""
 
-from __future__ import annotations
-
 from collections import defaultdict
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,25 +9,35 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from blockwright.layout import Layout
-from blockwright.nn import blocks
+from blockwright.nn import blocks, fan_in
+from blockwright.nn.layer import SparseLayer
+from blockwright.nn.linear import Linear
 
-if TYPE_CHECKING:
-    from blockwright.nn.layer import SparseLayer
-    from blockwright.nn.linear import Linear
-
-Layer = TypeVar("Layer", bound="SparseLayer")
+Layer = TypeVar("Layer", bound=SparseLayer)
 
 __all__ = ["fan_in_", "identity_", "orthogonal_"]
 
 
 @torch.no_grad()
 def fan_in_(layer: Layer, gain: float = 1.0, *, generator: torch.Generator | None = None) -> Layer:
-    """Draw uniform weights of variance `gain**2 / n`, where `n` inputs feed the output."""
-    layout, values = _parts(layer, takes_convolutions=True)
-    bounds = gain * np.sqrt(3 / np.maximum(_inputs_per_block_row(layout) * layer._taps, 1))
-    values.uniform_(-1, 1, generator=generator)
-    values.mul_(values.new_tensor(bounds[layout.block_rows])[:, None, None])
-    _zero_padding(values, layout)
+    """Draw uniform weights of variance `gain**2 / n`, where `n` inputs feed the output.
+
+    Like the other initialisers, it overwrites `layer.values`, leaves the bias alone and never builds
+    the dense matrix. For a convolution, `n` counts every tap of every input channel.
+
+    Args:
+        layer: A `bw.nn.Linear` or a sparse convolution.
+        gain: The factor on the weights' standard deviation.
+        generator: The source of random numbers. The default is PyTorch's global one.
+
+    Returns:
+        `layer`.
+
+    Raises:
+        TypeError: `layer` is not a sparse layer.
+    """
+    _check_layer(layer, takes_convolutions=True)
+    fan_in.draw_values_(layer.values, layer.layout, layer._taps, gain, generator)
     return layer
 
 
@@ -38,13 +46,24 @@ def identity_(layer: Linear, gain: float = 1.0) -> Linear:
     """Put `gain` on the diagonal, where its blocks are present, and zeros elsewhere.
 
     In a matrix that is not square, the diagonal repeats along the longer side.
+
+    Args:
+        layer: A `bw.nn.Linear`.
+        gain: The value on the diagonal.
+
+    Returns:
+        `layer`.
+
+    Raises:
+        TypeError: `layer` is not a sparse layer, or is a convolution with more than one tap.
     """
-    layout, values = _parts(layer)
+    _check_layer(layer)
+    layout, values = layer.layout, layer.values
     period = max(min(layout.shape), 1)
-    rows = blocks.positions(_index(layout.block_rows, values), layout.block[0]) % period
-    cols = blocks.positions(_index(layout.block_cols, values), layout.block[1]) % period
+    rows = blocks.positions(_index_tensor(layout.block_rows, values), layout.block[0]) % period
+    cols = blocks.positions(_index_tensor(layout.block_cols, values), layout.block[1]) % period
     values.zero_().masked_fill_(rows[:, :, None] == cols[:, None, :], gain)
-    _zero_padding(values, layout)
+    fan_in.zero_padding_(values, layout)
     return layer
 
 
@@ -52,13 +71,25 @@ def identity_(layer: Linear, gain: float = 1.0) -> Linear:
 def orthogonal_(
     layer: Linear, gain: float = 1.0, *, generator: torch.Generator | None = None
 ) -> Linear:
-    """Give each set of outputs that read the same inputs one orthogonal matrix, times `gain`.
+    """Give each set of outputs that read the same inputs one random orthogonal matrix.
 
     A full or block-diagonal layout thus becomes orthogonal as a whole.
+
+    Args:
+        layer: A `bw.nn.Linear`.
+        gain: The factor on each matrix.
+        generator: The source of random numbers. The default is PyTorch's global one.
+
+    Returns:
+        `layer`.
+
+    Raises:
+        TypeError: `layer` is not a sparse layer, or is a convolution with more than one tap.
     """
-    layout, values = _parts(layer)
+    _check_layer(layer)
+    layout, values = layer.layout, layer.values
     (height, width), starts = layout.block, layout.row_starts
-    inputs = _inputs_per_block_row(layout)
+    inputs = fan_in.inputs_per_block_row(layout)
     for rows in _rows_with_equal_columns(layout):
         count = int(starts[rows[0] + 1] - starts[rows[0]])
         outputs = len(rows) * height - max((rows[-1] + 1) * height - layout.shape[0], 0)
@@ -68,36 +99,20 @@ def orthogonal_(
         matrix = padded.new_empty(outputs, int(inputs[rows[0]]))
         torch.nn.init.orthogonal_(matrix, gain, generator)
         padded[: matrix.shape[0], : matrix.shape[1]] = matrix
-        places = _index(starts[rows][:, None] + np.arange(count), values)
-        values[places] = padded.view(len(rows), height, count, width).transpose(1, 2).to(values)
+        block_numbers = _index_tensor(starts[rows][:, None] + np.arange(count), values)
+        values[block_numbers] = (
+            padded.view(len(rows), height, count, width).transpose(1, 2).to(values)
+        )
     return layer
 
 
-@torch.no_grad()
-def reset(layer: SparseLayer) -> None:
-    """Draw weights and bias as `torch.nn.Linear` does, counting only the inputs present."""
-    fan_in_(layer, gain=3**-0.5)
-    if layer.bias is not None:
-        inputs = _inputs_per_block_row(layer.layout) * layer._taps
-        bounds = np.repeat((inputs > 0) / np.sqrt(np.maximum(inputs, 1)), layer.layout.block[0])
-        layer.bias.uniform_(-1, 1).mul_(layer.bias.new_tensor(bounds[: layer._shape[0]]))
-
-
-def _parts(layer: SparseLayer, *, takes_convolutions: bool = False) -> tuple[Layout, Tensor]:
-    is_sparse = isinstance(getattr(layer, "layout", None), Layout)
-    if not is_sparse or (layer._taps > 1 and not takes_convolutions):
+def _check_layer(layer: object, *, takes_convolutions: bool = False) -> None:
+    if not isinstance(layer, SparseLayer) or (layer._taps > 1 and not takes_convolutions):
         raise TypeError(f"layer must be a blockwright.nn.Linear, got {type(layer).__name__}")
-    return layer.layout, layer.values
 
 
-def _index(indices: NDArray[np.integer], like: Tensor) -> Tensor:
+def _index_tensor(indices: NDArray[np.integer], like: Tensor) -> Tensor:
     return torch.tensor(indices, dtype=torch.int64, device=like.device)
-
-
-def _inputs_per_block_row(layout: Layout) -> NDArray[np.float64]:
-    width = layout.block[1]
-    inputs = np.minimum(width, layout.shape[1] - layout.block_cols * width)
-    return np.bincount(layout.block_rows, inputs, minlength=layout.grid[0]).astype(np.float64)
 
 
 def _rows_with_equal_columns(layout: Layout) -> list[list[int]]:
@@ -106,11 +121,3 @@ def _rows_with_equal_columns(layout: Layout) -> list[list[int]]:
         if len(cols):
             groups[cols.tobytes()].append(row)
     return list(groups.values())
-
-
-def _zero_padding(values: Tensor, layout: Layout) -> None:
-    if rows := layout.shape[0] % layout.block[0]:
-        values[int(layout.row_starts[-2]) :, rows:] = 0
-    if cols := layout.shape[1] % layout.block[1]:
-        at_edge = np.flatnonzero(layout.block_cols == layout.grid[1] - 1)
-        values[_index(at_edge, values), :, cols * values.shape[2] // layout.block[1] :] = 0

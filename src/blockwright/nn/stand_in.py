@@ -1,23 +1,20 @@
 """A tensor without numbers, for code that looks at a sparse layer's `.weight`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from blockwright.nn.layer import SparseLayer
+from blockwright.nn.layer import SparseLayer
 
 # Raised as a RuntimeError: operators such as * swallow a TypeError, and the advice with it.
 _NOT_DENSE = (
     "a sparse layer's weight is not stored as a dense tensor; "
     "call the layer, work on layer.values, or build a copy with layer.weight.to_dense()"
 )
-_DESCRIPTIONS = (
+_METADATA_QUERIES = (
     Tensor.size,
     Tensor.dim,
     Tensor.numel,
@@ -48,16 +45,18 @@ class StandIn(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func is F.linear:
-            given = {**dict(zip(("input", "weight", "bias"), args, strict=False)), **kwargs}
-            weight = given["weight"]
+            arguments = {**dict(zip(("input", "weight", "bias"), args, strict=False)), **kwargs}
+            weight = arguments["weight"]
             if isinstance(weight, StandIn) and weight._layer is not None:
-                return weight._layer._product(given["input"], given.get("bias"), None, None)
+                return weight._layer._multiply(
+                    arguments["input"], arguments.get("bias"), None, None
+                )
         if func is F.multi_head_attention_forward:
             raise TypeError(
                 "torch.nn.MultiheadAttention needs dense weights, but was given a sparse layer; "
                 "replace it with blockwright.nn.MultiheadAttention.from_dense(attention) first"
             )
-        if cls is StandIn and func not in _DESCRIPTIONS:
+        if cls is StandIn and func not in _METADATA_QUERIES:
             raise RuntimeError(_NOT_DENSE)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)

@@ -5,12 +5,10 @@ size it no longer averages its gradient. Neither gives an error, so each wrapper
 moment that it takes a model with sparse layers.
 """
 
-from __future__ import annotations
-
 import hashlib
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -19,33 +17,32 @@ from torch.nn.parallel import DistributedDataParallel
 from blockwright.interop.ranks import ALONE, Ranks
 from blockwright.layout import Layout
 from blockwright.nn.layer_state import INDEX_NAMES
-
-if TYPE_CHECKING:
-    from blockwright.nn.layer import SparseLayer
+from blockwright.nn.matrix import SparseMatrix
 
 
-class _Copies(NamedTuple):
+class _Replicas(NamedTuple):
     ranks: Ranks
-    release: weakref.WeakMethod[Callable[[], None]] | None
-    """Readies a wrapper that can follow a change of size. PyTorch's own cannot."""
+    release: "weakref.WeakMethod[Callable[[], None]] | None"
+    """Called before the layout changes, if the wrapper can follow that. PyTorch's cannot."""
 
 
-_copies: weakref.WeakKeyDictionary[nn.Module, _Copies] = weakref.WeakKeyDictionary()
+_replicas: weakref.WeakKeyDictionary[nn.Module, _Replicas] = weakref.WeakKeyDictionary()
 _parts: weakref.WeakKeyDictionary[nn.Module, Ranks] = weakref.WeakKeyDictionary()
 
 
-def sparse_layers_of(model: nn.Module) -> dict[str, SparseLayer]:
-    from blockwright.nn.layer import SparseLayer
+def sparse_layers_of(model: nn.Module) -> dict[str, SparseMatrix]:
+    modules = model.named_modules()
+    return {name: module for name, module in modules if isinstance(module, SparseMatrix)}
 
-    return {name: own for name, own in model.named_modules() if isinstance(own, SparseLayer)}
 
-
-def note_copies(model: nn.Module, ranks: Ranks, release: Callable[[], None] | None = None) -> None:
+def register_replicas(
+    model: nn.Module, ranks: Ranks, release: Callable[[], None] | None = None
+) -> None:
     for layer in sparse_layers_of(model).values():
-        _copies[layer] = _Copies(ranks, release and weakref.WeakMethod(release))
+        _replicas[layer] = _Replicas(ranks, release and weakref.WeakMethod(release))
 
 
-def note_part(layer: nn.Module, ranks: Ranks) -> None:
+def register_part(layer: nn.Module, ranks: Ranks) -> None:
     _parts[layer] = ranks
 
 
@@ -54,17 +51,17 @@ def is_part(layer: nn.Module) -> bool:
 
 
 def split_parameters() -> dict[Tensor, Ranks]:
-    """Those of which each of some ranks has a different part."""
-    return {own: ranks for layer, ranks in _parts.items() for own in layer.parameters()}
+    """The parameters of tensor-parallel layers, each with the ranks that hold its other parts."""
+    return {shard: ranks for layer, ranks in _parts.items() for shard in layer.parameters()}
 
 
 def ranks_of(layer: nn.Module) -> Ranks:
-    """Those that train copies of this layer, and must agree on its layout."""
-    return _copies[layer].ranks if layer in _copies and dist.is_initialized() else ALONE
+    """The ranks that train copies of this layer, and must agree on its layout."""
+    return _replicas[layer].ranks if layer in _replicas and dist.is_initialized() else ALONE
 
 
 def _release_of(layer: nn.Module) -> Callable[[], None] | None:
-    reference = _copies[layer].release if layer in _copies else None
+    reference = _replicas[layer].release if layer in _replicas else None
     return reference() if reference else None
 
 
@@ -88,36 +85,35 @@ def before_new_layout(layer: nn.Module) -> None:
         )
 
 
-def fingerprint(layers: Iterable[SparseLayer]) -> int:
-    """48 bits that are the same wherever the layouts are."""
-    known = repr([own.layout._fingerprint for own in layers]).encode()
-    return int.from_bytes(hashlib.blake2b(known, digest_size=6).digest())
+def fingerprint(layouts: Iterable[Layout]) -> int:
+    """48 bits that are equal on all ranks whose layouts are, and that cost little to compare."""
+    text = repr([layout._fingerprint for layout in layouts])
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest())
 
 
 def require_same_layouts(model: nn.Module, ranks: Ranks) -> None:
     """A collective. The error is raised on every rank."""
-    layouts = {name: own.layout for name, own in sparse_layers_of(model).items()}
-    summaries = {name: (own._fingerprint, _described(own)) for name, own in layouts.items()}
+    summaries = {name: _summarize(layer.layout) for name, layer in sparse_layers_of(model).items()}
     if difference := ranks.first_difference(summaries, absent=(0, "no such sparse layer")):
         name, rank, (_, ours), (_, theirs) = difference
-        found = "as many in other places" if ours == theirs else theirs
+        theirs = "as many in other places" if ours == theirs else theirs
         raise ValueError(
             f"layer {name!r} differs between ranks: rank 0 has {ours}, and rank {rank} "
-            f"has {found}; give patterns a seed, and give sparsify the process group"
+            f"has {theirs}; give patterns a seed, and give sparsify the process group"
         )
 
 
-def _described(layout: Layout) -> str:
+def _summarize(layout: Layout) -> tuple[int, str]:
     (outs, ins), (rows, cols) = layout.shape, layout.block
-    return f"{layout.nnz} blocks of {rows}x{cols} in a {outs}x{ins} matrix"
+    return layout._fingerprint, f"{layout.nnz} blocks of {rows}x{cols} in a {outs}x{ins} matrix"
 
 
 class _SizeGuard:
-    def __init__(self, layers: dict[str, SparseLayer]) -> None:
-        self._known = [(name, own, own.values.shape) for name, own in layers.items()]
+    def __init__(self, layers: dict[str, SparseMatrix]) -> None:
+        self._shapes = [(name, layer, layer.values.shape) for name, layer in layers.items()]
 
     def __call__(self, wrapper: Any, args: object) -> None:
-        for name, layer, shape in self._known:
+        for name, layer, shape in self._shapes:
             if layer.values.shape != shape:
                 raise RuntimeError(
                     f"layer {name!r} has changed size since DistributedDataParallel wrapped it, "
@@ -126,20 +122,20 @@ class _SizeGuard:
                 )
 
 
-def on_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """The wrapper takes its model before it sends anything."""
+def guard_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """A hook on every new submodule. DDP registers its model before it sends anything."""
     if not isinstance(parent, DistributedDataParallel) or child is None or name != "module":
         return
     if layers := sparse_layers_of(child):
         ranks = Ranks(parent.process_group)
         require_same_layouts(child, ranks)
-        note_copies(child, ranks)
+        register_replicas(child, ranks)
         for layer in layers.values():
-            # Thin blocks have two spellings of one order, and it warns if a gradient has the other.
+            # Thin blocks allow two sets of strides, and DDP warns if a gradient has the other.
             values, (_, rows, cols) = layer.values.detach(), layer.values.shape
             if values.mT.is_contiguous():
                 layer.values.data = values.as_strided(values.shape, (rows * cols, 1, rows))
-        # It would send them before every step.
-        indices = (f"{own}.{index}".lstrip(".") for own in layers for index in INDEX_NAMES)
+        # Otherwise DDP would broadcast the indices before every step.
+        indices = (f"{path}.{index}".lstrip(".") for path in layers for index in INDEX_NAMES)
         parent.parameters_to_ignore.update(indices)
         parent.register_forward_pre_hook(_SizeGuard(layers))

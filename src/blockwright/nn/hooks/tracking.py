@@ -6,12 +6,10 @@ a fingerprint of the layout in the state, where it travels with the optimiser's 
 the next step checks it.
 """
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,30 +23,34 @@ from torch.optim.optimizer import (
 
 from blockwright.layout import Layout
 from blockwright.nn.hooks import replicas
-
-if TYPE_CHECKING:
-    from blockwright.nn.layer import SparseLayer
+from blockwright.nn.matrix import SparseMatrix
 
 STAMP = "blockwright_layout"
 
-_layers: weakref.WeakValueDictionary[int, SparseLayer] = weakref.WeakValueDictionary()
+_layers: weakref.WeakValueDictionary[int, SparseMatrix] = weakref.WeakValueDictionary()
 
 
-def track(layer: SparseLayer) -> None:
+def track(layer: SparseMatrix) -> None:
     _install_hooks()
     _layers[id(layer)] = layer
 
 
-def layers_sharing_values(layer: SparseLayer) -> list[SparseLayer]:
-    """`layer`, and every other layer whose `values` are tied to its own."""
-    values = layer.values
-    others = (other for other in _live_layers() if other is not layer)
-    return [layer, *(other for other in others if other._parameters.get("values") is values)]
+def _live_layers() -> Iterator[tuple[SparseMatrix, Tensor]]:
+    """Each tracked layer that has a parameter `values`, with that parameter."""
+    for reference in _layers.valuerefs():
+        layer = reference()
+        if layer is not None and (values := layer._parameters.get("values")) is not None:
+            yield layer, values
 
 
-def layers_by_values() -> dict[Tensor, SparseLayer]:
-    found = ((own._parameters.get("values"), own) for own in _live_layers())
-    return {values: layer for values, layer in found if values is not None}
+def layers_sharing_values(layer: SparseMatrix) -> list[SparseMatrix]:
+    """`layer`, and every other layer whose `values` are tied to it."""
+    tied = (other for other, values in _live_layers() if values is layer.values)
+    return [layer, *(other for other in tied if other is not layer)]
+
+
+def layers_by_values() -> dict[Tensor, Any]:
+    return {values: layer for layer, values in _live_layers()}
 
 
 def stamp(state: dict[str, Any], layout: Layout) -> None:
@@ -60,20 +62,13 @@ def is_stale(state: dict[str, Any], layout: Layout) -> bool:
     return STAMP in state and state[STAMP] != layout._fingerprint
 
 
-def _live_layers() -> Iterator[SparseLayer]:
-    for reference in _layers.valuerefs():
-        if (layer := reference()) is not None:
-            yield layer
-
-
-def _states(optimizer: Optimizer) -> Iterator[tuple[SparseLayer, dict[str, Any]]]:
+def _states(optimizer: Optimizer) -> Iterator[tuple[SparseMatrix, dict[str, Any]]]:
     # L-BFGS keeps the history of all parameters under the first one.
-    pooled = isinstance(optimizer, torch.optim.LBFGS)
-    members = {id(p) for p in optimizer.param_groups[0]["params"]} if pooled else ()
-    for layer in _live_layers():
-        values = layer._parameters.get("values")
+    is_pooled = isinstance(optimizer, torch.optim.LBFGS)
+    members = {id(p) for p in optimizer.param_groups[0]["params"]} if is_pooled else ()
+    for layer, values in _live_layers():
         # Other optimisers take an empty state to mean that they must set it up.
-        if values is not None and (optimizer.state.get(values) or id(values) in members):
+        if optimizer.state.get(values) or id(values) in members:
             yield layer, optimizer.state[values]
 
 
@@ -95,22 +90,21 @@ def _match_strides(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     fused = {
         id(p) for group in optimizer.param_groups if group.get("fused") for p in group["params"]
     }
-    for layer in _live_layers() if fused else ():
-        values = layer._parameters.get("values")
-        if values is None or id(values) not in fused:
+    for _, values in _live_layers() if fused else ():
+        if id(values) not in fused:
             continue
         if values.grad is not None:
-            values.grad = _stored_like(values, values.grad)
+            values.grad = _restride_like(values, values.grad)
         state = optimizer.state.get(values, {})
-        state.update({name: _stored_like(values, entry) for name, entry in state.items()})
+        state.update({name: _restride_like(values, tensor) for name, tensor in state.items()})
 
 
-def _stored_like(values: Tensor, entry: Any) -> Any:
-    if isinstance(entry, Tensor) and entry.shape == values.shape:
-        steps = zip(values.shape, values.stride(), entry.stride(), strict=True)
-        if any(size > 1 and ours != theirs for size, ours, theirs in steps):
-            return torch.empty_like(values, dtype=entry.dtype).copy_(entry.detach())
-    return entry
+def _restride_like(values: Tensor, tensor: Any) -> Any:
+    if isinstance(tensor, Tensor) and tensor.shape == values.shape:
+        strides = zip(values.shape, values.stride(), tensor.stride(), strict=True)
+        if any(size > 1 and ours != theirs for size, ours, theirs in strides):
+            return torch.empty_like(values, dtype=tensor.dtype).copy_(tensor.detach())
+    return tensor
 
 
 def stamp_states(optimizer: Optimizer, *_: Any) -> None:
@@ -120,7 +114,7 @@ def stamp_states(optimizer: Optimizer, *_: Any) -> None:
 
 @functools.cache
 def _install_hooks() -> None:
-    register_module_module_registration_hook(replicas.on_submodule)
+    register_module_module_registration_hook(replicas.guard_ddp)
     # Unlike torch.compiler.disable, this form does not import the compiler until it is called.
     register_optimizer_step_pre_hook(_disable_dynamo(check_states))
     register_optimizer_step_pre_hook(_disable_dynamo(_match_strides))

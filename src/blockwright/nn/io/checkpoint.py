@@ -49,7 +49,7 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
         "layers": {name: {"activation": kind} for name, kind in checkpoint.layers.items()},
         "attention": checkpoint.attention,
         "tied": tied,
-        "checksums": {name: _checksum(tensor) for name, tensor in stored.items()},
+        "checksums": {name: tensor_checksum(tensor) for name, tensor in stored.items()},
         "transformers": checkpoint.architecture,
     }
     header = {"version": VERSION, "checksum": _json_checksum(manifest), "manifest": manifest}
@@ -81,7 +81,7 @@ def read(path: Path) -> Checkpoint:
     if odd := sorted(tensors.keys() ^ manifest["checksums"].keys()):
         raise FormatError(f"it is damaged: its tensors and its manifest disagree on {odd[0]!r}")
     for name, tensor in tensors.items():
-        if _checksum(tensor) != manifest["checksums"][name]:
+        if tensor_checksum(tensor) != manifest["checksums"][name]:
             raise FormatError(f"it is damaged: tensor {name!r} fails its checksum")
     for name, first in manifest["tied"].items():
         if name in tensors or not isinstance(first, str) or first not in tensors:
@@ -132,8 +132,9 @@ def _storable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return stored
 
 
-def _checksum(tensor: Tensor) -> int:
-    flat = tensor.as_strided((tensor.numel(),), (1,))
+def tensor_checksum(tensor: Tensor) -> int:
+    """The CRC-32 of its bytes in row-major order."""
+    flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
     return zlib.crc32(flat.view(torch.uint8).numpy().data)
 
 

@@ -118,7 +118,7 @@ def _convert_layer(editor: _Editor, name: str, checkpoint: Checkpoint) -> None:
 def _blank_layer(dense: Any, weight: Tensor, layout: Layout) -> SparseLayer:
     (outputs, inputs), bias, conv = layout.shape, dense.bias, sparse_class_of(dense)
     layer = (
-        conv._blank(dense, layout)
+        conv._empty_like(dense, layout)
         if conv
         else Linear(inputs, outputs, layout, bias=False, device="meta", dtype=weight.dtype)
     )

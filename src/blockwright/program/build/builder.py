@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from blockwright.program.build import simplify
 from blockwright.program.graph import Graph, Node, Operator, Value, as_tuple, constant
 from blockwright.program.operators import Elementwise, Expand, Reshape, Slice, Transpose
-from blockwright.program.build import simplify
 from blockwright.program.sizes import Size
 
 _SMALL = 1 << 12  # elements; a result may outgrow its operands this far and still be stored
@@ -77,5 +77,3 @@ class GraphBuilder:
 
     def slice(self, x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
         return self.add(Slice(axis % x.type.rank, start, count, step), x)
-
-
