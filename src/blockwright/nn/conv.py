@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -172,7 +172,7 @@ class Convolution(SparseLayer):
     def _pack_weight(self, weight: Tensor) -> Tensor:
         """The `values` of a weight of shape [out, in, tap]."""
         taps = [self.layout.pack(tap) for tap in weight.unbind(2)]
-        return input_major(torch.stack(taps, 3).flatten(2))
+        return cast(Tensor, input_major(torch.stack(taps, 3).flatten(2)))
 
     def _dense_weight(self) -> Tensor:
         taps = self._effective_values().unflatten(2, (self.layout.block[1], self._taps)).unbind(3)

@@ -34,5 +34,6 @@ def zero_padding_(values: Tensor, layout: Layout) -> None:
     if rows := layout.shape[0] % layout.block[0]:
         values[int(layout.row_starts[-2]) :, rows:] = 0
     if cols := layout.shape[1] % layout.block[1]:
-        at_edge = torch.tensor(np.flatnonzero(layout.block_cols == layout.grid[1] - 1))
-        values[at_edge.to(values.device), :, cols * values.shape[2] // layout.block[1] :] = 0
+        is_last = layout.block_cols == layout.grid[1] - 1
+        at_edge = torch.tensor(np.flatnonzero(is_last), device=values.device)
+        values[at_edge, :, cols * values.shape[2] // layout.block[1] :] = 0

@@ -22,8 +22,8 @@ __all__ = ["fan_in_", "identity_", "orthogonal_"]
 def fan_in_(layer: Layer, gain: float = 1.0, *, generator: torch.Generator | None = None) -> Layer:
     """Draw uniform weights of variance `gain**2 / n`, where `n` inputs feed the output.
 
-    Like the other initialisers, it overwrites `layer.values`, leaves the bias alone and never builds
-    the dense matrix. For a convolution, `n` counts every tap of every input channel.
+    Like the other initialisers, it overwrites `layer.values`, leaves the bias alone and never
+    builds the dense matrix. For a convolution, `n` counts every tap of every input channel.
 
     Args:
         layer: A `bw.nn.Linear` or a sparse convolution.

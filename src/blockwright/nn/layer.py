@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from blockwright.interop import shards
+from blockwright.interop import compat, shards
 from blockwright.layout import Layout
 from blockwright.layout.arrays import input_major
 from blockwright.nn import blocks, fan_in
 from blockwright.nn.hooks import replicas, tracking
-from blockwright.nn.hooks.recompiling import expect_new_patterns
 from blockwright.nn.layer_state import INDEX_NAMES, stored_layout
 from blockwright.nn.matrix import SparseMatrix
 
@@ -90,7 +89,8 @@ class SparseLayer(SparseMatrix):
         """Take another layout and its `values`, or zeros. The parameter stays the same object."""
         values = self._zero_values(layout) if values is None else values
         if values.shape != self.values.shape:
-            expect_new_patterns()
+            # So that torch.compile compiles once more, and not for every new number of blocks.
+            compat.mark_sizes_dynamic(parameter="values", buffer="block_cols")
         replace_data(self.values, values)
         for layer in tracking.layers_sharing_values(self):
             layer._write_indices(layout)
@@ -182,5 +182,5 @@ def require_layout(layout: object, shape: tuple[int, int], unit: str = "features
 
 
 def _is_trainable(source: Tensor) -> bool:
-    base = source if source._base is None else source._base
+    base = compat.base_of(source)
     return base.requires_grad or not isinstance(base, nn.Parameter)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from blockwright.interop.compat import buffers_of, parameters_of, version_of
 from blockwright.layout import Layout
 from blockwright.nn import nested
 from blockwright.nn.dense import copy_parameter, dense_linear, dense_weight
@@ -164,22 +165,23 @@ class Linear(SparseLayer):
             TypeError: `x` is not a tensor of the layer's dtype.
             ValueError: `x` or `gate` has the wrong shape, or a buffer holds an invalid index.
         """
+        if is_dynamo_compiling():
+            return self._multiply(x, self.bias, self.activation, gate)
         # Small layers spend most of their time in Python, and Module.__getattr__ is slow.
         try:
-            parameters = self._parameters
-            values: Any = parameters["values"]
-            bias = parameters["bias"]
-            is_plain = parameters["gain"] is None and not x.is_nested and not is_dynamo_compiling()
+            parameters = parameters_of(self)
+            values, bias = parameters["values"], parameters["bias"]
+            is_plain = parameters["gain"] is None and not x.is_nested
         except (KeyError, AttributeError):  # parametrised, or x is no tensor
             is_plain = False
         if is_plain:
             layout, starts, cols, starts_version, cols_version = self._layout_cache
-            buffers = self._buffers
+            buffers = buffers_of(self)
             if (
                 buffers["row_starts"] is starts
                 and buffers["block_cols"] is cols
-                and starts._version == starts_version  # type: ignore[union-attr]
-                and cols._version == cols_version  # type: ignore[union-attr]
+                and version_of(starts) == starts_version
+                and version_of(cols) == cols_version
             ):
                 return linear(x, values, layout, bias, activation=self.activation, gate=gate)
         return self._multiply(x, self.bias, self.activation, gate)

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from blockwright.interop.compat import is_functorch_wrapper, version_of
 from blockwright.interop.indices import layout_of
 from blockwright.layout import Layout
 from blockwright.nn.layer_state import index_state
@@ -33,7 +34,7 @@ class SparseMatrix(nn.Module):
     matrix_shape: Tensor
 
     # The last known layout, then the two buffers that held it and their versions at the time.
-    _layout_cache: tuple[Layout, Tensor | None, Tensor | None, int, int]
+    _layout_cache: tuple[Layout, Tensor | None, Tensor | None, object, object]
 
     def __init__(self, shape: tuple[int, int], taps: int) -> None:
         super().__init__()
@@ -54,7 +55,7 @@ class SparseMatrix(nn.Module):
         starts, cols = self.row_starts, self.block_cols
         cached, cached_starts, cached_cols, *versions = self._layout_cache
         same_tensors = starts is cached_starts and cols is cached_cols
-        if same_tensors and [starts._version, cols._version] == versions:
+        if same_tensors and [version_of(starts), version_of(cols)] == versions:
             return cached
         if not (_is_readable(starts) and _is_readable(cols)):
             return None
@@ -67,11 +68,11 @@ class SparseMatrix(nn.Module):
     def _cache_layout(self, layout: Layout) -> None:
         """Record that the buffers hold `layout`."""
         starts, cols = self.row_starts, self.block_cols
+        cache: Any = layout, None, None, 0, 0
         # Inference tensors keep no version, so they are read again on every call.
         if all(_is_readable(index) and not index.is_inference() for index in (starts, cols)):
-            self.__dict__["_layout_cache"] = layout, starts, cols, starts._version, cols._version
-        else:
-            self.__dict__["_layout_cache"] = layout, None, None, 0, 0
+            cache = layout, starts, cols, version_of(starts), version_of(cols)
+        self.__dict__["_layout_cache"] = cache
 
     def _write_indices(self, layout: Layout) -> None:
         """Make new buffers for `layout`, on the device of `values`."""
@@ -97,8 +98,4 @@ class SparseMatrix(nn.Module):
 
 def _is_readable(index: Tensor) -> bool:
     """Whether `index` has numbers that Python may look at."""
-    return (
-        type(index) is Tensor
-        and not index.is_meta
-        and not torch._C._functorch.is_functorch_wrapped_tensor(index)
-    )
+    return type(index) is Tensor and not index.is_meta and not is_functorch_wrapper(index)

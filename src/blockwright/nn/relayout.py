@@ -117,8 +117,8 @@ def _remap_state(
 ) -> dict[str, Tensor]:
     updates = {}
     for name, tensor in state.items():
-        if not isinstance(tensor, Tensor) or tensor.shape in ((), (1,)):  # such as the step count
-            continue
+        if not isinstance(tensor, Tensor) or tensor.shape in ((), (1,)):
+            continue  # such as the step count
         if name in MATRIX_STATE:
             continue
         # Adafactor, for one, keeps a number for each row and each column of a block.

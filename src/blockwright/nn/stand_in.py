@@ -1,12 +1,13 @@
 """A tensor without numbers, for code that looks at a sparse layer's `.weight`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from blockwright.interop import compat
 from blockwright.nn.layer import SparseLayer
 
 # Raised as a RuntimeError: operators such as * swallow a TypeError, and the advice with it.
@@ -58,7 +59,7 @@ class StandIn(Tensor):
             )
         if cls is StandIn and func not in _METADATA_QUERIES:
             raise RuntimeError(_NOT_DENSE)
-        with torch._C.DisableTorchFunctionSubclass():
+        with compat.disable_subclass_functions():
             return func(*args, **kwargs)
 
     def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -84,11 +85,12 @@ class _EagerStandIn(StandIn):
 
 def stand_in(shape: tuple[int, ...], like: Tensor, layer: SparseLayer | None = None) -> Tensor:
     """A stand-in with `like`'s dtype and device; with `layer`, for that layer's weight."""
-    if torch.compiler.is_dynamo_compiling():
+    tensor: Any
+    if torch.compiler.is_dynamo_compiling() or compat.make_wrapper_subclass is None:
         # The compiler cannot trace the making of a tensor without storage.
         tensor = like.new_full((), torch.nan).expand(shape).as_subclass(StandIn)
     else:
-        tensor = Tensor._make_wrapper_subclass(
+        tensor = compat.make_wrapper_subclass(
             _EagerStandIn,
             shape,
             dtype=like.dtype,
@@ -96,4 +98,4 @@ def stand_in(shape: tuple[int, ...], like: Tensor, layer: SparseLayer | None = N
             requires_grad=like.requires_grad,
         )
     tensor._layer = layer
-    return tensor
+    return cast(Tensor, tensor)

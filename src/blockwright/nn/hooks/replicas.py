@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from blockwright.interop.compat import is_under_fsdp
 from blockwright.interop.ranks import ALONE, Ranks
 from blockwright.layout import Layout
 from blockwright.nn.layer_state import INDEX_NAMES
@@ -65,20 +66,16 @@ def _release_of(layer: nn.Module) -> Callable[[], None] | None:
     return reference() if reference else None
 
 
-def _is_under_fsdp(layer: nn.Module) -> bool:
-    return "_is_fsdp_managed_module" in vars(layer)
-
-
 def can_resize(layer: nn.Module) -> bool:
     """Whether training can go on after the number of its blocks has changed."""
-    is_wrapped = ranks_of(layer).group is not None or _is_under_fsdp(layer)
+    is_wrapped = ranks_of(layer).group is not None or is_under_fsdp(layer)
     return not is_wrapped or _release_of(layer) is not None
 
 
 def before_new_layout(layer: nn.Module) -> None:
     if release := _release_of(layer):
         release()
-    elif _is_under_fsdp(layer):
+    elif is_under_fsdp(layer):
         raise RuntimeError(
             "fully_shard would put the old blocks back, so this layer's layout cannot change; "
             "shard the model through blockwright.distributed.ShardedDataParallel"

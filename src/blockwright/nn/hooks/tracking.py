@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.optimizer import (
     Optimizer,
@@ -21,6 +20,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from blockwright.interop.compat import disable_compiler, parameters_of
 from blockwright.layout import Layout
 from blockwright.nn.hooks import replicas
 from blockwright.nn.matrix import SparseMatrix
@@ -39,14 +39,15 @@ def _live_layers() -> Iterator[tuple[SparseMatrix, Tensor]]:
     """Each tracked layer that has a parameter `values`, with that parameter."""
     for reference in _layers.valuerefs():
         layer = reference()
-        if layer is not None and (values := layer._parameters.get("values")) is not None:
+        if layer is not None and (values := parameters_of(layer).get("values")) is not None:
             yield layer, values
 
 
 def layers_sharing_values(layer: SparseMatrix) -> list[SparseMatrix]:
     """`layer`, and every other layer whose `values` are tied to it."""
-    tied = (other for other, values in _live_layers() if values is layer.values)
-    return [layer, *(other for other in tied if other is not layer)]
+    shared = layer.values
+    tied = (other for other, values in _live_layers() if values is shared and other is not layer)
+    return [layer, *tied]
 
 
 def layers_by_values() -> dict[Tensor, Any]:
@@ -115,7 +116,6 @@ def stamp_states(optimizer: Optimizer, *_: Any) -> None:
 @functools.cache
 def _install_hooks() -> None:
     register_module_module_registration_hook(replicas.guard_ddp)
-    # Unlike torch.compiler.disable, this form does not import the compiler until it is called.
-    register_optimizer_step_pre_hook(_disable_dynamo(check_states))
-    register_optimizer_step_pre_hook(_disable_dynamo(_match_strides))
-    register_optimizer_step_post_hook(_disable_dynamo(stamp_states))
+    register_optimizer_step_pre_hook(disable_compiler(check_states))
+    register_optimizer_step_pre_hook(disable_compiler(_match_strides))
+    register_optimizer_step_post_hook(disable_compiler(stamp_states))
