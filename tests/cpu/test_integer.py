@@ -21,7 +21,7 @@ from blockwright.cpu.sparse.arguments import SparseSpec
 from blockwright.cpu.sparse.launch import SparseCall
 from blockwright.jit import compiler, kernel, listing, native_pool, target
 from blockwright.jit.scalars import f32, q8
-from blockwright.program.operators.integer import as_words
+from blockwright.weights.table import formats_for
 
 
 def with_feature(isa, feature):
@@ -46,7 +46,8 @@ class Case:
         weight = np.random.default_rng(0).integers(-127, 128, (outs, ins))
         weight[0], weight[1] = 127, -127
         blocks = layout.pack(weight.astype(np.int8))
-        self.weight, self.values = layout.unpack(blocks).astype(float), as_words(blocks.mT)
+        self.weight = layout.unpack(blocks).astype(float)
+        self.values = formats_for("int8")["int8"].to_words(blocks.mT)
         self.x = normal(rows, ins).astype("f") * np.geomspace(0.01, 30, rows, dtype="f")[:, None]
         # The largest bytes, beside the largest weights, would saturate a 16-bit sum.
         self.x[0], self.x[1:2], self.x[2:3] = 3, -3, 0

@@ -14,7 +14,6 @@ from blockwright.cpu.common import checks, dtypes
 from blockwright.cpu.dense.arguments import GemmSpec
 from blockwright.cpu.dense.launch import dense_kernel
 from blockwright.cpu.dense.tiles import streams_b
-from blockwright.cpu.packed import STORAGE_TYPES
 from blockwright.cpu.sparse import tiles
 from blockwright.cpu.sparse.arguments import SparseSpec
 from blockwright.cpu.sparse.input_grad import InputGrad
@@ -24,6 +23,7 @@ from blockwright.jit import target as targets
 from blockwright.jit.scalars import Scalar, f32
 from blockwright.jit.target import Target
 from blockwright.layout.geometry import Pair
+from blockwright.weights.table import parse_storage
 
 KINDS = ("forward", "input-grad", "sampled", "gemm", "attention", "attention-grad")
 
@@ -71,7 +71,7 @@ class KernelRequest:
 
     @property
     def scalar(self) -> Scalar:
-        return dtypes.parse_scalar(self.dtype, tuple(dtypes.SCALARS.values()), "the dtype")
+        return dtypes.parse_dtype(self.dtype)
 
     def kernel(self, *, any_size: bool = False) -> Any:
         """The rule's kernel, edited by the schedule. `any_size` allows for ragged edges."""
@@ -100,18 +100,10 @@ class KernelRequest:
         return dense_kernel(form, m if swapped else n, self.target)
 
     def _sparse(self, any_size: bool) -> Any:
-        stored = (
-            dtypes.parse_scalar(self.storage, STORAGE_TYPES, "the storage") if self.storage else f32
-        )
-        ragged = (any_size and side > 1 for side in self.block)
+        stored = dtypes.narrow_scalar_of(parse_storage(self.storage or "float32", "the storage"))
+        ragged_outs, ragged_ins = (any_size and side > 1 for side in self.block)
         blocks = SparseSpec(
-            self.scalar,
-            *self.block,
-            self.gated,
-            False,
-            next(ragged),
-            next(ragged),
-            None if stored is f32 else stored,
+            self.scalar, *self.block, self.gated, False, ragged_outs, ragged_ins, stored
         )
         if self.kind == "forward":
             return forward_kernel(self.target, blocks, self.activation, self.rows)

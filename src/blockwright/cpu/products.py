@@ -5,11 +5,13 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from blockwright.cpu import packed
-from blockwright.cpu.common import checks, dtypes
+from blockwright.cpu.common import checks
 from blockwright.cpu.common.backend import NUMPY
 from blockwright.cpu.dense.matmul import matmul as _matmul
 from blockwright.layout import Layout
 from blockwright.layout.arrays import is_tensor, to_numpy
+from blockwright.weights.blocks import cut_into_strips
+from blockwright.weights.table import parse_storage
 
 Array = TypeVar("Array")
 
@@ -46,8 +48,8 @@ class PackedLinear:
         storage: str = "float32",
         activation: str | None = None,
     ) -> None:
-        stored = dtypes.parse_scalar(storage, packed.STORAGE_TYPES, "storage")
-        weight = _real_array(weight, "weight")
+        weight_format = parse_storage(storage)
+        weight = _to_real_array(weight, "weight")
         self._is_dense = layout is None
         if layout is None:
             if weight.ndim != 2:
@@ -59,17 +61,16 @@ class PackedLinear:
             checks.check_weight(layout.nnz, layout.block, weight.shape, None)
         else:
             raise TypeError(f"layout must be a blockwright.Layout, got {type(layout).__name__}")
-        starts, (height, width), ins = layout.row_starts, layout.block, layout.shape[1]
+        starts, (height, width) = layout.row_starts, layout.block
 
-        def blocks_of(first: int, end: int) -> Any:
+        def read_strips(first: int, end: int) -> Any:
             if not self._is_dense:
                 return weight[starts[first] : starts[end]].mT
-            rows = weight[first * height : end * height]
-            rows = np.pad(rows, ((0, (end - first) * height - len(rows)), (0, 0)))
-            return rows.reshape(end - first, height, ins).mT.reshape(-1, width, height)
+            strips = cut_into_strips(weight[first * height : end * height], height)
+            return strips.reshape(-1, width, height)
 
-        bias = None if bias is None else _real_array(bias, "bias")
-        self._packed = packed.PackedWeight(layout, blocks_of, stored, bias, activation)
+        bias = None if bias is None else _to_real_array(bias, "bias")
+        self._packed = packed.PackedWeight(layout, read_strips, weight_format, bias, activation)
 
     def __call__(self, x: Array) -> Array:
         """The result for `x` of [..., in], as an array or a tensor like `x`."""
@@ -86,7 +87,7 @@ class PackedLinear:
 
     @property
     def storage(self) -> str:
-        return dtypes.NAMES[self._packed.storage]
+        return self._packed.storage.name
 
     @property
     def nbytes(self) -> int:
@@ -95,8 +96,9 @@ class PackedLinear:
 
     def unpack(self) -> np.ndarray:
         """The `weight` as its storage has rounded it, in float32."""
-        values = self._packed.stored_values()
-        return self._packed.layout.unpack(values) if self._is_dense else values
+        weight = self._packed
+        values = weight.storage.unpack(weight.values, weight.scales, weight.layout).mT
+        return weight.layout.unpack(values) if self._is_dense else values
 
     def __repr__(self) -> str:
         layout, activation = self._packed.layout, self._packed.activation
@@ -105,7 +107,7 @@ class PackedLinear:
         return f"PackedLinear(shape={self.shape}{sparse}, {options})"
 
 
-def _real_array(given: Any, name: str) -> np.ndarray:
+def _to_real_array(given: Any, name: str) -> np.ndarray:
     array = to_numpy(given, name)
     if array.dtype.kind == "c":
         raise TypeError(f"{name} has dtype {array.dtype}; it must be real")

@@ -15,8 +15,8 @@ from blockwright.ops.attention.fused import attention
 from blockwright.ops.functional import linear
 from blockwright.program import operators as ops
 from blockwright.program.graph import VALUE_TYPES, Graph, Node, Value
-from blockwright.program.operators import weights
-from blockwright.program.operators.integer import from_words
+from blockwright.program.operators.weights import WeightOperands, WeightOperator
+from blockwright.weights.blocks import join_blocks
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: own for name, own in UNFUSED.items() if name},
@@ -27,38 +27,24 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 _REDUCTIONS: dict[str, Any] = {"max": torch.amax, "min": torch.amin, "product": torch.prod}
 
 
-def _weight_key(node: Node) -> tuple[object, ...] | None:
-    """Of a stored weight or table, which the module holds widened and in PyTorch's own order."""
-    op: Any = node.op
-    if isinstance(op, ops.Linear | ops.Conv):
-        return (
-            *node.inputs[1:3],
-            op.outs,
-            getattr(op, "layout", None),
-            isinstance(op, ops.IntegerLinear),
-        )
-    if isinstance(op, ops.Gather) and (op.packed_rows or node.inputs[2]):
-        return *node.inputs[::2], op.packed_rows, None
-    return None
+def _weight_key(node: Node) -> tuple[WeightOperands, bool] | None:
+    """Names a packed weight or table, which the module holds in float32 and in PyTorch's order."""
+    if not isinstance(node.op, WeightOperator):
+        return None
+    weight = node.op.weight(*node.inputs)
+    # A tied table is a buffer of its own, which the keys of saved state dicts count on.
+    return (weight, isinstance(node.op, ops.Gather)) if weight.outs or weight.scales else None
 
 
-def _widened(
-    values: Value, scales: Value | None, outs: int | None, layout: Any, is_in_words: bool = False
-) -> np.ndarray:
-    if values.array is None or (scales is not None and scales.array is None):
+def _unpack_weight(weight: WeightOperands) -> np.ndarray:
+    values, scales = weight.values.array, weight.scales.array if weight.scales else None
+    if values is None or (weight.scales and scales is None):
         raise ValueError("a module needs each weight to be stored, and this program computes one")
-    factors = None if scales is None else scales.array
-    if layout is not None:
-        blocks = (from_words(values.array) if is_in_words else values.array).astype(np.float32)
-        if factors is not None:
-            by_strip = np.pad(factors, (0, -len(factors) % layout.block[0]))
-            blocks *= by_strip.reshape(-1, 1, layout.block[0])[layout.block_rows]
-        return blocks
-    if outs is None:
-        return np.asarray((values.array.T * factors).T)
-    return np.ascontiguousarray(
-        weights.unpack_matrix(values.array, outs, None, factors), np.float32
-    )
+    assert weight.format is not None
+    if weight.outs is None:
+        return weight.format.unpack_rows(values, scales)
+    blocks = weight.format.unpack(values, scales, weight.layout)
+    return blocks if weight.layout else np.ascontiguousarray(join_blocks(blocks, weight.outs, None))
 
 
 def _plain(value: Value) -> np.ndarray:
@@ -71,8 +57,8 @@ def stored_operands(graph: Graph) -> Iterator[tuple[object, Callable[[], np.ndar
     for node in graph.all_nodes():
         key = _weight_key(node)
         if key is not None:
-            yield key, partial(_widened, *key)  # type: ignore[arg-type]
-        used += [own for own in node.inputs if key is None or own not in key[:2]]
+            yield key, partial(_unpack_weight, key[0])
+        used += [own for own in node.inputs if key is None or own not in key[0][:2]]
         used += [own for body in node.op.bodies.values() for own in body.outputs]
     for value in used:
         if value is not None and value.array is not None and value.shape:
@@ -102,7 +88,7 @@ class Run:
             tensors = [
                 self._tensor(own)
                 for own in operands
-                if not (key and any(own is part for part in key[:2] if part))
+                if not (key and any(own is part for part in key[0][:2] if part))
             ]
             return self._apply(node.op, *([self._stored(key)] if key else []), *tensors)
 

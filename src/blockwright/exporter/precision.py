@@ -1,35 +1,65 @@
-"""The types in which an exported program stores its weights, and multiplies."""
+"""The formats in which an exported program stores its weights."""
 
 from typing import NamedTuple
 
-from blockwright.cpu.common import dtypes
-from blockwright.cpu.packed import STORAGE_TYPES
+from blockwright.core.dtypes import parse_dtype_name
+from blockwright.cpu.common.dtypes import scalar_of
 from blockwright.jit.scalars import Scalar, f32, q8
 from blockwright.program.graph import Graph
-from blockwright.program.passes.integers import use_integer_arithmetic
-from blockwright.program.passes.storage import narrow_weights
+from blockwright.program.operators.products import WeightProduct
+from blockwright.program.passes.storage import store_weights
+from blockwright.weights.base import WeightFormat
+from blockwright.weights.table import activation_types, formats_for, parse_storage
+
+_FLOAT32 = parse_storage("float32")
 
 
 class Precision(NamedTuple):
-    weights: Scalar = f32
-    embeddings: Scalar = f32
-    activations: Scalar = f32
+    weight_format: WeightFormat = _FLOAT32
+    table_format: WeightFormat = _FLOAT32
+    linear_format: WeightFormat = _FLOAT32
+    """It differs from `weight_format` only in the activations that it takes."""
 
     @classmethod
-    def named(
+    def parse(
         cls, storage: str | None, embeddings: str | None, activations: str, prefix: str = ""
     ) -> "Precision":
-        """Weights follow the activations, and embeddings the weights, unless they are given."""
-        of_activations = dtypes.parse_scalar(activations, (f32, q8), f"{prefix}activations")
-        of_weights = dtypes.parse_scalar(
-            storage := storage or activations, STORAGE_TYPES, f"{prefix}storage"
+        """`storage` defaults to `activations`, and `embeddings` to `storage`.
+
+        Messages put `prefix` before the name of an argument.
+        """
+        storage = storage or activations
+        activations = parse_dtype_name(activations, activation_types(), f"{prefix}activations")
+        weight_format = parse_storage(storage, f"{prefix}storage")
+        if weight_format.name not in (usable := formats_for(activations)):
+            needed = f"{' or '.join(usable)} {prefix}storage"
+            raise ValueError(f"{activations} {prefix}activations need {needed}, got {storage!r}")
+        table_format = parse_storage(embeddings or storage, f"{prefix}embeddings")
+        return cls(weight_format, table_format, usable[weight_format.name])
+
+    def store_weights(self, graph: Graph) -> Graph:
+        return graph if self == Precision() else store_weights(graph, *self)
+
+    def float_layers(self, graph: Graph) -> tuple[str, ...]:
+        """The layers of a stored graph that do not multiply in the type that was asked for."""
+        wanted = self.linear_format.activations
+        return tuple(
+            node.layer
+            for node in graph.all_nodes()
+            if isinstance(node.op, WeightProduct) and node.op.activations != wanted
         )
-        if of_activations is q8 and of_weights is not q8:
-            raise ValueError(f"int8 {prefix}activations need int8 {prefix}storage, got {storage!r}")
-        of_tables = dtypes.parse_scalar(embeddings or storage, STORAGE_TYPES, f"{prefix}embeddings")
-        return cls(of_weights, of_tables, of_activations)
+
+    @classmethod
+    def named(cls, a: str | None, b: str | None, c: str, prefix: str = "") -> "Precision":
+        return cls.parse(a, b, c, prefix)
 
     def applied(self, graph: Graph) -> Graph:
-        if self != Precision():
-            graph = narrow_weights(graph, self.weights, self.embeddings)
-        return use_integer_arithmetic(graph) if self.activations is q8 else graph
+        return self.store_weights(graph)
+
+    @property
+    def weights(self) -> Scalar:
+        return scalar_of(self.weight_format)
+
+    @property
+    def activations(self) -> Scalar:
+        return f32 if self.linear_format == self.weight_format else q8

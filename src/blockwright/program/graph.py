@@ -11,15 +11,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from blockwright.core.dtypes import numpy_type
 from blockwright.program.sizes import Expression, Shape, evaluate
-
-if TYPE_CHECKING:
-    from blockwright.program.lower.lowering import Lowering
+from blockwright.weights.table import is_weight_dtype
 
 MAX_NODES = 100_000
 MAX_NESTING = 8
@@ -29,7 +27,6 @@ MAX_ARENA_BYTES = 1 << 35
 INTEGERS = "int32", "int64"
 NUMBERS = *INTEGERS, "float32"
 VALUE_TYPES = "bool", "uint8", "int8", "int16", *NUMBERS
-WEIGHT_TYPES = "float32", "float16", "bfloat16", "int8"
 
 
 def require(holds: object, complaint: str) -> None:
@@ -43,7 +40,7 @@ class Type:
     shape: Shape
 
     def __post_init__(self) -> None:
-        if self.dtype not in VALUE_TYPES and self.dtype not in WEIGHT_TYPES:
+        if self.dtype not in VALUE_TYPES and not is_weight_dtype(self.dtype):
             raise ValueError(f"a program cannot hold {self.dtype}")
         if len(self.shape) > MAX_RANK:
             raise ValueError(f"{self} has {len(self.shape)} dimensions; the limit is {MAX_RANK}")
@@ -116,11 +113,16 @@ class Operator:
 
     `infer` takes types, refuses what the lowering could not run safely, and gives the result's
     type. It runs on symbolic shapes, and again on known ones. `reference` computes on NumPy
-    arrays. `lower` takes regions of memory, and adds the kernel calls. Each returns one result or
-    a tuple, and an optional operand may be None.
+    arrays. `lower` takes regions of memory, and adds the kernel calls to a `Lowering`, which is
+    built on this module. Each returns one result or a tuple, and an optional operand may be None.
     """
 
     name: ClassVar[str]
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """What a program's text calls it. A class with several has a `function` field for which."""
+        return [cls.name] if "name" in vars(cls) else []
 
     def infer(self, *operands: Any, **_: Any) -> Any:
         raise NotImplementedError
@@ -128,7 +130,7 @@ class Operator:
     def reference(self, *operands: Any, **_: Any) -> Any:
         raise NotImplementedError
 
-    def lower(self, plan: Lowering, result: Any, *operands: Any, **_: Any) -> Any:
+    def lower(self, lowering: Any, result: Any, *operands: Any, **_: Any) -> Any:
         raise NotImplementedError
 
     @property

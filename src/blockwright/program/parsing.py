@@ -167,9 +167,9 @@ class _Parser:
         names = line.several(line.take)
         line.expect("=")
         require(line.peek() in BY_NAME, f"there is no operator {line.peek()[:40]!r}")
-        kind: Any
-        kind, make = BY_NAME[line.take()]
-        hints, attributes = _attribute_types(kind), dict[str, Any]()
+        kind: Any = BY_NAME[op_name := line.take()]
+        hints = _attribute_types(kind)
+        attributes: dict[str, Any] = {f.name: op_name for f in fields(kind) if f.name not in hints}
         operands: list[Value | None] = []
 
         def an_argument() -> None:
@@ -187,7 +187,7 @@ class _Parser:
             if hint is Graph:
                 attributes[key] = self._graph(key, self._next(), depth + 1)
         for own in fields(kind):
-            is_given = own.name in attributes or own.name not in hints or own.default is not MISSING
+            is_given = own.name in attributes or own.default is not MISSING
             require(is_given, f"it needs the attribute {own.name}")
         optional, takes_more = _operand_rules(kind)
         optional = optional + [False] * (len(operands) - len(optional)) * takes_more
@@ -196,7 +196,7 @@ class _Parser:
             all(own or ok for own, ok in zip(operands, optional, strict=True)),
             "an operand is missing",
         )
-        results = Node(make(**attributes), operands, layer).outputs
+        results = Node(kind(**attributes), operands, layer).outputs
         require(len(results) == len(names), f"it has {len(results)} results")
         for name, result in zip(names, results, strict=True):
             self._define(name, result, scope)

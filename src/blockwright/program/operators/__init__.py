@@ -1,49 +1,37 @@
-"""The operators. Each has its shape rule, reference and lowering in one place: see `Operator`."""
+"""The operators. Each is one class, with its shape rule, its NumPy reference and its lowering.
 
-from collections.abc import Callable
-from functools import partial
+Start with `graph.Operator`, and then `views.py`, which has the simplest. To add an operator, write
+its class in a new file and import it here: the parser then knows it by its `name`. A new
+elementwise function is one line of `elementwise.FUNCTIONS`. For `to_module` to run an operator, it
+also needs a line in `exporter/in_torch.py`.
+"""
 
 from blockwright.program.graph import Operator
-from blockwright.program.operators.attention import Attention
-from blockwright.program.operators.control import Cond, While
-from blockwright.program.operators.elementwise import FUNCTIONS, Elementwise
-from blockwright.program.operators.fused import Fused
-from blockwright.program.operators.gather import Gather
-from blockwright.program.operators.integer import IntegerLinear
-from blockwright.program.operators.joins import Concat, Pad
-from blockwright.program.operators.matmul import MatMul
-from blockwright.program.operators.products import Conv, Linear
-from blockwright.program.operators.reductions import REDUCTIONS, CumSum, Reduce
-from blockwright.program.operators.sources import Iota, SizeOf
-from blockwright.program.operators.views import Expand, Reshape, Slice, Transpose
+from blockwright.program.operators.attention import Attention as Attention
+from blockwright.program.operators.control import Cond as Cond
+from blockwright.program.operators.control import While as While
+from blockwright.program.operators.elementwise import Elementwise as Elementwise
+from blockwright.program.operators.fused import Fused as Fused
+from blockwright.program.operators.gather import Gather as Gather
+from blockwright.program.operators.integer import IntegerLinear as IntegerLinear
+from blockwright.program.operators.joins import Concat as Concat
+from blockwright.program.operators.joins import Pad as Pad
+from blockwright.program.operators.matmul import MatMul as MatMul
+from blockwright.program.operators.products import Conv as Conv
+from blockwright.program.operators.products import Linear as Linear
+from blockwright.program.operators.reductions import CumSum as CumSum
+from blockwright.program.operators.reductions import Reduce as Reduce
+from blockwright.program.operators.sources import Iota as Iota
+from blockwright.program.operators.sources import SizeOf as SizeOf
+from blockwright.program.operators.views import Expand as Expand
+from blockwright.program.operators.views import Reshape as Reshape
+from blockwright.program.operators.views import Slice as Slice
+from blockwright.program.operators.views import Transpose as Transpose
 
-__all__ = [
-    "Attention",
-    "Concat",
-    "Cond",
-    "Conv",
-    "CumSum",
-    "Elementwise",
-    "Expand",
-    "Fused",
-    "Gather",
-    "IntegerLinear",
-    "Iota",
-    "Linear",
-    "MatMul",
-    "Pad",
-    "Reduce",
-    "Reshape",
-    "SizeOf",
-    "Slice",
-    "Transpose",
-    "While",
-]
 
-BY_NAME: dict[str, tuple[type[Operator], Callable[..., Operator]]] = {
-    **{own.name: (own, own) for own in Operator.__subclasses__() if isinstance(own.name, str)},
-    IntegerLinear.name: (IntegerLinear, IntegerLinear),
-    **{name: (Elementwise, partial(Elementwise, name)) for name in FUNCTIONS},
-    **{name: (Reduce, partial(Reduce, name)) for name in REDUCTIONS},
-}
-"""Each one's class, and what makes it from its attributes."""
+def _descendants(base: type[Operator]) -> list[type[Operator]]:
+    return [cls for child in base.__subclasses__() for cls in (child, *_descendants(child))]
+
+
+BY_NAME = {name: cls for cls in _descendants(Operator) for name in cls.names()}
+"""The class of each operator that a program's text can name."""

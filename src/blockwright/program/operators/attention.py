@@ -18,8 +18,8 @@ from blockwright.program.lower.steps import Own, Word
 from blockwright.program.operators.elementwise import Elementwise
 from blockwright.program.sizes import Size, broadcast, may_equal, may_match, may_rise
 
-_SMALLEST, _LARGEST = map(float, (np.finfo(np.float32).tiny, np.finfo(np.float32).max))
-_MOST_KEYS = 1 << 18  # a full pattern has a block for each 64 x 64 of them
+_FLOAT32_TINY, _FLOAT32_MAX = map(float, (np.finfo(np.float32).tiny, np.finfo(np.float32).max))
+_MAX_KEYS = 1 << 18  # a full pattern has a block for each 64 x 64 of them
 
 
 @functools.lru_cache(maxsize=32)
@@ -45,35 +45,24 @@ class Attention(Operator):
     def infer(
         self, q: Type, k: Type, v: Type, mask: Type | None, slopes: Type | None
     ) -> tuple[Type, Type]:
-        require(
-            all((own.dtype, own.rank) == ("float32", 4) for own in (q, k, v)),
-            "it takes 4 real axes",
-        )
+        are_real = all((operand.dtype, operand.rank) == ("float32", 4) for operand in (q, k, v))
+        require(are_real, "it takes 4 real axes")
         (batch, heads, queries, size), (_, key_heads, keys, _) = q.shape, k.shape
-        fits = may_match(k.shape, (batch, key_heads, keys, size)) and may_match(
-            k.shape[:3], v.shape[:3]
-        )
-        require(
-            fits and key_heads != 0 and may_equal(heads // key_heads * key_heads, heads),
-            "q, k and v differ",
-        )
-        for own in (size, v.shape[3]):
-            require(
-                may_rise(1, own, MAX_HEAD_SIZE), f"a head's size must be from 1 to {MAX_HEAD_SIZE}"
-            )
-        require(abs(self.scale) <= _LARGEST, "the scale must be finite")
-        require(
-            self.softcap is None or _SMALLEST <= self.softcap <= _LARGEST,
-            "softcap must be positive",
-        )
+        fits = may_match(k.shape, (batch, key_heads, keys, size))
+        fits = fits and may_match(k.shape[:3], v.shape[:3]) and key_heads != 0
+        require(fits and may_equal(heads // key_heads * key_heads, heads), "q, k and v differ")
+        fits = may_rise(1, size, MAX_HEAD_SIZE) and may_rise(1, v.shape[3], MAX_HEAD_SIZE)
+        require(fits, f"a head's size must be from 1 to {MAX_HEAD_SIZE}")
+        require(abs(self.scale) <= _FLOAT32_MAX, "the scale must be finite")
+        if self.softcap is not None:
+            require(_FLOAT32_TINY <= self.softcap <= _FLOAT32_MAX, "softcap must be positive")
         scores = batch, heads, queries, keys
         if mask is not None:
             require(mask.dtype in ("bool", "float32"), "the mask must be bool or float32")
             require(may_match(broadcast(scores, mask.shape), scores), "the mask does not fit")
-        require(
-            slopes is None or (slopes.dtype == "float32" and may_match(slopes.shape, scores[:2])),
-            "each head needs one slope",
-        )
+        if slopes is not None:
+            fits = slopes.dtype == "float32" and may_match(slopes.shape, scores[:2])
+            require(fits, "each head needs one slope")
         self._check_pattern(*scores)
         return q.with_shape([*scores[:3], v.shape[3]]), q.with_shape([batch, heads, 2, queries])
 
@@ -82,17 +71,15 @@ class Attention(Operator):
         if self.pattern is None:
             require((self.q_offset, self.kv_offset) == (0, 0), "offsets need a pattern")
             for length in (queries, keys):
-                require(may_rise(length, _MOST_KEYS), f"the limit is {_MOST_KEYS:,} tokens")
+                require(may_rise(length, _MAX_KEYS), f"the limit is {_MAX_KEYS:,} tokens")
             return
         shape = self.pattern.shape
-        fits = all(
-            own == 1 or may_equal(own, n) for own, n in zip(shape, (batch, heads), strict=False)
+        fits = (
+            (shape[0] == 1 or may_equal(shape[0], batch))
+            and (shape[1] == 1 or may_equal(shape[1], heads))
+            and may_rise(0, self.q_offset, shape[2] - queries)
+            and may_rise(0, self.kv_offset, shape[3] - keys)
         )
-        for offset, length, most in (
-            (self.q_offset, queries, shape[2]),
-            (self.kv_offset, keys, shape[3]),
-        ):
-            fits = fits and may_rise(0, offset, most - length)
         require(fits and not self.causal, f"the pattern's shape, {shape}, does not fit")
 
     def reference(
@@ -103,7 +90,7 @@ class Attention(Operator):
         mask: np.ndarray | None,
         slopes: np.ndarray | None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        k, v = (np.repeat(own.astype(float), q.shape[1] // k.shape[1], 1) for own in (k, v))
+        k, v = (np.repeat(array.astype(float), q.shape[1] // k.shape[1], 1) for array in (k, v))
         rows = np.arange(q.shape[2])[:, None] + np.array(self.q_offset)
         cols = np.arange(k.shape[2]) + np.array(self.kv_offset)
         allowed = cols <= rows if self.causal else np.array(True)
@@ -120,15 +107,15 @@ class Attention(Operator):
                     (allowed & mask, scores) if mask.dtype == bool else (allowed, scores + mask)
                 )
             scores = np.where(allowed, scores, -math.inf)
-            most = scores.max(-1, keepdims=True).clip(-_LARGEST)
-            shares = np.exp(scores - most)
-            total = shares.sum(-1, keepdims=True)
-            out = np.where(total == 0, 0, shares @ v / total)
-        return out.astype(np.float32), np.concatenate([most, total], -1).mT.astype(np.float32)
+            peak = scores.max(-1, keepdims=True).clip(-_FLOAT32_MAX)
+            weights = np.exp(scores - peak)
+            total = weights.sum(-1, keepdims=True)
+            out = np.where(total == 0, 0, weights @ v / total)
+        return out.astype(np.float32), np.concatenate([peak, total], -1).mT.astype(np.float32)
 
     def lower(
         self,
-        plan: Lowering,
+        lowering: Lowering,
         result: tuple[Type, Type],
         q: Region,
         k: Region,
@@ -138,49 +125,55 @@ class Attention(Operator):
     ) -> tuple[Region, Region]:
         (batch, heads, queries, size), keys = q.shape, k.shape[2]
         # Heads lie within positions, so that merging them copies nothing.
-        out = plan.empty(Type("float32", (batch, queries, heads, v.shape[3]))).transposed(
+        out = lowering.empty(Type("float32", (batch, queries, heads, v.shape[3]))).transposed(
             (0, 2, 1, 3)
         )
-        tensors = [*map(plan.with_contiguous_rows, (q, k, v)), out, plan.empty(result[1])]
+        tensors = [*map(lowering.with_contiguous_rows, (q, k, v)), out, lowering.empty(result[1])]
         key_mask = None
         if mask is not None:
             mask = mask.expanded((batch, heads, queries, keys)).unexpanded()
             if mask.dtype == "bool" and mask.shape[1:3] == (1, 1):
-                key_mask = plan.contiguous(mask.expanded((batch, 1, 1, keys)))
+                key_mask = lowering.contiguous(mask.expanded((batch, 1, 1, keys)))
             else:
-                bias = plan.once((_as_bias, mask, queries), lambda: _as_bias(plan, mask, queries))
+                bias = lowering.once(
+                    (_mask_to_bias, mask, queries), lambda: _mask_to_bias(lowering, mask, queries)
+                )
                 tensors.append(bias.expanded((batch, heads, keys, queries)))
 
         longest = 1 << (max(queries, keys, 64) - 1).bit_length()
         pattern = self.pattern or _plain_pattern(longest, self.causal)
         q_offset, kv_offset = self.q_offset, self.kv_offset
         assert isinstance(q_offset, int) and isinstance(kv_offset, int)  # noqa: PT018
-        form = AttentionSpec(
+        spec = AttentionSpec(
             f32, size, v.shape[3], bool(slopes), bool(self.softcap), bias=len(tensors) > 5
         )
         rows = launch.block_rows_touched(pattern, q_offset, queries)
         call = launch.AttentionCall(
-            pattern, form, batch, heads, k.shape[1], queries, rows, self.scale, self.softcap or 1
+            pattern, spec, batch, heads, k.shape[1], queries, rows, self.scale, self.softcap or 1
         )
-        ready = launch.forward(call, plan.machine)
-        plan.kept.append(pattern)
-        slopes = slopes and plan.contiguous(slopes)
-        moment = CallArguments[Word | None](keys, q_offset, kv_offset, key_mask, slopes, None)
+        prepared = launch.forward(call, lowering.machine)
+        lowering.kept.append(pattern)
+        slopes = slopes and lowering.contiguous(slopes)
+        arguments = CallArguments[Word | None](keys, q_offset, kv_offset, key_mask, slopes, None)
         words: list[Any] = [
             Own.SCRATCH,
-            *moment,
-            *(word for own in tensors for word in (own, *own.strides[:3])),
+            *arguments,
+            *(word for region in tensors for word in (region, *region.strides[:3])),
         ]
         cost = int(batch * heads * queries * keys * (size + v.shape[3] + 16) * pattern.density)
-        plan.call(ready.fixed, words, tensors[3:5], cost, scratch_bytes=ready.scratch_bytes)
+        lowering.call(
+            prepared.fixed, words, tensors[3:5], cost, scratch_bytes=prepared.scratch_bytes
+        )
         return out, tensors[4]
 
 
-def _as_bias(plan: Lowering, mask: Region, queries: int) -> Region:
+def _mask_to_bias(lowering: Lowering, mask: Region, queries: int) -> Region:
     """What the kernel adds: [key][query], with every query written out."""
-    turned = mask.transposed((0, 1, 3, 2))
-    bias = plan.empty(kind := Type("float32", (*turned.shape[:3], queries)))
+    by_key = mask.transposed((0, 1, 3, 2))
+    bias = lowering.empty(bias_type := Type("float32", (*by_key.shape[:3], queries)))
     if mask.dtype != "bool":
-        return plan.copy(turned, bias)
-    choices = [plan.constant(np.float32(number)) for number in (0, -math.inf)]
-    return plan.rows((Elementwise("where").instruction(kind, (0, 1, 2)),), [turned, *choices], bias)
+        return lowering.copy(by_key, bias)
+    choices = [lowering.constant(np.float32(number)) for number in (0, -math.inf)]
+    return lowering.rows(
+        (Elementwise("where").instruction(bias_type, (0, 1, 2)),), [by_key, *choices], bias
+    )

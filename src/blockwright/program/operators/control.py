@@ -16,57 +16,57 @@ from blockwright.program.sizes import may_match
 _FLAG = Type("bool", ())
 
 
-def _check_alike(values: Sequence[Value], types: Sequence[Type], complaint: str) -> None:
-    require(len(values) == len(types), complaint)
+def _check_types(values: Sequence[Value], types: Sequence[Type], message: str) -> None:
+    require(len(values) == len(types), message)
     for value, other in zip(values, types, strict=True):
-        require(value.dtype == other.dtype and may_match(value.shape, other.shape), complaint)
+        require(value.dtype == other.dtype and may_match(value.shape, other.shape), message)
 
 
 def check_arguments(body: Graph, operands: Sequence[Type]) -> None:
-    _check_alike(body.inputs, operands, "a body's inputs differ from the operands")
+    _check_types(body.inputs, operands, "a body's inputs differ from the operands")
 
 
-def _results(body: Graph) -> tuple[Type, ...]:
+def _result_types(body: Graph) -> tuple[Type, ...]:
     require(body.outputs, "a body gives no result")
-    require(all(own.dtype in VALUE_TYPES for own in body.outputs), "a body gives a weight")
-    return tuple(own.type for own in body.outputs)
+    require(all(value.dtype in VALUE_TYPES for value in body.outputs), "a body gives a weight")
+    return tuple(value.type for value in body.outputs)
 
 
-class _Bodies:
+class _BodyLowering:
     """Lowers the streams of one operator, and then the step that runs them."""
 
-    def __init__(self, plan: Lowering, regions: Sequence[Region]) -> None:
-        self._plan, self._regions = plan, regions
+    def __init__(self, lowering: Lowering, regions: Sequence[Region]) -> None:
+        self._lowering, self._regions = lowering, regions
         self._writers: dict[Buffer, list[Step]] = {
-            own.buffer: own.buffer.writers for own in regions
+            region.buffer: region.buffer.writers for region in regions
         }
         self._streams: list[list[Step]] = []
 
     def add(self, body: Graph, inputs: Sequence[Region], targets: Sequence[Region]) -> None:
-        plan, overwritten = self._plan, {own.buffer for own in targets}
+        lowering, overwritten = self._lowering, {region.buffer for region in targets}
         # A body's steps wait for nothing outside it: the whole operator does.
         for region in self._regions:
             region.buffer.writers = []
-        with plan.stream() as steps:
-            results = plan.graph(body, inputs)
+        with lowering.stream() as steps:
+            results = lowering.graph(body, inputs)
             # A loop may hand one carried value to another, which is about to change.
             moves = [
-                (plan.copied(own) if own.buffer in overwritten else own, to)
-                for own, to in zip(results, targets, strict=True)
-                if own != to
+                (lowering.copied(source) if source.buffer in overwritten else source, target)
+                for source, target in zip(results, targets, strict=True)
+                if source != target
             ]
-            for own, to in moves:
-                plan.copy(own, to)
+            for source, target in moves:
+                lowering.copy(source, target)
         self._streams.append(steps)
 
     def finish(
-        self, code: streams.Branch | streams.Loop, flag: Region, writes: Sequence[Region]
+        self, kernel: streams.Branch | streams.Loop, flag: Region, writes: Sequence[Region]
     ) -> None:
         for buffer, writers in self._writers.items():
             buffer.writers = writers
-        plan, cost = self._plan, sum(step.cost for steps in self._streams for step in steps)
+        lowering, cost = self._lowering, sum(step.cost for steps in self._streams for step in steps)
         words = streams.Streams[Own | Region](Own.REQUEST, Own.STEP, flag)
-        step = plan.call(plan.header(code), words, writes, cost, reads=self._regions)
+        step = lowering.call(lowering.header(kernel), words, writes, cost, reads=self._regions)
         step.streams = self._streams
 
 
@@ -80,17 +80,18 @@ class Cond(Operator):
         require(flag == _FLAG, "the condition must be one bool")
         check_arguments(self.then, operands)
         check_arguments(self.otherwise, operands)
-        _check_alike(self.otherwise.outputs, _results(self.then), "the branches' results differ")
-        return _results(self.then)
+        results = _result_types(self.then)
+        _check_types(self.otherwise.outputs, results, "the branches' results differ")
+        return results
 
     def reference(self, flag: np.ndarray, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
         return interpreter.run_body(self.then if flag else self.otherwise, operands)
 
     def lower(
-        self, plan: Lowering, result: tuple[Type, ...], flag: Region, *operands: Region
+        self, lowering: Lowering, result: tuple[Type, ...], flag: Region, *operands: Region
     ) -> tuple[Region, ...]:
-        results = tuple(map(plan.empty, result))
-        bodies = _Bodies(plan, [*operands, *results])
+        results = tuple(map(lowering.empty, result))
+        bodies = _BodyLowering(lowering, [*operands, *results])
         bodies.add(self.then, operands, results)
         bodies.add(self.otherwise, operands, results)
         bodies.finish(streams.Branch(), flag, results)
@@ -108,9 +109,9 @@ class While(Operator):
     def infer(self, *operands: Type) -> tuple[Type, ...]:
         check_arguments(self.test, operands)
         check_arguments(self.step, operands)
-        require(_results(self.test) == (_FLAG,), "the test must give one bool")
-        carried = operands[: len(_results(self.step))]
-        _check_alike(self.step.outputs, carried, "a step must keep the types of what it carries")
+        require(_result_types(self.test) == (_FLAG,), "the test must give one bool")
+        carried = operands[: len(_result_types(self.step))]
+        _check_types(self.step.outputs, carried, "a step must keep the types of what it carries")
         return carried
 
     def reference(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -120,11 +121,11 @@ class While(Operator):
         return operands[:count]
 
     def lower(
-        self, plan: Lowering, result: tuple[Type, ...], *operands: Region
+        self, lowering: Lowering, result: tuple[Type, ...], *operands: Region
     ) -> tuple[Region, ...]:
-        carried, flag = tuple(map(plan.copied, operands[: len(result)])), plan.empty(_FLAG)
+        carried, flag = tuple(map(lowering.copied, operands[: len(result)])), lowering.empty(_FLAG)
         inputs = carried + operands[len(result) :]
-        bodies = _Bodies(plan, [*inputs, flag])
+        bodies = _BodyLowering(lowering, [*inputs, flag])
         bodies.add(self.test, inputs, [flag])
         bodies.add(self.step, inputs, carried)
         bodies.finish(streams.Loop(), flag, carried)

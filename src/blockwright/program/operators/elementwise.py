@@ -22,7 +22,9 @@ from blockwright.program.sizes import broadcast
 _REAL, _BITS = ("float32",), ("bool", *INTEGERS)
 
 
-class Rule(NamedTuple):
+class ElementRule(NamedTuple):
+    """One function: what it takes, its NumPy reference, and how a kernel computes it."""
+
     operands: int
     dtypes: tuple[str, ...]
     reference: Callable[..., Any]
@@ -33,13 +35,15 @@ class Rule(NamedTuple):
     divides: bool = False
 
 
-def _same(operands: int, dtypes: tuple[str, ...], both: Any, result: str | None = None) -> Rule:
+def _shared_rule(
+    operands: int, dtypes: tuple[str, ...], function: Any, result: str | None = None
+) -> ElementRule:
     """For a function that reads the same on arrays and in a kernel."""
-    return Rule(operands, dtypes, both, both, result)
+    return ElementRule(operands, dtypes, function, function, result)
 
 
-def _real(reference: Callable[..., Any], emit: Callable[..., Value]) -> Rule:
-    return Rule(1, _REAL, reference, emit)
+def _real_rule(reference: Callable[..., Any], emit: Callable[..., Value]) -> ElementRule:
+    return ElementRule(1, _REAL, reference, emit)
 
 
 def _sigmoid(x: Any) -> Any:
@@ -62,47 +66,47 @@ def _absolute(x: Value) -> Value:
     return abs(x) if x.scalar.is_float else (0 - x).where(x < 0, x)
 
 
-FUNCTIONS: dict[str, Rule] = {
-    "add": _same(2, NUMBERS, operator.add),
-    "sub": _same(2, NUMBERS, operator.sub),
-    "mul": _same(2, NUMBERS, operator.mul),
-    "div": _same(2, _REAL, operator.truediv),
-    "pow": Rule(2, _REAL, np.power, functions.power),
-    "floor_div": Rule(2, INTEGERS, np.floor_divide, functions.floor_quotient, divides=True),
-    "trunc_div": Rule(2, INTEGERS, _quotient, functions.quotient, divides=True),
-    "maximum": Rule(2, NUMBERS, np.maximum, functions.maximum),
-    "minimum": Rule(2, NUMBERS, np.minimum, functions.minimum),
-    "neg": Rule(1, NUMBERS, np.negative, functions.negate),
-    "abs": Rule(1, NUMBERS, np.abs, _absolute),
-    "equal": Rule(2, VALUE_TYPES, np.equal, Value.equals, "bool"),
-    "less": _same(2, NUMBERS, operator.lt, "bool"),
-    "less_equal": _same(2, NUMBERS, operator.le, "bool"),
-    "and": _same(2, _BITS, operator.and_),
-    "or": _same(2, _BITS, operator.or_),
-    "xor": _same(2, _BITS, operator.xor),
-    "not": _same(1, _BITS, operator.invert),
-    "where": Rule(3, VALUE_TYPES, np.where, lambda holds, a, b: a.where(holds, b)),
-    "sqrt": _real(np.sqrt, functions.sqrt),
-    "exp": _real(np.exp, functions.exp),
-    "expm1": _real(np.expm1, functions.expm1),
-    "log": _real(np.log, functions.log),
-    "log1p": _real(np.log1p, functions.log1p),
-    "sin": _real(np.sin, functions.sin),
-    "cos": _real(np.cos, functions.cos),
-    "tanh": _real(np.tanh, tanh),
-    "erf": _real(np.vectorize(math.erf, otypes=[float]), functions.erf),
-    "sigmoid": _real(_sigmoid, functions.sigmoid),
-    "round": _real(np.rint, functions.nearest),
-    "floor": _real(np.floor, functions.floor),
-    "ceil": _real(np.ceil, functions.ceil),
-    "trunc": _real(np.trunc, functions.trunc),
-    "relu": _real(lambda x: np.maximum(x, 0), ACTIVATIONS["relu"]),
-    "gelu": _real(lambda x: x * _erfc(-x / math.sqrt(2)) / 2, ACTIVATIONS["gelu"]),
-    "gelu_tanh": _real(_gelu_tanh, ACTIVATIONS["gelu_tanh"]),
-    "fast_gelu": _real(lambda x: x * _sigmoid(1.702 * x), ACTIVATIONS["fast_gelu"]),
-    "silu": _real(lambda x: x * _sigmoid(x), ACTIVATIONS["silu"]),
+FUNCTIONS: dict[str, ElementRule] = {
+    "add": _shared_rule(2, NUMBERS, operator.add),
+    "sub": _shared_rule(2, NUMBERS, operator.sub),
+    "mul": _shared_rule(2, NUMBERS, operator.mul),
+    "div": _shared_rule(2, _REAL, operator.truediv),
+    "pow": ElementRule(2, _REAL, np.power, functions.power),
+    "floor_div": ElementRule(2, INTEGERS, np.floor_divide, functions.floor_quotient, divides=True),
+    "trunc_div": ElementRule(2, INTEGERS, _quotient, functions.quotient, divides=True),
+    "maximum": ElementRule(2, NUMBERS, np.maximum, functions.maximum),
+    "minimum": ElementRule(2, NUMBERS, np.minimum, functions.minimum),
+    "neg": ElementRule(1, NUMBERS, np.negative, functions.negate),
+    "abs": ElementRule(1, NUMBERS, np.abs, _absolute),
+    "equal": ElementRule(2, VALUE_TYPES, np.equal, Value.equals, "bool"),
+    "less": _shared_rule(2, NUMBERS, operator.lt, "bool"),
+    "less_equal": _shared_rule(2, NUMBERS, operator.le, "bool"),
+    "and": _shared_rule(2, _BITS, operator.and_),
+    "or": _shared_rule(2, _BITS, operator.or_),
+    "xor": _shared_rule(2, _BITS, operator.xor),
+    "not": _shared_rule(1, _BITS, operator.invert),
+    "where": ElementRule(3, VALUE_TYPES, np.where, lambda condition, a, b: a.where(condition, b)),
+    "sqrt": _real_rule(np.sqrt, functions.sqrt),
+    "exp": _real_rule(np.exp, functions.exp),
+    "expm1": _real_rule(np.expm1, functions.expm1),
+    "log": _real_rule(np.log, functions.log),
+    "log1p": _real_rule(np.log1p, functions.log1p),
+    "sin": _real_rule(np.sin, functions.sin),
+    "cos": _real_rule(np.cos, functions.cos),
+    "tanh": _real_rule(np.tanh, tanh),
+    "erf": _real_rule(np.vectorize(math.erf, otypes=[float]), functions.erf),
+    "sigmoid": _real_rule(_sigmoid, functions.sigmoid),
+    "round": _real_rule(np.rint, functions.nearest),
+    "floor": _real_rule(np.floor, functions.floor),
+    "ceil": _real_rule(np.ceil, functions.ceil),
+    "trunc": _real_rule(np.trunc, functions.trunc),
+    "relu": _real_rule(lambda x: np.maximum(x, 0), ACTIVATIONS["relu"]),
+    "gelu": _real_rule(lambda x: x * _erfc(-x / math.sqrt(2)) / 2, ACTIVATIONS["gelu"]),
+    "gelu_tanh": _real_rule(_gelu_tanh, ACTIVATIONS["gelu_tanh"]),
+    "fast_gelu": _real_rule(lambda x: x * _sigmoid(1.702 * x), ACTIVATIONS["fast_gelu"]),
+    "silu": _real_rule(lambda x: x * _sigmoid(x), ACTIVATIONS["silu"]),
     **{
-        f"to_{dtype}": Rule(
+        f"to_{dtype}": ElementRule(
             1, VALUE_TYPES, np.asarray, partial(functions.convert, to=SCALARS[dtype]), dtype
         )
         for dtype in VALUE_TYPES
@@ -110,7 +114,7 @@ FUNCTIONS: dict[str, Rule] = {
 }
 
 
-def widened(array: np.ndarray) -> np.ndarray:
+def widen_floats(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float64) if array.dtype == np.float32 else array
 
 
@@ -122,22 +126,24 @@ class Elementwise(Operator):
     def name(self) -> str:  # type: ignore[override]
         return self.function
 
+    @classmethod
+    def names(cls) -> list[str]:
+        return list(FUNCTIONS)
+
     def infer(self, *operands: Type) -> Type:
-        rule, dtypes = FUNCTIONS[self.function], [own.dtype for own in operands]
+        rule, dtypes = FUNCTIONS[self.function], [operand.dtype for operand in operands]
         require(len(operands) == rule.operands, f"it takes {rule.operands} operands")
         require(self.function != "where" or dtypes.pop(0) == "bool", "the condition must be bool")
         if len(set(dtypes)) > 1 or dtypes[0] not in rule.dtypes:
             raise ValueError(f"it takes operands of one dtype among {', '.join(rule.dtypes)}")
-        return Type(rule.result or dtypes[0], broadcast(*(own.shape for own in operands)))
+        return Type(rule.result or dtypes[0], broadcast(*(operand.shape for operand in operands)))
 
     def reference(self, *operands: np.ndarray) -> np.ndarray:
         rule = FUNCTIONS[self.function]
         with np.errstate(all="ignore"):
-            result = np.asarray(rule.reference(*map(widened, operands)))
-            require(
-                not (rule.divides and result.size) or operands[1].all(),
-                "an integer was divided by zero",
-            )
+            result = np.asarray(rule.reference(*map(widen_floats, operands)))
+            if rule.divides and result.size:
+                require(operands[1].all(), "an integer was divided by zero")
             return result.astype(rule.result or operands[-1].dtype)
 
     def instruction(self, result: Type, operands: tuple[int, ...]) -> Instruction:
@@ -147,6 +153,6 @@ class Elementwise(Operator):
             Function(self.function, rule.emit, fails), SCALARS[result.dtype], operands
         )
 
-    def lower(self, plan: Lowering, result: Type, *operands: Region) -> Region:
-        own = self.instruction(result, tuple(range(len(operands))))
-        return plan.rows((own,), operands, plan.empty(result))
+    def lower(self, lowering: Lowering, result: Type, *operands: Region) -> Region:
+        instruction = self.instruction(result, tuple(range(len(operands))))
+        return lowering.rows((instruction,), operands, lowering.empty(result))

@@ -15,8 +15,8 @@ from blockwright.program.operators.elementwise import Elementwise
 from blockwright.program.operators.reductions import Reduce
 from blockwright.program.sizes import broadcast, may_match
 
-MOST_FUSED = 64
-"""Nodes, and operands. It bounds the time that a kernel takes to compile."""
+MAX_FUSED = 64
+"""The most nodes, and the most operands. It bounds the time that a kernel takes to compile."""
 
 
 @dataclass(frozen=True)
@@ -30,37 +30,35 @@ class Fused(Operator):
         body = self.body
         check_arguments(body, operands)
         require(len(body.outputs) == 1 and body.nodes, "the body must compute one result")
-        require(
-            max(len(body.nodes), len(operands)) <= MOST_FUSED, f"the limit is {MOST_FUSED} nodes"
-        )
-        require(
-            all(isinstance(own.op, Elementwise | Reduce) for own in body.nodes), "it cannot fuse"
-        )
-        require(all(own.array is None or not own.shape for own in body.users), "it holds a tensor")
-        require(all(own in body.users for own in body.inputs), "an operand is not used")
-        require(all(own.dtype in VALUE_TYPES for own in operands), "it cannot take weights")
-        result, whole = body.outputs[0].type, broadcast(*(own.shape for own in operands))
-        require(may_match(whole[:-1], result.shape[:-1]), "the result must have the operands' rows")
+        require(max(len(body.nodes), len(operands)) <= MAX_FUSED, f"the limit is {MAX_FUSED} nodes")
+        fusable = all(isinstance(node.op, Elementwise | Reduce) for node in body.nodes)
+        require(fusable, "it cannot fuse")
+        holds_tensor = any(value.array is not None and value.shape for value in body.users)
+        require(not holds_tensor, "it holds a tensor")
+        require(all(value in body.users for value in body.inputs), "an operand is not used")
+        require(all(operand.dtype in VALUE_TYPES for operand in operands), "it cannot take weights")
+        result, shape = body.outputs[0].type, broadcast(*(operand.shape for operand in operands))
+        require(may_match(shape[:-1], result.shape[:-1]), "the result must have the operands' rows")
         return result
 
     def reference(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
         return interpreter.run_body(self.body, operands)
 
-    def lower(self, plan: Lowering, result: Type, *operands: Region) -> Region:
+    def lower(self, lowering: Lowering, result: Type, *operands: Region) -> Region:
         instructions: list[Instruction] = []
 
-        def numbered(instruction: Instruction) -> int:
+        def append(instruction: Instruction) -> int:
             instructions.append(instruction)
             return len(operands) + len(instructions) - 1
 
-        def of_node(node: Node, numbers: list[Any]) -> int:
+        def add_node(node: Node, slots: list[Any]) -> int:
             assert isinstance(node.op, Elementwise | Reduce)
-            return numbered(node.op.instruction(node.result, tuple(numbers)))
+            return append(node.op.instruction(node.result, tuple(slots)))
 
-        def of_constant(value: Value) -> int:
+        def add_constant(value: Value) -> int:
             assert value.array is not None
             text = repr(value.array.item() * 1)  # a bool becomes 0 or 1
-            return numbered(Instruction(Number(text), SCALARS[value.dtype]))
+            return append(Instruction(Number(text), SCALARS[value.dtype]))
 
-        self.body.evaluate(range(len(operands)), of_node, of_constant)
-        return plan.rows(tuple(instructions), operands, plan.empty(result))
+        self.body.evaluate(range(len(operands)), add_node, add_constant)
+        return lowering.rows(tuple(instructions), operands, lowering.empty(result))

@@ -7,24 +7,26 @@ import numpy as np
 
 from blockwright.core.integers import ceil_div
 from blockwright.cpu.common.blocking import threads_for
-from blockwright.cpu.conv.dense import STRIP
+from blockwright.cpu.common.dtypes import scalar_of
 from blockwright.cpu.fused.gather import GatherCall, GatherRows
-from blockwright.jit.scalars import q8
-from blockwright.program.graph import INTEGERS, VALUE_TYPES, Operator, Type, require
+from blockwright.program.graph import INTEGERS, VALUE_TYPES, Type, Value, require
 from blockwright.program.lower.lowering import Lowering
 from blockwright.program.lower.regions import SCALARS, Region
 from blockwright.program.lower.steps import Own, Word
-from blockwright.program.operators import weights
+from blockwright.program.operators.weights import WeightOperands, WeightOperator
 from blockwright.program.sizes import may_match
+from blockwright.weights.base import WeightFormat
+from blockwright.weights.blocks import STRIP
+from blockwright.weights.table import stored_format
 
 
-def _outside(index: int, rows: int) -> str:
+def _out_of_range(index: int, rows: int) -> str:
     return f"index {index} is out of range for {rows} rows"
 
 
 @dataclass(frozen=True)
-class Gather(Operator):
-    """A table with `scales` is int8. That and a 16-bit one give float32."""
+class Gather(WeightOperator):
+    """A table in a weight format gives float32. Any other gives its own dtype."""
 
     name = "gather"
     wraps: bool = False
@@ -32,52 +34,67 @@ class Gather(Operator):
     packed_rows: int | None = None
     """If given, the table is a dense weight with this many outputs, shared with a `linear`."""
 
+    def _table_format(self, dtype: str, scales: object) -> WeightFormat | None:
+        is_plain = self.packed_rows is None and scales is None and dtype in VALUE_TYPES
+        return None if is_plain else stored_format(dtype)
+
+    def weight(self, table: Value, indices: Value, scales: Value | None) -> WeightOperands:
+        table_format = self._table_format(table.dtype, scales)
+        return WeightOperands(table, scales, table_format, self.packed_rows)
+
     def infer(self, table: Type, indices: Type, scales: Type | None) -> Type:
         require(table.rank and indices.dtype in INTEGERS, "it takes a table and integers")
+        if (table_format := self._table_format(table.dtype, scales)) is None:
+            return table.with_shape(indices.shape + table.shape[1:])
         if self.packed_rows is not None:
-            weights.check_dense(table, self.packed_rows, scales)
-            return Type("float32", (*indices.shape, table.shape[1]))
+            width = table_format.verify(table, scales, self.packed_rows, None)
+            return Type("float32", (*indices.shape, width))
         if scales is not None:
-            require((table.dtype, scales.dtype) == ("int8", "float32"), "only int8 takes scales")
-            require(may_match(scales.shape, table.shape[:1]), "each row needs one scale")
-        is_plain = scales is None and table.dtype in VALUE_TYPES
-        return Type(table.dtype if is_plain else "float32", indices.shape + table.shape[1:])
+            wanted = table_format.scales_shape(table.shape) or ()
+            require(wanted and scales.dtype == "float32", "only int8 takes scales")
+            require(may_match(scales.shape, wanted), "each row needs one scale")
+        return Type("float32", indices.shape + table.shape[1:])
 
     def reference(
         self, table: np.ndarray, indices: np.ndarray, scales: np.ndarray | None
     ) -> np.ndarray:
         rows = len(table) if self.packed_rows is None else self.packed_rows
         for index in indices[(indices >= rows) | (indices < -rows * self.wraps)][:1]:
-            raise ValueError(_outside(index, rows))
-        at = np.where(indices < 0, indices + rows, indices)
-        found = np.asarray(
-            table[at] if self.packed_rows is None else table[at // STRIP, :, at % STRIP]
-        )
-        if scales is not None:
-            return np.asarray(found * scales[at].reshape(at.shape + (1,) * (found.ndim - at.ndim)))
-        return found if found.dtype.name in VALUE_TYPES else found.astype(np.float32)
+            raise ValueError(_out_of_range(index, rows))
+        at = np.where(indices < 0, indices + rows, indices).ravel()
+        picked = table[at] if self.packed_rows is None else table[at // STRIP, :, at % STRIP]
+        if table_format := self._table_format(table.dtype.name, scales):
+            picked = table_format.unpack_rows(picked, None if scales is None else scales[at])
+        return np.reshape(picked, indices.shape + picked.shape[1:])
 
     def lower(
-        self, plan: Lowering, result: Type, table: Region, indices: Region, scales: Region | None
+        self,
+        lowering: Lowering,
+        result: Type,
+        table: Region,
+        indices: Region,
+        scales: Region | None,
     ) -> Region:
         rows, strip = (table.shape[0], 1) if self.packed_rows is None else (self.packed_rows, STRIP)
-        to, width = plan.empty(result), math.prod(result.dims[len(indices.shape) :])
-        stored = q8 if scales else SCALARS["uint8" if table.dtype == "bool" else table.dtype]
+        out, width = lowering.empty(result), math.prod(result.dims[len(indices.shape) :])
+        stored = SCALARS["uint8" if table.dtype == "bool" else table.dtype]
+        if table_format := self._table_format(table.dtype, scales):
+            stored = scalar_of(table_format)
         cost = indices.size * (width * (8 if strip == 1 else 64) + 100)
-        threads = threads_for(cost, plan.machine.threads)
-        share = ceil_div(indices.size, threads)
+        threads = threads_for(cost, lowering.machine.threads)
+        task_items = ceil_div(indices.size, threads)
         call = GatherCall[Word | None](
             indices.size,
-            share,
+            task_items,
             rows,
             width,
             Own.STEP,
-            plan.contiguous(table),
-            scales and plan.contiguous(scales),
-            plan.contiguous(indices),
-            to,
+            lowering.contiguous(table),
+            scales and lowering.contiguous(scales),
+            lowering.contiguous(indices),
+            out,
         )
-        code = GatherRows(stored, SCALARS[indices.dtype], self.wraps, strip)
-        header = plan.header(code, ceil_div(indices.size, share), threads)
-        plan.call(header, call, [to], cost, explain=lambda index: _outside(index, rows))
-        return to
+        kernel = GatherRows(stored, SCALARS[indices.dtype], self.wraps, strip)
+        header = lowering.header(kernel, ceil_div(indices.size, task_items), threads)
+        lowering.call(header, call, [out], cost, explain=lambda index: _out_of_range(index, rows))
+        return out

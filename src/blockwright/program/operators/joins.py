@@ -20,9 +20,8 @@ class Concat(Operator):
         require(0 <= self.axis < first.rank, f"there is no axis {self.axis}")
         shape = list(first.shape)
         for other in others:
-            require(
-                (other.dtype, other.rank) == (first.dtype, first.rank), "the parts differ in kind"
-            )
+            is_alike = (other.dtype, other.rank) == (first.dtype, first.rank)
+            require(is_alike, "the parts differ in kind")
             shape[self.axis] += other.shape[self.axis]
         for part in others:
             grown = (*part.shape[: self.axis], shape[self.axis], *part.shape[self.axis + 1 :])
@@ -32,10 +31,10 @@ class Concat(Operator):
     def reference(self, *parts: np.ndarray) -> np.ndarray:
         return np.concatenate(parts, self.axis)
 
-    def lower(self, plan: Lowering, result: Type, *parts: Region) -> Region:
-        whole, start = plan.empty(result), 0
+    def lower(self, lowering: Lowering, result: Type, *parts: Region) -> Region:
+        whole, start = lowering.empty(result), 0
         for part in parts:
-            plan.copy(part, whole.sliced(self.axis, start, part.shape[self.axis]))
+            lowering.copy(part, whole.sliced(self.axis, start, part.shape[self.axis]))
             start += part.shape[self.axis]
         return whole
 
@@ -50,21 +49,22 @@ class Pad(Operator):
         require(x.dtype in VALUE_TYPES, f"it cannot copy {x.dtype}")
         require(fill == Type(x.dtype, ()), "the fill must be one number of the same dtype")
         require(len(self.before) == len(self.after) == x.rank, "each axis needs its two margins")
-        require(all(may_rise(0, own) for own in self.before + self.after), "a margin is negative")
-        return x.with_shape(
-            [a + n + b for a, n, b in zip(self.before, x.shape, self.after, strict=True)]
-        )
+        require(all(may_rise(0, size) for size in self.before + self.after), "a margin is negative")
+        axes = zip(self.before, x.shape, self.after, strict=True)
+        return x.with_shape([before + size + after for before, size, after in axes])
 
     def reference(self, x: np.ndarray, fill: np.ndarray) -> np.ndarray:
         margins = np.array([self.before, self.after], int).T
         return np.pad(x, margins, constant_values=fill) if x.ndim else x
 
-    def lower(self, plan: Lowering, result: Type, x: Region, fill: Region) -> Region:
-        inside = whole = plan.empty(result)
+    def lower(self, lowering: Lowering, result: Type, x: Region, fill: Region) -> Region:
+        inside = whole = lowering.empty(result)
         for axis, (before, size) in enumerate(zip(self.before, x.shape, strict=True)):
             assert isinstance(before, int)
-            plan.copy(fill, inside.sliced(axis, 0, before))
-            plan.copy(fill, inside.sliced(axis, before + size, whole.shape[axis] - before - size))
+            lowering.copy(fill, inside.sliced(axis, 0, before))
+            lowering.copy(
+                fill, inside.sliced(axis, before + size, whole.shape[axis] - before - size)
+            )
             inside = inside.sliced(axis, before, size)
-        plan.copy(x, inside)
+        lowering.copy(x, inside)
         return whole

@@ -21,9 +21,8 @@ class MatMul(Operator):
     name = "matmul"
 
     def infer(self, a: Type, b: Type) -> Type:
-        require(
-            a.dtype == b.dtype == "float32" and min(a.rank, b.rank) > 1, "it takes real matrices"
-        )
+        are_matrices = a.dtype == b.dtype == "float32" and min(a.rank, b.rank) > 1
+        require(are_matrices, "it takes real matrices")
         require(may_equal(a.shape[-1], b.shape[-2]), "the inner sizes differ")
         return a.with_shape([*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]])
 
@@ -31,19 +30,22 @@ class MatMul(Operator):
         with np.errstate(all="ignore"):
             return np.asarray(a.astype(float) @ b.astype(float), np.float32)
 
-    def lower(self, plan: Lowering, result: Type, a: Region, b: Region) -> Region:
-        to = plan.empty(result)
+    def lower(self, lowering: Lowering, result: Type, a: Region, b: Region) -> Region:
+        out = lowering.empty(result)
         if not a.shape[-1]:
-            return plan.copy(plan.constant(np.float32(0)), to)
-        a, b = (own if own.view.is_usable else plan.contiguous(own) for own in (a, b))
-        launch = tuned.dense(a.view, b.view, to.view, plan.machine)
-        plan.kept.append(launch)
-        cost = work_of(to.size // to.shape[-2] * a.shape[-1], to.shape[-2], to.size)
+            return lowering.copy(lowering.constant(np.float32(0)), out)
+        a, b = (
+            matrix if matrix.view.is_usable else lowering.contiguous(matrix) for matrix in (a, b)
+        )
+        launch = tuned.dense(a.view, b.view, out.view, lowering.machine)
+        lowering.kept.append(launch)
+        cost = work_of(out.size // out.shape[-2] * a.shape[-1], out.shape[-2], out.size)
         # Two calls hand partial sums on in their scratch, so it must outlast the first.
-        rooms = [plan.empty(Type("uint8", (launch.scratch_bytes,)))] * (launch.cuts.depth_parts > 1)
-        own_bytes = 0 if rooms else launch.scratch_bytes
-        room = rooms[0] if rooms else Own.SCRATCH
-        for stage, (*addresses, alpha, beta) in launch.calls(room, a, b, to, 1.0, 0.0, 0, 0):
+        is_split = launch.cuts.depth_parts > 1
+        shared = [lowering.empty(Type("uint8", (launch.scratch_bytes,)))] if is_split else []
+        scratch_bytes = 0 if shared else launch.scratch_bytes
+        scratch = shared[0] if shared else Own.SCRATCH
+        for stage, (*addresses, alpha, beta) in launch.calls(scratch, a, b, out, 1.0, 0.0, 0, 0):
             words = *addresses, *struct.unpack("2q", struct.pack("2d", alpha, beta))
-            plan.call(stage.fixed, words, [to, *rooms], cost, scratch_bytes=own_bytes)
-        return to
+            lowering.call(stage.fixed, words, [out, *shared], cost, scratch_bytes=scratch_bytes)
+        return out

@@ -15,10 +15,10 @@ from blockwright.jit.scalars import Scalar
 from blockwright.program.graph import NUMBERS, Operator, Type, require
 from blockwright.program.lower.lowering import Lowering
 from blockwright.program.lower.regions import SCALARS, Region
-from blockwright.program.operators.elementwise import widened
+from blockwright.program.operators.elementwise import widen_floats
 
 
-def _least(scalar: Scalar) -> float:
+def _lowest_value(scalar: Scalar) -> float:
     return -math.inf if scalar.is_float else -(1 << 8 * scalar.size - 1)
 
 
@@ -30,8 +30,8 @@ REDUCTIONS: dict[str, tuple[Callable[..., Any], Reduction]] = {
     "sum": (np.sum, Reduction("sum", operator.add, lambda _: 0)),
     "mean": (_mean, Reduction("mean", operator.add, lambda _: 0, averages=True)),
     "product": (np.prod, Reduction("product", operator.mul, lambda _: 1)),
-    "max": (np.max, Reduction("max", functions.maximum, _least)),
-    "min": (np.min, Reduction("min", functions.minimum, lambda scalar: -1 - _least(scalar))),
+    "max": (np.max, Reduction("max", functions.maximum, _lowest_value)),
+    "min": (np.min, Reduction("min", functions.minimum, lambda scalar: -1 - _lowest_value(scalar))),
 }
 
 
@@ -45,6 +45,10 @@ class Reduce(Operator):
     def name(self) -> str:  # type: ignore[override]
         return self.function
 
+    @classmethod
+    def names(cls) -> list[str]:
+        return list(REDUCTIONS)
+
     def infer(self, x: Type) -> Type:
         require(x.rank and x.dtype in NUMBERS, "it takes a row of numbers")
         require(self.function != "mean" or x.dtype == "float32", "it takes float32")
@@ -53,14 +57,14 @@ class Reduce(Operator):
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
-            total = REDUCTIONS[self.function][0](widened(x), axis=-1, keepdims=True)
+            total = REDUCTIONS[self.function][0](widen_floats(x), axis=-1, keepdims=True)
             return np.asarray(total).astype(x.dtype)
 
     def instruction(self, result: Type, operands: tuple[int, ...]) -> Instruction:
         return Instruction(REDUCTIONS[self.function][1], SCALARS[result.dtype], operands)
 
-    def lower(self, plan: Lowering, result: Type, x: Region) -> Region:
-        return plan.rows((self.instruction(result, (0,)),), [x], plan.empty(result))
+    def lower(self, lowering: Lowering, result: Type, x: Region) -> Region:
+        return lowering.rows((self.instruction(result, (0,)),), [x], lowering.empty(result))
 
 
 @dataclass(frozen=True)
@@ -73,10 +77,10 @@ class CumSum(Operator):
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return np.cumsum(widened(x), -1).astype(x.dtype)
+            return np.cumsum(widen_floats(x), -1).astype(x.dtype)
 
-    def lower(self, plan: Lowering, result: Type, x: Region) -> Region:
-        to, cols = plan.empty(result), x.shape[-1]
-        words = x.size // cols, cols, plan.contiguous(x), to
-        plan.call(plan.header(RunningSums(SCALARS[x.dtype])), words, [to], 50 * x.size)
-        return to
+    def lower(self, lowering: Lowering, result: Type, x: Region) -> Region:
+        out, cols = lowering.empty(result), x.shape[-1]
+        words = x.size // cols, cols, lowering.contiguous(x), out
+        lowering.call(lowering.header(RunningSums(SCALARS[x.dtype])), words, [out], 50 * x.size)
+        return out

@@ -10,11 +10,11 @@ from blockwright.program.lower.lowering import Lowering
 from blockwright.program.lower.regions import Region
 from blockwright.program.sizes import Size, may_rise
 
-_LONGEST_IOTA = 1 << 26
+_MAX_IOTA = 1 << 26
 
 
 @functools.lru_cache(maxsize=16)
-def _counting(bits: int) -> np.ndarray:
+def _shared_arange(bits: int) -> np.ndarray:
     return np.arange(1 << bits, dtype=np.int64)
 
 
@@ -26,14 +26,14 @@ class Iota(Operator):
     count: Size
 
     def infer(self) -> Type:
-        require(may_rise(self.count, _LONGEST_IOTA), f"the limit is {_LONGEST_IOTA:,} numbers")
+        require(may_rise(self.count, _MAX_IOTA), f"the limit is {_MAX_IOTA:,} numbers")
         return Type("int64", (self.count,))
 
     def reference(self) -> np.ndarray:
         return np.arange(self.infer().dims[0], dtype=np.int64)
 
-    def lower(self, plan: Lowering, result: Type) -> Region:
-        return plan.constant(_counting(result.dims[0].bit_length())[: result.dims[0]])
+    def lower(self, lowering: Lowering, result: Type) -> Region:
+        return lowering.constant(_shared_arange(result.dims[0].bit_length())[: result.dims[0]])
 
 
 @dataclass(frozen=True)
@@ -50,5 +50,5 @@ class SizeOf(Operator):
     def reference(self) -> np.ndarray:
         return np.array(self.size, np.int64)
 
-    def lower(self, plan: Lowering, result: Type) -> Region:
-        return plan.constant(self.reference())
+    def lower(self, lowering: Lowering, result: Type) -> Region:
+        return lowering.constant(self.reference())

@@ -1,4 +1,4 @@
-"""Operators that only see their operand another way."""
+"""Views: operators that change only the shape, strides or offset of their operand."""
 
 from dataclasses import dataclass
 
@@ -33,8 +33,8 @@ class Reshape(Operator):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return x.reshape(self.shape)  # type: ignore[arg-type]
 
-    def lower(self, plan: Lowering, result: Type, x: Region) -> Region:
-        return plan.reshaped(x, result.dims)
+    def lower(self, lowering: Lowering, result: Type, x: Region) -> Region:
+        return lowering.reshaped(x, result.dims)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Transpose(Operator):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return x.transpose(self.axes)
 
-    def lower(self, plan: Lowering, result: Type, x: Region) -> Region:
+    def lower(self, lowering: Lowering, result: Type, x: Region) -> Region:
         return x.transposed(self.axes)
 
 
@@ -65,18 +65,17 @@ class Slice(Operator):
 
     def infer(self, x: Type) -> Type:
         require(0 <= self.axis < x.rank and self.step, "it needs one of the axes, and a step")
-        ends = (self.start, self.start + (self.count - 1) * self.step) if self.count != 0 else ()
-        for end in ends if isinstance(self.count, int) else ():
-            require(
-                may_rise(0, end, x.shape[self.axis] - 1), f"index {end} is outside axis {self.axis}"
-            )
+        if isinstance(self.count, int) and self.count:
+            for end in (self.start, self.start + (self.count - 1) * self.step):
+                is_inside = may_rise(0, end, x.shape[self.axis] - 1)
+                require(is_inside, f"index {end} is outside axis {self.axis}")
         return x.with_shape([*x.shape[: self.axis], self.count, *x.shape[self.axis + 1 :]])
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         skipped = (slice(None),) * self.axis
         return x[*skipped, self.start :: self.step][*skipped, : self.count]
 
-    def lower(self, plan: Lowering, result: Type, x: Region) -> Region:
+    def lower(self, lowering: Lowering, result: Type, x: Region) -> Region:
         return x.sliced(self.axis, self.start, self.count, self.step)  # type: ignore[arg-type]
 
 
@@ -93,5 +92,5 @@ class Expand(Operator):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return np.broadcast_to(x, self.shape)  # type: ignore[arg-type]
 
-    def lower(self, plan: Lowering, result: Type, x: Region) -> Region:
+    def lower(self, lowering: Lowering, result: Type, x: Region) -> Region:
         return x.expanded(result.dims)

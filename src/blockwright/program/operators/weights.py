@@ -1,56 +1,36 @@
-"""How weights are stored, which is the same for every target.
+"""What the operators that read a stored weight or table tell other code about it."""
 
-A sparse weight is [block, column, row], in BSR order. A dense one is [strip, input, STRIP], with
-zeros after its last output. An int8 weight has a float32 scale for each output.
-"""
+import math
+from typing import Any, NamedTuple
 
-import functools
+from blockwright.layout import Layout
+from blockwright.program.graph import Operator, Value
+from blockwright.weights.base import WeightFormat
+from blockwright.weights.blocks import cut_into_strips
 
-import numpy as np
-
-from blockwright.core.integers import ceil_div
-from blockwright.cpu.conv.dense import STRIP
-from blockwright.layout import Layout, patterns
-from blockwright.layout.geometry import MAX_BLOCK, MAX_SIDE
-from blockwright.program.graph import WEIGHT_TYPES, Type, require
+pack_dense = cut_into_strips
 
 
-@functools.lru_cache(maxsize=128)
-def full_layout(outs: int, ins: int, strip: int = STRIP) -> Layout:
-    """The layout whose blocks lie as a dense weight does."""
-    width = next(n for n in range(MAX_BLOCK, 0, -1) if ins % n == 0)
-    return patterns.dense((outs, ins), (strip, width))
+class WeightOperands(NamedTuple):
+    values: Value
+    scales: Value | None
+    format: WeightFormat | None
+    """None for a table that is looked up as it is."""
+    outs: int | None
+    """None for a table that lies row by row."""
+    layout: Layout | None = None
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        dims = self.values.type.dims
+        if self.format is None or self.outs is None:
+            return dims[0], math.prod(dims[1:])
+        return (
+            self.layout.shape if self.layout else (self.outs, self.format.unpacked_shape(dims)[1])
+        )
 
 
-def pack_dense(weight: np.ndarray) -> np.ndarray:
-    """From [out, in]."""
-    outs, ins = weight.shape
-    strips = np.zeros((ceil_div(outs, STRIP), ins, STRIP), np.float32)
-    for number, strip in enumerate(strips):
-        rows = weight[number * STRIP : (number + 1) * STRIP]
-        strip[:, : len(rows)] = rows.T
-    return strips
-
-
-def unpack_matrix(
-    values: np.ndarray, outs: int, layout: Layout | None, scales: np.ndarray | None
-) -> np.ndarray:
-    """As [out, in], in float64."""
-    blocks = values.astype(np.float64).mT
-    matrix = blocks.reshape(-1, values.shape[1])[:outs] if layout is None else layout.unpack(blocks)
-    return matrix if scales is None else matrix * scales[:, None]
-
-
-def check_storage(values: Type, outs: int, scales: Type | None) -> None:
-    require(values.dtype in WEIGHT_TYPES and values.rank == 3, "the weight is not stored as one")
-    require(all(isinstance(size, int) for size in values.shape), "the weight's sizes must be fixed")
-    require(0 < outs <= MAX_SIDE, f"it must have from 1 to {MAX_SIDE} outputs")
-    wanted = Type("float32", (outs,)) if values.dtype == "int8" else None
-    require(scales == wanted, "an int8 weight, and no other, has a scale for each output")
-
-
-def check_dense(values: Type, outs: int, scales: Type | None) -> None:
-    check_storage(values, outs, scales)
-    strips, ins, width = values.dims
-    fits = (strips, width) == (ceil_div(outs, STRIP), STRIP) and 0 < ins <= MAX_SIDE
-    require(fits, f"the weight is not a dense one of {outs} outputs")
+class WeightOperator(Operator):
+    def weight(self, *operands: Any, **_: Any) -> WeightOperands:
+        """Pick the weight out of a node's operands."""
+        raise NotImplementedError

@@ -5,10 +5,10 @@ from typing import Any
 
 from blockwright.program.graph import Graph, Node, Value
 from blockwright.program.operators import Elementwise, Fused, Reduce
-from blockwright.program.operators.fused import MOST_FUSED
+from blockwright.program.operators.fused import MAX_FUSED
 from blockwright.program.sizes import Size
 
-_MOST_NODES = MOST_FUSED // 2  # which leaves room for the operands of any mix of functions
+_MOST_NODES = MAX_FUSED // 2  # which leaves room for the operands of any mix of functions
 
 
 @dataclass(eq=False)

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from blockwright.cpu.common.activations import ACTIVATIONS
-from blockwright.cpu.conv.dense import STRIP
 from blockwright.layout import Layout
 from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.graph import Graph, Node, Value, constant
-from blockwright.program.operators import Conv, Elementwise, Linear, MatMul, weights
+from blockwright.program.operators import Conv, Elementwise, Linear, MatMul
 from blockwright.program.passes.rewriting import rewrite_graph
+from blockwright.weights.blocks import STRIP, cut_into_strips, scale_outputs
 
 
 def pack_weights(graph: Graph) -> Graph:
     """A product with a constant matrix becomes a `linear`."""
-    packed = functools.cache(lambda weight: constant(weights.pack_dense(weight.array.T)))
+    packed = functools.cache(lambda weight: constant(cut_into_strips(weight.array.T)))
 
     def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> Value | None:
         if not isinstance(node.op, MatMul):
@@ -43,12 +43,6 @@ def _per_output(value: Value, product: Value) -> np.ndarray | None:
     return np.broadcast_to(value.array.reshape(-1), product.type.dims[-1:])
 
 
-def _scaled(op: Linear | Conv, values: np.ndarray, factors: np.ndarray) -> Value:
-    height, layout = values.shape[2], getattr(op, "layout", None)
-    by_strip = np.pad(factors, (0, -len(factors) % height)).reshape(-1, 1, height)
-    return constant(values * (by_strip if layout is None else by_strip[layout.block_rows]))
-
-
 def _absorbed(b: GraphBuilder, product: Value, function: str, other: Value | None) -> Value | None:
     """The product with one more function in its epilogue."""
     op = product.op
@@ -65,10 +59,8 @@ def _absorbed(b: GraphBuilder, product: Value, function: str, other: Value | Non
         residual = other
     elif function == "mul" and numbers is not None and is_stored and not residual:
         with np.errstate(all="ignore"):
-            values, bias = (
-                _scaled(op, values.array, numbers),
-                bias and constant(bias.array * numbers),
-            )
+            values = constant(scale_outputs(values.array, numbers, op.layout))
+            bias = bias and constant(bias.array * numbers)
         if not np.isfinite(np.asarray(values.array)).all():
             return None
     else:

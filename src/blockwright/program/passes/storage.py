@@ -1,79 +1,80 @@
-"""Passes on what is stored: tied tables, and 16-bit and int8 weights."""
+"""Passes on what is stored: tied tables, and the formats of weights."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from blockwright.cpu.conv.dense import STRIP
-from blockwright.cpu.packed import PackedWeight
-from blockwright.jit.scalars import Scalar
 from blockwright.layout import Layout
 from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.graph import Graph, Node, Operator, Value, constant
-from blockwright.program.operators import Conv, Gather, Linear, weights
+from blockwright.program.operators import Conv, Gather, IntegerLinear, Linear
 from blockwright.program.passes.rewriting import map_nodes, rewrite_graph
+from blockwright.weights.base import StoredWeight, WeightFormat
+from blockwright.weights.blocks import cut_into_strips
 
-_LEAST_NARROWED_TABLE = 1 << 12  # elements; a smaller one is seldom learned, and saves nothing
+_MIN_TABLE_ELEMENTS = 1 << 12  # a smaller table is seldom learned, and narrowing it saves nothing
+_LINEAR_BY_ACTIVATIONS = {cls.activations: cls for cls in (Linear, IntegerLinear)}
 
 
-def _table_of(node: Node) -> np.ndarray | None:
+def _float_table(node: Node) -> np.ndarray | None:
     table = node.inputs[0] if isinstance(node.op, Gather) else None
-    is_real = table is not None and table.dtype == "float32" and table.type.rank == 2
-    return table.array if table is not None and is_real else None
+    return table.array if table and table.dtype == "float32" and table.type.rank == 2 else None
 
 
 def share_tables(graph: Graph) -> Graph:
     """An embedding that is tied to a dense layer reads that layer's weight."""
-    dense: list[Any] = [
-        own for own in graph.nodes if isinstance(own.op, Linear) and not own.op.layout
-    ]
+    weights = [node.op.weight(*node.inputs) for node in graph.nodes if isinstance(node.op, Linear)]  # type: ignore[arg-type]
 
     def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> Value | None:
-        table = _table_of(node)
-        for layer in dense if table is not None else ():
-            assert table is not None
-            values = layer.inputs[1]
-            if (layer.op.outs, values.shape[1]) == table.shape and all(
-                np.array_equal(table[first : first + STRIP], strip.T[: len(table) - first])
-                for first, strip in zip(range(0, len(table), STRIP), values.array, strict=True)
-            ):
-                return b.add(replace(node.op, packed_rows=len(table)), values, *operands[1:])  # type: ignore[call-arg]
+        if (table := _float_table(node)) is None:
+            return None
+        for weight in weights:
+            is_alike = weight.layout is None and weight.matrix_shape == table.shape
+            if is_alike and np.array_equal(cut_into_strips(table), np.asarray(weight.values.array)):
+                return b.add(replace(node.op, packed_rows=len(table)), weight.values, *operands[1:])  # type: ignore[call-arg]
         return None
 
     return rewrite_graph(graph, rule)
 
 
-def _stored(values: np.ndarray, layout: Layout, storage: Scalar) -> tuple[Value, Value | None]:
-    blocks, starts = values.reshape(layout.nnz, *layout.block[::-1]), layout.row_starts
-    packed = PackedWeight(layout, lambda a, b: blocks[starts[a] : starts[b]], storage, None, None)
-    scales = None if packed.scales is None else constant(packed.scales.ravel()[: layout.shape[0]])
-    return constant(packed.values.reshape(values.shape)), scales
+def store_weights(
+    graph: Graph,
+    weight_format: WeightFormat,
+    table_format: WeightFormat,
+    linear_format: WeightFormat,
+) -> Graph:
+    """Put float32 weights in these formats.
 
+    `weight_format` is for convolutions, and for tables that are tied to a layer.
+    """
 
-def narrow_weights(graph: Graph, of_weights: Scalar, of_tables: Scalar) -> Graph:
-    """A tied table is a weight."""
-    known: dict[object, tuple[Value, Value | None]] = {}
-
-    def stored(values: Value, layout: Layout, storage: Scalar) -> tuple[Value, Value | None]:
-        assert values.array is not None
-        if (values, layout) not in known:
-            known[values, layout] = _stored(values.array, layout, storage)
-        return known[values, layout]
+    @functools.cache  # so that layers that share their weights still do
+    def store(
+        values: Any, wanted: WeightFormat, outs: int | None, layout: Layout | None
+    ) -> tuple[StoredWeight, tuple[Value, Value | None]]:
+        if outs is None:
+            stored = wanted.store(values.array[..., None], values.shape[0], None)
+            stored = stored._replace(values=stored.values[..., 0])
+        else:
+            stored = wanted.store(values.array, outs, layout)
+        scales = None if stored.scales is None else constant(stored.scales)
+        return stored, (constant(stored.values), scales)
 
     def change(node: Node, operands: list[Any]) -> Operator:
-        op, table = node.op, _table_of(node)
+        op, table = node.op, _float_table(node)
         try:
-            if isinstance(op, Linear | Conv) and operands[1].array is not None:
-                layout = getattr(op, "layout", None)
-                layout = layout or weights.full_layout(op.outs, operands[1].shape[1])
-                operands[1:3] = stored(operands[1], layout, of_weights)
+            if isinstance(op, Linear) and operands[1].array is not None:
+                stored, operands[1:3] = store(operands[1], linear_format, op.outs, op.layout)
+                cls = _LINEAR_BY_ACTIVATIONS[stored.format.activations]
+                return cls(op.outs, stored.layout, op.activation)
+            if isinstance(op, Conv) and operands[1].array is not None:
+                _, operands[1:3] = store(operands[1], weight_format, op.outs, None)
             elif isinstance(op, Gather) and op.packed_rows is not None:
-                layout = weights.full_layout(op.packed_rows, operands[0].shape[1])
-                operands[::2] = stored(operands[0], layout, of_weights)
-            elif table is not None and table.size >= _LEAST_NARROWED_TABLE:
-                layout = weights.full_layout(*table.shape, 1)
-                operands[::2] = stored(operands[0], layout, of_tables)
+                _, operands[::2] = store(operands[0], weight_format, op.packed_rows, None)
+            elif table is not None and table.size >= _MIN_TABLE_ELEMENTS:
+                _, operands[::2] = store(operands[0], table_format, None, None)
         except ValueError as error:
             raise ValueError(f"layer {node.layer!r} cannot be stored so: {error}") from None
         return op

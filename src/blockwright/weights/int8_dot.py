@@ -1,0 +1,100 @@
+"""int8 in the order that dot-product instructions read, for layers with int8 activations.
+
+Four bytes of neighbouring inputs make a word, and the values are [block, word, row x 4]. Every
+weight has a layout, even a dense one. One whose blocks do not suit the kernel stays plain int8.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from blockwright.core.integers import ceil_div
+from blockwright.layout import Layout, patterns
+from blockwright.weights.base import ArrayType, StoredWeight, ValuesAndScales
+from blockwright.weights.blocks import STRIP, widest_block
+from blockwright.weights.int8 import Int8Format
+
+WORD = 4
+_BLOCK_HEIGHTS = 16, 32
+_MAX_INPUTS = 1 << 16  # so many products of 254 x 127 still fit in 32 bits
+# Integers are two to four times as fast, so filling blocks out pays up to twice the weights.
+_MAX_GROWTH = 2
+
+
+class Int8DotFormat(Int8Format):
+    def packed_shape(self, blocks_shape: tuple[int, ...]) -> tuple[int, ...]:
+        count, cols, rows = blocks_shape
+        return count, cols // WORD, rows * WORD
+
+    def unpacked_shape(self, values_shape: tuple[int, ...]) -> tuple[int, ...]:
+        count, words, size = values_shape
+        return count, words * WORD, size // WORD
+
+    def to_words(self, blocks: np.ndarray) -> np.ndarray:
+        count, cols, rows = blocks.shape
+        words = blocks.reshape(count, cols // WORD, WORD, rows).mT
+        return words.reshape(self.packed_shape(blocks.shape))
+
+    def quantize(self, blocks: np.ndarray, strips: np.ndarray, strip_count: int) -> ValuesAndScales:
+        levels, scales = super().quantize(blocks, strips, strip_count)
+        return self.to_words(levels), scales
+
+    def unpack(
+        self, values: np.ndarray, scales: Any, layout: Layout | None, dtype: type = np.float32
+    ) -> np.ndarray:
+        count, cols, rows = shape = self.unpacked_shape(values.shape)
+        blocks = values.reshape(count, cols // WORD, rows, WORD).mT.reshape(shape)
+        return super().unpack(blocks, scales, layout, dtype)
+
+    def store(self, blocks: np.ndarray, outs: int, layout: Layout | None) -> StoredWeight:
+        plain = Int8Format(self.name, self.dtype).store(blocks, outs, layout)
+        if (layout or blocks).shape[1] > _MAX_INPUTS:
+            return plain
+        fitted = _reblock(plain.values, layout) if layout else _block_dense(plain.values, outs)
+        if fitted is None:
+            return plain
+        return StoredWeight(self, fitted[0], self.to_words(fitted[1]), plain.scales)
+
+    def verify(
+        self, values: ArrayType, scales: ArrayType | None, outs: int, layout: Layout | None
+    ) -> int:
+        if layout is None or layout.block != _nearest_block(*layout.block):
+            raise ValueError("its blocks must be 16 or 32 outputs by a multiple of 4 inputs")
+        if layout.shape[1] > _MAX_INPUTS:
+            raise ValueError(f"it takes at most {_MAX_INPUTS} inputs")
+        wanted = self.packed_shape((layout.nnz, *layout.block[::-1]))
+        if (values.dtype, values.shape) != (self.dtype, wanted):
+            raise ValueError(f"the layout needs values of {self.dtype}{list(wanted)}")
+        return super().verify(values, scales, outs, layout)
+
+    def verify_values(self, values: np.ndarray) -> None:
+        if values.min(initial=0) == -128:
+            raise ValueError("a weight is -128, and must be -127 or more")
+
+
+def _nearest_block(rows: int, cols: int) -> tuple[int, int]:
+    """The block shape nearest to this one that the kernel takes."""
+    return _BLOCK_HEIGHTS[rows % _BLOCK_HEIGHTS[1] == 0], WORD if cols % WORD else cols
+
+
+def _block_dense(strips: np.ndarray, outs: int) -> tuple[Layout, np.ndarray]:
+    padded = np.pad(strips, ((0, 0), (0, -strips.shape[1] % WORD), (0, 0)))
+    width = widest_block(padded.shape[1], WORD)
+    return patterns.dense((outs, strips.shape[1]), (STRIP, width)), padded.reshape(-1, width, STRIP)
+
+
+def _reblock(blocks: np.ndarray, layout: Layout) -> tuple[Layout, np.ndarray] | None:
+    """The weight in the nearest block shape, unless that would add too many zeros."""
+    height, width = block = _nearest_block(*layout.block)
+    if block == layout.block:
+        return layout, blocks
+    indices, cols, rows = nonzero = np.nonzero(blocks)
+    outs = rows + layout.block_rows[indices] * np.int64(layout.block[0])
+    ins = cols + layout.block_cols[indices] * np.int64(layout.block[1])
+    grid_cols = ceil_div(layout.shape[1], width)
+    present, places = np.unique(outs // height * grid_cols + ins // width, return_inverse=True)
+    if len(present) * height * width > _MAX_GROWTH * blocks.size:
+        return None
+    reblocked = np.zeros((len(present), width, height), np.int8)
+    reblocked[places, ins % width, outs % height] = blocks[nonzero]
+    return Layout.from_indices(*np.divmod(present, grid_cols), layout.shape, block), reblocked
