@@ -1,1 +1,6 @@
-"""From a PyTorch model, through `torch.export`, to a program."""
+"""From a PyTorch model, through `torch.export`, to a program, and back to a module.
+
+Start with `exporting.py`, which is `bw.export`. It traces the model (`capture.py`), translates each
+operator by its rule (`translation.py`, `rules/`), optimises the graph (`defining.py`), and checks
+the program against the model (`checking.py`). `module.py` is `bw.to_module`.
+"""

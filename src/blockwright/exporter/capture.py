@@ -11,29 +11,30 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from blockwright.exporter.translation import RULES
+from blockwright.exporter.translation import RULES, operator_name
+from blockwright.interop import compat
 from blockwright.runtime.text import FIELDS
 
 
 def _leaves(tree: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], Any]]:
+    """What nested containers hold, None aside, each with the keys that lead to it."""
     if hasattr(tree, "_asdict"):
         tree = tree._asdict()
-    if isinstance(tree, Mapping):
-        return [leaf for key, own in tree.items() for leaf in _leaves(own, (*path, key))]
-    if isinstance(tree, list | tuple):
-        return [leaf for key, own in enumerate(tree) for leaf in _leaves(own, (*path, key))]
-    return [] if tree is None else [(path, tree)]
+    if not isinstance(tree, Mapping | list | tuple):
+        return [] if tree is None else [(path, tree)]
+    children = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+    return [leaf for key, child in children for leaf in _leaves(child, (*path, key))]
 
 
-def _with_leaves(tree: Any, tensors: Any) -> Any:
-    """`tree` with the next of `tensors` in place of each of its own."""
+def _replace_tensors(tree: Any, tensors: Any) -> Any:
+    """`tree` with the next of `tensors` in place of each tensor in it."""
     if isinstance(tree, Tensor):
         return next(tensors)
     if isinstance(tree, Mapping):
-        return {key: _with_leaves(own, tensors) for key, own in tree.items()}
+        return {key: _replace_tensors(child, tensors) for key, child in tree.items()}
     if not isinstance(tree, list | tuple):
         return tree
-    parts = [_with_leaves(own, tensors) for own in tree]
+    parts = [_replace_tensors(child, tensors) for child in tree]
     return type(tree)(*parts) if hasattr(tree, "_asdict") else type(tree)(parts)
 
 
@@ -44,28 +45,33 @@ def _argument_names(model: nn.Module, count: int) -> list[str]:
 
 
 class Flat(nn.Module):
-    """Arguments that are not tensors keep the values that they were given here."""
+    """A model as a function from a tuple of tensors to another, with a name for each tensor.
+
+    Arguments that are not tensors keep the values that they were given here.
+    """
 
     def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         super().__init__()
-        self.model, self._count = model, len(args)
+        self.model, self._positional = model, len(args)
         self._arguments = dict(zip(_argument_names(model, len(args)), args, strict=True))
         if twice := self._arguments.keys() & kwargs.keys():
             raise TypeError(f"{min(twice)} is in both args and kwargs")
         self._arguments |= kwargs
-        self._given = list(self._arguments)
-        # A program keeps nothing between requests, so a cache of keys would be wasted.
+        self._names = list(self._arguments)
+        # A program keeps nothing between requests, so a KV cache would be wasted.
         if getattr(getattr(model, "config", None), "use_cache", False) and (
             "use_cache" in inspect.signature(model.forward).parameters
         ):
             self._arguments.setdefault("use_cache", False)
-        found = [own for own in _leaves(self._arguments) if isinstance(own[1], Tensor)]
-        self._paths, self.examples = [path for path, _ in found], [own for _, own in found]
+        inputs = {path: leaf for path, leaf in _leaves(self._arguments) if isinstance(leaf, Tensor)}
+        self._paths, self.examples = list(inputs), list(inputs.values())
         self.input_names = tuple("_".join(map(str, path)) for path in self._paths)
         self._outputs: list[str] = []
         self.watching: Callable[[], Any] = nullcontext
+        """Makes the context in which the model is called."""
         tokens = [number for number, name in enumerate(self.input_names) if name in FIELDS]
-        self._tokens = tokens * (len({self.examples[own].shape for own in tokens}) == 1)
+        are_alike = len({self.examples[number].shape for number in tokens}) == 1
+        self._token_inputs = tokens if are_alike else []
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -74,58 +80,56 @@ class Flat(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         # A model only indexes its mask, so nothing else tells the tracer that these are alike.
-        for number in self._tokens[1:]:
-            for size, first in zip(
-                tensors[number].shape, tensors[self._tokens[0]].shape, strict=True
-            ):
-                torch._check(size == first)
-        arguments = list(_with_leaves(self._arguments, iter(tensors)).items())
-        args = (own for _, own in arguments[: self._count])
+        shapes = [tensors[number].shape for number in self._token_inputs]
+        for shape in shapes[1:]:
+            for size, first in zip(shape, shapes[0], strict=True):
+                compat.check_size(size == first)
+        arguments = list(_replace_tensors(self._arguments, iter(tensors)).items())
+        args = (argument for _, argument in arguments[: self._positional])
         with self.watching():
-            result = self.model(*args, **dict(arguments[self._count :]))
+            result = self.model(*args, **dict(arguments[self._positional :]))
         if is_dataclass(result) and not isinstance(result, Mapping):
             result = vars(result)
-        found = [own for own in _leaves(result) if own[0][:1] != ("past_key_values",)]
-        if not found or not all(isinstance(own, Tensor) for _, own in found):
-            kinds = {type(own).__name__ for _, own in found if not isinstance(own, Tensor)}
-            raise TypeError(f"the model must return tensors, but gave {', '.join(kinds) or 'none'}")
-        names = (
+        outputs = {path: leaf for path, leaf in _leaves(result) if path[:1] != ("past_key_values",)}
+        wrong = {type(leaf).__name__ for leaf in outputs.values() if not isinstance(leaf, Tensor)}
+        if wrong or not outputs:
+            raise TypeError(f"the model must return tensors, but gave {', '.join(wrong) or 'none'}")
+        self._outputs[:] = (
             "_".join(map(str, path)) if path and isinstance(path[0], str) else f"output_{number}"
-            for number, (path, _) in enumerate(found)
+            for number, path in enumerate(outputs)
         )
-        self._outputs[:] = names
-        return tuple(own for _, own in found)
+        return tuple(outputs.values())
 
     def axes(self, dynamic_shapes: Any) -> list[Any]:
         """`torch.export`'s `dynamic_shapes`, as one entry for each tensor."""
         if dynamic_shapes is None:
-            counts = (2 if own.dim() in (2, 3) else min(own.dim(), 1) for own in self.examples)
+            counts = (2 if x.dim() in (2, 3) else min(x.dim(), 1) for x in self.examples)
             return [dict.fromkeys(range(count), Dim.AUTO) for count in counts]
         if not isinstance(dynamic_shapes, Mapping):
-            if not isinstance(dynamic_shapes, list | tuple) or len(dynamic_shapes) != len(
-                self._given
-            ):
+            is_sequence = isinstance(dynamic_shapes, list | tuple)
+            if not is_sequence or len(dynamic_shapes) != len(self._names):
                 raise ValueError(
-                    f"dynamic_shapes must be a dict, or have an entry for each of {self._given}"
+                    f"dynamic_shapes must be a dict, or have an entry for each of {self._names}"
                 )
-            dynamic_shapes = dict(zip(self._given, dynamic_shapes, strict=True))
-        if unknown := dynamic_shapes.keys() - self._given:
+            dynamic_shapes = dict(zip(self._names, dynamic_shapes, strict=True))
+        if unknown := dynamic_shapes.keys() - self._names:
             raise ValueError(
-                f"dynamic_shapes names {min(unknown)!r}, but the inputs are {self._given}"
+                f"dynamic_shapes names {min(unknown)!r}, but the inputs are {self._names}"
             )
-        entries = []
+        axes = []
         for path in self._paths:
-            entry: Any = dynamic_shapes
+            dims: Any = dynamic_shapes
             for key in path:
-                entry = entry and (entry.get(key) if isinstance(entry, Mapping) else entry[key])
-            entries.append(entry)
-        return entries
+                dims = dims and (dims.get(key) if isinstance(dims, Mapping) else dims[key])
+            axes.append(dims)
+        return axes
 
 
 def _decompositions() -> Any:
+    """PyTorch's, but for the operators that have a rule of ours."""
     table: Any = torch.export.default_decompositions()
     for op in list(table):
-        if f"{op.namespace}.{op._opname}" in RULES:
+        if operator_name(op) in RULES:
             del table[op]
     return table
 
@@ -137,6 +141,6 @@ def captured(flat: Flat, tensors: Sequence[Tensor], axes: Sequence[Any]) -> Expo
             shapes = (tuple(axes),) if tensors else None
             traced = torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes, strict=False)
             return traced.run_decompositions(_decompositions())  # type: ignore[no-any-return]
-    except Exception as error:  # the tracer has dozens of kinds
+    except Exception as error:  # the tracer has dozens of exception classes
         cause = "\n".join(str(error).strip().splitlines()[:12])
         raise ValueError(f"torch.export cannot trace the model: {cause}") from error

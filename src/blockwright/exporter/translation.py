@@ -1,19 +1,19 @@
 """Walking an exported graph, and what the rule for each of PyTorch's operators is given."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import fx
 
 from blockwright.exporter.lines import line_of
-from blockwright.exporter.symbols import Symbols, UnsupportedError
-from blockwright.program.build.builder import GraphBuilder
-from blockwright.program.graph import VALUE_TYPES, Graph, Type, Value, constant
-from blockwright.program.operators import SizeOf
-from blockwright.program.sizes import Expression, Shape
+from blockwright.exporter.symbols import Symbols
+from blockwright.program.build.builder import GraphBuilder, UnsupportedError
+from blockwright.program.graph import VALUE_TYPES, Graph, Type, Value
+from blockwright.program.sizes import Shape
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+RuleT = TypeVar("RuleT", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
 """Each takes a `Translation` and then the operator's arguments. One serves all its overloads."""
@@ -23,14 +23,25 @@ _NUMBER_TYPES = {
     "int64": (int, torch.SymInt),
     "float32": (float, torch.SymFloat),
 }
+_UNTRANSLATED = object()  # the result of an unsupported operator, if no value can stand in for it
 
 
-def translates(*names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys((own if "." in own else f"aten.{own}" for own in names), rule))
+def translates(*names: str) -> Callable[[RuleT], RuleT]:
+    """Register the rule for these operators. A name without a namespace is one of ATen's."""
+
+    def register(rule: RuleT) -> RuleT:
+        RULES.update({name if "." in name else f"aten.{name}": rule for name in names})
         return rule
 
     return register
+
+
+def operator_name(target: Any) -> str:
+    """Its key in `RULES`."""
+    if hasattr(target, "overloadpacket"):
+        return f"{target.namespace}.{target.overloadpacket.__name__}"
+    is_control = getattr(target, "namespace", None) == "higher_order"
+    return f"{'control' if is_control else 'python'}.{getattr(target, '__name__', target)}"
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -40,38 +51,40 @@ def dtype_name(dtype: torch.dtype) -> str:
     return name
 
 
-def _name_of(target: Any) -> str:
-    if isinstance(target, torch._ops.OpOverload):
-        return f"{target.namespace}.{target._opname}"
-    is_control = isinstance(target, torch._ops.HigherOrderOperator)
-    return f"{'control' if is_control else 'python'}.{getattr(target, '__name__', target)}"
+def is_computed(argument: Any) -> bool:
+    return isinstance(argument, Value) and argument.array is None
 
 
-def _layer(node: fx.Node) -> str:
+def require_size(argument: Any) -> Any:
+    """A size, which may follow from the inputs' shapes but not from their data."""
+    if isinstance(argument, Value):
+        raise UnsupportedError("a size depends on the data")
+    return argument
+
+
+def _layer_of(node: fx.Node) -> str:
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     return str(paths[-1]).partition(".")[2] if paths else ""
 
 
-class _Lost:
-    """The result of an unsupported operator, if nothing can stand in for it."""
-
-
 class Translation(GraphBuilder):
-    """Problems are collected, and the walk goes on, so that all are reported at once."""
+    """A graph builder that knows which of PyTorch's nodes is being translated.
+
+    A rule's error goes into `problems` with its source line, and the walk goes on, so that all
+    are reported at once.
+    """
 
     def __init__(self, symbols: Symbols, problems: dict[str, None], outer_layer: str = "") -> None:
         super().__init__()
         self.symbols, self.problems, self._outer_layer = symbols, problems, outer_layer
         self.node: fx.Node
-        self.shared: dict[object, Value] = {}
-        """Repacked weights, so that a layer that is called twice is stored once."""
 
     def type_of(self, example: Any) -> Type:
+        """Of a tensor or number that the tracer made."""
         if isinstance(example, torch.Tensor):
             return Type(dtype_name(example.dtype), tuple(map(self.symbols.size, example.shape)))
-        return Type(
-            next(name for name, own in _NUMBER_TYPES.items() if isinstance(example, own)), ()
-        )
+        dtypes = (name for name, classes in _NUMBER_TYPES.items() if isinstance(example, classes))
+        return Type(next(dtypes), ())
 
     @property
     def result(self) -> Type:
@@ -84,88 +97,68 @@ class Translation(GraphBuilder):
         return self.result.shape
 
     @property
-    def name(self) -> str:
-        return _name_of(self.node.target).partition(".")[2]
+    def dtype(self) -> str:
+        return self.result.dtype
 
     @property
-    def uses_later_results(self) -> bool:
-        return any(user.args[1] for user in self.node.users if user.users)
+    def name(self) -> str:
+        """The operator's, without its namespace."""
+        return operator_name(self.node.target).partition(".")[2]
 
-    def value(self, given: Any, dtype: str | None = None) -> Value:
-        """A tensor, size or Python number as a value, converted to `dtype`."""
-        if isinstance(given, Expression):
-            given = self.add(SizeOf(given))
-        elif not isinstance(given, Value):
-            dtype = dtype or self.type_of(given).dtype
-            given = constant(
-                torch.tensor(given, dtype=torch.float64 if isinstance(given, float) else None)
-                .to(getattr(torch, dtype))
-                .numpy()
-            )
-        return self.cast(given, dtype or given.dtype)
+    def as_result(self, x: Value) -> Value:
+        """`x` with the dtype and shape that PyTorch gives this node."""
+        return self.reshape(self.cast(x, self.dtype), self.shape)
 
-    def body(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Graph:
+    def refuse_later_results(self, what: str) -> None:
+        """For a rule that computes only the operator's first result."""
+        if any(user.args[1] for user in self.node.users if user.users):
+            raise UnsupportedError(f"its {what} are used")
+
+    def translate_body(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Graph:
         """A graph with an input for each argument that is computed. It holds the others itself."""
-        given = [Value(own.type) if is_computed(own) else own for own in arguments]
-        inner = Translation(self.symbols, self.problems, self.layer)
-        outputs = inner.walk(module, given)
-        return Graph(tuple(filter(is_computed, given)), outputs)
+        inputs = [Value(value.type) if is_computed(value) else value for value in arguments]
+        outputs = Translation(self.symbols, self.problems, self.layer).walk(module, inputs)
+        return Graph(tuple(filter(is_computed, inputs)), outputs)
 
     def walk(self, module: fx.GraphModule, arguments: Sequence[Any]) -> tuple[Value, ...]:
-        found: dict[fx.Node, Any] = {}
-        given = iter(arguments)
+        """Translate each node of a module that is called on `arguments`, and give its outputs."""
+        results: dict[fx.Node, Any] = {}
+        inputs = iter(arguments)
         for node in module.graph.nodes:
             if node.op == "placeholder":
-                found[node] = next(given)
+                results[node] = next(inputs)
             elif node.op == "get_attr":
-                found[node] = getattr(module, node.target)
+                results[node] = getattr(module, node.target)
             elif node.op == "call_function":
-                found[node] = self._translated(node, found)
-        results = fx.node.map_arg(module.graph.output_node().args[0], found.__getitem__)
-        results = results if isinstance(results, list | tuple) else [results]
-        if any(own is _Lost for own in results):
+                results[node] = self._translate_node(node, results)
+        outputs: Any = fx.node.map_arg(module.graph.output_node().args[0], results.__getitem__)
+        outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
+        if any(output is _UNTRANSLATED for output in outputs):
             raise UnsupportedError("its body cannot be translated")
-        return tuple(self.value(own) for own in results)
+        return tuple(map(self.as_value, outputs))
 
-    def _translated(self, node: fx.Node, found: dict[fx.Node, Any]) -> Any:
-        name, example = _name_of(node.target), node.meta.get("val")
-        self.node, self.layer = node, _layer(node) or self._outer_layer
+    def _translate_node(self, node: fx.Node, results: dict[fx.Node, Any]) -> Any:
+        name, example = operator_name(node.target), node.meta.get("val")
+        self.node, self.layer = node, _layer_of(node) or self._outer_layer
         try:
             if isinstance(example, torch.SymInt) and self.symbols.is_known(example):
                 return self.symbols.size(example)
             if name not in RULES:
                 raise UnsupportedError
-            if any(found[own] is _Lost for own in node.all_input_nodes):
-                return self._stand_in(example)
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), found.__getitem__)
+            if any(results[source] is _UNTRANSLATED for source in node.all_input_nodes):
+                return self._make_placeholder(example)
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), results.__getitem__)
             return RULES[name](self, *args, **kwargs)
         except (UnsupportedError, ValueError) as error:
             cause = f" ({error})" if str(error) else ""
             self.problems[f"{name}{cause}, at {line_of(node)}"] = None
-            return self._stand_in(example)
+            return self._make_placeholder(example)
 
-    def _stand_in(self, example: Any) -> Any:
-        try:
-            if isinstance(example, list | tuple):
-                return [self._stand_in(own) for own in example]
-            return Value(self.type_of(example)) if isinstance(example, torch.Tensor) else _Lost
-        except (UnsupportedError, ValueError):
-            return _Lost
-
-
-def is_computed(given: Any) -> bool:
-    return isinstance(given, Value) and given.array is None
-
-
-def stored(given: Any, what: str) -> Any:
-    """The array of a constant."""
-    if given.array is None:
-        raise UnsupportedError(f"its {what} is computed, and must be stored")
-    return given.array
-
-
-def known(given: Any) -> Any:
-    """A size, which may not depend on the data."""
-    if isinstance(given, Value):
-        raise UnsupportedError("a size depends on the data")
-    return given
+    def _make_placeholder(self, example: Any) -> Any:
+        """A value of the right type for a node that failed, so that its users are still tried."""
+        if isinstance(example, list | tuple):
+            return list(map(self._make_placeholder, example))
+        if isinstance(example, torch.Tensor):
+            with suppress(UnsupportedError, ValueError):
+                return Value(self.type_of(example))
+        return _UNTRANSLATED

@@ -1,6 +1,11 @@
-"""How each of PyTorch's operators is written in a program's. Importing this fills `RULES`."""
+"""A rule for each of PyTorch's operators. Importing this package fills `translation.RULES`.
 
-from blockwright.exporter.rules import (
+A rule takes the `Translation` `t` and then the operator's arguments. It only maps those, with
+PyTorch's defaults and type promotion, onto the builder or a decomposition in `program/build/`.
+Start with `indexing.py`, which is short and typical.
+"""
+
+from blockwright.exporter.rules import (  # noqa: F401
     arithmetic,
     attention,
     control,
@@ -9,17 +14,4 @@ from blockwright.exporter.rules import (
     products,
     reductions,
     shapes,
-    sparse_conv,
 )
-
-__all__ = [
-    "arithmetic",
-    "attention",
-    "control",
-    "images",
-    "indexing",
-    "products",
-    "reductions",
-    "shapes",
-    "sparse_conv",
-]

@@ -1,43 +1,31 @@
 """Rules that need only a node and what it was made from. Views move outwards, where they cancel."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from blockwright.program.graph import Node, Value, constant
 from blockwright.program.operators import Elementwise, Expand, Iota, Reshape, Slice, Transpose
 
-if TYPE_CHECKING:
-    from blockwright.program.build.builder import GraphBuilder
+AddNode = Callable[..., Value]
+"""A builder's `add`, through which the nodes that a rule makes are simplified in their turn."""
 
 _X = "x"
 _CUBIC = "add", _X, ("mul", ("mul", ("mul", _X, _X), _X), 0.044715)
 _GATE = "add", ("tanh", ("mul", _CUBIC, math.sqrt(2 / math.pi))), 1.0
 # Activations as models spell them out.
-_SPELLINGS = [
-    ("gelu_tanh", ("mul", ("mul", _X, 0.5), _GATE)),
-    ("silu", ("mul", _X, ("sigmoid", _X))),
-    ("fast_gelu", ("mul", _X, ("sigmoid", ("mul", _X, 1.702)))),
-]
+_ACTIVATION_PATTERNS = {
+    "gelu_tanh": ("mul", ("mul", _X, 0.5), _GATE),
+    "silu": ("mul", _X, ("sigmoid", _X)),
+    "fast_gelu": ("mul", _X, ("sigmoid", ("mul", _X, 1.702))),
+}
 
 
 def scalar_constant(value: Value) -> Any:
-    """None unless it is a constant with no axes."""
+    """Its Python number, or None unless it is a constant with no axes."""
     return None if value.array is None or value.shape else value.array.item()
-
-
-def _spells(value: Value, pattern: Any, x: Value) -> bool:
-    if pattern is _X:
-        return value is x
-    if isinstance(pattern, float):
-        return value.dtype == "float32" and scalar_constant(value) == float(np.float32(pattern))
-    return value.op == Elementwise(pattern[0]) and any(
-        all(_spells(own, part, x) for own, part in zip(operands, pattern[1:], strict=True))
-        for operands in (value.operands, value.operands[::-1])
-    )
 
 
 def is_arange(value: Value) -> bool:
@@ -45,13 +33,24 @@ def is_arange(value: Value) -> bool:
     return isinstance((value.operands[0] if isinstance(value.op, Reshape) else value).op, Iota)
 
 
-def _without_effect(function: str, operands: tuple[Any, ...]) -> Value | None:
+def _matches(value: Value, pattern: Any, x: Value) -> bool:
+    if pattern is _X:
+        return value is x
+    if isinstance(pattern, float):
+        return value.dtype == "float32" and scalar_constant(value) == float(np.float32(pattern))
+    return value.op == Elementwise(pattern[0]) and any(
+        all(_matches(operand, part, x) for operand, part in zip(order, pattern[1:], strict=True))
+        for order in (value.operands, value.operands[::-1])
+    )
+
+
+def _find_trivial_result(function: str, operands: tuple[Any, ...]) -> Value | None:
     if function == "where":
-        holds = scalar_constant(operands[0])
-        return None if holds is None else operands[1 if holds else 2]
+        condition = scalar_constant(operands[0])
+        return None if condition is None else operands[1 if condition else 2]
     if function == "less_equal" and scalar_constant(operands[0]) == 0 and is_arange(operands[1]):
         return constant(True)
-    is_real, is_bool = (operands[0].dtype == own for own in ("float32", "bool"))
+    is_real, is_bool = operands[0].dtype == "float32", operands[0].dtype == "bool"
     # Adding a real zero would turn -0 into 0.
     neutral = {"mul": 1, "add": None if is_real else 0, "or": 0, "and": 1 if is_bool else -1}
     for kept, other in (operands, operands[::-1]) if neutral.get(function) is not None else ():
@@ -60,54 +59,52 @@ def _without_effect(function: str, operands: tuple[Any, ...]) -> Value | None:
     return None
 
 
-def _through_transposes(
-    b: GraphBuilder, op: Elementwise, operands: tuple[Any, ...]
-) -> Value | None:
-    computed = [own for own in operands if own.array is None]
-    turn = computed[0].op if computed else None
-    if not isinstance(turn, Transpose) or any(own.op != turn for own in computed):
+def _move_transpose_out(add: AddNode, op: Elementwise, operands: tuple[Any, ...]) -> Value | None:
+    computed = [operand for operand in operands if operand.array is None]
+    transpose = computed[0].op if computed else None
+    if not isinstance(transpose, Transpose) or any(value.op != transpose for value in computed):
         return None
-    rank, back = len(turn.axes), np.argsort(turn.axes).tolist()
-    if any(own.type.rank > rank for own in operands):
+    rank, inverse = len(transpose.axes), Transpose(tuple(np.argsort(transpose.axes).tolist()))
+    if any(operand.type.rank > rank for operand in operands):
         return None
 
-    def unturned(own: Value) -> Value:
-        whole = (1,) * (rank - own.type.rank) + own.shape
-        return b.transpose(b.reshape(own, whole), back) if own.shape else own
+    def undo_transpose(x: Value) -> Value:
+        with_all_axes = Reshape((1,) * (rank - x.type.rank) + x.shape)
+        return add(inverse, add(with_all_axes, x)) if x.shape else x
 
-    return b.transpose(b.add(op, *map(unturned, operands)), turn.axes)
+    return add(transpose, add(op, *map(undo_transpose, operands)))
 
 
-def _elementwise(b: GraphBuilder, op: Elementwise, node: Node) -> Value | None:
-    operands: tuple[Any, ...] = node.inputs
-    result = node.outputs[0]
-    if any(isinstance(own.op, Expand) for own in operands):
-        inner = (own.operands[0] if isinstance(own.op, Expand) else own for own in operands)
-        return b.expand(b.add(op, *inner), result.shape)
-    if (kept := _without_effect(op.function, operands)) is not None:
-        return b.expand(kept, result.shape)
+def _simplify_elementwise(add: AddNode, op: Elementwise, result: Value) -> Value | None:
+    operands = result.operands
+    if any(isinstance(operand.op, Expand) for operand in operands):
+        unexpanded = (x.operands[0] if isinstance(x.op, Expand) else x for x in operands)
+        return add(Expand(result.shape), add(op, *unexpanded))
+    if (trivial := _find_trivial_result(op.function, operands)) is not None:
+        return add(Expand(result.shape), trivial)
     if op.function == "mul":
-        for x in (*operands, *(inner for own in operands for inner in own.operands if inner)):
-            for activation, pattern in _SPELLINGS:
-                if _spells(result, pattern, x):
-                    return b.apply(activation, x)
-    return _through_transposes(b, op, operands)
+        for x in (*operands, *(inner for factor in operands for inner in factor.operands if inner)):
+            for activation, pattern in _ACTIVATION_PATTERNS.items():
+                if _matches(result, pattern, x):
+                    return add(Elementwise(activation), x)
+    return _move_transpose_out(add, op, operands)
 
 
-def simplified(b: GraphBuilder, node: Node) -> Value | None:
+def simplify_node(add: AddNode, node: Node) -> Value | None:
+    """A simpler value that equals the node's result, if there is one."""
     op = node.op
     if isinstance(op, Elementwise):
-        return _elementwise(b, op, node)
+        return _simplify_elementwise(add, op, node.outputs[0])
     if not isinstance(op, Reshape | Expand | Slice | Transpose):
         return None
     (x,) = node.inputs
     assert x is not None
     if isinstance(op, Transpose):
         if isinstance(x.op, Transpose):
-            return b.transpose(x.operands[0], [x.op.axes[axis] for axis in op.axes])
+            return add(Transpose(tuple(x.op.axes[axis] for axis in op.axes)), *x.operands)
         return x if list(op.axes) == sorted(op.axes) else None
     if isinstance(op, Slice):
         return x if (op.start, op.count, op.step) == (0, x.shape[op.axis], 1) else None
     if op.shape == x.shape:
         return x
-    return b.add(op, *x.operands) if type(x.op) is type(op) else None
+    return add(op, *x.operands) if type(x.op) is type(op) else None

@@ -1,0 +1,66 @@
+"""Dense and sparse matrix products. A pass later packs a dense operand that is constant."""
+
+import numpy as np
+
+from blockwright.layout import Layout
+from blockwright.program.build.builder import GraphBuilder, UnsupportedError, require_constant
+from blockwright.program.graph import Value, constant
+from blockwright.program.operators import Linear, MatMul, Reshape
+from blockwright.program.sizes import Shape, broadcast
+
+
+def _require_real(*values: Value) -> None:
+    if any(value.dtype != "float32" for value in values):
+        raise UnsupportedError("it multiplies integers")
+
+
+def matmul(
+    g: GraphBuilder, a: Value, b: Value, bias: Value | None = None, shape: Shape | None = None
+) -> Value:
+    """`a @ b + bias`, with NumPy's rules for vectors and batches."""
+    _require_real(a, b)
+    if shape is None:
+        columns = b.shape[-1:] if b.type.rank > 1 else ()
+        shape = (*broadcast(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns)
+    # With one matrix for all rows, use the rows as they were before the model flattened them.
+    if b.type.rank <= 2 and isinstance(a.op, Reshape) and a.operands[0].shape[-1:] == a.shape[-1:]:
+        a = a.operands[0]
+    a = a if a.type.rank > 1 else g.reshape(a, (1, *a.shape))
+    y = g.add(MatMul(), a, b if b.type.rank > 1 else g.reshape(b, (*b.shape, 1)))
+    if bias is not None and bias.type.rank > 1:
+        return g.apply("add", g.reshape(y, shape), bias)
+    return g.reshape(y if bias is None else g.apply("add", y, bias), shape)
+
+
+def gemm(
+    g: GraphBuilder, a: Value, b: Value, c: Value, alpha: float, beta: float, shape: Shape | None
+) -> Value:
+    """`alpha * a @ b + beta * c`. If `beta` is 0, `c` is not read."""
+    if alpha == beta == 1:
+        return matmul(g, a, b, c, shape)
+    y = g.apply("mul", matmul(g, a, b, None, shape), alpha)
+    return g.apply("add", y, g.apply("mul", c, beta)) if beta else y
+
+
+def pack_blocks(layout: Layout, blocks: np.ndarray) -> np.ndarray:
+    """Blocks as a program stores them: input-major, and zero outside the layout's shape."""
+    packed, (height, width) = np.array(blocks.mT, order="C"), layout.block
+    packed[layout.block_cols[:, None] * width + np.arange(width) >= layout.shape[1]] = 0
+    packed.mT[layout.block_rows[:, None] * height + np.arange(height) >= layout.shape[0]] = 0
+    return packed
+
+
+def sparse_linear(
+    g: GraphBuilder, x: Value, layout: Layout, values: Value, gate: Value | None = None
+) -> Value:
+    """`x @ W.T`, where W has the blocks `values`, each multiplied by its number in `gate`."""
+    _require_real(x)
+    key, blocks = (values, layout, gate), require_constant(values, "weight")
+    if gate is not None:
+        factors = require_constant(gate, "gate")
+        kept = factors != 0
+        rows, cols = layout.block_rows[kept], layout.block_cols[kept]
+        layout = Layout.from_indices(rows, cols, layout.shape, layout.block)
+        blocks = blocks[kept] * factors[kept, None, None]
+    weight = g.packed_weights.setdefault(key, constant(pack_blocks(layout, blocks)))
+    return g.add(Linear(layout.shape[0], layout), x, weight, None, None, None)
