@@ -29,8 +29,8 @@ SPECIAL = {"pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}
 
 def tiny(name, sparsity=0, **options):
     torch.manual_seed(0)
-    kind = getattr(transformers, name)
-    model = kind(kind.config_class(**SIZES | SPECIAL | options)).eval()
+    model_class = getattr(transformers, name)
+    model = model_class(model_class.config_class(**SIZES | SPECIAL | options)).eval()
     return bw.sparsify(model, sparsity) if sparsity else model
 
 
@@ -109,7 +109,7 @@ def test_a_saved_bfloat16_llama_needs_only_its_tokenizer_beside_it(tmp_path):
     with pytest.raises(ValueError, match="tokenizer"):
         run_export(*arguments)
     words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "dull"]
-    transformers.BertTokenizer(vocab={own: i for i, own in enumerate(words)}).save_pretrained(
+    transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(
         tmp_path
     )
     run_export(*arguments)
@@ -128,18 +128,18 @@ def test_resnet_folds_everything_into_its_convolutions(tmp_path):
     program = exported(tmp_path, model, torch.randn(2, 3, 40, 40))
     assert_agrees(program, model, torch.randn(3, 3, 40, 40))
     kernels = [
-        own for own in operators(program) if own not in ("slice", "reshape", "transpose", "pad")
+        name for name in operators(program) if name not in ("slice", "reshape", "transpose", "pad")
     ]
     assert kernels == ["conv", "fused", *["conv"] * 9, "mean", "linear"]
 
 
 def test_a_transformer_layer_is_seven_kernels_and_the_last_computes_one_token(tmp_path):
     program = exported(tmp_path, tiny("BertForSequenceClassification", 0.5), kwargs=tokens(7))
-    seen = [own.operator for own in program.profile(**tokens(9)).kernels]
+    kernels = [kernel.operator for kernel in program.profile(**tokens(9)).kernels]
     layer = ["linear", "attention", "linear", "fused", "linear", "linear", "fused"]
-    assert seen[-17:] == [*layer[1:], "linear", *layer, "linear", "tanh", "linear"]
+    assert kernels[-17:] == [*layer[1:], "linear", *layer, "linear", "tanh", "linear"]
     nodes = program._definition.graph.nodes
-    assert {own.outputs[0].shape[1] for own in nodes if "1.output" in own.layer} == {1}
+    assert {node.outputs[0].shape[1] for node in nodes if "1.output" in node.layer} == {1}
 
 
 @pytest.mark.parametrize(

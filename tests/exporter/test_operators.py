@@ -11,7 +11,7 @@ from torch.export import Dim
 import blockwright as bw
 
 
-def written(x):
+def assign_parts(x):
     y = x.clone()
     y[:, 0] = 3
     y[:, :, 1:4] = x[:, :, 2:5] * 2
@@ -20,7 +20,7 @@ def written(x):
     return y
 
 
-def ranks(x):
+def ints(x):
     return (x * 8).round().long()
 
 
@@ -38,15 +38,15 @@ ON_ROWS = {
         F.hardswish(x), F.softplus(x), F.mish(x), F.relu6(x * 9), F.dropout(x, 0.5, False),
     ),
     "integers": lambda x: (
-        ranks(x) // 3, ranks(x) % -3, torch.div(ranks(x), 3, rounding_mode="trunc"),
-        torch.fmod(ranks(x), 5), ranks(x) & 6, ~ranks(x), ranks(x).int() + 1, ranks(x) / 4,
-        ranks(x).to(torch.uint8) * 7, ranks(x).to(torch.int8) > 2, ranks(x).cumsum(1),
+        ints(x) // 3, ints(x) % -3, torch.div(ints(x), 3, rounding_mode="trunc"),
+        torch.fmod(ints(x), 5), ints(x) & 6, ~ints(x), ints(x).int() + 1, ints(x) / 4,
+        ints(x).to(torch.uint8) * 7, ints(x).to(torch.int8) > 2, ints(x).cumsum(1),
     ),
     "logic": lambda x: (
         x > 0, (x <= 0.5) & (x != 0), (x < 0) ^ (x > -1), torch.where(x > 0, x, 2),
         (x > 0) + (x < 1),
         x.masked_fill(x < 0, -torch.inf), (x / (x > 0)).isinf(), (x > 1).any(1), (x > -3).all(),
-        ranks(x) > 0.5, x.log().isnan(), x.tril(), x.triu(1),
+        ints(x) > 0.5, x.log().isnan(), x.tril(), x.triu(1),
     ),
     "reductions": lambda x: (
         x.sum(), x.mean(1), x.sum((0, 2), keepdim=True), x.amax(-1), x.amin(0), *x.max(1),
@@ -63,8 +63,9 @@ ON_ROWS = {
         x, x.permute(2, 0, 1), x.mT.flatten(1), x[:, -1], x[:, 1:], x[:, -2:],
         x[..., 1::5], x[:, :3],
         x.flip(1, 2), torch.cat([x, x * 2], 1), torch.stack([x, -x], -1), x.repeat(2, 1, 2),
-        x[:, :1].expand(-1, 5, -1), F.pad(x, (2, -3, 1, 0), value=7), *x.split(20, -1), written(x),
-        x.new_ones(x.shape[1], 2), torch.arange(2, x.shape[1] * 3, 3), x.roll(2, -1),
+        x[:, :1].expand(-1, 5, -1), F.pad(x, (2, -3, 1, 0), value=7), *x.split(20, -1),
+        assign_parts(x), x.new_ones(x.shape[1], 2), torch.arange(2, x.shape[1] * 3, 3),
+        x.roll(2, -1),
     ),
     "indexing": lambda x: (
         x[:, :, torch.tensor([3, -1, 3])], x.gather(2, x.argmax(2, keepdim=True)),
@@ -148,7 +149,7 @@ def test_dense_attention(size, tmp_path):
         return (
             attend(q, k, k, enable_gqa=True),
             attend(q, k, k[..., :5], is_causal=True, scale=0.3, enable_gqa=True),
-            *(attend(q, k, k, own, enable_gqa=True) for own in (keep[:, None, None], some, bias)),
+            *(attend(q, k, k, mask, enable_gqa=True) for mask in (keep[:, None, None], some, bias)),
             attend(q[:, 0], k[:, 0], k[:, 1]),
         )
 

@@ -11,8 +11,9 @@ from blockwright.program.build.products import pack_blocks
 from blockwright.program.build.shapes import concat, pad
 from blockwright.program.build.windows import find_end_padding, slice_tap, slice_taps
 from blockwright.program.graph import Value, constant
-from blockwright.program.operators import Conv, Linear, weights
+from blockwright.program.operators import Conv, Linear
 from blockwright.program.sizes import Shape, product
+from blockwright.weights.blocks import cut_into_strips
 
 
 def convolve(
@@ -41,7 +42,7 @@ def convolve(
     else:
         op, parts = Conv(outs // groups, window.kernel, window.stride, window.dilation), []
         for group, matrix in enumerate(np.split(filters.transpose(0, 2, 3, 1), groups)):
-            values = constant(weights.pack_dense(matrix.reshape(len(matrix), -1)))
+            values = constant(cut_into_strips(matrix.reshape(len(matrix), -1)))
             parts.append(g.add(op, g.slice(x, 3, group * ins, ins), values, None, None, None))
         y = concat(g, parts, 3)
     return g.reshape(g.move_axis(y if bias is None else g.apply("add", y, bias), -1, 1), shape)

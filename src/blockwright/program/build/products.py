@@ -33,7 +33,13 @@ def matmul(
 
 
 def gemm(
-    g: GraphBuilder, a: Value, b: Value, c: Value, alpha: float, beta: float, shape: Shape | None
+    g: GraphBuilder,
+    a: Value,
+    b: Value,
+    c: Value,
+    alpha: float,
+    beta: float,
+    shape: Shape | None = None,
 ) -> Value:
     """`alpha * a @ b + beta * c`. If `beta` is 0, `c` is not read."""
     if alpha == beta == 1:
