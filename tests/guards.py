@@ -30,8 +30,8 @@ def guarded_scratch(*, at_end):
     """Within this context, each call's scratch is poisoned and touches a guard page."""
 
     def borrow(size):
-        room = poisoned(size, np.uint8, at_end=at_end)
-        return SimpleNamespace(address=room.ctypes.data, room=room)
+        memory = poisoned(size, np.uint8, at_end=at_end)
+        return SimpleNamespace(address=memory.ctypes.data, memory=memory)
 
     return mock.patch.object(scratch, "borrow", borrow)
 

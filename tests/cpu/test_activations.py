@@ -1,9 +1,9 @@
 import numpy as np
+import numpy_products
 import pytest
 from references import ACTIVATIONS
 
 import blockwright as bw
-from blockwright.cpu import arrays
 
 NAMES = [name for name in ACTIVATIONS if name]
 
@@ -12,7 +12,7 @@ def apply(activation, z):
     """The activation alone: the bias of a layer with no blocks."""
     layout = bw.Layout.from_indices([], [], (len(z), 1), (16, 1))
     x, values = np.zeros(1, z.dtype), np.zeros((0, 16, 1), z.dtype)
-    return arrays.linear(x, values, layout, z, activation=activation)
+    return numpy_products.linear(x, values, layout, z, activation=activation)
 
 
 @pytest.mark.parametrize("activation", NAMES)

@@ -16,10 +16,11 @@ from blockwright.cpu.attention.backward import AttendGrad
 from blockwright.cpu.attention.decode import Decode
 from blockwright.cpu.attention.forward import Attend
 from blockwright.cpu.attention.softmax import Softmax
-from blockwright.cpu.attention.steps import Mix, MixTransposed, Score
+from blockwright.cpu.attention.steps import ScoreBlocks, WeightedSum, WeightedSumTransposed
 from blockwright.cpu.attention.tiles import DecodeTile, attention_tile
 from blockwright.cpu.common.backend import this_machine
-from blockwright.jit import compiler, kernel, listing, target
+from blockwright.jit import compiler, listing, target
+from blockwright.jit.kernel import generate
 from blockwright.jit.scalars import bf16, f16, f32, f64
 from blockwright.ops import machine
 
@@ -27,14 +28,14 @@ from blockwright.ops import machine
 def guarded_empty(shape, dtype, at_end):
     if 0 in shape:
         return torch.empty(shape, dtype=dtype)
-    room = poisoned((*shape, dtype.itemsize), np.uint8, at_end=at_end)
-    return torch.from_numpy(room).view(dtype)[..., 0]
+    memory = poisoned((*shape, dtype.itemsize), np.uint8, at_end=at_end)
+    return torch.from_numpy(memory).view(dtype)[..., 0]
 
 
 @pytest.fixture(params=target.BASELINES)
 def guard(request):
     """Runs a function on three threads, and makes its inputs, with either end guarded."""
-    on = this_machine(3)._replace(target=target.for_this_cpu(request.param))
+    test_machine = this_machine(3)._replace(target=target.for_this_cpu(request.param))
 
     def run(function, shapes, dtype):
         for at_end in (False, True):
@@ -45,7 +46,7 @@ def guard(request):
             torch.manual_seed(0)
             leaves = [guarded_empty(shape, dtype, at_end).normal_() for shape in shapes]
             with (
-                mock.patch.object(machine, "current", return_value=on),
+                mock.patch.object(machine, "current", return_value=test_machine),
                 mock.patch.object(torch.Tensor, "new_empty", new_empty),
                 guarded_scratch(at_end=at_end),
             ):
@@ -58,8 +59,12 @@ def speckled(shape, block):
     """Absent, full and partial blocks, and some queries that see nothing."""
     rng = np.random.default_rng(0)
     rows, cols = np.ogrid[: shape[2], : shape[3]]
-    kinds = rng.integers(4, size=(*shape[:2], 20, 20))[..., rows // block[0], cols // block[1]]
-    allowed = np.choose(kinds, [False, True, rng.random(shape) < 0.3, abs(rows - cols) % 97 < 9])
+    block_types = rng.integers(4, size=(*shape[:2], 20, 20))[
+        ..., rows // block[0], cols // block[1]
+    ]
+    allowed = np.choose(
+        block_types, [False, True, rng.random(shape) < 0.3, abs(rows - cols) % 97 < 9]
+    )
     allowed[..., 3, :] = False
     return bw.Mask.from_dense(allowed, block=block)
 
@@ -82,14 +87,14 @@ def test_both_passes_and_decoding(guard, dtype, sizes, blocks, options):
     for block in blocks:
         mask = speckled((2, 4, 200, 190), block)
         for queries, offsets in [(163, (37, 40)), (129, (0, 0)), (1, (199, 5)), (2, (127, 0))]:
-            given = options | {"q_offset": offsets[0], "kv_offset": offsets[1]}
-            given |= {"key_mask": key_mask} if offsets[1] else {}
+            keywords = options | {"q_offset": offsets[0], "kv_offset": offsets[1]}
+            keywords |= {"key_mask": key_mask} if offsets[1] else {}
 
-            def check(*leaves, mask=mask, given=given):
-                expected = dense_attention(*leaves, mask.to_dense(), **given)
-                got = bw.attention(*leaves, mask, return_lse=True, **given)
+            def check(*leaves, mask=mask, keywords=keywords):
+                expected = dense_attention(*leaves, mask.to_dense(), **keywords)
+                actual = bw.attention(*leaves, mask, return_lse=True, **keywords)
                 assert_all_close(
-                    results_and_gradients(got, leaves),
+                    results_and_gradients(actual, leaves),
                     results_and_gradients(expected, leaves),
                     dtype,
                 )
@@ -105,10 +110,10 @@ def test_the_separate_steps(guard, dtype, size):
 
         def check(q, k, v, mask=mask):
             weights = bw.attention_softmax(bw.attention_scores(q, k, mask), mask)
-            got = [bw.attention_values(weights, v, mask)]
+            actual = [bw.attention_values(weights, v, mask)]
             expected = dense_attention(q, k, v, mask.to_dense())[:1]
             assert_all_close(
-                results_and_gradients(got, (q, k, v)),
+                results_and_gradients(actual, (q, k, v)),
                 results_and_gradients(expected, (q, k, v)),
                 dtype,
             )
@@ -117,21 +122,24 @@ def test_the_separate_steps(guard, dtype, size):
 
 
 @pytest.mark.parametrize("isa", ["avx512", "avx2", "neon"])
-@pytest.mark.parametrize("kind", [Attend, AttendGrad])
-def test_the_products_do_not_spill(isa, kind):
-    real = target.BASELINES[isa]
-    tile = attention_tile(real, f32, 64)
-    loops = innermost_loops(listing.assembly(kind(AttentionSpec(f32, 64, 64), tile), real))
+@pytest.mark.parametrize("kernel_type", [Attend, AttendGrad])
+def test_the_products_do_not_spill(isa, kernel_type):
+    cpu = target.BASELINES[isa]
+    tile = attention_tile(cpu, f32, 64)
+    loops = innermost_loops(listing.assembly(kernel_type(AttentionSpec(f32, 64, 64), tile), cpu))
     whole = [loop for loop in loops if loop.fmas == tile.height * tile.vectors * tile.unroll]
-    assert [loop.spills for loop in whole] == [0] * (2 if kind is Attend else 5)
+    assert [loop.spills for loop in whole] == [0] * (2 if kernel_type is Attend else 5)
 
 
 @pytest.mark.parametrize(
     ("isa", "dtype"), [("avx512", f16), ("avx2", f64), ("neon", bf16), ("generic", f16)]
 )
 def test_objects_call_no_library(isa, dtype):
-    real, form = target.BASELINES[isa], AttentionSpec(dtype, 20, 256, True, True, True)
-    tile = attention_tile(real, form.real, 64)
-    tiled = [kind(form, tile) for kind in (Attend, AttendGrad, Score, Mix, MixTransposed)]
-    for code in (*tiled, Decode(form, DecodeTile()), Softmax(dtype)):
-        assert undefined_symbols(compiler.to_object(kernel.generate(code, real), real)) == []
+    cpu, spec = target.BASELINES[isa], AttentionSpec(dtype, 20, 256, True, True, True)
+    tile = attention_tile(cpu, spec.real, 64)
+    tiled = [
+        kernel_type(spec, tile)
+        for kernel_type in (Attend, AttendGrad, ScoreBlocks, WeightedSum, WeightedSumTransposed)
+    ]
+    for kernel in (*tiled, Decode(spec, DecodeTile()), Softmax(dtype)):
+        assert undefined_symbols(compiler.to_object(generate(kernel, cpu), cpu)) == []

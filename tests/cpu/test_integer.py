@@ -1,6 +1,5 @@
 import re
 import shutil
-import struct
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +19,7 @@ from blockwright.cpu.integer.product import IntegerForward
 from blockwright.cpu.sparse.arguments import SparseSpec
 from blockwright.cpu.sparse.launch import SparseCall
 from blockwright.jit import compiler, kernel, listing, native_pool, target
+from blockwright.jit.call import encode_constant
 from blockwright.jit.scalars import f32, q8
 from blockwright.weights.table import formats_for
 
@@ -86,17 +86,16 @@ def test_sums_are_exact_and_stay_inside_their_operands(isa, sizes):
         case.x = quantising.reference(case.x).astype("f")
     for threads, at_end in ((1, True), (3, False), (2, True)):
         machine = Machine(own, native_pool.shared_pool(), threads)
-        made, group = launch.forward(case.call, case.activation, machine)
         sums = launch.weight_sums(case.values, case.layout)
         x, values, bias, scales, residual, sums = (
             guarded(array, at_end=at_end)
             for array in (case.x, case.values, case.bias, case.scales, case.residual, sums)
         )
         y = poisoned(case.residual.shape, "f", at_end=at_end)
-        room = poisoned(made.scratch_bytes, "B", at_end=at_end)
-        operands = room, x, values, y, bias, None, scales, residual, sums
-        words = [0 if array is None else array.ctypes.data for array in operands]
-        machine.pool.run(made.fixed + struct.pack("10Q", *words, group))
+        call = launch.forward(case.call, case.activation, machine, sums)
+        scratch = poisoned(call.scratch_bytes, "B", at_end=at_end)
+        call = call.bind(scratch=scratch, inputs=x, values=values, outputs=y, gate=None)
+        machine.pool.run(call.bind(bias=bias, scales=scales, residual=residual).packer()())
         case.check(y)
 
 
@@ -121,31 +120,23 @@ def test_neon_under_emulation(name, cpu, sizes, tmp_path, monkeypatch):
     if not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")):
         pytest.skip("qemu or the cross compiler is not installed; .ci/run shows the packages")
     case, own, pool = Case(*sizes), BUILDS[name][0], native_pool.shared_pool()
-    monkeypatch.setattr(kernel, "load", lambda *_: 0)
-    made, group = launch.forward(case.call, case.activation, Machine(own, pool, 1))
-    y, room = np.zeros_like(case.residual), np.zeros(made.scratch_bytes, "B")
+    loaded = []
+    monkeypatch.setattr("blockwright.cpu.common.launch.load", lambda k, _: loaded.append(k))
     sums = launch.weight_sums(case.values, case.layout)
-    operands = (
-        room,
-        case.x,
-        np.ascontiguousarray(case.values),
-        y,
-        case.bias,
-        None,
-        case.scales,
-        case.residual,
-        sums,
-    )
-    addresses = [0 if array is None else array.ctypes.data for array in operands]
-    words = [*np.frombuffer(made.fixed, np.int64)[4:], *addresses, group]
-    arrays = [array for array in (*made._tables, *operands) if array is not None and array is not y]
+    call = launch.forward(case.call, case.activation, Machine(own, pool, 1), sums)
+    y, scratch = np.zeros_like(case.residual), np.zeros(call.scratch_bytes, "B")
+    values = np.ascontiguousarray(case.values)
+    call = call.bind(scratch=scratch, inputs=case.x, values=values, outputs=y, gate=None)
+    call = call.bind(bias=case.bias, scales=case.scales, residual=case.residual)
+    words = list(map(encode_constant, call.arguments))
+    arrays = [array for array in call.arguments if isinstance(array, np.ndarray) and array is not y]
 
     # The driver moves each array into its own memory, and corrects the word that points to it.
     data = np.int64([len(words), *words]).tobytes()
     for array in (*arrays, y):
         data += np.int64([words.index(array.ctypes.data), array.nbytes]).tobytes() + array.tobytes()
     (tmp_path / "k.o").write_bytes(
-        compiler.to_object(kernel.generate(made.kernel, own, "kernel"), own)
+        compiler.to_object(kernel.generate(loaded[0], own, "kernel"), own)
     )
     driver = Path(__file__).with_name("one_task.c")
     subprocess.run(["aarch64-linux-gnu-gcc", "-static", driver, "k.o"], cwd=tmp_path, check=True)

@@ -15,8 +15,9 @@ from references import assert_close
 import blockwright as bw
 from blockwright.cpu.common import blocking
 from blockwright.cpu.common.backend import NUMPY, this_machine
+from blockwright.cpu.common.view import View
 from blockwright.cpu.dense import tiles
-from blockwright.cpu.dense.launch import DenseLaunch, View
+from blockwright.cpu.dense.launch import DenseLaunch
 from blockwright.jit import target
 from blockwright.jit.scalars import f16, f32
 from blockwright.tuning.choice import RULE, Choice
@@ -55,8 +56,8 @@ def normal(*shape, dtype=F32, seed=0):
 def test_the_kernels_equal_float64(
     isa, dtype, choice, op, m, n, k, beta, gap, at_end, threads, small_caches
 ):
-    def place(array, turn="N"):
-        return guarded(array, at_end=at_end, gap=gap) if turn == "N" else place(array.T).T
+    def place(array, order="N"):
+        return guarded(array, at_end=at_end, gap=gap) if order == "N" else place(array.T).T
 
     a, b = place(normal(m, k, dtype=dtype), op[0]), place(normal(k, n, dtype=dtype, seed=1), op[1])
     before = normal(m, n, dtype=dtype, seed=2)
@@ -74,8 +75,8 @@ def test_the_kernels_equal_float64(
         mock.patch.object(blocking, "PRODUCTS_PER_THREAD", 1),
         guarded_scratch(at_end=at_end),
     ):
-        ready = DenseLaunch(*views, machine, choice)
-        ready.run(*(x.ctypes.data for x in (a, b, c)), 2.0, beta)
+        launch = DenseLaunch(*views, machine, choice)
+        launch.run(*(x.ctypes.data for x in (a, b, c)), 2.0, beta)
     a, b, before = (x.astype(F64) for x in (a, b, before))
     assert_close(c, 2 * a @ b + beta * before, 2 * abs(a) @ abs(b) + abs(beta * before))
 
@@ -105,10 +106,10 @@ def test_batches_vectors_empty_dimensions_and_any_strides(data, strides, beta):
     m, n, k, *batch = data.draw(st.lists(st.sampled_from([3, 1, 2, 0]), min_size=3, max_size=5))
 
     def operand(rows, cols, seed):
-        own = [
+        leading = [
             data.draw(st.sampled_from([size, 1])) for size in batch[data.draw(st.integers(0, 2)) :]
         ]
-        shape = data.draw(st.sampled_from([(*own, rows, cols), (k,)]))
+        shape = data.draw(st.sampled_from([(*leading, rows, cols), (k,)]))
         return np.rint(3 * normal(*shape, seed=seed))
 
     a, b = operand(m, k, 0), operand(k, n, 1)
@@ -127,7 +128,7 @@ def test_batches_vectors_empty_dimensions_and_any_strides(data, strides, beta):
 @pytest.mark.parametrize("op", ["NN", "NT", "TN", "TT"])
 def test_transposed_and_padded_views_are_not_copied(op):
     a, b = (normal(600, 700)[:512, :512] for _ in op)
-    a, b = (x if turn == "N" else x.T for x, turn in zip((a, b), op, strict=True))
+    a, b = (x if order == "N" else x.T for x, order in zip((a, b), op, strict=True))
     out = np.empty((512, 512), F32).T
     bw.matmul(a, b, out=out)
     tracemalloc.start()
@@ -141,9 +142,9 @@ def test_transposed_and_padded_views_are_not_copied(op):
 @pytest.mark.parametrize(("m", "n"), [(4, 24), (24, 4), (1, 1)])
 def test_the_inner_dimension_is_split_when_the_output_is_small(m, n):
     a, b, c = normal(m, 400_000), normal(400_000, n, seed=1), np.ones((m, n), F32)
-    ready = DenseLaunch(*map(NUMPY.view, (a, b, c)), this_machine(4))
-    assert ready.cuts.depth_parts == 4
-    ready.run(*(x.ctypes.data for x in (a, b, c)), 0.5, 2.0)
+    launch = DenseLaunch(*map(NUMPY.view, (a, b, c)), this_machine(4))
+    assert launch.blocking.depth_parts == 4
+    launch.run(*(x.ctypes.data for x in (a, b, c)), 0.5, 2.0)
     assert_close(c, 0.5 * a.astype(F64) @ b + 2, abs(a) @ abs(b) / 100)
 
 

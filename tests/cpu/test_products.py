@@ -7,6 +7,7 @@ from unittest import mock
 
 import ml_dtypes
 import numpy as np
+import numpy_products
 import pytest
 from guards import guarded, guarded_scratch, poisoned
 from hypothesis import given, settings
@@ -15,8 +16,8 @@ from layout_cases import reference_pack
 from references import ACTIVATIONS, assert_close
 
 import blockwright as bw
-from blockwright.cpu import arrays
 from blockwright.cpu.common import blocking
+from blockwright.cpu.common.backend import this_machine
 from blockwright.cpu.common.launch import Machine
 from blockwright.jit import native_pool, target
 
@@ -39,10 +40,10 @@ class Variant:
 
     @property
     def target(self):
-        own = target.for_this_cpu(self.isa)
-        if self.cpu and not own.is_x86:
+        cpu_target = target.for_this_cpu(self.isa)
+        if self.cpu and not cpu_target.is_x86:
             pytest.skip("these tiles are for x86")
-        return replace(own, cpu=self.cpu or own.cpu)
+        return replace(cpu_target, cpu=self.cpu or cpu_target.cpu)
 
     def __str__(self):
         flags = [name for name in ("ragged", "gated", "row_major") if getattr(self, name)]
@@ -113,25 +114,33 @@ def cases(draw, variant):
         at_end=draw(st.booleans()),
         gap=draw(st.sampled_from([0, 3])),
         has_bias=draw(st.booleans()),
-        turned=draw(st.sampled_from([(False, False), (True, True)])),
+        transposed=draw(st.sampled_from([(False, False), (True, True)])),
         # Small enough that these small matrices have several panels, spans and tasks.
-        cuts=draw(st.none() | st.tuples(st.integers(1, 3), st.integers(1, 40), st.integers(1, 70))),
+        blocking=draw(
+            st.none() | st.tuples(st.integers(1, 3), st.integers(1, 40), st.integers(1, 70))
+        ),
     )
 
 
 def hostile_memory(case):
     """Poison results and scratch, put them against guard pages, and impose the case's cuts."""
 
-    def cuts(problem, tile_rows, *, split_rows, **_):
-        row_parts, panel_rows, span_cols = case.cuts
-        row_shares = blocking._even(problem.rows, row_parts if split_rows else 1)
+    def imposed_blocking(problem, tile_rows, *, split_rows, **_):
+        row_parts, panel_rows, span_cols = case.blocking
+        row_shares = blocking._split_evenly(problem.rows, row_parts if split_rows else 1)
         return blocking.Blocking(case.threads, row_shares, (3, 1, 2), panel_rows, span_cols)
 
     patches = [
         guarded_scratch(at_end=case.at_end),
-        mock.patch.object(arrays, "_empty", lambda *args: poisoned(*args, at_end=case.at_end)),
+        mock.patch.object(
+            numpy_products, "_empty", lambda *args: poisoned(*args, at_end=case.at_end)
+        ),
         mock.patch.object(blocking, "PRODUCTS_PER_THREAD", 1),
-        *([mock.patch.object(blocking, "panels_and_spans", cuts)] if case.cuts else []),
+        *(
+            [mock.patch.object(blocking, "panels_and_spans", imposed_blocking)]
+            if case.blocking
+            else []
+        ),
     ]
     stack = ExitStack()
     for patch in patches:
@@ -167,17 +176,22 @@ def test_all_three_products_equal_dense(variant, data):
     machine = Machine(variant.target, native_pool.shared_pool(), case.threads)
     options = {"gate": gate, "machine": machine}
     a, b = (
-        place(factor.T, case.gap) if turned else place(factor, case.gap).T
-        for factor, turned in zip((dy, x), case.turned, strict=True)
+        place(factor.T, case.gap) if transposed else place(factor, case.gap).T
+        for factor, transposed in zip((dy, x), case.transposed, strict=True)
     )
 
     with hostile_memory(case):
-        own_bias = place(bias) if case.has_bias else None
-        y = arrays.linear(
-            place(x, case.gap), values, layout, own_bias, activation=variant.activation, **options
+        guarded_bias = place(bias) if case.has_bias else None
+        y = numpy_products.linear(
+            place(x, case.gap),
+            values,
+            layout,
+            guarded_bias,
+            activation=variant.activation,
+            **options,
         )
-        dx = arrays.transposed_linear(place(dy, case.gap), values, layout, **options)
-        dvalues = arrays.sampled_matmul(a, b, layout, **options)
+        dx = numpy_products.transposed_linear(place(dy, case.gap), values, layout, **options)
+        dvalues = numpy_products.sampled_matmul(a, b, layout, **options)
 
     expected = ACTIVATIONS[variant.activation](x @ weight.T + bias)
     assert_close(y, expected, abs(x) @ abs(weight).T + abs(bias))
@@ -196,12 +210,14 @@ def test_sizes_that_the_rules_cut_up(block, rows, ins, outs):
     x, dy, dense = (rng.standard_normal(s, F32) for s in ((rows, ins), (rows, outs), (outs, ins)))
     values = layout.pack(dense)
     weight = layout.unpack(values).astype(F64)
-    assert_close(arrays.linear(x, values, layout), x @ weight.T, abs(x) @ abs(weight).T)
-    assert_close(arrays.transposed_linear(dy, values, layout), dy @ weight, abs(dy) @ abs(weight))
+    assert_close(numpy_products.linear(x, values, layout), x @ weight.T, abs(x) @ abs(weight).T)
+    assert_close(
+        numpy_products.transposed_linear(dy, values, layout), dy @ weight, abs(dy) @ abs(weight)
+    )
     expected, magnitude = (
         layout.pack(a.T.astype(F64) @ b) for a, b in ((dy, x), (abs(dy), abs(x)))
     )
-    assert_close(arrays.sampled_matmul(dy.T, x.T, layout), expected, magnitude)
+    assert_close(numpy_products.sampled_matmul(dy.T, x.T, layout), expected, magnitude)
 
 
 @pytest.mark.parametrize("block", [(16, 1), (32, 32), (12, 5), (2, 3)], ids=str)
@@ -213,10 +229,13 @@ def test_an_absent_block_does_not_spread_nan(block, rows):
     x, dy = np.ones((rows, shape[1]), F32), np.ones((rows, shape[0]), F32)
     x[-1, -1] = dy[-1, -1] = np.inf
 
-    for result in (arrays.linear(x, values, layout), arrays.transposed_linear(dy, values, layout)):
+    for result in (
+        numpy_products.linear(x, values, layout),
+        numpy_products.transposed_linear(dy, values, layout),
+    ):
         assert result[-1, -1] == np.inf
         assert np.isfinite(result.ravel()[:-1]).all()
-    sampled = arrays.sampled_matmul(dy.T, x.T, layout)
+    sampled = numpy_products.sampled_matmul(dy.T, x.T, layout)
     corner = np.zeros(block)
     corner[0, 0] = np.inf
     assert (sampled[:3] == rows).all()
@@ -229,9 +248,11 @@ def test_rows_more_than_two_billion_elements_apart():
     # Untouched pages cost nothing.
     x = np.zeros((5, 2**29 + 2**20), F16)[:, :16]
     x[:] = np.arange(80).reshape(5, 16)
-    assert (arrays.linear(x, values, layout) == x).all()
-    assert (arrays.transposed_linear(x, values, layout) == x).all()
-    assert (layout.unpack(arrays.sampled_matmul(x.T, x.T, layout)) == x.T.astype(F64) @ x).all()
+    assert (numpy_products.linear(x, values, layout) == x).all()
+    assert (numpy_products.transposed_linear(x, values, layout) == x).all()
+    assert (
+        layout.unpack(numpy_products.sampled_matmul(x.T, x.T, layout)) == x.T.astype(F64) @ x
+    ).all()
 
 
 def test_the_thread_count_changes_no_bit_between_calls():
@@ -242,11 +263,11 @@ def test_the_thread_count_changes_no_bit_between_calls():
         layout.pack(rng.standard_normal(layout.shape, F32)),
     )
     for threads in (1, 2, 5):
-        on = arrays.this_machine(threads)
+        machine = this_machine(threads)
         results = {
-            arrays.linear(x, values, layout, machine=on).tobytes()
-            + arrays.transposed_linear(x, values, layout, machine=on).tobytes()
-            + arrays.sampled_matmul(x.T, x.T, layout, machine=on).tobytes()
+            numpy_products.linear(x, values, layout, machine=machine).tobytes()
+            + numpy_products.transposed_linear(x, values, layout, machine=machine).tobytes()
+            + numpy_products.sampled_matmul(x.T, x.T, layout, machine=machine).tobytes()
             for _ in range(5)
         }
         assert len(results) == 1
@@ -256,12 +277,12 @@ def test_wrong_arrays_are_named():
     layout = bw.patterns.dense((16, 4), (16, 1))
     x, values = np.ones((2, 4), F32), np.ones((4, 16, 1), F32)
     with pytest.raises(TypeError, match="x must be a NumPy array, got list"):
-        arrays.linear([1.0] * 4, values, layout)
+        numpy_products.linear([1.0] * 4, values, layout)
     with pytest.raises(TypeError, match="values must be a NumPy array, got NoneType"):
-        arrays.linear(x, None, layout)
+        numpy_products.linear(x, None, layout)
     with pytest.raises(TypeError, match="x has dtype >f4"):
-        arrays.linear(x.astype(">f4"), values, layout)
+        numpy_products.linear(x.astype(">f4"), values, layout)
     with pytest.raises(ValueError, match=r"dy has shape \(2, 4\).* must be 16"):
-        arrays.transposed_linear(x, values, layout)
+        numpy_products.transposed_linear(x, values, layout)
     with pytest.raises(ValueError, match=r"gate has shape \(3,\)"):
-        arrays.linear(x, values, layout, gate=np.ones(3))
+        numpy_products.linear(x, values, layout, gate=np.ones(3))

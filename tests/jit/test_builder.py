@@ -26,10 +26,10 @@ def run(k, *arguments):
 
 def convert(isa, source, stored, scalar, dtype):
     k = Builder(target.for_this_cpu(isa), "convert")
-    given, to = Pointer(k.parameter("given"), stored), Pointer(k.parameter("to"), scalar)
+    source_at, to = Pointer(k.parameter("given"), stored), Pointer(k.parameter("to"), scalar)
     count = k.parameter("count")
     with k.loop(count, step=8) as i:
-        (to + i).store_first(count - i, (given + i).load_first(count - i, 8))
+        (to + i).store_first(count - i, (source_at + i).load_first(count - i, 8))
     result = poisoned(len(source), dtype, at_end=True)
     run(k, guarded(source, at_end=True), result, len(source))
     return result
@@ -44,8 +44,10 @@ def assert_same_bits(result, expected):
 @TARGETS
 @HALVES
 def test_every_16_bit_float_widens_exactly(isa, scalar, dtype):
-    every = np.arange(2**16 + 3).astype(np.uint16).view(dtype)
-    assert_same_bits(convert(isa, every, scalar, f32, np.float32), every.astype(np.float32))
+    all_values = np.arange(2**16 + 3).astype(np.uint16).view(dtype)
+    assert_same_bits(
+        convert(isa, all_values, scalar, f32, np.float32), all_values.astype(np.float32)
+    )
 
 
 @TARGETS

@@ -2,19 +2,21 @@ import os
 import sys
 from dataclasses import replace
 
+import numpy_products
 import processes
 import pytest
 
 from blockwright.jit import cache, target
 
-PRODUCT = """
+PRODUCT = f"""
 import sys
+sys.path.append({os.path.dirname(numpy_products.__file__)!r})
 import numpy as np
 import blockwright as bw
-from blockwright.cpu import arrays
+import numpy_products
 
 layout = bw.patterns.dense((16, 4), (16, 1))
-print(arrays.linear(np.ones(4, "f"), np.ones((4, 16, 1), "f"), layout).sum())
+print(numpy_products.linear(np.ones(4, "f"), np.ones((4, 16, 1), "f"), layout).sum())
 assert "torch" not in sys.modules
 """
 
@@ -87,15 +89,27 @@ def test_the_key_covers_sources_specialisation_cpu_and_llvm(monkeypatch):
     assert len(names) == 5
 
 
-@pytest.mark.parametrize("room", ["jit", "cpu", "cpu/family"])
-def test_editing_a_source_changes_the_digest(room, tmp_path, monkeypatch):
+@pytest.mark.parametrize("package", ["jit", "cpu", "cpu/family"])
+def test_editing_a_source_changes_the_digest(package, tmp_path, monkeypatch):
     for name in ("jit", "cpu", "cpu/family"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "a.py").write_text("old")
-    monkeypatch.setattr(cache.resources, "files", lambda package: tmp_path)
+    monkeypatch.setattr(cache.resources, "files", lambda _: tmp_path)
     before = cache.sources_digest.__wrapped__("jit", "cpu")
-    (tmp_path / room / "a.py").write_text("new")
+    (tmp_path / package / "a.py").write_text("new")
     assert cache.sources_digest.__wrapped__("jit", "cpu") != before
+
+
+def test_the_digest_covers_every_package_that_kernels_import():
+    out, _ = processes.run("""
+        import importlib, pkgutil, sys
+        from blockwright import cpu
+
+        for module in pkgutil.walk_packages(cpu.__path__, "blockwright.cpu."):
+            importlib.import_module(module.name)
+        print(*(name.split(".")[1] for name in sys.modules if name.startswith("blockwright.")))
+    """)
+    assert set(out.split()) <= {*cache.KERNEL_PACKAGES}
 
 
 def test_debug_levels_add_timings_then_ir_then_assembly(tmp_path):

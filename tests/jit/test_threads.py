@@ -1,18 +1,18 @@
 import math
 import os
-import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+import numpy_products
 import processes
 import pytest
 
 from blockwright.jit import cpus, kernel, native_pool, target
+from blockwright.jit.call import Call, CallHeader
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import i64
-from blockwright.jit.team import Header
 from blockwright.ops.machine import torch_pool
 
 POOLS = pytest.mark.parametrize(
@@ -21,37 +21,37 @@ POOLS = pytest.mark.parametrize(
 
 
 @dataclass(frozen=True)
-class SignIn:
+class RecordTasks:
     """Counts the runs of each task, and notes which member ran it."""
 
-    name = "sign_in"
-    company: int = 0
+    name = "record_tasks"
+    wait_for: int = 0
     """Each task first waits until this many have begun."""
 
     def emit(self, k):
         arguments = Pointer(k.parameter("arguments"), i64)
-        entry = Pointer(arguments[0], i64) + k.parameter("task") * 2
-        k.atomic("add", entry, 1)
-        entry[1] = k.parameter("member")
-        for other in range(self.company):
+        row = Pointer(arguments[0], i64) + k.parameter("task") * 2
+        k.atomic("add", row, 1)
+        row[1] = k.parameter("member")
+        for other in range(self.wait_for):
             is_missing = k.variable(k.index(0).equals(0))
             with k.repeat(is_missing):
                 is_missing.set(k.atomic_load(Pointer(arguments[0], i64) + 2 * other).equals(0))
 
 
-def sign_in(pool, tasks, threads, company=0):
-    book = np.zeros((tasks, 2), np.int64)
-    header = Header(
-        kernel.load(SignIn(company), target.host()), tasks, threads, pool.reserve(threads)
+def record_tasks(pool, tasks, threads, wait_for=0):
+    log = np.zeros((tasks, 2), np.int64)
+    header = CallHeader(
+        kernel.load(RecordTasks(wait_for), target.host()), tasks, threads, pool.reserve(threads)
     )
-    pool.run(struct.pack("5q", *header, book.ctypes.data))
-    return book.T
+    pool.run(Call(header, [log]).packer()())
+    return log.T
 
 
 @POOLS
 @pytest.mark.parametrize(("tasks", "threads"), [(0, 2), (1, 1), (5, 1), (2, 4), (3, 3), (500, 4)])
-def test_each_task_runs_once_and_each_member_starts_with_its_own(get_pool, tasks, threads):
-    runs, members = sign_in(get_pool(), tasks, threads, min(tasks, threads))
+def test_each_task_runs_once_and_each_member_starts_with_its_number(get_pool, tasks, threads):
+    runs, members = record_tasks(get_pool(), tasks, threads, min(tasks, threads))
     assert (runs == 1).all()
     assert list(members[:threads]) == list(range(min(tasks, threads)))
     assert (members < threads).all()
@@ -63,22 +63,24 @@ def test_python_threads_can_call_at_once(get_pool):
         rng = np.random.default_rng(seed)
         for _ in range(100):
             time.sleep(rng.choice([0, 0, 1e-4, 1e-3]))  # workers spin, doze off or sleep
-            assert (sign_in(get_pool(), 9, int(rng.integers(1, 4)))[0] == 1).all()
+            assert (record_tasks(get_pool(), 9, int(rng.integers(1, 4)))[0] == 1).all()
 
     with ThreadPoolExecutor(3) as callers:
         list(callers.map(call_often, range(3)))
 
 
-PRELUDE = """
-import os, pathlib, time
+PRELUDE = f"""
+import os, pathlib, sys, time
+sys.path.append({os.path.dirname(numpy_products.__file__)!r})
 import numpy as np
 import blockwright as bw
-from blockwright.cpu import arrays
+import numpy_products
 
 layout = bw.patterns.dense((512, 512), (16, 1))
 def multiply():
     x, values = np.ones((64, 512), "f"), np.ones((layout.nnz, 16, 1), "f")
-    assert (arrays.linear(x, values, layout, machine=arrays.this_machine(3)) == 512).all()
+    machine = numpy_products.this_machine(3)
+    assert (numpy_products.linear(x, values, layout, machine=machine) == 512).all()
 def threads():
     return set(pathlib.Path("/proc/self/task").iterdir())
 before = threads()
@@ -149,6 +151,6 @@ def test_the_pool_is_sized_by_affinity_and_quota(monkeypatch, quota, expected):
 
 
 def test_the_caller_does_the_tasks_of_threads_that_are_late():
-    calls = [sign_in(native_pool.shared_pool(), 16, 16) for _ in range(200)]
+    calls = [record_tasks(native_pool.shared_pool(), 16, 16) for _ in range(200)]
     assert all((runs == 1).all() for runs, _ in calls)
-    assert all(own in (task, 0) for _, members in calls for task, own in enumerate(members))
+    assert all(member in (task, 0) for _, members in calls for task, member in enumerate(members))

@@ -11,8 +11,8 @@ from programs import assembled
 
 import blockwright as bw
 from blockwright.cpu.conv.dense import Convolve
-from blockwright.cpu.dense.tiles import conv_tile
-from blockwright.cpu.fused.rows import Access, Rows
+from blockwright.cpu.conv.tiles import conv_tile
+from blockwright.cpu.fused.rows import Access, RowChain
 from blockwright.jit import compiler, kernel, listing, streams
 from blockwright.jit.scalars import bf16, f32
 from blockwright.jit.target import BASELINES
@@ -93,9 +93,9 @@ def test_objects_call_no_library_and_convolution_does_not_spill(isa):
         for i, name in enumerate(names)
     ]
     chain.append(Reduce("mean").instruction(real, (len(chain),)))
-    rows = Rows((Access(f32, "contiguous"), Access(f32, "single")), tuple(chain))
+    rows = RowChain((Access(f32, "contiguous"), Access(f32, "single")), tuple(chain))
     conv = Convolve(bf16, "gelu", conv_tile(target, f32, 64))
-    for code in (rows, conv, streams.RunStream(), streams.Loop()):
+    for code in (rows, conv, streams.RunStream(), streams.WhileLoop()):
         assert undefined_symbols(compiler.to_object(kernel.generate(code, target), target)) == []
     plain = innermost_loops(listing.assembly(Convolve(f32, None, conv.tile), target))
     assert isa == "generic" or max(plain, key=lambda loop: loop.fmas).spills == 0

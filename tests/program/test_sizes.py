@@ -36,7 +36,7 @@ def test_a_reshaped_view_is_the_one_that_numpy_gives():
             continue
         shape.insert(rng.randrange(3), array.size // int(np.prod(shape)))
         strides = tuple(own // 8 for own in array.strides)
-        view = Region("int64", array.shape, strides, Buffer(0)).reshaped(tuple(shape))
+        view = Region("int64", array.shape, strides, Buffer(0)).reshape(tuple(shape))
         wanted = array.reshape(shape)
         assert (view is not None) == np.shares_memory(wanted, base)
         if view is not None:

@@ -4,37 +4,39 @@ import json
 from itertools import product
 
 import numpy as np
+import numpy_products
 import pytest
 
 import blockwright as bw
 from blockwright.bench.kernels import tuning
 from blockwright.core.errors import WrongResultError
-from blockwright.cpu import arrays, tuned
+from blockwright.cpu import tuned
 from blockwright.cpu.catalog import KernelRequest
 from blockwright.cpu.common.backend import NUMPY, this_machine
 from blockwright.cpu.dense import matmul
 from blockwright.cpu.dense.launch import dense_kernel
 from blockwright.cpu.sparse.launch import SparseCall, forward_kernel
-from blockwright.jit import kernel, target
+from blockwright.jit import target
+from blockwright.jit.kernel import build
 from blockwright.jit.scalars import bf16, f32, q8
 from blockwright.tuning import search, store
 from blockwright.tuning.choice import RULE, SETTINGS, Choice
 
 
-def forget():
+def clear_caches():
     store.winners.cache_clear()
     matmul._launch.cache_clear()
 
 
 @pytest.fixture(autouse=True)
-def own_store(tmp_path, monkeypatch):
+def store_file(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "path", lambda _: tmp_path / "tuning.json")
-    forget()
+    clear_caches()
     yield tmp_path / "tuning.json"
-    forget()
+    clear_caches()
 
 
-class MadeUp:
+class FakeTrial:
     def __init__(self, monkeypatch, seconds, wrong=lambda choice: False):
         self.wrong = wrong
         monkeypatch.setattr(
@@ -60,31 +62,31 @@ def test_the_search_keeps_real_gains_and_drops_wrong_results(monkeypatch):
             [gain for knob, (value, gain) in gains.items() if getattr(choice, knob) == value]
         )
 
-    outcome = search.search(MadeUp(monkeypatch, seconds, lambda choice: choice.threads == "half"))
-    assert outcome.winner == Choice(tile="other", blocking="larger")
-    assert outcome.rule_seconds / outcome.seconds == pytest.approx(2.5)
-    assert outcome.wrong == (outcome.winner._replace(threads="half"),)
+    result = search.search(FakeTrial(monkeypatch, seconds, lambda choice: choice.threads == "half"))
+    assert result.winner == Choice(tile="other", blocking="larger")
+    assert result.rule_seconds / result.seconds == pytest.approx(2.5)
+    assert result.wrong == (result.winner._replace(threads="half"),)
     with pytest.raises(WrongResultError):
-        search.search(MadeUp(monkeypatch, seconds, lambda choice: True))
+        search.search(FakeTrial(monkeypatch, seconds, lambda choice: True))
 
 
 def cases():
-    on, layout = this_machine(2), bw.patterns.random((200, 301), (16, 2), 0.4, seed=0)
+    machine, layout = this_machine(2), bw.patterns.random((200, 301), (16, 2), 0.4, seed=0)
     call = SparseCall(layout, f32, 70, 301, 200)
     return [
-        tuned.dense_case(f32, 70, 200, 301, "NN", on),
-        tuned.dense_case(bf16, 1, 200, 301, "NT", on),
-        tuned.streamed_case(q8, 70, 35, 1301, on),
-        *(tuned.sparse_case(name, call, on) for name in tuned.SPARSE_PRODUCTS),
-        tuned.sparse_case("forward", call._replace(rows=1, storage=q8), on),
+        tuned.dense_case(f32, 70, 200, 301, "NN", machine),
+        tuned.dense_case(bf16, 1, 200, 301, "NT", machine),
+        tuned.streamed_case(q8, 70, 35, 1301, machine),
+        *(tuned.sparse_case(name, call, machine) for name in tuned.SPARSE_PRODUCTS),
+        tuned.sparse_case("forward", call._replace(rows=1, storage=q8), machine),
     ]
 
 
 @pytest.mark.parametrize("case", cases(), ids=lambda case: case.shape_class)
 def test_every_candidate_is_right_and_a_wrong_one_would_be_caught(case):
-    outcome = case.tune(rounds=1)
-    assert outcome.candidates >= 4
-    assert outcome.wrong == ()
+    result = case.tune(rounds=1)
+    assert result.candidates >= 4
+    assert result.wrong == ()
 
     trial = case.make_trial()
     _, run = trial.build(RULE)
@@ -102,35 +104,39 @@ def test_every_candidate_is_right_and_a_wrong_one_would_be_caught(case):
 
 @pytest.mark.parametrize("isa", target.BASELINES)
 def test_every_tile_on_offer_fits_the_registers(isa):
-    on = target.BASELINES[isa]
-    form, blocks = (
-        KernelRequest("gemm", on).kernel().form,
-        KernelRequest("forward", on).kernel().blocks,
+    cpu = target.BASELINES[isa]
+    gemm_spec, sparse_spec = (
+        KernelRequest("gemm", cpu).kernel().spec,
+        KernelRequest("forward", cpu).kernel().spec,
     )
     for tile, unroll in product(SETTINGS["tile"], SETTINGS["unroll"]):
         choice = Choice(tile, unroll)
-        codes = [dense_kernel(form, cols, on, choice) for cols in (1, 35, 64)]
-        for code in codes + [forward_kernel(on, blocks, None, rows, choice) for rows in (1, 2, 64)]:
-            assert kernel.build(code, on).registers_needed <= on.registers, code
+        kernels = [dense_kernel(gemm_spec, cols, cpu, choice) for cols in (1, 35, 64)]
+        for kernel in kernels + [
+            forward_kernel(cpu, sparse_spec, None, rows, choice) for rows in (1, 2, 64)
+        ]:
+            assert build(kernel, cpu).registers_needed <= cpu.registers, kernel
 
 
-def test_without_the_setting_nothing_is_timed_or_stored(own_store, monkeypatch):
+def test_without_the_setting_nothing_is_timed_or_stored(store_file, monkeypatch):
     monkeypatch.setattr(tuned, "search", None)
     assert bw.matmul(np.ones((40, 9), "f"), np.ones((9, 40), "f")).sum() == 14400
-    assert not own_store.exists()
+    assert not store_file.exists()
 
 
-def test_the_setting_tunes_each_class_once_and_later_calls_follow_the_store(own_store, monkeypatch):
+def test_the_setting_tunes_each_class_once_and_later_calls_follow_the_store(
+    store_file, monkeypatch
+):
     winner, searches = Choice(prefetch="off"), []
-    outcome = search.SearchResult(winner, 1.0, 2.0, 2, ())
-    monkeypatch.setattr(tuned, "search", lambda trial, rounds: searches.append(trial) or outcome)
+    result = search.SearchResult(winner, 1.0, 2.0, 2, ())
+    monkeypatch.setattr(tuned, "search", lambda trial, rounds: searches.append(trial) or result)
     monkeypatch.setenv("BLOCKWRIGHT_AUTOTUNE", "1")
     layout = bw.patterns.dense((32, 9), (16, 1))
     for rows in (40, 50):
         x = np.ones((rows, 9), "f")
         assert (bw.matmul(x, x.T) == 9).all()
-        assert (arrays.linear(x, np.ones((18, 16, 1), "f"), layout) == 9).all()
-    assert len(searches) == len(json.loads(own_store.read_text())["winners"]) == 2
+        assert (numpy_products.linear(x, np.ones((18, 16, 1), "f"), layout) == 9).all()
+    assert len(searches) == len(json.loads(store_file.read_text())["winners"]) == 2
 
     monkeypatch.delenv("BLOCKWRIGHT_AUTOTUNE")
     store.winners.cache_clear()
@@ -147,8 +153,8 @@ def test_the_setting_tunes_each_class_once_and_later_calls_follow_the_store(own_
 @pytest.mark.parametrize("storage", ["float32", "int8"])
 @pytest.mark.parametrize(("rows", "outs"), [(4, 20), (64, 20), (64, 200)])
 def test_a_packed_weight_follows_what_the_command_tunes(monkeypatch, rows, outs, storage):
-    outcome = search.SearchResult(Choice(tile="other", packing="all"), 1.0, 2.0, 2, ())
-    monkeypatch.setattr(tuned, "search", lambda trial, rounds: outcome)
+    result = search.SearchResult(Choice(tile="other", packing="all"), 1.0, 2.0, 2, ())
+    monkeypatch.setattr(tuned, "search", lambda trial, rounds: result)
     monkeypatch.setenv("BLOCKWRIGHT_AUTOTUNE", "1")
     layer = bw.PackedLinear(np.full((outs, 30), 127), np.ones(outs), storage=storage)
     assert (layer(np.ones((rows, 30), "f")) == 30 * 127 + 1).all()
@@ -157,8 +163,8 @@ def test_a_packed_weight_follows_what_the_command_tunes(monkeypatch, rows, outs,
     assert list(store.winners(target.current())) == [case.shape_class]
 
 
-def test_a_store_that_cannot_be_written_costs_only_a_warning(own_store, monkeypatch):
-    own_store.mkdir()
+def test_a_store_that_cannot_be_written_costs_only_a_warning(store_file, monkeypatch):
+    store_file.mkdir()
     monkeypatch.setenv("BLOCKWRIGHT_AUTOTUNE", "1")
     with pytest.warns(UserWarning, match="ignoring the tuning store|only for this process"):
         assert bw.matmul(np.ones(5, "f"), np.ones(5, "f")) == 5
@@ -178,13 +184,13 @@ def test_a_store_that_cannot_be_written_costs_only_a_warning(own_store, monkeypa
         (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "stale"),
     ],
 )
-def test_a_stale_or_damaged_store_is_ignored_with_a_warning(own_store, damage, reason):
-    on = target.current()
-    store.save(on, "old", Choice(prefetch="off"))
-    own_store.write_text(damage(own_store.read_text()))
+def test_a_stale_or_damaged_store_is_ignored_with_a_warning(store_file, damage, reason):
+    cpu = target.current()
+    store.save(cpu, "old", Choice(prefetch="off"))
+    store_file.write_text(damage(store_file.read_text()))
     store.winners.cache_clear()
     with pytest.warns(UserWarning, match=f"ignoring the tuning store .* {reason}"):
-        assert store.winners(on) == {}
-    store.save(on, "new", RULE)
+        assert store.winners(cpu) == {}
+    store.save(cpu, "new", RULE)
     store.winners.cache_clear()
-    assert store.winners(on) == {"new": RULE}
+    assert store.winners(cpu) == {"new": RULE}

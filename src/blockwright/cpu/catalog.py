@@ -16,7 +16,7 @@ from blockwright.cpu.dense.launch import dense_kernel
 from blockwright.cpu.dense.tiles import streams_b
 from blockwright.cpu.sparse import tiles
 from blockwright.cpu.sparse.arguments import SparseSpec
-from blockwright.cpu.sparse.input_grad import InputGrad
+from blockwright.cpu.sparse.input_grad import SparseInputGrad
 from blockwright.cpu.sparse.launch import forward_kernel
 from blockwright.cpu.sparse.sampled import Sampled
 from blockwright.jit import target as targets
@@ -108,5 +108,7 @@ class KernelRequest:
         if self.kind == "forward":
             return forward_kernel(self.target, blocks, self.activation, self.rows)
         if self.kind == "input-grad":
-            return InputGrad(blocks, tiles.input_grad_tile(self.target, blocks.real, self.rows))
+            return SparseInputGrad(
+                blocks, tiles.input_grad_tile(self.target, blocks.real, self.rows)
+            )
         return Sampled(blocks, tiles.sampled_tile(self.target, blocks.real, self.block))

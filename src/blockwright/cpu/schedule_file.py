@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 from blockwright.core.errors import FormatError
 from blockwright.cpu.attention.tiles import AttentionTile
-from blockwright.cpu.dense.tiles import DenseTile, GemvTile
+from blockwright.cpu.common.tiles import DenseTile
+from blockwright.cpu.dense.tiles import GemvTile
 from blockwright.cpu.sparse.tiles import BatchTile, ForwardTile, MatvecTile, SampledTile
 
 Tile = TypeVar("Tile")
@@ -27,38 +28,38 @@ _COLUMNS: Setting = range(1, 33), "columns of the weight in a tile"
 
 def _settings(tile: object) -> dict[str, Setting]:
     """What may be edited: its allowed values and its meaning."""
-    own: dict[str, Setting] = {}
+    settings: dict[str, Setting] = {}
     if isinstance(tile, ForwardTile):
         heights = range(1, 33), "the tile heights, in rows, that a batch is cut into"
-        own = {"heights": heights, "vectors": _VECTORS, "unroll": _UNROLL}
+        settings = {"heights": heights, "vectors": _VECTORS, "unroll": _UNROLL}
     elif isinstance(tile, MatvecTile):
-        own = {"ways": (range(1, 17), "sets of sums that take turns"), "unroll": _UNROLL}
+        settings = {"ways": (range(1, 17), "sets of sums that take turns"), "unroll": _UNROLL}
     elif isinstance(tile, BatchTile):
         vectors = range(1, 9), "vectors along the batch"
-        own = {"columns": _COLUMNS, "vectors": vectors, "unroll": _UNROLL}
+        settings = {"columns": _COLUMNS, "vectors": vectors, "unroll": _UNROLL}
     elif isinstance(tile, SampledTile):
-        own = {
+        settings = {
             "columns": _COLUMNS,
             "height": ((16, 32, 48, 64), "rows in each turn of the inner loop"),
         }
         if not tile.along_batch:
-            own["width"] = range(tile.lanes, 9 * tile.lanes, tile.lanes), "outputs in a tile"
+            settings["width"] = range(tile.lanes, 9 * tile.lanes, tile.lanes), "outputs in a tile"
     elif isinstance(tile, DenseTile):
-        own = {
+        settings = {
             "height": (range(1, 17), "rows in a tile"),
             "vectors": _VECTORS,
             "unroll": ((1, 2, 4, 8, 16), _UNROLL[1]),
             "copies": (_SWITCH, "copy the streamed rows, even where they could be read in place"),
         }
     elif isinstance(tile, AttentionTile):
-        own = {
+        settings = {
             "height": (range(1, 17), "keys or features in a tile"),
             "vectors": (range(1, min(32 // tile.lanes, 8) + 1), "vectors along the queries"),
             "unroll": ((1, 2, 4, 8, 16), _UNROLL[1]),
         }
     elif isinstance(tile, GemvTile):
-        own = {"streams": (range(1, 17), "rows read side by side"), "vectors": _VECTORS}
-    return own | {"prefetch": (_SWITCH, "use prefetch instructions")}
+        settings = {"streams": (range(1, 17), "rows read side by side"), "vectors": _VECTORS}
+    return settings | {"prefetch": (_SWITCH, "use prefetch instructions")}
 
 
 def to_text(tile: object) -> str:
@@ -83,12 +84,12 @@ def _parse(path: Path) -> dict[str, Any]:
         raise FormatError(f"{path} is not valid TOML: {error}") from None
 
 
-def _checked(path: Path, name: str, value: Any, allowed: Sequence[int]) -> Any:
+def _check_setting(path: Path, name: str, value: Any, allowed: Sequence[int]) -> Any:
     is_list = name == "heights"
     values = value if is_list and isinstance(value, list) else [value]
-    kind = type(allowed[0])
+    value_type = type(allowed[0])
     if not 1 <= len(values) <= _MOST_HEIGHTS or any(
-        type(v) is not kind or v not in allowed for v in values
+        type(v) is not value_type or v not in allowed for v in values
     ):
         needed = f"one of {', '.join(map(json.dumps, allowed))}"
         if isinstance(allowed, range) and allowed.step == 1:
@@ -109,7 +110,7 @@ def edited(tile: Tile, path: Path) -> Tile:
     for name, value in changes.items():
         if name not in settings:
             raise FormatError(f"{path}: this kernel has no {name!r}; it has {', '.join(settings)}")
-        changes[name] = _checked(path, name, value, settings[name][0])
+        changes[name] = _check_setting(path, name, value, settings[name][0])
     result: Any = replace(tile, **changes)  # type: ignore[type-var]
     if isinstance(result, ForwardTile | SampledTile):
         result = replace(result, paired=result.paired and _can_pair(result))

@@ -12,7 +12,8 @@ import numpy as np
 from blockwright.core.integers import round_up
 from blockwright.cpu.common.dtypes import aligned_empty, dtype_of
 from blockwright.cpu.common.launch import Machine
-from blockwright.cpu.dense.launch import DenseLaunch, Epilogue, View
+from blockwright.cpu.common.view import View
+from blockwright.cpu.dense.launch import DenseLaunch, Epilogue
 from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
 from blockwright.jit.scalars import Scalar
 from blockwright.tuning.choice import Choice
@@ -27,11 +28,11 @@ def _ternary(shape: tuple[int, ...], scalar: Scalar, seed: int) -> np.ndarray:
     return array
 
 
-def _spread(count: int) -> np.ndarray:
+def _sample_indices(count: int) -> np.ndarray:
     return np.unique(np.linspace(0, count - 1, _CHECKED).astype(int))
 
 
-class _Trial:
+class _CheckedTrial:
     result: np.ndarray
     _checked: np.ndarray
     _expected: np.ndarray
@@ -47,7 +48,7 @@ class _Trial:
         return bool((part == self._expected.astype(part.dtype)).all())
 
 
-class DenseTrial(_Trial):
+class DenseTrial(_CheckedTrial):
     """With a `storage`, b is a packed weight of that type."""
 
     def __init__(
@@ -63,7 +64,7 @@ class DenseTrial(_Trial):
         stored = storage or dtype
         a = _ternary((m, k), dtype, 0) if op[0] == "N" else _ternary((k, m), dtype, 0).T
         b = _ternary((k, n), stored, 1) if op[1] == "N" else _ternary((n, k), stored, 1).T
-        self.result, self._checked = aligned_empty((m, n), dtype_of(dtype)), _spread(m)
+        self.result, self._checked = aligned_empty((m, n), dtype_of(dtype)), _sample_indices(m)
         self._expected = np.einsum("mk,kn->mn", a[self._checked], b, dtype=float, casting="unsafe")
         self._arrays, self._dtypes = (a, b, self.result), (dtype, stored, dtype)
         self._machine, self._epilogue = machine, None if storage is None else Epilogue(None)
@@ -73,12 +74,12 @@ class DenseTrial(_Trial):
             View(dtype, array.shape, tuple(s // array.itemsize for s in array.strides))
             for dtype, array in zip(self._dtypes, self._arrays, strict=True)
         )
-        ready = DenseLaunch(a, b, c, self._machine, choice, self._epilogue)
+        launch = DenseLaunch(a, b, c, self._machine, choice, self._epilogue)
         addresses = (array.ctypes.data for array in self._arrays)
-        return (ready.kernel, ready.cuts), partial(ready.run, *addresses)
+        return (launch.kernel, launch.blocking), partial(launch.run, *addresses)
 
 
-class SparseTrial(_Trial):
+class SparseTrial(_CheckedTrial):
     """`product` is "forward", "input_grad" or "sampled", and `launcher` makes its launches."""
 
     def __init__(
@@ -100,7 +101,7 @@ class SparseTrial(_Trial):
 
         by_col, by_row = x.reshape(call.rows, -1, width), y.reshape(call.rows, -1, height)
         rows, cols = layout.block_rows, layout.block_cols
-        self._checked = picked = _spread(layout.nnz if product == "sampled" else call.rows)
+        self._checked = picked = _sample_indices(layout.nnz if product == "sampled" else call.rows)
         contract = partial(np.einsum, dtype=float, casting="unsafe")
         if product == "sampled":
             self.result = values
@@ -118,7 +119,7 @@ class SparseTrial(_Trial):
         self._expected = sums.reshape(len(picked), -1)[:, : self.result.shape[1]]
 
     def build(self, choice: Choice) -> tuple[object, Run]:
-        ready = self._launcher(self._call, choice)
+        launch = self._launcher(self._call, choice)
         x, values, y = (array.ctypes.data for array in self._arrays)
-        run = partial(ready.run, x, values, y, scales=self._scales.ctypes.data)
-        return (ready.kernel, ready.cuts, ready.by_columns), run
+        run = partial(launch.run, x, values, y, scales=self._scales.ctypes.data)
+        return (launch.kernel, launch.blocking, launch.by_columns), run

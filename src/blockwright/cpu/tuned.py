@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from blockwright.cpu.common.launch import Machine
-from blockwright.cpu.dense.launch import DenseLaunch, View
+from blockwright.cpu.common.view import View
+from blockwright.cpu.dense.launch import DenseLaunch
 from blockwright.cpu.sparse import launch
 from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
 from blockwright.jit.scalars import Scalar, f32
@@ -52,12 +53,12 @@ class TuningCase:
         return winner
 
 
-def _trial(kind: str, *arguments: object) -> Trial:
+def _make_trial(class_name: str, *arguments: object) -> Trial:
     # Only now, since few processes tune.
     from blockwright.cpu import trials
 
-    made: Trial = getattr(trials, kind)(*arguments)
-    return made
+    trial: Trial = getattr(trials, class_name)(*arguments)
+    return trial
 
 
 def autotunes() -> bool:
@@ -77,7 +78,7 @@ def size_classes(**sizes: float) -> str:
 
 def dense_case(dtype: Scalar, m: int, n: int, k: int, op: str, machine: Machine) -> TuningCase:
     name = f"gemm {dtype} {op} {size_classes(m=m, n=n, k=k)} threads={machine.threads}"
-    trial = partial(_trial, "DenseTrial", dtype, m, n, k, op, machine)
+    trial = partial(_make_trial, "DenseTrial", dtype, m, n, k, op, machine)
     return TuningCase(name, machine, (m * k, k * n, m * n), trial)
 
 
@@ -86,7 +87,7 @@ def streamed_case(storage: Scalar, rows: int, outs: int, ins: int, machine: Mach
     name = (
         f"packed {storage} {size_classes(rows=rows, ins=ins, outs=outs)} threads={machine.threads}"
     )
-    trial = partial(_trial, "DenseTrial", f32, rows, outs, ins, "NN", machine, storage)
+    trial = partial(_make_trial, "DenseTrial", f32, rows, outs, ins, "NN", machine, storage)
     return TuningCase(name, machine, (rows * ins, ins * outs, rows * outs), trial)
 
 
@@ -100,18 +101,18 @@ def sparse_case(product: str, call: SparseCall, machine: Machine) -> TuningCase:
             call, machine, choice, inputs_transposed=False, outputs_transposed=False
         )
 
-    (outs, ins), blocks = call.layout.shape, call._replace(gated=False).blocks
+    (outs, ins), spec = call.layout.shape, call._replace(gated=False).spec
     sizes = size_classes(rows=call.rows, ins=ins, outs=outs, density=call.layout.density)
-    elements = call.rows * ins, call.rows * outs, call.layout.nnz * blocks.size
-    name = f"{product} {blocks.name} {sizes} threads={machine.threads}"
+    elements = call.rows * ins, call.rows * outs, call.layout.nnz * spec.size
+    name = f"{product} {spec.name} {sizes} threads={machine.threads}"
     return TuningCase(
-        name, machine, elements, partial(_trial, "SparseTrial", product, call, launcher)
+        name, machine, elements, partial(_make_trial, "SparseTrial", product, call, launcher)
     )
 
 
 def dense(a: View, b: View, c: View, machine: Machine) -> DenseLaunch:
     tall = a.stacked() if math.prod(b.shape[:-2]) == 1 else None
-    (m, k), op = (tall or a).shape[-2:], "".join("NT"[view.stored()[0]] for view in (a, b))
+    (m, k), op = (tall or a).shape[-2:], "".join("NT"[view.storage_order()[0]] for view in (a, b))
     return DenseLaunch(
         a, b, c, machine, dense_case(a.dtype, m, b.shape[-1], k, op, machine).choice()
     )
@@ -125,5 +126,7 @@ def input_grad(call: SparseCall, machine: Machine) -> SparseLaunch:
     return launch.input_grad(call, machine, sparse_case("input_grad", call, machine).choice())
 
 
-def sampled(call: SparseCall, machine: Machine, **turns: bool) -> SparseLaunch:
-    return launch.sampled(call, machine, sparse_case("sampled", call, machine).choice(), **turns)
+def sampled(call: SparseCall, machine: Machine, **transposes: bool) -> SparseLaunch:
+    return launch.sampled(
+        call, machine, sparse_case("sampled", call, machine).choice(), **transposes
+    )

@@ -45,7 +45,7 @@ class Builder:
         return Variable(self.constant(0, scalar, lanes))
 
     def array(self, element: Scalar, length: int) -> Pointer:
-        """Uninitialised room on the stack, aligned to a cache line."""
+        """Uninitialised memory on the stack, aligned to a cache line."""
         slot = self.slot(f"[{length} x {element.ir}], align {CACHE_LINE}")
         return Pointer(Value(self, address, 1, slot), element)
 
@@ -77,7 +77,7 @@ class Builder:
 
     @contextmanager
     def repeat(self, condition: Variable) -> Iterator[None]:
-        """Run the block again and again, for as long as `condition` holds before it."""
+        """Run the block for as long as `condition` holds before it: a while loop."""
         body, end = self._label("repeat"), self._label("repeat.end")
         self._branch(condition, body, end)
         self._enter(body)
@@ -131,9 +131,9 @@ class Builder:
     def value(self, scalar: Scalar, lanes: int, text: str) -> Value:
         return Value(self, scalar, lanes, self.instruction(text))
 
-    def slot(self, kind: str) -> str:
+    def slot(self, ir_type: str) -> str:
         ref = f"%slot{next(self._numbers)}"
-        self._slots.append(f"  {ref} = alloca {kind}")
+        self._slots.append(f"  {ref} = alloca {ir_type}")
         return ref
 
     def finish(self) -> str:

@@ -13,25 +13,30 @@ from blockwright.core.files import write_bytes
 from blockwright.jit.compiler import LLVM_VERSION
 from blockwright.jit.target import Target
 
+KERNEL_PACKAGES = "core", "layout", "weights", "jit", "tuning", "cpu"
+"""Every package that a CPU kernel's generator can import, and so take code or constants from."""
+
 _CHECKSUM_BYTES = 32
 _LARGEST_ENTRY = 16 << 20
 
 
 def folder() -> Path:
-    chosen = os.environ.get("BLOCKWRIGHT_CACHE_DIR")
+    setting = os.environ.get("BLOCKWRIGHT_CACHE_DIR")
     return (
-        Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("blockwright")
+        Path(os.path.expanduser(setting))
+        if setting
+        else platformdirs.user_cache_path("blockwright")
     )
 
 
 @functools.cache
-def sources_digest(*rooms: str) -> str:
+def sources_digest(*packages: str) -> str:
     digest = hashlib.sha256()
-    for room in rooms:
-        files = (resources.files("blockwright") / room).iterdir()
+    for package in packages:
+        files = (resources.files("blockwright") / package).iterdir()
         for file in sorted(files, key=lambda file: file.name):
             if file.is_dir() and file.name != "__pycache__":
-                digest.update(sources_digest.__wrapped__(f"{room}/{file.name}").encode())
+                digest.update(sources_digest.__wrapped__(f"{package}/{file.name}").encode())
             elif file.name.endswith((".py", ".pyc")):
                 digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
     return digest.hexdigest()
@@ -39,7 +44,8 @@ def sources_digest(*rooms: str) -> str:
 
 def entry_name(symbol: str, specialisation: str, target: Target) -> str:
     """A file name that changes with anything that could change the code."""
-    sources = sources_digest("jit", "cpu", "tuning", "program/operators")
+    # A program's operators hold the elementwise functions that fused kernels emit.
+    sources = sources_digest(*KERNEL_PACKAGES, "program/operators")
     key = repr((sources, specialisation, target, LLVM_VERSION))
     return f"{symbol}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
 
@@ -54,10 +60,10 @@ def read(name: str) -> bytes | None:
         path = folder() / name
         if not path.is_file() or path.stat().st_size > _LARGEST_ENTRY:
             return None
-        entry = path.read_bytes()
+        contents = path.read_bytes()
     except (OSError, RuntimeError):
         return None
-    checksum, code = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    checksum, code = contents[:_CHECKSUM_BYTES], contents[_CHECKSUM_BYTES:]
     return code if checksum == _checksum(name, code) else None
 
 

@@ -23,14 +23,14 @@ def _initialise() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _machine(target: Target) -> llvm.TargetMachine:
+def _target_machine(target: Target) -> llvm.TargetMachine:
     _initialise()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
     )
 
 
-def _optimised(ir: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def _optimise(ir: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     module = llvm.parse_assembly(ir, llvm.create_context())
     module.data_layout = str(machine.target_data)
     module.verify()
@@ -65,15 +65,15 @@ def _allow_reordering(allowed: bool) -> None:
 
 
 def to_object(ir: str, target: Target) -> bytes:
-    machine = _machine(target)
+    machine = _target_machine(target)
     with _in_source_order():
-        return bytes(machine.emit_object(_optimised(ir, machine)))
+        return bytes(machine.emit_object(_optimise(ir, machine)))
 
 
 def to_assembly(ir: str, target: Target) -> str:
-    machine = _machine(target)
+    machine = _target_machine(target)
     with _in_source_order():
-        return str(machine.emit_assembly(_optimised(ir, machine)))
+        return str(machine.emit_assembly(_optimise(ir, machine)))
 
 
 @functools.cache
@@ -88,7 +88,7 @@ def link(code: bytes, symbol: str) -> int:
     """Load an object for this CPU, and return the address of `symbol`."""
     library = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(symbol)
     tracker = library.link(_linker(), f"{symbol}.{next(_library_numbers)}")
-    found = int(tracker[symbol])
+    address = int(tracker[symbol])
     # Never unloaded, not even at exit: another thread may still be running it.
     tracker.detach()
-    return found
+    return address

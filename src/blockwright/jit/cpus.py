@@ -18,7 +18,7 @@ def cgroup_quota(
 ) -> float:
     """The tightest quota, in CPUs, of this process's cgroups and their ancestors."""
     quota = math.inf
-    for line in _text(memberships).splitlines():
+    for line in _read_text(memberships).splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
@@ -26,7 +26,7 @@ def cgroup_quota(
         for ancestor in (group, *group.parents):
             folder = mount / controllers / ancestor
             names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            words = " ".join(_text(folder / name) for name in names).split()
+            words = " ".join(_read_text(folder / name) for name in names).split()
             if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
                 quota = min(quota, int(words[0]) / int(words[1]))
     return quota
@@ -35,11 +35,11 @@ def cgroup_quota(
 def was_forked() -> bool:
     """Whether this process is a fork of another, even one made before this module was imported."""
     # Not /proc/thread-self: every thread but the first carries the flag.
-    fields = _text(Path("/proc/self/stat")).rpartition(")")[2].split()
+    fields = _read_text(Path("/proc/self/stat")).rpartition(")")[2].split()
     return len(fields) > 6 and bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         return path.read_text(errors="replace")
     except OSError:

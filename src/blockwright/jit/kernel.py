@@ -67,22 +67,22 @@ def load_seconds() -> list[float]:
 def _fetch_or_compile(kernel: Kernel, target: Target) -> int:
     level, symbol = _debug_level(), symbol_of(kernel, target)
     start = time.perf_counter()
-    entry = cache.entry_name(symbol, repr(kernel), target)
-    code = cached = cache.read(entry)
+    cache_name = cache.entry_name(symbol, repr(kernel), target)
+    code = cached = cache.read(cache_name)
     if code is None:
         code = compiler.to_object(generate(kernel, target), target)
-        cache.write(entry, code)
-    found = compiler.link(code, symbol)
+        cache.write(cache_name, code)
+    address = compiler.link(code, symbol)
     _load_seconds.append(time.perf_counter() - start)
     if level >= 1:
-        how = "compiled" if cached is None else "loaded from the cache"
-        took = format_seconds(_load_seconds[-1])
-        print(f"blockwright: {symbol} {how} in {took}", file=sys.stderr)
+        origin = "compiled" if cached is None else "loaded from the cache"
+        duration = format_seconds(_load_seconds[-1])
+        print(f"blockwright: {symbol} {origin} in {duration}", file=sys.stderr)
     if level >= 2:
         print(generate(kernel, target), file=sys.stderr)
     if level >= 3:
         print(compiler.to_assembly(generate(kernel, target), target), file=sys.stderr)
-    return found
+    return address
 
 
 def _debug_level() -> int:

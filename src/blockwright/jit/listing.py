@@ -4,7 +4,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from blockwright.jit import compiler, kernel
+from blockwright.jit import compiler
+from blockwright.jit.kernel import Kernel, build
 from blockwright.jit.target import Target
 
 _LABEL = re.compile(r"^(\.?L\w+):")
@@ -69,7 +70,7 @@ class Loop:
         )
 
     def bound(self, target: Target) -> tuple[float, str]:
-        """The share of the FMA peak that this mix allows from L1, and what limits it."""
+        """The share of the FMA peak that these instructions allow from L1, and what limits it."""
         arithmetic = sum(bool(_ARITHMETIC.match(line)) for line in self.instructions)
         results = Counter(_VECTOR_REGISTER.findall(line)[-target.is_x86] for line in self._fmas)
         # Sums that are stored in each turn do not wait for the last turn's.
@@ -86,8 +87,8 @@ class Loop:
         return full_vectors / _FMA_UNITS / cycles[limit], limit
 
 
-def assembly(code: kernel.Kernel, target: Target) -> str:
-    return compiler.to_assembly(kernel.build(code, target).finish(), target)
+def assembly(kernel: Kernel, target: Target) -> str:
+    return compiler.to_assembly(build(kernel, target).finish(), target)
 
 
 def busiest_loop(text: str) -> Loop:

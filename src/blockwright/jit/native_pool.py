@@ -48,7 +48,7 @@ def _wait(k: Builder, pool: Pointer, mailbox: Pointer) -> None:
 
 
 @dataclass(frozen=True)
-class _Worker:
+class _PoolWorker:
     name = "pool_worker"
 
     def emit(self, k: Builder) -> None:
@@ -66,11 +66,11 @@ class _Worker:
 
 
 @dataclass(frozen=True)
-class _Run:
+class _PoolDispatch:
     name = "pool_run"
 
     def emit(self, k: Builder) -> None:
-        team = Team.gather(k, k.parameter("call"))
+        team = Team.create(k, k.parameter("call"))
         pool = Pointer(team.header.pool, i64)
         size = k.variable(team.header.threads.at_most(k.atomic_load(pool + _WORKERS) + 1))
         with k.when(size > 1):
@@ -80,13 +80,13 @@ class _Run:
         self._wake(k, pool, team, size)
         team.work(0, size)
         with k.when(size > 1):
-            done = self._stand_in(k, pool, team, size) + 1
+            done = self._run_for_absent_members(k, pool, team, size) + 1
             with k.when(k.atomic("sub", team.unfinished, done) > done):
                 _wait(k, pool, _mailbox(pool, 0))
             k.atomic("xchg", pool + _BUSY, 0)
 
     @staticmethod
-    def _stand_in(k: Builder, pool: Pointer, team: Team, size: Value) -> Value:
+    def _run_for_absent_members(k: Builder, pool: Pointer, team: Team, size: Value) -> Value:
         """Do the tasks of members that have not come, and count them. Their cores may be taken."""
         absent = k.variable(0)
         with k.loop(size, start=1) as member:
@@ -110,19 +110,19 @@ def address_of(function: object) -> int:
 
 
 class NativePool:
-    """Starts its threads as calls first need them. There is one a process: use `shared`."""
+    """Starts its threads as calls first need them. A process has one: use `shared_pool`."""
 
     def __init__(self) -> None:
-        self.entry = kernel.load(_Run(), target.host())
+        self.entry = kernel.load(_PoolDispatch(), target.host())
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.entry)
         self._state = (ctypes.c_int64 * (_ROW * (MAX_THREADS + 1)))()
         # The threads outlive the interpreter's objects, so their state is never freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._state))
-        self._start_afresh()
+        self._reset()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._start_afresh)
+            os.register_at_fork(after_in_child=self._reset)
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._growing = threading.Lock()
         ctypes.memset(self._state, 0, ctypes.sizeof(self._state))
         self._state[_ACQUIRE] = address_of(ctypes.pythonapi.PyThread_acquire_lock)
@@ -142,7 +142,7 @@ class NativePool:
     def reserve(self, threads: int) -> int:
         """Start threads until there are enough, or the system refuses. Return the pool's state."""
         if threads > self._state[_WORKERS] + 1:
-            worker = kernel.load(_Worker(), target.host())
+            worker = kernel.load(_PoolWorker(), target.host())
             start = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)(
                 ("PyThread_start_new_thread", ctypes.pythonapi)
             )
@@ -154,10 +154,10 @@ class NativePool:
         return ctypes.addressof(self._state)
 
 
-_only: list[NativePool] = []
+_shared: list[NativePool] = []
 
 
 def shared_pool() -> NativePool:
-    if not _only:
-        _only.append(NativePool())
-    return _only[0]
+    if not _shared:
+        _shared.append(NativePool())
+    return _shared[0]

@@ -7,14 +7,15 @@ from typing import Generic, NamedTuple
 
 from blockwright.jit import kernel, target
 from blockwright.jit.builder import Builder
+from blockwright.jit.call import Field, read_record
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import i8, i32, i64
-from blockwright.jit.team import Field, Team, read_record
+from blockwright.jit.team import Team
 
 _SYMBOLS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 
-class _State(NamedTuple, Generic[Field]):
+class _OpenMPState(NamedTuple, Generic[Field]):
     parallel: Field
     thread_number: Field
     thread_count: Field
@@ -22,12 +23,12 @@ class _State(NamedTuple, Generic[Field]):
 
 
 @dataclass(frozen=True)
-class _Member:
+class _OpenMPMember:
     name = "openmp_member"
 
     def emit(self, k: Builder) -> None:
         team = Team(Pointer(k.parameter("team"), i64))
-        state = read_record(_State, Pointer(team.header.pool, i64))
+        state = read_record(_OpenMPState, Pointer(team.header.pool, i64))
         # The runtime may grant fewer threads than were asked for.
         number, count = (
             k.call(Pointer(function, i8), returns=k.constant(0, i32)).cast("sext", i64)
@@ -37,25 +38,27 @@ class _Member:
 
 
 @dataclass(frozen=True)
-class _Run:
+class _OpenMPDispatch:
     name = "openmp_run"
 
     def emit(self, k: Builder) -> None:
-        team = Team.gather(k, k.parameter("call"))
+        team = Team.create(k, k.parameter("call"))
         threads = team.header.threads
         with k.when(threads <= 1):
             team.work(0, 1)
         with k.when(threads > 1):
-            state = read_record(_State, Pointer(team.header.pool, i64))
+            state = read_record(_OpenMPState, Pointer(team.header.pool, i64))
             count, flags = threads.cast("trunc", i32), k.constant(0, i32)
             k.call_void(Pointer(state.parallel, i8), state.member, team.state.address, count, flags)
 
 
 class OpenMPPool:
     def __init__(self, functions: list[int]) -> None:
-        state = _State(*functions, kernel.load(_Member(), target.host()))  # type: ignore[call-arg]
+        state = _OpenMPState(*functions, kernel.load(_OpenMPMember(), target.host()))  # type: ignore[call-arg]
         self._state = (ctypes.c_int64 * len(state))(*state)
-        self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(kernel.load(_Run(), target.host()))
+        self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(
+            kernel.load(_OpenMPDispatch(), target.host())
+        )
 
     def reserve(self, threads: int) -> int:
         return ctypes.addressof(self._state)
@@ -69,8 +72,8 @@ def find_pool(library: str) -> OpenMPPool | None:
     for scope in (None, library):
         try:
             handle = ctypes.CDLL(scope)
-            found = [ctypes.cast(handle[name], ctypes.c_void_p).value for name in _SYMBOLS]
+            functions = [ctypes.cast(handle[name], ctypes.c_void_p).value for name in _SYMBOLS]
         except (OSError, AttributeError):
             continue
-        return OpenMPPool([function or 0 for function in found])
+        return OpenMPPool([function or 0 for function in functions])
     return None

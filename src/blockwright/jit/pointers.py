@@ -43,14 +43,14 @@ class Pointer:
         return Pointer(self.address.where(condition, otherwise.address), self.element)
 
     def load(self, lanes: int = 1) -> Value:
-        return self._widened(self._load_stored(lanes))
+        return self._widen(self._load_stored(lanes))
 
     def load_here(self, lanes: int) -> Value:
         """A load that LLVM may not move up to its neighbours, where it would cost a register."""
-        return self._widened(self._load_stored(lanes, "load volatile"))
+        return self._widen(self._load_stored(lanes, "load volatile"))
 
     def store(self, value: Value) -> None:
-        self._store_stored(self._narrowed(value))
+        self._store_stored(self._narrow(value))
 
     def store_past_caches(self, value: Value) -> None:
         """To an address aligned to the vector. Other threads see it only after a fence."""
@@ -61,7 +61,7 @@ class Pointer:
         """`lanes` elements, of which those from `count` on are zeros and are not read."""
         k = self.k
         if isinstance(count, int):
-            return self.load(min(count, lanes)).padded(lanes)
+            return self.load(min(count, lanes)).pad(lanes)
         result = k.variable(k.constant(0, self.element, lanes))
         whole = count >= lanes
         with k.when(whole, likely=True):
@@ -75,11 +75,11 @@ class Pointer:
                 buffer._store_stored(result.like(0))
                 self._copy_to(buffer, count)
                 result.set(buffer._load_stored(lanes))
-        return self._widened(result.get())
+        return self._widen(result.get())
 
     def store_first(self, count: Value, value: Value) -> None:
         """Store at most `count` lanes of `value`."""
-        k, stored = self.k, self._narrowed(value)
+        k, stored = self.k, self._narrow(value)
         whole = count >= value.lanes
         with k.when(whole, likely=True):
             self._store_stored(stored)
@@ -113,12 +113,12 @@ class Pointer:
     def _store_stored(self, stored: Value) -> None:
         self.k.statement(f"store {stored.typed}, {self.address.typed}, align 1")
 
-    def _widened(self, stored: Value) -> Value:
+    def _widen(self, stored: Value) -> Value:
         if self.element is q8:
             return stored.cast("sitofp", f32)
         return stored if self.element.widened is self.element else halves.widen(stored)
 
-    def _narrowed(self, value: Value) -> Value:
+    def _narrow(self, value: Value) -> Value:
         if value.scalar is not self.element.widened:
             raise TypeError(f"cannot store {value.type} as {self.element}")
         return value if value.scalar is self.element else halves.narrow(value, self.element)
@@ -128,11 +128,11 @@ class Cursor(Pointer):
     """A pointer that can be moved."""
 
     def __init__(self, start: Pointer) -> None:
-        self._place = Variable(start.address)
-        super().__init__(self._place, start.element)
+        self._position = Variable(start.address)
+        super().__init__(self._position, start.element)
 
     def set(self, to: Pointer) -> None:
-        self._place.set(to.address)
+        self._position.set(to.address)
 
     def advance(self, offset: Index) -> None:
         self.set(self + offset)

@@ -38,16 +38,16 @@ class Scratch:
         prefer_huge_pages(self.address, self.size)
 
 
-class _Kept(threading.local):
+class _ThreadLocalScratch(threading.local):
     scratch: Scratch | None = None
 
 
-_kept = _Kept()
+_thread_local = _ThreadLocalScratch()
 
 
 def borrow(size: int) -> Scratch:
     """This thread's scratch. Hold the result until the kernel returns."""
-    scratch = _kept.scratch
+    scratch = _thread_local.scratch
     if scratch is None or scratch.size < size:
-        scratch = _kept.scratch = Scratch(size)
+        scratch = _thread_local.scratch = Scratch(size)
     return scratch

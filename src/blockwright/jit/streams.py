@@ -2,7 +2,7 @@
 
 A stream is a linked list of `StepRecord`s. A step whose input failed is skipped, and takes on
 that failure. Branches, loops and side-by-side streams are themselves steps, whose arguments are
-`Streams` followed by the address of each stream's first step.
+`StreamArguments` followed by the address of each stream's first step.
 """
 
 import ctypes
@@ -12,11 +12,23 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
 from blockwright.jit.builder import Builder
+from blockwright.jit.call import (
+    CallHeader,
+    Field,
+    NamedAddress,
+    Ptr,
+    add_task_parameters,
+    read_record,
+)
 from blockwright.jit.native_pool import address_of
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import i8, i32, i64
-from blockwright.jit.team import Field, Header, read_record
 from blockwright.jit.values import Value
+
+STEP = NamedAddress("step")
+"""The `StepRecord` of the call that is given it, which a kernel needs in order to `fail`."""
+REQUEST = NamedAddress("request")
+"""The `RequestRecord`."""
 
 _CLOCK_WRITES = sys.version_info >= (3, 13)
 
@@ -44,12 +56,12 @@ class StepRecord(NamedTuple, Generic[Field]):
     needs: Field
 
 
-class Streams(NamedTuple, Generic[Field]):
-    request: Field
-    owner: Field
+class StreamArguments(NamedTuple, Generic[Field]):
+    request: Ptr[Field]
+    owner: Ptr[Field]
     """The step that takes on any failure in the streams."""
-    flag: Field
-    """The address of the byte that a branch or loop tests."""
+    flag: Ptr[Field]
+    """The byte that a branch or loop tests."""
 
 
 _FAILURE, _DETAIL, _STARTED, _ENDED = range(4)
@@ -67,15 +79,16 @@ def fail(step: Value, detail: Value) -> None:
     record[_FAILURE], record[_DETAIL] = step, detail
 
 
-def _arguments(k: Builder) -> tuple[Pointer, Value, Streams[Value], RequestRecord[Value]]:
-    arguments, task, _ = (k.parameter(name) for name in ("arguments", "task", "member"))
-    at = Pointer(arguments, i64)
-    own: Streams[Value] = read_record(Streams, at)
-    return at, task, own, read_record(RequestRecord, Pointer(own.request, i64))
+def _read_arguments(
+    k: Builder,
+) -> tuple[Pointer, Value, StreamArguments[Value], RequestRecord[Value]]:
+    arguments, task, _ = add_task_parameters(k)
+    streams: StreamArguments[Value] = read_record(StreamArguments, arguments)
+    return arguments, task, streams, read_record(RequestRecord, Pointer(streams.request, i64))
 
 
-def _goes_on(k: Builder, own: Streams[Value]) -> Value:
-    return k.atomic_load(Pointer(own.request, i64)).equals(0)
+def _is_not_cancelled(k: Builder, streams: StreamArguments[Value]) -> Value:
+    return k.atomic_load(Pointer(streams.request, i64)).equals(0)
 
 
 @dataclass(frozen=True)
@@ -86,9 +99,9 @@ class RunStream:
     name = "run_stream"
 
     def emit(self, k: Builder) -> None:
-        arguments, task, own, request = _arguments(k)
-        current = k.variable((arguments + len(Streams._fields))[task])
-        more = k.variable(~current.equals(0) & _goes_on(k, own))
+        arguments, task, streams, request = _read_arguments(k)
+        current = k.variable((arguments + len(StreamArguments._fields))[task])
+        more = k.variable(~current.equals(0) & _is_not_cancelled(k, streams))
         with k.repeat(more):
             at = Pointer(current.get(), i64)
             step: StepRecord[Value] = read_record(StepRecord, at)
@@ -97,27 +110,27 @@ class RunStream:
                 failure.set(Pointer(needs[i], i64)[_FAILURE].where(failure.equals(0), failure))
             at[_FAILURE] = failure.get()
             with k.when(failure.equals(0), likely=True):
-                self._note_time(k, request, at + _STARTED)
+                self._record_time(k, request, at + _STARTED)
                 self._call(k, request, step, needs + step.needs)
-                self._note_time(k, request, at + _ENDED)
+                self._record_time(k, request, at + _ENDED)
             with k.when(~at[_FAILURE].equals(0), likely=False):
-                Pointer(own.owner, i64)[_FAILURE] = at[_FAILURE]
+                Pointer(streams.owner, i64)[_FAILURE] = at[_FAILURE]
             current.set(step.following)
-            more.set(~current.equals(0) & _goes_on(k, own))
+            more.set(~current.equals(0) & _is_not_cancelled(k, streams))
 
     def _call(
         self, k: Builder, request: RequestRecord[Value], step: StepRecord[Value], call: Pointer
     ) -> None:
-        header: Header[Value] = read_record(Header, call)
+        header: CallHeader[Value] = read_record(CallHeader, call)
         with k.when(header.tasks.equals(1)):
-            arguments = (call + len(Header._fields)).address
+            arguments = (call + len(CallHeader._fields)).address
             k.call_void(Pointer(header.kernel, i8), arguments, k.index(0), k.index(0))
         with k.when(header.tasks > 1):
             spare = k.atomic_load(Pointer(request.spare_threads, i64))
-            call[Header._fields.index("threads")] = step.threads.at_most(spare + 1)
+            call[CallHeader._fields.index("threads")] = step.threads.at_most(spare + 1)
             k.call_void(Pointer(request.pool_run, i8), call.address)
 
-    def _note_time(self, k: Builder, request: RequestRecord[Value], to: Pointer) -> None:
+    def _record_time(self, k: Builder, request: RequestRecord[Value], to: Pointer) -> None:
         with k.when(~request.clock.equals(0), likely=False):
             clock = Pointer(request.clock, i8)
             if self.clock_writes:
@@ -126,14 +139,16 @@ class RunStream:
                 to[0] = k.call(clock, returns=k.index(0))
 
 
-def _control(k: Builder) -> tuple[Streams[Value], Callable[[Value], None], Callable[[], Value]]:
+def _read_control_arguments(
+    k: Builder,
+) -> tuple[StreamArguments[Value], Callable[[Value], None], Callable[[], Value]]:
     """The arguments, a function that runs one of the streams, and one that reads the flag."""
-    arguments, _, own, request = _arguments(k)
+    arguments, _, streams, request = _read_arguments(k)
 
     def run(stream: Value) -> None:
         k.call_void(Pointer(request.run_stream, i8), arguments.address, stream, k.index(0))
 
-    return own, run, lambda: ~Pointer(own.flag, i8).load().equals(0)
+    return streams, run, lambda: ~Pointer(streams.flag, i8).load().equals(0)
 
 
 @dataclass(frozen=True)
@@ -143,26 +158,26 @@ class Branch:
     name = "branch"
 
     def emit(self, k: Builder) -> None:
-        _, run, flag = _control(k)
+        _, run, flag = _read_control_arguments(k)
         run(k.index(0).where(flag(), 1))
 
 
 @dataclass(frozen=True)
-class Loop:
+class WhileLoop:
     """Its first stream sets the flag. While it does, the second runs, and then the first again."""
 
     name = "loop"
 
     def emit(self, k: Builder) -> None:
-        own, run, flag = _control(k)
+        streams, run, flag = _read_control_arguments(k)
 
-        def is_sound() -> Value:
-            return _goes_on(k, own) & Pointer(own.owner, i64)[_FAILURE].equals(0)
+        def may_continue() -> Value:
+            return _is_not_cancelled(k, streams) & Pointer(streams.owner, i64)[_FAILURE].equals(0)
 
         run(k.index(0))
-        more = k.variable(is_sound() & flag())
+        more = k.variable(may_continue() & flag())
         with k.repeat(more):
             run(k.index(1))
-            with k.when(is_sound()):
+            with k.when(may_continue()):
                 run(k.index(0))
-            more.set(is_sound() & flag())
+            more.set(may_continue() & flag())

@@ -132,10 +132,10 @@ def cache_bytes(level: int) -> int:
     """The size of a data cache of this CPU, or a modest guess where the system does not say."""
     for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
         try:
-            found, kind, size = (
+            cache_level, cache_type, size = (
                 (folder / name).read_text().strip() for name in ("level", "type", "size")
             )
-            if int(found) == level and kind != "Instruction" and int(size[:-1]):
+            if int(cache_level) == level and cache_type != "Instruction" and int(size[:-1]):
                 return int(size[:-1]) << {"K": 10, "M": 20}[size[-1]]
         except (OSError, ValueError, KeyError):
             continue

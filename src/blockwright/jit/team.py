@@ -1,20 +1,18 @@
 """How a team of threads shares out the tasks of one call, whichever pool it comes from.
 
-A call is a record of 64-bit integers: a `Header`, then the kernel's own arguments. The kernel is
-`void kernel(arguments, task, member)`, where `member` numbers the thread within its team.
-Tasks are independent, so the result does not depend on which thread takes which.
+A call is a `CallHeader` followed by the kernel's arguments (see `call.py`). A *member* is a thread,
+numbered within its team. Tasks are independent, so the result does not depend on which member
+takes which.
 """
 
 from collections.abc import Callable
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Protocol
 
 from blockwright.jit.builder import Builder
+from blockwright.jit.call import CallHeader, read_record
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import i8, i64
 from blockwright.jit.values import Index, Value
-
-Field = TypeVar("Field")
-Record = TypeVar("Record")
 
 
 class Pool(Protocol):
@@ -26,36 +24,23 @@ class Pool(Protocol):
         """Get ready for calls on `threads` threads, and return the `pool` of their headers."""
 
 
-class Header(NamedTuple, Generic[Field]):
-    kernel: Field
-    tasks: Field
-    threads: Field
-    pool: Field
-    """The address of the pool's own state."""
-
-
-def read_record(kind: Callable[..., Record], at: Pointer) -> Record:
-    """Load a named tuple of 64-bit integers."""
-    return kind(*(at[i] for i in range(len(kind._fields))))  # type: ignore[attr-defined]
-
-
 class Team:
     """What the threads of one call share. It lives on the calling thread's stack."""
 
     def __init__(self, state: Pointer) -> None:
         self.state = state
         self.call = Pointer(state[0], i64)
-        self.header: Header[Value] = read_record(Header, self.call)
+        self.header: CallHeader[Value] = read_record(CallHeader, self.call)
         self.size, self.claimed, self.unfinished = state + 1, state + 2, state + 3
 
     @classmethod
-    def gather(cls, k: Builder, call: Value) -> "Team":
+    def create(cls, k: Builder, call: Value) -> "Team":
         state = k.array(i64, 4)
         state[0], state[2] = call, 0
         return cls(state)
 
     def run(self, task: Value, member: Index) -> None:
-        k, arguments = self.state.k, self.call + len(Header._fields)
+        k, arguments = self.state.k, self.call + len(CallHeader._fields)
         k.call_void(Pointer(self.header.kernel, i8), arguments.address, task, k.index(member))
 
     def work(self, member: Index, size: Index) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn, Self
 
 from blockwright.jit.scalars import Scalar, boolean, f32
@@ -47,18 +47,18 @@ class Value:
             raise TypeError(f"cannot combine {self.type} with {other.type}")
         return other.splat(self.lanes) if other.lanes == 1 else other
 
-    def _matched(self, other: Operand) -> tuple[Value, Value]:
+    def _match_lanes(self, other: Operand) -> tuple[Value, Value]:
         if isinstance(other, Value) and other.lanes > self.lanes:
             return other.like(self), other
         return self, self.like(other)
 
     def _arithmetic(self, on_ints: str, on_floats: str, other: Operand) -> Value:
-        a, b = self._matched(other)
+        a, b = self._match_lanes(other)
         operation = f"{on_floats} contract" if self.scalar.is_float else on_ints
         return self.k.value(a.scalar, a.lanes, f"{operation} {a.typed}, {b.ref}")
 
     def _compare(self, on_ints: str, on_floats: str, other: Operand) -> Value:
-        a, b = self._matched(other)
+        a, b = self._match_lanes(other)
         operation = f"fcmp {on_floats}" if self.scalar.is_float else f"icmp {on_ints}"
         return self.k.value(boolean, a.lanes, f"{operation} {a.typed}, {b.ref}")
 
@@ -140,7 +140,7 @@ class Value:
 
     def where(self, condition: Value, otherwise: Operand) -> Value:
         """This value where `condition` holds, and `otherwise` elsewhere."""
-        a, b = self._matched(otherwise)
+        a, b = self._match_lanes(otherwise)
         return self.k.value(a.scalar, a.lanes, f"select {condition.typed}, {a.typed}, {b.typed}")
 
     def at_most(self, limit: Operand) -> Value:
@@ -155,7 +155,7 @@ class Value:
             return self.k.call(f"llvm.smax.{self.suffix}", self, self.like(limit), returns=self)
         return self.like(limit).where(self < limit, self)
 
-    def frozen(self) -> Value:
+    def freeze(self) -> Value:
         """The same value, about which LLVM assumes nothing."""
         return self.k.value(self.scalar, self.lanes, f"freeze {self.typed}")
 
@@ -173,10 +173,10 @@ class Value:
             return self
         first = self._as_vector()
         second = "poison" if other is None else self.like(other)._as_vector()
-        kind = f"<{self.lanes} x {self.scalar.ir}>"
+        ir_type = f"<{self.lanes} x {self.scalar.ir}>"
         mask = ", ".join(f"i32 {pick}" for pick in picks)
         picked = self.k.instruction(
-            f"shufflevector {kind} {first}, {kind} {second}, <{len(picks)} x i32> <{mask}>"
+            f"shufflevector {ir_type} {first}, {ir_type} {second}, <{len(picks)} x i32> <{mask}>"
         )
         if len(picks) == 1:
             picked = self.k.instruction(f"extractelement <1 x {self.scalar.ir}> {picked}, i32 0")
@@ -185,14 +185,21 @@ class Value:
     def _as_vector(self) -> str:
         if self.lanes > 1:
             return self.ref
-        kind = f"<1 x {self.scalar.ir}>"
-        return self.k.instruction(f"insertelement {kind} poison, {self.typed}, i32 0")
+        vector_type = f"<1 x {self.scalar.ir}>"
+        return self.k.instruction(f"insertelement {vector_type} poison, {self.typed}, i32 0")
 
-    def padded(self, lanes: int) -> Value:
+    def pad(self, lanes: int) -> Value:
         """This vector followed by zeros."""
         if lanes == self.lanes:
             return self
         return self.shuffle([min(lane, self.lanes) for lane in range(lanes)], 0)
+
+    def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """One scalar from a power of two of lanes, by combining halves."""
+        vector = self
+        while half := vector.lanes // 2:
+            vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+        return vector
 
     def fold(self, lanes: int) -> Value:
         """The sum of this vector's consecutive pieces of `lanes`."""
@@ -239,7 +246,7 @@ def concatenate(parts: Sequence[Value]) -> Value:
         return parts[0]
     half = 1 << (len(parts) - 1).bit_length() - 1
     head, tail = concatenate(parts[:half]), concatenate(parts[half:])
-    return head.shuffle(range(head.lanes + tail.lanes), tail.padded(head.lanes))
+    return head.shuffle(range(head.lanes + tail.lanes), tail.pad(head.lanes))
 
 
 def literal(number: float, scalar: Scalar) -> str:

@@ -4,7 +4,7 @@ import ctypes
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from typing import NamedTuple
 
@@ -46,8 +46,8 @@ class Outcome(NamedTuple):
     timings: list[Timed]
 
 
-class _Seat:
-    """What one running request has to itself. The memory grows to the largest that it has met."""
+class _Workspace:
+    """The memory and tables of one running request. The memory grows to fit the largest plan."""
 
     def __init__(self) -> None:
         self.memory: Scratch | None = None
@@ -61,8 +61,8 @@ class Engine:
         self.threads = threads
         self._plans: OrderedDict[object, Plan] = OrderedDict()
         self._planning = threading.Lock()
-        self._seats = [_Seat() for _ in range(threads)]
-        self._seated = threading.Condition(threading.Lock())
+        self._idle = [_Workspace() for _ in range(threads)]
+        self._workspace_freed = threading.Condition(threading.Lock())
         self._spare = ctypes.c_int64(threads)
 
     @property
@@ -84,15 +84,17 @@ class Engine:
                 self._plans.popitem(last=False)
         return plan
 
-    def _table(self, seat: _Seat, plan: Plan) -> Table:
-        if seat.memory is None or seat.memory.size < plan.workspace_bytes:
-            seat.tables.clear()
-            seat.memory = None  # freed before the next is taken
-            seat.memory = Scratch(plan.workspace_bytes)
-        table = seat.tables.get(plan)
+    def _table_for(self, workspace: _Workspace, plan: Plan) -> Table:
+        if workspace.memory is None or workspace.memory.size < plan.workspace_bytes:
+            workspace.tables.clear()
+            workspace.memory = None  # freed before the next is taken
+            workspace.memory = Scratch(plan.workspace_bytes)
+        table = workspace.tables.get(plan)
         if table is None:
             spare = ctypes.addressof(self._spare)
-            table = seat.tables[plan] = Table(weakref.proxy(plan), seat.memory.address, spare)
+            table = workspace.tables[plan] = Table(
+                weakref.proxy(plan), workspace.memory.address, spare
+            )
         return table
 
     def run(
@@ -101,18 +103,24 @@ class Engine:
         inputs: Sequence[np.ndarray],
         cancellation: Cancellation | None = None,
         *,
+        scalars: Mapping[str, float] | None = None,
         timed: bool = False,
     ) -> Outcome:
-        """`inputs` are contiguous, and have the types that the plan was made for."""
-        with self._seated:
-            while not self._seats:
-                self._seated.wait()
-            seat = self._seats.pop()
-            self._spare.value = len(self._seats)
+        """`inputs` are contiguous, and have the types that the plan was made for.
+
+        `scalars` gives each `RuntimeScalar` in the plan its value, by name.
+        """
+        with self._workspace_freed:
+            while not self._idle:
+                self._workspace_freed.wait()
+            workspace = self._idle.pop()
+            self._spare.value = len(self._idle)
         try:
-            outputs = [np.empty(own.dims, own.dtype) for own in plan.outputs]
-            table = self._table(seat, plan)
-            table.prepare([own.ctypes.data for own in (*inputs, *outputs)], timed=timed)
+            outputs = [np.empty(output.dims, output.dtype) for output in plan.outputs]
+            table = self._table_for(workspace, plan)
+            table.prepare(
+                [array.ctypes.data for array in (*inputs, *outputs)], scalars, timed=timed
+            )
             if cancellation is None:
                 table.run()
             else:
@@ -122,10 +130,10 @@ class Engine:
                 if cancellation.is_set:
                     raise CancelledError
             failures = table.failures()
-            results = [failures.get(number, own) for number, own in enumerate(outputs)]
+            results = [failures.get(number, array) for number, array in enumerate(outputs)]
             return Outcome(results, table.timings() if timed else [])
         finally:
-            with self._seated:
-                self._seats.append(seat)
-                self._spare.value = len(self._seats)
-                self._seated.notify()
+            with self._workspace_freed:
+                self._idle.append(workspace)
+                self._spare.value = len(self._idle)
+                self._workspace_freed.notify()

@@ -10,11 +10,13 @@ from blockwright.core.errors import LayerError
 from blockwright.core.integers import round_up
 from blockwright.cpu.common.launch import Machine
 from blockwright.jit import kernel, native_pool, streams
+from blockwright.jit.call import SCRATCH, Address, Argument, Call, RuntimeScalar, encode_constant
+from blockwright.jit.scalars import f64
 from blockwright.program.graph import MAX_ARENA_BYTES, Graph, Type, require
 from blockwright.program.lower import arena
 from blockwright.program.lower.lowering import Lowering
 from blockwright.program.lower.regions import Region
-from blockwright.program.lower.steps import Label, Own, Step, Word
+from blockwright.program.lower.steps import Label, Step
 from blockwright.program.lower.streams import assign_streams
 
 _REQUEST = streams.RequestRecord(*range(len(streams.RequestRecord._fields)))
@@ -25,7 +27,17 @@ _PAGE = 4096
 
 
 class Timed(NamedTuple):
-    """One kernel's last run, in seconds on `time.perf_counter`'s clock."""
+    """When one kernel of a profiled request ran.
+
+    A branch or loop spans the kernels of its bodies, which are listed too. A kernel inside a loop
+    is listed once, with the times of its last run.
+
+    Attributes:
+        operator: The name of the program's operator that the kernel belongs to, such as "linear".
+        layer: The name of the model's layer that the operator came from, or "" if there is none.
+        stream: Which of the streams that run side by side it was in, or 0 outside any.
+        started, ended: Seconds on the clock of `time.perf_counter`.
+    """
 
     operator: str
     layer: str
@@ -34,70 +46,76 @@ class Timed(NamedTuple):
     ended: float
 
 
-class _Placed(NamedTuple):
+class _LinkedStep(NamedTuple):
     label: Label
     stream: int
 
 
-def _lowered(graph: Graph, machine: Machine) -> tuple[Lowering, list[Step], list[Region]]:
+def _lower_program(graph: Graph, machine: Machine) -> tuple[list[Step], list[Step | None]]:
+    """The steps, and the one that finishes each output. An output with no elements has none."""
     lowering = Lowering(machine)
-    inputs = [lowering.empty(own.type) for own in graph.inputs]
+    inputs = [lowering.empty(value.type) for value in graph.inputs]
     for number, region in enumerate(inputs):
         region.buffer.external = number
-    outputs: list[Region] = []
-    for value, region in zip(graph.outputs, lowering.graph(graph, inputs), strict=True):
+    writers: list[Step | None] = []
+    for value, region in zip(graph.outputs, lowering.lower_graph(graph, inputs), strict=True):
         buffer = region.buffer
         if not (buffer.is_in_arena and region.is_contiguous and buffer.size == value.type.nbytes):
             lowering.label = Label("copy", value.node.layer if value.node else "")
-            region = lowering.copied(region)
+            region = lowering.clone(region)
         # The kernel that makes an output writes straight into the caller's array.
-        region.buffer.external = len(inputs) + len(outputs)
-        outputs.append(region)
+        region.buffer.external = len(inputs) + len(writers)
+        writers.append(lowering.last_writer.get(region.buffer))
 
-    def together(runs: list[list[Step]]) -> Step:
-        lowering.label = Label("streams", "")
-        with lowering.stream():
-            header = lowering.header(streams.RunStream(), len(runs), len(runs))
-            step = lowering.call(header, streams.Streams[Word](Own.REQUEST, Own.STEP, 0), (), 0)
-        step.streams, step.side_by_side = runs, True
-        return step
+    def fork(chains: list[list[Step]]) -> Step:
+        header = machine.load_kernel(streams.RunStream(), len(chains), len(chains))
+        call = Call(header, streams.StreamArguments[Argument](streams.REQUEST, streams.STEP, None))
+        return Step(Label("streams", ""), call, [], [], 0, chains, side_by_side=True)
 
-    return lowering, assign_streams(lowering.steps, machine.threads, together), outputs
+    return assign_streams(lowering.steps, machine.threads, fork), writers
 
 
 class Plan:
-    """The table begins with the request and the root's arguments. Addresses in it are relative."""
+    """A template of the table, with relative addresses, that every request at these sizes shares.
+
+    The table begins with the `RequestRecord` and the arguments of the root stream. The steps
+    follow, as `jit/streams.py` describes.
+    """
 
     def __init__(self, graph: Graph, machine: Machine) -> None:
-        lowering, steps, outputs = _lowered(graph, machine)
-        self.outputs: list[Type] = [own.type for own in graph.outputs]
-        self._kept = lowering.kept
+        steps, writers = _lower_program(graph, machine)
+        self.outputs: list[Type] = [value.type for value in graph.outputs]
+        self._constants: list[np.ndarray] = []  # the table holds their addresses
         self._entry = kernel.load(streams.RunStream(), machine.target)
         self._run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(self._entry)
-        self._offsets, self.arena_bytes = arena.place(steps)
+        self._offsets, self.arena_bytes = arena.place_buffers(steps)
 
         self._words: list[int] = [0] * _ROOT
+        # The positions of words that each workspace, or each request, must fill in.
         self._in_table: list[int] = []
         self._in_arena: list[int] = []
         self._in_scratch: list[tuple[int, int]] = []
         self._in_arrays: list[tuple[int, int, int]] = []
+        self._scalars: list[tuple[int, RuntimeScalar]] = []
         self._scratch: dict[int, int] = {}
-        self._at: dict[Step, int] = {}
-        self._placed: dict[int, _Placed] = {}
-        self._point(0)
-        self._point(_ANY_FAILURE)
+        self._positions: dict[Step, int] = {}
+        self._linked: dict[int, _LinkedStep] = {}
+        self._append_pointer(0)
+        self._append_pointer(_ANY_FAILURE)
         self._words += [0, 0, 0]
         self._link(steps, _ROOT + 3, 0)
-        self._makers = [[self._at[step] for step in own.buffer.writers] for own in outputs]
+        self._writers = {
+            number: self._positions[step] for number, step in enumerate(writers) if step
+        }
         self._finish_table()
-        del self._at, self._offsets, self._words
-        needed = self.workspace_bytes + sum(own.nbytes for own in self.outputs)
+        del self._positions, self._offsets, self._words
+        needed = self.workspace_bytes + sum(output.nbytes for output in self.outputs)
         require(
             needed <= MAX_ARENA_BYTES,
             f"it needs {needed:,} bytes; the limit is {MAX_ARENA_BYTES:,}",
         )
 
-    def _point(self, target: int) -> None:
+    def _append_pointer(self, target: int) -> None:
         self._in_table.append(len(self._words))
         self._words.append(8 * target)
 
@@ -105,38 +123,56 @@ class Plan:
         """Append a stream, and write the address of its first step at `pointer`."""
         words = self._words
         for step in steps:
-            at = self._at[step] = len(words)
-            self._placed[at] = _Placed(step.label, stream)
-            self._scratch[stream] = max(self._scratch.get(stream, 0), step.scratch_bytes)
+            at = self._positions[step] = len(words)
+            self._linked[at] = _LinkedStep(step.label, stream)
+            self._scratch[stream] = max(self._scratch.get(stream, 0), step.call.scratch_bytes)
             self._in_table.append(pointer)
             words[pointer], pointer = 8 * at, at + _STEP.following
-            words += streams.StepRecord(0, 0, 0, 0, 0, step.threads, len(step.needs))
+            words += streams.StepRecord(0, 0, 0, 0, 0, step.call.header.threads, len(step.needs))
             for needed in step.needs:
-                self._point(self._at[needed])
-            for word in step.call:
-                self._append(word, at, stream)
+                self._append_pointer(self._positions[needed])
+            words += step.call.header
+            for argument in step.call.arguments:
+                self._append(argument, at, stream)
             firsts = len(words)
             words += [0] * len(step.streams)
-            for number, own in enumerate(step.streams):
-                self._link(own, firsts + number, number if step.side_by_side else stream)
+            for number, inner in enumerate(step.streams):
+                self._link(inner, firsts + number, number if step.side_by_side else stream)
 
-    def _append(self, word: Word, step: int, stream: int) -> None:
-        position = len(self._words)
-        if isinstance(word, int):
-            self._words.append(word)
-        elif word is Own.SCRATCH:
+    def _append(self, argument: Argument, step: int, stream: int) -> None:
+        position, word = len(self._words), 0
+        if isinstance(argument, int):
+            word = argument
+        elif isinstance(argument, Region):
+            word = self._locate(argument, position)
+        elif isinstance(argument, RuntimeScalar):
+            if argument.type is not f64 and argument.bounds is None:
+                raise TypeError(f"the scalar {argument.name!r} has no bounds to check requests by")
+            self._scalars.append((position, argument))
+        elif not isinstance(argument, Address):
+            word = encode_constant(argument)
+            if isinstance(argument, np.ndarray):
+                self._constants.append(argument)
+        elif argument == SCRATCH:
             self._in_scratch.append((position, stream))
-            self._words.append(0)
-        elif isinstance(word, Own):
-            self._point(step if word is Own.STEP else 0)
-        elif word.buffer.array is not None:
-            self._words.append(word.buffer.array.ctypes.data + word.offset)
-        elif word.buffer.external is not None:
-            self._in_arrays.append((position, word.buffer.external, word.offset))
-            self._words.append(0)
+        elif argument in (streams.STEP, streams.REQUEST):
+            self._in_table.append(position)
+            word = 8 * step if argument == streams.STEP else 0
         else:
-            self._in_arena.append(position)
-            self._words.append(self._offsets[word.buffer] + word.offset)
+            raise TypeError(f"{argument} is not bound to a region")
+        self._words.append(word)
+
+    def _locate(self, region: Region, position: int) -> int:
+        """The word for a region's address. What must be added to it later is recorded."""
+        buffer = region.buffer
+        if buffer.array is not None:
+            self._constants.append(buffer.array)
+            return buffer.array.ctypes.data + region.offset
+        if buffer.external is not None:
+            self._in_arrays.append((position, buffer.external, region.offset))
+            return 0
+        self._in_arena.append(position)
+        return self._offsets[buffer] + region.offset
 
     def _finish_table(self) -> None:
         """The workspace holds each stream's scratch, and then the arena."""
@@ -164,13 +200,19 @@ class Table:
         words[_REQUEST.spare_threads] = spare_threads
         self._words = words.data
 
-    def prepare(self, addresses: Sequence[int], *, timed: bool) -> None:
+    def prepare(
+        self, addresses: Sequence[int], scalars: Mapping[str, float] | None, *, timed: bool
+    ) -> None:
+        """Fill in one request's inputs and outputs, and its run-time scalars."""
         words = self._words
+        if self._plan._scalars:
+            for position, scalar in self._plan._scalars:
+                words[position] = scalar.encode(scalars or {})
         for position, number, offset in self._plan._in_arrays:
             words[position] = addresses[number] + offset
         words[_REQUEST.cancelled] = words[_ANY_FAILURE] = 0
         words[_REQUEST.clock] = streams.clock_address() if timed else 0
-        for at in self._plan._placed if timed else ():
+        for at in self._plan._linked if timed else ():
             words[at + _STEP.ended] = 0
 
     def run(self) -> None:
@@ -181,23 +223,22 @@ class Table:
 
     def failures(self) -> Mapping[int, LayerError]:
         """By output number."""
-        found: dict[int, LayerError] = {}
-        for number, makers in enumerate(self._plan._makers) if self._words[_ANY_FAILURE] else ():
-            for failed in filter(None, (self._words[at + _STEP.failure] for at in makers)):
+        errors: dict[int, LayerError] = {}
+        for number, at in self._plan._writers.items() if self._words[_ANY_FAILURE] else ():
+            if failed := self._words[at + _STEP.failure]:
                 origin = (failed - self._address) // 8
-                _, layer, explain = self._plan._placed[origin].label
+                _, layer, explain = self._plan._linked[origin].label
                 assert explain is not None
-                found[number] = LayerError(layer, explain(self._words[origin + _STEP.detail]))
-        return found
+                errors[number] = LayerError(layer, explain(self._words[origin + _STEP.detail]))
+        return errors
 
     def timings(self) -> list[Timed]:
-        """A branch or loop spans the kernels of its bodies, which are listed too."""
         return [
             Timed(
                 *label[:2],
                 stream,
                 *(self._words[at + i] / 1e9 for i in (_STEP.started, _STEP.ended)),
             )
-            for at, (label, stream) in self._plan._placed.items()
+            for at, (label, stream) in self._plan._linked.items()
             if self._words[at + _STEP.ended]
         ]

@@ -1,1 +1,5 @@
-"""Choosing among kernel variants."""
+"""Searching among a kernel's variants, and remembering the choice.
+
+`choice.py` lists the ways in which a variant may depart from its family's tile rule. `search.py`
+times them, and `store.py` keeps the winners on disk. `cpu/tuned.py` and `gpu/tuned.py` apply them.
+"""

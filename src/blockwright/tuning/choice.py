@@ -36,5 +36,5 @@ class Choice(NamedTuple):
 
 RULE = Choice()
 SETTINGS: dict[str, tuple[str, ...]] = {
-    knob: kind.__args__ for knob, kind in Choice.__annotations__.items()
+    knob: literal.__args__ for knob, literal in Choice.__annotations__.items()
 }

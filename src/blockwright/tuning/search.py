@@ -35,9 +35,9 @@ class SearchResult:
     """Candidates that were dropped for their results."""
 
 
-def _race(holder: Run, challenger: Run, rounds: int) -> tuple[float, float]:
+def _race(incumbent: Run, challenger: Run, rounds: int) -> tuple[float, float]:
     """The holder's time, and how many times as fast the challenger is."""
-    turns = timing.interleave({0: holder, 1: challenger}, rounds=rounds, seconds=_TURN_SECONDS)
+    turns = timing.interleave({0: incumbent, 1: challenger}, rounds=rounds, seconds=_TURN_SECONDS)
     gains = [before / after for before, after in zip(turns[0], turns[1], strict=True)]
     return statistics.median(turns[0]), statistics.median(gains)
 
@@ -46,15 +46,15 @@ def search(trial: Trial, *, rounds: int = 3) -> SearchResult:
     identity, rule = trial.build(RULE)
     if not trial.is_right(rule):
         raise WrongResultError(f"the untuned kernel gave a wrong result: {identity}")
-    seen, wrong = [identity], []
+    tried, wrong = [identity], []
     best, best_run = RULE, rule
     for knob, settings in SETTINGS.items():
         for setting in settings[1:]:
             choice = best._replace(**{knob: setting})  # type: ignore[arg-type]
             identity, run = trial.build(choice)
-            if identity in seen:
+            if identity in tried:
                 continue
-            seen.append(identity)
+            tried.append(identity)
             if not trial.is_right(run):
                 wrong.append(choice)
             elif _race(best_run, run, rounds)[1] > _WORTH_A_CHANGE:
@@ -63,4 +63,4 @@ def search(trial: Trial, *, rounds: int = 3) -> SearchResult:
     rule_seconds, gain = _race(rule, best_run, 2 * rounds + 1)
     if best == RULE or gain < _WORTH_A_CHANGE:
         best, gain = RULE, 1.0
-    return SearchResult(best, rule_seconds / gain, rule_seconds, len(seen), tuple(wrong))
+    return SearchResult(best, rule_seconds / gain, rule_seconds, len(tried), tuple(wrong))

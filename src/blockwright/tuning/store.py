@@ -31,14 +31,14 @@ def _header(target: Target | GpuInfo) -> dict[str, object]:
     """What the timings depended on."""
     if isinstance(target, GpuInfo):
         kernels = cache.sources_digest("gpu", "tuning")
-        about = {"gpu": target.name, "triton": target.compiler, "kernels": kernels}
-        return {"format_version": _FORMAT_VERSION, **about}
+        versions = {"gpu": target.name, "triton": target.compiler, "kernels": kernels}
+        return {"format_version": _FORMAT_VERSION, **versions}
     return {
         "format_version": _FORMAT_VERSION,
         "cpu": cpu_model(),
         "isa": target.isa,
         "llvm": LLVM_VERSION,
-        "kernels": cache.sources_digest("jit", "cpu", "tuning"),
+        "kernels": cache.sources_digest(*cache.KERNEL_PACKAGES),
     }
 
 
@@ -52,14 +52,14 @@ def _read(file: Path, target: Target | GpuInfo) -> dict[str, Choice]:
         changed = [name for name, value in _header(target).items() if stored[name] != value]
         if changed:
             raise _UnusableError(f"it is stale, as its {changed[0]!r} differs")
-        found = {name: Choice(**knobs) for name, knobs in stored["winners"].items()}
+        choices = {name: Choice(**knobs) for name, knobs in stored["winners"].items()}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise _UnusableError(f"it is damaged ({type(error).__name__}: {error})") from None
-    for name, choice in found.items():
+    for name, choice in choices.items():
         for knob, value in choice._asdict().items():
             if value not in SETTINGS[knob]:
                 raise _UnusableError(f"it is damaged: {name!r} has {knob} = {value!r}")
-    return found
+    return choices
 
 
 @functools.cache
@@ -84,6 +84,8 @@ def save(target: Target | GpuInfo, shape_class: str, choice: Choice) -> None:
         known = _read(file, target)
     except _UnusableError:
         known = {}
-    entries = {name: won._asdict() for name, won in sorted((known | {shape_class: choice}).items())}
+    stored = {
+        name: winner._asdict() for name, winner in sorted((known | {shape_class: choice}).items())
+    }
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    write_bytes(file, json.dumps(_header(target) | {"winners": entries}, indent=1).encode())
+    write_bytes(file, json.dumps(_header(target) | {"winners": stored}, indent=1).encode())

@@ -7,11 +7,11 @@ from typing import Generic, NamedTuple
 
 from blockwright.core.integers import round_up
 from blockwright.cpu.common import panels
-from blockwright.cpu.sparse.arguments import Matrix
+from blockwright.cpu.common.matrix import Matrix
 from blockwright.jit.builder import Builder
+from blockwright.jit.call import Double, Field, Ptr, add_task_parameters, decode_double, read_record
 from blockwright.jit.pointers import CACHE_LINE, Pointer
-from blockwright.jit.scalars import Scalar, f32, f64, i8, i32, i64
-from blockwright.jit.team import Field, read_record
+from blockwright.jit.scalars import Scalar, i8, i32, i64
 from blockwright.jit.values import Index, Value
 
 MAX_HEAD_SIZE = 256
@@ -41,7 +41,7 @@ class AttentionSpec:
         return "_".join([f"{self.dtype}_{self.head_dim}x{self.value_size}", *options])
 
 
-class Plan(NamedTuple, Generic[Field]):
+class AttentionPlan(NamedTuple, Generic[Field]):
     heads: Field
     group: Field
     """The heads that share one head of keys."""
@@ -56,16 +56,15 @@ class Plan(NamedTuple, Generic[Field]):
     batch_step: Field
     """From one batch item's block rows to the next's: zero if the mask is shared."""
     head_step: Field
-    row_starts: Field
-    block_cols: Field
-    patterns: Field
-    bits: Field
+    row_starts: Ptr[Field]
+    block_cols: Ptr[Field]
+    patterns: Ptr[Field]
+    bits: Ptr[Field]
     drop_below: Field
     """A weight is dropped if its random 31 bits are less."""
-    scale: Field
-    """The bits of a double, as are the next two."""
-    softcap: Field
-    kept_scale: Field
+    scale: Double[Field]
+    softcap: Double[Field]
+    kept_scale: Double[Field]
     scratch_stride: Field
     areas: Field
 
@@ -77,9 +76,9 @@ class CallArguments(NamedTuple, Generic[Field]):
     q_offset: Field
     """The mask's row for the first query."""
     kv_offset: Field
-    key_mask: Field
+    key_mask: Ptr[Field]
     """Null, or a byte for each [batch, key]."""
-    slopes: Field
+    slopes: Ptr[Field]
     """[batch, heads]"""
     seed: Field
 
@@ -87,7 +86,7 @@ class CallArguments(NamedTuple, Generic[Field]):
 class Strided(NamedTuple, Generic[Field]):
     """[batch, heads, rows, features], with contiguous features. Strides count elements."""
 
-    address: Field
+    address: Ptr[Field]
     batch: Field
     head: Field
     row: Field
@@ -130,33 +129,33 @@ class Keys:
     next_first: Value
 
 
-class Job:
+class AttentionContext:
     """One task, as its kernel sees it.
 
-    A call holds the plan, the areas' offsets, the scratch's address, the moment and the tensors.
+    The arguments are a `AttentionPlan`, the offsets of the scratch areas, the scratch's address,
+    the `CallArguments`, and a `Strided` for each tensor.
     """
 
-    def __init__(self, k: Builder, form: AttentionSpec) -> None:
-        self.k, self.form = k, form
-        arguments = Pointer(k.parameter("arguments"), i64)
-        self.task, member = k.parameter("task"), k.parameter("member")
-        self.plan: Plan[Value] = read_record(Plan, arguments)
-        self._offsets: Pointer = arguments + len(Plan._fields)
+    def __init__(self, k: Builder, spec: AttentionSpec) -> None:
+        self.k, self.spec = k, spec
+        arguments, self.task, member = add_task_parameters(k)
+        self.plan: AttentionPlan[Value] = read_record(AttentionPlan, arguments)
+        self._offsets: Pointer = arguments + len(AttentionPlan._fields)
         rest = self._offsets + self.plan.areas
         self._scratch: Pointer = Pointer(rest[0], i8) + member * self.plan.scratch_stride
-        self.now: CallArguments[Value] = read_record(CallArguments, rest + 1)
+        self.call: CallArguments[Value] = read_record(CallArguments, rest + 1)
         self._tensors = rest + (1 + len(CallArguments._fields))
         self.ones = k.array(i64, 1)
         self.ones[0] = -1
 
     def area(self, number: int) -> Pointer:
-        return (self._scratch + self._offsets[number]).to(self.form.real)
+        return (self._scratch + self._offsets[number]).to(self.spec.real)
 
     def matrix(self, number: int, head: Head, element: Scalar | None = None) -> Matrix:
         """One head of a tensor."""
-        at: Strided[Value] = read_record(Strided, self._tensors + number * len(Strided._fields))
-        start = Pointer(at.address, element or self.form.dtype)
-        return Matrix(start + (head.batch * at.batch + head.number * at.head), at.row)
+        tensor: Strided[Value] = read_record(Strided, self._tensors + number * len(Strided._fields))
+        start = Pointer(tensor.address, element or self.spec.dtype)
+        return Matrix(start + (head.batch * tensor.batch + head.number * tensor.head), tensor.row)
 
     def head(self, number: Value) -> Head:
         return Head(number // self.plan.heads, number % self.plan.heads)
@@ -164,16 +163,15 @@ class Job:
     def key_head(self, head: Head) -> Head:
         return Head(head.batch, head.number // self.plan.group)
 
-    def number(self, bits: Value) -> Value:
-        number = bits.cast("bitcast", f64)
-        return number.cast("fptrunc", f32) if self.form.real is f32 else number
+    def scale(self) -> Value:
+        return decode_double(self.plan.scale, self.spec.real)
 
     def queries(self, row: Value) -> Queries:
-        plan = self.plan
+        plan, q_offset = self.plan, self.call.q_offset
         top = (plan.first_row + row) * plan.block_queries
-        start = top.at_least(self.now.q_offset)
-        end = (top + plan.block_queries).at_most(self.now.q_offset + plan.q_len)
-        return Queries(start - self.now.q_offset, end - start, start - top, start)
+        start = top.at_least(q_offset)
+        end = (top + plan.block_queries).at_most(q_offset + plan.q_len)
+        return Queries(start - q_offset, end - start, start - top, start)
 
     @contextmanager
     def row_tasks(self) -> Iterator[tuple[Head, Value]]:
@@ -191,15 +189,15 @@ class Job:
         A task owns its part of the tensors `sums`, and they start as zeros. They are
         [batch * share, key heads, keys, `padded_size`], in the type of the arithmetic.
         """
-        k, plan, real = self.k, self.plan, self.form.real
+        k, plan, real = self.k, self.plan, self.spec.real
         part, key_heads = self.task % plan.share, plan.heads // plan.group
         batch, key_head = self.task // plan.share // key_heads, self.task // plan.share % key_heads
-        own = [self.matrix(name, Head(batch * plan.share + part, key_head), real) for name in sums]
-        for matrix in own:
-            panels.clear(k, matrix.start, self.now.kv_len * matrix.stride, k.target.lanes(real))
+        parts = [self.matrix(i, Head(batch * plan.share + part, key_head), real) for i in sums]
+        for matrix in parts:
+            panels.clear(k, matrix.start, self.call.kv_len * matrix.stride, k.target.lanes(real))
         # Parts take rows in turn, since neighbouring rows are alike in length.
-        with k.loop(plan.group * plan.rows, start=part, step=plan.share, name="row") as item:
-            yield Head(batch, key_head * plan.group + item // plan.rows), item % plan.rows, own
+        with k.loop(plan.group * plan.rows, start=part, step=plan.share, name="row") as index:
+            yield Head(batch, key_head * plan.group + index // plan.rows), index % plan.rows, parts
 
     def row_start(self, head: Head, row: Index) -> Value:
         """The first block of one of the mask's block rows."""
@@ -212,15 +210,14 @@ class Job:
     def key_blocks(self, head: Head, row: Value) -> Iterator[Keys]:
         k, plan, cols = self.k, self.plan, Pointer(self.plan.block_cols, i32)
         start, end = (self.row_start(head, plan.first_row + row + i) for i in (0, 1))
+        kv_len, _, kv_offset, key_mask, *_ = self.call
         with k.loop(end, start=start, name="block") as index:
             left = cols[index] * plan.block_keys
-            position = left.at_least(self.now.kv_offset)
-            count = (left + plan.block_keys).at_most(
-                self.now.kv_offset + self.now.kv_len
-            ) - position
+            position = left.at_least(kv_offset)
+            count = (left + plan.block_keys).at_most(kv_offset + kv_len) - position
             with k.when(count > 0, likely=True):
-                first, is_given = position - self.now.kv_offset, ~self.now.key_mask.equals(0)
-                flags = Pointer(self.now.key_mask, i8) + (head.batch * self.now.kv_len + first)
+                first, is_given = position - kv_offset, ~key_mask.equals(0)
+                flags = Pointer(key_mask, i8) + (head.batch * kv_len + first)
                 is_kept = Matrix(flags, 1).where(is_given, Matrix(self.ones.to(i8), 0))
                 has_padding = k.variable(count < 0)
                 with k.when(is_given), k.loop(count, name="padding") as key:
@@ -234,7 +231,7 @@ class Job:
                     Pointer(plan.patterns, i32)[index],
                     is_kept,
                     has_padding.get(),
-                    cols[(index + 1).at_most(end - 1)] * plan.block_keys - self.now.kv_offset,
+                    cols[(index + 1).at_most(end - 1)] * plan.block_keys - kv_offset,
                 )
 
     def stored_block(self, number: int, head: Head, keys: Keys, start: Value) -> Matrix:
@@ -242,27 +239,27 @@ class Job:
         block = self.matrix(number, head).at(keys.number - self.row_start(head, 0), start)
         return Matrix(block, self.plan.block_queries)
 
-    def plain_block(self, source: Matrix, keys: Keys, size: int, room: Pointer) -> Matrix:
+    def stage_block(self, source: Matrix, keys: Keys, size: int, scratch: Pointer) -> Matrix:
         """The block's keys or values, contiguous and in the type of the arithmetic.
 
         A copy spares the cache from rows 4 KiB apart, and turns padding, even NaN, into zeros.
         """
         k, rows = self.k, source.from_(keys.first)
         in_place = k.index(source.stride).equals(size) & ~keys.has_padding
-        if self.form.dtype is not self.form.real:
+        if self.spec.dtype is not self.spec.real:
             in_place = keys.count < 0
-        lanes = k.target.lanes(self.form.real)
+        lanes = k.target.lanes(self.spec.real)
         with k.when(~in_place):
             with k.loop(keys.count, name="stage") as key:
                 for first in range(0, size, lanes):
                     piece = rows.at(key, first).load_first(size - first, lanes)
-                    (room + (key * size + first)).store(piece)
+                    (scratch + (key * size + first)).store(piece)
             padding = k.loop(keys.count.where(keys.has_padding, 0), name="padding")
             with padding as key, k.when(keys.is_kept.at(key).load().equals(0)):
-                (room + key * size).store(k.constant(0, self.form.real, size))
-        return Matrix(rows.start.to(self.form.real).where(in_place, room), size)
+                (scratch + key * size).store(k.constant(0, self.spec.real, size))
+        return Matrix(rows.start.to(self.spec.real).where(in_place, scratch), size)
 
 
 def padded_size(size: int, real: Scalar) -> int:
-    """Room for a row of features in whole vectors of any target."""
+    """The elements for a row of features in whole vectors of any target."""
     return round_up(size, CACHE_LINE // real.size)

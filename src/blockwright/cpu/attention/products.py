@@ -6,18 +6,19 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from blockwright.core.integers import ceil_div, round_up
-from blockwright.cpu.attention.arguments import Job, Keys, Queries
+from blockwright.cpu.attention.arguments import AttentionContext, Keys, Queries
 from blockwright.cpu.attention.tiles import AttentionTile
+from blockwright.cpu.common.matrix import Matrix
 from blockwright.cpu.common.microkernel import TileSums
 from blockwright.cpu.common.panels import GROUP, Panel
-from blockwright.cpu.sparse.arguments import Matrix
-from blockwright.cpu.sparse.tiles import SUMS_IN_FLIGHT
+from blockwright.cpu.common.prefetch import fetch_row
+from blockwright.cpu.common.tiles import SUMS_IN_FLIGHT
 from blockwright.jit.builder import Builder
-from blockwright.jit.pointers import CACHE_LINE, Cursor, Pointer
+from blockwright.jit.pointers import Cursor, Pointer
 from blockwright.jit.values import Index, Value
 
 
-class Ahead:
+class BlockPrefetcher:
     """Each `fetch` asks for one more of `count` rows, until they run out."""
 
     def __init__(self, rows: Matrix, count: Value, size: int) -> None:
@@ -25,20 +26,21 @@ class Ahead:
         self._at, self._left = Cursor(rows.start), count.k.variable(count)
 
     def fetch(self) -> None:
-        for first in range(0, self._size, CACHE_LINE // self._at.element.size):
-            (self._at + first).prefetch()
+        fetch_row(self._at, self._size)
         self._left += -1
         self._at.advance(self._k.index(self._stride).where(self._left > 0, 0))
 
-    def then(self, condition: Value, rows: Matrix, count: Value) -> None:
+    def redirect(self, condition: Value, rows: Matrix, count: Value) -> None:
         """Turn to other rows of the same size, where `condition` holds."""
         self._at.set(rows.start.where(condition, self._at))
         self._left.set(count.where(condition, self._left))
         self._stride = self._k.index(rows.stride).where(condition, self._stride)
 
 
-def next_block(job: Job, source: Matrix, keys: Keys, size: int) -> Ahead:
-    return Ahead(source.from_(keys.next_first), job.plan.block_keys, size)
+def next_block_prefetcher(
+    ctx: AttentionContext, source: Matrix, keys: Keys, size: int
+) -> BlockPrefetcher:
+    return BlockPrefetcher(source.from_(keys.next_first), ctx.plan.block_keys, size)
 
 
 class Factors(NamedTuple):
@@ -51,36 +53,40 @@ class Factors(NamedTuple):
     depth: Index
 
     def add_to(
-        self, sums: TileSums, first_row: Index, unroll: int, ahead: Ahead | None = None
+        self,
+        sums: TileSums,
+        first_row: Index,
+        unroll: int,
+        prefetcher: BlockPrefetcher | None = None,
     ) -> None:
         k, rows = self.scalars.k, self.scalars + first_row * self.row_stride
 
         def add(step: Index, count: int) -> None:
             scalars, vectors = rows + step * self.step_stride, self.vectors.from_(step)
             for turn in range(count):
-                own = Matrix(scalars + turn * self.step_stride, self.row_stride)
-                sums.add(turn, vectors.at(turn), lambda row, own=own: own.at(row).load())  # type: ignore[misc]
+                column = Matrix(scalars + turn * self.step_stride, self.row_stride)
+                sums.add(turn, vectors.at(turn), lambda row, column=column: column.at(row).load())  # type: ignore[misc]
 
         whole = self.depth // unroll * unroll
         with k.loop(whole, step=unroll, name="inner") as step:
-            if ahead is not None:
-                ahead.fetch()
+            if prefetcher is not None:
+                prefetcher.fetch()
             add(step, unroll)
         if isinstance(self.depth, Value) or whole != self.depth:
             with k.loop(self.depth, start=whole, name="inner.tail") as step:
                 add(step, 1)
 
 
-def each_tile(
-    job: Job,
+def for_each_tile(
+    ctx: AttentionContext,
     tile: AttentionTile,
     first: Index,
     end: Index,
-    use: Callable[[Value, TileSums], None],
+    emit_tile: Callable[[Value, TileSums], None],
     vectors: int | None = None,
 ) -> None:
-    """Cut exactly these rows into tiles, and call `use(first row, sums of zero)` for each."""
-    k, vectors = job.k, vectors or tile.vectors
+    """Cut exactly these rows into tiles, and call `emit_tile(first row, sums of zero)` for each."""
+    k, vectors = ctx.k, vectors or tile.vectors
     for height, lower in pairwise([*tile.heights, 1]):
         # What is left should suit the next height: 64 rows are ten of 6 and one of 4.
         multiple = math.lcm(height, lower)
@@ -89,12 +95,12 @@ def each_tile(
             continue
         ways = min(ceil_div(SUMS_IN_FLIGHT, height * vectors), tile.unroll)
         with k.loop(first + count, start=first, step=height, name="tile") as row:
-            use(row, TileSums(k, job.form.real, height, vectors, tile.lanes, ways))
+            emit_tile(row, TileSums(k, ctx.spec.real, height, vectors, tile.lanes, ways))
         first = first + count
 
 
 def multiply(
-    job: Job,
+    ctx: AttentionContext,
     tile: AttentionTile,
     factors: Factors,
     rows: tuple[Index, Index],
@@ -102,18 +108,18 @@ def multiply(
     *,
     adds: bool = False,
     scale: Pointer | None = None,
-    ahead: Ahead | None = None,
+    prefetcher: BlockPrefetcher | None = None,
 ) -> None:
     """to = the product, for one chunk. If it `adds`, what was there is kept, times `scale`."""
 
-    def use(row: Value, sums: TileSums) -> None:
-        factors.add_to(sums, row, tile.unroll, ahead)
+    def emit_tile(row: Value, sums: TileSums) -> None:
+        factors.add_to(sums, row, tile.unroll, prefetcher)
         sums.store(to.from_(row), plus=to.from_(row) if adds else None, times=scale)
 
-    each_tile(job, tile, *rows, use)
+    for_each_tile(ctx, tile, *rows, emit_tile)
 
 
-class Chunks:
+class QueryChunks:
     """A block row's queries as [chunk][feature][query]."""
 
     def __init__(self, k: Builder, start: Pointer, width: int, size: int) -> None:
@@ -121,7 +127,7 @@ class Chunks:
         self._panel = Panel(k, start, width, round_up(size, GROUP))
 
     @staticmethod
-    def room(width: int, queries: int, size: int) -> int:
+    def scratch_size(width: int, queries: int, size: int) -> int:
         return Panel.size(width, ceil_div(queries, width), round_up(size, GROUP))
 
     def __getitem__(self, start: Value) -> Matrix:
@@ -135,7 +141,7 @@ class Chunks:
     def clear(self, queries: Queries) -> None:
         self._panel.clear(queries.count)
 
-    def change(self, start: Value, function: Callable[[Value], Value]) -> None:
+    def transform(self, start: Value, function: Callable[[Value], Value]) -> None:
         with self._k.loop(self._size, name="change") as feature:
             at = self[start].at(feature)
             at.store(function(at.load(self._panel.height)))

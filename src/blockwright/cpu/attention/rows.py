@@ -1,11 +1,11 @@
 """The transposed product, which sums over the queries. Its vectors run along the features."""
 
 from blockwright.core.integers import ceil_div
-from blockwright.cpu.attention.arguments import Job, Keys, Queries
-from blockwright.cpu.attention.products import Factors, each_tile
+from blockwright.cpu.attention.arguments import AttentionContext, Keys, Queries
+from blockwright.cpu.attention.products import Factors, for_each_tile
 from blockwright.cpu.attention.tiles import AttentionTile
+from blockwright.cpu.common.matrix import Matrix
 from blockwright.cpu.common.microkernel import TileSums
-from blockwright.cpu.sparse.arguments import Matrix
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import CACHE_LINE, Pointer
 from blockwright.jit.scalars import i64
@@ -13,40 +13,45 @@ from blockwright.jit.values import Index, Value
 from blockwright.layout.geometry import MAX_BLOCK
 
 
-def by_key(job: Job, tile: AttentionTile, block: Pointer, start: Value) -> Matrix:
+def by_key(ctx: AttentionContext, tile: AttentionTile, block: Pointer, start: Value) -> Matrix:
     """One chunk's [key][query], in a block that is held as [chunk][key][query]."""
-    return Matrix(block + start * job.plan.block_keys, tile.width)
+    return Matrix(block + start * ctx.plan.block_keys, tile.width)
 
 
-class Seen:
-    """The run of a block's keys that each chunk sees, and that any does."""
+class VisibleRanges:
+    """The range of a block's keys that each chunk of queries can see, and the union of those."""
 
     def __init__(self, k: Builder, width: int, keys: Keys) -> None:
-        self._runs, self._width = Matrix(k.array(i64, 2 * ceil_div(MAX_BLOCK, width)), 2), width
+        self._bounds, self._width = Matrix(k.array(i64, 2 * ceil_div(MAX_BLOCK, width)), 2), width
         self._first, self._end = k.variable(keys.count), k.variable(0)
 
-    def note(self, start: Value, first: Index, end: Value) -> None:
-        run = self._runs.at(start // self._width)
-        run[0], run[1] = first, end
+    def record(self, start: Value, first: Index, end: Value) -> None:
+        bounds = self._bounds.at(start // self._width)
+        bounds[0], bounds[1] = first, end
         with end.k.when(end > first):
             self._first.set(self._first.at_most(first))
             self._end.set(self._end.at_least(end))
 
-    def meets(self, start: Value, first: Value, count: int) -> Value:
-        run = self._runs.at(start // self._width)
-        return (run[0] < first + count) & (first < run[1]) & (run[0] < run[1])
+    def overlaps(self, start: Value, first: Value, count: int) -> Value:
+        bounds = self._bounds.at(start // self._width)
+        return (bounds[0] < first + count) & (first < bounds[1]) & (bounds[0] < bounds[1])
 
-    def by_any(self) -> tuple[Value, Value]:
+    def union(self) -> tuple[Value, Value]:
         return self._first.at_most(self._end), self._end.get()
 
 
-class Rows:
+class QueryRows:
     """A block row's queries as [column tile][query][feature]."""
 
     def __init__(
-        self, job: Job, tile: AttentionTile, start: Pointer, queries: Queries, size: int
+        self,
+        ctx: AttentionContext,
+        tile: AttentionTile,
+        start: Pointer,
+        queries: Queries,
+        size: int,
     ) -> None:
-        self._job, self._tile, self._start, self._queries = job, tile, start, queries
+        self._job, self._tile, self._start, self._queries = ctx, tile, start, queries
         self._size, self._vectors = size, ceil_div(size, tile.lanes)
 
     def _columns(self, first: Index, vectors: int) -> Matrix:
@@ -63,7 +68,7 @@ class Rows:
                 piece = piece if scale is None else piece * scale
                 self._columns(first, vectors).at(query).store(piece)
 
-    def add_product(self, block: Pointer, seen: Seen, to: Matrix) -> None:
+    def add_product(self, block: Pointer, ranges: VisibleRanges, to: Matrix) -> None:
         """to[key, :] += the sum over the queries of block[key, query] * rows[query, :]
 
         A chunk that sees any key holds zeros for those that it does not.
@@ -72,25 +77,25 @@ class Rows:
         whole, left = divmod(self._vectors, tile.vectors)
         if whole:
             with self._job.k.loop(whole * tile.width, step=tile.width, name="columns") as col:
-                self._add_columns(block, seen, to, col, tile.vectors)
+                self._add_columns(block, ranges, to, col, tile.vectors)
         if left:
-            self._add_columns(block, seen, to, whole * tile.width, left)
+            self._add_columns(block, ranges, to, whole * tile.width, left)
 
     def _add_columns(
-        self, block: Pointer, seen: Seen, to: Matrix, col: Index, vectors: int
+        self, block: Pointer, ranges: VisibleRanges, to: Matrix, col: Index, vectors: int
     ) -> None:
-        job, k, tile, count = self._job, self._job.k, self._tile, self._queries.count
+        ctx, k, tile, count = self._job, self._job.k, self._tile, self._queries.count
 
-        def use(key: Value, sums: TileSums) -> None:
+        def emit_tile(key: Value, sums: TileSums) -> None:
             for row in range(sums.height):
                 for line in range(0, vectors * tile.lanes, CACHE_LINE // to.start.element.size):
                     to.at(key + row, col + line).prefetch(write=True)
             chunks = k.loop(count, step=tile.width, name="chunk")
-            with chunks as start, k.when(seen.meets(start, key, sums.height), likely=True):
-                scalars = by_key(job, tile, block, start).start
-                own = self._columns(col, vectors).from_(start)
+            with chunks as start, k.when(ranges.overlaps(start, key, sums.height), likely=True):
+                scalars = by_key(ctx, tile, block, start).start
+                rows = self._columns(col, vectors).from_(start)
                 depth = (count - start).at_most(tile.width)
-                Factors(scalars, tile.width, 1, own, depth).add_to(sums, key, tile.unroll)
+                Factors(scalars, tile.width, 1, rows, depth).add_to(sums, key, tile.unroll)
             sums.store(to.from_(key, col), plus=to.from_(key, col))
 
-        each_tile(job, tile, *seen.by_any(), use, vectors)
+        for_each_tile(ctx, tile, *ranges.union(), emit_tile, vectors)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockwright.cpu.attention.arguments import Head, Job, Keys, Queries
+from blockwright.cpu.attention.arguments import AttentionContext, Head, Keys, Queries
 from blockwright.cpu.common.exponential import tanh
-from blockwright.cpu.common.hashing import scrambled
-from blockwright.cpu.sparse.arguments import Matrix
+from blockwright.cpu.common.hashing import scramble
+from blockwright.cpu.common.matrix import Matrix
+from blockwright.jit.call import decode_double
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import Scalar, i8, i32, i64
 from blockwright.jit.values import Value
@@ -23,14 +24,14 @@ def lowest(real: Scalar) -> float:
     return float(np.finfo(f"f{real.size}").min)
 
 
-class Allowed:
+class Visibility:
     """Which of at most 32 queries may see each key of a block.
 
     None sees a key outside `first` up to `end`. `words` is filled only if `is_partial`.
     """
 
-    def __init__(self, job: Job, keys: Keys, queries: Queries) -> None:
-        k, plan = job.k, job.plan
+    def __init__(self, ctx: AttentionContext, keys: Keys, queries: Queries) -> None:
+        k, plan = ctx.k, ctx.plan
         self.k, self.is_partial = k, (keys.pattern >= 0) | keys.has_padding
         self.words = k.array(i32, MAX_BLOCK + _SPARE_WORDS)
         first, end = k.variable(0), k.variable(keys.count)
@@ -38,7 +39,7 @@ class Allowed:
             pitch = (plan.block_queries + 31) // 32 * 4
             start = (keys.pattern * plan.block_keys + keys.in_block) * pitch + queries.in_block // 8
             bits = Matrix(Pointer(plan.bits, i8) + start, pitch)
-            bits = bits.where(keys.pattern >= 0, Matrix(job.ones.to(i8), 0))
+            bits = bits.where(keys.pattern >= 0, Matrix(ctx.ones.to(i8), 0))
             present = (k.index(1) << queries.count) - 1
             first.set(keys.count)
             end.set(0)
@@ -51,69 +52,65 @@ class Allowed:
         self.first, self.end = first.at_most(end), end.get()
 
     def lanes(self, key: Value, width: int) -> Value:
-        own_bit = self.k.constant(1, i32, width) << self.k.lane_numbers(width)
-        return ~(own_bit & (self.words + key).load()).equals(0)
+        lane_bit = self.k.constant(1, i32, width) << self.k.lane_numbers(width)
+        return ~(lane_bit & (self.words + key).load()).equals(0)
 
     def cases(self) -> list[tuple[bool, Value]]:
         """For emitting a loop once with the mask and once without."""
         return [(False, ~self.is_partial), (True, self.is_partial)]
 
 
-class Modified(NamedTuple):
+class ModifiedScore(NamedTuple):
     score: Value
     derivative: Value | None
 
 
-class Modifiers:
+class ScoreModifiers:
     """The soft cap, and then ALiBi."""
 
-    def __init__(self, job: Job, head: Head) -> None:
-        self._form, plan = job.form, job.plan
-        self.change_nothing = not (job.form.softcap or job.form.alibi)
-        self._cap = job.number(plan.softcap)
+    def __init__(self, ctx: AttentionContext, head: Head) -> None:
+        self._form, plan = ctx.spec, ctx.plan
+        self.is_identity = not (ctx.spec.softcap or ctx.spec.alibi)
+        self._cap = decode_double(plan.softcap, ctx.spec.real)
         self._per_cap = 1 / self._cap
-        if job.form.alibi:
-            self._slope = Pointer(job.now.slopes, job.form.real)[
-                head.batch * plan.heads + head.number
-            ]
+        if ctx.spec.alibi:
+            slopes = Pointer(ctx.call.slopes, ctx.spec.real)
+            self._slope = slopes[head.batch * plan.heads + head.number]
 
-    def apply(self, score: Value, behind: Value, *, along_keys: bool = False) -> Modified:
-        """`behind` is query - key in the first lane."""
+    def apply(self, score: Value, distance: Value, *, along_keys: bool = False) -> ModifiedScore:
+        """`distance` is query - key in the first lane."""
         derivative = None
         if self._form.softcap:
             squashed = tanh(score * self._per_cap)
             score, derivative = squashed * self._cap, 1 - squashed * squashed
         if self._form.alibi:
-            lanes, start = score.k.lane_numbers(score.lanes), behind.cast("trunc", i32)
-            distance = (start - lanes if along_keys else start + lanes).cast("sitofp", score.scalar)
-            score = score - abs(distance) * self._slope
-        return Modified(score, derivative)
+            lanes, start = score.k.lane_numbers(score.lanes), distance.cast("trunc", i32)
+            distances = (start - lanes if along_keys else start + lanes).cast(
+                "sitofp", score.scalar
+            )
+            score = score - abs(distances) * self._slope
+        return ModifiedScore(score, derivative)
 
 
-class Dropout:
+class AttentionDropout:
     """A hash of the seed, head, query and key, so neither tiles nor threads change the draw."""
 
-    def __init__(self, job: Job, head: Head, queries: Queries, width: int) -> None:
-        self._is_on, plan = job.form.dropout, job.plan
+    def __init__(self, ctx: AttentionContext, head: Head, queries: Queries, width: int) -> None:
+        self._is_on, plan = ctx.spec.dropout, ctx.plan
         if not self._is_on:
             return
+        seed = ctx.call.seed
+        words = seed, seed >> 32, head.batch * plan.heads + head.number, queries.position
         low, self._high, number, position, self._least = (
-            value.cast("trunc", i32)
-            for value in (
-                job.now.seed,
-                job.now.seed >> 32,
-                head.batch * plan.heads + head.number,
-                queries.position,
-                plan.drop_below - 1,
-            )
+            word.cast("trunc", i32) for word in (*words, plan.drop_below - 1)
         )
-        stream = scrambled(scrambled(low) + number)
-        self._rows = scrambled(scrambled(job.k.lane_numbers(width) + position) ^ stream)
-        self._scale = job.number(plan.kept_scale)
+        stream = scramble(scramble(low) + number)
+        self._rows = scramble(scramble(ctx.k.lane_numbers(width) + position) ^ stream)
+        self._scale = decode_double(plan.kept_scale, ctx.spec.real)
 
     def apply(self, key: Value, *weights: Value) -> list[Value]:
         if not self._is_on:
             return list(weights)
-        column = scrambled(key.cast("trunc", i32) ^ self._high)
-        kept = scrambled(self._rows + column) >> 1 > self._least
+        column = scramble(key.cast("trunc", i32) ^ self._high)
+        kept = scramble(self._rows + column) >> 1 > self._least
         return [(weight * self._scale).where(kept, 0) for weight in weights]

@@ -8,8 +8,8 @@ block rows of one head.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from blockwright.cpu.attention.arguments import AttentionSpec, Head, Job, Keys
-from blockwright.cpu.attention.scores import MINUS_INFINITY, Allowed, lowest
+from blockwright.cpu.attention.arguments import AttentionContext, AttentionSpec, Head, Keys
+from blockwright.cpu.attention.scores import MINUS_INFINITY, Visibility, lowest
 from blockwright.cpu.common.exponential import exp
 from blockwright.jit.builder import Builder
 from blockwright.jit.scalars import Scalar
@@ -32,40 +32,43 @@ class Softmax:
         return []
 
     def emit(self, k: Builder) -> None:
-        job = Job(k, AttentionSpec(self.dtype, 0, 0))
-        with job.row_tasks() as (head, row), k.loop(job.plan.block_queries, step=_WIDTH) as start:
-            self._emit_chunk(job, head, row, start)
+        ctx = AttentionContext(k, AttentionSpec(self.dtype, 0, 0))
+        with ctx.row_tasks() as (head, row), k.loop(ctx.plan.block_queries, step=_WIDTH) as start:
+            self._emit_chunk(ctx, head, row, start)
 
-    def _emit_chunk(self, job: Job, head: Head, row: Value, start: Value) -> None:
-        k, plan, real = job.k, job.plan, job.form.real
-        chunk, room = job.queries(row).part(start, _WIDTH), plan.block_queries - start
+    def _emit_chunk(self, ctx: AttentionContext, head: Head, row: Value, start: Value) -> None:
+        k, plan, real = ctx.k, ctx.plan, ctx.spec.real
+        chunk, lanes_left = ctx.queries(row).part(start, _WIDTH), plan.block_queries - start
         chunk = replace(chunk, count=chunk.count.at_least(0))
-        scale, inside = job.number(plan.scale), k.first_lanes(chunk.count, _WIDTH)
+        scale, inside = ctx.scale(), k.first_lanes(chunk.count, _WIDTH)
 
-        def each_key(keys: Keys, use: Callable[[Value, Value], None]) -> None:
-            allowed, scores = Allowed(job, keys, chunk), job.stored_block(SCORES, head, keys, start)
-            for masked, applies in allowed.cases():
+        def for_each_key(keys: Keys, visit: Callable[[Value, Value], None]) -> None:
+            visible, scores = (
+                Visibility(ctx, keys, chunk),
+                ctx.stored_block(SCORES, head, keys, start),
+            )
+            for masked, applies in visible.cases():
                 with k.when(applies), k.loop(keys.count, name="key") as key:
-                    score = scores.at(key).load_first(room, _WIDTH) * scale
-                    seen = allowed.lanes(key, _WIDTH) if masked else inside
-                    use(key, score.where(seen, MINUS_INFINITY))
+                    score = scores.at(key).load_first(lanes_left, _WIDTH) * scale
+                    is_visible = visible.lanes(key, _WIDTH) if masked else inside
+                    visit(key, score.where(is_visible, MINUS_INFINITY))
 
-        most, total = (
+        maximum, total = (
             k.variable(k.constant(lowest(real), real, _WIDTH)),
             k.accumulator(real, _WIDTH),
         )
-        with job.key_blocks(head, row) as keys:
-            each_key(keys, lambda _, score: most.set(most.at_least(score)))
-        with job.key_blocks(head, row) as keys:
-            each_key(keys, lambda _, score: total.set(total + exp(score - most)))
-        share = (1 / total).where(~total.equals(0), 0)
-        with job.key_blocks(head, row) as keys:
-            weights = job.stored_block(WEIGHTS, head, keys, start)
+        with ctx.key_blocks(head, row) as keys:
+            for_each_key(keys, lambda _, score: maximum.set(maximum.at_least(score)))
+        with ctx.key_blocks(head, row) as keys:
+            for_each_key(keys, lambda _, score: total.set(total + exp(score - maximum)))
+        reciprocal = (1 / total).where(~total.equals(0), 0)
+        with ctx.key_blocks(head, row) as keys:
+            weights = ctx.stored_block(WEIGHTS, head, keys, start)
 
             def write(key: Value, score: Value) -> None:
-                weight = (exp(score - most) * share).where(~score.equals(MINUS_INFINITY), 0)
-                weights.at(key).store_first(room, weight)
+                weight = (exp(score - maximum) * reciprocal).where(~score.equals(MINUS_INFINITY), 0)
+                weights.at(key).store_first(lanes_left, weight)
 
-            each_key(keys, write)
+            for_each_key(keys, write)
             with k.loop(plan.block_keys, start=keys.count, name="outside") as key:
-                weights.at(key).store_first(room, share.like(0))
+                weights.at(key).store_first(lanes_left, reciprocal.like(0))

@@ -29,7 +29,7 @@ def exp_of_negative(x: Value) -> Value:
         (i32, 23, 127, -87.0, 8) if x.scalar is f32 else (i64, 52, 1023, -708.0, 14)
     )
     clamped = x.at_least(least)
-    # This sum has no room for a fraction, so it rounds, and its low bits are the biased exponent.
+    # This sum has no bits for a fraction, so it rounds, and its low bits are the biased exponent.
     rounder = 1.5 * 2.0**fraction_bits + bias
     shifted = clamped * math.log2(math.e) + rounder
     exponent = shifted - rounder
@@ -60,12 +60,12 @@ def _normal_tail_fit(reach: float, degree: int) -> list[float]:
 
     domain = [1 / (1 + _TAIL_SCALE * reach) - 0.5, 0.5]
 
-    def improved(fit: Polynomial) -> Polynomial:
+    def refine(fit: Polynomial) -> Polynomial:
         error = np.vectorize(lambda centred: smooth_part(centred) - fit(centred))
         return fit + Chebyshev.interpolate(error, degree, domain).convert(kind=Polynomial)
 
     # The second pass removes the rounding errors of the first.
-    return [float(c) for c in improved(improved(Polynomial([0.0]))).coef]
+    return [float(c) for c in refine(refine(Polynomial([0.0]))).coef]
 
 
 def normal_tail(z: Value) -> Value:
@@ -87,8 +87,8 @@ _ROUGH_REACH = 4.25
 def _rough_fit() -> list[float]:
     """P such that the normal distribution function is 1/2 + z P(z^2), within the reach."""
     z = _ROUGH_REACH * np.cos(np.linspace(0, math.pi / 2, 200, endpoint=False))
-    wanted = np.vectorize(math.erf)(z / math.sqrt(2)) / 2 / z
-    return [float(c) for c in Polynomial.fit(z * z, wanted, 8, w=z * (z + 1)).convert().coef]
+    exact = np.vectorize(math.erf)(z / math.sqrt(2)) / 2 / z
+    return [float(c) for c in Polynomial.fit(z * z, exact, 8, w=z * (z + 1)).convert().coef]
 
 
 def rough_gelu(z: Value) -> Value:

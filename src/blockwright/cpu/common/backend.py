@@ -9,7 +9,7 @@ import numpy as np
 from blockwright.cpu.common import checks
 from blockwright.cpu.common.dtypes import SCALARS, name_of
 from blockwright.cpu.common.launch import Machine
-from blockwright.cpu.dense.launch import View
+from blockwright.cpu.common.view import View
 from blockwright.jit import native_pool, target
 from blockwright.jit.cpus import usable_cpus
 from blockwright.jit.scalars import Scalar

@@ -50,8 +50,8 @@ class ProductSizes(NamedTuple):
 
     def thread_count(self, choice: Choice) -> int:
         activations = self.rows * (self.ins + self.outs)
-        wanted = useful_threads(self.weights, self.rows, activations, self.threads)
-        return choice.thread_count(wanted, self.threads)
+        by_rule = useful_threads(self.weights, self.rows, activations, self.threads)
+        return choice.thread_count(by_rule, self.threads)
 
 
 def useful_threads(weights: int, rows: int, activations: int, available: int) -> int:
@@ -67,18 +67,18 @@ def threads_for(work: int, available: int) -> int:
     return max(1, min(available, work // PRODUCTS_PER_THREAD))
 
 
-def _bounded(shares: tuple[int, ...], sums_bytes: int) -> tuple[int, ...]:
+def _bound_shares(shares: tuple[int, ...], sums_bytes: int) -> tuple[int, ...]:
     """More shares, if these would keep too many sums waiting in scratch."""
     return shares * max(ceil_div(sums_bytes * max(shares) // sum(shares), _MOST_SUMS_BYTES), 1)
 
 
-def _even(total: int, parts: int) -> tuple[int, ...]:
+def _split_evenly(total: int, parts: int) -> tuple[int, ...]:
     return tuple(total * (i + 1) // parts - total * i // parts for i in range(parts))
 
 
 def one_row_at_a_time(problem: ProductSizes, choice: Choice = RULE) -> Blocking:
     threads = problem.thread_count(choice)
-    shares = _bounded((1,) * threads, problem.outs * problem.element_bytes)
+    shares = _bound_shares((1,) * threads, problem.outs * problem.element_bytes)
     return Blocking(threads, (problem.rows,), shares, 1, max(problem.ins, 1))
 
 
@@ -110,16 +110,21 @@ def panels_and_spans(
     if split_rows and choice.packing == "other":
         most_parts = 1 if most_parts > 1 else min(rows // tile_rows, threads)
     row_parts = max(n for n in range(1, max(most_parts, 1) + 1) if threads % n == 0)
-    row_shares, weight_shares = _even(problem.rows, row_parts), (1,) * (threads // row_parts)
+    row_shares, weight_shares = (
+        _split_evenly(problem.rows, row_parts),
+        (1,) * (threads // row_parts),
+    )
     share = max(*row_shares, 1)
 
     # Cores differ in speed, so hold some work back for whichever thread is free first.
-    copied = problem.outs if by_columns else problem.ins
+    copied_cols = problem.outs if by_columns else problem.ins
     if threads > 1 and split_rows and share >= 4 * _ROWS_PER_THREAD:
         held_back = round(share / 5 / tile_rows) * tile_rows
-        row_shares = tuple(n for own in row_shares for n in (own - held_back, held_back))
+        row_shares = tuple(
+            n for task_rows in row_shares for n in (task_rows - held_back, held_back)
+        )
         share -= held_back
-    elif threads > 1 and problem.weights >= _WEIGHTS_PER_COPY * copied * len(weight_shares):
+    elif threads > 1 and problem.weights >= _WEIGHTS_PER_COPY * copied_cols * len(weight_shares):
         weight_shares = _SHRINKING_SHARES * len(weight_shares)
 
     balanced = int(math.sqrt(budget * density * _WEIGHT_TO_OUTPUT_COST))
@@ -131,5 +136,7 @@ def panels_and_spans(
         int(_LEAST_SEGMENT_DEPTH / density),
     )
     if split_rows and not by_columns:
-        weight_shares = _bounded(weight_shares, problem.outs * panel_rows * problem.element_bytes)
+        weight_shares = _bound_shares(
+            weight_shares, problem.outs * panel_rows * problem.element_bytes
+        )
     return Blocking(threads, row_shares, weight_shares, panel_rows, span_cols)

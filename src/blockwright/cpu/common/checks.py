@@ -42,10 +42,10 @@ def check_gate(gate: Shape | None, nnz: int) -> None:
         raise ValueError(f"gate has shape {tuple(gate)}, but needs one entry per block: ({nnz},)")
 
 
-def check_features(name: str, given: Shape, weight: Shape, axis: int) -> None:
-    if len(given) == 0 or given[-1] != weight[axis]:
+def check_features(name: str, shape: Shape, weight: Shape, axis: int) -> None:
+    if len(shape) == 0 or shape[-1] != weight[axis]:
         raise ValueError(
-            f"{name} has shape {tuple(given)}, but its last dimension must be {weight[axis]}, "
+            f"{name} has shape {tuple(shape)}, but its last dimension must be {weight[axis]}, "
             f"the {('outputs', 'inputs')[axis]} of a layout of shape {tuple(weight)}"
         )
 

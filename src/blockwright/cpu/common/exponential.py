@@ -30,7 +30,7 @@ def _split(x: Value, extra_terms: int = 0) -> tuple[Value, Value, Value]:
         (i32, 23, 127, 4) if x.scalar is f32 else (i64, 52, 1023, 10)
     )
     binary = (x * math.log2(math.e)).at_least(-bias)
-    # This sum has no room for a fraction, so it rounds, and its low bits are the biased exponent.
+    # This sum has no bits for a fraction, so it rounds, and its low bits are the biased exponent.
     rounder = 1.5 * 2.0**fraction_bits + bias
     shifted = binary + rounder
     rest = binary - (shifted - rounder)
@@ -48,5 +48,5 @@ def tanh(x: Value) -> Value:
     # Through e^y - 1, which keeps its digits near zero.
     power, rest, series = _split(abs(x) * -2, extra_terms=1)
     less_one = power * (rest * series) + (power - 1)
-    size = less_one / (-2 - less_one)
-    return (0 - size).where(x < 0, size)
+    magnitude = less_one / (-2 - less_one)
+    return (0 - magnitude).where(x < 0, magnitude)

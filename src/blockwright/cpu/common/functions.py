@@ -20,7 +20,7 @@ _SIGN = -(2**31)
 _HALF_PI = 1.570796012878418, 3.139164164167596e-07, 6.223371969669989e-14, 2.0222662487959506e-21
 
 
-def _wide(x: Value) -> Value:
+def _widen(x: Value) -> Value:
     return x.cast("fpext", f64)
 
 
@@ -32,8 +32,8 @@ def negate(x: Value) -> Value:
     return (x.cast("bitcast", i32) ^ _SIGN).cast("bitcast", f32) if x.scalar is f32 else 0 - x
 
 
-def _with_sign_of(size: Value, x: Value) -> Value:
-    return x.k.call(f"llvm.copysign.{x.suffix}", size, x, returns=x)
+def _with_sign_of(magnitude: Value, x: Value) -> Value:
+    return x.k.call(f"llvm.copysign.{x.suffix}", magnitude, x, returns=x)
 
 
 def sqrt(x: Value) -> Value:
@@ -75,7 +75,7 @@ def _wide_exp(x: Value) -> Value:
 
 
 def expm1(x: Value) -> Value:
-    return x.where(abs(x) < 1e-7, _narrow(_wide_exp(_wide(x)) - 1))
+    return x.where(abs(x) < 1e-7, _narrow(_wide_exp(_widen(x)) - 1))
 
 
 def sigmoid(x: Value) -> Value:
@@ -95,31 +95,33 @@ def _wide_log(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    return _narrow(_wide_log(_wide(x)))
+    return _narrow(_wide_log(_widen(x)))
 
 
 def log1p(x: Value) -> Value:
-    return x.where(abs(x) < 1e-7, _narrow(_wide_log(_wide(x) + 1)))
+    return x.where(abs(x) < 1e-7, _narrow(_wide_log(_widen(x) + 1)))
 
 
 def power(x: Value, y: Value) -> Value:
-    size = _narrow(_wide_exp(_wide(y) * _wide_log(_wide(abs(x)))))
-    size = x.like(1).where(abs(x).equals(1) & (abs(y) > 0), size)
+    magnitude = _narrow(_wide_exp(_widen(y) * _wide_log(_widen(abs(x)))))
+    magnitude = x.like(1).where(abs(x).equals(1) & (abs(y) > 0), magnitude)
     is_whole = nearest(y).equals(y)
-    signed = _with_sign_of(size, x).where(is_whole & ~nearest(y * 0.5).equals(y * 0.5), size)
+    signed = _with_sign_of(magnitude, x).where(
+        is_whole & ~nearest(y * 0.5).equals(y * 0.5), magnitude
+    )
     signed = x.like(math.nan).where((x < 0) & (x > -math.inf) & ~is_whole, signed)
     return x.like(1).where(y.equals(0) | x.equals(1), signed)
 
 
 def erf(x: Value) -> Value:
-    wide = _wide(x)
-    size = _narrow(1 - 2 * normal_tail(abs(wide).at_most(9) * math.sqrt(2)))
-    return (x * (2 / math.sqrt(math.pi))).where(abs(x) < 1e-4, _with_sign_of(size, x))
+    wide = _widen(x)
+    magnitude = _narrow(1 - 2 * normal_tail(abs(wide).at_most(9) * math.sqrt(2)))
+    return (x * (2 / math.sqrt(math.pi))).where(abs(x) < 1e-4, _with_sign_of(magnitude, x))
 
 
 def _sine(x: Value, quarter_turns: int) -> Value:
     """Beyond 2^32 the pieces of pi run out, and the result is only somewhere in [-1, 1]."""
-    rest, rounder = _wide(x), 1.5 * 2.0**52
+    rest, rounder = _widen(x), 1.5 * 2.0**52
     shifted = rest * (2 / math.pi) + rounder
     for piece in _HALF_PI:
         rest = rest - (shifted - rounder) * piece
@@ -129,8 +131,8 @@ def _sine(x: Value, quarter_turns: int) -> Value:
         for odd in (1, 0)
     )
     quadrant = shifted.cast("bitcast", i64) + quarter_turns
-    size = (sine * rest).where((quadrant & 1).equals(0), cosine)
-    return _narrow(size.where((quadrant & 2).equals(0), 0 - size))
+    magnitude = (sine * rest).where((quadrant & 1).equals(0), cosine)
+    return _narrow(magnitude.where((quadrant & 2).equals(0), 0 - magnitude))
 
 
 def sin(x: Value) -> Value:
@@ -168,7 +170,7 @@ def convert(x: Value, to: Scalar) -> Value:
         return ~x.equals(0)
     if x.scalar is f32:
         # Frozen, because LLVM may do anything with a result that is out of range.
-        return convert(x.cast("fptosi", i64).frozen(), to)
+        return convert(x.cast("fptosi", i64).freeze(), to)
     is_unsigned = x.scalar in (boolean, u8)
     if to is f32:
         return x.cast("uitofp" if is_unsigned else "sitofp", to)

@@ -1,15 +1,15 @@
 """What every family's launcher shares: the machine, the call's header, and the threads' scratch."""
 
-import struct
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from blockwright.core.integers import round_up
-from blockwright.jit import kernel
+from blockwright.jit.call import CallHeader
+from blockwright.jit.kernel import Kernel, load
 from blockwright.jit.scalars import Scalar
 from blockwright.jit.target import Target
-from blockwright.jit.team import Header, Pool
+from blockwright.jit.team import Pool
 
 _AREA_ALIGNMENT = 256
 # A core's stride prefetcher runs several tiles past the end of a panel. Without this gap it stole
@@ -21,22 +21,24 @@ LARGE_RESULT = 32 << 20
 
 
 class Machine(NamedTuple):
+    """Where kernels run: the CPU that they are compiled for, a pool, and its most threads."""
+
     target: Target
     pool: Pool
     threads: int
+
+    def load_kernel(self, kernel: Kernel, tasks: int = 1, threads: int = 1) -> CallHeader[int]:
+        """Get a kernel and its threads ready to run `tasks`, and return the call's header."""
+        threads = min(threads, tasks) or 1
+        return CallHeader(load(kernel, self.target), tasks, threads, self.pool.reserve(threads))
 
 
 def lay_out_scratch(sizes: Sequence[int], real: Scalar, threads: int) -> tuple[list[int], int, int]:
     """The areas' offsets, the distance between threads' scratch, and the total, all in bytes."""
     areas = (round_up(size * real.size, _AREA_ALIGNMENT) for size in sizes)
-    *offsets, own = accumulate(areas, initial=_AREA_ALIGNMENT)
-    return offsets, own + _SCRATCH_GAP, (own + _SCRATCH_GAP) * (threads - 1) + own
-
-
-def pack_call(
-    code: kernel.Kernel, machine: Machine, tasks: int, threads: int, fields: Sequence[int]
-) -> bytes:
-    """The part of a call that never changes."""
-    entry, pool = kernel.load(code, machine.target), machine.pool.reserve(threads)
-    header = Header(entry, tasks, threads, pool)
-    return struct.pack(f"{len(header) + len(fields)}q", *header, *fields)
+    *offsets, per_thread = accumulate(areas, initial=_AREA_ALIGNMENT)
+    return (
+        offsets,
+        per_thread + _SCRATCH_GAP,
+        (per_thread + _SCRATCH_GAP) * (threads - 1) + per_thread,
+    )

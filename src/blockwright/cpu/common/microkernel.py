@@ -7,7 +7,7 @@ its rows. Where those come from is the caller's business.
 from collections.abc import Callable, Sequence
 
 from blockwright.cpu.common import pairing
-from blockwright.cpu.sparse.arguments import Matrix
+from blockwright.cpu.common.matrix import Matrix
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import Scalar
@@ -80,14 +80,16 @@ class PairedSums:
         self._lanes, self._rows = lanes, range(height)
         self._sums = {
             offset: [
-                k.variable(own)
-                for own in pairing.exchanged([source.at(r, offset).load(lanes) for r in self._rows])
+                k.variable(paired)
+                for paired in pairing.exchange_pairs(
+                    [source.at(r, offset).load(lanes) for r in self._rows]
+                )
             ]
             for offset in range(0, vectors * lanes, lanes)
         }
 
     def add(self, weights: Pointer, inputs: Pointer) -> None:
-        doubled = [pairing.load_doubled(weights + own, self._lanes) for own in self._sums]
+        doubled = [pairing.load_doubled(weights + offset, self._lanes) for offset in self._sums]
         for row in self._rows[::2]:
             pair = pairing.broadcast_pair(inputs + row, self._lanes)
             for totals, halves in zip(self._sums.values(), doubled, strict=True):
@@ -96,5 +98,5 @@ class PairedSums:
 
     def store(self, sink: Matrix) -> None:
         for offset, totals in self._sums.items():
-            for row, own in enumerate(pairing.exchanged([total.get() for total in totals])):
-                sink.at(row, offset).store(own)
+            for row, sums in enumerate(pairing.exchange_pairs([total.get() for total in totals])):
+                sink.at(row, offset).store(sums)

@@ -17,16 +17,20 @@ def load_doubled(weights: Pointer, lanes: int) -> list[Value]:
 
     Each has its own load, which doubles for free. On Intel a shuffle would take an FMA's turn.
     """
-    picks = [[lane & ~1 | odd for lane in range(lanes)] for odd in (0, 1)]
-    return [weights.load_here(lanes).shuffle(own) for own in picks]
+    patterns = [[lane & ~1 | odd for lane in range(lanes)] for odd in (0, 1)]
+    return [weights.load_here(lanes).shuffle(pattern) for pattern in patterns]
 
 
 def broadcast_pair(inputs: Pointer, lanes: int) -> Value:
     return inputs.load(2).shuffle([0, 1] * (lanes // 2))
 
 
-def exchanged(rows: Sequence[Value]) -> list[Value]:
+def exchange_pairs(rows: Sequence[Value]) -> list[Value]:
     """From rows to sums in pairs, and back again."""
     lanes = rows[0].lanes
-    picks = [[(lane & ~1 | odd) + lane % 2 * lanes for lane in range(lanes)] for odd in (0, 1)]
-    return [a.shuffle(own, b) for a, b in zip(rows[::2], rows[1::2], strict=True) for own in picks]
+    patterns = [[(lane & ~1 | odd) + lane % 2 * lanes for lane in range(lanes)] for odd in (0, 1)]
+    return [
+        a.shuffle(pattern, b)
+        for a, b in zip(rows[::2], rows[1::2], strict=True)
+        for pattern in patterns
+    ]

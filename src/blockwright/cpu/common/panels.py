@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from blockwright.core.integers import ceil_div, round_up
-from blockwright.cpu.sparse.arguments import Matrix
+from blockwright.cpu.common.matrix import Matrix
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.values import Index, Value, concatenate
@@ -12,10 +12,10 @@ from blockwright.jit.values import Index, Value, concatenate
 _PIECE = 4  # every target transposes 4x4 within 128 bits
 GROUP = 8  # rows read at once; more would overflow a cache set when the stride is 4 KiB
 _UNROLLED = 16  # columns; for so few, a loop costs as much as the work
-_SLACK = 16  # elements after a tile: room for whole-vector stores, and a shift in cache sets
+_SLACK = 16  # elements after a tile: space for whole-vector stores, and a shift in cache sets
 
 
-def transposed(pieces: Sequence[Value]) -> list[Value]:
+def transpose_pieces(pieces: Sequence[Value]) -> list[Value]:
     """From four elements of each row, four vectors that each hold one element of every row."""
     groups = ceil_div(len(pieces), _PIECE)
     lanes = groups * _PIECE
@@ -24,15 +24,20 @@ def transposed(pieces: Sequence[Value]) -> list[Value]:
     ]
     a, b, c, d = (concatenate(filled[row::_PIECE]) for row in range(_PIECE))
 
-    def mix(x: Value, y: Value, *picks: int) -> Value:
+    def pick_lanes(x: Value, y: Value, *picks: int) -> Value:
         within = [pick % _PIECE + pick // _PIECE * lanes for pick in picks]
         return x.shuffle([group * _PIECE + i for group in range(groups) for i in within], y)
 
-    halves = [(mix(a, b, *picks), mix(c, d, *picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
-    return [mix(ab, cd, *picks) for ab, cd in halves for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    halves = [
+        (pick_lanes(a, b, *picks), pick_lanes(c, d, *picks))
+        for picks in ((0, 4, 1, 5), (2, 6, 3, 7))
+    ]
+    return [
+        pick_lanes(ab, cd, *picks) for ab, cd in halves for picks in ((0, 1, 4, 5), (2, 3, 6, 7))
+    ]
 
 
-def _interleaved(rows: list[Value]) -> list[Value]:
+def _interleave(rows: list[Value]) -> list[Value]:
     """As many vectors, holding each row's first element, then each one's second, and so on."""
     lanes, half = rows[0].lanes, len(rows) // 2
     zips = [[first + i // 2 + i % 2 * lanes for i in range(lanes)] for first in (0, lanes // 2)]
@@ -41,18 +46,18 @@ def _interleaved(rows: list[Value]) -> list[Value]:
     return rows
 
 
-def each_column(
-    k: Builder, rows: Sequence[Pointer], count: Index, use: Callable[[Value, Value], None]
+def for_each_column(
+    k: Builder, rows: Sequence[Pointer], count: Index, visit: Callable[[Value, Value], None]
 ) -> None:
-    """Call `use(column, vector)` in order, with the column's element of each row.
+    """Call `visit(column, vector)` in order, with the column's element of each row.
 
     The vector has as many lanes as there are rows, rounded up to four with repeats.
     """
     whole = count // _PIECE * _PIECE
 
     def transpose_piece(col: Value) -> None:
-        for i, vector in enumerate(transposed([(row + col).load(_PIECE) for row in rows])):
-            use(col + i, vector)
+        for i, vector in enumerate(transpose_pieces([(row + col).load(_PIECE) for row in rows])):
+            visit(col + i, vector)
 
     if isinstance(whole, int) and whole <= _UNROLLED:
         for first in range(0, whole, _PIECE):
@@ -61,7 +66,7 @@ def each_column(
         with k.loop(whole, step=_PIECE, name="transpose") as col:
             transpose_piece(col)
     with k.loop(count, start=whole, name="transpose.tail") as col:
-        use(col, concatenate([row[col] for row in rows]).padded(round_up(len(rows), _PIECE)))
+        visit(col, concatenate([row[col] for row in rows]).pad(round_up(len(rows), _PIECE)))
 
 
 def row_pointers(source: Matrix, first: Value, rows: Value, count: int) -> list[Pointer]:
@@ -87,7 +92,7 @@ def _transpose_lines(
     with k.loop(height, step=group, name="rows") as first:
         lines = row_pointers(source, first, rows, group)
         with k.loop(whole, step=lanes, name="interleave") as col:
-            for i, vector in enumerate(_interleaved([(own + col).load(lanes) for own in lines])):
+            for i, vector in enumerate(_interleave([(line + col).load(lanes) for line in lines])):
                 to.from_(col, first).at(i * lanes // group).store(vector)
     return whole
 
@@ -113,7 +118,7 @@ def transpose(
             # With a single group, the spare lanes fall on a column that is still to be written.
             to.at(col, first).store(vector if group == height else vector.shuffle(range(group)))
 
-        each_column(k, pointers, cols, store)
+        for_each_column(k, pointers, cols, store)
 
 
 def copy(k: Builder, source: Matrix, rows: Index, cols: Index, to: Matrix, width: int) -> None:
@@ -206,10 +211,12 @@ class Panel:
                 if k.target.waits_for_loads and group == k.target.lanes(self.start.element):
                     whole = left // group * group
                     with k.loop(whole, step=group, name="interleave") as row:
-                        lines = [(own + row).load(group) for own in columns]
-                        for i, vector in enumerate(_interleaved(lines)):
+                        lines = [(column + row).load(group) for column in columns]
+                        for i, vector in enumerate(_interleave(lines)):
                             store(row + i, vector)
-                    rest = [own + whole for own in columns]
-                    each_column(k, rest, left - whole, lambda row, own: store(whole + row, own))
+                    rest = [column + whole for column in columns]
+                    for_each_column(
+                        k, rest, left - whole, lambda row, vector: store(whole + row, vector)
+                    )
                 else:
-                    each_column(k, columns, left, store)
+                    for_each_column(k, columns, left, store)

@@ -1,0 +1,5 @@
+"""Convolutions.
+
+`sparse.py` has the sparse layers' three passes, which `launch.py` runs on the padded planes that
+`pixels.py` fills. `dense.py` is the convolution of exported programs. Start with `sparse.py`.
+"""

@@ -9,18 +9,16 @@ from functools import partial
 from typing import Generic, NamedTuple
 
 from blockwright.cpu.common.activations import ACTIVATIONS
-from blockwright.cpu.common.lookahead import fetch_stream
+from blockwright.cpu.common.matrix import Matrix
 from blockwright.cpu.common.microkernel import TileSums
-from blockwright.cpu.dense.tiles import DenseTile
-from blockwright.cpu.sparse.arguments import Matrix
+from blockwright.cpu.common.prefetch import fetch_stream
+from blockwright.cpu.common.tiles import DenseTile
 from blockwright.jit.builder import Builder
+from blockwright.jit.call import Field, Ptr, add_task_parameters, read_record
 from blockwright.jit.pointers import Cursor, Pointer
 from blockwright.jit.scalars import Scalar, f32, i64, q8
-from blockwright.jit.team import Field, read_record
 from blockwright.jit.values import Index, Value
-
-STRIP = 32
-"""The outputs that lie together in a dense weight: a whole tile on AVX-512, and two on the rest."""
+from blockwright.weights.blocks import STRIP
 
 
 class ConvCall(NamedTuple, Generic[Field]):
@@ -38,14 +36,14 @@ class ConvCall(NamedTuple, Generic[Field]):
     tap_row_step: Field
     tap_cols: Field
     tap_col_step: Field
-    run: Field
+    contiguous: Field
     """The elements that lie together: a whole row of the window, unless it is dilated."""
-    inputs: Field
-    weight: Field
-    scales: Field
-    bias: Field
-    residual: Field
-    outputs: Field
+    inputs: Ptr[Field]
+    weight: Ptr[Field]
+    scales: Ptr[Field]
+    bias: Ptr[Field]
+    residual: Ptr[Field]
+    outputs: Ptr[Field]
 
 
 @dataclass(frozen=True)
@@ -60,24 +58,26 @@ class Convolve:
         return f"conv_{self.stored}_{self.activation or 'plain'}_tile{tile.height}x{tile.width}"
 
     def emit(self, k: Builder) -> None:
-        arguments, task, _ = (k.parameter(name) for name in ("arguments", "task", "member"))
-        call: ConvCall[Value] = read_record(ConvCall, Pointer(arguments, i64))
+        arguments, task, _ = add_task_parameters(k)
+        call: ConvCall[Value] = read_record(ConvCall, arguments)
         tile, strips = self.tile, (call.outs + (STRIP - 1)) // STRIP
         strip, first = task % strips, task // strips * call.task_pixels
         end = (first + call.task_pixels).at_most(call.pixels)
-        size = call.tap_rows * call.tap_cols * call.run * STRIP
+        size = call.tap_rows * call.tap_cols * call.contiguous * STRIP
         weight, outs = Pointer(call.weight, self.stored) + strip * size, call.outs - strip * STRIP
         sums = Matrix(k.array(f32, tile.height * STRIP), STRIP)
         sums.start.store(k.constant(0, f32, tile.height * STRIP))
         with k.loop(end, start=first, step=tile.height, name="tile") as pixel:
             count = (end - pixel).at_most(tile.height)
-            corners = self._corners(k, call, pixel, count)
+            corners = self._find_corners(k, call, pixel, count)
             with k.loop(outs.at_most(STRIP), step=tile.width, name="chunk") as col:
                 self._multiply(k, call, corners, weight + col).store(sums.from_(0, col))
             with k.loop(count, name="finish") as row:
                 self._finish(call, sums.at(row).load(STRIP), pixel + row, strip * STRIP, outs)
 
-    def _corners(self, k: Builder, call: ConvCall[Value], pixel: Value, count: Value) -> Pointer:
+    def _find_corners(
+        self, k: Builder, call: ConvCall[Value], pixel: Value, count: Value
+    ) -> Pointer:
         """Where each pixel's window begins. The last pixel stands in for any after it."""
         corners, line = k.array(i64, self.tile.height), pixel // call.width
         image, row = k.variable(line // call.height), k.variable(line % call.height)
@@ -111,10 +111,10 @@ class Convolve:
                     totals.add(turn, weights + turn * STRIP, partial(input_of, first, turn))
                 weights.advance(count * STRIP)
 
-            whole = call.run // tile.unroll * tile.unroll
+            whole = call.contiguous // tile.unroll * tile.unroll
             with k.loop(whole, step=tile.unroll, name="inner") as first:
                 step(first, tile.unroll)
-            with k.loop(call.run, start=whole, name="inner.tail") as first:
+            with k.loop(call.contiguous, start=whole, name="inner.tail") as first:
                 step(first, 1)
         return totals
 

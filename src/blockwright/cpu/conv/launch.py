@@ -7,10 +7,11 @@ import numpy as np
 
 from blockwright.core.integers import ceil_div, round_up
 from blockwright.cpu.common.blocking import threads_for
-from blockwright.cpu.common.launch import Machine, pack_call
+from blockwright.cpu.common.launch import Machine
+from blockwright.cpu.common.tiles import is_narrow
 from blockwright.cpu.conv import sparse
 from blockwright.cpu.conv import tiles as rules
-from blockwright.cpu.sparse.tiles import is_narrow
+from blockwright.jit.call import make_call_packer, runtime_arguments
 from blockwright.jit.scalars import Scalar
 from blockwright.jit.target import Target
 from blockwright.layout import Layout
@@ -19,6 +20,7 @@ MARGIN = 128
 """No tile is wider."""
 
 _TASKS_PER_THREAD = 16
+_pack = make_call_packer(*runtime_arguments(sparse.PlanesCall))
 
 Pass = Literal["forward", "input_grad", "weight_grad"]
 
@@ -33,13 +35,15 @@ class PlaneOperands(NamedTuple):
     outputs_stride: int
 
 
-def kernel_for(kind: Pass, target: Target, real: Scalar, rows: int, taps: int) -> Any:
-    if kind == "forward":
-        return sparse.Forward(real, rows, taps, rules.pixels_tile(target, real, rows))
-    if kind == "input_grad":
-        return sparse.InputGrad(real, rows, taps, rules.pixels_tile(target, real))
-    code = sparse.NarrowWeightGrad if is_narrow(target, real, (rows, 1)) else sparse.WeightGrad
-    return code(real, rows, taps, rules.outputs_tile(target, real, rows))
+def kernel_for(conv_pass: Pass, target: Target, real: Scalar, rows: int, taps: int) -> Any:
+    if conv_pass == "forward":
+        return sparse.ConvForward(real, rows, taps, rules.pixels_tile(target, real, rows))
+    if conv_pass == "input_grad":
+        return sparse.ConvInputGrad(real, rows, taps, rules.pixels_tile(target, real))
+    kernel_type = (
+        sparse.NarrowConvWeightGrad if is_narrow(target, real, (rows, 1)) else sparse.ConvWeightGrad
+    )
+    return kernel_type(real, rows, taps, rules.outputs_tile(target, real, rows))
 
 
 def _columns(layout: Layout) -> tuple[np.ndarray, ...]:
@@ -52,7 +56,7 @@ def _columns(layout: Layout) -> tuple[np.ndarray, ...]:
 
 
 def run(
-    kind: Pass,
+    conv_pass: Pass,
     machine: Machine,
     real: Scalar,
     layout: Layout,
@@ -63,18 +67,18 @@ def run(
 ) -> None:
     """`links` are (tap, offset). The weight gradient reads zeros after the outputs' `pixels`."""
     (rows, cols), strips = layout.block, layout.grid[0]
-    code = kernel_for(kind, machine.target, real, rows, taps)
+    kernel = kernel_for(conv_pass, machine.target, real, rows, taps)
     threads = threads_for(layout.nnz * rows * cols * len(links) * pixels, machine.threads)
-    wanted = _TASKS_PER_THREAD * threads if threads > 1 else 1
-    if kind == "weight_grad":
+    wanted_tasks = _TASKS_PER_THREAD * threads if threads > 1 else 1
+    if conv_pass == "weight_grad":
         pixels = share = round_up(pixels, 2)
         runs = strips
     else:
-        share = round_up(ceil_div(pixels, wanted), code.tile.width)
+        share = round_up(ceil_div(pixels, wanted_tasks), kernel.tile.width)
         runs = ceil_div(pixels, share)
     # Two strips may add to one input, so they cannot go side by side.
-    parts = 1 if kind == "input_grad" else ceil_div(wanted, runs)
+    parts = 1 if conv_pass == "input_grad" else ceil_div(wanted_tasks, runs)
     tables = *_columns(layout), np.array(links, np.int64)
     sizes = pixels, share, parts, strips, layout.shape[1], layout.shape[0]
-    fields = *sizes, *(own.ctypes.data for own in tables), len(links), *operands
-    machine.pool.run(pack_call(code, machine, runs * parts, min(threads, runs * parts), fields))
+    fields = *sizes, *(table.ctypes.data for table in tables), len(links), *operands
+    machine.pool.run(_pack(*machine.load_kernel(kernel, runs * parts, threads), *fields))

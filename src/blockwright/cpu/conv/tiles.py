@@ -1,8 +1,9 @@
-"""How the sparse convolution's kernels fill the registers."""
+"""How the convolution kernels fill the registers."""
 
 from dataclasses import dataclass
 
 from blockwright.core.integers import ceil_div
+from blockwright.cpu.common.tiles import DenseTile
 from blockwright.jit.scalars import Scalar
 from blockwright.jit.target import Target
 
@@ -31,8 +32,8 @@ def _vectors_beside(target: Target, channels: int) -> int:
 def pixels_tile(target: Target, real: Scalar, channels: int | None = None) -> PlanesTile:
     """Vectors along the pixels, for a block's `channels` or for as many as fit."""
     most = target.registers // 4
-    own = most if channels is None else ceil_div(channels, ceil_div(channels, most))
-    return PlanesTile(own, _vectors_beside(target, own), target.lanes(real))
+    tile_channels = most if channels is None else ceil_div(channels, ceil_div(channels, most))
+    return PlanesTile(tile_channels, _vectors_beside(target, tile_channels), target.lanes(real))
 
 
 def outputs_tile(target: Target, real: Scalar, outs: int) -> PlanesTile:
@@ -40,3 +41,10 @@ def outputs_tile(target: Target, real: Scalar, outs: int) -> PlanesTile:
     vectors = min(ceil_div(outs, target.lanes(real)), 4 if target.isa == "neon" else 2)
     channels = min((target.registers - (4 if target.isa == "generic" else 1)) // vectors - 1, 8)
     return PlanesTile(channels, vectors, target.lanes(real))
+
+
+def conv_tile(target: Target, real: Scalar, pixels: int) -> DenseTile:
+    """Images of 224 pixels a side shrink to multiples of 7, which tiles of 8 would pad."""
+    heights = {"avx512": (8, 7), "avx2": (6, 5), "neon": (6, 5), "generic": (5,)}[target.isa]
+    height = min(heights, key=lambda rows: ceil_div(pixels, rows) * (rows + 0.25))
+    return DenseTile(height, 4 if target.isa == "neon" else 2, target.lanes(real), 4)

@@ -11,11 +11,11 @@ from typing import Generic, NamedTuple
 
 from blockwright.cpu.common import panels
 from blockwright.cpu.common.activations import ACTIVATIONS
-from blockwright.cpu.sparse.arguments import Matrix, Run
+from blockwright.cpu.common.matrix import IndexRange, Matrix
 from blockwright.jit.builder import Builder
+from blockwright.jit.call import Double, Field, Ptr, add_task_parameters, decode_double, read_record
 from blockwright.jit.pointers import Pointer
-from blockwright.jit.scalars import Scalar, f32, f64, i8, i64
-from blockwright.jit.team import Field, read_record
+from blockwright.jit.scalars import Scalar, f64, i8, i64
 from blockwright.jit.values import Index, Value
 
 
@@ -41,9 +41,9 @@ class GemmSpec:
     @property
     def name(self) -> str:
         types = dict.fromkeys(map(str, (self.x_type, self.w_type, self.result_type)))
-        turns = self.x_transposed, self.w_transposed, self.result_transposed
+        transposes = self.x_transposed, self.w_transposed, self.result_transposed
         epilogue = [self.activation or "plain"] * self.has_epilogue
-        return "_".join([*types, "".join("nt"[turn] for turn in turns), *epilogue])
+        return "_".join([*types, "".join("nt"[transposed] for transposed in transposes), *epilogue])
 
 
 class DenseAreas(NamedTuple, Generic[Field]):
@@ -66,11 +66,11 @@ class DensePlan(NamedTuple, Generic[Field]):
     w_stride: Field
     result_stride: Field
     scratch_stride: Field
-    items: Field
-    """The address of an `Item` for each product of the batch."""
+    items: Ptr[Field]
+    """A `BatchItem` for each product of the batch."""
 
 
-class Item(NamedTuple, Generic[Field]):
+class BatchItem(NamedTuple, Generic[Field]):
     """Where one product's operands begin, in elements, and its inner size."""
 
     x: Field
@@ -80,60 +80,60 @@ class Item(NamedTuple, Generic[Field]):
 
 
 class DenseOperands(NamedTuple, Generic[Field]):
-    scratch: Field
-    x: Field
-    w: Field
-    result: Field
-    bias: Field
-    scales: Field
-    alpha: Field
-    """The bits of a double, as is `beta`."""
-    beta: Field
+    scratch: Ptr[Field]
+    x: Ptr[Field]
+    w: Ptr[Field]
+    result: Ptr[Field]
+    bias: Ptr[Field]
+    scales: Ptr[Field]
+    alpha: Double[Field]
+    beta: Double[Field]
 
 
-class DenseJob:
+class DenseContext:
     """One task of a dense call, as its kernel sees it."""
 
-    def __init__(self, k: Builder, form: GemmSpec) -> None:
-        self.k, self.form = k, form
-        arguments = Pointer(k.parameter("arguments"), i64)
-        task, member = k.parameter("task"), k.parameter("member")
+    def __init__(self, k: Builder, spec: GemmSpec) -> None:
+        self.k, self.spec = k, spec
+        arguments, task, member = add_task_parameters(k)
         plan: DensePlan[Value] = read_record(DensePlan, arguments)
         arguments += len(DensePlan._fields)
         offsets: DenseAreas[Value] = read_record(DenseAreas, arguments)
-        self._at: DenseOperands[Value] = read_record(
+        self._operands: DenseOperands[Value] = read_record(
             DenseOperands, arguments + len(DenseAreas._fields)
         )
-        own = Pointer(self._at.scratch, i8) + member * plan.scratch_stride
+        scratch = Pointer(self._operands.scratch, i8) + member * plan.scratch_stride
         self.scratch: DenseAreas[Pointer] = DenseAreas(
-            *((own + at).to(form.real) for at in offsets)
+            *((scratch + at).to(spec.real) for at in offsets)
         )
 
-        self.cols, task = _part(task, plan.cols, plan.task_cols)
-        self.rows, task = _part(task, plan.rows, plan.task_rows)
-        item: Item[Value] = read_record(Item, Pointer(plan.items, i64) + task * len(Item._fields))
-        self._depth, self._depth_step = item.depth, plan.depth_step
-        self._x = Matrix(Pointer(self._at.x, form.x_type) + item.x, plan.x_stride)
-        self._w = Matrix(Pointer(self._at.w, form.w_type) + item.w, plan.w_stride)
-        result = Pointer(self._at.result, form.result_type) + item.result
+        self.cols, task = _split_task(task, plan.cols, plan.task_cols)
+        self.rows, task = _split_task(task, plan.rows, plan.task_rows)
+        product: BatchItem[Value] = read_record(
+            BatchItem, Pointer(plan.items, i64) + task * len(BatchItem._fields)
+        )
+        self._depth, self._depth_step = product.depth, plan.depth_step
+        self._x = Matrix(Pointer(self._operands.x, spec.x_type) + product.x, plan.x_stride)
+        self._w = Matrix(Pointer(self._operands.w, spec.w_type) + product.w, plan.w_stride)
+        result = Pointer(self._operands.result, spec.result_type) + product.result
         self._result = Matrix(result, plan.result_stride)
 
     def x_from(self, row: Index, depth: Index) -> Matrix:
         """x as it is stored, from one of this task's rows."""
         row = self.rows.first + row
-        return self._x.from_(depth, row) if self.form.x_transposed else self._x.from_(row, depth)
+        return self._x.from_(depth, row) if self.spec.x_transposed else self._x.from_(row, depth)
 
     def w_from(self, depth: Index) -> Matrix:
         col = self.cols.first
-        return self._w.from_(col, depth) if self.form.w_transposed else self._w.from_(depth, col)
+        return self._w.from_(col, depth) if self.spec.w_transposed else self._w.from_(depth, col)
 
     @contextmanager
-    def depths(self) -> Iterator[tuple[Run, Value, Value]]:
+    def depths(self) -> Iterator[tuple[IndexRange, Value, Value]]:
         """Each run of the depth, and whether it is the first and the last. There is always one."""
         step = self._depth_step
         with self.k.loop(self._depth.at_least(1), step=step, name="depth") as first:
             left = self._depth - first
-            yield Run(first, first, left.at_most(step)), first.equals(0), left <= step
+            yield IndexRange(first, first, left.at_most(step)), first.equals(0), left <= step
 
     def finish(self, sums: Matrix, first: Index, rows: Value, *, flat: bool = False) -> None:
         """result = alpha sums + beta result, from row `first`. With beta 0, it is not read.
@@ -142,8 +142,8 @@ class DenseJob:
         stored contiguously.
         """
         k, cols, first = self.k, self.cols, self.rows.first + first
-        lanes = 2 * k.target.lanes(self.form.real)
-        if not self.form.result_transposed:
+        lanes = 2 * k.target.lanes(self.spec.real)
+        if not self.spec.result_transposed:
             to = self._result.from_(first, cols.first)
             with k.loop(rows, name="finish") as row, k.loop(cols.count, step=lanes) as col:
                 total = self._epilogue(sums.at(row, col).load(lanes), col)
@@ -159,36 +159,35 @@ class DenseJob:
             if flat:
                 write(0, (sums.start + row).load(lanes))
             else:
-                panels.each_column(k, [sums.at(row + i) for i in range(group)], cols.count, write)
-
-    def _factor(self, bits: Value) -> Value:
-        factor = bits.cast("bitcast", f64)
-        return factor.cast("fptrunc", f32) if self.form.real is f32 else factor
+                panels.for_each_column(
+                    k, [sums.at(row + i) for i in range(group)], cols.count, write
+                )
 
     def _write(self, total: Value, to: Pointer, count: Value) -> None:
-        result, beta = self.k.variable(total * self._factor(self._at.alpha)), self._at.beta
-        with self.k.when(~beta.cast("bitcast", f64).equals(0), likely=False):
-            result += to.load_first(count, total.lanes) * self._factor(beta)
+        real, beta = self.spec.real, self._operands.beta
+        result = self.k.variable(total * decode_double(self._operands.alpha, real))
+        with self.k.when(~decode_double(beta, f64).equals(0), likely=False):
+            result += to.load_first(count, total.lanes) * decode_double(beta, real)
         to.store_first(count, result.get())
 
     def _epilogue(self, sums: Value, col: Value) -> Value:
-        if not self.form.has_epilogue:
+        if not self.spec.has_epilogue:
             return sums
 
         def by_column(address: Value) -> Value:
-            at = Pointer(address, self.form.real) + (self.cols.first + col)
+            at = Pointer(address, self.spec.real) + (self.cols.first + col)
             return at.load_first(self.cols.count - col, sums.lanes)
 
         total = self.k.variable(sums)
-        with self.k.when(~self._at.scales.equals(0)):
-            total.set(total * by_column(self._at.scales))
-        with self.k.when(~self._at.bias.equals(0)):
-            total += by_column(self._at.bias)
-        return ACTIVATIONS[self.form.activation](total.get())
+        with self.k.when(~self._operands.scales.equals(0)):
+            total.set(total * by_column(self._operands.scales))
+        with self.k.when(~self._operands.bias.equals(0)):
+            total += by_column(self._operands.bias)
+        return ACTIVATIONS[self.spec.activation](total.get())
 
 
-def _part(task: Value, size: Value, step: Value) -> tuple[Run, Value]:
+def _split_task(task: Value, size: Value, step: Value) -> tuple[IndexRange, Value]:
     """The run of one dimension that a task number names, and the rest of that number."""
     parts = (size + step - 1) // step
     first = task % parts * step
-    return Run(task % parts, first, (size - first).at_most(step)), task // parts
+    return IndexRange(task % parts, first, (size - first).at_most(step)), task // parts

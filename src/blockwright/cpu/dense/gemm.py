@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 from blockwright.core.integers import ceil_div, round_up
 from blockwright.cpu.common import panels
+from blockwright.cpu.common.matrix import IndexRange, Matrix
 from blockwright.cpu.common.microkernel import TileSums
 from blockwright.cpu.common.panels import Panel
-from blockwright.cpu.dense.arguments import DenseAreas, DenseJob, GemmSpec
-from blockwright.cpu.dense.tiles import BAND_TILES, DenseBlocking, DenseTile
-from blockwright.cpu.sparse.arguments import Matrix, Run
+from blockwright.cpu.common.tiles import DenseTile
+from blockwright.cpu.dense.arguments import DenseAreas, DenseContext, GemmSpec
+from blockwright.cpu.dense.tiles import BAND_TILES, DenseBlocking
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import CACHE_LINE, Cursor, Pointer
 from blockwright.jit.values import Index, Value
@@ -28,12 +29,12 @@ InputAt = Callable[[Value, int, int], Value]
 
 @dataclass(frozen=True)
 class Gemm:
-    form: GemmSpec
+    spec: GemmSpec
     tile: DenseTile
 
     @property
     def name(self) -> str:
-        return f"gemm_{self.form.name}_tile{self.tile.height}x{self.tile.width}"
+        return f"gemm_{self.spec.name}_tile{self.tile.height}x{self.tile.width}"
 
     @property
     def _band(self) -> int:
@@ -47,36 +48,36 @@ class Gemm:
 
     @property
     def _copies_rows(self) -> bool:
-        return self.tile.copies or self.form.x_type is not self.form.real
+        return self.tile.copies or self.spec.x_type is not self.spec.real
 
-    def scratch(self, cuts: DenseBlocking) -> DenseAreas[int]:
-        width, depth = self.tile.width, cuts.depth_step
-        packed = Panel.size(width, ceil_div(cuts.task_cols, width), depth)
-        copied = Panel.size(self._pitch, BAND_TILES, depth) if self.form.x_transposed else 0
-        if self._copies_rows and not self.form.x_transposed:
+    def scratch(self, blocking: DenseBlocking) -> DenseAreas[int]:
+        width, depth = self.tile.width, blocking.depth_step
+        packed = Panel.size(width, ceil_div(blocking.task_cols, width), depth)
+        copied = Panel.size(self._pitch, BAND_TILES, depth) if self.spec.x_transposed else 0
+        if self._copies_rows and not self.spec.x_transposed:
             copied = self.tile.height * round_up(depth, _LINE)
-        sums = round_up(cuts.task_rows, self._band) * round_up(cuts.task_cols, width)
+        sums = round_up(blocking.task_rows, self._band) * round_up(blocking.task_cols, width)
         return DenseAreas(packed, copied, sums + 2 * CACHE_LINE)
 
     def emit(self, k: Builder) -> None:
         k.prefetches = self.tile.prefetch
-        job, tile = DenseJob(k, self.form), self.tile
-        pitch = (job.cols.count + (tile.width - 1)) // tile.width * tile.width
-        zeros = k.array(self.form.real, tile.width)
-        zeros.store(k.constant(0, self.form.real, tile.width))
-        with job.depths() as (depth, opens, closes):
-            packed = Panel(k, job.scratch.packed, tile.width, depth.count)
-            self._pack(job, packed, depth)
-            with k.loop(job.rows.count, step=self._band, name="band") as first:
-                band = Run(first, first, (job.rows.count - first).at_most(self._band))
-                sums = Matrix(job.scratch.sums, pitch).from_(first.where(~(opens & closes), 0))
-                self._emit_band(job, band, depth, packed, sums, zeros, opens)
-                with k.when(closes):
-                    job.finish(sums, band.first, band.count)
+        ctx, tile = DenseContext(k, self.spec), self.tile
+        pitch = (ctx.cols.count + (tile.width - 1)) // tile.width * tile.width
+        zeros = k.array(self.spec.real, tile.width)
+        zeros.store(k.constant(0, self.spec.real, tile.width))
+        with ctx.depths() as (depth, is_first, is_last):
+            packed = Panel(k, ctx.scratch.packed, tile.width, depth.count)
+            self._pack(ctx, packed, depth)
+            with k.loop(ctx.rows.count, step=self._band, name="band") as first:
+                band = IndexRange(first, first, (ctx.rows.count - first).at_most(self._band))
+                sums = Matrix(ctx.scratch.sums, pitch).from_(first.where(~(is_first & is_last), 0))
+                self._emit_band(ctx, band, depth, packed, sums, zeros, is_first)
+                with k.when(is_last):
+                    ctx.finish(sums, band.first, band.count)
 
-    def _pack(self, job: DenseJob, packed: Panel, depth: Run) -> None:
-        k, w, cols, width = job.k, job.w_from(depth.first), job.cols.count, self.tile.width
-        if self.form.w_transposed:
+    def _pack(self, ctx: DenseContext, packed: Panel, depth: IndexRange) -> None:
+        k, w, cols, width = ctx.k, ctx.w_from(depth.first), ctx.cols.count, self.tile.width
+        if self.spec.w_transposed:
             packed.fill(w, cols, depth.count)
             return
         with k.loop(depth.count, name="pack") as step, k.loop(packed.tiles_for(cols)) as index:
@@ -86,32 +87,32 @@ class Gemm:
 
     def _emit_band(
         self,
-        job: DenseJob,
-        band: Run,
-        depth: Run,
+        ctx: DenseContext,
+        band: IndexRange,
+        depth: IndexRange,
         packed: Panel,
         sums: Matrix,
         zeros: Pointer,
-        opens: Value,
+        is_first: Value,
     ) -> None:
-        k, tile = job.k, self.tile
-        if self.form.x_transposed:
-            self._copy_band(job, band, depth)
+        k, tile = ctx.k, self.tile
+        if self.spec.x_transposed:
+            self._copy_band(ctx, band, depth)
         with k.loop(band.count, step=tile.height, name="tile") as row:
-            find = self._from_band if self.form.x_transposed else self._from_rows
-            input_at, ahead = find(job, band, row, depth)
-            with k.loop(job.cols.count, step=tile.width, name="chunk") as col:
+            locate_inputs = self._from_band if self.spec.x_transposed else self._from_rows
+            input_at, prefetcher = locate_inputs(ctx, band, row, depth)
+            with k.loop(ctx.cols.count, step=tile.width, name="chunk") as col:
                 sink, weights = sums.from_(row, col), packed.tile(col // tile.width)
-                source = Matrix(zeros, 0).where(opens, sink)
-                left = job.cols.count - col
+                source = Matrix(zeros, 0).where(is_first, sink)
+                left = ctx.cols.count - col
                 for narrower, vectors in zip((0, *tile.widths), tile.widths, strict=False):
                     fits = left > narrower * tile.lanes
                     if vectors < tile.vectors:
                         fits = fits & (left <= vectors * tile.lanes)
                     with k.when(fits, likely=vectors == tile.vectors):
                         ways = tile.ways(vectors)
-                        totals = TileSums(k, self.form.real, tile.height, vectors, tile.lanes, ways)
-                        self._multiply(k, totals, weights, input_at, depth.count, ahead, col)
+                        totals = TileSums(k, self.spec.real, tile.height, vectors, tile.lanes, ways)
+                        self._multiply(k, totals, weights, input_at, depth.count, prefetcher, col)
                         # Added last, so that rounding errors grow with one step, not the depth.
                         totals.store(sink, plus=source)
 
@@ -122,7 +123,7 @@ class Gemm:
         weights: Matrix,
         input_at: InputAt,
         depth: Value,
-        ahead: "_NextInputs",
+        prefetcher: "_InputPrefetcher",
         col: Value,
     ) -> None:
         def step(first: Value, count: int) -> None:
@@ -135,57 +136,57 @@ class Gemm:
         stretch = k.index(_LINE).where(col.equals(0), whole)
         with k.loop(whole, step=stretch, name="line") as line:
             with k.when(col.equals(0)):
-                ahead.fetch()
+                prefetcher.fetch()
             with k.loop(line + stretch, start=line, step=unroll, name="inner") as first:
                 step(first, unroll)
         with k.loop(depth, start=whole, name="inner.tail") as first:
             step(first, 1)
 
-    def _band_tile(self, job: DenseJob, depth: Run, index: Index) -> Matrix:
-        return Panel(job.k, job.scratch.copied, self._pitch, depth.count).tile(index)
+    def _band_tile(self, ctx: DenseContext, depth: IndexRange, index: Index) -> Matrix:
+        return Panel(ctx.k, ctx.scratch.copied, self._pitch, depth.count).tile(index)
 
-    def _copy_band(self, job: DenseJob, band: Run, depth: Run) -> None:
-        k, source, height = job.k, job.x_from(band.first, depth.first), self.tile.height
+    def _copy_band(self, ctx: DenseContext, band: IndexRange, depth: IndexRange) -> None:
+        k, source, height = ctx.k, ctx.x_from(band.first, depth.first), self.tile.height
         with k.when(band.count.equals(self._band), likely=True), k.loop(depth.count) as step:
             for index in range(BAND_TILES):
                 count = min(self._pitch, self._band - index * height)
                 rows = source.at(step, index * height).load_first(count, self._pitch)
-                self._band_tile(job, depth, index).at(step).store(rows)
+                self._band_tile(ctx, depth, index).at(step).store(rows)
         is_short = k.when(band.count < self._band)
         with is_short, k.loop(depth.count) as step, k.loop(band.count, step=height) as row:
             rows = source.at(step, row).load_first(band.count - row, self._pitch)
-            self._band_tile(job, depth, row // height).at(step).store(rows)
+            self._band_tile(ctx, depth, row // height).at(step).store(rows)
 
     def _from_band(
-        self, job: DenseJob, band: Run, row: Value, depth: Run
-    ) -> tuple[InputAt, "_NextInputs"]:
-        inputs = self._band_tile(job, depth, row // self.tile.height)
+        self, ctx: DenseContext, band: IndexRange, row: Value, depth: IndexRange
+    ) -> tuple[InputAt, "_InputPrefetcher"]:
+        inputs = self._band_tile(ctx, depth, row // self.tile.height)
         # Each tile fetches its share of the next band's stored rows.
         share = row // self.tile.height * (depth.count // _LINE)
-        following = job.x_from(band.first + self._band, depth.first + share)
-        per_line = CACHE_LINE // self.form.x_type.size
+        following = ctx.x_from(band.first + self._band, depth.first + share)
+        per_line = CACHE_LINE // self.spec.x_type.size
         lines = Matrix(following.start, per_line)
-        ahead = _NextInputs(lines, ceil_div(self._band, per_line), following.stride)
-        return lambda first, turn, r: inputs.from_(first).at(turn)[r], ahead
+        prefetcher = _InputPrefetcher(lines, ceil_div(self._band, per_line), following.stride)
+        return lambda first, turn, r: inputs.from_(first).at(turn)[r], prefetcher
 
     def _from_rows(
-        self, job: DenseJob, band: Run, row: Value, depth: Run
-    ) -> tuple[InputAt, "_NextInputs"]:
-        k, height = job.k, self.tile.height
-        source = job.x_from(band.first, depth.first)
+        self, ctx: DenseContext, band: IndexRange, row: Value, depth: IndexRange
+    ) -> tuple[InputAt, "_InputPrefetcher"]:
+        k, height = ctx.k, self.tile.height
+        source = ctx.x_from(band.first, depth.first)
         lines = panels.row_pointers(source, row, band.count, height)
         if self._copies_rows:
             pitch = (depth.count + (_LINE - 1)) // _LINE * _LINE
-            copies = Matrix(job.scratch.copied, pitch)
+            copies = Matrix(ctx.scratch.copied, pitch)
             with k.loop(height, name="copy") as r, k.loop(depth.count, step=_LINE) as first:
                 line = source.at((row + r).at_most(band.count - 1), first)
                 copies.at(r, first).store(line.load_first(depth.count - first, _LINE))
             lines = [copies.at(r) for r in range(height)]
-        ahead = _NextInputs(source.from_(row + height), height, _LINE)
-        return lambda first, turn, r: (lines[r] + first)[turn], ahead
+        prefetcher = _InputPrefetcher(source.from_(row + height), height, _LINE)
+        return lambda first, turn, r: (lines[r] + first)[turn], prefetcher
 
 
-class _NextInputs:
+class _InputPrefetcher:
     """Each `fetch` asks for the start of `count` rows of `lines`, and moves on by `step`."""
 
     def __init__(self, lines: Matrix, count: int, step: Index) -> None:

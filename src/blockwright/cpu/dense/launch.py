@@ -1,149 +1,86 @@
-"""A dense product made ready to run. As in `launch`, the caller vouches for every operand."""
+"""A dense product made ready to run. The caller vouches for every operand."""
 
+import functools
 import math
-import struct
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from blockwright.core.integers import ceil_div
-from blockwright.cpu.common.launch import Machine, lay_out_scratch, pack_call
+from blockwright.cpu.common.launch import Machine, lay_out_scratch
+from blockwright.cpu.common.view import View as View
 from blockwright.cpu.dense import tiles
-from blockwright.cpu.dense.arguments import DensePlan, GemmSpec
+from blockwright.cpu.dense.arguments import DenseOperands, DensePlan, GemmSpec
 from blockwright.cpu.dense.gemm import Gemm
 from blockwright.cpu.dense.gemv import Gemv
 from blockwright.jit import scratch
-from blockwright.jit.scalars import Scalar
+from blockwright.jit.call import Argument, Call, runtime_arguments
 from blockwright.jit.target import Target
 from blockwright.tuning.choice import RULE, Choice
-
-_pack_operands = struct.Struct("6Q2d").pack
-
-
-class View(NamedTuple):
-    """An operand without its address: [..., rows, cols], with strides in elements."""
-
-    dtype: Scalar
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    @property
-    def T(self) -> "View":
-        shape, strides = ((*axes[:-2], axes[-1], axes[-2]) for axes in self[1:])
-        return View(self.dtype, shape, strides)
-
-    @property
-    def by_rows(self) -> bool:
-        return self.strides[-1] == 1 or self.shape[-1] <= 1
-
-    @property
-    def is_usable(self) -> bool:
-        """Whether a kernel can read or write it where it is."""
-        return self.by_rows or self.T.by_rows
-
-    def stored(self) -> tuple[bool, int]:
-        """Whether it is stored transposed, and the distance between its stored rows."""
-        transposed = not self.by_rows or (self.shape[-1] == 1 and self.T.by_rows)
-        return transposed, self.strides[-1 if transposed else -2]
-
-    def offsets(self, batch: tuple[int, ...]) -> np.ndarray:
-        """Where each matrix begins, once this operand is broadcast to `batch`."""
-        offsets = np.zeros(batch, np.int64)
-        for axis, (size, stride) in enumerate(
-            zip(self.shape[-3::-1], self.strides[-3::-1], strict=True)
-        ):
-            offsets += (np.arange(size) * stride).reshape(-1, *[1] * axis)
-        return offsets.ravel()
-
-    def stacked(self) -> "View | None":
-        """The batch as one tall matrix, if its rows are evenly spaced."""
-        axes = [axis for axis in zip(self.shape[:-1], self.strides, strict=False) if axis[0] != 1]
-        if any(axes[i][1] != size * stride for i, (size, stride) in enumerate(axes[1:])):
-            return None
-        shape = math.prod(self.shape[:-1]), self.shape[-1]
-        view = View(self.dtype, shape, (axes[-1][1] if axes else 0, self.strides[-1]))
-        return view if view.is_usable else None
 
 
 class Epilogue(NamedTuple):
     activation: str | None
 
 
-class _Stage:
-    """One parallel call."""
+class _DenseStage:
+    """One parallel call, whose `DenseOperands` come at run time."""
 
     def __init__(
         self,
-        code: Gemm | Gemv,
+        kernel: Gemm | Gemv,
         views: tuple[View, View, View],
         items: np.ndarray,
-        cuts: tiles.DenseBlocking,
+        blocking: tiles.DenseBlocking,
         machine: Machine,
     ) -> None:
         rows, cols = views[2].shape[-2:]
-        tasks = len(items) * ceil_div(rows, cuts.task_rows) * ceil_div(cols, cuts.task_cols)
-        threads = max(min(cuts.threads, tasks), 1)
-        offsets, stride, self.scratch_bytes = lay_out_scratch(
-            code.scratch(cuts), code.form.real, threads
-        )
-        self._items = np.ascontiguousarray(items, np.int64)  # the plan holds its address
-        strides = (view.stored()[1] for view in views)
-        plan = DensePlan(
-            rows,
-            cols,
-            cuts.task_rows,
-            cuts.task_cols,
-            cuts.depth_step,
-            next(strides),
-            next(strides),
-            next(strides),
-            stride,
-            self._items.ctypes.data,
-        )
-        self.fixed, self._run = (
-            pack_call(code, machine, tasks, threads, (*plan, *offsets)),
-            machine.pool.run,
-        )
-
-    def run(self, *operands: float) -> None:
-        self._run(self.fixed + _pack_operands(*operands))
+        tasks = len(items) * ceil_div(rows, blocking.task_rows) * ceil_div(cols, blocking.task_cols)
+        threads = max(min(blocking.threads, tasks), 1)
+        offsets, stride, size = lay_out_scratch(kernel.scratch(blocking), kernel.spec.real, threads)
+        x_stride, w_stride, result_stride = (view.storage_order()[1] for view in views)
+        steps = blocking.task_rows, blocking.task_cols, blocking.depth_step
+        strides = x_stride, w_stride, result_stride, stride
+        table = np.ascontiguousarray(items, np.int64)
+        plan = DensePlan[Argument](rows, cols, *steps, *strides, table)
+        arguments = *plan, *offsets, *runtime_arguments(DenseOperands)
+        self.call = Call(machine.load_kernel(kernel, tasks, threads), arguments, size)
+        self.pack = self.call.packer()
 
 
-def dense_kernel(form: GemmSpec, cols: int, target: Target, choice: Choice = RULE) -> Gemm | Gemv:
+def dense_kernel(spec: GemmSpec, cols: int, target: Target, choice: Choice = RULE) -> Gemm | Gemv:
     if cols == 1:
-        return Gemv(form, tiles.gemv_tile(target, form.real, choice))
-    return Gemm(form, tiles.dense_tile(target, form.real, cols, choice))
+        return Gemv(spec, tiles.gemv_tile(target, spec.real, choice))
+    return Gemm(spec, tiles.dense_tile(target, spec.real, cols, choice))
 
 
-def _plan(
+def _choose_kernel(
     x: View, w: View, result: View, epilogue: Epilogue | None, machine: Machine, choice: Choice
 ) -> tuple[Gemm | Gemv, tiles.DenseBlocking]:
-    turns = x.stored()[0], w.stored()[0], result.stored()[0] and epilogue is None
-    form = GemmSpec(
-        x.dtype,
-        w.dtype,
-        result.dtype,
-        *turns,
-        epilogue is not None,
-        epilogue and epilogue.activation,
+    transposes = (
+        x.storage_order()[0],
+        w.storage_order()[0],
+        result.storage_order()[0] and epilogue is None,
     )
+    activation = None if epilogue is None else epilogue.activation
+    spec = GemmSpec(x.dtype, w.dtype, result.dtype, *transposes, epilogue is not None, activation)
     *batch, rows, cols = result.shape
-    code = dense_kernel(form, cols, machine.target, choice)
-    problem = tiles.DenseProblem(
-        math.prod(batch),
-        rows,
-        cols,
-        x.shape[-1],
-        form.real.size,
-        form.x_transposed,
-        machine.threads,
-    )
-    return code, tiles.dense_blocking(problem, code.tile, choice)
+    kernel = dense_kernel(spec, cols, machine.target, choice)
+    sizes = math.prod(batch), rows, cols, x.shape[-1]
+    problem = tiles.DenseProblem(*sizes, spec.real.size, spec.x_transposed, machine.threads)
+    return kernel, tiles.dense_blocking(problem, kernel.tile, choice)
 
 
-def _items(x: View, w: View, result: View) -> np.ndarray:
+def _batch_items(x: View, w: View, result: View) -> np.ndarray:
     offsets = [view.offsets(result.shape[:-2]) for view in (x, w, result)]
     return np.stack([*offsets, np.full_like(offsets[0], x.shape[-1])], axis=1)
+
+
+@functools.cache
+def _ones(count: int, size: int) -> np.ndarray:
+    """Never freed, so that any call may hold its address. `count` is at most the threads."""
+    return np.ones(count, f"f{size}")
 
 
 class DenseLaunch:
@@ -165,17 +102,18 @@ class DenseLaunch:
             a, b, c = tall_a, View(b.dtype, b.shape[-2:], b.strides[-2:]), tall_c
         self._swapped = epilogue is None and tiles.streams_b(c.shape[-2], c.shape[-1], choice)
         x, w, result = (b.T, a.T, c.T) if self._swapped else (a, b, c)
-        self.kernel, self.cuts = _plan(x, w, result, epilogue, machine, choice)
-        self._total: _Stage | None = None
-        if self.cuts.depth_parts == 1:
-            self._product = _Stage(
-                self.kernel, (x, w, result), _items(x, w, result), self.cuts, machine
+        self.kernel, self.blocking = _choose_kernel(x, w, result, epilogue, machine, choice)
+        self._total: _DenseStage | None = None
+        if self.blocking.depth_parts == 1:
+            self._product = _DenseStage(
+                self.kernel, (x, w, result), _batch_items(x, w, result), self.blocking, machine
             )
-            self._shared_bytes = 0
+            self._shared_bytes = self._ones_address = 0
         else:
             self._split_depth(x, w, result, epilogue, machine, choice)
         stages = filter(None, (self._product, self._total))
-        self.scratch_bytes = self._shared_bytes + max(stage.scratch_bytes for stage in stages)
+        self.scratch_bytes = self._shared_bytes + max(stage.call.scratch_bytes for stage in stages)
+        self._run = machine.pool.run
 
     def _split_depth(
         self,
@@ -187,31 +125,37 @@ class DenseLaunch:
         choice: Choice,
     ) -> None:
         """Each part of the depth gets sums of its own. A product with ones then adds them up."""
-        parts, real = self.cuts.depth_parts, x.dtype.widened
+        parts, real = self.blocking.depth_parts, x.dtype.widened
         # In the result's order, so that each of its stored rows is one item of the second call.
-        turned = self.kernel.form.result_transposed
-        stored = result.T if turned else result
+        transposed = self.kernel.spec.result_transposed
+        stored = result.T if transposed else result
         size = math.prod(stored.shape)
         strides = tuple(math.prod(stored.shape[i + 1 :]) for i in range(len(stored.shape)))
         partial = View(real, stored.shape, strides)
-        own = partial.T if turned else partial
+        part_sums = partial.T if transposed else partial
 
         edges = np.arange(parts + 1) * x.shape[-1] // parts
-        items = np.repeat(_items(x, w, own)[:, None], parts, axis=1)
+        items = np.repeat(_batch_items(x, w, part_sums)[:, None], parts, axis=1)
         items[..., 0] += edges[:-1] * x.strides[-1]
         items[..., 1] += edges[:-1] * w.strides[-2]
         items[..., 2] += np.arange(parts) * size
         items[..., 3] = np.diff(edges)
-        self.kernel, _ = _plan(x, w, own, None, machine, choice)
-        self._product = _Stage(self.kernel, (x, w, own), items.reshape(-1, 4), self.cuts, machine)
+        self.kernel, _ = _choose_kernel(x, w, part_sums, None, machine, choice)
+        self._product = _DenseStage(
+            self.kernel, (x, w, part_sums), items.reshape(-1, 4), self.blocking, machine
+        )
 
         *leading, width = stored.shape
-        self._ones = np.ones(parts, f"f{real.size}")
+        self._ones_address = _ones(parts, real.size).ctypes.data
         ones = View(real, (1, parts), (parts, 1))
         sums = View(real, (*leading, parts, width), (*strides[:-1], size, 1))
         lines = View(result.dtype, (*leading, 1, width), (*stored.strides[:-1], 1, 1))
-        code, cuts = _plan(ones, sums, lines, epilogue, machine._replace(threads=1), RULE)
-        self._total = _Stage(code, (ones, sums, lines), _items(ones, sums, lines), cuts, machine)
+        kernel, blocking = _choose_kernel(
+            ones, sums, lines, epilogue, machine._replace(threads=1), RULE
+        )
+        self._total = _DenseStage(
+            kernel, (ones, sums, lines), _batch_items(ones, sums, lines), blocking, machine
+        )
         self._shared_bytes = ceil_div(parts * size * real.size, 256) * 256
 
     def run(
@@ -224,19 +168,31 @@ class DenseLaunch:
         bias: int = 0,
         scales: int = 0,
     ) -> None:
-        room = scratch.borrow(self.scratch_bytes)
-        for stage, operands in self.calls(room.address, a, b, c, alpha, beta, bias, scales):
-            stage.run(*operands)
+        memory = scratch.borrow(self.scratch_bytes)
+        for stage, operands in self._stages(memory.address, a, b, c, alpha, beta, bias, scales):
+            self._run(stage.pack(*operands))
 
-    def calls(
-        self, room: Any, a: Any, b: Any, c: Any, alpha: float, beta: float, bias: int, scales: int
-    ) -> list[tuple[_Stage, tuple[Any, ...]]]:
+    def bind(
+        self, memory: Argument, a: Argument, b: Argument, c: Argument, alpha: Argument = 1.0
+    ) -> list[Call]:
+        """The calls that compute c = alpha a @ b, in order, for a program.
+
+        Two calls hand sums on through `memory`, which must then be `scratch_bytes` that outlast
+        the first. One call takes `SCRATCH`.
+        """
+        stages = self._stages(memory, a, b, c, alpha, 0.0, 0, 0)
+        calls = [stage.call.bind(**DenseOperands._make(words)._asdict()) for stage, words in stages]
+        return calls if self._total is None else [replace(call, scratch_bytes=0) for call in calls]
+
+    def _stages(
+        self, memory: Any, a: Any, b: Any, c: Any, alpha: Any, beta: float, bias: int, scales: int
+    ) -> list[tuple[_DenseStage, tuple[Any, ...]]]:
         """Each call with its operands. An address is anything that bytes can be added to."""
         x, w = (b, a) if self._swapped else (a, b)
         if self._total is None:
-            return [(self._product, (room, x, w, c, bias, scales, alpha, beta))]
-        own = room + self._shared_bytes
+            return [(self._product, (memory, x, w, c, bias, scales, alpha, beta))]
+        private = memory + self._shared_bytes
         return [
-            (self._product, (own, x, w, room, 0, 0, 1.0, 0.0)),
-            (self._total, (own, self._ones.ctypes.data, room, c, bias, scales, alpha, beta)),
+            (self._product, (private, x, w, memory, 0, 0, 1.0, 0.0)),
+            (self._total, (private, self._ones_address, memory, c, bias, scales, alpha, beta)),
         ]

@@ -11,7 +11,8 @@ import numpy as np
 from blockwright.cpu import tuned
 from blockwright.cpu.common.backend import ArrayBackend, contiguous_copy
 from blockwright.cpu.common.launch import Machine
-from blockwright.cpu.dense.launch import DenseLaunch, View
+from blockwright.cpu.common.view import View
+from blockwright.cpu.dense.launch import DenseLaunch
 
 Shape = tuple[int, ...]
 
@@ -45,7 +46,7 @@ def result_shape(a: Shape, b: Shape) -> Shape:
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def _matrices(view: View | None, no_rows: bool, no_cols: bool) -> View | None:
+def _as_matrices(view: View | None, no_rows: bool, no_cols: bool) -> View | None:
     """`view` with any dimension that a vector lacks put back, if kernels can use it in place."""
     if view is None:
         return None
@@ -93,7 +94,7 @@ def matmul(
 
     If nothing had to be copied, `remember` gets the launch and the result.
     """
-    given = a, b
+    originals = a, b
     check_factors(alpha, beta, has_out=out is not None)
     backend.common_type(a=a, b=b, **({} if out is None else {"out": out}))
     shape = result_shape(tuple(a.shape), tuple(b.shape))
@@ -104,25 +105,25 @@ def matmul(
         return result
 
     def place(array: Any, *missing: bool) -> tuple[Any, View, int]:
-        view = _matrices(backend.view(array), *missing)
+        view = _as_matrices(backend.view(array), *missing)
         if view is None:
             return place(contiguous_copy(backend, array), *missing)
         return array, view, backend.address(array)
 
     no_rows, no_cols = a.ndim == 1, b.ndim == 1
     (a, a_view, a_at), (b, b_view, b_at) = place(a, no_rows, False), place(b, False, no_cols)
-    if out is not None and (own := backend.view(out)) is not None:
-        _check_distinct_elements(own)
+    if out is not None and (out_view := backend.view(out)) is not None:
+        _check_distinct_elements(out_view)
     c, c_view, c_at = place(result, no_rows, no_cols)
     if c is out:
         written = _bytes_of(c_view, c_at)
         for read in (_bytes_of(a_view, a_at), _bytes_of(b_view, b_at)):
             if c is out and read.start < written.stop and written.start < read.stop:
                 c, c_view, c_at = place(contiguous_copy(backend, out), no_rows, no_cols)
-    ready = _launch(a_view, b_view, c_view, backend.machine(), os.getpid())  # type: ignore[arg-type]
-    ready.run(a_at, b_at, c_at, float(alpha), float(beta))
+    launch = _launch(a_view, b_view, c_view, backend.machine(), os.getpid())  # type: ignore[arg-type]
+    launch.run(a_at, b_at, c_at, float(alpha), float(beta))
     if c is not result:
         result[...] = c
-    elif remember is not None and a is given[0] and b is given[1]:
-        remember(ready, result)
+    elif remember is not None and a is originals[0] and b is originals[1]:
+        remember(launch, result)
     return result

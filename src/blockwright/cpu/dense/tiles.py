@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from blockwright.core.integers import ceil_div, round_up
 from blockwright.cpu.common.blocking import useful_threads
-from blockwright.cpu.sparse.tiles import SUMS_IN_FLIGHT
+from blockwright.cpu.common.tiles import DenseTile
 from blockwright.jit.scalars import Scalar
 from blockwright.jit.target import Target, cache_bytes
 from blockwright.tuning.choice import RULE, Choice
@@ -25,31 +25,6 @@ _MOST_TURNS = 4
 _LEAST_TASK_ROWS = 64
 _LEAST_SPLIT_DEPTH = 512
 _SWAP_BELOW = 256  # rows of the result, under which the other operand is streamed
-
-
-@dataclass(frozen=True)
-class DenseTile:
-    """`height` rows by `vectors` of columns, with narrower tiles for the last columns."""
-
-    height: int
-    vectors: int
-    lanes: int
-    unroll: int
-    copies: bool = False
-    """Rows of x are copied first, even where they could be read in place."""
-    prefetch: bool = True
-
-    @property
-    def width(self) -> int:
-        return self.vectors * self.lanes
-
-    @property
-    def widths(self) -> list[int]:
-        """In vectors, from the narrowest."""
-        return [*(n for n in (1, 2, 4) if n < self.vectors), self.vectors]
-
-    def ways(self, vectors: int) -> int:
-        return min(ceil_div(SUMS_IN_FLIGHT, self.height * vectors), self.unroll)
 
 
 @dataclass(frozen=True)
@@ -93,13 +68,6 @@ def dense_tile(target: Target, real: Scalar, cols: int, choice: Choice = RULE) -
     return DenseTile(height, vectors, target.lanes(real), choice.unrolled(4), copies, prefetch)
 
 
-def conv_tile(target: Target, real: Scalar, pixels: int) -> DenseTile:
-    """Images of 224 pixels a side shrink to multiples of 7, which tiles of 8 would pad."""
-    heights = {"avx512": (8, 7), "avx2": (6, 5), "neon": (6, 5), "generic": (5,)}[target.isa]
-    height = min(heights, key=lambda own: ceil_div(pixels, own) * (own + 0.25))
-    return DenseTile(height, 4 if target.isa == "neon" else 2, target.lanes(real), 4)
-
-
 def gemv_tile(target: Target, real: Scalar, choice: Choice = RULE) -> GemvTile:
     streams = 2 if choice.tile == "other" else 4
     return GemvTile(streams, 2, target.lanes(real), choice.prefetch == "on")
@@ -117,7 +85,7 @@ class DenseProblem(NamedTuple):
     threads: int
 
 
-def _evenly(size: int, most: int, multiple: int) -> int:
+def _even_step(size: int, most: int, multiple: int) -> int:
     """The step that cuts `size` into as few equal parts as `most` allows."""
     size = max(size, 1)
     return round_up(ceil_div(size, ceil_div(size, max(most // multiple, 1) * multiple)), multiple)
@@ -128,14 +96,16 @@ def _task_rows(
 ) -> int:
     """The rows to a task that should finish soonest, if each task costs `overhead` rows more."""
 
-    def finish(step: int) -> float:
+    def finish_time(step: int) -> float:
         turns = ceil_div(others * ceil_div(max(rows, 1), step), threads)
         # More turns let a fast core make up for a slow one.
         return (turns + _CORE_SPEED_SPREAD * (threads > 1)) * (step + overhead)
 
     fewest = ceil_div(max(rows, 1), max(most // granule, 1) * granule)
     counts = range(fewest, fewest + _MOST_TURNS * threads)
-    return min((round_up(ceil_div(max(rows, 1), count), granule) for count in counts), key=finish)
+    return min(
+        (round_up(ceil_div(max(rows, 1), count), granule) for count in counts), key=finish_time
+    )
 
 
 def dense_blocking(
@@ -148,17 +118,17 @@ def dense_blocking(
     if isinstance(tile, GemvTile):
         # The sums, or else w, are revisited constantly, so they stay in L1.
         most_rows = int(cache_bytes(1) // 2 * choice.cache_scale) // element
-        task_cols, depth_step = 1, _evenly(depth, most_rows, tile.width)
+        task_cols, depth_step = 1, _even_step(depth, most_rows, tile.width)
         granule = tile.width if x_transposed else tile.streams
     else:
         budget = int(cache_bytes(2) * _PACKED_SHARE_OF_L2 * choice.cache_scale) // element
-        task_cols = _evenly(cols, budget // min(max(depth, 1), _LEAST_DEPTH_STEP), tile.width)
+        task_cols = _even_step(cols, budget // min(max(depth, 1), _LEAST_DEPTH_STEP), tile.width)
         most_depth = budget // task_cols
         if x_transposed:
             # The copied band shares the cache.
             most_depth = budget // (task_cols + BAND_TILES * tile.height) * 3 // 4
             most_depth = min(most_depth, _MOST_COPIED_DEPTH)
-        depth_step, granule = _evenly(depth, most_depth, 16), 16 if x_transposed else tile.height
+        depth_step, granule = _even_step(depth, most_depth, 16), 16 if x_transposed else tile.height
         most_rows = _SUMS_BYTES // (task_cols * element)
 
     others = max(items * ceil_div(cols, task_cols), 1)

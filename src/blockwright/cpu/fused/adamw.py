@@ -1,6 +1,5 @@
 """AdamW's whole step, for many tensors in one call. Each task takes its share of every tensor."""
 
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
@@ -9,12 +8,20 @@ import numpy as np
 
 from blockwright.cpu.common.blocking import threads_for
 from blockwright.cpu.common.functions import sqrt
-from blockwright.cpu.common.hashing import scrambled
-from blockwright.cpu.common.launch import Machine, pack_call
+from blockwright.cpu.common.hashing import scramble
+from blockwright.cpu.common.launch import Machine
 from blockwright.jit.builder import Builder
+from blockwright.jit.call import (
+    Double,
+    Field,
+    Ptr,
+    add_task_parameters,
+    make_call_packer,
+    read_record,
+    runtime_arguments,
+)
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import Scalar, bf16, f32, f64, i32, i64
-from blockwright.jit.team import Field, read_record
 from blockwright.jit.values import Value
 
 PLAIN_BLOCK = 8192
@@ -22,37 +29,50 @@ PLAIN_BLOCK = 8192
 _WORK_PER_VALUE = 16  # multiplications that take as long
 
 
-class StepSettings(NamedTuple, Generic[Field]):
-    """One step's settings."""
+class _StepArguments(NamedTuple, Generic[Field]):
+    """The `StepSettings` follow."""
 
-    rate: Field
-    """With the first moment's bias corrected."""
-    decay: Field
+    tasks: Field
+    tensors: Field
+    table: Ptr[Field]
+    """A `TensorEntry` for each tensor."""
+    step: Field
+
+
+class StepSettings(NamedTuple, Generic[Field]):
+    rate: Double[Field]
+    """The learning rate, with the first moment's bias corrected."""
+    decay: Double[Field]
     """The share of a weight that it loses."""
-    beta1: Field
-    beta2: Field
-    rest1: Field
-    rest2: Field
-    correction: Field
-    """Of the second moment's root."""
-    eps: Field
-    sigmas: Field
+    beta1: Double[Field]
+    beta2: Double[Field]
+    rest1: Double[Field]
+    """1 - beta1"""
+    rest2: Double[Field]
+    correction: Double[Field]
+    """The bias correction of the second moment's square root."""
+    eps: Double[Field]
+    sigmas: Double[Field]
+    """A gradient is clipped to this many times the second moment's square root."""
+
+
+_pack = make_call_packer(*runtime_arguments(_StepArguments), *runtime_arguments(StepSettings))
 
 
 class TensorEntry(NamedTuple, Generic[Field]):
     """One tensor, whose four arrays lie in one order. A block whose scale is NaN is frozen."""
 
-    values: Field
-    grad: Field
-    mean: Field
-    square: Field
-    scales: Field
+    values: Ptr[Field]
+    grad: Ptr[Field]
+    mean: Ptr[Field]
+    square: Ptr[Field]
+    scales: Ptr[Field]
     """Each block's factor on the learning rate, or null."""
     size: Field
     block: Field
 
 
-def _stochastic(x: Value, noise: Value) -> Value:
+def _round_stochastically(x: Value, noise: Value) -> Value:
     """A bf16 that is right on average. To nearest, a slow moving mean would never move."""
     bits = (x.cast("bitcast", i32) + (noise & 0xFFFF)) & -0x10000
     return bits.cast("bitcast", f32).where(x.equals(x), x)
@@ -69,71 +89,74 @@ class AdamWStep:
         return f"adamw_{self.dtype}_{self.moments}" + "_clipped" * self.clips
 
     def emit(self, k: Builder) -> None:
-        arguments = Pointer(k.parameter("arguments"), i64)
-        task, _ = k.parameter("task"), k.parameter("member")
-        tasks, count, table, step = (arguments[own] for own in range(4))
-        real, given = self.dtype.widened, (arguments + 4).to(f64)
-        numbers = StepSettings(*(self._narrow(given[i]) for i in range(len(StepSettings._fields))))
-        lanes, seed = k.target.lanes(real), scrambled(step.cast("trunc", i32))
+        arguments, task, _ = add_task_parameters(k)
+        tasks, count, table, step = read_record(_StepArguments, arguments)
+        real, doubles = self.dtype.widened, (arguments + len(_StepArguments._fields)).to(f64)
+        settings = StepSettings(
+            *(self._narrow(doubles[i]) for i in range(len(StepSettings._fields)))
+        )
+        lanes, seed = k.target.lanes(real), scramble(step.cast("trunc", i32))
         with k.loop(count, name="tensor") as index:
-            entry: TensorEntry[Value] = read_record(
+            tensor: TensorEntry[Value] = read_record(
                 TensorEntry, Pointer(table, i64) + index * len(TensorEntry._fields)
             )
-            blocks = (entry.size + entry.block - 1) // entry.block
+            blocks = (tensor.size + tensor.block - 1) // tensor.block
             with k.loop(
                 blocks * (task + 1) // tasks, start=blocks * task // tasks, name="block"
             ) as block:
-                scale, first = k.variable(k.constant(1, real)), block * entry.block
-                with k.when(~entry.scales.equals(0)):
-                    scale.set(Pointer(entry.scales, real)[block])
-                own = numbers._replace(rate=numbers.rate * scale, decay=numbers.decay * scale)
-                end = (first + entry.block).at_most(entry.size)
+                scale, first = k.variable(k.constant(1, real)), block * tensor.block
+                with k.when(~tensor.scales.equals(0)):
+                    scale.set(Pointer(tensor.scales, real)[block])
+                scaled = settings._replace(rate=settings.rate * scale, decay=settings.decay * scale)
+                end = (first + tensor.block).at_most(tensor.size)
                 with k.when(scale.equals(scale)):
                     whole = end - (end - first) % lanes
                     with k.loop(whole, start=first, step=lanes, name="inner") as at:
-                        self._emit_vector(entry, own, at, lanes, seed)
+                        self._emit_vector(tensor, scaled, at, lanes, seed)
                     with k.loop(end, start=whole, name="inner.tail") as at:
-                        self._emit_vector(entry, own, at, 1, seed)
+                        self._emit_vector(tensor, scaled, at, 1, seed)
 
     def _narrow(self, number: Value) -> Value:
         return number if self.dtype is f64 else number.cast("fptrunc", f32)
 
     def _emit_vector(
         self,
-        entry: TensorEntry[Value],
-        numbers: StepSettings[Value],
+        tensor: TensorEntry[Value],
+        settings: StepSettings[Value],
         at: Value,
         lanes: int,
         seed: Value,
     ) -> None:
-        values, grads = (Pointer(own, self.dtype) + at for own in entry[:2])
-        means, squares = (Pointer(own, self.moments) + at for own in entry[2:4])
+        values, grads = (Pointer(address, self.dtype) + at for address in tensor[:2])
+        means, squares = (Pointer(address, self.moments) + at for address in tensor[2:4])
         # Prefetching these made the step a tenth slower on Zen 4.
         grad = grads.load(lanes)
-        square = squares.load(lanes) * numbers.beta2 + grad * grad * numbers.rest2
+        square = squares.load(lanes) * settings.beta2 + grad * grad * settings.rest2
         root = sqrt(square)
         if self.clips:
-            grad = grad.at_most(root * numbers.sigmas).at_least(0 - root * numbers.sigmas)
-        mean = means.load(lanes) * numbers.beta1 + grad * numbers.rest1
-        change = mean * numbers.rate / (root * numbers.correction + numbers.eps)
-        values.store(values.load(lanes) * (1 - numbers.decay) - change)
+            grad = grad.at_most(root * settings.sigmas).at_least(0 - root * settings.sigmas)
+        mean = means.load(lanes) * settings.beta1 + grad * settings.rest1
+        change = mean * settings.rate / (root * settings.correction + settings.eps)
+        values.store(values.load(lanes) * (1 - settings.decay) - change)
         if self.moments is bf16:
-            noise = scrambled((at.k.lane_numbers(lanes) + at.cast("trunc", i32)) ^ seed)
-            mean, square = _stochastic(mean, noise), _stochastic(square, noise >> 16)
+            noise = scramble((at.k.lane_numbers(lanes) + at.cast("trunc", i32)) ^ seed)
+            mean, square = (
+                _round_stochastically(mean, noise),
+                _round_stochastically(square, noise >> 16),
+            )
         means.store(mean)
         squares.store(square)
 
 
 def run(
-    code: AdamWStep,
+    kernel: AdamWStep,
     machine: Machine,
-    entries: Sequence[TensorEntry[int]],
-    numbers: StepSettings[float],
+    tensors: Sequence[TensorEntry[int]],
+    settings: StepSettings[float],
     step: int,
 ) -> None:
     """The caller vouches for the addresses."""
-    table = np.array(entries, np.int64)
-    threads = threads_for(sum(own.size for own in entries) * _WORK_PER_VALUE, machine.threads)
-    fields = threads, len(entries), table.ctypes.data, step
-    floats = struct.pack(f"{len(numbers)}d", *numbers)
-    machine.pool.run(pack_call(code, machine, threads, threads, fields) + floats)
+    table = np.array(tensors, np.int64)
+    threads = threads_for(sum(tensor.size for tensor in tensors) * _WORK_PER_VALUE, machine.threads)
+    header = machine.load_kernel(kernel, threads, threads)
+    machine.pool.run(_pack(*header, threads, len(tensors), table.ctypes.data, step, *settings))

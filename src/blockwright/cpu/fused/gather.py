@@ -5,23 +5,23 @@ from typing import Generic, NamedTuple
 
 from blockwright.jit import streams
 from blockwright.jit.builder import Builder
+from blockwright.jit.call import Field, Ptr, add_task_parameters, read_record
 from blockwright.jit.pointers import Pointer
-from blockwright.jit.scalars import Scalar, f32, i64, q8
-from blockwright.jit.team import Field, read_record
+from blockwright.jit.scalars import Scalar, f32, q8
 from blockwright.jit.values import Value
 
 
 class GatherCall(NamedTuple, Generic[Field]):
-    items: Field
-    task_items: Field
+    lookups: Field
+    task_lookups: Field
     rows: Field
     width: Field
-    step: Field
-    table: Field
-    scales: Field
+    step: Ptr[Field]
+    table: Ptr[Field]
+    scales: Ptr[Field]
     """One for each row of an int8 table."""
-    indices: Field
-    result: Field
+    indices: Ptr[Field]
+    result: Ptr[Field]
 
 
 @dataclass(frozen=True)
@@ -38,19 +38,17 @@ class GatherRows:
         return f"gather_{self.stored}_{self.index}_strip{self.strip}"
 
     def emit(self, k: Builder) -> None:
-        arguments, task, _ = (k.parameter(name) for name in ("arguments", "task", "member"))
-        call: GatherCall[Value] = read_record(GatherCall, Pointer(arguments, i64))
-        first = task * call.task_items
-        with k.loop((first + call.task_items).at_most(call.items), start=first) as item:
-            given = Pointer(call.indices, self.index)[item]
-            row = (given + call.rows).where(given < 0, given) if self.wraps else given
+        arguments, task, _ = add_task_parameters(k)
+        call: GatherCall[Value] = read_record(GatherCall, arguments)
+        first = task * call.task_lookups
+        with k.loop((first + call.task_lookups).at_most(call.lookups), start=first) as i:
+            index = Pointer(call.indices, self.index)[i]
+            row = (index + call.rows).where(index < 0, index) if self.wraps else index
             is_inside = (row >= 0) & (row < call.rows)
             with k.when(~is_inside, likely=False):
-                streams.fail(call.step, given)
+                streams.fail(call.step, index)
             with k.when(is_inside, likely=True):
-                self._copy(
-                    k, call, row, Pointer(call.result, self.stored.widened) + item * call.width
-                )
+                self._copy(k, call, row, Pointer(call.result, self.stored.widened) + i * call.width)
 
     def _copy(self, k: Builder, call: GatherCall[Value], row: Value, to: Pointer) -> None:
         start = row // self.strip * (call.width * self.strip) + row % self.strip

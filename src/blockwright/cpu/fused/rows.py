@@ -12,14 +12,14 @@ from typing import Generic, Literal, NamedTuple
 
 from blockwright.jit import streams
 from blockwright.jit.builder import Builder
+from blockwright.jit.call import Field, read_record
 from blockwright.jit.pointers import Cursor, Pointer
 from blockwright.jit.scalars import Scalar, boolean, f32, f64, i8, i64
-from blockwright.jit.team import Field, read_record
 from blockwright.jit.values import Index, Value, Variable
 
 
 @dataclass(frozen=True)
-class Function:
+class ElementFunction:
     name: str
     emit: Callable[..., Value] = field(compare=False, repr=False)
     fails: Callable[..., Value] | None = field(default=None, compare=False, repr=False)
@@ -33,7 +33,7 @@ class Reduction:
     averages: bool = False
 
 
-class Number(NamedTuple):
+class NumberLiteral(NamedTuple):
     text: str
     """Not a float, since 0.0 would equal -0.0, and NaN nothing."""
 
@@ -41,7 +41,7 @@ class Number(NamedTuple):
 class Instruction(NamedTuple):
     """Values are numbered: the inputs first, and then the instructions."""
 
-    action: Function | Reduction | Number
+    action: ElementFunction | Reduction | NumberLiteral
     scalar: Scalar
     operands: tuple[int, ...] = ()
 
@@ -65,7 +65,7 @@ class RowsPlan(NamedTuple, Generic[Field]):
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowChain:
     accesses: tuple[Access, ...]
     instructions: tuple[Instruction, ...]
     wide_sums: bool = False
@@ -73,14 +73,16 @@ class Rows:
 
     @property
     def name(self) -> str:
-        names = (own.name for own, *_ in self.instructions if not isinstance(own, Number))
+        names = (
+            action.name for action, *_ in self.instructions if not isinstance(action, NumberLiteral)
+        )
         return "_".join(["rows", *list(dict.fromkeys(names))[:6]])
 
     def emit(self, k: Builder) -> None:
         arguments, task, _ = (k.parameter(name) for name in ("arguments", "task", "member"))
         plan: RowsPlan[Value] = read_record(RowsPlan, Pointer(arguments, i64))
-        count, along = len(self.accesses), Pointer(arguments, i64) + len(RowsPlan._fields)
-        axes = along + count
+        count, col_strides = len(self.accesses), Pointer(arguments, i64) + len(RowsPlan._fields)
+        axes = col_strides + count
         addresses = axes + plan.axes * (count + 1)
         row_part, first_col = k.variable(0), k.variable(0)
         with k.when(task > 0):
@@ -92,23 +94,25 @@ class Rows:
         more = k.variable(row < end)
         with k.repeat(more):
             places = [
-                Cursor(Pointer(addresses[i + 1], _stored(own.scalar)) + first_col * along[i])
-                for i, own in enumerate(self.accesses)
+                Cursor(
+                    Pointer(addresses[i + 1], _stored(access.scalar)) + first_col * col_strides[i]
+                )
+                for i, access in enumerate(self.accesses)
             ]
-            run, rest = k.variable(axes[0]), k.variable(row.get())
+            inner_rows, rest = k.variable(axes[0]), k.variable(row.get())
             with k.when(row > 0), k.loop(plan.axes, name="axis") as axis:
-                entry = axes + axis * (count + 1)
-                position = rest % entry[0]
-                rest.set(rest // entry[0])
-                run.set((run - position).where(axis.equals(0), run))
+                size_and_strides = axes + axis * (count + 1)
+                position = rest % size_and_strides[0]
+                rest.set(rest // size_and_strides[0])
+                inner_rows.set((inner_rows - position).where(axis.equals(0), inner_rows))
                 for i, place in enumerate(places):
-                    place.advance(position * entry[i + 1])
-            run.set(run.at_most(end - row))
-            with k.loop(run, name="row"):
-                _Row(self, places, along, cols, addresses[0]).compute()
+                    place.advance(position * size_and_strides[i + 1])
+            inner_rows.set(inner_rows.at_most(end - row))
+            with k.loop(inner_rows, name="row"):
+                _RowEmitter(self, places, col_strides, cols, addresses[0]).compute()
                 for i, place in enumerate(places):
                     place.advance(axes[i + 1])
-            row += run
+            row += inner_rows
             more.set(row < end)
 
 
@@ -116,102 +120,104 @@ def _stored(scalar: Scalar) -> Scalar:
     return i8 if scalar is boolean else scalar
 
 
-class _Row:
+class _RowEmitter:
     def __init__(
-        self, code: Rows, places: list[Cursor], along: Pointer, cols: Value, step: Value
+        self, kernel: RowChain, places: list[Cursor], col_strides: Pointer, cols: Value, step: Value
     ) -> None:
-        self.k, self.code, self.places, self.along = cols.k, code, places, along
+        self.k, self.kernel, self.places, self.col_strides = cols.k, kernel, places, col_strides
         self.cols, self.step, self.lanes = cols, step, 2 * cols.k.target.lanes(f32)
         self.inputs = len(places) - 1
-        self.varies = [own.mode != "single" for own in code.accesses[:-1]]
+        self.varies = [access.mode != "single" for access in kernel.accesses[:-1]]
         self.levels = [0] * self.inputs
-        for action, _, operands in code.instructions:
+        for action, _, operands in kernel.instructions:
             varies, reduces = any(self.varies[i] for i in operands), isinstance(action, Reduction)
             self.varies.append(varies and not reduces)
             level = max((self.levels[i] for i in operands), default=0)
             self.levels.append(level + (varies and reduces))
-        self.known: dict[int, Value] = {}
+        self.scalars: dict[int, Value] = {}
 
     def _instruction(self, number: int) -> Instruction:
-        return self.code.instructions[number - self.inputs]
+        return self.kernel.instructions[number - self.inputs]
 
     def compute(self) -> None:
         last = len(self.levels) - 1
         for level in range(max(self.levels) + 1):
             singles = [
-                i for i, own in enumerate(self.levels) if own == level and not self.varies[i]
+                i
+                for i, value_level in enumerate(self.levels)
+                if value_level == level and not self.varies[i]
             ]
             if reductions := [i for i in singles if self._reduces_row(i)]:
                 self._reduce(reductions)
             for number in singles:
-                self._value(number, self.known, 0, 1)
-        if self.code.accesses[-1].mode == "single":
-            self._store(self.known[last], 0, 1)
+                self._value(number, self.scalars, 0, 1)
+        if self.kernel.accesses[-1].mode == "single":
+            self._store(self.scalars[last], 0, 1)
             return
 
         def store(col: Value, count: Index) -> None:
-            self._store(self._vector(last, dict(self.known), col, count), col, count)
+            self._store(self._vector(last, dict(self.scalars), col, count), col, count)
 
-        self._each_vector(store)
+        self._for_each_vector(store)
 
     def _reduces_row(self, number: int) -> bool:
         operands = self._instruction(number).operands if number >= self.inputs else ()
         return any(self.varies[i] for i in operands)
 
-    def _each_vector(self, use: Callable[[Value, Index], None]) -> None:
+    def _for_each_vector(self, visit: Callable[[Value, Index], None]) -> None:
         whole = self.cols // self.lanes * self.lanes
         with self.k.loop(whole, step=self.lanes, name="inner") as col:
-            use(col, self.lanes)
+            visit(col, self.lanes)
         with self.k.when(whole < self.cols):
-            use(whole, self.cols - whole)
+            visit(whole, self.cols - whole)
 
     def _reduce(self, numbers: list[int]) -> None:
         k, totals = self.k, dict[int, Variable]()
         for number in numbers:
             action, scalar, _ = self._instruction(number)
             assert isinstance(action, Reduction)
-            scalar = f64 if scalar is f32 and self.code.wide_sums else scalar
+            scalar = f64 if scalar is f32 and self.kernel.wide_sums else scalar
             totals[number] = k.variable(k.constant(action.start(scalar), scalar, self.lanes))
 
         def add(col: Value, count: Index) -> None:
-            seen = dict(self.known)
+            computed = dict(self.scalars)
             for number, total in totals.items():
                 action, _, (operand,) = self._instruction(number)
                 assert isinstance(action, Reduction)
-                value = self._vector(operand, seen, col, count)
+                value = self._vector(operand, computed, col, count)
                 value = value.cast("fpext", f64) if total.scalar is f64 else value
                 combined = action.combine(total.get(), value)
                 if isinstance(count, Value):
                     combined = combined.where(k.first_lanes(count, self.lanes), total)
                 total.set(combined)
 
-        self._each_vector(add)
+        self._for_each_vector(add)
         for number, total in totals.items():
             action, value = self._instruction(number).action, total.get()
             assert isinstance(action, Reduction)
-            while half := value.lanes // 2:
-                halves = value.shuffle(range(half)), value.shuffle(range(half, 2 * half))
-                value = action.combine(*halves)
+            value = value.reduce(action.combine)
             if action.averages:
                 value = value / self.cols.cast("sitofp", value.scalar)
-            self.known[number] = value.cast("fptrunc", f32) if value.scalar is f64 else value
+            self.scalars[number] = value.cast("fptrunc", f32) if value.scalar is f64 else value
 
-    def _vector(self, number: int, seen: dict[int, Value], col: Index, count: Index) -> Value:
-        value = self._value(number, seen, col, count)
+    def _vector(self, number: int, computed: dict[int, Value], col: Index, count: Index) -> Value:
+        value = self._value(number, computed, col, count)
         return value if self.varies[number] else value.splat(self.lanes)
 
-    def _value(self, number: int, seen: dict[int, Value], col: Index, count: Index) -> Value:
-        if number not in seen:
-            compute = self._load if number < self.inputs else partial(self._apply, seen=seen)
-            seen[number] = compute(number, col, count)
-        return seen[number]
+    def _value(self, number: int, computed: dict[int, Value], col: Index, count: Index) -> Value:
+        if number not in computed:
+            compute = (
+                self._load if number < self.inputs else partial(self._apply, computed=computed)
+            )
+            computed[number] = compute(number, col, count)
+        return computed[number]
 
-    def _apply(self, number: int, col: Index, count: Index, seen: dict[int, Value]) -> Value:
+    def _apply(self, number: int, col: Index, count: Index, computed: dict[int, Value]) -> Value:
         k, (action, scalar, operands) = self.k, self._instruction(number)
-        if isinstance(action, Number):
+        if isinstance(action, NumberLiteral):
             return k.constant((float if scalar.is_float else int)(action.text), scalar)
-        find = self._vector if self.varies[number] else self._value
-        values = [find(operand, seen, col, count) for operand in operands]
+        evaluate = self._vector if self.varies[number] else self._value
+        values = [evaluate(operand, computed, col, count) for operand in operands]
         if isinstance(action, Reduction):  # of a single element
             return values[0]
         if action.fails is not None:
@@ -223,27 +229,27 @@ class _Row:
         return action.emit(*values)
 
     def _load(self, number: int, col: Index, count: Index) -> Value:
-        (scalar, mode), place = self.code.accesses[number], self.places[number]
+        (scalar, mode), place = self.kernel.accesses[number], self.places[number]
         if mode == "single":
             value = place.load()
         elif mode == "contiguous":
             value = (place + col).load_first(count, self.lanes)
         else:
-            room, stride = self.k.array(place.element, self.lanes), self.along[number]
-            room.store(self.k.constant(0, place.element, self.lanes))
+            buffer, stride = self.k.array(place.element, self.lanes), self.col_strides[number]
+            buffer.store(self.k.constant(0, place.element, self.lanes))
             with self.k.loop(count, name="gather") as i:
-                (room + i).store((place + (i + col) * stride).load())
-            value = room.load(self.lanes)
+                (buffer + i).store((place + (i + col) * stride).load())
+            value = buffer.load(self.lanes)
         return ~value.equals(0) if scalar is boolean else value
 
     def _store(self, value: Value, col: Index, count: Index) -> None:
-        (scalar, mode), place = self.code.accesses[-1], self.places[-1]
+        (scalar, mode), place = self.kernel.accesses[-1], self.places[-1]
         value = value.cast("zext", i8) if scalar is boolean else value
         if mode == "strided":
-            room, stride = self.k.array(place.element, self.lanes), self.along[self.inputs]
-            room.store(value)
+            buffer, stride = self.k.array(place.element, self.lanes), self.col_strides[self.inputs]
+            buffer.store(value)
             with self.k.loop(count, name="scatter") as i:
-                (place + (i + col) * stride).store((room + i).load())
+                (place + (i + col) * stride).store((buffer + i).load())
         elif isinstance(count, Value):
             (place + col).store_first(count, value)
         else:

@@ -1,16 +1,20 @@
-"""The integer product made ready to run. As with `cpu.launch`, the caller vouches for operands."""
+"""The integer product made ready to run. The caller vouches for every operand."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from blockwright.cpu.common.launch import Machine
 from blockwright.cpu.integer import tiles
-from blockwright.cpu.integer.product import WORD, IntegerForward
+from blockwright.cpu.integer.product import IntegerForward
 from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
+from blockwright.jit.call import Argument, Call
 from blockwright.layout import Layout
+from blockwright.weights.int8_dot import WORD
 
 
 def weight_sums(values: np.ndarray, layout: Layout) -> np.ndarray:
-    """Each output's, for whole strips. An input's zero point is taken out with them."""
+    """The sum of each output's weights, for whole strips. They cancel an input's zero point."""
     by_block = (
         values.reshape(*values.shape[:2], layout.block[0], WORD).sum(1, np.int32).sum(2, np.int32)
     )
@@ -19,14 +23,14 @@ def weight_sums(values: np.ndarray, layout: Layout) -> np.ndarray:
     return np.diff(running[layout.row_starts], axis=0)
 
 
-def forward(call: SparseCall, activation: str | None, machine: Machine) -> tuple[SparseLaunch, int]:
-    """With the last of its arguments."""
+def forward(call: SparseCall, activation: str | None, machine: Machine, sums: Argument) -> Call:
+    """A call whose `SparseOperands` are still to be bound. `sums` are the `weight_sums`."""
     layout, problem = call.layout, call.problem(machine.threads)
     tile = tiles.tile(machine.target, layout.block[0], call.rows)
-    code, cuts = (
-        IntegerForward(call.blocks, activation, tile),
+    kernel, blocking = (
+        IntegerForward(call.spec, activation, tile),
         tiles.blocking(problem, tile.height),
     )
-    return SparseLaunch(code, call, cuts, machine, by_columns=False), tiles.strips_in_cache(
-        problem, layout.grid[0]
-    )
+    sparse = SparseLaunch(kernel, call, blocking, machine, by_columns=False).call
+    strips_together = tiles.strips_in_cache(problem, layout.grid[0])
+    return replace(sparse, arguments=[*sparse.arguments, sums, strips_together])

@@ -21,33 +21,26 @@ SLACK = 64
 """Bytes after a row that may be overwritten."""
 
 
-def _across(vector: Value, pick: Callable[[Value, Value], Value]) -> Value:
-    while vector.lanes > 1:
-        half = vector.lanes // 2
-        vector = pick(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
-    return vector
-
-
 def quantise(k: Builder, row: Pointer, count: Value, to: Pointer) -> tuple[Value, Value]:
     """Write the bytes, and return `step` and `zero`."""
     lanes = 2 * k.target.lanes(f32)
     whole = count // lanes * lanes
 
-    def each_vector(use: Callable[[Value, Value], None]) -> None:
+    def for_each_vector(visit: Callable[[Value, Value], None]) -> None:
         with k.loop(whole, step=lanes, name="quantise") as col:
-            use(col, (row + col).load(lanes))
+            visit(col, (row + col).load(lanes))
         with k.when(whole < count):
-            use(whole, (row + whole).load_first(count - whole, lanes))
+            visit(whole, (row + whole).load_first(count - whole, lanes))
 
-    low, high, spoilt = (k.accumulator(f32, lanes) for _ in range(3))
+    low, high, nan_flag = (k.accumulator(f32, lanes) for _ in range(3))
 
     def measure(_: Value, x: Value) -> None:
         low.set(low.at_most(x))
         high.set(high.at_least(x))
-        spoilt.set(spoilt + x * 0)
+        nan_flag.set(nan_flag + x * 0)
 
-    each_vector(measure)
-    least, most = _across(low, Value.at_most), _across(high, Value.at_least)
+    for_each_vector(measure)
+    least, most = low.reduce(Value.at_most), high.reduce(Value.at_least)
     # Halved first, so that the range cannot overflow.
     step = ((most * 0.5 - least * 0.5) * (2 * _SHARE)).at_least(_LEAST_STEP)
     inverse = 1 / step
@@ -57,8 +50,8 @@ def quantise(k: Builder, row: Pointer, count: Value, to: Pointer) -> tuple[Value
     def write(col: Value, x: Value) -> None:
         (to.to(i8) + col).store((x * inverse + shift).cast("bitcast", i32).cast("trunc", i8))
 
-    each_vector(write)
-    return step + spoilt.fold(1), shift.cast("bitcast", i32) - 0x4B400000
+    for_each_vector(write)
+    return step + nan_flag.fold(1), shift.cast("bitcast", i32) - 0x4B400000
 
 
 def reference(x: np.ndarray) -> np.ndarray:
@@ -68,5 +61,5 @@ def reference(x: np.ndarray) -> np.ndarray:
         step = np.maximum((most * 0.5 - least * 0.5) * (2 * _SHARE), _LEAST_STEP)
         inverse = (1 / step).astype(float)
         zero = -127 - np.rint(least * inverse)
-        found = (np.rint(x * inverse + zero) - zero) * step
-    return np.where(np.isfinite(x).all(-1, keepdims=True), found, np.nan)
+        rounded = (np.rint(x * inverse + zero) - zero) * step
+    return np.where(np.isfinite(x).all(-1, keepdims=True), rounded, np.nan)

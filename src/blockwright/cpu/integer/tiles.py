@@ -12,23 +12,23 @@ _STRIPS_TOGETHER = 8  # a multiple of the strips in any chunk of the kernel
 
 
 def tile(target: Target, strip: int, rows: int) -> ForwardTile:
-    kind = target.dot_product
-    if kind == "avx512" or (kind == "vnni" and target.has("avx512vnni")):
+    dot_product = target.dot_product
+    if dot_product == "avx512" or (dot_product == "vnni" and target.has("avx512vnni")):
         lanes = target.lanes(i32)
     else:
-        lanes = 8 if kind in ("vnni", "avx2") else 4
+        lanes = 8 if dot_product in ("vnni", "avx2") else 4
     # A masked subtraction overwrites its input, so a second vector would cost a copy.
-    vectors = min(strip // lanes, {"sdot": 4, "avx512": 1}.get(kind, 2))
+    vectors = min(strip // lanes, {"sdot": 4, "avx512": 1}.get(dot_product, 2))
     # Besides the sums, a single instruction needs a vector of weights, and the others two.
-    spare = vectors + 1 if kind in ("vnni", "sdot") else 2 * vectors + 4
+    spare = vectors + 1 if dot_product in ("vnni", "sdot") else 2 * vectors + 4
     most = min((target.registers - spare) // vectors, 16 if vectors == 1 else 8)
     heights: tuple[int, ...]
     heights = (8, 12, 16) if most == 16 else (4, 6, 8) if most == 8 else (most - 2, most - 1, most)
     if rows <= 2 or rows <= 4 < heights[0]:
         heights = (rows if rows <= 2 else 4,)
     # Unrolled, the longer sequences spill.
-    unroll = 1 if kind in ("avx512", "avx2", "portable") else 4 if heights[-1] < 8 else 2
-    paired = target.waits_for_loads and kind == "vnni" and vectors == 1 and heights[0] >= 8
+    unroll = 1 if dot_product in ("avx512", "avx2", "portable") else 4 if heights[-1] < 8 else 2
+    paired = target.waits_for_loads and dot_product == "vnni" and vectors == 1 and heights[0] >= 8
     return ForwardTile(heights, vectors, lanes, unroll, paired=paired)
 
 
@@ -40,8 +40,8 @@ def blocking(problem: ProductSizes, tile_rows: int) -> Blocking:
     shares = [tiles * (i + 1) // parts - tiles * i // parts for i in range(parts)]
     if parts > 1 and shares[0] >= 4:
         # Cores differ in speed, so some work waits for whichever thread is free first.
-        shares = [n for own in shares for n in (own - own // 4, own // 4)]
-    row_shares = [own * tile_rows for own in shares]
+        shares = [n for share in shares for n in (share - share // 4, share // 4)]
+    row_shares = [share * tile_rows for share in shares]
     row_shares[-1] -= tiles * tile_rows - rows
     panel_rows = min(max(row_shares), _PANEL_TILES * tile_rows)
     # One span: a row's step depends on all of it.

@@ -1,0 +1,4 @@
+"""Kernels that measure the machine.
+
+Start with `peaks.py`, for arithmetic and reading. `memory.py` has STREAM and memory latency.
+"""

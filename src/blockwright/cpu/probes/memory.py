@@ -6,7 +6,7 @@ import numpy as np
 
 from blockwright.cpu.common.dtypes import aligned_empty
 from blockwright.cpu.common.launch import Machine
-from blockwright.cpu.probes.peaks import Probe, fastest, read_arguments
+from blockwright.cpu.probes.peaks import Probe, pick_fastest, read_arguments
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import CACHE_LINE, Pointer
 from blockwright.jit.scalars import f64, i64
@@ -45,8 +45,8 @@ class Stream:
                     for array in (a, b, c):
                         (array + at).store(total.get())
                 else:
-                    forms = {"copy": x, "scale": y * SCALAR, "add": x + y}
-                    value = y * SCALAR + x if self.operation == "triad" else forms[self.operation]
+                    results = {"copy": x, "scale": y * SCALAR, "add": x + y}
+                    value = y * SCALAR + x if self.operation == "triad" else results[self.operation]
                     store = Pointer.store_past_caches if self.bypasses_caches else Pointer.store
                     store(c + at, value)
         if self.bypasses_caches:
@@ -57,10 +57,10 @@ class Stream:
 class StreamArrays:
     """Three arrays of about `size` bytes each, shared out among the threads."""
 
-    def __init__(self, on: Machine, size: int) -> None:
-        self._on, self._count = on, max(size // (8 * _STEP * on.threads), 1) * _STEP
+    def __init__(self, machine: Machine, size: int) -> None:
+        self._machine, self._count = machine, max(size // (8 * _STEP * machine.threads), 1) * _STEP
         self._passes = max(_LEAST_PER_CALL // self._count, 1)
-        self._data = aligned_empty((on.threads, 3, self._count + _GAP), np.dtype(np.float64))
+        self._data = aligned_empty((machine.threads, 3, self._count + _GAP), np.dtype(np.float64))
         self.probe("touch")()  # A page goes to the NUMA node of the thread that first writes it.
         self._a, self._b, self._c = (self._data[:, i, : self._count] for i in range(3))
         self.size = 8 * self._a.size
@@ -68,11 +68,17 @@ class StreamArrays:
         np.subtract(2048, self._a, out=self._b)
 
     def probe(self, operation: str, *, bypasses_caches: bool = False) -> Probe:
-        """From memory, Zen 4 is a fifth faster with 128-bit vectors, so both kinds are tried."""
+        """From memory, Zen 4 is a fifth faster with 128-bit vectors, so both widths are tried."""
         is_far = operation != "touch" and 3 * self.size > cache_bytes(3)
-        codes = (Stream(operation, bypasses_caches, own) for own in (False, True)[: 1 + is_far])
-        ways = [Probe(own, self._data, self._count, self._on.threads, self._on) for own in codes]
-        return fastest(ways) if is_far else ways[0]
+        kernels = (
+            Stream(operation, bypasses_caches, is_narrow)
+            for is_narrow in (False, True)[: 1 + is_far]
+        )
+        probes = [
+            Probe(kernel, self._data, self._count, self._machine.threads, self._machine)
+            for kernel in kernels
+        ]
+        return pick_fastest(probes) if is_far else probes[0]
 
     def bytes_moved(self, operation: str) -> int:
         """By one call. As in STREAM, the read that precedes an ordinary store is not counted."""
@@ -83,8 +89,8 @@ class StreamArrays:
         self._c[:] = -1
         probe()
         if operation == "dot":
-            wanted = self._passes * np.einsum("ti,ti->t", self._a, self._b)
-            return int((probe.results.view(np.float64)[:, 0] != wanted).sum())
+            expected = self._passes * np.einsum("ti,ti->t", self._a, self._b)
+            return int((probe.results.view(np.float64)[:, 0] != expected).sum())
         of_a, of_b = {"copy": (1, 0), "scale": (0, SCALAR), "add": (1, 1), "triad": (1, SCALAR)}[
             operation
         ]
@@ -96,7 +102,7 @@ class StreamArrays:
 
 
 @dataclass(frozen=True)
-class Chase:
+class ChaseKernel:
     """Goes on from the address in its result, so that each call meets lines not lately read."""
 
     name = "probe_chase"
@@ -112,12 +118,12 @@ class Chase:
 class ChaseProbe(Probe):
     """Each call makes `steps` dependent loads, on this thread, round a shuffled cycle of lines."""
 
-    def __init__(self, on: Machine, size: int, steps: int = 20_000) -> None:
+    def __init__(self, machine: Machine, size: int, steps: int = 20_000) -> None:
         lines = aligned_empty((max(size // CACHE_LINE, 2), CACHE_LINE // 8), np.dtype(np.int64))
         order = np.random.default_rng(0).permutation(len(lines))
         self._cycle, self.steps, self._taken = lines.ctypes.data + CACHE_LINE * order, steps, 0
         lines[order, 0] = np.roll(self._cycle, -1)
-        super().__init__(Chase(), lines, steps, 1, on._replace(threads=1))
+        super().__init__(ChaseKernel(), lines, steps, 1, machine._replace(threads=1))
         self.results.view(np.int64)[0, 0] = self._cycle[0]
 
     def __call__(self) -> None:

@@ -1,7 +1,6 @@
 """Kernels that do nothing but arithmetic, or nothing but read, to find the machine's limits."""
 
 import statistics
-import struct
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,12 +8,12 @@ import numpy as np
 from blockwright.core import timing
 from blockwright.cpu.common.dtypes import aligned_empty
 from blockwright.cpu.common.launch import Machine
-from blockwright.cpu.common.lookahead import fetch_stream
-from blockwright.jit import kernel
+from blockwright.cpu.common.prefetch import fetch_stream
 from blockwright.jit.builder import Builder
+from blockwright.jit.call import Call, add_task_parameters
+from blockwright.jit.kernel import Kernel
 from blockwright.jit.pointers import Pointer
-from blockwright.jit.scalars import f32, i64
-from blockwright.jit.team import Header
+from blockwright.jit.scalars import f32
 from blockwright.jit.values import Value
 
 _SLOT = 64  # floats of result for each task, so that no two share a cache line
@@ -23,13 +22,12 @@ _READS_IN_FLIGHT = 8
 
 def read_arguments(k: Builder) -> tuple[Pointer, Value, Pointer, Value]:
     """The data, the amount of work for each task, this task's result, and its number."""
-    arguments = Pointer(k.parameter("arguments"), i64)
-    task, _ = k.parameter("task"), k.parameter("member")
+    arguments, task, _ = add_task_parameters(k)
     return Pointer(arguments[0], f32), arguments[1], Pointer(arguments[2], f32) + task * _SLOT, task
 
 
 @dataclass(frozen=True)
-class Multiply:
+class MultiplyKernel:
     sums: int
     name = "probe_multiply"
 
@@ -46,7 +44,7 @@ class Multiply:
 
 
 @dataclass(frozen=True)
-class Read:
+class ReadKernel:
     """Each task reads its part as several `streams` side by side."""
 
     streams: int
@@ -66,7 +64,7 @@ class Read:
 
 
 @dataclass(frozen=True)
-class Reference:
+class ReferenceKernel:
     """Loads and multiply-adds in about a product's proportions, on 256 KiB of data.
 
     Stored results are measured against it, so a change to it needs a new `ReferenceProbe.VERSION`.
@@ -89,29 +87,31 @@ class Reference:
 
 
 class Probe:
-    """A kernel that `read_arguments`, ready to be called."""
+    """A kernel that takes its arguments with `read_arguments`, ready to be called."""
 
     def __init__(
-        self, code: kernel.Kernel, data: np.ndarray, amount: int, tasks: int, on: Machine
+        self, kernel: Kernel, data: np.ndarray, amount: int, tasks: int, machine: Machine
     ) -> None:
-        self._data, self.results = data, np.zeros((tasks, _SLOT), np.float32)
-        entry = kernel.load(code, on.target)
-        header = Header(entry, tasks, on.threads, on.pool.reserve(on.threads))
-        self._call = struct.pack("7q", *header, data.ctypes.data, amount, self.results.ctypes.data)
-        self._run = on.pool.run
+        self.results = np.zeros((tasks, _SLOT), np.float32)
+        self._call = Call(
+            machine.load_kernel(kernel, tasks, machine.threads), [data, amount, self.results]
+        )
+        self._packed, self._run = self._call.packer()(), machine.pool.run
 
     def __call__(self) -> None:
-        self._run(self._call)
+        self._run(self._packed)
 
 
 class PeakProbe(Probe):
     """Each call does `flops` of fp32 multiply-adds, on all the threads."""
 
-    def __init__(self, on: Machine, steps: int = 10_000) -> None:
-        sums, lanes = on.target.registers * 3 // 4, on.target.lanes(f32)
+    def __init__(self, machine: Machine, steps: int = 10_000) -> None:
+        sums, lanes = machine.target.registers * 3 // 4, machine.target.lanes(f32)
         # In many tasks, so that one slow core does not hold the peak down.
-        tasks = 32 * on.threads
-        super().__init__(Multiply(sums), np.ones(sums + lanes + 2, np.float32), steps, tasks, on)
+        tasks = 32 * machine.threads
+        super().__init__(
+            MultiplyKernel(sums), np.ones(sums + lanes + 2, np.float32), steps, tasks, machine
+        )
         self.flops = 2 * sums * lanes * steps * tasks
         self._lanes, self._total = lanes, sums * (steps + 1)
 
@@ -125,28 +125,31 @@ class ReferenceProbe(Probe):
 
     VERSION = 1
 
-    def __init__(self, on: Machine) -> None:
+    def __init__(self, machine: Machine) -> None:
         data = aligned_empty((2**16,), np.dtype(np.float32))
         data[:] = 1
-        super().__init__(Reference(), data, data.size, 16 * on.threads, on)
+        super().__init__(ReferenceKernel(), data, data.size, 16 * machine.threads, machine)
 
 
-def fastest(ways: list[Probe]) -> Probe:
-    turns = timing.interleave({way: way for way in ways}, rounds=3, seconds=0.004)
-    return min(ways, key=lambda way: statistics.median(turns[way]))
+def pick_fastest(probes: list[Probe]) -> Probe:
+    turns = timing.interleave({probe: probe for probe in probes}, rounds=3, seconds=0.004)
+    return min(probes, key=lambda probe: statistics.median(turns[probe]))
 
 
 class ReadProbe:
     """Each call reads the same `bytes`, about `size`, in whichever way is fastest here."""
 
-    def __init__(self, on: Machine, size: int) -> None:
-        width = _READS_IN_FLIGHT * on.target.lanes(f32)
-        count = max(size // (4 * width * on.threads), 1) * width
-        data = aligned_empty((count * on.threads,), np.dtype(np.float32))
+    def __init__(self, machine: Machine, size: int) -> None:
+        width = _READS_IN_FLIGHT * machine.target.lanes(f32)
+        count = max(size // (4 * width * machine.threads), 1) * width
+        data = aligned_empty((count * machine.threads,), np.dtype(np.float32))
         data[:] = 1
         # From memory, Zen 4 reads two streams half as fast again as one. From L3, one is best.
-        ways = [Probe(Read(streams), data, count, on.threads, on) for streams in (1, 2, 4)]
-        self._fastest = fastest(ways)
+        probes = [
+            Probe(ReadKernel(streams), data, count, machine.threads, machine)
+            for streams in (1, 2, 4)
+        ]
+        self._fastest = pick_fastest(probes)
         self.bytes, self.results = data.nbytes, self._fastest.results
 
     def __call__(self) -> None:

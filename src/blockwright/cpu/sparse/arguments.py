@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
+from blockwright.cpu.common.matrix import IndexRange, Matrix
 from blockwright.jit.builder import Builder
+from blockwright.jit.call import Field, Ptr, add_task_parameters, read_record
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import Scalar, i8, i32, i64
-from blockwright.jit.team import Field, read_record
-from blockwright.jit.values import Index, Value
+from blockwright.jit.values import Value
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class SparseSpec:
         return f"{types}_{self.rows}x{self.cols}" + "_gated" * self.gated + "_plus" * self.residual
 
 
-class Areas(NamedTuple, Generic[Field]):
+class SparseAreas(NamedTuple, Generic[Field]):
     """The parts of one thread's scratch: as sizes in elements, or as offsets in bytes."""
 
     panel: Field
@@ -69,7 +70,7 @@ class Extents(NamedTuple):
     segment_blocks: int
 
 
-class Plan(NamedTuple, Generic[Field]):
+class SparsePlan(NamedTuple, Generic[Field]):
     """The arguments that stay the same from call to call. Strides count elements."""
 
     ins: Field
@@ -79,28 +80,29 @@ class Plan(NamedTuple, Generic[Field]):
     inputs_stride: Field
     outputs_stride: Field
     scratch_stride: Field
-    block_cols: Field
-    span_edges: Field
+    block_cols: Ptr[Field]
+    span_edges: Ptr[Field]
     """int32 [spans + 1]: each span's first block column."""
-    bounds: Field
+    bounds: Ptr[Field]
     """int32 [spans + 1, strips]: each segment's first block."""
-    tasks: Field
+    tasks: Ptr[Field]
+    """A `SparseTask` for each task."""
 
 
 class SparseOperands(NamedTuple, Generic[Field]):
-    """Addresses. Which of them is written depends on the kernel; `bias` may be null."""
+    """Which of them is written depends on the kernel; `bias` may be null."""
 
-    scratch: Field
-    inputs: Field
-    values: Field
-    outputs: Field
-    bias: Field
-    gate: Field
-    scales: Field
-    residual: Field
+    scratch: Ptr[Field]
+    inputs: Ptr[Field]
+    values: Ptr[Field]
+    outputs: Ptr[Field]
+    bias: Ptr[Field]
+    gate: Ptr[Field]
+    scales: Ptr[Field]
+    residual: Ptr[Field]
 
 
-class Task(NamedTuple, Generic[Field]):
+class SparseTask(NamedTuple, Generic[Field]):
     first_row: Field
     end_row: Field
     first_strip: Field
@@ -109,108 +111,80 @@ class Task(NamedTuple, Generic[Field]):
     end_span: Field
 
 
-@dataclass(frozen=True)
-class Matrix:
-    """Rows of contiguous elements, `stride` apart."""
-
-    start: Pointer
-    stride: Index
-
-    def at(self, row: Index, col: Index = 0) -> Pointer:
-        return self.start + self.stride * row + col
-
-    def from_(self, row: Index, col: Index = 0) -> "Matrix":
-        return Matrix(self.at(row, col), self.stride)
-
-    def where(self, condition: Value, otherwise: "Matrix") -> "Matrix":
-        stride = condition.k.index(self.stride).where(condition, otherwise.stride)
-        return Matrix(self.start.where(condition, otherwise.start), stride)
-
-
-@dataclass(frozen=True)
-class Run:
-    """The `index`th run of rows or columns: `count` of them from `first`, inside the matrix."""
-
-    index: Value
-    first: Value
-    count: Value
-
-
-class Job:
+class SparseContext:
     """One task of a call, as its kernel sees it."""
 
-    def __init__(self, k: Builder, blocks: SparseSpec) -> None:
-        self.k, self.blocks = k, blocks
-        arguments = Pointer(k.parameter("arguments"), i64)
-        task, member = k.parameter("task"), k.parameter("member")
-        self.plan: Plan[Value] = read_record(Plan, arguments)
-        offsets: Areas[Value] = read_record(Areas, arguments + len(Plan._fields))
+    def __init__(self, k: Builder, spec: SparseSpec) -> None:
+        self.k, self.spec = k, spec
+        arguments, task, member = add_task_parameters(k)
+        self.plan: SparsePlan[Value] = read_record(SparsePlan, arguments)
+        offsets: SparseAreas[Value] = read_record(SparseAreas, arguments + len(SparsePlan._fields))
         self.operands: SparseOperands[Value] = read_record(
-            SparseOperands, arguments + len(Plan._fields) + len(Areas._fields)
+            SparseOperands, arguments + len(SparsePlan._fields) + len(SparseAreas._fields)
         )
-        self.further = arguments + len(Plan._fields + Areas._fields + SparseOperands._fields)
-        """Any arguments of the kernel's own."""
-        self.task: Task[Value] = read_record(
-            Task, Pointer(self.plan.tasks, i64) + task * len(Task._fields)
+        self.extra_arguments = arguments + len(
+            SparsePlan._fields + SparseAreas._fields + SparseOperands._fields
         )
-        own = Pointer(self.operands.scratch, i8) + member * self.plan.scratch_stride
+        """Any arguments that only this kernel takes."""
+        self.task: SparseTask[Value] = read_record(
+            SparseTask, Pointer(self.plan.tasks, i64) + task * len(SparseTask._fields)
+        )
+        scratch = Pointer(self.operands.scratch, i8) + member * self.plan.scratch_stride
         # A thread's scratch begins with a note of what its panel holds.
-        self._filled = own.to(i64)
+        self._filled = scratch.to(i64)
         with k.when(task.equals(member)):
             self._filled[0] = -1
-        self.scratch: Areas[Pointer] = Areas(
-            *((own + offset).to(blocks.real) for offset in offsets)
+        self.scratch: SparseAreas[Pointer] = SparseAreas(
+            *((scratch + offset).to(spec.real) for offset in offsets)
         )
-        self.inputs = Matrix(Pointer(self.operands.inputs, blocks.dtype), self.plan.inputs_stride)
-        self.outputs = Matrix(
-            Pointer(self.operands.outputs, blocks.dtype), self.plan.outputs_stride
-        )
-        self.values = Pointer(self.operands.values, blocks.stored)
-        self.gate = Pointer(self.operands.gate, blocks.real)
+        self.inputs = Matrix(Pointer(self.operands.inputs, spec.dtype), self.plan.inputs_stride)
+        self.outputs = Matrix(Pointer(self.operands.outputs, spec.dtype), self.plan.outputs_stride)
+        self.values = Pointer(self.operands.values, spec.stored)
+        self.gate = Pointer(self.operands.gate, spec.real)
         self.block_cols = Pointer(self.plan.block_cols, i32)
 
     @contextmanager
-    def panels(self) -> Iterator[Run]:
+    def panels(self) -> Iterator[IndexRange]:
         task, height = self.task, self.plan.panel_rows
         with self.k.loop(task.end_row, start=task.first_row, step=height, name="panel") as row:
-            yield Run(row - task.first_row, row, (task.end_row - row).at_most(height))
+            yield IndexRange(row - task.first_row, row, (task.end_row - row).at_most(height))
 
     @contextmanager
-    def spans(self) -> Iterator[Run]:
+    def spans(self) -> Iterator[IndexRange]:
         with self.k.loop(self.task.end_span, start=self.task.first_span, name="span") as index:
             edges = Pointer(self.plan.span_edges, i32) + index
-            first, end = (edges[i] * self.blocks.cols for i in (0, 1))
-            yield Run(index, first, end.at_most(self.plan.ins) - first)
+            first, end = (edges[i] * self.spec.cols for i in (0, 1))
+            yield IndexRange(index, first, end.at_most(self.plan.ins) - first)
 
     @contextmanager
-    def strips(self) -> Iterator[Run]:
+    def strips(self) -> Iterator[IndexRange]:
         with self.k.loop(self.task.end_strip, start=self.task.first_strip, name="strip") as index:
-            first = index * self.blocks.rows
-            count = self.k.index(self.blocks.rows)
-            if self.blocks.ragged_outs:
+            first = index * self.spec.rows
+            count = self.k.index(self.spec.rows)
+            if self.spec.ragged_outs:
                 count = (self.plan.outs - first).at_most(count)
-            yield Run(index, first, count)
+            yield IndexRange(index, first, count)
 
     @contextmanager
-    def unless_filled(self, rows: Run, span: Run) -> Iterator[None]:
+    def unless_filled(self, rows: IndexRange, span: IndexRange) -> Iterator[None]:
         """Skip the block if this thread's last task left the same inputs in its panel."""
         filled = self._filled
         with self.k.when(~(filled[0].equals(rows.first) & filled[1].equals(span.index))):
             yield
             filled[0], filled[1] = rows.first, span.index
 
-    def own_outs(self) -> Run:
+    def task_outs(self) -> IndexRange:
         """The outputs of all this task's strips."""
-        first = self.task.first_strip * self.blocks.rows
-        end = (self.task.end_strip * self.blocks.rows).at_most(self.plan.outs)
-        return Run(self.task.first_strip, first, end - first)
+        first = self.task.first_strip * self.spec.rows
+        end = (self.task.end_strip * self.spec.rows).at_most(self.plan.outs)
+        return IndexRange(self.task.first_strip, first, end - first)
 
-    def bounds(self, span: Run, strip: Value) -> tuple[Value, Value]:
+    def bounds(self, span: IndexRange, strip: Value) -> tuple[Value, Value]:
         """The first block of a segment, and the one after its last."""
         at = Pointer(self.plan.bounds, i32) + (span.index * self.plan.strips + strip)
         return at[0], at[self.plan.strips]
 
-    def whole_blocks(self, span: Run) -> Value:
+    def whole_blocks(self, span: IndexRange) -> Value:
         """The span's width with the padding of its last block."""
-        cols = self.blocks.cols
-        return (span.count + (cols - 1)) // cols * cols if self.blocks.ragged_ins else span.count
+        cols = self.spec.cols
+        return (span.count + (cols - 1)) // cols * cols if self.spec.ragged_ins else span.count

@@ -4,34 +4,40 @@ Nothing here checks an operand. The caller vouches that each address holds what 
 and type that it described need, and that the result overlaps none of the others.
 """
 
-import struct
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from blockwright.cpu.common import blocking
+from blockwright.cpu.common import blocking as rules
 from blockwright.cpu.common.blocking import Blocking, ProductSizes
-from blockwright.cpu.common.launch import Machine, lay_out_scratch, pack_call
+from blockwright.cpu.common.launch import Machine, lay_out_scratch
+from blockwright.cpu.common.tiles import is_narrow
 from blockwright.cpu.sparse import schedule, tiles
-from blockwright.cpu.sparse.arguments import Areas, Extents, Plan, SparseOperands, SparseSpec
-from blockwright.cpu.sparse.forward import Forward
-from blockwright.cpu.sparse.input_grad import InputGrad
+from blockwright.cpu.sparse.arguments import (
+    Extents,
+    SparseAreas,
+    SparseOperands,
+    SparsePlan,
+    SparseSpec,
+)
+from blockwright.cpu.sparse.forward import SparseForward
+from blockwright.cpu.sparse.input_grad import SparseInputGrad
 from blockwright.cpu.sparse.matvec import Matvec
 from blockwright.cpu.sparse.narrow_forward import NarrowForward
 from blockwright.cpu.sparse.sampled import Sampled
-from blockwright.jit import kernel, scratch
+from blockwright.jit import scratch
+from blockwright.jit.call import Argument, Call, runtime_arguments
+from blockwright.jit.kernel import Kernel
 from blockwright.jit.scalars import Scalar
 from blockwright.jit.target import Target
 from blockwright.layout import Layout
 from blockwright.tuning.choice import RULE, Choice
 
-_pack_operands = struct.Struct(f"{len(SparseOperands._fields)}Q").pack
 
-
-class SparseKernel(kernel.Kernel, Protocol):
+class SparseKernel(Kernel, Protocol):
     @property
-    def blocks(self) -> SparseSpec: ...
-    def scratch(self, most: Extents) -> Areas[int]: ...
+    def spec(self) -> SparseSpec: ...
+    def scratch(self, extents: Extents) -> SparseAreas[int]: ...
 
 
 class SparseCall(NamedTuple):
@@ -48,7 +54,7 @@ class SparseCall(NamedTuple):
     residual: bool = False
 
     @property
-    def blocks(self) -> SparseSpec:
+    def spec(self) -> SparseSpec:
         (outs, ins), (rows, cols) = self.layout.shape, self.layout.block
         row_major = self.row_major and rows > 1 and cols > 1
         return SparseSpec(
@@ -70,87 +76,80 @@ class SparseCall(NamedTuple):
 
 
 class SparseLaunch:
-    """One product at one size, which can be run again and again, from any Python thread."""
+    """One product at one size, which can be run repeatedly, from any Python thread."""
 
     def __init__(
         self,
-        code: SparseKernel,
+        kernel: SparseKernel,
         call: SparseCall,
-        cuts: Blocking,
+        blocking: Blocking,
         machine: Machine,
         *,
         by_columns: bool,
     ) -> None:
         layout = call.layout
-        parts = schedule.cut(layout, cuts, by_columns=by_columns)
-        tasks = np.array(schedule.tasks(parts, cuts), np.int64)
-        threads = max(min(cuts.threads, len(tasks)), 1)
-        sizes = code.scratch(schedule.extents(layout, parts, cuts))
-        offsets, stride, self.scratch_bytes = lay_out_scratch(sizes, code.blocks.real, threads)
-        # The plan holds the addresses of these, so they must live as long as it does.
-        self._tables = layout.block_cols, parts.span_edges, parts.bounds, tasks
-        plan = Plan(
-            layout.shape[1],
-            layout.shape[0],
-            layout.grid[0],
-            cuts.panel_rows,
-            call.inputs_stride,
-            call.outputs_stride,
-            stride,
-            *(table.ctypes.data for table in self._tables),
-        )
-        self.fixed = pack_call(code, machine, len(tasks), threads, (*plan, *offsets))
-        self._run = machine.pool.run
-        self.kernel, self.cuts, self.by_columns = code, cuts, by_columns
+        partition = schedule.partition_weight(layout, blocking, by_columns=by_columns)
+        tasks = np.array(schedule.make_tasks(partition, blocking), np.int64)
+        threads = max(min(blocking.threads, len(tasks)), 1)
+        sizes = kernel.scratch(schedule.largest_extents(layout, partition, blocking))
+        offsets, stride, self.scratch_bytes = lay_out_scratch(sizes, kernel.spec.real, threads)
+        (outs, ins), strips = layout.shape, layout.grid[0]
+        strides = call.inputs_stride, call.outputs_stride, stride
+        tables = layout.block_cols, partition.span_edges, partition.bounds, tasks
+        plan = SparsePlan[Argument](ins, outs, strips, blocking.panel_rows, *strides, *tables)
+        header = machine.load_kernel(kernel, len(tasks), threads)
+        arguments = *plan, *offsets, *runtime_arguments(SparseOperands)
+        self.call = Call(header, arguments, self.scratch_bytes)
+        self._pack, self._run = self.call.packer(), machine.pool.run
+        self.kernel, self.blocking, self.by_columns = kernel, blocking, by_columns
 
     def run(
         self, inputs: int, values: int, outputs: int, bias: int = 0, gate: int = 0, scales: int = 0
     ) -> None:
-        room = scratch.borrow(self.scratch_bytes)
-        operands = _pack_operands(room.address, inputs, values, outputs, bias, gate, scales, 0)
-        self._run(self.fixed + operands)
+        memory = scratch.borrow(self.scratch_bytes)
+        self._run(self._pack(memory.address, inputs, values, outputs, bias, gate, scales, 0))
 
 
 def forward_kernel(
-    target: Target, blocks: SparseSpec, activation: str | None, rows: int, choice: Choice = RULE
-) -> Matvec | NarrowForward | Forward:
-    real, block = blocks.real, (blocks.rows, blocks.cols)
-    narrow = tiles.is_narrow(target, real, block)
+    target: Target, spec: SparseSpec, activation: str | None, rows: int, choice: Choice = RULE
+) -> Matvec | NarrowForward | SparseForward:
+    real, block = spec.real, (spec.rows, spec.cols)
+    narrow = is_narrow(target, real, block)
     if rows <= (3 if narrow else 1):
-        return Matvec(blocks, activation, tiles.matvec_tile(target, real, block, choice))
+        return Matvec(spec, activation, tiles.matvec_tile(target, real, block, choice))
     if narrow:
-        return NarrowForward(blocks, activation, tiles.narrow_forward_tile(target, real, choice))
-    return Forward(blocks, activation, tiles.forward_tile(target, real, block, rows, choice))
+        return NarrowForward(spec, activation, tiles.narrow_forward_tile(target, real, choice))
+    return SparseForward(spec, activation, tiles.forward_tile(target, real, block, rows, choice))
 
 
 def forward(
     call: SparseCall, activation: str | None, machine: Machine, choice: Choice = RULE
 ) -> SparseLaunch:
     """outputs = activation(inputs @ W.T + bias)"""
-    code = forward_kernel(machine.target, call.blocks, activation, call.rows, choice)
+    kernel = forward_kernel(machine.target, call.spec, activation, call.rows, choice)
     problem = call.problem(machine.threads)
-    if isinstance(code, Matvec):
-        cuts = blocking.one_row_at_a_time(problem, choice)
+    if isinstance(kernel, Matvec):
+        blocking = rules.one_row_at_a_time(problem, choice)
     else:
-        most = blocking.most_forward_rows(machine.target, problem, call.layout.block[0])
-        cuts = blocking.panels_and_spans(
+        most_rows = rules.most_forward_rows(machine.target, problem, call.layout.block[0])
+        blocking = rules.panels_and_spans(
             problem,
-            code.tile.height,
+            kernel.tile.height,
             split_rows=True,
             by_columns=False,
             choice=choice,
-            most_rows=most,
+            most_rows=most_rows,
         )
-    return SparseLaunch(code, call, cuts, machine, by_columns=False)
+    return SparseLaunch(kernel, call, blocking, machine, by_columns=False)
 
 
 def input_grad(call: SparseCall, machine: Machine, choice: Choice = RULE) -> SparseLaunch:
     """inputs = outputs @ W"""
     tile = tiles.input_grad_tile(machine.target, call.dtype.widened, call.rows, choice)
-    cuts = blocking.panels_and_spans(
+    blocking = rules.panels_and_spans(
         call.problem(machine.threads), tile.height, split_rows=True, by_columns=True, choice=choice
     )
-    return SparseLaunch(InputGrad(call.blocks, tile), call, cuts, machine, by_columns=True)
+    return SparseLaunch(SparseInputGrad(call.spec, tile), call, blocking, machine, by_columns=True)
 
 
 def sampled(
@@ -163,11 +162,11 @@ def sampled(
 ) -> SparseLaunch:
     """values = the present blocks of outputs.T @ inputs, for at least one row."""
     tile = tiles.sampled_tile(machine.target, call.dtype.widened, call.layout.block, choice)
-    code = Sampled(call.blocks, tile, inputs_transposed, outputs_transposed)
+    kernel = Sampled(call.spec, tile, inputs_transposed, outputs_transposed)
     problem = call.problem(machine.threads)
     # Each task copies its own share of the longer side, and all of the shorter.
     by_columns = (problem.ins > problem.outs) != (choice.packing == "other")
-    cuts = blocking.panels_and_spans(
+    blocking = rules.panels_and_spans(
         problem, tile.height, split_rows=False, by_columns=by_columns, choice=choice
     )
-    return SparseLaunch(code, call, cuts, machine, by_columns=by_columns)
+    return SparseLaunch(kernel, call, blocking, machine, by_columns=by_columns)

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 
 from blockwright.core.integers import ceil_div, round_up
 from blockwright.cpu.common import pairing, panels
-from blockwright.cpu.common.lookahead import NextRows
+from blockwright.cpu.common.matrix import IndexRange, Matrix
 from blockwright.cpu.common.panels import Panel
-from blockwright.cpu.sparse.arguments import Areas, Extents, Job, Matrix, Run, SparseSpec
+from blockwright.cpu.common.prefetch import RowPrefetcher
+from blockwright.cpu.sparse.arguments import Extents, SparseAreas, SparseContext, SparseSpec
 from blockwright.cpu.sparse.segments import Segment, clear_padding
 from blockwright.cpu.sparse.tiles import SampledTile
 from blockwright.jit.builder import Builder
@@ -22,7 +23,7 @@ from blockwright.jit.values import Index, Value, Variable, concatenate
 
 @dataclass(frozen=True)
 class Sampled:
-    blocks: SparseSpec
+    spec: SparseSpec
     tile: SampledTile
     inputs_transposed: bool = False
     """The inputs are stored as [ins, rows]."""
@@ -30,44 +31,46 @@ class Sampled:
 
     @property
     def name(self) -> str:
-        turned = "nt"[self.outputs_transposed] + "nt"[self.inputs_transposed]
-        return f"sampled_{self.blocks.name}_{turned}_tile{self.tile.columns}x{self.tile.width}"
+        orders = "nt"[self.outputs_transposed] + "nt"[self.inputs_transposed]
+        return f"sampled_{self.spec.name}_{orders}_tile{self.tile.columns}x{self.tile.width}"
 
     @property
     def _width(self) -> int:
-        return round_up(self.blocks.rows, self.tile.width)
+        return round_up(self.spec.rows, self.tile.width)
 
     @property
     def _stages(self) -> bool:
-        return self.blocks.gated or self._width != self.blocks.rows
+        return self.spec.gated or self._width != self.spec.rows
 
-    def scratch(self, most: Extents) -> Areas[int]:
-        height, tiles = self.tile.height, ceil_div(most.rows, self.tile.height)
-        staged = most.segment_blocks if self._stages else 0
-        panel, strip = (Panel.size(height, tiles, n) for n in (most.span_cols, self._width))
-        return Areas(
+    def scratch(self, extents: Extents) -> SparseAreas[int]:
+        height, tiles = self.tile.height, ceil_div(extents.rows, self.tile.height)
+        staged = extents.segment_blocks if self._stages else 0
+        panel, strip = (Panel.size(height, tiles, n) for n in (extents.span_cols, self._width))
+        return SparseAreas(
             panel,
             strip,
-            most.segment_blocks * self.blocks.cols,
-            staged * self.blocks.cols * self._width,
+            extents.segment_blocks * self.spec.cols,
+            staged * self.spec.cols * self._width,
             staged,
         )
 
     def emit(self, k: Builder) -> None:
         k.prefetches = self.tile.prefetch
-        job = Job(k, self.blocks)
-        with job.spans() as span, job.panels() as rows:
+        ctx = SparseContext(k, self.spec)
+        with ctx.spans() as span, ctx.panels() as rows:
             inputs = Panel(
-                k, job.scratch.panel, self.tile.height, job.whole_blocks(span), span.first
+                k, ctx.scratch.panel, self.tile.height, ctx.whole_blocks(span), span.first
             )
-            with job.unless_filled(rows, span):
-                self._fill(inputs, job.inputs, self.inputs_transposed, rows, span)
-            with job.strips() as strip:
-                first, end = job.bounds(span, strip.index)
+            with ctx.unless_filled(rows, span):
+                self._fill(inputs, ctx.inputs, self.inputs_transposed, rows, span)
+            with ctx.strips() as strip:
+                first, end = ctx.bounds(span, strip.index)
                 with k.when(end > first, likely=True):
-                    self._emit_segment(job, rows, strip, inputs, first, end)
+                    self._emit_segment(ctx, rows, strip, inputs, first, end)
 
-    def _fill(self, panel: Panel, source: Matrix, transposed: bool, rows: Run, cols: Run) -> None:
+    def _fill(
+        self, panel: Panel, source: Matrix, transposed: bool, rows: IndexRange, cols: IndexRange
+    ) -> None:
         if transposed:
             panel.fill_from_columns(source.from_(cols.first, rows.first), rows.count, cols.count)
         else:
@@ -75,87 +78,104 @@ class Sampled:
             panel.fill(part, rows.count, cols.count, zeros=self.tile.along_batch)
 
     def _emit_segment(
-        self, job: Job, rows: Run, strip: Run, inputs: Panel, first: Value, end: Value
+        self,
+        ctx: SparseContext,
+        rows: IndexRange,
+        strip: IndexRange,
+        inputs: Panel,
+        first: Value,
+        end: Value,
     ) -> None:
-        k, blocks = job.k, self.blocks
-        values = job.values.to(blocks.real)
+        k, spec = ctx.k, self.spec
+        values = ctx.values.to(spec.real)
         adds = rows.index > 0
         segment = Segment(
-            blocks, values + first * blocks.size, self._width, job.block_cols + first, end - first
+            spec, values + first * spec.size, self._width, ctx.block_cols + first, end - first
         )
         if self._stages:
-            segment = self._staged(job, segment, first, end)
+            segment = self._stage(ctx, segment, first, end)
         with k.when(segment.count > 0, likely=True):
-            emit_tile = self._batch_tiles if self.tile.along_batch else self._output_tiles
-            segment = segment.by_column(job.scratch.sums)
-            tile = emit_tile(job, rows, strip, inputs)
+            make_emitter = (
+                self._tile_along_batch if self.tile.along_batch else self._tile_along_outs
+            )
+            segment = segment.by_column(ctx.scratch.sums)
+            emit_tile = make_emitter(ctx, rows, strip, inputs)
 
-            fetch = self._lookahead(job, rows, strip, inputs, segment)
+            fetch = self._choose_prefetch(ctx, rows, strip, inputs, segment)
 
-            def take(position: Value, count: int, repeated: Value) -> None:
+            def emit_group(position: Value, count: int, repeated: Value) -> None:
                 places = segment.places(inputs.tile(0), position, count)
                 sink = Matrix(segment.weights + position * segment.width, segment.width)
                 if count > 1:
                     fetch(position)
-                tile(places, _Sink(sink, adds & int(not self._stages), repeated))
+                emit_tile(places, _ValuesSink(sink, adds & int(not self._stages), repeated))
 
-            segment.in_groups(self.tile.columns, take)
+            segment.in_groups(self.tile.columns, emit_group)
         if self._stages:
-            self._unstage(job, values, first, end, adds)
-        if blocks.ragged_ins or blocks.ragged_outs:
+            self._unstage(ctx, values, first, end, adds)
+        if spec.ragged_ins or spec.ragged_outs:
             # Zero times an infinite activation left NaN there.
-            with k.loop(end, start=first.where(strip.count < blocks.rows, end - 1)) as block:
-                own = Matrix(values + block * blocks.size, blocks.rows)
-                clear_padding(job, own, strip, job.block_cols[block])
+            with k.loop(end, start=first.where(strip.count < spec.rows, end - 1)) as block:
+                block_values = Matrix(values + block * spec.size, spec.rows)
+                clear_padding(ctx, block_values, strip, ctx.block_cols[block])
 
-    def _lookahead(
-        self, job: Job, rows: Run, strip: Run, inputs: Panel, segment: Segment
+    def _choose_prefetch(
+        self,
+        ctx: SparseContext,
+        rows: IndexRange,
+        strip: IndexRange,
+        inputs: Panel,
+        segment: Segment,
     ) -> Callable[[Value], None]:
         """What to prefetch before the whole tile at a position."""
-        count, outs = self.tile.columns, self.blocks.rows
+        count, outs = self.tile.columns, self.spec.rows
         if self.tile.fetches_outputs and not self.outputs_transposed:
-            ahead = NextRows(job.outputs.from_(rows.first, strip.first + outs), rows.count, outs)
+            prefetcher = RowPrefetcher(
+                ctx.outputs.from_(rows.first, strip.first + outs), rows.count, outs
+            )
             share = rows.count * count // segment.depth + 1
 
             def fetch_outputs(_: Value) -> None:
-                with job.k.loop(share, name="fetch"):
-                    ahead.fetch()
+                with ctx.k.loop(share, name="fetch"):
+                    prefetcher.fetch()
 
             return fetch_outputs
 
         def fetch_inputs(position: Value) -> None:
             # Scattered columns come from L2. This is worth 2 points of peak on Zen 3.
-            if self.blocks.cols < count:
+            if self.spec.cols < count:
                 following = (position + count).at_most(segment.depth - count)
                 for place in segment.places(inputs.tile(0), following, count):
                     place.prefetch()
 
         return fetch_inputs
 
-    def _output_tiles(self, job: Job, rows: Run, strip: Run, inputs: Panel) -> "Tile":
+    def _tile_along_outs(
+        self, ctx: SparseContext, rows: IndexRange, strip: IndexRange, inputs: Panel
+    ) -> "TileEmitter":
         """Vectors run along a block's outputs, and each input is broadcast."""
-        k, tile, width = job.k, self.tile, self._width
-        outputs = Matrix(job.scratch.strip, width)
+        k, tile, width = ctx.k, self.tile, self._width
+        outputs = Matrix(ctx.scratch.strip, width)
         if self.outputs_transposed:
-            source = job.outputs.from_(strip.first, rows.first)
+            source = ctx.outputs.from_(strip.first, rows.first)
             panels.transpose(k, source, strip.count, rows.count, outputs, width, zeros=False)
         else:
-            count = strip.count if self.blocks.ragged_outs else self.blocks.rows
-            source = job.outputs.from_(rows.first, strip.first)
+            count = strip.count if self.spec.ragged_outs else self.spec.rows
+            source = ctx.outputs.from_(rows.first, strip.first)
             panels.copy(k, source, rows.count, count, outputs, width)
         whole = rows.count // tile.height * tile.height
         if tile.paired:
             with k.loop(whole, step=2, name="pair") as row, k.loop(width, step=tile.width) as col:
-                two = [outputs.at(row + i, col) for i in (0, 1)]
-                exchanged = pairing.exchanged([own.load(tile.width) for own in two])
-                for place, vector in zip(two, exchanged, strict=True):
+                row_pair = [outputs.at(row + i, col) for i in (0, 1)]
+                paired = pairing.exchange_pairs([place.load(tile.width) for place in row_pair])
+                for place, vector in zip(row_pair, paired, strict=True):
                     place.store(vector)
 
-        def emit(places: list[Pointer], sink: _Sink) -> None:
+        def emit(places: list[Pointer], sink: _ValuesSink) -> None:
             # Live at once: the sums, one row's outputs and one broadcast input.
             k.require_registers((len(places) + 1) * (tile.width // tile.lanes << tile.paired) + 1)
             with k.loop(width, step=tile.width, name="chunk") as col:
-                totals = [k.accumulator(self.blocks.real, tile.width) for _ in places]
+                totals = [k.accumulator(self.spec.real, tile.width) for _ in places]
                 for i in range(len(places)):
                     sink.to.at(i, col).prefetch(write=True)
 
@@ -189,29 +209,31 @@ class Sampled:
     ) -> None:
         """Start the `totals` with whole tiles of rows, whose `outputs` have been exchanged."""
         k, height, lanes = rows.k, self.tile.height, self.tile.lanes
-        sums = [[k.accumulator(self.blocks.real, lanes) for _ in range(2)] for _ in places]
+        sums = [[k.accumulator(self.spec.real, lanes) for _ in range(2)] for _ in places]
         with k.loop(rows, step=height, name="inner") as first:
             offset = first // height * inputs.tile_stride
             for row in range(0, height, 2):
                 halves = [outputs.from_(first).at(row + i).load_here(lanes) for i in (0, 1)]
-                for two, place in zip(sums, places, strict=True):
+                for row_pair, place in zip(sums, places, strict=True):
                     pair = pairing.broadcast_pair(place + offset + row, lanes)
-                    for own, half in zip(two, halves, strict=True):
-                        own += half * pair
-        for total, two in zip(totals, sums, strict=True):
-            even, odd = pairing.exchanged([own.get() for own in two])
+                    for paired_sum, half in zip(row_pair, halves, strict=True):
+                        paired_sum += half * pair
+        for total, row_pair in zip(totals, sums, strict=True):
+            even, odd = pairing.exchange_pairs([paired_sum.get() for paired_sum in row_pair])
             total.set(even + odd)
 
-    def _batch_tiles(self, job: Job, rows: Run, strip: Run, inputs: Panel) -> "Tile":
+    def _tile_along_batch(
+        self, ctx: SparseContext, rows: IndexRange, strip: IndexRange, inputs: Panel
+    ) -> "TileEmitter":
         """For narrow blocks, vectors run along the batch, and are summed across at the end."""
-        k, height, outs = job.k, self.tile.height, self.blocks.rows
-        outputs = Panel(k, job.scratch.strip, height, outs)
-        self._fill(outputs, job.outputs, self.outputs_transposed, rows, strip)
+        k, height, outs = ctx.k, self.tile.height, self.spec.rows
+        outputs = Panel(k, ctx.scratch.strip, height, outs)
+        self._fill(outputs, ctx.outputs, self.outputs_transposed, rows, strip)
 
-        def emit(places: list[Pointer], sink: _Sink) -> None:
+        def emit(places: list[Pointer], sink: _ValuesSink) -> None:
             k.require_registers(len(places) * (outs + 1) + 1)
             lanes = self.tile.lanes
-            totals = [[k.accumulator(self.blocks.real, lanes) for _ in places] for _ in range(outs)]
+            totals = [[k.accumulator(self.spec.real, lanes) for _ in places] for _ in range(outs)]
             with k.loop(inputs.tiles_for(rows.count), name="inner") as index:
                 for part in range(0, height, lanes):
                     batches = [
@@ -222,41 +244,43 @@ class Sampled:
                         for total, batch in zip(totals[out], batches, strict=True):
                             total += vector * batch
             columns = zip(*totals, strict=True)
-            sink.write([k.variable(concatenate([t.fold(1) for t in own])) for own in columns])
+            sink.write([k.variable(concatenate([t.fold(1) for t in column])) for column in columns])
 
         return emit
 
-    def _staged(self, job: Job, segment: Segment, first: Value, end: Value) -> Segment:
+    def _stage(self, ctx: SparseContext, segment: Segment, first: Value, end: Value) -> Segment:
         """A segment in scratch that has only the blocks whose gate is open."""
-        k, staged = job.k, replace(segment, weights=job.scratch.staged)
-        if not self.blocks.gated:
+        k, staged = ctx.k, replace(segment, weights=ctx.scratch.staged)
+        if not self.spec.gated:
             return staged
-        block_cols, kept = job.scratch.staged_cols.to(i32), k.variable(0)
+        block_cols, kept = ctx.scratch.staged_cols.to(i32), k.variable(0)
         with k.loop(end, start=first, name="stage") as block:
-            block_cols[kept] = job.block_cols[block]
-            kept += k.index(0).where(job.gate[block].equals(0), 1)
+            block_cols[kept] = ctx.block_cols[block]
+            kept += k.index(0).where(ctx.gate[block].equals(0), 1)
         return replace(staged, block_cols=block_cols, count=kept.get())
 
-    def _unstage(self, job: Job, values: Pointer, first: Value, end: Value, adds: Value) -> None:
-        k, blocks = job.k, self.blocks
-        staged, taken = Matrix(job.scratch.staged, self._width), k.variable(0)
+    def _unstage(
+        self, ctx: SparseContext, values: Pointer, first: Value, end: Value, adds: Value
+    ) -> None:
+        k, spec = ctx.k, self.spec
+        staged, taken = Matrix(ctx.scratch.staged, self._width), k.variable(0)
         with k.loop(end, start=first, name="unstage") as block:
-            gate = job.gate[block] if blocks.gated else k.constant(1, blocks.real)
-            own = Matrix(values + block * blocks.size, blocks.rows)
-            with k.when(gate.equals(0) & ~adds), k.loop(blocks.cols) as col:
-                own.at(col).store(k.constant(0, blocks.real, blocks.rows))
-            with k.when(~gate.equals(0)), k.loop(blocks.cols) as col:
-                scaled = k.variable(staged.at(taken).load(blocks.rows) * gate)
-                _Sink(own.from_(col), adds, k.index(0)).write([scaled])
+            gate = ctx.gate[block] if spec.gated else k.constant(1, spec.real)
+            block_values = Matrix(values + block * spec.size, spec.rows)
+            with k.when(gate.equals(0) & ~adds), k.loop(spec.cols) as col:
+                block_values.at(col).store(k.constant(0, spec.real, spec.rows))
+            with k.when(~gate.equals(0)), k.loop(spec.cols) as col:
+                scaled = k.variable(staged.at(taken).load(spec.rows) * gate)
+                _ValuesSink(block_values.from_(col), adds, k.index(0)).write([scaled])
                 taken += 1
 
 
-Tile = Callable[[list[Pointer], "_Sink"], None]
+TileEmitter = Callable[[list[Pointer], "_ValuesSink"], None]
 """Emits one tile, given its columns in the panel and where it goes."""
 
 
 @dataclass(frozen=True)
-class _Sink:
+class _ValuesSink:
     to: Matrix
     adds: Value
     repeated: Value

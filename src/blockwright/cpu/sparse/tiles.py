@@ -3,13 +3,12 @@
 from dataclasses import dataclass, replace
 
 from blockwright.core.integers import ceil_div, round_up
+from blockwright.cpu.common.tiles import SUMS_IN_FLIGHT, is_narrow
 from blockwright.jit.scalars import Scalar
 from blockwright.jit.target import Target
 from blockwright.layout.geometry import Pair
 from blockwright.tuning.choice import RULE, Choice
 
-# Two FMA units with a latency of four cycles stay busy only with this many independent sums.
-SUMS_IN_FLIGHT = 8
 # On Zen 4, DistilBERT at 80% gains 15% from it with one tile and 7% with two, and loses with four.
 _STREAMED_TILES = 2
 
@@ -84,11 +83,6 @@ class SampledTile:
     """One broadcast serves two rows."""
     fetches_outputs: bool = False
     """It fetches the next strip's outputs, and not the next tile's inputs."""
-
-
-def is_narrow(target: Target, real: Scalar, block: Pair) -> bool:
-    """Whether a column of a block would leave half a vector empty."""
-    return 2 * block[0] <= target.lanes(real)
 
 
 def _most_rows(target: Target, vectors: int) -> int:

@@ -10,14 +10,19 @@ from blockwright.program.lower.steps import Step
 ALIGNMENT = 64
 
 
-def lifetimes(steps: list[Step]) -> dict[Buffer, tuple[int, int]]:
-    """The first and last moment at which each buffer of the arena is in use."""
+def find_lifetimes(steps: list[Step]) -> dict[Buffer, tuple[int, int]]:
+    """The first and last time at which each buffer of the arena is in use."""
     spans: dict[Buffer, tuple[int, int]] = {}
     clock = count()
 
     def visit(step: Step) -> list[Buffer]:
         start = next(clock)
-        inner = [buffer for stream in step.streams for own in stream for buffer in visit(own)]
+        inner = [
+            buffer
+            for stream in step.streams
+            for inner_step in stream
+            for buffer in visit(inner_step)
+        ]
         end = next(clock)
         # What a body is given stays alive throughout, since a loop comes back to it.
         for buffer in step.buffers + inner * step.side_by_side:
@@ -31,14 +36,14 @@ def lifetimes(steps: list[Step]) -> dict[Buffer, tuple[int, int]]:
     return spans
 
 
-def place(steps: list[Step]) -> tuple[dict[Buffer, int], int]:
+def place_buffers(steps: list[Step]) -> tuple[dict[Buffer, int], int]:
     """Each buffer's offset, and the arena's size. The lowest gap is the likeliest to be cached."""
     offsets: dict[Buffer, int] = {}
     alive: list[tuple[int, int, int]] = []
     size = 0
-    spans = sorted(lifetimes(steps).items(), key=lambda own: (own[1][0], -own[0].size))
+    spans = sorted(find_lifetimes(steps).items(), key=lambda span: (span[1][0], -span[0].size))
     for buffer, (first, last) in spans:
-        alive = [own for own in alive if own[2] >= first]
+        alive = [(start, end, until) for start, end, until in alive if until >= first]
         needed, offset = round_up(buffer.size, ALIGNMENT), 0
         for start, end, _ in alive:
             if start - offset >= needed:

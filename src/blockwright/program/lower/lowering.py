@@ -6,113 +6,107 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.cpu.common.launch import Machine, pack_call
+from blockwright.cpu.common.launch import Machine
 from blockwright.cpu.fused import rows_launch
 from blockwright.cpu.fused.rows import Instruction
-from blockwright.jit.kernel import Kernel
+from blockwright.jit.call import Call
 from blockwright.program.graph import Graph, Node, Type, as_tuple
 from blockwright.program.lower.regions import Buffer, Region, row_major
-from blockwright.program.lower.steps import Label, Own, Step, Word
+from blockwright.program.lower.steps import Label, Step
 
 
 class Lowering:
+    """Collects the steps that operators add, and works out which each must wait for."""
+
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.steps: list[Step] = []
-        self.kept: list[object] = []
-        """Whatever a call holds an address of."""
         self.label = Label("copy", "")
-        self._made: dict[object, Region] = {}
+        self.last_writer: dict[Buffer, Step] = {}
+        """It waits for a buffer's earlier writers, so it stands for them."""
+        self._memo: dict[object, Region] = {}
 
-    def graph(self, graph: Graph, inputs: Sequence[Region]) -> tuple[Region, ...]:
+    def lower_graph(self, graph: Graph, inputs: Sequence[Region]) -> tuple[Region, ...]:
         outer = self.label
-        outputs = graph.evaluate(inputs, self._node, lambda value: self.constant(value.array))
+        outputs = graph.evaluate(inputs, self._lower_node, lambda value: self.constant(value.array))
         self.label = outer
         return outputs
 
-    def _node(self, node: Node, operands: list[Any]) -> Any:
-        if not any(own.nbytes for own in as_tuple(node.result)):
+    def _lower_node(self, node: Node, operands: list[Any]) -> Any:
+        if not any(result.nbytes for result in as_tuple(node.result)):
             return tuple(map(self.empty, as_tuple(node.result)))
         self.label = Label(node.op.name, node.layer)
         return node.op.lower(self, node.result, *operands)
 
     @contextmanager
     def stream(self) -> Iterator[list[Step]]:
-        """Collects the steps of a body, which may never run, so nothing outside reuses them."""
-        outer = self.steps, self._made
-        self.steps, self._made = [], {}
+        """Collect the steps of a body. They wait for nothing outside: the step that runs them does.
+
+        A body may never run, so nothing outside it reuses its results.
+        """
+        outer = self.steps, self._memo, self.last_writer
+        self.steps, self._memo, self.last_writer = [], {}, {}
         yield self.steps
-        self.steps, self._made = outer
+        self.steps, self._memo, self.last_writer = outer
 
-    def empty(self, kind: Type) -> Region:
-        return Region(kind.dtype, kind.dims, row_major(kind.dims), Buffer(kind.nbytes))
+    def empty(self, like: Type) -> Region:
+        return Region(like.dtype, like.dims, row_major(like.dims), Buffer(like.nbytes))
 
-    def constant(self, given: Any) -> Region:
-        array = np.require(given, requirements="C")
-        self.kept.append(array)
-        return Region(
-            array.dtype.name, array.shape, row_major(array.shape), Buffer(array.nbytes, array)
-        )
+    def constant(self, data: Any) -> Region:
+        array = np.require(data, requirements="C")
+        buffer = Buffer(array.nbytes, array)
+        return Region(array.dtype.name, array.shape, row_major(array.shape), buffer)
 
-    def once(self, key: object, make: Callable[[], Region]) -> Region:
-        if key not in self._made:
-            self._made[key] = make()
-        return self._made[key]
+    def memoize(self, key: object, make: Callable[[], Region]) -> Region:
+        if key not in self._memo:
+            self._memo[key] = make()
+        return self._memo[key]
 
     def contiguous(self, source: Region) -> Region:
-        if source.is_contiguous:
-            return source
-        return self.once(source, lambda: self.copied(source))
+        return source if source.is_contiguous else self.memoize(source, lambda: self.clone(source))
 
-    def reshaped(self, source: Region, shape: tuple[int, ...]) -> Region:
-        return source.reshaped(shape) or self.reshaped(self.contiguous(source), shape)
+    def reshape(self, source: Region, shape: tuple[int, ...]) -> Region:
+        return source.reshape(shape) or self.reshape(self.contiguous(source), shape)
 
     def with_contiguous_rows(self, source: Region) -> Region:
         return source if source.has_contiguous_rows else self.contiguous(source)
 
-    def copied(self, source: Region) -> Region:
+    def clone(self, source: Region) -> Region:
         return self.copy(source, self.empty(Type(source.dtype, source.shape)))
 
     def copy(self, source: Region, to: Region) -> Region:
-        return self.rows((), [source], to)
+        return self.fuse((), [source], to)
 
-    def rows(
+    def fuse(
         self, instructions: tuple[Instruction, ...], inputs: Sequence[Region], to: Region
     ) -> Region:
-        """Run a chain of elementwise functions and reductions."""
+        """Add one step for a chain of elementwise functions and reductions."""
         if to.size:
-            views = [own.view for own in (*inputs, to)]
-            fixed, cost = rows_launch.prepare(instructions, views, self.machine)
-            explain = lambda _: "an integer was divided by zero"  # noqa: E731
-            self.call(fixed, [Own.STEP, *inputs, to], [to], cost, explain=explain)
+            regions = *inputs, to
+            views = [region.view for region in regions]
+            call, cost = rows_launch.prepare(instructions, views, regions, self.machine)
+            self.add_step(call, [to], cost, explain=lambda _: "an integer was divided by zero")
         return to
 
-    def header(self, code: Kernel, tasks: int = 1, threads: int = 1) -> bytes:
-        return pack_call(code, self.machine, tasks, min(threads, tasks), ())
-
-    def call(
+    def add_step(
         self,
-        fixed: bytes,
-        words: Sequence[Word | None],
+        call: Call,
         writes: Sequence[Region],
         cost: int,
         *,
-        scratch_bytes: int = 0,
         explain: Callable[[int], str] | None = None,
         reads: Sequence[Region] = (),
     ) -> Step:
-        """Add a call of `fixed` and then `words`, where None is a null address.
+        """Add a call whose addresses are regions, arrays, `SCRATCH`, `STEP` or `REQUEST`.
 
-        `reads` is needed only for what the words do not name.
+        Each request supplies the `RuntimeScalar`s that are left among its arguments. `reads` is
+        needed only for regions that are not arguments.
         """
-        regions = [own for own in (*words, *reads, *writes) if isinstance(own, Region)]
-        buffers = list({own.buffer: None for own in regions if own.buffer.array is None})
-        needs = [writer for buffer in buffers for writer in buffer.writers]
-        call = [*np.frombuffer(fixed, np.int64).tolist(), *(word or 0 for word in words)]
-        label = self.label._replace(explain=explain)
-        step = Step(label, call, needs, buffers, cost, scratch_bytes)
+        regions = [used for used in (*call.arguments, *reads, *writes) if isinstance(used, Region)]
+        buffers = list({region.buffer: None for region in regions if region.buffer.array is None})
+        needs = [self.last_writer[buffer] for buffer in buffers if buffer in self.last_writer]
+        step = Step(self.label._replace(explain=explain), call, needs, buffers, cost)
         for region in writes:
-            # It needs the earlier writers, so it stands for them.
-            region.buffer.writers = [step]
+            self.last_writer[region.buffer] = step
         self.steps.append(step)
         return step

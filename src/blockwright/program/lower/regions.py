@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from blockwright.core.dtypes import numpy_type
 from blockwright.cpu.dense.launch import View
+from blockwright.jit.call import Address
 from blockwright.jit.scalars import bf16, boolean, f16, f32, i8, i16, i32, i64, u8
-
-if TYPE_CHECKING:
-    from blockwright.program.lower.steps import Step
 
 SCALARS = {
     "bool": boolean,
@@ -35,7 +32,6 @@ class Buffer:
     size: int
     array: np.ndarray | None = None
     external: int | None = None
-    writers: list[Step] = field(default_factory=list)
 
     @property
     def is_in_arena(self) -> bool:
@@ -47,8 +43,8 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Region:
-    """Strides count elements, and the offset bytes."""
+class Region(Address):
+    """A strided view of a buffer. Strides count elements, and the offset counts bytes."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -76,35 +72,34 @@ class Region:
     def has_contiguous_rows(self) -> bool:
         return self.shape[-1] == 1 or self.strides[-1] == 1
 
-    def _with(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Region:
+    def _restride(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Region:
         return Region(self.dtype, shape, strides, self.buffer, self.offset)
 
-    def transposed(self, axes: tuple[int, ...]) -> Region:
-        return self._with(
-            *(tuple(own[axis] for axis in axes) for own in (self.shape, self.strides))
-        )
+    def transpose(self, axes: tuple[int, ...]) -> Region:
+        shape = tuple(self.shape[axis] for axis in axes)
+        return self._restride(shape, tuple(self.strides[axis] for axis in axes))
 
-    def sliced(self, axis: int, start: int, count: int, step: int = 1) -> Region:
+    def slice(self, axis: int, start: int, count: int, step: int = 1) -> Region:
         shape, strides = list(self.shape), list(self.strides)
         first = start * strides[axis] * numpy_type(self.dtype).itemsize if count else 0
         shape[axis], strides[axis] = count, strides[axis] * (step if count > 1 else 1)
-        return self._with(tuple(shape), tuple(strides)) + first
+        return self._restride(tuple(shape), tuple(strides)) + first
 
-    def expanded(self, shape: tuple[int, ...]) -> Region:
+    def expand(self, shape: tuple[int, ...]) -> Region:
         kept = (0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True))
-        return self._with(shape, (*[0] * (len(shape) - len(self.shape)), *kept))
+        return self._restride(shape, (*[0] * (len(shape) - len(self.shape)), *kept))
 
-    def unexpanded(self) -> Region:
-        """With one of each element that is only repeated."""
+    def unexpand(self) -> Region:
+        """Undo broadcasting: each axis whose stride is zero gets a size of 1."""
         sizes = (
             n if stride else min(n, 1) for n, stride in zip(self.shape, self.strides, strict=True)
         )
-        return self._with(tuple(sizes), self.strides)
+        return self._restride(tuple(sizes), self.strides)
 
-    def reshaped(self, shape: tuple[int, ...]) -> Region | None:
+    def reshape(self, shape: tuple[int, ...]) -> Region | None:
         """None if that needs a copy."""
         if self.is_contiguous or not self.size:
-            return self._with(shape, row_major(shape))
+            return self._restride(shape, row_major(shape))
         runs: list[tuple[int, int]] = []
         for size, stride in zip(self.shape, self.strides, strict=True):
             if size > 1 and runs and runs[-1][1] == size * stride:
@@ -119,4 +114,4 @@ class Region:
                 return None
             strides.append(stride)
             left, stride = left // size, stride * size
-        return self._with(shape, tuple(reversed(strides)))
+        return self._restride(shape, tuple(reversed(strides)))

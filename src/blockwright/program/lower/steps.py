@@ -1,25 +1,13 @@
-"""A kernel call whose addresses are still to be filled in."""
+"""A step: one kernel call of a program, with what it waits for and the buffers that it uses."""
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from blockwright.jit.team import Header
-from blockwright.program.lower.regions import Buffer, Region
-
-
-class Own(enum.Enum):
-    """Addresses that belong to the step, or to its request."""
-
-    SCRATCH = enum.auto()
-    STEP = enum.auto()
-    REQUEST = enum.auto()
-
-
-Word = int | Region | Own
+from blockwright.jit.call import Call
+from blockwright.program.lower.regions import Buffer
 
 
 class Label(NamedTuple):
@@ -34,18 +22,11 @@ class Label(NamedTuple):
 @dataclass(eq=False)
 class Step:
     label: Label
-    call: Sequence[Word]
+    call: Call
     needs: list[Step]
     buffers: list[Buffer]
     cost: int
     """Its time on one thread, counted in multiplications."""
-    scratch_bytes: int = 0
     streams: list[list[Step]] = field(default_factory=list)
     side_by_side: bool = False
     """Whether its streams run at once."""
-
-    @property
-    def threads(self) -> int:
-        threads = self.call[Header._fields.index("threads")]
-        assert isinstance(threads, int)
-        return threads

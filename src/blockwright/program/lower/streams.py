@@ -1,7 +1,7 @@
 """Stream analysis: which branches gain from running side by side, each on one thread.
 
 As in TFRT, each step hangs from the producer with the costliest path to it, and the tree forks
-where two branches are worth a thread. The runs between forks and joins fall into levels.
+where two branches are worth a thread. The chains between forks and joins fall into levels.
 """
 
 from collections import defaultdict
@@ -14,11 +14,12 @@ _WORTH_A_THREAD = 2 * PRODUCTS_PER_THREAD
 # Costs are rough, and a kernel on all the threads balances itself, so the gain must be clear.
 _LEAST_GAIN = 1.15
 
-Run = list[Step]
+Chain = list[Step]
+"""Steps that run one after another."""
 
 
-def _levels(steps: list[Step]) -> list[list[Run]]:
-    """Nothing in a run needs another run of its level, or a later one."""
+def _find_levels(steps: list[Step]) -> list[list[Chain]]:
+    """Nothing in a chain needs another chain of its level, or a later one."""
     path: dict[Step, int] = {}
     parents: dict[Step, Step | None] = {}
     for step in steps:
@@ -31,47 +32,50 @@ def _levels(steps: list[Step]) -> list[list[Run]]:
         below[parents[step]] += below[step]
         branches[parents[step]] += below[step] >= _WORTH_A_THREAD
 
-    levels: list[list[Run]] = []
+    levels: list[list[Chain]] = []
     places: dict[Step, tuple[int, int]] = {}
     for step in steps:
-        level = max((places[own][0] for own in step.needs), default=-1)
-        latest = {places[own] for own in step.needs if places[own][0] == level}
+        level = max((places[needed][0] for needed in step.needs), default=-1)
+        latest = {places[needed] for needed in step.needs if places[needed][0] == level}
         if len(latest) == 1 and branches[parents[step]] < 2:
-            level, run = latest.pop()
+            level, chain = latest.pop()
         else:
             level += 1
             levels += [[]] * (level == len(levels))
-            run = len(levels[level])
+            chain = len(levels[level])
             levels[level].append([])
-        places[step] = level, run
-        levels[level][run].append(step)
+        places[step] = level, chain
+        levels[level][chain].append(step)
     return levels
 
 
-def _shared_out(runs: list[Run], threads: int) -> list[Run] | None:
+def _parallel_cost(step: Step) -> int:
+    threads = step.call.header.threads
+    return step.cost // threads + PRODUCTS_PER_THREAD // 4 * (threads > 1)
+
+
+def _balance_streams(chains: list[Chain], threads: int) -> list[Chain] | None:
     """A stream for each thread, if that beats one kernel after another."""
-    costed = sorted(((sum(s.cost for s in run), run) for run in runs), key=lambda own: -own[0])
-    streams: list[Run] = [[] for _ in range(min(threads, len(runs)))]
-    loads = [0] * len(streams)
-    for cost, run in costed:
-        least = loads.index(min(loads))
-        streams[least] += run
-        loads[least] += cost
-    in_turn = sum(
-        step.cost // step.threads + PRODUCTS_PER_THREAD // 4 * (step.threads > 1)
-        for run in runs
-        for step in run
+    by_cost = sorted(
+        ((sum(s.cost for s in chain), chain) for chain in chains), key=lambda pair: -pair[0]
     )
-    return streams if (max(loads) + PRODUCTS_PER_THREAD) * _LEAST_GAIN < in_turn else None
+    streams: list[Chain] = [[] for _ in range(min(threads, len(chains)))]
+    loads = [0] * len(streams)
+    for cost, chain in by_cost:
+        least = loads.index(min(loads))
+        streams[least] += chain
+        loads[least] += cost
+    sequential_cost = sum(_parallel_cost(step) for chain in chains for step in chain)
+    return streams if (max(loads) + PRODUCTS_PER_THREAD) * _LEAST_GAIN < sequential_cost else None
 
 
 def assign_streams(
-    steps: list[Step], threads: int, together: Callable[[list[Run]], Step]
+    steps: list[Step], threads: int, fork: Callable[[list[Chain]], Step]
 ) -> list[Step]:
-    """The steps in an order that may hold some made by `together`."""
+    """The steps in a new order, where `fork` makes one step of those that run side by side."""
     ordered: list[Step] = []
-    for runs in _levels(steps) if threads > 1 else ():
-        streams = _shared_out(runs, threads)
-        ordered += [together(streams)] if streams else [step for run in runs for step in run]
+    for chains in _find_levels(steps) if threads > 1 else ():
+        streams = _balance_streams(chains, threads)
+        ordered += [fork(streams)] if streams else [step for chain in chains for step in chain]
     # The given order keeps fewer values alive.
     return ordered if any(step.side_by_side for step in ordered) else steps

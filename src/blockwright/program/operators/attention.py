@@ -3,18 +3,17 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from blockwright.cpu.attention import launch
-from blockwright.cpu.attention.arguments import MAX_HEAD_SIZE, AttentionSpec, CallArguments
+from blockwright.cpu.attention.arguments import MAX_HEAD_SIZE, AttentionSpec, CallArguments, Strided
+from blockwright.jit.call import Argument
 from blockwright.jit.scalars import f32
 from blockwright.layout import Mask, masks
 from blockwright.program.graph import Operator, Type, require
 from blockwright.program.lower.lowering import Lowering
 from blockwright.program.lower.regions import Region
-from blockwright.program.lower.steps import Own, Word
 from blockwright.program.operators.elementwise import Elementwise
 from blockwright.program.sizes import Size, broadcast, may_equal, may_match, may_rise
 
@@ -125,20 +124,19 @@ class Attention(Operator):
     ) -> tuple[Region, Region]:
         (batch, heads, queries, size), keys = q.shape, k.shape[2]
         # Heads lie within positions, so that merging them copies nothing.
-        out = lowering.empty(Type("float32", (batch, queries, heads, v.shape[3]))).transposed(
-            (0, 2, 1, 3)
-        )
+        out = lowering.empty(Type("float32", (batch, queries, heads, v.shape[3])))
+        out = out.transpose((0, 2, 1, 3))
         tensors = [*map(lowering.with_contiguous_rows, (q, k, v)), out, lowering.empty(result[1])]
         key_mask = None
         if mask is not None:
-            mask = mask.expanded((batch, heads, queries, keys)).unexpanded()
+            mask = mask.expand((batch, heads, queries, keys)).unexpand()
             if mask.dtype == "bool" and mask.shape[1:3] == (1, 1):
-                key_mask = lowering.contiguous(mask.expanded((batch, 1, 1, keys)))
+                key_mask = lowering.contiguous(mask.expand((batch, 1, 1, keys)))
             else:
-                bias = lowering.once(
+                bias = lowering.memoize(
                     (_mask_to_bias, mask, queries), lambda: _mask_to_bias(lowering, mask, queries)
                 )
-                tensors.append(bias.expanded((batch, heads, keys, queries)))
+                tensors.append(bias.expand((batch, heads, keys, queries)))
 
         longest = 1 << (max(queries, keys, 64) - 1).bit_length()
         pattern = self.pattern or _plain_pattern(longest, self.causal)
@@ -151,29 +149,21 @@ class Attention(Operator):
         call = launch.AttentionCall(
             pattern, spec, batch, heads, k.shape[1], queries, rows, self.scale, self.softcap or 1
         )
-        prepared = launch.forward(call, lowering.machine)
-        lowering.kept.append(pattern)
         slopes = slopes and lowering.contiguous(slopes)
-        arguments = CallArguments[Word | None](keys, q_offset, kv_offset, key_mask, slopes, None)
-        words: list[Any] = [
-            Own.SCRATCH,
-            *arguments,
-            *(word for region in tensors for word in (region, *region.strides[:3])),
-        ]
+        arguments = CallArguments[Argument](keys, q_offset, kv_offset, key_mask, slopes, 0)
+        strided = [Strided(region, *region.strides[:3]) for region in tensors]
+        bound = launch.forward(call, lowering.machine).bind(arguments, strided)
         cost = int(batch * heads * queries * keys * (size + v.shape[3] + 16) * pattern.density)
-        lowering.call(
-            prepared.fixed, words, tensors[3:5], cost, scratch_bytes=prepared.scratch_bytes
-        )
+        lowering.add_step(bound, tensors[3:5], cost)
         return out, tensors[4]
 
 
 def _mask_to_bias(lowering: Lowering, mask: Region, queries: int) -> Region:
     """What the kernel adds: [key][query], with every query written out."""
-    by_key = mask.transposed((0, 1, 3, 2))
+    by_key = mask.transpose((0, 1, 3, 2))
     bias = lowering.empty(bias_type := Type("float32", (*by_key.shape[:3], queries)))
     if mask.dtype != "bool":
         return lowering.copy(by_key, bias)
     choices = [lowering.constant(np.float32(number)) for number in (0, -math.inf)]
-    return lowering.rows(
-        (Elementwise("where").instruction(bias_type, (0, 1, 2)),), [by_key, *choices], bias
-    )
+    where = Elementwise("where").instruction(bias_type, (0, 1, 2))
+    return lowering.fuse((where,), [by_key, *choices], bias)

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from blockwright.jit import streams
+from blockwright.jit.call import Argument, Call
 from blockwright.program import interpreter
 from blockwright.program.graph import VALUE_TYPES, Graph, Operator, Type, Value, require
 from blockwright.program.lower.lowering import Lowering
-from blockwright.program.lower.regions import Buffer, Region
-from blockwright.program.lower.steps import Own, Step
+from blockwright.program.lower.regions import Region
+from blockwright.program.lower.steps import Step
 from blockwright.program.sizes import may_match
 
 _FLAG = Type("bool", ())
@@ -37,21 +38,15 @@ class _BodyLowering:
 
     def __init__(self, lowering: Lowering, regions: Sequence[Region]) -> None:
         self._lowering, self._regions = lowering, regions
-        self._writers: dict[Buffer, list[Step]] = {
-            region.buffer: region.buffer.writers for region in regions
-        }
         self._streams: list[list[Step]] = []
 
     def add(self, body: Graph, inputs: Sequence[Region], targets: Sequence[Region]) -> None:
         lowering, overwritten = self._lowering, {region.buffer for region in targets}
-        # A body's steps wait for nothing outside it: the whole operator does.
-        for region in self._regions:
-            region.buffer.writers = []
         with lowering.stream() as steps:
-            results = lowering.graph(body, inputs)
+            results = lowering.lower_graph(body, inputs)
             # A loop may hand one carried value to another, which is about to change.
             moves = [
-                (lowering.copied(source) if source.buffer in overwritten else source, target)
+                (lowering.clone(source) if source.buffer in overwritten else source, target)
                 for source, target in zip(results, targets, strict=True)
                 if source != target
             ]
@@ -60,14 +55,12 @@ class _BodyLowering:
         self._streams.append(steps)
 
     def finish(
-        self, kernel: streams.Branch | streams.Loop, flag: Region, writes: Sequence[Region]
+        self, kernel: streams.Branch | streams.WhileLoop, flag: Region, writes: Sequence[Region]
     ) -> None:
-        for buffer, writers in self._writers.items():
-            buffer.writers = writers
         lowering, cost = self._lowering, sum(step.cost for steps in self._streams for step in steps)
-        words = streams.Streams[Own | Region](Own.REQUEST, Own.STEP, flag)
-        step = lowering.call(lowering.header(kernel), words, writes, cost, reads=self._regions)
-        step.streams = self._streams
+        arguments = streams.StreamArguments[Argument](streams.REQUEST, streams.STEP, flag)
+        call = Call(lowering.machine.load_kernel(kernel), arguments)
+        lowering.add_step(call, writes, cost, reads=self._regions).streams = self._streams
 
 
 @dataclass(frozen=True)
@@ -123,10 +116,10 @@ class While(Operator):
     def lower(
         self, lowering: Lowering, result: tuple[Type, ...], *operands: Region
     ) -> tuple[Region, ...]:
-        carried, flag = tuple(map(lowering.copied, operands[: len(result)])), lowering.empty(_FLAG)
+        carried, flag = tuple(map(lowering.clone, operands[: len(result)])), lowering.empty(_FLAG)
         inputs = carried + operands[len(result) :]
         bodies = _BodyLowering(lowering, [*inputs, flag])
         bodies.add(self.test, inputs, [flag])
         bodies.add(self.step, inputs, carried)
-        bodies.finish(streams.Loop(), flag, carried)
+        bodies.finish(streams.WhileLoop(), flag, carried)
         return carried

@@ -12,7 +12,7 @@ import numpy as np
 from blockwright.cpu.common import functions
 from blockwright.cpu.common.activations import ACTIVATIONS
 from blockwright.cpu.common.exponential import tanh
-from blockwright.cpu.fused.rows import Function, Instruction
+from blockwright.cpu.fused.rows import ElementFunction, Instruction
 from blockwright.jit.values import Value
 from blockwright.program.graph import INTEGERS, NUMBERS, VALUE_TYPES, Operator, Type, require
 from blockwright.program.lower.lowering import Lowering
@@ -150,9 +150,9 @@ class Elementwise(Operator):
         rule = FUNCTIONS[self.function]
         fails = (lambda a, b: b.equals(0)) if rule.divides else None
         return Instruction(
-            Function(self.function, rule.emit, fails), SCALARS[result.dtype], operands
+            ElementFunction(self.function, rule.emit, fails), SCALARS[result.dtype], operands
         )
 
     def lower(self, lowering: Lowering, result: Type, *operands: Region) -> Region:
         instruction = self.instruction(result, tuple(range(len(operands))))
-        return lowering.rows((instruction,), operands, lowering.empty(result))
+        return lowering.fuse((instruction,), operands, lowering.empty(result))

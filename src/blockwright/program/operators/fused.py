@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.cpu.fused.rows import Instruction, Number
+from blockwright.cpu.fused.rows import Instruction, NumberLiteral
 from blockwright.program import interpreter
 from blockwright.program.graph import VALUE_TYPES, Graph, Node, Operator, Type, Value, require
 from blockwright.program.lower.lowering import Lowering
@@ -58,7 +58,7 @@ class Fused(Operator):
         def add_constant(value: Value) -> int:
             assert value.array is not None
             text = repr(value.array.item() * 1)  # a bool becomes 0 or 1
-            return append(Instruction(Number(text), SCALARS[value.dtype]))
+            return append(Instruction(NumberLiteral(text), SCALARS[value.dtype]))
 
         self.body.evaluate(range(len(operands)), add_node, add_constant)
-        return lowering.rows(tuple(instructions), operands, lowering.empty(result))
+        return lowering.fuse(tuple(instructions), operands, lowering.empty(result))

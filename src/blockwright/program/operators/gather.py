@@ -9,10 +9,11 @@ from blockwright.core.integers import ceil_div
 from blockwright.cpu.common.blocking import threads_for
 from blockwright.cpu.common.dtypes import scalar_of
 from blockwright.cpu.fused.gather import GatherCall, GatherRows
+from blockwright.jit.call import Argument, Call
+from blockwright.jit.streams import STEP
 from blockwright.program.graph import INTEGERS, VALUE_TYPES, Type, Value, require
 from blockwright.program.lower.lowering import Lowering
 from blockwright.program.lower.regions import SCALARS, Region
-from blockwright.program.lower.steps import Own, Word
 from blockwright.program.operators.weights import WeightOperands, WeightOperator
 from blockwright.program.sizes import may_match
 from blockwright.weights.base import WeightFormat
@@ -82,19 +83,20 @@ class Gather(WeightOperator):
             stored = scalar_of(table_format)
         cost = indices.size * (width * (8 if strip == 1 else 64) + 100)
         threads = threads_for(cost, lowering.machine.threads)
-        task_items = ceil_div(indices.size, threads)
-        call = GatherCall[Word | None](
+        task_lookups = ceil_div(indices.size, threads)
+        arguments = GatherCall[Argument](
             indices.size,
-            task_items,
+            task_lookups,
             rows,
             width,
-            Own.STEP,
+            STEP,
             lowering.contiguous(table),
             scales and lowering.contiguous(scales),
             lowering.contiguous(indices),
             out,
         )
         kernel = GatherRows(stored, SCALARS[indices.dtype], self.wraps, strip)
-        header = lowering.header(kernel, ceil_div(indices.size, task_items), threads)
-        lowering.call(header, call, [out], cost, explain=lambda index: _out_of_range(index, rows))
+        header = lowering.machine.load_kernel(kernel, ceil_div(indices.size, task_lookups), threads)
+        call = Call(header, arguments)
+        lowering.add_step(call, [out], cost, explain=lambda index: _out_of_range(index, rows))
         return out

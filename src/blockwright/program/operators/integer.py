@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from blockwright.cpu.integer import launch, quantising
-from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
+from blockwright.cpu.sparse.launch import SparseCall
+from blockwright.jit.call import Call
 from blockwright.layout import Layout
 from blockwright.program.lower.lowering import Lowering
 from blockwright.program.lower.regions import Region
-from blockwright.program.lower.steps import Word
 from blockwright.program.operators.products import Linear, OptionalArray
 
 _weight_sums: dict[tuple[int, Layout], np.ndarray] = {}
@@ -29,15 +29,13 @@ class IntegerLinear(Linear):
         result = super().reference(np.nan_to_num(rounded), values, *others)
         return np.where(np.isnan(rounded[..., :1]), np.float32(np.nan), result)
 
-    def _launch(
-        self, lowering: Lowering, call: SparseCall, values: Region
-    ) -> tuple[SparseLaunch, list[Word]]:
+    def _make_call(self, lowering: Lowering, call: SparseCall, values: Region) -> Call:
         stored = values.buffer.array
         if stored is None or stored.shape != values.shape or not values.is_contiguous:
             raise ValueError("its weight must be stored, and not computed")
-        prepared, cached_strips = launch.forward(call, self.activation, lowering.machine)
         if (key := (id(stored), call.layout)) not in _weight_sums:
             self.weight_format(values.dtype).verify_values(stored)
             _weight_sums[key] = launch.weight_sums(stored, call.layout)
             weakref.finalize(stored, _weight_sums.pop, key, None)
-        return prepared, [lowering.constant(_weight_sums[key]), cached_strips]
+        sums = lowering.constant(_weight_sums[key])
+        return launch.forward(call, self.activation, lowering.machine, sums)

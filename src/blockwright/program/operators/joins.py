@@ -34,7 +34,7 @@ class Concat(Operator):
     def lower(self, lowering: Lowering, result: Type, *parts: Region) -> Region:
         whole, start = lowering.empty(result), 0
         for part in parts:
-            lowering.copy(part, whole.sliced(self.axis, start, part.shape[self.axis]))
+            lowering.copy(part, whole.slice(self.axis, start, part.shape[self.axis]))
             start += part.shape[self.axis]
         return whole
 
@@ -61,10 +61,10 @@ class Pad(Operator):
         inside = whole = lowering.empty(result)
         for axis, (before, size) in enumerate(zip(self.before, x.shape, strict=True)):
             assert isinstance(before, int)
-            lowering.copy(fill, inside.sliced(axis, 0, before))
+            lowering.copy(fill, inside.slice(axis, 0, before))
             lowering.copy(
-                fill, inside.sliced(axis, before + size, whole.shape[axis] - before - size)
+                fill, inside.slice(axis, before + size, whole.shape[axis] - before - size)
             )
-            inside = inside.sliced(axis, before, size)
+            inside = inside.slice(axis, before, size)
         lowering.copy(x, inside)
         return whole

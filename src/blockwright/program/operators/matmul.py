@@ -1,16 +1,15 @@
 """The product of two computed values."""
 
-import struct
 from dataclasses import dataclass
 
 import numpy as np
 
 from blockwright.cpu import tuned
 from blockwright.cpu.common.blocking import work_of
+from blockwright.jit.call import SCRATCH
 from blockwright.program.graph import Operator, Type, require
 from blockwright.program.lower.lowering import Lowering
 from blockwright.program.lower.regions import Region
-from blockwright.program.lower.steps import Own
 from blockwright.program.sizes import broadcast, may_equal
 
 
@@ -38,14 +37,10 @@ class MatMul(Operator):
             matrix if matrix.view.is_usable else lowering.contiguous(matrix) for matrix in (a, b)
         )
         launch = tuned.dense(a.view, b.view, out.view, lowering.machine)
-        lowering.kept.append(launch)
         cost = work_of(out.size // out.shape[-2] * a.shape[-1], out.shape[-2], out.size)
         # Two calls hand partial sums on in their scratch, so it must outlast the first.
-        is_split = launch.cuts.depth_parts > 1
+        is_split = launch.blocking.depth_parts > 1
         shared = [lowering.empty(Type("uint8", (launch.scratch_bytes,)))] if is_split else []
-        scratch_bytes = 0 if shared else launch.scratch_bytes
-        scratch = shared[0] if shared else Own.SCRATCH
-        for stage, (*addresses, alpha, beta) in launch.calls(scratch, a, b, out, 1.0, 0.0, 0, 0):
-            words = *addresses, *struct.unpack("2q", struct.pack("2d", alpha, beta))
-            lowering.call(stage.fixed, words, [out, *shared], cost, scratch_bytes=scratch_bytes)
+        for call in launch.bind(shared[0] if shared else SCRATCH, a, b, out):
+            lowering.add_step(call, [out, *shared], cost)
         return out

@@ -13,16 +13,15 @@ from blockwright.cpu.common.blocking import threads_for, work_of
 from blockwright.cpu.common.checks import check_activation
 from blockwright.cpu.common.dtypes import narrow_scalar_of, scalar_of
 from blockwright.cpu.conv.dense import ConvCall, Convolve
-from blockwright.cpu.dense.tiles import conv_tile
-from blockwright.cpu.sparse.arguments import SparseOperands
-from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
+from blockwright.cpu.conv.tiles import conv_tile
+from blockwright.cpu.sparse.launch import SparseCall
+from blockwright.jit.call import Argument, Call
 from blockwright.jit.scalars import f32
 from blockwright.layout import Layout
 from blockwright.layout.geometry import MAX_SIDE
 from blockwright.program.graph import Type, Value, require
 from blockwright.program.lower.lowering import Lowering
 from blockwright.program.lower.regions import Region
-from blockwright.program.lower.steps import Own, Word
 from blockwright.program.operators.elementwise import FUNCTIONS
 from blockwright.program.operators.weights import WeightOperands, WeightOperator
 from blockwright.program.sizes import may_equal, may_match, may_rise
@@ -107,27 +106,20 @@ class Linear(WeightProduct):
     ) -> Region:
         scales, bias, residual = (region and lowering.contiguous(region) for region in others)
         ins, out = x.shape[-1], lowering.empty(result)
-        rows = lowering.with_contiguous_rows(lowering.reshaped(x, (x.size // ins, ins)))
+        rows = lowering.with_contiguous_rows(lowering.reshape(x, (x.size // ins, ins)))
         layout = self.layout or strip_layout(self.outs, ins)
         storage = narrow_scalar_of(self.weight_format(values.dtype))
         call = SparseCall(layout, f32, rows.shape[0], rows.strides[0], self.outs)
         call = call._replace(storage=storage, residual=residual is not None)
-        launch, extra_words = self._launch(lowering, call, values)
-        lowering.kept.append(launch)
-        words = SparseOperands[Word | None](
-            Own.SCRATCH, rows, lowering.contiguous(values), out, bias, None, scales, residual
-        )
-        cost = work_of(values.size, call.rows, x.size + out.size)
-        lowering.call(
-            launch.fixed, [*words, *extra_words], [out], cost, scratch_bytes=launch.scratch_bytes
-        )
+        unbound, values = self._make_call(lowering, call, values), lowering.contiguous(values)
+        epilogue = {"bias": bias, "scales": scales, "residual": residual}
+        bound = unbound.bind(inputs=rows, values=values, outputs=out, gate=None, **epilogue)
+        lowering.add_step(bound, [out], work_of(values.size, call.rows, x.size + out.size))
         return out
 
-    def _launch(
-        self, lowering: Lowering, call: SparseCall, values: Region
-    ) -> tuple[SparseLaunch, list[Word]]:
-        """The launch, and any arguments of its kernel that follow the usual ones."""
-        return tuned.forward(call, self.activation, lowering.machine), []
+    def _make_call(self, lowering: Lowering, call: SparseCall, values: Region) -> Call:
+        """The kernel's call, with its `SparseOperands` still to be bound."""
+        return tuned.forward(call, self.activation, lowering.machine).call
 
 
 @dataclass(frozen=True)
@@ -182,7 +174,7 @@ class Conv(WeightProduct):
         threads, strips = threads_for(cost, lowering.machine.threads), ceil_div(self.outs, STRIP)
         parts = ceil_div(_CONV_TASKS_PER_THREAD * threads, strips) if threads > 1 else 1
         task_pixels = round_up(ceil_div(pixels, parts), tile.height)
-        call = ConvCall[Word | None](
+        arguments = ConvCall[Argument](
             pixels,
             task_pixels,
             *result.dims[1:],
@@ -199,6 +191,7 @@ class Conv(WeightProduct):
             out,
         )  # type: ignore[call-arg]
         kernel = Convolve(scalar_of(self.weight_format(values.dtype)), self.activation, tile)
-        header = lowering.header(kernel, strips * ceil_div(pixels, task_pixels), threads)
-        lowering.call(header, call, [out], cost)
+        tasks = strips * ceil_div(pixels, task_pixels)
+        header = lowering.machine.load_kernel(kernel, tasks, threads)
+        lowering.add_step(Call(header, arguments), [out], cost)
         return out

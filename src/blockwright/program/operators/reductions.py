@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from blockwright.cpu.common import functions
-from blockwright.cpu.fused.cumsum import RunningSums
+from blockwright.cpu.fused.cumsum import CumSumCall, RunningSums
 from blockwright.cpu.fused.rows import Instruction, Reduction
+from blockwright.jit.call import Argument, Call
 from blockwright.jit.scalars import Scalar
 from blockwright.program.graph import NUMBERS, Operator, Type, require
 from blockwright.program.lower.lowering import Lowering
@@ -64,7 +65,7 @@ class Reduce(Operator):
         return Instruction(REDUCTIONS[self.function][1], SCALARS[result.dtype], operands)
 
     def lower(self, lowering: Lowering, result: Type, x: Region) -> Region:
-        return lowering.rows((self.instruction(result, (0,)),), [x], lowering.empty(result))
+        return lowering.fuse((self.instruction(result, (0,)),), [x], lowering.empty(result))
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class CumSum(Operator):
 
     def lower(self, lowering: Lowering, result: Type, x: Region) -> Region:
         out, cols = lowering.empty(result), x.shape[-1]
-        words = x.size // cols, cols, lowering.contiguous(x), out
-        lowering.call(lowering.header(RunningSums(SCALARS[x.dtype])), words, [out], 50 * x.size)
+        arguments = CumSumCall[Argument](x.size // cols, cols, lowering.contiguous(x), out)
+        header = lowering.machine.load_kernel(RunningSums(SCALARS[x.dtype]))
+        lowering.add_step(Call(header, arguments), [out], 50 * x.size)
         return out

@@ -34,7 +34,7 @@ class Reshape(Operator):
         return x.reshape(self.shape)  # type: ignore[arg-type]
 
     def lower(self, lowering: Lowering, result: Type, x: Region) -> Region:
-        return lowering.reshaped(x, result.dims)
+        return lowering.reshape(x, result.dims)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Transpose(Operator):
         return x.transpose(self.axes)
 
     def lower(self, lowering: Lowering, result: Type, x: Region) -> Region:
-        return x.transposed(self.axes)
+        return x.transpose(self.axes)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Slice(Operator):
         return x[*skipped, self.start :: self.step][*skipped, : self.count]
 
     def lower(self, lowering: Lowering, result: Type, x: Region) -> Region:
-        return x.sliced(self.axis, self.start, self.count, self.step)  # type: ignore[arg-type]
+        return x.slice(self.axis, self.start, self.count, self.step)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -93,4 +93,4 @@ class Expand(Operator):
         return np.broadcast_to(x, self.shape)  # type: ignore[arg-type]
 
     def lower(self, lowering: Lowering, result: Type, x: Region) -> Region:
-        return x.expanded(result.dims)
+        return x.expand(result.dims)

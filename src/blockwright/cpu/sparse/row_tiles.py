@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from blockwright.cpu.sparse.arguments import Job, Run
+from blockwright.cpu.common.matrix import IndexRange
+from blockwright.cpu.sparse.arguments import SparseContext
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import i32
 
@@ -13,10 +14,10 @@ class RowTiles:
     Only the last tile can reach past the panel.
     """
 
-    def __init__(self, job: Job, rows: Run, heights: Sequence[int]) -> None:
-        k, tallest = job.k, max(heights)
+    def __init__(self, ctx: SparseContext, rows: IndexRange, heights: Sequence[int]) -> None:
+        k, tallest = ctx.k, max(heights)
         self.count = (rows.count + (tallest - 1)) // tallest
-        self.starts: Pointer = job.scratch.strip.to(i32)
+        self.starts: Pointer = ctx.scratch.strip.to(i32)
         self.starts[0] = 0
         with k.loop(self.count, name="cut") as index:
             left, height = rows.count - self.starts[index], k.index(tallest)

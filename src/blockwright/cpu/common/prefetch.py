@@ -1,12 +1,18 @@
 """Prefetching what a kernel will need next."""
 
-from blockwright.cpu.sparse.arguments import Job, Matrix, Run
-from blockwright.jit.pointers import CACHE_LINE, Cursor, Pointer
+from blockwright.cpu.common.matrix import Matrix
+from blockwright.jit.pointers import CACHE_LINE, Pointer
 from blockwright.jit.scalars import i8
 from blockwright.jit.values import Value
 
 # On Zen 3 this reads 4% faster from L3, and 15% from memory, than the CPU's prefetcher alone.
 _STREAM_BYTES_AHEAD = 3072
+
+
+def fetch_row(start: Pointer, count: int) -> None:
+    """Prefetch each cache line of `count` consecutive elements."""
+    for first in range(0, count, CACHE_LINE // start.element.size):
+        (start + first).prefetch()
 
 
 def fetch_stream(start: Pointer, count: int) -> None:
@@ -15,27 +21,7 @@ def fetch_stream(start: Pointer, count: int) -> None:
         (start.to(i8) + (_STREAM_BYTES_AHEAD + line)).prefetch()
 
 
-class NextSegment:
-    """Fetches the next strip's weights a little at a time, in about `chances` calls.
-
-    Otherwise the first tile of a panel waits for memory, and the others leave it idle.
-    """
-
-    def __init__(self, job: Job, span: Run, strip: Run, chances: Value) -> None:
-        blocks = job.blocks
-        first, end = job.bounds(span, (strip.index + 1).at_most(job.task.end_strip - 1))
-        self._next = Cursor((job.values + first * blocks.size).to(i8))
-        size = (end - first) * (blocks.size * blocks.stored.size)
-        # Frozen, or LLVM works the minimum out again in every turn of the inner loop.
-        self._stride = (size // chances.at_least(1) + 1).at_most(CACHE_LINE).frozen()
-
-    def fetch(self, lines: int = 1) -> None:
-        for _ in range(lines):
-            self._next.prefetch()
-            self._next.advance(self._stride)
-
-
-class NextRows:
+class RowPrefetcher:
     """Fetches `rows` x `cols` of a matrix a row at a time, which the CPU would not foresee."""
 
     def __init__(self, matrix: Matrix, rows: Value, cols: int) -> None:

@@ -1,4 +1,4 @@
-"""The sparse products on NumPy arrays, with no PyTorch."""
+"""The sparse launchers on NumPy arrays, so that kernels can be tested without PyTorch."""
 
 from typing import Any
 
@@ -79,13 +79,16 @@ def sampled_matmul(
     if a.shape[1] == 0:
         values.fill(0)
         return values.transpose(0, 2, 1)
-    a_turned, b_turned = (factor.strides[0] != factor.itemsize for factor in (a, b))
-    outputs, inputs = _as_rows(a if a_turned else a.T), _as_rows(b if b_turned else b.T)
+    a_transposed, b_transposed = (factor.strides[0] != factor.itemsize for factor in (a, b))
+    outputs, inputs = _as_rows(a if a_transposed else a.T), _as_rows(b if b_transposed else b.T)
     call = SparseCall(
         layout, dtype, a.shape[1], _stride(inputs), _stride(outputs), gate is not None
     )
     tuned.sampled(
-        call, machine or this_machine(), inputs_transposed=b_turned, outputs_transposed=a_turned
+        call,
+        machine or this_machine(),
+        inputs_transposed=b_transposed,
+        outputs_transposed=a_transposed,
     ).run(*map(_address, (inputs, values, outputs, None, gate)))
     return values.transpose(0, 2, 1)
 

@@ -1,0 +1,40 @@
+"""What the forward and backward passes share: one block row of one head, and its staged keys."""
+
+from typing import Any
+
+from blockwright.cpu.attention.arguments import AttentionContext, AttentionSpec, Head, Keys, Queries
+from blockwright.cpu.attention.products import BlockPrefetcher, next_block_prefetcher
+from blockwright.cpu.attention.scores import ScoreModifiers
+from blockwright.cpu.attention.tiles import AttentionTile
+from blockwright.cpu.common.matrix import Matrix
+from blockwright.jit.pointers import CACHE_LINE
+
+Q, K, V, OUT = range(4)
+"""The first tensors of either pass."""
+
+
+def staging_sizes(spec: AttentionSpec, keys: int) -> tuple[int, int]:
+    """The elements of scratch for a block's keys, and for its values."""
+    return keys * spec.head_dim + CACHE_LINE, keys * spec.value_size + CACHE_LINE
+
+
+class BlockRow:
+    """`record` names the pass's scratch areas, among which are `keys` and `values`."""
+
+    def __init__(
+        self, ctx: AttentionContext, tile: AttentionTile, head: Head, row: Queries, record: Any
+    ) -> None:
+        self.k, self.ctx, self.tile, self.head, self.queries = ctx.k, ctx, tile, head, row
+        self.areas = record(*map(ctx.area, range(len(record._fields))))
+        self.modifiers = ScoreModifiers(ctx, head)
+
+    def stage(self, keys: Keys) -> tuple[Matrix, Matrix, BlockPrefetcher, BlockPrefetcher]:
+        """A block's keys and values, and a prefetcher for each of the next block's."""
+        ctx, spec = self.ctx, self.ctx.spec
+        all_keys, all_values = (ctx.matrix(name, ctx.key_head(self.head)) for name in (K, V))
+        return (
+            ctx.stage_block(all_keys, keys, spec.head_dim, self.areas.keys),
+            ctx.stage_block(all_values, keys, spec.value_size, self.areas.values),
+            next_block_prefetcher(ctx, all_keys, keys, spec.head_dim),
+            next_block_prefetcher(ctx, all_values, keys, spec.value_size),
+        )
