@@ -36,15 +36,15 @@ def _quicker_interpreter(monkeypatch):
         ready.add(function.__module__)
         return set_up(function)
 
-    def afresh(*given, **named):
+    def afresh(*args, **kwargs):
         ready.clear()
-        return launch(*given, **named)
+        return launch(*args, **kwargs)
 
     monkeypatch.setattr(interpreter, "_patch_lang", once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", afresh)
 
 
-def _moved(tensor, device):
+def _move(tensor, device):
     """With its strides, its gaps and its sign bit."""
     storage = tensor.untyped_storage().to(device=torch.device(device))
     plain = torch.empty(0, dtype=tensor.dtype, device=device)
@@ -53,14 +53,14 @@ def _moved(tensor, device):
 
 
 def _on_the_gpu(function, *arguments):
-    def back(result):
+    def to_cpu(result):
         if callable(result):
-            return lambda: back(result())
+            return lambda: to_cpu(result())
         if isinstance(result, tuple):
-            return tuple(map(back, result))
-        return None if result is None else _moved(result, "cpu")
+            return tuple(map(to_cpu, result))
+        return None if result is None else _move(result, "cpu")
 
-    return back(function(*tree_map_only(torch.Tensor, lambda own: _moved(own, "cuda"), arguments)))
+    return to_cpu(function(*tree_map_only(torch.Tensor, lambda t: _move(t, "cuda"), arguments)))
 
 
 @pytest.fixture
@@ -68,12 +68,12 @@ def _gpu_kernels(monkeypatch):
     """A test's CPU tensors go to the GPU's launchers."""
     real = devices.gpu_module
 
-    def carrying(name):
-        functions = {n: own for n, own in vars(real(name)).items() if callable(own)}
+    def wrap_module(name):
+        functions = {n: f for n, f in vars(real(name)).items() if callable(f)}
         return SimpleNamespace(
-            **{n: functools.partial(_on_the_gpu, own) for n, own in functions.items()}
+            **{n: functools.partial(_on_the_gpu, f) for n, f in functions.items()}
         )
 
     monkeypatch.setattr(devices, "is_on_gpu", lambda tensor: not tensor.is_meta)
     if HAS_GPU:
-        monkeypatch.setattr(devices, "gpu_module", carrying)
+        monkeypatch.setattr(devices, "gpu_module", wrap_module)

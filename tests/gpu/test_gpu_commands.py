@@ -50,7 +50,7 @@ def _device(monkeypatch):
 def test_benchmarks(command, arguments, peer):
     status, out, err = command("bench", *arguments, *ON_GPU, "--json")
     assert status == 0, err
-    names = [own["name"].rpartition("/")[2] for own in json.loads(out)["results"]]
+    names = [result["name"].rpartition("/")[2] for result in json.loads(out)["results"]]
     assert names.count("ours") == names.count(peer) > 0
     assert peer in command("bench", *arguments, *ON_GPU)[1]
 

@@ -3,17 +3,23 @@
 import conv_reference
 import pytest
 import torch
+import triton
 import triton.language as tl
 from attention_reference import assert_all_close, heads, results_and_gradients
 from hypothesis import HealthCheck, given, settings
 from ops.test_attention import check
 from torch_references import dense_linear, with_gradients
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import create_function_from_signature
 
 import blockwright as bw
 from blockwright.gpu import tuned
 from blockwright.gpu.attention import launch as attention_launch
+from blockwright.gpu.attention.backward import key_gradients, query_gradient
+from blockwright.gpu.attention.forward import attend
 from blockwright.gpu.common import launch
-from blockwright.gpu.sparse import schedule
+from blockwright.gpu.dense import gemm
+from blockwright.gpu.sparse import forward, sampled, schedule
 from blockwright.ops import devices
 from blockwright.tuning.choice import Choice
 
@@ -30,7 +36,7 @@ def check_layer(layout, dtype, rows=70, gated=False):
     x, bias = torch.randn(rows, layout.shape[1]).to(dtype), torch.randn(layout.shape[0]).to(dtype)
     values = layout.pack(torch.randn(layout.shape)).to(dtype)
     gate = torch.randint(3, (layout.nnz,)) / 2 if gated else None
-    leaves = [own.requires_grad_() for own in (x, values, bias)]
+    leaves = [t.requires_grad_() for t in (x, values, bias)]
     got, expected = (
         with_gradients(f(x, values, layout, bias, gate=gate), leaves)
         for f in (bw.linear, dense_linear)
@@ -54,7 +60,7 @@ def test_hubs_are_split_in_both_directions(block):
     layout = bw.Layout(present, block)
     check_layer(layout, torch.float32, rows=5)
     for transposed in (False, True):
-        tasks = schedule.product_tasks(layout, torch.device("cpu"), transposed=transposed)
+        tasks = schedule.plan_forward(layout, torch.device("cpu"), transposed=transposed)
         assert (tasks.split_tiles, tasks.slots) == (1, 2)
     x, values = torch.randn(3, 640), layout.pack(torch.randn(640, 640))
     assert_all_close(
@@ -63,8 +69,8 @@ def test_hubs_are_split_in_both_directions(block):
 
 
 def test_offsets_are_wide_only_where_they_must_be(monkeypatch):
-    sizes = (torch.empty(own, dtype=torch.half, device="meta")[:1] for own in (2**31 - 1, 2**31))
-    assert [launch.index_type(own) for own in sizes] == [tl.int32, tl.int64]
+    sizes = (torch.empty(n, dtype=torch.half, device="meta")[:1] for n in (2**31 - 1, 2**31))
+    assert [launch.index_type(t) for t in sizes] == [tl.int32, tl.int64]
     monkeypatch.setattr(launch, "index_type", lambda *_: tl.int64)
     check_layer(bw.patterns.random((40, 40), 16, 0.7, seed=0), torch.float32, rows=3)
     check([heads(1, 1, 20, 16) for _ in "qkv"], bw.masks.causal(20))
@@ -88,7 +94,7 @@ def test_attention_with_every_option_and_a_mask_for_each_head(block, dtype):
 def test_attention_on_nothing(shape):
     leaves = [heads(*shape[:2], length, 16) for length in (shape[2], shape[3], shape[3])]
     out = bw.attention(*leaves, bw.masks.full(*shape[2:]))
-    assert not any(own.any() for own in (out, *torch.autograd.grad(out.sum(), leaves)))
+    assert not any(t.any() for t in (out, *torch.autograd.grad(out.sum(), leaves)))
 
 
 def test_dropout_draws_as_the_cpu_does(monkeypatch):
@@ -114,18 +120,32 @@ def test_dense_products(m, n, k, choice, dtype, monkeypatch):
     assert len(started) == (0 if choice == Choice() else 1 + (k > 1000))
 
 
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        *(attend, query_gradient, key_gradients, gemm.gemm, gemm.add_parts),
+        *(forward.forward, forward.add_parts, sampled.sampled),
+    ],
+)
+def test_a_real_launch_can_bind_the_parameters(kernel):
+    """Its generated code reserves names, such as `options`, that the interpreter lets pass."""
+    compiled = triton.JITFunction(kernel.fn)
+    backend = triton.compiler.make_backend(GPUTarget("cuda", 90, 32))
+    assert callable(create_function_from_signature(compiled.signature, compiled.params, backend))
+
+
 def test_tables_are_copied_once_whichever_way_a_call_goes(monkeypatch):
     layout, mask = bw.patterns.random((32, 48), 16, 0.5, seed=3), bw.masks.causal(17)
     x, values, q = torch.ones(2, 48), torch.ones(layout.nnz, 16, 16), heads(1, 1, 17, 16)
     with torch.no_grad():
         first = bw.linear(x, values, layout), bw.attention(q, q, q, mask)
     for module in (schedule, attention_launch):
-        monkeypatch.setattr(module, "on_device", None)
-    again = (
+        monkeypatch.setattr(module, "copy_to_device", None)
+    second = (
         torch.compile(bw.linear, backend="eager")(x, values, layout),
         bw.attention(q, q, q, mask),
     )
-    torch.testing.assert_close(first, again)
+    torch.testing.assert_close(first, second)
 
 
 @settings(max_examples=8, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

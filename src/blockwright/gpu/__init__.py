@@ -1,4 +1,9 @@
-"""Triton kernels for NVIDIA and AMD, with their launchers. The words are those of `cpu/`.
+"""Triton kernels for NVIDIA and AMD GPUs, in the families and the vocabulary of `cpu/`.
+
+`sparse/`, `dense/` and `attention/` each hold their kernels, their launchers and their tile rule
+(`tiles.py`, which needs neither PyTorch nor Triton). `common/` has what they share. `tuned.py`
+looks up the tuner's choices, and `compiling.py` compiles a launch with no GPU present. Start with
+`sparse/forward.py`.
 
 Launchers check nothing, wait for nothing, and run on the current stream of their operands' device.
 """

@@ -1,4 +1,4 @@
-"""Each product's shape class, and what the tuner chose for it on this card."""
+"""Each product's shape class, and what the tuner chose for it on this GPU."""
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from blockwright.tuning import store
 from blockwright.tuning.choice import RULE, Choice
 
 
-def _kind(operand: Tensor) -> str:
+def _number_format(operand: Tensor) -> str:
     return f"{str(operand.dtype).removeprefix('torch.')} {launch.precision(operand)}"
 
 
@@ -17,12 +17,12 @@ def sparse_class(product: str, operand: Tensor, layout: Layout, rows: int) -> st
     sizes = size_classes(
         rows=rows, ins=layout.shape[1], outs=layout.shape[0], density=layout.density
     )
-    return f"{product} {_kind(operand)} {layout.block[0]}x{layout.block[1]} {sizes}"
+    return f"{product} {_number_format(operand)} {layout.block[0]}x{layout.block[1]} {sizes}"
 
 
 def dense_class(a: Tensor, b: Tensor) -> str:
-    op = "".join("NT"[own.stride(1) != 1] for own in (a, b))
-    return f"gemm {_kind(a)} {op} {size_classes(m=len(a), n=b.shape[1], k=len(b))}"
+    op = "".join("NT"[matrix.stride(1) != 1] for matrix in (a, b))
+    return f"gemm {_number_format(a)} {op} {size_classes(m=len(a), n=b.shape[1], k=len(b))}"
 
 
 def sparse(product: str, operand: Tensor, layout: Layout, rows: int) -> Choice:

@@ -6,71 +6,51 @@ Both compute the scores again. `delta` is each query's out . d_out, less its d_l
 import triton
 import triton.language as tl
 
-from blockwright.gpu.attention import scores as shared
+from blockwright.gpu.attention import shared
+from blockwright.gpu.attention.shared import load_rows, select_head, store_rows
 
 
 @triton.jit
-def _weights_and_gradient(
-    query_rows,
-    key_rows,
-    value_rows,
-    grad_rows,
-    log_total,
-    delta,
-    is_allowed,
-    query_at,
-    key_at,
-    number,
-    slopes,
-    seed,
-    scale,
-    softcap,
-    dropout,
-    PRECISION: tl.constexpr,
+def _load_statistics(lse, delta, queries, flat_head, sizes):
+    offsets = flat_head.to(tl.int64) * sizes.q_len + queries.in_tensor
+    lse_rows = tl.load(lse + offsets, queries.exists, 0.0)
+    return lse_rows, tl.load(delta + offsets, queries.exists, 0.0)
+
+
+@triton.jit
+def _differentiate_scores(
+    rows, statistics, is_allowed, queries, keys, flat_head, scoring, PRECISION: tl.constexpr
 ):
     """The weights after dropout, and the gradient of the scaled scores."""
-    scores = tl.dot(query_rows, tl.trans(key_rows), input_precision=PRECISION) * scale
-    scores, derivative = shared.modified(scores, softcap, slopes, number, query_at, key_at)
-    # A huge score may round above its own log-sum-exp.
-    excess = scores - log_total[:, None]
+    q_rows, k_rows, v_rows, d_out_rows = rows
+    lse_rows, delta_rows = statistics
+    scores, derivative = shared.compute_scores(
+        q_rows, k_rows, queries, keys, flat_head, scoring, PRECISION
+    )
+    # A huge score may round above its log-sum-exp.
+    excess = scores - lse_rows[:, None]
     weights = tl.where(is_allowed, tl.exp(tl.where(excess > 0, 0.0, excess)), 0.0)
-    d_weights = tl.dot(grad_rows, tl.trans(value_rows), input_precision=PRECISION)
+    d_weights = tl.dot(d_out_rows, tl.trans(v_rows), input_precision=PRECISION)
     dropped = weights
-    if seed is not None:
-        factor = shared.kept(seed, dropout, number, query_at, key_at)
+    if scoring.seed is not None:
+        factor = shared.draw_dropout(queries, keys, flat_head, scoring)
         dropped, d_weights = weights * factor, d_weights * factor
-    d_scores = tl.where(is_allowed, weights * (d_weights - delta[:, None]) * derivative, 0.0)
-    return dropped.to(query_rows.dtype), d_scores.to(query_rows.dtype)
+    d_scores = tl.where(is_allowed, weights * (d_weights - delta_rows[:, None]) * derivative, 0.0)
+    return dropped.to(q_rows.dtype), d_scores.to(q_rows.dtype)
 
 
 @triton.jit
 def query_gradient(
+    lse,
+    delta,
     q,
     k,
     v,
     d_out,
-    lse,
-    deltas,
     dq,
-    q_strides,
-    k_strides,
-    v_strides,
-    d_out_strides,
-    dq_strides,
-    starts,
-    others,
-    patterns,
-    bits,
-    key_mask,
-    slopes,
-    seed,
-    scale,
-    softcap,
-    dropout,
+    mask,
+    scoring,
     sizes,
-    planes,
-    first_block,
-    block_count,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -82,118 +62,42 @@ def query_gradient(
     PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    heads, group, q_len, kv_len, q_offset, kv_offset = sizes
-    row, start, number = shared.place(first_block, block_count, BLOCK_Q, QUERIES)
-    batch, head = number // heads, number % heads
-    _, query_at, queries, is_query = shared.run_in_block(
-        row, start, q_offset, q_len, BLOCK_Q, QUERIES, INDEX
-    )
-    query_rows = shared.load_rows(
-        shared.head_of(q, q_strides, batch, head),
-        q_strides[2],
-        queries,
-        is_query,
-        HEAD,
-        PADDED_HEAD,
-    )
-    grad_rows = shared.load_rows(
-        shared.head_of(d_out, d_out_strides, batch, head),
-        d_out_strides[2],
-        queries,
-        is_query,
-        VALUE,
-        PADDED_VALUE,
-    )
-    at = number.to(tl.int64) * q_len + queries
-    log_total, delta = tl.load(lse + at, is_query, 0.0), tl.load(deltas + at, is_query, 0.0)
-    k = shared.head_of(k, k_strides, batch, head // group)
-    v = shared.head_of(v, v_strides, batch, head // group)
+    queries, flat_head, batch, head = shared.locate_queries(sizes, BLOCK_Q, QUERIES, INDEX)
+    q_rows = load_rows(select_head(q, batch, head), queries, queries.exists, HEAD, PADDED_HEAD)
+    d_out_head = select_head(d_out, batch, head)
+    d_out_rows = load_rows(d_out_head, queries, queries.exists, VALUE, PADDED_VALUE)
+    statistics = _load_statistics(lse, delta, queries, flat_head, sizes)
+    kv_head = head // sizes.heads_per_kv_head
+    k_head, v_head = select_head(k, batch, kv_head), select_head(v, batch, kv_head)
     sums = tl.zeros((QUERIES, PADDED_HEAD), tl.float32)
-    PARTS: tl.constexpr = (BLOCK_K + KEYS - 1) // KEYS
-    starts += batch * planes[0] + head * planes[1] + row
-    end = tl.load(starts + 1) * PARTS * tl.max(is_query.to(tl.int32))
-    for step in range(tl.load(starts) * PARTS, end):
-        within, key_at, keys, is_key = shared.run_in_block(
-            tl.load(others + step // PARTS),
-            step % PARTS * KEYS,
-            kv_offset,
-            kv_len,
-            BLOCK_K,
-            KEYS,
-            INDEX,
+    first, end = shared.key_step_range(mask, queries, batch, head, BLOCK_K, KEYS)
+    for step in range(first, end):
+        keys, is_allowed, is_seen = shared.locate_keys(
+            step, queries, batch, mask, scoring, sizes, BLOCK_Q, BLOCK_K, KEYS, INDEX
         )
-        is_key = shared.unpadded(key_mask, batch, keys, is_key, kv_len)
-        is_allowed, is_seen = shared.allowed(
-            bits,
-            tl.load(patterns + step // PARTS),
-            start,
-            is_query,
-            within,
-            is_key,
-            BLOCK_Q,
-            BLOCK_K,
-        )
-        key_rows = shared.load_rows(k, k_strides[2], keys, is_seen, HEAD, PADDED_HEAD)
-        value_rows = shared.load_rows(v, v_strides[2], keys, is_seen, VALUE, PADDED_VALUE)
-        d_scores = _weights_and_gradient(
-            query_rows,
-            key_rows,
-            value_rows,
-            grad_rows,
-            log_total,
-            delta,
-            is_allowed,
-            query_at,
-            key_at,
-            number,
-            slopes,
-            seed,
-            scale,
-            softcap,
-            dropout,
-            PRECISION,
+        k_rows = load_rows(k_head, keys, is_seen, HEAD, PADDED_HEAD)
+        v_rows = load_rows(v_head, keys, is_seen, VALUE, PADDED_VALUE)
+        rows = q_rows, k_rows, v_rows, d_out_rows
+        d_scores = _differentiate_scores(
+            rows, statistics, is_allowed, queries, keys, flat_head, scoring, PRECISION
         )[1]
-        sums = tl.dot(d_scores, key_rows, sums, input_precision=PRECISION)
-    shared.store_rows(
-        shared.head_of(dq, dq_strides, batch, head),
-        dq_strides[2],
-        queries,
-        is_query,
-        sums * scale,
-        HEAD,
-    )
+        sums = tl.dot(d_scores, k_rows, sums, input_precision=PRECISION)
+    store_rows(select_head(dq, batch, head), queries, sums * scoring.scale, HEAD)
 
 
 @triton.jit
 def key_gradients(
+    lse,
+    delta,
     q,
     k,
     v,
     d_out,
-    lse,
-    deltas,
     dk,
     dv,
-    q_strides,
-    k_strides,
-    v_strides,
-    d_out_strides,
-    dk_strides,
-    dv_strides,
-    starts,
-    others,
-    patterns,
-    bits,
-    key_mask,
-    slopes,
-    seed,
-    scale,
-    softcap,
-    dropout,
+    mask,
+    scoring,
     sizes,
-    planes,
-    first_block,
-    block_count,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -205,89 +109,39 @@ def key_gradients(
     PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    """The tables go by block column. A program serves every head that shares its keys."""
-    heads, group, q_len, kv_len, q_offset, kv_offset = sizes
-    col, start, number = shared.place(first_block, block_count, BLOCK_K, KEYS)
-    batch, key_head = number // (heads // group), number % (heads // group)
-    within, key_at, keys, exists = shared.run_in_block(
-        col, start, kv_offset, kv_len, BLOCK_K, KEYS, INDEX
+    """`mask` goes by block column. A program serves every head that shares its keys."""
+    block_col, start, flat_kv_head = shared.locate_program(sizes, BLOCK_K, KEYS)
+    kv_heads = sizes.heads // sizes.heads_per_kv_head
+    batch, kv_head = flat_kv_head // kv_heads, flat_kv_head % kv_heads
+    keys = shared.locate_tokens(
+        block_col, start, sizes.kv_offset, sizes.kv_len, BLOCK_K, KEYS, INDEX
     )
-    is_key = shared.unpadded(key_mask, batch, keys, exists, kv_len)
-    key_rows = shared.load_rows(
-        shared.head_of(k, k_strides, batch, key_head), k_strides[2], keys, is_key, HEAD, PADDED_HEAD
-    )
-    value_rows = shared.load_rows(
-        shared.head_of(v, v_strides, batch, key_head),
-        v_strides[2],
-        keys,
-        is_key,
-        VALUE,
-        PADDED_VALUE,
-    )
-    key_sums = tl.zeros((KEYS, PADDED_HEAD), tl.float32)
-    value_sums = tl.zeros((KEYS, PADDED_VALUE), tl.float32)
+    is_key = shared.find_real_keys(scoring.key_mask, batch, keys, sizes.kv_len)
+    k_rows = load_rows(select_head(k, batch, kv_head), keys, is_key, HEAD, PADDED_HEAD)
+    v_rows = load_rows(select_head(v, batch, kv_head), keys, is_key, VALUE, PADDED_VALUE)
+    dk_sums = tl.zeros((KEYS, PADDED_HEAD), tl.float32)
+    dv_sums = tl.zeros((KEYS, PADDED_VALUE), tl.float32)
     PARTS: tl.constexpr = (BLOCK_Q + QUERIES - 1) // QUERIES
-    for member in range(group):
-        head = key_head * group + member
-        own_q, own_grad = (
-            shared.head_of(q, q_strides, batch, head),
-            shared.head_of(d_out, d_out_strides, batch, head),
-        )
-        edges = starts + batch * planes[0] + head * planes[1] + col
-        for step in range(tl.load(edges) * PARTS, tl.load(edges + 1) * PARTS):
-            first = step % PARTS * QUERIES
-            _, query_at, queries, is_query = shared.run_in_block(
-                tl.load(others + step // PARTS), first, q_offset, q_len, BLOCK_Q, QUERIES, INDEX
+    for member in range(sizes.heads_per_kv_head):
+        head = kv_head * sizes.heads_per_kv_head + member
+        q_head, d_out_head = select_head(q, batch, head), select_head(d_out, batch, head)
+        starts = mask.starts + batch * mask.batch_stride + head * mask.head_stride + block_col
+        for step in range(tl.load(starts) * PARTS, tl.load(starts + 1) * PARTS):
+            q_start, block_row = step % PARTS * QUERIES, tl.load(mask.others + step // PARTS)
+            queries = shared.locate_tokens(
+                block_row, q_start, sizes.q_offset, sizes.q_len, BLOCK_Q, QUERIES, INDEX
             )
-            is_allowed = shared.allowed(
-                bits,
-                tl.load(patterns + step // PARTS),
-                first,
-                is_query,
-                within,
-                is_key,
-                BLOCK_Q,
-                BLOCK_K,
+            is_allowed = shared.read_mask(
+                mask, step // PARTS, queries, keys, is_key, BLOCK_Q, BLOCK_K
             )[0]
-            query_rows = shared.load_rows(own_q, q_strides[2], queries, is_query, HEAD, PADDED_HEAD)
-            grad_rows = shared.load_rows(
-                own_grad, d_out_strides[2], queries, is_query, VALUE, PADDED_VALUE
+            q_rows = load_rows(q_head, queries, queries.exists, HEAD, PADDED_HEAD)
+            d_out_rows = load_rows(d_out_head, queries, queries.exists, VALUE, PADDED_VALUE)
+            rows, flat_head = (q_rows, k_rows, v_rows, d_out_rows), batch * sizes.heads + head
+            statistics = _load_statistics(lse, delta, queries, flat_head, sizes)
+            weights, d_scores = _differentiate_scores(
+                rows, statistics, is_allowed, queries, keys, flat_head, scoring, PRECISION
             )
-            at = (batch * heads + head).to(tl.int64) * q_len + queries
-            log_total, delta = tl.load(lse + at, is_query, 0.0), tl.load(deltas + at, is_query, 0.0)
-            weights, d_scores = _weights_and_gradient(
-                query_rows,
-                key_rows,
-                value_rows,
-                grad_rows,
-                log_total,
-                delta,
-                is_allowed,
-                query_at,
-                key_at,
-                batch * heads + head,
-                slopes,
-                seed,
-                scale,
-                softcap,
-                dropout,
-                PRECISION,
-            )
-            value_sums = tl.dot(tl.trans(weights), grad_rows, value_sums, input_precision=PRECISION)
-            key_sums = tl.dot(tl.trans(d_scores), query_rows, key_sums, input_precision=PRECISION)
-    shared.store_rows(
-        shared.head_of(dk, dk_strides, batch, key_head),
-        dk_strides[2],
-        keys,
-        exists,
-        key_sums * scale,
-        HEAD,
-    )
-    shared.store_rows(
-        shared.head_of(dv, dv_strides, batch, key_head),
-        dv_strides[2],
-        keys,
-        exists,
-        value_sums,
-        VALUE,
-    )
+            dv_sums = tl.dot(tl.trans(weights), d_out_rows, dv_sums, input_precision=PRECISION)
+            dk_sums = tl.dot(tl.trans(d_scores), q_rows, dk_sums, input_precision=PRECISION)
+    store_rows(select_head(dk, batch, kv_head), keys, dk_sums * scoring.scale, HEAD)
+    store_rows(select_head(dv, batch, kv_head), keys, dv_sums, VALUE)

@@ -3,34 +3,20 @@
 import triton
 import triton.language as tl
 
-from blockwright.gpu.attention import scores as shared
+from blockwright.gpu.attention import shared
+from blockwright.gpu.attention.shared import load_rows, select_head, store_rows
 
 
 @triton.jit
 def attend(
+    lse,
     q,
     k,
     v,
     out,
-    lse,
-    q_strides,
-    k_strides,
-    v_strides,
-    out_strides,
-    starts,
-    others,
-    patterns,
-    bits,
-    key_mask,
-    slopes,
-    seed,
-    scale,
-    softcap,
-    dropout,
+    mask,
+    scoring,
     sizes,
-    planes,
-    first_block,
-    block_count,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -42,76 +28,34 @@ def attend(
     PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
 ):
-    heads, group, q_len, kv_len, q_offset, kv_offset = sizes
-    row, start, number = shared.place(first_block, block_count, BLOCK_Q, QUERIES)
-    batch, head = number // heads, number % heads
-    _, query_at, queries, is_query = shared.run_in_block(
-        row, start, q_offset, q_len, BLOCK_Q, QUERIES, INDEX
-    )
-    own = shared.load_rows(
-        shared.head_of(q, q_strides, batch, head),
-        q_strides[2],
-        queries,
-        is_query,
-        HEAD,
-        PADDED_HEAD,
-    )
-    k = shared.head_of(k, k_strides, batch, head // group)
-    v = shared.head_of(v, v_strides, batch, head // group)
+    queries, flat_head, batch, head = shared.locate_queries(sizes, BLOCK_Q, QUERIES, INDEX)
+    q_rows = load_rows(select_head(q, batch, head), queries, queries.exists, HEAD, PADDED_HEAD)
+    kv_head = head // sizes.heads_per_kv_head
+    k_head, v_head = select_head(k, batch, kv_head), select_head(v, batch, kv_head)
     # Being finite, this maximum never makes inf - inf.
-    most = tl.full((QUERIES,), -3.4028234663852886e38, tl.float32)
+    maximum = tl.full((QUERIES,), -3.4028234663852886e38, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
     sums = tl.zeros((QUERIES, PADDED_VALUE), tl.float32)
-    PARTS: tl.constexpr = (BLOCK_K + KEYS - 1) // KEYS
-    starts += batch * planes[0] + head * planes[1] + row
-    end = tl.load(starts + 1) * PARTS * tl.max(is_query.to(tl.int32))
-    for step in range(tl.load(starts) * PARTS, end):
-        within, key_at, keys, is_key = shared.run_in_block(
-            tl.load(others + step // PARTS),
-            step % PARTS * KEYS,
-            kv_offset,
-            kv_len,
-            BLOCK_K,
-            KEYS,
-            INDEX,
+    first, end = shared.key_step_range(mask, queries, batch, head, BLOCK_K, KEYS)
+    for step in range(first, end):
+        keys, is_allowed, is_seen = shared.locate_keys(
+            step, queries, batch, mask, scoring, sizes, BLOCK_Q, BLOCK_K, KEYS, INDEX
         )
-        is_key = shared.unpadded(key_mask, batch, keys, is_key, kv_len)
-        is_allowed, is_seen = shared.allowed(
-            bits,
-            tl.load(patterns + step // PARTS),
-            start,
-            is_query,
-            within,
-            is_key,
-            BLOCK_Q,
-            BLOCK_K,
-        )
-        key_rows = shared.load_rows(k, k_strides[2], keys, is_seen, HEAD, PADDED_HEAD)
-        scores = tl.dot(own, tl.trans(key_rows), input_precision=PRECISION) * scale
-        scores = shared.modified(scores, softcap, slopes, number, query_at, key_at)[0]
-        scores = tl.where(is_allowed, scores, float("-inf"))
-        higher = tl.maximum(most, tl.max(scores, 1))
-        weights, decay = tl.exp(scores - higher[:, None]), tl.exp(most - higher)
-        most, total = higher, total * decay + tl.sum(weights, 1)
-        if seed is not None:
-            weights *= shared.kept(seed, dropout, number, query_at, key_at)
-        value_rows = shared.load_rows(v, v_strides[2], keys, is_seen, VALUE, PADDED_VALUE)
-        sums = tl.dot(
-            weights.to(value_rows.dtype),
-            value_rows,
-            sums * decay[:, None],
-            input_precision=PRECISION,
-        )
+        k_rows = load_rows(k_head, keys, is_seen, HEAD, PADDED_HEAD)
+        scores = shared.compute_scores(q_rows, k_rows, queries, keys, flat_head, scoring, PRECISION)
+        scores = tl.where(is_allowed, scores[0], float("-inf"))
+        new_maximum = tl.maximum(maximum, tl.max(scores, 1))
+        weights, decay = tl.exp(scores - new_maximum[:, None]), tl.exp(maximum - new_maximum)
+        maximum, total = new_maximum, total * decay + tl.sum(weights, 1)
+        if scoring.seed is not None:
+            weights *= shared.draw_dropout(queries, keys, flat_head, scoring)
+        v_rows = load_rows(v_head, keys, is_seen, VALUE, PADDED_VALUE)
+        weights = weights.to(v_rows.dtype)
+        sums = tl.dot(weights, v_rows, sums * decay[:, None], input_precision=PRECISION)
     sees_nothing = total == 0
     total = tl.where(sees_nothing, 1.0, total)
     result = tl.where(sees_nothing[:, None], 0.0, sums / total[:, None])
-    shared.store_rows(
-        shared.head_of(out, out_strides, batch, head),
-        out_strides[2],
-        queries,
-        is_query,
-        result,
-        VALUE,
-    )
-    log_total = tl.where(sees_nothing, float("-inf"), most + tl.log(total))
-    tl.store(lse + number.to(tl.int64) * q_len + queries, log_total, is_query)
+    store_rows(select_head(out, batch, head), queries, result, VALUE)
+    lse_rows = tl.where(sees_nothing, float("-inf"), maximum + tl.log(total))
+    pointers = lse + flat_head.to(tl.int64) * sizes.q_len + queries.in_tensor
+    tl.store(pointers, lse_rows, queries.exists)

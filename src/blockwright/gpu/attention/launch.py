@@ -9,10 +9,11 @@ from torch import Tensor
 from blockwright.core.integers import ceil_div
 from blockwright.gpu.attention.backward import key_gradients, query_gradient
 from blockwright.gpu.attention.forward import attend
+from blockwright.gpu.attention.shared import DeviceMask, LaunchSizes, ScoreOptions
 from blockwright.gpu.attention.tiles import attention_tile
 from blockwright.gpu.common import launch
+from blockwright.gpu.common.tables import copy_to_device, get_or_make
 from blockwright.gpu.common.tiles import pad_side
-from blockwright.gpu.sparse.schedule import get_or_make, on_device
 from blockwright.layout import Mask
 
 _DROPOUT_STEPS = 2**31
@@ -32,73 +33,80 @@ class GpuAttentionCall(NamedTuple):
     kv_offset: int
 
 
-def _tables(mask: Mask, device: torch.device, *, by_keys: bool) -> list[Tensor]:
-    """Where each block row's or column's blocks start, their other coordinates, and patterns."""
-
-    def make() -> list[Tensor]:
-        _, _, starts, others, patterns, _ = mask._parts
+def _copy_mask(mask: Mask, device: torch.device, *, by_keys: bool) -> DeviceMask:
+    def make() -> DeviceMask:
+        _, _, starts, others, patterns, bits = mask._parts
+        (batch, heads), (rows, cols) = mask.shape[:2], mask.grid
         if by_keys:
-            (rows, cols), lines = mask.grid, np.repeat(np.arange(len(starts) - 1), np.diff(starts))
-            turned = lines // rows * cols + others
-            order, count = np.argsort(turned, kind="stable"), mask.shape[0] * mask.shape[1] * cols
-            starts = np.searchsorted(turned[order], np.arange(count + 1)).astype(np.int32)
-            others, patterns = (lines % rows).astype(np.int32)[order], patterns[order]
-        return [on_device(own, device) for own in (starts, others, patterns)]
+            block_rows = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+            block_cols = block_rows // rows * cols + others
+            order = np.argsort(block_cols, kind="stable")
+            edges = np.arange(batch * heads * cols + 1)
+            starts = np.searchsorted(block_cols[order], edges).astype(np.int32)
+            others, patterns = (block_rows % rows).astype(np.int32)[order], patterns[order]
+        lines = mask.grid[by_keys]
+        return DeviceMask(
+            copy_to_device(starts, device),
+            copy_to_device(others, device),
+            copy_to_device(patterns, device),
+            get_or_make(
+                mask, ("bits", device), lambda: copy_to_device(bits.view(np.int32), device)
+            ),
+            batch_stride=heads * lines * (batch > 1),
+            head_stride=lines * (heads > 1),
+        )
 
-    bits = get_or_make(
-        mask, ("bits", device), lambda: on_device(mask._parts.bits.view(np.int32), device)
-    )
-    return [*get_or_make(mask, (_tables, device, by_keys), make), bits]
+    return get_or_make(mask, (DeviceMask, device, by_keys), make)
 
 
-def _start(kernel: Any, call: GpuAttentionCall, strided: list[Tensor], plain: list[Tensor]) -> None:
-    """The kernel takes q, k, v and one more of `strided`, then `plain`, then the rest."""
-    (q, k, v), mask, by_keys = strided[:3], call.mask, kernel is key_gradients
-    (batch, heads, q_len, size), (key_heads, kv_len) = q.shape, k.shape[1:3]
-    head = max(size, v.shape[3])
+def _start(
+    kernel: Any, call: GpuAttentionCall, statistics: list[Tensor], operands: list[Tensor]
+) -> None:
+    """`statistics` have one number for each query. `operands` begin with q, k and v."""
+    (q, k, v), mask, by_keys = operands[:3], call.mask, kernel is key_gradients
+    (batch, heads, q_len, head_dim), (kv_heads, kv_len) = q.shape, k.shape[1:3]
+    widest = max(head_dim, v.shape[3])
     tile = attention_tile(
-        launch.gpu_of(q), mask.block, q_len, head, q.itemsize, is_backward=kernel is not attend
+        launch.gpu_of(q), mask.block, q_len, widest, q.itemsize, is_backward=kernel is not attend
     )
     offset, length = (call.kv_offset, kv_len) if by_keys else (call.q_offset, q_len)
-    side, lines = mask.block[by_keys], mask.grid[by_keys]
-    count = ceil_div(offset + length, side) - offset // side if length else 0
-    programs = batch * (key_heads if by_keys else heads) * count * ceil_div(side, tile[by_keys])
+    side, offsets = mask.block[by_keys], (call.q_offset, call.kv_offset)
+    blocks = ceil_div(offset + length, side) - offset // side if length else 0
     dropout = (
         round(call.dropout_p * _DROPOUT_STEPS) - 1,
         1 / (1 - call.dropout_p) if call.dropout_p < 1 else 0.0,
     )
     launch.start(
         kernel,
-        programs,
+        batch * (kv_heads if by_keys else heads) * blocks * ceil_div(side, tile[by_keys]),
         tile,
-        *(*strided[:4], *plain, *strided[4:], *(own.stride()[:3] for own in strided)),
-        *_tables(mask, q.device, by_keys=by_keys),
-        *(call.key_mask, call.slopes, call.seed, call.scale, call.softcap, dropout),
-        (heads, heads // key_heads, q_len, kv_len, call.q_offset, call.kv_offset),
-        (mask.shape[1] * lines * (mask.shape[0] > 1), lines * (mask.shape[1] > 1)),
-        *(offset // side, count),
+        *statistics,
+        *[(operand, *operand.stride()[:3]) for operand in operands],
+        _copy_mask(mask, q.device, by_keys=by_keys),
+        ScoreOptions(call.key_mask, call.slopes, call.seed, call.scale, call.softcap, *dropout),
+        LaunchSizes(heads, heads // kv_heads, q_len, kv_len, *offsets, offset // side, blocks),
         BLOCK_Q=mask.block[0],
         BLOCK_K=mask.block[1],
         QUERIES=tile.rows,
         KEYS=tile.cols,
-        HEAD=size,
-        PADDED_HEAD=pad_side(size),
+        HEAD=head_dim,
+        PADDED_HEAD=pad_side(head_dim),
         VALUE=v.shape[3],
         PADDED_VALUE=pad_side(v.shape[3]),
         PRECISION=launch.precision(q),
-        INDEX=launch.index_type(*strided),
+        INDEX=launch.index_type(*operands),
     )
 
 
 def forward(
     call: GpuAttentionCall, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
 ) -> None:
-    _start(attend, call, [q, k, v, out], [lse])
+    _start(attend, call, [lse], [q, k, v, out])
 
 
 def backward(
-    call: GpuAttentionCall, given: list[Tensor], lse: Tensor, delta: Tensor, grads: list[Tensor]
+    call: GpuAttentionCall, inputs: list[Tensor], lse: Tensor, delta: Tensor, grads: list[Tensor]
 ) -> None:
-    """`given` is q, k, v and the output's gradient, and `grads` gets the first three's."""
-    _start(query_gradient, call, [*given, grads[0]], [lse, delta])
-    _start(key_gradients, call, [*given, *grads[1:]], [lse, delta])
+    """`inputs` are q, k, v and the output's gradient. Those of q, k and v go to `grads`."""
+    _start(query_gradient, call, [lse, delta], [*inputs, grads[0]])
+    _start(key_gradients, call, [lse, delta], [*inputs, *grads[1:]])

@@ -6,22 +6,22 @@ import triton.language as tl
 
 @triton.jit
 def _times_sigmoid(z, argument):
-    small = tl.exp(-tl.abs(argument))
-    return z * tl.where(argument < 0, small, 1.0) / (small + 1)
+    decay = tl.exp(-tl.abs(argument))
+    return z * tl.where(argument < 0, decay, 1.0) / (decay + 1)
 
 
 @triton.jit
 def tanh(x):
     # Near zero, 1 - e^-2x has lost its digits, so a series stands in.
-    square, small = x * x, tl.exp(-2 * tl.abs(x))
+    square, decay = x * x, tl.exp(-2 * tl.abs(x))
     series = x * (
         1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
     )
-    return tl.where(square < 0.0625, series, tl.where(x < 0, small - 1, 1 - small) / (1 + small))
+    return tl.where(square < 0.0625, series, tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay))
 
 
 @triton.jit
-def activated(z, ACTIVATION: tl.constexpr):
+def apply_activation(z, ACTIVATION: tl.constexpr):
     if ACTIVATION == "relu":
         z = tl.where(z < 0, 0.0, z)
     elif ACTIVATION == "gelu":

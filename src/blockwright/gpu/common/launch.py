@@ -14,8 +14,8 @@ from torch import Tensor
 from blockwright.gpu.common.tiles import KNOWN_GPUS, GpuTile
 from blockwright.tuning.gpu_info import GpuInfo
 
-_MOST_REGISTERS = 255
-_INTERPRETED = KNOWN_GPUS["sm_90"]._replace(name="interpreter")
+_MAX_REGISTERS = 255
+_INTERPRETER_GPU = KNOWN_GPUS["sm_90"]._replace(name="interpreter")
 
 
 class RecordedLaunch(NamedTuple):
@@ -31,10 +31,10 @@ _recording: ContextVar[tuple[GpuInfo, list[RecordedLaunch]] | None] = ContextVar
 
 
 @contextmanager
-def record_launches(card: GpuInfo) -> Iterator[list[RecordedLaunch]]:
-    """What launchers would start on this card. Nothing runs."""
+def record_launches(gpu: GpuInfo) -> Iterator[list[RecordedLaunch]]:
+    """What launchers would start on this GPU. Nothing runs."""
     launches: list[RecordedLaunch] = []
-    token = _recording.set((card, launches))
+    token = _recording.set((gpu, launches))
     try:
         yield launches
     finally:
@@ -42,34 +42,38 @@ def record_launches(card: GpuInfo) -> Iterator[list[RecordedLaunch]]:
 
 
 @functools.cache
-def _card(device: torch.device) -> GpuInfo:
+def _query_gpu(device: torch.device) -> GpuInfo:
     if device.type != "cuda":
-        return _INTERPRETED
-    about: Any = torch.cuda.get_device_properties(device)
+        return _INTERPRETER_GPU
+    properties: Any = torch.cuda.get_device_properties(device)
     is_amd = torch.version.hip is not None
-    isa = about.gcnArchName.partition(":")[0] if is_amd else f"sm_{about.major}{about.minor}"
-    shared = 64 << 10 if is_amd else about.shared_memory_per_block_optin
-    return GpuInfo(isa, shared, about.multi_processor_count, about.name, triton.__version__)
+    isa = (
+        properties.gcnArchName.partition(":")[0]
+        if is_amd
+        else f"sm_{properties.major}{properties.minor}"
+    )
+    shared = 64 << 10 if is_amd else properties.shared_memory_per_block_optin
+    return GpuInfo(
+        isa, shared, properties.multi_processor_count, properties.name, triton.__version__
+    )
 
 
 def gpu_of(tensor: Tensor) -> GpuInfo:
     recording = _recording.get()
-    return recording[0] if recording else _card(tensor.device)
+    return recording[0] if recording else _query_gpu(tensor.device)
 
 
 def precision(operand: Tensor) -> str:
-    """Of `tl.dot`, where it matters only for fp32."""
-    card = gpu_of(operand)
-    allows = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    has_it = not card.is_amd or card.isa == "gfx942"
-    return "tf32" if operand.dtype is torch.float32 and allows and has_it else "ieee"
+    """The `input_precision` of `tl.dot`, which matters only for fp32."""
+    gpu = gpu_of(operand)
+    allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    has_tf32 = not gpu.is_amd or gpu.isa == "gfx942"
+    return "tf32" if operand.dtype is torch.float32 and allows_tf32 and has_tf32 else "ieee"
 
 
 def index_type(*tensors: Tensor | None) -> Any:
     """32-bit offsets take half the registers, so they serve wherever they reach."""
-    elements = (
-        own.untyped_storage().nbytes() // own.itemsize for own in tensors if own is not None
-    )
+    elements = (t.untyped_storage().nbytes() // t.itemsize for t in tensors if t is not None)
     return tl.int64 if max(elements) >= 2**31 else tl.int32
 
 
@@ -77,11 +81,11 @@ def sum_type(operand: Tensor) -> Any:
     return tl.float64 if operand.dtype is torch.float64 else tl.float32
 
 
-def options(card: GpuInfo, tile: GpuTile) -> dict[str, Any]:
-    """For Triton's compiler."""
+def compiler_options(gpu: GpuInfo, tile: GpuTile) -> dict[str, Any]:
+    """The options for Triton's compiler."""
     common = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
     # Unless it is given a limit, NVIDIA's assembler spills to get down to a round number.
-    return common if card.is_amd else common | {"maxnreg": _MOST_REGISTERS}
+    return common if gpu.is_amd else common | {"maxnreg": _MAX_REGISTERS}
 
 
 def start(kernel: Any, programs: int, tile: GpuTile, *arguments: Any, **constants: Any) -> None:
@@ -91,4 +95,6 @@ def start(kernel: Any, programs: int, tile: GpuTile, *arguments: Any, **constant
     elif programs:
         device = arguments[0].device
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            kernel[(programs,)](*arguments, **constants, **options(_card(device), tile))
+            kernel[(programs,)](
+                *arguments, **constants, **compiler_options(_query_gpu(device), tile)
+            )

@@ -41,63 +41,51 @@ def gemm(
     sums = tl.zeros((ROWS, COLS), tl.float32)
     for first in range(0, part_depth, STEP):
         inner = part * part_depth + first + tl.arange(0, STEP)
-        left = tl.load(
+        a_tile = tl.load(
             a + rows * a_row + inner[None, :] * a_col,
             (rows < row_count) & (inner < depth)[None, :],
             0.0,
         )
-        right = tl.load(
+        b_tile = tl.load(
             b + inner[:, None] * b_row + cols * b_col,
             (cols < col_count) & (inner < depth)[:, None],
             0.0,
         )
-        sums = tl.dot(left, right, sums, input_precision=PRECISION)
-    at = result + (part * row_count + rows) * col_count + cols
-    tl.store(
-        at, (sums * alpha).to(result.dtype.element_ty), (rows < row_count) & (cols < col_count)
-    )
+        sums = tl.dot(a_tile, b_tile, sums, input_precision=PRECISION)
+    pointers = result + (part * row_count + rows) * col_count + cols
+    sums = (sums * alpha).to(result.dtype.element_ty)
+    tl.store(pointers, sums, (rows < row_count) & (cols < col_count))
 
 
 @triton.jit
 def add_parts(parts, result, part_count, size, WIDTH: tl.constexpr, INDEX: tl.constexpr):
-    at = tl.program_id(0).to(INDEX) * WIDTH + tl.arange(0, WIDTH)
+    offsets = tl.program_id(0).to(INDEX) * WIDTH + tl.arange(0, WIDTH)
     sums = tl.zeros((WIDTH,), tl.float32)
     for part in range(part_count):
-        sums += tl.load(parts + tl.cast(part, INDEX) * size + at, at < size, 0.0)
-    tl.store(result + at, sums.to(result.dtype.element_ty), at < size)
+        sums += tl.load(parts + tl.cast(part, INDEX) * size + offsets, offsets < size, 0.0)
+    tl.store(result + offsets, sums.to(result.dtype.element_ty), offsets < size)
 
 
 def product(a: Tensor, b: Tensor, result: Tensor, alpha: float, choice: Choice) -> None:
     """In fp32 or narrower. `a` has at most `MAX_GEMM_ROWS` rows, and `result` is contiguous."""
-    (rows, depth), cols, card = a.shape, b.shape[1], launch.gpu_of(a)
-    tile = gemm_tile(card, rows, a.itemsize, choice)
-    count = count_depth_splits(card, tile, cols, depth)
-    parts = a.new_empty(count, rows, cols, dtype=torch.float32) if count > 1 else result
+    (rows, depth), cols, gpu = a.shape, b.shape[1], launch.gpu_of(a)
+    tile = gemm_tile(gpu, rows, a.itemsize, choice)
+    splits = count_depth_splits(gpu, tile, cols, depth)
+    parts = a.new_empty(splits, rows, cols, dtype=torch.float32) if splits > 1 else result
+    part_depth = round_up(ceil_div(depth, splits), tile.depth)
     index = launch.index_type(a, b, parts)
     launch.start(
         gemm,
-        count * ceil_div(cols, tile.cols) * (rows > 0),
+        splits * ceil_div(cols, tile.cols) * (rows > 0),
         tile,
-        *(
-            a,
-            b,
-            parts,
-            float(alpha),
-            rows,
-            cols,
-            depth,
-            round_up(ceil_div(depth, count), tile.depth),
-        ),
-        *(*a.stride(), *b.stride()),
+        *(a, b, parts, float(alpha), rows, cols, depth, part_depth, *a.stride(), *b.stride()),
         ROWS=tile.rows,
         COLS=tile.cols,
         STEP=tile.depth,
         PRECISION=launch.precision(a),
         INDEX=index,
     )
-    if count > 1:
-        programs, arguments = (
-            ceil_div(rows * cols, _ADDED_AT_ONCE),
-            (parts, result, count, rows * cols),
-        )
+    if splits > 1:
+        programs = ceil_div(rows * cols, _ADDED_AT_ONCE)
+        arguments = parts, result, splits, rows * cols
         launch.start(add_parts, programs, tile, *arguments, WIDTH=_ADDED_AT_ONCE, INDEX=index)

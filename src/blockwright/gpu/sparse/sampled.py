@@ -9,7 +9,7 @@ from torch import Tensor
 
 from blockwright.gpu.common import launch
 from blockwright.gpu.sparse import schedule, tiles
-from blockwright.gpu.sparse.segments import columns
+from blockwright.gpu.sparse.segments import locate_columns
 from blockwright.layout import Layout
 from blockwright.tuning.choice import Choice
 
@@ -42,52 +42,42 @@ def sampled(
     SUM: tl.constexpr,
 ):
     task = tasks + tl.program_id(0).to(INDEX) * 3
-    own = tl.arange(0, OUTS)
-    outputs = tl.load(task) * (HEIGHT * STRIPS) + own
-    is_own = own < HEIGHT * STRIPS
-    is_output = is_own & (outputs < outs)
-    inputs, within, is_input, block, is_present, factor = columns(
-        cols,
-        blocks,
-        gate,
-        tl.load(task + 1),
-        tl.load(task + 2),
-        ins,
-        HEIGHT,
-        WIDTH,
-        STRIPS,
-        OUTS,
-        COLS,
-        GATHERS,
+    lanes = tl.arange(0, OUTS)
+    outputs = tl.load(task) * (HEIGHT * STRIPS) + lanes
+    is_in_tile = lanes < HEIGHT * STRIPS
+    is_output = is_in_tile & (outputs < outs)
+    first_col, end_col = tl.load(task + 1), tl.load(task + 2)
+    inputs, col_in_block, is_input, block, is_present, factor = locate_columns(
+        cols, blocks, gate, first_col, end_col, ins, HEIGHT, WIDTH, STRIPS, OUTS, COLS, GATHERS
     )
     is_wanted = is_present & is_input[:, None] & is_output[None, :]
     steps = depth
     if gate is not None:
         is_wanted = is_wanted & (factor != 0)
         steps = depth * tl.max(is_wanted.to(tl.int32))
-    left = b + inputs.to(INDEX)[:, None] * b_row
-    right = a + outputs.to(INDEX)[None, :] * a_row
+    b_rows = b + inputs.to(INDEX)[:, None] * b_row
+    a_rows = a + outputs.to(INDEX)[None, :] * a_row
     sums = tl.zeros((COLS, OUTS), SUM)
     for first in range(0, steps, STEP):
         batch = first + tl.arange(0, STEP).to(INDEX)
-        given = tl.load(
-            left + batch[None, :] * b_col, is_input[:, None] & (batch < depth)[None, :], 0.0
+        b_tile = tl.load(
+            b_rows + batch[None, :] * b_col, is_input[:, None] & (batch < depth)[None, :], 0.0
         )
-        other = tl.load(
-            right + batch[:, None] * a_col, is_output[None, :] & (batch < depth)[:, None], 0.0
+        a_tile = tl.load(
+            a_rows + batch[:, None] * a_col, is_output[None, :] & (batch < depth)[:, None], 0.0
         )
-        sums = tl.dot(given, other, sums, input_precision=PRECISION, out_dtype=SUM)
-    in_block = own if STRIPS == 1 else own % HEIGHT
-    at = (block.to(INDEX) * WIDTH + within[:, None]) * HEIGHT + in_block[None, :]
+        sums = tl.dot(b_tile, a_tile, sums, input_precision=PRECISION, out_dtype=SUM)
+    row_in_block = lanes if STRIPS == 1 else lanes % HEIGHT
+    offsets = (block.to(INDEX) * WIDTH + col_in_block[:, None]) * HEIGHT + row_in_block[None, :]
     result = tl.where(is_wanted, sums * factor, 0.0).to(values.dtype.element_ty)
-    tl.store(values + at, result, is_present & is_own[None, :])
+    tl.store(values + offsets, result, is_present & is_in_tile[None, :])
 
 
 def product(a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None, choice: Choice) -> Tensor:
     (height, width), (outs, ins) = layout.block, layout.shape
-    tiling = schedule.tiling(layout, a.device, transposed=False)
+    tiling = schedule.tile_layout(layout, a.device, transposed=False)
     tile = tiles.sampled_tile(launch.gpu_of(a), layout.block, a.itemsize, choice)
-    tasks, count = schedule.sampled_tasks(layout, a.device, tile.cols)
+    tasks, count = schedule.plan_sampled(layout, a.device, tile.cols)
     values = a.new_empty_strided((layout.nnz, height, width), (height * width, 1, height))
     launch.start(
         sampled,
@@ -97,7 +87,7 @@ def product(a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None, choice: C
         *(a.shape[1], ins, outs, *a.stride(), *b.stride()),
         HEIGHT=height,
         WIDTH=width,
-        STRIPS=tiling.strips,
+        STRIPS=tiling.strips_per_tile,
         OUTS=tile.rows,
         COLS=tile.cols,
         STEP=tile.depth,

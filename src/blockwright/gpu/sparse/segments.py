@@ -1,4 +1,4 @@
-"""Finding the inputs and weights of one step along a tile's depth. See `schedule.Tiling`.
+"""Finding the inputs and weights of one step along a tile (`schedule.TiledLayout`).
 
 No kernel uses a scalar as a mask, which Triton's interpreter broadcasts wrongly.
 """
@@ -8,7 +8,7 @@ import triton.language as tl
 
 
 @triton.jit
-def columns(
+def locate_columns(
     cols,
     blocks,
     gate,
@@ -22,20 +22,22 @@ def columns(
     STEP: tl.constexpr,
     GATHERS: tl.constexpr,
 ):
-    """For `STEP` places from `first`: each one's input, its column in its block, and whether it
-    is inside the matrix. Then, to broadcast against [place, output], the block, whether that is
-    there at all, and its gate."""
+    """Locate the `STEP` columns from `first`, counting along a tile's blocks laid end to end.
+
+    Returns each column's input, its index in its block, and whether it is inside the matrix. Then,
+    to broadcast against [column, output]: the block, whether that is present, and its gate.
+    """
     if GATHERS:
-        places = first + tl.arange(0, STEP)
-        entry, within, is_there = places // WIDTH, places % WIDTH, places < end
-        inputs = tl.load(cols + entry, is_there, 0) * WIDTH + within
-        is_inside = is_there & (inputs < ins)
-        entries, is_listed = entry[:, None], is_there[:, None]
+        columns = first + tl.arange(0, STEP)
+        entry, col_in_block, is_before_end = columns // WIDTH, columns % WIDTH, columns < end
+        inputs = tl.load(cols + entry, is_before_end, 0) * WIDTH + col_in_block
+        is_inside = is_before_end & (inputs < ins)
+        entries, is_listed = entry[:, None], is_before_end[:, None]
     else:
         # One entry for the whole step lets the compiler see that its inputs lie together.
         entries, is_listed = first // WIDTH, tl.full((1, 1), 1, tl.int1)
-        within = tl.multiple_of(first % WIDTH, STEP) + tl.arange(0, STEP)
-        inputs = tl.load(cols + entries) * WIDTH + within
+        col_in_block = tl.multiple_of(first % WIDTH, STEP) + tl.arange(0, STEP)
+        inputs = tl.load(cols + entries) * WIDTH + col_in_block
         is_inside = inputs < ins
     if STRIPS == 1:
         block = tl.load(blocks + entries, is_listed, 0) if GATHERS else tl.load(blocks + entries)
@@ -47,4 +49,4 @@ def columns(
     factor = 1.0
     if gate is not None:
         factor = tl.load(gate + block + tl.zeros((1, 1), tl.int32), is_present, 0.0)
-    return inputs, within, is_inside, block, is_present, factor
+    return inputs, col_in_block, is_inside, block, is_present, factor
