@@ -58,7 +58,7 @@ def test_text_gives_the_label_with_no_pytorch(classifier):
         "blockwright",
         "run",
         str(file),
-        *(own for text in TEXTS for own in ("--text", text)),
+        *(word for text in TEXTS for word in ("--text", text)),
     ]
     out, _ = processes.run(f"""
         import sys
@@ -67,14 +67,14 @@ def test_text_gives_the_label_with_no_pytorch(classifier):
         from blockwright.cli import main
         main()
     """)
-    assert out.splitlines() == [own["label"] for own in wanted]
+    assert out.splitlines() == [answer["label"] for answer in wanted]
 
 
 def test_strings_from_python_are_cut_and_padded(classifier):
     program = bw.runtime.load(classifier[0])
     logits = program([*TEXTS, "the " * 99])["logits"]
     scores = torch.tensor(logits).softmax(1).amax(1)[:-1]
-    assert scores.tolist() == pytest.approx([own["score"] for own in classifier[1]], abs=1e-4)
+    assert scores.tolist() == pytest.approx([answer["score"] for answer in classifier[1]], abs=1e-4)
     assert program.answer(program(TEXTS[0])) == pytest.approx(classifier[1][0], abs=1e-4)
     assert not np.allclose(program(TEXTS[0], TEXTS[1])["logits"], logits[:1])
 
@@ -83,10 +83,10 @@ def test_strings_from_python_are_cut_and_padded(classifier):
     ("name", "content"),
     [
         ("in.txt", "\n".join(TEXTS)),
-        ("in.tsv", "id\tSentence\n" + "\n".join(f"{i}\t{own}" for i, own in enumerate(TEXTS))),
+        ("in.tsv", "id\tSentence\n" + "\n".join(f"{i}\t{text}" for i, text in enumerate(TEXTS))),
         (
             "in.jsonl",
-            "\ufeff" + "\r\n\r\n".join(json.dumps({"id": "a", "text": own}) for own in TEXTS),
+            "\ufeff" + "\r\n\r\n".join(json.dumps({"id": "a", "text": text}) for text in TEXTS),
         ),
         ("in.json", json.dumps(TEXTS, indent=2)),
     ],
@@ -96,8 +96,8 @@ def test_files_of_text(command, classifier, tmp_path, name, content):
     status, out, _ = command("run", classifier[0], tmp_path / name)
     found = list(map(json.loads, out.splitlines()))
     assert status == 0
-    assert [own["score"] for own in found] == pytest.approx(
-        [own["score"] for own in classifier[1]], abs=1e-4
+    assert [record["score"] for record in found] == pytest.approx(
+        [answer["score"] for answer in classifier[1]], abs=1e-4
     )
 
 
@@ -138,7 +138,7 @@ def test_results_are_kept_from_tables_and_tensors_too(
 
 def test_flat_features_take_the_inputs_shape(command, doubler, tmp_path):
     (tmp_path / "in.tfrecord").write_bytes(
-        records.example_record({"input_0": X[0].ravel(), "id": "a"})
+        records.encode_example({"input_0": X[0].ravel(), "id": "a"})
     )
     assert (
         json.loads(command("run", doubler, tmp_path / "in.tfrecord")[1])["output_0"]
@@ -150,7 +150,7 @@ def test_flat_features_take_the_inputs_shape(command, doubler, tmp_path):
     "bad", ["{", '{"input_0": [1]}', json.dumps({"other": X[0].tolist()}), "[[1, 2, 3], [4]]"]
 )
 def test_a_bad_record_is_numbered_and_those_before_it_are_kept(command, doubler, tmp_path, bad):
-    lines = [json.dumps({"input_0": own.tolist()}) for own in X]
+    lines = [json.dumps({"input_0": row.tolist()}) for row in X]
     (tmp_path / "in.jsonl").write_text("\n".join([*lines[:50], bad, *lines[50:]]))
     for kept in ("out.npz", "partial-out.npz"):
         status, _, err = command("run", doubler, tmp_path / "in.jsonl", "-o", tmp_path / "out.npz")
@@ -173,7 +173,7 @@ def test_bad_arguments(command, doubler, tmp_path, monkeypatch, arguments, messa
     (tmp_path / "empty.jsonl").touch()
     status, _, err = command("run", doubler, *arguments)
     assert (status, message in err) == (2, True)
-    assert [own.name for own in tmp_path.iterdir()] == ["empty.jsonl"]
+    assert [file.name for file in tmp_path.iterdir()] == ["empty.jsonl"]
 
 
 def test_a_pruned_sentence_model_keeps_its_pooling_normalisation_and_limit(
@@ -182,8 +182,8 @@ def test_a_pruned_sentence_model_keeps_its_pooling_normalisation_and_limit(
     folder = tiny_model("BertModel", **LARGE)
     (folder / "1_Pooling").mkdir()
     modules = [
-        {"type": f"sentence_transformers.models.{own}", "path": path}
-        for own, path in (("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2"))
+        {"type": f"sentence_transformers.models.{name}", "path": path}
+        for name, path in (("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2"))
     ]
     (folder / "modules.json").write_text(json.dumps(modules))
     (folder / "1_Pooling/config.json").write_text('{"pooling_mode_max_tokens": true}')
@@ -236,7 +236,7 @@ def test_a_language_model_gives_its_next_token_and_ragged_results_keep_their_sha
 def test_inspect_and_profile(command, classifier, tmp_path):
     table = command("inspect", classifier[0])[1]
     assert all(
-        own in table for own in ("input_ids: int64[batch, length]", "[bad], good", "key+value")
+        word in table for word in ("input_ids: int64[batch, length]", "[bad], good", "key+value")
     )
     assert (
         command("inspect", classifier[0], "--disassemble")[1]
@@ -249,10 +249,10 @@ def test_inspect_and_profile(command, classifier, tmp_path):
     assert json.loads((tmp_path / "t.json").read_text())["traceEvents"]
 
 
-def test_benchmarking_ones_own_program(command, classifier, tmp_path):
+def test_benchmarking_a_users_program(command, classifier, tmp_path):
     rows = [
-        f"{text}\t{own['label'] if i else 1 - (own['label'] == 'good')}"
-        for i, (text, own) in enumerate(zip(TEXTS, classifier[1], strict=True))
+        f"{text}\t{answer['label'] if i else 1 - (answer['label'] == 'good')}"
+        for i, (text, answer) in enumerate(zip(TEXTS, classifier[1], strict=True))
     ]
     (tmp_path / "dev.tsv").write_text("\n".join(["text\tlabel", *rows]))
     arguments = (
@@ -270,7 +270,7 @@ def test_benchmarking_ones_own_program(command, classifier, tmp_path):
     )
     quality, *timings = json.loads(command(*arguments, "--json")[1])["results"]
     assert (quality["name"], quality["value"]) == ("program/accuracy", 11 / 12)
-    assert [(int(own["variant"][0]), own["size"]) for own in timings] == [
+    assert [(int(timing["variant"][0]), timing["size"]) for timing in timings] == [
         (t, b) for t in (1, 2) for b in (1, 8, 32)
     ]
     assert "99th percentile" in command(*arguments)[1]
@@ -294,8 +294,8 @@ def test_the_model_benchmark_at_a_small_size(command, monkeypatch):
     status, out, err = command("bench", "model", "--rounds", 1, "--requests", 20)
     assert status == 0, err
     assert all(
-        own in out
-        for own in ("ONNX Runtime int8", "ResNet", "16 tiny kernels", "cache cold", "Peak memory")
+        word in out
+        for word in ("ONNX Runtime int8", "ResNet", "16 tiny kernels", "cache cold", "Peak memory")
     )
 
 

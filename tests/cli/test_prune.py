@@ -152,7 +152,7 @@ def test_an_interrupted_run_says_how_to_resume(prune, command, classifier, tmp_p
     def interrupted(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("blockwright.workflows.prune._Run.pruned", interrupted)
+    monkeypatch.setattr("blockwright.workflows.prune._PruningJob.prune", interrupted)
     assert "Repeat the command to resume" in prune(classifier, status=130)
     status, _, error = command("export", tmp_path / "out", "-o", tmp_path / "model.bwx")
     assert (status, "its pruning is unfinished" in error) == (2, True)
@@ -181,9 +181,10 @@ def test_recovery_improves_on_one_shot(prune, tiny_model, tmp_path):
 def test_max_drop_gives_the_sparsest_within_it(prune, classifier, monkeypatch, options, low, high):
     def scores(_, module):
         layers = [layer for layer in bw.sparsity_report(module).layers if layer.block]
-        return [quality.Score("accuracy", 1, sum(layer.kept_weights for layer in layers) / 8192)]
+        density = sum(layer.kept_weights for layer in layers) / 8192
+        return [quality.QualityScore("accuracy", 1, density)]
 
-    monkeypatch.setattr(quality.Judge, "scores", scores)
+    monkeypatch.setattr(quality.QualityEvaluator, "score", scores)
     assert low < prune(classifier, "--sparsity", 0.8, *options, "--json")["sparsity"] <= high
 
 
@@ -241,10 +242,10 @@ def test_roberta_is_given_no_more_tokens_than_it_has_positions(prune, tiny_model
     assert "short of 80.0%" in prune(model, "--block", 128, "--sparsity", 0.8)
 
 
-def test_a_tagger_does_not_lose_its_head(prune, tiny_model):
+def test_a_token_classifier_does_not_lose_its_head(prune, tiny_model):
     assert "is a BertForTokenClass" in prune(tiny_model("BertForTokenClassification"), status=2)
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
-    with OutputFolder(tmp_path, {}).claimed(), pytest.raises(ValueError, match="another run"):
-        OutputFolder(tmp_path, {}).claimed().__enter__()
+    with OutputFolder(tmp_path, {}).lock(), pytest.raises(ValueError, match="another run"):
+        OutputFolder(tmp_path, {}).lock().__enter__()

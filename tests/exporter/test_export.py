@@ -25,10 +25,10 @@ def test_unsupported_operators_are_all_listed_with_their_lines(tmp_path):
         ("index", "x[x > 0]"),
     ):
         assert any(
-            name in own.split(", at")[0] and line in own and "test_export.py:" in own
-            for own in str(caught.value).splitlines()
+            name in problem.split(", at")[0] and line in problem and "test_export.py:" in problem
+            for problem in str(caught.value).splitlines()
         )
-    assert [own.read_text() for own in tmp_path.iterdir()] == ["kept"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["kept"]
 
 
 def test_a_wrong_translation_is_caught_and_nothing_is_written(tmp_path, monkeypatch):
@@ -76,7 +76,7 @@ def test_constants_fold_and_dead_code_goes(tmp_path):
 
 def test_a_model_that_mixes_its_rows_is_not_batched(tmp_path):
     program = exported(tmp_path, lambda x: x - x.mean(0), torch.randn(3, 4))
-    assert [own["output_0"].any() for own in program.map(torch.randn(5, 4))] == [False] * 5
+    assert [outputs["output_0"].any() for outputs in program.map(torch.randn(5, 4))] == [False] * 5
 
 
 def test_nor_is_one_that_does_so_only_for_some_values(tmp_path):
@@ -126,12 +126,12 @@ def test_a_branch_for_a_single_token_is_not_missed(tmp_path):
         program(torch.ones(1, 1))
 
 
-def test_a_program_takes_its_own_example(tmp_path):
+def test_a_program_takes_its_example(tmp_path):
     program = exported(tmp_path, lambda x: x.sum(1, keepdim=True).squeeze(), torch.ones(1, 4))
     assert program(torch.ones(1, 4))["output_0"].tolist() == 4
 
 
-def test_pytorchs_own_encoder_with_a_padding_mask(tmp_path):
+def test_pytorchs_encoder_with_a_padding_mask(tmp_path):
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     model, x = nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 5, 16)
     given = {"src_key_padding_mask": torch.arange(5) >= torch.tensor([[5], [3]])}

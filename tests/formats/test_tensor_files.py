@@ -20,20 +20,20 @@ TENSORS = {"a": np.int32([[0, 2], [-3, 0]]), "b": np.array(1.5), "c": np.zeros((
 
 def samples(kind):
     expected = json.loads(Path(SAMPLES, kind, "expected.json").read_text())
-    return [(Path(SAMPLES, kind, name), own) for name, own in expected.items()]
+    return [(Path(SAMPLES, kind, name), contents) for name, contents in expected.items()]
 
 
 def payloads(data):
-    return list(tfrecord.payloads(io.BufferedReader(io.BytesIO(data))))
+    return list(tfrecord.read_payloads(io.BufferedReader(io.BytesIO(data))))
 
 
 @needs_samples
-def test_tfrts_own_files_read_and_write_back_exactly():
+def test_tfrts_files_read_and_write_back_exactly():
     for path, expected in samples("btf"):
         found = btf.decode(path.read_bytes())
-        assert [(own.dtype.name, list(own.shape), own.ravel().tolist()) for own in found] == [
-            (own["dtype"], own["shape"], own["values"]) for own in expected
-        ]
+        assert [
+            (tensor.dtype.name, list(tensor.shape), tensor.ravel().tolist()) for tensor in found
+        ] == [(spec["dtype"], spec["shape"], spec["values"]) for spec in expected]
         assert (btf.encode(found) == path.read_bytes()) != ("unpadded" in path.name)
 
 
@@ -41,21 +41,21 @@ def test_tfrts_own_files_read_and_write_back_exactly():
 def test_public_tfrecord_files():
     for path, expected in samples("tfrecord"):
         found = payloads(path.read_bytes())
-        assert [hashlib.sha256(own).hexdigest() for own in found] == [
-            own["sha256"] for own in expected
+        assert [hashlib.sha256(payload).hexdigest() for payload in found] == [
+            spec["sha256"] for spec in expected
         ]
         if "example" in path.name:
-            first = next(records.example_records(path))
+            first = next(records.read_example_records(path))
             assert (first["x_float"].dtype, first["x_int"].dtype) == (np.float32, np.int64)
         else:
             with pytest.raises(FormatError, match="record 1: it is not a tf"):
-                next(records.example_records(path))
+                next(records.read_example_records(path))
 
 
 def test_the_published_checksums_and_a_length_that_looks_like_gzip():
-    assert tfrecord.framed(b"") == bytes(8) + bytes.fromhex("29039807d8ea82a2")
+    assert tfrecord.frame_payload(b"") == bytes(8) + bytes.fromhex("29039807d8ea82a2")
     for given in ([bytes(0x8B1F), b""], []):
-        data = b"".join(map(tfrecord.framed, given))
+        data = b"".join(map(tfrecord.frame_payload, given))
         assert payloads(data) == payloads(gzip.compress(data)) == given
 
 
@@ -96,16 +96,16 @@ def test_tensor_files_read_back_and_survive_mutation(kind, as_coo, tmp_path):
 
 def test_mutated_records_give_clean_errors(tmp_path):
     record = {"ids": np.arange(6).reshape(2, 3), "x": np.float32([1, 2]), "text": "fine"}
-    whole, path = records.example_record(record) * 3, tmp_path / "records"
-    reframed = map(tfrecord.framed, mutated(payloads(whole)[0], 500))
+    whole, path = records.encode_example(record) * 3, tmp_path / "records"
+    reframed = map(tfrecord.frame_payload, mutated(payloads(whole)[0], 500))
     for data in (*mutated(whole, 200), *mutated(gzip.compress(whole), 200), *reframed):
         path.write_bytes(data)
         with contextlib.suppress(FormatError):
-            list(records.example_records(path))
-    for data in mutated(records.json_line(record) * 3, 500):
+            list(records.read_example_records(path))
+    for data in mutated(records.encode_json(record) * 3, 500):
         path.write_bytes(data)
         with contextlib.suppress(FormatError):
-            list(records.json_records(path, None))
+            list(records.read_json_records(path, None))
 
 
 def test_a_pickle_is_never_loaded(tmp_path):

@@ -54,7 +54,7 @@ def read(tmp_path):
 def test_a_file_as_people_save_it_reads_like_a_clean_one(read, name, content):
     found = read(name, content)
     assert found.texts == [(FIRST,), (SECOND,)]
-    assert labels.classes(found, ["NEGATIVE", "POSITIVE"]) == [1, 0]
+    assert labels.read_classes(found, ["NEGATIVE", "POSITIVE"]) == [1, 0]
 
 
 def test_stray_quotes_in_tsv_swallow_no_rows(read):
@@ -111,7 +111,7 @@ def test_a_label_that_is_a_usual_name_makes_no_header(read):
 def test_labels_can_be_declined_and_a_second_file_may_name_its_text_otherwise(read, tmp_path):
     assert read("a.csv", "text,url,date\na,b,c\n", labels=["none"]).labels is None
     second = TextFile(tmp_path / "a.csv", Columns(["body"]), may_differ=True)
-    assert second.texts(wants_labels=False).texts == [("a",)]
+    assert second.extract_texts(wants_labels=False).texts == [("a",)]
 
 
 def test_a_file_past_the_limit_is_refused(read, monkeypatch):
@@ -121,13 +121,13 @@ def test_a_file_past_the_limit_is_refused(read, monkeypatch):
 
 
 def test_scores_numeric_names_and_unknown_labels(read):
-    assert labels.scores(read("a.csv", "text;score\na;2,5\nb;-1e-1\n")) == [2.5, -0.1]
+    assert labels.read_scores(read("a.csv", "text;score\na;2,5\nb;-1e-1\n")) == [2.5, -0.1]
     found = read("a.csv", "text,label\na,1\nb,2.0\n")
-    assert labels.classes(found, ["1", "2", "3"]) == [0, 1]
+    assert labels.read_classes(found, ["1", "2", "3"]) == [0, 1]
     with pytest.raises(FormatError, match=r"line 3: the label '2\.0' is none of .*'no', 'yes'"):
-        labels.classes(found, ["no", "yes"])
+        labels.read_classes(found, ["no", "yes"])
     with pytest.raises(FormatError, match="line 2: '1,234' is not a plain number"):
-        labels.scores(read("a.tsv", "text\tscore\na\t1,234\n"))
+        labels.read_scores(read("a.tsv", "text\tscore\na\t1,234\n"))
 
 
 @pytest.mark.parametrize(
@@ -140,5 +140,5 @@ def test_scores_numeric_names_and_unknown_labels(read):
     ],
 )
 def test_several_labels(read, name, content, columns):
-    found = labels.class_sets(read(name, content, labels=columns), ["joy", "anger", "fear"])
+    found = labels.read_class_sets(read(name, content, labels=columns), ["joy", "anger", "fear"])
     assert found == [[True, False, True], [False] * 3]

@@ -27,18 +27,18 @@ WANTED = list(PROGRAM.map(TEXTS))
 
 
 def assert_only_loopback():
-    for own in psutil.net_connections("inet"):
-        host = ipaddress.ip_address(own.laddr.ip)
-        assert (getattr(host, "ipv4_mapped", None) or host).is_loopback, own
+    for connection in psutil.net_connections("inet"):
+        host = ipaddress.ip_address(connection.laddr.ip)
+        assert (getattr(host, "ipv4_mapped", None) or host).is_loopback, connection
     names, counts = Path("/proc/net/snmp").read_text().splitlines()[:2]
     assert dict(zip(names.split(), counts.split(), strict=True))["OutNoRoutes"] == "0"
 
 
 def workers():
     found = []
-    for own in psutil.process_iter():
+    for process in psutil.process_iter():
         with suppress(psutil.Error):
-            found += [own] * ("MapWorker" in " ".join(own.cmdline()))
+            found += [process] * ("MapWorker" in " ".join(process.cmdline()))
     return found
 
 
@@ -58,7 +58,7 @@ def dataset():
         for row in scored.iter_rows():
             if not seen:
                 assert_only_loopback()
-                max(workers(), key=lambda own: own.cpu_times().user).kill()
+                max(workers(), key=lambda process: process.cpu_times().user).kill()
             wanted = WANTED[row["id"] % 600]
             np.testing.assert_allclose(row["logits"], wanted["logits"], atol=1e-4)
             assert (row["label"], row["predicted_label"]) == (
@@ -67,16 +67,16 @@ def dataset():
             )
             seen.append(row["id"])
         assert sorted(seen) == list(range(6000))
-        assert sum(own["NumRestarts"] for own in ray._private.state.actors().values()) == 1
+        assert sum(actor["NumRestarts"] for actor in ray._private.state.actors().values()) == 1
 
         text = 'inputs ["x"]\noutputs ["y"]\nmain(%x: float32[2, 2])\n%y = add(%x, %x)\nreturn %y'
         lists = ray.data.from_arrow(pyarrow.table({"x": [[[1.0, 2.0], [3.0, 4.0]]]}))
         (row,) = bw.runtime.map_dataset(bw.runtime.assemble(text), lists).take_all()
         assert row["y"].tolist() == [[2, 4], [6, 8]]
 
-        from blockwright.runtime.ray_data import _Worker
+        from blockwright.runtime.ray_data import _RayWorker
 
-        class Probe(_Worker):
+        class Probe(_RayWorker):
             def threads(self):
                 return self.program.threads
 
@@ -101,7 +101,7 @@ def command():
         main()
     found = [json.loads(line) for line in (FOLDER / "out.jsonl").read_text().splitlines()]
     np.testing.assert_allclose(
-        [own["logits"] for own in found], [own["logits"] for own in WANTED], atol=1e-4
+        [row["logits"] for row in found], [row["logits"] for row in WANTED], atol=1e-4
     )
     assert_only_loopback()
 
@@ -125,7 +125,7 @@ def serving():
     assert replies == [
         400,
         400,
-        *(pytest.approx(PROGRAM.answer(own), abs=1e-4) for own in WANTED[:40]),
+        *(pytest.approx(PROGRAM.answer(outputs), abs=1e-4) for outputs in WANTED[:40]),
     ]
 
 

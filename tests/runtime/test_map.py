@@ -9,7 +9,7 @@ from torch import nn
 from blockwright.runtime import LayerError
 
 
-class Tagger(nn.Module):
+class TokenClassifier(nn.Module):
     def __init__(self, is_masked=True):
         super().__init__()
         self.words, self.is_masked = nn.Embedding(50, 4), is_masked
@@ -26,24 +26,26 @@ def item(length):
     return {"input_ids": np.arange(length) % 50, "attention_mask": np.ones(length, np.int64)}
 
 
-def tagger(folder, **options):
-    return exported(folder, Tagger(**options), *[torch.ones(2, 5, dtype=torch.long)] * 2)
+def export_token_classifier(folder, **options):
+    return exported(folder, TokenClassifier(**options), *[torch.ones(2, 5, dtype=torch.long)] * 2)
 
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    return tagger(tmp_path_factory.mktemp("tagger"))
+    return export_token_classifier(tmp_path_factory.mktemp("tokens"))
 
 
 def assert_as_alone(program, items, results):
-    for own, found in zip(items, results, strict=True):
-        for name, wanted in program(*(array[None] for array in own.values())).items():
+    for inputs, found in zip(items, results, strict=True):
+        for name, wanted in program(*(array[None] for array in inputs.values())).items():
             np.testing.assert_allclose(found[name], wanted[0], atol=1e-5, strict=True)
 
 
 def test_items_are_grouped_by_length_and_come_back_in_order_without_padding(program, monkeypatch):
     items, shapes, submit = [item(n) for n in [3, 60, 4, 61] * 50], [], program.submit
-    monkeypatch.setattr(program, "submit", lambda *own: shapes.append(own[0].shape) or submit(*own))
+    monkeypatch.setattr(
+        program, "submit", lambda *arrays: shapes.append(arrays[0].shape) or submit(*arrays)
+    )
     assert_as_alone(program, items, list(program.map(items, batch_size=8)))
     assert len(shapes) < 30
     assert max(rows for rows, _ in shapes) == 8
@@ -51,17 +53,20 @@ def test_items_are_grouped_by_length_and_come_back_in_order_without_padding(prog
 
 
 def test_a_model_that_sees_padding_gets_none(tmp_path):
-    program, items = tagger(tmp_path, is_masked=False), [item(n) for n in (3, 4, 3, 5)]
+    program, items = (
+        export_token_classifier(tmp_path, is_masked=False),
+        [item(n) for n in (3, 4, 3, 5)],
+    )
     assert_as_alone(program, items, list(program.map(items)))
 
 
 def test_nor_does_one_whose_padding_shows_only_beside_few_tokens(tmp_path):
-    class Pooler(Tagger):
+    class Pooler(TokenClassifier):
         def forward(self, input_ids, attention_mask):
             return {"most": (self.words(input_ids) * attention_mask[..., None]).amax(1)}
 
     torch.manual_seed(0)
-    example = [torch.tensor(own)[None] for own in item(40).values()]
+    example = [torch.tensor(array)[None] for array in item(40).values()]
     program, items = exported(tmp_path, Pooler(), *example), [item(1), item(4)]
     assert_as_alone(program, items, list(program.map(items)))
 
@@ -69,7 +74,7 @@ def test_nor_does_one_whose_padding_shows_only_beside_few_tokens(tmp_path):
 def test_an_endless_stream_is_read_only_a_little_ahead(program):
     read = itertools.count()
     results = program.map((item(1 + n % 9) for n in read), batch_size=2)
-    assert [len(own["tokens"]) for own in itertools.islice(results, 3)] == [1, 2, 3]
+    assert [len(outputs["tokens"]) for outputs in itertools.islice(results, 3)] == [1, 2, 3]
     assert next(read) <= 2 * 16 * 2
 
 
@@ -78,7 +83,7 @@ def test_a_dataloader_gives_items_or_batches(program, batch_size):
     data = [tuple(item(6).values())] * 7
     results = program.map(torch.utils.data.DataLoader(data, batch_size=batch_size))
     wanted = [(3, 4), (3, 4), (1, 4)] if batch_size else [(4,)] * 7
-    assert [own["total"].shape for own in results] == wanted
+    assert [outputs["total"].shape for outputs in results] == wanted
 
 
 def breaking():

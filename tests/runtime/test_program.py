@@ -31,16 +31,16 @@ def lookup(threads=None):
     )
 
 
-def test_inputs_by_position_or_name_and_outputs_of_their_own():
+def test_inputs_by_position_or_name_and_outputs_in_new_arrays():
     program, x = lookup(), np.float32([1, 2, 3, 4])[::2]
     first = program(np.int32([3]), x=x)
     second = program(x=[5], ids=[0, 1])
-    assert [own.tolist() for own in first.values()] == [[[30]], [2, 6]]
-    assert [own.tolist() for own in second.values()] == [[[3], [12]], [10]]
+    assert [output.tolist() for output in first.values()] == [[[30]], [2, 6]]
+    assert [output.tolist() for output in second.values()] == [[[3], [12]], [10]]
     same = assembled(["%x: float32[2]"], ["%y = reshape(%x, shape=[2])"], ["%x", "%y"])(
         x := x.copy()
     )
-    assert not any(np.shares_memory(own, x) for own in same.values())
+    assert not any(np.shares_memory(output, x) for output in same.values())
     assert not np.shares_memory(*same.values())
 
 
@@ -113,7 +113,7 @@ def test_running_and_waiting_requests_can_be_cancelled():
     program = assembled(["%n: int64[]"], COUNT_DOWN, ["%left"], threads=1)
     assert program(1000)["left"] == 0
     endless, waiting, after = map(program.submit, (-1, -1, 3))
-    while program._workers.engine._spare.value:
+    while program._state.engine._spare.value:
         time.sleep(0.001)
     assert waiting.cancel()
     assert endless["left"].cancel()  # its only output
@@ -139,7 +139,7 @@ def test_many_threads_share_a_program_and_its_budget(monkeypatch):
     program, running, run = lookup(threads=2), [], engine.Table.run
 
     def watched(table):
-        running.append(2 - program._workers.engine._spare.value)
+        running.append(2 - program._state.engine._spare.value)
         run(table)
 
     def request(size):
@@ -151,12 +151,12 @@ def test_many_threads_share_a_program_and_its_budget(monkeypatch):
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(request, [*range(1, 100)] * 4))
     assert set(running) <= {1, 2}
-    assert program._workers.engine.plans == 8
+    assert program._state.engine.plans == 8
 
 
 def branches(length, threads):
     lines = ["%a0 = neg(%x)", "%b0 = abs(%x)"]
-    lines += [f"%{own}{i + 1} = tanh(%{own}{i})" for i in range(length) for own in "ab"]
+    lines += [f"%{branch}{i + 1} = tanh(%{branch}{i})" for i in range(length) for branch in "ab"]
     lines.append(f"%y = sub(%a{length}, %b{length})")
     return assembled(["%x: float32[n]"], lines, ["%y"], sizes="n", threads=threads)
 
@@ -166,14 +166,14 @@ def branches(length, threads):
 )
 def test_branches_run_side_by_side_only_where_that_pays(length, threads, streams):
     program, x = branches(length, threads), np.linspace(-2, 2, 9000, dtype=np.float32)
-    assert {own.stream for own in program.profile(x).kernels} == streams
+    assert {kernel.stream for kernel in program.profile(x).kernels} == streams
     for _ in range(20):
         np.testing.assert_allclose(program(x)["y"], program.interpret(x)["y"], atol=1e-5)
 
 
 def test_buffers_share_the_arena():
     program = branches(60, 1)
-    assert program._workers.engine.plan(program._definition, ((1024,),)).arena_bytes == 3 * 4096
+    assert program._state.engine.plan(program._definition, ((1024,),)).arena_bytes == 3 * 4096
 
 
 def test_profiles_and_the_interpreters_trace(tmp_path):
@@ -182,8 +182,8 @@ def test_profiles_and_the_interpreters_trace(tmp_path):
     assert "gather words" in profile.table(by_layer=True)
     profile.save_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert [own["cat"] for own in events] == ["gather", "sum", "add"]
-    assert all(own["dur"] >= 0 and own["ts"] >= 0 for own in events)
+    assert [event["cat"] for event in events] == ["gather", "sum", "add"]
+    assert all(event["dur"] >= 0 and event["ts"] >= 0 for event in events)
     assert program.intermediates([1], [1])[0][2].tolist() == [[3, 4, 5]]
 
 

@@ -1,12 +1,16 @@
+import copy
 import json
 import sys
 
 import pytest
+import torch
 import transformers
 
+import blockwright as bw
 from blockwright import cli
 from blockwright.core import timing
 from blockwright.workflows import demo
+from blockwright.workflows.text_model import load_text_model
 
 
 @pytest.fixture
@@ -116,7 +120,7 @@ def test_other_kinds_of_model_are_refused(command, tmp_path, config):
     assert_refused(command(tmp_path), "a causal language model is needed")
 
 
-def test_a_models_own_code_is_never_run(command, tmp_path):
+def test_a_models_code_is_never_run(command, tmp_path):
     marker = tmp_path / "imported"
     (tmp_path / "custom.py").write_text(f"open({str(marker)!r}, 'w').close()")
     config = {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}
@@ -129,3 +133,26 @@ def test_agreement_is_measured_on_other_sentences_than_the_refit():
     calibration, unseen = map(demo.read_sentences, ("calibration.txt", "comparison.txt"))
     assert len({*calibration, *unseen}) == len(calibration) + len(unseen)
     assert all(calibration + unseen)
+
+
+def test_agreement_is_of_what_the_model_answers(tiny_model):
+    """An embedding is pooled as the model says, and a set of labels must be the same in full."""
+    sentences = demo.read_sentences("comparison.txt")
+
+    def compare(folder):
+        model = load_text_model(str(folder))
+        sparse, batch = bw.sparsify(copy.deepcopy(model.module), 0.5), model.encode(sentences)
+        outputs = [module(**batch)[0].detach() for module in (model.module, sparse)]
+        return demo._measure_agreement(model, sparse, sentences).value, *outputs
+
+    folder = tiny_model("BertModel", initializer_range=0.3)
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    value, dense, sparse = compare(folder)
+    cosines = torch.cosine_similarity(dense[:, 0], sparse[:, 0])
+    assert value == pytest.approx(cosines.mean().item(), 1e-4)
+
+    settings = {"num_labels": 5, "problem_type": "multi_label_classification"}
+    folder = tiny_model("BertForSequenceClassification", initializer_range=0.3, **settings)
+    value, dense, sparse = compare(folder)
+    assert value == pytest.approx(((dense > 0) == (sparse > 0)).all(1).double().mean().item())

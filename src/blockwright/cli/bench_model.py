@@ -66,9 +66,9 @@ def model(
         columns = Columns(tuple(text_column or ()), tuple(label_column or ()), encoding)
         with task_bars() as progress:
             grid = batch_size or (1, 8, 32), threads or ()
-            found = user_program.measure(file, data, columns, *grid, seconds, progress)
-        tables = user_program_report.as_tables(found)
-        destination.deliver(user_program_report.as_results(found), tables)
+            figures = user_program.measure(file, data, columns, *grid, seconds, progress)
+        tables = user_program_report.as_tables(*figures)
+        destination.deliver(user_program_report.as_results(*figures), tables)
         return
     if batch_size or threads:
         raise ValueError("--batch-size and --threads apply only to a FILE of your own")

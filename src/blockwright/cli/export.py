@@ -10,6 +10,7 @@ from blockwright.cli.output import JsonFlag, errors, print_json, results
 from blockwright.core.extras import require
 from blockwright.core.files import check_writable
 from blockwright.core.units import format_bytes
+from blockwright.weights.table import list_storage_names
 
 _LARGE_ERROR = 0.25
 
@@ -23,7 +24,7 @@ def export(
     storage: Annotated[
         str | None,
         typer.Option(
-            help="Store weights as float32, float16, bfloat16 or int8.",
+            help=f"Store weights as {list_storage_names()}.",
             show_default="as --activations",
         ),
     ] = None,
@@ -53,11 +54,11 @@ def export(
     from blockwright.exporter.precision import Precision
     from blockwright.workflows.export import run_export
 
-    precision = Precision.named(storage, embeddings, activations, "--")
+    precision = Precision.parse(storage, embeddings, activations, "--")
     report = run_export(model, output, precision, max_length, errors.print)
-    if left := report.float_layers:
+    if names := report.float_layers:
         errors.print(
-            f"Layers that still multiply in float32: {len(left)}, such as {left[0]!r}. "
+            f"Layers that still multiply in float32: {len(names)}, such as {names[0]!r}. "
             "Integers are for linear layers that are dense, or pruned with --block 16x4.",
             soft_wrap=True,
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,8 +15,8 @@ from blockwright.formats.texts import Columns, read_texts
 
 
 @contextmanager
-def _telling_how_to_resume(output: Path | None) -> Iterator[None]:
-    from blockwright.workflows.output_folder import is_unfinished
+def _explain_how_to_resume(output: Path | None) -> Iterator[None]:
+    from blockwright.nn.hf.loading import is_unfinished
 
     try:
         yield
@@ -90,22 +90,21 @@ def prune(
         raise ValueError("--data FILE and -o FOLDER are both needed, except with --dry-run")
     for package in ("torch", "transformers"):
         require(package, extra="hf", purpose="blockwright prune")
-    from blockwright.workflows import dry_run as predicting
-    from blockwright.workflows import prune as pruning
     from blockwright.workflows import prune_report
+    from blockwright.workflows.dry_run import predict_speed
+    from blockwright.workflows.prune import PruneSettings, run_prune
 
-    with _telling_how_to_resume(output), task_bars() as progress:
+    with _explain_how_to_resume(output), task_bars() as progress:
         if dry_run:
             texts = read_texts(data, columns, wants_labels=False) if data else None
-            predictions = predicting.predict(model, texts, max_length, shape, share, progress)
-            result = {"predictions": predictions}
+            predictions = predict_speed(model, texts, max_length, shape, share, progress)
+            result: dict[str, Any] | None = {"predictions": predictions}
             text = prune_report.predictions_as_text(predictions)
         else:
             assert data is not None and output is not None  # noqa: PT018
-            settings = calibration_tokens, seconds, evaluation, drop, max_length, columns, device
-            job = pruning.PruneSettings(model, data, share, shape, *settings)
-            if (found := pruning.run_prune(job, output, progress)) is None:
-                return
-            result = found
+            rest = calibration_tokens, seconds, evaluation, drop, max_length, columns, device
+            settings = PruneSettings(model, data, share, shape, *rest)
+            if (result := run_prune(settings, output, progress)) is None:
+                return  # only the first rank reports
             text = prune_report.as_text(result)
     print_json(result) if as_json else print_wide(text)

@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from contextlib import ExitStack, redirect_stdout
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,8 +23,8 @@ class RunCommand(TyperCommand):
     """Lets --ray stand without its address, which Typer's options cannot."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        whole = list(args)
-        for place, (before, word, after) in enumerate(
+        rewritten = list(args)
+        for index, (before, word, after) in enumerate(
             zip(["", *args], args, [*args[1:], ""], strict=False)
         ):
             if (
@@ -33,8 +32,8 @@ class RunCommand(TyperCommand):
                 and before not in ("--text", "--pair")
                 and not _ADDRESS.fullmatch(after)
             ):
-                whole[place] = "--ray=local"
-        return super().parse_args(ctx, whole)
+                rewritten[index] = "--ray=local"
+        return super().parse_args(ctx, rewritten)
 
 
 def run(
@@ -88,10 +87,11 @@ def run(
 
     At a bad record it stops with exit status 2, and keeps the results before it.
     """
-    from blockwright.formats.records import as_json as plain
+    from blockwright.formats import records
     from blockwright.jit import kernel, target
-    from blockwright.runtime import load, ray_cluster, ray_data, scoring
-    from blockwright.runtime.sources import Source
+    from blockwright.runtime import load, ray_cluster, ray_data
+    from blockwright.tasks.files import scoring
+    from blockwright.tasks.files.inputs import ItemReader
 
     if (input is None) == (not text):
         raise ValueError("give an INPUT file or --text" + ", and not both" * bool(text))
@@ -105,43 +105,41 @@ def run(
         raise ValueError("--text-column and --encoding are for an INPUT file, and not for --text")
     if (profile or trace) and (output or as_json):
         raise ValueError("--profile and --trace give timings only, and take no --output or --json")
-    for read in (file, input):
-        refuse_to_replace(read, output, trace)
+    for source in (file, input):
+        refuse_to_replace(source, output, trace)
     if trace is not None:
         check_writable(trace, ".json")
     # Otherwise a bad BLOCKWRIGHT_ISA or BLOCKWRIGHT_DEBUG is blamed on the first record.
     target.current()
     kernel._debug_level()
-    sink, program = scoring.Sink(output, coo), load(file, threads=threads)
+    result_file, program = scoring.ResultFile(output, coo), load(file, threads=threads)
     columns = Columns(tuple(text_column or ()), (), encoding)
     texts = list(zip(text or (), *[pair] * bool(pair), strict=True))
-    source = Source(program._definition, input or texts, columns)
+    reader = ItemReader(program._definition, input or texts, columns)
     if ray is not None and (profile or trace or input is None):
         raise ValueError("--ray is for an INPUT file, and not for --text, --profile or --trace")
     if profile or trace:
-        found = scoring.profile(program, source)
-        print(found.table())
+        timings = scoring.profile_first_item(program, reader)
+        print(timings.table())
         if trace:
-            found.save_trace(trace)
+            timings.save_trace(trace)
     elif texts and output is None and not as_json:
-        for outputs in program.map(source.items, batch_size=batch_size):
+        for outputs in program.map(reader.items, batch_size=batch_size):
             answer = program.answer(outputs) or {"first": next(iter(outputs.values()))}
             first = next(iter(answer.values()))
             is_word = isinstance(first, str) and first.isprintable()
-            print(first if is_word else json.dumps(plain(first)))
+            print(first if is_word else json.dumps(records.as_json(first)))
     else:
-        mapper: scoring.Mapper = partial(program.map, batch_size=batch_size)
         with ExitStack() as stack:
-            printed = sys.stdout
-            if ray is not None:
+            stdout = sys.stdout
+            if ray is None:
+                results = program.map(reader.items, batch_size=batch_size)
+            else:
                 # Ray prints its notices, such as a worker's death, where the results go.
                 stack.enter_context(redirect_stdout(sys.stderr))
-                stack.enter_context(ray_cluster.ray_at(ray))
-                mapper = partial(
-                    ray_data.map_items, program, batch_size=batch_size, threads=threads or 1
-                )
-            count = scoring.score(
-                program, source, sink, mapper, stack.enter_context(counter("records")), printed
-            )
+                stack.enter_context(ray_cluster.connect_quietly(ray))
+                results = ray_data.map_items(program, reader.items, batch_size, threads or 1)
+            on_result = stack.enter_context(counter("records"))
+            count = scoring.write_results(program, reader, results, result_file, on_result, stdout)
         if output is not None:
             errors.print(f"Wrote {count:,} result{'s' * (count != 1)} to {output}", soft_wrap=True)

@@ -15,58 +15,60 @@ from blockwright.runtime.program import Program
 Arrays = Sequence[np.ndarray]
 
 _MOST_COMBINED = 4
-_SENTINEL = 1e30  # a masked score is about the lowest number there is, and sets no scale
+_MASKED_SCORE = 1e30  # a masked score is about the lowest number there is, and sets no scale
 
 
-def relative_error(found: np.ndarray, wanted: np.ndarray) -> float:
+def relative_error(actual: np.ndarray, wanted: np.ndarray) -> float:
     """The largest difference, as a share of that element's size plus the typical size."""
-    if found.shape != wanted.shape or found.dtype != wanted.dtype:
+    if actual.shape != wanted.shape or actual.dtype != wanted.dtype:
         return np.inf
-    same = (found == wanted) | ((found != found) & (wanted != wanted))
+    same = (actual == wanted) | ((actual != actual) & (wanted != wanted))
     if same.all() or wanted.dtype.kind != "f":
         return 0.0 if same.all() else np.inf
     size = np.abs(wanted)
-    typical = size[size < _SENTINEL].mean(dtype=float) if (size < _SENTINEL).any() else 0
+    typical = size[size < _MASKED_SCORE].mean(dtype=float) if (size < _MASKED_SCORE).any() else 0
     with np.errstate(all="ignore"):
-        errors = np.abs(found[~same].astype(float) - wanted[~same]) / (size[~same] + typical + 1e-3)
+        errors = np.abs(actual[~same].astype(float) - wanted[~same]) / (
+            size[~same] + typical + 1e-3
+        )
     return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
 
 
-def resized(definition: Definition, arrays: Arrays, sizes: Mapping[str, int]) -> list[np.ndarray]:
+def resize_inputs(
+    definition: Definition, arrays: Arrays, sizes: Mapping[str, int]
+) -> list[np.ndarray]:
     """Cut or repeated to these sizes, so that ids and masks stay valid."""
-    shapes = (own.type.bound(sizes).dims for own in definition.graph.inputs)
-    return [
-        np.array(
-            array[np.ix_(*(np.arange(n) % own for n, own in zip(shape, array.shape, strict=True)))]
-        )
-        if array.shape != shape
-        else array
-        for array, shape in zip(arrays, shapes, strict=True)
-    ]
+    resized = []
+    for array, value in zip(arrays, definition.graph.inputs, strict=True):
+        if (shape := value.type.bound(sizes).dims) != array.shape:
+            indices = (np.arange(new) % old for new, old in zip(shape, array.shape, strict=True))
+            array = np.array(array[np.ix_(*indices)])
+        resized.append(array)
+    return resized
 
 
-class Checker:
+class ProgramChecker:
     def __init__(
         self, flat: Flat, definition: Definition, arrays: Arrays, tolerance: float
     ) -> None:
         self._flat, self.example, self._tolerance = flat, arrays, tolerance
         self.definition, self._program = definition, Program(definition)
-        self._sizes = definition.sizes_for([own.shape for own in arrays])
+        self._sizes = definition.sizes_for([array.shape for array in arrays])
         self.error = 0.0
-        self.wanted = self._model(arrays)
+        self.wanted = self._run_model(arrays)
 
-    def _model(self, arrays: Arrays) -> list[np.ndarray]:
+    def _run_model(self, arrays: Arrays) -> list[np.ndarray]:
         # Copies, since a model may write to its inputs.
-        return [own.numpy(force=True) for own in self._flat(*map(torch.tensor, arrays))]
+        return [output.numpy(force=True) for output in self._flat(*map(torch.tensor, arrays))]
 
-    def _complaint(self, arrays: Arrays, wanted: Arrays) -> str | None:
+    def _find_mismatch(self, arrays: Arrays, wanted: Arrays) -> str | None:
         try:
-            found = self._program(*arrays)
+            actual = self._program(*arrays)
         except ValueError as error:
             return str(error)
         errors = {
-            name: relative_error(own, right)
-            for (name, own), right in zip(found.items(), wanted, strict=True)
+            name: relative_error(output, expected)
+            for (name, output), expected in zip(actual.items(), wanted, strict=True)
         }
         name = max(errors, key=errors.__getitem__)
         if errors[name] > self._tolerance:
@@ -74,35 +76,30 @@ class Checker:
         self.error = max(self.error, errors[name])
         return None
 
-    def _complaint_at(self, changed: Mapping[str, int]) -> str | None:
+    def _find_mismatch_at(self, changed: Mapping[str, int]) -> str | None:
         try:
-            arrays = resized(self.definition, self.example, self._sizes | dict(changed))
-            self.definition.sizes_for([own.shape for own in arrays])
-            wanted = self._model(arrays)
-        except Exception:  # these sizes are not the model's, or these values not at them
+            arrays = resize_inputs(self.definition, self.example, self._sizes | dict(changed))
+            self.definition.sizes_for([array.shape for array in arrays])
+            wanted = self._run_model(arrays)
+        except Exception:  # the model does not take these sizes, or these values at them
             return None
-        return self._complaint(arrays, wanted)
+        return self._find_mismatch(arrays, wanted)
 
     def check(self) -> None:
-        """Raises if the program is wrong. A size that is wrong only at 1 must be 2 or more."""
+        """Raises if the program is wrong. If it is so only where a size is 1, it refuses that."""
         larger = {
             name: min(size + 3, self.definition.ranges[name][1])
             for name, size in self._sizes.items()
         }
-        for sizes in (self._sizes, larger)[: 1 + bool(larger)]:
-            is_example = sizes is self._sizes
-            complaint = (
-                self._complaint(self.example, self.wanted)
-                if is_example
-                else self._complaint_at(sizes)
-            )
-            if complaint:
-                where = "the example" if is_example else f"the sizes {sizes}"
-                raise CheckFailedError(f"the program differs from PyTorch at {where}: {complaint}")
+        where, mismatch = "the example", self._find_mismatch(self.example, self.wanted)
+        if larger and not mismatch:
+            where, mismatch = f"the sizes {larger}", self._find_mismatch_at(larger)
+        if mismatch:
+            raise CheckFailedError(f"the program differs from PyTorch at {where}: {mismatch}")
         ones = [name for name, (low, high) in self.definition.ranges.items() if low == 1 < high]
         counts = range(1, len(ones) + 1) if len(ones) <= _MOST_COMBINED else (1, 2, len(ones))
-        for names in (own for count in counts for own in combinations(ones, count)):
-            if self._complaint_at(dict.fromkeys(names, 1)):
+        for names in (group for count in counts for group in combinations(ones, count)):
+            if self._find_mismatch_at(dict.fromkeys(names, 1)):
                 ranges = {**self.definition.ranges}
                 ranges[names[-1]] = 2, ranges[names[-1]][1]
                 self.definition = replace(self.definition, ranges=ranges)

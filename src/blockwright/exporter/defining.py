@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -19,14 +20,14 @@ from blockwright.program.graph import VALUE_TYPES, Graph, Value, constant
 from blockwright.program.passes import run_passes
 
 
-def _translated(exported: ExportedProgram, flat: Flat, axes: Sequence[Any]) -> Definition:
+def _translate_program(exported: ExportedProgram, flat: Flat, axes: Sequence[Any]) -> Definition:
     signature, problems = exported.graph_signature, dict[str, None]()
     nodes = [node for node in exported.graph.nodes if node.op == "placeholder"]
     pairs = list(zip(nodes, signature.input_specs, strict=True))
-    fakes = [node.meta["val"] for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
-    symbols = Symbols(fakes, axes)
+    fake_inputs = [node.meta["val"] for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+    symbols = Symbols(fake_inputs, axes)
     translation = Translation(symbols, problems)
-    inputs = tuple(Value(translation.type_of(own)) for own in fakes)
+    inputs = tuple(Value(translation.type_of(fake)) for fake in fake_inputs)
     given, arguments = iter(inputs), list[Value | None]()
     state: Any = exported.state_dict | exported.constants
     stored: dict[object, Value] = {}
@@ -49,16 +50,13 @@ def _translated(exported: ExportedProgram, flat: Flat, axes: Sequence[Any]) -> D
         assert problems
     for spec in signature.output_specs:
         if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
-            problems[f"changing {spec.target}, since a program keeps nothing between requests"] = (
-                None
-            )
+            problem = f"changing {spec.target}, since a program keeps nothing between requests"
+            problems[problem] = None
     if problems:
-        listed = "".join(f"\n  {own}" for own in problems)
+        listed = "".join(f"\n  {problem}" for problem in problems)
         raise UnsupportedError(f"the model uses what cannot be exported:{listed}")
-    kinds = (spec.kind for spec in signature.output_specs)
-    outputs = tuple(
-        own for own, kind in zip(outputs, kinds, strict=True) if kind == OutputKind.USER_OUTPUT
-    )
+    is_returned = (spec.kind == OutputKind.USER_OUTPUT for spec in signature.output_specs)
+    outputs = tuple(compress(outputs, is_returned))
     names = flat.input_names, flat.output_names
     return Definition(
         run_passes(Graph(inputs, outputs)), *names, symbols.ranges, symbols.conditions()
@@ -67,7 +65,7 @@ def _translated(exported: ExportedProgram, flat: Flat, axes: Sequence[Any]) -> D
 
 def define_program(flat: Flat, arrays: list[np.ndarray], axes: Sequence[Any]) -> Definition:
     def attempt() -> Definition:
-        return _translated(captured(flat, list(map(torch.tensor, arrays)), axes), flat, axes)
+        return _translate_program(captured(flat, list(map(torch.tensor, arrays)), axes), flat, axes)
 
     try:
         return attempt()

@@ -1,10 +1,10 @@
-"""`bw.export`"""
+"""`bw.export`: trace a model, check its program against it, and write the file."""
 
 import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,16 @@ from torch import Tensor, nn
 
 from blockwright.core.errors import CheckFailedError
 from blockwright.core.files import PathLike, atomic_path
+from blockwright.cpu.common.dtypes import scalar_of
 from blockwright.exporter import batching
 from blockwright.exporter.capture import Flat
-from blockwright.exporter.checking import Checker, relative_error
+from blockwright.exporter.checking import ProgramChecker, relative_error
 from blockwright.exporter.defining import define_program
 from blockwright.exporter.precision import Precision
-from blockwright.jit.scalars import q8
+from blockwright.interop import compat
 from blockwright.program import file
 from blockwright.program.definition import Definition, Notes
 from blockwright.program.graph import VALUE_TYPES
-from blockwright.program.operators import Conv, Linear
 from blockwright.runtime.program import load
 
 _HALVES = torch.float16, torch.bfloat16
@@ -30,34 +30,46 @@ _HALVES = torch.float16, torch.bfloat16
 
 @dataclass(frozen=True)
 class ExportReport:
-    """An error is the largest difference from PyTorch, as a share of the outputs' size."""
+    """What `bw.export` wrote, and how far its results are from PyTorch's.
+
+    Each error is that of the worst element: its difference from PyTorch's, divided by its size plus
+    the mean size of that output.
+
+    Args:
+        signature, file_bytes, error, stored_error, float_layers: As the attributes.
+
+    Attributes:
+        signature: The program's inputs and outputs with their types, and any limits on its sizes.
+        file_bytes: The size of the file.
+        error: The error with float32 weights, over all the sizes that were checked.
+        stored_error: The error of the file as it was written, on the example. It shows what
+            narrower weights and activations cost, and `tolerance` does not apply to it.
+        float_layers: With int8 activations, the names of the layers that still multiply in float32.
+    """
 
     signature: str
     file_bytes: int
     error: float
-    """With float32 weights, at each of the sizes that were checked."""
     stored_error: float
-    """Of the file as it was written, on the example."""
     float_layers: tuple[str, ...] = ()
-    """With int8 activations, the layers that still multiply in float32."""
 
 
 @dataclass(frozen=True)
-class Extras:
+class ModelMetadata:
     """What a workflow knows of a model, besides its graph."""
 
     notes: Notes = Notes()  # noqa: RUF009 (it is frozen)
     tokenizer: bytes | None = None
-    most: Mapping[str, int] | None = None
-    """Limits on named sizes."""
+    size_limits: Mapping[str, int] = field(default_factory=dict)
+    """The most that named sizes may be."""
 
 
 @contextmanager
-def _for_inference(model: nn.Module) -> Iterator[nn.Module]:
+def _inference_model(model: nn.Module) -> Iterator[nn.Module]:
     """In eval mode, in float32 and on the CPU. The model itself ends as it was."""
-    model = getattr(model, "_orig_mod", model)
+    model = compat.unwrap_compiled(model)
     tensors = [*model.parameters(), *model.buffers()]
-    if any(own.dtype in _HALVES or not own.is_cpu for own in tensors):
+    if any(tensor.dtype in _HALVES or not tensor.is_cpu for tensor in tensors):
         model = copy.deepcopy(model).float().cpu()
     modes = {module: module.training for module in model.modules()}
     # TransformerEncoder's fast path is not traced, and gives other values at padded places.
@@ -72,22 +84,25 @@ def _for_inference(model: nn.Module) -> Iterator[nn.Module]:
             module.training = mode
 
 
-def _example(tensor: Tensor, name: str) -> np.ndarray:
+def _example_as_array(tensor: Tensor, name: str) -> np.ndarray:
     tensor = tensor.float() if tensor.dtype in _HALVES else tensor
     if (dtype := str(tensor.dtype).removeprefix("torch.")) not in VALUE_TYPES:
         raise TypeError(f"{name} has dtype {dtype}, but a program takes {', '.join(VALUE_TYPES)}")
     return np.array(tensor.numpy(force=True), order="C")
 
 
-def _with_a_batch(flat: Flat, arrays: list[np.ndarray], axes: Sequence[Any]) -> list[np.ndarray]:
+def _double_single_batch(
+    flat: Flat, arrays: list[np.ndarray], axes: Sequence[Any]
+) -> list[np.ndarray]:
     """The tracer takes a size of 1 to be fixed, so a batch of one is doubled if it can be."""
-    varies = [(own.get(0) if isinstance(own, Mapping) else own and own[0]) for own in axes]
-    doubles = [bool(dim) and own.shape[:1] == (1,) for dim, own in zip(varies, arrays, strict=True)]
+    first_dims = [dims.get(0) if isinstance(dims, Mapping) else dims and dims[0] for dims in axes]
+    pairs = zip(first_dims, arrays, strict=True)
+    doubles = [bool(dim) and array.shape[:1] == (1,) for dim, array in pairs]
     if not (doubles and doubles[0]):
         return arrays
     doubled = [
-        np.concatenate([own, own]) if is_one else own
-        for own, is_one in zip(arrays, doubles, strict=True)
+        np.concatenate([array, array]) if is_one else array
+        for array, is_one in zip(arrays, doubles, strict=True)
     ]
     try:
         flat(*map(torch.tensor, doubled))
@@ -96,22 +111,26 @@ def _with_a_batch(flat: Flat, arrays: list[np.ndarray], axes: Sequence[Any]) -> 
     return doubled
 
 
-def _checked(
-    flat: Flat, arrays: list[np.ndarray], axes: Sequence[Any], extras: Extras, tolerance: float
-) -> Checker:
+def _define_and_check(
+    flat: Flat,
+    arrays: list[np.ndarray],
+    axes: Sequence[Any],
+    metadata: ModelMetadata,
+    tolerance: float,
+) -> ProgramChecker:
     definition = define_program(flat, arrays, axes)
     ranges = {
-        name: (low, min(high, (extras.most or {}).get(name, high)))
+        name: (low, min(high, metadata.size_limits.get(name, high)))
         for name, (low, high) in definition.ranges.items()
     }
-    checker = Checker(flat, replace(definition, ranges=ranges), arrays, tolerance)
+    checker = ProgramChecker(flat, replace(definition, ranges=ranges), arrays, tolerance)
     checker.check()
     return checker
 
 
-def _takes(definition: Definition, arrays: list[np.ndarray]) -> bool:
+def _accepts_shapes(definition: Definition, arrays: list[np.ndarray]) -> bool:
     with suppress(ValueError):
-        definition.sizes_for([own.shape for own in arrays])
+        definition.sizes_for([array.shape for array in arrays])
         return True
     return False
 
@@ -128,26 +147,60 @@ def export(
     activations: str = "float32",
     tolerance: float = 1e-3,
 ) -> ExportReport:
-    """Write `model` as a `.bwx` program, once that agrees with PyTorch on the example.
+    """Write a model, dense or sparse, as a `.bwx` file that `bw.runtime.load` runs without PyTorch.
 
-    `args`, `kwargs` and `dynamic_shapes` are as `torch.export.export` takes them. By default the
-    first axis of each input may vary, and the second of those with two or three. `storage` is the
-    weights' type and `embeddings` the tables': "float32", "float16", "bfloat16" or "int8". With
-    "int8" `activations`, linear layers multiply in integers, and their weights are int8 too.
+    The model is traced with `torch.export` in eval mode, in float32 and on the CPU. Its mode, dtype
+    and device are left as they were. Inputs are named after the arguments of `forward`, and outputs
+    after their keys, or else `output_0` and so on. Nested names are joined, as in `pair_0`.
+    Arguments that are not tensors keep the values given here. Whatever the model's code assumed of
+    its sizes, such as an even length, is stored and checked on each call.
+
+    Before anything is written, the program runs beside the model with float32 weights: on the
+    example, at larger sizes, and with sizes of 1. If they differ only where some size is 1, the
+    program refuses that size. Export also finds out whether the rows of a batch are independent and
+    whether an `attention_mask` hides padding, since only then may `Program.map` batch and pad.
+
+    Args:
+        model: The model. A 16-bit one is widened, and its program takes float32.
+        args: Example positional inputs, as a tuple, or a single tensor.
+        path: The file to write. An existing one is replaced only if export succeeds.
+        kwargs: Example keyword inputs.
+        dynamic_shapes: Which sizes may vary, as `torch.export.export` takes it. By default the
+            first axis of each input may, and so may the second axis of an input with two or three,
+            unless the model fixes it. In the example, a second axis that varies must be 2 or more.
+        storage: The type of the layers' weights: "float32", "float16", "bfloat16", or "int8" with a
+            scale for each output. The default is the type given as `activations`.
+        embeddings: The type of the embedding tables, one of the same four. The default is the type
+            of the weights.
+        activations: "float32", or "int8" to make linear layers multiply in integers, which needs
+            int8 `storage` and no calibration.
+        tolerance: The largest error allowed with float32 weights, as `ExportReport` defines it.
+
+    Returns:
+        A report of the signature, the file's size and the errors.
+
+    Raises:
+        TypeError: If an input or a parameter has a dtype that programs lack, such as an input in
+            float64, or if the model returns anything but tensors.
+        ValueError: If the model cannot be traced, uses operators that cannot be exported (all are
+            listed, with their source lines), or changes its buffers; or if an option is wrong.
+        CheckFailedError: If the program differs from the model by more than `tolerance`, or if its
+            results are no longer finite with the narrower types.
     """
-    options = dynamic_shapes, Precision.named(storage, embeddings, activations), tolerance
-    return export_with(Extras(), model, args, path, kwargs, *options)
+    precision = Precision.parse(storage, embeddings, activations)
+    metadata = ModelMetadata()
+    return export_model(model, args, path, kwargs, precision, metadata, dynamic_shapes, tolerance)
 
 
-def export_with(
-    extras: Extras,
+def export_model(
     model: nn.Module,
     args: Sequence[Any] | Tensor,
     path: PathLike,
     kwargs: Mapping[str, Any] | None,
-    dynamic_shapes: Any,
     precision: Precision,
-    tolerance: float,
+    metadata: ModelMetadata,
+    dynamic_shapes: Any = None,
+    tolerance: float = 1e-3,
 ) -> ExportReport:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -155,33 +208,38 @@ def export_with(
         raise TypeError(f"args must be a tuple of example inputs, got {type(args).__name__}")
     if not isinstance(tolerance, float | int) or not tolerance >= 0:
         raise ValueError(f"tolerance must be a number that is not negative, got {tolerance!r}")
-    with atomic_path(path) as temporary, _for_inference(model) as ready:
+    with atomic_path(path) as temporary, _inference_model(model) as ready:
         flat = Flat(ready, (args,) if isinstance(args, Tensor) else args, kwargs or {})
-        arrays = list(map(_example, flat.examples, flat.input_names))
+        arrays = list(map(_example_as_array, flat.examples, flat.input_names))
         axes = flat.axes(dynamic_shapes)
-        flat(*map(torch.tensor, arrays))  # so that a wrong example fails in the model's own words
-        checker = _checked(flat, _with_a_batch(flat, arrays, axes), axes, extras, tolerance)
-        if not _takes(checker.definition, arrays):  # it behaves otherwise on a batch of one
-            checker = _checked(flat, arrays, axes, extras, tolerance)
+        flat(*map(torch.tensor, arrays))  # so that a wrong example fails with the model's message
+        checker = _define_and_check(
+            flat, _double_single_batch(flat, arrays, axes), axes, metadata, tolerance
+        )
+        if not _accepts_shapes(
+            checker.definition, arrays
+        ):  # it behaves otherwise on a batch of one
+            checker = _define_and_check(flat, arrays, axes, metadata, tolerance)
         definition, arrays = checker.definition, list(checker.example)
         pad = getattr(getattr(ready, "config", None), "pad_token_id", None)
         fills = {"input_ids": pad if isinstance(pad, int) and pad > 0 else 0}
         batches = batching.can_batch(definition, arrays)
-        padding = batching.padding(definition, arrays, fills) if batches else {}
-        notes = replace(extras.notes, batches=batches, padding=padding)
-        graph = precision.applied(definition.graph)
-        tokenizer = None if extras.tokenizer is None else np.frombuffer(extras.tokenizer, np.uint8)
+        padding = batching.find_padding(definition, arrays, fills) if batches else {}
+        notes = replace(metadata.notes, batches=batches, padding=padding)
+        graph = precision.store_weights(definition.graph)
+        tokenizer = (
+            None if metadata.tokenizer is None else np.frombuffer(metadata.tokenizer, np.uint8)
+        )
         definition = replace(definition, graph=graph, notes=notes, tokenizer=tokenizer)
         file.write(definition, temporary)
 
-        found = load(temporary)(*arrays).values()
-        pairs = [own for own in zip(found, checker.wanted, strict=True) if own[1].dtype.kind == "f"]
-        stored_error = max((relative_error(*own) for own in pairs), default=0)
+        results = load(temporary)(*arrays).values()
+        pairs = zip(results, checker.wanted, strict=True)
+        errors = (relative_error(*pair) for pair in pairs if pair[1].dtype.kind == "f")
+        stored_error = max(errors, default=0)
         if stored_error == np.inf:
-            raise CheckFailedError(
-                f"with {precision.weights} weights, the results are no longer finite"
-            )
+            weights = scalar_of(precision.weight_format)
+            raise CheckFailedError(f"with {weights} weights, the results are no longer finite")
         size = os.path.getsize(temporary)
-    left = [own.layer for own in graph.all_nodes() if type(own.op) in (Linear, Conv)]
-    left = left if precision.activations is q8 else []
-    return ExportReport(definition.signature, size, checker.error, stored_error, tuple(left))
+    float_layers = precision.float_layers(graph)
+    return ExportReport(definition.signature, size, checker.error, stored_error, float_layers)

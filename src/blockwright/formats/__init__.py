@@ -1,1 +1,8 @@
-"""Files of tensors, records and text."""
+"""Reading and writing users' files. Nothing here knows of programs or models.
+
+- Text: `tables.py` reads CSV, TSV, JSON and plain text, `texts.py` finds the columns of texts and
+  labels in such a table, and `labels.py` turns labels into numbers. Start with `texts.py`.
+- Whole tensors: `tensors.py`, over `mapped.py` (safetensors) and `btf.py`.
+- Streams of records: `records.py`, over `tfrecord.py` and `tf_example.py`.
+- Settings: `toml.py`, and `options.py` for the values of command-line flags.
+"""

@@ -13,16 +13,16 @@ from blockwright.core.errors import FormatError
 LARGEST_COO = 1 << 31
 """In bytes, once it is dense."""
 
-_DTYPES = [np.dtype(f"<{own}") for own in "i1 i2 i4 i8 f4 f8 u1 u2 u4 u8".split()]  # noqa: SIM905
+_DTYPES = [np.dtype(f"<{code}") for code in "i1 i2 i4 i8 f4 f8 u1 u2 u4 u8".split()]  # noqa: SIM905
 _DENSE, _COO, _COO_AS_DOCUMENTED = range(3)
 _MOST_AXES = 32
 
 
-class _Cursor:
+class _ByteReader:
     def __init__(self, data: bytes, at: int) -> None:
         self._data, self.at = data, at
 
-    def array(self, dtype: Any, shape: Sequence[int]) -> np.ndarray:
+    def read_array(self, dtype: Any, shape: Sequence[int]) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if self.at + size > len(self._data):
             raise FormatError("it reaches past the end of the file")
@@ -31,76 +31,76 @@ class _Cursor:
         self.at += size
         return np.frombuffer(self._data, dtype, math.prod(shape), self.at - size).reshape(shape)
 
-    def numbers(self, count: int) -> list[int]:
-        return self.array("<u8", [count]).tolist()  # type: ignore[no-any-return]
+    def read_counts(self, count: int) -> list[int]:
+        return self.read_array("<u8", [count]).tolist()  # type: ignore[no-any-return]
 
 
-def _from_coordinates(cursor: _Cursor, dtype: np.dtype[Any], shape: list[int]) -> np.ndarray:
-    count, rank = cursor.numbers(2)
-    indices = cursor.array("<i8", [count, rank])
-    values = cursor.array(dtype, cursor.numbers(1))
+def _read_coo(reader: _ByteReader, dtype: np.dtype[Any], shape: list[int]) -> np.ndarray:
+    count, rank = reader.read_counts(2)
+    indices = reader.read_array("<i8", [count, rank])
+    values = reader.read_array(dtype, reader.read_counts(1))
     if rank != len(shape) or len(values) != count:
         raise FormatError("its indices and values do not match its shape")
     if ((indices < 0) | (indices >= shape)).any():
         raise FormatError(f"an index is outside its shape, {shape}")
-    places = indices @ np.array([math.prod(shape[axis + 1 :]) for axis in range(rank)], np.int64)
-    if len(np.unique(places)) < count:
+    flat_indices = indices @ np.array(
+        [math.prod(shape[axis + 1 :]) for axis in range(rank)], np.int64
+    )
+    if len(np.unique(flat_indices)) < count:
         raise FormatError("an index comes twice")
     dense = np.zeros(math.prod(shape), dtype)
-    dense[places] = values
+    dense[flat_indices] = values
     return dense.reshape(shape)
 
 
 def decode(data: bytes) -> list[np.ndarray]:
     """COO tensors come out dense."""
     try:
-        header = _Cursor(data, 0)
-        offsets = header.numbers(*header.numbers(1))
+        header = _ByteReader(data, 0)
+        offsets = header.read_counts(*header.read_counts(1))
     except FormatError:
         raise FormatError(
             "it is not BTF, or is truncated: its table of tensors is cut short"
         ) from None
-    tensors, room = [], LARGEST_COO
+    tensors, bytes_left = [], LARGEST_COO
     for number, offset in enumerate(offsets, 1):
         try:
-            cursor = _Cursor(data, offset)
-            (rank,), (dtype, layout, *spare) = cursor.numbers(1), cursor.array("u1", [8]).tolist()
+            reader = _ByteReader(data, offset)
+            (rank,) = reader.read_counts(1)
+            dtype, layout, *spare = reader.read_array("u1", [8]).tolist()
             if offset < header.at or rank > _MOST_AXES or any(spare):
                 raise FormatError("its header is damaged")
             if dtype >= len(_DTYPES) or layout > _COO_AS_DOCUMENTED:
                 raise FormatError(f"it has the unknown dtype {dtype} or layout {layout}")
-            shape = cursor.numbers(rank)
+            shape = reader.read_counts(rank)
             if layout == _DENSE:
-                tensors.append(cursor.array(_DTYPES[dtype], shape))
+                tensors.append(reader.read_array(_DTYPES[dtype], shape))
                 continue
-            room -= math.prod(filter(None, shape)) * _DTYPES[dtype].itemsize
-            if room < 0:
+            bytes_left -= math.prod(filter(None, shape)) * _DTYPES[dtype].itemsize
+            if bytes_left < 0:
                 raise FormatError(f"COO tensors may fill at most {LARGEST_COO:,} bytes")
-            tensors.append(_from_coordinates(cursor, _DTYPES[dtype], shape))
+            tensors.append(_read_coo(reader, _DTYPES[dtype], shape))
         except FormatError as error:
             raise FormatError(f"tensor {number}: {error}") from None
     return tensors
 
 
-def _record(tensor: np.ndarray, as_coo: bool) -> bytes:
+def _encode_tensor(tensor: np.ndarray, as_coo: bool) -> bytes:
     tensor = tensor.astype(np.uint8) if tensor.dtype == bool else tensor
     if tensor.dtype not in _DTYPES:
         raise ValueError(f"BTF cannot hold {tensor.dtype}")
-    kind = _DTYPES.index(tensor.dtype), _COO if as_coo else _DENSE
-    parts = [struct.pack(f"<Q2B6x{tensor.ndim}Q", tensor.ndim, *kind, *tensor.shape)]
+    codes = _DTYPES.index(tensor.dtype), _COO if as_coo else _DENSE
+    parts = [struct.pack(f"<Q2B6x{tensor.ndim}Q", tensor.ndim, *codes, *tensor.shape)]
     if as_coo:
         indices = np.argwhere(tensor).astype("<i8")
-        parts += [
-            struct.pack("<2Q", *indices.shape),
-            indices.tobytes(),
-            struct.pack("<Q", len(indices)),
-        ]
+        count = struct.pack("<Q", len(indices))
+        parts += [struct.pack("<2Q", *indices.shape), indices.tobytes(), count]
     record = b"".join([*parts, (tensor[tensor != 0] if as_coo else tensor).tobytes()])
     return record + bytes(-len(record) % 8)
 
 
 def encode(tensors: Sequence[np.ndarray], *, as_coo: bool = False) -> bytes:
     """Booleans become uint8."""
-    records = [_record(tensor, as_coo) for tensor in tensors]
+    records = [_encode_tensor(tensor, as_coo) for tensor in tensors]
     *offsets, _ = accumulate(map(len, records), initial=8 + 8 * len(records))
     return b"".join([struct.pack(f"<{1 + len(offsets)}Q", len(offsets), *offsets), *records])

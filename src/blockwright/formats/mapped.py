@@ -64,10 +64,10 @@ def _are_counts(numbers: Any) -> bool:
     return isinstance(numbers, list) and all(type(n) is int and 0 <= n < 2**62 for n in numbers)
 
 
-def _entry(name: str, entry: Any) -> tuple[int, int, np.dtype[Any], list[int]]:
+def _parse_entry(name: str, entry: Any) -> tuple[int, int, np.dtype[Any], list[int]]:
     keys = "dtype", "shape", "data_offsets"
-    found: Any = map(entry.get, keys) if isinstance(entry, dict) else [None] * 3
-    dtype, shape, offsets = found
+    fields: Any = map(entry.get, keys) if isinstance(entry, dict) else [None] * 3
+    dtype, shape, offsets = fields
     if not (_are_counts(shape) and _are_counts(offsets) and len(offsets) == 2):
         raise FormatError(f"the header's entry for {name[:80]!r} is damaged")
     if not isinstance(dtype, str) or dtype not in _NAMES:
@@ -80,7 +80,7 @@ def _entry(name: str, entry: Any) -> tuple[int, int, np.dtype[Any], list[int]]:
     return offsets[0], offsets[1], numpy_type(_NAMES[dtype]), shape
 
 
-def _header(data: mmap.mmap) -> tuple[dict[str, Any], int]:
+def _parse_header(data: mmap.mmap) -> tuple[dict[str, Any], int]:
     (length,) = struct.unpack("<Q", data[:8])
     if data[8:9] != b"{" or length > LONGEST_HEADER:
         raise FormatError("it is not a safetensors file")
@@ -94,22 +94,22 @@ def _header(data: mmap.mmap) -> tuple[dict[str, Any], int]:
 
 def read(path: PathLike) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """The tensors, read-only and without the fillers, and the metadata."""
-    about = os.stat(path)
-    if not stat.S_ISREG(about.st_mode):
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
         raise FormatError(
-            "it is a folder" if stat.S_ISDIR(about.st_mode) else "it is not a regular file"
+            "it is a folder" if stat.S_ISDIR(status.st_mode) else "it is not a regular file"
         )
-    if about.st_size < 10:
-        raise FormatError(f"it is truncated or empty: it has {about.st_size} bytes")
+    if status.st_size < 10:
+        raise FormatError(f"it is truncated or empty: it has {status.st_size} bytes")
     with open(path, "rb") as file:
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    header, start = _header(data)
+    header, start = _parse_header(data)
     metadata = header.pop("__metadata__", None) or {}
-    if not isinstance(metadata, dict) or not all(isinstance(own, str) for own in metadata.values()):
+    if not isinstance(metadata, dict) or not set(map(type, metadata.values())) <= {str}:
         raise FormatError("its metadata is damaged")
-    entries = {name: _entry(name, entry) for name, entry in header.items()}
+    entries = {name: _parse_entry(name, entry) for name, entry in header.items()}
     tensors, reached = {}, 0
-    for name, (first, end, dtype, shape) in sorted(entries.items(), key=lambda own: own[1][:2]):
+    for name, (first, end, dtype, shape) in sorted(entries.items(), key=lambda kv: kv[1][:2]):
         if first != reached:
             raise FormatError(f"the tensor {name[:80]!r} overlaps another, or leaves a gap")
         if start + end > len(data):

@@ -11,7 +11,7 @@ def sizes(text: str, option: str, example: str) -> tuple[int, ...]:
     """As many positive sizes, joined by x, as `example` has. A single size stands for all."""
     parts, count = text.strip().lower().split("x"), example.count("x") + 1
     if len(parts) not in (1, count) or not all(
-        re.fullmatch("0*[1-9][0-9]{0,17}", p) for p in parts
+        re.fullmatch("0*[1-9][0-9]{0,17}", part) for part in parts
     ):
         raise ValueError(f"{option} takes a size such as {example}, got {text!r}")
     return tuple(map(int, parts)) * (count // len(parts))
@@ -51,6 +51,6 @@ def op(text: str) -> str:
 
 def gemm_shape(text: str, option: str) -> tuple[int, int, int, str]:
     """MxNxK, with an optional :OP."""
-    dimensions, _, turns = text.partition(":")
+    dimensions, _, transposes = text.partition(":")
     m, n, k = sizes(dimensions, option, "16x3072x768")
-    return m, n, k, op(turns or "NN")
+    return m, n, k, op(transposes or "NN")

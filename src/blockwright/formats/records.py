@@ -4,8 +4,8 @@ import gzip
 import io
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,14 +15,14 @@ from blockwright.core.errors import FormatError
 from blockwright.formats import tables, tf_example, tfrecord
 
 LONGEST_LINE = 1 << 28
-SHAPE = ".shape"
+SHAPE_SUFFIX = ".shape"
 """Follows the name of an array that was flattened or padded, for a second array of its shape."""
 
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
-def json_records(path: Path, encoding: str | None) -> Iterator[Any]:
-    """A value on each line. A .json file, or one that opens a bracket on its own, is read whole."""
+def read_json_records(path: Path, encoding: str | None) -> Iterator[Any]:
+    """A value on each line. A .json file, or one that starts with a lone bracket, is read whole."""
     with path.open("rb") as raw:
         chosen = encoding or json.detect_encoding(raw.peek(4)[:4])
         try:
@@ -30,7 +30,7 @@ def json_records(path: Path, encoding: str | None) -> Iterator[Any]:
         except LookupError:
             raise ValueError(f"there is no text encoding called {encoding!r}") from None
         count = 0
-        for number, line in _lines(lines, chosen):
+        for number, line in _read_lines(lines, chosen):
             where = f"record {count + 1}, on line {number}"
             try:
                 line.encode()
@@ -50,10 +50,11 @@ def json_records(path: Path, encoding: str | None) -> Iterator[Any]:
             yield value
         else:
             return
-    yield from (value for _, value in tables.json_values(path, tables.decoded(path, encoding)))
+    text = tables.read_text(path, encoding)
+    yield from (value for _, value in tables.parse_json_values(path, text))
 
 
-def _lines(file: IO[str], encoding: str) -> Iterator[tuple[int, str]]:
+def _read_lines(file: IO[str], encoding: str) -> Iterator[tuple[int, str]]:
     number = 0
     try:
         for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
@@ -65,27 +66,31 @@ def _lines(file: IO[str], encoding: str) -> Iterator[tuple[int, str]]:
         raise FormatError(f"after line {number}, it is not {encoding}") from None
 
 
-def example_records(path: Path) -> Iterator[dict[str, Any]]:
+def read_example_records(path: Path) -> Iterator[dict[str, Any]]:
     """A single string becomes text, and an array with a shape beside it takes that shape."""
     with path.open("rb") as file:
-        for number, payload in enumerate(tfrecord.payloads(file), 1):
+        for number, payload in enumerate(tfrecord.read_payloads(file), 1):
             try:
                 record = tf_example.decode(payload)
             except FormatError as error:
                 raise FormatError(f"record {number}: {error}") from None
-            for name, own in record.items():
-                shape = record.get(name + SHAPE)
-                if isinstance(own, np.ndarray) and isinstance(shape, np.ndarray):
+            for name, feature in record.items():
+                shape = record.get(name + SHAPE_SUFFIX)
+                if isinstance(feature, np.ndarray) and isinstance(shape, np.ndarray):
                     try:
-                        record[name] = own.reshape(shape.tolist())
+                        record[name] = feature.reshape(shape.tolist())
                     except (ValueError, TypeError):
                         raise FormatError(
-                            f"record {number}: {name} does not fit {name}{SHAPE}"
+                            f"record {number}: {name} does not fit {name}{SHAPE_SUFFIX}"
                         ) from None
-                elif isinstance(own, list) and len(own) == 1 and isinstance(own[0], bytes):
-                    record[name] = own[0].decode(errors="replace")
-            shapes = {name + SHAPE for name in record}
-            yield {name: own for name, own in record.items() if name not in shapes}
+                elif (
+                    isinstance(feature, list)
+                    and len(feature) == 1
+                    and isinstance(feature[0], bytes)
+                ):
+                    record[name] = feature[0].decode(errors="replace")
+            shapes = {name + SHAPE_SUFFIX for name in record}
+            yield {name: feature for name, feature in record.items() if name not in shapes}
 
 
 def as_json(value: Any) -> Any:
@@ -93,36 +98,33 @@ def as_json(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.tolist() if np.isfinite(value).all() else as_json(value.tolist())
     if isinstance(value, dict):
-        return {name: as_json(own) for name, own in value.items()}
+        return {name: as_json(member) for name, member in value.items()}
     if isinstance(value, list):
         return list(map(as_json, value))
-    return (
-        _NOT_FINITE[repr(value)] if isinstance(value, float) and not math.isfinite(value) else value
-    )
+    is_special = isinstance(value, float) and not math.isfinite(value)
+    return _NOT_FINITE[repr(value)] if is_special else value
 
 
-def json_line(record: Mapping[str, Any]) -> bytes:
+def encode_json(record: Mapping[str, Any]) -> bytes:
     return json.dumps(as_json(dict(record))).encode() + b"\n"
 
 
-def example_record(record: Mapping[str, Any]) -> bytes:
+def encode_example(record: Mapping[str, Any]) -> bytes:
     features: dict[str, tf_example.Feature] = {}
-    for name, own in record.items():
-        if isinstance(own, str | list):
-            texts = [own] if isinstance(own, str) else own
+    for name, value in record.items():
+        if isinstance(value, str | list):
+            texts = [value] if isinstance(value, str) else value
             features[name] = [text.encode(errors="replace") for text in texts]
             continue
-        features[name] = array = np.asarray(own)
+        features[name] = array = np.asarray(value)
         if array.ndim > 1:
-            features[name + SHAPE] = np.array(array.shape)
-    return tfrecord.framed(tf_example.encode(features))
+            features[name + SHAPE_SUFFIX] = np.array(array.shape)
+    return tfrecord.frame_payload(tf_example.encode(features))
 
 
-@contextmanager
-def appending(path: Path, *, compresses: bool) -> Iterator[Callable[[bytes], object]]:
-    with path.open("wb") as file:
-        if not compresses:
-            yield file.write
-            return
-        with gzip.GzipFile("", "wb", fileobj=file, mtime=0) as packed:
-            yield packed.write
+def write(path: Path, encoded: Iterable[bytes], *, as_gzip: bool) -> None:
+    with (
+        path.open("wb") as file,
+        gzip.GzipFile("", "wb", fileobj=file, mtime=0) if as_gzip else nullcontext(file) as sink,
+    ):
+        sink.writelines(encoded)

@@ -17,9 +17,13 @@ LARGEST_FILE = 1 << 30
 _DELIMITERS = "\t,;|"
 _SAMPLE_CHARACTERS = 1 << 16
 _MOST_TITLE_ROWS = 20
-_BINARY = {b"PK\x03\x04": "a spreadsheet or archive", b"PAR1": "Parquet", b"\x1f\x8b": "gzip"}
+_BINARY_MAGICS = {
+    b"PK\x03\x04": "a spreadsheet or archive",
+    b"PAR1": "Parquet",
+    b"\x1f\x8b": "gzip",
+}
 
-Row = tuple[int, list[Any]]
+NumberedRow = tuple[int, list[Any]]
 """A line number and the cells."""
 
 
@@ -32,10 +36,10 @@ class BadLineError(FormatError):
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     columns: list[str] | None
     """None if the file has no header."""
-    rows: list[Row]
+    rows: list[NumberedRow]
     is_plain: bool = False
 
     @property
@@ -48,33 +52,37 @@ def read_table(
     is_name: Callable[[str], bool],
     encoding: str | None = None,
     lines: int | None = None,
-) -> Table:
+) -> TextTable:
     """`is_name` says whether a cell is surely a column's name, which helps to find the header.
 
     With `lines`, only that many are read.
     """
-    text, suffix = decoded(path, encoding, lines), path.suffix.lower()
+    text, suffix = read_text(path, encoding, lines), path.suffix.lower()
     first = text.lstrip().partition("\n")[0]
     if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\{\s*".*\}\s*$', first):
-        table = _from_json(path, text)
+        table = _parse_json(path, text)
     elif suffix in (".csv", ".tsv", ".tab") or _has_tabbed_header(text, is_name):
-        table = _from_delimited(path, text, is_name)
+        table = _parse_delimited(path, text, is_name)
     else:
         numbered = enumerate(text.split("\n"), 1)
-        table = Table(None, [(number, [line]) for number, line in numbered if line.strip()], True)
+        table = TextTable(
+            None, [(number, [line]) for number, line in numbered if line.strip()], True
+        )
     if not table.rows:
         raise FormatError(f"{path} is empty: it holds no rows of text")
     return table
 
 
-def decoded(path: Path, encoding: str | None, lines: int | None = None) -> str:
+def read_text(path: Path, encoding: str | None, lines: int | None = None) -> str:
     if path.is_file() and path.stat().st_size > LARGEST_FILE:
         raise FormatError(f"{path} is over {LARGEST_FILE} bytes; a sample of it is enough")
     with path.open("rb") as file:
         data = file.read(LARGEST_FILE)
-    for magic, kind in _BINARY.items():
+    for magic, description in _BINARY_MAGICS.items():
         if data.startswith(magic):
-            raise FormatError(f"{path} is {kind}; save it as CSV, TSV, JSON Lines or plain text")
+            raise FormatError(
+                f"{path} is {description}; save it as CSV, TSV, JSON Lines or plain text"
+            )
     try:
         text = data.decode(encoding or json.detect_encoding(data), "replace" if lines else "strict")
     except LookupError:
@@ -97,7 +105,7 @@ def _has_tabbed_header(text: str, is_name: Callable[[str], bool]) -> bool:
     return any("\t" in line and any(map(is_name, line.split("\t"))) for line in lines)
 
 
-def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+def parse_json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     """Values one after another, on a line each or not. A single list stands for its items."""
     decoder, at, line, gap = json.JSONDecoder(strict=False), 0, 1, re.compile(r"[\s\ufeff]*")
     while (start := gap.match(text, at).end()) < len(text):  # type: ignore[union-attr]
@@ -108,21 +116,23 @@ def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
             where, cause = getattr(error, "lineno", line), getattr(error, "msg", error)
             raise FormatError(f"{path}, line {where}, is not JSON: {cause}") from None
         is_whole = line == 1 and isinstance(value, list) and not text[at:].strip()
-        yield from ((line, item) for item in (value if is_whole else [value]))
+        yield from ((line, record) for record in (value if is_whole else [value]))
         line += text.count("\n", start, at)
 
 
-def _from_json(path: Path, text: str) -> Table:
+def _parse_json(path: Path, text: str) -> TextTable:
     records = []
-    for line, value in json_values(path, text):
+    for line, value in parse_json_values(path, text):
         if not isinstance(value, dict | str):
             raise FormatError(f"{path}, line {line}: expected an object or a string, got {value!r}")
         records.append((line, value if isinstance(value, dict) else {"text": value}))
     columns = list({key: None for _, record in records for key in record})
-    return Table(columns, [(line, list(map(record.get, columns))) for line, record in records])
+    return TextTable(columns, [(line, list(map(record.get, columns))) for line, record in records])
 
 
-def _quoted_rows(text: str, delimiter: str, *, strict: bool, trims: bool = True) -> Iterator[Row]:
+def _split_quoted(
+    text: str, delimiter: str, *, strict: bool, trims: bool = True
+) -> Iterator[NumberedRow]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(
         io.StringIO(text), delimiter=delimiter, strict=strict, skipinitialspace=trims
@@ -138,21 +148,21 @@ def _quoted_rows(text: str, delimiter: str, *, strict: bool, trims: bool = True)
         ) from None
 
 
-def _filled(cells: Sequence[str]) -> int:
-    """The cells up to the last that holds anything."""
+def _width_of(cells: Sequence[str]) -> int:
+    """The number of cells up to the last that holds anything."""
     return next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0)
 
 
-def _rows(text: str, delimiter: str) -> list[Row]:
+def _split_rows(text: str, delimiter: str) -> list[NumberedRow]:
     """Tools that write TSV seldom quote, so there a quotation mark is text unless all is well."""
     if delimiter != "\t":
         try:
-            return list(_quoted_rows(text, delimiter, strict=True))
+            return list(_split_quoted(text, delimiter, strict=True))
         except FormatError:
             padded = re.sub(f'(?<=[^"]") +(?=[{re.escape(delimiter)}]|$)', "", text, flags=re.M)
-            return list(_quoted_rows(padded, delimiter, strict=True))
+            return list(_split_quoted(padded, delimiter, strict=True))
     try:
-        rows = list(_quoted_rows(text, delimiter, strict=True))
+        rows = list(_split_quoted(text, delimiter, strict=True))
         if not any("\t" in cell and "\n" in cell for _, cells in rows for cell in cells):
             return rows
     except FormatError:
@@ -160,10 +170,10 @@ def _rows(text: str, delimiter: str) -> list[Row]:
     return [(number, line.split("\t")) for number, line in enumerate(text.split("\n"), 1)]
 
 
-def _delimiter(text: str, is_name: Callable[[str], bool], usual: str) -> str:
+def _guess_delimiter(text: str, is_name: Callable[[str], bool], usual: str) -> str:
     def merit(delimiter: str) -> tuple[bool, float, bool]:
-        rows = _quoted_rows(text[:_SAMPLE_CHARACTERS], delimiter, strict=False)
-        sample = [cells[: _filled(cells)] for _, cells in rows if _filled(cells)]
+        rows = _split_quoted(text[:_SAMPLE_CHARACTERS], delimiter, strict=False)
+        sample = [cells[: _width_of(cells)] for _, cells in rows if _width_of(cells)]
         named = any(len(row) > 1 and any(map(is_name, row)) for row in sample[:_MOST_TITLE_ROWS])
         width, count = Counter(map(len, sample)).most_common(1)[0] if sample else (1, 0)
         share = count / len(sample) if width > 1 else 0
@@ -176,14 +186,15 @@ def _is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[-+.,\d]+", cell.strip()))
 
 
-def _header_of(rows: Sequence[Row], is_name: Callable[[str], bool]) -> tuple[int, bool]:
+def _find_header(rows: Sequence[NumberedRow], is_name: Callable[[str], bool]) -> tuple[int, bool]:
     """The first row of the table proper, below any title, and whether it names the columns."""
     sample = [cells for _, cells in rows[:1000]]
-    width = Counter(map(_filled, sample)).most_common(1)[0][0]
+    width = Counter(map(_width_of, sample)).most_common(1)[0][0]
     top = sample[:_MOST_TITLE_ROWS]
 
     def below(row: int, column: int) -> list[str]:
-        return [own[column] for own in sample[row + 1 :] if len(own) > column and own != top[row]]
+        later = sample[row + 1 :]
+        return [cells[column] for cells in later if len(cells) > column and cells != top[row]]
 
     def is_data(row: int) -> bool:
         """A name is short, is no number, and does not come again in its column."""
@@ -194,56 +205,53 @@ def _header_of(rows: Sequence[Row], is_name: Callable[[str], bool]) -> tuple[int
 
     def is_label(row: int) -> bool:
         """Whether a usual name, such as "comment", is only a value in a table with no header."""
-        above = sum(_filled(cells) >= width for cells in top[:row])
-        repeats = max(below(row, i).count(own) for i, own in enumerate(top[row]) if is_name(own))
+        above = sum(_width_of(cells) >= width for cells in top[:row])
+        repeats = max(below(row, i).count(cell) for i, cell in enumerate(top[row]) if is_name(cell))
         is_all_names = all(is_name(cell) for cell in top[row] if cell.strip())
         return not is_all_names and (repeats > 1 or (above > 0 and is_data(row)))
 
     named = [i for i, cells in enumerate(top) if any(map(is_name, cells)) and not is_label(i)]
-    for candidates in ([i for i in named if _filled(top[i]) >= width], named):
+    for candidates in ([i for i in named if _width_of(top[i]) >= width], named):
         if candidates:
             return candidates[0], True
-    first = next((i for i, cells in enumerate(top) if _filled(cells) >= width), 0)
+    first = next((i for i, cells in enumerate(top) if _width_of(cells) >= width), 0)
     if width == 1:
         return first, False
     # A title can hold the delimiter. Then the next row has a word above a column of numbers.
     second = first + 1
     if second < len(top) and not any(map(_is_number, top[first])) and not is_data(second):
         columns = [below(second, i) for i, cell in enumerate(top[second]) if cell.strip()]
-        if any(own and all(map(_is_number, own)) for own in columns):
+        if any(column and all(map(_is_number, column)) for column in columns):
             return second, True
     return first, not is_data(first)
 
 
-def _from_delimited(path: Path, text: str, is_name: Callable[[str], bool]) -> Table:
+def _parse_delimited(path: Path, text: str, is_name: Callable[[str], bool]) -> TextTable:
     if declared := re.match(r'"?sep=(.)"?(?=\n)', text):
         delimiter, text = declared[1], text[declared.end() :]
     else:
-        delimiter = _delimiter(text, is_name, "," if path.suffix.lower() == ".csv" else "\t")
+        delimiter = _guess_delimiter(text, is_name, "," if path.suffix.lower() == ".csv" else "\t")
     try:
-        rows = [row for row in _rows(text, delimiter) if _filled(row[1])]
+        rows = [row for row in _split_rows(text, delimiter) if _width_of(row[1])]
     except BadLineError as error:
         raise BadLineError(f"{path}, {error}", error.line) from None
     if not rows:
-        return Table(None, [])
-    first, is_header = _header_of(rows, is_name)
+        return TextTable(None, [])
+    first, is_header = _find_header(rows, is_name)
     header = rows[first][1]
-    width, body = _filled(header), []
+    width, body = _width_of(header), []
     if width == 1 and delimiter != "\t":  # the spaces after a delimiter are text too
-        rows = [
-            row
-            for row in _quoted_rows(text, delimiter, strict=False, trims=False)
-            if _filled(row[1])
-        ]
+        untrimmed = _split_quoted(text, delimiter, strict=False, trims=False)
+        rows = [row for row in untrimmed if _width_of(row[1])]
     for line, cells in rows[first + is_header :]:
         if width == 1:  # nothing needed quoting, so the delimiter is part of the text
-            cells = [delimiter.join(cells[: _filled(cells)])]
-        if _filled(cells) > width:
+            cells = [delimiter.join(cells[: _width_of(cells)])]
+        if _width_of(cells) > width:
             raise BadLineError(
-                f"{path}, line {line}, has {_filled(cells)} cells, but line {rows[first][0]} has "
+                f"{path}, line {line}, has {_width_of(cells)} cells, but line {rows[first][0]} has "
                 f"{width}; put quotation marks round a cell that holds {delimiter!r}",
                 line,
             )
         if not (is_header and cells == header):
             body.append((line, [*cells, *[""] * width][:width]))
-    return Table([name.strip() for name in header[:width]] if is_header else None, body)
+    return TextTable([name.strip() for name in header[:width]] if is_header else None, body)

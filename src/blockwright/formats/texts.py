@@ -7,9 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from blockwright.core.errors import FormatError
-from blockwright.formats.tables import Table, read_table
+from blockwright.formats.tables import TextTable, read_table
 
-_TEXTS = ("text", "sentence", "review", "content", "document", "comment", "commenttext", "tweet")
+_TEXT_NAMES = (
+    "text",
+    "sentence",
+    "review",
+    "content",
+    "document",
+    "comment",
+    "commenttext",
+    "tweet",
+)
 _PAIRS = (
     ("sentence1", "sentence2"),
     ("sentencea", "sentenceb"),
@@ -21,10 +30,10 @@ _PAIRS = (
     ("question", "sentence"),
     ("query", "passage"),
 )
-_LABELS = ("label", "labels", "class", "target", "score", "sentiment", "category", "rating")
+_LABEL_NAMES = ("label", "labels", "class", "target", "score", "sentiment", "category", "rating")
 _NUMBERING = ("", "id", "idx", "index", "unnamed0")
 _IN_PAIRS = {name for pair in _PAIRS for name in pair}
-_KNOWN = {*_TEXTS, *_LABELS, *_IN_PAIRS}
+_KNOWN = {*_TEXT_NAMES, *_LABEL_NAMES, *_IN_PAIRS}
 _LABEL_FLAG = "--label-column, which may be none"
 
 
@@ -39,6 +48,8 @@ class Columns:
 
 @dataclass(frozen=True)
 class Texts:
+    """A file's texts, with the line and the labels of each."""
+
     path: Path
     texts: list[tuple[str, ...]]
     """One text in each, or two."""
@@ -47,9 +58,10 @@ class Texts:
     """For each text, its cell in each of `label_names`."""
     label_names: list[str]
     is_plain: bool
+    """Whether the file is lines of plain text, and no table."""
 
 
-def _key(name: str) -> str:
+def _fold_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
@@ -57,55 +69,57 @@ def _is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
-class _Chooser:
-    def __init__(self, path: Path, table: Table) -> None:
+class _ColumnChooser:
+    def __init__(self, path: Path, table: TextTable) -> None:
         self.path, self.table = path, table
         self.names = table.columns or [str(number + 1) for number in range(table.width)]
-        self.keys = list(map(_key, self.names))
+        self.keys = list(map(_fold_name, self.names))
 
-    def refusal(self, problem: str, flag: str) -> ValueError:
+    def make_error(self, problem: str, flag: str) -> ValueError:
         listed = ", ".join(map(repr, self.names))
         return ValueError(f"{self.path}: {problem}; its columns are {listed}; choose with {flag}")
 
-    def named(self, given: Sequence[str], flag: str) -> list[int]:
-        found = []
+    def find_named(self, given: Sequence[str], flag: str) -> list[int]:
+        columns = []
         for name in given:
-            matches = [i for i, own in enumerate(self.names) if own == name]
-            matches = matches or [i for i, key in enumerate(self.keys) if key == _key(name)]
+            matches = [i for i, header in enumerate(self.names) if header == name]
+            matches = matches or [i for i, key in enumerate(self.keys) if key == _fold_name(name)]
             if not matches and name.isdecimal() and 1 <= int(name) <= len(self.names):
                 matches = [int(name) - 1]
             if not matches:
-                raise self.refusal(f"it has no column {name!r}", flag)
+                raise self.make_error(f"it has no column {name!r}", flag)
             if len(matches) > 1:
-                raise self.refusal(f"{len(matches)} columns are called {name!r}", flag)
-            found += matches
-        return found
+                raise self.make_error(f"{len(matches)} columns are called {name!r}", flag)
+            columns += matches
+        return columns
 
     def _is_prose(self, column: int) -> bool:
         cells = [row[column] for _, row in self.table.rows[:200] if not _is_blank(row[column])]
         words = [len(cell.split()) for cell in cells if isinstance(cell, str)]
         return len(words) == len(cells) > 0 and sum(words) > 2 * len(words)
 
-    def texts(self) -> list[int]:
+    def guess_texts(self) -> list[int]:
         keys = self.keys
         pairs = [[*map(keys.index, pair)] for pair in _PAIRS if {*pair} <= {*keys}]
         paired = {column for pair in pairs for column in pair}
-        known = pairs + [[i] for i, key in enumerate(keys) if key in _TEXTS and i not in paired]
-        options = known or [[i] for i in range(len(keys)) if len(keys) == 1 or self._is_prose(i)]
+        known = pairs + [
+            [i] for i, key in enumerate(keys) if key in _TEXT_NAMES and i not in paired
+        ]
+        candidates = known or [[i] for i in range(len(keys)) if len(keys) == 1 or self._is_prose(i)]
         # Half of a pair beside a text, as with query and document, may be a pair too.
         halves = [
-            i for i, key in enumerate(keys) if key in _IN_PAIRS - {*_TEXTS} and i not in paired
+            i for i, key in enumerate(keys) if key in _IN_PAIRS - {*_TEXT_NAMES} and i not in paired
         ]
-        if len(options) != 1 or (known and len(known[0]) == 1 and halves):
-            raise self.refusal("it is not clear which column holds the text", "--text-column")
-        return options[0]
+        if len(candidates) != 1 or (known and len(known[0]) == 1 and halves):
+            raise self.make_error("it is not clear which column holds the text", "--text-column")
+        return candidates[0]
 
-    def labels(self, texts: Sequence[int]) -> list[int]:
+    def guess_labels(self, texts: Sequence[int]) -> list[int]:
         others = [i for i, key in enumerate(self.keys) if i not in texts and key not in _NUMBERING]
-        options = [i for i in others if self.keys[i] in _LABELS] or others
-        if len(options) > 1:
-            raise self.refusal("it is not clear which column holds the label", _LABEL_FLAG)
-        return options
+        candidates = [i for i in others if self.keys[i] in _LABEL_NAMES] or others
+        if len(candidates) > 1:
+            raise self.make_error("it is not clear which column holds the label", _LABEL_FLAG)
+        return candidates
 
 
 class TextFile:
@@ -114,12 +128,17 @@ class TextFile:
     def __init__(
         self, path: Path, columns: Columns, *, may_differ: bool = False, lines: int | None = None
     ) -> None:
-        """With `may_differ`, the text's columns may have been named for another file."""
-        given = {_key(name) for name in (*columns.texts, *columns.labels) if not name.isdecimal()}
+        """With `may_differ`, the text's columns may have been named for another file.
+
+        With `lines`, only that many are read.
+        """
+        given = {
+            _fold_name(name) for name in (*columns.texts, *columns.labels) if not name.isdecimal()
+        }
         table = read_table(
-            path, lambda cell: _key(cell[:80]) in _KNOWN | given, columns.encoding, lines
+            path, lambda cell: _fold_name(cell[:80]) in _KNOWN | given, columns.encoding, lines
         )
-        self._chooser = chooser = _Chooser(path, table)
+        self._chooser = chooser = _ColumnChooser(path, table)
         if len(columns.texts) > 2:
             raise ValueError(
                 f"--text-column takes one column, or two for pairs, got {columns.texts}"
@@ -127,11 +146,12 @@ class TextFile:
         # A file of one column leaves no choice, whatever the flags say of another file.
         self._columns = columns if table.width > 1 else Columns()
         named = self._columns.texts
-        if may_differ and not any(own.isdecimal() or _key(own) in chooser.keys for own in named):
+        is_here = any(name.isdecimal() or _fold_name(name) in chooser.keys for name in named)
+        if may_differ and not is_here:
             named = ()
-        self._texts = texts = chooser.named(named, "--text-column") or chooser.texts()
+        self._texts = texts = chooser.find_named(named, "--text-column") or chooser.guess_texts()
         if not named and len(texts) != (len(self._columns.texts) or len(texts)):
-            raise chooser.refusal("it is not clear which columns hold the text", "--text-column")
+            raise chooser.make_error("it is not clear which columns hold the text", "--text-column")
         self.rows = [row for row in table.rows if not all(_is_blank(row[1][i]) for i in texts)]
         if not self.rows:
             name = chooser.names[texts[0]]
@@ -140,13 +160,15 @@ class TextFile:
             if any(isinstance(cells[i], list | dict) for i in texts):
                 raise FormatError(f"{path}, line {line}: the text must be a string")
 
-    def texts(self, *, wants_labels: bool) -> Texts:
+    def extract_texts(self, *, wants_labels: bool) -> Texts:
         chooser, rows = self._chooser, self.rows
         labels: list[int] = []
-        is_declined = [*map(_key, self._columns.labels)] == ["none"] and "none" not in chooser.keys
+        is_declined = [*map(_fold_name, self._columns.labels)] == [
+            "none"
+        ] and "none" not in chooser.keys
         if wants_labels and not is_declined:
-            labels = chooser.named(self._columns.labels, "--label-column")
-            labels = labels or chooser.labels(self._texts)
+            labels = chooser.find_named(self._columns.labels, "--label-column")
+            labels = labels or chooser.guess_labels(self._texts)
         has_labels = any(not _is_blank(cells[i]) for _, cells in rows for i in labels)
         return Texts(
             chooser.path,
@@ -163,14 +185,14 @@ class TextFile:
 
 def read_texts(path: Path, columns: Columns, *, wants_labels: bool) -> Texts:
     """Rows without text are left out. A file with nothing but text has no labels."""
-    return TextFile(path, columns).texts(wants_labels=wants_labels)
+    return TextFile(path, columns).extract_texts(wants_labels=wants_labels)
 
 
-def text_keys(path: Path, record: dict[str, Any], columns: Columns) -> list[str]:
+def find_text_keys(path: Path, record: dict[str, Any], columns: Columns) -> list[str]:
     """Which of a record's keys hold its text."""
-    strings = {key: own for key, own in record.items() if isinstance(own, str)}
+    strings = {key: cell for key, cell in record.items() if isinstance(cell, str)}
     if not strings:
         raise ValueError(f"it holds no text, only {', '.join(map(repr, record)) or 'nothing'}")
-    chooser = _Chooser(path, Table(list(strings), [(1, list(strings.values()))]))
-    chosen = chooser.named(columns.texts, "--text-column") or chooser.texts()
+    chooser = _ColumnChooser(path, TextTable(list(strings), [(1, list(strings.values()))]))
+    chosen = chooser.find_named(columns.texts, "--text-column") or chooser.guess_texts()
     return [chooser.names[column] for column in chosen]

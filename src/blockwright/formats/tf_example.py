@@ -13,105 +13,105 @@ _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 _BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
 
 
-def _malformed() -> FormatError:
+def _malformed_error() -> FormatError:
     return FormatError("it is not a tf.Example")
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
+def _read_varint(data: bytes, at: int) -> tuple[int, int]:
     number = 0
     for count, byte in enumerate(data[at : at + 10]):
         number |= (byte & 0x7F) << 7 * count
         if byte < 0x80:
             return number % 2**64, at + count + 1
-    raise _malformed()
+    raise _malformed_error()
 
 
-def _fields(data: bytes) -> Iterator[tuple[int, int, bytes]]:
-    """Each one's number, wire type and bytes."""
+def _read_fields(data: bytes) -> Iterator[tuple[int, int, bytes]]:
+    """Each field's number, wire type and bytes."""
     at = 0
     while at < len(data):
-        key, at = _varint(data, at)
+        key, at = _read_varint(data, at)
         number, wire = divmod(key, 8)
         if wire == _BYTES:
-            size, at = _varint(data, at)
+            size, at = _read_varint(data, at)
+        elif wire == _VARINT:
+            size = _read_varint(data, at)[1] - at
         else:
-            size = (
-                _varint(data, at)[1] - at
-                if wire == _VARINT
-                else {_FIXED64: 8, _FIXED32: 4}.get(wire, -1)
-            )
+            size = {_FIXED64: 8, _FIXED32: 4}.get(wire, -1)
         if not number or not 0 <= size <= len(data) - at:
-            raise _malformed()
+            raise _malformed_error()
         yield number, wire, data[at : at + size]
         at += size
 
 
-def _parts(data: bytes, number: int, *others: int) -> list[bytes]:
+def _select_fields(data: bytes, number: int, *others: int) -> list[bytes]:
     """The fields of this number, which are delimited, or else of one of the other wire types."""
-    found = [(wire, own) for field, wire, own in _fields(data) if field == number]
-    if any(wire not in (_BYTES, *others) for wire, _ in found):
-        raise _malformed()
-    return [own for _, own in found]
+    fields = [(wire, body) for field, wire, body in _read_fields(data) if field == number]
+    if any(wire not in (_BYTES, *others) for wire, _ in fields):
+        raise _malformed_error()
+    return [body for _, body in fields]
 
 
-def _feature(data: bytes) -> Feature:
-    kind = next((own for own, _, _ in reversed(list(_fields(data))) if own <= _INT64_LIST), None)
-    listed = b"".join(_parts(data, kind or _BYTES_LIST))
-    if kind == _FLOAT_LIST:
-        packed = b"".join(_parts(listed, 1, _FIXED32))
+def _decode_feature(data: bytes) -> Feature:
+    types = [field for field, _, _ in _read_fields(data) if field <= _INT64_LIST]
+    list_type = types[-1] if types else _BYTES_LIST
+    listed = b"".join(_select_fields(data, list_type))
+    if list_type == _FLOAT_LIST:
+        packed = b"".join(_select_fields(listed, 1, _FIXED32))
         if len(packed) % 4:
-            raise _malformed()
+            raise _malformed_error()
         return np.frombuffer(packed, "<f4")
-    if kind == _INT64_LIST:
-        packed, at, numbers = b"".join(_parts(listed, 1, _VARINT)), 0, []
+    if list_type == _INT64_LIST:
+        packed, at, numbers = b"".join(_select_fields(listed, 1, _VARINT)), 0, []
         while at < len(packed):
-            number, at = _varint(packed, at)
+            number, at = _read_varint(packed, at)
             numbers.append(number)
         return np.array(numbers, np.uint64).view(np.int64)
-    return _parts(listed, 1)
+    return _select_fields(listed, 1)
 
 
-def _entries(data: bytes, number: int) -> Iterator[tuple[str, bytes]]:
-    for entry in _parts(b"".join(_parts(data, number)), 1):
+def _read_map(data: bytes, number: int) -> Iterator[tuple[str, bytes]]:
+    for entry in _select_fields(b"".join(_select_fields(data, number)), 1):
         try:
-            yield b"".join(_parts(entry, 1)[-1:]).decode(), b"".join(_parts(entry, 2))
+            name = b"".join(_select_fields(entry, 1)[-1:]).decode()
+            yield name, b"".join(_select_fields(entry, 2))
         except UnicodeDecodeError:
-            raise _malformed() from None
+            raise _malformed_error() from None
 
 
 def decode(payload: bytes) -> dict[str, Any]:
     """Each feature by name. One of a SequenceExample's lists is a list of features."""
-    found: dict[str, Any] = {name: _feature(own) for name, own in _entries(payload, 1)}
-    found |= {name: list(map(_feature, _parts(own, 1))) for name, own in _entries(payload, 2)}
-    if payload and not found and any(number > 2 for number, _, _ in _fields(payload)):
-        raise _malformed()
-    return found
+    record: dict[str, Any] = {name: _decode_feature(body) for name, body in _read_map(payload, 1)}
+    for name, body in _read_map(payload, 2):
+        record[name] = list(map(_decode_feature, _select_fields(body, 1)))
+    if payload and not record and any(number > 2 for number, _, _ in _read_fields(payload)):
+        raise _malformed_error()
+    return record
 
 
-def _as_varint(number: int) -> bytes:
+def _encode_varint(number: int) -> bytes:
     number %= 2**64
     shifts = range(0, max(number.bit_length(), 1), 7)
     return bytes(number >> shift & 0x7F | 0x80 * (shift < shifts[-1]) for shift in shifts)
 
 
-def _delimited(number: int, data: bytes) -> bytes:
-    return _as_varint(number << 3 | _BYTES) + _as_varint(len(data)) + data
+def _encode_field(number: int, data: bytes) -> bytes:
+    return _encode_varint(number << 3 | _BYTES) + _encode_varint(len(data)) + data
 
 
-def _encoded(feature: Feature) -> bytes:
+def _encode_feature(feature: Feature) -> bytes:
     if isinstance(feature, list):
-        return _delimited(_BYTES_LIST, b"".join(_delimited(1, own) for own in feature))
+        return _encode_field(_BYTES_LIST, b"".join(_encode_field(1, text) for text in feature))
     if feature.dtype.kind == "f":
-        return _delimited(_FLOAT_LIST, _delimited(1, feature.astype("<f4").tobytes()))
-    return _delimited(
-        _INT64_LIST, _delimited(1, b"".join(map(_as_varint, feature.ravel().tolist())))
-    )
+        return _encode_field(_FLOAT_LIST, _encode_field(1, feature.astype("<f4").tobytes()))
+    packed = b"".join(map(_encode_varint, feature.ravel().tolist()))
+    return _encode_field(_INT64_LIST, _encode_field(1, packed))
 
 
 def encode(features: Mapping[str, Feature]) -> bytes:
     """Arrays are flattened."""
     entries = (
-        _delimited(1, name.encode()) + _delimited(2, _encoded(own))
-        for name, own in features.items()
+        _encode_field(1, name.encode()) + _encode_field(2, _encode_feature(feature))
+        for name, feature in features.items()
     )
-    return _delimited(1, b"".join(_delimited(1, entry) for entry in entries))
+    return _encode_field(1, b"".join(_encode_field(1, entry) for entry in entries))

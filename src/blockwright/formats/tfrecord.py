@@ -20,12 +20,12 @@ def _checksum(data: bytes) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
 
 
-def framed(payload: bytes) -> bytes:
+def frame_payload(payload: bytes) -> bytes:
     length = struct.pack("<Q", len(payload))
     return length + _checksum(length) + payload + _checksum(payload)
 
 
-def _exactly(file: Any, size: int) -> bytes:
+def _read_exactly(file: Any, size: int) -> bytes:
     """In pieces, so that a length which the file does not bear out takes no memory."""
     pieces = []
     while size:
@@ -36,22 +36,22 @@ def _exactly(file: Any, size: int) -> bytes:
     return b"".join(pieces)
 
 
-def _payload(file: Any) -> bytes | None:
+def _read_payload(file: Any) -> bytes | None:
     if not (first := file.read(1)):
         return None
-    header = first + _exactly(file, 11)
+    header = first + _read_exactly(file, 11)
     if _checksum(header[:8]) != header[8:]:
         raise FormatError("its length does not match its checksum")
     (length,) = struct.unpack("<Q", header[:8])
     if length > LARGEST_RECORD:
         raise FormatError(f"it has {length:,} bytes, and the limit is {LARGEST_RECORD:,}")
-    payload = _exactly(file, length)
-    if _checksum(payload) != _exactly(file, 4):
+    payload = _read_exactly(file, length)
+    if _checksum(payload) != _read_exactly(file, 4):
         raise FormatError("it does not match its checksum")
     return payload
 
 
-def payloads(file: io.BufferedReader) -> Iterator[bytes]:
+def read_payloads(file: io.BufferedReader) -> Iterator[bytes]:
     """gzip is known by its content, not by the file's name."""
     start = file.peek(12)[:12]
     # A plain record of 35,615 bytes begins as gzip does.
@@ -59,7 +59,7 @@ def payloads(file: io.BufferedReader) -> Iterator[bytes]:
     source = gzip.GzipFile(fileobj=file) if is_gzip else file
     for number in count(1):
         try:
-            payload = _payload(source)
+            payload = _read_payload(source)
         except EOFError:
             raise FormatError(f"record {number}: the file is truncated") from None
         except (FormatError, gzip.BadGzipFile, zlib.error) as error:

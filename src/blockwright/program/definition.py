@@ -2,15 +2,27 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from blockwright.program.graph import VALUE_TYPES, Graph, Type, Value, require
 from blockwright.program.sizes import Size, evaluate, names_in
 
+if TYPE_CHECKING:
+    from blockwright.tasks import Task
+
 LARGEST_SIZE = 2**31 - 1
 TASKS = "label", "labels", "score", "next_token", "embedding", "tokens", "other"
+
+
+@cache
+def known_tasks() -> Mapping[str, "Task"]:
+    """The table of tasks, to check the name that a file stores and to answer by it."""
+    from blockwright.tasks import TASKS  # on use, since that package stands above this one
+
+    return TASKS
 
 
 class Condition(NamedTuple):
@@ -18,18 +30,25 @@ class Condition(NamedTuple):
 
     size: Size
     words: str
+    """The same, for error messages."""
 
 
 @dataclass(frozen=True)
 class Notes:
+    """What is known of the model. Each field is a `note` line of the program's text."""
+
     model: str = ""
     task: str = "other"
-    """What the first output stands for."""
+    """What the first output stands for: the name of one of `known_tasks()`."""
     labels: tuple[str, ...] = ()
     batches: bool = False
     """Every input and output has a row for each item, which the other rows do not affect."""
     padding: Mapping[str, int] = field(default_factory=dict)
     """What the second axis of each input can be filled out with, if that changes no result."""
+
+
+def _types_by_name(names: Sequence[str], values: Sequence[Value]) -> dict[str, Type]:
+    return {name: value.type for name, value in zip(names, values, strict=True)}
 
 
 @dataclass(frozen=True)
@@ -52,30 +71,30 @@ class Definition:
             require(value.dtype in VALUE_TYPES, f"an input or output cannot be {value.dtype}")
         for name, (low, high) in self.ranges.items():
             require(1 <= low <= high <= LARGEST_SIZE, f"{name} must lie from 1 to {LARGEST_SIZE}")
-        unknown = set(self.ranges) - {name for *_, name in self._sources()}
+        unknown = set(self.ranges) - {name for *_, name in self._size_sources()}
         require(not unknown, f"no input gives the size {min(unknown, default='')}")
         if self.notes.batches:
-            firsts = {own.shape[:1] for own in self.graph.inputs + self.graph.outputs}
-            is_named = len(firsts) == 1 and str(next(iter(firsts)))[1:-2] in self.ranges
+            first_axes = {value.shape[:1] for value in self.graph.inputs + self.graph.outputs}
+            is_named = len(first_axes) == 1 and str(next(iter(first_axes)))[1:-2] in self.ranges
             require(is_named and self.input_names, "only a program with one batch size can batch")
         for name, fill in self.notes.padding.items():
-            kind = self.inputs.get(name)
-            require(kind and kind.rank > 1 and self.notes.batches, f"{name!r} cannot be padded")
+            rank = self.inputs[name].rank if name in self.inputs else 0
+            require(rank > 1 and self.notes.batches, f"{name!r} cannot be padded")
             require(0 <= fill <= LARGEST_SIZE, f"{fill} is no padding")
 
     @property
     def inputs(self) -> dict[str, Type]:
-        return dict(zip(self.input_names, (own.type for own in self.graph.inputs), strict=True))
+        return _types_by_name(self.input_names, self.graph.inputs)
 
     @property
     def outputs(self) -> dict[str, Type]:
-        return dict(zip(self.output_names, (own.type for own in self.graph.outputs), strict=True))
+        return _types_by_name(self.output_names, self.graph.outputs)
 
     @property
     def signature(self) -> str:
         inputs, outputs = (
-            ", ".join(f"{name}: {kind}" for name, kind in own.items())
-            for own in (self.inputs, self.outputs)
+            ", ".join(f"{name}: {value_type}" for name, value_type in types.items())
+            for types in (self.inputs, self.outputs)
         )
         limits = [
             f"{name} is at least {low}"
@@ -87,7 +106,7 @@ class Definition:
         limits += [condition.words for condition in self.conditions]
         return f"({inputs}) -> ({outputs})" + f", where {' and '.join(limits)}" * bool(limits)
 
-    def _sources(self) -> list[tuple[int, int, str]]:
+    def _size_sources(self) -> list[tuple[int, int, str]]:
         """The input and axis of each size that rises evenly with one name, and that name."""
         return [
             (number, axis, *names)  # type: ignore[misc]
@@ -95,7 +114,7 @@ class Definition:
             for axis, size in enumerate(value.shape)
             if not isinstance(size, int)
             and len(names := names_in(size)) == 1
-            and all(len(own) < 2 and not any(f.function for f in own) for own in size.terms)
+            and all(len(term) < 2 and not any(f.function for f in term) for term in size.terms)
         ]
 
     def sizes_for(self, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
@@ -107,7 +126,7 @@ class Definition:
                 f"{name} has shape {list(shape)}, but needs {value.type.rank} dimensions",
             )
         sizes: dict[str, int] = {}
-        for number, axis, name in self._sources():
+        for number, axis, name in self._size_sources():
             start, end = (evaluate(inputs[number][1].shape[axis], {name: n}) for n in (0, 1))
             sizes.setdefault(name, (shapes[number][axis] - start) // (end - start))
         for name, (low, high) in self.ranges.items():
@@ -121,29 +140,23 @@ class Definition:
             require(evaluate(size, traced) >= 0, f"the model was exported for {words}")
         return sizes
 
-    def without(self, missing: Collection[str]) -> "Definition":
+    def drop_inputs(self, missing: Collection[str]) -> "Definition":
         """The part that needs none of these inputs. Raises if there is none."""
-        kept = {
-            n: v
-            for n, v in zip(self.input_names, self.graph.inputs, strict=True)
-            if n not in missing
-        }
+        inputs = zip(self.input_names, self.graph.inputs, strict=True)
+        kept = {name: value for name, value in inputs if name not in missing}
         lost = set[Value | None](self.graph.inputs) - set(kept.values())
         for node in self.graph.nodes:
             if lost.intersection(node.inputs):
                 lost.update(node.outputs)
-        outputs = {
-            n: v
-            for n, v in zip(self.output_names, self.graph.outputs, strict=True)
-            if v not in lost
-        }
-        names = {name for own in kept.values() for size in own.shape for name in names_in(size)}
+        all_outputs = zip(self.output_names, self.graph.outputs, strict=True)
+        outputs = {name: value for name, value in all_outputs if value not in lost}
+        names = {name for value in kept.values() for size in value.shape for name in names_in(size)}
         return replace(
             self,
             graph=Graph(tuple(kept.values()), tuple(outputs.values())),
             input_names=tuple(kept),
             output_names=tuple(outputs),
-            ranges={name: own for name, own in self.ranges.items() if name in names},
-            conditions=tuple(own for own in self.conditions if names_in(own.size) <= names),
+            ranges={name: limits for name, limits in self.ranges.items() if name in names},
+            conditions=tuple(rule for rule in self.conditions if names_in(rule.size) <= names),
             notes=Notes(),
         )

@@ -1,4 +1,9 @@
-"""Loading and running a program. It needs neither PyTorch nor a compiler."""
+"""Loading and running a program. It needs neither PyTorch nor a compiler.
+
+Start with `program.py`, the class that users call. It checks a request's inputs (`arguments.py`),
+makes a plan for their shapes (`plan.py`) and runs that (`engine.py`). `batching.py` is
+`Program.map`, `text.py` the tokenizer, and the `ray_` files share the work out over a cluster.
+"""
 
 from blockwright.core.errors import LayerError
 from blockwright.runtime.futures import ProgramFuture

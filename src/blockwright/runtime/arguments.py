@@ -1,6 +1,6 @@
 """From a call's arguments to the arrays that a program takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,22 +9,31 @@ from blockwright.core.dtypes import numpy_type
 from blockwright.program.definition import Definition
 
 
-def signature_error(kind: type[Exception], cause: object, definition: Definition) -> Exception:
-    return kind(f"{cause}; the program takes {definition.signature}")
+def signature_error(
+    error_class: type[Exception], cause: object, definition: Definition
+) -> Exception:
+    return error_class(f"{cause}; the program takes {definition.signature}")
 
 
 def order_arguments(
     definition: Definition, given: Sequence[Any], named: Mapping[str, Any]
 ) -> list[Any]:
+    """In the order of the program's inputs."""
     names = definition.input_names
     rest = names[len(given) :]
-    if len(given) <= len(names) and len(named) == len(rest) and all(own in named for own in rest):
-        return [*given, *(named[own] for own in rest)]
+    if len(given) <= len(names) and len(named) == len(rest) and all(key in named for key in rest):
+        return [*given, *(named[key] for key in rest)]
     causes = [f"{len(given)} inputs were given"] * (len(given) > len(names))
-    causes += [f"there is no input called {own!r}" for own in named if own not in names]
-    causes += [f"{own} was given twice" for own in named if own in names[: len(given)]]
-    causes += [f"{own} is missing" for own in rest if own not in named]
+    causes += [f"there is no input called {key!r}" for key in named if key not in names]
+    causes += [f"{key} was given twice" for key in named if key in names[: len(given)]]
+    causes += [f"{key} is missing" for key in rest if key not in named]
     raise signature_error(TypeError, ", and ".join(causes), definition)
+
+
+def order_record(definition: Definition, record: Mapping[str, Any]) -> list[Any]:
+    """Other keys, such as a label, are ignored. If it has no input at all, they are the error."""
+    named = {name: record[name] for name in definition.input_names if name in record}
+    return order_arguments(definition, (), named or record)
 
 
 def as_array(given: Any, name: str, dtype: str, *, is_lenient: bool = False) -> np.ndarray:
@@ -43,11 +52,11 @@ def as_array(given: Any, name: str, dtype: str, *, is_lenient: bool = False) -> 
     except (ValueError, TypeError, RuntimeError) as error:
         cause = "its rows differ in length" if "inhomogeneous" in str(error) else error
         raise ValueError(f"{name} is not an array: {cause}") from None
-    kind = "f" if array.dtype.name == "bfloat16" else array.dtype.kind
+    category = "f" if array.dtype.name == "bfloat16" else array.dtype.kind
     if wanted.kind == "f":
-        fits = kind in "fiu" if is_lenient else kind == "f" and array.itemsize <= 4
+        fits = category in "fiu" if is_lenient else category == "f" and array.itemsize <= 4
     else:
-        fits = kind in ("biuf" if is_lenient else "biu")
+        fits = category in ("biuf" if is_lenient else "biu")
     if not fits:
         raise TypeError(f"{name} has dtype {array.dtype}, but needs {dtype}")
     with np.errstate(all="ignore"):
@@ -61,6 +70,12 @@ def as_array(given: Any, name: str, dtype: str, *, is_lenient: bool = False) -> 
 def as_arrays(definition: Definition, given: Sequence[Any]) -> list[np.ndarray]:
     try:
         inputs = zip(given, definition.input_names, definition.graph.inputs, strict=True)
-        return [as_array(own, name, value.dtype) for own, name, value in inputs]
+        return [as_array(array, name, value.dtype) for array, name, value in inputs]
     except (TypeError, ValueError) as error:
         raise signature_error(type(error), error, definition) from None
+
+
+def record_as_arrays(definition: Definition, values: Iterable[Any]) -> tuple[np.ndarray, ...]:
+    """For numbers from a file or a table, whose types the user did not choose."""
+    inputs = zip(values, definition.input_names, definition.graph.inputs, strict=True)
+    return tuple(as_array(cell, name, value.dtype, is_lenient=True) for cell, name, value in inputs)

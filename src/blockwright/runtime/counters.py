@@ -6,11 +6,22 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-_RECENT = 1024
+_RECENT_REQUESTS = 1024
 
 
 class Counters(NamedTuple):
-    """`requests` includes `errors` and `cancelled`. The percentiles are of the last 1,024."""
+    """How many requests a program has served in this process, and how fast.
+
+    Each call and each `submit` is a request, and so is each batch that `map` runs.
+
+    Attributes:
+        requests: All that have ended, `errors` and `cancelled` included.
+        errors: Those in which any output failed, or whose inputs were refused.
+        cancelled: Those that were cancelled.
+        total_seconds: The summed time of those that succeeded, waiting included.
+        median_seconds, p99_seconds: The median and the 99th percentile of the times of the last
+            1,024 that succeeded, or 0 if none has.
+    """
 
     requests: int
     errors: int
@@ -20,16 +31,16 @@ class Counters(NamedTuple):
     p99_seconds: float
 
 
-class Tally:
+class RequestCounter:
     def __init__(self) -> None:
         self._lock, self._total = threading.Lock(), 0.0
         self._counts = {"served": 0, "failed": 0, "cancelled": 0}
-        self._recent: deque[float] = deque(maxlen=_RECENT)
+        self._recent: deque[float] = deque(maxlen=_RECENT_REQUESTS)
 
-    def add(self, end: Literal["served", "failed", "cancelled"], seconds: float) -> None:
+    def add(self, outcome: Literal["served", "failed", "cancelled"], seconds: float) -> None:
         with self._lock:
-            self._counts[end] += 1
-            if end == "served":
+            self._counts[outcome] += 1
+            if outcome == "served":
                 self._total += seconds
                 self._recent.append(seconds)
 

@@ -12,17 +12,17 @@ import numpy as np
 
 from blockwright.runtime.engine import Cancellation
 
-Result = TypeVar("Result")
+Resolved = TypeVar("Resolved")
 
 
-class _Awaitable(Future[Result]):
+class _AwaitableFuture(Future[Resolved]):
     """It is never marked as running, so that it can be cancelled until it is done."""
 
     def __init__(self) -> None:
         super().__init__()
         self.add_done_callback(_notify_if_cancelled)
 
-    def __await__(self) -> Generator[Any, None, Result]:
+    def __await__(self) -> Generator[Any, None, Resolved]:
         import asyncio
 
         return asyncio.wrap_future(self).__await__()
@@ -38,12 +38,23 @@ def _notify_if_cancelled(future: Future[Any]) -> None:
         future.set_running_or_notify_cancel()
 
 
-class ProgramFuture(_Awaitable[dict[str, np.ndarray]]):
-    """`result()` gives all outputs, or raises the first failure. `future[name]` is one's own."""
+class ProgramFuture(_AwaitableFuture[dict[str, np.ndarray]]):
+    """A request in progress, as `Program.submit` returns it.
+
+    It is a `concurrent.futures.Future` that can also be awaited. `result()` gives the dict of
+    outputs, or raises the first output's failure. `future[name]` is the future of one output. That
+    is done when the request is, and fails only if its output depends on what failed.
+
+    `cancel()` stops the request before its next kernel, even inside a loop, and so does cancelling
+    every one of its outputs. Either kind of future can be an input of another request.
+
+    Args:
+        names: The names of the outputs. Only `Program.submit` needs to make one of these.
+    """
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__()
-        self._outputs = {name: _Awaitable[np.ndarray]() for name in names}
+        self._outputs = {name: _AwaitableFuture[np.ndarray]() for name in names}
         self._cancellation = Cancellation()
         request = weakref.ref(self)  # a cycle would keep the results until the next collection
         for output in self._outputs.values():
@@ -64,14 +75,14 @@ class ProgramFuture(_Awaitable[dict[str, np.ndarray]]):
     def _finish(self, results: Sequence[np.ndarray | BaseException]) -> None:
         for output, result in zip(self._outputs.values(), results, strict=True):
             output._settle(result)
-        failure = next((own for own in results if isinstance(own, BaseException)), None)
+        failure = next((result for result in results if isinstance(result, BaseException)), None)
         self._settle(failure or dict(zip(self._outputs, results, strict=True)))
 
 
-def _cancel_if_unwanted(request: "weakref.ref[ProgramFuture]", output: Future[Any]) -> None:
-    whole = request() if output.cancelled() else None
-    if whole is not None and all(own.cancelled() for own in whole._outputs.values()):
-        whole.cancel()
+def _cancel_if_unwanted(request_ref: "weakref.ref[ProgramFuture]", output: Future[Any]) -> None:
+    request = request_ref() if output.cancelled() else None
+    if request is not None and all(part.cancelled() for part in request._outputs.values()):
+        request.cancel()
 
 
 def as_input(future: Future[Any], name: str) -> Future[Any]:
@@ -86,17 +97,17 @@ def as_input(future: Future[Any], name: str) -> Future[Any]:
     return future._outputs.get(name) or next(iter(future._outputs.values()))
 
 
-def when_done(futures: Sequence[Future[Any]], then: Callable[[], object]) -> None:
+def call_when_done(futures: Sequence[Future[Any]], callback: Callable[[], object]) -> None:
     """No thread waits meanwhile."""
-    left, lock = len(futures) + 1, threading.Lock()
+    remaining, lock = len(futures) + 1, threading.Lock()
 
     def count_down(_: object = None) -> None:
-        nonlocal left
+        nonlocal remaining
         with lock:
-            left -= 1
-            is_last = not left
+            remaining -= 1
+            is_last = not remaining
         if is_last:
-            then()
+            callback()
 
     for future in futures:
         future.add_done_callback(count_down)

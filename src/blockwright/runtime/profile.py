@@ -8,27 +8,45 @@ from blockwright.core.files import PathLike, write_bytes
 from blockwright.core.units import format_seconds
 from blockwright.runtime.plan import Timed
 
-_SPANS = "cond", "while", "streams"
+_OPERATORS_WITH_KERNELS = "cond", "while", "streams"
 
 
 @dataclass(frozen=True)
 class Profile:
+    """The time that each kernel of one request took. Printing it gives its `table()`.
+
+    Args:
+        kernels: As the attribute.
+
+    Attributes:
+        kernels: A record for each kernel. One in a loop appears once, with its last turn.
+    """
+
     kernels: list[Timed]
-    """A kernel in a loop appears once, with its last turn."""
 
     @property
     def seconds(self) -> float:
-        ends = [time for own in self.kernels for time in (own.started, own.ended)]
+        """The time from the start of the first kernel to the end of the last."""
+        ends = [time for kernel in self.kernels for time in (kernel.started, kernel.ended)]
         return max(ends, default=0) - min(ends, default=0)
 
     def table(self, *, by_layer: bool = False) -> str:
-        """The slowest come first. A branch or loop includes its kernels, which are listed too."""
+        """Format each operator's time, share of the request and calls, with the slowest first.
+
+        The row of a branch or a loop includes the time of its kernels, which have rows too.
+
+        Args:
+            by_layer: Whether each layer of the model has separate rows.
+
+        Returns:
+            The table, as lines of text.
+        """
         seconds: dict[str, float] = {}
         calls: Counter[str] = Counter()
-        for own in self.kernels:
-            name = f"{own.operator} {own.layer}" if by_layer else own.operator
-            name = name + " (with its kernels)" if own.operator in _SPANS else name
-            seconds[name] = seconds.get(name, 0) + own.ended - own.started
+        for kernel in self.kernels:
+            name = f"{kernel.operator} {kernel.layer}" if by_layer else kernel.operator
+            name += " (with its kernels)" * (kernel.operator in _OPERATORS_WITH_KERNELS)
+            seconds[name] = seconds.get(name, 0) + kernel.ended - kernel.started
             calls[name] += 1
         total = self.seconds or 1
         lines = [f"{'time':>9} {'share':>6} {'calls':>6}  operator"]
@@ -41,18 +59,25 @@ class Profile:
         return self.table()
 
     def save_trace(self, path: PathLike) -> None:
-        """For Perfetto, or chrome://tracing. Each stream is a thread there."""
-        start = min((own.started for own in self.kernels), default=0)
+        """Write a Chrome trace, for Perfetto or `chrome://tracing`. A stream shows as a thread.
+
+        Args:
+            path: The JSON file to write. An existing one is replaced atomically.
+
+        Raises:
+            OSError: If the file cannot be written.
+        """
+        start = min((kernel.started for kernel in self.kernels), default=0)
         events = [
             {
-                "name": own.layer or own.operator,
-                "cat": own.operator,
+                "name": kernel.layer or kernel.operator,
+                "cat": kernel.operator,
                 "ph": "X",
-                "ts": (own.started - start) * 1e6,
-                "dur": (own.ended - own.started) * 1e6,
+                "ts": (kernel.started - start) * 1e6,
+                "dur": (kernel.ended - kernel.started) * 1e6,
                 "pid": 0,
-                "tid": own.stream,
+                "tid": kernel.stream,
             }
-            for own in self.kernels
+            for kernel in self.kernels
         ]
         write_bytes(path, json.dumps({"traceEvents": events}).encode())

@@ -18,11 +18,11 @@ from blockwright.core.files import PathLike
 from blockwright.jit.cpus import usable_cpus
 from blockwright.jit.native_pool import MAX_THREADS
 from blockwright.program import file, interpreter, parsing, printing
-from blockwright.program.definition import Definition
+from blockwright.program.definition import Definition, known_tasks
 from blockwright.program.graph import Type
 from blockwright.program.operators import While
 from blockwright.runtime import arguments, batching, futures, text
-from blockwright.runtime.counters import Counters, Tally
+from blockwright.runtime.counters import Counters, RequestCounter
 from blockwright.runtime.engine import Cancellation, Engine, Outcome
 from blockwright.runtime.futures import ProgramFuture
 from blockwright.runtime.profile import Profile
@@ -30,18 +30,32 @@ from blockwright.runtime.profile import Profile
 Outputs = dict[str, np.ndarray]
 
 
-class _Workers:
+class _ProcessState:
     """What a forked child must make again, since it has none of its parent's threads."""
 
     def __init__(self, threads: int) -> None:
-        self.process, self.engine, self.tally = os.getpid(), Engine(threads), Tally()
+        self.process, self.engine, self.counter = os.getpid(), Engine(threads), RequestCounter()
         self.executor = ThreadPoolExecutor(threads, "blockwright")
 
 
 class Program:
-    """Call it with arrays, by position or by name, or with text if it carries a tokenizer.
+    """A model that runs on the CPU without PyTorch. Get one from `load` or `assemble`.
 
-    Any number of threads may use it at once, and they share its `threads`.
+    Any number of threads may use one program at once. At most `threads` requests run at a time,
+    each as one native call without the GIL, and each kernel also takes the threads that no request
+    is using. Results do not depend on the load. A program can be pickled, with its weights, and it
+    works in a forked child.
+
+    The first request with each set of input shapes makes a plan, in milliseconds, and the last 256
+    plans are kept. Kernels are compiled on first use, and cached on disk.
+
+    Args:
+        definition: The verified contents of a program's file, which `load` and `assemble` supply.
+        threads: The most threads that its requests use together. The default is all that this
+            process may use, by its CPU affinity and cgroup quota.
+
+    Attributes:
+        threads: The number of threads that its requests share.
     """
 
     def __init__(self, definition: Definition, threads: int | None = None) -> None:
@@ -49,47 +63,49 @@ class Program:
             raise TypeError("get a Program from bw.runtime.load(path) or bw.runtime.assemble(text)")
         self._asked_threads, threads = threads, usable_cpus() if threads is None else threads
         self.threads = as_int(threads, "threads", 1, MAX_THREADS)
-        self._definition, self._own = definition, _Workers(self.threads)
-        self._has_loops = any(isinstance(own.op, While) for own in definition.graph.all_nodes())
+        self._definition, self._last_state = definition, _ProcessState(self.threads)
+        self._has_loops = any(isinstance(node.op, While) for node in definition.graph.all_nodes())
 
     @property
     def inputs(self) -> dict[str, Type]:
-        """Each has a `dtype` and a `shape`, whose sizes are ints or print as their names."""
+        """Each input's type by name, in order. A size in its `shape` is an int, or is named."""
         return self._definition.inputs
 
     @property
     def outputs(self) -> dict[str, Type]:
+        """Each output's type by name, in order."""
         return self._definition.outputs
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """A classifier's names for its logits."""
+        """A classifier's name for each of its logits. Other models have none."""
         return self._definition.notes.labels
 
     @property
     def counters(self) -> Counters:
-        return self._workers.tally.read()
+        """The requests that it has served in this process so far, and their times."""
+        return self._state.counter.read()
 
     def __repr__(self) -> str:
         return f"Program{self._definition.signature}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The weights travel too, so the receiver needs no file. It generates its own kernels."""
+        """The weights travel too, so the receiver needs no file. It compiles the kernels."""
         return partial(assemble, threads=self._asked_threads), self.disassemble()
 
     @property
-    def _workers(self) -> _Workers:
-        if self._own.process != os.getpid():
-            self._own = _Workers(self.threads)
-        return self._own
+    def _state(self) -> _ProcessState:
+        if self._last_state.process != os.getpid():
+            self._last_state = _ProcessState(self.threads)
+        return self._last_state
 
     @cached_property
     def _tokenizer(self) -> text.Tokenizer:
         return text.Tokenizer(self._definition)
 
-    def _given(self, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    def _order_inputs(self, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         if given and not named and all(map(text.is_text, given)):
-            given = self._tokenizer.batch(*given)
+            given = self._tokenizer.encode_batch(*given)
         elif given and isinstance(given[0], list | tuple) and str in map(type, given[0]):
             raise TypeError("texts must all be strings, and be given alone")
         return arguments.order_arguments(self._definition, given, named)
@@ -102,20 +118,41 @@ class Program:
         *,
         timed: bool = False,
     ) -> Outcome:
-        arrays, engine = arguments.as_arrays(definition, given), self._workers.engine
+        arrays, engine = arguments.as_arrays(definition, given), self._state.engine
         try:
-            plan = engine.plan(definition, tuple(own.shape for own in arrays))
+            plan = engine.plan(definition, tuple(array.shape for array in arrays))
         except (ValueError, OverflowError) as error:
             raise arguments.signature_error(ValueError, error, definition) from None
         return engine.run(plan, arrays, cancellation, timed=timed)
 
-    def _named(self, results: Sequence[np.ndarray | LayerError]) -> Outputs:
+    def _name_outputs(self, results: Sequence[np.ndarray | LayerError]) -> Outputs:
         for result in results:
             if isinstance(result, LayerError):
                 raise result
         return dict(zip(self._definition.output_names, results, strict=True))  # type: ignore[arg-type]
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Outputs:
+        """Run one request, and wait for its outputs.
+
+        An input is a NumPy array, a tensor, a nested list, or a future as for `submit`. An array is
+        converted to the input's dtype only if nothing is lost, so float64 is refused; a list's
+        numbers are rounded. A program that carries a tokenizer also takes a text or a list of
+        texts, or two of either for pairs. Texts are cut at the stored length limit, and padded.
+
+        Args:
+            *arrays: The inputs in the order of `inputs`, or the texts.
+            **named: The remaining inputs, by name.
+
+        Returns:
+            A dict of new arrays, with the names and the order of `outputs`.
+
+        Raises:
+            TypeError: If an input is missing, unknown or of the wrong dtype, or if texts are given
+                to a program with no tokenizer. The message shows the signature.
+            ValueError: If an input has a shape or a number that the program cannot take.
+            LayerError: If a layer fails on these values, as with an index that is out of range.
+            ImportError: If texts are given and the `[text]` extra is not installed.
+        """
         if self._has_loops and threading.current_thread() is threading.main_thread():
             # A loop may never end, and Ctrl-C reaches only a thread that is in Python.
             future = self.submit(*arrays, **named)
@@ -123,68 +160,108 @@ class Program:
                 return future.result()
             finally:
                 future.cancel()
-        start, tally = time.perf_counter(), self._workers.tally
+        start, counter = time.perf_counter(), self._state.counter
         try:
-            pairs = zip(self._given(arrays, named), self._definition.input_names, strict=True)
-            given = [_held(own, n).result() if isinstance(own, Future) else own for own, n in pairs]
-            outputs = self._named(self._run(self._definition, given).results)
+            pairs = zip(
+                self._order_inputs(arrays, named), self._definition.input_names, strict=True
+            )
+            given = [
+                futures.as_input(value, name).result() if isinstance(value, Future) else value
+                for value, name in pairs
+            ]
+            outputs = self._name_outputs(self._run(self._definition, given).results)
         except Exception:
-            tally.add("failed", 0)
+            counter.add("failed", 0)
             raise
-        tally.add("served", time.perf_counter() - start)
+        counter.add("served", time.perf_counter() - start)
         return outputs
 
     def submit(self, /, *arrays: Any, **named: Any) -> ProgramFuture:
-        """Start a request. An input may be a future, and any array may be reused at once.
+        """Start a request in the background, and return at once.
 
-        Wrong names raise here. Every other failure arrives through the future.
+        The inputs are copied, so their arrays may be reused straight away. An input may also be a
+        future, and then the request starts when that is done, with no thread waiting meanwhile.
+        Another request's future stands for its only output, or else for the one named as the input
+        is. If an input's future fails, only the outputs that depend on it fail.
+
+        Args:
+            *arrays, **named: The inputs, as a call takes them.
+
+        Returns:
+            The request's `ProgramFuture`, through which any failure but those below arrives.
+
+        Raises:
+            TypeError: If the inputs' names or number are wrong, or if it is not clear which output
+                of another request is meant.
+            ValueError: If texts cannot be made into one batch.
         """
-        start, workers, names = time.perf_counter(), self._workers, self._definition.input_names
+        start, state, names = time.perf_counter(), self._state, self._definition.input_names
         try:
-            given = [_held(*own) for own in zip(self._given(arrays, named), names, strict=True)]
+            given = list(map(_snapshot_input, self._order_inputs(arrays, named), names))
         except Exception:
-            workers.tally.add("failed", 0)
+            state.counter.add("failed", 0)
             raise
         future = ProgramFuture(self._definition.output_names)
 
         def serve() -> None:
-            results = [] if future.cancelled() else self._results(given, future._cancellation)
-            has_failed = any(isinstance(own, BaseException) for own in results)
-            end: Any = "cancelled" if future.cancelled() else "failed" if has_failed else "served"
-            workers.tally.add(end, time.perf_counter() - start)
+            results = [] if future.cancelled() else self._run_partially(given, future._cancellation)
+            has_failed = any(isinstance(result, BaseException) for result in results)
+            outcome: Any = (
+                "cancelled" if future.cancelled() else "failed" if has_failed else "served"
+            )
+            state.counter.add(outcome, time.perf_counter() - start)
             if results:
                 future._finish(results)
 
         def queue() -> None:
             try:
-                workers.executor.submit(serve)
+                state.executor.submit(serve)
             except RuntimeError:  # the interpreter is exiting, and is waiting for its threads
                 serve()
 
-        futures.when_done([own for own in given if isinstance(own, Future)], queue)
+        futures.call_when_done([value for value in given if isinstance(value, Future)], queue)
         return future
 
-    def _results(self, given: list[Any], cancellation: Cancellation) -> list[Any]:
+    def _run_partially(self, given: list[Any], cancellation: Cancellation) -> list[Any]:
         """An array or an error for each output. A failed input fails only those that need it."""
         whole, values, failed = self._definition, [], dict[str, BaseException]()
-        for name, own in zip(whole.input_names, given, strict=True):
+        for name, value in zip(whole.input_names, given, strict=True):
             try:
-                values.append(own.result() if isinstance(own, Future) else own)
+                values.append(value.result() if isinstance(value, Future) else value)
             except (Exception, CancelledError) as error:
                 failed[name] = error
         try:
-            part = whole.without(failed) if failed else whole
+            part = whole.drop_inputs(failed) if failed else whole
             results = self._run(part, values, cancellation).results
         except Exception as error:
             return [next(iter(failed.values()), error)] * len(whole.output_names)
-        found = dict(zip(part.output_names, results, strict=True))
-        return [found[n] if n in found else next(iter(failed.values())) for n in whole.output_names]
+        outputs = dict(zip(part.output_names, results, strict=True))
+        return [outputs.get(name, next(iter(failed.values()), None)) for name in whole.output_names]
 
     def map(self, items: Iterable[Any], *, batch_size: int = 32) -> Iterator[Outputs]:
-        """Each item's outputs, in order. Items of similar length are batched, and padded.
+        """Run a stream of items in batches, and yield each one's outputs in order.
 
-        An item is a text, a pair of texts, an array, or a tuple or dict of arrays. If one fails,
-        the results before it come first, and the error gives its number, counted from 1.
+        It reads 16 batches or 64 MiB at a time, sorts those items by length, and runs the next such
+        window while you take the results of this one. So memory stays bounded, and the stream may
+        be endless. A model whose rows affect one another runs item by item. Items are padded only
+        if export found that an `attention_mask` hides padding; otherwise only equal shapes share
+        a batch.
+
+        If an item is bad, the results before it come first, and the error gives its number,
+        counted from 1.
+
+        Args:
+            items: Any iterable, such as an open file or a `DataLoader`. An item is a text, a pair
+                of texts, an array, or a tuple or dict of arrays, with or without a batch axis. A
+                dict's keys that are not inputs are ignored.
+            batch_size: The most rows in one request.
+
+        Yields:
+            A dict of each item's outputs, without padding. They have a batch axis if the item did.
+
+        Raises:
+            TypeError: If `items` is a single string or dict.
+            TypeError, ValueError, LayerError: While iterating, what a call raises for a bad item.
         """
         as_int(batch_size, "batch_size", 1)
         if isinstance(items, str | Mapping):
@@ -193,69 +270,125 @@ class Program:
             )
         return self._map(items, batch_size, 0)
 
-    def _map(self, items: Iterable[Any], batch_size: int, before: int) -> Iterator[Outputs]:
-        """`before` items came earlier, for the numbers in errors."""
-        mapper = batching.Mapper(
-            self._definition, self.submit, lambda: self._tokenizer, batch_size, before
+    def _map(self, items: Iterable[Any], batch_size: int, items_before: int) -> Iterator[Outputs]:
+        """Errors number the items as if `items_before` had come first."""
+        mapper = batching.BatchMapper(
+            self._definition, self.submit, lambda: self._tokenizer, batch_size, items_before
         )
         return mapper.run(iter(items))
 
     def answer(self, outputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        """What one item's outputs mean: a `label` and `score`, `labels`, or a `next_token`."""
-        notes, first = self._definition.notes, outputs[self._definition.output_names[0]]
-        if notes.task != "other" and first.ndim == self._definition.graph.outputs[0].type.rank:
-            if len(first) != 1:
-                raise ValueError(f"these are the outputs of {len(first)} items; give one's")
-            first = first[0]
-        if (
-            notes.task == "next_token"
-            and first.ndim == 2
-            and self._definition.tokenizer is not None
-        ):
-            return {"next_token": self._tokenizer.token(int(first[-1].argmax()))}
-        return text.answer(notes.task, notes.labels, first)
+        """Say what one item's outputs mean, by the task that `blockwright export` stored.
+
+        | Model | Answer |
+        |---|---|
+        | Classifier | `label`, and its softmax probability as `score` |
+        | Multi-label classifier | `labels`, those whose logit is positive |
+        | Regression model or reranker | `score`, the raw output |
+        | Token classifier | `labels`, one for each token |
+        | Causal language model | `next_token`, the text of the likeliest |
+        | Embedding model, or any other | Nothing |
+
+        Args:
+            outputs: What `map` yielded for an item, or what a call returned for a batch of one.
+
+        Returns:
+            A dict with those fields. It is empty for a program that `bw.export` wrote.
+
+        Raises:
+            ValueError: If these are the outputs of several items.
+        """
+        definition = self._definition
+        task, output = known_tasks()[definition.notes.task], outputs[definition.output_names[0]]
+        if task.has_batch_axis and output.ndim == definition.graph.outputs[0].type.rank:
+            if len(output) != 1:
+                raise ValueError(f"these are the outputs of {len(output)} items; give one's")
+            output = output[0]
+        decode = None if definition.tokenizer is None else self._decode_token
+        return task.answer(output, definition.notes.labels, decode)
+
+    def _decode_token(self, token_id: int) -> str:
+        """The tokenizer needs the [text] extra, so it is built only if a task decodes."""
+        return self._tokenizer.decode_token(token_id)
 
     def profile(self, /, *arrays: Any, **named: Any) -> Profile:
-        """Run once to warm up, and once with each kernel timed."""
-        given = self._given(arrays, named)
-        self._named(self._run(self._definition, given).results)
+        """Run a request once to warm up, and once more with each kernel timed.
+
+        Args:
+            *arrays, **named: The inputs, as a call takes them.
+
+        Returns:
+            The times, which print as a table and can be saved as a Chrome trace.
+        """
+        given = self._order_inputs(arrays, named)
+        self._name_outputs(self._run(self._definition, given).results)
         return Profile(self._run(self._definition, given, timed=True).timings)
 
     def interpret(self, /, *arrays: Any, **named: Any) -> Outputs:
-        """The outputs as plain NumPy computes them, slowly, with sums in float64."""
-        return self._interpreted(arrays, named, None)
+        """Compute the outputs slowly in plain NumPy, with sums in float64, to check the kernels.
+
+        Args:
+            *arrays, **named: The inputs, as a call takes them.
+
+        Returns:
+            A dict of arrays, as a call returns it.
+        """
+        return self._interpret(arrays, named, None)
 
     def intermediates(self, /, *arrays: Any, **named: Any) -> list[tuple[str, str, Any]]:
-        """Each node's operator, layer and first result in the interpreter, in order."""
-        seen: list[tuple[str, str, Any]] = []
-        with suppress(LayerError):
-            self._interpreted(
-                arrays, named, lambda node, own: seen.append((node.op.name, node.layer, own[0]))
-            )
-        return seen
+        """Run the interpreter and keep every node's result, to find where a value goes wrong.
 
-    def _interpreted(
+        A layer that fails raises no `LayerError` here, so the results before it can be read.
+
+        Args:
+            *arrays, **named: The inputs, as a call takes them.
+
+        Returns:
+            For each node that ran, in order, its operator's name, its layer and its first result.
+        """
+        trace: list[tuple[str, str, Any]] = []
+        with suppress(LayerError):
+            self._interpret(
+                arrays,
+                named,
+                lambda node, results: trace.append((node.op.name, node.layer, results[0])),
+            )
+        return trace
+
+    def _interpret(
         self, given: Sequence[Any], named: Mapping[str, Any], observe: Callable[..., object] | None
     ) -> Outputs:
         definition = self._definition
-        arrays = arguments.as_arrays(definition, self._given(given, named))
+        arrays = arguments.as_arrays(definition, self._order_inputs(given, named))
         try:
-            graph = definition.graph.bound(definition.sizes_for([own.shape for own in arrays]))
+            graph = definition.graph.bound(definition.sizes_for([array.shape for array in arrays]))
         except ValueError as error:
             raise arguments.signature_error(ValueError, error, definition) from None
-        outputs = self._named(interpreter.run(graph, arrays, observe))
-        return {name: np.array(own) for name, own in outputs.items()}
+        outputs = self._name_outputs(interpreter.run(graph, arrays, observe))
+        return {name: np.array(array) for name, array in outputs.items()}
 
     def disassemble(self) -> tuple[str, Outputs]:
-        """The program's text, and the tensors that it names. `assemble` takes them back."""
+        """Give the program as text that can be read and edited. `assemble` takes it back.
+
+        Returns:
+            The text, and a dict of the tensors that it names.
+        """
         return printing.as_text(self._definition)
 
     def save(self, path: PathLike) -> None:
+        """Write the program as a `.bwx` file.
+
+        Args:
+            path: The file to write. An existing one is replaced atomically.
+
+        Raises:
+            OSError: If the file cannot be written.
+        """
         file.write(self._definition, path)
 
 
-def _held(given: Any, name: str) -> Any:
-    """An input that the caller can no longer change."""
+def _snapshot_input(given: Any, name: str) -> Any:
+    """A copy of an input, which the caller can no longer change."""
     if isinstance(given, Future):
         return futures.as_input(given, name)
     if hasattr(given, "detach"):
@@ -264,14 +397,45 @@ def _held(given: Any, name: str) -> Any:
 
 
 def load(path: PathLike, *, threads: int | None = None) -> Program:
-    """Map a `.bwx` file and verify it. `threads` is by default all that this process may use."""
+    """Open a `.bwx` file as a `Program`.
+
+    The file is mapped into memory, not copied. Its checksums and its graph are verified, and it
+    holds no code that could be run.
+
+    Args:
+        path: A file that `bw.export`, `blockwright export` or `Program.save` wrote.
+        threads: The most threads that its requests use together. The default is all that this
+            process may use, by its CPU affinity and cgroup quota.
+
+    Returns:
+        The program.
+
+    Raises:
+        FormatError: If the file is damaged, is not a program, or has a newer format version.
+        OSError: If it cannot be opened.
+    """
     return Program(file.read(path), threads)
 
 
 def assemble(
     text: str, tensors: Mapping[str, np.ndarray] | None = None, *, threads: int | None = None
 ) -> Program:
-    """The program that this text spells, verified as a file is. It uses the tensors in place."""
-    arrays = {name: np.asarray(own) for name, own in (tensors or {}).items()}
-    native = {n: own.astype(own.dtype.newbyteorder("="), copy=False) for n, own in arrays.items()}
-    return Program(parsing.assemble(text, native), threads)
+    """Make a `Program` from its text, such as `Program.disassemble` gives.
+
+    It is verified as a file is. The tensors are used in place, so do not change them afterwards.
+
+    Args:
+        text: The program in its text form.
+        tensors: The arrays that the text refers to as `@name`, by name.
+        threads: As for `load`.
+
+    Returns:
+        The program.
+
+    Raises:
+        FormatError: If the text is not a valid program. The message gives the line.
+    """
+    arrays = {name: np.asarray(tensor) for name, tensor in (tensors or {}).items()}
+    for name, array in arrays.items():
+        arrays[name] = array.astype(array.dtype.newbyteorder("="), copy=False)
+    return Program(parsing.assemble(text, arrays), threads)

@@ -24,7 +24,7 @@ def import_ray(module: str = "ray") -> Any:
 
 
 @contextmanager
-def _environment(**settings: str) -> Iterator[None]:
+def _set_environment(**settings: str) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in settings}
     os.environ.update(settings)
     try:
@@ -35,22 +35,38 @@ def _environment(**settings: str) -> Iterator[None]:
 
 
 @contextmanager
-def _home_with_cluster_file() -> Iterator[str]:
-    """All else in it links to the real one, so workers find the user's packages and caches."""
+def _make_temporary_home() -> Iterator[str]:
+    """It has the cluster file, and links to all else, so workers find packages and caches."""
     with tempfile.TemporaryDirectory(prefix="blockwright-", ignore_cleanup_errors=True) as home:
         Path(home, _CLUSTER_FILE).write_text("{}\n")
         with suppress(OSError, RuntimeError):
-            for entry in Path.home().iterdir():
-                if entry.name != _CLUSTER_FILE:
-                    Path(home, entry.name).symlink_to(entry)
+            for child in Path.home().iterdir():
+                if child.name != _CLUSTER_FILE:
+                    Path(home, child.name).symlink_to(child)
         yield home
 
 
 @contextmanager
 def local_ray(*, cpus: int | None = None) -> Iterator[None]:
-    """A Ray for this block, which listens on loopback alone and contacts nothing else."""
+    """Start a Ray on this machine for the length of a `with` block, and shut it down afterwards.
+
+    By default Ray listens on every interface and asks cloud metadata services where it is. This one
+    listens on loopback alone and contacts nothing else. For that, its processes get a temporary
+    home folder that holds links to the contents of yours.
+
+    Args:
+        cpus: The number of CPUs that Ray may hand out. The default is all that this process may
+            use, by its CPU affinity and cgroup quota.
+
+    Yields:
+        None, once Ray is running.
+
+    Raises:
+        RuntimeError: If Ray is already running in this process.
+        ImportError: If the `[ray]` extra is not installed.
+    """
     cpus = usable_cpus() if cpus is None else as_int(cpus, "cpus", 1)
-    with _environment(**_LOOPBACK_ONLY), _home_with_cluster_file() as home:
+    with _set_environment(**_LOOPBACK_ONLY), _make_temporary_home() as home:
         ray = import_ray()
         if ray.is_initialized():
             raise RuntimeError("Ray is already running in this process; use it, or shut it down")
@@ -58,7 +74,7 @@ def local_ray(*, cpus: int | None = None) -> Iterator[None]:
         constants: Any = sys.modules["ray._private.ray_constants"]
         constants.ENABLE_RAY_CLUSTER = False
         try:
-            with _environment(HOME=home, USERPROFILE=home):
+            with _set_environment(HOME=home, USERPROFILE=home):
                 # Looking for TPUs is another question to a metadata service.
                 ray.init(
                     "local", num_cpus=cpus, resources={"TPU": 0}, include_dashboard=False, **_QUIET
@@ -69,8 +85,8 @@ def local_ray(*, cpus: int | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def _unless_it_fails() -> Iterator[None]:
-    """Hold back what native code prints to standard error."""
+def _hide_stderr_on_success() -> Iterator[None]:
+    """Hold back what native code prints to standard error, and show it only after a failure."""
     with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as real:
         os.dup2(held.fileno(), 2)
         try:
@@ -83,18 +99,18 @@ def _unless_it_fails() -> Iterator[None]:
 
 
 @contextmanager
-def ray_at(address: str) -> Iterator[None]:
-    """For a command, which prints only its own errors."""
+def connect_quietly(address: str) -> Iterator[None]:
+    """Use the Ray at `address`, or start one for "local", without the logs that Ray prints."""
     with ExitStack() as stack:
         level = os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")
-        stack.enter_context(_environment(RAY_BACKEND_LOG_LEVEL=level))
-        with _unless_it_fails():
-            stack.enter_context(_joined(address))
+        stack.enter_context(_set_environment(RAY_BACKEND_LOG_LEVEL=level))
+        with _hide_stderr_on_success():
+            stack.enter_context(_connect(address))
         yield
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _connect(address: str) -> Iterator[None]:
     if address == "local":
         with local_ray():
             yield

@@ -19,7 +19,7 @@ _BATCHES_IN_A_TASK = 8  # enough to sort by length, and few enough to share out
 _TASK_BYTES = 16 << 20
 
 
-class _Worker:
+class _RayWorker:
     def __init__(self, stored: Sequence[Any], batch_size: int, columns: Sequence[str] = ()) -> None:
         ray = import_ray()
         cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
@@ -28,43 +28,39 @@ class _Worker:
         self.batch_size, self.columns = batch_size, columns
 
 
-def _column(parts: Sequence[Any]) -> np.ndarray:
-    if all(isinstance(own, str | float) for own in parts):
-        return np.array(parts)
-    if all(isinstance(own, np.ndarray) and own.shape == parts[0].shape for own in parts):
-        return np.stack(parts)
-    return np.fromiter(parts, object, len(parts))
+def _make_column(cells: Sequence[Any]) -> np.ndarray:
+    if all(isinstance(cell, str | float) for cell in cells):
+        return np.array(cells)
+    if all(isinstance(cell, np.ndarray) and cell.shape == cells[0].shape for cell in cells):
+        return np.stack(cells)
+    return np.fromiter(cells, object, len(cells))
 
 
-def _nested(cell: Any) -> Any:
+def _unbox_cell(cell: Any) -> Any:
     """A list of lists comes as an array of arrays."""
     is_boxed = isinstance(cell, np.ndarray) and cell.dtype == object
-    return [_nested(own) for own in cell] if is_boxed else cell
+    return [_unbox_cell(inner) for inner in cell] if is_boxed else cell
 
 
-class _Scorer(_Worker):
-    def _items(self, batch: Mapping[str, np.ndarray]) -> Iterator[Any]:
-        inputs = self.program.inputs.items()
+class _RowScorer(_RayWorker):
+    def _read_items(self, batch: Mapping[str, np.ndarray]) -> Iterator[Any]:
+        definition = self.program._definition
         for row in zip(*(batch[name] for name in self.columns), strict=True):
-            if self.program._definition.tokenizer is not None and np.ndim(row[0]) == 0:
-                if not all(isinstance(own, str) for own in row):
+            if definition.tokenizer is not None and np.ndim(row[0]) == 0:
+                if not all(isinstance(cell, str) for cell in row):
                     raise ValueError(f"a row of {', '.join(self.columns)} is {row!r}, and not text")
                 yield row
             else:
-                pairs = zip(row, inputs, strict=True)
-                yield tuple(
-                    arguments.as_array(_nested(own), name, kind.dtype, is_lenient=True)
-                    for own, (name, kind) in pairs
-                )
+                yield arguments.record_as_arrays(definition, map(_unbox_cell, row))
 
     def __call__(self, table: Any) -> Any:
         """Only the inputs leave Arrow. NumPy would round a column of integers that has a gap."""
         blocks = import_ray("ray.data.block").BlockAccessor
         batch = blocks.for_block(table).to_numpy(list(self.columns))
-        results = self.program.map(self._items(batch), batch_size=self.batch_size)
-        if rows := [self.program.answer(own) | own for own in results]:
+        results = self.program.map(self._read_items(batch), batch_size=self.batch_size)
+        if rows := [self.program.answer(outputs) | outputs for outputs in results]:
             added = blocks.batch_to_arrow_block(
-                {name: _column([row[name] for row in rows]) for name in rows[0]}
+                {name: _make_column([row[name] for row in rows]) for name in rows[0]}
             )
             for name, column in zip(added.column_names, added.columns, strict=True):
                 while name in table.column_names:  # such as the true labels
@@ -73,63 +69,62 @@ class _Scorer(_Worker):
         return table
 
 
-def _table_of(chunks: list[bytes]) -> Any:
+def _chunks_as_table(chunks: list[bytes]) -> Any:
     arrow = import_ray("pyarrow")
     return arrow.table({"chunk": arrow.array(chunks, arrow.large_binary())})
 
 
-class _ChunkRunner(_Worker):
+class _ChunkRunner(_RayWorker):
     """Each row is a pickled run of items. An error is a result, so those before it are kept."""
 
     def __call__(self, table: Any) -> Any:
         done = []
         for chunk in table["chunk"].to_pylist():
-            (before, items), results, failure = pickle.loads(chunk), [], None
+            (items_before, items), results, failure = pickle.loads(chunk), [], None
             try:
-                for outputs in self.program._map(map(pickle.loads, items), self.batch_size, before):
+                stream = map(pickle.loads, items)
+                for outputs in self.program._map(stream, self.batch_size, items_before):
                     results.append(outputs)
             except (ValueError, TypeError, MemoryError) as error:
                 failure = error
             done.append(pickle.dumps((results, failure)))
-        return _table_of(done)
+        return _chunks_as_table(done)
 
 
-def _running_ray() -> Any:
+def _require_running_ray() -> Any:
     ray = import_ray()
     if not ray.is_initialized():
         raise RuntimeError("Ray is not running; use blockwright.runtime.local_ray, or ray.init")
     return ray
 
 
-def _mapped(
+def _map_on_workers(
     dataset: Any,
-    kind: type,
+    worker_class: type,
     rows: int,
     threads: int,
     workers: int | None,
     program: Program,
     *settings: Any,
 ) -> Any:
-    ray, data = _running_ray(), import_ray("ray.data")
-    nodes = [int(own["Resources"].get("CPU", 0)) for own in ray.nodes() if own["Alive"]]
+    ray, data = _require_running_ray(), import_ray("ray.data")
+    nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
     if threads > max(nodes) > 0:
         raise ValueError(
             f"a worker would need {threads} CPUs, but the largest node has {max(nodes)}"
         )
-    if workers is not None and workers > (room := sum(cpus // threads for cpus in nodes)):
-        raise ValueError(f"{workers} workers were asked for, but the cluster has room for {room}")
-    pool = (
-        data.ActorPoolStrategy(min_size=1)
-        if workers is None
-        else data.ActorPoolStrategy(size=workers)
-    )
+    if workers is not None and workers > (capacity := sum(cpus // threads for cpus in nodes)):
+        raise ValueError(
+            f"{workers} workers were asked for, but the cluster has room for {capacity}"
+        )
+    pool_size = {"min_size": 1} if workers is None else {"size": workers}
     return dataset.map_batches(
-        kind,
+        worker_class,
         # In a list, or Ray would fetch it and copy it into each worker's arguments.
         fn_constructor_args=([ray.put(program.disassemble())], *settings),
         batch_size=rows,
         batch_format="pyarrow",
-        compute=pool,
+        compute=data.ActorPoolStrategy(**pool_size),
         num_cpus=threads,
     )
 
@@ -143,10 +138,31 @@ def map_dataset(
     threads: int = 1,
     workers: int | None = None,
 ) -> Any:
-    """A `ray.data.Dataset` with the rows of `dataset`, and each one's outputs and answer added.
+    """Run a program over a Ray Data set, and add its results to each row.
 
-    `columns` are one or two of text, or one for each input; by default, those named as the inputs.
-    Ray gives each worker `threads` CPUs, and unless `workers` is given, starts as many as help.
+    Ray must be running already, through `local_ray` or `ray.init`. Every node needs Blockwright,
+    but not the program's file, since the weights are sent through Ray's object store. If a worker
+    dies, Ray runs its rows again, and each still gets one result. A bad row fails the whole job.
+
+    Args:
+        program: The program to run.
+        dataset: A `ray.data.Dataset`.
+        columns: The columns to read: one of texts, two for pairs of texts, or one for each of the
+            program's inputs. The default is the columns that are named as the inputs are.
+        batch_size: The most rows in one request.
+        threads: The CPUs that Ray gives each worker, all of which its program uses.
+        workers: The number of workers. By default Ray starts as many as help.
+
+    Returns:
+        A lazy `ray.data.Dataset` with the columns of `dataset`, one for each field of
+        `Program.answer`, and one for each output. A name that is taken gets `predicted_` in front.
+
+    Raises:
+        TypeError: If `program` or `dataset` is of another type.
+        ValueError: If the columns are missing or do not fit the program, or if the cluster has too
+            few CPUs for `threads` or `workers`.
+        RuntimeError: If Ray is not running.
+        ImportError: If the `[ray]` extra is not installed.
     """
     if not isinstance(program, Program):
         raise TypeError(
@@ -156,32 +172,21 @@ def map_dataset(
         raise TypeError(f"dataset must be a ray.data.Dataset, got {type(dataset).__name__}")
     as_int(batch_size, "batch_size", 1), as_int(threads, "threads", 1)
     workers = None if workers is None else as_int(workers, "workers", 1)
-    names = (
-        [columns]
-        if isinstance(columns, str)
-        else list(program.inputs if columns is None else columns)
-    )
+    columns = [columns] if isinstance(columns, str) else columns
+    names = list(program.inputs if columns is None else columns)
     takes_text = program._definition.tokenizer is not None
     if len(names) != len(program.inputs) and not (takes_text and len(names) in (1, 2)):
         raise ValueError(
             f"columns has {len(names)} names, but the program takes {program._definition.signature}"
         )
-    _running_ray()
+    _require_running_ray()
     if (known := dataset.columns()) is not None and (missing := set(names) - set(known)):
         raise ValueError(f"the data set has no column {min(missing)!r}; give columns, from {known}")
-    return _mapped(
-        dataset,
-        _Scorer,
-        _BATCHES_IN_A_TASK * batch_size,
-        threads,
-        workers,
-        program,
-        batch_size,
-        names,
-    )
+    rows = _BATCHES_IN_A_TASK * batch_size
+    return _map_on_workers(dataset, _RowScorer, rows, threads, workers, program, batch_size, names)
 
 
-def _chunks(items: Iterable[Any], size: int) -> Iterator[bytes]:
+def _pickle_chunks(items: Iterable[Any], size: int) -> Iterator[bytes]:
     """Items before one that cannot be read still come."""
     before, held, held_bytes = 0, list[bytes](), 0
     try:
@@ -203,18 +208,18 @@ def map_items(
     program: Program, items: Iterable[Any], batch_size: int, threads: int
 ) -> Iterator[Outputs]:
     """`Program.map`, on Ray. The items wait in its object store, which spills to disk."""
-    ray, data = _running_ray(), import_ray("ray.data")
+    ray, data = _require_running_ray(), import_ray("ray.data")
     blocks, unreadable = [], None
     try:
-        for chunk in _chunks(items, _BATCHES_IN_A_TASK * batch_size):
-            blocks.append(ray.put(_table_of([chunk])))
+        for chunk in _pickle_chunks(items, _BATCHES_IN_A_TASK * batch_size):
+            blocks.append(ray.put(_chunks_as_table([chunk])))
     except (ValueError, TypeError, OSError) as error:
         unreadable = error
     if blocks:
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         context = data.DataContext.get_current()
         context.enable_progress_bars, context.execution_options.preserve_order = False, True
-        done = _mapped(
+        done = _map_on_workers(
             data.from_arrow_refs(blocks), _ChunkRunner, 1, threads, None, program, batch_size
         )
         for row in done.iter_rows():

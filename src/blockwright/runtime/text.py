@@ -1,4 +1,4 @@
-"""Strings in, and labels out, for a program that carries its tokenizer."""
+"""Texts as a program's inputs, by the tokenizer that it carries."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ def is_text(given: Any) -> bool:
     if isinstance(given, np.ndarray):
         return given.dtype.kind in "UTO" and given.ndim < 2 and is_text(given.tolist())
     is_list = isinstance(given, list | tuple) and len(given) > 0
-    return isinstance(given, str) or (is_list and all(isinstance(own, str) for own in given))
+    return isinstance(given, str) or (is_list and all(isinstance(text, str) for text in given))
 
 
 def as_texts(given: Any) -> list[str]:
@@ -48,55 +48,38 @@ class Tokenizer:
             raise FormatError(f"the program's tokenizer is damaged: {error}") from None
         self._inner.no_padding()
 
-    def one(self, text: str, pair: str | None = None) -> list[np.ndarray]:
+    def encode(self, *parts: str, names: Sequence[str] = ()) -> list[np.ndarray]:
+        """The program's inputs for a text or a pair, or else the inputs of these `names`."""
         # A lone surrogate, as from a bad byte in an argument, is no UTF-8.
-        parts = [own.encode(errors="replace").decode() for own in (text, pair) if own is not None]
-        encoding = self._inner.encode(*parts)
+        encoding = self._inner.encode(*[part.encode(errors="replace").decode() for part in parts])
         if not encoding.ids:
-            raise ValueError(f"the text {text[:40]!r} makes no tokens")
-        return [np.array(getattr(encoding, FIELDS[name]), np.int64) for name in self._names]
+            raise ValueError(f"the text {parts[0][:40]!r} makes no tokens")
+        return [
+            np.array(getattr(encoding, FIELDS[name]), np.int64) for name in names or self._names
+        ]
 
-    def batch(self, *given: Any) -> list[np.ndarray]:
+    def encode_batch(self, *given: Any) -> list[np.ndarray]:
         """From a text or a list of them, and perhaps as many second texts."""
         columns = list(map(as_texts, given))
-        if len(columns) > 2 or len({len(own) for own in columns}) > 1:
+        if len(columns) > 2 or len(set(map(len, columns))) > 1:
             raise ValueError("give one list of texts, or two of equal length for pairs")
-        rows = [self.one(*parts) for parts in zip(*columns, strict=True)]
+        rows = [self.encode(*parts) for parts in zip(*columns, strict=True)]
         longest = max(len(row[0]) for row in rows)
         if not self._padding and any(len(row[0]) < longest for row in rows):
             raise ValueError("this model cannot pad texts to one length; use program.map")
+        fills = [self._padding.get(name, 0) for name in self._names]
         return [
-            np.stack(
-                [pad_to_length(row[i], longest, self._padding.get(name, 0), 0) for row in rows]
-            )
-            for i, name in enumerate(self._names)
+            np.stack([pad_to_length(row[i], longest, fill, 0) for row in rows])
+            for i, fill in enumerate(fills)
         ]
 
-    def token(self, number: int) -> str:
-        return str(self._inner.decode([number], skip_special_tokens=False))
+    def decode_token(self, token_id: int) -> str:
+        return str(self._inner.decode([token_id], skip_special_tokens=False))
 
 
 def pad_to_length(array: np.ndarray, length: int, fill: int, axis: int) -> np.ndarray:
     if array.shape[axis] == length:
         return array
-    whole = np.full((*array.shape[:axis], length, *array.shape[axis + 1 :]), fill, array.dtype)
-    whole[(slice(None),) * axis + (slice(array.shape[axis]),)] = array
-    return whole
-
-
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    shares = np.exp(logits.astype(float) - logits.max())
-    return np.asarray(shares / shares.sum())
-
-
-def answer(task: str, labels: Sequence[str], first: np.ndarray) -> dict[str, Any]:
-    """What one item's first output means, in the model's own words."""
-    if task in ("label", "labels", "tokens") and first.shape[-1:] != (len(labels),):
-        return {}
-    if task == "label" and first.ndim == 1:
-        return {"label": labels[int(first.argmax())], "score": float(_softmax(first).max())}
-    if task == "labels" and first.ndim == 1:
-        return {"labels": [label for label, own in zip(labels, first, strict=True) if own > 0]}
-    if task == "tokens" and first.ndim == 2:
-        return {"labels": [labels[own] for own in first.argmax(1)]}
-    return {"score": float(first.item())} if task == "score" and first.size == 1 else {}
+    padded = np.full((*array.shape[:axis], length, *array.shape[axis + 1 :]), fill, array.dtype)
+    padded[(slice(None),) * axis + (slice(array.shape[axis]),)] = array
+    return padded

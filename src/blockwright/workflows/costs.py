@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
 from blockwright.core.timing import medians
-from blockwright.workflows.examples import Batch, Examples
+from blockwright.prune.report import sparsity_report
+from blockwright.workflows.examples import Examples
+from blockwright.workflows.text_model import Batch
 
 _BATCH_TOKENS = 512
 
@@ -24,26 +27,30 @@ class Timing:
 
 def stored_bytes(module: nn.Module) -> int:
     """The bytes of a module's state, indices included, with tied tensors counted once."""
-    return sum({t.data_ptr(): t.nbytes for t in module.state_dict().values()}.values())
+    tensors = module.state_dict().values()
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
 
 
-def timed_batches(examples: Examples) -> list[Batch]:
+def sparsity_of_pruned_layers(module: nn.Module) -> float:
+    layers = [layer for layer in sparsity_report(module).layers if layer.block is not None]
+    return 1 - sum(layer.kept_weights for layer in layers) / sum(layer.weights for layer in layers)
+
+
+def typical_batches(examples: Examples) -> list[Batch]:
     """One text of the median length, and a batch of them."""
-    typical = examples.by_length().pick([len(examples) // 2])
+    typical = examples.sort_by_length().select([len(examples) // 2])
     count = max(_BATCH_TOKENS // typical.lengths[0], 2)
-    return [typical.padded([0]), typical.padded([0] * count)]
+    return [typical.make_batch([0]), typical.make_batch([0] * count)]
 
 
-def timing(
-    what: str, batch: Batch, dense: Callable[[], object], sparse: Callable[[], object]
-) -> Timing:
-    texts, tokens = batch["input_ids"].shape
-    return Timing(what, texts, tokens, *medians({"dense": dense, "sparse": sparse}).values())
+def time_in_turns(batch: Batch, *calls: Callable[[], object], **options: Any) -> list[Any]:
+    """The batch's texts and tokens per text, and then the seconds that each call on it takes."""
+    return [*batch["input_ids"].shape, *medians(dict(enumerate(calls)), **options).values()]
 
 
-def latencies(dense: nn.Module, sparse: nn.Module, examples: Examples) -> list[Timing]:
-    with torch.inference_mode():
-        return [
-            timing("latency", batch, partial(dense, **batch), partial(sparse, **batch))
-            for batch in timed_batches(examples)
-        ]
+@torch.inference_mode()
+def time_inference(dense: nn.Module, sparse: nn.Module, examples: Examples) -> list[Timing]:
+    return [
+        Timing("latency", *time_in_turns(batch, partial(dense, **batch), partial(sparse, **batch)))
+        for batch in typical_batches(examples)
+    ]

@@ -8,13 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from blockwright.core.units import format_bytes, format_seconds
-
-_AGREEMENT_WORDING = {
-    "same_label": "same label for {value:.1%} of {sentences} other sentences",
-    "same_next_token": "same next token {value:.1%} of the time in {sentences} other sentences",
-    "mean_cosine_similarity": "mean cosine similarity {value:.3f} on {sentences} other sentences",
-    "mean_score_difference": "mean score difference {value:.3g} on {sentences} other sentences",
-}
+from blockwright.tasks import measures_by_name
 
 
 @dataclass(frozen=True)
@@ -27,7 +21,7 @@ class Latency:
 
 
 @dataclass(frozen=True)
-class Size:
+class StoredSize:
     dense_bytes: int
     sparse_bytes: int
 
@@ -40,7 +34,7 @@ class Agreement:
 
 
 @dataclass(frozen=True)
-class Exported:
+class ExportSummary:
     file_bytes: int
     error: float
     """Against the sparse model in PyTorch, as a share of the outputs' size."""
@@ -60,10 +54,10 @@ class DemoResult:
     pruning_seconds: float
     threads: int
     latencies: list[Latency]
-    model_size: Size
-    pruned_layers_size: Size
+    model_size: StoredSize
+    pruned_layers_size: StoredSize
     agreement: Agreement
-    exported: Exported
+    exported: ExportSummary
 
     def __rich__(self) -> Group:
         summary = (
@@ -73,14 +67,19 @@ class DemoResult:
             f"Refitted the rest on {self.calibration_sentences} sentences in "
             f"{format_seconds(self.pruning_seconds)}. Threads: {self.threads}.\n"
         )
-        agreement = _AGREEMENT_WORDING[self.agreement.measure].format(**vars(self.agreement))
-        own = self.exported
-        exported = f"Exported: one file of {format_bytes(own.file_bytes)}, which needs no PyTorch."
-        if own.answer:
-            exported += f"\nFor {own.text!r} it gives {next(iter(own.answer.values()))!r}."
-        return Group(Text(summary), self._table(), Text(f"\nAgreement: {agreement}.\n{exported}"))
+        wording = measures_by_name()[self.agreement.measure].wording
+        agreement = wording.format(**vars(self.agreement))
+        export = self.exported
+        exported = (
+            f"Exported: one file of {format_bytes(export.file_bytes)}, which needs no PyTorch."
+        )
+        if export.answer:
+            exported += f"\nFor {export.text!r} it gives {next(iter(export.answer.values()))!r}."
+        return Group(
+            Text(summary), self._make_table(), Text(f"\nAgreement: {agreement}.\n{exported}")
+        )
 
-    def _table(self) -> Table:
+    def _make_table(self) -> Table:
         table = Table("", box=None, pad_edge=False)
         for heading in ("dense", "sparse", "gain", "exported", "gain"):
             table.add_column(heading, justify="right")

@@ -22,15 +22,15 @@ from blockwright.prune.oneshot import prunable_layers, prune_once
 from blockwright.prune.report import sparsity_report
 from blockwright.prune.second_order import SparsityTarget
 from blockwright.workflows import costs
-from blockwright.workflows.examples import Examples, examples_of
-from blockwright.workflows.launching import launched
-from blockwright.workflows.output_folder import OutputFolder, SharedProgress
-from blockwright.workflows.pretrained import TextModel, load_text_model
-from blockwright.workflows.quality import Judge
-from blockwright.workflows.recovery import Recovery, training_step
+from blockwright.workflows.examples import Examples, make_examples
+from blockwright.workflows.launching import join_ranks
+from blockwright.workflows.output_folder import OutputFolder, SharedCheckpoints
+from blockwright.workflows.quality import QualityEvaluator
+from blockwright.workflows.recovery import Recovery, time_training_step
+from blockwright.workflows.text_model import TextModel, load_text_model
 
 Progress = Callable[[str, float], object]
-"""Is told a task and the share of it that is done."""
+"""Is told a stage and the share of it that is done."""
 
 _CALIBRATION_BATCH_TOKENS = 768
 _HELD_OUT_TOKENS = 8192
@@ -54,7 +54,7 @@ class PruneSettings:
     device: str = "cpu"
 
 
-def prepared(name: str, max_length: int | None) -> TextModel:
+def load_prunable_model(name: str, max_length: int | None) -> TextModel:
     model = load_text_model(name, max_length)
     prunable_layers(model.module)
     return model
@@ -64,206 +64,216 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:16]
 
 
-def _settings(job: PruneSettings, data: Texts, evaluation: TextFile | None) -> dict[str, Any]:
+def _identify_job(
+    settings: PruneSettings, data: Texts, evaluation: TextFile | None
+) -> dict[str, Any]:
     """Files count by what they hold, so that a moved one resumes and an edited one does not."""
-    folder = Path(job.model).expanduser()
+    folder = Path(settings.model).expanduser()
     files = sorted(folder.iterdir()) if folder.is_dir() else []
-    stamps = [
-        (file.name, file.stat().st_size, file.stat().st_mtime_ns)
-        for file in files
-        if file.is_file()
-    ]
+    stats = {file.name: file.stat() for file in files if file.is_file()}
+    stamps = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
     return {
-        "model": _digest(stamps) if stamps else job.model,
+        "model": _digest(stamps) if stamps else settings.model,
         "--data": _digest(data.texts),
         "--eval": evaluation and _digest([cells for _, cells in evaluation.rows]),
-        "--text-column": list(job.columns.texts),
-        "--label-column": list(job.columns.labels),
-        "--sparsity": job.sparsity,
-        "--block": job.block,
-        "--calibration-tokens": job.calibration_tokens,
-        "--recover": job.recover_seconds,
-        "--max-drop": job.max_drop,
-        "--max-length": job.max_length,
+        "--text-column": list(settings.columns.texts),
+        "--label-column": list(settings.columns.labels),
+        "--sparsity": settings.sparsity,
+        "--block": settings.block,
+        "--calibration-tokens": settings.calibration_tokens,
+        "--recover": settings.recover_seconds,
+        "--max-drop": settings.max_drop,
+        "--max-length": settings.max_length,
     }
 
 
-def run_prune(job: PruneSettings, output: Path, progress: Progress) -> dict[str, Any] | None:
+def run_prune(settings: PruneSettings, output: Path, progress: Progress) -> dict[str, Any] | None:
     """The result as data. Under torchrun only the first rank has it, and tells of its progress."""
-    with launched(job.device) as (ranks, device):
-        return _on_ranks(job, output, (lambda *_: None) if ranks.rank else progress, ranks, device)
+    with join_ranks(settings.device) as (ranks, device):
+        progress = (lambda *_: None) if ranks.rank else progress
+        return _prune_on_ranks(settings, output, progress, ranks, device)
 
 
-def _check_same_job(settings: dict[str, Any], ranks: Ranks) -> None:
+def _check_same_job(identity: dict[str, Any], ranks: Ranks) -> None:
     """A model's folder may have been copied to each machine, so its weights are compared later."""
-    first, *others = ranks.each(settings)
+    first, *others = ranks.each(identity)
     for rank, other in enumerate(others, 1):
         if changed := [key for key in first if key != "model" and first[key] != other[key]]:
             raise ValueError(f"rank {rank} has another {' and '.join(changed)} than rank 0")
 
 
-def _on_ranks(
-    job: PruneSettings, output: Path, progress: Progress, ranks: Ranks, device: torch.device
+def _prune_on_ranks(
+    settings: PruneSettings, output: Path, progress: Progress, ranks: Ranks, device: torch.device
 ) -> dict[str, Any] | None:
-    """Everything that can be refused is, before any long work."""
-    data = read_texts(job.data, job.columns, wants_labels=False)
-    evaluation = TextFile(job.eval, job.columns, may_differ=True) if job.eval else None
-    settings = _settings(job, data, evaluation)
-    _check_same_job(settings, ranks)
-    folder = ranks.first(lambda: OutputFolder(output, settings))
+    """All bad input is refused before any long work starts."""
+    columns = settings.columns
+    data = read_texts(settings.data, columns, wants_labels=False)
+    evaluation = TextFile(settings.eval, columns, may_differ=True) if settings.eval else None
+    identity = _identify_job(settings, data, evaluation)
+    _check_same_job(identity, ranks)
+    folder = ranks.first(lambda: OutputFolder(output, identity))
     if folder.result is not None:
-        ranks.first(folder.clear_progress)
+        ranks.first(folder.clear_checkpoints)
         return None if ranks.rank else folder.result
 
-    progress(f"Loading {job.model}", 0)
-    model = prepared(job.model, job.max_length)
-    training = examples_of(data, model).shuffled(0)
+    progress(f"Loading {settings.model}", 0)
+    model = load_prunable_model(settings.model, settings.max_length)
+    training = make_examples(data, model).shuffle(0)
     if evaluation is not None:
-        wants_labels = model.output in ("label", "labels", "score")
-        judged = examples_of(evaluation.texts(wants_labels=wants_labels), model)
+        texts = evaluation.extract_texts(wants_labels=model.task.has_label_columns)
+        held_out = make_examples(texts, model)
     elif len(training) < 2:
-        raise ValueError(f"{job.data} makes one example; without --eval, one more is held out")
+        raise ValueError(f"{settings.data} makes one example; without --eval, one more is held out")
     else:
         most = max(int(_HELD_OUT_SHARE * len(training)), 1)
-        judged = training.pick(range(most)).first_tokens(_HELD_OUT_TOKENS)
-        training = training.pick(range(len(judged), len(training)))
-    progress(f"Loading {job.model}", 1)
+        held_out = training.select(range(most)).take_tokens(_HELD_OUT_TOKENS)
+        training = training.select(range(len(held_out), len(training)))
+    progress(f"Loading {settings.model}", 1)
 
     with ExitStack() as stack:
-        ranks.first(lambda: stack.enter_context(folder.claimed()))
-        run = _Run(job, model, training, judged, SharedProgress(folder, ranks), device, progress)
-        sparse, recovery = run.pruned()
+        ranks.first(lambda: stack.enter_context(folder.lock()))
+        checkpoints = SharedCheckpoints(folder, ranks)
+        job = _PruningJob(settings, model, training, held_out, checkpoints, device, progress)
+        sparse, recovery = job.prune()
         if ranks.rank:
             return None
-        result = run.finish(sparse, recovery, folder.path)
+        result = job.finish(sparse, recovery, folder.path)
         folder.finish(result)
     return result
 
 
-def _sparsity_of(module: nn.Module) -> float:
-    layers = [layer for layer in sparsity_report(module).layers if layer.block is not None]
-    return 1 - sum(layer.kept_weights for layer in layers) / sum(layer.weights for layer in layers)
+class _PruningJob:
+    """It is also the `Monitor` of the one-shot step, by `progress` and `remember`."""
 
-
-class _Run:
     def __init__(
         self,
-        job: PruneSettings,
+        settings: PruneSettings,
         model: TextModel,
         training: Examples,
-        judged: Examples,
-        stored: SharedProgress,
+        held_out: Examples,
+        checkpoints: SharedCheckpoints,
         device: torch.device,
         report: Progress,
     ) -> None:
-        self.job, self.model, self.training, self.judged = job, model, training, judged
-        self.stored, self.device, self.report = stored, device, report
-        self.judge, self.remember = Judge(model, judged), stored.remember
+        self.settings, self.model = settings, model
+        self.training, self.held_out = training, held_out
+        self.checkpoints, self.device, self.report = checkpoints, device, report
+        self.evaluator, self.remember = QualityEvaluator(model, held_out), checkpoints.remember
         self.began = time.monotonic()
-        self.calibration = training.first_tokens(job.calibration_tokens).by_length()
+        self.calibration = training.take_tokens(settings.calibration_tokens).sort_by_length()
 
-    def progress(self, task: str, done: int, total: int) -> None:
-        self.report(task, done / max(total, 1))
+    def progress(self, stage: str, done: int, total: int) -> None:
+        self.report(stage, done / max(total, 1))
 
-    def _one_shot(self, sparsity: float) -> nn.Module:
-        name, ranks = f"one-shot {sparsity!r}", self.stored.ranks
-        if (module := self.stored.recall_model(name)) is not None:
+    def _prune_one_shot(self, sparsity: float) -> nn.Module:
+        name, ranks = f"one-shot {sparsity!r}", self.checkpoints.ranks
+        if (module := self.checkpoints.load_model(name)) is not None:
             return module
         module = copy.deepcopy(self.model.module).to(self.device)
-        every = list(self.calibration.batches(_CALIBRATION_BATCH_TOKENS))
+        all_batches = list(self.calibration.batches(_CALIBRATION_BATCH_TOKENS))
         batches = [
             {name: tensor.to(self.device) for name, tensor in batch.items()}
-            for batch in every[ranks.rank :: ranks.size] or every[-1:]
+            for batch in all_batches[ranks.rank :: ranks.size] or all_batches[-1:]
         ]
-        goal = SparsityTarget(sparsity, self.job.block, False)
+        goal = SparsityTarget(sparsity, self.settings.block, False)
         prune_once(module, goal, batches, None, None, None, self, ranks=ranks)
-        self.stored.store_model(name, module.cpu())
+        self.checkpoints.store_model(name, module.cpu())
         return module
 
-    def _is_acceptable(self, module: nn.Module) -> bool:
+    def _keep_if_acceptable(self, module: nn.Module) -> bool:
         """With --max-drop, a model that is acceptable is stored as the best so far."""
-        if self.job.max_drop is None:
+        if self.settings.max_drop is None:
             return True
-        drop = self.stored.ranks.first(lambda: self.judge.scores(module)[0].drop)
-        if drop > self.job.max_drop + 1e-9:
+        drop = self.checkpoints.ranks.first(lambda: self.evaluator.score(module)[0].drop)
+        if drop > self.settings.max_drop + 1e-9:
             return False
-        self.stored.store_model("best", module)
+        self.checkpoints.store_model("best", module)
         return True
 
-    def _best(self) -> nn.Module | None:
-        return self.stored.recall_model("best")
+    def _load_best(self) -> nn.Module | None:
+        return self.checkpoints.load_model("best")
 
-    def _search(self, highest: float) -> nn.Module | None:
+    def _search_sparsity(self, highest: float) -> nn.Module | None:
         """The sparsest acceptable one-shot model: at `highest`, or by bisection below it."""
-        if self._is_acceptable(module := self._one_shot(highest)):
+        if self._keep_if_acceptable(module := self._prune_one_shot(highest)):
             return module
         del module
         passes, fails = 0, math.ceil(highest / _SEARCH_STEP - 1e-9)
         while fails - passes > 1:
             middle = (passes + fails) // 2
-            is_acceptable = self._is_acceptable(self._one_shot(round(middle * _SEARCH_STEP, 2)))
+            sparsity = round(middle * _SEARCH_STEP, 2)
+            is_acceptable = self._keep_if_acceptable(self._prune_one_shot(sparsity))
             passes, fails = (middle, fails) if is_acceptable else (passes, middle)
-        return self._best()
+        return self._load_best()
 
     def _recover(self) -> tuple[nn.Module | None, dict[str, Any]]:
-        job = self.job
+        settings = self.settings
         # With --max-drop the checkpoints are the candidates, so they span more sparsities.
-        factor = _DENSITY_BEFORE_RECOVERY if job.max_drop is None else 2
-        first = round(max(1 - factor * (1 - job.sparsity), 0.75 * job.sparsity), 4)
-        student, is_on_cpu = self._one_shot(first).to(self.device), self.device.type == "cpu"
-        recovery = Recovery(student, job.sparsity, job.recover_seconds, self.stored)
+        factor = _DENSITY_BEFORE_RECOVERY if settings.max_drop is None else 2
+        first = round(max(1 - factor * (1 - settings.sparsity), 0.75 * settings.sparsity), 4)
+        student, is_on_cpu = self._prune_one_shot(first).to(self.device), self.device.type == "cpu"
+        recovery = Recovery(student, settings.sparsity, settings.recover_seconds, self.checkpoints)
         recovery.run(
             self.model,
             self.training,
             self.device,
             lambda share: self.report("Recovering", share),
-            lambda: self._is_acceptable(student if is_on_cpu else copy.deepcopy(student).cpu()),
+            lambda: self._keep_if_acceptable(
+                student if is_on_cpu else copy.deepcopy(student).cpu()
+            ),
         )
         counts = {"steps": recovery.steps, "tokens": recovery.tokens, "seconds": recovery.elapsed}
-        if job.max_drop is None:
+        if settings.max_drop is None:
             return student.cpu(), counts
-        return self._best() or self._search(first), counts
+        return self._load_best() or self._search_sparsity(first), counts
 
-    def pruned(self) -> tuple[nn.Module, dict[str, Any] | None]:
-        job, recovers = self.job, self.job.recover_seconds > 0
-        sparse, recovery = self._recover() if recovers else (self._search(job.sparsity), None)
+    def prune(self) -> tuple[nn.Module, dict[str, Any] | None]:
+        settings, recovery = self.settings, None
+        if settings.recover_seconds > 0:
+            sparse, recovery = self._recover()
+        else:
+            sparse = self._search_sparsity(settings.sparsity)
         if sparse is None:
             raise CheckFailedError(
                 f"no model of {_SEARCH_STEP:.0%} sparsity or more stays within --max-drop "
-                f"{job.max_drop:g}; allow a larger drop, or a longer --recover, in a new folder"
+                f"{settings.max_drop:g}; allow a larger drop, or a longer --recover, "
+                "in a new folder"
             )
         return sparse, recovery
 
     def finish(
         self, sparse: nn.Module, recovery: dict[str, Any] | None, folder: Path
     ) -> dict[str, Any]:
-        job, dense = self.job, self.model.module
+        settings, dense = self.settings, self.model.module
         save(sparse, folder / FILE_IN_FOLDER)
         # It remembers its last call's truncation, which is not a setting of the model's.
         if backend := getattr(self.model.tokenizer, "backend_tokenizer", None):
             backend.no_truncation()
         self.model.tokenizer.save_pretrained(folder)
-        self.model.sentences.copy_to(folder)
+        self.model.sentence_setup.copy_to(folder)
         config: Any = dense.config
         config.save_pretrained(folder)
 
         self.report("Measuring", 0)
-        scores = self.judge.scores(sparse)
+        scores = self.evaluator.score(sparse)
         self.report("Measuring", 0.5)
-        timings = costs.latencies(dense, sparse, self.judged)
+        timings = costs.time_inference(dense, sparse, self.held_out)
         if recovery is not None:
-            timings.append(training_step(dense, sparse, self.judged))
+            timings.append(time_training_step(dense, sparse, self.held_out))
         self.report("Measuring", 1)
         return {
-            "model": job.model,
-            "sparsity": _sparsity_of(sparse),
-            "asked_sparsity": job.sparsity,
-            "block": list(job.block),
+            "model": settings.model,
+            "sparsity": costs.sparsity_of_pruned_layers(sparse),
+            "asked_sparsity": settings.sparsity,
+            "block": list(settings.block),
             "calibration_tokens": sum(self.calibration.lengths),
             "recovery": recovery,
             "seconds": time.monotonic() - self.began,
             "threads": torch.get_num_threads(),
-            "judged_on": {"examples": len(self.judged), "held_out_of_data": job.eval is None},
+            "judged_on": {
+                "examples": len(self.held_out),
+                "held_out_of_data": settings.eval is None,
+            },
             "quality": [asdict(score) for score in scores],
             "timings": [asdict(timing) for timing in timings],
             "size": {

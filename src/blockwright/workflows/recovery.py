@@ -16,38 +16,34 @@ from blockwright.prune import GradualPruner, distillation_loss
 from blockwright.prune.layers import weight_of
 from blockwright.prune.sweep import replace_forwards
 from blockwright.workflows import costs
-from blockwright.workflows.examples import Batch, Examples
-from blockwright.workflows.output_folder import SharedProgress
-from blockwright.workflows.pretrained import TextModel
+from blockwright.workflows.examples import Examples
+from blockwright.workflows.output_folder import SharedCheckpoints
+from blockwright.workflows.text_model import Batch, TextModel
 
 _BATCH_TOKENS = 384
 _LEARNING_RATE = 3e-4
 _WARMUP = 0.03  # of the time, as is the next
 _RAMP = 0.3
-_TICKS = 1000
+_TICKS = 1000  # the pruner's schedule counts time in so many steps
 _CHECKPOINT_SECONDS = 120
 _LEAST_CHECKPOINTS = 8
-_KINDS = {"labels": "sigmoid", "score": "squared"}
 
 
-def trainable(model: Any) -> list[nn.Parameter]:
-    """All but embedding tables: a step touches few of their rows, yet Adam would update all."""
-    tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
+def _make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    """Embedding tables are frozen: a step touches few of their rows, yet Adam would update all."""
+    tables = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
     for parameter in model.parameters():
         parameter.requires_grad_(id(parameter) not in tables)
-    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.optim.AdamW(trainable, 0.0, (0.9, 0.99), weight_decay=0.0, fused=True)
 
 
-def _optimizer(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(trainable(model), 0.0, (0.9, 0.99), weight_decay=0.0, fused=True)
-
-
-def training_step(dense: nn.Module, sparse: nn.Module, examples: Examples) -> costs.Timing:
+def time_training_step(dense: nn.Module, sparse: nn.Module, examples: Examples) -> costs.Timing:
     """Forward, backward and AdamW, at a learning rate of zero. The teacher is not counted."""
-    batch = costs.timed_batches(examples)[-1]
+    batch = costs.typical_batches(examples)[-1]
 
-    def stepper(model: nn.Module) -> Callable[[], None]:
-        optimizer = _optimizer(model)
+    def make_step(model: nn.Module) -> Callable[[], None]:
+        optimizer = _make_optimizer(model)
 
         def step() -> None:
             model(**batch)[0].square().mean().backward()
@@ -56,11 +52,13 @@ def training_step(dense: nn.Module, sparse: nn.Module, examples: Examples) -> co
 
         return step
 
-    return costs.timing("training step", batch, stepper(dense), stepper(sparse))
+    return costs.Timing(
+        "training step", *costs.time_in_turns(batch, *map(make_step, (dense, sparse)))
+    )
 
 
 @contextmanager
-def _teaching(
+def _prepare_teacher(
     teacher: nn.Module, student: nn.Module, device: torch.device
 ) -> Iterator[Callable[[Batch], Any]]:
     """The teacher costs as much as the student's whole step, so on a CPU its weights are packed."""
@@ -85,21 +83,21 @@ class Recovery:
     """Dropout stays off: the teacher's outputs are the target, and there is no time to overfit."""
 
     def __init__(
-        self, student: nn.Module, sparsity: float, seconds: float, folder: SharedProgress
+        self, student: nn.Module, sparsity: float, seconds: float, checkpoints: SharedCheckpoints
     ) -> None:
-        self.student, self._seconds, self._folder = student, seconds, folder
-        self._optimizer = _optimizer(student)
+        self.student, self._seconds, self._checkpoints = student, seconds, checkpoints
+        self._optimizer = _make_optimizer(student)
         ramp = round(_RAMP * _TICKS)
         start = round(_WARMUP * _TICKS)
         self.pruner = GradualPruner(student, sparsity, steps=ramp, start=start, every=ramp // 15)
         self.steps = self.tokens = self._batches_done = 0
         self.elapsed = 0.0
-        if (state := folder.recall("recovery")) is not None:
+        if (state := checkpoints.load("recovery")) is not None:
             student.load_state_dict(state["model"], strict=False)
             self._optimizer.load_state_dict(state["optimizer"])
             self.pruner.load_state_dict(state["pruner"])
             self.steps, self.tokens, self._batches_done, self.elapsed = state["counts"]
-        self._ranks, self._trained = folder.ranks, student
+        self._ranks, self._trained = checkpoints.ranks, student
         if self._ranks.size > 1:
             from blockwright.distributed import DataParallel
 
@@ -107,39 +105,40 @@ class Recovery:
             wrap = partial(nn.parallel.DistributedDataParallel, find_unused_parameters=True)
             self._trained = DataParallel(student, wrap)
 
-    def _store(self) -> None:
+    def _store_checkpoint(self) -> None:
         frozen = {
             name
             for name, parameter in self.student.named_parameters(remove_duplicate=False)
             if not parameter.requires_grad
         }
+        tensors = self.student.state_dict()
         state = {
-            "model": {n: t for n, t in self.student.state_dict().items() if n not in frozen},
+            "model": {name: tensor for name, tensor in tensors.items() if name not in frozen},
             "optimizer": self._optimizer.state_dict(),
             "pruner": self.pruner.state_dict(),
             "counts": (self.steps, self.tokens, self._batches_done, self.elapsed),
         }
-        self._folder.store("recovery", state)
+        self._checkpoints.store("recovery", state)
 
-    def _batches(self, examples: Examples) -> Iterator[Batch]:
+    def _make_batches(self, examples: Examples) -> Iterator[Batch]:
         """This rank's, from where the last run stopped."""
-        runs = islice(self._runs(examples), self._ranks.rank, None, self._ranks.size)
-        return map(examples.padded, runs)
+        planned = islice(self._plan_batches(examples), self._ranks.rank, None, self._ranks.size)
+        return map(examples.make_batch, planned)
 
-    def _runs(self, examples: Examples) -> Iterator[list[int]]:
+    def _plan_batches(self, examples: Examples) -> Iterator[list[int]]:
         to_skip, epoch = self._batches_done, 0
         while True:
-            runs = examples.epoch(_BATCH_TOKENS, seed=epoch)
-            yield from runs[to_skip:]
-            to_skip, epoch = max(to_skip - len(runs), 0), epoch + 1
+            planned = examples.plan_epoch(_BATCH_TOKENS, seed=epoch)
+            yield from planned[to_skip:]
+            to_skip, epoch = max(to_skip - len(planned), 0), epoch + 1
 
-    def _step(self, batch: Batch, wanted: Any, kind: str | None) -> None:
+    def _step(self, batch: Batch, target: Any, loss_kind: str | None) -> None:
         share = self.elapsed / self._seconds
         rate = _LEARNING_RATE * min((share + 1e-3) / _WARMUP, 1, (1 - share) / (1 - _RAMP))
         self._optimizer.param_groups[0]["lr"] = rate
         output = self._trained(**batch, output_hidden_states=True)
         mask = batch["attention_mask"]
-        distillation_loss(output, wanted, attention_mask=mask, kind=kind).backward()
+        distillation_loss(output, target, attention_mask=mask, kind=loss_kind).backward()
         parameters = self._optimizer.param_groups[0]["params"]
         if nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).isfinite():
             self._optimizer.step()
@@ -161,13 +160,13 @@ class Recovery:
         """
         interval = min(_CHECKPOINT_SECONDS, self._seconds / _LEAST_CHECKPOINTS)
         began, stored = time.monotonic() - self.elapsed, self.elapsed
-        with _teaching(teacher.module, self.student, device) as teach:
-            for on_host in self._batches(examples):
+        with _prepare_teacher(teacher.module, self.student, device) as teach:
+            for on_host in self._make_batches(examples):
                 batch = {name: tensor.to(device) for name, tensor in on_host.items()}
                 if self.elapsed >= self._seconds:
                     break
                 self._optimizer.zero_grad()
-                self._step(batch, teach(batch), _KINDS.get(teacher.output))
+                self._step(batch, teach(batch), teacher.task.distillation)
                 self.elapsed = self._ranks.first(lambda: time.monotonic() - began)
                 on_progress(min(self.elapsed / self._seconds, 1))
                 if self.elapsed >= self._seconds:
@@ -176,6 +175,6 @@ class Recovery:
                 if self.elapsed >= min(stored + interval, self._seconds):
                     self.pruner.finish(self._optimizer)
                     on_checkpoint()
-                    self._store()
+                    self._store_checkpoint()
                     stored = self.elapsed
         self._optimizer.zero_grad()

@@ -1,20 +1,23 @@
 """The figures of `bench model FILE`, as results and as tables."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from blockwright.bench.report.tables import make_table
 from blockwright.bench.results import Result, format_count
 from blockwright.core.units import format_seconds
+from blockwright.tasks.files.evaluation import Evaluation
+
+Timings = Sequence[Mapping[str, Any]]
 
 
-def as_results(found: Mapping[str, Any]) -> Iterator[Result]:
-    if quality := found["quality"]:
-        name, value = quality["measure"], quality["value"]
-        better: Any = "neither" if value <= 0 else "lower" if name == "perplexity" else "higher"
-        facts = {"records": quality["records"]}
-        yield Result(f"program/{name}", "", [value], better=better, facts=facts)
-    for row in found["timings"]:
+def as_results(quality: Evaluation | None, timings: Timings) -> Iterator[Result]:
+    if quality:
+        measure, value, records = quality
+        better: Any = "neither" if value <= 0 else "lower" if measure.lower_is_better else "higher"
+        facts = {"records": records}
+        yield Result(f"program/{measure.name}", "", [value], better=better, facts=facts)
+    for row in timings:
         yield Result(
             "program/requests",
             "records/s",
@@ -27,17 +30,18 @@ def as_results(found: Mapping[str, Any]) -> Iterator[Result]:
         )
 
 
-def as_tables(found: Mapping[str, Any]) -> Iterator[object]:
-    if quality := found["quality"]:
-        yield "Quality: {measure} {value:.4g}, on {records:,} records\n".format(**quality)
+def as_tables(quality: Evaluation | None, timings: Timings) -> Iterator[object]:
+    if quality:
+        measure, value, records = quality
+        yield f"Quality: {measure.name} {value:.4g}, on {records:,} records\n"
     else:
         yield "Quality was not measured: that needs labelled text, or a language model.\n"
     headings = "threads", "batch", "samples", "median", "99th percentile", "requests/s", "records/s"
-    made = make_table("One request at a time", *headings)
-    for row in found["timings"]:
-        made.add_row(
+    table = make_table("One request at a time", *headings)
+    for row in timings:
+        table.add_row(
             *(str(row[key]) for key in ("threads", "batch_size", "samples")),
             *(format_seconds(row[key]) for key in ("median_seconds", "p99_seconds")),
             *(f"{row[key]:,.1f}" for key in ("requests_per_second", "records_per_second")),
         )
-    yield made
+    yield table

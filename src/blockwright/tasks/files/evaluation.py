@@ -1,0 +1,37 @@
+"""A program's quality on a file of texts, by its task's measure."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from blockwright.formats.texts import Columns, read_texts
+from blockwright.runtime import Program
+from blockwright.tasks import TASKS
+from blockwright.tasks.files.inputs import TENSOR_FORMATS, format_of
+from blockwright.tasks.measures import Measure
+
+
+class Evaluation(NamedTuple):
+    measure: Measure
+    value: float
+    records: int
+
+
+def evaluate_program(program: Program, data: Path, columns: Columns) -> Evaluation | None:
+    """Each text is read on its own. None unless the file has texts, and any labels they need."""
+    definition = program._definition
+    task = TASKS[definition.notes.task]
+    is_table = format_of(data) not in (*TENSOR_FORMATS, "tfrecord")
+    if not is_table or definition.tokenizer is None or task.quality is None:
+        return None
+    texts = read_texts(data, columns, wants_labels=task.has_label_columns)
+    if task.has_label_columns and texts.labels is None:
+        return None
+    labels = task.read_labels(texts, program.labels) if task.has_label_columns else None
+    rows = []
+    for parts, outputs in zip(texts.texts, program.map(texts.texts), strict=True):
+        output = np.atleast_2d(outputs[definition.output_names[0]])
+        (token_ids,) = program._tokenizer.encode(*parts, names=["input_ids"])
+        rows.append(task.quality_rows(output, token_ids))
+    return Evaluation(task.quality, task.quality.compute(np.concatenate(rows), labels), len(rows))

@@ -1,0 +1,37 @@
+"""Multi-label classification: every label whose logit is positive applies."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from blockwright.formats.labels import read_class_sets
+from blockwright.formats.texts import Texts
+from blockwright.tasks.base import TokenDecoder
+from blockwright.tasks.classification import ClassifierTask
+from blockwright.tasks.measures import Measure, micro_f1
+
+
+class MultiLabelTask(ClassifierTask):
+    name = "labels"
+    has_label_names = True
+    quality = Measure("micro F1", micro_f1)
+    agreement = (Measure("micro F1 with the dense model", micro_f1),)
+    distillation = "sigmoid"
+
+    def matches_config(self, config: Any) -> bool:
+        return bool(config.problem_type == "multi_label_classification")
+
+    def answer(
+        self, output: np.ndarray, labels: Sequence[str], decode_token: TokenDecoder | None
+    ) -> dict[str, Any]:
+        if output.shape != (len(labels),):
+            return {}
+        return {"labels": list(compress(labels, self.predict(output)))}
+
+    def read_labels(self, texts: Texts, label_names: Sequence[str]) -> np.ndarray:
+        return np.array(read_class_sets(texts, label_names))
+
+    def predict(self, output: np.ndarray) -> np.ndarray:
+        return output > 0

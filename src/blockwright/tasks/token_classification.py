@@ -1,0 +1,21 @@
+"""Token classification: a label for each token, as in named-entity recognition."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from blockwright.tasks.base import Task, TokenDecoder
+
+
+class TokenClassificationTask(Task):
+    name = "tokens"
+    text_heads = ("ForTokenClassification",)
+    has_label_names = True
+
+    def answer(
+        self, output: np.ndarray, labels: Sequence[str], decode_token: TokenDecoder | None
+    ) -> dict[str, Any]:
+        if output.shape[1:] != (len(labels),):
+            return {}
+        return {"labels": [labels[index] for index in output.argmax(1)]}
