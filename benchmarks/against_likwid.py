@@ -5,7 +5,7 @@ import re
 import statistics
 import subprocess
 
-from blockwright.bench.machine.cpu import beyond_caches
+from blockwright.bench.machine.cpu import size_beyond_caches
 from blockwright.core import timing
 from blockwright.core.units import format_quantity
 from blockwright.cpu.common.backend import this_machine
@@ -32,16 +32,16 @@ def likwid(test, size, threads, label, iterations=None):
     return 1e6 * rate, max(round(done * TURN_SECONDS / seconds), 1)
 
 
-def cases(on):
-    isa, size = "avx512" if on.target.has("avx512f") else "avx", beyond_caches()
-    peak, arrays = PeakProbe(on), StreamArrays(on, size)
-    yield "FMA peak", peak, peak.flops, [f"peakflops_sp_{isa}_fma"], 16_000 * on.threads
+def cases(machine):
+    isa, size = "avx512" if machine.target.has("avx512f") else "avx", size_beyond_caches()
+    peak, arrays = PeakProbe(machine), StreamArrays(machine, size)
+    yield "FMA peak", peak, peak.flops, [f"peakflops_sp_{isa}_fma"], 16_000 * machine.threads
     moved = arrays.bytes_moved("triad")
     yield (
         "Triad",
         arrays.probe("triad"),
         moved,
-        [f"stream_{own}_fma" for own in (isa, "sse")],
+        [f"stream_{width}_fma" for width in (isa, "sse")],
         3 * size,
     )
     streaming = arrays.probe("triad", bypasses_caches=True)
@@ -49,7 +49,7 @@ def cases(on):
         "Triad, streaming stores",
         streaming,
         moved,
-        [f"stream_mem_{own}" for own in (isa, "sse")],
+        [f"stream_mem_{width}" for width in (isa, "sse")],
         3 * size,
     )
 
@@ -59,14 +59,16 @@ def main():
         for name, probe, work, tests, size in cases(this_machine(threads)):
             label, unit = ("MFlops/s", "FLOP/s") if "peak" in name else ("MByte/s", "B/s")
             # Like ours, it gets the better of the widest vectors and the narrowest.
-            (_, iterations), test = max((likwid(own, size, threads, label), own) for own in tests)
+            (_, iterations), test = max(
+                (likwid(test, size, threads, label), test) for test in tests
+            )
             ours, theirs = [], []
             for _ in range(ROUNDS):
                 # The mean, as likwid-bench gives.
                 ours.append(work / statistics.mean(timing.sample(probe, TURN_SECONDS)))
                 theirs.append(likwid(test, size, threads, label, iterations)[0])
             ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
-            rates = (format_quantity(statistics.median(own), unit) for own in (ours, theirs))
+            rates = (format_quantity(statistics.median(series), unit) for series in (ours, theirs))
             print("{}, {} threads: {} against {}".format(name, threads, *rates), f"({ratio:.2f}x)")
 
 

@@ -13,10 +13,12 @@ import ray
 import blockwright as bw
 
 
-def rates(program: bw.runtime.Program, texts: list[str], workers: int) -> tuple[float, float]:
+def measure_rates(
+    program: bw.runtime.Program, texts: list[str], workers: int
+) -> tuple[float, float]:
     """Texts a second: from the first result on, and with the workers' start."""
     data = ray.data.from_items(
-        [{"text": own} for own in texts], override_num_blocks=len(texts) // 128
+        [{"text": text} for text in texts], override_num_blocks=len(texts) // 128
     )
     began, arrivals = time.perf_counter(), []
     scored = bw.runtime.map_dataset(program, data, columns=["text"], batch_size=16, workers=workers)
@@ -33,13 +35,14 @@ if __name__ == "__main__":
     parser.add_argument("texts", type=Path)
     parser.add_argument("--count", type=int, default=8192)
     parser.add_argument("--rounds", type=int, default=3)
-    given = parser.parse_args()
-    program = bw.runtime.load(given.program)
-    texts = (given.texts.read_text().splitlines() * given.count)[: given.count]
+    arguments = parser.parse_args()
+    program = bw.runtime.load(arguments.program)
+    texts = (arguments.texts.read_text().splitlines() * arguments.count)[: arguments.count]
     with bw.runtime.local_ray(cpus=2):
         ray.data.DataContext.get_current().enable_progress_bars = False
         turns = [
-            [rates(program, texts, workers) for workers in (1, 2)] for _ in range(given.rounds)
+            [measure_rates(program, texts, workers) for workers in (1, 2)]
+            for _ in range(arguments.rounds)
         ]
     for index, name in enumerate(("running", "with start-up")):
         one, two = (statistics.median(turn[place][index] for turn in turns) for place in (0, 1))

@@ -1,4 +1,4 @@
-"""How often `blockwright compare` cries wolf, and how often it catches a real slowdown.
+"""How often `blockwright compare` raises a false alarm, and how often it catches a real slowdown.
 
 The suite's linear benchmark runs again and again: as it is, and in between from a copy of the code
 in which the sparse layer multiplies some rows twice, enough to take 30% longer. Each plain run is
@@ -39,7 +39,7 @@ def linear(x, *others):
 """
 
 
-def extra_rows():
+def choose_extra_rows():
     """As many as come nearest to 30% more time, going by turns in one process."""
     layout = blockwright.patterns.random((3072, 768), (16, 1), 0.2, seed=0)
     x, values = torch.randn(120, 768), layout.pack(torch.randn(layout.shape))
@@ -52,7 +52,7 @@ def extra_rows():
     turns = timing.interleave(
         {n: partial(with_extra, n) for n in range(0, 41, 4)}, rounds=40, seconds=0.01
     )
-    ratios = {n: statistics.median(map(truediv, own, turns[0])) for n, own in turns.items()}
+    ratios = {n: statistics.median(map(truediv, times, turns[0])) for n, times in turns.items()}
     rows = min(ratios, key=lambda n: abs(ratios[n] - 1.3))
     print(f"{rows} more rows take {ratios[rows] - 1:.0%} longer.", flush=True)
     return rows
@@ -68,28 +68,30 @@ def main(folder, tries=20):
     folder = Path(folder).absolute()
     slowed = folder / "slowed"
     shutil.copytree(Path(blockwright.__file__).parent, slowed / "blockwright")
-    with (slowed / "blockwright/bench/linear.py").open("a") as file:
-        file.write(EXTRA_WORK.format(rows=extra_rows()))
+    with (slowed / "blockwright/bench/kernels/linear.py").open("a") as file:
+        file.write(EXTRA_WORK.format(rows=choose_extra_rows()))
     (folder / "suite.toml").write_text(SUITE)
 
-    def measured(name, source=None):
+    def measure(name, source=None):
         path = folder / f"{name}.json"
         run("bench", folder / "suite.toml", "-o", path, source=source).check_returncode()
         return path
 
-    alarms, caught, same = 0, 0, measured("plain-0")
+    alarms, caught, same = 0, 0, measure("plain-0")
     for attempt in range(int(tries)):
         base, slow, same = (
             same,
-            measured(f"slow-{attempt}", slowed),
-            measured(f"plain-{attempt + 1}"),
+            measure(f"slow-{attempt}", slowed),
+            measure(f"plain-{attempt + 1}"),
         )
         alarms += run("compare", base, same).returncode != 0
         changes = json.loads(run("compare", base, slow, "--json").stdout)[0]["changes"]
-        change = next(own for own in changes if own["name"] == WATCHED)
+        change = next(change for change in changes if change["name"] == WATCHED)
         caught += change["verdict"] == "slower"
-        seen = f"{change['slowdown']:+.0%}"
-        print(f"{attempt + 1} tries: {alarms} false alarms, {caught} caught ({seen})", flush=True)
+        slowdown = f"{change['slowdown']:+.0%}"
+        print(
+            f"{attempt + 1} tries: {alarms} false alarms, {caught} caught ({slowdown})", flush=True
+        )
 
 
 if __name__ == "__main__":

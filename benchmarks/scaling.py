@@ -32,7 +32,7 @@ def network() -> nn.Sequential:
         return bw.nn.Linear(ins, outs, layout, activation=activation)
 
     pairs = ((layer(WIDTH, HIDDEN, "relu"), layer(HIDDEN, WIDTH, None)) for _ in range(DEPTH))
-    return nn.Sequential(*(own for pair in pairs for own in pair))
+    return nn.Sequential(*(module for pair in pairs for module in pair))
 
 
 def split(model: nn.Sequential) -> nn.Module:
@@ -40,7 +40,7 @@ def split(model: nn.Sequential) -> nn.Module:
     pairs = (
         distributed.split_pair(*layers[n : n + 2], mesh=mesh) for n in range(0, len(layers), 2)
     )
-    return nn.Sequential(*(own for pair in pairs for own in pair))
+    return nn.Sequential(*(module for pair in pairs for module in pair))
 
 
 def stepper(model: nn.Module):
@@ -64,17 +64,17 @@ def turn(step, seconds: float) -> float:
     return slowest.item()
 
 
-def print_model(compute: float, given: argparse.Namespace) -> None:
-    sparse = sum(own.nbytes for own in network().parameters())
+def print_model(compute: float, arguments: argparse.Namespace) -> None:
+    sparse = sum(parameter.nbytes for parameter in network().parameters())
     dense = 4 * DEPTH * (2 * WIDTH * HIDDEN + WIDTH + HIDDEN)
-    sizes = (format_quantity(own, "B") for own in (sparse, dense))
+    sizes = (format_quantity(size, "B") for size in (sparse, dense))
     print(
         "\nA model, not a measurement. Gradients are {}, and would be {} if dense.".format(*sizes)
     )
     print("Milliseconds a step, and in brackets with dense gradients:")
-    print("| Ranks |", " | ".join(f"{own:g} Gbit/s" for own in given.links), "|")
+    print("| Ranks |", " | ".join(f"{link:g} Gbit/s" for link in arguments.links), "|")
     for ranks in (8, 32, 128, 1024):
-        waits = 2 * math.ceil(math.log2(ranks)) * given.latency * 1e-6
+        waits = 2 * math.ceil(math.log2(ranks)) * arguments.latency * 1e-6
         cells = (
             "{:.0f} ({:.0f})".format(
                 *(
@@ -82,28 +82,28 @@ def print_model(compute: float, given: argparse.Namespace) -> None:
                     for size in (sparse, dense)
                 )
             )
-            for link in given.links
+            for link in arguments.links
         )
         print(f"| {ranks:,} |", " | ".join(cells), "|")
 
 
-def main(rank: int, store: str, given: argparse.Namespace) -> None:
+def main(rank: int, store: str, arguments: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
-    forms = {
+    setups = {
         "one rank": (1, stepper(network()) if rank == 0 else lambda: None),
         "two that send nothing": (2, stepper(network())),
         "DataParallel": (2, stepper(distributed.DataParallel(network()))),
         "ShardedDataParallel": (2, stepper(distributed.ShardedDataParallel(network()))),
         "split_pair": (1, stepper(split(network()))),
     }
-    steps = {name: step for name, (_, step) in forms.items()}
-    times = sampling.measure(steps, rounds=given.rounds, timer=turn)
+    steps = {name: step for name, (_, step) in setups.items()}
+    times = sampling.measure(steps, rounds=arguments.rounds, timer=turn)
     if rank == 0:
-        for name, (batches, _) in forms.items():
+        for name, (batches, _) in setups.items():
             gain = batches * times["one rank"] / times[name]
             print(f"{name:22} {format_quantity(times[name], 's')} a step, {gain:.2f}x the rate")
-        print_model(times["one rank"], given)
+        print_model(times["one rank"], arguments)
     dist.destroy_process_group()
 
 

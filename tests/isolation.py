@@ -1,4 +1,4 @@
-"""Running a program in a network of its own that has loopback alone."""
+"""Running a program in a separate network namespace that has loopback alone."""
 
 import functools
 import subprocess
@@ -11,7 +11,7 @@ import fcntl, os, socket, struct, sys
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIOCSIFFLAGS: up
 os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 """
-# Its own process numbers too, so that whatever it starts ends with it.
+# A namespace for process ids too, so that whatever it starts ends with it.
 _OPTIONS = "--net", "--pid", "--kill-child", "--mount-proc"
 
 

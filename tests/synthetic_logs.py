@@ -36,7 +36,7 @@ def rocshmem(layout, slowdown=1.0, groups=4):
         *[["# Volume (B)", "Msg Size (B)", "# of timed Msgs"]] * 2,
     ][layout]
     rest = "Latency (us)", f"Bandwidth ({label})", "Msg Rate (Msg/s)"
-    header = "".join(f"{own:<15}" for own in names) + "".join(f"{own:>20}" for own in rest)
+    header = "".join(f"{cell:<15}" for cell in names) + "".join(f"{cell:>20}" for cell in rest)
     title = (
         "### Creating Test:\tPut\tB=ipc PE=2 W=4 Z=64 ###"
         if layout == 4
@@ -50,7 +50,7 @@ def rocshmem(layout, slowdown=1.0, groups=4):
         if not layout:
             lines += [f"##### Message Size {size} #####", header.replace("Latency", "Latency AVG")]
         lines.append(
-            "".join(f"{own:<15}" for own in first) + "".join(f"{own:20.2f}" for own in figures)
+            "".join(f"{cell:<15}" for cell in first) + "".join(f"{cell:20.2f}" for cell in figures)
         )
     return "\n".join(lines) + "\n"
 

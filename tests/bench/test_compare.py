@@ -3,17 +3,17 @@ import math
 import random
 
 import pytest
-import synthetic_logs as made
+import synthetic_logs as synthetic
 
 from blockwright.bench import result_files
 from blockwright.bench.comparing.changes import compare
-from blockwright.bench.comparing.outliers import lagging_siblings
+from blockwright.bench.comparing.outliers import report_lagging_gpus
 from blockwright.bench.results import MachineResults, Problem, Result
 
 MACHINE = {"cpu": {"model": "a"}, "reference_kernel": 1}
 
 
-def run_of(*findings, host="box", machine=MACHINE):
+def results_of(*findings, host="box", machine=MACHINE):
     return MachineResults(host, machine=machine).add(findings)
 
 
@@ -23,23 +23,23 @@ def rate(value, name="memory/triad", scatter=0.002, **details):
 
 @pytest.fixture
 def save(tmp_path):
-    def to(name, content):
+    def write(name, content):
         (path := tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
         path.write_text(content) if isinstance(content, str) else result_files.write(content, path)
         return path
 
-    return to
+    return write
 
 
 def verdicts(base, new, **options):
-    return [own.verdict for own in compare(base, new, **options).changes]
+    return [change.verdict for change in compare(base, new, **options).changes]
 
 
 def test_each_unit_has_its_better_direction():
     def results(factor):
         times = [factor * (1 + i / 1000) for i in range(5)]
         units = ("s", None), ("B/s", None), ("FLOP/s", 9), ("IOPS", None), ("B", None)
-        return run_of(*(Result(unit, unit, times, work) for unit, work in units))
+        return results_of(*(Result(unit, unit, times, work) for unit, work in units))
 
     assert verdicts(results(1), results(1.3)) == ["slower", "faster", "slower", "faster", "slower"]
     assert verdicts(results(1), results(1.05)) == ["same"] * 5
@@ -48,7 +48,7 @@ def test_each_unit_has_its_better_direction():
 
 
 def test_a_change_within_the_noise_is_too_noisy():
-    base, new = (run_of(rate(value, scatter=0.15)) for value in (100, 80))
+    base, new = (results_of(rate(value, scatter=0.15)) for value in (100, 80))
     assert verdicts(base, new) == ["too noisy"]
 
 
@@ -61,7 +61,7 @@ def test_differences_between_processes_are_not_taken_for_regressions():
             (n, math.exp(draw.gauss(0, 0.04)) * (1 + slowdown * (n == 0)))
             for n in list(range(40)) * 3
         ]
-        return run_of(*(Result(f"a/{n}", "s", [t, t * 1.001, t * 0.999]) for n, t in levels))
+        return results_of(*(Result(f"a/{n}", "s", [t, t * 1.001, t * 0.999]) for n, t in levels))
 
     assert sum(not compare(suite(0), suite(0), threshold=0.01).has_passed for _ in range(60)) <= 5
     assert sum(verdicts(suite(0), suite(0.3))[0] == "slower" for _ in range(40)) >= 38
@@ -69,7 +69,7 @@ def test_differences_between_processes_are_not_taken_for_regressions():
 
 def test_a_busy_machine_is_no_regression_but_a_slower_machine_is():
     def timed(factor, machine=MACHINE):
-        return run_of(Result("a", "s", [factor] * 5, reference=[factor] * 5), machine=machine)
+        return results_of(Result("a", "s", [factor] * 5, reference=[factor] * 5), machine=machine)
 
     assert verdicts(timed(1), timed(1.5)) == ["same"]
     assert verdicts(timed(1), timed(1.5), normalise=False) == ["slower"]
@@ -77,20 +77,20 @@ def test_a_busy_machine_is_no_regression_but_a_slower_machine_is():
 
 
 def test_a_loose_match_must_be_the_only_one():
-    ours = run_of(rate(1, variant="1 thread"), rate(2, variant="2 threads"))
-    assert verdicts(run_of(rate(2, variant="2 threads")), run_of(rate(2))) == ["same"]
-    assert verdicts(ours, run_of(rate(2))) == []
-    assert verdicts(ours, run_of(rate(1, variant="1 thread"), rate(4, variant="4 threads"))) == [
-        "same"
-    ]
-    assert verdicts(run_of(rate(1)), run_of(rate(1, device="cuda:0"))) == []
+    ours = results_of(rate(1, variant="1 thread"), rate(2, variant="2 threads"))
+    assert verdicts(results_of(rate(2, variant="2 threads")), results_of(rate(2))) == ["same"]
+    assert verdicts(ours, results_of(rate(2))) == []
+    assert verdicts(
+        ours, results_of(rate(1, variant="1 thread"), rate(4, variant="4 threads"))
+    ) == ["same"]
+    assert verdicts(results_of(rate(1)), results_of(rate(1, device="cuda:0"))) == []
 
 
 def test_the_command_lists_changes_sweeps_and_what_is_missing(command, save):
-    base = save("base.log", made.nccl(sizes=made.SIZES[:4]))
+    base = save("base.log", synthetic.nccl(sizes=synthetic.SIZES[:4]))
     same, slow = (
-        save("same.log", made.nccl(1.01)),
-        save("slow.log", made.nccl(1.25, made.SIZES[1:])),
+        save("same.log", synthetic.nccl(1.01)),
+        save("slow.log", synthetic.nccl(1.25, synthetic.SIZES[1:])),
     )
     assert (
         command("compare", base, same)[0]
@@ -99,28 +99,28 @@ def test_the_command_lists_changes_sweeps_and_what_is_missing(command, save):
     )
     status, out, _ = command("compare", base, same, slow, "--binary")
     assert status == 1
-    assert all(own in out for own in ("6 slower", f"Only in {base}", "1 GiB", "GiB/s", "-20.0%"))
+    assert all(text in out for text in ("6 slower", f"Only in {base}", "1 GiB", "GiB/s", "-20.0%"))
     assert "GB/s" not in out
-    (found,) = json.loads(command("compare", base, slow, "--json")[1])
-    rates = [1.5 * size / made.seconds_for(size) for size in made.SIZES[1:4]]
-    sweep = found["sweeps"][0]
-    assert sweep["latency"][0] == pytest.approx(made.seconds_for(2**15), rel=1e-3)
+    (comparison,) = json.loads(command("compare", base, slow, "--json")[1])
+    rates = [1.5 * size / synthetic.seconds_for(size) for size in synthetic.SIZES[1:4]]
+    sweep = comparison["sweeps"][0]
+    assert sweep["latency"][0] == pytest.approx(synthetic.seconds_for(2**15), rel=1e-3)
     assert sweep["peak"] == pytest.approx([rates[2], rates[2] / 1.25], rel=1e-3)
     assert sweep["area"][0] == pytest.approx(5 * (rates[0] / 2 + rates[1] + rates[2] / 2), rel=1e-3)
 
 
 def test_wrong_values_fail_and_nothing_in_common_is_an_error(command, save):
-    good = save("a.log", made.nccl())
-    assert command("compare", good, save("b.log", made.nccl(wrong=1)))[0] == 1
-    status, out, err = command("compare", good, save("c.log", made.stream()))
+    good = save("a.log", synthetic.nccl())
+    assert command("compare", good, save("b.log", synthetic.nccl(wrong=1)))[0] == 1
+    status, out, err = command("compare", good, save("c.log", synthetic.stream()))
     assert (status, out, "no result in common" in err) == (2, "", True)
     assert command("compare", good)[0] == 2
 
 
 def test_a_folder_of_repeats_gives_an_interval(command, save, tmp_path):
     for i, slowdown in enumerate((1, 1.01, 0.99)):
-        save(f"old/{i}.log", made.rocshmem(2, slowdown))
-        save(f"new/{i}.log", made.rocshmem(4, 1.2 * slowdown))
+        save(f"old/{i}.log", synthetic.rocshmem(2, slowdown))
+        save(f"new/{i}.log", synthetic.rocshmem(4, 1.2 * slowdown))
     status, out, err = command("compare", tmp_path / "old", tmp_path / "new", "--json")
     low, high = json.loads(out)[0]["changes"][0]["interval"]
     assert (status, "labelled GB/s" in err) == (1, True)
@@ -130,14 +130,14 @@ def test_a_folder_of_repeats_gives_an_interval(command, save, tmp_path):
 def test_a_fleet_names_its_outliers(command, save, tmp_path):
     for i in range(5):
         gpus = [rate(70 if (i, gpu) == (3, 1) else 100 + i, device=f"cuda:{gpu}") for gpu in (0, 1)]
-        save(f"fleet/{i}.json", run_of(*gpus[: 1 if i == 4 else 2], host=f"node{i}"))
+        save(f"fleet/{i}.json", results_of(*gpus[: 1 if i == 4 else 2], host=f"node{i}"))
     status, out, _ = command("compare", tmp_path / "fleet", "--json")
-    (found,) = json.loads(out)
-    assert (status, [(own["host"], own["device"]) for own in found["outliers"]]) == (
+    (fleet,) = json.loads(out)
+    assert (status, [(outlier["host"], outlier["device"]) for outlier in fleet["outliers"]]) == (
         1,
         [("node3", "cuda:1")],
     )
-    assert list(found["missing"]) == ["node4"]
+    assert list(fleet["missing"]) == ["node4"]
     assert "machines: node3." in command("compare", tmp_path / "fleet")[1]
     (tmp_path / "fleet/3.json").unlink()
     assert command("compare", tmp_path / "fleet")[0] == 0
@@ -147,15 +147,17 @@ def test_a_fleet_names_its_outliers(command, save, tmp_path):
 
 def test_machines_that_share_a_name_are_kept_apart(command, save, tmp_path):
     for i in range(4):
-        save(f"fleet/{i}.log", made.nccl(2 if i == 2 else 1))
+        save(f"fleet/{i}.log", synthetic.nccl(2 if i == 2 else 1))
     assert "2.log" in command("compare", tmp_path / "fleet")[1].splitlines()[-1]
 
 
 @pytest.mark.parametrize("count", [2, 8])
 def test_a_gpu_that_lags_its_siblings_is_named(count):
     results = [rate(80 if i == 1 else 100, device=f"cuda:{i}") for i in range(count)]
-    assert list(lagging_siblings(results)) == ["cuda:1 lags its siblings by 25% in memory/triad."]
-    assert not list(lagging_siblings(results[:1] + results[2:]))
+    assert list(report_lagging_gpus(results)) == [
+        "cuda:1 lags its siblings by 25% in memory/triad."
+    ]
+    assert not list(report_lagging_gpus(results[:1] + results[2:]))
 
 
 LIMITS = """
@@ -180,16 +182,20 @@ min = "2 TB/s"
 )
 def test_acceptance_names_the_host_and_the_device(command, save, second, cause):
     machine = {"gpus": [{"device": "cuda:0"}, {"device": "cuda:1"}]}
-    run = run_of(rate(1e9), rate(3e12, device="cuda:0", size=2**30), second, machine=machine)
-    status, out, _ = command("compare", save("a.json", run), "--require", save("a.toml", LIMITS))
+    machine_results = results_of(
+        rate(1e9), rate(3e12, device="cuda:0", size=2**30), second, machine=machine
+    )
+    status, out, _ = command(
+        "compare", save("a.json", machine_results), "--require", save("a.toml", LIMITS)
+    )
     assert status == bool(cause)
     wanted = ("box", "cuda:1", cause) if cause else ("Accepted: box",)
-    assert any(all(own in line for own in wanted) for line in out.splitlines())
+    assert any(all(word in line for word in wanted) for line in out.splitlines())
 
 
 def test_a_limit_in_seconds_applies_to_a_rates_time(command, save):
     limits = '[[require]]\nname = "collectives/all_reduce"\nsize = 1024\nmax = "{} us"'
-    log = save("a.log", made.nccl())
+    log = save("a.log", synthetic.nccl())
     assert [
         command("compare", log, "--require", save("a.toml", limits.format(us)))[0] for us in (9, 8)
     ] == [0, 1]
@@ -207,14 +213,14 @@ def test_a_limit_in_seconds_applies_to_a_rates_time(command, save):
 )
 def test_bad_limits(command, save, text, message):
     status, _, err = command(
-        "compare", save("a.json", run_of(rate(1))), "--require", save("a.toml", text)
+        "compare", save("a.json", results_of(rate(1))), "--require", save("a.toml", text)
     )
     assert (status, message in err) == (2, True), err
 
 
 def test_a_failed_benchmark_fails_a_comparison_and_a_fleet(command, save, tmp_path):
-    good = [save(f"fleet/{i}.json", run_of(rate(1), host=f"n{i}")) for i in range(3)]
-    dead = save("fleet/3.json", run_of(Problem("memory", "failed", "it hung"), host="n3"))
+    good = [save(f"fleet/{i}.json", results_of(rate(1), host=f"n{i}")) for i in range(3)]
+    dead = save("fleet/3.json", results_of(Problem("memory", "failed", "it hung"), host="n3"))
     for paths in ([good[0], dead], [tmp_path / "fleet"]):
         status, out, _ = command("compare", *paths, "--json")
         assert (status, json.loads(out)[0]["faults"][0]["reason"]) == (1, "it hung")
@@ -223,33 +229,39 @@ def test_a_failed_benchmark_fails_a_comparison_and_a_fleet(command, save, tmp_pa
 
 def test_a_subfolder_with_repeats_is_one_machine(command, save, tmp_path):
     for host in "abc":
-        for name, text in {"1": made.nccl(), "2": made.nccl(1.01), "3": made.stream()}.items():
+        for name, text in {
+            "1": synthetic.nccl(),
+            "2": synthetic.nccl(1.01),
+            "3": synthetic.stream(),
+        }.items():
             save(f"fleet/{host}/{name}.log", text)
     limits = save("a.toml", '[[require]]\nname = "memory"\n[[require]]\nname = "collectives"')
     assert "Accepted: a; b; c" in command("compare", tmp_path / "fleet", "--require", limits)[1]
 
 
-def test_a_limit_finds_printed_sizes_any_gpu_and_its_own_unit(command, save):
+def test_a_limit_finds_printed_sizes_any_gpu_and_results_in_its_unit(command, save):
     both = (
         rate(3e12, device="gpu", size=3_200_000_000),
         Result("memory/wait", "s", [1], device="gpu"),
     )
-    file, limits = save("a.json", run_of(*both)), LIMITS.replace("/triad", "")
+    file, limits = save("a.json", results_of(*both)), LIMITS.replace("/triad", "")
     for text, status, message in (
         (limits.replace("1 GiB", "2.98 GiB"), 0, "Accepted"),
         (limits.replace('size = "1 GiB"', ""), 0, "on 1 result"),
         (limits, 1, "missing; there is gpu, 2.98 GiB"),
     ):
-        found, out, _ = command("compare", file, "--require", save("a.toml", text))
-        assert (found, message in out) == (status, True), out
+        actual_status, out, _ = command("compare", file, "--require", save("a.toml", text))
+        assert (actual_status, message in out) == (status, True), out
 
 
-@pytest.mark.parametrize("text", [made.nccl(), made.rocshmem(4)], ids=["nccl", "rocshmem"])
+@pytest.mark.parametrize(
+    "text", [synthetic.nccl(), synthetic.rocshmem(4)], ids=["nccl", "rocshmem"]
+)
 @pytest.mark.parametrize(
     "form",
     ["WARNING: foo {}", "{} UCX WARN foo", "12345\n{}", "x10c0s0b0n0 0: {}", "(Worker pid=12) {}"],
 )
-def test_text_on_a_rows_own_line_loses_no_row(save, text, form):
-    lines = (form.format(own) if own.strip()[:1].isdigit() else own for own in text.split("\n"))
-    clean, dirty = (result_files.read(save("a.log", own)) for own in (text, "\n".join(lines)))
+def test_text_on_the_line_of_a_row_loses_no_row(save, text, form):
+    lines = (form.format(line) if line.strip()[:1].isdigit() else line for line in text.split("\n"))
+    clean, dirty = (result_files.read(save("a.log", log)) for log in (text, "\n".join(lines)))
     assert dirty.results == clean.results

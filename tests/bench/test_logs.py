@@ -4,12 +4,11 @@ import re
 from pathlib import Path
 
 import pytest
-import synthetic_logs as made
+import synthetic_logs as synthetic
 
 from blockwright import FormatError
-from blockwright.bench import logs
 from blockwright.bench.comparing.changes import compare
-from blockwright.bench.logs import cleaning
+from blockwright.bench.logs import log_text, readers
 
 SAMPLES = os.environ.get("BLOCKWRIGHT_TEST_SAMPLES")
 needs_samples = pytest.mark.skipif(not SAMPLES, reason="BLOCKWRIGHT_TEST_SAMPLES is not set")
@@ -19,17 +18,17 @@ needs_samples = pytest.mark.skipif(not SAMPLES, reason="BLOCKWRIGHT_TEST_SAMPLES
 def read(tmp_path):
     def from_text(text, encoding="utf-8"):
         (tmp_path / "a.log").write_bytes(text.encode(encoding))
-        return logs.read(tmp_path / "a.log")
+        return readers.read(tmp_path / "a.log")
 
     return from_text
 
 
-def values(run):
-    return {own.key: own.value for own in run.results}
+def values(parsed):
+    return {result.key: result.value for result in parsed.results}
 
 
-def named(run, name):
-    return [own for own in run.results if own.name == name]
+def named(parsed, name):
+    return [result for result in parsed.results if result.name == name]
 
 
 def prefixed(prefix):
@@ -50,119 +49,134 @@ MESSES = {
 }
 
 
-@pytest.mark.parametrize("tool", made.ALL)
+@pytest.mark.parametrize("tool", synthetic.ALL)
 def test_a_messy_log_reads_like_a_clean_one(read, tool):
-    clean = values(read(made.ALL[tool]))
+    clean = values(read(synthetic.ALL[tool]))
     assert clean
     for name, mess in MESSES.items():
-        assert values(read(mess(made.ALL[tool]))) == clean, name
-    assert values(read(made.ALL[tool], "utf-16")) == clean
+        assert values(read(mess(synthetic.ALL[tool]))) == clean, name
+    assert values(read(synthetic.ALL[tool], "utf-16")) == clean
     if tool not in ("fio", "gbench"):
         stray = "\n2 warnings: node:12:13 [0] libibverbs is 1 version old\n"
-        assert values(read(made.ALL[tool].replace("\n", stray))) == clean
+        assert values(read(synthetic.ALL[tool].replace("\n", stray))) == clean
 
 
-@pytest.mark.parametrize("tool", made.ALL)
+@pytest.mark.parametrize("tool", synthetic.ALL)
 def test_a_cut_log_is_refused_with_its_line_or_gives_no_false_figure(read, tool):
-    text, refusals = made.ALL[tool], []
+    text, refusals = synthetic.ALL[tool], []
     whole = values(read(text))
     for end in range(0, len(text), 3):
         try:
-            found = values(read(text[:end]))
+            partial = values(read(text[:end]))
         except FormatError as error:
             refusals.append(str(error))
         else:
             # These two have no last line to miss, if they are cut between rows or tests.
             is_open_ended = tool.startswith(("rocshmem", "nvbandwidth"))
-            assert found == whole or (is_open_ended and found and found.items() <= whole.items()), (
-                end
-            )
+            assert partial == whole or (
+                is_open_ended and partial and partial.items() <= whole.items()
+            ), end
     assert len(refusals) > len(text) / 6
-    assert all(re.search(r"a\.log, line \d+: ", own) for own in refusals)
+    assert all(re.search(r"a\.log, line \d+: ", message) for message in refusals)
 
 
-@pytest.mark.parametrize("tool", made.ALL)
+@pytest.mark.parametrize("tool", synthetic.ALL)
 def test_damage_never_ends_in_a_traceback(read, tool):
-    words, draw = re.split(r"(\s+)", made.ALL[tool]), random.Random(0)
+    words, draw = re.split(r"(\s+)", synthetic.ALL[tool]), random.Random(0)
     odd = "", "0", "0.00", "-1", "N/A", "nan", "1e99", "9" * 30, "\n", "#", "null,", "\u00b2", "[],"
     for _ in range(300):
         damaged = list(words)
         damaged[draw.randrange(len(words))] = draw.choice(odd)
         try:
-            run = read("".join(damaged))
+            parsed = read("".join(damaged))
         except FormatError:
             continue
-        assert all(0 < own.value < float("inf") for own in run.results)
-        assert compare(run, run).has_passed or run.faults
+        assert all(0 < result.value < float("inf") for result in parsed.results)
+        assert compare(parsed, parsed).has_passed or parsed.faults
 
 
 def test_nccl(read):
-    run = read(made.nccl())
-    last = named(run, "collectives/all_reduce/in_place")[-1]
-    assert (run.host, run.notes, last.variant, last.size) == ("node-a", [], "4 ranks", 2**30)
-    assert last.value == pytest.approx(1.5 * 2**30 / made.seconds_for(2**30), rel=1e-5)
-    assert len(read(made.nccl(wrong=2)).wrong) == 10
+    parsed = read(synthetic.nccl())
+    last = named(parsed, "collectives/all_reduce/in_place")[-1]
+    assert (parsed.host, parsed.notes, last.variant, last.size) == ("node-a", [], "4 ranks", 2**30)
+    assert last.value == pytest.approx(1.5 * 2**30 / synthetic.seconds_for(2**30), rel=1e-5)
+    assert len(read(synthetic.nccl(wrong=2)).wrong) == 10
 
 
 def test_nccl_is_read_by_column_name_and_through_a_message_in_a_row(read):
-    clean = values(read(made.nccl()))
-    split = made.nccl().replace("sum   -1 ", "sum   -1box:12:12 [0] NCCL INFO Launch 3\n", 1)
-    wider = re.sub(r"(?m)^(?=.*(float|#wrong)).*", r"\g<0>  2026-01-02 03:04:05", made.nccl())
+    clean = values(read(synthetic.nccl()))
+    split = synthetic.nccl().replace("sum   -1 ", "sum   -1box:12:12 [0] NCCL INFO Launch 3\n", 1)
+    wider = re.sub(r"(?m)^(?=.*(float|#wrong)).*", r"\g<0>  2026-01-02 03:04:05", synthetic.nccl())
     wider = wider.replace("2026-01-02 03:04:05", "timestamp", 1).replace("#wrong", "#wrong i_min")
     wider = re.sub(r"(\.\d\d +0)(?= )", r"\1 1.5", wider)
     assert values(read(split)) == values(read(wider)) == clean
 
 
 def test_a_wrong_label_or_a_wrong_rate_gets_a_warning(read):
-    binary = read(made.nccl(unit=2**30))
-    assert values(binary) == pytest.approx(values(read(made.nccl())), rel=1e-3)
+    binary = read(synthetic.nccl(unit=2**30))
+    assert values(binary) == pytest.approx(values(read(synthetic.nccl())), rel=1e-3)
     assert "labelled GB/s, but they are in GiB/s" in binary.notes[0]
-    assert "does not follow from the size and the time" in read(made.nccl(unit=2e9)).notes[0]
-    assert "labelled MB/s, but they are in MiB/s" in read(made.babelstream(unit=2**20)).notes[0]
+    assert "does not follow from the size and the time" in read(synthetic.nccl(unit=2e9)).notes[0]
+    assert (
+        "labelled MB/s, but they are in MiB/s" in read(synthetic.babelstream(unit=2**20)).notes[0]
+    )
 
 
 @pytest.mark.parametrize("layout", range(4))
 def test_old_and_new_rocshmem_logs_of_one_run_are_equal(read, layout):
-    old, new = read(made.rocshmem(layout)), read(made.rocshmem(4))
+    old, new = read(synthetic.rocshmem(layout)), read(synthetic.rocshmem(4))
     changes = compare(old, new, threshold=0.001).changes
-    assert [own.verdict for own in changes] == ["same"] * 5
-    assert [own.value for own in old.results] == pytest.approx(
-        [size / made.seconds_for(size) for size in made.SIZES], rel=1e-4
+    assert [change.verdict for change in changes] == ["same"] * 5
+    assert [result.value for result in old.results] == pytest.approx(
+        [size / synthetic.seconds_for(size) for size in synthetic.SIZES], rel=1e-4
     )
     assert "labelled GB/s, but they are in GiB/s" in old.notes[0]
     assert (new.notes, new.results[0].variant) == ([], "B=ipc PE=2 W=4 Z=64")
 
 
 def test_the_streams_agree_whatever_their_columns_and_units(read):
-    for text in (made.stream(), made.babelstream(), made.babelstream("MiBytes/sec", 2**20)):
-        run = read(text)
-        assert [own.name for own in run.results[:2]] == ["memory/copy", "memory/scale"]
-        assert all((own.value, own.size) == (pytest.approx(1e11), 2**28) for own in run.results)
-        assert not run.notes
-    assert read(made.stream("Failed Validation on array a[]")).wrong
+    for text in (
+        synthetic.stream(),
+        synthetic.babelstream(),
+        synthetic.babelstream("MiBytes/sec", 2**20),
+    ):
+        parsed = read(text)
+        assert [result.name for result in parsed.results[:2]] == ["memory/copy", "memory/scale"]
+        assert all(
+            (result.value, result.size) == (pytest.approx(1e11), 2**28) for result in parsed.results
+        )
+        assert not parsed.notes
+    assert read(synthetic.stream("Failed Validation on array a[]")).wrong
 
 
 def test_nvbandwidth(read):
-    run = read(made.nvbandwidth())
-    assert [own.value for own in run.results] == pytest.approx(
+    parsed = read(synthetic.nvbandwidth())
+    assert [result.value for result in parsed.results] == pytest.approx(
         [100.25e9, 101.5e9, 200.5e9, 203e9, 700e-9, 710e-9]
     )
-    assert [own.direction for own in run.results[3:5]] == ["higher", "lower"]
-    assert [(own.name, own.kind) for own in run.problems] == [
+    assert [result.direction for result in parsed.results[3:5]] == ["higher", "lower"]
+    assert [(problem.name, problem.kind) for problem in parsed.problems] == [
         ("nvbandwidth/one_to_all_write_ce", "skipped")
     ]
 
 
 def test_fio_adds_up_jobs_that_ran_side_by_side(read):
-    run = read(made.fio())
-    assert [own.value for own in run.results] == pytest.approx([8192_000, 2000, 5e-6, 9e-6])
-    assert {own.size for own in run.results} == {4096}
+    parsed = read(synthetic.fio())
+    assert [result.value for result in parsed.results] == pytest.approx(
+        [8192_000, 2000, 5e-6, 9e-6]
+    )
+    assert {result.size for result in parsed.results} == {4096}
 
 
 def test_google_benchmark(read):
-    (own,) = read(made.gbench()).results
-    assert (own.name, own.samples) == ("gbench/BM_Copy/8", pytest.approx([2e-6, 2.1e-6, 1.9e-6]))
-    assert [own.kind for own in read(made.gbench(times=[float("nan")])).problems] == ["failed"]
+    (result,) = read(synthetic.gbench()).results
+    assert (result.name, result.samples) == (
+        "gbench/BM_Copy/8",
+        pytest.approx([2e-6, 2.1e-6, 1.9e-6]),
+    )
+    assert [problem.kind for problem in read(synthetic.gbench(times=[float("nan")])).problems] == [
+        "failed"
+    ]
 
 
 @pytest.mark.parametrize("text", ["", "\n\nhello\n", '{"a": 1}', "\x00\x01\x02", "[" * 99_999])
@@ -172,9 +186,9 @@ def test_an_unknown_file_is_refused(read, text):
 
 
 def test_a_file_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(cleaning, "LARGEST_FILE", 99)
+    monkeypatch.setattr(log_text, "MAX_FILE_BYTES", 99)
     with pytest.raises(FormatError, match="over the limit"):
-        read(made.nccl())
+        read(synthetic.nccl())
 
 
 @needs_samples
@@ -226,9 +240,9 @@ def test_a_file_past_the_limit_is_refused(read, monkeypatch):
     ],
 )
 def test_real_logs(file, name, variant, value):
-    run = logs.read(Path(SAMPLES) / file)
-    last = named(run, name)[-1]
+    parsed = readers.read(Path(SAMPLES) / file)
+    last = named(parsed, name)[-1]
     assert (last.variant, last.value) == (variant, pytest.approx(value, rel=1e-4))
-    assert not run.problems
-    warnings = [own for own in run.notes if "does not name its collective" not in own]
-    assert ["size is in MiB" in own for own in warnings] == [True] * ("k40c" in file)
+    assert not parsed.problems
+    warnings = [note for note in parsed.notes if "does not name its collective" not in note]
+    assert ["size is in MiB" in note for note in warnings] == [True] * ("k40c" in file)

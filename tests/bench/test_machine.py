@@ -3,19 +3,20 @@
 import sys
 import types
 from functools import partial
+from importlib import import_module
 
 import pynvml
 import pytest
 import torch
 
 from blockwright.bench.job import BenchmarkJob
-from blockwright.bench.kernels import training
+from blockwright.bench.kernels import jobs, training
 from blockwright.bench.machine import accelerator, cpu, sensors, sustained, topology
 from blockwright.bench.machine.bus_bandwidth import bus_factor
-from blockwright.bench.models import builtin as model_cases
-from blockwright.bench.models import llm
+from blockwright.bench.models import builtin, llm
 from blockwright.bench.results import MachineResults
-from blockwright.bench.suite import kernels, plan
+from blockwright.bench.suite import plan
+from blockwright.bench.suite.catalog import CATALOG
 from blockwright.cpu.common.backend import this_machine
 from blockwright.cpu.probes import memory
 from blockwright.jit import kernel
@@ -23,7 +24,7 @@ from blockwright.jit.target import BASELINES
 
 
 def findings(function, name, devices=("cpu",), scratch="", **settings):
-    usual = plan.choose([name], full=False, flags={})[name]
+    usual = plan.choose_benchmarks([name], full=False, flags={})[name]
     return MachineResults().add(
         function(BenchmarkJob(name, "", usual | {"rounds": 1} | settings, devices, {}, scratch))
     )
@@ -35,16 +36,20 @@ def _small_caches(monkeypatch):
 
 
 def test_compute_gives_all_cores_and_each():
-    run = findings(cpu.compute, "compute")
-    assert [own.variant for own in run.results[1:]] == [f"CPU {own}" for own in topology.cpus()]
-    assert not run.wrong
+    measured = findings(cpu.measure_compute, "compute")
+    assert [result.variant for result in measured.results[1:]] == [
+        f"CPU {number}" for number in topology.cpus()
+    ]
+    assert not measured.wrong
 
 
 def test_memory_counts_streams_bytes_and_checks_every_kernel():
-    run = findings(cpu.memory, "memory", sizes=[1000, 2**23], threads=[1, 99_999])
-    moved = {own.name.removeprefix("memory/"): own.work / 2**23 for own in run.results[1:]}
+    measured = findings(cpu.measure_memory, "memory", sizes=[1000, 2**23], threads=[1, 99_999])
+    moved = {
+        result.name.removeprefix("memory/"): result.work / 2**23 for result in measured.results[1:]
+    }
     assert moved == memory.ARRAYS_MOVED | {"copy_streaming": 2, "triad_streaming": 3}
-    assert ([own.kind for own in run.problems], run.wrong) == (["skipped"], [])
+    assert ([problem.kind for problem in measured.problems], measured.wrong) == (["skipped"], [])
 
 
 def test_a_wrong_kernel_is_counted():
@@ -68,10 +73,12 @@ def test_a_chase_visits_every_line_once_a_lap():
 
 
 def test_what_does_not_fit_in_memory_is_skipped():
-    for function in (cpu.memory, cpu.latency):
-        run = findings(function, function.__name__, sizes=[2**43], threads=[1])
-        assert all(own.size != 2**43 for own in run.results)
-        assert "of memory is not free" in run.problems[0].reason
+    for function in (cpu.measure_memory, cpu.measure_latency):
+        measured = findings(
+            function, function.__name__.removeprefix("measure_"), sizes=[2**43], threads=[1]
+        )
+        assert all(result.size != 2**43 for result in measured.results)
+        assert "of memory is not free" in measured.problems[0].reason
 
 
 @pytest.mark.skipif(len(topology.cpus()) < 2, reason="it needs two CPUs")
@@ -81,34 +88,41 @@ def test_two_numa_nodes_give_a_matrix(monkeypatch, tmp_path):
         (tmp_path / f"node{node}").mkdir()
         (tmp_path / f"node{node}/cpulist").write_text(text)
     monkeypatch.setattr(topology, "NODES", tmp_path)
-    cells = [f"node {node} to CPU {own}" for node in (0, 1) for own in before[:2]]
-    for function in (cpu.latency, cpu.transfer):
-        run = findings(function, function.__name__)
-        assert [own.variant for own in run.results if own.name.endswith("numa")] == cells
-        assert run.wrong + run.problems == []
+    cells = [f"node {node} to CPU {number}" for node in (0, 1) for number in before[:2]]
+    for function in (cpu.measure_latency, cpu.measure_transfer):
+        measured = findings(function, function.__name__.removeprefix("measure_"))
+        assert [
+            result.variant for result in measured.results if result.name.endswith("numa")
+        ] == cells
+        assert measured.wrong + measured.problems == []
     assert topology.cpus() == before
 
 
 def test_the_gpus_code_on_the_cpu():
     small = {"sides": [32], "sizes": [10_000], "siblings": ["cpu"]}
-    found = {
-        name: findings(getattr(accelerator, name), name, **small)
+    by_name = {
+        name: findings(getattr(accelerator, f"measure_{name}"), name, **small)
         for name in ("compute", "memory", "latency", "transfer")
     }
-    assert [len(own.results + own.problems) for own in found.values()] == [6, 5, 2, 3]
-    assert not any(own.wrong for own in found.values())
-    assert found["compute"].results[0].work == 2 * 32**3
+    assert [len(measured.results + measured.problems) for measured in by_name.values()] == [
+        6,
+        5,
+        2,
+        3,
+    ]
+    assert not any(measured.wrong for measured in by_name.values())
+    assert by_name["compute"].results[0].work == 2 * 32**3
 
 
 def test_a_wrong_matrix_unit_is_counted(monkeypatch):
     monkeypatch.setattr(torch, "mm", lambda a, b, out: a @ b + 1)
-    assert findings(accelerator.compute, "compute", sides=[32], dtypes=["float16"]).wrong
+    assert findings(accelerator.measure_compute, "compute", sides=[32], dtypes=["float16"]).wrong
 
 
 def test_sustained_loads_devices_together_and_sees_a_late_fault(monkeypatch):
     load = partial(findings, sustained.run, "sustained", seconds=0.02, side=32)
-    (own,) = load(devices=("cpu", "cpu")).results
-    assert (len(own.processes), own.wrong) == (2, 0)
+    (result,) = load(devices=("cpu", "cpu")).results
+    assert (len(result.processes), result.wrong) == (2, 0)
 
     def faulty(a, b, out=None):
         return a @ b if out is None else torch.add(a @ b, torch.eye(32), out=out)
@@ -132,29 +146,31 @@ def test_the_cpus_sensors(monkeypatch, tmp_path):
 
 
 def test_nvml_is_only_read(monkeypatch):
-    class Stand:
+    class FakeNvml:
         def __getattr__(self, name):
             real = getattr(pynvml, name)
             assert name == "nvmlInit" or "Get" in name or name.isupper() or name == "__spec__"
             return (lambda *_: 0x44) if callable(real) else real
 
-    monkeypatch.setitem(sys.modules, "pynvml", Stand())
-    found = sensors.Sensors("0000:01:00.0").read()
-    assert (len(found), found["clock"], found["power"]) == (9, 68e6, 0.068)
-    assert found["throttles"] == ["power cap", "heat, by hardware"]
+    monkeypatch.setitem(sys.modules, "pynvml", FakeNvml())
+    readings = sensors.Sensors("0000:01:00.0").read()
+    assert (len(readings), readings["clock"], readings["power"]) == (9, 68e6, 0.068)
+    assert readings["throttles"] == ["power cap", "heat, by hardware"]
 
 
-def test_what_an_amd_card_lacks_is_left_out(monkeypatch):
+def test_what_an_amd_gpu_lacks_is_left_out(monkeypatch):
     metrics = {"current_gfxclk": 2100, "current_socket_power": "N/A", "average_socket_power": 550}
-    stand = types.SimpleNamespace(
+    fake_amdsmi = types.SimpleNamespace(
         amdsmi_init=lambda: None,
         amdsmi_get_processor_handle_from_bdf=str,
         amdsmi_get_gpu_metrics_info=lambda _: metrics | {"throttle_status": "N/A"},
     )
-    monkeypatch.setitem(sys.modules, "amdsmi", stand)
+    monkeypatch.setitem(sys.modules, "amdsmi", fake_amdsmi)
     assert sensors.Sensors("0000:01:00.0", is_amd=True).read() == {"clock": 2.1e9, "power": 550}
     monkeypatch.setitem(sys.modules, "amdsmi", None)
-    assert "amdsmi cannot be used" in sensors.Sensors("0000:01:00.0", is_amd=True).trouble
+    assert (
+        "amdsmi cannot be used" in sensors.Sensors("0000:01:00.0", is_amd=True).unavailable_reason
+    )
 
 
 def test_changes_in_health():
@@ -165,9 +181,9 @@ def test_changes_in_health():
         "uncorrected_errors": 1,
         "throttles": ["heat"],
     }
-    assert not list(sensors.changes_in_health("cuda:0", well, well))
-    run = MachineResults().add(sensors.changes_in_health("cuda:0", well, sick))
-    assert (len(run.wrong), len(run.notes)) == (1, 3)
+    assert not list(sensors.compare_health("cuda:0", well, well))
+    measured = MachineResults().add(sensors.compare_health("cuda:0", well, sick))
+    assert (len(measured.wrong), len(measured.notes)) == (1, 3)
 
 
 def test_bus_factors():
@@ -178,29 +194,41 @@ def test_bus_factors():
 def test_llm_counts_output_tokens_and_skips_what_is_too_long(monkeypatch):
     tiny = {"n_layer": 1, "n_embd": 32, "n_head": 2, "n_positions": 16, "vocab_size": 64}
     monkeypatch.setattr(llm, "RANDOM_MODEL", tiny | {"eos_token_id": 1, "bos_token_id": 1})
-    run = findings(llm.run, "llm", batches=[2], inputs=[4, 99], outputs=[3])
-    assert [(own.name.split("/", 3)[3], own.work) for own in run.results] == [
+    measured = findings(llm.run, "llm", batches=[2], inputs=[4, 99], outputs=[3])
+    assert [(result.name.split("/", 3)[3], result.work) for result in measured.results] == [
         ("first token/dense", None),
         ("first token/sparse", None),
         ("generation/dense", 6),
         ("generation/sparse", 6),
     ]
-    assert "the model takes 16 tokens" in str(run.problems[0])
+    assert "the model takes 16 tokens" in str(measured.problems[0])
 
 
 def test_the_kernels_jobs(monkeypatch, tmp_path):
     monkeypatch.setattr("blockwright.bench.kernels.gemm.PAUSE_SECONDS", 0)
     tiny = {"vocab_size": 99, "dim": 64, "n_heads": 2, "n_layers": 1, "hidden_dim": 320}
-    monkeypatch.setattr(model_cases, "DISTILBERT", tiny | {"dim": 128})
-    sweeps = findings(kernels.gemm, "gemm", sweep=[3, 40], fixed=8).results
-    assert (len(sweeps), {own.work for own in sweeps}) == (18, {2 * 3 * 64, 2 * 40 * 64})
-    linear = findings(kernels.linear, "linear", layers=[(64, 64)], densities=[0.5], peers=False)
-    assert [own.facts["density"] for own in linear.results if "series" in own.facts] == [0.5]
-    assert len(findings(kernels.attention, "attention", lengths=[128], heads=1).results) == 4
-    assert len(findings(kernels.model, "model", scratch=str(tmp_path)).results) == 2
+    monkeypatch.setattr(builtin, "DISTILBERT", tiny | {"dim": 128})
+    sweeps = findings(jobs.measure_gemm, "gemm", sweep=[3, 40], fixed=8).results
+    assert (len(sweeps), {result.work for result in sweeps}) == (18, {2 * 3 * 64, 2 * 40 * 64})
+    linear = findings(
+        jobs.measure_linear, "linear", layers=[(64, 64)], densities=[0.5], peers=False
+    )
+    assert [result.facts["density"] for result in linear.results if "series" in result.facts] == [
+        0.5
+    ]
+    assert len(findings(jobs.measure_attention, "attention", lengths=[128], heads=1).results) == 4
+    assert len(findings(builtin.run, "model", scratch=str(tmp_path)).results) == 2
     (tmp_path / "b").mkdir()
-    (own,) = model_cases.Suite(tmp_path / "b", 1, 10, "cpu:0").as_module(2, torch.float32)
-    assert own.ours > 0 < own.other
+    cases = builtin.ModelCases(tmp_path / "b", 1, 10, "cpu:0")
+    (measurement,) = cases.measure_as_module(2, torch.float32)
+    assert measurement.ours > 0 < measurement.peers["dense PyTorch"]
+
+
+@pytest.mark.parametrize("benchmark", CATALOG.values(), ids=list(CATALOG))
+def test_the_catalogue_names_functions_that_exist(benchmark):
+    for function in filter(None, (benchmark.function, benchmark.gpu_function)):
+        module, _, name = function.partition(":")
+        assert callable(getattr(import_module(f"blockwright.bench.{module}"), name))
 
 
 @pytest.mark.parametrize(
@@ -212,5 +240,5 @@ def test_the_kernels_jobs(monkeypatch, tmp_path):
     ],
 )
 def test_the_training_jobs(name, settings, count):
-    results = findings(getattr(training, name), name, **settings).results
+    results = findings(getattr(training, f"measure_{name}"), name, **settings).results
     assert (len(results), results[0].facts["gain"] > 0) == (count, True)

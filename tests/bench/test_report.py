@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
-import synthetic_logs as made
+import synthetic_logs as synthetic
 
 from blockwright.bench import result_files
 from blockwright.bench.report import plots
@@ -26,7 +26,7 @@ class Page(HTMLParser):
         self.text += data
 
 
-def whole_run(slowdown, name="a"):
+def full_results(slowdown, name="a"):
     sizes = [2**power for power in range(12, 28, 3)]
     layers = [
         Result(f"linear/{d}", "FLOP/s", [d * slowdown], 1e10, facts=facts)
@@ -48,22 +48,26 @@ def whole_run(slowdown, name="a"):
 
 def test_the_page_has_every_part_needs_nothing_else_and_keeps_names_as_text(command, tmp_path):
     for name, slowdown in (("a.json", 1), ("b.json", 1.5)):
-        result_files.write(whole_run(slowdown, NASTY), tmp_path / name)
-    (tmp_path / "c.log").write_text(made.nccl())
+        result_files.write(full_results(slowdown, NASTY), tmp_path / name)
+    (tmp_path / "c.log").write_text(synthetic.nccl())
     inputs = (tmp_path / name for name in ("a.json", "b.json", "c.log"))
     assert command("report", *inputs, "-o", tmp_path / "a.html", "--plots", tmp_path / "p")[0] == 0
     page = Page(tmp_path / "a.html")
-    assert sorted(own.stem for own in (tmp_path / "p").iterdir()) == [
+    assert sorted(file.stem for file in (tmp_path / "p").iterdir()) == [
         "collectives", "memory", "roofline-cpu", "speed-up-cpu", "staircase", "sustained",
     ]  # fmt: skip
-    images = [own["src"] for tag, own in page.tags if "src" in own or "href" in own]
+    images = [
+        attributes["src"]
+        for tag, attributes in page.tags
+        if "src" in attributes or "href" in attributes
+    ]
     assert len(images) == 6
     for image in images:
         svg = base64.b64decode(image.removeprefix("data:image/svg+xml;base64,"), validate=True)
-        assert not [own for own in ElementTree.fromstring(svg).iter() if "script" in own.tag]
+        assert not [node for node in ElementTree.fromstring(svg).iter() if "script" in node.tag]
     assert "script" not in dict(page.tags)
-    assert sum(own.get("class") == "tile slower" for _, own in page.tags) == 1 + 3
-    assert all(own in page.text for own in (NASTY, "+50%", "Azure", "H200", "4.15 TB/s"))
+    assert sum(attributes.get("class") == "tile slower" for _, attributes in page.tags) == 1 + 3
+    assert all(text in page.text for text in (NASTY, "+50%", "Azure", "H200", "4.15 TB/s"))
 
 
 def test_odd_facts_and_a_lone_log_still_give_a_page(command, tmp_path):
@@ -72,7 +76,7 @@ def test_odd_facts_and_a_lone_log_still_give_a_page(command, tmp_path):
         [Result("a", "s", [1], facts=facts)]
     )
     result_files.write(odd, tmp_path / "a.json")
-    (tmp_path / "b.log").write_text(made.rocshmem(0))
+    (tmp_path / "b.log").write_text(synthetic.rocshmem(0))
     for name in ("a.json", "b.log"):
         assert command("report", tmp_path / name, "-o", tmp_path / "a.html", "--binary")[0] == 0
         assert not re.search(r"\d [GT]B/s(?! from)", Page(tmp_path / "a.html").text)

@@ -33,30 +33,35 @@ def ask(run, seconds):
 def test_sampling_stops_once_it_settles_or_the_time_has_doubled():
     steady = sampling.measure({"a": scripted(1.0, 1.001)}, rounds=4, timer=ask)
     unsteady = sampling.measure({"a": scripted(1.0), "b": scripted(1.0, 2.0)}, rounds=4, timer=ask)
-    assert [len(own.samples) for own in (*steady.values(), *unsteady.values())] == [4, 8, 8]
+    assert [len(median.samples) for median in (*steady.values(), *unsteady.values())] == [4, 8, 8]
     assert not sampling.as_result("a", steady["a"]).is_noisy
     assert sampling.as_result("b", unsteady["b"]).is_noisy
 
 
 def test_the_reference_is_timed_beside_each_sample():
-    found = sampling.measure(
+    times = sampling.measure(
         {"a": scripted(3.0)}, rounds=3, timer=ask, reference=scripted(0, 1, 2, 3)
     )
-    assert (found["a"], found["a"].reference) == (3.0, [1, 2, 3])
+    assert (times["a"], times["a"].reference) == (3.0, [1, 2, 3])
 
 
 def test_version_1_opens_whole_and_round_trips(tmp_path):
     (tmp_path / "old.json").write_text(VERSION_1)
-    run = result_files.read(tmp_path / "old.json")
-    (own,) = run.results
-    assert (own.value, own.seconds, own.processes, own.facts) == (2e9, 4, [1, 2], {"bytes": 3})
-    assert (run.host, run.notes, run.problems) == (
+    stored = result_files.read(tmp_path / "old.json")
+    (result,) = stored.results
+    assert (result.value, result.seconds, result.processes, result.facts) == (
+        2e9,
+        4,
+        [1, 2],
+        {"bytes": 3},
+    )
+    assert (stored.host, stored.notes, stored.problems) == (
         "box",
         ["A note."],
         [Problem("disk", "skipped", "a", "b", "disk")],
     )
-    result_files.write(run, tmp_path / "old.json")
-    assert result_files.read(tmp_path / "old.json") == run
+    result_files.write(stored, tmp_path / "old.json")
+    assert result_files.read(tmp_path / "old.json") == stored
 
 
 @pytest.mark.parametrize(
@@ -80,15 +85,17 @@ def test_a_damaged_file_is_refused(tmp_path, old, new, message):
 
 def test_repeats_keep_their_processes_apart():
     repeats = [Result("a", "B/s", [1, 2], work=4), Result("a", "B/s", [6], work=8, wrong=1)]
-    (own,) = MachineResults().add(repeats).results
-    assert (own.samples, own.processes, own.wrong) == ([1, 2, 3], [2, 1], 1)
+    (result,) = MachineResults().add(repeats).results
+    assert (result.samples, result.processes, result.wrong) == ([1, 2, 3], [2, 1], 1)
 
 
 def test_names_stay_text_and_units_follow_the_flag(tmp_path):
     name = "=cmd|x/<b>[a](http://b)\n\x1b[2J"
-    run = MachineResults("@host").add([Result(name, "B/s", [2**31]), Problem("+a", "failed", "-b")])
+    machine_results = MachineResults("@host").add(
+        [Result(name, "B/s", [2**31]), Problem("+a", "failed", "-b")]
+    )
     for file in ("a.csv", "a.md", "a.json"):
-        result_files.write(run, tmp_path / file, binary=True)
+        result_files.write(machine_results, tmp_path / file, binary=True)
     first, second = csv.DictReader((tmp_path / "a.csv").read_text().splitlines())
     assert (first["host"], first["name"][:5], first["value"]) == ("'@host", "'=cmd", str(2**31))
     assert (second["name"], second["reason"], second["value"]) == ("'+a", "'-b", "")

@@ -64,13 +64,15 @@ def has_ended(pid_file):
 
 def test_a_file_chooses_benchmarks_and_every_output_is_written(command, toml, tmp_path):
     suite = toml('[memory]\nsizes = "64 KiB"\nthreads = 1\nrounds = 1\n[disk]')
-    outputs = [own for kind in ("json", "csv", "md") for own in ("-o", tmp_path / f"a.{kind}")]
+    outputs = [word for name in ("a.json", "a.csv", "a.md") for word in ("-o", tmp_path / name)]
     status, out, _ = command("bench", suite, "--binary", *outputs)
-    run = result_files.read(tmp_path / "a.json")
+    stored = result_files.read(tmp_path / "a.json")
     assert (status, "GiB/s" in out, "GB/s" in out) == (0, True, False)
     assert "no disk was chosen. Give a folder on it as --path." in out
-    assert [(own.size, len(own.processes) > 1) for own in run.results] == [(2**16, True)] * 5
-    assert {"cpu", "numa_nodes", "memory_bytes", "gpus", "versions", "load"} <= set(run.machine)
+    assert [(result.size, len(result.processes) > 1) for result in stored.results] == [
+        (2**16, True)
+    ] * 5
+    assert {"cpu", "numa_nodes", "memory_bytes", "gpus", "versions", "load"} <= set(stored.machine)
     assert all("triad" in (tmp_path / name).read_text() for name in ("a.csv", "a.md"))
 
 
@@ -87,11 +89,11 @@ def test_a_hung_or_failed_benchmark_does_not_lose_the_others(
 ):
     folder, suite = fake_fio(script), toml("[disk]\n[compute]\nprocesses = 1\nrounds = 1")
     status, out, err = command("bench", suite, "--path", folder, "--timeout", "6s", "--json")
-    found = json.loads(out)
-    (failure,) = (own for own in found["problems"] if own["kind"] == "failed")
+    data = json.loads(out)
+    (failure,) = (problem for problem in data["problems"] if problem["kind"] == "failed")
     assert (status, failure["name"], err.count("disk on")) == (1, "disk", 1)
     assert reason in failure["reason"]
-    assert found["results"][0]["name"] == "compute/float32"
+    assert data["results"][0]["name"] == "compute/float32"
     assert not list(folder.iterdir())
     wait_until(lambda: has_ended(folder.parent / "pid"))
 
@@ -108,20 +110,23 @@ def test_an_interruption_keeps_what_has_finished_and_leaves_nothing(fake_fio, tm
     process.wait(60)
     wait_until(lambda: has_ended(tmp_path / "pid") and not list(folder.iterdir()))
     if ending != signal.SIGKILL:
-        run = result_files.read(saved)
-        assert (process.returncode, run.results[0].name) == (130, "compute/float32")
-        assert any(own.name == "disk" and "interrupted" in own.reason for own in run.problems)
+        stored = result_files.read(saved)
+        assert (process.returncode, stored.results[0].name) == (130, "compute/float32")
+        assert any(
+            problem.name == "disk" and "interrupted" in problem.reason
+            for problem in stored.problems
+        )
 
 
 @needs_fio
-def test_disk_uses_a_file_of_its_own(command, toml, tmp_path):
+def test_disk_uses_a_new_file(command, toml, tmp_path):
     (folder := tmp_path / "a:b c").mkdir()
     (folder / "data").write_text("mine")
     suite = toml('[disk]\nsize = "2 MiB"\nseconds = 0.05\nprocesses = 1')
-    found = json.loads(command("bench", suite, "--path", folder, "--json")[1])
-    assert [(own.name, own.read_text()) for own in folder.iterdir()] == [("data", "mine")]
-    if "no direct I/O" not in str(found["problems"]):
-        assert (len(found["results"]), found["problems"]) == (16, [])
+    data = json.loads(command("bench", suite, "--path", folder, "--json")[1])
+    assert [(file.name, file.read_text()) for file in folder.iterdir()] == [("data", "mine")]
+    if "no direct I/O" not in str(data["problems"]):
+        assert (len(data["results"]), data["problems"]) == (16, [])
 
 
 @needs_fio
@@ -135,17 +140,17 @@ def test_disk_checks_free_space_first(tmp_path):
     )
 
 
-def test_collectives_on_three_ranks_of_its_own(command, toml):
+def test_collectives_on_three_local_ranks(command, toml):
     suite = toml('[collectives]\nranks = 3\nsizes = [4, 12000]\nrounds = 1\nalgorithms = "Ring"')
     status, out, _ = command("bench", suite, "--device", "cpu", "--json")
-    found = json.loads(out)
-    assert (status, len(found["results"])) == (0, 12), found["problems"]
-    assert {(own["variant"], own["wrong"]) for own in found["results"]} == {("3 ranks", 0)}
-    assert [own["work"] for own in found["results"][1::2]] == pytest.approx(
+    data = json.loads(out)
+    assert (status, len(data["results"])) == (0, 12), data["problems"]
+    assert {(result["variant"], result["wrong"]) for result in data["results"]} == {("3 ranks", 0)}
+    assert [result["work"] for result in data["results"][1::2]] == pytest.approx(
         [16000, 8000, 8000, 12000, 8000, 12000]
     )
-    assert "GLOO_SOCKET_IFNAME=lo" in " ".join(found["notes"])
-    assert found["problems"][0]["name"] == "collectives/algorithms"
+    assert "GLOO_SOCKET_IFNAME=lo" in " ".join(data["notes"])
+    assert data["problems"][0]["name"] == "collectives/algorithms"
 
 
 # A launcher's store listens on every interface, so it gets a network with loopback alone.
@@ -160,15 +165,15 @@ def test_collectives_join_torchrun(toml, monkeypatch):
         "--master-addr=127.0.0.1",
         "--master-port=29500",
     )
-    (own,) = json.loads(isolation.run_python(*launcher, *BENCH[1:], suite, "--json"))["results"]
-    assert (own["variant"], len(own["processes"])) == ("2 ranks", 2)
+    (result,) = json.loads(isolation.run_python(*launcher, *BENCH[1:], suite, "--json"))["results"]
+    assert (result["variant"], len(result["processes"])) == ("2 ranks", 2)
 
 
 def test_every_gpu_gets_its_jobs_and_some_jobs_get_all_the_gpus(toml):
     suite = toml('[transfer]\nprocesses = 1\n[sustained]\n[collectives]\nalgorithms = ["Tree"]')
-    choice = plan.choose([str(suite)], full=False, flags={})
-    jobs, _ = plan.jobs(choice, plan.devices(["cuda"], ["cuda:0", "cuda:1"]))
-    assert [(own.name, own.device, own.environment) for own in jobs] == [
+    benchmarks = plan.choose_benchmarks([str(suite)], full=False, flags={})
+    jobs, _ = plan.make_jobs(benchmarks, plan.choose_devices(["cuda"], ["cuda:0", "cuda:1"]))
+    assert [(job.name, job.device, job.environment) for job in jobs] == [
         ("transfer", "cuda:0", {}),
         ("transfer", "cuda:1", {}),
         ("sustained", "gpus", {}),
@@ -180,8 +185,8 @@ def test_every_gpu_gets_its_jobs_and_some_jobs_get_all_the_gpus(toml):
 
 def test_without_an_extra_its_benchmarks_are_skipped(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    jobs, skipped = plan.jobs(plan.choose([], full=True, flags={}), ["cpu"])
-    assert {own.name for own in jobs} == {"compute", "memory", "latency", "transfer"}
+    jobs, skipped = plan.make_jobs(plan.choose_benchmarks([], full=True, flags={}), ["cpu"])
+    assert {job.name for job in jobs} == {"compute", "memory", "latency", "transfer"}
     assert "Install Blockwright's [torch] extra" in str(skipped[0])
 
 

@@ -20,7 +20,7 @@ def test_every_case_reports_its_figures_beside_its_peers(command):
         *["ours", "its forward pass"] * 2,
         *["ours", "at 512 tokens"] * 2,
     ]
-    errors = [own["facts"]["error"] for own in results if own["facts"].get("error")]
+    errors = [result["facts"]["error"] for result in results if result["facts"].get("error")]
     assert (len(errors), max(errors) < 1e-5) == (6, True)
 
 
@@ -32,7 +32,9 @@ def test_the_table(command):
 
 
 def test_the_reference_mask_has_eleven_percent_of_the_blocks():
-    assert attention.Setup(1, 8, 4096, 64, 64, "float32", False, 1).mask().nnz == 453
+    assert (
+        attention.AttentionSetup(1, 8, 4096, 64, 64, "float32", False, 1).sparse_mask().nnz == 453
+    )
 
 
 def test_a_wrong_result_is_not_timed(command, monkeypatch):

@@ -37,7 +37,7 @@ def build(request, command, tmp_path):
         if not shutil.which(tool):
             pytest.skip(f"{tool} is not installed; .ci/run shows the packages")
 
-    def compiled(kind, options, *defines, schedule=""):
+    def compile_kernel(kind, options, *defines, schedule=""):
         (tmp_path / "s.toml").write_text(schedule)
         options = *options.split(), "--schedule", tmp_path / "s.toml", "--target", request.param
         assert command("compile", kind, *options, "-o", tmp_path / "product")[0] == 0
@@ -59,7 +59,7 @@ def build(request, command, tmp_path):
 
         return run
 
-    return compiled
+    return compile_kernel
 
 
 @pytest.mark.parametrize(

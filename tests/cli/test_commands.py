@@ -49,9 +49,9 @@ def test_bench_linear_counts_only_the_blocks_present(command):
     status, out, _ = command(*SMALL, "--rows", "1", "--json")
     results = json.loads(out)["results"]
     assert status == 0
-    flops = [own["work"] for own in results if own["name"].endswith("forward/ours")]
+    flops = [result["work"] for result in results if result["name"].endswith("forward/ours")]
     assert flops == [8 * 96 * 64, 96 * 64] * 2
-    assert sum("/overheads/" in own["name"] for own in results) == 7
+    assert sum("/overheads/" in result["name"] for result in results) == 7
 
 
 def test_bench_linear_prints_every_cell_and_the_means(command):
@@ -86,7 +86,7 @@ def test_bench_gemm_gives_errors_beside_times(command, monkeypatch):
     status, out, _ = command("bench", "gemm", *shapes, "--rounds", "1", "--json")
     results = json.loads(out)["results"]
     assert status == 0
-    ours = [own for own in results if own["name"].endswith("/ours")]
+    ours = [result for result in results if result["name"].endswith("/ours")]
     assert [(r["name"].split("/")[1], sorted(r["facts"]["peer_errors"])) for r in ours] == [
         ("small", ["NumPy", "torch"]),
         ("packed", ["ONNX Runtime"]),
@@ -96,16 +96,16 @@ def test_bench_gemm_gives_errors_beside_times(command, monkeypatch):
     ]
     assert len(results) == 12
     errors = [(r["facts"]["error"], *r["facts"]["peer_errors"].values()) for r in ours]
-    assert all(0 < error < 1e-2 for own in errors for error in own)
+    assert all(0 < error < 1e-2 for group in errors for error in group)
     status, out, _ = command("bench", "gemm", "--case", "one-row", "--rounds", "1")
     assert (status, out.count("reading")) == (0, 4)
 
 
 def test_bench_gemm_ships_deepbench_and_is_quick_by_default():
-    shapes = gemm.deepbench()
+    shapes = gemm.deepbench_shapes()
     assert (len(shapes), shapes[0]) == (78, (16, 1760, 1760, "NN"))
-    assert len(gemm.plan(["small", "large"], [], full=True)) == 78
-    quick = gemm.plan([], [], full=False)
+    assert len(gemm.choose_cases(["small", "large"], [], full=True)) == 78
+    quick = gemm.choose_cases([], [], full=False)
     assert {case for case, _ in quick} == set(gemm.CASES)
     assert len(quick) < 40
 

@@ -24,12 +24,12 @@ KERNELS = [
 def test_any_kernel_for_any_target_and_its_schedule_reads_back(command, kernel, target, tmp_path):
     arguments = "inspect", "kernel", *kernel.split(), "--target", target, "--json"
     status, out, _ = command(*arguments)
-    found = json.loads(out)
+    inspection = json.loads(out)
     assert status == 0
-    assert f"define void @{found['kernel']}" in found["ir"]
-    assert f"{found['kernel']}:" in found["assembly"]
-    assert 0 < found["inner_loop"]["share_of_peak"] <= 1
-    (tmp_path / "same.toml").write_text(found["schedule"])
+    assert f"define void @{inspection['kernel']}" in inspection["ir"]
+    assert f"{inspection['kernel']}:" in inspection["assembly"]
+    assert 0 < inspection["inner_loop"]["share_of_peak"] <= 1
+    (tmp_path / "same.toml").write_text(inspection["schedule"])
     assert command(*arguments, "--schedule", tmp_path / "same.toml")[1] == out
 
 

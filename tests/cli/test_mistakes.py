@@ -13,9 +13,9 @@ import blockwright as bw
 from blockwright.cli.app import app
 
 
-def _commands(own, *words):
-    yield pytest.param(words, own, id=" ".join(words) or "blockwright")
-    for name, child in getattr(own, "commands", {}).items():
+def _commands(parser, *words):
+    yield pytest.param(words, parser, id=" ".join(words) or "blockwright")
+    for name, child in getattr(parser, "commands", {}).items():
         yield from _commands(child, *words, name)
 
 
@@ -35,10 +35,12 @@ def refusal(command, monkeypatch, tmp_path):
     return run
 
 
-@pytest.mark.parametrize(("words", "own"), list(_commands(typer.main.get_command(app))))
-def test_every_command_and_option_has_help(command, words, own):
-    assert own.help
-    assert [option.name for option in own.params if not option.help] == []
+@pytest.mark.parametrize(("words", "parser"), list(_commands(typer.main.get_command(app))))
+def test_every_command_and_option_has_help(command, words, parser):
+    assert parser.help
+    assert [option.name for option in parser.params if not option.help] == []
+    # The reference is generated from these, so each is a sentence.
+    assert [option.name for option in parser.params if not option.help.endswith(".")] == []
     for flag in ("--help", "-h"):
         status, printed, _ = command(*words, flag)
         assert status == 0

@@ -1,14 +1,16 @@
-"""Timing calls on a GPU, with its own events."""
+"""Timing calls on a GPU, with CUDA events."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
-from blockwright.bench.sampling import Timer
+from blockwright.bench.sampling import Call, Timer
 from blockwright.core import timing
 from blockwright.core.extras import require
+from blockwright.interop import compat
 
-_MOST_CALLS = 50
+_MAX_CALLS = 50
 _FASTEST_CLOCK = 2.5e9
 _SLOWEST_HOST = 2e-3  # seconds to queue one call
 
@@ -27,12 +29,34 @@ def require_device(name: str) -> torch.device:
     return torch.device("cuda", device.index or 0)
 
 
-def seconds_per_call(run: Callable[[], object], calls: int, head_start: float = 0) -> float:
+def empty_on_gpu(device: str, dtype: str | None = None) -> torch.Tensor:
+    """An empty tensor of this device and dtype, once both are known to be usable."""
+    if dtype not in (None, "bfloat16", "float16", "float32"):
+        raise ValueError(f"--dtype must be bfloat16, float16 or float32 on a GPU, got {dtype!r}")
+    return torch.empty(0, device=require_device(device), dtype=getattr(torch, dtype or "bfloat16"))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@contextmanager
+def fp32_precision(*, tf32: bool) -> Iterator[None]:
+    """A context in which a GPU's float32 products use TF32, or do not."""
+    settings = torch.backends.cuda.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "tf32" if tf32 else "ieee"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
+def seconds_per_call(run: Call, calls: int, head_start: float = 0) -> float:
     """The device idles for `head_start` seconds first, while the host queues the calls."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda.synchronize()
     if head_start:
-        torch.cuda._sleep(int(head_start * _FASTEST_CLOCK))
+        compat.gpu_sleep(int(head_start * _FASTEST_CLOCK))
     start.record()
     for _ in range(calls):
         run()
@@ -41,26 +65,26 @@ def seconds_per_call(run: Callable[[], object], calls: int, head_start: float = 
     return float(start.elapsed_time(end)) / 1e3 / calls
 
 
-def device_seconds(run: Callable[[], object], seconds: float) -> float:
+def device_turn(run: Call, seconds: float) -> float:
     """A turn that leaves out the host's time, which can outlast a short kernel many times over."""
-    whole = max(seconds_per_call(run, 1), 1e-6)
-    calls = max(min(int(seconds / whole), _MOST_CALLS), 1)
-    return seconds_per_call(run, calls, 2 * calls * min(whole, _SLOWEST_HOST))
+    call_seconds = max(seconds_per_call(run, 1), 1e-6)
+    calls = max(min(int(seconds / call_seconds), _MAX_CALLS), 1)
+    return seconds_per_call(run, calls, 2 * calls * min(call_seconds, _SLOWEST_HOST))
 
 
-def turn(run: Callable[[], object], seconds: float) -> float:
+def queued_turn(run: Call, seconds: float) -> float:
     """Back to back, so that a call's time on the host counts only where it outlasts the kernel."""
     calls = int(seconds / max(seconds_per_call(run, 1), 1e-6))
-    return seconds_per_call(run, max(min(calls, _MOST_CALLS), 1))
+    return seconds_per_call(run, max(min(calls, _MAX_CALLS), 1))
 
 
 def select_device(name: str) -> tuple[torch.device, Timer]:
-    """The device, now this thread's current one, and the way to time it."""
+    """Make the device this thread's current one. Return it, and the way to time calls on it."""
     device = torch.device(name)
     if device.type != "cuda":
         return device, timing.turn
     torch.cuda.set_device(device)
-    return device, turn
+    return device, queued_turn
 
 
 def wait_for(device: torch.device) -> None:

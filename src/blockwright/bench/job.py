@@ -1,4 +1,4 @@
-"""What a benchmark of the suite is told. Each is a function from a job to its findings."""
+"""The input of a benchmark in the suite. Each is a function from a job to its findings."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +13,7 @@ class BenchmarkJob:
     devices: tuple[str, ...] = ("cpu",)
     environment: dict[str, str] = field(default_factory=dict)
     scratch: str = ""
-    """A folder of its own, which is removed however the job ends."""
+    """A folder for this job alone, which is removed however the job ends."""
 
     @property
     def device(self) -> str:

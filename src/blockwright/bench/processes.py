@@ -1,4 +1,4 @@
-"""Measurements that need a process of their own: first calls, and peak memory."""
+"""Measurements that need a separate process: first calls, and peak memory."""
 
 import json
 import os
@@ -10,11 +10,13 @@ from typing import Any
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any, **environment: str) -> Any:
-    """The result of a module's function, whose arguments and result JSON can hold."""
-    job = json.dumps([function.__module__, function.__name__, arguments])
-    command = [sys.executable, "-m", __name__, job]
-    done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, check=True)
-    return json.loads(done.stdout)
+    """Call a module's function in a new process. Its arguments and result travel as JSON."""
+    call = json.dumps([function.__module__, function.__name__, arguments])
+    command = [sys.executable, "-m", __name__, call]
+    process = subprocess.run(
+        command, env=os.environ | environment, stdout=subprocess.PIPE, check=True
+    )
+    return json.loads(process.stdout)
 
 
 def resident_bytes(*, peak: bool) -> int:
@@ -25,5 +27,5 @@ def resident_bytes(*, peak: bool) -> int:
 
 
 if __name__ == "__main__":
-    module, name, given = json.loads(sys.argv[1])
-    print(json.dumps(getattr(import_module(module), name)(*given)))
+    module, name, arguments = json.loads(sys.argv[1])
+    print(json.dumps(getattr(import_module(module), name)(*arguments)))

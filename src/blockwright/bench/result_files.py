@@ -1,13 +1,15 @@
 """Reading results from files and folders, ours or another tool's, and writing them."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from blockwright.bench import logs, result_json
-from blockwright.bench.logs.cleaning import UnknownLogError
+from blockwright.bench import result_json
+from blockwright.bench.logs import readers
+from blockwright.bench.logs.log_text import UnknownLogError
 from blockwright.bench.report import result_tables
+from blockwright.bench.report.tables import as_markdown
 from blockwright.bench.results import MachineResults
 from blockwright.core.errors import FormatError
 from blockwright.core.files import write_bytes
@@ -16,75 +18,69 @@ SUFFIXES = ".json", ".csv", ".md"
 _NOT_RESULTS = ".csv", ".md", ".html", ".svg", ".png", ".toml"
 
 
-def write(run: MachineResults, path: Path, *, binary: bool = False) -> None:
+def write(machine_results: MachineResults, path: Path, *, binary: bool = False) -> None:
     suffix = path.suffix.lower()
     if suffix == ".json":
-        text = json.dumps(result_json.as_data(run), allow_nan=False) + "\n"
+        text = json.dumps(result_json.as_data(machine_results), allow_nan=False) + "\n"
     elif suffix == ".csv":
-        text = result_tables.to_csv(run)
+        text = result_tables.to_csv(machine_results)
     else:
-        text = result_tables.to_markdown(run, binary=binary)
+        text = as_markdown(result_tables.as_parts(machine_results, binary=binary))
     write_bytes(path, text.encode(errors="replace"))
 
 
-def read_each(path: Path) -> list[MachineResults]:
+def _read_each(path: Path) -> list[MachineResults]:
     """A file, or each file at any depth of a folder."""
     if not path.is_dir():
-        return [logs.read(path)]
-    runs = []
+        return [readers.read(path)]
+    per_file = []
     for file in sorted(path.rglob("*")):
         is_hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
         if file.is_file() and not is_hidden and file.suffix.lower() not in _NOT_RESULTS:
             try:
-                runs.append(logs.read(file))
+                per_file.append(readers.read(file))
             except UnknownLogError as error:
                 # Not passed over, since it may be all that a broken machine left.
                 raise FormatError(f"{error}. If it is no result, move it out of {path}") from None
-    if not runs:
+    if not per_file:
         raise FormatError(f"{path} holds no results")
-    return runs
+    return per_file
 
 
-def joined(runs: Iterable[MachineResults], source: str) -> MachineResults:
-    first, *others = runs
-    together = MachineResults(first.host, first.tool, first.started, first.machine, source=source)
-    if any(own.machine.get("cpu") != first.machine.get("cpu") for own in others):
-        together.machine = {}
-    return together.add(found for own in (first, *others) for found in own.findings)
+def _merge(files: Sequence[MachineResults], source: Path) -> MachineResults:
+    first = files[0]
+    has_one_cpu = all(file.machine.get("cpu") == first.machine.get("cpu") for file in files[1:])
+    machine = first.machine if has_one_cpu else {}
+    merged = MachineResults(first.host, first.tool, first.started, machine, source=str(source))
+    return merged.add(finding for file in files for finding in file.findings)
 
 
-def read(path: Path) -> MachineResults:
-    """A folder's files count as repeats of one run."""
-    runs = read_each(path)
-    return runs[0] if len(runs) == 1 else joined(runs, str(path))
-
-
-def read_one_machine(path: Path) -> MachineResults:
-    runs = read_each(path)
-    if len(hosts := sorted({own.host for own in runs} - {""})) > 1:
+def read(path: Path, *, one_machine: bool = False) -> MachineResults:
+    """A folder's files count as repeats. With `one_machine`, they must not name several hosts."""
+    files = _read_each(path)
+    if one_machine and len(hosts := sorted({file.host for file in files} - {""})) > 1:
         raise ValueError(
             f"{path} holds results of several machines, such as {hosts[0]} and {hosts[1]}; "
             "name one machine's files, or give the folder to `blockwright compare`"
         )
-    return runs[0] if len(runs) == 1 else joined(runs, str(path))
+    return files[0] if len(files) == 1 else _merge(files, path)
 
 
 def read_machines(path: Path) -> list[MachineResults]:
     """A subfolder is one machine. So are other files that share a host but no result."""
-    folders: dict[str, list[MachineResults]] = {}
-    hosts: dict[str, list[MachineResults]] = {}
-    for run in read_each(path):
-        inner = Path(run.source).relative_to(path).parts
-        groups, name = (folders, inner[0]) if len(inner) > 1 else (hosts, run.host)
-        groups.setdefault(name, []).append(run)
-    machines = [
-        replace(joined(runs, str(path / name)), host=name) for name, runs in folders.items()
-    ]
-    for host, runs in hosts.items():
-        keys = [own.key for run in runs for own in run.results]
-        if len(runs) > 1 and len(set(keys)) == len(keys):
-            runs = [joined(runs, str(path))]
-        for run in runs:
-            run.host = (host if len(runs) == 1 else host and f"{host} ({run.source})") or run.source
-        machines += runs
+    by_folder: dict[str, list[MachineResults]] = {}
+    by_host: dict[str, list[MachineResults]] = {}
+    for file in _read_each(path):
+        parts = Path(file.source).relative_to(path).parts
+        groups, name = (by_folder, parts[0]) if len(parts) > 1 else (by_host, file.host)
+        groups.setdefault(name, []).append(file)
+    machines = [replace(_merge(files, path / name), host=name) for name, files in by_folder.items()]
+    for host, files in by_host.items():
+        keys = [result.key for file in files for result in file.results]
+        if len(files) > 1 and len(set(keys)) == len(keys):
+            files = [_merge(files, path)]
+        for file in files:
+            name = host if len(files) == 1 else host and f"{host} ({file.source})"
+            file.host = name or file.source
+        machines += files
     return machines

@@ -1,19 +1,21 @@
 """What every benchmark gives, whether it is ours or another tool's. All is in base units."""
 
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from blockwright.core.units import format_quantity
 
 NOISY_SPREAD = 0.15
 
 Direction = Literal["higher", "lower", "neither"]
+Member = TypeVar("Member")
+GroupKey = TypeVar("GroupKey")
 
 
-class Key(NamedTuple):
+class ResultKey(NamedTuple):
     name: str
     variant: str
     device: str
@@ -22,6 +24,8 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Result:
+    """One figure, with the samples behind it. Its fields are the keys of the file format."""
+
     name: str
     """From general to particular, as in memory/triad."""
     unit: str
@@ -44,8 +48,8 @@ class Result:
     facts: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def key(self) -> Key:
-        return Key(self.name, self.variant, self.device, self.size)
+    def key(self) -> ResultKey:
+        return ResultKey(self.name, self.variant, self.device, self.size)
 
     @property
     def direction(self) -> Direction:
@@ -85,12 +89,17 @@ class Result:
 
     @property
     def title(self) -> str:
-        return ", ".join(filter(None, (self.name, self.variant, self.size_text)))
+        return join_labels(self.name, self.variant, self.size_text)
+
+    @property
+    def conditions(self) -> str:
+        """What sets it apart from other results of the same name."""
+        return join_labels(self.device, self.variant, self.size_text)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Why there is no figure, or why a figure cannot be trusted."""
+    """Why there is no figure, or why it cannot be trusted. Its fields are keys of the format."""
 
     name: str
     kind: Literal["skipped", "failed", "wrong"]
@@ -111,7 +120,7 @@ Finding = Result | Problem | str
 
 @dataclass
 class MachineResults:
-    """One machine's findings."""
+    """The findings on one machine, from one run of the benchmarks or from one log."""
 
     host: str = ""
     tool: str = "blockwright"
@@ -126,15 +135,16 @@ class MachineResults:
     def add(self, findings: Iterable[Finding]) -> "MachineResults":
         """Results with the same key become one, with the samples of all."""
         results = list(self.results)
-        for found in findings:
-            if isinstance(found, Result):
-                results.append(found)
-            elif isinstance(found, Problem):
-                self.problems.append(found)
+        for finding in findings:
+            if isinstance(finding, Result):
+                results.append(finding)
+            elif isinstance(finding, Problem):
+                self.problems.append(finding)
             else:
-                self.notes.append(found)
+                self.notes.append(finding)
         self.problems, self.notes = [*dict.fromkeys(self.problems)], [*dict.fromkeys(self.notes)]
-        self.results = merged(results)
+        groups = group_by(results, lambda result: result.key).values()
+        self.results = [group[0] if len(group) == 1 else _merge_repeats(group) for group in groups]
         return self
 
     @property
@@ -143,50 +153,60 @@ class MachineResults:
 
     @property
     def wrong(self) -> list[Problem]:
-        counted = [
-            Problem(own.title, "wrong", f"{own.wrong} values were wrong", device=own.device)
-            for own in self.results
-            if own.wrong
+        counts = [
+            Problem(result.title, "wrong", f"{result.wrong} values were wrong", "", result.device)
+            for result in self.results
+            if result.wrong
         ]
-        return counted + [own for own in self.problems if own.kind == "wrong"]
+        return counts + [problem for problem in self.problems if problem.kind == "wrong"]
 
     @property
     def faults(self) -> list[Problem]:
         """What no check may pass: wrong values, and benchmarks that failed."""
-        return [*self.wrong, *(own for own in self.problems if own.kind == "failed")]
+        return [*self.wrong, *(problem for problem in self.problems if problem.kind == "failed")]
 
 
-def merged(results: Iterable[Result]) -> list[Result]:
-    groups: dict[Key, list[Result]] = {}
-    for own in results:
-        groups.setdefault(own.key, []).append(own)
-    return [group[0] if len(group) == 1 else _joined(group) for group in groups.values()]
-
-
-def _joined(group: Sequence[Result]) -> Result:
-    first = group[0]
+def _merge_repeats(repeats: Sequence[Result]) -> Result:
+    first = repeats[0]
     samples: list[float] = []
-    for own in group:
-        if own.unit != first.unit:
-            raise ValueError(f"{own.title} is given both in {first.unit} and in {own.unit}")
-        if own.work == first.work:
-            samples += own.samples
+    processes: list[int] = []
+    for result in repeats:
+        if result.unit != first.unit:
+            raise ValueError(f"{result.title} is given both in {first.unit} and in {result.unit}")
+        if (work := result.work) == first.work:
+            samples += result.samples
         else:
-            values = own.samples if own.work is None else [own.work / t for t in own.samples]
+            values = result.samples if work is None else [work / t for t in result.samples]
             samples += values if first.work is None else [first.work / v for v in values]
-    has_reference = all(own.reference for own in group)
-    return replace(
-        first,
-        samples=samples,
-        processes=[count for own in group for count in own.processes or [len(own.samples)]],
-        reference=[t for own in group for t in own.reference] if has_reference else (),
-        wrong=sum(own.wrong for own in group),
-    )
+        processes += result.processes or [len(result.samples)]
+    has_reference = all(result.reference for result in repeats)
+    reference = [t for result in repeats for t in result.reference] if has_reference else ()
+    wrong = sum(result.wrong for result in repeats)
+    return replace(first, samples=samples, processes=processes, reference=reference, wrong=wrong)
 
 
-def kind_of(device: str) -> str:
-    """What devices have in common that should be equally fast."""
+def group_by(
+    members: Iterable[Member], key: Callable[[Member], GroupKey]
+) -> dict[GroupKey, list[Member]]:
+    """The groups are in the order of their first members."""
+    groups: dict[GroupKey, list[Member]] = {}
+    for member in members:
+        groups.setdefault(key(member), []).append(member)
+    return groups
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def device_class(device: str) -> str:
+    """The same for devices that should be equally fast, such as the GPUs of a machine."""
     return "gpu" if device.startswith("cuda") else device
+
+
+def join_labels(*labels: str) -> str:
+    """With commas, and without the empty ones."""
+    return ", ".join(filter(None, labels))
 
 
 def format_count(count: int, noun: str) -> str:

@@ -15,29 +15,29 @@ Timer = Callable[[Call, float], float]
 """Gives a contender a turn of about so many seconds, and returns its seconds per call."""
 
 _SETTLED_ERROR = 0.01
-_PATIENCE = 2
+_MAX_TIME_FACTOR = 2
 _REFERENCE_SECONDS = 0.004
 _AFTER_REFERENCE_SECONDS = 0.02  # for its threads to stop spinning
 
 
-class Seconds(float):
+class MedianSeconds(float):
     """A median, which remembers its samples."""
 
     samples: Sequence[float]
     reference: Sequence[float]
 
     def __new__(cls, samples: Sequence[float], reference: Sequence[float] = ()) -> Self:
-        made = super().__new__(cls, statistics.median(samples))
-        made.samples, made.reference = samples, reference
-        return made
+        median = super().__new__(cls, statistics.median(samples))
+        median.samples, median.reference = samples, reference
+        return median
 
 
 def as_result(
     name: str, seconds: float, work: float | None = None, unit: str = "s", **details: Any
 ) -> Result:
     """With `work`, a rate in `unit`."""
-    known = seconds if isinstance(seconds, Seconds) else Seconds([seconds])
-    return Result(name, unit, known.samples, work, reference=known.reference, **details)
+    median = seconds if isinstance(seconds, MedianSeconds) else MedianSeconds([seconds])
+    return Result(name, unit, median.samples, work, reference=median.reference, **details)
 
 
 def error_of_median(samples: Sequence[float]) -> float:
@@ -61,7 +61,7 @@ def measure(
     pauses: Mapping[Name, float] | None = None,
     timer: Timer = timing.turn,
     reference: Call | None = None,
-) -> dict[Name, Seconds]:
+) -> dict[Name, MedianSeconds]:
     """Take `rounds` turns each, and more until every median is known to 1% or the time has doubled.
 
     A contender's pause comes before its turn, and lets another library's threads go to sleep.
@@ -70,19 +70,19 @@ def measure(
     for run in (*contenders.values(), *filter(None, [reference])):
         run()  # The very first call may compile.
     samples: dict[Name, list[float]] = {name: [] for name in contenders}
-    beside: dict[Name, list[float]] = {name: [] for name in contenders}
+    reference_samples: dict[Name, list[float]] = {name: [] for name in contenders}
     spent, allowed, done = 0.0, math.inf, 0
     while done < rounds or (spent < allowed and not all(map(_has_settled, samples.values()))):
         for name, run in contenders.items():
             if pause := (pauses or {}).get(name, 0):
                 time.sleep(pause)
             if reference is not None:
-                beside[name].append(timer(reference, _REFERENCE_SECONDS))
+                reference_samples[name].append(timer(reference, _REFERENCE_SECONDS))
                 if pause:
                     time.sleep(_AFTER_REFERENCE_SECONDS)
             samples[name].append(timer(run, seconds))
             spent += pause + max(samples[name][-1], seconds)
         done += 1
         if done == rounds:
-            allowed = _PATIENCE * spent
-    return {name: Seconds(samples[name], beside[name]) for name in contenders}
+            allowed = _MAX_TIME_FACTOR * spent
+    return {name: MedianSeconds(samples[name], reference_samples[name]) for name in contenders}

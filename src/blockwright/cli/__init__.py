@@ -1,4 +1,8 @@
-"""The `blockwright` command."""
+"""The `blockwright` command.
+
+Start with `app.py`, which lists the commands. Each has a file that declares its flags and calls the
+library, which it imports only when it runs. `output.py` and the `*_options.py` files are shared.
+"""
 
 import sys
 

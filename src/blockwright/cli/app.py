@@ -64,7 +64,7 @@ def _before_any_command(
     pass
 
 
-def _described(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror if error.filename is None else f"{error.filename}: {error.strerror}"
     return str(error) or ("out of memory" if isinstance(error, MemoryError) else repr(error))
@@ -100,5 +100,5 @@ def run_command() -> None:
     except BrokenPipeError:
         sys.exit(_CLOSED_PIPE)
     except (CheckFailedError, ValueError, OSError, MemoryError, MissingExtraError) as error:
-        errors.print(f"error: {_described(error)}", soft_wrap=True)
+        errors.print(f"error: {_describe_error(error)}", soft_wrap=True)
         sys.exit(1 if isinstance(error, CheckFailedError) else 2)

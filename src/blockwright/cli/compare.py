@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option
 
 from blockwright.cli.output import BinaryFlag, JsonFlag, errors, print_json, print_lines
 from blockwright.formats import options
@@ -12,28 +12,28 @@ from blockwright.formats import options
 def compare(
     paths: Annotated[
         list[Path],
-        typer.Argument(
+        Argument(
             metavar="BASE [NEW]...",
-            help="Results of `bench -o`, or other tools' logs. The files in a folder are repeats.",
+            help="Compare these results of `bench -o`, or logs of other tools.",
         ),
     ],
-    threshold: Annotated[str, typer.Option(help="A smaller change counts as none.")] = "10%",
-    require: Annotated[Path | None, typer.Option(help="A TOML file of absolute limits.")] = None,
-    raw: Annotated[
-        bool, typer.Option("--raw", help="Do not normalise by the reference kernel.")
-    ] = False,
+    threshold: Annotated[str, Option(help="Count a smaller change than this as none.")] = "10%",
+    require: Annotated[Path | None, Option(help="Check the limits in this TOML file.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Do not normalise by the reference kernel.")] = False,
     binary: BinaryFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Compare benchmark results, and exit with 1 on a regression or a wrong value.
 
-    One folder alone is a fleet, whose outliers are named. With --require, each NEW, or the only
-    path, must also meet the limits.
+    Each NEW is compared with BASE, and the files in a folder count as repeats. If the only path is
+    a folder, it holds a fleet of machines, whose outliers are named. With --require, each NEW, or
+    the only path, must also meet the limits.
     """
-    from blockwright.bench.comparing import judging, verdicts
+    from blockwright.bench.comparing.paths import compare_paths
+    from blockwright.bench.comparing.verdicts import as_data, as_parts
     from blockwright.bench.report.tables import as_lines, printable
 
-    found = judging.judge(
+    verdicts = compare_paths(
         paths,
         require,
         lambda note: errors.print(f"warning: {printable(note)}", soft_wrap=True),
@@ -42,7 +42,9 @@ def compare(
         binary=binary,
     )
     if as_json:
-        print_json([verdicts.as_data(own) for own in found])
+        print_json([as_data(verdict) for verdict in verdicts])
     else:
-        print_lines(as_lines(part for own in found for part in verdicts.parts(own, binary=binary)))
-    raise typer.Exit(0 if all(own.has_passed for own in found) else 1)
+        print_lines(
+            as_lines(part for verdict in verdicts for part in as_parts(verdict, binary=binary))
+        )
+    raise Exit(0 if all(verdict.has_passed for verdict in verdicts) else 1)

@@ -3,32 +3,28 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Option
 
 from blockwright.cli.bench_output import BenchmarkOutput
-from blockwright.cli.output import with_progress
 from blockwright.core.extras import require
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Device = Annotated[str, typer.Option(help="cpu, or a GPU such as cuda or cuda:1.")]
-DType = Annotated[
-    str | None,
-    typer.Option(help="On a GPU: bfloat16, float16 or float32.", show_default="bfloat16"),
+Device = Annotated[str, Option(help="Run on cpu, or on a GPU such as cuda or cuda:1.")]
+GpuDType = Annotated[
+    str | None, Option(help="On a GPU, use bfloat16, float16 or float32.", show_default="bfloat16")
 ]
 
+DEFAULT_DTYPES = "float32; on a GPU, bfloat16"
 
-def example(device: str, dtype: str | None) -> "Tensor":
+
+def require_gpu(device: str, dtype: str | None) -> "Tensor":
     """An empty tensor of this device and dtype, once both are known to be usable."""
-    torch = require("torch", extra="gpu", purpose=f"--device {device}")
+    require("torch", extra="gpu", purpose=f"--device {device}")
     from blockwright.bench import gpu_timing
 
-    if dtype not in (None, "bfloat16", "float16", "float32"):
-        raise ValueError(f"--dtype must be bfloat16, float16 or float32 on a GPU, got {dtype!r}")
-    real = getattr(torch, dtype or "bfloat16")
-    empty: Tensor = torch.empty(0, device=gpu_timing.require_device(device), dtype=real)
-    return empty
+    return gpu_timing.empty_on_gpu(device, dtype)
 
 
 def refuse_on_cpu(dtype: str | None) -> None:
@@ -36,12 +32,11 @@ def refuse_on_cpu(dtype: str | None) -> None:
         raise ValueError("--dtype applies only with a GPU's --device")
 
 
-def report(
-    benchmark: str, like: "Tensor", steps: Iterable[Any], count: int, destination: BenchmarkOutput
-) -> None:
+def deliver(benchmark: str, like: "Tensor", steps: Iterable[Any], output: BenchmarkOutput) -> None:
+    """Print and save the measurements of a GPU benchmark, which come in a list for each step."""
     from blockwright.bench.kernels import gpu_report
     from blockwright.gpu.common.launch import gpu_of
 
-    results = [own for step in with_progress(steps, count) for own in step]
-    tables = gpu_report.as_text(gpu_of(like), str(like.dtype).removeprefix("torch."), results)
-    destination.deliver(gpu_report.findings(benchmark, like, results), tables)
+    measurements = [measurement for step in steps for measurement in step]
+    tables = gpu_report.as_tables(gpu_of(like), like, measurements)
+    output.deliver(gpu_report.as_findings(benchmark, like, measurements), tables)

@@ -3,14 +3,17 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Exit, Option, Typer
 from typer.core import TyperGroup
 
 from blockwright.cli import kernel_options as shared
+from blockwright.cli.gpu_options import DEFAULT_DTYPES
 from blockwright.cli.output import JsonFlag, errors, print_json, print_wide
 from blockwright.core.extras import require
 from blockwright.formats import options
-from blockwright.gpu.tiles import KNOWN_GPUS
+from blockwright.gpu.common.tiles import KNOWN_GPUS
+
+_GPU_NAMES = ", ".join(KNOWN_GPUS)
 
 
 class _FileByDefault(TyperGroup):
@@ -19,7 +22,7 @@ class _FileByDefault(TyperGroup):
         return super().parse_args(ctx, ["file", *args] if is_file else args)
 
 
-app = typer.Typer(
+app = Typer(
     cls=_FileByDefault,
     help="Look inside a program, as `inspect FILE`, or inside a kernel.",
     no_args_is_help=True,
@@ -28,9 +31,9 @@ app = typer.Typer(
 
 @app.command()
 def file(
-    file: Annotated[Path, typer.Argument(help="A .bwx program.")],
+    file: Annotated[Path, Argument(help="Inspect this .bwx program.")],
     disassemble: Annotated[
-        bool, typer.Option("--disassemble", help="Print the program's text form.")
+        bool, Option("--disassemble", help="Print the program's text form.")
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -51,84 +54,66 @@ def file(
 @app.command()
 def kernel(
     kind: Annotated[
-        str, typer.Argument(help="forward, input-grad, sampled, gemm, attention or attention-grad.")
+        str, Argument(help="Show forward, input-grad, sampled, gemm, attention or attention-grad.")
     ],
-    target: shared.AnyTarget = "host",
+    target: Annotated[
+        str,
+        Option(help=f"Compile for host, avx512, avx2, neon or generic, or a GPU: {_GPU_NAMES}."),
+    ] = "host",
     dtype: Annotated[
         str | None,
-        typer.Option(
-            help="float32, bfloat16, float16 or float64; on a GPU, tfloat32 too.",
-            show_default="float32; on a GPU, bfloat16",
+        Option(
+            help="Use float32, bfloat16, float16 or float64. A GPU also has tfloat32.",
+            show_default=DEFAULT_DTYPES,
         ),
     ] = None,
     block: Annotated[
-        str | None,
-        typer.Option(
-            help="Sparse kernels: the block shape, as OUTPUTSxINPUTS.",
-            show_default="16x1; on a GPU, 64x64",
-        ),
+        str | None, Option(help=shared.BLOCK_HELP, show_default="16x1; on a GPU, 64x64")
     ] = None,
     rows: Annotated[
-        int | None,
-        typer.Option(
-            min=1, help="A typical batch, to pick the tile.", show_default="64; on a GPU, 4096"
-        ),
+        int | None, Option(min=1, help=shared.ROWS_HELP, show_default="64; on a GPU, 4096")
     ] = None,
-    gated: Annotated[bool, typer.Option("--gated", help="Sparse kernels: with gates.")] = False,
+    gated: Annotated[bool, Option("--gated", help="Give a sparse kernel gates.")] = False,
     activation: shared.Activation = None,
     storage: shared.Storage = None,
     shape: shared.Shape = shared.DEFAULT_SHAPE,
-    head_dim: Annotated[int, typer.Option(help="Attention: the head size.")] = 64,
+    head_dim: Annotated[int, Option(help="For attention, use this head size.")] = 64,
     schedule: shared.Schedule = None,
-    show: Annotated[str, typer.Option(help="summary, schedule, ir or assembly.")] = "summary",
+    show: Annotated[str, Option(help="Print the summary, schedule, ir or assembly.")] = "summary",
     as_json: JsonFlag = False,
 ) -> None:
     """Show a kernel's inner loop, schedule, IR or assembly, for any target.
 
     The exit status is 1 if its tile exceeds the registers, or a GPU's shared memory.
-    --json holds all four views.
+    With --json, all four views are printed.
     """
-    from blockwright.bench.kernels.inspection import inspect
+    from blockwright.bench.kernels.inspection import inspect_cpu_kernel
 
     if show not in ("summary", "schedule", "ir", "assembly"):
         raise ValueError(f"--show takes summary, schedule, ir or assembly, got {show!r}")
-    found: Any
+    details: Any = {"head_dim": head_dim, "gated": gated, "activation": activation}
     if target.startswith(("sm_", "gfx")):
         if target not in KNOWN_GPUS or storage or schedule:
             raise ValueError(
-                f"a GPU must be one of {', '.join(KNOWN_GPUS)}, "
-                "and takes no --storage or --schedule"
+                f"a GPU must be one of {_GPU_NAMES}, and takes no --storage or --schedule"
             )
         for package in ("torch", "triton"):
             require(package, extra="gpu", purpose="inspecting a GPU kernel")
-        from blockwright.bench.kernels import gpu_inspection
+        from blockwright.bench.kernels.gpu_inspection import GpuKernelRequest, inspect_gpu_kernel
 
-        sizes = (
-            options.block(block or "64"),
-            rows or 4096,
-            options.gemm_shape(shape, "--shape"),
-            head_dim,
-        )
-        wanted = gpu_inspection.GpuKernelRequest(
-            kind, KNOWN_GPUS[target], dtype or "bfloat16", *sizes, gated, activation
-        )
-        found, limit = gpu_inspection.inspect_gpu_kernel(wanted), "shared memory"
+        sizes = options.block(block or "64"), rows or 4096, options.gemm_shape(shape, "--shape")
+        request = GpuKernelRequest(kind, KNOWN_GPUS[target], dtype or "bfloat16", *sizes, **details)
+        inspection = inspect_gpu_kernel(request)
     else:
-        given = {
-            "dtype": dtype or "float32",
-            "rows": rows or 64,
-            "head_dim": head_dim,
-            "gated": gated,
-        }
-        own = {"activation": activation, "storage": storage, "schedule": schedule}
-        found, limit = (
-            inspect(shared.request(kind, target, block or "16x1", shape, **given, **own)),
-            "registers",
+        details |= {"dtype": dtype or "float32", "rows": rows or 64}
+        details |= {"storage": storage, "schedule": schedule}
+        inspection = inspect_cpu_kernel(
+            shared.parse_request(kind, target, block or "16x1", shape, **details)
         )
     if as_json:
-        print_json(found.summary | found.views)
+        print_json(inspection.summary | inspection.listings)
     else:
-        print(found.views.get(show, "\n".join(found.lines())).rstrip())
-    if not found.fits:
-        errors.print(f"error: the tile exceeds the {limit}")
-        raise typer.Exit(1)
+        print(inspection.listings.get(show, "\n".join(inspection.summary_lines)).rstrip())
+    if inspection.exceeded:
+        errors.print(f"error: the tile exceeds the {inspection.exceeded}")
+        raise Exit(1)

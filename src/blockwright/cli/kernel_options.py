@@ -1,49 +1,35 @@
 """The options that describe a kernel, which `inspect kernel` and `compile` share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Option
 
 from blockwright.formats import options
 
 if TYPE_CHECKING:
     from blockwright.cpu.catalog import KernelRequest
 
-Target = Annotated[str, typer.Option(help="host, avx512, avx2, neon or generic.")]
-AnyTarget = Annotated[
-    str,
-    typer.Option(help="host, avx512, avx2, neon, generic, sm_80, sm_89, sm_90, sm_100 or gfx942."),
-]
-DType = Annotated[str, typer.Option(help="float32, bfloat16, float16 or float64.")]
-Block = Annotated[str, typer.Option(help="Sparse kernels: the block shape, as OUTPUTSxINPUTS.")]
-Rows = Annotated[
-    int, typer.Option(min=1, help="Sparse kernels: a typical batch, to pick the tile.")
-]
 Activation = Annotated[
-    str | None, typer.Option(help="forward: fuse relu, gelu, gelu_tanh, fast_gelu or silu.")
+    str | None, Option(help="For forward, fuse relu, gelu, gelu_tanh, fast_gelu or silu.")
 ]
 Storage = Annotated[
-    str | None, typer.Option(help="forward: store weights as float16, bfloat16 or int8.")
+    str | None, Option(help="For forward, store the weights as float16, bfloat16 or int8.")
 ]
 Shape = Annotated[
-    str,
-    typer.Option(help="gemm: a typical MxNxK:OP, where OP is NN, NT, TN or TT (T: transposed)."),
+    str, Option(help="For gemm, suit this MxNxK:OP. OP is NN, NT, TN or TT, and T is transposed.")
 ]
-Schedule = Annotated[
-    Path | None, typer.Option(help="A TOML file that edits the tile and schedule.")
-]
+Schedule = Annotated[Path | None, Option(help="Edit the tile and schedule with this TOML file.")]
 
+BLOCK_HELP = "For a sparse kernel, use this block shape, given as OUTPUTSxINPUTS."
+ROWS_HELP = "Choose the tile that suits this many rows of input. It does not apply to gemm."
 DEFAULT_SHAPE = "64x4096x4096:NT"
 
 
-def request(kind: str, target: str, block: str, shape: str, **rest: object) -> "KernelRequest":
-    from blockwright.cpu import catalog
+def parse_request(kernel: str, target: str, block: str, shape: str, **rest: Any) -> "KernelRequest":
+    from blockwright.cpu.catalog import KernelRequest, find_target
 
-    return catalog.KernelRequest(
-        kind,
-        catalog.find_target(target),
-        block=options.block(block),
-        shape=options.gemm_shape(shape, "--shape"),
-        **rest,  # type: ignore[arg-type]
+    cpu, sides = find_target(target), options.block(block)
+    return KernelRequest(
+        kernel, cpu, block=sides, shape=options.gemm_shape(shape, "--shape"), **rest
     )

@@ -11,25 +11,25 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress, TaskID, track
 
-Item = TypeVar("Item")
+StepResult = TypeVar("StepResult")
 
 # Markup is off so that users' text, such as a name in brackets, prints as it is.
 results = Console(markup=False, emoji=False, highlight=False)
 errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON, in base units.")]
-BinaryFlag = Annotated[bool, typer.Option("--binary", help="Print GiB/s, and not GB/s.")]
+BinaryFlag = Annotated[bool, typer.Option("--binary", help="Print bytes in GiB and GiB/s.")]
 
 
-def with_progress(items: Iterable[Item], total: int) -> list[Item]:
-    # Redrawn only between items: a refreshing thread would disturb the timings.
-    bar = track(items, "Timing", total, auto_refresh=False, console=errors, transient=True)
+def with_progress(steps: Iterable[StepResult], total: int) -> list[StepResult]:
+    # Redrawn only between steps: a refreshing thread would disturb the timings.
+    bar = track(steps, "Timing", total, auto_refresh=False, console=errors, transient=True)
     return list(bar)
 
 
 @contextmanager
 def task_bars() -> Iterator[Callable[[str, float], None]]:
-    """A function to tell of a task and its share done. A log gets a line for each tenth."""
+    """Yield a function that shows a task's share done. A log gets a line for each tenth."""
     tasks: dict[str, tuple[TaskID, int]] = {}
     with Progress(console=errors, auto_refresh=False, disable=not errors.is_terminal) as bars:
 
@@ -44,17 +44,16 @@ def task_bars() -> Iterator[Callable[[str, float], None]]:
 
 
 @contextmanager
-def counter(what: str) -> Iterator[Callable[[int], None]]:
+def counter(noun: str) -> Iterator[Callable[[int], None]]:
     """A running count on a terminal, for work whose end is not known."""
-    is_shown = errors.is_terminal
     with Progress(
-        "{task.completed:,.0f} " + what,
+        "{task.completed:,.0f} " + noun,
         console=errors,
         transient=True,
-        disable=not is_shown,
+        disable=not errors.is_terminal,
         redirect_stdout=False,
     ) as line:
-        task = line.add_task(what, total=None)
+        task = line.add_task(noun, total=None)
         yield lambda count: line.update(task, completed=count)
 
 

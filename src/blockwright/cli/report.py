@@ -3,34 +3,36 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from blockwright.cli.output import BinaryFlag, errors
 from blockwright.core.extras import require
 from blockwright.core.files import check_writable
 
+_OUTPUT = Path("report.html")
+
 
 def report(
     paths: Annotated[
-        list[Path],
-        typer.Argument(
-            help="Results of `bench -o`, or other tools' logs. The first is the baseline."
-        ),
+        list[Path], Argument(help="Show these results of `bench -o`, or logs of other tools.")
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .html file to write.")] = Path(
-        "report.html"
-    ),
-    plots: Annotated[Path | None, typer.Option(help="A folder for each plot as SVG, too.")] = None,
+    output: Annotated[Path, Option("--output", "-o", help="Write this .html file.")] = _OUTPUT,
+    plots: Annotated[
+        Path | None, Option(help="Also save each plot in this folder, as SVG.")
+    ] = None,
     binary: BinaryFlag = False,
 ) -> None:
-    """Plot benchmark results on one HTML page, which needs no other file and no network."""
+    """Plot benchmark results on one HTML page, which needs no other file and no network.
+
+    Each path must hold one machine's results. With several, the last figure for each result is
+    plotted, and a heat map shows the changes from the first path.
+    """
     for package in ("matplotlib", "jinja2"):
         require(package, extra="report", purpose="blockwright report")
     from blockwright.bench import result_files
     from blockwright.bench.report import page
 
     check_writable(output, ".html", ".htm")
-    page.write(
-        [result_files.read_one_machine(path) for path in paths], output, plots, binary=binary
-    )
+    files = [result_files.read(path, one_machine=True) for path in paths]
+    page.write(files, output, plots, binary=binary)
     errors.print(f"Wrote {output}", soft_wrap=True)

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-import typer
+from typer import Exit, Option
 
 from blockwright.cli import gpu_options
 from blockwright.cli.output import JsonFlag, print_json, print_wide, with_progress
@@ -11,39 +11,38 @@ from blockwright.formats import options
 
 def tune(
     gemm: Annotated[
-        list[str] | None, typer.Option(help="A dense product, as MxNxK or MxNxK:NT.")
+        list[str] | None, Option(help="Tune a dense product of MxNxK or MxNxK:NT.")
     ] = None,
     linear: Annotated[
-        list[str] | None, typer.Option(help="A sparse layer and its gradients, as ROWSxINxOUT.")
+        list[str] | None, Option(help="Tune a sparse layer of ROWSxINxOUT, and its gradients.")
     ] = None,
     packed: Annotated[
-        list[str] | None, typer.Option(help="A dense PackedLinear, as ROWSxINxOUT.")
+        list[str] | None, Option(help="Tune a dense PackedLinear of ROWSxINxOUT.")
     ] = None,
-    block: Annotated[
-        str, typer.Option(help="The block shape of --linear, as OUTPUTSxINPUTS.")
-    ] = "16x1",
-    density: Annotated[float, typer.Option(help="The share of blocks present in --linear.")] = 0.2,
+    block: Annotated[str, Option(help="Give --linear blocks of OUTPUTSxINPUTS.")] = "16x1",
+    density: Annotated[float, Option(help="Keep this share of the blocks of --linear.")] = 0.2,
     dtype: Annotated[
         str | None,
-        typer.Option(
-            help="The dtype of --gemm and --linear.", show_default="float32; on a GPU, bfloat16"
+        Option(
+            help="Use this dtype for --gemm and --linear.", show_default=gpu_options.DEFAULT_DTYPES
         ),
     ] = None,
     storage: Annotated[
         str,
-        typer.Option(help="Store the weights of --packed as float32, float16, bfloat16 or int8."),
+        Option(help="Store the weights of --packed as float32, float16, bfloat16 or int8."),
     ] = "float32",
     threads: Annotated[
-        int | None, typer.Option(min=1, max=1024, help="Threads to tune for.", show_default="all")
+        int | None, Option(min=1, max=1024, help="Tune for this many threads.", show_default="all")
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Turns that each candidate gets.")] = 5,
+    rounds: Annotated[int, Option(min=1, help="Time each candidate in this many turns.")] = 5,
     device: gpu_options.Device = "cpu",
     as_json: JsonFlag = False,
 ) -> None:
     """Time variants of the kernels on this machine, check their results, and store the fastest.
 
-    Repeat --gemm, --linear or --packed to give several. By default, tune BERT-sized layers; on
-    a GPU, the products of `bench gemm`. The exit status is 1 if a variant's result is wrong.
+    Repeat --gemm, --linear or --packed to give several. With none of them, it tunes BERT-sized
+    layers, or on a GPU the products of `bench gemm`. The exit status is 1 if a variant's result is
+    wrong.
     """
     from blockwright.bench.kernels import tuning
 
@@ -60,20 +59,18 @@ def tune(
             storage=storage,
             threads=threads,
         )
-        results = with_progress(tuning.tune(cases, rounds), len(cases))
+        winners = with_progress(tuning.tune(cases, rounds), len(cases))
     else:
         if packed:
             raise ValueError("--packed is only for the CPU")
-        like = gpu_options.example(device, dtype)
-        from blockwright.bench.kernels import gpu_benchmarks, gpu_tuning
-        from blockwright.bench.kernels.gemm import Shape
+        like = gpu_options.require_gpu(device, dtype)
+        from blockwright.bench.kernels import gpu_tuning
 
-        shapes = [Shape(*own) for own in gemms] if gemms or linears else gpu_benchmarks.GEMM_SHAPES
-        steps = gpu_tuning.tune(shapes, linears, options.block(block), density, like, rounds)
-        results = with_progress(steps, len(shapes) + 3 * len(linears))
+        steps, count = gpu_tuning.tune(gemms, linears, options.block(block), density, like, rounds)
+        winners = with_progress(steps, count)
     if as_json:
-        print_json(results)
+        print_json(winners)
     else:
-        print_wide(tuning.as_text(results))
-    if any(result["wrong_candidates"] for result in results):
-        raise typer.Exit(1)
+        print_wide(tuning.as_tables(winners))
+    if any(winner["wrong_candidates"] for winner in winners):
+        raise Exit(1)

@@ -1,6 +1,6 @@
 """How slow a result is, as a logarithm, and how well that is known.
 
-Samples from one process share its memory's placement and the machine's mood, so their scatter
+Samples from one process share its memory's placement and the machine's state, so their scatter
 says too little. What counts is how far processes differ.
 """
 
@@ -16,10 +16,10 @@ from blockwright.bench.sampling import error_of_median
 _PRIOR_PROCESSES = 4
 
 
-class Level(NamedTuple):
+class TimeLevel(NamedTuple):
     by_process: list[float]
     within: float | None
-    """The variance that a process's own scatter explains. None for a lone sample."""
+    """The variance that the scatter within a process explains. None for a lone sample."""
 
     @property
     def centre(self) -> float:
@@ -27,32 +27,34 @@ class Level(NamedTuple):
 
     @property
     def squares(self) -> float:
-        return sum((own - self.centre) ** 2 for own in self.by_process)
+        return sum((median - self.centre) ** 2 for median in self.by_process)
 
 
-def level_of(own: Result, *, normalised: bool = False) -> Level:
-    sign = -1 if own.work is None and own.direction == "higher" else 1
-    logs = [sign * math.log(sample / (own.work or 1)) for sample in own.samples]
+def level_of(result: Result, *, normalised: bool = False) -> TimeLevel:
+    sign = -1 if result.work is None and result.direction == "higher" else 1
+    logs = [sign * math.log(sample / (result.work or 1)) for sample in result.samples]
     if normalised:
-        logs = [x - math.log(beside) for x, beside in zip(logs, own.reference, strict=True)]
-    ends = accumulate(own.processes or [len(logs)], initial=0)
+        logs = [
+            x - math.log(reference) for x, reference in zip(logs, result.reference, strict=True)
+        ]
+    ends = accumulate(result.processes or [len(logs)], initial=0)
     parts = [logs[start:end] for start, end in pairwise(ends)]
     errors = [error_of_median(part) ** 2 for part in parts if len(part) > 1]
-    return Level(
+    return TimeLevel(
         [statistics.median(part) for part in parts], statistics.fmean(errors) if errors else None
     )
 
 
-def usual_variance(levels: Sequence[Level]) -> float | None:
+def usual_variance(levels: Sequence[TimeLevel]) -> float | None:
     """Between the processes of one result, pooled over these results."""
-    degrees = sum(len(own.by_process) - 1 for own in levels)
-    return sum(own.squares for own in levels) / degrees if degrees else None
+    degrees = sum(len(level.by_process) - 1 for level in levels)
+    return sum(level.squares for level in levels) / degrees if degrees else None
 
 
-def error_of_change(old: Level, new: Level, usual: float | None) -> float | None:
-    """The standard error. A result's few processes are helped out by what is usual for its kind."""
+def error_of_change(old: TimeLevel, new: TimeLevel, usual: float | None) -> float | None:
+    """The standard error. A result's few processes are pooled with the usual variance."""
     degrees = len(old.by_process) + len(new.by_process) - 2
-    scatters = [own.within for own in (old, new) if own.within is not None]
+    scatters = [level.within for level in (old, new) if level.within is not None]
     if usual is None and not scatters:
         return None
     variance = statistics.fmean(scatters or [0])
@@ -61,4 +63,4 @@ def error_of_change(old: Level, new: Level, usual: float | None) -> float | None
             degrees + _PRIOR_PROCESSES
         )
         variance = max(variance, pooled)
-    return math.sqrt(variance * sum(1 / len(own.by_process) for own in (old, new)))
+    return math.sqrt(variance * sum(1 / len(level.by_process) for level in (old, new)))

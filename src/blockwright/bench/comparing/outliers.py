@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from blockwright.bench.comparing.levels import level_of
-from blockwright.bench.results import MachineResults, Result, kind_of
+from blockwright.bench.results import MachineResults, Result, device_class, group_by
 
-LEAST_MACHINES = 3
+_MIN_MACHINES = 3
 
 _DEVIATIONS = 3.5
 _SIBLING_THRESHOLD = 0.1
@@ -24,7 +24,7 @@ class Outlier(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fleet:
+class FleetComparison:
     machines: Sequence[MachineResults]
     outliers: list[Outlier]
     missing: dict[str, list[str]]
@@ -32,16 +32,16 @@ class Fleet:
 
     @property
     def has_passed(self) -> bool:
-        is_slow = any(own.slowdown > 0 for own in self.outliers)
-        return not (is_slow or any(own.faults for own in self.machines))
+        is_slow = any(outlier.slowdown > 0 for outlier in self.outliers)
+        return not (is_slow or any(machine.faults for machine in self.machines))
 
 
-def _among(members: Sequence[tuple[str, Result]], threshold: float) -> Iterator[Outlier]:
-    """Beyond the threshold, the others' scatter and its own. Of two, the slower is the odd one."""
-    levels = [level_of(own) for _, own in members]
-    centres = [own.centre for own in levels]
+def _find_in_group(members: Sequence[tuple[str, Result]], threshold: float) -> Iterator[Outlier]:
+    """An outlier is beyond the threshold and beyond the noise. Of two, it is the slower."""
+    levels = [level_of(result) for _, result in members]
+    centres = [level.centre for level in levels]
     middle = statistics.median(centres) if len(members) > 2 else min(centres)
-    scatter = 1.4826 * statistics.median_low(abs(own - middle) for own in centres)
+    scatter = 1.4826 * statistics.median_low(abs(centre - middle) for centre in centres)
     for (host, result), level in zip(members, levels, strict=True):
         noise = max(scatter, math.sqrt(level.within or 0))
         if abs(shift := level.centre - middle) > max(math.log1p(threshold), _DEVIATIONS * noise):
@@ -49,44 +49,45 @@ def _among(members: Sequence[tuple[str, Result]], threshold: float) -> Iterator[
             yield Outlier(host, result, typical, math.expm1(shift))
 
 
-def _kind(own: Result) -> Hashable:
+def _comparable_key(result: Result) -> Hashable:
     # The links from each GPU to the others should all be alike.
-    is_link = own.name.startswith(("transfer/device_to_device", "nvbandwidth/"))
-    return own.name, "" if is_link else own.variant, kind_of(own.device), own.size, own.unit
+    is_link = result.name.startswith(("transfer/device_to_device", "nvbandwidth/"))
+    variant = "" if is_link else result.variant
+    return result.name, variant, device_class(result.device), result.size, result.unit
 
 
-def _outliers(members: Sequence[tuple[str, Result]], threshold: float, least: int) -> list[Outlier]:
-    groups: dict[Hashable, list[tuple[str, Result]]] = {}
-    for host, own in members:
-        if own.direction != "neither":
-            groups.setdefault(_kind(own), []).append((host, own))
-    found = [
-        own for group in groups.values() if len(group) >= least for own in _among(group, threshold)
-    ]
-    return sorted(found, key=lambda own: -own.slowdown)
+def _find_outliers(
+    members: Sequence[tuple[str, Result]], threshold: float, least: int
+) -> list[Outlier]:
+    directed = [(host, result) for host, result in members if result.direction != "neither"]
+    outliers: list[Outlier] = []
+    for group in group_by(directed, lambda member: _comparable_key(member[1])).values():
+        if len(group) >= least:
+            outliers += _find_in_group(group, threshold)
+    return sorted(outliers, key=lambda outlier: -outlier.slowdown)
 
 
-def lagging_siblings(results: Sequence[Result]) -> Iterator[str]:
-    members = [(own.device, own) for own in results if own.device.startswith("cuda:")]
-    lags = [own for own in _outliers(members, _SIBLING_THRESHOLD, 2) if own.slowdown > 0]
-    for device, count in Counter(own.host for own in lags).items():
-        worst = next(own for own in lags if own.host == device)
-        others = f", and in {count - 1} more" if count > 1 else ""
+def report_lagging_gpus(results: Sequence[Result]) -> Iterator[str]:
+    members = [(result.device, result) for result in results if result.device.startswith("cuda:")]
+    lags = [lag for lag in _find_outliers(members, _SIBLING_THRESHOLD, 2) if lag.slowdown > 0]
+    for device, (worst, *rest) in group_by(lags, lambda lag: lag.host).items():
+        others = f", and in {len(rest)} more" if rest else ""
         yield f"{device} lags its siblings by {worst.slowdown:.0%} in {worst.result.title}{others}."
 
 
-def survey(machines: Sequence[MachineResults], threshold: float) -> Fleet:
-    members = [(run.host, own) for run in machines for own in run.results]
-    counts, titles = Counter(own.key for _, own in members), {own.key: own for _, own in members}
-    if max(counts.values(), default=0) < LEAST_MACHINES:
+def compare_fleet(machines: Sequence[MachineResults], threshold: float) -> FleetComparison:
+    members = [(machine.host, result) for machine in machines for result in machine.results]
+    counts = Counter(result.key for _, result in members)
+    titles = {result.key: f"{result.title} on {result.device}" for _, result in members}
+    if max(counts.values(), default=0) < _MIN_MACHINES:
         raise ValueError(
-            f"outliers need {LEAST_MACHINES} machines with a result in common; "
+            f"outliers need {_MIN_MACHINES} machines with a result in common; "
             "give two files or folders to compare one with the other"
         )
     usual = [key for key, count in counts.items() if 2 * count > len(machines)]
     missing = {}
-    for run in machines:
-        present = {own.key for own in run.results}
-        if lacking := [f"{titles[k].title} on {k.device}" for k in usual if k not in present]:
-            missing[run.host] = lacking
-    return Fleet(machines, _outliers(members, threshold, LEAST_MACHINES), missing)
+    for machine in machines:
+        present = {result.key for result in machine.results}
+        if lacking := [titles[key] for key in usual if key not in present]:
+            missing[machine.host] = lacking
+    return FleetComparison(machines, _find_outliers(members, threshold, _MIN_MACHINES), missing)

@@ -2,8 +2,7 @@
 
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,10 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from blockwright.bench import kernel_sampling
-from blockwright.bench.kernels import first_call
+from blockwright.bench.kernel_sampling import Measurement
+from blockwright.bench.kernels import common, first_call
+from blockwright.bench.kernels.common import MAX_ELEMENTS, with_gradients
+from blockwright.bench.machine import environment
 from blockwright.bench.processes import in_new_process, resident_bytes
+from blockwright.bench.report.tables import make_table
+from blockwright.bench.results import Finding, first_line
+from blockwright.bench.sampling import Call, as_result
 from blockwright.core.arguments import as_int
 from blockwright.core.errors import WrongResultError
+from blockwright.core.units import format_quantity
 from blockwright.cpu.attention.arguments import MAX_HEAD_SIZE
 from blockwright.cpu.probes.peaks import PeakProbe
 from blockwright.layout import Mask, masks
@@ -24,17 +30,14 @@ from blockwright.layout.mask_table import as_mask_block
 from blockwright.ops import machine
 from blockwright.ops.attention.fused import attention
 
+BOTH_PASSES = 3.5  # seven products against the forward pass's two
+
 _DTYPES = "float32", "bfloat16", "float16"
-_MOST_ELEMENTS = 2**28
-_CHECKED_ROWS = 16
 _WINDOW = 512
 _LENGTH_FACTORS = {"masks": 8, "growth": 20}
-_BOTH_PASSES = 3.5  # seven products against the forward pass's two
-
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-class Setup(NamedTuple):
+class AttentionSetup(NamedTuple):
     batch: int
     heads: int
     length: int
@@ -44,11 +47,7 @@ class Setup(NamedTuple):
     flex: bool
     rounds: int
 
-    @property
-    def title(self) -> str:
-        return f"{self.batch}x{self.heads}x{self.head_dim} {self.dtype}, block {self.block}"
-
-    def tensors(self, length: int | None = None) -> list[Tensor]:
+    def draw_inputs(self, length: int | None = None) -> list[Tensor]:
         shape = self.batch, self.heads, length or self.length, self.head_dim
         options: Any = {"dtype": getattr(torch, self.dtype), "generator": torch.Generator()}
         return [torch.randn(shape, **options) for _ in "qkv"]
@@ -58,195 +57,231 @@ class Setup(NamedTuple):
         row, col = q // self.block, kv // self.block
         return (kv <= q) & ((row - col < 4) | (col % 8 == 7))
 
-    def mask(self) -> Mask:
+    def sparse_mask(self) -> Mask:
         return Mask.from_function(self.allows, self.length, self.length, block=self.block)
 
+    def forward_flops(self, mask: Mask) -> int:
+        return 4 * self.batch * self.heads * self.head_dim * mask.nnz * self.block**2
 
-@dataclass(frozen=True)
-class Measured:
-    """Times are medians. Each of `others` is something to hold `value` against, in its unit."""
+    def compile_flex(self, device: torch.device | str, **options: Any) -> Callable[..., Tensor]:
+        """FlexAttention with the sparse mask. `options` are for `create_block_mask`."""
+        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    name: str
-    unit: str
-    value: float
-    others: dict[str, float] = field(default_factory=dict)
-    share_of_peak: float | None = None
-    error: float | None = None
-    """The largest, against float64 on some rows, as a share of the largest result."""
-    note: str = ""
-    flops: float | None = None
+        def allows(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Any:
+            return self.allows(b, h, q, kv)
+
+        blocks = create_block_mask(allows, None, None, self.length, self.length, device, **options)
+        return partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks)
 
 
-def _medians(setup: Setup, contenders: dict[str, Callable[[], object]]) -> dict[str, float]:
+def _time(setup: AttentionSetup, contenders: dict[str, Call]) -> dict[str, float]:
     return dict(kernel_sampling.measure(contenders, rounds=setup.rounds, seconds=0.06))
 
 
-def _error(
-    out: Tensor, tensors: Sequence[Tensor], allows: Callable[..., Any], offset: int
+def _check_output(
+    output: Tensor, inputs: Sequence[Tensor], allows: Callable[..., Any], q_offset: int = 0
 ) -> float:
-    q, k, v = (tensor[:1].double() for tensor in tensors)
-    rows = torch.linspace(0, q.shape[2] - 1, _CHECKED_ROWS).long()
-    allowed = allows(0, 0, offset + rows[:, None], torch.arange(k.shape[2]))
+    """Return the error against float64 on some rows, and raise if it is too large."""
+    q, k, v = (tensor[:1].double() for tensor in inputs)
+    rows = common.rows_to_check(q.shape[2])
+    allowed = allows(0, 0, q_offset + rows[:, None], torch.arange(k.shape[2]))
     expected = F.scaled_dot_product_attention(q[:, :, rows], k, v, allowed)
-    error = float((out[:1, :, rows] - expected).abs().max() / expected.abs().max())
-    if not error <= torch.finfo(out.dtype).eps + 1e-5:
+    error = common.max_relative_error(output[:1, :, rows], expected)
+    if not error <= torch.finfo(output.dtype).eps + 1e-5:
         raise WrongResultError(
-            f"attention on {tuple(q.shape)} in {out.dtype} is off by {error:.1e}"
+            f"attention on {tuple(q.shape)} in {output.dtype} is off by {error:.1e}"
         )
     return error
 
 
-def _both_passes(attend: Attend, tensors: Sequence[Tensor]) -> Callable[[], object]:
-    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-    return lambda: torch.autograd.grad(attend(*leaves), leaves, tensors[2])
-
-
-def _compiled_flex(setup: Setup, tensors: Sequence[Tensor]) -> Callable[[], Tensor]:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    def allows(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Any:
-        return setup.allows(b, h, q, kv)
-
-    sizes = setup.length, setup.length
-    blocks = create_block_mask(allows, None, None, *sizes, "cpu", BLOCK_SIZE=setup.block)
-    compiled: Any = torch.compile(flex_attention, dynamic=False)
-    run = partial(compiled, *tensors, block_mask=blocks)
-    _error(run(), tensors, allows, 0)
-    return run
-
-
-def _against_dense(
-    setup: Setup, name: str, mask: Mask, allows: Callable[..., Any], *, flex: bool
-) -> list[Measured]:
-    tensors, peak, note = setup.tensors(), PeakProbe(machine.current()), ""
+def _measure_against_dense(
+    setup: AttentionSetup, name: str, mask: Mask, allows: Callable[..., Any], *, flex: bool
+) -> Iterator[Measurement]:
+    inputs, peak, notes = setup.draw_inputs(), PeakProbe(machine.current()), []
     ours: Any = partial(attention, mask=mask)
     dense = partial(F.scaled_dot_product_attention, is_causal=True)
-    error = _error(ours(*tensors), tensors, allows, 0)
-    forward: dict[str, Any] = {"dense causal SDPA": partial(dense, *tensors)}
+    error = _check_output(ours(*inputs), inputs, allows)
+    forward_peers: dict[str, Any] = {"dense causal SDPA": partial(dense, *inputs)}
     if flex:
         try:
-            forward["FlexAttention"] = _compiled_flex(setup, tensors)
+            run_flex = partial(setup.compile_flex("cpu", BLOCK_SIZE=setup.block), *inputs)
+            _check_output(run_flex(), inputs, allows)
+            forward_peers["FlexAttention"] = run_flex
         except WrongResultError:
             raise
         except RuntimeError as failure:
-            note = f"FlexAttention was left out: {str(failure).strip().splitlines()[0]}"
-    both = {"dense causal SDPA": _both_passes(dense, tensors)}
-    flops = 4 * setup.batch * setup.heads * setup.head_dim * mask.nnz * setup.block**2
-    results = []
-    for passes, own, peers, work in (
-        ("forward", partial(ours, *tensors), forward, flops),
-        ("both passes", _both_passes(ours, tensors), both, _BOTH_PASSES * flops),
+            notes.append(f"FlexAttention was left out: {first_line(failure)}")
+    training_peers = {"dense causal SDPA": with_gradients(dense, inputs, inputs[2])}
+    for passes, run, peers, factor in (
+        ("forward", partial(ours, *inputs), forward_peers, 1),
+        ("both passes", with_gradients(ours, inputs, inputs[2]), training_peers, BOTH_PASSES),
     ):
-        times = _medians(setup, {"ours": own, "peak": peak, **peers})
-        seconds, rate = times.pop("ours"), peak.flops / times.pop("peak")
+        times = _time(setup, {"ours": run, "peak": peak, **peers})
+        flops, peak_rate = factor * setup.forward_flops(mask), peak.flops / times.pop("peak")
+        facts = {"error": error, "of_peak": flops / times["ours"] / peak_rate}
         title = f"{name}, {mask.density:.0%} of the blocks: {passes}"
-        results.append(
-            Measured(title, "s", seconds, times, work / seconds / rate, error, note, work)
-        )
-    return results
+        yield Measurement(title, times, flops, facts, notes)
 
 
-def _sparse(setup: Setup) -> list[Measured]:
-    return _against_dense(setup, "Sparse", setup.mask(), setup.allows, flex=setup.flex)
+def _measure_sparse(setup: AttentionSetup) -> Iterator[Measurement]:
+    mask = setup.sparse_mask()
+    return _measure_against_dense(setup, "Sparse", mask, setup.allows, flex=setup.flex)
 
 
 def _is_causal(b: Any, h: Any, q: Any, kv: Any) -> Any:
     return kv <= q
 
 
-def _causal(setup: Setup) -> list[Measured]:
+def _measure_causal(setup: AttentionSetup) -> Iterator[Measurement]:
     mask = masks.causal(setup.length, block=setup.block)
-    return _against_dense(setup, "Causal", mask, _is_causal, flex=False)
+    return _measure_against_dense(setup, "Causal", mask, _is_causal, flex=False)
 
 
-def _decode(setup: Setup) -> list[Measured]:
-    q, k, v = setup.tensors()
-    tensors, last, results = (q[:, :, -1:].clone(), k, v), setup.length - 1, []
+def _measure_decoding(setup: AttentionSetup) -> Iterator[Measurement]:
+    q, k, v = setup.draw_inputs()
+    inputs, last = (q[:, :, -1:].clone(), k, v), setup.length - 1
     for name, mask, allows in (
         ("causal", masks.causal(setup.length, block=setup.block), _is_causal),
-        ("sparse", setup.mask(), setup.allows),
+        ("sparse", setup.sparse_mask(), setup.allows),
     ):
-        ours: Any = partial(attention, *tensors, mask, q_offset=last)
-        dense = partial(F.scaled_dot_product_attention, *tensors)
-        times = _medians(setup, {"ours": ours, "dense SDPA": dense})
-        error = _error(ours(), tensors, allows, last)
-        results.append(Measured(f"One query, {name}", "s", times.pop("ours"), times, error=error))
-    return results
+        ours: Any = partial(attention, *inputs, mask, q_offset=last)
+        dense = partial(F.scaled_dot_product_attention, *inputs)
+        times = _time(setup, {"ours": ours, "dense SDPA": dense})
+        facts = {"error": _check_output(ours(), inputs, allows, last), "of_peak": None}
+        yield Measurement(f"One query, {name}", times, facts=facts)
 
 
-def _first_call(setup: Setup) -> list[Measured]:
+def _measure_first_call(setup: AttentionSetup) -> Iterator[Measurement]:
     with tempfile.TemporaryDirectory() as cache:
-        sizes = setup[:4], setup.dtype, setup.block
-        forward, both = in_new_process(first_call.seconds, *sizes, BLOCKWRIGHT_CACHE_DIR=cache)
-    return [
-        Measured("First call, with loading and compiling: forward", "s", forward),
-        Measured("First call, with loading and compiling: both passes", "s", both),
-    ]
+        arguments = setup[:4], setup.dtype, setup.block
+        times = in_new_process(first_call.time_attention, *arguments, BLOCKWRIGHT_CACHE_DIR=cache)
+    for passes, seconds in zip(("forward", "both passes"), times, strict=True):
+        title = f"First call, with loading and compiling: {passes}"
+        yield Measurement(title, {"ours": seconds}, facts={"error": None, "of_peak": None})
 
 
-def _masks(setup: Setup) -> list[Measured]:
-    length, results = _LENGTH_FACTORS["masks"] * setup.length, []
-    q, k, v = setup.tensors(length)
+def _measure_masks(setup: AttentionSetup) -> Iterator[Measurement]:
+    length = _LENGTH_FACTORS["masks"] * setup.length
+    q, k, v = setup.draw_inputs(length)
     for shortest, longest in ((32, 256), (256, 2048)):
         drawn = np.random.default_rng(0).integers(shortest, longest + 1, length // shortest + 1)
         lengths = np.diff(np.unique(np.minimum(drawn.cumsum(), length)), prepend=0).tolist()
         build = partial(masks.documents, lengths, block=setup.block)
         attend = partial(attention, q, k, v, build())
-        times = _medians(setup, {"ours": build, "its forward pass": attend})
         title = f"A mask of {length} tokens in documents of {shortest} to {longest}"
-        results.append(Measured(title, "s", times.pop("ours"), times))
-    return results
+        yield Measurement(title, _time(setup, {"ours": build, "its forward pass": attend}))
 
 
-def _windowed_step(setup: Setup, length: int) -> Callable[[], object]:
-    mask = masks.sliding_window(length, _WINDOW, block=setup.block)
-    return _both_passes(partial(attention, mask=mask), setup.tensors(length))
+def _make_windowed_step(setup: AttentionSetup, length: int) -> Call:
+    mask, inputs = (
+        masks.sliding_window(length, _WINDOW, block=setup.block),
+        setup.draw_inputs(length),
+    )
+    return with_gradients(partial(attention, mask=mask), inputs, inputs[2])
 
 
-def _step_bytes(length: int, *fields: Any) -> int:
-    """Of the mask, the operands, the results and all working memory, but not the libraries."""
-    setup = Setup(*fields)
-    _windowed_step(setup, min(length, 2 * setup.block))()
+def _measure_step_bytes(length: int, *setup_fields: Any) -> int:
+    """The mask, the operands, the results and all working memory, but not the libraries."""
+    setup = AttentionSetup(*setup_fields)
+    _make_windowed_step(setup, min(length, 2 * setup.block))()
     before = resident_bytes(peak=False)
-    _windowed_step(setup, length)()
+    _make_windowed_step(setup, length)()
     return resident_bytes(peak=True) - before
 
 
-def _growth(setup: Setup) -> list[Measured]:
+def _measure_growth(setup: AttentionSetup) -> Iterator[Measurement]:
     short, long = 2 * setup.length, _LENGTH_FACTORS["growth"] * setup.length
-    title, other = f"A window of {_WINDOW} at {long} tokens: both passes", f"at {short} tokens"
-    steps = {"ours": _windowed_step(setup, long), other: _windowed_step(setup, short)}
-    times = _medians(setup, steps)
-    steps.clear()
-    results = [Measured(title, "s", times.pop("ours"), times)]
+    title = f"A window of {_WINDOW} at {long} tokens: both passes"
+    lengths = {"ours": long, f"at {short} tokens": short}
+    times = _time(setup, {name: _make_windowed_step(setup, n) for name, n in lengths.items()})
+    yield Measurement(title, times)
     if sys.platform == "linux":
-        most, least = (in_new_process(_step_bytes, length, *setup) for length in (long, short))
-        results.append(Measured(f"{title}, peak memory", "B", most, {other: least}))
-    return results
+        peaks = {
+            name: in_new_process(_measure_step_bytes, n, *setup) for name, n in lengths.items()
+        }
+        yield Measurement(f"{title}, peak memory", peaks, unit="B")
 
 
-CASES: dict[str, Callable[[Setup], list[Measured]]] = {
-    "sparse": _sparse,
-    "causal": _causal,
-    "decode": _decode,
-    "first-call": _first_call,
-    "masks": _masks,
-    "growth": _growth,
+_CASES = {
+    "sparse": _measure_sparse,
+    "causal": _measure_causal,
+    "decode": _measure_decoding,
+    "first-call": _measure_first_call,
+    "masks": _measure_masks,
+    "growth": _measure_growth,
 }
 
 
-def plan(cases: Sequence[str], setup: Setup) -> list[str]:
-    """The cases to run, once they and the sizes have been checked."""
+def choose_cases(cases: Sequence[str], setup: AttentionSetup) -> list[str]:
+    """The cases named, or all, once they and the sizes have been checked."""
     as_mask_block(setup.block)
     as_int(setup.head_dim, "the head size", 1, MAX_HEAD_SIZE)
     if setup.dtype not in _DTYPES:
         raise ValueError(f"the dtype must be one of {', '.join(_DTYPES)}, got {setup.dtype!r}")
-    for case in cases or CASES:
-        if case not in CASES:
-            raise ValueError(f"a case must be one of {', '.join(CASES)}, got {case!r}")
+    for case in cases or _CASES:
+        common.check_case(case, _CASES)
         length = setup.length * _LENGTH_FACTORS.get(case, 1)
-        if (elements := setup.batch * setup.heads * length * setup.head_dim) > _MOST_ELEMENTS:
+        if (elements := setup.batch * setup.heads * length * setup.head_dim) > MAX_ELEMENTS:
             raise ValueError(
-                f"{case} needs tensors of {elements} elements, and the limit is {_MOST_ELEMENTS}"
+                f"{case} needs tensors of {elements} elements, and the limit is {MAX_ELEMENTS}"
             )
-    return list(cases or CASES)
+    return list(cases or _CASES)
+
+
+def measure(cases: Sequence[str], setup: AttentionSetup) -> Iterator[list[Measurement]]:
+    return (list(_CASES[case](setup)) for case in cases)
+
+
+def _is_peer(name: str) -> bool:
+    """Whether this contender does the same work as ours. The others only give a scale."""
+    return "SDPA" in name or "Flex" in name
+
+
+def as_findings(setup: AttentionSetup, measurements: Sequence[Measurement]) -> Iterator[Finding]:
+    title = f"{setup.batch}x{setup.heads}x{setup.head_dim} {setup.dtype}, block {setup.block}"
+    size: Any = {"size": setup.length, "size_unit": "tokens"}
+    for measurement in measurements:
+        stem = f"attention/{title}/{measurement.name}"
+        if all(map(_is_peer, measurement.peers)):
+            yield from measurement.as_results(stem, **size)
+        else:
+            for name, figure in measurement.figures.items():
+                if figure > 0:
+                    yield as_result(f"{stem}/{name}", figure, unit=measurement.unit, **size)
+        yield from measurement.notes
+
+
+def _format_ratio(ours: float, name: str, other: float) -> str:
+    if not (ours > 0 and other > 0):
+        return "-"
+    if _is_peer(name):
+        return f"{other / ours:.2f}x as fast"
+    return f"{ours / other:.1%} of it" if ours < other else f"{ours / other:.1f}x as much"
+
+
+def as_tables(setup: AttentionSetup, measurements: Sequence[Measurement]) -> Iterator[object]:
+    title = (
+        f"Batch {setup.batch}, {setup.heads} heads of {setup.head_dim}, {setup.length} tokens, "
+        f"{setup.dtype}, blocks of {setup.block}"
+    )
+    headings = "measure", "ours", "of peak", "error", "beside", "its figure", "ours is"
+    table = make_table(title, *headings)
+    for measurement in measurements:
+        ours, unit = measurement.ours, measurement.unit
+        of_peak, error = map(measurement.facts.get, ("of_peak", "error"))
+        cells = [
+            measurement.name,
+            format_quantity(ours, unit),
+            "" if of_peak is None else f"{of_peak:.0%}",
+            "" if error is None else f"{error:.0e}",
+        ]
+        for name, other in measurement.peers.items():
+            table.add_row(
+                *cells, name, format_quantity(other, unit), _format_ratio(ours, name, other)
+            )
+            cells = [""] * len(cells)
+        if not measurement.peers:
+            table.add_row(*cells)
+    yield table
+    yield from dict.fromkeys(note for measurement in measurements for note in measurement.notes)
+    yield environment.describe_briefly()

@@ -7,8 +7,8 @@ import torch
 import blockwright as bw
 
 
-def seconds(shape: list[int], dtype: str, block: int) -> list[float]:
-    """Until the output, and until the gradients."""
+def time_attention(shape: list[int], dtype: str, block: int) -> list[float]:
+    """The seconds until the output, and until the gradients."""
     q, k, v = (torch.randn(shape, dtype=getattr(torch, dtype), requires_grad=True) for _ in "qkv")
     start = time.perf_counter()
     out = bw.attention(q, k, v, bw.masks.sliding_window(shape[2], 7 * block, block=block))

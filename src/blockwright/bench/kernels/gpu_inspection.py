@@ -1,17 +1,19 @@
-"""What a GPU kernel compiles to, for any card. It needs no GPU, and runs nothing."""
+"""What a GPU kernel compiles to, for any GPU. It needs no GPU, and runs nothing."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
+from blockwright.bench.gpu_timing import fp32_precision
+from blockwright.bench.kernels.gemm import GemmShape
+from blockwright.bench.kernels.inspection import KernelInspection
 from blockwright.core.integers import round_up
 from blockwright.core.units import format_bytes
 from blockwright.cpu.catalog import KINDS
 from blockwright.gpu.common import launch
-from blockwright.gpu.compiling import CompiledKernel, compile_launch
+from blockwright.gpu.compiling import compile_launch
 from blockwright.gpu.dense import gemm
-from blockwright.gpu.tiles import FEW_ROWS, GpuTile
+from blockwright.gpu.dense.tiles import MAX_GEMM_ROWS
 from blockwright.layout import masks, patterns
 from blockwright.layout.geometry import Pair
 from blockwright.ops import on_gpu
@@ -25,8 +27,8 @@ _DTYPES = "float32", "tfloat32", "float16", "bfloat16", "float64"
 
 @dataclass(frozen=True)
 class GpuKernelRequest:
-    kind: str
-    card: GpuInfo
+    kernel: str
+    gpu: GpuInfo
     dtype: str = "bfloat16"
     block: Pair = (64, 64)
     rows: int = 4096
@@ -36,114 +38,76 @@ class GpuKernelRequest:
     activation: str | None = None
 
     def __post_init__(self) -> None:
-        if self.kind not in KINDS:
-            raise ValueError(f"a kernel must be one of {', '.join(KINDS)}, got {self.kind!r}")
-        dtypes = _DTYPES if self.kind in KINDS[:3] else _DTYPES[:-1]
+        if self.kernel not in KINDS:
+            raise ValueError(f"a kernel must be one of {', '.join(KINDS)}, got {self.kernel!r}")
+        dtypes = _DTYPES if self.kernel in KINDS[:3] else _DTYPES[:-1]
         if self.dtype not in dtypes:
             raise ValueError(f"the dtype must be one of {', '.join(dtypes)}, got {self.dtype!r}")
-        if self.kind == "gemm" and self.shape[0] > FEW_ROWS:
-            raise ValueError(f"the GPU's gemm takes at most {FEW_ROWS} rows, got {self.shape[0]}")
+        if self.kernel == "gemm" and self.shape[0] > MAX_GEMM_ROWS:
+            raise ValueError(
+                f"the GPU's gemm takes at most {MAX_GEMM_ROWS} rows, got {self.shape[0]}"
+            )
 
-    def _tensor(self, *shape: int) -> torch.Tensor:
+    def _new_tensor(self, *shape: int) -> torch.Tensor:
         dtype = getattr(torch, self.dtype.removeprefix("t"))
         return torch.empty(shape, dtype=dtype, device="meta")
 
     def launch(self) -> None:
-        """The real launchers, on tensors that hold nothing."""
-        new = self._tensor
-        if self.kind == "gemm":
-            m, n, k, op = self.shape
-            a, b = (
-                new(m, k) if op[0] == "N" else new(k, m).T,
-                new(k, n) if op[1] == "N" else new(n, k).T,
-            )
-            gemm.product(a, b, new(m, n), 1.0, RULE)
-        elif self.kind in KINDS[:3]:
+        """Call the real launchers, on tensors that hold nothing."""
+        new = self._new_tensor
+        if self.kernel == "gemm":
+            a, b = GemmShape(*self.shape).make_operands(new)
+            gemm.product(a, b, new(*self.shape[:2]), 1.0, RULE)
+        elif self.kernel in KINDS[:3]:
             outs, ins = (round_up(1024, 16 * side) for side in self.block)
             layout = patterns.random((outs, ins), self.block, 0.25, seed=0)
-            x, dy, gate = (
-                new(self.rows, ins),
-                new(self.rows, outs),
-                new(layout.nnz) if self.gated else None,
-            )
+            x, dy = new(self.rows, ins), new(self.rows, outs)
+            gate = new(layout.nnz) if self.gated else None
             values = new(layout.nnz, *self.block[::-1]).mT
-            if self.kind == "forward":
+            if self.kernel == "forward":
                 on_gpu.linear(x, values, layout, new(outs), self.activation, gate)
-            elif self.kind == "input-grad":
+            elif self.kernel == "input-grad":
                 on_gpu.transposed_linear(dy, values, layout, gate)
             else:
                 on_gpu.sampled_matmul(dy.T, x.T, layout, gate)
         else:
-            q, keys = (
-                new(2, 8, self.rows, self.head_dim),
-                new(2, 8, max(self.rows, 4096), self.head_dim),
-            )
+            q = new(2, 8, self.rows, self.head_dim)
+            keys = new(2, 8, max(self.rows, 4096), self.head_dim)
             options = Options(None, None, None, None, None, 0.0, 0, 0)
-            given = q, keys, keys, masks.causal(keys.shape[2]), options
-            if self.kind == "attention":
-                attention.forward(*given)
+            arguments = q, keys, keys, masks.causal(keys.shape[2]), options
+            if self.kernel == "attention":
+                attention.forward(*arguments)
             else:
                 lse = q.new_empty(q.shape[:3], dtype=torch.float32)
-                attention.backward((q, lse, q, lse), *given)
+                attention.backward((q, lse, q, lse), *arguments)
 
 
-@dataclass(frozen=True)
-class Inspection:
-    card: GpuInfo
-    kernels: list[tuple[GpuTile, CompiledKernel]]
-
-    @property
-    def fits(self) -> bool:
-        return all(own.shared_bytes <= self.card.shared_bytes for _, own in self.kernels)
-
-    @property
-    def summary(self) -> dict[str, Any]:
-        kernels = [
-            {key: own for key, own in found._asdict().items() if key not in ("ir", "assembly")}
-            | {"tile": tile._asdict()}
-            for tile, found in self.kernels
-        ]
-        return {
-            "isa": self.card.isa,
-            "most_shared_bytes": self.card.shared_bytes,
-            "kernels": kernels,
+def inspect_gpu_kernel(request: GpuKernelRequest) -> KernelInspection:
+    gpu = request.gpu
+    with fp32_precision(tf32=request.dtype == "tfloat32"), launch.record_launches(gpu) as launches:
+        request.launch()
+    kernels = [(recorded.tile, compile_launch(recorded, gpu)) for recorded in launches]
+    summaries, lines = [], []
+    for tile, kernel in kernels:
+        figures = {k: v for k, v in kernel._asdict().items() if k not in ("ir", "assembly")}
+        summaries.append(figures | {"tile": tile._asdict()})
+        used, limit = (
+            format_bytes(n, binary=True) for n in (kernel.shared_bytes, gpu.shared_bytes)
+        )
+        rows = {
+            "Kernel": f"{kernel.name}, for {gpu.isa}",
+            "Tile": "{} x {} x {}, {} warps, {} stages".format(*tile),
+            "Matrix instructions": kernel.matrix_instructions,
+            "Shared memory": f"{used} of {limit}",
+            "Registers": kernel.registers,
+            "Spills": format_bytes(kernel.spilled_bytes),
         }
-
-    @property
-    def views(self) -> dict[str, str]:
-        return {
-            "schedule": "\n".join(f"{own.name}: {tile}" for tile, own in self.kernels),
-            "ir": "\n".join(own.ir for _, own in self.kernels),
-            "assembly": "\n".join(own.assembly for _, own in self.kernels),
-        }
-
-    def lines(self) -> list[str]:
-        lines = []
-        for tile, own in self.kernels:
-            used, most = (
-                format_bytes(n, binary=True) for n in (own.shared_bytes, self.card.shared_bytes)
-            )
-            rows = {
-                "Kernel": f"{own.name}, for {self.card.isa}",
-                "Tile": "{} x {} x {}, {} warps, {} stages".format(*tile),
-                "Matrix instructions": own.matrix_instructions,
-                "Shared memory": f"{used} of {most}",
-                "Registers": own.registers,
-                "Spills": format_bytes(own.spilled_bytes),
-            }
-            lines += [*(f"{name:<21}{value}" for name, value in rows.items()), ""]
-        return lines
-
-
-def inspect_gpu_kernel(request: GpuKernelRequest) -> Inspection:
-    settings = torch.backends.cuda.matmul
-    before = settings.fp32_precision
-    settings.fp32_precision = "tf32" if request.dtype == "tfloat32" else "ieee"
-    try:
-        with launch.record_launches(request.card) as launches:
-            request.launch()
-    finally:
-        settings.fp32_precision = before
-    return Inspection(
-        request.card, [(own.tile, compile_launch(own, request.card)) for own in launches]
-    )
+        lines += [*(f"{name:<21}{value}" for name, value in rows.items()), ""]
+    summary = {"isa": gpu.isa, "most_shared_bytes": gpu.shared_bytes, "kernels": summaries}
+    listings = {
+        "schedule": "\n".join(f"{kernel.name}: {tile}" for tile, kernel in kernels),
+        "ir": "\n".join(kernel.ir for _, kernel in kernels),
+        "assembly": "\n".join(kernel.assembly for _, kernel in kernels),
+    }
+    fits = all(kernel.shared_bytes <= gpu.shared_bytes for _, kernel in kernels)
+    return KernelInspection(summary, lines, listings, None if fits else "shared memory")

@@ -1,68 +1,55 @@
-"""The GPU benchmarks' results, as data and as a table."""
+"""The GPU benchmarks' measurements, as results and as a table. It needs no Triton."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
-from blockwright.bench.kernel_sampling import sparse_facts, with_peers
-from blockwright.bench.kernels.gpu_benchmarks import Measured
+from blockwright.bench.gpu_timing import dtype_name
+from blockwright.bench.kernel_sampling import Measurement, sparse_facts
 from blockwright.bench.report.tables import make_table
-from blockwright.bench.results import Finding
+from blockwright.bench.results import Finding, group_by
 from blockwright.core.units import format_flop_rate, format_seconds
 from blockwright.tuning.gpu_info import GpuInfo
 
 
-def break_even_densities(results: Sequence[Measured]) -> dict[str, float | None]:
-    """Where a line through our times meets the dense time. None with only one density."""
-    series: dict[str, list[Measured]] = defaultdict(list)
-    for own in results:
-        if own.density is not None and "dense" in own.peer_seconds:
-            series[own.name].append(own)
-    found: dict[str, float | None] = dict.fromkeys(series)
-    for name, points in series.items():
-        densities = [own.density or 0 for own in points]
+def break_even_densities(measurements: Sequence[Measurement]) -> dict[str, float]:
+    """Where a rising line through our times meets the dense time. It takes two densities."""
+    sparse = [case for case in measurements if case.density is not None and "dense" in case.peers]
+    break_evens = {}
+    for name, series in group_by(sparse, lambda case: case.name).items():
+        densities = [case.density or 0 for case in series]
         if len(set(densities)) > 1:
-            slope, start = np.polyfit(
-                densities, [own.seconds / own.peer_seconds["dense"] for own in points], 1
-            )
-            found[name] = float(np.clip((1 - start) / slope, 0, 1)) if slope > 0 else None
-    return found
+            ratios = [case.ours / case.peers["dense"] for case in series]
+            slope, intercept = np.polyfit(densities, ratios, 1)
+            if slope > 0:
+                break_evens[name] = float(np.clip((1 - intercept) / slope, 0, 1))
+    return break_evens
 
 
-def findings(benchmark: str, like: Tensor, results: Iterable[Measured]) -> Iterator[Finding]:
-    dtype = str(like.dtype).removeprefix("torch.")
-    for own in results:
-        stem, facts = f"{benchmark}/{dtype}/{own.name}", {"bytes": own.bytes} if own.bytes else {}
-        if own.density is not None:
-            stem += f", {100 * own.density:g}%"
-            if dense := own.peer_seconds.get("dense"):
-                facts |= sparse_facts(own.name, own.density, own.seconds, dense)
-        about: Any = {"facts": facts, "device": str(like.device)}
-        yield from with_peers(stem, own.seconds, own.peer_seconds, own.flops, **about)
-        yield from own.notes
+def as_findings(
+    benchmark: str, like: Tensor, measurements: Sequence[Measurement]
+) -> Iterator[Finding]:
+    for case in measurements:
+        stem, facts = f"{benchmark}/{dtype_name(like.dtype)}/{case.name}", dict(case.facts)
+        if case.density is not None:
+            stem += f", {100 * case.density:g}%"
+            if dense := case.peers.get("dense"):
+                facts |= sparse_facts(case.name, case.density, case.ours, dense)
+        yield from replace(case, facts=facts).as_results(stem, device=str(like.device))
+        yield from case.notes
 
 
-def as_text(card: GpuInfo, dtype: str, results: Sequence[Measured]) -> Iterator[object]:
-    rows = make_table(
-        f"{card.name} ({card.isa}), {dtype}", "", "density", "ours", "rate", "against"
-    )
-    for own in results:
-        gains = (
-            f"{name} {seconds / own.seconds:.2f}x" for name, seconds in own.peer_seconds.items()
-        )
-        density = "" if own.density is None else f"{100 * own.density:g}%"
-        rows.add_row(
-            own.name,
-            density,
-            format_seconds(own.seconds),
-            format_flop_rate(own.flops / own.seconds),
-            ", ".join(gains),
-        )
-    yield rows
-    for name, even in break_even_densities(results).items():
-        if even is not None:
-            yield f"{name} breaks even with dense at a density of about {even:.0%}."
-    yield from dict.fromkeys(note for own in results for note in own.notes)
+def as_tables(gpu: GpuInfo, like: Tensor, measurements: Sequence[Measurement]) -> Iterator[object]:
+    title = f"{gpu.name} ({gpu.isa}), {dtype_name(like.dtype)}"
+    table = make_table(title, "", "density", "ours", "rate", "against")
+    for case in measurements:
+        density = "" if case.density is None else f"{100 * case.density:g}%"
+        rate = format_flop_rate((case.flops or 0) / case.ours)
+        gains = (f"{peer} {seconds / case.ours:.2f}x" for peer, seconds in case.peers.items())
+        table.add_row(case.name, density, format_seconds(case.ours), rate, ", ".join(gains))
+    yield table
+    for name, break_even in break_even_densities(measurements).items():
+        yield f"{name} breaks even with dense at a density of about {break_even:.0%}."
+    yield from dict.fromkeys(note for case in measurements for note in case.notes)

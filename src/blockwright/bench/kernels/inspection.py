@@ -1,60 +1,38 @@
-"""A kernel's code, and what its inner loop allows, for any target. Nothing is run."""
+"""A CPU kernel's code, and what its inner loop allows, for any target. Nothing is run."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 from blockwright.cpu import schedule_file
 from blockwright.cpu.catalog import KernelRequest
 from blockwright.jit import compiler, kernel, listing
 
 
-@dataclass(frozen=True)
-class Inspection:
+class KernelInspection(NamedTuple):
+    """What `inspect kernel` shows, for a CPU or a GPU."""
+
     summary: dict[str, Any]
-    schedule: str
-    ir: str
-    assembly: str
-
-    @property
-    def fits(self) -> bool:
-        return bool(self.summary["registers_needed"] <= self.summary["registers"])
-
-    @property
-    def views(self) -> dict[str, str]:
-        return {"schedule": self.schedule, "ir": self.ir, "assembly": self.assembly}
-
-    def lines(self) -> list[str]:
-        s, loop = self.summary, self.summary["inner_loop"]
-        verdict = "fits" if self.fits else "exceeds the registers"
-        rows = {
-            "Kernel": s["kernel"],
-            "Target": f"{s['isa']} ({s['triple']}, {s['cpu']})",
-            "Tile": f"{verdict}: it keeps {s['registers_needed']} of {s['registers']} live",
-            "Instructions": loop["instructions"],
-            "FMAs": loop["fmas"],
-            "Loads": loop["loads"],
-            "Stores": loop["stores"],
-            "Registers used": loop["registers_used"],
-            "Spills": loop["spills"],
-            "Share of peak": f"at most {loop['share_of_peak']:.0%}, bound by {loop['bound_by']}",
-        }
-        lines = [f"{name:<16}{value}" for name, value in rows.items()]
-        return [*lines[:3], "", "Inner loop", *lines[3:]]
+    summary_lines: list[str]
+    listings: dict[str, str]
+    """The schedule, the IR and the assembly."""
+    exceeded: str | None
+    """The resource that the tile needs too much of, if any."""
 
 
-def inspect(request: KernelRequest) -> Inspection:
-    code, target = request.kernel(), request.target
-    built = kernel.build(code, target)
+def inspect_cpu_kernel(request: KernelRequest) -> KernelInspection:
+    generator, target = request.kernel(), request.target
+    built = kernel.build(generator, target)
     ir = built.finish()
     assembly = compiler.to_assembly(ir, target)
     loop = listing.busiest_loop(assembly)
     share, limit = loop.bound(target)
+    fits = built.registers_needed <= target.registers
     summary = {
         "kernel": built.name,
         "isa": target.isa,
         "triple": target.triple,
         "cpu": target.cpu,
-        "tile": asdict(code.tile),
+        "tile": asdict(generator.tile),
         "registers": target.registers,
         "registers_needed": built.registers_needed,
         "inner_loop": {
@@ -68,4 +46,20 @@ def inspect(request: KernelRequest) -> Inspection:
             "bound_by": limit,
         },
     }
-    return Inspection(summary, schedule_file.to_text(code.tile), ir, assembly)
+    verdict = "fits" if fits else "exceeds the registers"
+    rows = {
+        "Kernel": built.name,
+        "Target": f"{target.isa} ({target.triple}, {target.cpu})",
+        "Tile": f"{verdict}: it keeps {built.registers_needed} of {target.registers} live",
+        "Instructions": len(loop.instructions),
+        "FMAs": loop.fmas,
+        "Loads": loop.loads,
+        "Stores": loop.stores,
+        "Registers used": loop.registers,
+        "Spills": loop.spills,
+        "Share of peak": f"at most {share:.0%}, bound by {limit}",
+    }
+    lines = [f"{name:<16}{value}" for name, value in rows.items()]
+    lines[3:3] = "", "Inner loop"
+    listings = {"schedule": schedule_file.to_text(generator.tile), "ir": ir, "assembly": assembly}
+    return KernelInspection(summary, lines, listings, None if fits else "registers")

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from blockwright.bench import kernel_sampling
-from blockwright.bench.kernels.sparse_peers import Peers, Product
-from blockwright.bench.sampling import Seconds
+from blockwright.bench.kernels.common import MAX_ELEMENTS, is_close
+from blockwright.bench.kernels.sparse_peers import SparsePeers
+from blockwright.bench.sampling import Call, MedianSeconds
 from blockwright.core import timing
 from blockwright.core.errors import WrongResultError
 from blockwright.cpu.probes.peaks import PeakProbe, ReadProbe
@@ -23,14 +24,15 @@ from blockwright.layout.geometry import Pair, as_block
 from blockwright.ops import machine
 from blockwright.ops.functional import linear
 
-_MOST_ELEMENTS = 2**28
 _TURN_SECONDS = 0.02
 _CLOSE_SECOND = 1.5  # a peer this much slower than the best at first is not timed again
 _TOLERANCE = 1e-4  # of the largest output; fp32 sums in another order differ by far less
 
 
 @dataclass(frozen=True)
-class Grid:
+class LinearGrid:
+    """The cases to time, which are every combination of these."""
+
     blocks: Sequence[Pair]
     sizes: Sequence[Pair]
     """(in, out)"""
@@ -46,18 +48,26 @@ class Grid:
         for rows, (ins, outs) in product(self.rows, self.sizes):
             if rows < 1:
                 raise ValueError(f"rows must be at least 1, got {rows}")
-            if max(ins * outs, rows * ins, rows * outs) > _MOST_ELEMENTS:
+            if max(ins * outs, rows * ins, rows * outs) > MAX_ELEMENTS:
                 raise ValueError(
                     f"{rows} rows of a {ins}x{outs} layer need a dense matrix of more than "
-                    f"{_MOST_ELEMENTS} elements, the limit for the comparison"
+                    f"{MAX_ELEMENTS} elements, the limit for the comparison"
                 )
 
     def __len__(self) -> int:
         return len(self.blocks) * len(self.sizes) * len(self.densities) * len(self.rows)
 
+    def make_layouts(self) -> Iterator[tuple[Layout, float]]:
+        """Each layout, with the density that was asked of it."""
+        for block, (ins, outs), density in product(self.blocks, self.sizes, self.densities):
+            layout = patterns.random((outs, ins), block, density, seed=0)
+            if not layout.nnz:
+                raise ValueError(f"a density of {density} leaves {layout} with nothing to time")
+            yield layout, density
+
 
 @dataclass(frozen=True)
-class Cell:
+class LinearCaseTimes:
     """One case's measurements. Times are medians, in seconds per call."""
 
     block: Pair
@@ -98,50 +108,46 @@ class Cell:
         }
 
 
-def geometric_means(cells: Sequence[Cell]) -> dict[str, float | None]:
-    columns = {name: [cell.ratios[name] for cell in cells] for name in cells[0].ratios}
+def geometric_means(cases: Sequence[LinearCaseTimes]) -> dict[str, float | None]:
+    columns = {name: [case.ratios[name] for case in cases] for name in cases[0].ratios}
     return {
         name: statistics.geometric_mean(filter(None, column)) if all(column) else None
         for name, column in columns.items()
     }
 
 
-def measure(grid: Grid, *, rounds: int, with_peers: bool) -> Iterator[Cell]:
-    on = machine.current()
-    peak, evict = PeakProbe(on), ReadProbe(on, 4 * cache_bytes(3))
-    for block, (ins, outs), density in product(grid.blocks, grid.sizes, grid.densities):
-        layout = patterns.random((outs, ins), block, density, seed=0)
-        if not layout.nnz:
-            raise ValueError(f"a density of {density} leaves {layout} with nothing to time")
-        generator = torch.Generator().manual_seed(0)
+def measure(grid: LinearGrid, *, rounds: int, with_peers: bool) -> Iterator[LinearCaseTimes]:
+    peak, evict = PeakProbe(machine.current()), ReadProbe(machine.current(), 4 * cache_bytes(3))
+    for layout, density in grid.make_layouts():
+        (outs, ins), generator = layout.shape, torch.Generator().manual_seed(0)
         values = layout.pack(torch.randn(outs, ins, generator=generator))
-        peers = Peers(layout, values) if with_peers else None
+        peers = SparsePeers(layout, values) if with_peers else None
         for rows in grid.rows:
             x = torch.randn(rows, ins, generator=generator)
-            yield _measure_cell(layout, density, values, x, peers, peak, evict, rounds)
+            yield _measure_case(layout, density, values, x, peers, peak, evict, rounds)
 
 
-def _measure_cell(
+def _measure_case(
     layout: Layout,
     density: float,
     values: Tensor,
     x: Tensor,
-    peers: Peers | None,
+    peers: SparsePeers | None,
     peak: PeakProbe,
     evict: ReadProbe,
     rounds: int,
-) -> Cell:
+) -> LinearCaseTimes:
     (outs, ins), rows = layout.shape, len(x)
     forward, dense = partial(linear, x, values, layout), partial(F.linear, x, layout.unpack(values))
     expected = dense()
-    if not _agrees(forward(), expected):
+    if not _is_product(forward(), expected):
         raise WrongResultError(f"the product with {layout} and {rows} rows is wrong")
     leaves, dy = (x.detach().requires_grad_(), values.detach().requires_grad_()), expected.clone()
     size = 4 * (values.numel() + layout.nnz + rows * (ins + outs))
     read = ReadProbe(machine.current(), size)
-    peer_seconds, finalists = _screen(peers, x, expected) if peers else ({}, [])
+    peer_seconds, finalists = _screen_peers(peers, x, expected) if peers else ({}, [])
 
-    contenders: dict[object, Callable[[], object]] = {
+    contenders: dict[object, Call] = {
         "peak": peak,
         "forward": forward,
         "training": lambda: torch.autograd.grad(linear(*leaves, layout), leaves, dy),
@@ -154,8 +160,8 @@ def _measure_cell(
     peer_seconds |= {finalists[i][0]: seconds[i] for i in reversed(ranked)}
     best_peer, best_run = finalists[ranked[0]] if ranked else (None, None)
 
-    evicted = _evicted([forward, best_run] if best_run else [forward], evict, rounds)
-    return Cell(
+    evicted = _time_evicted([forward, best_run] if best_run else [forward], evict, rounds)
+    return LinearCaseTimes(
         block=layout.block,
         ins=ins,
         outs=outs,
@@ -175,19 +181,18 @@ def _measure_cell(
     )
 
 
-def _agrees(result: object, expected: Tensor) -> bool:
-    got = torch.as_tensor(result).reshape(-1)
-    limit = _TOLERANCE * expected.abs().max()
-    forms = expected.reshape(-1), expected.T.reshape(-1)
-    return any(bool((got - form).abs().max() <= limit) for form in forms)
+def _is_product(result: object, expected: Tensor) -> bool:
+    """Whether `result` is the expected product or its transpose."""
+    actual = torch.as_tensor(result).reshape(-1)
+    return any(is_close(actual, form.reshape(-1), _TOLERANCE) for form in (expected, expected.T))
 
 
-def _screen(
-    peers: Peers, x: Tensor, expected: Tensor
-) -> tuple[dict[str, float], list[tuple[str, Product]]]:
+def _screen_peers(
+    peers: SparsePeers, x: Tensor, expected: Tensor
+) -> tuple[dict[str, float], list[tuple[str, Call]]]:
     """Try every form of every peer. Return each peer's best time, and the forms that may win."""
     tried = []
-    for name, prepare in peers.forms(x):
+    for name, prepare in peers.list_forms(x):
         try:
             run = prepare()
             start = time.perf_counter()
@@ -195,14 +200,14 @@ def _screen(
             first = time.perf_counter() - start
         except RuntimeError:
             continue  # The library does not offer this form.
-        if _agrees(result, expected):
+        if _is_product(result, expected):
             # A call this long has warmed up within itself.
             tried.append((first if first > 0.3 else min(timing.sample(run, 0.02)), name, run))
-    tried.sort(key=lambda entry: entry[0])
+    tried.sort(key=lambda form: form[0])
     best = {name: seconds for seconds, name, _ in reversed(tried)}
     return best, [(name, run) for took, name, run in tried if took <= _CLOSE_SECOND * tried[0][0]]
 
 
-def _evicted(runs: Sequence[Product], evict: ReadProbe, rounds: int) -> list[float]:
-    turns = [[timing.sample(run, 0, before=evict)[0] for run in runs] for _ in range(rounds)]
-    return [Seconds(times) for times in zip(*turns, strict=True)]
+def _time_evicted(contenders: Sequence[Call], evict: ReadProbe, rounds: int) -> list[float]:
+    turns = [[timing.sample(run, 0, before=evict)[0] for run in contenders] for _ in range(rounds)]
+    return [MedianSeconds(times) for times in zip(*turns, strict=True)]

@@ -4,15 +4,13 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import Any
 
-from rich.table import Table
-
-from blockwright.bench.kernel_sampling import sparse_facts, with_peers
+from blockwright.bench.kernel_sampling import Measurement, sparse_facts
 from blockwright.bench.kernels import sparse_peers
-from blockwright.bench.kernels.linear import Cell, geometric_means
+from blockwright.bench.kernels.linear import LinearCaseTimes, geometric_means
 from blockwright.bench.kernels.overheads import LARGE_SIDE, Overheads
 from blockwright.bench.machine import environment
 from blockwright.bench.report.tables import make_table
-from blockwright.bench.results import Finding, Problem, Result, format_count
+from blockwright.bench.results import Finding, Problem, Result, format_count, group_by
 from blockwright.bench.sampling import as_result
 from blockwright.core.units import format_bytes, format_flop_rate, format_seconds
 
@@ -27,94 +25,90 @@ _COLUMNS = {
 }
 
 
-def _groups(cells: Sequence[Cell]) -> dict[tuple[str, str], list[Cell]]:
-    """One row is bound by memory and the rest by arithmetic, so their means are kept apart."""
-    groups: dict[tuple[str, str], list[Cell]] = {}
-    for cell in cells:
-        key = "{}x{}".format(*cell.block), "one row" if cell.rows == 1 else "batches"
-        groups.setdefault(key, []).append(cell)
-    return dict(sorted(groups.items(), key=lambda item: item[0][1]))
-
-
-def cell_results(cell: Cell) -> Iterator[Result]:
+def as_results(case: LinearCaseTimes) -> Iterator[Result]:
     """Every contender is credited with the FLOPs of the blocks present, the dense one too."""
-    series = "{}x{} blocks, {}x{}".format(*cell.block, cell.ins, cell.outs)
-    stem = f"linear/{series}, {100 * cell.density:g}%"
-    size: Any = {"size": cell.rows, "size_unit": "rows"}
-    ours, dense = cell.forward_seconds, cell.dense_seconds
+    series = "{}x{} blocks, {}x{}".format(*case.block, case.ins, case.outs)
+    stem = f"linear/{series}, {100 * case.density:g}%"
+    size: Any = {"size": case.rows, "size_unit": "rows"}
+    ours, dense = case.forward_seconds, case.dense_seconds
     facts: dict[str, Any] = {
-        "bytes": cell.bytes,
-        "peak": cell.peak_flops_per_second,
-        "ratios": cell.ratios,
+        "bytes": case.bytes,
+        "peak": case.peak_flops_per_second,
+        "ratios": case.ratios,
     }
-    facts |= sparse_facts(f"{series}, {format_count(cell.rows, 'row')}", cell.density, ours, dense)
-    peers = {"dense": dense, **cell.peer_seconds}
-    yield from with_peers(f"{stem}/forward", ours, peers, cell.flops, facts=facts, **size)
-    yield from with_peers(
-        f"{stem}/with gradients", cell.training_seconds, {}, 3 * cell.flops, **size
-    )
-    peer = cell.evicted_peer_seconds
-    peers = {"best peer": peer} if peer else {}
-    yield from with_peers(f"{stem}/evicted", cell.evicted_seconds, peers, cell.flops, **size)
+    facts |= sparse_facts(f"{series}, {format_count(case.rows, 'row')}", case.density, ours, dense)
+    evicted = {"ours": case.evicted_seconds}
+    if case.evicted_peer_seconds:
+        evicted["best peer"] = case.evicted_peer_seconds
+    forward = {"ours": ours, "dense": dense, **case.peer_seconds}
+    for measurement in (
+        Measurement("forward", forward, case.flops, facts),
+        Measurement("with gradients", {"ours": case.training_seconds}, 3 * case.flops),
+        Measurement("evicted", evicted, case.flops),
+    ):
+        yield from measurement.as_results(f"{stem}/{measurement.name}", **size)
 
 
-def missing_peers() -> Iterator[Problem]:
-    for name in sparse_peers.missing():
-        yield Problem(
-            f"linear/{name}", "skipped", "it is not installed", "install the [peers] extra"
-        )
+def report_missing_peers() -> Iterator[Problem]:
+    reason, remedy = "it is not installed", "install the [peers] extra"
+    for name in sparse_peers.missing_peers():
+        yield Problem(f"linear/{name}", "skipped", reason, remedy)
 
 
-def findings(cells: Sequence[Cell], overheads: Overheads | None) -> Iterator[Finding]:
-    yield from (own for cell in cells for own in cell_results(cell))
-    yield from missing_peers()
+def as_findings(cases: Sequence[LinearCaseTimes], overheads: Overheads | None) -> Iterator[Finding]:
+    yield from (result for case in cases for result in as_results(case))
+    yield from report_missing_peers()
     for field, value in vars(overheads).items() if overheads else ():
         name, _, unit = field.rpartition("_")
         if value:
             yield as_result(f"linear/overheads/{name}", value, unit="B" if unit == "bytes" else "s")
 
 
-def _formatted(ratios: dict[str, float | None]) -> list[str]:
+def _format_ratios(ratios: dict[str, float | None]) -> list[str]:
     return [
-        "-" if ratios[n] is None else form.format(ratios[n]) for n, (_, form) in _COLUMNS.items()
+        "-" if ratios[name] is None else template.format(ratios[name])
+        for name, (_, template) in _COLUMNS.items()
     ]
 
 
-def as_text(cells: Sequence[Cell], overheads: Overheads | None) -> Iterator[Table | str]:
+def as_tables(cases: Sequence[LinearCaseTimes], overheads: Overheads | None) -> Iterator[object]:
     headings = [heading for heading, _ in _COLUMNS.values()]
     means = make_table("Geometric means", "blocks", "", *headings)
-    for (block, rows), group in _groups(cells).items():
-        case = "in", "out", "density", "rows", "forward"
-        own = make_table(f"{block} blocks, {rows}", *case, *headings, "best\npeer")
-        for cell in group:
-            sizes = str(cell.ins), str(cell.outs), f"{100 * cell.density:g}%", str(cell.rows)
-            time = format_seconds(cell.forward_seconds)
-            own.add_row(*sizes, time, *_formatted(cell.ratios), cell.best_peer or "-")
-        yield own
-        means.add_row(block, rows, *_formatted(geometric_means(group)))
+    # One row is bound by memory and the rest by arithmetic, so their means are kept apart.
+    groups = group_by(cases, lambda case: (case.block, "one row" if case.rows == 1 else "batches"))
+    for sides, rows in sorted(groups, key=lambda key: key[1]):
+        block, group = "{}x{}".format(*sides), groups[sides, rows]
+        first = "in", "out", "density", "rows", "forward"
+        table = make_table(f"{block} blocks, {rows}", *first, *headings, "best\npeer")
+        for case in group:
+            sizes = str(case.ins), str(case.outs), f"{100 * case.density:g}%", str(case.rows)
+            time = format_seconds(case.forward_seconds)
+            table.add_row(*sizes, time, *_format_ratios(case.ratios), case.best_peer or "-")
+        yield table
+        means.add_row(block, rows, *_format_ratios(geometric_means(group)))
     yield means
 
-    peak = format_flop_rate(median(cell.peak_flops_per_second for cell in cells))
-    yield f"{environment.in_a_line()} The median peak in fp32 was {peak}."
-    yield f"Least gain over dense: {min(c.dense_seconds / c.forward_seconds for c in cells):.2f}x."
-    if sparse_peers.missing():
-        yield f"Not installed, so not compared: {', '.join(sparse_peers.missing())}."
+    peak = format_flop_rate(median(case.peak_flops_per_second for case in cases))
+    yield f"{environment.describe_briefly()} The median peak in fp32 was {peak}."
+    yield f"Least gain over dense: {min(c.dense_seconds / c.forward_seconds for c in cases):.2f}x."
+    if sparse_peers.missing_peers():
+        yield f"Not installed, so not compared: {', '.join(sparse_peers.missing_peers())}."
     if overheads:
-        yield from _overhead_lines(overheads)
+        yield from _describe_overheads(overheads)
 
 
-def _overhead_lines(found: Overheads) -> Iterator[str]:
+def _describe_overheads(costs: Overheads) -> Iterator[str]:
     for name, ours, peer, theirs in (
-        ("bw.linear", found.tiny_call_seconds, "F.linear", found.tiny_dense_call_seconds),
-        ("bw.nn.Linear", found.tiny_module_seconds, "nn.Linear", found.tiny_dense_module_seconds),
+        ("bw.linear", costs.tiny_call_seconds, "F.linear", costs.tiny_dense_call_seconds),
+        ("bw.nn.Linear", costs.tiny_module_seconds, "nn.Linear", costs.tiny_dense_module_seconds),
     ):
         yield f"A tiny {name} takes {format_seconds(ours)}, {ours / theirs:.1f}x a tiny {peer}."
     yield (
-        f"The slowest kernel compiles in {format_seconds(found.compile_seconds)}; the slowest "
-        f"loads from the cache in {format_seconds(found.cache_load_seconds)}."
+        f"The slowest kernel compiles in {format_seconds(costs.compile_seconds)}; the slowest "
+        f"loads from the cache in {format_seconds(costs.cache_load_seconds)}."
     )
-    if found.large_layer_peak_bytes:
+    if costs.large_layer_peak_bytes:
         yield (
             f"A {LARGE_SIDE} x {LARGE_SIDE} layer at 1% does a forward and backward pass of 64 "
-            f"rows in a process of {format_bytes(found.large_layer_peak_bytes)}."
+            f"rows in a process of {format_bytes(costs.large_layer_peak_bytes)}."
         )

@@ -17,7 +17,7 @@ _ZERO_BASED, _NON_TRANSPOSE, _GENERAL, _ROW_MAJOR, _COLUMN_MAJOR = 0, 10, 20, 10
 _EXPECTED_CALLS = 100_000
 
 
-class _Description(ctypes.Structure):
+class _MklMatrixDescription(ctypes.Structure):
     _fields_ = (("type", c_int), ("mode", c_int), ("diag", c_int))
 
 
@@ -33,7 +33,7 @@ def library() -> ctypes.CDLL | None:
         return None
 
 
-def _check(status: int) -> None:
+def _check_status(status: int) -> None:
     if status:
         raise RuntimeError(f"oneMKL returned status {status}")
 
@@ -42,8 +42,8 @@ def _pointer(array: NDArray[Any]) -> Any:
     return array.ctypes.data_as(POINTER(c_float))  # keeps the array alive
 
 
-def product(
-    mkl: ctypes.CDLL, matrix: Any, x: NDArray[Any], *, transposed: bool, threads: int
+def prepare_product(
+    mkl: ctypes.CDLL, matrix: Any, x: NDArray[Any], threads: int, transposed: bool
 ) -> Callable[[], NDArray[Any]]:
     """A call that gives x @ matrix.T, for a SciPy CSR or square-block BSR matrix.
 
@@ -52,7 +52,7 @@ def product(
     """
     mkl.MKL_Set_Num_Threads(threads)
     (outs, ins), rows = matrix.shape, len(x)
-    handle, general = c_void_p(), _Description(_GENERAL, 0, 0)
+    handle, general = c_void_p(), _MklMatrixDescription(_GENERAL, 0, 0)
     starts, cols = matrix.indptr.astype(np.int32), matrix.indices.astype(np.int32)
     # One-based BSR is the only form that takes column-major activations, with blocks to match.
     one_based = matrix.format == "bsr" and rows > 1 and not transposed
@@ -64,9 +64,11 @@ def product(
     if matrix.format == "bsr":
         side, order = matrix.blocksize[0], _COLUMN_MAJOR if one_based else _ROW_MAJOR
         sizes = outs // side, ins // side, side
-        _check(mkl.mkl_sparse_s_create_bsr(byref(handle), int(one_based), order, *sizes, *arrays))
+        _check_status(
+            mkl.mkl_sparse_s_create_bsr(byref(handle), int(one_based), order, *sizes, *arrays)
+        )
     else:
-        _check(mkl.mkl_sparse_s_create_csr(byref(handle), _ZERO_BASED, outs, ins, *arrays))
+        _check_status(mkl.mkl_sparse_s_create_csr(byref(handle), _ZERO_BASED, outs, ins, *arrays))
 
     source = np.ascontiguousarray(x.T) if transposed else x
     result = (
@@ -82,20 +84,12 @@ def product(
         order, steps = (_ROW_MAJOR, (rows, rows)) if transposed else (_COLUMN_MAJOR, (ins, outs))
         mkl.mkl_sparse_set_mm_hint(handle, _NON_TRANSPOSE, general, order, rows, _EXPECTED_CALLS)
         function = mkl.mkl_sparse_s_mm
-        arguments = (
-            *head,
-            order,
-            _pointer(source),
-            rows,
-            steps[0],
-            c_float(0),
-            _pointer(result),
-            steps[1],
-        )
+        source_arguments = order, _pointer(source), rows, steps[0]
+        arguments = *head, *source_arguments, c_float(0), _pointer(result), steps[1]
     mkl.mkl_sparse_optimize(handle)
 
     def run() -> NDArray[Any]:
-        _check(function(*arguments))
+        _check_status(function(*arguments))
         return result
 
     # The handle points into `arrays`, so they go only when it does.

@@ -45,7 +45,7 @@ def measure() -> Overheads:
     call, dense_call, module, dense_module = times.values()
     with tempfile.TemporaryDirectory() as cache:
         compiling, loading = (
-            in_new_process(_slowest_kernel, BLOCKWRIGHT_CACHE_DIR=cache) for _ in "12"
+            in_new_process(_time_slowest_kernel, BLOCKWRIGHT_CACHE_DIR=cache) for _ in "12"
         )
     return Overheads(
         call, dense_call, module, dense_module, compiling, loading, large_layer_peak_bytes()
@@ -54,10 +54,10 @@ def measure() -> Overheads:
 
 def large_layer_peak_bytes() -> int | None:
     """The most memory resident in a process that trains a 65,536-square layer at 1% for a step."""
-    return int(in_new_process(_large_step)) if sys.platform == "linux" else None
+    return int(in_new_process(_measure_large_step)) if sys.platform == "linux" else None
 
 
-def _slowest_kernel() -> float:
+def _time_slowest_kernel() -> float:
     for block in ((32, 32), (16, 1)):
         layout = patterns.random((64, 64), block, 0.5, seed=0)
         for rows in (1, 64):
@@ -66,7 +66,7 @@ def _slowest_kernel() -> float:
     return max(kernel.load_seconds())
 
 
-def _large_step() -> int:
+def _measure_large_step() -> int:
     layout = patterns.random((LARGE_SIDE, LARGE_SIDE), 32, 0.01, seed=0)
     x = torch.randn(64, LARGE_SIDE, requires_grad=True)
     nn.Linear(LARGE_SIDE, LARGE_SIDE, layout)(x).square().sum().backward()

@@ -8,34 +8,35 @@ from blockwright.bench.result_json import is_number
 from blockwright.bench.results import Finding, MachineResults, Problem, Result
 
 TOOL = "fio"
-
-
-def recognises(data: dict[str, Any]) -> bool:
-    return "fio version" in data
+MARK = re.compile(r'"(?:fio version|jobname)"')
+JSON_KEY = "fio version"
 
 
 def _request_bytes(text: str) -> int | None:
     """To fio, 4k is 4,096."""
-    found = re.fullmatch(r"(\d{1,12})([kmg]?)b?", text.lower())
-    return int(found[1]) << 10 * " kmg".index(found[2] or " ") if found else None
+    match = re.fullmatch(r"(\d{1,12})([kmg]?)b?", text.lower())
+    return int(match[1]) << 10 * " kmg".index(match[2] or " ") if match else None
 
 
-def _rate(side: dict[str, Any]) -> float:
-    return float(side["bw_bytes"] if "bw_bytes" in side else side["bw"] * 1024)
+def _rate(stats: dict[str, Any]) -> float:
+    return float(stats["bw_bytes"] if "bw_bytes" in stats else stats["bw"] * 1024)
 
 
-def _side(name: str, sides: list[dict[str, Any]], size: int | None) -> Iterator[Finding]:
-    """Jobs of one group and name ran side by side."""
-    if any(abs(1e3 * s["io_bytes"] / max(s["runtime"], 1) / _rate(s) - 1) > 0.015 for s in sides):
+def _sum_jobs(name: str, jobs: list[dict[str, Any]], size: int | None) -> Iterator[Finding]:
+    """The statistics of one direction, from jobs of one group and name, which ran side by side."""
+    if any(
+        abs(1e3 * stats["io_bytes"] / max(stats["runtime"], 1) / _rate(stats) - 1) > 0.015
+        for stats in jobs
+    ):
         yield f"{name}: fio's rate does not follow from its bytes and time. It stands as printed."
-    requests = sum(own["iops"] for own in sides)
-    figures = [("bandwidth", "B/s", sum(map(_rate, sides))), ("requests", "IOPS", requests)]
-    if requests and all("lat_ns" in own for own in sides):
-        mean = sum(own["lat_ns"]["mean"] * own["iops"] for own in sides) / requests
+    requests = sum(stats["iops"] for stats in jobs)
+    figures = [("bandwidth", "B/s", sum(map(_rate, jobs))), ("requests", "IOPS", requests)]
+    if requests and all("lat_ns" in stats for stats in jobs):
+        mean = sum(stats["lat_ns"]["mean"] * stats["iops"] for stats in jobs) / requests
         tails = [
-            own.get(kind, {}).get("percentile", {}).get("99.000000", 0)
-            for own in sides
-            for kind in ("lat_ns", "clat_ns")
+            stats.get(latency, {}).get("percentile", {}).get("99.000000", 0)
+            for stats in jobs
+            for latency in ("lat_ns", "clat_ns")
         ]
         figures += [("latency", "s", mean / 1e9), ("latency_p99", "s", max(tails) / 1e9)]
     for figure, unit, value in figures:
@@ -43,7 +44,7 @@ def _side(name: str, sides: list[dict[str, Any]], size: int | None) -> Iterator[
             yield Result(f"{name}/{figure}", unit, [value], device="disk", size=size)
 
 
-def read(data: dict[str, Any], run: MachineResults) -> Iterator[Finding]:
+def read(data: dict[str, Any], machine_results: MachineResults) -> Iterator[Finding]:
     groups: dict[tuple[Any, str, int | None], list[dict[str, Any]]] = {}
     for job in data["client_stats"] if "client_stats" in data else data["jobs"]:
         name = f"disk/{job['jobname']}"
@@ -56,5 +57,5 @@ def read(data: dict[str, Any], run: MachineResults) -> Iterator[Finding]:
             if job.get(direction, {}).get("io_bytes") and _rate(job[direction]):
                 key = job.get("groupid"), f"{name}/{direction}", size
                 groups.setdefault(key, []).append(job[direction])
-    for (_, name, size), sides in groups.items():
-        yield from _side(name, sides, size)
+    for (_, name, size), jobs in groups.items():
+        yield from _sum_jobs(name, jobs, size)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from blockwright.bench.logs.cleaning import Log, is_number
-from blockwright.bench.logs.rates import Printed, Rates
+from blockwright.bench.logs.log_text import Log, is_number
+from blockwright.bench.logs.rates import PrintedNumber, RateChecker
 from blockwright.bench.machine.bus_bandwidth import bus_factor, collective_result
 from blockwright.bench.results import Finding, MachineResults, Problem
 from blockwright.core.units import scale_of
@@ -21,15 +21,16 @@ _NAMES = {"alltoall": "all_to_all", "sendrecv": "send_receive"}
 _TIMES = "time", "cputime"
 
 
-class _Row(NamedTuple):
+class _NcclRow(NamedTuple):
     line: int
     common: dict[str, str]
     halves: list[dict[str, str]]
+    """The columns for out of place, and those for in place."""
 
 
-class _Header:
+class _NcclHeader:
     def __init__(self, names: Sequence[str]) -> None:
-        self.names = [own for own in names if own != "timestamp"]
+        self.names = [name for name in names if name != "timestamp"]
         self.starts = [i for i, name in enumerate(self.names) if name in _TIMES]
         self.rate_label, self.time_scale = "GB/s", 1e-6
 
@@ -39,33 +40,33 @@ class _Header:
         if time := re.search(r"\(([num]?s)\)", line):
             self.time_scale = scale_of(time[1])[0]
 
-    def filled(self, words: list[str]) -> list[str]:
+    def fill_blank_redop(self, words: list[str]) -> list[str]:
         """An old all-to-all leaves its redop blank."""
-        place = self.names.index("redop") if "redop" in self.names else len(words)
-        is_blank = place < len(words) and not words[place][0].isalpha()
-        return [*words[:place], "", *words[place:]] if is_blank else words
+        index = self.names.index("redop") if "redop" in self.names else len(words)
+        is_blank = index < len(words) and not words[index][0].isalpha()
+        return [*words[:index], "", *words[index:]] if is_blank else words
 
-    def row(self, line: int, words: Sequence[str]) -> _Row:
+    def parse_row(self, line: int, words: Sequence[str]) -> _NcclRow:
         ends = [*self.starts, len(self.names)]
         common, *halves = (
             dict(zip(self.names[start:end], words[start:end], strict=True))
             for start, end in zip([0, *self.starts], ends, strict=True)
         )
-        return _Row(line, common, halves)
+        return _NcclRow(line, common, halves)
 
 
 @dataclass
-class _Test:
+class _NcclTest:
     name: str = ""
     is_open: bool = False
     local_ranks: int = 1
     ranks: set[str] = field(default_factory=set)
-    header: _Header | None = None
-    rows: list[_Row] = field(default_factory=list)
+    header: _NcclHeader | None = None
+    rows: list[_NcclRow] = field(default_factory=list)
     out_of_bounds: int = 0
 
 
-def _guessed_name(test: _Test) -> str:
+def _guess_collective(test: _NcclTest) -> str:
     """Old logs do not name the collective, but each has its own pattern of columns."""
     _, common, halves = max(test.rows, key=lambda row: int(row.common["size"]))
     reduces = common.get("redop", "") not in ("", "none")
@@ -80,17 +81,17 @@ def _guessed_name(test: _Test) -> str:
         return "send_receive" if has_no_factor or not reduces else "all_reduce"
     if reduces:
         return "reduce_scatter"
-    checks = [own.get("#wrong", own.get("error")) for own in halves]
+    checks = [half.get("#wrong", half.get("error")) for half in halves]
     is_half_checked = checks[-1] == "N/A" != checks[0]
     return "all_to_all" if common.get("redop") == "" or is_half_checked else "all_gather"
 
 
-def _ranks(test: _Test, name: str) -> int:
+def _count_ranks(test: _NcclTest, name: str) -> int:
     """Where the Rank lines are missing, the fewest that explain the two bandwidths."""
     half = max(test.rows, key=lambda row: int(row.common["size"])).halves[0]
     if test.ranks or not (is_number(half["algbw"]) and is_number(half["busbw"])):
         return len(test.ranks) or test.local_ranks
-    algorithm, bus = (Printed.read(half[own]) for own in ("algbw", "busbw"))
+    algorithm, bus = (PrintedNumber.read(half[column]) for column in ("algbw", "busbw"))
     for ranks in range(test.local_ranks, 4097, test.local_ranks):
         expected = algorithm.times(bus_factor(name, ranks))
         if abs(expected.value - bus.value) <= expected.error + bus.error:
@@ -98,61 +99,61 @@ def _ranks(test: _Test, name: str) -> int:
     return test.local_ranks
 
 
-def _wrong(half: dict[str, str]) -> int:
+def _count_wrong(half: dict[str, str]) -> int:
     """The old `error` column is a distance, with an asterisk if it is too far."""
     count = half.get("#wrong", "").rstrip("*")
     return int(float(count)) if is_number(count) else int("*" in half.get("error", ""))
 
 
-def _findings(log: Log, test: _Test, rates: Rates) -> Iterator[Finding]:
+def _test_as_findings(log: Log, test: _NcclTest, rates: RateChecker) -> Iterator[Finding]:
     if not (test.rows and test.header):
         return
-    name, header = _NAMES.get(test.name, test.name) or _guessed_name(test), test.header
+    name, header = _NAMES.get(test.name, test.name) or _guess_collective(test), test.header
     if not test.name:
         yield f"{log.name} does not name its collective. Its columns are those of {name}."
-    ranks, wrong = _ranks(test, name), 0
+    ranks, wrong = _count_ranks(test, name), 0
     factor = bus_factor(name, ranks) or 1
     for line, common, halves in test.rows:
         size = int(common["size"])
-        kinds = common.get("type", ""), common.get("redop", "")
-        settings = [own for own in kinds if own not in ("", "float", "sum", "none")]
-        for place, half in enumerate(halves if size else ()):
+        type_and_op = common.get("type", ""), common.get("redop", "")
+        settings = [word for word in type_and_op if word not in ("", "float", "sum", "none")]
+        for index, half in enumerate(halves if size else ()):
             time = half.get("time") or half["cputime"]
             if time == "N/A":
                 continue
             if not (is_number(time) and float(time) and is_number(half["busbw"])):
                 raise log.error(line, f"{time!r} and {half['busbw']!r} are not a time and a rate")
-            implied = Printed.read(time, header.time_scale).under(size * factor)
+            implied = PrintedNumber.read(time, header.time_scale).divide_into(size * factor)
             bus = half["busbw"] if ranks > 1 else half["algbw"]
-            rate = rates.checked(line, bus, header.rate_label, implied).value or implied.value
-            wrong += (own := _wrong(half))
+            rate = rates.check(line, bus, header.rate_label, implied).value or implied.value
+            wrong += (wrong_here := _count_wrong(half))
             yield collective_result(
                 name,
                 [size * factor / rate],
-                in_place=place > 0,
+                in_place=index > 0,
                 size=size,
                 ranks=ranks,
                 settings=settings,
                 device="gpus",
-                wrong=own,
+                wrong=wrong_here,
             )
     if test.out_of_bounds and not wrong:
         reason = f"{log.name} counts {test.out_of_bounds} values out of bounds"
         yield Problem(f"collectives/{name}", "wrong", reason, device="gpus")
 
 
-def _read_comment(test: _Test, line: str, run: MachineResults) -> None:
+def _read_comment(test: _NcclTest, line: str, machine_results: MachineResults) -> None:
     words = line[1:].split()
     if words[:1] == ["Rank"] and (rank := _RANK.search(line[:400])):
         test.ranks.add(rank[1])
         if rank[1] == "0" and rank[2] != "localhost":
-            run.host = rank[2]
+            machine_results.host = rank[2]
     elif counts := re.match(r"# nThread (\d{1,4}) nGpus (\d{1,4})", line):
         test.is_open, test.local_ranks = True, max(int(counts[1]) * int(counts[2]), 1)
     elif line.startswith("# Collective test starting:"):
         test.is_open, test.name = True, words[-1].removesuffix("_mpi").removesuffix("_perf")
     elif {"size", "algbw", "busbw"} <= set(words):
-        test.is_open, test.header = True, _Header(words)
+        test.is_open, test.header = True, _NcclHeader(words)
     elif words[:1] == ["(B)"] and test.header:
         test.header.read_units(line)
     elif count := re.match(r"# Out of bounds values *: *(\d{1,18})", line):
@@ -161,40 +162,40 @@ def _read_comment(test: _Test, line: str, run: MachineResults) -> None:
 
 def _from_row_start(words: list[str], columns: int) -> list[str]:
     """A row starts with its size and its count. After stray text, it must be whole."""
-    for place, pair in enumerate(pairwise(words)):
+    for index, pair in enumerate(pairwise(words)):
         if pair[0].isdigit() and pair[1].isdigit():
-            rest = words[place : place + columns]
+            rest = words[index : index + columns]
             is_whole = len(rest) >= columns - 1 and rest[2][0].isalpha()
-            if place == 0 or (is_whole and sum(map(is_number, rest)) > columns // 2):
-                return words[place:]
+            if index == 0 or (is_whole and sum(map(is_number, rest)) > columns // 2):
+                return words[index:]
     return []
 
 
-def read(log: Log, run: MachineResults) -> Iterator[Finding]:
-    test, rates, partial, started = _Test(), Rates(log), list[str](), 0
+def read(log: Log, machine_results: MachineResults) -> Iterator[Finding]:
+    test, rates, pending, started = _NcclTest(), RateChecker(log), list[str](), 0
     for number, line in log.lines():
         if line.startswith("#"):
             starts_anew = line.startswith(("# nThread", "# Collective test starting"))
-            if partial and (starts_anew or line.startswith("# Avg bus")):
+            if pending and (starts_anew or line.startswith("# Avg bus")):
                 raise log.error(started, "this row is cut short")
             if starts_anew and test.rows:
                 raise log.error(test.rows[-1].line, "the test stops here, and another starts")
-            _read_comment(test, line, run)
+            _read_comment(test, line, machine_results)
             if line.startswith("# Avg bus"):
-                yield from _findings(log, test, rates)
-                test = _Test()
+                yield from _test_as_findings(log, test, rates)
+                test = _NcclTest()
         elif header := test.header:
             # The library's messages can land in the middle of a row.
             words = (_DEBUG.sub("", line[:1000]) if "CCL " in line else line).split()
-            if not partial:
+            if not pending:
                 words = _from_row_start(words, len(header.names))
             if not words or not is_number(words[0]):
                 continue
-            started = started if partial else number
-            whole = header.filled(partial := partial + words)
+            started = started if pending else number
+            whole = header.fill_blank_redop(pending := pending + words)
             if len(whole) >= len(header.names):
-                row, partial = header.row(started, whole), []
-                needed = all({"algbw", "busbw"} <= set(own) for own in row.halves)
+                row, pending = header.parse_row(started, whole), []
+                needed = all({"algbw", "busbw"} <= set(half) for half in row.halves)
                 size, beyond = row.common.get("size", ""), whole[len(header.names) :][:1]
                 has_size = is_number(size) and size.isdecimal()
                 if not (row.halves and needed and has_size) or any(map(is_number, beyond)):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from blockwright.bench.logs.cleaning import Log, decimals, is_number
+from blockwright.bench.logs.log_text import Log, count_decimals, is_number
 from blockwright.bench.results import Finding, MachineResults, Problem, Result
 from blockwright.core.units import scale_of
 
@@ -17,7 +17,7 @@ _TITLE = re.compile(
 
 
 @dataclass
-class _Matrix:
+class _BandwidthMatrix:
     name: str
     ends: tuple[str, str, str]
     """What the rows are, an arrow, and what the columns are."""
@@ -42,11 +42,11 @@ class _Matrix:
                 variant=f"{rows} {row} {arrow} {columns} {column}" if arrow else "",
             )
 
-    def add(self, log: Log, number: int, words: list[str]) -> None:
+    def add_line(self, log: Log, number: int, words: list[str]) -> None:
         if not self.columns:
             self.columns = words
             return
-        places = [decimals(own) for own in words[1:] if own != "N/A"]
+        places = [count_decimals(word) for word in words[1:] if word != "N/A"]
         if len(words) != len(self.columns) + 1 or (places and places[-1] < max(*places, 1)):
             raise log.error(number, f"this row is cut short: {len(self.columns)} cells are needed")
         self.rows[words[0]] = words[1:]
@@ -56,7 +56,9 @@ def _is_cell(word: str) -> bool:
     return word == "N/A" or is_number(word)
 
 
-def _unsummed(log: Log, matrix: _Matrix, line: int, has_sums: bool) -> Iterator[Result]:
+def _results_without_sum(
+    log: Log, matrix: _BandwidthMatrix, line: int, has_sums: bool
+) -> Iterator[Result]:
     """Old versions print no sum. Between GPUs, their matrix is at least known to be square."""
     is_short = matrix.ends[0] == matrix.ends[2] == "GPU" and len(matrix.rows) < len(matrix.columns)
     if has_sums or is_short or not matrix.rows:
@@ -64,18 +66,16 @@ def _unsummed(log: Log, matrix: _Matrix, line: int, has_sums: bool) -> Iterator[
     return matrix.results()
 
 
-def read(log: Log, run: MachineResults) -> Iterator[Finding]:
+def read(log: Log, machine_results: MachineResults) -> Iterator[Finding]:
     has_sums = "\nSUM " in log.text or "nvbandwidth Version" in log.text
     test, is_awaited = "test", False
-    matrix: _Matrix | None = None
+    matrix: _BandwidthMatrix | None = None
     for number, line in log.lines():
-        words, title = (
-            line.split(),
-            line.endswith(("(GB/s)", "(ns)")) and _TITLE.search(line[-200:]),
-        )
+        words = line.split()
+        title = line.endswith(("(GB/s)", "(ns)")) and _TITLE.search(line[-200:])
         starts = re.fullmatch(r"Running (\S+)\.", line)
         if matrix and (starts or title):
-            yield from _unsummed(log, matrix, number, has_sums)
+            yield from _results_without_sum(log, matrix, number, has_sums)
             matrix = None
         if starts:
             if is_awaited:
@@ -87,10 +87,8 @@ def read(log: Log, run: MachineResults) -> Iterator[Finding]:
         elif title:
             part = re.search(r"(?i)\b(read\d|write\d|total)\b", title[4])
             name = f"{test}_{part[1].lower()}" if part else test
-            matrix, is_awaited = (
-                _Matrix(name, (title[1], title[2], title[3] or "GPU"), title[5]),
-                False,
-            )
+            matrix = _BandwidthMatrix(name, (title[1], title[2], title[3] or "GPU"), title[5])
+            is_awaited = False
         elif matrix and len(words) == 3 and words[0] == "SUM" and is_number(words[2]):
             values = [value for _, _, value in matrix.cells()]
             if abs(sum(values) - float(words[2])) > 0.01 * (len(values) + 1):
@@ -99,8 +97,8 @@ def read(log: Log, run: MachineResults) -> Iterator[Finding]:
             yield from matrix.results()
             matrix = None
         elif matrix and words and words[0].isdecimal() and all(map(_is_cell, words)):
-            matrix.add(log, number, words)
+            matrix.add_line(log, number, words)
     if is_awaited:
         raise log.error(log.last_line, f"the log is cut short in {test}")
     if matrix:
-        yield from _unsummed(log, matrix, log.last_line, has_sums)
+        yield from _results_without_sum(log, matrix, log.last_line, has_sums)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from blockwright.bench.logs.cleaning import Log, decimals, is_number
-from blockwright.bench.logs.rates import Printed, Rates
+from blockwright.bench.logs.log_text import Log, count_decimals, is_number
+from blockwright.bench.logs.rates import PrintedNumber, RateChecker
 from blockwright.bench.results import Finding, MachineResults, Result
 
 TOOL = "rocSHMEM"
@@ -28,52 +28,56 @@ _SETTING = re.compile(r"\b(?:B|PE|W|Z)=\S+")
 
 
 def _bytes_per_second(
-    line: int, row: dict[str, str], size: int, label: str, rates: Rates, name: str
+    line: int, row: dict[str, str], size: int, label: str, rates: RateChecker, name: str
 ) -> float:
     """Latency is of one pass over the volume, or in old logs of one message."""
-    implied = Printed.read(row["latency"], 1e-6).under(float(row.get("volume", size)))
-    printed = Printed.read(row["bandwidth"], 2**30)
+    implied = PrintedNumber.read(row["latency"], 1e-6).divide_into(float(row.get("volume", size)))
+    printed = PrintedNumber.read(row["bandwidth"], 2**30)
     if "ping" in name.lower():
         # Its latency was a round trip, and later half of one.
         forms = implied, implied.times(2), implied.times(0.5)
-        implied = next((own for own in forms if own.agrees_with(printed)), implied)
-    rate = rates.checked(line, row["bandwidth"], label, implied, meant="GiB/s")
-    counted = Printed.read(row["rate"], size) if "rate" in row else rate
-    return (counted if counted.error < rate.error and counted.agrees_with(rate) else rate).value
+        implied = next((form for form in forms if form.agrees_with(printed)), implied)
+    rate = rates.check(line, row["bandwidth"], label, implied, meant="GiB/s")
+    from_message_rate = PrintedNumber.read(row["rate"], size) if "rate" in row else rate
+    return (
+        from_message_rate
+        if from_message_rate.error < rate.error and from_message_rate.agrees_with(rate)
+        else rate
+    ).value
 
 
-def _row_among(words: list[str], columns: int) -> list[str]:
+def _find_row(words: list[str], columns: int) -> list[str]:
     """The longest run of numbers, if it can be a row. Stray text may share its line."""
-    runs = (list(run) for is_run, run in groupby(words, is_number) if is_run)
-    longest = max(runs, key=len, default=[])
+    stretches = (list(stretch) for is_numeric, stretch in groupby(words, is_number) if is_numeric)
+    longest = max(stretches, key=len, default=[])
     is_alone = len(longest) == len(words) > 1
     return longest if is_alone or len(longest) >= max(columns - 1, min(columns, 3)) else []
 
 
-def read(log: Log, run: MachineResults) -> Iterator[Finding]:
-    rates, columns = Rates(log), list[str]()
-    name, variant, label, size, awaited = "test", "", "GiB/s", "", 0
+def read(log: Log, machine_results: MachineResults) -> Iterator[Finding]:
+    rates, columns = RateChecker(log), list[str]()
+    name, variant, label, size, awaited_since = "test", "", "GiB/s", "", 0
     for number, line in log.lines():
         if "Creating Test:" in line:
-            if awaited:
-                raise log.error(awaited, "this test has no results")
+            if awaited_since:
+                raise log.error(awaited_since, "this test has no results")
             title = line.partition("Creating Test:")[2].strip("# \t")
             variant = " ".join(_SETTING.findall(title))
-            name, columns, awaited = " ".join(_SETTING.sub("", title).split()), [], number
-        elif found := re.match(r"#{3,9} Message Size (\d{1,18}) #", line):
-            size, columns, awaited = found[1], [], number
+            name, columns, awaited_since = " ".join(_SETTING.sub("", title).split()), [], number
+        elif match := re.match(r"#{3,9} Message Size (\d{1,18}) #", line):
+            size, columns, awaited_since = match[1], [], number
         elif "Latency" in line and "Bandwidth" in line:
             headings = list(_HEADING.finditer(line))
-            columns, awaited = [own.lastgroup or "" for own in headings], number
-            label = next((own["label"] for own in headings if own["label"]), "")
+            columns, awaited_since = [heading.lastgroup or "" for heading in headings], number
+            label = next((heading["label"] for heading in headings if heading["label"]), "")
             if not (label and "latency" in columns and ("size" in columns or size)):
                 raise log.error(number, "this header lacks a size, a latency in us or a bandwidth")
             if name == "test" and "Type:" in line:
                 name = line.partition("Type:")[2].strip()
-        elif columns and (words := _row_among(line.split(), len(columns))):
-            if len(words) != len(columns) or decimals(words[-1]) < decimals(words[-2]):
+        elif columns and (words := _find_row(line.split(), len(columns))):
+            if len(words) != len(columns) or count_decimals(words[-1]) < count_decimals(words[-2]):
                 raise log.error(number, f"this row is cut short, or lacks {len(columns)} columns")
-            row, awaited = dict(zip(columns, words, strict=True)), 0
+            row, awaited_since = dict(zip(columns, words, strict=True)), 0
             message = int(float(row.get("size", size)))
             rate = message and _bytes_per_second(number, row, message, label, rates, name)
             details: Any = {"device": "gpus", "variant": variant, "size": message}
@@ -81,6 +85,6 @@ def read(log: Log, run: MachineResults) -> Iterator[Finding]:
                 yield Result(f"rocshmem/{name}", "B/s", [message / rate], message, **details)
             elif latency := float(row["latency"]) * 1e-6:
                 yield Result(f"rocshmem/{name}/latency", "s", [latency], **details)
-    if awaited:
+    if awaited_since:
         raise log.error(log.last_line, "the log is cut short, before the last test's results")
     yield from rates.warnings()

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from blockwright.bench.logs.cleaning import Log, decimals, is_number
-from blockwright.bench.logs.rates import Printed, Rates
+from blockwright.bench.logs.log_text import Log, count_decimals, is_number
+from blockwright.bench.logs.rates import PrintedNumber, RateChecker
 from blockwright.bench.results import Finding, MachineResults, Problem, Result, format_count
 from blockwright.core.units import scale_of
 from blockwright.cpu.probes.memory import ARRAYS_MOVED
@@ -32,7 +32,7 @@ _SETTING = re.compile("|".join(_SETTINGS.values()))
 
 
 @dataclass
-class _Table:
+class _StreamTable:
     banner: str = ""
     settings: dict[str, str] = field(default_factory=dict)
     columns: list[str | None] = field(default_factory=list)
@@ -41,33 +41,35 @@ class _Table:
     verdict: str = ""
 
 
-def _array_bytes(log: Log, table: _Table) -> tuple[Printed | None, str]:
+def _array_bytes(log: Log, table: _StreamTable) -> tuple[PrintedNumber | None, str]:
     """And a warning, if the size is mislabelled."""
     if "elements" in table.settings:
         element = int(table.settings.get("element", 8))
-        return Printed(int(table.settings["elements"]) * element, 0), ""
+        return PrintedNumber(int(table.settings["elements"]) * element, 0), ""
     if "size" not in table.settings:
         return None, ""
     word, unit = table.settings["size"].split()
-    size, warning = Printed.read(word, scale_of(unit)[0]), ""
+    size, warning = PrintedNumber.read(word, scale_of(unit)[0]), ""
     kernel, (line, row) = next(iter(table.rows.items()))
     if unit == "MB":
-        moved = Printed.read(row["least"], float(row["rate"]) * scale_of(table.label)[0])
-        implied, binary = moved.times(1 / _ARRAYS[kernel]), Printed.read(word, 2**20)
+        moved = PrintedNumber.read(row["least"], float(row["rate"]) * scale_of(table.label)[0])
+        implied, binary = moved.times(1 / _ARRAYS[kernel]), PrintedNumber.read(word, 2**20)
         if not size.agrees_with(implied) and binary.agrees_with(implied):
             size = binary
             warning = f"{log.name}, line {line}: the rates show that the size is in MiB, not MB."
     power = 2.0 ** round(math.log2(max(size.value, 1)))
-    return Printed(power, 0) if abs(power - size.value) <= size.error else size, warning
+    return PrintedNumber(power, 0) if abs(power - size.value) <= size.error else size, warning
 
 
-def _findings(log: Log, table: _Table, rates: Rates, end: int) -> Iterator[Finding]:
+def _table_as_findings(
+    log: Log, table: _StreamTable, rates: RateChecker, end: int
+) -> Iterator[Finding]:
     if not (table.banner or table.columns):
         return
     is_stream = table.banner == _BANNERS[0]
     needed = list(_ARRAYS)[: 5 if int(table.settings.get("version", 0)) >= 3 else 4]
     is_chosen = len(table.rows) == 1 and "copy" not in table.rows  # as with --only Triad
-    missing = [] if is_chosen else [own for own in needed if own not in table.rows]
+    missing = [] if is_chosen else [name for name in needed if name not in table.rows]
     if missing or (is_stream and not table.verdict):
         raise log.error(end, f"the log is cut short, before its {[*missing, 'validation'][0]} line")
     size, warning = _array_bytes(log, table)
@@ -80,11 +82,10 @@ def _findings(log: Log, table: _Table, rates: Rates, end: int) -> Iterator[Findi
     for kernel, (line, row) in table.rows.items():
         rate = float(row["rate"]) * scale_of(table.label)[0]
         if size and size.value:
-            implied = Printed.read(row["least"]).under(_ARRAYS[kernel] * size.value)
+            implied = PrintedNumber.read(row["least"]).divide_into(_ARRAYS[kernel] * size.value)
             error = implied.error + implied.value * size.error / size.value
-            rate = rates.checked(
-                line, row["rate"], table.label, implied._replace(error=error)
-            ).value
+            implied = PrintedNumber(implied.value, error)
+            rate = rates.check(line, row["rate"], table.label, implied).value
         if not rate:
             raise log.error(line, "the rate is zero")
         length = round(size.value) if size else None
@@ -93,39 +94,39 @@ def _findings(log: Log, table: _Table, rates: Rates, end: int) -> Iterator[Findi
         yield Problem("memory", "wrong", f"{log.name} failed its validation", device=device)
 
 
-def _read_header(log: Log, table: _Table, number: int, line: str) -> None:
+def _read_header(log: Log, table: _StreamTable, number: int, line: str) -> None:
     headings = list(_HEADING.finditer(line))
-    table.columns = [own.lastgroup for own in headings]
+    table.columns = [heading.lastgroup for heading in headings]
     if not {"rate", "least"} <= set(table.columns):
         raise log.error(number, "this header lacks a rate or a least time")
-    table.label = next(own["rate"] for own in headings if own["rate"]) + "B/s"
+    table.label = next(heading["rate"] for heading in headings if heading["rate"]) + "B/s"
 
 
-def read(log: Log, run: MachineResults) -> Iterator[Finding]:
-    table, rates = _Table(), Rates(log)
+def read(log: Log, machine_results: MachineResults) -> Iterator[Finding]:
+    table, rates = _StreamTable(), RateChecker(log)
     for number, line in log.lines():
         first, *words = line.split() or [""]
         kernel = first.rstrip(":").lower().replace("mul", "scale")
-        banner = next((own for own in _BANNERS if line.startswith(own)), "")
+        banner = next((start for start in _BANNERS if line.startswith(start)), "")
         is_header = first == "Function" and "B" in line
         if table.rows and (banner or is_header):
-            yield from _findings(log, table, rates, number)
-            table = _Table()
+            yield from _table_as_findings(log, table, rates, number)
+            table = _StreamTable()
         if banner:
             table.banner = banner
         elif is_header:
             _read_header(log, table, number, line)
         elif setting := _SETTING.match(line):
-            place = setting.lastindex or 1
-            table.settings[list(_SETTINGS)[place - 1]] = setting[place]
+            group = setting.lastindex or 1
+            table.settings[list(_SETTINGS)[group - 1]] = setting[group]
         elif line.lower().startswith(("failed validation", "validation failed")):
             table.verdict = "failed"
         elif line.startswith("Solution Validates"):
             table.verdict = table.verdict or "passed"
         elif table.columns and kernel in _ARRAYS and all(map(is_number, words[:1])):
             is_whole = len(words) == len(table.columns) and all(map(is_number, words))
-            if not is_whole or decimals(words[-1]) < decimals(words[-2]):
+            if not is_whole or count_decimals(words[-1]) < count_decimals(words[-2]):
                 raise log.error(number, "this row is cut short, or does not fit its header")
             table.rows[kernel] = number, dict(zip(table.columns, words, strict=True))
-    yield from _findings(log, table, rates, log.last_line)
+    yield from _table_as_findings(log, table, rates, log.last_line)
     yield from rates.warnings()

@@ -22,18 +22,18 @@ from blockwright.bench.machine.bus_bandwidth import collective_result
 from blockwright.bench.results import Finding, Problem
 from blockwright.bench.sampling import Call, measure
 
-_MOST_CALLS = 200
-_RECORDED = "NCCL_", "RCCL_", "GLOO_"
+_MAX_CALLS = 200
+_RECORDED_PREFIXES = "NCCL_", "RCCL_", "GLOO_"
 
 
-class _Case(NamedTuple):
+class _CollectiveCase(NamedTuple):
     run: Call
     result: Tensor
-    wanted: Callable[[], Tensor]
+    expected: Callable[[], Tensor]
     in_place: bool
 
 
-def _data(rank: int, count: int, device: torch.device) -> Tensor:
+def _rank_data(rank: int, count: int, device: torch.device) -> Tensor:
     """Small whole numbers, so that sums are exact."""
     return ((torch.arange(count, device=device, dtype=torch.int32) % 251 + 7 * rank) % 251).float()
 
@@ -47,78 +47,75 @@ def _exchange(sent: Tensor, received: Tensor, rank: int, ranks: int) -> None:
         request.wait()
 
 
-def _case(name: str, count: int, device: torch.device) -> _Case:
+def _prepare_case(name: str, count: int, device: torch.device) -> _CollectiveCase:
     """`count` is of the largest buffer, and a multiple of the ranks."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    share, of = count // ranks, partial(_data, count=count, device=device)
-    own, mine, out = of(rank), slice(rank * share, (rank + 1) * share), torch.full_like(of(0), -1)
+    share, data_of = count // ranks, partial(_rank_data, count=count, device=device)
+    sent, out = data_of(rank), torch.full_like(data_of(0), -1)
+    head, ours = slice(share), slice(rank * share, (rank + 1) * share)
 
     def total() -> Tensor:
-        return sum(map(of, range(1, ranks)), of(0))
+        return sum(map(data_of, range(1, ranks)), data_of(0))
 
-    def gathered(part: slice) -> Tensor:
-        return torch.cat([of(other)[part].clone() for other in range(ranks)])
+    def from_all(part: slice) -> Tensor:
+        return torch.cat([data_of(other)[part].clone() for other in range(ranks)])
 
     # PyTorch 2.13 renamed these two.
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    sender = (rank - 1) % ranks
     cases: dict[str, tuple[Call, Tensor, Callable[[], Tensor]]] = {
-        "all_reduce": (partial(dist.all_reduce, own), own, total),
-        "broadcast": (partial(dist.broadcast, own, 0), own, partial(of, 0)),
-        "all_gather": (partial(gather, out, own[:share]), out, partial(gathered, slice(share))),
-        "reduce_scatter": (partial(scatter, out[:share], own), out[:share], lambda: total()[mine]),
-        "all_to_all": (partial(dist.all_to_all_single, out, own), out, partial(gathered, mine)),
-        "send_receive": (
-            partial(_exchange, own, out, rank, ranks),
-            out,
-            partial(of, (rank - 1) % ranks),
-        ),
+        "all_reduce": (partial(dist.all_reduce, sent), sent, total),
+        "broadcast": (partial(dist.broadcast, sent, 0), sent, partial(data_of, 0)),
+        "all_gather": (partial(gather, out, sent[head]), out, partial(from_all, head)),
+        "reduce_scatter": (partial(scatter, out[head], sent), out[head], lambda: total()[ours]),
+        "all_to_all": (partial(dist.all_to_all_single, out, sent), out, partial(from_all, ours)),
+        "send_receive": (partial(_exchange, sent, out, rank, ranks), out, lambda: data_of(sender)),
     }
-    return _Case(*cases[name], in_place=cases[name][1] is own)
+    return _CollectiveCase(*cases[name], in_place=cases[name][1] is sent)
 
 
-def _together(value: float, device: torch.device) -> float:
-    """The mean over ranks, the same on all."""
+def _mean_over_ranks(value: float, device: torch.device) -> float:
     shared = torch.tensor([value], dtype=torch.float64, device=device)
     dist.all_reduce(shared)
     return float(shared) / dist.get_world_size()
 
 
-def _turn(device: torch.device, run: Call, seconds: float) -> float:
-    def timed(calls: int) -> float:
-        _together(0, device)
+def _time_turn(device: torch.device, run: Call, seconds: float) -> float:
+    def time_calls(calls: int) -> float:
+        _mean_over_ranks(0, device)
         start = time.perf_counter()
         for _ in range(calls):
             run()
         gpu_timing.wait_for(device)
-        return _together((time.perf_counter() - start) / calls, device)
+        return _mean_over_ranks((time.perf_counter() - start) / calls, device)
 
-    first = timed(1)
-    return first if first > seconds else timed(min(int(seconds / first), _MOST_CALLS))
+    first = time_calls(1)
+    return first if first > seconds else time_calls(min(int(seconds / first), _MAX_CALLS))
 
 
 @contextmanager
-def _joined(job: BenchmarkJob, rank: int, ranks: int) -> Iterator[torch.device]:
-    place = rank
-    if job["joins"]:
+def _join_group(job: BenchmarkJob, rank: int, ranks: int) -> Iterator[torch.device]:
+    local_rank = rank
+    if job["launched_job"]:
         shared, rank, ranks = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
         # Each job of a sweep forms a new group in the launcher's one store.
-        store: Any = dist.PrefixStore(f"blockwright/{job['joins']}", shared)  # type: ignore[attr-defined]
-        place = int(os.environ.get("LOCAL_RANK", 0))
+        store: Any = dist.PrefixStore(f"blockwright/{job['launched_job']}", shared)  # type: ignore[attr-defined]
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
     else:
         # A TCP store would listen on every interface.
         store = dist.FileStore(str(Path(job.scratch) / "ranks"), ranks)  # type: ignore[attr-defined]
-    device, _ = gpu_timing.select_device(job.devices[place % len(job.devices)])
+    device, _ = gpu_timing.select_device(job.devices[local_rank % len(job.devices)])
     torch.set_num_threads(1)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
     yield device
-    _together(0, device)
+    _mean_over_ranks(0, device)
     dist.destroy_process_group()
 
 
-def _as_rank(job: BenchmarkJob, rank: int, ranks: int) -> Iterator[Finding]:
-    with _joined(job, rank, ranks) as device:
+def _run_rank(job: BenchmarkJob, rank: int, ranks: int) -> Iterator[Finding]:
+    with _join_group(job, rank, ranks) as device:
         ranks, is_gpu = dist.get_world_size(), device.type == "cuda"
         powers = range(3 if job["full"] else 6, 31 if is_gpu else 25, 1 if job["full"] else 6)
         sizes = job["sizes"] or [2**power for power in powers]
@@ -127,11 +124,11 @@ def _as_rank(job: BenchmarkJob, rank: int, ranks: int) -> Iterator[Finding]:
         # NCCL's algorithms other than the ring are for all-reduce alone.
         for name in ["all_reduce"] if algorithm else job["operations"]:
             for count in counts:
-                case = _case(name, count, device)
+                case = _prepare_case(name, count, device)
                 case.run()
-                wrong = _together(int((case.result != case.wanted()).sum()), device) * ranks
+                mean_wrong = _mean_over_ranks(int((case.result != case.expected()).sum()), device)
                 case.result.zero_()  # Or sums in place would grow without end.
-                timer = partial(_turn, device)
+                timer = partial(_time_turn, device)
                 seconds = measure({name: case.run}, rounds=job["rounds"], seconds=0.01, timer=timer)
                 yield collective_result(
                     name,
@@ -141,20 +138,19 @@ def _as_rank(job: BenchmarkJob, rank: int, ranks: int) -> Iterator[Finding]:
                     ranks=ranks,
                     settings=[algorithm] if algorithm else [],
                     device="gpus" if is_gpu else "cpu",
-                    wrong=round(wrong),
+                    wrong=round(mean_wrong * ranks),
                 )
-        library = "gloo"
-        if is_gpu:
-            library = "NCCL " + ".".join(map(str, torch.cuda.nccl.version()))
-        settings = [f"{n}={v}" for n, v in sorted(os.environ.items()) if n.startswith(_RECORDED)]
+        library = "NCCL " + ".".join(map(str, torch.cuda.nccl.version())) if is_gpu else "gloo"
+        names = sorted(name for name in os.environ if name.startswith(_RECORDED_PREFIXES))
+        settings = [f"{name}={os.environ[name]}" for name in names]
         yield f"Collectives ran on {library}, with {', '.join(settings) or 'no settings'}."
 
 
 def run(job: BenchmarkJob) -> Iterator[Finding]:
     """This process is rank 0, unless a launcher says otherwise."""
     ranks = (job["ranks"] or 2) if job.device == "cpu" else job["ranks"] or len(job.devices)
-    if job["joins"]:
-        yield from _as_rank(job, 0, 0)
+    if job["launched_job"]:
+        yield from _run_rank(job, 0, 0)
         return
     if job.device != "cpu" and not 2 <= ranks <= len(job.devices):
         reason = f"{max(ranks, 2)} GPUs are needed, and there are {len(job.devices)}"
@@ -165,7 +161,7 @@ def run(job: BenchmarkJob) -> Iterator[Finding]:
     command = [sys.executable, "-m", __name__, json.dumps(asdict(job)), str(ranks)]
     others = [subprocess.Popen([*command, str(rank)]) for rank in range(1, ranks)]
     try:
-        yield from _as_rank(job, 0, ranks)
+        yield from _run_rank(job, 0, ranks)
         for other in others:
             other.wait()
     finally:
@@ -175,4 +171,4 @@ def run(job: BenchmarkJob) -> Iterator[Finding]:
 
 
 if __name__ == "__main__":
-    list(_as_rank(BenchmarkJob(**json.loads(sys.argv[1])), int(sys.argv[3]), int(sys.argv[2])))
+    list(_run_rank(BenchmarkJob(**json.loads(sys.argv[1])), int(sys.argv[3]), int(sys.argv[2])))

@@ -1,13 +1,12 @@
-"""A file system's speed, from fio, on a new file in a folder of our own."""
+"""A file system's speed, from fio, on a new file in the job's scratch folder."""
 
 import shutil
 import subprocess
 from collections.abc import Iterator
 
-from blockwright.bench import logs
 from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.logs import fio
-from blockwright.bench.logs.cleaning import Log
+from blockwright.bench.logs.log_text import Log
 from blockwright.bench.results import Finding, MachineResults, Problem
 from blockwright.core.units import format_bytes
 
@@ -21,7 +20,7 @@ _PATTERNS = [
 ]
 
 
-def _fio(
+def _run_fio(
     job: BenchmarkJob, name: str, pattern: str, block: str
 ) -> subprocess.CompletedProcess[str]:
     options = {
@@ -46,28 +45,30 @@ def _fio(
 
 
 def run(job: BenchmarkJob) -> Iterator[Finding]:
-    def skipped(reason: str, remedy: str) -> Problem:
+    def skip(reason: str, remedy: str) -> Problem:
         return Problem("disk", "skipped", reason, remedy, "disk")
 
     if shutil.which("fio") is None:
-        yield skipped("fio is not installed", "install it, as with apt install fio")
+        yield skip("fio is not installed", "install it, as with apt install fio")
         return
     free, needed = shutil.disk_usage(job.scratch).free, job["size"] + _SPARE_BYTES
     if free < needed:
         reason = (
             f"{job['path']} has {format_bytes(free)} free, and {format_bytes(needed)} is needed"
         )
-        yield skipped(reason, "choose another --path, or a smaller size in a TOML file")
+        yield skip(reason, "choose another --path, or a smaller size in a TOML file")
         return
     for pattern in _PATTERNS:
-        done = _fio(job, *pattern)
-        if done.returncode and "direct=1" in done.stderr + done.stdout:
+        process = _run_fio(job, *pattern)
+        if process.returncode and "direct=1" in process.stderr + process.stdout:
             reason = f"{job['path']} has no direct I/O, so only its cache could be timed"
-            yield skipped(reason, "choose a --path on a disk")
+            yield skip(reason, "choose a --path on a disk")
             return
-        reports = [] if done.returncode else logs.documents(Log("fio's output", done.stdout))
+        reports = (
+            [] if process.returncode else Log("fio's output", process.stdout).find_json_objects()
+        )
         if not reports:
-            reason = (done.stderr + done.stdout).strip().partition("\n")[0]
+            reason = (process.stderr + process.stdout).strip().partition("\n")[0]
             yield Problem("disk", "failed", reason or "fio gave no report", device="disk")
             return
         yield from fio.read(reports[0][1], MachineResults())

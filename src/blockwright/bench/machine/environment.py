@@ -30,7 +30,7 @@ _LIBRARIES = (
 
 
 def describe() -> dict[str, Any]:
-    chosen = target.current()
+    current = target.current()
     return {
         "cpu": {
             "model": target.cpu_model(),
@@ -39,13 +39,13 @@ def describe() -> dict[str, Any]:
             "cache_bytes": {f"L{level}": target.cache_bytes(level) for level in (1, 2, 3)},
         },
         "target": {
-            "isa": chosen.isa,
-            "vector_bytes": chosen.vector_bytes,
-            "registers": chosen.registers,
-            "triple": chosen.triple,
+            "isa": current.isa,
+            "vector_bytes": current.vector_bytes,
+            "registers": current.registers,
+            "triple": current.triple,
         },
-        "threads": {"native": usable_cpus(), "torch": _torch_threads()},
-        "kernel_cache": _kernel_cache(),
+        "threads": {"native": usable_cpus(), "torch": _describe_torch_threads()},
+        "kernel_cache": _describe_kernel_cache(),
         "autotune": autotunes(),
         "versions": {
             "blockwright": __version__,
@@ -56,24 +56,26 @@ def describe() -> dict[str, Any]:
     }
 
 
-def in_a_line() -> str:
-    threads = _torch_threads() or {"count": usable_cpus()}
+def describe_briefly() -> str:
+    threads = _describe_torch_threads() or {"count": usable_cpus()}
     cpu = f"{target.cpu_model()} ({target.host().cpu})"
     return f"On {cpu}, with {target.current().isa} and {threads['count']} threads."
 
 
 def as_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     """The result of `describe`, as headings and sentences."""
-    cpu, chosen, threads, kernels = (facts[k] for k in ("cpu", "target", "threads", "kernel_cache"))
+    cpu, current, threads, kernels = (
+        facts[key] for key in ("cpu", "target", "threads", "kernel_cache")
+    )
     caches = (f"{level} {format_bytes(n, binary=True)}" for level, n in cpu["cache_bytes"].items())
-    override = "" if chosen["isa"] == cpu["isa"] else f" (overridden; the CPU has {cpu['isa']})"
+    override = "" if current["isa"] == cpu["isa"] else f" (overridden; the CPU has {cpu['isa']})"
     torch = threads["torch"]
     return [
         ("CPU", f"{cpu['model']} ({cpu['llvm_name']}); {', '.join(caches)}"),
         (
             "Target",
-            f"{chosen['isa']}{override}: {chosen['registers']} registers "
-            f"of {8 * chosen['vector_bytes']} bits",
+            f"{current['isa']}{override}: {current['registers']} registers "
+            f"of {8 * current['vector_bytes']} bits",
         ),
         (
             "Threads",
@@ -90,7 +92,7 @@ def as_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     ]
 
 
-def summary(machine: dict[str, Any]) -> list[tuple[str, str]]:
+def stored_machine_as_rows(machine: dict[str, Any]) -> list[tuple[str, str]]:
     """A stored record of a machine, as headings and sentences. What it lacks is left out."""
 
     def caches() -> str:
@@ -99,9 +101,9 @@ def summary(machine: dict[str, Any]) -> list[tuple[str, str]]:
 
     def gpus() -> str:
         return "; ".join(
-            f"{own['device']} {own['name']}, {format_bytes(own['memory_bytes'], binary=True)}, "
-            f"{own['runtime']}, driver {own['before'].get('driver', 'unknown')}"
-            for own in machine["gpus"]
+            f"{gpu['device']} {gpu['name']}, {format_bytes(gpu['memory_bytes'], binary=True)}, "
+            f"{gpu['runtime']}, driver {gpu['before'].get('driver', 'unknown')}"
+            for gpu in machine["gpus"]
         )
 
     parts: dict[str, Callable[[], str]] = {
@@ -122,7 +124,7 @@ def summary(machine: dict[str, Any]) -> list[tuple[str, str]]:
     return rows
 
 
-def _torch_threads() -> dict[str, Any] | None:
+def _describe_torch_threads() -> dict[str, Any] | None:
     if find_spec("torch") is None:
         return None
     from blockwright.ops import machine
@@ -131,10 +133,10 @@ def _torch_threads() -> dict[str, Any] | None:
     return {"count": machine.current().threads, "pool": pool}
 
 
-def _kernel_cache() -> dict[str, Any]:
+def _describe_kernel_cache() -> dict[str, Any]:
     folder, sizes = cache.folder(), []
     with suppress(OSError):
-        sizes = [entry.stat().st_size for entry in folder.glob("*.kernel")]
+        sizes = [file.stat().st_size for file in folder.glob("*.kernel")]
     nearest = next(p for p in (folder.absolute(), *folder.absolute().parents) if os.path.exists(p))
     writable = nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
     return {"folder": str(folder), "entries": len(sizes), "bytes": sum(sizes), "writable": writable}

@@ -20,15 +20,15 @@ _NVIDIA_THROTTLES = {
     0x80: "power brake",
 }
 
-Readers = Mapping[str, Callable[[], Any]]
+SensorReaders = Mapping[str, Callable[[], Any]]
 
 
-def _numbers(root: Path, pattern: str) -> list[float]:
+def _read_numbers(root: Path, pattern: str) -> list[float]:
     return [float(file.read_text()) for file in root.glob(pattern)]
 
 
 def _cpu_clock() -> float:
-    if kilohertz := _numbers(SYS, "devices/system/cpu/cpu[0-9]*/cpufreq/scaling_cur_freq"):
+    if kilohertz := _read_numbers(SYS, "devices/system/cpu/cpu[0-9]*/cpufreq/scaling_cur_freq"):
         return 1e3 * statistics.mean(kilohertz)
     text = (PROC / "cpuinfo").read_text()
     if " hypervisor" in text:
@@ -40,10 +40,10 @@ def _cpu_clock() -> float:
 def _cpu_temperature() -> float:
     names = SYS.glob("class/hwmon/hwmon*/name")
     chips = [name.parent for name in names if name.read_text().strip() in _CPU_SENSORS]
-    return max(own for chip in chips for own in _numbers(chip, "temp*_input")) / 1e3
+    return max(reading for chip in chips for reading in _read_numbers(chip, "temp*_input")) / 1e3
 
 
-def _nvidia(address: str) -> Readers:
+def _nvidia_readers(address: str) -> SensorReaders:
     nvml = import_module("pynvml")
     nvml.nvmlInit()
     gpu = nvml.nvmlDeviceGetHandleByPciBusId(address)
@@ -52,8 +52,8 @@ def _nvidia(address: str) -> Readers:
         bits = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
         return [name for bit, name in _NVIDIA_THROTTLES.items() if bits & bit]
 
-    def errors(kind: int) -> Any:
-        return nvml.nvmlDeviceGetTotalEccErrors(gpu, kind, nvml.NVML_VOLATILE_ECC)
+    def errors(error_type: int) -> Any:
+        return nvml.nvmlDeviceGetTotalEccErrors(gpu, error_type, nvml.NVML_VOLATILE_ECC)
 
     return {
         "clock": lambda: 1e6 * nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM),
@@ -68,18 +68,18 @@ def _nvidia(address: str) -> Readers:
     }
 
 
-def _amd(address: str) -> Readers:
+def _amd_readers(address: str) -> SensorReaders:
     smi = import_module("amdsmi")
     smi.amdsmi_init()
     gpu = smi.amdsmi_get_processor_handle_from_bdf(address)
 
     def metric(*names: str) -> int:
-        """One that the card lacks is the text N/A."""
-        found = smi.amdsmi_get_gpu_metrics_info(gpu)
-        return next(found[name] for name in names if isinstance(found.get(name), int))  # type: ignore[no-any-return]
+        """The first of these that the GPU has. One that it lacks is the text N/A."""
+        metrics = smi.amdsmi_get_gpu_metrics_info(gpu)
+        return next(metrics[name] for name in names if isinstance(metrics.get(name), int))  # type: ignore[no-any-return]
 
-    def errors(kind: str) -> int:
-        return int(smi.amdsmi_get_gpu_total_ecc_count(gpu)[kind])
+    def errors(counter: str) -> int:
+        return int(smi.amdsmi_get_gpu_total_ecc_count(gpu)[counter])
 
     return {
         "clock": lambda: 1e6 * metric("current_gfxclk"),
@@ -100,52 +100,46 @@ class Sensors:
     """The CPU's, or with a PCI address a GPU's. The vendors' libraries raise their own errors."""
 
     def __init__(self, address: str = "", *, is_amd: bool = False) -> None:
-        self._readers: Readers = {}
-        self.trouble = ""
+        self._readers: SensorReaders = {}
+        self.unavailable_reason = ""
         if not address:
             self._readers = {"clock": _cpu_clock, "temperature": _cpu_temperature}
             return
         try:
-            self._readers = _amd(address) if is_amd else _nvidia(address)
+            self._readers = _amd_readers(address) if is_amd else _nvidia_readers(address)
         except Exception as error:
-            self.trouble = f"{'amdsmi' if is_amd else 'NVML'} cannot be used: {error}"
+            self.unavailable_reason = f"{'amdsmi' if is_amd else 'NVML'} cannot be used: {error}"
 
     @classmethod
-    def of(cls, device: str) -> "Sensors":
+    def for_device(cls, device: str) -> "Sensors":
         """By address, since the libraries number GPUs differently from PyTorch."""
         if device == "cpu":
             return cls()
         import torch
 
-        own: Any = torch.cuda.get_device_properties(device)
-        address = f"{own.pci_domain_id:04x}:{own.pci_bus_id:02x}:{own.pci_device_id:02x}.0"
+        gpu: Any = torch.cuda.get_device_properties(device)
+        address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
         return cls(address, is_amd=bool(torch.version.hip))
 
     def read(self, *names: str) -> dict[str, Any]:
         """These, or all. What cannot be read is left out."""
-        found = {}
+        readings = {}
         for name in names or self._readers:
             with suppress(Exception):
-                found[name] = self._readers[name]()
-        return found
+                readings[name] = self._readers[name]()
+        return readings
 
 
-def changes_in_health(
-    device: str, before: dict[str, Any], after: dict[str, Any]
-) -> Iterator[Finding]:
-    for kind in ("corrected", "uncorrected"):
-        name = f"{kind}_errors"
-        if name in before and (more := after.get(name, 0) - before[name]) > 0:
-            reason = f"{more} {kind} ECC errors arose during the run"
-            is_fatal = kind == "uncorrected"
-            yield (
-                Problem("health", "wrong", reason, device=device)
-                if is_fatal
-                else f"{device}: {reason}."
-            )
+def compare_health(device: str, before: dict[str, Any], after: dict[str, Any]) -> Iterator[Finding]:
+    for severity in ("corrected", "uncorrected"):
+        name = f"{severity}_errors"
+        if name in before and (new_errors := after.get(name, 0) - before[name]) > 0:
+            reason = f"{new_errors} {severity} ECC errors arose during the run"
+            problem = Problem("health", "wrong", reason, device=device)
+            yield problem if severity == "uncorrected" else f"{device}: {reason}."
     if before.get("uncorrected_errors"):
         yield f"{device} had {before['uncorrected_errors']} uncorrected ECC errors before the run."
-    widths = [own["link_width"] for own in (before, after) if "link_width" in own]
+    widths = [readings["link_width"] for readings in (before, after) if "link_width" in readings]
     if widths and min(widths) < (full := after.get("full_link_width", max(widths))):
         yield f"{device}'s PCIe link was x{min(widths)}, and can be x{full}."
     if throttles := sorted({*before.get("throttles", ()), *after.get("throttles", ())}):

@@ -11,27 +11,29 @@ from blockwright.bench.machine.sensors import Sensors
 from blockwright.cpu.probes.peaks import ReferenceProbe
 
 
-def _gpus() -> Iterator[dict[str, Any]]:
+def _describe_gpus() -> Iterator[dict[str, Any]]:
     if find_spec("torch") is None:
         return
     import torch
 
+    hip = torch.version.hip
     for index in range(torch.cuda.device_count()):
-        own, sensors = torch.cuda.get_device_properties(index), Sensors.of(f"cuda:{index}")
+        properties, sensors = (
+            torch.cuda.get_device_properties(index),
+            Sensors.for_device(f"cuda:{index}"),
+        )
         yield {
             "device": f"cuda:{index}",
-            "name": own.name,
-            "memory_bytes": own.total_memory,
-            "runtime": f"ROCm {torch.version.hip}"
-            if torch.version.hip
-            else f"CUDA {torch.version.cuda}",
+            "name": properties.name,
+            "memory_bytes": properties.total_memory,
+            "runtime": f"ROCm {hip}" if hip else f"CUDA {torch.version.cuda}",
             "before": sensors.read(),
-            "unreadable": sensors.trouble,
+            "unreadable": sensors.unavailable_reason,
         }
 
 
-def of_the_host() -> dict[str, Any]:
-    load, facts = topology.load(), environment.describe()
+def _describe_host() -> dict[str, Any]:
+    load, facts = topology.load_averages(), environment.describe()
     del facts["kernel_cache"]
     return facts | {
         "system": platform.platform(),
@@ -43,10 +45,10 @@ def of_the_host() -> dict[str, Any]:
 
 
 def describe() -> dict[str, Any]:
-    return of_the_host() | {"gpus": list(_gpus())}
+    return _describe_host() | {"gpus": list(_describe_gpus())}
 
 
-def as_job(job: BenchmarkJob) -> Iterator[dict[str, Any]]:
-    """A sick GPU can hang whoever asks about it, so the suite asks in another process."""
-    yield of_the_host()
-    yield {"gpus": list(_gpus())}
+def run(job: BenchmarkJob) -> Iterator[dict[str, Any]]:
+    """A faulty GPU can hang whoever asks about it, so the suite asks in another process."""
+    yield _describe_host()
+    yield {"gpus": list(_describe_gpus())}

@@ -15,22 +15,22 @@ def cpus() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if can_pin else list(range(os.cpu_count() or 1))
 
 
-def _listed(text: str) -> set[int]:
+def _parse_cpu_list(text: str) -> set[int]:
     ranges = (part.partition("-") for part in text.strip().split(",") if part)
     return {cpu for low, _, high in ranges for cpu in range(int(low), int(high or low) + 1)}
 
 
 def nodes() -> dict[int, list[int]]:
     """Each node's CPUs."""
-    found = {}
+    cpus_by_node = {}
     for file in NODES.glob("node*/cpulist"):
-        if own := sorted(_listed(file.read_text()).intersection(cpus())):
-            found[int(file.parent.name.removeprefix("node"))] = own
-    return dict(sorted(found.items())) or {0: cpus()}
+        if usable := sorted(_parse_cpu_list(file.read_text()).intersection(cpus())):
+            cpus_by_node[int(file.parent.name.removeprefix("node"))] = usable
+    return dict(sorted(cpus_by_node.items())) or {0: cpus()}
 
 
 @contextmanager
-def pinned(cpu: int) -> Iterator[None]:
+def pin_to(cpu: int) -> Iterator[None]:
     """This thread runs there, and the pages that it first writes go to that CPU's node."""
     before = cpus()
     if can_pin:
@@ -44,17 +44,17 @@ def pinned(cpu: int) -> Iterator[None]:
 
 def memory_bytes() -> dict[str, int]:
     """The total and what is available, where the system says."""
-    found = {}
+    sizes = {}
     with suppress(OSError, ValueError, KeyError):
         lines = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
-        found = {name: 1024 * int(lines[f"Mem{name.title()}:"]) for name in ("total", "available")}
-        found["available"] = min(found["available"], int((_CGROUP / "memory.max").read_text()))
-    return found
+        sizes = {name: 1024 * int(lines[f"Mem{name.title()}:"]) for name in ("total", "available")}
+        sizes["available"] = min(sizes["available"], int((_CGROUP / "memory.max").read_text()))
+    return sizes
 
 
-def has_room_for(size: float) -> bool:
+def has_memory_for(size: float) -> bool:
     return size <= 0.8 * memory_bytes().get("available", size * 2)
 
 
-def load() -> list[float]:
+def load_averages() -> list[float]:
     return list(os.getloadavg()) if hasattr(os, "getloadavg") else []

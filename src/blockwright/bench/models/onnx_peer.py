@@ -1,29 +1,34 @@
-"""A PyTorch model in ONNX Runtime, in each of the forms that its users would choose."""
+"""Models in ONNX Runtime, in each of the forms that its users would choose."""
 
 import contextlib
 import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 
+def is_installed() -> bool:
+    return all(map(find_spec, ("onnx", "onnxruntime")))
+
+
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def _silence() -> Iterator[None]:
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
             yield
     finally:
         logging.disable(logging.NOTSET)
 
 
-class _Logits(nn.Module):
+class _LogitsOnly(nn.Module):
     def __init__(self, model: nn.Module, names: list[str]) -> None:
         super().__init__()
         self.model, self._names = model, names
@@ -33,10 +38,10 @@ class _Logits(nn.Module):
 
 
 def export(model: nn.Module, inputs: Mapping[str, Tensor], path: Path) -> Path:
-    axes = {name: {0: "batch", 1: "length"} for name, own in inputs.items() if own.dim() == 2}
-    with _quietly(), torch.no_grad():
+    axes = {name: {0: "batch", 1: "length"} for name, tensor in inputs.items() if tensor.dim() == 2}
+    with _silence(), torch.no_grad():
         torch.onnx.export(
-            _Logits(model, list(inputs)).eval(),
+            _LogitsOnly(model, list(inputs)).eval(),
             tuple(inputs.values()),
             path,
             input_names=list(inputs),
@@ -46,31 +51,50 @@ def export(model: nn.Module, inputs: Mapping[str, Tensor], path: Path) -> Path:
     return path
 
 
-def with_transformer_fusions(path: Path, heads: int, size: int) -> Path:
+def fuse_transformer(path: Path, heads: int, size: int) -> Path:
     from onnxruntime.transformers.optimizer import optimize_model
 
-    with _quietly():
+    with _silence():
         model = optimize_model(str(path), num_heads=heads, hidden_size=size, opt_level=0)
         model.save_model_to_file(str(fused := path.with_suffix(".fused.onnx")))
     return fused
 
 
-def quantised(path: Path) -> Path:
+def quantise(path: Path) -> Path:
     """With int8 weights, and activations quantised on the fly."""
     from onnx import TensorProto
     from onnxruntime.quantization import quantize_dynamic
 
-    with _quietly():
+    with _silence():
         options = {"DefaultTensorType": TensorProto.FLOAT}
-        quantize_dynamic(path, narrow := path.with_suffix(".int8.onnx"), extra_options=options)
-    return narrow
+        quantize_dynamic(path, quantised := path.with_suffix(".int8.onnx"), extra_options=options)
+    return quantised
 
 
-def session(path: Path, threads: int) -> Callable[..., np.ndarray]:
+def _open_session(model: Path | bytes, threads: int) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     onnxruntime.disable_telemetry_events()
-    loaded = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    return lambda **inputs: loaded.run(None, inputs)[0]
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def load(path: Path, threads: int) -> Callable[..., np.ndarray]:
+    session = _open_session(path, threads)
+    return lambda **inputs: session.run(None, inputs)[0]
+
+
+def load_matmul(weight: Tensor) -> Callable[[np.ndarray], np.ndarray]:
+    """A model that is one product with a constant, which ONNX Runtime packs as it loads."""
+    from onnx import TensorProto, helper, numpy_helper
+
+    x, y = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, ["rows", size])
+        for name, size in zip("xy", weight.shape, strict=True)
+    )
+    constant = numpy_helper.from_array(weight.contiguous().numpy(), "w")
+    graph = helper.make_graph([helper.make_node("MatMul", "xw", "y")], "gemm", [x], [y], [constant])
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    session = _open_session(model.SerializeToString(), torch.get_num_threads())
+    return lambda rows: session.run(None, {"x": np.ascontiguousarray(rows)})[0]

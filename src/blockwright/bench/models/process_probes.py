@@ -1,4 +1,4 @@
-"""What `bench model` runs in processes of their own. Nothing here imports PyTorch."""
+"""What `bench model` runs in separate processes, to measure start-up and memory. No PyTorch."""
 
 import subprocess
 import sys
@@ -11,16 +11,16 @@ from blockwright.bench.processes import resident_bytes
 from blockwright.runtime import load
 
 _INPUTS = "dict.fromkeys(['input_ids', 'attention_mask'], numpy.ones((1, 16), 'int64'))"
-OURS = f"import sys, numpy, blockwright; blockwright.runtime.load(sys.argv[1])(**{_INPUTS})"
-ONNX_RUNTIME = (
+OUR_SCRIPT = f"import sys, numpy, blockwright; blockwright.runtime.load(sys.argv[1])(**{_INPUTS})"
+ONNX_RUNTIME_SCRIPT = (
     "import sys, numpy, onnxruntime; onnxruntime.disable_telemetry_events(); "
     f"onnxruntime.InferenceSession(sys.argv[1]).run(None, {_INPUTS})"
 )
 
 
-def seconds_to_first_result(code: str, file: str, environment: Mapping[str, str]) -> float:
+def time_first_result(script: str, file: str, environment: Mapping[str, str]) -> float:
     """From starting the process. Its exit is not counted."""
-    command = [sys.executable, "-c", f"{code}; print(flush=True)", file]
+    command = [sys.executable, "-c", f"{script}; print(flush=True)", file]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         assert process.stdout is not None
@@ -31,7 +31,7 @@ def seconds_to_first_result(code: str, file: str, environment: Mapping[str, str]
     return seconds
 
 
-def peak_bytes(file: str, requests: int, longest: int) -> list[int]:
+def measure_peak_bytes(file: str, requests: int, longest: int) -> list[int]:
     """After a tenth of the requests, and after all. Their lengths are random."""
     program, peaks = load(file), []
     lengths = np.random.default_rng(0).integers(1, longest, requests, endpoint=True)

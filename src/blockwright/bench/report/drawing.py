@@ -45,7 +45,7 @@ class Plot(NamedTuple):
 
 
 @contextmanager
-def styled() -> Iterator[None]:
+def plot_style() -> Iterator[None]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
@@ -57,31 +57,31 @@ def new_axes(x_label: str, y_label: str) -> Any:
     return axes
 
 
-def label(text: str) -> str:
+def clean_label(text: str) -> str:
     text = printable(text).lstrip("_")  # The legend leaves out what starts with one.
     return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 3]}..."
 
 
-def tick_in(axis: Any, unit: str, *, binary: bool = False) -> None:
+def format_ticks(axis: Any, unit: str, *, binary: bool = False) -> None:
     axis.set_major_formatter(FuncFormatter(lambda v, _: format_quantity(v, unit, binary=binary)))
     axis.set_minor_formatter(NullFormatter())
 
 
-def log_y(axes: Any, unit: str, *, binary: bool = False) -> None:
+def set_log_y(axes: Any, unit: str, *, binary: bool = False) -> None:
     axes.set_yscale("log")
     low, high = axes.get_ylim()
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 500 * low else (1,)))
-    tick_in(axes.yaxis, unit, binary=binary)
+    format_ticks(axes.yaxis, unit, binary=binary)
 
 
-def sizes_on_x(axes: Any, sizes: Sequence[int], unit: str) -> None:
+def set_size_axis(axes: Any, sizes: Sequence[int], unit: str) -> None:
     axes.set_xscale("log", base=2)
     low, high = min(sizes).bit_length() - 1, max(sizes).bit_length() - 1
     axes.set_xticks([2**power for power in range(low, high + 1, (high - low) // 5 + 1)])
-    tick_in(axes.xaxis, "B" if unit == "B" else "", binary=True)
+    format_ticks(axes.xaxis, "B" if unit == "B" else "", binary=True)
 
 
-def finished(axes: Any, name: str, title: str, caption: str) -> Plot:
+def render_plot(axes: Any, name: str, title: str, caption: str) -> Plot:
     figure, entries = axes.figure, len(axes.get_legend_handles_labels()[1])
     if entries:
         figure.legend(loc="outside lower left")

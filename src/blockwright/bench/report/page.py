@@ -10,11 +10,10 @@ from typing import NamedTuple
 import jinja2
 
 from blockwright.bench.comparing.changes import Change, compare
-from blockwright.bench.comparing.matching import grouped
 from blockwright.bench.machine import environment
 from blockwright.bench.report import plots, published, result_tables
 from blockwright.bench.report.tables import printable
-from blockwright.bench.results import MachineResults, Result
+from blockwright.bench.results import MachineResults, Result, group_by, join_labels
 from blockwright.core.files import write_bytes
 from blockwright.core.units import format_quantity
 
@@ -28,7 +27,7 @@ _HEADLINES = (
 )
 
 
-class _Tile(NamedTuple):
+class _HeatMapCell(NamedTuple):
     size: str
     change: str
     verdict: str
@@ -36,78 +35,77 @@ class _Tile(NamedTuple):
     detail: str
 
 
-def _tile(own: Change) -> _Tile:
-    strength = min(abs(math.log1p(max(own.slowdown, -0.99))) / _DARKEST, 1)
-    interval = " ({:+.0%} to {:+.0%})".format(*own.interval) if own.interval else ""
-    detail = f"{own.verdict}: {own.slowdown:+.1%}{interval}"
-    return _Tile(own.base.size_text, f"{own.slowdown:+.0%}", own.verdict, strength, detail)
+def _make_cell(change: Change) -> _HeatMapCell:
+    strength = min(abs(math.log1p(max(change.slowdown, -0.99))) / _DARKEST, 1)
+    interval = " ({:+.0%} to {:+.0%})".format(*change.interval) if change.interval else ""
+    detail = f"{change.verdict}: {change.slowdown:+.1%}{interval}"
+    size, percent = change.base.size_text, f"{change.slowdown:+.0%}"
+    return _HeatMapCell(size, percent, change.verdict, strength, detail)
 
 
 def _heat_maps(
-    runs: Sequence[MachineResults],
-) -> Iterator[tuple[str, dict[str, dict[str, list[_Tile]]]]]:
-    """For each later run, its families, their rows and their tiles."""
-    for new in runs[1:]:
-        families: dict[str, dict[str, list[_Tile]]] = {}
-        for own in compare(runs[0], new).changes[:_MOST_ROWS]:
-            family, _, rest = own.base.name.partition("/")
-            row = ", ".join(
-                filter(None, (rest, own.base.variant, own.base.device.replace("cpu", "")))
-            )
-            families.setdefault(family, {}).setdefault(row, []).append(_tile(own))
+    files: Sequence[MachineResults],
+) -> Iterator[tuple[str, dict[str, dict[str, list[_HeatMapCell]]]]]:
+    """For each file after the first: its families, their rows and their cells."""
+    for new in files[1:]:
+        families: dict[str, dict[str, list[_HeatMapCell]]] = {}
+        for change in compare(files[0], new).changes[:_MOST_ROWS]:
+            family, _, rest = change.base.name.partition("/")
+            row = join_labels(rest, change.base.variant, change.base.device.replace("cpu", ""))
+            families.setdefault(family, {}).setdefault(row, []).append(_make_cell(change))
         if families:
-            yield f"{Path(new.source).name} against {Path(runs[0].source).name}", families
+            yield f"{Path(new.source).name} against {Path(files[0].source).name}", families
 
 
 def _headlines(results: Sequence[Result], binary: bool) -> Iterator[tuple[str, str, str]]:
     for prefix, title, best in _HEADLINES:
-        found = [own for own in results if own.name.startswith(prefix)]
-        for group in grouped(found, lambda own: own.device == "cpu").values():
-            largest = max(own.size or 0 for own in group)
-            own = best((r for r in group if (r.size or 0) == largest), key=lambda r: r.value)
-            detail = ", ".join(filter(None, (own.device, own.variant, own.size_text)))
-            yield title, format_quantity(own.value, own.unit, binary=binary), detail
+        matching = [result for result in results if result.name.startswith(prefix)]
+        for group in group_by(matching, lambda result: result.device == "cpu").values():
+            largest = max(result.size or 0 for result in group)
+            headline = best((r for r in group if (r.size or 0) == largest), key=lambda r: r.value)
+            figure = format_quantity(headline.value, headline.unit, binary=binary)
+            yield title, figure, headline.conditions
 
 
-def _latest(runs: Sequence[MachineResults]) -> MachineResults:
-    """All the runs as one. Of results with the same key, the last stands."""
-    described = next((own for own in reversed(runs) if own.machine), runs[-1])
-    results = {own.key: own for run in runs for own in run.results}
+def _merge_latest(files: Sequence[MachineResults]) -> MachineResults:
+    """All the files as one. Of results with the same key, the last stands."""
+    described = next((file for file in reversed(files) if file.machine), files[-1])
+    results = {result.key: result for file in files for result in file.results}
     latest = MachineResults(described.host, started=described.started, machine=described.machine)
-    remarks = [own for run in runs for own in run.findings if not isinstance(own, Result)]
+    remarks = [f for file in files for f in file.findings if not isinstance(f, Result)]
     return latest.add([*results.values(), *remarks])
 
 
 def write(
-    runs: Sequence[MachineResults], path: Path, plot_folder: Path | None, *, binary: bool
+    files: Sequence[MachineResults], path: Path, plot_folder: Path | None, *, binary: bool
 ) -> None:
-    run = _latest(runs)
-    drawn = plots.draw(run, binary=binary)
+    latest = _merge_latest(files)
+    drawn = plots.draw(latest, binary=binary)
     templates = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda own: printable(own) if type(own) is str else own,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
     page = templates.from_string((resources.files(__package__) / "page.html.in").read_text("utf-8"))
     text = page.render(
-        run=run,
-        sources=[f"{Path(own.source).name} ({own.tool})" for own in runs],
-        machine=environment.summary(run.machine),
-        headlines=list(_headlines(run.results, binary)),
-        troubles=run.faults,
-        skipped=[own for own in run.problems if own.kind == "skipped"],
+        latest=latest,
+        sources=[f"{Path(file.source).name} ({file.tool})" for file in files],
+        machine=environment.stored_machine_as_rows(latest.machine),
+        headlines=list(_headlines(latest.results, binary)),
+        faults=latest.faults,
+        skipped=[problem for problem in latest.problems if problem.kind == "skipped"],
         # As images, so that no text in a plot can be markup.
-        plots=[(own, base64.b64encode(own.svg).decode()) for own in drawn],
-        heat_maps=list(_heat_maps(runs)),
-        sheets=result_tables.sheets(run.results, binary=binary),
+        plots=[(plot, base64.b64encode(plot.svg).decode()) for plot in drawn],
+        heat_maps=list(_heat_maps(files)),
+        tables=result_tables.tabulate_results(latest.results, binary=binary),
         most_rows=_MOST_ROWS,
-        published=published.sheet(binary=binary),
+        published=published.as_table(binary=binary),
         credit=published.CREDIT,
     )
     write_bytes(path, text.encode())
     if plot_folder is not None:
         plot_folder.mkdir(parents=True, exist_ok=True)
-        for own in drawn:
-            write_bytes(plot_folder / f"{own.name.replace(':', '')}.svg", own.svg)
+        for plot in drawn:
+            write_bytes(plot_folder / f"{plot.name.replace(':', '')}.svg", plot.svg)

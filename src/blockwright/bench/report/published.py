@@ -1,6 +1,6 @@
 """Figures that others measured, for reference."""
 
-from blockwright.bench.report.tables import Sheet
+from blockwright.bench.report.tables import TextTable
 from blockwright.core.units import format_quantity
 
 CREDIT = (
@@ -31,12 +31,12 @@ _FIGURES = (
 )
 
 
-def sheet(*, binary: bool) -> Sheet:
-    return Sheet(
+def as_table(*, binary: bool) -> TextTable:
+    return TextTable(
         "Published figures",
         ("test", "A100 80GB", "H100", "H200"),
         [
-            (name, *(format_quantity(scale * own, unit, binary=binary) for own in values))
+            (name, *(format_quantity(scale * figure, unit, binary=binary) for figure in values))
             for name, unit, scale, *values in _FIGURES
         ],
     )

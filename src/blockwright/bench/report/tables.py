@@ -1,4 +1,4 @@
-"""The look of the benchmarks' tables. What a cell holds stays text in each form."""
+"""Tables for a terminal, Markdown or a spreadsheet. What a cell holds stays text in each."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,27 +9,30 @@ from rich.table import Table
 
 
 def make_table(title: str, *headings: str) -> Table:
-    made = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True)
+    """An empty table of Rich's, for the few rows of one benchmark."""
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True)
     for heading in headings:
-        made.add_column(heading, justify="right", no_wrap=True)
-    return made
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
 
 
-class Sheet(NamedTuple):
+class TextTable(NamedTuple):
+    """A table of any length, which prints as plain columns, Markdown or HTML."""
+
     title: str
     headings: Sequence[str]
-    rows: list[Sequence[str]]
+    rows: Sequence[Sequence[str]]
     left: Sequence[int] = (0,)
     """The columns of words. The others hold figures."""
 
-    def without_empty_columns(self) -> "Sheet":
-        kept = [i for i in range(len(self.headings)) if any(row[i] for row in self.rows)]
-        return Sheet(
-            self.title,
-            [self.headings[i] for i in kept],
-            [[row[i] for i in kept] for row in self.rows],
-            [place for place, i in enumerate(kept) if i in self.left],
-        )
+
+def compact_table(
+    title: str, headings: Sequence[str], rows: Sequence[Sequence[str]], left: Sequence[int]
+) -> TextTable:
+    """A table without the columns that are empty in every row."""
+    kept = [i for i in range(len(headings)) if any(row[i] for row in rows)]
+    left = [position for position, i in enumerate(kept) if i in left]
+    return TextTable(title, [headings[i] for i in kept], [[r[i] for i in kept] for r in rows], left)
 
 
 def printable(text: str) -> str:
@@ -37,7 +40,7 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
-def as_lines(parts: Iterable[Sheet | str]) -> Iterator[str]:
+def as_lines(parts: Iterable[TextTable | str]) -> Iterator[str]:
     """Plain columns, since a log may give a million rows."""
     for part in parts:
         if isinstance(part, str):
@@ -62,18 +65,23 @@ def for_spreadsheet(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def _escaped(text: str) -> str:
+def _escape_markdown(text: str) -> str:
     # The last two alternatives keep an address from becoming a link.
     return re.sub(r"[][\\`*_<>|&#~!$@]|^[-+=]|:(?=//)|(?<=www)\.", r"\\\g<0>", printable(text))
 
 
-def as_markdown(parts: Iterable[Sheet | str]) -> str:
+def as_markdown(parts: Iterable[TextTable | str]) -> str:
     lines = []
     for part in parts:
         if isinstance(part, str):
-            lines += [_escaped(part), ""]
+            lines += [_escape_markdown(part), ""]
             continue
         rule = ["---" if i in part.left else "--:" for i in range(len(part.headings))]
-        rows = [part.headings, rule, *([*map(_escaped, row)] for row in part.rows)]
-        lines += [f"## {_escaped(part.title)}", "", *(f"| {' | '.join(r)} |" for r in rows), ""]
+        rows = [part.headings, rule, *([*map(_escape_markdown, row)] for row in part.rows)]
+        lines += [
+            f"## {_escape_markdown(part.title)}",
+            "",
+            *(f"| {' | '.join(r)} |" for r in rows),
+            "",
+        ]
     return "\n".join(lines)

@@ -9,15 +9,15 @@ from typing import Any
 
 from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.results import Problem
-from blockwright.bench.suite import settings as kinds
+from blockwright.bench.suite import settings as readers
 from blockwright.bench.suite.catalog import CATALOG
 from blockwright.formats import toml
 
-Choice = dict[str, dict[str, Any]]
+SettingsByBenchmark = dict[str, dict[str, Any]]
 """The settings of each benchmark to run."""
 
 _PACKAGES = {"": [], "torch": ["torch"], "hf": ["torch", "transformers"], "gpu": ["triton"]}
-_ON_OUR_KERNELS = "gemm", "linear", "attention", "model", "conv", "lstm", "llm"
+_NEED_TRITON = "gemm", "linear", "attention", "model", "conv", "lstm", "llm"
 
 
 def launched_rank() -> int | None:
@@ -26,7 +26,7 @@ def launched_rank() -> int | None:
     return int(os.environ["RANK"]) if is_launched and int(os.environ["WORLD_SIZE"]) > 1 else None
 
 
-def _known(name: str, where: str = "") -> str:
+def _check_name(name: str, where: str = "") -> str:
     if name not in CATALOG:
         raise ValueError(
             f"{where}{name!r} is not a benchmark; choose from {', '.join(CATALOG)}"
@@ -35,16 +35,16 @@ def _known(name: str, where: str = "") -> str:
     return name
 
 
-def _from_file(path: Path) -> Choice:
+def _read_settings_file(path: Path) -> SettingsByBenchmark:
     tables = toml.read(path)
-    full = {"full": kinds.flag(tables.pop("full"), f"{path}: full")} if "full" in tables else {}
-    chosen: Choice = {}
-    for name, given in tables.items():
-        known = CATALOG[_known(name, f"{path}: ")].settings
-        if not isinstance(given, dict):
+    full = {"full": readers.flag(tables.pop("full"), f"{path}: full")} if "full" in tables else {}
+    chosen: SettingsByBenchmark = {}
+    for name, table in tables.items():
+        known = CATALOG[_check_name(name, f"{path}: ")].settings
+        if not isinstance(table, dict):
             raise ValueError(f"{path}: {name} must be a table, as in [{name}]")
         chosen[name] = dict(full)
-        for key, value in given.items():
+        for key, value in table.items():
             if key not in known:
                 raise ValueError(f"{path}: [{name}] has no {key!r}, only {', '.join(known)}")
             chosen[name][key] = known[key].read(value, f"{path}: {name}.{key}")
@@ -53,91 +53,101 @@ def _from_file(path: Path) -> Choice:
     return chosen
 
 
-def choose(words: Sequence[str], *, full: bool, flags: Mapping[str, Any]) -> Choice:
+def choose_benchmarks(
+    words: Sequence[str], *, full: bool, flags: Mapping[str, Any]
+) -> SettingsByBenchmark:
     """`words` are names and TOML files. `flags` override settings of the same name."""
-    given: Choice = {}
-    for word in words or [name for name, own in CATALOG.items() if full or own.is_quick]:
-        own = _from_file(Path(word)) if word.lower().endswith(".toml") else {_known(word): {}}
-        for name, settings in own.items():
-            given.setdefault(name, {}).update(settings)
-    chosen: Choice = {}
-    for name, settings in given.items():
+    requested: SettingsByBenchmark = {}
+    for word in words or [name for name, spec in CATALOG.items() if full or spec.is_quick]:
+        if word.lower().endswith(".toml"):
+            for name, settings in _read_settings_file(Path(word)).items():
+                requested.setdefault(name, {}).update(settings)
+        else:
+            requested.setdefault(_check_name(word), {})
+    chosen: SettingsByBenchmark = {}
+    for name, settings in requested.items():
         is_full, known = full or settings.get("full", False), CATALOG[name].settings
-        usual = {
+        defaults = {
             key: s.full if is_full and s.full is not None else s.quick for key, s in known.items()
         }
         flagged = {key: value for key, value in flags.items() if key in known and value is not None}
-        chosen[name] = usual | settings | flagged | {"full": is_full}
+        chosen[name] = defaults | settings | flagged | {"full": is_full}
     for key, value in flags.items():
-        if value is not None and not any(key in own for own in chosen.values()):
+        if value is not None and not any(key in settings for settings in chosen.values()):
             raise ValueError(f"--{key} applies to none of {', '.join(chosen)}")
-    if (path := chosen.get("disk", {}).get("path")) and not (
-        os.path.isdir(path) and os.access(path, os.W_OK | os.X_OK)
-    ):
+    path = chosen.get("disk", {}).get("path")
+    if path and not (os.path.isdir(path) and os.access(path, os.W_OK | os.X_OK)):
         raise ValueError(f"the disk's path must be a folder that can be written to, got {path!r}")
     if launched_rank() is not None and list(chosen) != ["collectives"]:
         raise ValueError("under a launcher such as torchrun, name collectives and nothing else")
     return chosen
 
 
-def devices(wanted: Sequence[str], gpus: Sequence[str]) -> list[str]:
-    if not wanted:
+def choose_devices(names: Sequence[str], gpus: Sequence[str]) -> list[str]:
+    if not names:
         return [*gpus] if gpus and launched_rank() is not None else ["cpu", *gpus]
-    found = [own for name in wanted for own in ((gpus or [name]) if name == "cuda" else [name])]
-    for name in found:
+    devices: list[str] = []
+    for name in names:
+        devices += gpus if gpus and name == "cuda" else [name]
+    for name in devices:
         if name != "cpu" and name not in gpus:
             raise ValueError(f"--device {name} is not one of {', '.join(['cpu', *gpus])}")
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(devices))
 
 
-def _lacking(name: str, device: str, *extras: str) -> Problem | None:
+def _skip_if_missing(job: BenchmarkJob, *extras: str) -> BenchmarkJob | Problem:
     for extra in extras:
         for package in _PACKAGES[extra]:
             if find_spec(package) is None:
                 remedy = f"install Blockwright's [{extra}] extra"
-                return Problem(name, "skipped", f"{package} is not installed", remedy, device)
-    return None
+                return Problem(
+                    job.name, "skipped", f"{package} is not installed", remedy, job.device
+                )
+    return job
 
 
-def _jobs_of(
-    name: str, settings: dict[str, Any], chosen: Sequence[str]
+def _make_jobs_for(
+    name: str, settings: dict[str, Any], devices: Sequence[str]
 ) -> Iterator[BenchmarkJob | Problem]:
-    own, gpus = CATALOG[name], tuple(device for device in chosen if device != "cpu")
+    benchmark, gpus = CATALOG[name], tuple(device for device in devices if device != "cpu")
+    job = BenchmarkJob(name, benchmark.function, settings)
     if name == "disk":
         remedy = "give a folder on it as --path"
         skipped = Problem(name, "skipped", "no disk was chosen", remedy, "disk")
-        yield BenchmarkJob(name, own.on_cpu, settings, ("disk",)) if settings["path"] else skipped
+        yield replace(job, devices=("disk",)) if settings["path"] else skipped
         return
-    if "cpu" in chosen:
-        yield _lacking(name, "cpu", own.needs) or BenchmarkJob(name, own.on_cpu, settings)
+    if "cpu" in devices:
+        yield _skip_if_missing(job, benchmark.extra)
     if settings.get("algorithms") and not gpus:
         reason = "gloo has no choice of algorithm"
         yield Problem("collectives/algorithms", "skipped", reason, "run on GPUs")
-    for group in ([gpus] if own.together else [(gpu,) for gpu in gpus]) if gpus else ():
+    function = benchmark.gpu_function or benchmark.function
+    for group in ([gpus] if benchmark.shares_gpus else [(gpu,) for gpu in gpus]) if gpus else ():
         siblings = {"siblings": [gpu for gpu in gpus if gpu not in group]}
-        job = BenchmarkJob(name, own.on_gpu or "", settings | siblings, group)
-        yield _lacking(name, job.device, own.needs, "gpu" * (name in _ON_OUR_KERNELS)) or job
+        job = BenchmarkJob(name, function, settings | siblings, group)
+        yield _skip_if_missing(job, benchmark.extra, "gpu" * (name in _NEED_TRITON))
         for algorithm in settings.get("algorithms", ()):
             yield replace(job, environment={"NCCL_ALGO": algorithm})
 
 
-def jobs(choice: Choice, chosen_devices: Sequence[str]) -> tuple[list[BenchmarkJob], list[Problem]]:
-    """Repeats come after all the first tries, so that they meet the machine in another mood."""
-    found = [own for name in choice for own in _jobs_of(name, choice[name], chosen_devices)]
-    first = [own for own in found if isinstance(own, BenchmarkJob)]
-    laps = [job.settings.get("processes", 1) for job in first]
-    ordered = [
-        # One look at the peers is enough, and they take most of the time.
-        replace(job, settings=job.settings | {"peers": False}) if lap else job
-        for lap in range(max(laps, default=0))
-        for job, n in zip(first, laps, strict=True)
-        if lap < n
-    ]
-    is_launched = launched_rank() is not None
-    return (
-        [
-            replace(j, settings=j.settings | {"joins": is_launched * n})
-            for n, j in enumerate(ordered, 1)
-        ],
-        [own for own in found if isinstance(own, Problem)],
-    )
+def make_jobs(
+    benchmarks: SettingsByBenchmark, devices: Sequence[str]
+) -> tuple[list[BenchmarkJob], list[Problem]]:
+    """The jobs in order, and what must be skipped.
+
+    Repeats come after all the first tries, so that they meet the machine in another state.
+    """
+    planned: list[BenchmarkJob | Problem] = []
+    for name, settings in benchmarks.items():
+        planned += _make_jobs_for(name, settings, devices)
+    first_tries = [job for job in planned if isinstance(job, BenchmarkJob)]
+    jobs: list[BenchmarkJob] = []
+    for repeat in range(max((job.settings.get("processes", 1) for job in first_tries), default=0)):
+        for job in first_tries:
+            if repeat < job.settings.get("processes", 1):
+                # One look at the peers is enough, and they take most of the time.
+                changes: dict[str, Any] = {"peers": False} if repeat else {}
+                # Under a launcher, the job's number names the process group that it forms.
+                changes["launched_job"] = 0 if launched_rank() is None else len(jobs) + 1
+                jobs.append(replace(job, settings=job.settings | changes))
+    return jobs, [problem for problem in planned if isinstance(problem, Problem)]

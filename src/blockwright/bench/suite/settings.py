@@ -1,4 +1,4 @@
-"""The kinds of value that a TOML file may give a benchmark. Each reader names what it refuses."""
+"""Readers for the values that a TOML file may give a benchmark. Each names what it refuses."""
 
 import os
 from collections.abc import Callable
@@ -7,12 +7,12 @@ from typing import Any
 from blockwright.core.units import parse_quantity
 from blockwright.formats import options
 
-Reader = Callable[[Any, str], Any]
+SettingReader = Callable[[Any, str], Any]
 
 _LONGEST_LIST = 1024
 
 
-def count(least: int, most: int) -> Reader:
+def count(least: int, most: int) -> SettingReader:
     def read(value: Any, name: str) -> int:
         if type(value) is not int or not least <= value <= most:
             raise ValueError(f"{name} must be a whole number from {least} to {most}, got {value!r}")
@@ -47,10 +47,10 @@ def share(value: Any, name: str) -> float:
 
 
 def density(value: Any, name: str) -> float:
-    found = 1.0 if str(value) in ("1", "1.0", "100%") else share(value, name)
-    if not found:
+    fraction = 1.0 if str(value) in ("1", "1.0", "100%") else share(value, name)
+    if not fraction:
         raise ValueError(f"{name} must be above 0")
-    return found
+    return fraction
 
 
 def pair(value: Any, name: str) -> tuple[int, ...]:
@@ -73,7 +73,7 @@ def folder(value: Any, name: str) -> str:
     return os.path.expanduser(text(value, name))
 
 
-def one_of(*choices: str) -> Reader:
+def one_of(*choices: str) -> SettingReader:
     def read(value: Any, name: str) -> str:
         if value not in choices:
             raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
@@ -82,13 +82,13 @@ def one_of(*choices: str) -> Reader:
     return read
 
 
-def several(read_one: Reader) -> Reader:
+def several(read_one: SettingReader) -> SettingReader:
     """One value stands for a list of it."""
 
     def read(value: Any, name: str) -> list[Any]:
         values = value if isinstance(value, list) else [value]
         if not 1 <= len(values) <= _LONGEST_LIST:
             raise ValueError(f"{name} must list from 1 to {_LONGEST_LIST} values")
-        return list(dict.fromkeys(read_one(own, name) for own in values))
+        return list(dict.fromkeys(read_one(element, name) for element in values))
 
     return read

@@ -1,4 +1,4 @@
-"""One job in a process of its own, so that its crash or hang costs the others nothing."""
+"""One job in a separate process, so that its crash or hang costs the others nothing."""
 
 import json
 import os
@@ -16,22 +16,23 @@ from importlib import import_module
 from typing import IO, Any
 
 from blockwright.bench.job import BenchmarkJob
-from blockwright.bench.result_json import problem_from, result_as_data, result_from
-from blockwright.bench.results import Finding, Problem, Result
+from blockwright.bench.result_json import parse_problem, parse_result, result_as_data
+from blockwright.bench.results import Finding, Problem, Result, first_line
 from blockwright.core.errors import FormatError, WrongResultError
 
 _GRACE_SECONDS = 5
+_PARSERS = {"result": parse_result, "problem": parse_problem}
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    """With all that it started. One stuck in a driver may never go, and is not waited for."""
+def _kill_process_group(process: subprocess.Popen[bytes]) -> None:
+    """A process that is stuck in a driver may never go, and is not waited for."""
     with suppress(OSError):
         os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
     with suppress(subprocess.TimeoutExpired):
         process.wait(_GRACE_SECONDS)
 
 
-def _pass_on(stream: IO[bytes], lines: queue.Queue[bytes]) -> None:
+def _forward_lines(stream: IO[bytes], lines: queue.Queue[bytes]) -> None:
     with stream:
         for line in stream:
             if line.endswith(b"\n"):
@@ -39,7 +40,7 @@ def _pass_on(stream: IO[bytes], lines: queue.Queue[bytes]) -> None:
     lines.put(b"")
 
 
-def _last_words(process: subprocess.Popen[bytes], errors: IO[bytes]) -> str:
+def _describe_exit(process: subprocess.Popen[bytes], errors: IO[bytes]) -> str:
     with suppress(subprocess.TimeoutExpired):
         process.wait(_GRACE_SECONDS)
     errors.seek(max(errors.seek(0, os.SEEK_END) - 2000, 0))
@@ -49,10 +50,10 @@ def _last_words(process: subprocess.Popen[bytes], errors: IO[bytes]) -> str:
     return f"its process ended {how}" + (f": {last}" if last else "")
 
 
-def _heard(job: BenchmarkJob, line: bytes) -> Any:
-    kind, data = json.loads(line)
+def _parse_message(job: BenchmarkJob, line: bytes) -> Any:
+    tag, data = json.loads(line)
     try:
-        return {"result": result_from, "problem": problem_from}.get(kind, lambda own: own)(data)
+        return _PARSERS[tag](data) if tag in _PARSERS else data
     except FormatError as error:
         return Problem(job.name, "failed", f"it gave a bad figure: {error}", device=job.device)
 
@@ -60,21 +61,16 @@ def _heard(job: BenchmarkJob, line: bytes) -> Any:
 def run(job: BenchmarkJob, timeout: float) -> Generator[Finding | dict[str, Any], None, None]:
     """Findings as they come. A job that gives none for `timeout` seconds is stopped."""
     timeout += job.settings.get("seconds", 0)
-    place = job.settings.get("path") or None
+    parent_folder = job.settings.get("path") or None
     with (
         tempfile.TemporaryDirectory(
-            prefix="blockwright-", dir=place, ignore_cleanup_errors=True
+            prefix="blockwright-", dir=parent_folder, ignore_cleanup_errors=True
         ) as folder,
         tempfile.TemporaryFile() as errors,
     ):
+        job_json = json.dumps(asdict(replace(job, scratch=os.path.abspath(folder))))
         process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                __name__,
-                json.dumps(asdict(replace(job, scratch=os.path.abspath(folder)))),
-            ],
+            [sys.executable, "-P", "-m", __name__, job_json],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=errors,
@@ -83,50 +79,54 @@ def run(job: BenchmarkJob, timeout: float) -> Generator[Finding | dict[str, Any]
         )
         try:
             lines: queue.Queue[bytes] = queue.Queue()
-            threading.Thread(target=_pass_on, args=(process.stdout, lines), daemon=True).start()
+            threading.Thread(
+                target=_forward_lines, args=(process.stdout, lines), daemon=True
+            ).start()
             while line := lines.get(timeout=timeout):
-                if (found := _heard(job, line)) is None:
+                if (finding := _parse_message(job, line)) is None:
                     return
-                yield found
-            yield Problem(job.name, "failed", _last_words(process, errors), device=job.device)
+                yield finding
+            yield Problem(job.name, "failed", _describe_exit(process, errors), device=job.device)
         except queue.Empty:
             reason = f"it gave nothing for {timeout:g} s, and was stopped"
             yield Problem(
                 job.name, "failed", reason, "raise --timeout if it is only slow", job.device
             )
         finally:
-            _end(process)
+            _kill_process_group(process)
             if process.stdin:
                 process.stdin.close()
 
 
-def _findings(job: BenchmarkJob) -> Iterator[Any]:
+def _run_benchmark(job: BenchmarkJob) -> Iterator[Any]:
     module, _, name = job.function.partition(":")
     try:
-        yield from getattr(import_module(f"..{module}", __package__), name)(job)
+        yield from getattr(import_module(f"blockwright.bench.{module}"), name)(job)
     except WrongResultError as error:
         yield Problem(job.name, "wrong", str(error), device=job.device)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0][:400] or type(error).__name__
+        reason = first_line(error)[:400] or type(error).__name__
         yield Problem(job.name, "failed", reason, device=job.device)
 
 
-def _follow_the_parent(job: BenchmarkJob) -> None:
-    """Its end closes our input, even if it was killed and could not tidy up."""
+def _exit_with_parent(job: BenchmarkJob) -> None:
+    """The parent's exit closes our input, even if it was killed and could not tidy up."""
     os.read(0, 1)
     shutil.rmtree(job.scratch, ignore_errors=True)
     os.killpg(0, signal.SIGKILL) if hasattr(os, "killpg") else os._exit(1)
 
 
 def _serve(job: BenchmarkJob) -> None:
-    threading.Thread(target=_follow_the_parent, args=(job,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(job,), daemon=True).start()
     with os.fdopen(os.dup(1), "w") as parent:
         os.dup2(2, 1)  # Libraries print what they like.
-        for found in _findings(job):
-            if isinstance(found, Result):
-                message = "result", result_as_data(found)
+        for finding in _run_benchmark(job):
+            if isinstance(finding, Result):
+                message = "result", result_as_data(finding)
             else:
-                message = ("problem", asdict(found)) if isinstance(found, Problem) else ("", found)
+                message = (
+                    ("problem", asdict(finding)) if isinstance(finding, Problem) else ("", finding)
+                )
             print(json.dumps(message), file=parent, flush=True)
         print(json.dumps(("end", None)), file=parent, flush=True)
 

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from blockwright.core.errors import FormatError
 
-LARGEST_FILE = 2**28
+MAX_FILE_BYTES = 2**28
 
 # Every repeat is bounded, so that no line takes more than linear time.
 _COLOUR = re.compile(r"\x1b(?:\[[0-9;?]{0,32}[ -/]{0,4}[@-~]|\(B)")
@@ -26,28 +27,29 @@ _PREFIXES = (
 )
 _PREFIX = re.compile(f"^(?:{'|'.join(_PREFIXES)}){{1,4}}", re.MULTILINE)
 _HOST = re.compile(r"^(?!Copy|Scale|Add|Triad)(\[?[\w.-]{1,99}[]:]:?)(?: |$)", re.MULTILINE)
+_JSON_START = re.compile(r'^[ \t]{0,99}\{\s{0,99}"(?=[^"\n]{0,99}"\s{0,9}:)', re.MULTILINE)
 _NUMBER = re.compile(r"\d{1,20}(?:\.\d{0,20})?(?:[eE][-+]?\d{1,2})?")
 
 
 class UnknownLogError(FormatError):
-    pass
+    """No reader recognises the file."""
 
 
 def is_number(word: str) -> bool:
     return _NUMBER.fullmatch(word) is not None and word.isascii()
 
 
-def decimals(word: str) -> int:
+def count_decimals(word: str) -> int:
     return len(word.partition(".")[2])
 
 
-def _without_hosts(text: str) -> str:
+def _strip_hosts(text: str) -> str:
     """pdsh starts every line with "host: ". A tool starts only a few with any one word."""
     counts = Counter(_HOST.findall(text))
     hosts = {word for word, count in counts.items() if count >= 4}
     if 2 * sum(counts[word] for word in hosts) <= text.count("\n"):
         return text
-    return _HOST.sub(lambda found: "" if found[1] in hosts else found[0], text)
+    return _HOST.sub(lambda match: "" if match[1] in hosts else match[0], text)
 
 
 @dataclass(frozen=True)
@@ -57,19 +59,35 @@ class Log:
 
     @classmethod
     def read(cls, path: Path) -> "Log":
-        is_long = path.is_file() and path.stat().st_size > LARGEST_FILE
+        is_long = path.is_file() and path.stat().st_size > MAX_FILE_BYTES
         with path.open("rb") as file:
-            data = b"" if is_long else file.read(LARGEST_FILE + 1)
-        if is_long or len(data) > LARGEST_FILE:
-            raise FormatError(f"{path} is over the limit of {LARGEST_FILE} bytes")
+            data = b"" if is_long else file.read(MAX_FILE_BYTES + 1)
+        if is_long or len(data) > MAX_FILE_BYTES:
+            raise FormatError(f"{path} is over the limit of {MAX_FILE_BYTES} bytes")
         if data.startswith((b"\x1f\x8b", b"PK\x03\x04")):
             raise FormatError(f"{path} is compressed; unpack it first")
         text = data.decode(json.detect_encoding(data), "replace").lstrip("\ufeff").rstrip("\x1a")
         text = re.sub(r"\r{1,9}\n|\r", "\n", _COLOUR.sub("", text))
-        return cls(str(path), _without_hosts(_PREFIX.sub("", text)))
+        return cls(str(path), _strip_hosts(_PREFIX.sub("", text)))
 
     def lines(self) -> Iterator[tuple[int, str]]:
         return enumerate(map(str.strip, self.text.split("\n")), 1)
+
+    def find_json_objects(self) -> list[tuple[int, dict[str, Any]]]:
+        """The JSON objects among other lines, each with the line that it starts on."""
+        objects, start, end, line = [], 0, 0, 1
+        while match := _JSON_START.search(self.text, end):
+            previous, start = start, self.text.index("{", match.start())
+            line += self.text.count("\n", previous, start)
+            try:
+                data, end = json.JSONDecoder().raw_decode(self.text, start)
+            except json.JSONDecodeError as error:
+                cause = f"the JSON is cut short or damaged: {error.msg}"
+                raise self.error(error.lineno, cause) from None
+            except (RecursionError, ValueError):
+                raise self.error(line, "the JSON is too deep, or has too long a number") from None
+            objects.append((line, data))
+        return objects
 
     @property
     def last_line(self) -> int:

@@ -1,0 +1,53 @@
+"""Choosing and running the comparisons that the paths given to `blockwright compare` call for."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from blockwright.bench import result_files
+from blockwright.bench.comparing import acceptance, changes, outliers
+from blockwright.bench.comparing.verdicts import Verdict
+from blockwright.bench.results import MachineResults
+
+
+def _compare_with_base(
+    base: MachineResults, new: MachineResults, threshold: float, normalise: bool
+) -> changes.BaselineComparison:
+    comparison = changes.compare(base, new, threshold, normalise=normalise)
+    if not (comparison.changes or new.faults):
+        first = [side.results[0].title if side.results else "no result" for side in (base, new)]
+        raise ValueError(
+            f"{base.source} and {new.source} have no result in common: "
+            f"one starts with {first[0]!r}, and the other with {first[1]!r}"
+        )
+    return comparison
+
+
+def compare_paths(
+    paths: Sequence[Path],
+    limits: Path | None,
+    warn: Callable[[str], object],
+    *,
+    threshold: float,
+    normalise: bool,
+    binary: bool,
+) -> list[Verdict]:
+    """The limits apply to each path after the first, or to the only one."""
+    requirements = acceptance.read_requirements(limits) if limits else []
+    if len(paths) == 1 and not (requirements or paths[0].is_dir()):
+        result_files.read(paths[0])
+        raise ValueError("give a second file to compare with, a folder of machines, or --require")
+    sides = [result_files.read(path) for path in paths] if len(paths) > 1 else []
+    verdicts: list[Verdict] = [
+        _compare_with_base(sides[0], new, threshold, normalise) for new in sides[1:]
+    ]
+    machines = []
+    if requirements or not sides:
+        machines = [m for path in paths[1:] or paths for m in result_files.read_machines(path)]
+    if requirements:
+        verdicts.append(acceptance.check_requirements(machines, requirements, binary=binary))
+    elif machines:
+        verdicts.append(outliers.compare_fleet(machines, threshold))
+    for side in sides or machines:
+        for note in side.notes if side.tool != "blockwright" else ():
+            warn(note)
+    return verdicts
