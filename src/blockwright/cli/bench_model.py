@@ -7,7 +7,7 @@ import typer
 
 from blockwright.cli.bench_output import BenchmarkOutput, OutputFiles
 from blockwright.cli.output import JsonFlag, task_bars, with_progress
-from blockwright.cli.text_options import Encoding, TextColumns
+from blockwright.cli.text_options import Encoding, TextColumns, label_option
 from blockwright.core.extras import require
 from blockwright.core.files import refuse_to_replace
 from blockwright.formats.texts import Columns
@@ -27,14 +27,7 @@ def model(
         float, typer.Option(min=0, help="How long to time each batch size and thread count.")
     ] = 2.0,
     text_column: TextColumns = None,
-    label_column: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="COLUMN",
-            help="The column of labels in --data, or none. Repeat it for several labels.",
-            show_default="detected",
-        ),
-    ] = None,
+    label_column: Annotated[list[str] | None, label_option("--data")] = None,
     encoding: Encoding = None,
     case: Annotated[
         list[str] | None,

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from blockwright.cli.output import JsonFlag, errors, print_json, print_wide, task_bars
-from blockwright.cli.text_options import Encoding, TextColumns
+from blockwright.cli.text_options import Encoding, TextColumns, label_option
 from blockwright.core.extras import require
 from blockwright.formats import options
 from blockwright.formats.texts import Columns, read_texts
@@ -57,14 +57,7 @@ def prune(
         bool, typer.Option("--dry-run", help="Only predict the speed-up. It needs no data.")
     ] = False,
     text_column: TextColumns = None,
-    label_column: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="COLUMN",
-            help="The column of labels in --eval, or none. Repeat it for several labels.",
-            show_default="detected",
-        ),
-    ] = None,
+    label_column: Annotated[list[str] | None, label_option("--eval")] = None,
     encoding: Encoding = None,
     max_length: Annotated[
         int | None, typer.Option(min=1, help="The most tokens in a text.", show_default="128")

@@ -1,6 +1,6 @@
 """The options that say how to read a file of texts, which several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -18,3 +18,8 @@ Encoding = Annotated[
         help="The encoding of text files, such as cp1252.", show_default="UTF-8, 16 or 32"
     ),
 ]
+
+
+def label_option(file_flag: str) -> Any:
+    text = f"The column of labels in {file_flag}, or none. Repeat it for several labels."
+    return typer.Option(metavar="COLUMN", help=text, show_default="detected")

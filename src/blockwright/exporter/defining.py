@@ -13,8 +13,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 from blockwright.exporter import rules  # noqa: F401 (rules fills the table)
 from blockwright.exporter.capture import Flat, captured
 from blockwright.exporter.lines import NotingLines
-from blockwright.exporter.symbols import Symbols, UnsupportedError
+from blockwright.exporter.symbols import Symbols
 from blockwright.exporter.translation import Translation
+from blockwright.program.build.builder import UnsupportedError
 from blockwright.program.definition import Definition
 from blockwright.program.graph import VALUE_TYPES, Graph, Value, constant
 from blockwright.program.passes import run_passes

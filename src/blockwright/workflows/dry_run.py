@@ -99,19 +99,18 @@ def predict_speed(
             dense_pass = _TimedForward(module, {layer: layer.forward for layer in layers}, batch)
             sparse_pass = _TimedForward(module, sparse, batch)
             with torch.inference_mode():
-                timing = costs.Timing(
-                    "latency", *costs.time_in_turns(batch, dense_pass, sparse_pass)
-                )
+                timing = costs.time_in_turns(batch, dense_pass, sparse_pass)
+            count, tokens, dense_seconds, sparse_seconds = timing
             rows.append(
                 {
                     "block": list(block),
                     "sparsity": sparsity,
-                    "texts": timing.texts,
-                    "tokens_per_text": timing.tokens_per_text,
-                    "dense_seconds": timing.dense_seconds,
-                    "sparse_seconds": timing.sparse_seconds,
-                    "dense_layers_seconds": timing.dense_seconds * dense_pass.share,
-                    "sparse_layers_seconds": timing.sparse_seconds * sparse_pass.share,
+                    "texts": count,
+                    "tokens_per_text": tokens,
+                    "dense_seconds": dense_seconds,
+                    "sparse_seconds": sparse_seconds,
+                    "dense_layers_seconds": dense_seconds * dense_pass.share,
+                    "sparse_layers_seconds": sparse_seconds * sparse_pass.share,
                     "dense_bytes": costs.stored_bytes(module),
                     "sparse_bytes": other_bytes + sum(map(costs.stored_bytes, sparse.values())),
                 }

@@ -75,28 +75,6 @@ class OutputFolder:
                     raise ValueError(f"another run is writing to {self.path}") from None
             yield
 
-    def _checkpoint_file(self, name: str) -> Path:
-        return self._checkpoints / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.pt"
-
-    def load(self, name: str) -> Any:
-        """What was stored, or None."""
-        if not (file := self._checkpoint_file(name)).exists():
-            return None
-        try:
-            return torch.load(file, weights_only=True)
-        except Exception as error:  # a damaged archive can make the reader raise anything
-            raise FormatError(
-                f"the checkpoint {file} is damaged ({type(error).__name__}); "
-                "delete it, and that part of the work is done again"
-            ) from error
-
-    def store(self, name: str, data: Any) -> None:
-        with atomic_path(self._checkpoint_file(name)) as temporary:
-            torch.save(data, temporary)
-
-    def model_file(self, name: str) -> Path:
-        return self._checkpoint_file(name).with_suffix(".safetensors")
-
     def finish(self, result: dict[str, Any]) -> None:
         self._write_record(result)
         self.clear_checkpoints()
@@ -111,18 +89,39 @@ class OutputFolder:
         write_bytes(self.path / PRUNE_RECORD, json.dumps(record, indent=2).encode())
 
 
-class SharedCheckpoints:
-    """The first rank's checkpoints, as all ranks see them. They need no access to its disk."""
+def _read_checkpoint(file: Path) -> Any:
+    try:
+        return torch.load(file, weights_only=True)
+    except Exception as error:  # a damaged archive can make the reader raise anything
+        raise FormatError(
+            f"the checkpoint {file} is damaged ({type(error).__name__}); "
+            "delete it, and that part of the work is done again"
+        ) from error
 
-    def __init__(self, folder: OutputFolder | None, ranks: Ranks) -> None:
-        self.ranks = ranks
-        self._folder: Any = folder
+
+def _write_checkpoint(file: Path, data: Any) -> None:
+    with atomic_path(file) as temporary:
+        torch.save(data, temporary)
+
+
+class SharedCheckpoints:
+    """The checkpoints in the first rank's output folder. The others need no access to its disk.
+
+    Loading gives None for a name that was never stored.
+    """
+
+    def __init__(self, output: Path, ranks: Ranks) -> None:
+        self.ranks, self._folder = ranks, output / PRUNE_CHECKPOINTS
+
+    def _file(self, name: str, ending: str) -> Path:
+        return self._folder / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.{ending}"
 
     def load(self, name: str) -> Any:
-        return self.ranks.first(lambda: self._folder.load(name))
+        file = self._file(name, "pt")
+        return self.ranks.first(lambda: _read_checkpoint(file) if file.exists() else None)
 
     def store(self, name: str, data: Any) -> None:
-        self.ranks.first(lambda: self._folder.store(name, data))
+        self.ranks.first(lambda: _write_checkpoint(self._file(name, "pt"), data))
 
     def remember(self, name: str, compute: Callable[[], Any]) -> Any:
         if (data := self.load(name)) is None:
@@ -130,11 +129,8 @@ class SharedCheckpoints:
         return data
 
     def load_model(self, name: str) -> nn.Module | None:
-        def read() -> nn.Module | None:
-            file = self._folder.model_file(name)
-            return saving.load(file) if file.exists() else None
-
-        return self.ranks.first(read)
+        file = self._file(name, "safetensors")
+        return self.ranks.first(lambda: saving.load(file) if file.exists() else None)
 
     def store_model(self, name: str, module: nn.Module) -> None:
-        self.ranks.first(lambda: saving.save(module, self._folder.model_file(name)))
+        self.ranks.first(lambda: saving.save(module, self._file(name, "safetensors")))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -132,7 +133,7 @@ def _prune_on_ranks(
 
     with ExitStack() as stack:
         ranks.first(lambda: stack.enter_context(folder.lock()))
-        checkpoints = SharedCheckpoints(folder, ranks)
+        checkpoints = SharedCheckpoints(output, ranks)
         job = _PruningJob(settings, model, training, held_out, checkpoints, device, progress)
         sparse, recovery = job.prune()
         if ranks.rank:
@@ -211,17 +212,15 @@ class _PruningJob:
         # With --max-drop the checkpoints are the candidates, so they span more sparsities.
         factor = _DENSITY_BEFORE_RECOVERY if settings.max_drop is None else 2
         first = round(max(1 - factor * (1 - settings.sparsity), 0.75 * settings.sparsity), 4)
-        student, is_on_cpu = self._prune_one_shot(first).to(self.device), self.device.type == "cpu"
+        student = self._prune_one_shot(first).to(self.device)
+
+        def offer_checkpoint() -> None:
+            is_on_cpu = self.device.type == "cpu"
+            self._keep_if_acceptable(student if is_on_cpu else copy.deepcopy(student).cpu())
+
+        report = partial(self.report, "Recovering")
         recovery = Recovery(student, settings.sparsity, settings.recover_seconds, self.checkpoints)
-        recovery.run(
-            self.model,
-            self.training,
-            self.device,
-            lambda share: self.report("Recovering", share),
-            lambda: self._keep_if_acceptable(
-                student if is_on_cpu else copy.deepcopy(student).cpu()
-            ),
-        )
+        recovery.run(self.model, self.training, self.device, report, offer_checkpoint)
         counts = {"steps": recovery.steps, "tokens": recovery.tokens, "seconds": recovery.elapsed}
         if settings.max_drop is None:
             return student.cpu(), counts
@@ -270,10 +269,7 @@ class _PruningJob:
             "recovery": recovery,
             "seconds": time.monotonic() - self.began,
             "threads": torch.get_num_threads(),
-            "judged_on": {
-                "examples": len(self.held_out),
-                "held_out_of_data": settings.eval is None,
-            },
+            "judged_on": {"examples": len(self.held_out), "held_out_of_data": not settings.eval},
             "quality": [asdict(score) for score in scores],
             "timings": [asdict(timing) for timing in timings],
             "size": {
