@@ -7,6 +7,7 @@ from typer import Exit, Option
 from blockwright.cli import gpu_options
 from blockwright.cli.output import JsonFlag, print_json, print_wide, with_progress
 from blockwright.formats import options
+from blockwright.weights.table import list_storage_names
 
 
 def tune(
@@ -28,8 +29,7 @@ def tune(
         ),
     ] = None,
     storage: Annotated[
-        str,
-        Option(help="Store the weights of --packed as float32, float16, bfloat16 or int8."),
+        str, Option(help=f"Store the weights of --packed as {list_storage_names()}.")
     ] = "float32",
     threads: Annotated[
         int | None, Option(min=1, max=1024, help="Tune for this many threads.", show_default="all")

@@ -26,12 +26,12 @@ from blockwright.bench.report.tables import make_table
 from blockwright.bench.results import group_by
 from blockwright.core.errors import WrongResultError
 from blockwright.core.units import format_flop_rate, format_seconds
-from blockwright.cpu.common.dtypes import NAMES
-from blockwright.cpu.packed import STORAGE_TYPES
+from blockwright.cpu.common.dtypes import scalar_of
 from blockwright.cpu.probes.peaks import ReadProbe
 from blockwright.cpu.products import PackedLinear, matmul
 from blockwright.jit.target import cache_bytes
 from blockwright.ops import machine
+from blockwright.weights.table import formats_for, parse_storage
 
 CASES = ("small", "packed", "float16", "bfloat16", "large", "one-row")
 PAUSE_SECONDS = 0.15  # OpenBLAS's threads spin for about 0.1 s after a call
@@ -94,12 +94,10 @@ def choose_cases(
     chosen: list[tuple[str, GemmShape | str]] = []
     for case in cases or CASES[: -1 if shapes else None]:
         if case == "one-row":
-            chosen += [(case, NAMES[storage]) for storage in STORAGE_TYPES]
+            chosen += [(case, storage) for storage in formats_for()]
             continue
-        is_large = case == "large"
-        suitable = [
-            s for s in shapes or deepbench_shapes() if (min(s[:2]) > _SMALL_SIDE) == is_large
-        ]
+        pool, is_large = shapes or deepbench_shapes(), case == "large"
+        suitable = [shape for shape in pool if (min(shape.m, shape.n) > _SMALL_SIDE) == is_large]
         if not (full or shapes):
             suitable = [shape for shape in suitable if shape.flops <= _QUICK_FLOPS[case]]
             suitable = suitable[:: 3 if len(suitable) > 6 else 1]
@@ -153,10 +151,8 @@ def _check_error(error: float, dtype: torch.dtype, shape: GemmShape) -> None:
 def _make_measurement(
     case: str, shape: GemmShape, storage: str, times: dict[str, Any], errors: dict[str, float]
 ) -> GemmMeasurement:
-    name, facts = (
-        f"gemm/{case}/{shape.title}, {storage}",
-        {"error": errors.pop("ours"), "peer_errors": errors},
-    )
+    name = f"gemm/{case}/{shape.title}, {storage}"
+    facts = {"error": errors.pop("ours"), "peer_errors": errors}
     return GemmMeasurement(name, times, shape.flops, facts, case=case, shape=shape, storage=storage)
 
 
@@ -185,7 +181,7 @@ def _measure_product(case: str, shape: GemmShape, rounds: int) -> GemmMeasuremen
 
 def _measure_one_row(storage: str, rounds: int) -> GemmMeasurement:
     """The peer is a loop that only reads as many bytes."""
-    size = next(scalar.size for scalar, name in NAMES.items() if name == storage)
+    size = scalar_of(parse_storage(storage)).size
     k, distinct = 4096, 256
     repeats = max(_ONE_ROW_CACHES * cache_bytes(3) // (k * distinct * size), 1)
     # Whole numbers up to 127, which every storage type holds exactly.
@@ -222,9 +218,8 @@ def as_tables(measurements: Sequence[GemmMeasurement]) -> Iterator[object]:
     means = make_table("Against the best peer", "case", "shapes", "geometric mean", "least")
     for case, group in group_by(measurements, lambda measurement: measurement.case).items():
         if gains := [measurement.gain for measurement in group if measurement.gain is not None]:
-            means.add_row(
-                case, str(len(gains)), f"{geometric_mean(gains):.2f}x", f"{min(gains):.2f}x"
-            )
+            mean, least = geometric_mean(gains), min(gains)
+            means.add_row(case, str(len(gains)), f"{mean:.2f}x", f"{least:.2f}x")
     yield means
     yield environment.describe_briefly()
     if not all(measurement.peers for measurement in measurements):

@@ -8,7 +8,7 @@ from blockwright.core.units import format_seconds
 from blockwright.cpu import tuned
 from blockwright.cpu.common import dtypes
 from blockwright.cpu.common.backend import this_machine
-from blockwright.cpu.packed import STORAGE_TYPES, dense_layout, streams_inputs
+from blockwright.cpu.packed import dense_layout, streams_inputs
 from blockwright.cpu.sparse.launch import SparseCall
 from blockwright.jit.scalars import f32
 from blockwright.jit.target import Target
@@ -17,13 +17,13 @@ from blockwright.layout.geometry import Pair
 from blockwright.tuning import store
 from blockwright.tuning.gpu_info import GpuInfo
 from blockwright.tuning.search import SearchResult
+from blockwright.weights.table import parse_storage
 
 Sizes = tuple[int, ...]
 
 # The layers of a BERT-sized model, at the batch sizes of inference.
-_BERT_LAYERS = [
-    (rows, *sides) for rows in (16, 128) for sides in ((768, 768), (768, 3072), (3072, 768))
-]
+_BERT_SIDES = (768, 768), (768, 3072), (3072, 768)
+_BERT_LAYERS = [(rows, *sides) for rows in (16, 128) for sides in _BERT_SIDES]
 
 
 def make_cases(
@@ -38,8 +38,7 @@ def make_cases(
     threads: int | None,
 ) -> list[tuned.TuningCase]:
     """Dense products, sparse layers and packed dense ones. With none, some usual ones."""
-    scalar = dtypes.parse_scalar(dtype, tuple(dtypes.SCALARS.values()), "the dtype")
-    storage_type = dtypes.parse_scalar(storage, STORAGE_TYPES, "the storage")
+    scalar, weight_format = dtypes.parse_dtype(dtype), parse_storage(storage, "the storage")
     if not 0 < density <= 1:
         raise ValueError(f"a density must be above 0 and at most 1, got {density}")
     if not (gemms or linears or packed):
@@ -63,12 +62,12 @@ def make_cases(
     for rows, ins, outs in packed:
         layout = dense_layout(outs, ins)
         if streams_inputs(layout, rows):
-            cases.append(tuned.streamed_case(storage_type, rows, outs, ins, machine))
-            continue
-        call = SparseCall(
-            layout, f32, rows, ins, outs, storage=None if storage_type is f32 else storage_type
-        )
-        cases.append(tuned.sparse_case("forward", call, machine))
+            weight_scalar = dtypes.scalar_of(weight_format)
+            cases.append(tuned.streamed_case(weight_scalar, rows, outs, ins, machine))
+        else:
+            narrow_scalar = dtypes.narrow_scalar_of(weight_format)
+            call = SparseCall(layout, f32, rows, ins, outs, storage=narrow_scalar)
+            cases.append(tuned.sparse_case("forward", call, machine))
     for case in cases:
         if not case.can_be_tuned:
             raise ValueError(
@@ -101,13 +100,8 @@ def as_tables(winners: Sequence[dict[str, Any]]) -> Iterator[object]:
     table = make_table("Winners", "shape class", "tried", "time", "against the rule", "choice")
     for winner in winners:
         gain = f"{winner['rule_seconds'] / winner['seconds']:.2f}x"
-        table.add_row(
-            winner["shape_class"],
-            str(winner["candidates"]),
-            format_seconds(winner["seconds"]),
-            gain,
-            winner["winner"],
-        )
+        tried, time = str(winner["candidates"]), format_seconds(winner["seconds"])
+        table.add_row(winner["shape_class"], tried, time, gain, winner["winner"])
     yield table
     for winner in winners:
         for wrong in winner["wrong_candidates"]:
