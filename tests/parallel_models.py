@@ -1,4 +1,6 @@
-"""One small training job, in one process and in each parallel form."""
+"""One small training job, in one process and under each parallel strategy."""
+
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -32,26 +34,26 @@ def by_layer(model):
     fully_shard(model, mesh=mesh())
 
 
-def parallel(model, form):
-    if form == "split":
+def parallel(model, strategy):
+    if strategy == "split":
         model[0], model[1] = distributed.split_pair(model[0], model[1], mesh=mesh())
         model[2] = distributed.ColumnParallel(model[2], mesh())
     makers = {
         "ddp": distributed.DataParallel,
         "plain ddp": nn.parallel.DistributedDataParallel,
         "fsdp": distributed.ShardedDataParallel,
-        "fsdp by layer": lambda own: distributed.ShardedDataParallel(own, by_layer),
+        "fsdp by layer": partial(distributed.ShardedDataParallel, wrap=by_layer),
     }
-    return makers.get(form, lambda own: own)(model)
+    return makers[strategy](model) if strategy in makers else model
 
 
-def step(model, optimizer, number, form, *, clip=None):
+def step(model, optimizer, number, strategy, *, clip=None):
     """The loss on the whole batch, of which a data-parallel rank sees its share."""
     generator, dtype = torch.Generator().manual_seed(number), next(model.parameters()).dtype
     x, y = (torch.randn(24, size, generator=generator).to(dtype) for size in (30, 4))
-    is_shared = form not in ("alone", "split")
+    is_shared = strategy not in ("alone", "split")
     if is_shared:
-        x, y = (own[dist.get_rank() :: dist.get_world_size()] for own in (x, y))
+        x, y = (batch[dist.get_rank() :: dist.get_world_size()] for batch in (x, y))
     optimizer.zero_grad()
     loss = (model(x) - y).square().mean()
     loss.backward()
@@ -62,6 +64,6 @@ def step(model, optimizer, number, form, *, clip=None):
 
 
 def assert_same_state(model, wanted, tolerance=2e-5):
-    found = distributed.full_state_dict(model)
+    state = distributed.full_state_dict(model)
     wanted = wanted.state_dict() if isinstance(wanted, nn.Module) else wanted
-    torch.testing.assert_close(found, dict(wanted), rtol=0, atol=tolerance, check_dtype=False)
+    torch.testing.assert_close(state, dict(wanted), rtol=0, atol=tolerance, check_dtype=False)

@@ -52,16 +52,16 @@ class Pool:
             self._start()
         for _, pipe in self._members:
             pipe.send((function.__code__.co_filename, function.__name__, arguments))
-        found, deadline = [], time.monotonic() + TIME_LIMIT
+        outcomes, deadline = [], time.monotonic() + TIME_LIMIT
         for _, pipe in self._members:
             try:
                 has_ended = pipe.poll(max(deadline - time.monotonic(), 0))
-                found.append(pipe.recv() if has_ended else (None, "it hangs"))
+                outcomes.append(pipe.recv() if has_ended else (None, "it hangs"))
             except (EOFError, ConnectionError):
-                found.append((None, "it died"))
-        if any(error for _, error in found):
+                outcomes.append((None, "it died"))
+        if any(error for _, error in outcomes):
             self.close()
-        return found
+        return outcomes
 
     def __call__(self, function, *arguments):
         results, errors = zip(*self.outcomes(function, *arguments), strict=True)

@@ -5,9 +5,9 @@ from tiny_models import tiny_model  # noqa: F401
 
 @pytest.fixture(scope="session")
 def pools(tmp_path_factory):
-    made = {size: Pool(size, tmp_path_factory) for size in (2, 3, 4)}
-    yield made
-    for pool in made.values():
+    by_size = {size: Pool(size, tmp_path_factory) for size in (2, 3, 4)}
+    yield by_size
+    for pool in by_size.values():
         pool.close()
 
 

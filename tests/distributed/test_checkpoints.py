@@ -15,14 +15,14 @@ from blockwright.distributed import load_checkpoint, save_checkpoint
 pytestmark = pytest.mark.slow
 
 
-def train(folder, form, until, kind="AdamW", seed=0, fault=None):
+def train(folder, strategy, until, optimizer_name="AdamW", seed=0, fault=None):
     """From the last checkpoint, if there is one. Split models are not pruned."""
     model = network(seed)
-    wrapped = parallel(model, form)
-    optimizer = getattr(bw.optim, kind)(model.parameters(), 3e-3)
+    wrapped = parallel(model, strategy)
+    optimizer = getattr(bw.optim, optimizer_name)(model.parameters(), 3e-3)
     extra = load_checkpoint(wrapped, folder, optimizers=[optimizer]) or {"step": 0}
     for number in range(extra["step"], until):
-        step(wrapped, optimizer, number, form)
+        step(wrapped, optimizer, number, strategy)
         if number == 1:
             bw.set_layout(
                 model[1], bw.patterns.random((50, 100), 8, 0.4, seed=0), optimizers=[optimizer]
@@ -35,15 +35,15 @@ def train(folder, form, until, kind="AdamW", seed=0, fault=None):
     return model, extra["step"]
 
 
-def resume(folder, form, until, *options):
-    return train(folder, form, until, *options)[1]
+def resume(folder, strategy, until, *options):
+    return train(folder, strategy, until, *options)[1]
 
 
-def test_a_run_moves_between_world_sizes_and_forms(pools, tmp_path):
+def test_a_run_moves_between_world_sizes_and_strategies(pools, tmp_path):
     wanted, _ = train(tmp_path / "alone", "alone", 14)
     legs = (2, "fsdp"), (3, "split"), (2, "split"), (3, "fsdp by layer"), (2, "ddp"), (3, "fsdp")
-    for leg, (size, form) in enumerate(legs):
-        starts = pools[size](resume, tmp_path / "run", form, 2 * leg + 2, "AdamW", leg)
+    for leg, (size, strategy) in enumerate(legs):
+        starts = pools[size](resume, tmp_path / "run", strategy, 2 * leg + 2, "AdamW", leg)
         assert starts == (2 * leg,) * size
     model, start = train(tmp_path / "run", "alone", 14, seed=9)
     assert start == 12
@@ -59,16 +59,16 @@ def test_factored_state_moves_too(pools, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("size", "form", "moment"), [(2, "ddp", "training"), (3, "fsdp", "saving")]
+    ("size", "strategy", "phase"), [(2, "ddp", "training"), (3, "fsdp", "saving")]
 )
 def test_when_a_rank_is_killed_the_others_fail_and_a_restart_goes_on(
-    pools, tmp_path, size, form, moment
+    pools, tmp_path, size, strategy, phase
 ):
-    outcomes = pools[size].outcomes(resume, tmp_path / "run", form, 8, "AdamW", 0, (moment, 5))
+    outcomes = pools[size].outcomes(resume, tmp_path / "run", strategy, 8, "AdamW", 0, (phase, 5))
     errors = [error for _, error in outcomes]
     assert errors.pop(1) == "it died"
-    assert all("Error" in own for own in errors), errors
-    assert pools[size](resume, tmp_path / "run", form, 8) == (4,) * size
+    assert all("Error" in error for error in errors), errors
+    assert pools[size](resume, tmp_path / "run", strategy, 8) == (4,) * size
     model = network(3)
     assert load_checkpoint(model, tmp_path / "run") == {"step": 8}
     assert_same_state(model, train(tmp_path / "alone", "alone", 8)[0])
@@ -80,14 +80,14 @@ def attention(seed):
     return bw.sparsify(layer, 0.5, block=8, include=["q_proj", "out_proj"])
 
 
-def prunes_its_own_heads(folder):
+def prunes_local_heads(folder):
     split = distributed.HeadParallel(attention(0), mesh())
     part = split.q_proj.local
     bw.set_layout(part, bw.patterns.random(part.layout.shape, 8, 0.3, seed=dist.get_rank()))
     save_checkpoint(split, folder, extra={"rank": dist.get_rank()})
-    again = distributed.HeadParallel(attention(1), mesh())
-    assert load_checkpoint(again, folder) == {"rank": dist.get_rank()}
-    assert again.heads == split.heads
+    reloaded = distributed.HeadParallel(attention(1), mesh())
+    assert load_checkpoint(reloaded, folder) == {"rank": dist.get_rank()}
+    assert reloaded.heads == split.heads
     return split(torch.linspace(-1, 1, 960).view(1, 20, 48)).tolist()
 
 
@@ -98,7 +98,7 @@ def loads_heads(folder):
 
 
 def test_split_heads_load_anywhere_even_into_a_dense_model(pools, tmp_path):
-    wanted = torch.tensor(pools[3](prunes_its_own_heads, tmp_path)[0])
+    wanted = torch.tensor(pools[3](prunes_local_heads, tmp_path)[0])
     torch.testing.assert_close(torch.tensor(pools[2](loads_heads, tmp_path)[1]), wanted)
     dense = bw.nn.Attention(48, 6, bw.masks.causal(20), alibi=True)
     load_checkpoint(dense, tmp_path)
@@ -140,4 +140,4 @@ def test_only_its_own_folders_are_deleted(tmp_path):
         file.parent.mkdir()
         file.touch()
     paths = [save_checkpoint(network(), tmp_path, keep=1) for _ in range(2)]
-    assert [own.exists() for own in (*theirs, *paths)] == [True, True, False, True]
+    assert [path.exists() for path in (*theirs, *paths)] == [True, True, False, True]

@@ -23,18 +23,18 @@ OPTIMIZERS = {
 }
 
 
-def prune_and_regrow(form, kind, dtype=torch.float32):
+def prune_and_regrow(strategy, optimizer_name, dtype=torch.float32):
     model = network(dtype=dtype)
-    wrapped = parallel(model, form)
-    optimizer, losses, layouts = OPTIMIZERS[kind](model.parameters()), [], []
+    wrapped = parallel(model, strategy)
+    optimizer, losses, layouts = OPTIMIZERS[optimizer_name](model.parameters()), [], []
     pruner = bw.prune.GradualPruner(model, 0.7, steps=8, every=2, compact_at=0.2, group_lasso=0.1)
     regrower = bw.prune.Regrower(model, steps=30, every=4)
     for number in range(20):
-        losses.append(step(wrapped, optimizer, number, form, clip=0.5))
+        losses.append(step(wrapped, optimizer, number, strategy, clip=0.5))
         (pruner if number < 10 else regrower).step(optimizer, at=number + 1)
         if number == 9:
             pruner.finish(optimizer)
-            wrapped = parallel(model, form) if form == "plain ddp" else wrapped
+            wrapped = parallel(model, strategy) if strategy == "plain ddp" else wrapped
         if number % 3 == 0:
             with torch.no_grad():
                 wrapped(torch.ones(2, 30, dtype=dtype))
@@ -44,15 +44,15 @@ def prune_and_regrow(form, kind, dtype=torch.float32):
     return model, losses
 
 
-def matches_one_process(form, kind):
-    wanted, right = prune_and_regrow("alone", kind, torch.float64)
-    model, losses = prune_and_regrow(form, kind)
+def matches_one_process(strategy, optimizer_name):
+    wanted, right = prune_and_regrow("alone", optimizer_name, torch.float64)
+    model, losses = prune_and_regrow(strategy, optimizer_name)
     assert losses == pytest.approx(right, rel=2e-6)
     assert_same_state(model, wanted)
 
 
 @pytest.mark.parametrize(
-    ("form", "kind"),
+    ("strategy", "optimizer_name"),
     [
         ("ddp", "torch"),
         ("plain ddp", "adamw"),
@@ -61,11 +61,11 @@ def matches_one_process(form, kind):
         ("fsdp", "adafactor"),
     ],
 )
-def test_twenty_steps_with_a_prune_and_a_regrow_match_one_process(ranks, form, kind):
-    ranks(matches_one_process, form, kind)
+def test_twenty_steps_with_a_prune_and_a_regrow_match_one_process(ranks, strategy, optimizer_name):
+    ranks(matches_one_process, strategy, optimizer_name)
 
 
-def gradient_bytes(form):
+def gradient_bytes(strategy):
     sent = []
 
     def counted(state, bucket):
@@ -86,7 +86,7 @@ def gradient_bytes(form):
 
     def traffic(layer):
         sent.clear()
-        if form == "ddp":
+        if strategy == "ddp":
             model = distributed.DataParallel(layer, wrap)
         else:
             model = distributed.ShardedDataParallel(layer)
@@ -99,9 +99,9 @@ def gradient_bytes(form):
     return traffic(bw.nn.Linear(1024, 1024, layout)), traffic(nn.Linear(1024, 1024))
 
 
-@pytest.mark.parametrize("form", ["ddp", "fsdp"])
-def test_only_the_blocks_present_are_sent(ranks, form):
-    for sparse, dense in ranks(gradient_bytes, form):
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_only_the_blocks_present_are_sent(ranks, strategy):
+    for sparse, dense in ranks(gradient_bytes, strategy):
         assert dense >= 4 * 1024 * 1024
         assert 0.1 * dense <= sparse <= 0.11 * dense
 
@@ -165,8 +165,8 @@ def test_pytorchs_own_wrappers_refuse_what_they_would_get_wrong(pools, tmp_path)
 def accumulates():
     model, wanted = network(), network()
     wrapped, x = distributed.DataParallel(model), torch.randn(2, 2, 5, 30)
-    for own in (model, wanted):
-        bw.set_layout(own[1], bw.patterns.random((50, 100), 8, 0.2, seed=0))
+    for module in (model, wanted):
+        bw.set_layout(module[1], bw.patterns.random((50, 100), 8, 0.2, seed=0))
     with wrapped.no_sync():
         wrapped(x[0, dist.get_rank()]).sum().backward()
     wrapped(x[1, dist.get_rank()]).sum().backward()
@@ -178,8 +178,8 @@ def test_gradients_accumulate_across_a_new_wrapper(pools):
     pools[2](accumulates)
 
 
-def other_layers_train(form):
-    def made():
+def other_layers_train(strategy):
+    def make_model():
         torch.manual_seed(0)
         layout = bw.patterns.random((16, 8), 4, 0.7, seed=0)
         conv, lstm = bw.nn.Conv1d(8, 16, 3, layout), bw.nn.LSTM(16, 16, density=0.5)
@@ -190,9 +190,9 @@ def other_layers_train(form):
             return self[1](self[0](x).permute(2, 0, 1))[0].clone()
 
     states = []
-    for own in ("alone", form):
-        model = made()
-        wrapped = parallel(model, own)
+    for current in ("alone", strategy):
+        model = make_model()
+        wrapped = parallel(model, current)
         optimizer, average = (
             bw.optim.AdamW(model.parameters()),
             bw.optim.MovingAverage(model.parameters()),
@@ -202,11 +202,11 @@ def other_layers_train(form):
                 layout = bw.patterns.random((16, 8), 4, blocks, seed=1)
                 bw.set_layout(model[0], layout, optimizers=[optimizer, average])
             x = torch.randn(6, 8, 5)
-            x = x if own == "alone" else x[dist.get_rank() :: dist.get_world_size()]
+            x = x if current == "alone" else x[dist.get_rank() :: dist.get_world_size()]
             optimizer.zero_grad()
             wrapped(x).square().mean().backward()
             if blocks == 0:
-                model[0].values.grad = None  # so that both forms count the same steps
+                model[0].values.grad = None  # so that both runs count the same steps
             gates = {model[0]: torch.arange(model[0].layout.nnz) % 2}
             optimizer.step(gates=gates)
             average.step(gates=gates)
@@ -215,9 +215,9 @@ def other_layers_train(form):
     torch.testing.assert_close(*states)
 
 
-@pytest.mark.parametrize("form", ["ddp", "fsdp"])
-def test_convolutions_lstms_gates_and_an_emptied_layer(pools, form):
-    pools[3](other_layers_train, form)
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_convolutions_lstms_gates_and_an_emptied_layer(pools, strategy):
+    pools[3](other_layers_train, strategy)
 
 
 def calibrates_together(method):
@@ -227,16 +227,16 @@ def calibrates_together(method):
     ).double()
     batches = [torch.randn(20 + 9 * n, 24).double() * (1 + n) + n for n in range(7)]
     wanted = bw.sparsify(copy.deepcopy(model), 0.6, calibration=batches, method=method)
-    own = batches[dist.get_rank() :: dist.get_world_size()]
+    local = batches[dist.get_rank() :: dist.get_world_size()]
     options = {"method": method, "group": dist.group.WORLD}
     if method != "magnitude":
         with pytest.raises(ValueError, match="no batches on rank 1"):
-            bw.sparsify(model, 0.6, calibration=own * (dist.get_rank() != 1), **options)
+            bw.sparsify(model, 0.6, calibration=local * (dist.get_rank() != 1), **options)
     other = copy.deepcopy(model)
     other[0].bias.data += dist.get_rank()
     with pytest.raises(ValueError, match="layer '0' differs between ranks 0 and 1"):
-        bw.sparsify(other, 0.6, calibration=own, **options)
-    bw.sparsify(model, 0.6, calibration=own, **options)
+        bw.sparsify(other, 0.6, calibration=local, **options)
+    bw.sparsify(model, 0.6, calibration=local, **options)
     assert_same_state(model, wanted, 1e-9)
 
 
@@ -246,26 +246,26 @@ def test_calibration_is_summed_across_ranks(ranks, method):
 
 
 def splits_a_layer():
-    for kind in (distributed.ColumnParallel, distributed.RowParallel):
+    for cls in (distributed.ColumnParallel, distributed.RowParallel):
         layers = [*network(dtype=torch.float64), bw.nn.weight_norm(network(dtype=torch.float64)[0])]
-        for layer in layers if kind is distributed.ColumnParallel else layers[:3]:
-            split = kind(layer, mesh())
+        for layer in layers if cls is distributed.ColumnParallel else layers[:3]:
+            split = cls(layer, mesh())
             x = torch.randn(2, 5, layer.in_features, dtype=torch.float64, requires_grad=True)
             dense = layer.weight.to_dense()
             wanted = nn.functional.linear(x, dense, layer.bias)
             wanted = nn.functional.gelu(wanted) if getattr(layer, "activation", None) else wanted
-            found, grad = split(x), torch.randn_like(wanted)
-            torch.testing.assert_close(found, wanted)
+            actual, grad = split(x), torch.randn_like(wanted)
+            torch.testing.assert_close(actual, wanted)
             torch.testing.assert_close(
-                *(torch.autograd.grad(y, x, grad)[0] for y in (found, wanted))
+                *(torch.autograd.grad(y, x, grad)[0] for y in (actual, wanted))
             )
             assert_same_state(split, layer, 0)
 
     states = []
-    for form in ("alone", "split"):
-        model = parallel(network(), form)
+    for strategy in ("alone", "split"):
+        model = parallel(network(), strategy)
         optimizer = OPTIMIZERS["adamw"](model.parameters())
-        losses = [step(model, optimizer, number, form, clip=0.1) for number in range(20)]
+        losses = [step(model, optimizer, number, strategy, clip=0.1) for number in range(20)]
         states.append((losses, distributed.full_state_dict(model)))
     torch.testing.assert_close(*states, rtol=0, atol=2e-5)
     with pytest.raises(ValueError, match=r"1 runs of 16 features.*too few"):
@@ -290,17 +290,17 @@ def splits_attention(block):
     split = distributed.HeadParallel(layer, mesh())
     x, context = torch.randn(2, 2, 192, 16, dtype=torch.float64, requires_grad=True)
     for given in ((x,), (x, context)):
-        found, wanted = split(*given), layer(*given)
-        torch.testing.assert_close(found, wanted)
-        for y in (found, wanted):
+        actual, wanted = split(*given), layer(*given)
+        torch.testing.assert_close(actual, wanted)
+        for y in (actual, wanted):
             y.square().sum().backward(
                 inputs=[*split.parameters(), *layer.parameters()], retain_graph=True
             )
         torch.testing.assert_close(
-            *(torch.autograd.grad(y.square().sum(), given) for y in (found, wanted))
+            *(torch.autograd.grad(y.square().sum(), given) for y in (actual, wanted))
         )
-    for own in (split, layer):
-        torch.optim.SGD(own.parameters(), 0.01).step()
+    for module in (split, layer):
+        torch.optim.SGD(module.parameters(), 0.01).step()
     assert_same_state(split, layer, 1e-9)
     cache = bw.nn.KeyValueCache()
     steps = [split(x[:, :40], cache=cache), split(x[:, 40:], cache=cache)]
@@ -311,7 +311,7 @@ def splits_attention(block):
 @pytest.mark.parametrize("block", [None, (16, 1), 8])
 def test_attention_is_split_by_heads_of_equal_work(ranks, block):
     heads = ranks(splits_attention, block)
-    assert sorted(own for some in heads for own in some) == list(range(12))
+    assert sorted(head for rank_heads in heads for head in rank_heads) == list(range(12))
     if block is None:
         assert len(heads[0]) < len(heads[1])  # it has the two that see everything
 
@@ -321,8 +321,8 @@ def blocks_of_a_hub_layout():
     for links in (1, 2, 8):
         layout = bw.patterns.barabasi_albert((256 * 4, 256 * 4), 4, links, seed=links)
         layer = bw.nn.Linear(1024, 1024, layout)
-        for kind in (distributed.ColumnParallel, distributed.RowParallel):
-            counts.append(kind(layer, mesh()).local.layout.nnz / (layout.nnz / 4))
+        for cls in (distributed.ColumnParallel, distributed.RowParallel):
+            counts.append(cls(layer, mesh()).local.layout.nnz / (layout.nnz / 4))
     return counts
 
 
@@ -334,8 +334,8 @@ def in_two_dimensions():
     wrapped = distributed.DataParallel(model, wrap)
     wrapped(x[grid["data"].get_local_rank()]).mean().backward()
     wanted(x).mean().backward()
-    for own in (model, wanted):
-        torch.optim.SGD(own.parameters(), 1.0).step()
+    for module in (model, wanted):
+        torch.optim.SGD(module.parameters(), 1.0).step()
     assert_same_state(model, wanted)
     with pytest.raises(ValueError, match="pick one"):
         distributed.ColumnParallel(wanted[0], grid)
@@ -354,16 +354,16 @@ def test_a_wrapper_needs_a_process_group():
         distributed.DataParallel(network())
 
 
-def gates_and_averages(form):
+def gates_and_averages(strategy):
     states = []
-    for own in ("alone", form):
+    for current in ("alone", strategy):
         model = network()
         gates = bw.prune.HardConcreteGates(model, initial=-1.0)
-        wrapped = parallel(model, own)
+        wrapped = parallel(model, current)
         optimizer = bw.optim.AdamW([*model.parameters(), *gates.parameters()], lr=0.1)
         average = bw.optim.MovingAverage(model.parameters(), 0.5)
         for number in range(4):
-            step(wrapped, optimizer, number, own)
+            step(wrapped, optimizer, number, current)
             average.step()
             with average.applied(), torch.no_grad():
                 wrapped(torch.ones(2, 30))
@@ -372,21 +372,21 @@ def gates_and_averages(form):
     torch.testing.assert_close(*states, rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize("form", ["ddp", "fsdp"])
-def test_learned_gates_and_evaluating_an_average_match_one_process(pools, form):
-    pools[2](gates_and_averages, form)
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_learned_gates_and_evaluating_an_average_match_one_process(pools, strategy):
+    pools[2](gates_and_averages, strategy)
 
 
 def prunes_after_wrapping():
     states = []
-    for form in ("alone", "ddp"):
+    for strategy in ("alone", "ddp"):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(30, 64), nn.Linear(64, 4))
-        wrapped = parallel(model, form)
+        wrapped = parallel(model, strategy)
         pruner = bw.prune.GradualPruner(model, 0.5, steps=3)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for number in range(5):
-            step(wrapped, optimizer, number, form)
+            step(wrapped, optimizer, number, strategy)
             pruner.step(optimizer)
             if dist.get_rank() == 0:
                 with torch.no_grad():

@@ -21,10 +21,8 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def layer_of(kind=bw.nn.Conv2d, channels=(12, 20), block=(8, 2), kernel=3, **options):
-    return kind(
-        *channels, kernel, bw.patterns.random(channels[::-1], block, 0.6, seed=0), **options
-    )
+def layer_of(cls=bw.nn.Conv2d, channels=(12, 20), block=(8, 2), kernel=3, **options):
+    return cls(*channels, kernel, bw.patterns.random(channels[::-1], block, 0.6, seed=0), **options)
 
 
 @settings(max_examples=40, **SEEDED)
@@ -41,21 +39,21 @@ def test_blocks_and_dtypes(block, dtype):
 
 
 @pytest.mark.parametrize("at_end", [False, True])
-@pytest.mark.parametrize("kind", [bw.nn.Conv2d, bw.nn.ConvTranspose2d])
+@pytest.mark.parametrize("cls", [bw.nn.Conv2d, bw.nn.ConvTranspose2d])
 @pytest.mark.parametrize("block", [(16, 1), (1, 1)], ids=str)
-def test_scratch_is_guarded_and_does_not_grow_with_the_batch(kind, block, at_end, monkeypatch):
+def test_scratch_is_guarded_and_does_not_grow_with_the_batch(cls, block, at_end, monkeypatch):
     sizes, zeros = [], on_cpu._Backend.zeros
 
     def guarded(*arguments):
-        sizes.append((made := zeros(*arguments)).numel())
-        return torch.from_numpy(guards.guarded(made.numpy(), at_end=at_end))
+        sizes.append((scratch := zeros(*arguments)).numel())
+        return torch.from_numpy(guards.guarded(scratch.numpy(), at_end=at_end))
 
     monkeypatch.setattr(on_cpu._Backend, "zeros", guarded)
     monkeypatch.setattr(on_cpu._Backend, "chunk_bytes", 150_000)
     most = []
     for batch in (23, 230):
         check(
-            layer_of(kind, block=block, padding=1, stride=2),
+            layer_of(cls, block=block, padding=1, stride=2),
             torch.randn(batch, 12, 11, 9, requires_grad=True),
         )
         most.append(max(sizes))
@@ -78,8 +76,8 @@ def test_memory_format_single_images_no_images_and_output_size():
     torch.testing.assert_close(layer(x[1]), layer(x)[1])
     layer(x[:0]).sum().backward()
     assert not layer.values.grad.any()
-    turned = layer_of(bw.nn.ConvTranspose2d, stride=2)
-    torch.testing.assert_close(turned(x, (14, 13)), turned.to_dense()(x, (14, 13)))
+    transposed = layer_of(bw.nn.ConvTranspose2d, stride=2)
+    torch.testing.assert_close(transposed(x, (14, 13)), transposed.to_dense()(x, (14, 13)))
 
 
 def test_lists_of_channels_may_overlap_and_an_absent_channel_passes_no_nan():
@@ -95,21 +93,21 @@ def test_lists_of_channels_may_overlap_and_an_absent_channel_passes_no_nan():
     )
 
 
-@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
-def test_a_grouped_convolution_converts(kind):
-    dense, x = kind(6, 8, 3, stride=2, groups=2), torch.randn(1, 6, 7, 7)
+@pytest.mark.parametrize("cls", [nn.Conv2d, nn.ConvTranspose2d])
+def test_a_grouped_convolution_converts(cls):
+    dense, x = cls(6, 8, 3, stride=2, groups=2), torch.randn(1, 6, 7, 7)
     groups = [(range(3), range(4)), (range(3, 6), range(4, 8))]
-    torch.testing.assert_close(getattr(bw.nn, kind.__name__).from_dense(dense, groups)(x), dense(x))
+    torch.testing.assert_close(getattr(bw.nn, cls.__name__).from_dense(dense, groups)(x), dense(x))
 
 
-@pytest.mark.parametrize("kind", [bw.nn.Conv1d, bw.nn.ConvTranspose1d])
-def test_second_derivatives_and_opcheck(kind):
-    layer = layer_of(kind, (3, 4), (2, 2), stride=2, padding=1, dtype=torch.float64)
+@pytest.mark.parametrize("cls", [bw.nn.Conv1d, bw.nn.ConvTranspose1d])
+def test_second_derivatives_and_opcheck(cls):
+    layer = layer_of(cls, (3, 4), (2, 2), stride=2, padding=1, dtype=torch.float64)
     x = torch.randn(1, 3, 4, dtype=torch.float64, requires_grad=True)
     matrix = layer.row_starts, layer.block_cols, (4, 3), [3, 2, 1, 1], layer.transposed
     rest = *matrix, list(layer(x).shape[2:]), False
     assert torch.autograd.gradgradcheck(
-        lambda *own: operators.convolve(*own, *rest), (x, layer.values, layer.bias)
+        lambda *tensors: operators.convolve(*tensors, *rest), (x, layer.values, layer.bias)
     )
     torch.library.opcheck(operators.convolve, (x, layer.values, layer.bias, *rest))
 
@@ -117,7 +115,7 @@ def test_second_derivatives_and_opcheck(kind):
 def test_compiling_and_autocast():
     layer, x = layer_of(padding=1), torch.randn(2, 12, 6, 6)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
-    grads = [torch.autograd.grad(own(x).square().sum(), layer.values) for own in (compiled, layer)]
+    grads = [torch.autograd.grad(run(x).square().sum(), layer.values) for run in (compiled, layer)]
     torch.testing.assert_close(*grads)
     with torch.autocast("cpu"):
         assert layer(x).dtype is torch.bfloat16
@@ -132,12 +130,12 @@ def test_weight_norm():
     torch.testing.assert_close(lengths[lengths > 0], torch.full_like(lengths[lengths > 0], 2))
 
 
-@pytest.mark.parametrize("kind", [bw.nn.Conv2d, bw.nn.ConvTranspose2d])
-def test_edge_bias_classes_outputs_by_the_taps_that_meet_padding(kind):
-    conv = kind(1, 2, 3, bw.patterns.dense((2, 1), 1), stride=2, padding=(2, 1), dilation=(2, 1))
+@pytest.mark.parametrize("cls", [bw.nn.Conv2d, bw.nn.ConvTranspose2d])
+def test_edge_bias_classes_outputs_by_the_taps_that_meet_padding(cls):
+    conv = cls(1, 2, 3, bw.patterns.dense((2, 1), 1), stride=2, padding=(2, 1), dilation=(2, 1))
     edges, probe = (
         bw.nn.EdgeBias(conv, (5, 6)),
-        kind._dense_class(1, 9, 3, 2, (2, 1), dilation=(2, 1), bias=False),
+        cls._dense_class(1, 9, 3, 2, (2, 1), dilation=(2, 1), bias=False),
     )
     probe.weight.detach().copy_(torch.eye(9).view(probe.weight.shape))
     inside = probe(torch.ones(1, 5, 6)).bool()
@@ -149,8 +147,8 @@ def test_edge_bias_classes_outputs_by_the_taps_that_meet_padding(kind):
     )
     numbers = {(False,) * 9: 0}
     wanted = [
-        numbers.setdefault(tuple(own), len(numbers))
-        for own in (possible & ~inside).flatten(1).T.tolist()
+        numbers.setdefault(tuple(padded_taps), len(numbers))
+        for padded_taps in (possible & ~inside).flatten(1).T.tolist()
     ]
     assert edges.classes.flatten().tolist() == wanted
     y = conv(torch.randn(3, 1, 5, 6))
@@ -180,10 +178,10 @@ def test_sparsify_refits_saves_and_loads(method, tmp_path):
     plain = bw.sparsify(copy.deepcopy(dense), 0.5, block=(8, 1))
     fitted = bw.sparsify(copy.deepcopy(dense), 0.5, block=(8, 1), calibration=[x], method=method)
     report = bw.sparsity_report(fitted).layers
-    assert [own.sparsity for own in report] == [0, 0.5, 0, 0.5, 0.5, 0]
+    assert [layer.sparsity for layer in report] == [0, 0.5, 0, 0.5, 0.5, 0]
     assert (report[0].note, report[2].note) == ("few input channels", "has groups")
     for count in (2, 6):
-        errors = [(own[:count](x) - dense[:count](x)).norm() for own in (fitted, plain)]
+        errors = [(model[:count](x) - dense[:count](x)).norm() for model in (fitted, plain)]
         assert errors[0] < 0.7 * errors[1]
     bw.save(fitted, tmp_path / "model")
     assert torch.equal(bw.load(tmp_path / "model", model=network())(x), fitted(x))
@@ -251,10 +249,10 @@ def test_bad_images_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("kind", "kernel"), [(bw.nn.Conv2d, (3, 1)), (bw.nn.ConvTranspose2d, (1, 3))]
+    ("cls", "kernel"), [(bw.nn.Conv2d, (3, 1)), (bw.nn.ConvTranspose2d, (1, 3))]
 )
-def test_another_kernel_with_as_many_taps_is_not_loaded(kind, kernel, tmp_path):
-    saved, other = layer_of(kernel=(1, 3)), layer_of(kind, kernel=kernel)
+def test_another_kernel_with_as_many_taps_is_not_loaded(cls, kernel, tmp_path):
+    saved, other = layer_of(kernel=(1, 3)), layer_of(cls, kernel=kernel)
     with pytest.raises(RuntimeError, match="kernel_size"):
         other.load_state_dict(saved.state_dict())
     bw.save(saved, tmp_path / "model")

@@ -34,7 +34,7 @@ DECODERS = ["gpt2", "llama", "gemma2"]
 MASK = bw.masks.longformer(80, 5, global_tokens=[0, 7], block=16)
 
 
-def made(name):
+def make_model(name):
     torch.manual_seed(0)
     model = MAKERS[name]().eval()
     model.set_attn_implementation("eager")
@@ -52,7 +52,7 @@ def close(got, expected):
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "llama"])
 def test_logits_and_gradients_are_those_of_the_dense_mask(name):
-    dense, ids = made(name).double(), tokens(2, 50)
+    dense, ids = make_model(name).double(), tokens(2, 50)
     sparse = bw.set_attention(copy.deepcopy(dense), MASK)
     dense.set_attn_implementation("sdpa")
     allowed = torch.tensor(MASK.to_dense())[..., :50, :50]
@@ -66,7 +66,7 @@ def test_logits_and_gradients_are_those_of_the_dense_mask(name):
 
 @pytest.mark.parametrize("name", MAKERS)
 def test_with_no_mask_the_model_is_unchanged(name):
-    model, ids, padding = made(name), tokens(3, 40), torch.ones(3, 40, dtype=torch.long)
+    model, ids, padding = make_model(name), tokens(3, 40), torch.ones(3, 40, dtype=torch.long)
     padding[0, :7] = padding[1, 30:] = padding[2, 5] = 0
     expected = model(ids, attention_mask=padding).logits
     got = bw.set_attention(model)(ids, attention_mask=padding).logits
@@ -75,7 +75,7 @@ def test_with_no_mask_the_model_is_unchanged(name):
 
 @pytest.mark.parametrize("name", MAKERS)
 def test_padded_and_packed_sequences_get_what_they_would_alone(name):
-    model, a, b = bw.set_attention(made(name), MASK), tokens(1, 70), tokens(1, 23)
+    model, a, b = bw.set_attention(make_model(name), MASK), tokens(1, 70), tokens(1, 23)
     alone = [model(ids).logits[0] for ids in (a, b)]
     positions = torch.cat([torch.arange(70), torch.arange(23)])[None]
     for options in {}, {"attention_mask": torch.ones(1, 93)}:
@@ -91,23 +91,24 @@ def test_padded_and_packed_sequences_get_what_they_would_alone(name):
 
 
 @pytest.mark.parametrize(
-    ("kind", "first"), [("distilbert", 0), ("modernbert", 0), ("persimmon", 0), ("roberta", 1)]
+    ("model_type", "first"),
+    [("distilbert", 0), ("modernbert", 0), ("persimmon", 0), ("roberta", 1)],
 )
-def test_packing_holds_however_a_model_treats_its_positions(kind, first):
+def test_packing_holds_however_a_model_treats_its_positions(model_type, first):
     """The first three keep position_ids from their attention, and the last counts from 1."""
     torch.manual_seed(0)
-    config = hf.AutoConfig.for_model(kind, **SMALL, intermediate_size=32, hidden_dim=32)
+    config = hf.AutoConfig.for_model(model_type, **SMALL, intermediate_size=32, hidden_dim=32)
     model = bw.set_attention(bw.set_attention(hf.AutoModel.from_config(config).eval()), MASK)
     parts = tokens(1, 30), tokens(1, 1), tokens(1, 23)
     alone = torch.cat([model(ids)[0] for ids in parts], 1)
     ids = torch.cat(parts, 1)
     positions = torch.cat([torch.arange(part.shape[1]) for part in parts])[None] + first
-    for each in model, copy.deepcopy(model):
-        close(each(ids, position_ids=positions)[0], alone)
+    for variant in model, copy.deepcopy(model):
+        close(variant(ids, position_ids=positions)[0], alone)
 
 
 def test_positions_that_only_rise_through_their_first_start_nothing():
-    model, ids = bw.set_attention(made("bert"), MASK), tokens(1, 30)
+    model, ids = bw.set_attention(make_model("bert"), MASK), tokens(1, 30)
     positions = torch.cat([torch.arange(5, 15), torch.arange(20)])[None]
     close(model(ids, position_ids=positions).logits[:, 10:], model(ids[:, 10:]).logits)
 
@@ -115,7 +116,7 @@ def test_positions_that_only_rise_through_their_first_start_nothing():
 @pytest.mark.parametrize("name", DECODERS)
 @pytest.mark.parametrize("cache", [None, "static"])
 def test_generate_gives_the_logits_of_whole_passes(name, cache):
-    model, ids = bw.set_attention(made(name), [MASK, bw.masks.fixed(80, 8)]), tokens(2, 20)
+    model, ids = bw.set_attention(make_model(name), [MASK, bw.masks.fixed(80, 8)]), tokens(2, 20)
     ids[1, :6] = 0
     with torch.no_grad():
         out = model.generate(
@@ -133,7 +134,7 @@ def test_generate_gives_the_logits_of_whole_passes(name, cache):
 
 
 def test_beams_training_copies_and_the_way_back():
-    model, ids = made("gpt2"), tokens(2, 30)
+    model, ids = make_model("gpt2"), tokens(2, 30)
     dense = model(ids).logits
     sparse = bw.set_attention(model, MASK)(ids).logits
     assert not torch.allclose(sparse, dense, atol=0.01)
@@ -154,7 +155,7 @@ def test_beams_training_copies_and_the_way_back():
 
 
 def test_what_cannot_be_honoured_is_refused():
-    model, ids = bw.set_attention(made("llama"), MASK), tokens(1, 30)
+    model, ids = bw.set_attention(make_model("llama"), MASK), tokens(1, 30)
     with pytest.raises(ValueError, match="cannot honour output_attentions"):
         model(ids, output_attentions=True)
     with pytest.raises(ValueError, match="cannot honour a ready-made 4-D"):

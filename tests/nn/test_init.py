@@ -75,10 +75,10 @@ def test_a_generator_makes_it_repeat(initialise):
 @pytest.mark.parametrize("initialise", [*INITIALISERS, bw.nn.weight_norm])
 def test_nothing_larger_than_the_values_is_allocated(initialise):
     layout = pattern(0, 0.01, (2048, 2048), (32, 32))
-    with Operators() as seen:
+    with Operators() as recorder:
         layer = initialise(sparse_layer(layout))
         layer._effective_values()
-    assert seen.largest_bytes == layer.values.nbytes
+    assert recorder.largest_bytes == layer.values.nbytes
 
 
 @pytest.mark.parametrize("initialise", [*INITIALISERS, bw.nn.weight_norm])

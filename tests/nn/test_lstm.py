@@ -24,26 +24,25 @@ def _seeded():
 def as_torch(ours):
     """PyTorch's LSTM in float64, and each of our layers under its name there."""
     settings = ours.bias, ours.batch_first, ours.dropout, ours.bidirectional, ours.proj_size
-    dense, layers = (
-        nn.LSTM(ours.input_size, ours.hidden_size, ours.num_layers, *settings).double(),
-        {},
-    )
+    dense = nn.LSTM(ours.input_size, ours.hidden_size, ours.num_layers, *settings).double()
+    layers = {}
     for number, cell in enumerate(ours.cells):
         layer, direction = divmod(number, 1 + ours.bidirectional)
         layers |= {
-            f"{name}_l{layer}{'_reverse' * direction}": own for name, own in cell.named_children()
+            f"{name}_l{layer}{'_reverse' * direction}": child
+            for name, child in cell.named_children()
         }
     dense.load_state_dict(
         {
             f"{part}_{name}": t
-            for name, own in layers.items()
-            for part, t in own.to_dense().state_dict().items()
+            for name, layer in layers.items()
+            for part, t in layer.to_dense().state_dict().items()
         }
     )
     return dense, layers
 
 
-@pytest.mark.parametrize("form", ["batch", "single", "packed"])
+@pytest.mark.parametrize("input_form", ["batch", "single", "packed"])
 @pytest.mark.parametrize(
     "options",
     [
@@ -58,24 +57,24 @@ def as_torch(ours):
     ],
     ids=["plain", "everything"],
 )
-def test_values_and_gradients_are_pytorchs(options, form):
+def test_values_and_gradients_are_pytorchs(options, input_form):
     ours = bw.nn.LSTM(7, 19, **options, density=0.5, block=(4, 1))
     (dense, layers), x, results = as_torch(ours), torch.randn(3, 3, 7), []
-    start = [torch.randn(len(ours.cells), 3, own) for own in (ours.proj_size or 19, 19)]
+    start = [torch.randn(len(ours.cells), 3, size) for size in (ours.proj_size or 19, 19)]
     for module, dtype in ((ours, torch.float32), (dense, torch.float64)):
-        leaves = [own.to(dtype).clone().requires_grad_() for own in (x, *start)]
-        given, *state = [own[:, 0] for own in leaves] if form == "single" else leaves
-        if form == "packed":
+        leaves = [tensor.to(dtype).clone().requires_grad_() for tensor in (x, *start)]
+        given, *state = [leaf[:, 0] for leaf in leaves] if input_form == "single" else leaves
+        if input_form == "packed":
             given = pack_sequence([given[0, :2], given[1], given[2, :1]], enforce_sorted=False)
         y, (h, c) = module(given, tuple(state))
-        y = y.data if form == "packed" else y
+        y = y.data if input_form == "packed" else y
         (y.sin().sum() + h.square().sum() + c.cos().sum()).backward()
-        results.append([y, h, c, *(own.grad for own in leaves)])
-    for name, own in layers.items():
-        results[0].append(own.values.grad)
-        results[1].append(own.layout.pack(getattr(dense, f"weight_{name}").grad))
-        if own.bias is not None:
-            results[0].append(own.bias.grad)
+        results.append([y, h, c, *(leaf.grad for leaf in leaves)])
+    for name, layer in layers.items():
+        results[0].append(layer.values.grad)
+        results[1].append(layer.layout.pack(getattr(dense, f"weight_{name}").grad))
+        if layer.bias is not None:
+            results[0].append(layer.bias.grad)
             results[1].append(getattr(dense, f"bias_{name}").grad)
     assert_all_close(*results, torch.float32)
 
@@ -85,9 +84,9 @@ def test_the_fused_gates_on_extreme_values(dtype):
     first = torch.randn(40, 4 * 37) * torch.logspace(-6, 3, 40)[:, None]
     leaves, results = (first, torch.zeros(4 * 37).expand(40, -1), torch.randn(37, 40).T), []
     for wide in (dtype, torch.float64):
-        own = [t.to(dtype).to(wide).detach().requires_grad_() for t in leaves]
-        h, c = lstm.gates(*own)
-        results.append([h, c, *torch.autograd.grad(h.sum() + 2 * c.sum(), own)])
+        inputs = [t.to(dtype).to(wide).detach().requires_grad_() for t in leaves]
+        h, c = lstm.gates(*inputs)
+        results.append([h, c, *torch.autograd.grad(h.sum() + 2 * c.sum(), inputs)])
     assert_all_close(*results, dtype)
     assert lstm.gates(first * torch.nan, *leaves[1:])[0].isnan().all()
 
@@ -99,11 +98,11 @@ def test_each_recurrent_weight_gets_its_gradient_from_one_product(monkeypatch):
     )
     model = bw.nn.LSTM(4, 8, density=0.5, block=4)
     y = model(torch.randn(6, 5, 4))[0].sum()
-    first, again = (
+    first, second = (
         torch.autograd.grad(y, model.cells[0].hh.values, retain_graph=True) for _ in range(2)
     )
     assert depths == [30, 30]
-    torch.testing.assert_close(first, again)
+    torch.testing.assert_close(first, second)
 
 
 def test_reused_in_a_loop_that_ends_early():
@@ -111,7 +110,7 @@ def test_reused_in_a_loop_that_ends_early():
     x, reused = torch.randn(3, 8), bw.nn.Reused(layer, [3] * 5)
     results = reused(1, reused(0, x).tanh()), layer(layer(x).tanh())
     torch.testing.assert_close(
-        *(torch.autograd.grad(own.sum(), list(layer.parameters())) for own in results)
+        *(torch.autograd.grad(y.sum(), list(layer.parameters())) for y in results)
     )
     with pytest.raises(ValueError, match="called already"):
         reused(0, x)
@@ -133,7 +132,7 @@ def normalised_step(cell, x, h, c):
 
 def small_world_step(cell, x, h, c):
     factor, term = (
-        norm(own) for norm, own in zip(cell.entry_norms, cell.entry(x).chunk(2, 1), strict=True)
+        norm(half) for norm, half in zip(cell.entry_norms, cell.entry(x).chunk(2, 1), strict=True)
     )
     h = cell.norms[0](cell.layers[0](h)) * factor
     h = (cell.norms[1](cell.layers[1](h)) + term).relu()
@@ -148,16 +147,16 @@ def test_the_cells_with_layer_norm_follow_their_formulas(step):
         model = bw.nn.SmallWorldLSTM(
             5, 16, bw.patterns.barabasi_albert((16, 16), 4, 1, seed=0), depth=3
         )
-    for own in model.parameters():
-        own.detach().add_(0.3 * torch.randn_like(own))
+    for parameter in model.parameters():
+        parameter.detach().add_(0.3 * torch.randn_like(parameter))
     wide, x, outputs = copy.deepcopy(model).double(), torch.randn(3, 2, 5), []
     h = c = torch.zeros(2, 16, dtype=torch.float64)
-    for own in x.double():
-        h, c = step(wide.cells[0], own, h, c)
+    for x_t in x.double():
+        h, c = step(wide.cells[0], x_t, h, c)
         outputs.append(h)
     results = (
-        [y, *torch.autograd.grad(y.sin().sum(), list(own.parameters()))]
-        for y, own in ((model(x)[0], model), (torch.stack(outputs), wide))
+        [y, *torch.autograd.grad(y.sin().sum(), list(module.parameters()))]
+        for y, module in ((model(x)[0], model), (torch.stack(outputs), wide))
     )
     assert_all_close(*results, torch.float32)
 
@@ -167,7 +166,7 @@ def test_a_dense_lstm_converts_prunes_trains_and_exports(tmp_path):
     model = bw.nn.LSTM.from_dense(dense)
     torch.testing.assert_close(model(x), dense(x))
     bw.sparsify(model, 0.5, calibration=[x], uniform=True)
-    assert [own.sparsity for own in bw.sparsity_report(model).layers] == [0.5] * 4
+    assert [layer.sparsity for layer in bw.sparsity_report(model).layers] == [0.5] * 4
     pruner, optimizer = (
         bw.prune.GradualPruner(model, 0.75, steps=3),
         bw.optim.AdamW(model.parameters()),
@@ -180,7 +179,7 @@ def test_a_dense_lstm_converts_prunes_trains_and_exports(tmp_path):
     assert pruner.sparsity == pytest.approx(0.75, abs=0.01)
     program = exported(tmp_path, model, x, dynamic_shapes=[{0: torch.export.Dim.AUTO}])
     assert_agrees(
-        program, lambda own: (lambda y, state: (y, *state))(*as_torch(model)[0](own)), x[:3]
+        program, lambda batch: (lambda y, state: (y, *state))(*as_torch(model)[0](batch)), x[:3]
     )
 
 

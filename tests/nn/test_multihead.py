@@ -63,9 +63,9 @@ def test_every_option_gives_what_pytorch_gives(options, batch_first, batched):
 @pytest.mark.parametrize("need_weights", [True, False])
 def test_initialisation_and_dropout_follow_pytorch(need_weights):
     results = []
-    for kind in (bw.nn.MultiheadAttention, nn.MultiheadAttention):
+    for cls in (bw.nn.MultiheadAttention, nn.MultiheadAttention):
         torch.manual_seed(1)
-        attention = kind(8, HEADS, 0.5, dtype=torch.float64)
+        attention = cls(8, HEADS, 0.5, dtype=torch.float64)
         results.append(attention(*inputs(attention), need_weights=need_weights))
     torch.testing.assert_close(*results)
 

@@ -126,15 +126,15 @@ def test_refusals_change_nothing():
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"),
+    ("cls", "options"),
     [(torch.optim.AdamW, {}), (torch.optim.Adagrad, {}), (torch.optim.SGD, {"momentum": 0.9})],
 )
-def test_fused_optimizers_take_row_major_state_and_gradients(kind, options):
+def test_fused_optimizers_take_row_major_state_and_gradients(cls, options):
     results = []
     for fused in (False, True):
         torch.manual_seed(0)
         layer = bw.nn.Linear(15, 12, bw.patterns.random((12, 15), (4, 3), 0.5, seed=0))
-        optimizer = kind(layer.parameters(), lr=0.01, fused=fused, **options)
+        optimizer = cls(layer.parameters(), lr=0.01, fused=fused, **options)
         train(layer, optimizer)
         saved = optimizer.state_dict()
         state = saved["state"][0]

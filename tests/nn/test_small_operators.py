@@ -17,8 +17,8 @@ def with_gradient(function, x):
 
 
 def test_sparse_relu():
-    found = with_gradient(lambda x: ops.sparse_relu(x, 0.5), [[1.0, 1, 5, 5]])
-    assert_close(found, (tensor([[0.0, 0, 1, 1]]),) * 2)
+    results = with_gradient(lambda x: ops.sparse_relu(x, 0.5), [[1.0, 1, 5, 5]])
+    assert_close(results, (tensor([[0.0, 0, 1, 1]]),) * 2)
 
 
 def test_rectified_top_k():
@@ -68,8 +68,8 @@ def test_dropout_gives_its_mask_for_reuse():
 def test_segmented_layer_norm():
     x, weight, bias = torch.randn(2, 3, 12), torch.randn(12), torch.randn(12)
     parts = [
-        (own - own.mean(-1, True)) / (own.var(-1, False, True) + 1e-5).sqrt()
-        for own in x.double().chunk(3, -1)
+        (part - part.mean(-1, True)) / (part.var(-1, False, True) + 1e-5).sqrt()
+        for part in x.double().chunk(3, -1)
     ]
     assert_close(
         ops.segmented_layer_norm(x, 3, weight, bias), (torch.cat(parts, -1) * weight + bias).float()
@@ -79,9 +79,15 @@ def test_segmented_layer_norm():
 
 
 def test_projections():
-    own, x, part = bw.nn.SparseProjection(4, [3, 1]), tensor([[1.0, 2, 3, 4]]), tensor([[10.0, 20]])
-    found = own(x), own.scatter(part), own.scatter_add(x, part), own.scatter_mul(x, part)
-    assert [y[0].tolist() for y in found] == [
+    project = bw.nn.SparseProjection(4, [3, 1])
+    x, part = tensor([[1.0, 2, 3, 4]]), tensor([[10.0, 20]])
+    results = (
+        project(x),
+        project.scatter(part),
+        project.scatter_add(x, part),
+        project.scatter_mul(x, part),
+    )
+    assert [y[0].tolist() for y in results] == [
         [4, 2],
         [0, 20, 0, 10],
         [1, 22, 3, 14],

@@ -32,14 +32,14 @@ def encoder_layer():
 def run_checked(model, training, call):
     """The result of `call`, during which each sparse layer ran once and no matrix was built."""
     layers = sparse_layers(model.train(training)).values()
-    with Operators() as seen, torch.set_grad_enabled(training):
+    with Operators() as recorder, torch.set_grad_enabled(training):
         output = call()
-        assert seen.calls["blockwright.linear"] == len(layers)
+        assert recorder.calls["blockwright.linear"] == len(layers)
         if training:
             output.square().sum().backward()
             assert all(layer.values.grad.any() for layer in layers)
     shapes = {layer.layout.shape for layer in layers}
-    assert not seen.shapes & (shapes | {shape[::-1] for shape in shapes})
+    assert not recorder.shapes & (shapes | {shape[::-1] for shape in shapes})
     return output
 
 

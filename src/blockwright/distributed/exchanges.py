@@ -3,7 +3,7 @@
 Every rank goes on to compute the same loss, so each already has the whole gradient of a result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ from torch import Tensor
 from blockwright.interop.ranks import Ranks
 
 
-def joined(part: Tensor, dim: int, indices: Sequence[Tensor], ranks: Ranks) -> Tensor:
-    """The whole, of which each rank has these `indices` along `dim`."""
+def gather_parts(part: Tensor, dim: int, indices: Sequence[Tensor], ranks: Ranks) -> Tensor:
+    """The whole tensor, of which each rank has its `indices` along `dim`. It has no gradient."""
     shape = list(part.shape)
     # gloo gathers only equal sizes.
     shape[dim] = max(map(len, indices))
@@ -24,67 +24,55 @@ def joined(part: Tensor, dim: int, indices: Sequence[Tensor], ranks: Ranks) -> T
     dist.all_gather(parts, padded, ranks.group)
     shape[dim] = sum(map(len, indices))
     whole = part.new_empty(shape)
-    for own, places in zip(parts, indices, strict=True):
-        whole.index_copy_(dim, places.to(part.device), own.narrow(dim, 0, len(places)))
+    for received, index in zip(parts, indices, strict=True):
+        whole.index_copy_(dim, index.to(part.device), received.narrow(dim, 0, len(index)))
     return whole
 
 
-class _Shared(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, ranks: Ranks) -> Tensor:
-        ctx.ranks = ranks
-        return x.view_as(x)
+class _Exchange(torch.autograd.Function):
+    """Two linear functions that are each other's gradient, which gives derivatives of any order."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return summed(grad, ctx.ranks), None
-
-
-class _Summed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, ranks: Ranks) -> Tensor:
-        ctx.ranks = ranks
-        return ranks.sum(x.clone(memory_format=torch.contiguous_format))
+    def forward(ctx: Any, x: Tensor, function: Any, adjoint: Any, arguments: Any) -> Any:
+        ctx.reverse = adjoint, function, arguments
+        return function(x, *arguments)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return shared(grad, ctx.ranks), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _exchange(grad, *ctx.reverse), None, None, None
 
 
-class _Gathered(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, indices: Sequence[Tensor], ranks: Ranks) -> Tensor:
-        ctx.known = indices, ranks
-        return joined(x, -1, indices, ranks)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return picked(grad, *ctx.known), None, None
+_exchange: Callable[..., Tensor] = _Exchange.apply
 
 
-class _Picked(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, indices: Sequence[Tensor], ranks: Ranks) -> Tensor:
-        ctx.known = indices, ranks
-        return x.index_select(-1, indices[ranks.rank].to(x.device))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return gathered(grad, *ctx.known), None, None
+def _identity(x: Tensor, ranks: Ranks) -> Tensor:
+    return x.view_as(x)
 
 
-def shared(x: Tensor, ranks: Ranks) -> Tensor:
-    """An input that every rank has, and reads a part of the weight with."""
-    return _Shared.apply(x, ranks)  # type: ignore[no-any-return, no-untyped-call]
+def _all_reduce(x: Tensor, ranks: Ranks) -> Tensor:
+    return ranks.sum(x.clone(memory_format=torch.contiguous_format))
 
 
-def summed(x: Tensor, ranks: Ranks) -> Tensor:
-    return _Summed.apply(x, ranks)  # type: ignore[no-any-return, no-untyped-call]
+def _all_gather(x: Tensor, indices: Sequence[Tensor], ranks: Ranks) -> Tensor:
+    return gather_parts(x, -1, indices, ranks)
 
 
-def gathered(x: Tensor, indices: Sequence[Tensor], ranks: Ranks) -> Tensor:
-    return _Gathered.apply(x, indices, ranks)  # type: ignore[no-any-return, no-untyped-call]
+def _select(x: Tensor, indices: Sequence[Tensor], ranks: Ranks) -> Tensor:
+    return x.index_select(-1, indices[ranks.rank].to(x.device))
 
 
-def picked(x: Tensor, indices: Sequence[Tensor], ranks: Ranks) -> Tensor:
-    return _Picked.apply(x, indices, ranks)  # type: ignore[no-any-return, no-untyped-call]
+def share_input(x: Tensor, ranks: Ranks) -> Tensor:
+    """An input that each rank multiplies by its part of a weight. Its gradients are summed."""
+    return _exchange(x, _identity, _all_reduce, (ranks,))
+
+
+def sum_outputs(x: Tensor, ranks: Ranks) -> Tensor:
+    return _exchange(x, _all_reduce, _identity, (ranks,))
+
+
+def gather_features(x: Tensor, indices: Sequence[Tensor], ranks: Ranks) -> Tensor:
+    return _exchange(x, _all_gather, _select, (indices, ranks))
+
+
+def select_features(x: Tensor, indices: Sequence[Tensor], ranks: Ranks) -> Tensor:
+    return _exchange(x, _select, _all_gather, (indices, ranks))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,13 @@ from torch.optim import Optimizer
 from blockwright.core.errors import FormatError
 from blockwright.core.files import PathLike
 from blockwright.distributed import storage
-from blockwright.distributed.saving import FORMAT_VERSION, MODEL, even_shards, names_in
-from blockwright.distributed.state import WholeView, dotted, unwrapped
+from blockwright.distributed.saving import (
+    FORMAT_VERSION,
+    MODEL_PREFIX,
+    even_shards_template,
+    group_names,
+)
+from blockwright.distributed.state import WholeModelView, unwrap_model
 from blockwright.distributed.tensor_parallel import resplit
 from blockwright.interop import shards
 from blockwright.interop.ranks import Ranks
@@ -25,80 +31,81 @@ from blockwright.nn.layer import SparseLayer
 from blockwright.nn.layer_state import INDEX_NAMES, stored_layout
 from blockwright.nn.relayout import MATRIX_STATE, as_optimizers
 
+_SIZED_BY_LAYOUT = "values", *INDEX_NAMES
 
-class _Loading:
-    """Everything is checked and read before anything changes."""
 
-    def __init__(self, reader: storage.Reader, view: WholeView, ranks: Ranks) -> None:
-        self._reader, self._view, self._state = reader, view, view.state()
-        if "notes" not in reader.forms:
+class _CheckpointLoader:
+    """Everything is checked and read before anything changes.
+
+    A key is a tensor's name in the checkpoint, and a name is its parameter's in the whole model.
+    """
+
+    def __init__(self, reader: storage.CheckpointReader, model: nn.Module, ranks: Ranks) -> None:
+        self._reader, self._view = reader, WholeModelView(model)
+        self._state = self._view.state()
+        if "notes" not in reader.stored:
             raise ValueError("blockwright.distributed.save_checkpoint did not write it")
-        self._forms = {
-            n.removeprefix(MODEL): own for n, own in reader.forms.items() if n.startswith(MODEL)
-        }
-        extras = [own for own in {"extra.0", f"extra.{ranks.rank}"} if own in reader.forms]
-        indices = [MODEL + name for name in self._forms if name.endswith(INDEX_NAMES)]
-        first = reader.read(["notes", *extras, *indices])
-        self._indices = {name.removeprefix(MODEL): first[name] for name in indices}
-        self._notes = notes = storage.from_tensor(first["notes"])
+        keys = [key for key in reader.stored if key.startswith(MODEL_PREFIX)]
+        self._stored = {key.removeprefix(MODEL_PREFIX): reader.stored[key] for key in keys}
+        extra_keys = {"extra.0", f"extra.{ranks.rank}"} & reader.stored.keys()
+        index_keys = [key for key in keys if key.endswith(INDEX_NAMES)]
+        tensors = reader.read(["notes", *extra_keys, *index_keys])
+        self._indices = {key.removeprefix(MODEL_PREFIX): tensors[key] for key in index_keys}
+        self._notes = notes = storage.deserialize(tensors["notes"])
         if notes["format_version"] != FORMAT_VERSION:
             raise ValueError(
                 f"it has format version {notes['format_version']}, and this release reads up to "
                 f"{FORMAT_VERSION}; a newer Blockwright may read it"
             )
-        own = first.get(f"extra.{ranks.rank}") if notes["ranks"] == ranks.size else None
-        self.extra: dict[str, Any] = storage.from_tensor(first["extra.0"] if own is None else own)
+        rank = ranks.rank if notes["ranks"] == ranks.size else 0
+        extra = tensors.get(f"extra.{rank}", tensors["extra.0"])
+        self.extra: dict[str, Any] = storage.deserialize(extra)
 
-    @property
-    def _strangers(self) -> set[str]:
-        return {*self._forms, *self._notes["objects"]} ^ self._state.keys()
-
-    def _layouts(self) -> dict[str, Layout]:
+    def _read_layouts(self) -> dict[str, Layout]:
         layouts, view = {}, self._view
         for name in self._notes["layers"]:
             layer: Any = view.model.get_submodule(name)
             shape = (layer.out_features, layer.in_features) if name in view.splits else layer._shape
-            prefix, taps = dotted(name, "_")[:-1], getattr(layer, "_taps", 1)
+            prefix, taps = f"{name}." if name else "", getattr(layer, "_taps", 1)
             try:
-                layouts[name] = stored_layout(self._forms | self._indices, prefix, shape, taps)
+                layouts[name] = stored_layout(self._stored | self._indices, prefix, shape, taps)
             except ValueError as error:
                 raise ValueError(f"layer {name!r}: {error}") from None
             if name in view.splits and layer._width % layouts[name].block[layer._axis]:
                 raise ValueError(
                     f"layer {name!r} was split for another block shape than {layouts[name].block}"
                 )
-        for name, form in self._forms.items():
-            wanted = view.whole_shape(name, self._state[name])
-            is_sized_by_layout = name.rpartition(".")[0] in layouts and name.endswith(
-                ("values", *INDEX_NAMES)
-            )
-            if form.shape != wanted and not is_sized_by_layout:
-                raise ValueError(
-                    f"{name!r} has shape {tuple(form.shape)}, but the model needs {wanted}"
-                )
         return layouts
 
-    def _room(self, key: str, name: str) -> Tensor:
-        """For a stored tensor of this parameter: only a shard, if the parameter is cut up."""
-        form, like = self._reader.forms[key], self._state[name]
+    def _check_shapes(self) -> None:
+        for name, stored in self._stored.items():
+            if name.rpartition(".")[0] in self._notes["layers"] and name.endswith(_SIZED_BY_LAYOUT):
+                continue
+            if stored.shape != (wanted := self._view.whole_shape(name, self._state[name])):
+                raise ValueError(
+                    f"{name!r} has shape {tuple(stored.shape)}, but the model needs {wanted}"
+                )
+
+    def _allocate(self, key: str, name: str) -> Tensor:
+        """A tensor to read `key` into. It is only a shard, if the parameter is sharded or split."""
+        stored, like = self._reader.stored[key], self._state[name]
         if self._view.is_split(name):
-            like = even_shards(self._view, name, like)
-        has_its_rows = form.shape[:1] == self._forms[name].shape[:1] and not key.endswith(
-            MATRIX_STATE
-        )
-        if shards.is_sharded(like) and has_its_rows:
-            return shards.zeros_like(like, form.shape, form.dtype)
-        return torch.empty_like(form, device="cpu")
+            like = even_shards_template(self._view, name, like)
+        has_same_rows = stored.shape[:1] == self._stored[name].shape[:1]
+        if shards.is_sharded(like) and has_same_rows and not key.endswith(MATRIX_STATE):
+            return shards.zeros_like(like, stored.shape, stored.dtype)
+        return torch.empty_like(stored, device="cpu")
 
     def _optimizer_keys(self, optimizers: list[Optimizer]) -> dict[str, str]:
-        """Each stored tensor's parameter."""
+        """The key of each of their stored tensors, with the name of its parameter."""
         stored, keys = self._notes["optimizers"], dict[str, str]()
-        kinds = [[own["kind"] for own in stored], [type(own).__name__ for own in optimizers]]
-        if optimizers and kinds[0] != kinds[1]:
-            raise ValueError(f"it holds the optimisers {kinds[0]}, but {kinds[1]} were given")
+        saved_types = [notes["kind"] for notes in stored]
+        given_types = [type(optimizer).__name__ for optimizer in optimizers]
+        if optimizers and saved_types != given_types:
+            raise ValueError(f"it holds the optimisers {saved_types}, but {given_types} were given")
         for number, (optimizer, notes) in enumerate(zip(optimizers, stored, strict=False)):
-            groups = [sorted(own["params"]) for own in notes["groups"]]
-            if list(map(sorted, names_in(optimizer, self._view))) != groups:
+            groups = [sorted(group["params"]) for group in notes["groups"]]
+            if list(map(sorted, group_names(optimizer, self._view))) != groups:
                 raise ValueError(
                     f"its {notes['kind']} has other groups of parameters than this one"
                 )
@@ -106,41 +113,39 @@ class _Loading:
                 keys |= {f"optimizer.{number}.{name}.{key}": name for key in large}
         return keys
 
-    def into(self, optimizers: list[Optimizer]) -> None:
+    def load(self, optimizers: list[Optimizer]) -> None:
         view, notes = self._view, self._notes
-        is_plain = not (view.splits or any(map(shards.is_sharded, self._state.values())))
-        if self._strangers and is_plain and not optimizers:
-            found = self._reader.read([MODEL + name for name in self._forms])
-            tensors = {name: found[MODEL + name] for name in self._forms}
-            restore(view.model, Checkpoint(tensors, notes["layers"], notes["attention"], None))
+        if unmatched := {*self._stored, *notes["objects"]} ^ self._state.keys():
+            if optimizers or view.splits or any(map(shards.is_sharded, self._state.values())):
+                name = min(unmatched)
+                raise ValueError(
+                    f"only {'the model' if name in self._state else 'the checkpoint'} has "
+                    f"{name!r}; the same layers must be sparse in both, with any layout"
+                )
+            # A plain model can have its layers replaced, as by `bw.load`.
+            tensors = self._reader.read([MODEL_PREFIX + name for name in self._stored])
+            state = {name: tensors[MODEL_PREFIX + name] for name in self._stored}
+            restore(view.model, Checkpoint(state, notes["layers"], notes["attention"], None))
             return
-        if self._strangers:
-            name = min(self._strangers)
-            raise ValueError(
-                f"only {'the model' if name in self._state else 'the checkpoint'} has {name!r}; "
-                "the same layers must be sparse in both, with any layout"
-            )
-        layouts = self._layouts()
-        keys = {MODEL + name: name for name in self._forms if name not in self._indices}
-        keys |= self._optimizer_keys(optimizers)
-        found = self._reader.fill({key: self._room(key, name) for key, name in keys.items()})
+        layouts = self._read_layouts()
+        self._check_shapes()
+        model_keys = {MODEL_PREFIX + n: n for n in self._stored if n not in self._indices}
+        keys = model_keys | self._optimizer_keys(optimizers)
+        tensors = self._reader.fill({key: self._allocate(key, name) for key, name in keys.items()})
 
-        self._adopt(layouts)
-        view = self._view = WholeView(view.model)
+        self._switch_layouts(layouts)
+        view = self._view = WholeModelView(view.model)
         for key, name in keys.items():
             if view.is_split(name):
-                found[key] = view.part(name, shards.gather_whole(found[key]))
-        known = notes["objects"] | {
-            name: found[key] for key, name in keys.items() if key.startswith(MODEL)
-        }
-        names = {key: view.name_of(key) for key in view.model.state_dict()}
-        view.model.load_state_dict(
-            {key: known[n] for key, n in names.items() if n in known}, strict=False
-        )
+                tensors[key] = view.select_part(name, shards.gather_whole(tensors[key]))
+        state = notes["objects"] | {name: tensors[key] for key, name in model_keys.items()}
+        names = {local: view.whole_name(local) for local in view.model.state_dict()}
+        local_state = {local: state[name] for local, name in names.items() if name in state}
+        view.model.load_state_dict(local_state, strict=False)
         for number, optimizer in enumerate(optimizers):
-            self._load_optimizer(optimizer, number, found)
+            self._load_optimizer(optimizer, number, tensors)
 
-    def _adopt(self, layouts: dict[str, Layout]) -> None:
+    def _switch_layouts(self, layouts: dict[str, Layout]) -> None:
         resplit(self._view.splits, layouts, self._notes["owners"])
         for name, layout in layouts.items():
             layer = self._view.model.get_submodule(name)
@@ -148,15 +153,15 @@ class _Loading:
                 replicas.before_new_layout(layer)
                 layer._switch_layout(layout)
 
-    def _load_optimizer(self, optimizer: Optimizer, number: int, found: dict[str, Tensor]) -> None:
-        notes, names = self._notes["optimizers"][number], names_in(optimizer, self._view)
-        places = {name: place for place, name in enumerate(name for own in names for name in own)}
+    def _load_optimizer(self, optimizer: Optimizer, number: int, read: dict[str, Tensor]) -> None:
+        notes, names = self._notes["optimizers"][number], group_names(optimizer, self._view)
+        indices = {name: index for index, name in enumerate(chain.from_iterable(names))}
         groups = [
-            group | {"params": [places[name] for name in own]}
-            for group, own in zip(notes["groups"], names, strict=True)
+            group | {"params": [indices[name] for name in members]}
+            for group, members in zip(notes["groups"], names, strict=True)
         ]
         states = {
-            places[name]: small | {key: found[f"optimizer.{number}.{name}.{key}"] for key in large}
+            indices[name]: small | {key: read[f"optimizer.{number}.{name}.{key}"] for key in large}
             for name, (small, large) in notes["states"].items()
             if small or large
         }
@@ -167,20 +172,40 @@ class _Loading:
 def load_checkpoint(
     model: nn.Module, path: PathLike, *, optimizers: Iterable[Optimizer] = (), group: Any = None
 ) -> dict[str, Any] | None:
-    """Load the last whole checkpoint in the folder `path`, or that very one. Returns its `extra`.
+    """Load the latest complete checkpoint that `save_checkpoint` wrote. Every rank calls this.
 
-    If there is none yet, the result is None and nothing changes. Every rank calls this, and there
-    may be another number of them than saved it. Layers take the stored layouts.
+    The number of ranks and the wrapper may differ from those that saved it. The same layers must be
+    sparse, and they take the stored layouts. Without optimisers, a dense model that is neither
+    sharded nor split will do too, which is the way to `bw.save` and `bw.export`.
+
+    The metadata of `torch.distributed.checkpoint` is a pickle, so **load only your own files**.
+
+    Args:
+        model: The model to load into, which may be wrapped, sharded or split.
+        path: The folder that was given to `save_checkpoint`, or one checkpoint inside it.
+        optimizers: Either none, or optimisers of the saved classes, in the same order and with the
+            same groups of parameters.
+        group: The process group. The default is all ranks.
+
+    Returns:
+        The `extra` that this rank saved, or at another world size, the first rank's. If there is no
+        checkpoint yet, the result is None and nothing changes.
+
+    Raises:
+        FormatError: The checkpoint is damaged, foreign or of a newer format; `path` names one that
+            was never finished; or it does not fit the model or the optimisers. Nothing has then
+            changed.
+        TypeError: An argument has the wrong type.
     """
-    model, optimizers, ranks = unwrapped(model), as_optimizers(optimizers), Ranks.of(group)
-    chosen = ranks.first(lambda: storage.last_whole(Path(path)))
-    if chosen is None:
+    model, optimizers, ranks = unwrap_model(model), as_optimizers(optimizers), Ranks.of(group)
+    folder = ranks.first(lambda: storage.find_latest(Path(path)))
+    if folder is None:
         return None
-    reader = storage.Reader(chosen, ranks)
+    reader = storage.CheckpointReader(folder, ranks)
     try:
-        loading = _Loading(reader, WholeView(model), ranks)
-        loading.into(optimizers)
+        loader = _CheckpointLoader(reader, model, ranks)
+        loader.load(optimizers)
     except ValueError as error:
-        is_named = os.fspath(chosen) in str(error)
-        raise FormatError(f"cannot load {chosen}: " * (not is_named) + str(error)) from None
-    return loading.extra
+        is_named = os.fspath(folder) in str(error)
+        raise FormatError(f"cannot load {folder}: " * (not is_named) + str(error)) from None
+    return loader.extra

@@ -1,20 +1,26 @@
-"""Sharing a layer's features out among ranks, so that each has as many blocks."""
+"""Sharing a layer's features out among ranks, so that each has as many blocks.
+
+A unit is a run of `width` neighbouring features that stay together, such as a block row or a head.
+Axis 0 is a layer's outputs, and axis 1 its inputs.
+"""
 
 import heapq
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from blockwright.layout import Layout
+from blockwright.layout.geometry import Pair
 
-Numbers = NDArray[np.int64]
+IndexArray = NDArray[np.int64]
 
 
-def balanced(costs: NDArray[np.floating], ranks: int) -> Numbers:
+def assign_units(costs: NDArray[np.floating], ranks: int) -> IndexArray:
     """Each unit's rank. The costliest goes first, to whichever rank has least so far.
 
-    Units of a rank need not be neighbours: a cut beside a hub could not be moved by less than it.
+    A rank's units need not be neighbours: one very dense unit would unbalance contiguous ranges.
     """
     loads, owners = [(0.0, 0, rank) for rank in range(ranks)], np.empty(len(costs), np.int64)
     for unit in np.argsort(-costs, kind="stable"):
@@ -24,43 +30,46 @@ def balanced(costs: NDArray[np.floating], ranks: int) -> Numbers:
     return owners
 
 
-def features_of(units: Numbers, width: int, total: int) -> Numbers:
-    """The last unit of all may be cut short."""
+def features_of(units: IndexArray, width: int, total: int) -> IndexArray:
+    """The features of these units. The layer's last unit may be short."""
     features = (units[:, None] * width + np.arange(width)).ravel()
     return features[features < total]
 
 
-def _places(layout: Layout) -> list[Numbers]:
+def _block_coordinates(layout: Layout) -> list[IndexArray]:
     return [layout.block_rows.astype(np.int64), layout.block_cols.astype(np.int64)]
 
 
-def weights_by_unit(layout: Layout, axis: int, width: int, units: int) -> NDArray[np.floating]:
-    owners = _places(layout)[axis] * layout.block[axis] // width
-    return np.bincount(owners, minlength=units) * float(layout.block[0] * layout.block[1])
+def count_weights(units: int, matrix: Layout | Pair, axis: int, width: int) -> NDArray[Any]:
+    """The weights in each unit of a sparse matrix, or of a dense one of this shape."""
+    if not isinstance(matrix, Layout):
+        return np.full(units, width * matrix[1 - axis])
+    block_units = _block_coordinates(matrix)[axis] * matrix.block[axis] // width
+    return np.bincount(block_units, minlength=units) * float(matrix.block[0] * matrix.block[1])
 
 
-def _lines(features: Numbers, side: int) -> Numbers:
+def _block_lines(features: IndexArray, side: int) -> IndexArray:
     """The block rows, or columns, that these whole units of features make."""
     return features[::side] // side
 
 
-def part_of(layout: Layout, axis: int, features: Numbers) -> tuple[Layout, Numbers]:
+def select_part(layout: Layout, axis: int, features: IndexArray) -> tuple[Layout, IndexArray]:
     """The layout of these outputs, or inputs, and which of the whole's blocks it has."""
-    places, lines = _places(layout), _lines(features, layout.block[axis])
-    blocks = np.flatnonzero(np.isin(places[axis], lines))
-    places, shape = [own[blocks] for own in places], list(layout.shape)
-    places[axis], shape[axis] = np.searchsorted(lines, places[axis]), len(features)
-    return Layout.from_indices(places[0], places[1], shape, layout.block), blocks
+    coordinates, lines = _block_coordinates(layout), _block_lines(features, layout.block[axis])
+    blocks = np.flatnonzero(np.isin(coordinates[axis], lines))
+    coordinates, shape = [indices[blocks] for indices in coordinates], list(layout.shape)
+    coordinates[axis], shape[axis] = np.searchsorted(lines, coordinates[axis]), len(features)
+    return Layout.from_indices(coordinates[0], coordinates[1], shape, layout.block), blocks
 
 
-def whole_of(parts: Sequence[Layout], axis: int, features: Sequence[Numbers]) -> Layout:
-    block, shape, found = parts[0].block, list(parts[0].shape), []
-    if any(own.block != block for own in parts):
+def join_parts(parts: Sequence[Layout], axis: int, features: Sequence[IndexArray]) -> Layout:
+    block, shape, all_coordinates = parts[0].block, list(parts[0].shape), []
+    if any(part.block != block for part in parts):
         raise ValueError("the parts of a split layer have different block shapes")
-    for part, own in zip(parts, features, strict=True):
-        places = _places(part)
-        places[axis] = _lines(own, block[axis])[places[axis]]
-        found.append(places)
-    rows, cols = np.concatenate(found, 1)
+    for part, part_features in zip(parts, features, strict=True):
+        coordinates = _block_coordinates(part)
+        coordinates[axis] = _block_lines(part_features, block[axis])[coordinates[axis]]
+        all_coordinates.append(coordinates)
+    rows, cols = np.concatenate(all_coordinates, 1)
     shape[axis] = sum(map(len, features))
     return Layout.from_indices(rows, cols, shape, block)

@@ -1,68 +1,49 @@
 """Taking FSDP2 off a model and putting it on again, while each rank keeps only its own shards.
 
 PyTorch has no call for this, and refuses to shard a module twice. So this removes what
-`fully_shard` added, and is the one place that knows what that is.
+`fully_shard` added.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
 
-from blockwright.interop import shards
-
-_ATTRIBUTES = "__composable_api_", "_is_fsdp_managed_module", "_fsdp_use_orig_params"
+from blockwright.interop import compat, shards
 
 
-def _is_fsdps(hook: Any) -> bool:
-    function = getattr(hook, "hook", hook)  # load_state_dict's hooks come wrapped
-    return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp")
-
-
-def show_shards(model: nn.Module) -> None:
-    """After a pass without gradients FSDP keeps gathered copies, and would use them again."""
+def reshard(model: nn.Module) -> None:
+    """Drop the gathered copies that FSDP keeps after a pass without gradients, and would reuse."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
 
 
-def take_off(model: nn.Module) -> None:
-    show_shards(model)
+def remove_fsdp(model: nn.Module) -> None:
+    reshard(model)
     for module in model.modules():
-        if isinstance(module, FSDPModule):
-            _module_state_mapping.pop(module, None)
-            module.__class__ = type(module).__bases__[-1]
-        attributes = vars(module)
-        for name in list(attributes):
-            if name.startswith(_ATTRIBUTES):
-                del attributes[name]
-            elif name.endswith("_hooks") and isinstance(hooks := attributes[name], dict):
-                for key in [key for key, hook in hooks.items() if _is_fsdps(hook)]:
-                    del hooks[key]
-                    module._forward_pre_hooks_with_kwargs.pop(key, None)
+        compat.remove_fsdp(module)
 
 
-def put_on(model: nn.Module, shard: Callable[[nn.Module], object]) -> None:
-    """It shards empty stand-ins, which then give way to the parameters that optimisers hold."""
-    places = [
-        (module._parameters, name, own)
+def reapply_fsdp(model: nn.Module, shard: Callable[[nn.Module], object]) -> None:
+    """Shard empty placeholders, and then put back the parameters that optimisers hold."""
+    sharded = [
+        (module, name, parameter)
         for module in model.modules()
-        for name, own in module._parameters.items()
-        if own is not None and shards.is_sharded(own)
+        for name, parameter in compat.parameters_of(module).items()
+        if shards.is_sharded(parameter)
     ]
-    stand_ins = {
-        own: nn.Parameter(torch.empty(own.shape, dtype=own.dtype, device="meta"), own.requires_grad)
-        for *_, own in places
+    placeholders = {
+        p: nn.Parameter(torch.empty(p.shape, dtype=p.dtype, device="meta"), p.requires_grad)
+        for *_, p in sharded
     }
     try:
-        for parameters, name, own in places:
-            parameters[name] = stand_ins[own]
+        for module, name, parameter in sharded:
+            compat.set_parameter(module, name, placeholders[parameter])
         shard(model)
     finally:
-        for parameters, name, own in places:
-            parameters[name] = own
+        for module, name, parameter in sharded:
+            compat.set_parameter(module, name, parameter)
     # This is how FSDP is told that parameters were assigned.
     model.load_state_dict({}, strict=False)

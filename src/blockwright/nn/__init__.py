@@ -1,4 +1,13 @@
-"""Block-sparse modules for PyTorch."""
+"""Block-sparse modules for PyTorch.
+
+Start with `linear`. It and `conv` build on `layer` (parameters and loading), which builds on
+`matrix` (the blocks, and the buffers that place them); `relayout` changes a layer's pattern.
+The recurrent modules share `recurrent` and `reuse`. `attention` runs under a sparse mask, whereas
+`multihead` is PyTorch's dense attention with projections that may be sparse.
+
+`io/` saves and loads models, `hf/` works with transformers, and `hooks/` keeps optimisers and
+data-parallel wrappers in step with layouts.
+"""
 
 from blockwright.nn import functional, init
 from blockwright.nn.attention import Attention, KeyValueCache

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,66 +19,98 @@ from blockwright.ops.checks import check_are_tensors
 
 def alibi_slopes(heads: int) -> list[float]:
     """ALiBi's geometric series. Heads past a power of two fall between the others."""
-    whole = 1 << as_int(heads, "heads", 1).bit_length() - 1
-    steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
-    return [2 ** (-4 * step / whole) for step in steps]
+    power = 1 << as_int(heads, "heads", 1).bit_length() - 1
+    steps = [*range(2, 2 * power + 1, 2), *range(1, 2 * (heads - power), 2)]
+    return [2 ** (-4 * step / power) for step in steps]
 
 
 class KeyValueCache:
-    """The keys and values that one `Attention` has seen, for decoding. It starts empty."""
+    """The KV cache of one `bw.nn.Attention`, for decoding a sequence piece by piece.
+
+    It starts empty. Pass it as `cache=` to each call of the layer. Without gradients it grows by
+    doubling, and is written in place. A call that fails leaves its contents as they were.
+
+    Attributes:
+        length: The number of positions that it holds.
+    """
 
     def __init__(self) -> None:
         self.length = 0
-        self._room: Sequence[Tensor] = ()
+        self._buffers: Sequence[Tensor] = ()
 
-    def _with(self, k: Tensor, v: Tensor) -> list[Tensor]:
-        """The earlier keys and values, then these. They count once `length` has moved on."""
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # The first release's pickles call the buffers `_room`.
+        self._buffers = vars(self).pop("_room", None) or state.get("_buffers", ())
+
+    def _append(self, k: Tensor, v: Tensor) -> list[Tensor]:
+        """The earlier keys and values, then these. The caller raises `length` on success."""
         start, end = self.length, self.length + k.shape[2]
         if start == 0:
-            self._room = k, v
+            self._buffers = k, v
             return [k, v]
-        first = self._room[0]
-        if (first.shape[:2], first.shape[3], first.dtype) != (k.shape[:2], k.shape[3], k.dtype):
+        keys = self._buffers[0]
+        if (keys.shape[:2], keys.shape[3], keys.dtype) != (k.shape[:2], k.shape[3], k.dtype):
             raise ValueError(
-                f"the cache holds {first.dtype} keys of shape {tuple(first[:, :, :start].shape)}, "
+                f"the cache holds {keys.dtype} keys of shape {tuple(keys[:, :, :start].shape)}, "
                 f"which {k.dtype} keys of shape {tuple(k.shape)} cannot follow"
             )
-        pairs = list(zip(self._room, (k, v), strict=True))
-        is_locked = first.is_inference() and not torch.is_inference_mode_enabled()
-        if end > first.shape[2] or is_locked or torch.is_grad_enabled():
+        pairs = list(zip(self._buffers, (k, v), strict=True))
+        is_read_only = keys.is_inference() and not torch.is_inference_mode_enabled()
+        if end > keys.shape[2] or is_read_only or torch.is_grad_enabled():
             # Doubling makes a step's cost constant. Autograd allows no writing in place.
             spare = 0 if torch.is_grad_enabled() else end
-            self._room = [
-                torch.cat(
-                    [old[:, :, :start], new, new.new_zeros(*k.shape[:2], spare, k.shape[3])], 2
-                )
-                for old, new in pairs
+            shape = *k.shape[:2], spare, k.shape[3]
+            self._buffers = [
+                torch.cat([old[:, :, :start], new, new.new_zeros(shape)], 2) for old, new in pairs
             ]
         else:
             for old, new in pairs:
                 old[:, :, start:end] = new
-        return [room[:, :, :end] for room in self._room]
+        return [buffer[:, :, :end] for buffer in self._buffers]
 
 
 @functools.cache
-def _kept_slopes(device: torch.device, slopes: tuple[float, ...]) -> Tensor:
+def _cached_slopes(device: torch.device, slopes: tuple[float, ...]) -> Tensor:
     with torch.inference_mode(False):
         return torch.tensor(slopes, dtype=torch.float64, device=device)
 
 
 def _slopes_on(device: torch.device, slopes: list[float]) -> Tensor:
-    """Kept on a GPU, where a copy from the host would wait and could not be captured."""
+    """They are cached on a GPU, where a copy from the host would wait, and break graph capture."""
     if device.type == "cpu" or torch.compiler.is_compiling():
         return torch.tensor(slopes, dtype=torch.float64, device=device)
-    return _kept_slopes(device, tuple(slopes))
+    return _cached_slopes(device, tuple(slopes))
 
 
 class Attention(nn.Module):
-    """Multi-head attention under a `Mask`, on inputs of [batch, length, embed_dim].
+    """Multi-head attention under a `bw.Mask`, whose cost follows the mask's blocks.
 
-    `mask` serves any length up to its own. The projections `q_proj`, `k_proj`, `v_proj` and
-    `out_proj` start as `torch.nn.Linear`, and `bw.sparsify` can make them sparse. The other options
-    are those of `bw.attention`.
+    Inputs are `[batch, length, embed_dim]`. The layer projects them, calls `bw.attention`, and
+    projects the result.
+
+    Args:
+        embed_dim: The size of the input's and the output's last axis.
+        num_heads: The number of query heads.
+        mask: Which keys each query may see. It serves any length up to its own. It is a setting,
+            and is not in the `state_dict`. If it is None, each call must give a mask.
+        num_kv_heads: The number of key and value heads, which must divide `num_heads`. The default
+            is `num_heads`.
+        head_dim: The size of a head, up to 256. The default is `embed_dim // num_heads`.
+        bias: Whether the four projections have biases.
+        dropout: The share of attention weights to drop in training mode.
+        alibi: Whether to apply ALiBi, with its usual slopes for this number of heads.
+        softcap: If given, a score `s` becomes `softcap * tanh(s / softcap)`.
+        device, dtype: Those of the projections.
+
+    Attributes:
+        embed_dim, num_heads, num_kv_heads, head_dim, mask, dropout, softcap: The layer's settings.
+        q_proj, k_proj, v_proj, out_proj: The projections. They start as `torch.nn.Linear`, and
+            `bw.sparsify` can make them sparse.
+
+    Raises:
+        TypeError: `mask` is not a `bw.Mask`, or a size is not an int.
+        ValueError: A number is out of range, or the heads do not divide as they must.
     """
 
     def __init__(
@@ -98,9 +131,8 @@ class Attention(nn.Module):
         super().__init__()
         self.embed_dim = as_int(embed_dim, "embed_dim", 1)
         self.num_heads = as_int(num_heads, "num_heads", 1)
-        self.num_kv_heads = as_int(
-            num_heads if num_kv_heads is None else num_kv_heads, "num_kv_heads", 1
-        )
+        kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        self.num_kv_heads = as_int(kv_heads, "num_kv_heads", 1)
         checks.check_groups(self.num_heads, self.num_kv_heads)
         if head_dim is None and embed_dim % num_heads:
             raise ValueError(
@@ -124,12 +156,12 @@ class Attention(nn.Module):
         self.v_proj = projection(embed_dim, self.num_kv_heads * head_dim)
         self.out_proj = projection(num_heads * head_dim, embed_dim)
 
-    def _projections(self, x: Tensor, context: Tensor | None) -> Sequence[Tensor]:
+    def _project(self, x: Tensor, context: Tensor | None) -> Sequence[Tensor]:
         source = x if context is None else context
         return self.q_proj(x), self.k_proj(source), self.v_proj(source)
 
-    def _for_own_heads(self, mask: Mask) -> tuple[Mask, list[float] | None]:
-        """The mask and the slopes. A layer that is split among ranks has only some heads."""
+    def _local_mask_and_slopes(self, mask: Mask) -> tuple[Mask, list[float] | None]:
+        """The mask and slopes of this rank's heads, which are all unless the layer is split."""
         return mask, self.slopes
 
     def forward(
@@ -141,10 +173,23 @@ class Attention(nn.Module):
         key_mask: Tensor | None = None,
         cache: KeyValueCache | None = None,
     ) -> Tensor:
-        """Keys and values come from `context`, or else from `x`.
+        """Attend from `x` to itself, or to a context.
 
-        `mask` stands in for the layer's own, and without a cache it must fit exactly. With a
-        `cache`, `x` follows what the cache has seen, and `key_mask` covers both.
+        Args:
+            x: The source of the queries, `[batch, length, embed_dim]`.
+            context: The source of the keys and values, `[batch, keys, embed_dim]`, if not `x`.
+            mask: A mask to use in place of the layer's. Without a cache, it must fit exactly.
+            key_mask: `[batch, keys]` of bools or integers, true for a key that may be seen. With a
+                cache it covers the cached positions too.
+            cache: A `KeyValueCache` for self-attention. `x` then follows the positions that the
+                cache holds, and is added to them.
+
+        Returns:
+            The output, `[batch, length, embed_dim]`.
+
+        Raises:
+            ValueError: A shape does not fit the layer, the mask or the cache; there is no mask; or
+                both `context` and `cache` are given.
         """
         source = x if context is None else context
         for name, tensor in (("x", x), ("context", source)):
@@ -154,22 +199,21 @@ class Attention(nn.Module):
                     f"{name} has shape {tuple(tensor.shape)}, "
                     f"but needs [batch, length, {self.embed_dim}]"
                 )
-        chosen = self.mask if mask is None else mask
-        if chosen is None:
+        offset, mask = (0, self.mask) if mask is None else (None, mask)
+        if mask is None:
             raise ValueError("this layer has no mask of its own, so it needs mask=")
         if cache is not None and context is not None:
             raise ValueError("a cache is for self-attention; it cannot go with a context")
 
-        q, k, v = map(self._heads, self._projections(x, context))
-        offset = 0 if mask is None else None
+        q, k, v = map(self._split_heads, self._project(x, context))
         if cache is not None:
-            offset, (k, v) = cache.length, cache._with(k, v)
-        chosen, slopes = self._for_own_heads(chosen)
+            offset, (k, v) = cache.length, cache._append(k, v)
+        mask, slopes = self._local_mask_and_slopes(mask)
         out = attention(
             q,
             k,
             v,
-            chosen,
+            mask,
             dropout_p=self.dropout if self.training else 0.0,
             key_mask=key_mask,
             alibi_slopes=None if slopes is None else _slopes_on(x.device, slopes),
@@ -181,7 +225,7 @@ class Attention(nn.Module):
         y: Tensor = self.out_proj(out.transpose(1, 2).flatten(2))
         return y
 
-    def _heads(self, features: Tensor) -> Tensor:
+    def _split_heads(self, features: Tensor) -> Tensor:
         return torch.unflatten(features, 2, (-1, self.head_dim)).transpose(1, 2)
 
     def extra_repr(self) -> str:

@@ -21,53 +21,85 @@ __all__ = [
 
 
 def sparse_relu(x: Tensor, alpha: float = 1.0) -> Tensor:
-    """`relu(x - mean - alpha * deviation)` along the last axis. The threshold gets no gradient."""
+    """A ReLU whose threshold follows each row's statistics, so that few outputs are positive.
+
+    It is `relu(x - mean - alpha * deviation)`, with the mean and the standard deviation of the last
+    axis. The threshold gets no gradient.
+
+    Args:
+        x: The input.
+        alpha: How many standard deviations above the mean the threshold lies.
+
+    Returns:
+        A tensor like `x`.
+    """
     wide = x.detach().to(torch.promote_types(x.dtype, torch.float32))
     deviation, mean = torch.std_mean(wide, -1, correction=0, keepdim=True)
     return (x - (mean + alpha * deviation)).relu().to(x.dtype)
 
 
 def rectified_top_k(x: Tensor, k: int, *, rebase: bool = True) -> Tensor:
-    """The `k` largest along the last axis become `relu(x - t)`, and the rest zero.
+    """Keep the `k` largest elements along the last axis, as `relu(x - t)`, and zero the rest.
 
-    With `rebase`, `t` is the least of them, if that is positive. Otherwise it is zero.
+    Args:
+        x: The input.
+        k: How many elements of each row to keep.
+        rebase: Whether `t` is the least of the kept elements, when that is positive. Otherwise `t`
+            is zero. It gets no gradient.
+
+    Returns:
+        A tensor like `x`.
+
+    Raises:
+        ValueError: `k` is not from 1 to the size of the last axis.
     """
-    largest, places = x.topk(as_int(k, "k", 1, x.shape[-1]))
+    largest, indices = x.topk(as_int(k, "k", 1, x.shape[-1]))
     if rebase:
         largest = largest - largest[..., -1:].detach().relu()
-    return torch.zeros_like(x).scatter(-1, places, largest.relu())
+    return torch.zeros_like(x).scatter(-1, indices, largest.relu())
 
 
 def masked_top_k_softmax(
     x: Tensor, k: int, mask: Tensor | None = None, *, scale: float = 1.0
 ) -> Tensor:
-    """The softmax of the `k` largest of `x * mask * scale` along the last axis. The rest are 0.
+    """Take the softmax of the `k` largest of `x * mask * scale` along the last axis.
 
-    Places where `mask` is zero are left out, whatever `x` holds. A row with none left gets zeros.
+    Args:
+        x: The logits.
+        k: How many elements of each row take part.
+        mask: Factors that broadcast with `x`. Where one is zero, the element is left out, whatever
+            `x` holds there.
+        scale: A factor on all the logits.
+
+    Returns:
+        The weights, with zeros for the other elements. A row that is wholly masked is all zeros.
+
+    Raises:
+        ValueError: `k` is not from 1 to the size of the last axis.
     """
     k = as_int(k, "k", 1, x.shape[-1])
     if mask is None:
-        largest, places = (x * scale).topk(k)
-        return torch.zeros_like(x).scatter(-1, places, largest.softmax(-1).to(x.dtype))
-    is_out = mask == 0
-    logits = (x.masked_fill(is_out, 0) * mask * scale).masked_fill(is_out, -math.inf)
-    (largest, places), is_empty = logits.topk(k), is_out.all(-1, keepdim=True)
+        largest, indices = (x * scale).topk(k)
+        return torch.zeros_like(x).scatter(-1, indices, largest.softmax(-1).to(x.dtype))
+    is_masked = mask == 0
+    logits = (x.masked_fill(is_masked, 0) * mask * scale).masked_fill(is_masked, -math.inf)
+    (largest, indices), is_empty = logits.topk(k), is_masked.all(-1, keepdim=True)
     weights = largest.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
-    return torch.zeros_like(logits, dtype=x.dtype).scatter(-1, places, weights.to(x.dtype))
+    return torch.zeros_like(logits, dtype=x.dtype).scatter(-1, indices, weights.to(x.dtype))
 
 
-def _filtered(x: Tensor, scale: float, limit: float | None, infs: bool, nans: bool) -> Tensor:
+def _filter_values(x: Tensor, scale: float, limit: float | None, infs: bool, nans: bool) -> Tensor:
     x = x.masked_fill(x.isinf(), 0) if infs else x
     x = (x.masked_fill(x.isnan(), 0) if nans else x) * scale
     return x if limit is None else x.clamp(-limit, limit)
 
 
-class _Filter(torch.autograd.Function):
+class _GradientFilter(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
     def forward(x: Tensor, settings: Any, forward: bool) -> Tensor:
-        return _filtered(x, *settings) if forward else x.clone()
+        return _filter_values(x, *settings) if forward else x.clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -75,7 +107,7 @@ class _Filter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _filtered(grad, *ctx.settings), None, None
+        return _filter_values(grad, *ctx.settings), None, None
 
 
 def filter_gradient(
@@ -87,12 +119,26 @@ def filter_gradient(
     zero_nans: bool = False,
     forward: bool = False,
 ) -> Tensor:
-    """`x`, whose gradient is cleared of infinities or NaNs, scaled, and then clamped to +-`limit`.
+    """Pass `x` on, and clean its gradient on the way back.
 
-    With `forward`, so is `x` itself. A NaN that is not zeroed stays NaN.
+    The gradient is first cleared of infinities or NaNs, then scaled, and then clamped. A NaN that
+    is not cleared stays NaN.
+
+    Args:
+        x: The input.
+        scale: The factor on the gradient.
+        limit: The gradient is clamped to between `-limit` and `limit`. None means no clamping.
+        zero_infs, zero_nans: Whether to replace infinities, and NaNs, with zero.
+        forward: Whether to filter `x` itself in the same way.
+
+    Returns:
+        A copy of `x`, which is filtered if `forward` is true.
+
+    Raises:
+        ValueError: `limit` is negative or not finite.
     """
     settings = scale, None if limit is None else as_number(limit, "limit"), zero_infs, zero_nans
-    return _Filter.apply(x, settings, forward)  # type: ignore[no-any-return,no-untyped-call]
+    return _GradientFilter.apply(x, settings, forward)  # type: ignore[no-any-return,no-untyped-call]
 
 
 def dropout(
@@ -103,20 +149,31 @@ def dropout(
     mask_shape: Sequence[int] | None = None,
     generator: torch.Generator | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`x` with the share `p` dropped and the rest scaled up, and the bools of those that were kept.
+    """Dropout that returns its mask, so that the same elements can be dropped again.
 
-    Pass that mask to drop the same again. A new one has `mask_shape`, which must broadcast to `x`.
+    It always applies: there is no training mode.
+
+    Args:
+        x: The input.
+        p: The share to drop, from 0 to 1. The rest is scaled by `1 / (1 - p)`.
+        mask: Bools that are true for the elements to keep, such as an earlier call returned.
+            None draws a new mask.
+        mask_shape: The shape of a new mask, which must broadcast to `x`. The default is `x.shape`.
+        generator: The source of a new mask. The default is PyTorch's global one.
+
+    Returns:
+        The result, and the mask.
+
+    Raises:
+        ValueError: `p` is out of range, or the mask is not bools that broadcast to `x`.
     """
     keep = 1 - as_share(p, "p")
     if mask is None:
         shape = x.shape if mask_shape is None else mask_shape
         mask = torch.rand(shape, device=x.device, generator=generator) < keep
-    pairs = zip(mask.shape[::-1], x.shape[::-1], strict=False)
-    if (
-        mask.dtype is not torch.bool
-        or mask.dim() > x.dim()
-        or any(a not in (1, b) for a, b in pairs)
-    ):
+    sizes = zip(mask.shape[::-1], x.shape[::-1], strict=False)
+    broadcasts = mask.dim() <= x.dim() and all(size in (1, full) for size, full in sizes)
+    if mask.dtype is not torch.bool or not broadcasts:
         raise ValueError(
             f"the mask must be bools that broadcast to {tuple(x.shape)}, "
             f"got {mask.dtype} of shape {tuple(mask.shape)}"
@@ -132,12 +189,24 @@ def segmented_layer_norm(
     *,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Layer norm of each equal part of the last axis. `weight` and `bias` span all of it."""
+    """Apply layer norm to each of several equal parts of the last axis.
+
+    Args:
+        x: The input.
+        segments: The number of parts.
+        weight, bias: A factor and a term for each element of the whole last axis, or None.
+        eps: What is added to each variance.
+
+    Returns:
+        A tensor of the shape of `x`.
+
+    Raises:
+        ValueError: `segments` is not positive, or does not divide the last axis.
+    """
     width = x.shape[-1]
     if width % as_int(segments, "segments", 1):
         raise ValueError(f"{segments} segments do not divide the last axis, of {width}")
-    y = F.layer_norm(
-        x.unflatten(-1, (segments, width // segments)), (width // segments,), eps=eps
-    ).flatten(-2)
+    size = width // segments
+    y = F.layer_norm(x.unflatten(-1, (segments, size)), (size,), eps=eps).flatten(-2)
     y = y if weight is None else y * weight
     return y if bias is None else y + bias

@@ -27,7 +27,7 @@ def stored_layout(
     Raises ValueError or TypeError unless the layer's tensors all agree with each other.
     """
     values, row_starts, block_cols, matrix_shape = (
-        _tensor(state, prefix, name) for name in ("values", *INDEX_NAMES)
+        _get_tensor(state, prefix, name) for name in ("values", *INDEX_NAMES)
     )
     if matrix_shape.shape != (2,) or tuple(matrix_shape.tolist()) != shape:
         raise ValueError(
@@ -45,12 +45,12 @@ def stored_layout(
     if len(values) != layout.nnz:
         raise ValueError(f"values has {len(values)} blocks, but block_cols has {layout.nnz}")
     for name in ("bias", "gain"):
-        if prefix + name in state and (found := _tensor(state, prefix, name).shape) != shape[:1]:
-            raise ValueError(f"{name} has shape {tuple(found)}, but the layer needs {shape[:1]}")
+        if prefix + name in state and (size := _get_tensor(state, prefix, name).shape) != shape[:1]:
+            raise ValueError(f"{name} has shape {tuple(size)}, but the layer needs {shape[:1]}")
     return layout
 
 
-def _tensor(state: Mapping[str, object], prefix: str, name: str) -> Tensor:
+def _get_tensor(state: Mapping[str, object], prefix: str, name: str) -> Tensor:
     if prefix + name not in state:
         raise ValueError(
             f"{name} is missing; a layout is loaded from values, {', '.join(INDEX_NAMES)} together"

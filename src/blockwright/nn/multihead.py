@@ -1,7 +1,5 @@
 """Multi-head attention whose four projections are layers of their own, so each can be sparse."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any, Self
 
@@ -9,17 +7,41 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from blockwright.nn.dense import dense_linear
-from blockwright.nn.layer import Device
+from blockwright.nn.dense import copy_parameter, dense_linear
+from blockwright.nn.layer import Device, full_type_name
 from blockwright.nn.linear import Linear
 from blockwright.nn.stand_in import stand_in
 
 
 class MultiheadAttention(nn.Module):
-    """A drop-in for `torch.nn.MultiheadAttention`, with the same arguments and results.
+    """A drop-in for `torch.nn.MultiheadAttention` whose projections can be sparse.
 
-    PyTorch's module reads dense weights directly. This one calls its children `q_proj`, `k_proj`,
-    `v_proj` and `out_proj`, which start as `torch.nn.Linear` and may be replaced by sparse layers.
+    PyTorch's module reads dense weights directly. This one takes the same arguments and gives the
+    same results, but calls four child layers, and its `state_dict` uses their names. `bw.sparsify`
+    makes the swap by itself. The attention is dense; for a sparse mask, see `bw.nn.Attention`.
+
+    Args:
+        embed_dim: The size of the queries and of the output, a multiple of `num_heads`.
+        num_heads: The number of heads.
+        dropout: The share of attention weights to drop in training mode.
+        bias: Whether the projections have biases.
+        add_bias_kv: Whether to append a learned key and value to each sequence.
+        add_zero_attn: Whether to append a key and a value of zeros.
+        kdim, vdim: The sizes of the keys and of the values. The default is `embed_dim`.
+        batch_first: Whether tensors are `[batch, length, size]`, and not `[length, batch, size]`.
+        device, dtype: Those of the parameters.
+
+    Attributes:
+        embed_dim, num_heads, dropout, add_zero_attn, kdim, vdim, batch_first: The settings.
+        head_dim: `embed_dim // num_heads`.
+        q_proj, k_proj, v_proj, out_proj: The projections. They start as `torch.nn.Linear`, and any
+            of them may be replaced by a `bw.nn.Linear`.
+        bias_k, bias_v: The learned key and value of `add_bias_kv`, or None.
+        in_proj_weight, in_proj_bias: Stand-ins without numbers, or None where PyTorch has None.
+            They make PyTorch's transformer layers leave their fused path, and call this module.
+
+    Raises:
+        ValueError: `embed_dim` is not a positive multiple of a positive `num_heads`.
     """
 
     q_proj: nn.Linear | Linear
@@ -50,40 +72,48 @@ class MultiheadAttention(nn.Module):
                 f"got {embed_dim} and {num_heads}"
             )
         options = dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first, device, dtype
-        self._copy(nn.MultiheadAttention(embed_dim, num_heads, *options))
+        self._copy_from(nn.MultiheadAttention(embed_dim, num_heads, *options))
 
     @classmethod
     def from_dense(cls, attention: nn.MultiheadAttention) -> Self:
-        """A copy of PyTorch's module. Its projections are dense until they are replaced."""
+        """Make a copy of PyTorch's module.
+
+        Args:
+            attention: A `torch.nn.MultiheadAttention`. It is not changed.
+
+        Returns:
+            A module that computes the same. Its projections are dense until they are replaced.
+
+        Raises:
+            TypeError: `attention` is another kind of module.
+        """
         if not isinstance(attention, nn.MultiheadAttention):
             raise TypeError(
-                "attention must be a torch.nn.MultiheadAttention, "
-                f"got {type(attention).__module__}.{type(attention).__name__}"
+                f"attention must be a torch.nn.MultiheadAttention, got {full_type_name(attention)}"
             )
         module = cls(1, 1, device="meta")
-        module._copy(attention)
+        module._copy_from(attention)
         return module.train(attention.training)
 
-    def _copy(self, source: nn.MultiheadAttention) -> None:
+    def _copy_from(self, source: nn.MultiheadAttention) -> None:
         self.embed_dim, self.kdim, self.vdim = source.embed_dim, source.kdim, source.vdim
         self.num_heads, self.head_dim = source.num_heads, source.head_dim
         self.dropout, self.batch_first = source.dropout, source.batch_first
         self.add_zero_attn = source.add_zero_attn
-        self._qkv_same_embed_dim = source._qkv_same_embed_dim
-        if source._qkv_same_embed_dim:
-            weights = _thirds(source.in_proj_weight)
+        self._qkv_same_embed_dim = source.in_proj_weight is not None
+        if self._qkv_same_embed_dim:
+            weights = _split_qkv(source.in_proj_weight)
         else:
             separate = source.q_proj_weight, source.k_proj_weight, source.v_proj_weight
-            weights = [_copied(weight) for weight in separate]
-        self.q_proj, self.k_proj, self.v_proj = map(
-            dense_linear, weights, _thirds(source.in_proj_bias)
-        )
+            weights = [copy_parameter(weight) for weight in separate]
+        biases = _split_qkv(source.in_proj_bias)
+        self.q_proj, self.k_proj, self.v_proj = map(dense_linear, weights, biases)
         out: nn.Module = source.out_proj
         if isinstance(out, Linear):
             self.out_proj = copy.deepcopy(out)
         else:
-            self.out_proj = dense_linear(_copied(out.weight), _copied(out.bias))
-        self.bias_k, self.bias_v = _copied(source.bias_k), _copied(source.bias_v)
+            self.out_proj = dense_linear(copy_parameter(out.weight), copy_parameter(out.bias))
+        self.bias_k, self.bias_v = copy_parameter(source.bias_k), copy_parameter(source.bias_v)
 
     # PyTorch's transformer layers look at these two to choose their fused path.
 
@@ -110,10 +140,30 @@ class MultiheadAttention(nn.Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """The attention's output and, if `need_weights`, its weights. True in a mask means hide."""
+        """Compute attention, as `torch.nn.MultiheadAttention` does.
+
+        A mask is either bools, where true hides a key, or floats that are added to the scores.
+
+        Args:
+            query, key, value: The sequences, with or without a batch axis. Nested tensors serve
+                only for self-attention with `batch_first` and no masks.
+            key_padding_mask: A mask of `[batch, keys]`, or `[keys]` without a batch.
+            need_weights: Whether to return the attention weights too, which is slower.
+            attn_mask: A mask of `[queries, keys]` or `[batch * num_heads, queries, keys]`.
+            average_attn_weights: Whether the returned weights are the mean over the heads.
+            is_causal: A hint that `attn_mask` is the causal mask.
+
+        Returns:
+            The output, and the weights or None.
+
+        Raises:
+            TypeError: A mask is neither bools nor floats.
+            ValueError: The shapes do not fit, `is_causal` comes without `attn_mask`, or nested
+                inputs are used in another way than the above.
+        """
         if query.is_nested or key.is_nested or value.is_nested:
-            masked = key_padding_mask is not None or attn_mask is not None or is_causal
-            if masked or not (self.batch_first and query is key is value):
+            is_masked = key_padding_mask is not None or attn_mask is not None or is_causal
+            if is_masked or not (self.batch_first and query is key is value):
                 raise ValueError("nested inputs need batch_first self-attention without masks")
             return self._attend_nested(query, need_weights, average_attn_weights)
         self._check_inputs(query, key, value)
@@ -150,10 +200,10 @@ class MultiheadAttention(nn.Module):
             and value.shape == (*key.shape[:-1], self.vdim)
             and (query.ndim == 2 or query.shape[batch_axis] == key.shape[batch_axis])
         ):
-            form = "[batch, {}, {}]" if self.batch_first else "[{}, batch, {}]"
+            axes = "[batch, {}, {}]" if self.batch_first else "[{}, batch, {}]"
             raise ValueError(
-                f"query, key and value must have shapes {form.format('queries', self.embed_dim)}, "
-                f"{form.format('keys', self.kdim)} and {form.format('keys', self.vdim)}, or those "
+                f"query, key and value must have shapes {axes.format('queries', self.embed_dim)}, "
+                f"{axes.format('keys', self.kdim)} and {axes.format('keys', self.vdim)}, or those "
                 f"without batch; got {list(query.shape)}, {list(key.shape)} and {list(value.shape)}"
             )
 
@@ -189,8 +239,8 @@ class MultiheadAttention(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         lengths = [len(sequence) for sequence in x.unbind()]
         padded = x.to_padded_tensor(0.0)
-        places = torch.arange(padded.shape[1], device=x.device)
-        padding = places >= places.new_tensor(lengths)[:, None]
+        positions = torch.arange(padded.shape[1], device=x.device)
+        padding = positions >= positions.new_tensor(lengths)[:, None]
         output, weights = self.forward(padded, padded, padded, padding, need_weights, None, average)
         if weights is not None:
             queries = padding[:, :, None] if average else padding[:, None, :, None]
@@ -202,11 +252,7 @@ class MultiheadAttention(nn.Module):
         return f"num_heads={self.num_heads}, dropout={self.dropout}, batch_first={self.batch_first}"
 
 
-def _copied(tensor: Any) -> Any:
-    return None if tensor is None else nn.Parameter(tensor.detach().clone(), tensor.requires_grad)
-
-
-def _thirds(packed: Tensor | None) -> list[Any]:
+def _split_qkv(packed: Tensor | None) -> list[Any]:
     if packed is None:
         return [None] * 3
     return [nn.Parameter(part.clone(), packed.requires_grad) for part in packed.detach().chunk(3)]
@@ -220,17 +266,19 @@ def _merge_masks(
     mask = None
     if attn_mask is not None:
         shapes = [(queries, keys), (batch * heads, queries, keys)]
-        mask = _additive(attn_mask, "attn_mask", shapes, q.dtype)
+        mask = _to_additive(attn_mask, "attn_mask", shapes, q.dtype)
         mask = mask.unflatten(0, (batch, heads)) if mask.ndim == 3 else mask
     if key_padding_mask is not None:
         shapes = [(batch, keys) if batched else (keys,)]
-        padding = _additive(key_padding_mask, "key_padding_mask", shapes, q.dtype)
+        padding = _to_additive(key_padding_mask, "key_padding_mask", shapes, q.dtype)
         padding = padding.reshape(batch, 1, 1, keys)
         mask = padding if mask is None else mask + padding
     return mask
 
 
-def _additive(mask: Tensor, name: str, shapes: list[tuple[int, ...]], dtype: torch.dtype) -> Tensor:
+def _to_additive(
+    mask: Tensor, name: str, shapes: list[tuple[int, ...]], dtype: torch.dtype
+) -> Tensor:
     if not any(mask.ndim == len(shape) and mask.shape == shape for shape in shapes):
         raise ValueError(
             f"{name} must have shape {' or '.join(map(str, shapes))}, got {tuple(mask.shape)}"

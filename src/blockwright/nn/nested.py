@@ -14,5 +14,5 @@ def map_rows(function: Callable[[Tensor], Tensor], nested: Tensor) -> Tensor:
             "pass its values() instead"
         )
     sequences = nested.unbind()
-    joined = function(torch.cat(sequences))
-    return torch.nested.as_nested_tensor(list(joined.split([len(s) for s in sequences])))
+    rows = function(torch.cat(sequences))
+    return torch.nested.as_nested_tensor(list(rows.split(list(map(len, sequences)))))

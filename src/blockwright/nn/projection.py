@@ -13,7 +13,21 @@ from blockwright.layout.patterns.arguments import generator
 
 
 class SparseProjection(nn.Module):
-    """Picks some of the last axis's `features`: a list, or that many at random, in rising order."""
+    """A fixed choice of features, for reading part of a wide state and writing back to it.
+
+    Args:
+        features: The size of the state's last axis.
+        chosen: The indices of the features, in the order wanted. Or else their number: that many
+            are then drawn at random, and sorted.
+        seed: The seed of that draw. None gives another choice each time.
+
+    Attributes:
+        features: As given.
+        indices: An int64 buffer with the chosen features.
+
+    Raises:
+        ValueError: `chosen` is out of range, or names a feature twice.
+    """
 
     indices: Tensor
 
@@ -33,19 +47,61 @@ class SparseProjection(nn.Module):
         self.register_buffer("indices", torch.tensor(indices, dtype=torch.int64))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._whole(x).index_select(-1, self.indices)
+        """Read the chosen features.
+
+        Args:
+            x: The state, `[..., features]`.
+
+        Returns:
+            `x[..., indices]`.
+
+        Raises:
+            ValueError: The last axis of `x` does not have the size `features`.
+        """
+        return self._check_input(x).index_select(-1, self.indices)
 
     def scatter(self, part: Tensor) -> Tensor:
-        """`part` at the chosen features, and zeros at the others."""
+        """Make a state that has `part` at the chosen features, and zeros at the others.
+
+        Args:
+            part: `[..., len(indices)]`.
+
+        Returns:
+            The state, `[..., features]`.
+        """
         return self.scatter_add(part.new_zeros(*part.shape[:-1], self.features), part)
 
     def scatter_add(self, x: Tensor, part: Tensor) -> Tensor:
-        return self._whole(x).index_add(-1, self.indices, part)
+        """Add `part` to the chosen features of `x`.
+
+        Args:
+            x: The state, `[..., features]`. It is not changed.
+            part: `[..., len(indices)]`.
+
+        Returns:
+            The new state.
+
+        Raises:
+            ValueError: The last axis of `x` does not have the size `features`.
+        """
+        return self._check_input(x).index_add(-1, self.indices, part)
 
     def scatter_mul(self, x: Tensor, part: Tensor) -> Tensor:
+        """Multiply the chosen features of `x` by `part`.
+
+        Args:
+            x: The state, `[..., features]`. It is not changed.
+            part: `[..., len(indices)]`.
+
+        Returns:
+            The new state.
+
+        Raises:
+            ValueError: The last axis of `x` does not have the size `features`.
+        """
         return x.index_copy(-1, self.indices, self(x) * part)
 
-    def _whole(self, x: Tensor) -> Tensor:
+    def _check_input(self, x: Tensor) -> Tensor:
         if x.shape[-1:] != (self.features,):
             raise ValueError(f"x has shape {tuple(x.shape)}, but must end in {self.features}")
         return x

@@ -11,12 +11,20 @@ from torch.nn.utils.rnn import PackedSequence
 from blockwright.core.arguments import as_int, as_share
 
 State = tuple[Tensor, Tensor]
-Step = Callable[[int, Tensor, Tensor], State]
-"""From a time step's number, output and cell to the next two."""
+StepFunction = Callable[[int, Tensor, Tensor], State]
+"""From a time step's index and the last (h, c) to the next (h, c)."""
 
 
 class Recurrent(nn.Module):
-    """`cells` has one for each layer and direction. From all the inputs, it makes a `Step`."""
+    """The loop over layers, directions and time steps.
+
+    A subclass fills `cells`. Each is called with all the steps' inputs, `[rows, size]`, and the
+    number of rows in each step, and returns a `StepFunction`.
+
+    Attributes:
+        input_size, hidden_size, num_layers, batch_first, dropout, bidirectional, proj_size: As in
+            `torch.nn.LSTM`.
+    """
 
     cells: nn.ModuleList
 
@@ -39,70 +47,86 @@ class Recurrent(nn.Module):
         self.dropout = as_share(dropout, "dropout")
 
     def flatten_parameters(self) -> None:
-        """There is nothing to do. Code that was written for PyTorch's LSTM calls this."""
+        """Do nothing. Code that was written for `torch.nn.LSTM` calls this."""
 
     def forward(self, input: Tensor | PackedSequence, hx: State | None = None) -> tuple[Any, State]:
+        """Run over a sequence, as `torch.nn.LSTM` does.
+
+        There is no second derivative. Compiling or exporting unrolls the steps, and so fixes their
+        number.
+
+        Args:
+            input: `[length, batch, input_size]`, or with `batch_first`, `[batch, length,
+                input_size]`. It may also be `[length, input_size]`, or a `PackedSequence`.
+            hx: The initial `(h, c)`, each `[layers x directions, batch, size]`, without the batch
+                axis if `input` has none. The default is zeros.
+
+        Returns:
+            The last layer's output at every step, arranged as `input` is, and the final `(h, c)`.
+
+        Raises:
+            TypeError: `input` is neither a tensor nor a `PackedSequence`.
+            ValueError: `input` or `hx` has the wrong shape, or there is no time step.
+        """
         if isinstance(input, PackedSequence):
             self._check_input(input.data, (2,))
             rows = input.batch_sizes.tolist()
-            state = _reordered(self._start(hx, input.data, rows[0]), input.sorted_indices)
-            data, state = self._run(input.data, rows, state)
-            return PackedSequence(data, *input[1:]), _reordered(state, input.unsorted_indices)
+            state = self._initial_state(hx, input.data, rows[0])
+            data, state = self._run(input.data, rows, _reorder_batch(state, input.sorted_indices))
+            return PackedSequence(data, *input[1:]), _reorder_batch(state, input.unsorted_indices)
         self._check_input(input, (2, 3))
         is_batch = input.dim() == 3
         x = input.transpose(0, 1) if is_batch and self.batch_first else input
         x = x if is_batch else x[:, None]
         if not x.shape[0]:
             raise ValueError(f"input has shape {tuple(input.shape)}, and so no time step")
-        state = self._start(hx, x, x.shape[1] if is_batch else None)
+        state = self._initial_state(hx, x, x.shape[1] if is_batch else None)
         data, (h, c) = self._run(x.flatten(0, 1), [x.shape[1]] * x.shape[0], state)
         if not is_batch:
             return data, (h[:, 0], c[:, 0])
         y = data.unflatten(0, x.shape[:2])
         return y.transpose(0, 1) if self.batch_first else y, (h, c)
 
-    def _check_input(self, x: Tensor, ranks: Sequence[int]) -> None:
+    def _check_input(self, x: Tensor, dims: Sequence[int]) -> None:
         if not isinstance(x, Tensor):
             raise TypeError(f"input must be a tensor or a PackedSequence, got {type(x).__name__}")
-        if x.dim() not in ranks or x.shape[-1] != self.input_size:
+        if x.dim() not in dims or x.shape[-1] != self.input_size:
             raise ValueError(
-                f"input has shape {tuple(x.shape)}, but needs {' or '.join(map(str, ranks))} "
+                f"input has shape {tuple(x.shape)}, but needs {' or '.join(map(str, dims))} "
                 f"dimensions, with {self.input_size} in the last"
             )
 
-    def _start(self, given: State | None, like: Tensor, batch: int | None) -> State:
+    def _initial_state(self, hx: State | None, like: Tensor, batch: int | None) -> State:
         leading = (len(self.cells),) if batch is None else (len(self.cells), batch)
-        shapes = [(*leading, own) for own in (self.proj_size or self.hidden_size, self.hidden_size)]
-        if given is None:
-            given = like.new_zeros(shapes[0]), like.new_zeros(shapes[1])
-        if (
-            not isinstance(given, tuple | list)
-            or [getattr(own, "shape", 0) for own in given] != shapes
-        ):
+        shapes = [(*leading, self.proj_size or self.hidden_size), (*leading, self.hidden_size)]
+        if hx is None:
+            hx = like.new_zeros(shapes[0]), like.new_zeros(shapes[1])
+        if not isinstance(hx, tuple | list) or [getattr(part, "shape", 0) for part in hx] != shapes:
             raise ValueError("hx must be two tensors, of shapes {} and {}".format(*shapes))
-        h, c = (own[:, None] if batch is None else own for own in given)
+        h, c = (part[:, None] if batch is None else part for part in hx)
         return h, c
 
     def _run(self, data: Tensor, rows: Sequence[int], start: State) -> tuple[Tensor, State]:
-        ends, directions = [], 1 + self.bidirectional
+        final_states, directions = [], 1 + self.bidirectional
         for layer in range(self.num_layers):
             data, outputs = F.dropout(data, self.dropout, self.training) if layer else data, []
             for direction in range(directions):
-                own = layer * directions + direction
-                step = self.cells[own](data, rows)
-                output, end = _scan(step, rows, start[0][own], start[1][own], bool(direction))
+                index = layer * directions + direction
+                step = self.cells[index](data, rows)
+                output, final = _scan(step, rows, start[0][index], start[1][index], direction > 0)
                 outputs.append(output)
-                ends.append(end)
+                final_states.append(final)
             data = torch.cat(outputs, 1) if self.bidirectional else outputs[0]
-        return data, (torch.stack([h for h, _ in ends]), torch.stack([c for _, c in ends]))
+        h, c = map(torch.stack, zip(*final_states, strict=True))
+        return data, (h, c)
 
 
-def _reordered(state: State, order: Tensor | None) -> State:
+def _reorder_batch(state: State, order: Tensor | None) -> State:
     return state if order is None else (state[0][:, order], state[1][:, order])
 
 
 def _scan(
-    step: Step, rows: Sequence[int], h: Tensor, c: Tensor, backwards: bool
+    step: StepFunction, rows: Sequence[int], h: Tensor, c: Tensor, backwards: bool
 ) -> tuple[Tensor, State]:
     """The longest sequences come first, and those that a step does not reach keep their state."""
     outputs, times = [], range(len(rows))

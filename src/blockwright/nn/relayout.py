@@ -68,11 +68,11 @@ def set_layout(
         return shards.shard_like(move(shards.gather_whole(tensor)), tensor)
 
     with torch.inference_mode(values.is_inference()), torch.no_grad():
-        data = remap(values.detach())
+        new_values = remap(values.detach())
         grad = None if values.grad is None else remap(values.grad)
         updates = [_remap_state(state, remap, old, layout) for state in states]
 
-    module._switch_layout(layout, data)
+    module._switch_layout(layout, new_values)
     values.grad = grad
     for state, update in zip(states, updates, strict=True):
         state.update(update)
@@ -125,8 +125,8 @@ def _remap_state(
         per_block = tensor.ndim in (2, 3) and len(tensor) == old.nnz and old.block == new.block
         if not per_block and tensor.shape != (old.nnz, *old.block):
             raise ValueError(
-                f"optimiser state {name!r} has shape {tuple(tensor.shape)} and cannot follow values "
-                f"from shape {(old.nnz, *old.block)} to {(new.nnz, *new.block)}; "
+                f"optimiser state {name!r} has shape {tuple(tensor.shape)} and cannot follow "
+                f"values from shape {(old.nnz, *old.block)} to {(new.nnz, *new.block)}; "
                 "make a new optimiser"
             )
         updates[name] = remap(tensor)

@@ -12,59 +12,76 @@ from blockwright.nn import init
 from blockwright.nn.layer import Device, require_layout
 from blockwright.nn.linear import Linear
 from blockwright.nn.lstm import GateNorm
-from blockwright.nn.recurrent import Recurrent, State, Step
+from blockwright.nn.recurrent import Recurrent, State, StepFunction
 from blockwright.nn.reuse import Reused
 
 
-class _Cell(nn.Module):
+class _SmallWorldCell(nn.Module):
     def __init__(
         self, inputs: int, layout: Layout, depth: int, device: Device, dtype: torch.dtype | None
     ) -> None:
         super().__init__()
         width = layout.shape[0]
 
-        def sparse(own: Layout) -> Linear:
-            return init.identity_(
-                Linear(width, own.shape[0], own, False, device=device, dtype=dtype)
-            )
+        def make_layer(pattern: Layout) -> Linear:
+            layer = Linear(width, pattern.shape[0], pattern, False, device=device, dtype=dtype)
+            return init.identity_(layer)
 
-        def norms(count: int) -> nn.ModuleList:
+        def make_norms(count: int) -> nn.ModuleList:
             return nn.ModuleList(
                 nn.LayerNorm(width, device=device, dtype=dtype) for _ in range(count)
             )
 
         rows = (np.arange(4)[:, None] * layout.grid[0] + layout.block_rows).ravel()
-        stacked = Layout.from_indices(
-            rows, np.tile(layout.block_cols, 4), (4 * width, width), layout.block
-        )
+        cols = np.tile(layout.block_cols, 4)
+        stacked = Layout.from_indices(rows, cols, (4 * width, width), layout.block)
         self.entry = nn.Linear(inputs, 2 * width, False, device, dtype)
-        self.entry_norms, self.norms = norms(2), norms(depth)
-        self.layers = nn.ModuleList(sparse(layout) for _ in range(depth))
-        self.gates, self.gate_norm = sparse(stacked), GateNorm(width, device, dtype)
+        self.entry_norms, self.norms = make_norms(2), make_norms(depth)
+        self.layers = nn.ModuleList(make_layer(layout) for _ in range(depth))
+        self.gates, self.gate_norm = make_layer(stacked), GateNorm(width, device, dtype)
 
-    def forward(self, x: Tensor, rows: Sequence[int]) -> Step:
+    def forward(self, x: Tensor, rows: Sequence[int]) -> StepFunction:
         pairs = zip(self.entry_norms, self.entry(x).chunk(2, 1), strict=True)
-        factors, terms = (norm(own).split(list(rows)) for norm, own in pairs)
-        layers, gates = [Reused(own, rows) for own in self.layers], Reused(self.gates, rows)
+        factors, terms = (norm(half).split(list(rows)) for norm, half in pairs)
+        layers, gates = [Reused(layer, rows) for layer in self.layers], Reused(self.gates, rows)
 
         def step(time: int, h: Tensor, c: Tensor) -> State:
             for depth, (layer, norm) in enumerate(zip(layers, self.norms, strict=True)):
                 h = norm(layer(time, h))
-                h = (
-                    h * factors[time]
-                    if depth == 0
-                    else (h + terms[time] if depth == 1 else h).relu()
-                )
+                if depth == 0:
+                    h = h * factors[time]
+                else:
+                    h = (h + terms[time] if depth == 1 else h).relu()
             return self.gate_norm(gates(time, h), c)  # type: ignore[no-any-return]
 
         return step
 
 
-class SmallWorldLSTM(Recurrent):
-    """An LSTM whose state passes through `depth` sparse layers in each time step, so that it mixes.
+_Cell = _SmallWorldCell  # its name in the first release's pickles
 
-    All have the square `layout`, start as the identity, and are followed by layer norm. The input
-    multiplies the first one's result and adds to the second's. It is called as `LSTM` is.
+
+class SmallWorldLSTM(Recurrent):
+    """The deep multiplicative LSTM of Gray, Radford and Kingma (2017). It is called as `LSTM` is.
+
+    In each time step the state passes through `depth` sparse layers, each followed by layer norm.
+    With a small-world layout, every unit thus reaches every other. A dense projection of the input
+    multiplies the first layer's result, and another is added to the second's. Four more sparse
+    matrices make the gates. All the sparse ones start as the identity.
+
+    Args:
+        input_size: The size of the input.
+        hidden_size: The size of the state, a multiple of the block's height.
+        layout: The pattern of every sparse matrix, of shape `(hidden_size, hidden_size)`.
+        depth: The number of sparse layers before the gates, at least 2.
+        batch_first: Whether sequences are `[batch, length, size]`, and not `[length, batch, size]`.
+        device, dtype: Those of the parameters.
+
+    Attributes:
+        cells: A list with the one cell. There is one layer and one direction.
+
+    Raises:
+        TypeError: `layout` is not a `bw.Layout`, or a size is not an int.
+        ValueError: `layout` does not fit `hidden_size`, or a number is out of range.
     """
 
     def __init__(
@@ -84,6 +101,5 @@ class SmallWorldLSTM(Recurrent):
             raise ValueError(
                 f"hidden_size, {hidden_size}, must be a multiple of the block's height"
             )
-        self.cells = nn.ModuleList(
-            [_Cell(input_size, layout, as_int(depth, "depth", 2), device, dtype)]
-        )
+        cell = _SmallWorldCell(input_size, layout, as_int(depth, "depth", 2), device, dtype)
+        self.cells = nn.ModuleList([cell])

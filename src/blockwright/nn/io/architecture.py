@@ -10,6 +10,7 @@ from torch import nn
 
 from blockwright.core.errors import FormatError
 from blockwright.core.extras import require
+from blockwright.interop.compat import attention_implementation
 
 _BUILT_IN = "transformers.models."
 # Any other value may name a repository of kernels, which transformers would fetch and import.
@@ -32,7 +33,7 @@ def describe(model: Any) -> dict[str, Any] | None:
     if not isinstance(model, transformers.PreTrainedModel):
         return None
     generation = getattr(model, "generation_config", None)
-    attention = model.config._attn_implementation
+    attention = attention_implementation(model.config)
     stored = model.state_dict()
     return {
         "version": transformers.__version__,
@@ -60,20 +61,19 @@ def rebuild(description: dict[str, Any] | None) -> nn.Module:
     transformers = require("transformers", extra="hf", purpose=purpose)
     accelerate = require("accelerate", extra="hf", purpose=purpose)
     try:
-        model_class = _built_in(transformers, description["model_class"], "PreTrainedModel")
-        config_class = _built_in(transformers, description["config_class"], "PreTrainedConfig")
+        model_class = _find_built_in(transformers, description["model_class"], "PreTrainedModel")
+        config_class = _find_built_in(transformers, description["config_class"], "PreTrainedConfig")
         attention = description["attention"]
         config = config_class.from_dict(
-            _without_code(description["config"]),
+            _drop_code_settings(description["config"]),
             attn_implementation=attention if attention in _PLAIN_ATTENTION else None,
         )
         # Buffers that are not stored, such as rotary frequencies, are computed here.
         with accelerate.init_empty_weights(include_buffers=False):
             model: nn.Module = model_class(config)
         if (generation := description["generation_config"]) is not None:
-            model.generation_config = transformers.GenerationConfig.from_dict(
-                _without_code(generation)
-            )
+            settings = _drop_code_settings(generation)
+            model.generation_config = transformers.GenerationConfig.from_dict(settings)
         for name, buffer in model.named_buffers():
             if dtype := description["buffer_dtypes"].get(name):
                 buffer.data = buffer.to(_FLOATS[dtype])
@@ -98,26 +98,26 @@ def _as_dict(config: Any) -> Any:
     return config.to_dict()
 
 
-def _built_in(transformers: ModuleType, name: object, base: str) -> Any:
+def _find_built_in(transformers: ModuleType, name: object, base: str) -> Any:
     # transformers imports lazily, and its classes are the only names that start with a capital.
     is_class_name = isinstance(name, str) and name.isidentifier() and name[0].isupper()
-    found = getattr(transformers, str(name), None) if is_class_name else None
+    cls = getattr(transformers, str(name), None) if is_class_name else None
     if not (
-        isinstance(found, type)
-        and issubclass(found, getattr(transformers, base))
-        and found.__module__.startswith(_BUILT_IN)
+        isinstance(cls, type)
+        and issubclass(cls, getattr(transformers, base))
+        and cls.__module__.startswith(_BUILT_IN)
     ):
         raise FormatError(
             f"{name!r} is not a {base} built into transformers {transformers.__version__}; "
             "upgrade transformers, or build the model yourself and pass it as model="
         )
-    return found
+    return cls
 
 
-def _without_code(config: Any) -> Any:
+def _drop_code_settings(config: Any) -> Any:
     """`config` without the settings that make transformers fetch or import something."""
     if isinstance(config, list):
-        return [_without_code(item) for item in config]
+        return [_drop_code_settings(element) for element in config]
     if not isinstance(config, dict):
         return config
     names_backbone = isinstance(config.get("backbone"), str) and not config.get("backbone_config")
@@ -127,7 +127,7 @@ def _without_code(config: Any) -> Any:
             "build the model yourself and pass it as model="
         )
     return {
-        key: _without_code(value)
+        key: _drop_code_settings(value)
         for key, value in config.items()
         if key not in _KEYS_THAT_NAME_CODE and not key.endswith(_ENDINGS_THAT_NAME_CODE)
     }

@@ -44,9 +44,9 @@ def tied_names(tensors: dict[str, Tensor]) -> dict[str, str]:
 
 def write(checkpoint: Checkpoint, path: Path) -> None:
     tied = tied_names(checkpoint.tensors)
-    stored = _storable({name: t for name, t in checkpoint.tensors.items() if name not in tied})
+    stored = _make_storable({name: t for name, t in checkpoint.tensors.items() if name not in tied})
     manifest = {
-        "layers": {name: {"activation": kind} for name, kind in checkpoint.layers.items()},
+        "layers": {name: {"activation": fused} for name, fused in checkpoint.layers.items()},
         "attention": checkpoint.attention,
         "tied": tied,
         "checksums": {name: tensor_checksum(tensor) for name, tensor in stored.items()},
@@ -68,7 +68,7 @@ def read(path: Path) -> Checkpoint:
         start = raw.read(32)
     try:
         with safe_open(path, framework="pt") as file:
-            manifest = _manifest(file.metadata() or {})
+            manifest = _parse_manifest(file.metadata() or {})
             names = file.keys()
             # Copied, so that the model does not depend on a mapping of the file.
             tensors = {name: file.get_tensor(name).clone() for name in names}
@@ -93,7 +93,7 @@ def read(path: Path) -> Checkpoint:
     return Checkpoint(tensors, layers, manifest["attention"], manifest.get("transformers"))
 
 
-def _manifest(metadata: dict[str, str]) -> dict[str, Any]:
+def _parse_manifest(metadata: dict[str, str]) -> dict[str, Any]:
     if _METADATA_KEY not in metadata:
         raise FormatError("it is a safetensors file, but not one that blockwright.save wrote")
     try:
@@ -109,9 +109,9 @@ def _manifest(metadata: dict[str, str]) -> dict[str, Any]:
     manifest = header.get("manifest")
     if not isinstance(manifest, dict) or header.get("checksum") != _json_checksum(manifest):
         raise FormatError("it is damaged: its manifest fails its checksum")
-    for field, kind in _MANIFEST_TYPES.items():
-        if not isinstance(manifest.get(field), kind):
-            raise FormatError(f"its manifest needs a {kind.__name__} under {field!r}")
+    for field, field_type in _MANIFEST_TYPES.items():
+        if not isinstance(manifest.get(field), field_type):
+            raise FormatError(f"its manifest needs a {field_type.__name__} under {field!r}")
     if not all(isinstance(layer, dict) for layer in manifest["layers"].values()):
         raise FormatError("its manifest needs a dict for each of its 'layers'")
     if not all(isinstance(name, str) for name in manifest["attention"]):
@@ -119,7 +119,7 @@ def _manifest(metadata: dict[str, str]) -> dict[str, Any]:
     return manifest
 
 
-def _storable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _make_storable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Row-major CPU tensors that each have a storage to themselves, as the writer demands."""
     stored, storages = {}, set()
     for name, source in tensors.items():

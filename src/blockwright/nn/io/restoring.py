@@ -23,7 +23,7 @@ from blockwright.ops.activations import check_activation
 def restore(model: nn.Module, checkpoint: Checkpoint) -> nn.Module:
     """Make the model's layers sparse where the checkpoint's are, and load it."""
     with ExitStack() as undo:
-        editor = _Editor(model, undo)
+        editor = _UndoableEditor(model, undo)
         for name in checkpoint.attention:
             _convert_attention(editor, name)
         for name in checkpoint.layers:
@@ -37,11 +37,11 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> nn.Module:
             _check_ties(targets, checkpoint.tensors)
         undo.pop_all()
     model.load_state_dict(checkpoint.tensors, assign=assign)
-    _tie(model, checkpoint.tensors)
+    _restore_ties(model, checkpoint.tensors)
     return model
 
 
-class _Editor:
+class _UndoableEditor:
     """Changes a model's structure, and has `undo` change it back."""
 
     def __init__(self, model: nn.Module, undo: ExitStack) -> None:
@@ -71,7 +71,7 @@ class _Editor:
         setattr(owner, attribute, value)
 
 
-def _convert_attention(editor: _Editor, name: str) -> None:
+def _convert_attention(editor: _UndoableEditor, name: str) -> None:
     module = editor.find(name)
     if isinstance(module, nn.MultiheadAttention):
         editor.replace(name, MultiheadAttention.from_dense(module))
@@ -81,7 +81,7 @@ def _convert_attention(editor: _Editor, name: str) -> None:
         )
 
 
-def _convert_layer(editor: _Editor, name: str, checkpoint: Checkpoint) -> None:
+def _convert_layer(editor: _UndoableEditor, name: str, checkpoint: Checkpoint) -> None:
     layer: Any = editor.find(name)
     is_conv = isinstance(layer, Convolution) or sparse_class_of(layer) is not None
     weight = layer.weight if is_conv or isinstance(layer, Linear) else dense_weight(layer)
@@ -90,9 +90,8 @@ def _convert_layer(editor: _Editor, name: str, checkpoint: Checkpoint) -> None:
             f"its {name!r} is a linear layer or a convolution, "
             f"but the model's is a {type(layer).__name__}"
         )
-    shape = (
-        (layer.out_channels, layer.in_channels) if is_conv else (weight.shape[0], weight.shape[1])
-    )
+    outputs, inputs = (layer.out_channels, layer.in_channels) if is_conv else weight.shape
+    shape = outputs, inputs
     prefix = f"{name}." if name else ""
     try:
         check_activation(checkpoint.layers[name])
@@ -105,7 +104,7 @@ def _convert_layer(editor: _Editor, name: str, checkpoint: Checkpoint) -> None:
         raise FormatError(f"in layer {name!r}, {error}") from None
 
     if not isinstance(layer, SparseLayer):
-        layer = editor.replace(name, _blank_layer(layer, weight, layout))
+        layer = editor.replace(name, _make_empty_layer(layer, weight, layout))
     if not is_conv:
         editor.set(layer, "activation", checkpoint.layers[name])
     if prefix + "gain" not in checkpoint.tensors:
@@ -115,13 +114,13 @@ def _convert_layer(editor: _Editor, name: str, checkpoint: Checkpoint) -> None:
         editor.set(layer, "gain", nn.Parameter(gain, weight.requires_grad))
 
 
-def _blank_layer(dense: Any, weight: Tensor, layout: Layout) -> SparseLayer:
+def _make_empty_layer(dense: Any, weight: Tensor, layout: Layout) -> SparseLayer:
     (outputs, inputs), bias, conv = layout.shape, dense.bias, sparse_class_of(dense)
-    layer = (
-        conv._empty_like(dense, layout)
-        if conv
-        else Linear(inputs, outputs, layout, bias=False, device="meta", dtype=weight.dtype)
-    )
+    layer: SparseLayer
+    if conv:
+        layer = conv._empty_like(dense, layout)
+    else:
+        layer = Linear(inputs, outputs, layout, bias=False, device="meta", dtype=weight.dtype)
     layer.to_empty(device=weight.device).requires_grad_(weight.requires_grad)
     if bias is not None:
         layer.bias = nn.Parameter(torch.empty_like(bias), bias.requires_grad)
@@ -131,9 +130,9 @@ def _blank_layer(dense: Any, weight: Tensor, layout: Layout) -> SparseLayer:
 def _check_fit(targets: dict[str, Tensor], checkpoint: Checkpoint) -> None:
     stored = checkpoint.tensors
     if missing := targets.keys() - stored.keys():
-        raise FormatError(f"it lacks {_some(missing)}, which the model needs")
+        raise FormatError(f"it lacks {_summarize_names(missing)}, which the model needs")
     if extra := stored.keys() - targets.keys():
-        raise FormatError(f"it holds {_some(extra)}, which the model has no place for")
+        raise FormatError(f"it holds {_summarize_names(extra)}, which the model has no place for")
     for name, target in targets.items():
         owner, _, leaf = name.rpartition(".")
         if owner in checkpoint.layers and leaf in ("values", "row_starts", "block_cols"):
@@ -144,11 +143,11 @@ def _check_fit(targets: dict[str, Tensor], checkpoint: Checkpoint) -> None:
                 f"its {name!r} has shape {tuple(source.shape)}, "
                 f"but the model's has {tuple(target.shape)}"
             )
-        if _number_kind(source) != _number_kind(target):
+        if _dtype_family(source) != _dtype_family(target):
             raise FormatError(f"its {name!r} is {source.dtype}, but the model's is {target.dtype}")
 
 
-def _number_kind(tensor: Tensor) -> tuple[bool, bool]:
+def _dtype_family(tensor: Tensor) -> tuple[bool, bool]:
     return tensor.is_floating_point(), tensor.is_complex()
 
 
@@ -167,7 +166,7 @@ def _check_ties(targets: dict[str, Tensor], stored: dict[str, Tensor]) -> None:
             raise FormatError(f"its {name!r} and {first!r} differ, but the model ties them")
 
 
-def _tie(model: nn.Module, stored: dict[str, Tensor]) -> None:
+def _restore_ties(model: nn.Module, stored: dict[str, Tensor]) -> None:
     groups: dict[int, Tensor] = {}
     for named in (model.named_parameters, model.named_buffers):
         for name, tensor in list(named(remove_duplicate=False)):
@@ -177,6 +176,6 @@ def _tie(model: nn.Module, stored: dict[str, Tensor]) -> None:
                 setattr(model.get_submodule(owner), attribute, first)
 
 
-def _some(names: Iterable[str]) -> str:
+def _summarize_names(names: Iterable[str]) -> str:
     first, *others = sorted(names)
     return f"{first!r} and {len(others)} more" if others else repr(first)
