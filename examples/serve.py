@@ -29,23 +29,23 @@ class Model:
         keep_replica_on_loopback()  # not on a cluster of several machines
         self.program = bw.runtime.load(path, threads=threads)
 
-    def answers(self, texts: list[str]) -> list[JSONResponse]:
+    def respond(self, texts: list[str]) -> list[JSONResponse]:
         try:
             results = list(self.program.map(texts))
         except ValueError as error:
             if len(texts) == 1:
                 return [JSONResponse({"error": str(error)}, 400)]
             # One bad text must not fail the others.
-            return [self.answers([text])[0] for text in texts]
+            return [self.respond([text])[0] for text in texts]
         return [
-            JSONResponse(self.program.answer(own) or {n: a.tolist() for n, a in own.items()})
-            for own in results
+            JSONResponse(self.program.answer(result) or {n: a.tolist() for n, a in result.items()})
+            for result in results
         ]
 
     @serve.batch(max_batch_size=32, batch_wait_timeout_s=0.002)
-    async def batched(self, texts: list[str]) -> list[JSONResponse]:
+    async def respond_in_batches(self, texts: list[str]) -> list[JSONResponse]:
         # In a thread, so that the next batch gathers meanwhile.
-        return await asyncio.to_thread(self.answers, texts)
+        return await asyncio.to_thread(self.respond, texts)
 
     async def __call__(self, request: Request) -> JSONResponse:
         try:
@@ -54,7 +54,7 @@ class Model:
             text = None
         if not isinstance(text, str):
             return JSONResponse({"error": 'send JSON such as {"text": "a fine film"}'}, 400)
-        return await self.batched(text)
+        return await self.respond_in_batches(text)
 
 
 def start(path: str, port: int, replicas: int, threads: int) -> None:
@@ -69,8 +69,8 @@ if __name__ == "__main__":
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--replicas", type=int, default=1)
     parser.add_argument("--threads", type=int, default=1, help="for each replica")
-    given = parser.parse_args()
-    with bw.runtime.local_ray(cpus=given.replicas * given.threads):
-        start(**vars(given))
-        print(f"Serving at http://127.0.0.1:{given.port}")
+    args = parser.parse_args()
+    with bw.runtime.local_ray(cpus=args.replicas * args.threads):
+        start(**vars(args))
+        print(f"Serving at http://127.0.0.1:{args.port}")
         threading.Event().wait()

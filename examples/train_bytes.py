@@ -19,7 +19,7 @@ import blockwright as bw
 HEAD_SIZE = 32
 
 
-def rotated(x):
+def apply_rotary(x):
     """Rotary positions, for [batch, heads, length, head size]."""
     angles = torch.arange(x.shape[2])[:, None] * torch.logspace(0, -3, HEAD_SIZE // 2)
     pairs = torch.view_as_complex(x.unflatten(3, (-1, 2)))
@@ -38,7 +38,9 @@ class Layer(nn.Module):
 
     def forward(self, x):
         q, k, v = self.qkv(x).unflatten(2, (3, -1, HEAD_SIZE)).permute(2, 0, 3, 1, 4)
-        x = x + self.out(self.attend(rotated(q), rotated(k), v).transpose(1, 2).flatten(2))
+        x = x + self.out(
+            self.attend(apply_rotary(q), apply_rotary(k), v).transpose(1, 2).flatten(2)
+        )
         return x + self.mlp(x)
 
 

@@ -30,20 +30,20 @@ class Model(nn.Module):
         """The bits per byte of [time, batch] bytes, and the state after them."""
         hidden, state = self.lstm(self.embedding(text[:-1].long()), state)
         loss = F.cross_entropy(self.head(hidden).flatten(0, 1), text[1:].flatten().long())
-        return loss / math.log(2), tuple(own.detach() for own in state)
+        return loss / math.log(2), tuple(part.detach() for part in state)
 
 
-def parameters(model):
-    return sum(own.numel() for own in model.parameters())
+def count_parameters(model):
+    return sum(p.numel() for p in model.parameters())
 
 
 def dense_width(count):
-    """That of the dense model with this many parameters: the root of a quadratic."""
+    """The width of the dense model with this many parameters: the root of a quadratic."""
     linear = 4 * EMBEDDING + 8 + 256
     return round((math.sqrt(linear**2 + 16 * (count - 256 * (EMBEDDING + 1))) - linear) / 8)
 
 
-def pieces(text, args):
+def split_batches(text, args):
     """Runs of time steps, from as many places in the text as the batch has rows."""
     columns = text[: len(text) // args.batch * args.batch].view(args.batch, -1).T
     return columns.unfold(0, args.length + 1, args.length).mT
@@ -51,7 +51,7 @@ def pieces(text, args):
 
 def train(model, text, held_out, args):
     optimizer = bw.optim.AdamW(model.parameters(), betas=(0.9, 0.95))
-    batches, state = pieces(text, args), None
+    batches, state = split_batches(text, args), None
     model(batches[0], None)[0].backward()  # compiles the kernels
 
     began = time.perf_counter()
@@ -65,8 +65,8 @@ def train(model, text, held_out, args):
 
     losses, state = [], None
     with torch.no_grad():
-        for piece in pieces(held_out, args)[:64]:
-            bits, state = model(piece, state)
+        for batch in split_batches(held_out, args)[:64]:
+            bits, state = model(batch, state)
             losses.append(bits)
     return sum(losses) / len(losses), speed
 
@@ -96,10 +96,10 @@ def main():
     text = torch.frombuffer(bytearray(data), dtype=torch.uint8)
     text, held_out = text.tensor_split([len(text) - len(text) // 10])
 
-    dense = Model(nn.LSTM(EMBEDDING, dense_width(parameters(sparse))))
+    dense = Model(nn.LSTM(EMBEDDING, dense_width(count_parameters(sparse))))
     for name, model in {"sparse": sparse, "dense": dense}.items():
         bits, speed = train(model, text, held_out, args)
-        size = f"{model.lstm.hidden_size} units, {parameters(model)} parameters"
+        size = f"{model.lstm.hidden_size} units, {count_parameters(model)} parameters"
         print(
             f"{name:<7}{bits:.3f} bits per byte, {speed:.0f} bytes per second, {size}", flush=True
         )

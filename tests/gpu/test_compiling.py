@@ -29,12 +29,12 @@ def compiled(tmp_path_factory):
     ]
     code = """
         import json
-        from blockwright.bench.kernels.gpu_inspection import GpuKernelRequest, inspect
+        from blockwright.bench.kernels.gpu_inspection import GpuKernelRequest, inspect_gpu_kernel
         from blockwright.gpu.common.tiles import KNOWN_GPUS
         print(json.dumps([
             [
                 (isa, dtype, name, block),
-                inspect(GpuKernelRequest(name, KNOWN_GPUS[isa], dtype, block)).summary,
+                inspect_gpu_kernel(GpuKernelRequest(name, KNOWN_GPUS[isa], dtype, block)).summary,
             ]
             for isa, dtype, name, block in {}
         ]))

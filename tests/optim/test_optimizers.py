@@ -31,8 +31,8 @@ def layer():
 def steps(optimizer, count, first=0, **options):
     for step in range(first, first + count):
         generator = torch.Generator().manual_seed(step)
-        for own in optimizer.param_groups[0]["params"]:
-            own.grad = torch.randn(own.shape, generator=generator).to(own.dtype)
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.grad = torch.randn(parameter.shape, generator=generator).to(parameter.dtype)
         optimizer.step(**options)
 
 
@@ -41,17 +41,17 @@ def steps(optimizer, count, first=0, **options):
 def test_adamw_is_pytorchs(layer, dtype):
     model = nn.Sequential(layer, nn.Linear(300, 301), nn.PReLU()).to(dtype)
     wide = copy.deepcopy(model).double()
-    for kind, own in ((bw.optim.AdamW, model), (torch.optim.AdamW, wide)):
-        steps(kind(own.parameters(), 0.01, (0.8, 0.9), 1e-3, 0.1), 5)
-    assert_close(list(model.parameters()), [own.to(dtype) for own in wide.parameters()])
+    for make_optimizer, module in ((bw.optim.AdamW, model), (torch.optim.AdamW, wide)):
+        steps(make_optimizer(module.parameters(), 0.01, (0.8, 0.9), 1e-3, 0.1), 5)
+    assert_close(list(model.parameters()), [p.to(dtype) for p in wide.parameters()])
 
 
 @pytest.mark.usefixtures("_both_routes")
 def test_gates_freeze_blocks_and_rates_scale_them(layer):
     twin, count = copy.deepcopy(layer), layer.layout.nnz
-    optimizers = [bw.optim.AdamW(own.parameters(), 0.1) for own in (layer, twin)]
-    for own in optimizers:
-        steps(own, 1)
+    optimizers = [bw.optim.AdamW(module.parameters(), 0.1) for module in (layer, twin)]
+    for optimizer in optimizers:
+        steps(optimizer, 1)
     gate, rates = torch.arange(count) % 3, torch.rand(count)
     before, state = layer.values.detach().clone(), copy.deepcopy(optimizers[0].state[layer.values])
     steps(optimizers[0], 1, 1, gates={layer: gate}, rates={layer.values: rates})
@@ -70,28 +70,28 @@ def test_gates_freeze_blocks_and_rates_scale_them(layer):
 
 @pytest.mark.usefixtures("_both_routes")
 def test_sigma_clipping_bounds_the_first_moment_alone():
-    own = nn.Parameter(torch.zeros(3))
-    own.grad = torch.tensor([10.0, -10, 0])
-    (optimizer := bw.optim.AdamW([own], betas=(0.5, 0.99), clip_sigmas=2)).step()
-    assert_close(optimizer.state[own]["exp_avg_sq"], torch.tensor([1.0, 1, 0]))
-    assert_close(optimizer.state[own]["exp_avg"], torch.tensor([1.0, -1, 0]))
+    parameter = nn.Parameter(torch.zeros(3))
+    parameter.grad = torch.tensor([10.0, -10, 0])
+    (optimizer := bw.optim.AdamW([parameter], betas=(0.5, 0.99), clip_sigmas=2)).step()
+    assert_close(optimizer.state[parameter]["exp_avg_sq"], torch.tensor([1.0, 1, 0]))
+    assert_close(optimizer.state[parameter]["exp_avg"], torch.tensor([1.0, -1, 0]))
 
 
 @pytest.mark.usefixtures("_both_routes")
 def test_narrow_moments_still_decay():
-    own = nn.Parameter(torch.zeros(2001))
-    optimizer = bw.optim.AdamW([own], narrow_moments=True)
+    parameter = nn.Parameter(torch.zeros(2001))
+    optimizer = bw.optim.AdamW([parameter], narrow_moments=True)
     for step in range(701):
-        own.grad = torch.full_like(own, float(step == 0))
+        parameter.grad = torch.full_like(parameter, float(step == 0))
         optimizer.step()
-    square = optimizer.state[own]["exp_avg_sq"]
+    square = optimizer.state[parameter]["exp_avg_sq"]
     assert square.dtype is torch.bfloat16
     assert float(square.float().mean()) == pytest.approx(1e-3 * 0.999**700, rel=0.01)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    "kind",
+    "make_optimizer",
     [
         bw.optim.AdamW,
         partial(bw.optim.AdamW, narrow_moments=True),
@@ -99,18 +99,18 @@ def test_narrow_moments_still_decay():
         bw.optim.MovingAverage,
     ],
 )
-def test_a_reloaded_run_continues_to_the_same_bits(layer, kind, dtype):
-    optimizer = kind(layer.to(dtype).parameters())
+def test_a_reloaded_run_continues_to_the_same_bits(layer, make_optimizer, dtype):
+    optimizer = make_optimizer(layer.to(dtype).parameters())
     layer.values.detach().mul_(3)
     steps(optimizer, 3)
     torch.save((layer.state_dict(), optimizer.state_dict()), file := io.BytesIO())
     other = bw.nn.Linear(23, 37, bw.patterns.dense((37, 23), 4), dtype=dtype)
-    again, stored = kind(other.parameters()), torch.load(io.BytesIO(file.getvalue()))
-    other.load_state_dict(stored[0]), again.load_state_dict(stored[1])
-    for own in (optimizer, again):
-        steps(own, 3, 3)
+    reloaded, stored = make_optimizer(other.parameters()), torch.load(io.BytesIO(file.getvalue()))
+    other.load_state_dict(stored[0]), reloaded.load_state_dict(stored[1])
+    steps(optimizer, 3, 3)
+    steps(reloaded, 3, 3)
     assert_close(other.state_dict(), layer.state_dict(), rtol=0, atol=0)
-    assert_close(again.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
+    assert_close(reloaded.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("is_sparse", [True, False])
@@ -133,15 +133,14 @@ def test_adafactor_is_factored_over_the_matrix(layer, is_sparse):
         ).nan_to_num()
         wanted -= 0.1 * update / max(1, (update.square().sum() / present.sum()).sqrt() / 0.99)
     assert_close(unpack(values.detach()), wanted.float())
-    assert (
-        sum(own.numel() for own in optimizer.state[values].values() if torch.is_tensor(own))
-        == 37 + 23
-    )
+    assert sum(t.numel() for t in optimizer.state[values].values() if torch.is_tensor(t)) == 37 + 23
 
 
-@pytest.mark.parametrize("kind", [bw.optim.AdamW, bw.optim.Adafactor, bw.optim.MovingAverage])
-def test_state_follows_a_new_layout_or_fails_loudly(layer, kind):
-    told, untold = kind(layer.parameters()), kind(layer.parameters())
+@pytest.mark.parametrize(
+    "make_optimizer", [bw.optim.AdamW, bw.optim.Adafactor, bw.optim.MovingAverage]
+)
+def test_state_follows_a_new_layout_or_fails_loudly(layer, make_optimizer):
+    told, untold = make_optimizer(layer.parameters()), make_optimizer(layer.parameters())
     steps(told, 1), steps(untold, 1)
     bw.set_layout(layer, bw.patterns.random((37, 23), (7, 3), 0.8, seed=1), optimizers=[told])
     steps(told, 1)
@@ -207,11 +206,11 @@ def test_a_block_in_an_empty_row_leaves_adafactors_steps_alone():
 
 
 def test_huge_gradients_are_clipped_and_what_would_be_ignored_is_refused():
-    own = nn.Parameter(torch.zeros(4))
-    own.grad, optimizer = torch.full((4,), 1e20), torch.optim.SGD([own], 1)
+    parameter = nn.Parameter(torch.zeros(4))
+    parameter.grad, optimizer = torch.full((4,), 1e20), torch.optim.SGD([parameter], 1)
     assert bw.optim.clipped_step(optimizer, 2) == pytest.approx(2e20)
-    assert_close(own.detach(), -torch.ones(4))
+    assert_close(parameter.detach(), -torch.ones(4))
     with pytest.raises(ValueError, match="closure"):
         bw.optim.clipped_step(optimizer, 1, closure=lambda: 0)
     with pytest.raises(ValueError, match="maximize"):
-        bw.optim.AdamW([{"params": [own], "maximize": True}]).step()
+        bw.optim.AdamW([{"params": [parameter], "maximize": True}]).step()

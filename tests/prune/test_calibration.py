@@ -134,9 +134,9 @@ def test_the_scale_of_all_inputs_does_not_change_the_refit(method, scale):
     dense, (seen, unseen) = nn.Linear(64, 48), correlated(1024, 64).split(512)
     scaled = copy.deepcopy(dense)
     scaled.weight.data /= scale
-    wanted = bw.sparsify(dense, 0.5, calibration=[seen], method=method)
-    found = bw.sparsify(scaled, 0.5, calibration=[seen * scale], method=method)
-    torch.testing.assert_close(found(unseen * scale), wanted(unseen))
+    expected = bw.sparsify(dense, 0.5, calibration=[seen], method=method)
+    actual = bw.sparsify(scaled, 0.5, calibration=[seen * scale], method=method)
+    torch.testing.assert_close(actual(unseen * scale), expected(unseen))
 
 
 def test_a_failed_factorisation_keeps_the_dense_weights(monkeypatch):
@@ -252,7 +252,7 @@ def test_padding_does_not_affect_the_refit(positional, method):
     rows = 1 if method == "second_order" else len(ids)
     pairs = zip(ids.split(rows), mask.split(rows), strict=True)
     batches = [
-        own if positional else {"input_ids": own[0], "attention_mask": own[1]} for own in pairs
+        pair if positional else {"input_ids": pair[0], "attention_mask": pair[1]} for pair in pairs
     ]
     assert_same_layers(bw.sparsify(model, 0.5, calibration=batches, method=method), expected)
 

@@ -7,11 +7,11 @@ import transformers
 from torch import nn
 
 import blockwright as bw
-from blockwright.prune import reordering, second_order, sensitivity, surgeon
-from blockwright.prune.allocation import share_out
+from blockwright.prune import optimal_brain_surgeon, reordering, second_order, sensitivity
+from blockwright.prune.allocation import allocate_blocks
 from blockwright.prune.layers import find_layers
+from blockwright.prune.runner import CalibrationRunner
 from blockwright.prune.statistics import InputStatistics
-from blockwright.prune.sweep import Sweep
 
 
 def correlated(rows, features):
@@ -29,44 +29,44 @@ def least_error(weight, hessian, kept):
 def test_the_surgeon_takes_the_cheapest_block_and_accounts_for_all_the_error(block):
     x, weight = correlated(200, 14).double(), torch.randn(7, 14).double()
     hessian = x.T @ x / 200
-    for row, costs in enumerate(surgeon.removal_costs(weight, hessian, block)):
-        own, names = weight[row * block[0] :][: block[0]], torch.arange(14) // block[1]
+    for row, costs in enumerate(optimal_brain_surgeon.removal_costs(weight, hessian, block)):
+        strip, names = weight[row * block[0] :][: block[0]], torch.arange(14) // block[1]
         left = set(range(len(costs)))
         for removed in costs.argsort().tolist():
             errors = {
-                name: least_error(own, hessian, torch.isin(names, torch.tensor([*left - {name}])))
+                name: least_error(strip, hessian, torch.isin(names, torch.tensor([*left - {name}])))
                 for name in left
             }
             assert removed == min(errors, key=errors.get)
             left.remove(removed)
-        torch.testing.assert_close(costs.sum(), ((own @ hessian) * own).sum())
+        torch.testing.assert_close(costs.sum(), ((strip @ hessian) * strip).sum())
 
 
 def test_a_wide_layer_is_cut_into_runs(monkeypatch):
-    monkeypatch.setattr(surgeon, "_MOST_WORK", 2 * 40 * 15**2)
+    monkeypatch.setattr(optimal_brain_surgeon, "_MAX_WORK", 2 * 40 * 15**2)
     weight = torch.randn(32, 40)
-    costs = surgeon.removal_costs(weight, torch.eye(40), (16, 1))
+    costs = optimal_brain_surgeon.removal_costs(weight, torch.eye(40), (16, 1))
     torch.testing.assert_close(costs, weight.square().unflatten(0, (2, 16)).sum(1))
 
 
 def test_weighted_statistics_match_float64():
-    x, weights, lacking = torch.randn(90, 5) + 100, torch.rand(90), torch.randn(90, 3) + 1
-    found = InputStatistics(5, torch.float32, x.device)
-    for parts in zip(x.split(40), weights.split(40), lacking.split(40), strict=True):
-        found.add(*parts)
-    both = torch.cat([lacking, x], 1).double()
+    x, weights, residual = torch.randn(90, 5) + 100, torch.rand(90), torch.randn(90, 3) + 1
+    statistics = InputStatistics(5, torch.float32, x.device)
+    for parts in zip(x.split(40), weights.split(40), residual.split(40), strict=True):
+        statistics.add(*parts)
+    both = torch.cat([residual, x], 1).double()
     expected = both.T.cov(correction=0, aweights=weights.double()).float()
     torch.testing.assert_close(
-        found.second_moment(centred=True), expected[3:, 3:], atol=1e-4, rtol=0
+        statistics.second_moment(centred=True), expected[3:, 3:], atol=1e-4, rtol=0
     )
     torch.testing.assert_close(
-        found.shortfall(centred=True)[1], expected[:3, 3:], atol=1e-4, rtol=0
+        statistics.residual(centred=True)[1], expected[:3, 3:], atol=1e-4, rtol=0
     )
 
 
 def test_the_cheapest_blocks_go_and_no_layer_empties():
     costs = {"a": torch.arange(10.0) + 5, "b": torch.arange(5.0), "c": torch.full((2,), -1.0)}
-    kept = share_out({"a": 100, "b": 100, "c": 100, "d": 10}, costs, 0.5)
+    kept = allocate_blocks({"a": 100, "b": 100, "c": 100, "d": 10}, costs, 0.5)
     assert kept == {"a": 100, "b": 45, "c": 5, "d": 5}
 
 
@@ -117,9 +117,11 @@ def llama(layers=3):
 def test_only_hidden_units_are_reordered_and_that_changes_nothing():
     model, ids = llama(1), torch.randint(50, (4, 20))
     layers = {names[0]: layer for layer, names in find_layers(model).items()}
-    survey = sensitivity.survey(Sweep(model, [ids]), layers, lambda: None)
+    measured = sensitivity.measure_sensitivity(
+        CalibrationRunner(model, [ids]), layers, lambda: None
+    )
     mlp = "model.layers.0.mlp"
-    assert reordering.hidden_layers(Sweep(model, [ids]), layers, survey) == [
+    assert reordering.find_hidden_units(CalibrationRunner(model, [ids]), layers, measured) == [
         ([f"{mlp}.gate_proj", f"{mlp}.up_proj"], f"{mlp}.down_proj")
     ]
     pruned = bw.sparsify(copy.deepcopy(model), 1e-9, calibration=[ids])
@@ -145,9 +147,9 @@ def test_one_layers_statistics_are_held_and_the_work_grows_with_the_depth(monkey
     alive, most, calls = weakref.WeakSet(), [0], []
 
     def counted(*arguments):
-        alive.add(made := InputStatistics(*arguments))
+        alive.add(statistics := InputStatistics(*arguments))
         most[0] = max(most[0], len(alive))
-        return made
+        return statistics
 
     monkeypatch.setattr("blockwright.prune.calibration.InputStatistics", counted)
     model = llama(6)

@@ -6,7 +6,7 @@ from prune.helpers import masked, matrix, mlp, notes, snapshot, sparse_layers
 from torch import nn
 
 import blockwright as bw
-from blockwright.prune.surgery import Surgery
+from blockwright.prune.editing import ModelEditor
 
 
 @pytest.mark.parametrize("block", [(16, 1), 8, (1, 1), (3, 5), (1, 16)])
@@ -169,15 +169,15 @@ def test_an_interrupt_during_calibration_leaves_the_model_as_it_was(bare):
 
 def test_a_failure_between_replacements_leaves_the_model_as_it_was(monkeypatch):
     model = nn.TransformerEncoderLayer(16, 2, 32)
-    replace = Surgery.replace
+    replace = ModelEditor.replace
 
-    def failing(surgery, old, new):
+    def failing(editor, old, new):
         if old is model.linear2:
             assert isinstance(model.linear1, bw.nn.Linear)
             raise MemoryError
-        return replace(surgery, old, new)
+        return replace(editor, old, new)
 
-    monkeypatch.setattr(Surgery, "replace", failing)
+    monkeypatch.setattr(ModelEditor, "replace", failing)
     before = snapshot(model)
     with pytest.raises(MemoryError):
         bw.sparsify(model, 0.5)

@@ -113,11 +113,11 @@ def test_growth_scores_against_the_dense_gradient():
     layout, x, dy = bw.patterns.dense((7, 9), (4, 3)), torch.randn(50, 9), torch.randn(50, 7)
     exact = layout.pack(dy.double().T @ x.double()).square().sum((1, 2)).reshape(layout.grid)
 
-    def scores(kind, seed):
-        found = GrowthScores(layout, kind, np.random.default_rng(seed))
+    def scores(growth, seed):
+        gathered = GrowthScores(layout, growth, np.random.default_rng(seed))
         for parts in zip(x.split(30), dy.split(30), strict=True):
-            found.add(*parts)
-        return found.result().double()
+            gathered.add(*parts)
+        return gathered.result().double()
 
     mean = torch.stack([scores("sketch", seed) for seed in range(600)]).mean(0)
     torch.testing.assert_close(mean, exact, rtol=0.15, atol=0)  # four standard errors
@@ -155,26 +155,26 @@ def test_hard_concrete_gates_close_on_the_blocks_that_do_nothing():
 def test_the_distillation_loss_against_float64():
     logits, hidden = torch.randn(2, 2, 5, 7), torch.randn(2, 3, 2, 5, 4)
     real = torch.arange(5) < torch.tensor([[5], [2]])
-    own, wanted = ((t[real].double() / 2).softmax(-1) for t in logits)
-    divergence = 4 * (wanted * (wanted / own).log()).sum(1).mean()
+    student, teacher = ((t[real].double() / 2).softmax(-1) for t in logits)
+    divergence = 4 * (teacher * (teacher / student).log()).sum(1).mean()
     a, b = hidden[:, :, real].double()
     error = ((a - b).square().mean((1, 2)) / b.square().mean((1, 2))).mean()
     logits[:, ~real] = hidden[:, :, ~real] = math.nan
     outputs = [{"logits": logits[i], "hidden_states": tuple(hidden[i])} for i in (0, 1)]
     loss = distillation_loss(*outputs, attention_mask=real, hidden_weight=3)
     torch.testing.assert_close(loss, (divergence + 3 * error).float())
-    own, wanted = torch.tensor([[0.0, 1.0]]), torch.tensor([[2.0, 1.0]], requires_grad=True)
-    p = wanted[0, 0].sigmoid().detach()
+    student, teacher = torch.tensor([[0.0, 1.0]]), torch.tensor([[2.0, 1.0]], requires_grad=True)
+    p = teacher[0, 0].sigmoid().detach()
     expected = (p * (2 * p).log() + (1 - p) * (2 - 2 * p).log()) / 2
-    loss = distillation_loss(own, wanted, kind="sigmoid", temperature=1)
+    loss = distillation_loss(student, teacher, kind="sigmoid", temperature=1)
     torch.testing.assert_close(loss, expected)
     assert not loss.requires_grad
-    assert distillation_loss(own[:, :1], wanted[:, :1]) == 4
+    assert distillation_loss(student[:, :1], teacher[:, :1]) == 4
 
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
-@pytest.mark.parametrize("kind", [GradualPruner, Regrower])
-def test_the_trainer_prunes_and_resumes(tmp_path, kind):
+@pytest.mark.parametrize("pruner_class", [GradualPruner, Regrower])
+def test_the_trainer_prunes_and_resumes(tmp_path, pruner_class):
     data = [{"input_ids": torch.randint(50, (9,)), "labels": i % 2} for i in range(32)]
 
     def run(resume):
@@ -182,7 +182,7 @@ def test_the_trainer_prunes_and_resumes(tmp_path, kind):
         sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
         config = transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
         model = transformers.BertForSequenceClassification(config)
-        if kind is GradualPruner:
+        if pruner_class is GradualPruner:
             pruner = GradualPruner(model, 0.75, steps=10, compact_at=0.5)
         else:
             pruner = Regrower(bw.sparsify(model, 0.75), steps=12, every=3)
@@ -194,7 +194,7 @@ def test_the_trainer_prunes_and_resumes(tmp_path, kind):
             per_device_train_batch_size=4,
             learning_rate=1e-3,
             report_to=[],
-            optim="adafactor" if kind is GradualPruner else "adamw_torch",
+            optim="adafactor" if pruner_class is GradualPruner else "adamw_torch",
             use_cpu=True,
         )
         callbacks = [PruningCallback(pruner)]

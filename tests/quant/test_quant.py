@@ -11,7 +11,9 @@ import blockwright as bw
 from blockwright.quant import Format, Quantizer, quantize
 
 NAMES = [
-    own for own in dir(ml_dtypes) if "float" in own and not own.endswith("fnu") and own[0] != "_"
+    name
+    for name in dir(ml_dtypes)
+    if "float" in name and not name.endswith("fnu") and name[0] != "_"
 ]
 EVERY_HALF = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 E4M3 = Format.named("float8_e4m3fn")
@@ -20,15 +22,18 @@ E4M3 = Format.named("float8_e4m3fn")
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_every_fp16_rounds_as_in_ml_dtypes(name):
-    dtype, own = getattr(ml_dtypes, name), Format.named(name, saturate=False)
-    found = quantize(torch.from_numpy(EVERY_HALF), own).numpy()
+    dtype, format = getattr(ml_dtypes, name), Format.named(name, saturate=False)
+    actual = quantize(torch.from_numpy(EVERY_HALF), format).numpy()
     # The formats with no NaN turn one into zero, and we keep it.
     wanted = np.where(np.isnan(EVERY_HALF), np.nan, EVERY_HALF.astype(dtype).astype(np.float32))
     is_number = ~np.isnan(wanted)
-    assert np.array_equal(np.isnan(found), ~is_number)
-    assert np.array_equal(found[is_number].view(np.uint32), wanted[is_number].view(np.uint32))
+    assert np.array_equal(np.isnan(actual), ~is_number)
+    assert np.array_equal(actual[is_number].view(np.uint32), wanted[is_number].view(np.uint32))
     limits = ml_dtypes.finfo(dtype)
-    assert (own.largest, own.smallest) == (float(limits.max), float(limits.smallest_subnormal))
+    assert (format.largest, format.smallest) == (
+        float(limits.max),
+        float(limits.smallest_subnormal),
+    )
 
 
 def test_wide_formats_round_once():
@@ -40,17 +45,19 @@ def test_wide_formats_round_once():
 
 @pytest.mark.parametrize("stochastic", [False, True])
 def test_saturation_flushing_and_nan(stochastic):
-    own = Format(4, 3, specials="none", max_exponent=10, subnormals=False, stochastic=stochastic)
-    found = quantize(tensor([math.inf, -1e9, 2**-4, 2**-5, math.nan]), own)
-    torch.testing.assert_close(found, tensor([1920, -1920, 2**-4, 0, math.nan]), equal_nan=True)
+    format = Format(4, 3, specials="none", max_exponent=10, subnormals=False, stochastic=stochastic)
+    actual = quantize(tensor([math.inf, -1e9, 2**-4, 2**-5, math.nan]), format)
+    torch.testing.assert_close(actual, tensor([1920, -1920, 2**-4, 0, math.nan]), equal_nan=True)
     assert quantize(tensor([65504.0]).half(), Format(8, 3, stochastic=stochastic)) == 61440
 
 
 @pytest.mark.parametrize(("value", "below", "above"), [(-1.03, -1.125, -1), (2**-11, 0, 2**-9)])
 def test_stochastic_rounding_is_unbiased_and_seeded(value, below, above):
-    own, x = Format.named("float8_e4m3fn", stochastic=True), torch.full((40_000,), value)
-    first, again = (quantize(x, own, generator=torch.Generator().manual_seed(0)) for _ in range(2))
-    assert torch.equal(first, again)
+    format, x = Format.named("float8_e4m3fn", stochastic=True), torch.full((40_000,), value)
+    first, second = (
+        quantize(x, format, generator=torch.Generator().manual_seed(0)) for _ in range(2)
+    )
+    assert torch.equal(first, second)
     assert first.unique().tolist() == [below, above]
     assert first.mean() == pytest.approx(value, abs=(above - below) / 100)
 
@@ -63,13 +70,13 @@ def test_each_pass_has_its_own_format():
 
 
 def test_ranges_follow_each_pass_and_are_saved(tmp_path):
-    own, x = (
+    quantizer, x = (
         Quantizer(E4M3, E4M3, follow="max"),
         tensor([5e4, math.inf, math.nan], requires_grad=True),
     )
-    own(x).backward(torch.full((3,), 1e-6))
-    assert [found.max_exponent for found in own.statistics().values()] == [17, -18]
-    bw.save(nn.Sequential(own), tmp_path / "model")
+    quantizer(x).backward(torch.full((3,), 1e-6))
+    assert [counts.max_exponent for counts in quantizer.statistics().values()] == [17, -18]
+    bw.save(nn.Sequential(quantizer), tmp_path / "model")
     loaded = bw.load(
         tmp_path / "model", model=nn.Sequential(Quantizer(E4M3, E4M3, follow="max"))
     ).eval()
@@ -80,20 +87,20 @@ def test_ranges_follow_each_pass_and_are_saved(tmp_path):
 
 
 def test_the_range_moves_ever_less_often():
-    own, moves = Quantizer(E4M3, follow="max", headroom=0, every=8), []
+    quantizer, moves = Quantizer(E4M3, follow="max", headroom=0, every=8), []
     for call in range(1, 81):
-        own(tensor([2.0**call]))
-        moves += [call] * (own.statistics()["forward"].max_exponent == call)
+        quantizer(tensor([2.0**call]))
+        moves += [call] * (quantizer.statistics()["forward"].max_exponent == call)
     assert moves == [*range(1, 8), 8, 10, 12, 14, 16, 20, 24, 28, *range(32, 81, 8)]
 
 
 def test_statistics():
-    own, x = Quantizer(E4M3, rounds=False), tensor([0, 1e-9, -1000, math.nan])
+    quantizer, x = Quantizer(E4M3, rounds=False), tensor([0, 1e-9, -1000, math.nan])
     for _ in range(2):
-        torch.testing.assert_close(own(x), x, equal_nan=True)
-    found = own.statistics(reset=True)["forward"]
-    assert found == pytest.approx((8, 0.25, 0.25, 0.25, 1000, 1000 / 3, 1000 * 2**0.5 / 3, 8))
-    assert own.statistics()["forward"].values == 0
+        torch.testing.assert_close(quantizer(x), x, equal_nan=True)
+    actual = quantizer.statistics(reset=True)["forward"]
+    assert actual == pytest.approx((8, 0.25, 0.25, 0.25, 1000, 1000 / 3, 1000 * 2**0.5 / 3, 8))
+    assert quantizer.statistics()["forward"].values == 0
 
 
 @pytest.mark.parametrize(
@@ -114,8 +121,8 @@ def test_impossible_formats_are_refused_by_name(arguments, name):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_neither_moves_the_range_nor_counts_twice(reentrant):
-    own, x = Quantizer(Format(4, 3), follow="max"), tensor([100.0], requires_grad=True)
+    quantizer, x = Quantizer(Format(4, 3), follow="max"), tensor([100.0], requires_grad=True)
     for _ in range(8):
-        own(torch.ones(1))
-    checkpoint(lambda x: own(x).square(), x, use_reentrant=reentrant).backward()
-    assert (x.grad.item(), own.statistics()["forward"].values) == (2 * 7.5, 9)
+        quantizer(torch.ones(1))
+    checkpoint(lambda x: quantizer(x).square(), x, use_reentrant=reentrant).backward()
+    assert (x.grad.item(), quantizer.statistics()["forward"].values) == (2 * 7.5, 9)

@@ -1,4 +1,4 @@
-"""AdamW that can freeze blocks, and give each its own learning rate."""
+"""AdamW that can freeze blocks, and scale each block's learning rate."""
 
 import math
 from collections import defaultdict
@@ -15,7 +15,7 @@ from blockwright.interop import shards
 from blockwright.ops import machine
 from blockwright.ops.checks import PLAIN_TYPES, SCALARS
 from blockwright.ops.on_cpu import address, real_type
-from blockwright.optim.base import BlockOptimizer, Closure, Group, PerBlock, loss_of
+from blockwright.optim.base import BlockOptimizer, Closure, ParamGroup, PerBlock, run_closure
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
 
@@ -24,10 +24,27 @@ Operands = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]
 
 
 class AdamW(BlockOptimizer):
-    """`torch.optim.AdamW`, in one kernel on a CPU.
+    """AdamW that can freeze blocks, scale each block's learning rate, and keep 16-bit moments.
 
-    `clip_sigmas` clamps the gradient to that many roots of its second moment before it enters the
-    first. Moments are float32 or wider, or with `narrow_moments`, bfloat16.
+    With its extra options off, it gives the results of `torch.optim.AdamW`. It has no `amsgrad` and
+    no `maximize`. On a CPU, a group's step is one kernel. On a GPU it is composed of PyTorch's
+    operators, so prefer PyTorch's fused AdamW there unless you need these options.
+
+    Args:
+        params: Parameters or parameter groups, as for any PyTorch optimiser. They may be dense.
+        lr: The learning rate.
+        betas: The decay rates of the first and the second moment, each in [0, 1).
+        eps: What is added to the root of the second moment before dividing by it.
+        weight_decay: Each step multiplies the weights by `1 - lr * weight_decay`.
+        clip_sigmas: If given, the gradient is clamped to this many times the root of the second
+            moment before it enters the first. That root is not corrected for its start at zero,
+            so the first steps are smaller.
+        narrow_moments: Keep the moments in bfloat16, rounded stochastically so that small changes
+            still add up. Otherwise they are float32 or wider, even for 16-bit weights.
+
+    Raises:
+        TypeError: A setting is not a number.
+        ValueError: A setting is out of range.
     """
 
     def __init__(
@@ -46,13 +63,13 @@ class AdamW(BlockOptimizer):
             params, settings | {"clip_sigmas": clip_sigmas, "narrow_moments": narrow_moments}
         )
 
-    def add_param_group(self, param_group: Group) -> None:
-        own = self.defaults | param_group
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        settings = self.defaults | param_group
         for name in ("lr", "eps", "weight_decay"):
-            as_number(own[name], name)
-        if len([as_number(beta, "each of betas", below=1) for beta in own["betas"]]) != 2:
-            raise ValueError(f"betas must be two numbers, got {own['betas']}")
-        if own["clip_sigmas"] is not None and not as_number(own["clip_sigmas"], "clip_sigmas"):
+            as_number(settings[name], name)
+        if len([as_number(beta, "each of betas", below=1) for beta in settings["betas"]]) != 2:
+            raise ValueError(f"betas must be two numbers, got {settings['betas']}")
+        if (sigmas := settings["clip_sigmas"]) is not None and not as_number(sigmas, "clip_sigmas"):
             raise ValueError("clip_sigmas must be above 0, or None")
         super().add_param_group(param_group)
 
@@ -60,14 +77,32 @@ class AdamW(BlockOptimizer):
     def step(
         self, closure: Closure = None, *, gates: PerBlock = None, rates: PerBlock = None
     ) -> Any:
-        """A block whose gate is zero keeps its values and moments. `rates` multiply `lr`."""
-        if any(own.get("amsgrad") or own.get("maximize") for own in self.param_groups):
+        """Update every parameter that has a gradient.
+
+        Args:
+            closure: A function that evaluates the model again and returns the loss.
+            gates: A mapping from sparse layers, or their `values`, to one number for each block. A
+                block whose gate is zero keeps its values and its moments. The count of steps goes
+                on, so a block that opens late takes larger steps at first.
+            rates: A mapping of the same form. Each block's learning rate is `lr` times its number.
+
+        Returns:
+            The result of `closure`, or None.
+
+        Raises:
+            TypeError: A gradient is a sparse tensor or is complex, or `gates` or `rates` is not a
+                mapping.
+            ValueError: A key is not a sparse layer of this optimiser, a tensor does not have one
+                number for each block, or a group asks for `amsgrad` or `maximize`.
+            RuntimeError: A layer's layout was changed without passing this optimiser along.
+        """
+        if any(group.get("amsgrad") or group.get("maximize") for group in self.param_groups):
             raise ValueError("this AdamW has no amsgrad and no maximize; use PyTorch's")
-        loss, scales = loss_of(closure), self._scales(gates, rates)
+        loss, scales = run_closure(closure), self._scales(gates, rates)
         fused: dict[Any, list[Operands]] = defaultdict(list)
         others, groups = [], {id(group): group for group in self.param_groups}
-        found = [(*own, self._state_of(*own[:2])) for own in self._with_gradients()]
-        for group, values, grad, state in found:
+        pending = [(*triple, self._state_of(*triple[:2])) for triple in self._with_gradients()]
+        for group, values, grad, state in pending:
             step = state["step"] = int(state["step"]) + 1
             mean, scale = state["exp_avg"], scales.get(values) if scales else None
             operands = values, grad, mean, state["exp_avg_sq"], scale
@@ -76,43 +111,42 @@ class AdamW(BlockOptimizer):
             if _can_fuse(*operands):
                 fused[id(group), step, values.dtype, mean.dtype].append(operands)
             else:
-                others.append((_numbers(group, step), step, operands))
+                others.append((_step_settings(group, step), step, operands))
         for (key, step, *_), batch in fused.items():
-            _step_fused(_numbers(groups[key], step), step, batch)
+            _step_fused(_step_settings(groups[key], step), step, batch)
         for arguments in others:
             _step_composed(*arguments)
         return loss
 
     def _scales(self, gates: PerBlock, rates: PerBlock) -> dict[Tensor, Tensor]:
         scales = {
-            values: own.to(real_type(values.dtype))
-            for values, own in self._by_parameter(rates, "rates").items()
+            values: factors.to(real_type(values.dtype))
+            for values, factors in self._by_parameter(rates, "rates").items()
         }
         for values, gate in self._by_parameter(gates, "gates").items():
-            given = scales.get(values, torch.ones_like(gate, dtype=real_type(values.dtype)))
-            scales[values] = given.masked_fill(gate == 0, math.nan)
+            factors = scales.get(values, torch.ones_like(gate, dtype=real_type(values.dtype)))
+            scales[values] = factors.masked_fill(gate == 0, math.nan)
         return scales
 
-    def _state_of(self, group: Group, values: Tensor) -> dict[str, Any]:
-        """With moments that are stored as the values are, whatever was loaded."""
+    def _state_of(self, group: ParamGroup, values: Tensor) -> dict[str, Any]:
+        """The parameter's state, with moments in its strides and on its device."""
         state: dict[str, Any] = self.state[values]
         dtype = torch.bfloat16 if group.get("narrow_moments") else real_type(values.dtype)
         if not state:
             state.update({name: torch.zeros_like(values, dtype=dtype) for name in _MOMENTS}, step=0)
-        form = values.shape, values.stride(), values.device, dtype
+        expected = values.shape, values.stride(), values.device, dtype
         for name in _MOMENTS:
-            own = state[name]
-            if (own.shape, own.stride(), own.device, own.dtype) == form:
+            moment = state[name]
+            if (moment.shape, moment.stride(), moment.device, moment.dtype) == expected:
                 continue
-            if own.shape != values.shape:
-                raise ValueError(
-                    f"{name} has shape {tuple(own.shape)}, and its parameter {tuple(values.shape)}"
-                )
-            state[name] = torch.empty_like(values, dtype=dtype).copy_(own)
+            if moment.shape != values.shape:
+                shape, needed = tuple(moment.shape), tuple(values.shape)
+                raise ValueError(f"{name} has shape {shape}, and its parameter {needed}")
+            state[name] = torch.empty_like(values, dtype=dtype).copy_(moment)
         return state
 
 
-def _numbers(group: Group, step: int) -> StepSettings[float]:
+def _step_settings(group: ParamGroup, step: int) -> StepSettings[float]:
     (beta1, beta2), rate = map(float, group["betas"]), float(group["lr"])
     return StepSettings(
         rate / (1 - beta1**step),
@@ -137,7 +171,7 @@ def _can_fuse(values: Tensor, grad: Tensor, mean: Tensor, _: Tensor, scales: Ten
     )
 
 
-def _step_fused(numbers: StepSettings[float], step: int, batch: list[Operands]) -> None:
+def _step_fused(settings: StepSettings[float], step: int, batch: list[Operands]) -> None:
     entries: list[TensorEntry[int]] = []
     copies = []
     for values, grad, mean, square, scales in batch:
@@ -145,35 +179,35 @@ def _step_fused(numbers: StepSettings[float], step: int, batch: list[Operands]) 
             continue
         if grad.dtype is not values.dtype or grad.stride() != values.stride():
             copies.append(grad := torch.empty_like(values).copy_(grad))
-        place, block = 0, adamw.PLAIN_BLOCK
+        scales_address, block = 0, adamw.PLAIN_BLOCK
         if scales is not None:
             copies.append(scales.contiguous())
-            place, block = copies[-1].data_ptr(), count // len(values)
-        arrays = [address(own, count) for own in (values, grad, mean, square)]
-        entries.append(TensorEntry._make([*arrays, place, count, block]))
-    code = adamw.AdamWStep(SCALARS[values.dtype], SCALARS[mean.dtype], numbers.sigmas > 0)
-    adamw.run(code, machine.current(), entries, numbers, step)
-    torch.autograd.graph.increment_version([own[0] for own in batch])
+            scales_address, block = copies[-1].data_ptr(), count // len(values)
+        arrays = [address(t, count) for t in (values, grad, mean, square)]
+        entries.append(TensorEntry._make([*arrays, scales_address, count, block]))
+    kernel = adamw.AdamWStep(SCALARS[values.dtype], SCALARS[mean.dtype], settings.sigmas > 0)
+    adamw.run(kernel, machine.current(), entries, settings, step)
+    torch.autograd.graph.increment_version([operands[0] for operands in batch])
 
 
-def _step_composed(numbers: StepSettings[float], step: int, operands: Operands) -> None:
+def _step_composed(settings: StepSettings[float], step: int, operands: Operands) -> None:
     real, scales = real_type(operands[0].dtype), operands[4]
-    values, grad, mean, square = (own.to(real) for own in operands[:4])
-    square = square * numbers.beta2 + grad * grad * numbers.rest2
+    values, grad, mean, square = (t.to(real) for t in operands[:4])
+    square = square * settings.beta2 + grad * grad * settings.rest2
     root, scale = square.sqrt(), 1 if scales is None else scales
-    if numbers.sigmas:
-        grad = grad.clamp(-numbers.sigmas * root, numbers.sigmas * root)
-    mean = mean * numbers.beta1 + grad * numbers.rest1
-    change = mean * numbers.rate / (root * numbers.correction + numbers.eps)
-    values = values - (values * numbers.decay + change) * scale
+    if settings.sigmas:
+        grad = grad.clamp(-settings.sigmas * root, settings.sigmas * root)
+    mean = mean * settings.beta1 + grad * settings.rest1
+    change = mean * settings.rate / (root * settings.correction + settings.eps)
+    values = values - (values * settings.decay + change) * scale
     if operands[2].dtype is torch.bfloat16:
         generator = torch.Generator(values.device).manual_seed(step)
-        mean, square = (_stochastic(own.float(), generator) for own in (mean, square))
+        mean, square = (_round_stochastically(t.float(), generator) for t in (mean, square))
     for old, new in zip((operands[0], *operands[2:4]), (values, mean, square), strict=True):
         old.copy_(new if scales is None else torch.where(scales.isnan(), old, new))
 
 
-def _stochastic(x: Tensor, generator: torch.Generator) -> Tensor:
+def _round_stochastically(x: Tensor, generator: torch.Generator) -> Tensor:
     noise = torch.randint(2**16, x.shape, generator=generator, dtype=torch.int32, device=x.device)
     rounded = ((x.view(torch.int32) + noise) & -(2**16)).view(torch.float32)
     return torch.where(x.isnan(), x, rounded)

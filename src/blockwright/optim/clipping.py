@@ -12,39 +12,51 @@ from blockwright.nn.hooks import replicas
 from blockwright.ops.on_cpu import real_type
 
 
-def _length(grads: list[torch.Tensor], *, wide: bool) -> float:
+def _local_norm(grads: list[torch.Tensor], *, wide: bool) -> float:
     norms = [
-        torch.linalg.vector_norm(own, dtype=torch.float64 if wide else real_type(own.dtype))
-        for own in (own.coalesce().values() if own.is_sparse else own for own in grads)
+        torch.linalg.vector_norm(grad, dtype=torch.float64 if wide else real_type(grad.dtype))
+        for grad in (grad.coalesce().values() if grad.is_sparse else grad for grad in grads)
     ]
-    together = [shards.gather_whole(own).to(norms[0].device) for own in norms]
+    together = [shards.gather_whole(norm).to(norms[0].device) for norm in norms]
     return math.hypot(*torch.stack(together).tolist())
 
 
-def _joint_length(parts: dict[Ranks, list[torch.Tensor]], *, wide: bool) -> float:
-    lengths = (ranks.each(_length(grads, wide=wide)) for ranks, grads in parts.items())
-    return math.hypot(*(own for some in lengths for own in some))
+def _global_norm(parts: dict[Ranks, list[torch.Tensor]], *, wide: bool) -> float:
+    norms = (ranks.each(_local_norm(grads, wide=wide)) for ranks, grads in parts.items())
+    return math.hypot(*(norm for by_rank in norms for norm in by_rank))
 
 
 def clipped_step(optimizer: Optimizer, max_norm: float, **options: Any) -> float:
-    """Scale the gradients down to a joint length of `max_norm`, step, and return what it was.
+    """Clip the gradients by their global L2 norm, and then step an optimiser.
 
-    If that is not finite, nothing changes, not even the count of steps. `options` go to `step`.
+    If the norm is NaN or infinite, the step is skipped and nothing changes, not even the count of
+    steps. The norm covers all ranks' parts of sharded and tensor-parallel parameters.
+
+    Args:
+        optimizer: Any PyTorch optimiser.
+        max_norm: Gradients with a larger norm are scaled down to this one, in place.
+        **options: Passed to `optimizer.step`, such as `gates`.
+
+    Returns:
+        The norm before clipping.
+
+    Raises:
+        ValueError: `max_norm` is not above 0, or `options` has a `closure`.
     """
     if not max_norm > 0:
         raise ValueError(f"max_norm must be above 0, got {max_norm!r}")
     if options.get("closure") is not None:
         raise ValueError("a closure's gradients would not be clipped; call it before clipped_step")
     split, parts = replicas.split_parameters(), dict[Ranks, list[torch.Tensor]]()
-    for own in (own for group in optimizer.param_groups for own in group["params"]):
-        if own.grad is not None:
-            parts.setdefault(split.get(own, ALONE), []).append(own.grad.detach())
-    norm = _joint_length(parts, wide=False)
+    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+        if parameter.grad is not None:
+            parts.setdefault(split.get(parameter, ALONE), []).append(parameter.grad.detach())
+    norm = _global_norm(parts, wide=False)
     if math.isinf(norm):  # Perhaps only the squares overflowed.
-        norm = _joint_length(parts, wide=True)
+        norm = _global_norm(parts, wide=True)
     if math.isfinite(norm):
         if norm > max_norm:
-            for own in (own for grads in parts.values() for own in grads):
-                own.mul_(max_norm / norm)
+            for grad in (grad for grads in parts.values() for grad in grads):
+                grad.mul_(max_norm / norm)
         optimizer.step(**options)
     return norm

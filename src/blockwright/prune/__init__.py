@@ -1,4 +1,12 @@
-"""Making a model sparse while it trains. `blockwright.sparsify` does it in one step."""
+"""Making a model sparse, in one step or while it trains.
+
+- In one step: start with `oneshot.py`, which is `bw.sparsify`. `selection.py` chooses the layers,
+  `calibration.py` gathers the statistics of their inputs, and `refit.py` refits the kept weights.
+  `second_order.py` is the default method with calibration, and `report.py` describes the result.
+- While training: `gradual.py`, `regrow.py` (SET and RigL) and `concrete.py` (hard-concrete gates),
+  which share `training.py`. `distillation.py` has a loss for them, and `callback.py` runs the
+  first two under transformers' `Trainer`.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""Sharing a model's sparsity out among its layers."""
+"""Allocating a model's sparsity to its layers."""
 
 from collections.abc import Mapping
 
@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 # The costs are those of small changes, one layer at a time, and say little about emptying a layer.
-LEAST_SHARE_OF_MEAN_DENSITY = 0.1
+MIN_SHARE_OF_MEAN_DENSITY = 0.1
 
 
-def share_out(
+def allocate_blocks(
     blocks: Mapping[str, int], costs: Mapping[str, Tensor], sparsity: float
 ) -> dict[str, int]:
     """How many of its `blocks` each layer keeps, so that the cheapest of the whole model go.
@@ -19,15 +19,19 @@ def share_out(
     kept = {name: max(round((1 - sparsity) * count), 1) for name, count in blocks.items()}
     if not costs:
         return kept
-    wanted = round((1 - sparsity) * sum(blocks[name] for name in costs))
+    budget = round((1 - sparsity) * sum(blocks[name] for name in costs))
     contested = []
     for name, sample in costs.items():
-        kept[name] = max(round(LEAST_SHARE_OF_MEAN_DENSITY * kept[name]), 1)
+        kept[name] = max(round(MIN_SHARE_OF_MEAN_DENSITY * kept[name]), 1)
         ranks = torch.arange(kept[name], blocks[name]) * len(sample) // blocks[name]
         contested.append(sample.cpu().sort(descending=True).values[ranks])
-    owners = torch.repeat_interleave(torch.tensor([len(own) for own in contested]))
-    spare = max(wanted - sum(kept[name] for name in costs), 0)
+    layer_of_block = torch.repeat_interleave(
+        torch.tensor([len(candidates) for candidates in contested])
+    )
+    spare = max(budget - sum(kept[name] for name in costs), 0)
     winners = torch.cat(contested).argsort(descending=True, stable=True)[:spare]
-    for name, won in zip(costs, owners[winners].bincount(minlength=len(costs)), strict=True):
+    for name, won in zip(
+        costs, layer_of_block[winners].bincount(minlength=len(costs)), strict=True
+    ):
         kept[name] += int(won)
     return kept

@@ -1,4 +1,4 @@
-"""Running calibration batches through a model, and watching what its layers receive."""
+"""Running calibration batches through a model, and gathering statistics of its layers' inputs."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from blockwright.interop.ranks import ALONE, Ranks
 from blockwright.nn.conv import sparse_class_of
-from blockwright.prune.convolutions import patches
-from blockwright.prune.layers import weight_of, working_dtype
+from blockwright.prune.convolutions import sample_patches
+from blockwright.prune.editing import eval_mode
+from blockwright.prune.layers import input_of, weight_of, working_dtype
 from blockwright.prune.padding import PaddingFilter, named_arguments
 from blockwright.prune.statistics import InputStatistics
-from blockwright.prune.surgery import evaluating
 
 Batch = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 
@@ -34,71 +34,71 @@ def check_calibration(calibration: object) -> None:
         )
 
 
-def observe(
+def collect_statistics(
     model: nn.Module,
     layers: Mapping[str, nn.Module],
     batches: Iterable[Batch],
     ranks: Ranks = ALONE,
 ) -> Iterator[tuple[str, InputStatistics]]:
     """Yield each layer's name, and its statistics over the batches of all `ranks`."""
-    groups = _groups_within_budget(layers)
+    groups = _group_within_budget(layers)
     if len(groups) > 1 and isinstance(batches, Iterator):
         batches = list(batches)
     for group in groups:
-        statistics = _run(model, group, batches, ranks)
+        statistics = _run_batches(model, group, batches, ranks)
         for name in group:
             statistics[name].sum_over(ranks)
             yield name, statistics.pop(name)
 
 
-def no_statistics(layer: nn.Module) -> InputStatistics:
+def empty_statistics(layer: nn.Module) -> InputStatistics:
     weight = weight_of(layer)
     return InputStatistics(weight.shape[1], working_dtype(weight), weight.device)
 
 
-def _groups_within_budget(layers: Mapping[str, nn.Module]) -> list[dict[str, nn.Module]]:
+def _group_within_budget(layers: Mapping[str, nn.Module]) -> list[dict[str, nn.Module]]:
     groups: list[dict[str, nn.Module]] = []
-    room = 0
+    free_bytes = 0
     for name, layer in layers.items():
         weight = weight_of(layer)
         size = weight.shape[1] ** 2 * working_dtype(weight).itemsize
-        if size > room:
+        if size > free_bytes:
             groups.append({})
-            room = STATISTICS_BYTES
+            free_bytes = STATISTICS_BYTES
         groups[-1][name] = layer
-        room -= size
+        free_bytes -= size
     return groups
 
 
-def _run(
+def _run_batches(
     model: nn.Module, layers: Mapping[str, nn.Module], batches: Iterable[Batch], ranks: Ranks
 ) -> dict[str, InputStatistics]:
-    statistics = {name: no_statistics(layer) for name, layer in layers.items()}
+    statistics = {name: empty_statistics(layer) for name, layer in layers.items()}
     arguments: dict[str, Any] = {}
 
-    def recorder(name: str, layer: nn.Module, weight: Tensor) -> Callable[..., None]:
+    def make_hook(name: str, layer: nn.Module, weight: Tensor) -> Callable[..., None]:
         padding = PaddingFilter(model, name)
 
         def record(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-            x = args[0] if args else next(iter(kwargs.values()))
+            x = input_of(args, kwargs)
             features, is_conv = weight.shape[1], sparse_class_of(layer) is not None
-            x = patches(layer, x) if is_conv else x
+            x = sample_patches(layer, x) if is_conv else x
             if x.ndim == 0 or x.size(-1) != features:
-                return  # the layer is about to say so itself
+                return  # the layer is about to raise an error itself
             statistics[name].add(x if is_conv else padding.real_rows(x, arguments))
 
         return record
 
     with ExitStack() as stack:
-        stack.enter_context(evaluating(model))
+        stack.enter_context(eval_mode(model))
         for name, layer in layers.items():
-            record = recorder(name, layer, weight_of(layer))
+            record = make_hook(name, layer, weight_of(layer))
             stack.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
         index = -1
         for index, batch in enumerate(batches):
             args, kwargs = as_call(batch, index)
             arguments = named_arguments(model, args, kwargs)
-            with on_batch(index), torch.no_grad():
+            with note_batch_on_error(index), torch.no_grad():
                 model(*args, **kwargs)
     check_not_empty(index + 1, ranks)
     return statistics
@@ -106,12 +106,12 @@ def _run(
 
 def check_not_empty(batches: int, ranks: Ranks) -> None:
     if 0 in (counts := ranks.each(batches)):
-        place = f" on rank {counts.index(0)}" * (ranks.size > 1)
-        raise ValueError(f"calibration gave no batches{place}; at least one is needed")
+        on_rank = f" on rank {counts.index(0)}" * (ranks.size > 1)
+        raise ValueError(f"calibration gave no batches{on_rank}; at least one is needed")
 
 
 @contextmanager
-def on_batch(index: int) -> Iterator[None]:
+def note_batch_on_error(index: int) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -11,7 +11,7 @@ from blockwright.core.arguments import as_number
 _KINDS = ("softmax", "sigmoid", "squared")
 
 
-def _parts(output: Any) -> tuple[Tensor | None, list[Tensor]]:
+def _split_output(output: Any) -> tuple[Tensor | None, list[Tensor]]:
     if isinstance(output, Tensor):
         return output, []
     if not hasattr(output, "get"):
@@ -24,27 +24,31 @@ def _parts(output: Any) -> tuple[Tensor | None, list[Tensor]]:
     return output.get("logits"), list(hidden)
 
 
-def _real_rows(student: Tensor, teacher: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+def _drop_padding(student: Tensor, teacher: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     if student.shape != teacher.shape:
         raise ValueError(
             f"the student gave shape {tuple(student.shape)} and the teacher {tuple(teacher.shape)}"
         )
-    real = torch.promote_types(student.dtype, torch.float32)
-    student, teacher = student.to(real), teacher.detach().to(student.device, real)
+    dtype = torch.promote_types(student.dtype, torch.float32)
+    student, teacher = student.to(dtype), teacher.detach().to(student.device, dtype)
     if mask is not None and student.dim() == 3 and not mask.all():
         return student[mask != 0], teacher[mask != 0]
     return student.reshape(-1, student.shape[-1]), teacher.reshape(-1, student.shape[-1])
 
 
-def _on_logits(student: Tensor, teacher: Tensor, kind: str, temperature: float) -> Tensor:
+def _logit_loss(student: Tensor, teacher: Tensor, kind: str, temperature: float) -> Tensor:
     if kind == "squared":
         return F.mse_loss(student, teacher)
     if kind == "sigmoid":
         student, teacher = (F.pad(t.reshape(-1, 1), (0, 1)) for t in (student, teacher))
-    own, wanted = (F.log_softmax(t / temperature, -1) for t in (student, teacher))
+    student_log, teacher_log = (F.log_softmax(t / temperature, -1) for t in (student, teacher))
     # A class that the teacher rules out adds nothing, where -inf - -inf would be NaN.
-    own, wanted = (t.masked_fill(wanted.isneginf(), 0) for t in (own, wanted))
-    return F.kl_div(own, wanted, reduction="batchmean", log_target=True) * temperature**2
+    student_log, teacher_log = (
+        t.masked_fill(teacher_log.isneginf(), 0) for t in (student_log, teacher_log)
+    )
+    return (
+        F.kl_div(student_log, teacher_log, reduction="batchmean", log_target=True) * temperature**2
+    )
 
 
 def distillation_loss(
@@ -56,31 +60,57 @@ def distillation_loss(
     temperature: float = 2.0,
     hidden_weight: float = 1.0,
 ) -> Tensor:
-    """The divergence of the logits, plus `hidden_weight` times the hidden states' relative error.
+    """Measure how far a pruned model's output is from the dense model's, as a loss to train on.
 
-    Each output is a tensor of logits, or a mapping with `logits`, `hidden_states` or both, as
-    transformers' are. `kind` is "softmax", "sigmoid" for independent labels, or "squared", which is
-    the default for a single score. Padding is left out, and the teacher gets no gradient.
+    The loss has a term for the logits and one for the hidden states, if the outputs have them. The
+    first is the KL divergence at `temperature`, times the square of the temperature. The second is
+    the mean, over the hidden states, of the squared error divided by the teacher's mean square.
+
+    Args:
+        student: The pruned model's output. It is a tensor of logits, or a mapping as transformers'
+            models return, with `logits`, `hidden_states` or both. Without `hidden_states`, any
+            `last_hidden_state` is used.
+        teacher: The dense model's output, in the same form. It gets no gradient.
+        attention_mask: [batch, tokens], with 0 for padding. Those tokens are left out of every
+            three-dimensional tensor.
+        kind: How logits are compared: `"softmax"` for exclusive classes, `"sigmoid"` for
+            independent labels, or `"squared"` for their mean squared error. The default is
+            `"squared"` for a single score, and otherwise `"softmax"`.
+        temperature: What the logits are divided by. `"squared"` ignores it.
+        hidden_weight: The factor of the hidden states' term. With 0, they are not compared.
+
+    Returns:
+        A scalar tensor, in float32 or wider.
+
+    Raises:
+        TypeError: An output is neither a tensor nor a mapping.
+        ValueError: The outputs differ in their parts or shapes, or hold nothing to compare; or
+            `kind`, `temperature` or `hidden_weight` is invalid.
     """
     if kind is not None and kind not in _KINDS:
         raise ValueError(f"kind must be None or one of {_KINDS}, got {kind!r}")
     if not as_number(temperature, "temperature"):
         raise ValueError("temperature must be positive, got 0")
-    (logits, hidden), (wanted_logits, wanted_hidden) = _parts(student), _parts(teacher)
-    if (logits is None, len(hidden)) != (wanted_logits is None, len(wanted_hidden)):
+    (logits, hidden), (teacher_logits, teacher_hidden) = (
+        _split_output(student),
+        _split_output(teacher),
+    )
+    if (logits is None, len(hidden)) != (teacher_logits is None, len(teacher_hidden)):
         raise ValueError("the student and the teacher must both give logits, and as many states")
     terms = []
-    if logits is not None and wanted_logits is not None:
+    if logits is not None and teacher_logits is not None:
         if logits.dim() == 1:
-            logits, wanted_logits = logits[:, None], wanted_logits[:, None]
+            logits, teacher_logits = logits[:, None], teacher_logits[:, None]
         kind = kind or ("softmax" if logits.shape[-1] > 1 else "squared")
         terms.append(
-            _on_logits(*_real_rows(logits, wanted_logits, attention_mask), kind, temperature)
+            _logit_loss(*_drop_padding(logits, teacher_logits, attention_mask), kind, temperature)
         )
     if as_number(hidden_weight, "hidden_weight"):
-        for states in zip(hidden, wanted_hidden, strict=True):
-            own, wanted = _real_rows(*states, attention_mask)
-            error = F.mse_loss(own, wanted) / wanted.square().mean().clamp_min(1e-12)
+        for states in zip(hidden, teacher_hidden, strict=True):
+            student_rows, teacher_rows = _drop_padding(*states, attention_mask)
+            error = F.mse_loss(student_rows, teacher_rows) / teacher_rows.square().mean().clamp_min(
+                1e-12
+            )
             terms.append(error * (hidden_weight / len(hidden)))
     if not terms:
         raise ValueError("the outputs hold neither logits nor hidden states to compare")

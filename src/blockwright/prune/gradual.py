@@ -14,40 +14,55 @@ from blockwright.layout.geometry import BlockLike
 from blockwright.nn import Linear
 from blockwright.nn.hooks import replicas
 from blockwright.nn.linear import require_linear
-from blockwright.prune.allocation import LEAST_SHARE_OF_MEAN_DENSITY
-from blockwright.prune.report import leave_note
+from blockwright.prune.allocation import MIN_SHARE_OF_MEAN_DENSITY
+from blockwright.prune.report import set_note
 from blockwright.prune.selection import Patterns
-from blockwright.prune.trainable import (
+from blockwright.prune.training import (
     block_sums,
     check_optimizers,
     keep_blocks,
+    prepare_sparse_layers,
     scale_blocks,
-    sparse_layers,
     with_gate,
 )
 
 _SCORES = ("gradient", "movement", "magnitude")
-_MEMORY = 0.98  # of the gradient score, each step
-_PRUNINGS = 40  # over the schedule, by default
+_SCORE_DECAY = 0.98  # of the gradient score's moving average
+_DEFAULT_PRUNINGS = 40  # over the schedule, by default
 
 
 def group_lasso_(layer: Linear, rate: float) -> Linear:
-    """Shorten each block by `rate`, down to zero at the least. Small blocks so shrink fastest."""
+    """Take one proximal step of the group lasso on a sparse layer's blocks, in place.
+
+    Each block is scaled so that its L2 norm falls by `rate`, but not below zero. Small blocks thus
+    reach zero first. The layout does not change.
+
+    Args:
+        layer: A `bw.nn.Linear`.
+        rate: What to subtract from each block's norm. It must not be negative.
+
+    Returns:
+        `layer` itself.
+
+    Raises:
+        TypeError: `layer` is not a `bw.nn.Linear`, or `rate` is not a number.
+        ValueError: `rate` is negative or not finite.
+    """
     require_linear(layer, "layer")
     norms = (block_sums(layer, layer.values, layer.values) + 1e-12).sqrt()
     scale_blocks(layer, (1 - as_number(rate, "rate") / norms).clamp_min(0))
     return layer
 
 
-class _Watched:
-    """One layer. A dead block is held at zero, so the model is right even without its gate."""
+class _LayerScores:
+    """One layer's scores and gate. Pruned blocks are zeros too, so the model needs no gate."""
 
     def __init__(self, layer: Linear) -> None:
         self.layer = layer
         self._hook: RemovableHandle | None = None
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         values, self.layout = self.layer.values, self.layer.layout
         self.scores = torch.zeros(len(values), device=values.device)
         self.set_alive(torch.ones_like(self.scores, dtype=torch.bool))
@@ -83,19 +98,48 @@ class _Watched:
             return
         scores = self.scores[self.alive]
         keep_blocks(self.layer, self.alive, optimizers)
-        self.forget()
+        self.reset()
         self.scores = scores
 
 
+_Watched = _LayerScores  # the name in pickles of the first release
+
+
 class GradualPruner:
-    """Takes a model to `sparsity` along a cubic curve, between steps `start` and `start + steps`.
+    """Prunes a model a little at a time, inside your training loop.
 
-    Call `step(optimizer)` after each `optimizer.step()`, before the gradients are cleared. A model
-    with no sparse layer gets ones with every `block` present, so make the optimiser afterwards.
+    The sparsity rises from its present value to `sparsity` along a cubic curve, fast at first.
+    Call `step(optimizer)` after each `optimizer.step()`, before the gradients are cleared. A pruned
+    block is set to zero and gated off, and never comes back. It leaves memory later, and the
+    optimiser's state follows.
 
-    `score` is "gradient", "movement" or "magnitude". Layers compete for blocks unless `uniform`.
-    A pruned block is gated off, and leaves memory once the share `compact_at` of its layer's
-    blocks has. `group_lasso` times the learning rate is taken off each block's length, each step.
+    A model that has `bw.nn.Linear` layers is pruned in those alone. Any other model has its linear
+    layers replaced by sparse ones with every block present, so make the optimiser afterwards.
+
+    Args:
+        model: The module to prune, in place.
+        sparsity: The final share of the chosen layers' weights to remove, in [0, 1).
+        steps: The length of the curve, in optimiser steps. Train on after it, so that the model
+            recovers.
+        start: The number of steps before the curve begins.
+        every: The number of steps between prunings. The default is `steps // 40`, or at least 1.
+        score: What ranks the blocks; the lowest go first. With d as the dot product of a block's
+            weights and their gradient, `"gradient"` is a moving average of d squared, and
+            `"movement"` is the sum of -d over the steps. `"magnitude"` is the weights' sum of
+            squares.
+        uniform: Give every layer the same sparsity. Otherwise layers compete for blocks, and each
+            keeps at least a tenth of the mean density.
+        compact_at: When this share of a layer's stored blocks is gated off, they leave memory, and
+            steps get faster. At the end of the curve all of them do.
+        group_lasso: Until the curve ends, each step calls `group_lasso_` with this times the
+            learning rate.
+        block: The block shape, for a model that has no sparse layer yet.
+        include, exclude: Name patterns that choose the layers, as in `bw.sparsify`.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: An argument is out of range, a pattern matches no layer, or there is no layer
+            to prune.
     """
 
     def __init__(
@@ -116,132 +160,163 @@ class GradualPruner:
     ) -> None:
         self._final = as_number(sparsity, "sparsity", below=1)
         self._steps, self._start = as_int(steps, "steps", 1), as_int(start, "start", 0)
-        self._every = max(steps // _PRUNINGS, 1) if every is None else as_int(every, "every", 1)
+        self._every = (
+            max(steps // _DEFAULT_PRUNINGS, 1) if every is None else as_int(every, "every", 1)
+        )
         if score not in _SCORES:
             raise ValueError(f"score must be one of {_SCORES}, got {score!r}")
         self._score, self._uniform = score, uniform
         self._compact_at = as_number(compact_at, "compact_at")
         self._group_lasso = as_number(group_lasso, "group_lasso")
-        layers = sparse_layers(model, block, include, exclude)
-        self._layers = {name: _Watched(layer) for name, layer in layers.items()}
+        layers = prepare_sparse_layers(model, block, include, exclude)
+        self._layers = {name: _LayerScores(layer) for name, layer in layers.items()}
         self._initial = {name: 1 - layer.layout.density for name, layer in layers.items()}
         self._done = 0
 
     @property
     def sparsity(self) -> float:
-        """The share of its layers' weights that is pruned now, gated blocks included."""
+        """The share of the chosen layers' weights that is pruned, gated blocks included."""
         self._follow_layouts()
         layers = list(self._layers.values())
-        return 1 - sum(int(w.alive.sum()) * _size(w) for w in layers) / _weights(layers)
+        return 1 - sum(int(t.alive.sum()) * _block_size(t) for t in layers) / _count_weights(layers)
 
     def step(self, *optimizers: Optimizer, at: int | None = None) -> None:
-        """`at` is the number of steps done, this one included, for a loop that counts its own."""
-        check_optimizers((watched.layer for watched in self._layers.values()), optimizers)
+        """Update the scores, and prune if that is due. Call it after `optimizer.step()`.
+
+        Args:
+            *optimizers: The optimisers that hold state for the sparse layers, including any
+                `bw.optim.MovingAverage`. Their state follows the blocks.
+            at: The number of steps done, this one included, if your loop counts them. By default,
+                each call is one step.
+
+        Raises:
+            TypeError: One of `optimizers` is not a `torch.optim.Optimizer`.
+            ValueError: None of `optimizers` trains the sparse layers, or the score needs gradients
+                and they have been cleared.
+        """
+        check_optimizers((tracked.layer for tracked in self._layers.values()), optimizers)
         self._follow_layouts()
         before, now = self._done, self._done + 1 if at is None else as_int(at, "at", 0)
         end = self._start + self._steps
         if before < end:
             self._update_scores()
             if self._group_lasso:
-                self._decay(optimizers)
-            turns = [max(done - self._start, 0) // self._every for done in (before, now)]
-            if now >= end or turns[1] > turns[0]:
+                self._apply_group_lasso(optimizers)
+            intervals = [max(done - self._start, 0) // self._every for done in (before, now)]
+            if now >= end or intervals[1] > intervals[0]:
                 self._prune(min((now - self._start) / self._steps, 1))
-        for watched in self._layers.values():
-            if replicas.can_resize(watched.layer):
-                watched.compact(optimizers, 0 if now >= end else self._compact_at)
-            watched.hold_dead_at_zero()
+        for tracked in self._layers.values():
+            if replicas.can_resize(tracked.layer):
+                tracked.compact(optimizers, 0 if now >= end else self._compact_at)
+            tracked.hold_dead_at_zero()
         self._done = now
 
     def finish(self, *optimizers: Optimizer) -> None:
-        """Drop the gated blocks now, as when training ends before the schedule does."""
+        """Remove the gated blocks from memory. Call it if training ends before the curve does.
+
+        Args:
+            *optimizers: The optimisers whose state must follow the blocks.
+        """
         self._follow_layouts()
-        for watched in self._layers.values():
-            watched.compact(optimizers, 0)
+        for tracked in self._layers.values():
+            tracked.compact(optimizers, 0)
 
     def state_dict(self) -> dict[str, Any]:
+        """Get what is needed to resume. Save it with the model's state and the optimiser's.
+
+        Returns:
+            The number of steps done, and each layer's initial sparsity, scores and gates.
+        """
         self._follow_layouts()
-        layers = {name: [w.scores.clone(), w.alive.clone()] for name, w in self._layers.items()}
+        layers = {name: [t.scores.clone(), t.alive.clone()] for name, t in self._layers.items()}
         return {"done": self._done, "initial": dict(self._initial), "layers": layers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Load the model's own state first."""
+        """Resume from a checkpoint. Load the model's state first, since that sets the layouts.
+
+        Args:
+            state: A result of `state_dict`.
+
+        Raises:
+            ValueError: The state is for other layers, or for other numbers of blocks.
+        """
         self._follow_layouts()
         stored = {name: len(scores) for name, (scores, _) in state["layers"].items()}
-        if stored != {name: w.layout.nnz for name, w in self._layers.items()}:
+        if stored != {name: t.layout.nnz for name, t in self._layers.items()}:
             raise ValueError("this state is for other layers or patterns; load the model's first")
         self._done, self._initial = state["done"], dict(state["initial"])
         for name, (scores, alive) in state["layers"].items():
-            watched = self._layers[name]
-            watched.scores = scores.to(watched.scores, copy=True)
-            watched.set_alive(alive.to(watched.alive, copy=True))
+            tracked = self._layers[name]
+            tracked.scores = scores.to(tracked.scores, copy=True)
+            tracked.set_alive(alive.to(tracked.alive, copy=True))
 
     def _follow_layouts(self) -> None:
-        for watched in self._layers.values():
-            if watched.layer.layout != watched.layout:
-                watched.forget()
-            elif watched.scores.device != (device := watched.layer.values.device):
-                watched.scores = watched.scores.to(device)
-                watched.set_alive(watched.alive.to(device))
+        for tracked in self._layers.values():
+            if tracked.layer.layout != tracked.layout:
+                tracked.reset()
+            elif tracked.scores.device != (device := tracked.layer.values.device):
+                tracked.scores = tracked.scores.to(device)
+                tracked.set_alive(tracked.alive.to(device))
 
     def _update_scores(self) -> None:
         if self._score == "magnitude":
             return
-        trained = [w for w in self._layers.values() if w.layer.values.grad is not None]
+        trained = [t for t in self._layers.values() if t.layer.values.grad is not None]
         if not trained:
             raise ValueError(
                 f"the {self._score} score needs gradients; call step before optimizer.zero_grad()"
             )
-        for watched in trained:
-            values: Any = watched.layer.values
+        for tracked in trained:
+            values: Any = tracked.layer.values
             # To first order, removing a block lowers the loss by this.
-            change = block_sums(watched.layer, values, values.grad).float().nan_to_num(0, 0, 0)
+            change = block_sums(tracked.layer, values, values.grad).float().nan_to_num(0, 0, 0)
             if self._score == "movement":
-                watched.scores -= change
+                tracked.scores -= change
             else:
-                watched.scores.lerp_(change.square(), 1 - _MEMORY)
+                tracked.scores.lerp_(change.square(), 1 - _SCORE_DECAY)
 
-    def _decay(self, optimizers: Sequence[Optimizer]) -> None:
+    def _apply_group_lasso(self, optimizers: Sequence[Optimizer]) -> None:
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)
         rates = {id(p): float(group["lr"]) for group in groups for p in group["params"]}
-        for watched in self._layers.values():
-            group_lasso_(watched.layer, self._group_lasso * rates.get(id(watched.layer.values), 0))
+        for tracked in self._layers.values():
+            group_lasso_(tracked.layer, self._group_lasso * rates.get(id(tracked.layer.values), 0))
 
     def _prune(self, progress: float) -> None:
-        contests = [[name] for name in self._layers] if self._uniform else [list(self._layers)]
-        for names in contests:
+        groups = [[name] for name in self._layers] if self._uniform else [list(self._layers)]
+        for names in groups:
             layers = [self._layers[name] for name in names]
-            total = _weights(layers)
-            initial = sum(self._initial[n] * _weights([self._layers[n]]) for n in names) / total
+            total = _count_weights(layers)
+            initial = (
+                sum(self._initial[n] * _count_weights([self._layers[n]]) for n in names) / total
+            )
             density = 1 - (self._final + (initial - self._final) * (1 - progress) ** 3)
-            ranks = torch.cat([self._ranking(watched, density) for watched in layers])
-            sizes = torch.cat([torch.full((w.layout.nnz,), _size(w)) for w in layers])
+            ranks = torch.cat([self._rank_blocks(tracked, density) for tracked in layers])
+            sizes = torch.cat([torch.full((t.layout.nnz,), _block_size(t)) for t in layers])
             order = ranks.argsort(descending=True, stable=True)
             kept = torch.empty(len(ranks), dtype=torch.bool)
             kept[order] = sizes[order].cumsum(0) - sizes[order] / 2 <= density * total
-            # Unlike machines may round differently, so one rank decides.
+            # Different machines may round differently, so one rank decides.
             kept = replicas.ranks_of(layers[0].layer).first((kept | (ranks == torch.inf)).clone)
-            for watched, own in zip(
-                layers, kept.split([w.layout.nnz for w in layers]), strict=True
-            ):
-                watched.set_alive(watched.alive & own.to(watched.alive.device))
-                leave_note(watched.layer, f"pruned gradually, by {self._score}")
+            by_layer = kept.split([t.layout.nnz for t in layers])
+            for tracked, is_kept in zip(layers, by_layer, strict=True):
+                tracked.set_alive(tracked.alive & is_kept.to(tracked.alive.device))
+                set_note(tracked.layer, f"pruned gradually, by {self._score}")
 
-    def _ranking(self, watched: _Watched, density: float) -> Tensor:
+    def _rank_blocks(self, tracked: _LayerScores, density: float) -> Tensor:
         """Higher is kept. The best few of a layer are infinite, so that no layer empties."""
-        layer = watched.layer
+        layer = tracked.layer
         energies = block_sums(layer, layer.values, layer.values).float()
         # A layer that no gradient has reached has nothing else to go by.
-        ranks = (watched.scores if watched.scores.any() else energies).clone()
-        ranks[~watched.alive | (energies == 0)] = -torch.inf
-        least = max(round(LEAST_SHARE_OF_MEAN_DENSITY * density * watched.grid_blocks), 1)
-        ranks[ranks.topk(min(least, int(watched.alive.sum()))).indices] = torch.inf
+        ranks = (tracked.scores if tracked.scores.any() else energies).clone()
+        ranks[~tracked.alive | (energies == 0)] = -torch.inf
+        protected = max(round(MIN_SHARE_OF_MEAN_DENSITY * density * tracked.grid_blocks), 1)
+        ranks[ranks.topk(min(protected, int(tracked.alive.sum()))).indices] = torch.inf
         return ranks.cpu()
 
 
-def _size(watched: _Watched) -> int:
-    return watched.layout.block[0] * watched.layout.block[1]
+def _block_size(tracked: _LayerScores) -> int:
+    return tracked.layout.block[0] * tracked.layout.block[1]
 
 
-def _weights(layers: Sequence[_Watched]) -> int:
-    return sum(watched.grid_blocks * _size(watched) for watched in layers)
+def _count_weights(layers: Sequence[_LayerScores]) -> int:
+    return sum(tracked.grid_blocks * _block_size(tracked) for tracked in layers)

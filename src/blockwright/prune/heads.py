@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from blockwright.interop import compat
 from blockwright.nn.recurrent import Recurrent
 
 _HEAD_NAMES = {"classifier", "head", "heads", "lm_head", "pooler"}
@@ -16,7 +17,7 @@ def output_heads(model: nn.Module) -> set[nn.Module]:
             heads.update(module.modules())
         if _is_pretrained(module):
             heads.update(_pretrained_heads(module))
-    if not _is_pretrained(model) and (last := _closing_layer(model)) is not None:
+    if not _is_pretrained(model) and (last := _last_layer(model)) is not None:
         heads.add(last)
     return heads
 
@@ -27,13 +28,13 @@ def _is_pretrained(module: nn.Module) -> bool:
 
 
 def _pretrained_heads(model: nn.Module) -> set[nn.Module]:
-    body = model._modules.get(str(model.base_model_prefix)) or model
+    body = compat.children_of(model).get(str(model.base_model_prefix)) or model
     heads = set(model.modules()) - set(body.modules())
     output = model.get_output_embeddings()  # type: ignore[operator]
     return heads if output is None else heads | set(output.modules())
 
 
-def _closing_layer(model: nn.Module) -> nn.Module | None:
+def _last_layer(model: nn.Module) -> nn.Module | None:
     """The last child with parameters, looking through `Sequential`s, unless it is the only one."""
     if isinstance(model, _BODIES) or hasattr(model, "out_proj"):
         return None

@@ -1,14 +1,15 @@
 """Finding a model's linear layers and convolutions, and telling which can safely be replaced."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from blockwright.nn.conv import channels_first, sparse_class_of
-from blockwright.nn.dense import dense_weight, has_hooks
+from blockwright.interop import compat
+from blockwright.nn.conv import sparse_class_of, weight_by_tap
+from blockwright.nn.dense import dense_weight
 from blockwright.nn.layer import SparseLayer
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -41,7 +42,7 @@ def find_layers(model: nn.Module) -> dict[nn.Module, list[str]]:
 
 
 def _dense_class(module: nn.Module) -> type[nn.Module] | None:
-    """The kind of dense layer that `module` is. Reads no weight, which might be computed."""
+    """The dense class that `module` belongs to. Reads no weight, which might be computed."""
     if conv := sparse_class_of(module):
         return conv._dense_class
     for cls in type(module).__mro__:
@@ -53,17 +54,26 @@ def _dense_class(module: nn.Module) -> type[nn.Module] | None:
 
 def weight_of(layer: nn.Module) -> Tensor:
     """The [out, in] weight of a dense layer. A convolution's inputs are its patches."""
-    weight = channels_first(layer).flatten(1) if sparse_class_of(layer) else dense_weight(layer)
+    weight = weight_by_tap(layer).flatten(1) if sparse_class_of(layer) else dense_weight(layer)
     if weight is None:
         raise TypeError(f"expected an nn.Linear or a Conv1D, got {type(layer).__name__}")
     return weight
+
+
+def bias_of(layer: nn.Module) -> Tensor | None:
+    return compat.parameters_of(layer).get("bias")
+
+
+def input_of(args: Sequence[Tensor], kwargs: Mapping[str, Tensor]) -> Tensor:
+    """The one argument of a dense layer's call, as a hook receives it."""
+    return args[0] if args else next(iter(kwargs.values()))
 
 
 def working_dtype(weight: Tensor) -> torch.dtype:
     return torch.promote_types(weight.dtype, torch.float32)
 
 
-def obstacle(layer: nn.Module) -> str | None:
+def find_obstacle(layer: nn.Module) -> str | None:
     """Why replacing `layer` would lose something or fail, or None if it would not."""
     dense_class = _dense_class(layer)
     if dense_class is None:
@@ -75,14 +85,14 @@ def obstacle(layer: nn.Module) -> str | None:
     if sparse_class_of(layer):
         if vars(layer)["groups"] > 1:
             return "has groups"
-        if getattr(type(layer), "_conv_forward") is not getattr(dense_class, "_conv_forward"):  # noqa: B009
+        if compat.overrides_conv_forward(type(layer), dense_class):
             return "has its own forward"
     parameters = dict(layer.named_parameters())
     if any(nn.parameter.is_lazy(p) or p.is_meta for p in parameters.values()):
         return "has no weights yet"
-    if any(map(has_hooks, layer.modules())):
+    if any(map(compat.has_hooks, layer.modules())):
         return "has hooks"
-    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in parameters.values()):
+    if any(map(compat.has_gradient_hooks, parameters.values())):
         return "has hooks"
     usual = _ATTENTION_PARAMETERS if dense_class is nn.MultiheadAttention else {"weight", "bias"}
     if parameters.keys() - usual or next(layer.buffers(), None) is not None:
@@ -101,10 +111,10 @@ def obstacle(layer: nn.Module) -> str | None:
 
 def tied_layers(model: nn.Module) -> set[nn.Module]:
     """The modules that share a parameter, or a parameter's memory, with another module."""
-    owners: dict[Hashable, set[nn.Module]] = defaultdict(set)
+    users: dict[Hashable, set[nn.Module]] = defaultdict(set)
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
             address = parameter.data_ptr() if plain else 0
-            owners[(parameter.device, address) if address else id(parameter)].add(module)
-    return {module for sharers in owners.values() if len(sharers) > 1 for module in sharers}
+            users[(parameter.device, address) if address else id(parameter)].add(module)
+    return {module for sharers in users.values() if len(sharers) > 1 for module in sharers}

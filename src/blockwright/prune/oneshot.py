@@ -1,7 +1,6 @@
 """Pruning a trained model in one step."""
 
 import numbers
-import zlib
 from collections import Counter
 from collections.abc import Iterable
 from functools import partial
@@ -13,23 +12,34 @@ from torch import nn
 from blockwright.interop.ranks import ALONE, Ranks
 from blockwright.layout.geometry import BlockLike, as_block
 from blockwright.nn.conv import sparse_class_of
+from blockwright.nn.io.checkpoint import tensor_checksum
+from blockwright.nn.io.saving import require_module
 from blockwright.nn.layer import SparseLayer
-from blockwright.prune import second_order
-from blockwright.prune.calibration import Batch, check_calibration, check_not_empty, observe
-from blockwright.prune.convolutions import pruned_convolution
+from blockwright.prune.calibration import (
+    Batch,
+    check_calibration,
+    check_not_empty,
+    collect_statistics,
+)
+from blockwright.prune.convolutions import prune_convolution
+from blockwright.prune.editing import ModelEditor
 from blockwright.prune.replacing import (
     NOT_REACHED,
-    problem_of,
+    build_least_squares,
+    make_sparse_layer,
     refitted,
-    replacement,
     working_parameters,
 )
-from blockwright.prune.report import leave_note
+from blockwright.prune.report import set_note
 from blockwright.prune.scores import strongest_blocks
-from blockwright.prune.second_order import Monitor, SparsityTarget, Unmonitored
-from blockwright.prune.selection import Patterns, Selection, select
+from blockwright.prune.second_order import (
+    NullMonitor,
+    PruningMonitor,
+    SparsityTarget,
+    prune_second_order,
+)
+from blockwright.prune.selection import LayerSelection, Patterns, select_layers
 from blockwright.prune.statistics import InputStatistics
-from blockwright.prune.surgery import Surgery
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -48,67 +58,110 @@ def sparsify(
     uniform: bool = False,
     group: Any = None,
 ) -> Model:
-    """Remove the share `sparsity` of the linear layers' and convolutions' blocks, in place.
+    """Prune a trained model in one step, replacing its layers with block-sparse ones in place.
 
-    `calibration` holds batches of typical input, each a tensor, or a tuple or dict of the model's
-    arguments. With it, `method` defaults to "second_order", which takes more from the layers that
-    matter less, unless `uniform`. "least_squares" is quicker and rougher. Without calibration,
-    `method` is "magnitude". These two give every layer the same sparsity.
-    Convolutions never get more than "least_squares".
+    It handles `nn.Linear`, transformers' `Conv1D`, the four projections of `nn.MultiheadAttention`,
+    and convolutions. A pruned layer keeps its dtype, its `requires_grad` and its train or eval
+    mode. Its parameters are new, so make the optimiser afterwards. `sparsity_report` says what
+    happened to each layer. After an error, the model is as it was.
 
-    With a process `group`, every rank passes the same model and its own share of the batches, and
-    all end with the same layers.
+    There are three methods:
 
-    `include` and `exclude` are shell-style patterns for the names of layers, or of modules that
-    hold them. Output heads and tied weights stay dense unless `include` matches them.
-    `sparsity_report` says what happened to each layer. After an error, the model is as it was.
+    - `"magnitude"` keeps each layer's blocks with the largest sums of squares, unchanged.
+    - `"least_squares"` scores each weight by its size times the standard deviation of its input,
+      and keeps equally many blocks in each block row. It then refits the kept weights and the bias
+      to reproduce the dense layer's outputs.
+    - `"second_order"` is Optimal Brain Surgeon by blocks. It is the most accurate and the slowest.
+      It takes more from the layers that matter less, and fits each layer to make up for the errors
+      of those before it. It may reorder the hidden units of a feed-forward network, which a hook
+      would see. Convolutions get `"least_squares"` under this method.
+
+    Without `include`, these layers stay dense: output heads, layers with tied weights, and
+    convolutions with fewer than 8 input channels. A layer that cannot be replaced safely, such as
+    one with hooks or a custom `forward`, always stays dense. So does one that a calibrated method
+    never sees called.
+
+    Args:
+        model: The module to prune. It may be a single layer.
+        sparsity: The share of the chosen layers' blocks to remove, in [0, 1). Every layer keeps
+            at least one block.
+        block: A block's (outputs, inputs), or one int for a square. 16x1 suits a CPU. A GPU wants
+            square blocks of 16 to 128.
+        calibration: An iterable of batches of typical input, on the model's device. A batch is a
+            tensor, a tuple or list of positional arguments, or a mapping of keyword arguments. The
+            model runs them in eval mode. Rows that hold NaN or infinity are left out, and so are
+            tokens that a two-dimensional `attention_mask`, `decoder_attention_mask` or one of
+            PyTorch's `key_padding_mask` arguments marks as padding.
+        method: `"magnitude"`, `"least_squares"` or `"second_order"`. The default is
+            `"second_order"` with `calibration`, and `"magnitude"` without.
+        include: A shell-style pattern, or several. Only the layers that match are pruned, even if
+            they would stay dense by default. A pattern must match the whole name of a layer, or of
+            a module that holds it; `"*"` matches all.
+        exclude: Patterns of the same form, for layers to leave dense. It wins over `include`.
+        uniform: Give every layer the same sparsity under `"second_order"`. The other methods
+            always do.
+        group: A `torch.distributed` process group. Every rank passes the same model and its share
+            of the batches, and all end with the same layers.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        TypeError: An argument or a batch has the wrong type, or `calibration` is a single batch.
+        ValueError: `sparsity`, `block` or `method` is invalid; the method needs calibration and
+            has no batches; a pattern matches no layer; there is nothing to prune, or the batches
+            reach none of it; a layer's weights, or all of its inputs, are not finite; a refit
+            overflows; or the ranks' models differ.
     """
     _check_arguments(model, sparsity, calibration, method)
-    goal = SparsityTarget(float(sparsity), as_block(block), bool(uniform))
+    target = SparsityTarget(float(sparsity), as_block(block), bool(uniform))
+    monitor, ranks = NullMonitor(), Ranks(group)
     prune_once(
         model,
-        goal,
+        target,
         calibration,
         method,
         include,
         exclude,
-        Unmonitored(),
+        monitor,
         convolutions=True,
-        ranks=Ranks(group),
+        ranks=ranks,
     )
     return model
 
 
 def prune_once(
     model: nn.Module,
-    goal: SparsityTarget,
+    target: SparsityTarget,
     calibration: Iterable[Batch] | None,
     method: str | None,
     include: Patterns,
     exclude: Patterns,
-    monitor: Monitor,
+    monitor: PruningMonitor,
     *,
     convolutions: bool = False,
     ranks: Ranks = ALONE,
 ) -> None:
-    with torch.inference_mode(False), Surgery(model) as surgery:
-        selection = select(model, surgery, include, exclude, convolutions)
+    """`sparsify` for arguments that have been checked."""
+    with torch.inference_mode(False), ModelEditor(model) as editor:
+        selection = select_layers(model, editor, include, exclude, convolutions)
         _check_same_weights(selection, ranks)
         _check_selection(model, selection)
-        convs = {name: own for name, own in selection.chosen.items() if sparse_class_of(own)}
-        layers = {name: own for name, own in selection.chosen.items() if name not in convs}
+        chosen = selection.chosen
+        convs = {name: layer for name, layer in chosen.items() if sparse_class_of(layer)}
+        layers = {name: layer for name, layer in chosen.items() if name not in convs}
         pruned: dict[str, SparseLayer] = {}
         if calibration is None or method == "magnitude":
-            for name, layer in selection.chosen.items():
-                pruned[name] = ranks.first(partial(_by_magnitude, name, layer, goal))
+            for name, layer in chosen.items():
+                pruned[name] = ranks.first(partial(_prune_by_magnitude, name, layer, target))
         elif method == "least_squares":
-            pruned |= _by_least_squares(model, selection.chosen, goal, calibration, ranks)
+            pruned |= _prune_by_least_squares(model, chosen, target, calibration, ranks)
         else:
             batches = list(calibration)
             check_not_empty(len(batches), ranks)
-            pruned |= _by_least_squares(model, convs, goal, batches, ranks)
+            pruned |= _prune_by_least_squares(model, convs, target, batches, ranks)
             if layers:
-                pruned |= second_order.prune(model, surgery, layers, batches, goal, monitor, ranks)
+                pruned |= prune_second_order(model, editor, layers, batches, target, monitor, ranks)
         layers |= convs
         if not pruned:
             raise ValueError(
@@ -116,24 +169,23 @@ def prune_once(
                 "they must hold tokens that are not padding, and make the model call those layers"
             )
         # Their parents may read their weights instead, and nothing says which blocks matter.
-        selection.left |= {layers[name]: NOT_REACHED for name in layers.keys() - pruned.keys()}
-        _install(model, surgery, selection, {layers[name]: pruned[name] for name in pruned})
+        selection.skipped |= {layers[name]: NOT_REACHED for name in layers.keys() - pruned.keys()}
+        _install(model, editor, selection, {layers[name]: pruned[name] for name in pruned})
 
 
 def prunable_layers(model: nn.Module) -> list[str]:
-    """The names of the linear ones that `sparsify` would prune. None at all is an error."""
-    surgery = Surgery(model)
+    """The names of the linear layers that `sparsify` would prune. It is an error to have none."""
+    editor = ModelEditor(model)
     try:
-        selection = select(model, surgery, None, None, convolutions=False)
+        selection = select_layers(model, editor, None, None, convolutions=False)
         _check_selection(model, selection)
     finally:
-        surgery.undo()
+        editor.undo()
     return list(selection.chosen)
 
 
 def _check_arguments(model: object, sparsity: object, calibration: object, method: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    require_module(model)
     if isinstance(sparsity, bool) or not isinstance(sparsity, numbers.Real):
         raise TypeError(f"sparsity must be a number in [0, 1), got {sparsity!r}")
     if not 0 <= float(sparsity) < 1:
@@ -146,14 +198,14 @@ def _check_arguments(model: object, sparsity: object, calibration: object, metho
         raise ValueError(f"method {method!r} needs calibration batches, got None")
 
 
-def _check_selection(model: nn.Module, selection: Selection) -> None:
+def _check_selection(model: nn.Module, selection: LayerSelection) -> None:
     if not selection.chosen:
-        reasons = Counter(selection.left.values())
-        found = ", ".join(f"{reason}: {count}" for reason, count in reasons.items())
+        reasons = Counter(selection.skipped.values())
+        counts = ", ".join(f"{reason}: {count}" for reason, count in reasons.items())
         advice = "; name heads and tied layers in sparsify's include to prune them"
         raise ValueError(
             f"{type(model).__name__} has nothing to prune "
-            f"({found or 'no nn.Linear, Conv1D, nn.MultiheadAttention or convolution'})"
+            f"({counts or 'no nn.Linear, Conv1D, nn.MultiheadAttention or convolution'})"
             + (advice if reasons.keys() & {"output head", "tied weights"} else "")
         )
     for name, layer in selection.chosen.items():
@@ -164,17 +216,14 @@ def _check_selection(model: nn.Module, selection: Selection) -> None:
                 )
 
 
-def _check_same_weights(selection: Selection, ranks: Ranks) -> None:
+def _check_same_weights(selection: LayerSelection, ranks: Ranks) -> None:
     if ranks.size == 1:
         return
-    sums = {
-        name: [
-            zlib.crc32(own.detach().cpu().flatten().view(torch.uint8).numpy().data)
-            for own in layer.parameters()
-        ]
+    checksums = {
+        name: [tensor_checksum(parameter) for parameter in layer.parameters()]
         for name, layer in selection.chosen.items()
     }
-    if difference := ranks.first_difference(sums, absent=None):
+    if difference := ranks.first_difference(checksums, absent=None):
         name, rank, *_ = difference
         raise ValueError(
             f"layer {name!r} differs between ranks 0 and {rank}; "
@@ -182,51 +231,56 @@ def _check_same_weights(selection: Selection, ranks: Ranks) -> None:
         )
 
 
-def _by_magnitude(name: str, layer: nn.Module, goal: SparsityTarget) -> SparseLayer:
+def _prune_by_magnitude(name: str, layer: nn.Module, target: SparsityTarget) -> SparseLayer:
     if sparse_class_of(layer):
-        return pruned_convolution(name, layer, goal.sparsity, goal.block, None)
+        return prune_convolution(name, layer, target.sparsity, target.block, None)
     weight, bias = working_parameters(layer)
-    layout = strongest_blocks(weight, goal.block, goal.sparsity, balanced=False)
-    return replacement(layer, weight, bias, layout, "pruned by magnitude")
+    layout = strongest_blocks(weight, target.block, target.sparsity, balanced=False)
+    return make_sparse_layer(layer, weight, bias, layout, "pruned by magnitude")
 
 
-def _by_least_squares(
+def _prune_by_least_squares(
     model: nn.Module,
     layers: dict[str, nn.Module],
-    goal: SparsityTarget,
+    target: SparsityTarget,
     batches: Iterable[Batch],
     ranks: Ranks,
 ) -> dict[str, SparseLayer]:
     pruned: dict[str, SparseLayer] = {}
-    for name, inputs in observe(model, layers, batches, ranks):
+    for name, inputs in collect_statistics(model, layers, batches, ranks):
         if inputs.rows or inputs.non_finite_rows:
-            pruned[name] = ranks.first(partial(_fitted, name, layers[name], goal, inputs))
+            pruned[name] = ranks.first(
+                partial(_prune_and_refit, name, layers[name], target, inputs)
+            )
         del inputs  # before the next layers' statistics are gathered
     return pruned
 
 
-def _fitted(
-    name: str, layer: nn.Module, goal: SparsityTarget, inputs: InputStatistics
+def _prune_and_refit(
+    name: str, layer: nn.Module, target: SparsityTarget, inputs: InputStatistics
 ) -> SparseLayer:
     if sparse_class_of(layer):
-        return pruned_convolution(name, layer, goal.sparsity, goal.block, inputs)
-    problem = problem_of(name, layer, inputs)
+        return prune_convolution(name, layer, target.sparsity, target.block, inputs)
+    problem = build_least_squares(name, layer, inputs)
     # On DistilBERT at 50%, balancing raised held-out accuracy from 91.3% to 95.3%.
-    layout = strongest_blocks(problem.importance(), goal.block, goal.sparsity, balanced=True)
+    layout = strongest_blocks(problem.importance(), target.block, target.sparsity, balanced=True)
     return refitted(name, layer, problem, layout)
 
 
 def _install(
-    model: nn.Module, surgery: Surgery, selection: Selection, pruned: dict[nn.Module, SparseLayer]
+    model: nn.Module,
+    editor: ModelEditor,
+    selection: LayerSelection,
+    pruned: dict[nn.Module, SparseLayer],
 ) -> None:
-    left = dict(selection.left)
-    for attention in selection.opened:
+    skipped = dict(selection.skipped)
+    for attention in selection.split_attention:
         projections = list(attention.children())
         if pruned.keys().isdisjoint(projections):
-            reason = ", ".join(dict.fromkeys(left.pop(projection) for projection in projections))
-            left[surgery.restore(attention)] = reason
+            reason = ", ".join(dict.fromkeys(skipped.pop(projection) for projection in projections))
+            skipped[editor.restore(attention)] = reason
     for layer, sparse in pruned.items():
-        surgery.replace(layer, sparse)
-    for layer, reason in left.items():
+        editor.replace(layer, sparse)
+    for layer, reason in skipped.items():
         if not isinstance(layer, SparseLayer):
-            leave_note(layer, reason)
+            set_note(layer, reason)

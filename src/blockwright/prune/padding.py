@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from blockwright.interop import compat
+
 # Each stream's mask arguments. In transformers 0 marks padding; in torch.nn, True or -inf does.
 _SOURCE_MASKS = (
     "attention_mask",
@@ -47,7 +49,7 @@ class PaddingFilter:
         reads_memory = bool(_CROSS_ATTENTION.intersection(path)) and path[-1] in _KEYS_AND_VALUES
         in_decoder = any(
             isinstance(module, nn.TransformerDecoderLayer)
-            or (child == "decoder" and "encoder" in module._modules)
+            or (child == "decoder" and "encoder" in compat.children_of(module))
             for module, child in zip(ancestors, path, strict=True)
         )
         self._mask_names = _TARGET_MASKS if in_decoder and not reads_memory else _SOURCE_MASKS
@@ -65,10 +67,10 @@ class PaddingFilter:
             mask = arguments.get(name)
             if not isinstance(mask, Tensor) or mask.ndim not in (1, 2):
                 continue
-            real = _real_tokens(name, mask)
-            real = real.t() if self._length_first else real
-            if x.shape[:-1] in (real.shape, (real.numel(),)):
-                return rows[real.flatten().to(rows.device)]
+            is_real = _real_tokens(name, mask)
+            is_real = is_real.t() if self._length_first else is_real
+            if x.shape[:-1] in (is_real.shape, (is_real.numel(),)):
+                return rows[is_real.flatten().to(rows.device)]
         return rows
 
 

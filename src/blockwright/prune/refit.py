@@ -15,7 +15,7 @@ _SCARCITY = 0.1
 _VARIANCE_FLOOR = 1e-6  # of the mean variance; among dead inputs, magnitude then decides
 
 
-class LeastSquares:
+class LeastSquaresProblem:
     """The problem of matching a dense layer's outputs on inputs with these statistics.
 
     A bias absorbs the inputs' mean, so with one the weights need only match the variation around
@@ -28,28 +28,28 @@ class LeastSquares:
         variance = moment.diagonal().clone()  # the moment is about to be scaled in place
         typical = float(variance.mean())
         floor = _VARIANCE_FLOOR * typical if typical > torch.finfo(moment.dtype).tiny ** 0.5 else 1
-        self._spread = variance.clamp_min(floor).sqrt()
-        self._system = moment.div_(self._spread).div_(self._spread[:, None])
+        self._std = variance.clamp_min(floor).sqrt()
+        self._system = moment.div_(self._std).div_(self._std[:, None])
         # Damping pulls towards the dense weights, so a singular system still has one answer.
         damping = max(_DAMPING, _SCARCITY * len(variance) / inputs.effective_rows)
         self._evenly_damped = self._system.diagonal() + damping
-        excess = _plausible_variance(variance, weight) / self._spread.square()
+        excess = _plausible_variance(variance, weight) / self._std.square()
         self._system.diagonal().add_(excess.nan_to_num(0, 0).clamp_min(1), alpha=damping)
-        if (shortfall := inputs.shortfall(centred=bias is not None)) is not None:
-            # The dense layer that makes up for it best is then the one to match.
-            change = _solve_positive(self._system, (shortfall[1] / self._spread).T).T
-            change = change / self._spread
+        if (residual := inputs.residual(centred=bias is not None)) is not None:
+            # The dense layer that best makes up for the residual is then the one to match.
+            change = _solve_positive(self._system, (residual[1] / self._std).T).T
+            change = change / self._std
             self._weight = weight + change
-            self._bias = None if bias is None else bias + shortfall[0] - change @ inputs.mean
+            self._bias = None if bias is None else bias + residual[0] - change @ inputs.mean
 
     def importance(self) -> Tensor:
         """Each weight times the spread of the input that it multiplies."""
-        return self._weight * self._spread
+        return self._weight * self._std
 
     def hessian(self) -> Tensor:
-        """Of the error in `importance`, for choosing what to remove.
+        """The Hessian of the error with respect to `importance`, for choosing what to remove.
 
-        Quiet inputs get no extra damping here, which would make them look dear to remove.
+        Quiet inputs get no extra damping here, which would make them look costly to remove.
         """
         return self._system.diagonal_scatter(self._evenly_damped)
 
@@ -68,14 +68,14 @@ class LeastSquares:
                 kept_rows = self._system.index_select(0, kept)
                 lost = kept_rows @ (scaled[outputs] * ~is_kept).T
                 system = kept_rows.gather(1, kept.expand(len(kept), -1))
-                fitted[outputs, kept] += _solve_positive(system, lost).T / self._spread[kept]
+                fitted[outputs, kept] += _solve_positive(system, lost).T / self._std[kept]
         if self._bias is None:
             return fitted, None
         return fitted, self._bias + (self._weight - fitted) @ self.inputs.mean
 
 
 def _plausible_variance(variance: Tensor, weight: Tensor) -> Tensor:
-    """What each input's would be if it added as much to the outputs as inputs usually do.
+    """The variance that each input would have if it added the usual amount to the outputs.
 
     A hidden unit that was quiet throughout calibration may not be on other data. Damped by its
     own variance alone, it would take weights of hundreds of times the usual size.

@@ -5,30 +5,30 @@ from torch import Tensor, nn
 
 from blockwright.layout import Layout
 from blockwright.nn import Linear
-from blockwright.prune.layers import weight_of, working_dtype
-from blockwright.prune.refit import LeastSquares
-from blockwright.prune.report import leave_note
+from blockwright.prune.layers import bias_of, weight_of, working_dtype
+from blockwright.prune.refit import LeastSquaresProblem
+from blockwright.prune.report import set_note
 from blockwright.prune.statistics import InputStatistics
 
 NOT_REACHED = "not reached by the calibration batches"
 
 
 def working_parameters(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
-    weight, bias = weight_of(layer).detach(), layer._parameters.get("bias")
+    weight, bias = weight_of(layer).detach(), bias_of(layer)
     dtype = working_dtype(weight)
     return weight.to(dtype), None if bias is None else bias.detach().to(dtype)
 
 
-def replacement(
+def make_sparse_layer(
     layer: nn.Module, weight: Tensor, bias: Tensor | None, layout: Layout, note: str
 ) -> Linear:
     """A sparse layer with these numbers, and with the dtype, mode and trainability of `layer`."""
-    old_weight, old_bias = layer.get_parameter("weight"), layer._parameters.get("bias")
+    old_weight, old_bias = layer.get_parameter("weight"), bias_of(layer)
     sparse = Linear.from_weight(weight.to(old_weight), bias, layout)
     sparse.values.requires_grad_(old_weight.requires_grad)
     if sparse.bias is not None and old_bias is not None:
         sparse.bias.requires_grad_(old_bias.requires_grad)
-    leave_note(sparse, note)
+    set_note(sparse, note)
     return sparse.train(layer.training)
 
 
@@ -40,19 +40,21 @@ def check_finite(name: str, layer: nn.Module, *results: Tensor | None) -> None:
         )
 
 
-def problem_of(name: str, layer: nn.Module, inputs: InputStatistics) -> LeastSquares:
+def build_least_squares(
+    name: str, layer: nn.Module, inputs: InputStatistics
+) -> LeastSquaresProblem:
     if not inputs.rows:
         raise ValueError(
             f"every calibration input of layer {name!r} holds NaN or infinity; "
             "the refit needs finite ones"
         )
     with torch.autocast(inputs.mean.device.type, enabled=False):
-        problem = LeastSquares(*working_parameters(layer), inputs)
+        problem = LeastSquaresProblem(*working_parameters(layer), inputs)
     check_finite(name, layer, problem.importance())
     return problem
 
 
-def refitted(name: str, layer: nn.Module, problem: LeastSquares, layout: Layout) -> Linear:
+def refitted(name: str, layer: nn.Module, problem: LeastSquaresProblem, layout: Layout) -> Linear:
     dense, inputs = weight_of(layer), problem.inputs
     with torch.autocast(dense.device.type, enabled=False):
         weight, bias = problem.solve(layout)
@@ -60,4 +62,4 @@ def refitted(name: str, layer: nn.Module, problem: LeastSquares, layout: Layout)
     note = f"refitted on {inputs.rows:,} rows"
     if inputs.non_finite_rows:
         note += f", without {inputs.non_finite_rows:,} that were not finite"
-    return replacement(layer, weight, bias, layout, note)
+    return make_sparse_layer(layer, weight, bias, layout, note)

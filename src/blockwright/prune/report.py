@@ -9,14 +9,15 @@ from torch import nn
 
 from blockwright.layout import Layout
 from blockwright.nn.conv import sparse_class_of
+from blockwright.nn.io.saving import require_module
 from blockwright.nn.layer import SparseLayer
-from blockwright.prune.layers import find_layers, obstacle
+from blockwright.prune.layers import find_layers, find_obstacle
 
 # Kept on each layer, so that it follows the layer into copies and into other models.
 _NOTE = "_blockwright_note"
 
 
-def leave_note(layer: nn.Module, note: str) -> None:
+def set_note(layer: nn.Module, note: str) -> None:
     vars(layer)[_NOTE] = note
 
 
@@ -26,7 +27,16 @@ def note_of(layer: nn.Module) -> str | None:
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One layer. A dense one has no `block`. `note` says how it was pruned, or why not."""
+    """One layer's row in a `SparsityReport`.
+
+    Attributes:
+        name: The layer's first name in the model. It is empty if the layer is the model itself.
+        block: The block shape as (outputs, inputs), or None for a dense layer.
+        weights: The number of weights in the layer's dense form, without the bias.
+        kept_weights: How many of those are present. Padding in edge blocks does not count.
+        note: How the layer was pruned, or why it was not.
+        sparsity: The share of `weights` that is gone.
+    """
 
     name: str
     block: tuple[int, int] | None
@@ -41,7 +51,11 @@ class LayerReport:
 
 @dataclass(frozen=True, repr=False)
 class SparsityReport:
-    """A model's linear layers and convolutions, in order. Prints as a table."""
+    """How sparse each of a model's linear layers and convolutions is. It prints as a table.
+
+    Attributes:
+        layers: A tuple with one report for each layer, in the model's order.
+    """
 
     layers: tuple[LayerReport, ...]
 
@@ -54,7 +68,11 @@ class SparsityReport:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as plain data, ready for JSON."""
+        """Convert the report to plain data, ready for JSON.
+
+        Returns:
+            A dict with `sparsity` and `layers`, which has a dict of each layer's attributes.
+        """
         layers = [{**asdict(layer), "sparsity": layer.sparsity} for layer in self.layers]
         return {"sparsity": self.sparsity, "layers": layers}
 
@@ -78,16 +96,25 @@ class SparsityReport:
 
 
 def sparsity_report(model: nn.Module) -> SparsityReport:
-    """Describe each linear layer and convolution: how sparse it is, or why it was left dense."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    """Describe each linear layer and convolution: how sparse it is, or why it was left dense.
+
+    Args:
+        model: Any module, pruned or not.
+
+    Returns:
+        A report that prints as a table, and has `layers`, `sparsity` and `to_dict()`.
+
+    Raises:
+        TypeError: `model` is not a `torch.nn.Module`.
+    """
+    require_module(model)
     return SparsityReport(
         tuple(_describe(names[0], layer) for layer, names in find_layers(model).items())
     )
 
 
 def _describe(name: str, layer: nn.Module) -> LayerReport:
-    note = note_of(layer) or obstacle(layer) or "not pruned"
+    note = note_of(layer) or find_obstacle(layer) or "not pruned"
     if isinstance(layer, SparseLayer):
         layout = layer.layout
         weights = layout.shape[0] * layout.shape[1] * layer._taps

@@ -8,12 +8,16 @@ from blockwright.layout import Layout
 from blockwright.layout.geometry import Pair, grid_of
 
 
+def safe_scale(weight: Tensor) -> Tensor:
+    """What to divide by, so that the squares of very large or very small weights stay in range."""
+    return weight.abs().max().clamp_min(torch.finfo(weight.dtype).tiny)
+
+
 def block_energies(weight: Tensor, block: Pair) -> Tensor:
     """Each block's sum of squares, up to a common factor, as [block rows, block columns]."""
     rows, cols = weight.shape
     grid = grid_of((rows, cols), block)
-    # Scaled first, so that the squares of very large or very small weights stay in range.
-    scaled = weight / weight.abs().max().clamp_min(torch.finfo(weight.dtype).tiny)
+    scaled = weight / safe_scale(weight)
     squares = F.pad(scaled.square_(), (0, -cols % block[1], 0, -rows % block[0]))
     return squares.reshape(grid[0], block[0], grid[1], block[1]).sum(dim=(1, 3))
 

@@ -9,71 +9,63 @@ from torch import nn
 
 from blockwright.nn import MultiheadAttention
 from blockwright.nn.conv import sparse_class_of
+from blockwright.prune.editing import ModelEditor
 from blockwright.prune.heads import output_heads
-from blockwright.prune.layers import find_layers, obstacle, tied_layers
-from blockwright.prune.surgery import Surgery
+from blockwright.prune.layers import find_layers, find_obstacle, tied_layers
 
-_LEAST_CHANNELS = 8  # with fewer, such as an image's colours, losing one loses too much
+_MIN_CHANNELS = 8  # with fewer, such as an image's colours, losing one loses too much
 
 Patterns = str | Iterable[str] | None
 
 
 @dataclass
-class Selection:
+class LayerSelection:
     chosen: dict[str, nn.Module]
-    left: dict[nn.Module, str]
+    skipped: dict[nn.Module, str]
     """The reason for each layer that is not chosen."""
-    opened: list[nn.Module]
-    """Attention modules that were replaced in order to bring out their projections."""
+    split_attention: list[nn.Module]
+    """Attention modules that were replaced by ones whose projections are linear layers."""
 
 
-def select(
-    model: nn.Module, surgery: Surgery, include: Patterns, exclude: Patterns, convolutions: bool
-) -> Selection:
-    """Sort the layers of `model`, after splitting each attention module into linear layers."""
+def select_layers(
+    model: nn.Module, editor: ModelEditor, include: Patterns, exclude: Patterns, convolutions: bool
+) -> LayerSelection:
+    """Choose the layers of `model`, after splitting each attention module into linear layers."""
     includes, excludes = _as_patterns(include, "include"), _as_patterns(exclude, "exclude")
     if include is not None and not includes:
         raise ValueError("include is empty; give at least one pattern, or None for every layer")
     tied = tied_layers(model)
-    opened = []
+    split_attention = []
     for layer in find_layers(model):
-        if isinstance(layer, nn.MultiheadAttention) and obstacle(layer) is None:
+        if isinstance(layer, nn.MultiheadAttention) and find_obstacle(layer) is None:
             is_tied = not tied.isdisjoint(layer.modules())
-            opened.append(surgery.replace(layer, MultiheadAttention.from_dense(layer)))
+            split_attention.append(editor.replace(layer, MultiheadAttention.from_dense(layer)))
             if is_tied:
-                tied.update(opened[-1].modules())
+                tied.update(split_attention[-1].modules())
 
     layers = find_layers(model)
-    included, excluded = (
-        _matches(layers, includes, "include"),
-        _matches(layers, excludes, "exclude"),
-    )
+    included = match_layers(layers, includes, "include")
+    excluded = match_layers(layers, excludes, "exclude")
     heads = output_heads(model)
-    selection = Selection({}, {}, opened)
+    selection = LayerSelection({}, {}, split_attention)
     for layer, names in layers.items():
-        if reason := obstacle(layer):
-            selection.left[layer] = reason
+        if reason := find_obstacle(layer):
+            selection.skipped[layer] = reason
         elif sparse_class_of(layer) and not convolutions:
-            selection.left[layer] = "convolution"
+            selection.skipped[layer] = "convolution"
         elif layer in excluded:
-            selection.left[layer] = "excluded"
+            selection.skipped[layer] = "excluded"
         elif includes and layer not in included:
-            selection.left[layer] = "not included"
+            selection.skipped[layer] = "not included"
         elif not includes and layer in tied:
-            selection.left[layer] = "tied weights"
-        elif not includes and vars(layer).get("in_channels", _LEAST_CHANNELS) < _LEAST_CHANNELS:
-            selection.left[layer] = "few input channels"
+            selection.skipped[layer] = "tied weights"
+        elif not includes and vars(layer).get("in_channels", _MIN_CHANNELS) < _MIN_CHANNELS:
+            selection.skipped[layer] = "few input channels"
         elif not includes and layer in heads:
-            selection.left[layer] = "output head"
+            selection.skipped[layer] = "output head"
         else:
             selection.chosen[names[0]] = layer
     return selection
-
-
-def matching(
-    layers: dict[nn.Module, list[str]], patterns: Patterns, argument: str
-) -> set[nn.Module]:
-    return _matches(layers, _as_patterns(patterns, argument), argument)
 
 
 def _as_patterns(patterns: Patterns, argument: str) -> list[str]:
@@ -87,24 +79,24 @@ def _as_patterns(patterns: Patterns, argument: str) -> list[str]:
     raise TypeError(f"{argument} must be a name pattern or a list of them, got {patterns!r}")
 
 
-def _matches(
-    layers: dict[nn.Module, list[str]], patterns: list[str], argument: str
+def match_layers(
+    layers: dict[nn.Module, list[str]], patterns: Patterns, argument: str
 ) -> set[nn.Module]:
     """The layers that match a pattern themselves, or lie inside a module that does."""
     matched = set()
-    for pattern in patterns:
-        found = {
+    for pattern in _as_patterns(patterns, argument):
+        matches = {
             layer
             for layer, names in layers.items()
             for name in names
             if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
         }
-        if not found:
+        if not matches:
             known = [name for names in layers.values() for name in names]
             nearest = difflib.get_close_matches(pattern, known, n=3, cutoff=0)
             raise ValueError(
                 f"{argument} pattern {pattern!r} matches no linear layer or convolution; patterns "
                 f"match whole names, with * for any text, and the nearest names are {nearest}"
             )
-        matched |= found
+        matched |= matches
     return matched

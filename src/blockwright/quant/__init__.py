@@ -1,4 +1,8 @@
-"""Simulating narrow floating-point formats in ordinary tensors."""
+"""Simulating narrow floating-point formats in ordinary tensors. Nothing here makes a model faster.
+
+Start with `formats.py`, which describes a format. `rounding.py` rounds to one, and `quantizer.py`
+does so as a layer whose range can follow the data.
+"""
 
 from blockwright.quant.formats import Format
 from blockwright.quant.quantizer import Quantizer, Statistics

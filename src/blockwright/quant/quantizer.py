@@ -9,36 +9,50 @@ import torch
 from torch import Tensor, nn
 
 from blockwright.core.arguments import as_int, as_number
-from blockwright.quant.formats import MOST_EXPONENT, Format
-from blockwright.quant.rounding import Rounder, check_formats, rounded, straight_through
+from blockwright.interop import compat
+from blockwright.quant.formats import MAX_EXPONENT, Format
+from blockwright.quant.rounding import Rounder, check_formats, round_to_format, straight_through
 
 
 class Statistics(NamedTuple):
-    """Of the values that one pass has seen, before rounding. Sizes leave out what is not finite."""
+    """What a `Quantizer` has seen in its forward or its backward pass, before rounding.
+
+    Attributes:
+        values: How many values it has seen.
+        saturated: The share whose magnitude was above the format's largest number.
+        underflowed: The share that were not zero, and rounded to zero.
+        not_finite: The share that were NaN or infinite.
+        largest, mean, deviation: The maximum, mean and standard deviation of the finite values'
+            magnitudes.
+        max_exponent: The exponent of the format's largest number, at present.
+    """
 
     values: int
     saturated: float
-    """The share that lay beyond the largest number."""
     underflowed: float
-    """The share that were not zero, and became zero."""
     not_finite: float
     largest: float
     mean: float
     deviation: float
     max_exponent: int
-    """Of the format, now."""
 
 
 class _Pass:
+    """The format and the counts of the forward or the backward pass."""
+
     def __init__(self, format: Format) -> None:
         self.format, self.calls = format, 0
         self.totals: Tensor | None = None
         """Counts of all, the saturated, the underflowed and the finite; two sums; the largest."""
 
-    def count(self, size: Tensor, finite: Tensor, result: Tensor) -> None:
-        masks = size > self.format.largest, (size > 0) & (result == 0), size.isfinite()
-        sums = *(own.sum() for own in masks), finite.sum(), finite.square().sum(), finite.max()
-        new = torch.stack([size.new_full((), size.numel()), *sums])
+    def count(self, magnitude: Tensor, finite: Tensor, result: Tensor) -> None:
+        masks = (
+            magnitude > self.format.largest,
+            (magnitude > 0) & (result == 0),
+            magnitude.isfinite(),
+        )
+        sums = *(mask.sum() for mask in masks), finite.sum(), finite.square().sum(), finite.max()
+        new = torch.stack([magnitude.new_full((), magnitude.numel()), *sums])
         if self.totals is not None:
             old = self.totals.to(new.device)
             new = torch.cat([(new + old)[:-1], torch.maximum(new, old)[-1:]])
@@ -51,15 +65,35 @@ class _Pass:
         shares = saturated / whole, underflowed / whole, (count - finite) / whole
         mean = total / max(finite, 1)
         deviation = math.sqrt(max(squares / max(finite, 1) - mean * mean, 0))
-        return Statistics(int(count), *shares, largest, mean, deviation, self.format._top)
+        return Statistics(int(count), *shares, largest, mean, deviation, self.format._top_exponent)
 
 
 class Quantizer(nn.Module):
-    """`quantize` as a layer. With `follow`, each pass's range moves with its data while training.
+    """A layer that does what `quantize` does, counts what is lost, and can follow the data's range.
 
-    The top exponent becomes `headroom` above that of the largest size ("max"), or of the mean size
-    plus `deviations` standard deviations ("deviation"). That happens on each of the first calls,
-    and then ever less often, down to once in `every`. With `rounds=False`, it only counts.
+    With `follow`, the forward and the backward pass each move their format's `max_exponent` to suit
+    their data. That happens in training mode only: on each of the first eight calls, and then less
+    and less often. The ranges are in the layer's `state_dict`. Under activation checkpointing, give
+    each place in the model a separate `Quantizer`.
+
+    Args:
+        forward: The format of the output, or None to leave the values as they are.
+        backward: The format of the gradient, or None to leave it as it is.
+        follow: What the range must cover. `"max"` is the largest magnitude, and `"deviation"` is
+            the mean magnitude plus `deviations` standard deviations. With None, ranges are fixed.
+        headroom: How far `max_exponent` is set above the exponent of that number, from -64 to 64.
+        deviations: The number of standard deviations for `follow="deviation"`.
+        every: The longest gap between moves of a range, in calls.
+        rounds: With False, values pass unchanged and are only counted. That shows whether a format
+            would do, before you train in it.
+        generator: The source of stochastic rounding. By default it follows `torch.manual_seed`.
+
+    Attributes:
+        follow, headroom, deviations, every, rounds, generator: As given.
+
+    Raises:
+        TypeError: A format is neither a `Format` nor None, or a number has the wrong type.
+        ValueError: `follow` is unknown, or a number is out of range.
     """
 
     def __init__(
@@ -79,61 +113,91 @@ class Quantizer(nn.Module):
         if follow not in (None, "max", "deviation"):
             raise ValueError(f"follow must be None, 'max' or 'deviation', got {follow!r}")
         formats = {"forward": forward, "backward": backward}
-        self._passes = {name: _Pass(own) for name, own in formats.items() if own is not None}
+        self._passes = {name: _Pass(f) for name, f in formats.items() if f is not None}
         self.follow, self.headroom = follow, as_int(headroom, "headroom", -64, 64)
         self.deviations, self.every = as_number(deviations, "deviations"), as_int(every, "every", 1)
         self.rounds, self.generator = rounds, generator
 
     def forward(self, x: Tensor) -> Tensor:
-        if "forward" in self._passes and torch._C._current_graph_task_id() != -1:
+        """Round `x` and count its values. The backward pass does the same for its gradient.
+
+        Args:
+            x: A floating-point tensor.
+
+        Returns:
+            A new tensor with the shape and dtype of `x`.
+
+        Raises:
+            TypeError: `x` is not a floating-point tensor.
+        """
+        if "forward" in self._passes and compat.is_in_backward():
             # Checkpointing is repeating a call, which must give what it gave before.
-            own = partial(rounded, format=self._passes["forward"].format, generator=self.generator)
-            return straight_through(x, own if self.rounds else None, self._rounder("backward"))
+            format = self._passes["forward"].format
+            rounder = partial(round_to_format, format=format, generator=self.generator)
+            return straight_through(x, rounder if self.rounds else None, self._rounder("backward"))
         return straight_through(x, self._rounder("forward"), self._rounder("backward"))
 
     def _rounder(self, name: str) -> Rounder | None:
-        own = self._passes.get(name)
-        return None if own is None else partial(self._round, own, self.training)
+        pass_state = self._passes.get(name)
+        return None if pass_state is None else partial(self._round, pass_state, self.training)
 
-    def _round(self, own: _Pass, is_training: bool, x: Tensor) -> Tensor:
+    def _round(self, pass_state: _Pass, is_training: bool, x: Tensor) -> Tensor:
         if not x.numel():
             return x.clone()
-        size = x.detach().double().abs()
-        finite = size.nan_to_num(0, 0, 0)
+        magnitude = x.detach().double().abs()
+        finite = magnitude.nan_to_num(0, 0, 0)
         if self.follow and is_training:
-            own.calls += 1
+            pass_state.calls += 1
             # The gap doubles after every four moves.
-            if own.calls % min(1 << max(own.calls.bit_length() - 3, 0), self.every) == 0:
-                self._move_range(own, size[size.isfinite()])
-        result = rounded(x, own.format, self.generator)
-        own.count(size, finite, result)
+            if (
+                pass_state.calls % min(1 << max(pass_state.calls.bit_length() - 3, 0), self.every)
+                == 0
+            ):
+                self._move_range(pass_state, magnitude[magnitude.isfinite()])
+        result = round_to_format(x, pass_state.format, self.generator)
+        pass_state.count(magnitude, finite, result)
         return result if self.rounds else x.clone()
 
-    def _move_range(self, own: _Pass, sizes: Tensor) -> None:
-        if not sizes.any():
+    def _move_range(self, pass_state: _Pass, magnitudes: Tensor) -> None:
+        if not magnitudes.any():
             return
         reach = (
-            sizes.max()
+            magnitudes.max()
             if self.follow == "max"
-            else sizes.mean() + self.deviations * sizes.std(correction=0)
+            else magnitudes.mean() + self.deviations * magnitudes.std(correction=0)
         )
         top = math.frexp(float(reach.nan_to_num()))[1] - 1 + self.headroom
-        own.format = replace(
-            own.format, max_exponent=min(max(top, own.format._lowest_top), MOST_EXPONENT)
+        pass_state.format = replace(
+            pass_state.format,
+            max_exponent=min(max(top, pass_state.format._min_top_exponent), MAX_EXPONENT),
         )
 
     def statistics(self, *, reset: bool = False) -> dict[str, Statistics]:
-        """For "forward" and "backward", whichever have a format, since the last reset."""
-        found = {name: own.statistics() for name, own in self._passes.items()}
-        for own in self._passes.values() if reset else ():
-            own.totals = None
-        return found
+        """Summarise the values that the layer has seen since the last reset.
+
+        Args:
+            reset: Start the counts again afterwards. The ranges stay as they are.
+
+        Returns:
+            A `Statistics` under `"forward"` and one under `"backward"`, for whichever have a
+            format.
+        """
+        statistics = {name: pass_state.statistics() for name, pass_state in self._passes.items()}
+        for pass_state in self._passes.values() if reset else ():
+            pass_state.totals = None
+        return statistics
 
     def get_extra_state(self) -> Tensor:
-        numbers = [(own.calls, own.format._top) for own in self._passes.values()]
+        numbers = [
+            (pass_state.calls, pass_state.format._top_exponent)
+            for pass_state in self._passes.values()
+        ]
         return torch.tensor(numbers, dtype=torch.int64, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        for own, (calls, top) in zip(self._passes.values(), state.tolist(), strict=True):
+        for pass_state, (calls, top) in zip(self._passes.values(), state.tolist(), strict=True):
             if self.follow:
-                own.calls, own.format = calls, replace(own.format, max_exponent=top)
+                pass_state.calls, pass_state.format = (
+                    calls,
+                    replace(pass_state.format, max_exponent=top),
+                )

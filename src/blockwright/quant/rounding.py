@@ -23,26 +23,30 @@ def _largest_in(format: Format, dtype: torch.dtype) -> float:
     return limit // step * step
 
 
-def rounded(x: Tensor, format: Format, generator: torch.Generator | None = None) -> Tensor:
-    size = x.detach().double().abs()
-    binade = (size.view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
-    step = binade.clamp(format.smallest_normal, 2.0**format._top) * 2.0**-format.fraction_bits
-    steps = size / step
+def round_to_format(x: Tensor, format: Format, generator: torch.Generator | None = None) -> Tensor:
+    magnitude = x.detach().double().abs()
+    binade = (magnitude.view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
+    step = (
+        binade.clamp(format.smallest_normal, 2.0**format._top_exponent) * 2.0**-format.fraction_bits
+    )
+    steps = magnitude / step
     if format.stochastic:
         draws = torch.rand(x.shape, dtype=steps.dtype, device=x.device, generator=generator)
-        size = (steps.floor() + (draws < steps.frac())) * step
+        magnitude = (steps.floor() + (draws < steps.frac())) * step
     else:
-        size = steps.round() * step
+        magnitude = steps.round() * step
     if not format.subnormals:
-        size = size.masked_fill(size < format.smallest_normal, 0)
+        magnitude = magnitude.masked_fill(magnitude < format.smallest_normal, 0)
     if format.saturate or format.specials == "none":
-        size = size.clamp_max(_largest_in(format, x.dtype))
+        magnitude = magnitude.clamp_max(_largest_in(format, x.dtype))
     else:
-        size = size.masked_fill(
-            size > format.largest, math.inf if format.specials == "ieee" else math.nan
+        magnitude = magnitude.masked_fill(
+            magnitude > format.largest, math.inf if format.specials == "ieee" else math.nan
         )
-    result = size.copysign(x.detach())
-    return (result.masked_fill(size == 0, 0) if format.specials == "fnuz" else result).to(x.dtype)
+    result = magnitude.copysign(x.detach())
+    return (result.masked_fill(magnitude == 0, 0) if format.specials == "fnuz" else result).to(
+        x.dtype
+    )
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -66,9 +70,9 @@ def straight_through(x: Tensor, forward: Rounder | None, backward: Rounder | Non
 
 
 def check_formats(**formats: object) -> None:
-    for name, own in formats.items():
-        if not isinstance(own, Format | None):
-            raise TypeError(f"{name} must be a Format or None, got {own!r}; see Format.named")
+    for name, format in formats.items():
+        if not isinstance(format, Format | None):
+            raise TypeError(f"{name} must be a Format or None, got {format!r}; see Format.named")
 
 
 def quantize(
@@ -78,10 +82,26 @@ def quantize(
     *,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """`x` rounded to one format, and its gradient to another. None leaves either as it is."""
+    """Round a tensor to one format, and its gradient to another.
+
+    This simulates the formats: the result keeps the dtype of `x`. The gradient passes straight
+    through the forward rounding. NaN stays NaN, even in a format that has none.
+
+    Args:
+        x: A floating-point tensor.
+        forward: The format of the result, or None to leave the values as they are.
+        backward: The format of the gradient, or None to leave it as it is.
+        generator: The source of stochastic rounding. By default it follows `torch.manual_seed`.
+
+    Returns:
+        A new tensor with the shape and dtype of `x`.
+
+    Raises:
+        TypeError: `x` is not a floating-point tensor, or a format is neither a `Format` nor None.
+    """
     check_formats(forward=forward, backward=backward)
-    there, back = (
-        None if own is None else partial(rounded, format=own, generator=generator)
-        for own in (forward, backward)
+    round_forward, round_backward = (
+        None if format is None else partial(round_to_format, format=format, generator=generator)
+        for format in (forward, backward)
     )
-    return straight_through(x, there, back)
+    return straight_through(x, round_forward, round_backward)

@@ -1,22 +1,24 @@
-"""Replacing a model's modules in a way that can be undone."""
+"""Changes to a model that can be undone: to its modules, their modes and their `forward`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 
+from blockwright.interop import compat
 from blockwright.nn.hooks import tracking
 from blockwright.nn.layer import SparseLayer
 
 
-class Surgery:
-    """Edits to `model`. As a context manager, it undoes them all if its block raises."""
+class ModelEditor:
+    """Replaces modules of `model`. As a context manager, it undoes that if its block raises."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._originals: dict[nn.Module, nn.Module] = {}
 
-    def __enter__(self) -> "Surgery":
+    def __enter__(self) -> "ModelEditor":
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -46,20 +48,20 @@ class Surgery:
     def _swap(self, old: nn.Module, new: nn.Module) -> None:
         if old is self._model:
             for attribute in ("__dict__", "__class__"):
-                ours, theirs = getattr(old, attribute), getattr(new, attribute)
-                object.__setattr__(old, attribute, theirs)
-                object.__setattr__(new, attribute, ours)
+                of_old, of_new = getattr(old, attribute), getattr(new, attribute)
+                object.__setattr__(old, attribute, of_new)
+                object.__setattr__(new, attribute, of_old)
             if isinstance(old, SparseLayer):
                 tracking.track(old)
             return
         for parent in list(self._model.modules()):
-            for name, child in list(parent._modules.items()):
+            for name, child in list(compat.children_of(parent).items()):
                 if child is old:
-                    parent._modules[name] = new
+                    compat.set_child(parent, name, new)
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def eval_mode(model: nn.Module) -> Iterator[None]:
     """Put `model` in eval mode, then give each of its modules back the mode that it had."""
     modes = [(module, module.training) for module in model.modules()]
     try:
@@ -68,3 +70,18 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+@contextmanager
+def replace_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Within the block, each module runs the given function in place of its `forward`."""
+    before = {module: vars(module).get("forward") for module in forwards}
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module, original in before.items():
+            vars(module).pop("forward", None)
+            if original is not None:
+                vars(module)["forward"] = original

@@ -1,4 +1,4 @@
-"""The optimal brain surgeon, by blocks: what each costs to remove, once the rest are refitted.
+"""Optimal Brain Surgeon, by blocks: what each costs to remove, once the rest are refitted.
 
 The outputs of a block row keep the same inputs, so they share one inverse Hessian. Each round
 removes a row's cheapest blocks, and updates its weights and that inverse exactly. The updates wait
@@ -15,9 +15,9 @@ from blockwright.layout.geometry import Pair
 
 _ROUNDS_TO_HALVE = 8
 _WORKING_BYTES = 64 << 20
-# A layer whose block rows x inputs^3 exceed this is treated as several runs of inputs, each on its
-# own. Only the choice of blocks suffers: the final refit is exact.
-_MOST_WORK = 1.5e12
+# A layer whose block rows x inputs^3 exceed this is treated as several independent runs of
+# inputs. Only the choice of blocks suffers: the final refit is exact.
+_MAX_WORK = 1.5e12
 
 
 def removal_costs(
@@ -25,23 +25,23 @@ def removal_costs(
 ) -> Tensor:
     """[block `rows`, block columns]: the rise in the squared error as each block goes, in its turn.
 
-    Costs rise in the order of removal, so any threshold leaves a set that the surgeon reached.
+    Costs rise in the order of removal, so any threshold leaves a set that the removal reached.
     """
     (outs, ins), (height, width) = weight.shape, block
     strips = F.pad(weight, (0, -ins % width, 0, -outs % height)).unflatten(0, (-1, height))
-    widest = max(int((_MOST_WORK / (len(strips) * ins)) ** 0.5), width)
+    widest = max(int((_MAX_WORK / (len(strips) * ins)) ** 0.5), width)
     run = round_up(ceil_div(ins, ceil_div(ins, widest)), width)
     costs = []
     for first in range(0, ins, run):
-        own = strips[rows, :, first : first + run]
-        inverse = _inverse(hessian[first : first + run, first : first + run], own.shape[2])
-        together = max(_WORKING_BYTES // inverse.nbytes, 1)
-        costs.append(torch.cat([_follow(some, inverse, width) for some in own.split(together)]))
+        weights = strips[rows, :, first : first + run]
+        inverse = _invert(hessian[first : first + run, first : first + run], weights.shape[2])
+        chunks = weights.split(max(_WORKING_BYTES // inverse.nbytes, 1))
+        costs.append(torch.cat([_remove_all_blocks(chunk, inverse, width) for chunk in chunks]))
     return torch.cat(costs, 1)
 
 
-def _inverse(hessian: Tensor, size: int) -> Tensor:
-    """Padded with the identity up to `size`."""
+def _invert(hessian: Tensor, size: int) -> Tensor:
+    """The inverse, padded with the identity up to `size`."""
     factor, failed = torch.linalg.cholesky_ex(hessian)
     inverse: Tensor = (
         torch.diag(1 / hessian.diagonal()) if failed else torch.cholesky_inverse(factor)
@@ -52,26 +52,31 @@ def _inverse(hessian: Tensor, size: int) -> Tensor:
     return padded
 
 
-def _follow(weights: Tensor, inverse: Tensor, width: int) -> Tensor:
+def _remove_all_blocks(weights: Tensor, inverse: Tensor, width: int) -> Tensor:
     """The costs for [block rows, outputs, inputs], which all begin with this inverse."""
     rows = torch.arange(len(weights), device=weights.device)[:, None]
-    names = torch.arange(weights.shape[2] // width, device=weights.device).expand(len(rows), -1)
+    block_cols = torch.arange(weights.shape[2] // width, device=weights.device).expand(
+        len(rows), -1
+    )
     weights, inverses = weights.clone(), inverse.expand(len(rows), -1, -1)
     order, costs = [], []
-    while names.shape[1]:
-        half = _Halving(weights, inverses, width)
-        for count in half.rounds:
-            removed, cost = half.remove(count)
-            order.append(names[rows, removed])
+    while block_cols.shape[1]:
+        stage = _HalvingStage(weights, inverses, width)
+        for count in stage.rounds:
+            removed, cost = stage.remove(count)
+            order.append(block_cols[rows, removed])
             costs.append(cost)
-        left, weights, inverses = half.survivors()
-        names = names[rows, left]
+        kept, weights, inverses = stage.survivors()
+        block_cols = block_cols[rows, kept]
     rising = torch.cat(costs, 1).nan_to_num(torch.finfo(weights.dtype).max).sort(1).values
     return torch.empty_like(rising).scatter_(1, torch.cat(order, 1), rising)
 
 
-class _Halving:
-    """The current inverse is `inverses - L.T @ L`, where L is the filled rows of `_factor`."""
+class _HalvingStage:
+    """Removes half of each block row's blocks, in `rounds`.
+
+    The current inverse is `inverses - L.T @ L`, where L is the filled rows of `_factor`.
+    """
 
     def __init__(self, weights: Tensor, inverses: Tensor, width: int) -> None:
         count, _, inputs = weights.shape
@@ -82,7 +87,7 @@ class _Halving:
         self._weights, self._inverses, self._width = weights, inverses, width
         self._rows = torch.arange(count, device=weights.device)[:, None]
         self._factor, self._filled = weights.new_empty(count, leaving * width, inputs), 0
-        self._gone = weights.new_zeros(count, blocks, dtype=torch.bool)
+        self._is_removed = weights.new_zeros(count, blocks, dtype=torch.bool)
         by_block = inverses.unflatten(2, (blocks, width)).unflatten(1, (blocks, width))
         self._diagonal = by_block.diagonal(dim1=1, dim2=3).permute(0, 3, 1, 2).contiguous()
 
@@ -95,21 +100,29 @@ class _Halving:
         return torch.unflatten(matrix, 2, (-1, self._width)).permute(0, 2, 3, 1)
 
     def _saliency(self) -> Tensor:
-        alone: Tensor
+        saliency: Tensor
         if self._width == 1:
-            alone = self._weights.square().sum(1) / self._diagonal[..., 0, 0].abs()
+            saliency = self._weights.square().sum(1) / self._diagonal[..., 0, 0].abs()
         else:
-            alone = _whitened(self._diagonal, self._by_block(self._weights))[0].square().sum((2, 3))
-        return alone.nan_to_num(torch.finfo(alone.dtype).max).masked_fill(self._gone, torch.inf)
+            saliency = (
+                _whiten(self._diagonal, self._by_block(self._weights))[0].square().sum((2, 3))
+            )
+        return saliency.nan_to_num(torch.finfo(saliency.dtype).max).masked_fill(
+            self._is_removed, torch.inf
+        )
 
     def remove(self, count: int) -> tuple[Tensor, Tensor]:
         """Remove each row's cheapest blocks. Returns them, and what each added to the error."""
         blocks = self._saliency().topk(count, largest=False).indices
-        self._gone[self._rows, blocks] = True
+        self._is_removed[self._rows, blocks] = True
         inputs, earlier = self._inputs_of(blocks), self._factor[:, : self._filled]
-        lines = self._inverses[self._rows, inputs]
-        lines.baddbmm_(_columns(earlier, inputs).mT, earlier, alpha=-1)
-        lost, new = _whitened(_columns(lines, inputs), _columns(self._weights, inputs).mT, lines)
+        inverse_rows = self._inverses[self._rows, inputs]
+        inverse_rows.baddbmm_(_gather_columns(earlier, inputs).mT, earlier, alpha=-1)
+        lost, new = _whiten(
+            _gather_columns(inverse_rows, inputs),
+            _gather_columns(self._weights, inputs).mT,
+            inverse_rows,
+        )
         self._weights.baddbmm_(lost.mT, new, alpha=-1)
         self._factor[:, self._filled : self._filled + new.shape[1]] = new
         self._filled += new.shape[1]
@@ -121,22 +134,26 @@ class _Halving:
 
     def survivors(self) -> tuple[Tensor, Tensor, Tensor]:
         """The blocks that are left, their weights, and their inverses."""
-        left = self._gone.int().argsort(dim=1, stable=True)[:, : -sum(self.rounds)]
-        inputs = self._inputs_of(left)
-        factor = _columns(self._factor, inputs)
-        inverses = _columns(self._inverses[self._rows, inputs], inputs)
-        return left, _columns(self._weights, inputs), inverses.baddbmm_(factor.mT, factor, alpha=-1)
+        kept = self._is_removed.int().argsort(dim=1, stable=True)[:, : -sum(self.rounds)]
+        inputs = self._inputs_of(kept)
+        factor = _gather_columns(self._factor, inputs)
+        inverses = _gather_columns(self._inverses[self._rows, inputs], inputs)
+        return (
+            kept,
+            _gather_columns(self._weights, inputs),
+            inverses.baddbmm_(factor.mT, factor, alpha=-1),
+        )
 
 
-def _columns(matrices: Tensor, columns: Tensor) -> Tensor:
+def _gather_columns(matrices: Tensor, columns: Tensor) -> Tensor:
     return matrices.gather(2, columns[:, None].expand(-1, matrices.shape[1], -1))
 
 
-def _whitened(squares: Tensor, *matrices: Tensor) -> list[Tensor]:
+def _whiten(squares: Tensor, *matrices: Tensor) -> list[Tensor]:
     """C^-1 @ each matrix, where C C.T = squares. Zeros where rounding has spoilt a square."""
     factor, failed = torch.linalg.cholesky_ex(squares)
     identity = torch.eye(squares.shape[-1]).to(squares)
     # A product with the small inverse is several times as fast as a triangular solve.
-    undo = torch.linalg.solve_triangular(factor, identity, upper=False)
-    undo = undo.masked_fill((failed != 0)[..., None, None], 0)
-    return [undo @ matrix for matrix in matrices]
+    inverse_factor = torch.linalg.solve_triangular(factor, identity, upper=False)
+    inverse_factor = inverse_factor.masked_fill((failed != 0)[..., None, None], 0)
+    return [inverse_factor @ matrix for matrix in matrices]
