@@ -25,13 +25,10 @@ def allocate_blocks(
         kept[name] = max(round(MIN_SHARE_OF_MEAN_DENSITY * kept[name]), 1)
         ranks = torch.arange(kept[name], blocks[name]) * len(sample) // blocks[name]
         contested.append(sample.cpu().sort(descending=True).values[ranks])
-    layer_of_block = torch.repeat_interleave(
-        torch.tensor([len(candidates) for candidates in contested])
-    )
+    layer_of_block = torch.repeat_interleave(torch.tensor([len(sample) for sample in contested]))
     spare = max(budget - sum(kept[name] for name in costs), 0)
     winners = torch.cat(contested).argsort(descending=True, stable=True)[:spare]
-    for name, won in zip(
-        costs, layer_of_block[winners].bincount(minlength=len(costs)), strict=True
-    ):
+    wins = layer_of_block[winners].bincount(minlength=len(costs))
+    for name, won in zip(costs, wins, strict=True):
         kept[name] += int(won)
     return kept

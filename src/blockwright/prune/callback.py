@@ -12,7 +12,7 @@ from blockwright.prune.gradual import GradualPruner
 from blockwright.prune.regrow import Regrower
 
 _FILE = "blockwright_pruner.pt"
-_SPARSITY_TOLERANCE = 0.02  # whole blocks seldom make the exact share
+_TOLERANCE = 0.02  # whole blocks seldom make the exact share
 
 
 class PruningCallback(TrainerCallback):
@@ -70,10 +70,7 @@ class PruningCallback(TrainerCallback):
         # The trainer may have gone back to its best model, which the optimiser's state is not for.
         self.pruner.finish(*([] if args.load_best_model_at_end else [kwargs["optimizer"]]))
         pruner = self.pruner
-        if (
-            isinstance(pruner, GradualPruner)
-            and pruner.sparsity < pruner._final - _SPARSITY_TOLERANCE
-        ):
+        if isinstance(pruner, GradualPruner) and pruner.sparsity < pruner._final - _TOLERANCE:
             cause = "training stopped early, or load_best_model_at_end chose an early checkpoint"
             warnings.warn(
                 f"the model is {pruner.sparsity:.0%} sparse, not {pruner._final:.0%}: {cause}",

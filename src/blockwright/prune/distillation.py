@@ -41,14 +41,10 @@ def _logit_loss(student: Tensor, teacher: Tensor, kind: str, temperature: float)
         return F.mse_loss(student, teacher)
     if kind == "sigmoid":
         student, teacher = (F.pad(t.reshape(-1, 1), (0, 1)) for t in (student, teacher))
-    student_log, teacher_log = (F.log_softmax(t / temperature, -1) for t in (student, teacher))
+    log_q, log_p = (F.log_softmax(t / temperature, -1) for t in (student, teacher))
     # A class that the teacher rules out adds nothing, where -inf - -inf would be NaN.
-    student_log, teacher_log = (
-        t.masked_fill(teacher_log.isneginf(), 0) for t in (student_log, teacher_log)
-    )
-    return (
-        F.kl_div(student_log, teacher_log, reduction="batchmean", log_target=True) * temperature**2
-    )
+    log_q, log_p = (t.masked_fill(log_p.isneginf(), 0) for t in (log_q, log_p))
+    return F.kl_div(log_q, log_p, reduction="batchmean", log_target=True) * temperature**2
 
 
 def distillation_loss(
@@ -91,10 +87,8 @@ def distillation_loss(
         raise ValueError(f"kind must be None or one of {_KINDS}, got {kind!r}")
     if not as_number(temperature, "temperature"):
         raise ValueError("temperature must be positive, got 0")
-    (logits, hidden), (teacher_logits, teacher_hidden) = (
-        _split_output(student),
-        _split_output(teacher),
-    )
+    logits, hidden = _split_output(student)
+    teacher_logits, teacher_hidden = _split_output(teacher)
     if (logits is None, len(hidden)) != (teacher_logits is None, len(teacher_hidden)):
         raise ValueError("the student and the teacher must both give logits, and as many states")
     terms = []
@@ -107,10 +101,8 @@ def distillation_loss(
         )
     if as_number(hidden_weight, "hidden_weight"):
         for states in zip(hidden, teacher_hidden, strict=True):
-            student_rows, teacher_rows = _drop_padding(*states, attention_mask)
-            error = F.mse_loss(student_rows, teacher_rows) / teacher_rows.square().mean().clamp_min(
-                1e-12
-            )
+            rows, target = _drop_padding(*states, attention_mask)
+            error = F.mse_loss(rows, target) / target.square().mean().clamp_min(1e-12)
             terms.append(error * (hidden_weight / len(hidden)))
     if not terms:
         raise ValueError("the outputs hold neither logits nor hidden states to compare")

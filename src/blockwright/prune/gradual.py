@@ -28,7 +28,7 @@ from blockwright.prune.training import (
 
 _SCORES = ("gradient", "movement", "magnitude")
 _SCORE_DECAY = 0.98  # of the gradient score's moving average
-_DEFAULT_PRUNINGS = 40  # over the schedule, by default
+_PRUNINGS = 40  # over the schedule, by default
 
 
 def group_lasso_(layer: Linear, rate: float) -> Linear:
@@ -160,9 +160,7 @@ class GradualPruner:
     ) -> None:
         self._final = as_number(sparsity, "sparsity", below=1)
         self._steps, self._start = as_int(steps, "steps", 1), as_int(start, "start", 0)
-        self._every = (
-            max(steps // _DEFAULT_PRUNINGS, 1) if every is None else as_int(every, "every", 1)
-        )
+        self._every = max(steps // _PRUNINGS, 1) if every is None else as_int(every, "every", 1)
         if score not in _SCORES:
             raise ValueError(f"score must be one of {_SCORES}, got {score!r}")
         self._score, self._uniform = score, uniform
@@ -178,7 +176,9 @@ class GradualPruner:
         """The share of the chosen layers' weights that is pruned, gated blocks included."""
         self._follow_layouts()
         layers = list(self._layers.values())
-        return 1 - sum(int(t.alive.sum()) * _block_size(t) for t in layers) / _count_weights(layers)
+        return 1 - sum(int(t.alive.sum()) * _block_size(t) for t in layers) / _count_weights(
+            *layers
+        )
 
     def step(self, *optimizers: Optimizer, at: int | None = None) -> None:
         """Update the scores, and prune if that is due. Call it after `optimizer.step()`.
@@ -285,10 +285,8 @@ class GradualPruner:
         groups = [[name] for name in self._layers] if self._uniform else [list(self._layers)]
         for names in groups:
             layers = [self._layers[name] for name in names]
-            total = _count_weights(layers)
-            initial = (
-                sum(self._initial[n] * _count_weights([self._layers[n]]) for n in names) / total
-            )
+            total = _count_weights(*layers)
+            initial = sum(self._initial[n] * _count_weights(self._layers[n]) for n in names) / total
             density = 1 - (self._final + (initial - self._final) * (1 - progress) ** 3)
             ranks = torch.cat([self._rank_blocks(tracked, density) for tracked in layers])
             sizes = torch.cat([torch.full((t.layout.nnz,), _block_size(t)) for t in layers])
@@ -318,5 +316,5 @@ def _block_size(tracked: _LayerScores) -> int:
     return tracked.layout.block[0] * tracked.layout.block[1]
 
 
-def _count_weights(layers: Sequence[_LayerScores]) -> int:
+def _count_weights(*layers: _LayerScores) -> int:
     return sum(tracked.grid_blocks * _block_size(tracked) for tracked in layers)

@@ -249,14 +249,12 @@ def _prune_by_least_squares(
     pruned: dict[str, SparseLayer] = {}
     for name, inputs in collect_statistics(model, layers, batches, ranks):
         if inputs.rows or inputs.non_finite_rows:
-            pruned[name] = ranks.first(
-                partial(_prune_and_refit, name, layers[name], target, inputs)
-            )
+            pruned[name] = ranks.first(partial(_prune_layer, name, layers[name], target, inputs))
         del inputs  # before the next layers' statistics are gathered
     return pruned
 
 
-def _prune_and_refit(
+def _prune_layer(
     name: str, layer: nn.Module, target: SparsityTarget, inputs: InputStatistics
 ) -> SparseLayer:
     if sparse_class_of(layer):

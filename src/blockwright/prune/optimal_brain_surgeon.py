@@ -55,9 +55,7 @@ def _invert(hessian: Tensor, size: int) -> Tensor:
 def _remove_all_blocks(weights: Tensor, inverse: Tensor, width: int) -> Tensor:
     """The costs for [block rows, outputs, inputs], which all begin with this inverse."""
     rows = torch.arange(len(weights), device=weights.device)[:, None]
-    block_cols = torch.arange(weights.shape[2] // width, device=weights.device).expand(
-        len(rows), -1
-    )
+    block_cols = torch.arange(weights.shape[2] // width, device=rows.device).expand(len(rows), -1)
     weights, inverses = weights.clone(), inverse.expand(len(rows), -1, -1)
     order, costs = [], []
     while block_cols.shape[1]:
@@ -104,12 +102,10 @@ class _HalvingStage:
         if self._width == 1:
             saliency = self._weights.square().sum(1) / self._diagonal[..., 0, 0].abs()
         else:
-            saliency = (
-                _whiten(self._diagonal, self._by_block(self._weights))[0].square().sum((2, 3))
-            )
-        return saliency.nan_to_num(torch.finfo(saliency.dtype).max).masked_fill(
-            self._is_removed, torch.inf
-        )
+            (whitened,) = _whiten(self._diagonal, self._by_block(self._weights))
+            saliency = whitened.square().sum((2, 3))
+        saliency = saliency.nan_to_num(torch.finfo(saliency.dtype).max)
+        return saliency.masked_fill(self._is_removed, torch.inf)
 
     def remove(self, count: int) -> tuple[Tensor, Tensor]:
         """Remove each row's cheapest blocks. Returns them, and what each added to the error."""
@@ -118,11 +114,8 @@ class _HalvingStage:
         inputs, earlier = self._inputs_of(blocks), self._factor[:, : self._filled]
         inverse_rows = self._inverses[self._rows, inputs]
         inverse_rows.baddbmm_(_gather_columns(earlier, inputs).mT, earlier, alpha=-1)
-        lost, new = _whiten(
-            _gather_columns(inverse_rows, inputs),
-            _gather_columns(self._weights, inputs).mT,
-            inverse_rows,
-        )
+        removed = _gather_columns(self._weights, inputs).mT
+        lost, new = _whiten(_gather_columns(inverse_rows, inputs), removed, inverse_rows)
         self._weights.baddbmm_(lost.mT, new, alpha=-1)
         self._factor[:, self._filled : self._filled + new.shape[1]] = new
         self._filled += new.shape[1]
@@ -138,11 +131,8 @@ class _HalvingStage:
         inputs = self._inputs_of(kept)
         factor = _gather_columns(self._factor, inputs)
         inverses = _gather_columns(self._inverses[self._rows, inputs], inputs)
-        return (
-            kept,
-            _gather_columns(self._weights, inputs),
-            inverses.baddbmm_(factor.mT, factor, alpha=-1),
-        )
+        inverses.baddbmm_(factor.mT, factor, alpha=-1)
+        return kept, _gather_columns(self._weights, inputs), inverses
 
 
 def _gather_columns(matrices: Tensor, columns: Tensor) -> Tensor:

@@ -46,11 +46,8 @@ class _Pass:
         """Counts of all, the saturated, the underflowed and the finite; two sums; the largest."""
 
     def count(self, magnitude: Tensor, finite: Tensor, result: Tensor) -> None:
-        masks = (
-            magnitude > self.format.largest,
-            (magnitude > 0) & (result == 0),
-            magnitude.isfinite(),
-        )
+        underflows = (magnitude > 0) & (result == 0)
+        masks = magnitude > self.format.largest, underflows, magnitude.isfinite()
         sums = *(mask.sum() for mask in masks), finite.sum(), finite.square().sum(), finite.max()
         new = torch.stack([magnitude.new_full((), magnitude.numel()), *sums])
         if self.totals is not None:
@@ -138,27 +135,24 @@ class Quantizer(nn.Module):
         return straight_through(x, self._rounder("forward"), self._rounder("backward"))
 
     def _rounder(self, name: str) -> Rounder | None:
-        pass_state = self._passes.get(name)
-        return None if pass_state is None else partial(self._round, pass_state, self.training)
+        pass_ = self._passes.get(name)
+        return None if pass_ is None else partial(self._round, pass_, self.training)
 
-    def _round(self, pass_state: _Pass, is_training: bool, x: Tensor) -> Tensor:
+    def _round(self, pass_: _Pass, is_training: bool, x: Tensor) -> Tensor:
         if not x.numel():
             return x.clone()
         magnitude = x.detach().double().abs()
         finite = magnitude.nan_to_num(0, 0, 0)
         if self.follow and is_training:
-            pass_state.calls += 1
+            pass_.calls += 1
             # The gap doubles after every four moves.
-            if (
-                pass_state.calls % min(1 << max(pass_state.calls.bit_length() - 3, 0), self.every)
-                == 0
-            ):
-                self._move_range(pass_state, magnitude[magnitude.isfinite()])
-        result = round_to_format(x, pass_state.format, self.generator)
-        pass_state.count(magnitude, finite, result)
+            if pass_.calls % min(1 << max(pass_.calls.bit_length() - 3, 0), self.every) == 0:
+                self._move_range(pass_, magnitude[magnitude.isfinite()])
+        result = round_to_format(x, pass_.format, self.generator)
+        pass_.count(magnitude, finite, result)
         return result if self.rounds else x.clone()
 
-    def _move_range(self, pass_state: _Pass, magnitudes: Tensor) -> None:
+    def _move_range(self, pass_: _Pass, magnitudes: Tensor) -> None:
         if not magnitudes.any():
             return
         reach = (
@@ -167,9 +161,8 @@ class Quantizer(nn.Module):
             else magnitudes.mean() + self.deviations * magnitudes.std(correction=0)
         )
         top = math.frexp(float(reach.nan_to_num()))[1] - 1 + self.headroom
-        pass_state.format = replace(
-            pass_state.format,
-            max_exponent=min(max(top, pass_state.format._min_top_exponent), MAX_EXPONENT),
+        pass_.format = replace(
+            pass_.format, max_exponent=min(max(top, pass_.format._min_top_exponent), MAX_EXPONENT)
         )
 
     def statistics(self, *, reset: bool = False) -> dict[str, Statistics]:
@@ -182,22 +175,16 @@ class Quantizer(nn.Module):
             A `Statistics` under `"forward"` and one under `"backward"`, for whichever have a
             format.
         """
-        statistics = {name: pass_state.statistics() for name, pass_state in self._passes.items()}
-        for pass_state in self._passes.values() if reset else ():
-            pass_state.totals = None
+        statistics = {name: pass_.statistics() for name, pass_ in self._passes.items()}
+        for pass_ in self._passes.values() if reset else ():
+            pass_.totals = None
         return statistics
 
     def get_extra_state(self) -> Tensor:
-        numbers = [
-            (pass_state.calls, pass_state.format._top_exponent)
-            for pass_state in self._passes.values()
-        ]
+        numbers = [(pass_.calls, pass_.format._top_exponent) for pass_ in self._passes.values()]
         return torch.tensor(numbers, dtype=torch.int64, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        for pass_state, (calls, top) in zip(self._passes.values(), state.tolist(), strict=True):
+        for pass_, (calls, top) in zip(self._passes.values(), state.tolist(), strict=True):
             if self.follow:
-                pass_state.calls, pass_state.format = (
-                    calls,
-                    replace(pass_state.format, max_exponent=top),
-                )
+                pass_.calls, pass_.format = (calls, replace(pass_.format, max_exponent=top))

@@ -26,9 +26,8 @@ def _largest_in(format: Format, dtype: torch.dtype) -> float:
 def round_to_format(x: Tensor, format: Format, generator: torch.Generator | None = None) -> Tensor:
     magnitude = x.detach().double().abs()
     binade = (magnitude.view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
-    step = (
-        binade.clamp(format.smallest_normal, 2.0**format._top_exponent) * 2.0**-format.fraction_bits
-    )
+    binade = binade.clamp(format.smallest_normal, 2.0**format._top_exponent)
+    step = binade * 2.0**-format.fraction_bits
     steps = magnitude / step
     if format.stochastic:
         draws = torch.rand(x.shape, dtype=steps.dtype, device=x.device, generator=generator)
@@ -44,9 +43,9 @@ def round_to_format(x: Tensor, format: Format, generator: torch.Generator | None
             magnitude > format.largest, math.inf if format.specials == "ieee" else math.nan
         )
     result = magnitude.copysign(x.detach())
-    return (result.masked_fill(magnitude == 0, 0) if format.specials == "fnuz" else result).to(
-        x.dtype
-    )
+    if format.specials == "fnuz":
+        result = result.masked_fill(magnitude == 0, 0)
+    return result.to(x.dtype)
 
 
 class _StraightThrough(torch.autograd.Function):
