@@ -18,9 +18,9 @@ from blockwright.interop import compat
 from blockwright.layout import patterns
 from blockwright.layout.geometry import Pair
 from blockwright.nn import Linear
+from blockwright.prune.editing import replace_forwards
 from blockwright.prune.layers import weight_of
 from blockwright.prune.oneshot import prunable_layers
-from blockwright.prune.sweep import replace_forwards
 from blockwright.workflows import costs
 from blockwright.workflows.examples import Examples, make_examples
 from blockwright.workflows.prune import Progress, load_prunable_model

@@ -144,7 +144,7 @@ def _prune_on_ranks(
 
 
 class _PruningJob:
-    """It is also the `Monitor` of the one-shot step, by `progress` and `remember`."""
+    """It is also the `PruningMonitor` of the one-shot step, by `progress` and `remember`."""
 
     def __init__(
         self,

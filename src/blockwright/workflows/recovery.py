@@ -13,8 +13,8 @@ from torch import nn
 from blockwright.cpu.products import PackedLinear
 from blockwright.nn import Linear
 from blockwright.prune import GradualPruner, distillation_loss
+from blockwright.prune.editing import replace_forwards
 from blockwright.prune.layers import weight_of
-from blockwright.prune.sweep import replace_forwards
 from blockwright.workflows import costs
 from blockwright.workflows.examples import Examples
 from blockwright.workflows.output_folder import SharedCheckpoints
