@@ -55,11 +55,9 @@ class Measurement:
         """Our result and then each peer's, named `stem`/contender. `stem` defaults to `name`."""
         stem, unit = stem or self.name, "FLOP/s" if self.flops else self.unit
         if "ours" in self.figures:
-            has_gain = self.best_peer and self.unit == "s"
-            facts = {
-                **({"gain": self.gain, "peer": self.best_peer} if has_gain else {}),
-                **self.facts,
-            }
+            facts = dict(self.facts)
+            if self.best_peer and self.unit == "s":
+                facts = {"gain": self.gain, "peer": self.best_peer} | facts
             yield as_result(f"{stem}/ours", self.ours, self.flops, unit, facts=facts, **details)
         for name, figure in self.peers.items():
             yield as_result(f"{stem}/{name}", figure, self.flops, unit, **details)

@@ -105,6 +105,5 @@ def parse_machine_results(data: dict[str, Any], source: str) -> MachineResults:
                 findings.append(read(element))
             except FormatError as error:
                 raise FormatError(f"{source} is damaged at {name}[{index}]: {error}") from None
-    return MachineResults(**{name: data[name] for name in _HEADER_TYPES}, source=source).add(
-        findings
-    )
+    header = {name: data[name] for name in _HEADER_TYPES}
+    return MachineResults(**header, source=source).add(findings)

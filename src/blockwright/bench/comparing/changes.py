@@ -82,9 +82,8 @@ def _find_changes(pairs: Sequence[ResultPair], threshold: float, normalise: bool
     for base, new, (old, now), family, is_normalised in compared:
         error, shift = levels.error_of_change(old, now, usual[family]), now.centre - old.centre
         margin = width * (error or 0)
-        low, middle, high = (
-            math.expm1(min(shift + offset, 700)) for offset in (-margin, 0, margin)
-        )
+        bounds = shift - margin, shift, shift + margin
+        low, middle, high = (math.expm1(min(bound, 700)) for bound in bounds)
         verdict = _judge_change(shift, margin, math.log1p(threshold))
         interval = None if error is None else (low, high)
         changes.append(Change(base, new, middle, interval, verdict, is_normalised))

@@ -34,15 +34,12 @@ def level_of(result: Result, *, normalised: bool = False) -> TimeLevel:
     sign = -1 if result.work is None and result.direction == "higher" else 1
     logs = [sign * math.log(sample / (result.work or 1)) for sample in result.samples]
     if normalised:
-        logs = [
-            x - math.log(reference) for x, reference in zip(logs, result.reference, strict=True)
-        ]
+        logs = [x - math.log(t) for x, t in zip(logs, result.reference, strict=True)]
     ends = accumulate(result.processes or [len(logs)], initial=0)
     parts = [logs[start:end] for start, end in pairwise(ends)]
     errors = [error_of_median(part) ** 2 for part in parts if len(part) > 1]
-    return TimeLevel(
-        [statistics.median(part) for part in parts], statistics.fmean(errors) if errors else None
-    )
+    medians = [statistics.median(part) for part in parts]
+    return TimeLevel(medians, statistics.fmean(errors) if errors else None)
 
 
 def usual_variance(levels: Sequence[TimeLevel]) -> float | None:

@@ -8,16 +8,10 @@ ResultPair = tuple[Result, Result]
 
 # Another tool names its threads and devices in its own way, or not at all.
 _FROM_STRICT_TO_LOOSE: Sequence[Callable[[Result], Hashable]] = (
-    lambda result: (result.key, result.unit),
-    lambda result: (result.name, result.size, result.unit, result.device),
-    lambda result: (
-        result.name,
-        result.size,
-        result.unit,
-        device_class(result.device),
-        result.variant,
-    ),
-    lambda result: (result.name, result.size, result.unit, device_class(result.device)),
+    lambda r: (r.key, r.unit),
+    lambda r: (r.name, r.size, r.unit, r.device),
+    lambda r: (r.name, r.size, r.unit, device_class(r.device), r.variant),
+    lambda r: (r.name, r.size, r.unit, device_class(r.device)),
 )
 
 
@@ -31,10 +25,8 @@ def match(
         olds, news = group_by(base, identify), group_by(new, identify)
         for key, (old, *others) in olds.items():
             candidates = news.get(key, [])
-            is_free = id(old) not in partners and all(
-                id(result) not in taken for result in candidates
-            )
-            if is_free and not others and len(candidates) == 1:
+            is_only_match = not others and len(candidates) == 1
+            if is_only_match and id(old) not in partners and id(candidates[0]) not in taken:
                 partners[id(old)] = candidates[0]
         if len(partners) == min(len(base), len(new)):
             break

@@ -8,7 +8,7 @@ from typing import Any
 from blockwright.bench.comparing.acceptance import Acceptance
 from blockwright.bench.comparing.changes import CONFIDENCE, BaselineComparison, Change, SweepChange
 from blockwright.bench.comparing.outliers import FleetComparison
-from blockwright.bench.report.tables import TextTable, compact_table
+from blockwright.bench.report.tables import ReportTable, compact_table
 from blockwright.bench.results import MachineResults, Result, format_count, group_by
 from blockwright.core.units import format_quantity
 
@@ -47,7 +47,7 @@ def _sweep_row(sweep: SweepChange, binary: bool) -> Sequence[str]:
     return result.name, result.device, result.variant, str(sweep.sizes), *figures
 
 
-def _unmatched_table(side: MachineResults, results: Sequence[Result]) -> Iterator[TextTable]:
+def _unmatched_table(side: MachineResults, results: Sequence[Result]) -> Iterator[ReportTable]:
     groups = group_by(results, lambda result: (result.name, result.device, result.variant))
     if rows := [(*key, _join_first([r.size_text for r in group])) for key, group in groups.items()]:
         headings = "benchmark", "device", "variant", "sizes"
@@ -59,7 +59,7 @@ def _join_first(names: Sequence[str]) -> str:
     return "; ".join(names[:_MAX_NAMED]) + (f"; and {rest} more" if rest > 0 else "")
 
 
-def _comparison_parts(comparison: BaselineComparison, binary: bool) -> Iterator[TextTable | str]:
+def _comparison_parts(comparison: BaselineComparison, binary: bool) -> Iterator[ReportTable | str]:
     title = f"{comparison.new.source} against {comparison.base.source}"
     names = "benchmark", "device", "variant"
     figures = "size", "base", "new", "time taken", f"{CONFIDENCE:.0%} interval", "verdict"
@@ -83,14 +83,14 @@ def _comparison_parts(comparison: BaselineComparison, binary: bool) -> Iterator[
     yield ", ".join(f"{counts[n]} {n}" for n in ("slower", "faster", "same", "too noisy")) + "."
 
 
-def _fleet_parts(fleet: FleetComparison, binary: bool) -> Iterator[TextTable | str]:
+def _fleet_parts(fleet: FleetComparison, binary: bool) -> Iterator[ReportTable | str]:
     rows = []
     for host, result, typical, slowdown in fleet.outliers:
         figures = (format_quantity(v, result.unit, binary=binary) for v in (result.value, typical))
         rows.append((host, result.device, result.title, *figures, f"{slowdown:+.0%}"))
     if rows:
         headings = "host", "device", "benchmark", "result", "median", "time taken"
-        yield TextTable("Outliers", headings, rows, (0, 1, 2))
+        yield ReportTable("Outliers", headings, rows, (0, 1, 2))
     yield from (f"{host} lacks: {_join_first(names)}" for host, names in fleet.missing.items())
     for machine in fleet.machines:
         yield from (f"{machine.host}: {fault}" for fault in machine.faults)
@@ -100,16 +100,16 @@ def _fleet_parts(fleet: FleetComparison, binary: bool) -> Iterator[TextTable | s
     yield f"Slower than the rest of {len(fleet.machines)} machines: {', '.join(slow) or 'none'}."
 
 
-def _acceptance_parts(acceptance: Acceptance) -> Iterator[TextTable | str]:
+def _acceptance_parts(acceptance: Acceptance) -> Iterator[ReportTable | str]:
     hosts, checks, failures = acceptance
     if failures:
-        yield TextTable("Not met", ("host", "device", "benchmark", "why"), failures, range(4))
+        yield ReportTable("Not met", ("host", "device", "benchmark", "why"), failures, range(4))
         yield f"Rejected: {', '.join(dict.fromkeys(failure.host for failure in failures))}."
     else:
         yield f"Accepted: {_join_first(hosts)}, on {format_count(checks, 'result')}."
 
 
-def as_parts(verdict: Verdict, *, binary: bool) -> Iterator[TextTable | str]:
+def as_parts(verdict: Verdict, *, binary: bool) -> Iterator[ReportTable | str]:
     if isinstance(verdict, BaselineComparison):
         return _comparison_parts(verdict, binary)
     if isinstance(verdict, FleetComparison):

@@ -173,10 +173,8 @@ def _measure_masks(setup: AttentionSetup) -> Iterator[Measurement]:
 
 
 def _make_windowed_step(setup: AttentionSetup, length: int) -> Call:
-    mask, inputs = (
-        masks.sliding_window(length, _WINDOW, block=setup.block),
-        setup.draw_inputs(length),
-    )
+    mask = masks.sliding_window(length, _WINDOW, block=setup.block)
+    inputs = setup.draw_inputs(length)
     return with_gradients(partial(attention, mask=mask), inputs, inputs[2])
 
 
@@ -276,9 +274,8 @@ def as_tables(setup: AttentionSetup, measurements: Sequence[Measurement]) -> Ite
             "" if error is None else f"{error:.0e}",
         ]
         for name, other in measurement.peers.items():
-            table.add_row(
-                *cells, name, format_quantity(other, unit), _format_ratio(ours, name, other)
-            )
+            ratio = _format_ratio(ours, name, other)
+            table.add_row(*cells, name, format_quantity(other, unit), ratio)
             cells = [""] * len(cells)
         if not measurement.peers:
             table.add_row(*cells)

@@ -36,10 +36,9 @@ TOLERANCE = 0.03  # of the largest result; both sides round to 16 bits, attentio
 
 def _check_outputs(name: str, actual: Any, expected: Any) -> None:
     """Each is a tensor, or a tuple of them."""
-    pairs = (
-        [(actual, expected)] if isinstance(actual, Tensor) else zip(actual, expected, strict=True)
-    )
-    for ours, theirs in pairs:
+    if isinstance(actual, Tensor):
+        actual, expected = [actual], [expected]
+    for ours, theirs in zip(actual, expected, strict=True):
         if not (error := max_relative_error(ours.float(), theirs.float())) <= TOLERANCE:
             raise WrongResultError(f"{name} is off by {error:.1e}")
 

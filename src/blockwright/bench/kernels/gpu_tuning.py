@@ -81,14 +81,11 @@ def tune(
             LinearGrid([block], [(ins, outs)], [density], [rows])  # refuses what is too large
             layout = patterns.random((outs, ins), block, density, seed=0)
             x, dy, values, weight = gpu_benchmarks.draw_linear_operands(layout, rows, like)
+            values_grad = layout.pack(dy.T @ x)
             for name, product, expected in (
                 ("forward", partial(_sparse_product, x, values, layout, False), x @ weight.T),
                 ("input_grad", partial(_sparse_product, dy, values, layout, True), dy @ weight),
-                (
-                    "sampled",
-                    partial(sampled.product, dy.T, x.T, layout, None),
-                    layout.pack(dy.T @ x),
-                ),
+                ("sampled", partial(sampled.product, dy.T, x.T, layout, None), values_grad),
             ):
                 yield tuned.sparse_class(name, x, layout, rows), _GpuTrial(product, expected, False)
 

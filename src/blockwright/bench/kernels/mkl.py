@@ -33,7 +33,7 @@ def library() -> ctypes.CDLL | None:
         return None
 
 
-def _check_status(status: int) -> None:
+def _check(status: int) -> None:
     if status:
         raise RuntimeError(f"oneMKL returned status {status}")
 
@@ -64,11 +64,9 @@ def prepare_product(
     if matrix.format == "bsr":
         side, order = matrix.blocksize[0], _COLUMN_MAJOR if one_based else _ROW_MAJOR
         sizes = outs // side, ins // side, side
-        _check_status(
-            mkl.mkl_sparse_s_create_bsr(byref(handle), int(one_based), order, *sizes, *arrays)
-        )
+        _check(mkl.mkl_sparse_s_create_bsr(byref(handle), int(one_based), order, *sizes, *arrays))
     else:
-        _check_status(mkl.mkl_sparse_s_create_csr(byref(handle), _ZERO_BASED, outs, ins, *arrays))
+        _check(mkl.mkl_sparse_s_create_csr(byref(handle), _ZERO_BASED, outs, ins, *arrays))
 
     source = np.ascontiguousarray(x.T) if transposed else x
     result = (
@@ -89,7 +87,7 @@ def prepare_product(
     mkl.mkl_sparse_optimize(handle)
 
     def run() -> NDArray[Any]:
-        _check_status(function(*arguments))
+        _check(function(*arguments))
         return result
 
     # The handle points into `arrays`, so they go only when it does.

@@ -38,12 +38,8 @@ def _bytes_per_second(
         forms = implied, implied.times(2), implied.times(0.5)
         implied = next((form for form in forms if form.agrees_with(printed)), implied)
     rate = rates.check(line, row["bandwidth"], label, implied, meant="GiB/s")
-    from_message_rate = PrintedNumber.read(row["rate"], size) if "rate" in row else rate
-    return (
-        from_message_rate
-        if from_message_rate.error < rate.error and from_message_rate.agrees_with(rate)
-        else rate
-    ).value
+    by_count = PrintedNumber.read(row["rate"], size) if "rate" in row else rate
+    return (by_count if by_count.error < rate.error and by_count.agrees_with(rate) else rate).value
 
 
 def _find_row(words: list[str], columns: int) -> list[str]:

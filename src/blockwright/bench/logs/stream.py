@@ -76,9 +76,8 @@ def _table_as_findings(
     yield from filter(None, [warning])
     on_gpu = re.search("CUDA|HIP|OpenCL|SYCL|Thrust", table.settings.get("implementation", ""))
     device, threads = "gpu" if on_gpu else "cpu", table.settings.get("threads")
-    variant = (
-        format_count(int(threads), "thread") if threads else table.settings.get("precision", "")
-    )
+    precision = table.settings.get("precision", "")
+    variant = format_count(int(threads), "thread") if threads else precision
     for kernel, (line, row) in table.rows.items():
         rate = float(row["rate"]) * scale_of(table.label)[0]
         if size and size.value:

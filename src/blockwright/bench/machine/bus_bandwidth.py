@@ -5,21 +5,15 @@ from typing import Any
 
 from blockwright.bench.results import Result, format_count
 
-_SPLIT_AMONG_RANKS = (
-    "all_gather",
-    "reduce_scatter",
-    "all_to_all",
-    "gather",
-    "scatter",
-    "gather_or_scatter",
-)
+# Each rank keeps one share of the data, which crosses no link.
+_SPLIT = "all_gather", "reduce_scatter", "all_to_all", "gather", "scatter", "gather_or_scatter"
 
 
 def bus_factor(collective: str, ranks: int) -> float:
     """Bus bandwidth over algorithm bandwidth."""
     if collective == "all_reduce":
         return 2 * (ranks - 1) / ranks
-    return (ranks - 1) / ranks if collective in _SPLIT_AMONG_RANKS else 1
+    return (ranks - 1) / ranks if collective in _SPLIT else 1
 
 
 def collective_result(

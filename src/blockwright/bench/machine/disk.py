@@ -59,16 +59,15 @@ def run(job: BenchmarkJob) -> Iterator[Finding]:
         yield skip(reason, "choose another --path, or a smaller size in a TOML file")
         return
     for pattern in _PATTERNS:
-        process = _run_fio(job, *pattern)
-        if process.returncode and "direct=1" in process.stderr + process.stdout:
+        fio_run = _run_fio(job, *pattern)
+        if fio_run.returncode and "direct=1" in fio_run.stderr + fio_run.stdout:
             reason = f"{job['path']} has no direct I/O, so only its cache could be timed"
             yield skip(reason, "choose a --path on a disk")
             return
-        reports = (
-            [] if process.returncode else Log("fio's output", process.stdout).find_json_objects()
-        )
+        log = Log("fio's output", fio_run.stdout)
+        reports = [] if fio_run.returncode else log.find_json_objects()
         if not reports:
-            reason = (process.stderr + process.stdout).strip().partition("\n")[0]
+            reason = (fio_run.stderr + fio_run.stdout).strip().partition("\n")[0]
             yield Problem("disk", "failed", reason or "fio gave no report", device="disk")
             return
         yield from fio.read(reports[0][1], MachineResults())

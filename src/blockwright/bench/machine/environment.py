@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
+from operator import itemgetter
 from typing import Any
 
 from blockwright import __version__
@@ -64,9 +65,7 @@ def describe_briefly() -> str:
 
 def as_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     """The result of `describe`, as headings and sentences."""
-    cpu, current, threads, kernels = (
-        facts[key] for key in ("cpu", "target", "threads", "kernel_cache")
-    )
+    cpu, current, threads, kernels = itemgetter("cpu", "target", "threads", "kernel_cache")(facts)
     caches = (f"{level} {format_bytes(n, binary=True)}" for level, n in cpu["cache_bytes"].items())
     override = "" if current["isa"] == cpu["isa"] else f" (overridden; the CPU has {cpu['isa']})"
     torch = threads["torch"]

@@ -18,10 +18,8 @@ def _describe_gpus() -> Iterator[dict[str, Any]]:
 
     hip = torch.version.hip
     for index in range(torch.cuda.device_count()):
-        properties, sensors = (
-            torch.cuda.get_device_properties(index),
-            Sensors.for_device(f"cuda:{index}"),
-        )
+        properties = torch.cuda.get_device_properties(index)
+        sensors = Sensors.for_device(f"cuda:{index}")
         yield {
             "device": f"cuda:{index}",
             "name": properties.name,

@@ -142,9 +142,8 @@ class ModelCases:
             with torch.inference_mode():
                 return dense(**inputs).logits.numpy()
 
-        ours = _Contender(
-            load(self._export("sparse"), threads=self._threads), self._models["sparse"]
-        )
+        program = load(self._export("sparse"), threads=self._threads)
+        ours = _Contender(program, self._models["sparse"])
         times = self._check_and_time({"ours": ours, "peer": _Contender(run_dense, dense)}, inputs)
         yield _compare(f"80% sparse, {_MAX_TOKENS} tokens", "dense PyTorch", *times.values())
 
@@ -155,10 +154,8 @@ class ModelCases:
         tokens = self._draw_inputs(*[_MAX_TOKENS] * batch)
         inputs = {name: tensor.to(device) for name, tensor in tokens.items()}
         dense, sparse = (self._models[variant].to(device, dtype) for variant in ("dense", "sparse"))
-        calls = {
-            "ours": partial(module.to(device, dtype), **inputs),
-            "peer": partial(dense, **inputs),
-        }
+        module = module.to(device, dtype)
+        calls = {"ours": partial(module, **inputs), "peer": partial(dense, **inputs)}
         with torch.no_grad():
             pair = calls["ours"]()["logits"], sparse(**inputs).logits
             error = relative_error(*(logits.float().cpu().numpy() for logits in pair))
@@ -278,7 +275,6 @@ def as_tables(measurements: Sequence[Measurement]) -> Iterator[object]:
     table = make_table("Exported models", "", "ours", "other", "which is", "other / ours")
     for measurement in measurements:
         ours, other = (format_quantity(n, measurement.unit) for n in measurement.figures.values())
-        table.add_row(
-            measurement.name, ours, other, measurement.best_peer, f"{measurement.gain:.2f}x"
-        )
+        ratio = f"{measurement.gain:.2f}x"
+        table.add_row(measurement.name, ours, other, measurement.best_peer, ratio)
     yield table

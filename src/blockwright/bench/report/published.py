@@ -1,6 +1,6 @@
 """Figures that others measured, for reference."""
 
-from blockwright.bench.report.tables import TextTable
+from blockwright.bench.report.tables import ReportTable
 from blockwright.core.units import format_quantity
 
 CREDIT = (
@@ -31,8 +31,8 @@ _FIGURES = (
 )
 
 
-def as_table(*, binary: bool) -> TextTable:
-    return TextTable(
+def as_table(*, binary: bool) -> ReportTable:
+    return ReportTable(
         "Published figures",
         ("test", "A100 80GB", "H100", "H200"),
         [

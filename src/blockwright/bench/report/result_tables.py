@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from blockwright.bench.machine import environment
-from blockwright.bench.report.tables import TextTable, compact_table, for_spreadsheet
+from blockwright.bench.report.tables import ReportTable, compact_table, for_spreadsheet
 from blockwright.bench.results import MachineResults, Result, group_by
 from blockwright.core.units import format_quantity, format_seconds
 
@@ -51,7 +51,7 @@ def _result_row(result: Result, binary: bool) -> Sequence[str]:
     )
 
 
-def tabulate_results(results: Sequence[Result], *, binary: bool) -> list[TextTable]:
+def tabulate_results(results: Sequence[Result], *, binary: bool) -> list[ReportTable]:
     """One table for each family of benchmarks."""
     tables = []
     for family, group in group_by(results, lambda result: result.name.partition("/")[0]).items():
@@ -60,11 +60,10 @@ def tabulate_results(results: Sequence[Result], *, binary: bool) -> list[TextTab
     return tables
 
 
-def as_parts(machine_results: MachineResults, *, binary: bool) -> Iterator[TextTable | str]:
+def as_parts(machine_results: MachineResults, *, binary: bool) -> Iterator[ReportTable | str]:
     if facts := environment.stored_machine_as_rows(machine_results.machine):
-        yield TextTable(
-            machine_results.host or "Machine", ("part", "what it is"), list(facts), left=(0, 1)
-        )
+        title = machine_results.host or "Machine"
+        yield ReportTable(title, ("part", "what it is"), facts, left=(0, 1))
     yield from tabulate_results(machine_results.results, binary=binary)
     yield from map(str, machine_results.problems)
     yield from machine_results.notes

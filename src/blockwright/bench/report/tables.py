@@ -16,7 +16,7 @@ def make_table(title: str, *headings: str) -> Table:
     return table
 
 
-class TextTable(NamedTuple):
+class ReportTable(NamedTuple):
     """A table of any length, which prints as plain columns, Markdown or HTML."""
 
     title: str
@@ -28,11 +28,12 @@ class TextTable(NamedTuple):
 
 def compact_table(
     title: str, headings: Sequence[str], rows: Sequence[Sequence[str]], left: Sequence[int]
-) -> TextTable:
+) -> ReportTable:
     """A table without the columns that are empty in every row."""
     kept = [i for i in range(len(headings)) if any(row[i] for row in rows)]
     left = [position for position, i in enumerate(kept) if i in left]
-    return TextTable(title, [headings[i] for i in kept], [[r[i] for i in kept] for r in rows], left)
+    rows = [[row[i] for i in kept] for row in rows]
+    return ReportTable(title, [headings[i] for i in kept], rows, left)
 
 
 def printable(text: str) -> str:
@@ -40,7 +41,7 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
-def as_lines(parts: Iterable[TextTable | str]) -> Iterator[str]:
+def as_lines(parts: Iterable[ReportTable | str]) -> Iterator[str]:
     """Plain columns, since a log may give a million rows."""
     for part in parts:
         if isinstance(part, str):
@@ -70,7 +71,7 @@ def _escape_markdown(text: str) -> str:
     return re.sub(r"[][\\`*_<>|&#~!$@]|^[-+=]|:(?=//)|(?<=www)\.", r"\\\g<0>", printable(text))
 
 
-def as_markdown(parts: Iterable[TextTable | str]) -> str:
+def as_markdown(parts: Iterable[ReportTable | str]) -> str:
     lines = []
     for part in parts:
         if isinstance(part, str):
@@ -78,10 +79,6 @@ def as_markdown(parts: Iterable[TextTable | str]) -> str:
             continue
         rule = ["---" if i in part.left else "--:" for i in range(len(part.headings))]
         rows = [part.headings, rule, *([*map(_escape_markdown, row)] for row in part.rows)]
-        lines += [
-            f"## {_escape_markdown(part.title)}",
-            "",
-            *(f"| {' | '.join(r)} |" for r in rows),
-            "",
-        ]
+        lines += [f"## {_escape_markdown(part.title)}", ""]
+        lines += [*(f"| {' | '.join(row)} |" for row in rows), ""]
     return "\n".join(lines)

@@ -52,9 +52,8 @@ def _repeat_settings(rounds: int, processes: int, full_processes: int = 3) -> di
 
 
 def _machine_benchmark(name: str, **settings: Setting) -> SuiteBenchmark:
-    return SuiteBenchmark(
-        f"machine.cpu:{name}", settings, gpu_function=f"machine.accelerator:{name}"
-    )
+    on_cpu, on_gpu = f"machine.cpu:{name}", f"machine.accelerator:{name}"
+    return SuiteBenchmark(on_cpu, settings, gpu_function=on_gpu)
 
 
 CATALOG = {
