@@ -36,38 +36,38 @@ class KeyValueCache:
 
     def __init__(self) -> None:
         self.length = 0
-        self._buffers: Sequence[Tensor] = ()
+        self._storage: Sequence[Tensor] = ()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        # The first release's pickles call the buffers `_room`.
-        self._buffers = vars(self).pop("_room", None) or state.get("_buffers", ())
+        # The first release's pickles call the storage `_room`.
+        self._storage = vars(self).pop("_room", None) or state.get("_storage", ())
 
     def _append(self, k: Tensor, v: Tensor) -> list[Tensor]:
         """The earlier keys and values, then these. The caller raises `length` on success."""
         start, end = self.length, self.length + k.shape[2]
         if start == 0:
-            self._buffers = k, v
+            self._storage = k, v
             return [k, v]
-        keys = self._buffers[0]
+        keys = self._storage[0]
         if (keys.shape[:2], keys.shape[3], keys.dtype) != (k.shape[:2], k.shape[3], k.dtype):
             raise ValueError(
                 f"the cache holds {keys.dtype} keys of shape {tuple(keys[:, :, :start].shape)}, "
                 f"which {k.dtype} keys of shape {tuple(k.shape)} cannot follow"
             )
-        pairs = list(zip(self._buffers, (k, v), strict=True))
+        pairs = list(zip(self._storage, (k, v), strict=True))
         is_read_only = keys.is_inference() and not torch.is_inference_mode_enabled()
         if end > keys.shape[2] or is_read_only or torch.is_grad_enabled():
             # Doubling makes a step's cost constant. Autograd allows no writing in place.
             spare = 0 if torch.is_grad_enabled() else end
             shape = *k.shape[:2], spare, k.shape[3]
-            self._buffers = [
+            self._storage = [
                 torch.cat([old[:, :, :start], new, new.new_zeros(shape)], 2) for old, new in pairs
             ]
         else:
             for old, new in pairs:
                 old[:, :, start:end] = new
-        return [buffer[:, :, :end] for buffer in self._buffers]
+        return [buffer[:, :, :end] for buffer in self._storage]
 
 
 @functools.cache

@@ -255,8 +255,6 @@ class Convolution(SparseLayer):
             return (outputs - shifts) // stride, (outputs - shifts) % stride > 0
         return outputs * stride + shifts, False
 
-    _blank, _packed, _padded, _sources = _empty_like, _pack_weight, _pad_input, _locate_taps
-
     def forward(self, x: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         """Apply the convolution.
 
@@ -272,7 +270,7 @@ class Convolution(SparseLayer):
             The output, in the memory format of `x`.
 
         Raises:
-            TypeError: `x` is not a tensor of the layer's dtype.
+            TypeError: `x` is not a tensor or, outside autocast, has another dtype than the layer.
             ValueError: `x` has the wrong shape or is too small, or `output_size` is impossible.
         """
         check_are_tensors(x=x)
@@ -378,6 +376,3 @@ def weight_by_tap(dense: Any) -> Tensor:
         taps = weight.unflatten(0, (dense.groups, -1)).unbind(3)
         weight = torch.stack([torch.block_diag(*tap) for tap in taps], 2)
     return weight.transpose(0, 1) if dense.transposed else weight
-
-
-channels_first = weight_by_tap

@@ -6,11 +6,6 @@ from typing import Any
 from torch import Tensor, nn
 
 
-def has_hooks(module: nn.Module) -> bool:
-    names = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    return any(getattr(module, name) for name in names)
-
-
 def dense_weight(module: object) -> Tensor | None:
     """The [out, in] weight of an `nn.Linear` or a transformers `Conv1D`, as a view; else None."""
     if isinstance(module, nn.Linear):

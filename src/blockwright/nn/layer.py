@@ -75,8 +75,6 @@ class SparseLayer(SparseMatrix):
             self.bias = nn.Parameter(bias.detach().to(weight, copy=True), _is_trainable(bias))
         self._write_indices(layout)
 
-    _take, _matrix = _materialize, SparseMatrix._structure
-
     def _effective_values(self) -> Tensor:
         if self.gain is None:
             return self.values

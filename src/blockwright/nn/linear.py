@@ -162,7 +162,7 @@ class Linear(SparseLayer):
             The output, `[..., out_features]`.
 
         Raises:
-            TypeError: `x` is not a tensor of the layer's dtype.
+            TypeError: `x` is not a tensor or, outside autocast, has another dtype than the layer.
             ValueError: `x` or `gate` has the wrong shape, or a buffer holds an invalid index.
         """
         if is_dynamo_compiling():
@@ -198,8 +198,6 @@ class Linear(SparseLayer):
         return linear_from_indices(
             x, values, *self._structure(), bias, activation=activation, gate=gate
         )
-
-    _product = _multiply
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -61,7 +61,7 @@ class Reused:
         plus: A term to add to the results, with all the steps' rows in order: `[sum(rows), out]`.
 
     Raises:
-        ValueError: `plus` has another shape.
+        ValueError: `plus` has another shape than the sparse layer's results.
     """
 
     def __init__(self, layer: nn.Module, rows: Sequence[int], plus: Tensor | None = None) -> None:
@@ -92,7 +92,7 @@ class Reused:
             `layer(x)`, with the step's rows of `plus` added.
 
         Raises:
-            ValueError: `x` does not fit the step, or the step has been called already.
+            ValueError: `x` does not fit the step, or the step's input is recorded already.
         """
         product, term = self._product_and_term(step, x)
         return product if term is None else product + term.to(product.dtype)

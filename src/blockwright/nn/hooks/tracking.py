@@ -50,7 +50,7 @@ def layers_sharing_values(layer: SparseMatrix) -> list[SparseMatrix]:
     return [layer, *tied]
 
 
-def layers_by_values() -> dict[Tensor, Any]:
+def layers_by_values() -> dict[Tensor, SparseMatrix]:
     return {values: layer for layer, values in _live_layers()}
 
 
