@@ -55,7 +55,7 @@ def guard(request):
     return run
 
 
-def speckled(shape, block):
+def speckled_mask(shape, block):
     """Absent, full and partial blocks, and some queries that see nothing."""
     rng = np.random.default_rng(0)
     rows, cols = np.ogrid[: shape[2], : shape[3]]
@@ -85,7 +85,7 @@ EVERYTHING = {"softcap": 2.0, "alibi_slopes": torch.tensor([0.5, 0.01, 0.0, 0.1]
 def test_both_passes_and_decoding(guard, dtype, sizes, blocks, options):
     key_mask = torch.arange(150) % torch.tensor([[200], [67]]) != 66
     for block in blocks:
-        mask = speckled((2, 4, 200, 190), block)
+        mask = speckled_mask((2, 4, 200, 190), block)
         for queries, offsets in [(163, (37, 40)), (129, (0, 0)), (1, (199, 5)), (2, (127, 0))]:
             keywords = options | {"q_offset": offsets[0], "kv_offset": offsets[1]}
             keywords |= {"key_mask": key_mask} if offsets[1] else {}
@@ -106,7 +106,7 @@ def test_both_passes_and_decoding(guard, dtype, sizes, blocks, options):
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 37), (torch.float16, 8)])
 def test_the_separate_steps(guard, dtype, size):
     for block in (64, 64), (100, 17):
-        mask = speckled((1, 2, 131, 150), block)
+        mask = speckled_mask((1, 2, 131, 150), block)
 
         def check(q, k, v, mask=mask):
             weights = bw.attention_softmax(bw.attention_scores(q, k, mask), mask)

@@ -81,7 +81,7 @@ def test_the_kernels_equal_float64(
     assert_close(c, 2 * a @ b + beta * before, 2 * abs(a) @ abs(b) + abs(beta * before))
 
 
-def restrided(array, how):
+def restride(array, how):
     if how == "reversed":
         return np.asfortranarray(array)
     if how == "spread":
@@ -117,9 +117,9 @@ def test_batches_vectors_empty_dimensions_and_any_strides(data, strides, beta):
     out = None
     if beta is not None:
         out = np.full(expected.shape, 1 if beta else np.nan, F32)
-        out, expected = restrided(out, strides[2]) if out.ndim else out, expected + beta
+        out, expected = restride(out, strides[2]) if out.ndim else out, expected + beta
     result = bw.matmul(
-        restrided(a, strides[0]), restrided(b, strides[1]), out=out, alpha=-2, beta=beta or 0
+        restride(a, strides[0]), restride(b, strides[1]), out=out, alpha=-2, beta=beta or 0
     )
     assert out is None or result is out
     np.testing.assert_array_equal(result, expected.astype(F32), strict=True)

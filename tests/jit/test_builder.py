@@ -19,9 +19,9 @@ HALVES = pytest.mark.parametrize(
 
 
 def run(k, *arguments):
-    entry = compiler.link(compiler.to_object(k.finish(), k.target), k.name)
+    entry_point = compiler.link(compiler.to_object(k.finish(), k.target), k.name)
     numbers = [a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments]
-    ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(numbers))(entry)(*numbers)
+    ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(numbers))(entry_point)(*numbers)
 
 
 def convert(isa, source, stored, scalar, dtype):

@@ -43,8 +43,8 @@ def test_a_second_process_compiles_nothing(tmp_path):
 )
 def test_a_damaged_entry_is_replaced(tmp_path, damage):
     multiply(tmp_path)
-    for entry in tmp_path.iterdir():
-        entry.write_bytes(damage(entry.read_bytes()))
+    for cache_file in tmp_path.iterdir():
+        cache_file.write_bytes(damage(cache_file.read_bytes()))
     assert "loaded" not in multiply(tmp_path)
     assert "compiled" not in multiply(tmp_path)
 
@@ -65,7 +65,7 @@ def test_entries_that_were_swapped_or_are_not_files_are_misses(tmp_path, monkeyp
 def test_concurrent_writers_leave_whole_entries(tmp_path):
     writers = [processes.start(PRODUCT, BLOCKWRIGHT_CACHE_DIR=tmp_path) for _ in range(4)]
     assert [processes.finish(writer)[0] for writer in writers] == ["64.0\n"] * 4
-    assert {entry.suffix for entry in tmp_path.iterdir()} == {".kernel"}
+    assert {cache_file.suffix for cache_file in tmp_path.iterdir()} == {".kernel"}
     assert "compiled" not in multiply(tmp_path)
 
 

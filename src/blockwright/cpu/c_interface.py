@@ -51,9 +51,8 @@ def _dense_fields(request: KernelRequest, kernel: Any) -> dict[str, object]:
     (m, n, k, op), spec = request.shape, kernel.spec
     swapped = spec.result_transposed
     (x, rows), (w, cols) = (("b", "n"), ("a", "m")) if swapped else (("a", "m"), ("b", "n"))
-    problem = tiles.DenseProblem(
-        1, _MANY_ROWS, m if swapped else n, k, spec.real.size, spec.x_transposed, 1
-    )
+    width = m if swapped else n
+    problem = tiles.DenseProblem(1, _MANY_ROWS, width, k, spec.real.size, spec.x_transposed, 1)
     blocking = tiles.dense_blocking(problem, kernel.tile)
     offsets, _, scratch_bytes = lay_out_scratch(kernel.scratch(blocking), spec.real, 1)
     steps = "task_rows", str(blocking.task_cols), str(blocking.depth_step)
@@ -126,19 +125,11 @@ def write(request: KernelRequest, stem: Path) -> tuple[Path, Path]:
     kernel, target = request.kernel(any_size=True), request.target
     fields = (_dense_fields if request.kind == "gemm" else _sparse_fields)(request, kernel)
     template = Template((resources.files(__package__) / f"{request.kind}.h.in").read_text())
-    needs = (
-        f"the {target.cpu} that it was built on"
-        if target.cpu not in ("x86-64", "generic")
-        else f"{target.triple.partition('-')[0]} ({target.isa})"
-    )
-    header = template.substitute(
-        fields,
-        name=stem.name,
-        NAME=stem.name.upper(),
-        kernel=kernel.name,
-        needs=needs,
-        dtype=request.dtype,
-    )
+    needs = f"the {target.cpu} that it was built on"
+    if target.cpu in ("x86-64", "generic"):
+        needs = f"{target.triple.partition('-')[0]} ({target.isa})"
+    names = {"name": stem.name, "NAME": stem.name.upper(), "kernel": kernel.name}
+    header = template.substitute(fields | names, needs=needs, dtype=request.dtype)
     machine_code = compiler.to_object(generate(kernel, target, f"{stem.name}_kernel"), target)
     paths = stem.with_suffix(".o"), stem.with_suffix(".h")
     # Neither replaces an old file unless both could be written.

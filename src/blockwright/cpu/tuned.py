@@ -84,9 +84,8 @@ def dense_case(dtype: Scalar, m: int, n: int, k: int, op: str, machine: Machine)
 
 def streamed_case(storage: Scalar, rows: int, outs: int, ins: int, machine: Machine) -> TuningCase:
     """A packed weight with few outputs, which runs on the dense kernel."""
-    name = (
-        f"packed {storage} {size_classes(rows=rows, ins=ins, outs=outs)} threads={machine.threads}"
-    )
+    sizes = size_classes(rows=rows, ins=ins, outs=outs)
+    name = f"packed {storage} {sizes} threads={machine.threads}"
     trial = partial(_make_trial, "DenseTrial", f32, rows, outs, ins, "NN", machine, storage)
     return TuningCase(name, machine, (rows * ins, ins * outs, rows * outs), trial)
 
@@ -105,17 +104,15 @@ def sparse_case(product: str, call: SparseCall, machine: Machine) -> TuningCase:
     sizes = size_classes(rows=call.rows, ins=ins, outs=outs, density=call.layout.density)
     elements = call.rows * ins, call.rows * outs, call.layout.nnz * spec.size
     name = f"{product} {spec.name} {sizes} threads={machine.threads}"
-    return TuningCase(
-        name, machine, elements, partial(_make_trial, "SparseTrial", product, call, launcher)
-    )
+    trial = partial(_make_trial, "SparseTrial", product, call, launcher)
+    return TuningCase(name, machine, elements, trial)
 
 
 def dense(a: View, b: View, c: View, machine: Machine) -> DenseLaunch:
     tall = a.stacked() if math.prod(b.shape[:-2]) == 1 else None
     (m, k), op = (tall or a).shape[-2:], "".join("NT"[view.storage_order()[0]] for view in (a, b))
-    return DenseLaunch(
-        a, b, c, machine, dense_case(a.dtype, m, b.shape[-1], k, op, machine).choice()
-    )
+    choice = dense_case(a.dtype, m, b.shape[-1], k, op, machine).choice()
+    return DenseLaunch(a, b, c, machine, choice)
 
 
 def forward(call: SparseCall, activation: str | None, machine: Machine) -> SparseLaunch:
@@ -127,6 +124,5 @@ def input_grad(call: SparseCall, machine: Machine) -> SparseLaunch:
 
 
 def sampled(call: SparseCall, machine: Machine, **transposes: bool) -> SparseLaunch:
-    return launch.sampled(
-        call, machine, sparse_case("sampled", call, machine).choice(), **transposes
-    )
+    choice = sparse_case("sampled", call, machine).choice()
+    return launch.sampled(call, machine, choice, **transposes)

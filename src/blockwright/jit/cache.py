@@ -50,9 +50,9 @@ def entry_name(symbol: str, specialisation: str, target: Target) -> str:
     return f"{symbol}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
 
 
-def _checksum(name: str, code: bytes) -> bytes:
+def _checksum(name: str, machine_code: bytes) -> bytes:
     # With the name in it, an entry that was copied over another does not pass.
-    return hashlib.sha256(name.encode() + code).digest()
+    return hashlib.sha256(name.encode() + machine_code).digest()
 
 
 def read(name: str) -> bytes | None:
@@ -63,12 +63,12 @@ def read(name: str) -> bytes | None:
         contents = path.read_bytes()
     except (OSError, RuntimeError):
         return None
-    checksum, code = contents[:_CHECKSUM_BYTES], contents[_CHECKSUM_BYTES:]
-    return code if checksum == _checksum(name, code) else None
+    checksum, machine_code = contents[:_CHECKSUM_BYTES], contents[_CHECKSUM_BYTES:]
+    return machine_code if checksum == _checksum(name, machine_code) else None
 
 
-def write(name: str, code: bytes) -> None:
+def write(name: str, machine_code: bytes) -> None:
     # RuntimeError: the user has no home folder.
     with suppress(OSError, RuntimeError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_bytes(folder() / name, _checksum(name, code) + code)
+        write_bytes(folder() / name, _checksum(name, machine_code) + machine_code)

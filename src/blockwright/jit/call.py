@@ -166,9 +166,11 @@ def add_task_parameters(k: Builder) -> tuple[Pointer, Value, Value]:
     return Pointer(k.parameter("arguments"), i64), k.parameter("task"), k.parameter("member")
 
 
-def read_record(record: Callable[..., Record], at: Pointer) -> Record:
-    """Load a record as 64-bit integers."""
-    return record(*(at[i] for i in range(len(record._fields))))  # type: ignore[attr-defined]
+def read_record(record: Callable[..., Record], at: Pointer, index: Value | None = None) -> Record:
+    """Load a record as 64-bit integers: the one at `at`, or number `index` of a table there."""
+    size = len(record._fields)  # type: ignore[attr-defined]
+    start = at if index is None else at + index * size
+    return record(*(start[i] for i in range(size)))
 
 
 def decode_double(word: Value, to: Scalar) -> Value:

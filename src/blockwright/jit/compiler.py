@@ -84,9 +84,9 @@ def _linker() -> llvm.LLJIT:
     return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
-def link(code: bytes, symbol: str) -> int:
+def link(machine_code: bytes, symbol: str) -> int:
     """Load an object for this CPU, and return the address of `symbol`."""
-    library = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(symbol)
+    library = llvm.JITLibraryBuilder().add_object_img(machine_code).export_symbol(symbol)
     tracker = library.link(_linker(), f"{symbol}.{next(_library_numbers)}")
     address = int(tracker[symbol])
     # Never unloaded, not even at exit: another thread may still be running it.

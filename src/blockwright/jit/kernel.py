@@ -68,11 +68,11 @@ def _fetch_or_compile(kernel: Kernel, target: Target) -> int:
     level, symbol = _debug_level(), symbol_of(kernel, target)
     start = time.perf_counter()
     cache_name = cache.entry_name(symbol, repr(kernel), target)
-    code = cached = cache.read(cache_name)
-    if code is None:
-        code = compiler.to_object(generate(kernel, target), target)
-        cache.write(cache_name, code)
-    address = compiler.link(code, symbol)
+    machine_code = cached = cache.read(cache_name)
+    if machine_code is None:
+        machine_code = compiler.to_object(generate(kernel, target), target)
+        cache.write(cache_name, machine_code)
+    address = compiler.link(machine_code, symbol)
     _load_seconds.append(time.perf_counter() - start)
     if level >= 1:
         origin = "compiled" if cached is None else "loaded from the cache"

@@ -113,8 +113,8 @@ class NativePool:
     """Starts its threads as calls first need them. A process has one: use `shared_pool`."""
 
     def __init__(self) -> None:
-        self.entry = kernel.load(_PoolDispatch(), target.host())
-        self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.entry)
+        self.entry_point = kernel.load(_PoolDispatch(), target.host())
+        self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.entry_point)
         self._state = (ctypes.c_int64 * (_ROW * (MAX_THREADS + 1)))()
         # The threads outlive the interpreter's objects, so their state is never freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._state))

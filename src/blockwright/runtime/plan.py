@@ -86,8 +86,8 @@ class Plan:
         steps, writers = _lower_program(graph, machine)
         self.outputs: list[Type] = [value.type for value in graph.outputs]
         self._constants: list[np.ndarray] = []  # the table holds their addresses
-        self._entry = kernel.load(streams.RunStream(), machine.target)
-        self._run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(self._entry)
+        self._entry_point = kernel.load(streams.RunStream(), machine.target)
+        self._run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(self._entry_point)
         self._offsets, self.arena_bytes = arena.place_buffers(steps)
 
         self._words: list[int] = [0] * _ROOT
@@ -184,8 +184,8 @@ class Plan:
         self.template[self._in_arena] += end
         for position, stream in self._in_scratch:
             self.template[position] = starts[stream]
-        self.template[_REQUEST.pool_run] = native_pool.shared_pool().entry
-        self.template[_REQUEST.run_stream] = self._entry
+        self.template[_REQUEST.pool_run] = native_pool.shared_pool().entry_point
+        self.template[_REQUEST.run_stream] = self._entry_point
 
 
 class Table:

@@ -19,7 +19,7 @@ class Choice(NamedTuple):
     def cache_scale(self) -> float:
         return {"rule": 1.0, "smaller": 0.6, "larger": 1.7}[self.blocking]
 
-    def unrolled(self, rule: int) -> int:
+    def unroll_factor(self, rule: int) -> int:
         return {"rule": rule, "less": max(rule // 2, 1), "more": rule * 2}[self.unroll]
 
     def thread_count(self, rule: int, available: int) -> int:

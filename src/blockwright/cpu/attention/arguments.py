@@ -35,6 +35,9 @@ class AttentionSpec:
     def real(self) -> Scalar:
         return self.dtype.widened
 
+    def padded_size(self, size: int) -> int:
+        return padded_size(size, self.real)
+
     @property
     def name(self) -> str:
         options = [name for name in _OPTIONS if getattr(self, name)]
@@ -201,10 +204,8 @@ class AttentionContext:
 
     def row_start(self, head: Head, row: Index) -> Value:
         """The first block of one of the mask's block rows."""
-        plan = self.plan
-        return Pointer(plan.row_starts, i32)[
-            head.batch * plan.batch_step + head.number * plan.head_step + row
-        ]
+        plan, row_starts = self.plan, Pointer(self.plan.row_starts, i32)
+        return row_starts[head.batch * plan.batch_step + head.number * plan.head_step + row]
 
     @contextmanager
     def key_blocks(self, head: Head, row: Value) -> Iterator[Keys]:

@@ -8,16 +8,9 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
 from blockwright.core.integers import round_up
-from blockwright.cpu.attention.arguments import (
-    AttentionContext,
-    AttentionSpec,
-    Head,
-    Keys,
-    Queries,
-    padded_size,
-)
+from blockwright.cpu.attention.arguments import AttentionContext, AttentionSpec, Head, Keys, Queries
 from blockwright.cpu.attention.block_row import OUT, BlockRow, Q, staging_sizes
-from blockwright.cpu.attention.products import Factors, QueryChunks, multiply
+from blockwright.cpu.attention.products import Factors, QueryChunks, chunks_size, multiply
 from blockwright.cpu.attention.rows import QueryRows, VisibleRanges, by_key
 from blockwright.cpu.attention.scores import AttentionDropout, Visibility
 from blockwright.cpu.attention.tiles import AttentionTile
@@ -60,11 +53,11 @@ class AttendGrad:
         (queries, keys), width = block, self.tile.width
         sizes, lanes = (self.spec.head_dim, self.spec.value_size), round_up(queries, width)
         return _BackwardAreas(
-            QueryChunks.scratch_size(width, queries, sizes[0]),
-            QueryChunks.scratch_size(width, queries, sizes[1]),
-            QueryChunks.scratch_size(width, queries, max(sizes)),
-            queries * padded_size(sizes[0], self.spec.real),
-            queries * padded_size(sizes[1], self.spec.real),
+            chunks_size(width, queries, sizes[0]),
+            chunks_size(width, queries, sizes[1]),
+            chunks_size(width, queries, max(sizes)),
+            queries * self.spec.padded_size(sizes[0]),
+            queries * self.spec.padded_size(sizes[1]),
             lanes,
             lanes,
             keys * lanes,
@@ -134,9 +127,9 @@ class _BackwardBlockRow(BlockRow):
                 weights = by_key(ctx, tile, self.areas.weights, start)
                 d_scores = by_key(ctx, tile, self.areas.d_scores, start)
                 factors = Factors(key_rows.start, head_dim, 1, self.q[start], head_dim)
-                multiply(ctx, tile, factors, span, weights, prefetcher=next_values)
+                multiply(ctx, tile, factors, span, weights, prefetch=next_values)
                 factors = Factors(value_rows.start, value_size, 1, self.d_out[start], value_size)
-                multiply(ctx, tile, factors, span, d_scores, prefetcher=next_keys)
+                multiply(ctx, tile, factors, span, d_scores, prefetch=next_keys)
                 self._softmax_backward(keys, visible, start, weights, d_scores)
                 grads = d_scores.from_(first)
                 factors = Factors(key_rows.at(first), 1, head_dim, grads, end - first)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from blockwright.cpu.attention.arguments import AttentionContext, AttentionSpec, Head, Keys, Queries
-from blockwright.cpu.attention.products import BlockPrefetcher, next_block_prefetcher
+from blockwright.cpu.attention.products import BlockPrefetcher, prefetch_next
 from blockwright.cpu.attention.scores import ScoreModifiers
 from blockwright.cpu.attention.tiles import AttentionTile
 from blockwright.cpu.common.matrix import Matrix
@@ -35,6 +35,6 @@ class BlockRow:
         return (
             ctx.stage_block(all_keys, keys, spec.head_dim, self.areas.keys),
             ctx.stage_block(all_values, keys, spec.value_size, self.areas.values),
-            next_block_prefetcher(ctx, all_keys, keys, spec.head_dim),
-            next_block_prefetcher(ctx, all_values, keys, spec.value_size),
+            prefetch_next(ctx, all_keys, keys, spec.head_dim),
+            prefetch_next(ctx, all_values, keys, spec.value_size),
         )

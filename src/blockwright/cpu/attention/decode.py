@@ -10,14 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from blockwright.core.integers import ceil_div
-from blockwright.cpu.attention.arguments import (
-    AttentionContext,
-    AttentionSpec,
-    Head,
-    Keys,
-    Queries,
-    padded_size,
-)
+from blockwright.cpu.attention.arguments import AttentionContext, AttentionSpec, Head, Keys, Queries
 from blockwright.cpu.attention.block_row import OUT, K, Q, V
 from blockwright.cpu.attention.forward import STATISTICS
 from blockwright.cpu.attention.scores import MINUS_INFINITY, ScoreModifiers, Visibility, lowest
@@ -46,7 +39,7 @@ class Decode:
 
     @property
     def _sizes(self) -> list[int]:
-        return [padded_size(n, self.spec.real) for n in (self.spec.head_dim, self.spec.value_size)]
+        return [self.spec.padded_size(n) for n in (self.spec.head_dim, self.spec.value_size)]
 
     def scratch(self, queries: int) -> list[int]:
         return [queries * (sum(self._sizes) + _SPARE)]
@@ -92,9 +85,9 @@ class _DecodedQuery:
     def begin(self) -> None:
         ctx, spec = self.ctx, self.ctx.spec
         source = ctx.matrix(Q, self.head).at(self.query.first)
-        lanes = padded_size(spec.head_dim, spec.real)
+        lanes = spec.padded_size(spec.head_dim)
         self.q.store(source.load_first(spec.head_dim, lanes) * ctx.scale())
-        self.out.store(ctx.k.constant(0, spec.real, padded_size(spec.value_size, spec.real)))
+        self.out.store(ctx.k.constant(0, spec.real, spec.padded_size(spec.value_size)))
         self.statistics[0], self.statistics[1] = lowest(spec.real), 0
 
     def attend(self, keys: Keys, zeros: Pointer) -> None:

@@ -2,7 +2,7 @@
 
 The tensors are q, k, v, the output, and two rows of statistics: each query's final maximum and sum.
 A bias, if the spec has one, comes last. A query that sees no key gets zeros and a sum of zero.
-A task is `reciprocal` block rows of one head.
+A task is `share` block rows of one head.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple
 from blockwright.core.integers import round_up
 from blockwright.cpu.attention.arguments import AttentionContext, AttentionSpec, Head, Keys, Queries
 from blockwright.cpu.attention.block_row import OUT, BlockRow, Q, staging_sizes
-from blockwright.cpu.attention.products import Factors, QueryChunks, multiply
+from blockwright.cpu.attention.products import Factors, QueryChunks, chunks_size, multiply
 from blockwright.cpu.attention.scores import MINUS_INFINITY, AttentionDropout, Visibility, lowest
 from blockwright.cpu.attention.tiles import AttentionTile
 from blockwright.cpu.common.exponential import exp
@@ -48,8 +48,8 @@ class Attend:
         (queries, keys), width = block, self.tile.width
         sizes = self.spec.head_dim, self.spec.value_size
         return _ForwardAreas(
-            QueryChunks.scratch_size(width, queries, sizes[0]),
-            QueryChunks.scratch_size(width, queries, sizes[1]),
+            chunks_size(width, queries, sizes[0]),
+            chunks_size(width, queries, sizes[1]),
             round_up(queries, width),
             round_up(queries, width),
             keys * width,
@@ -97,23 +97,19 @@ class _ForwardBlockRow(BlockRow):
                 self._skip_hidden_keys(keys, visible, start)
             first, end = visible.first, visible.end
             # By the last chunk the next block has come, so fetch the next queries and the outputs.
-            is_last_chunk = (start > 0) & (start + tile.width >= self.queries.count)
-            rows = ctx.plan.block_queries
-            next_keys.redirect(
-                is_last_chunk, ctx.matrix(Q, self.head).from_(self.queries.first - rows), rows
-            )
-            next_values.redirect(
-                is_last_chunk, ctx.matrix(OUT, self.head).from_(self.queries.first), rows
-            )
+            is_last = (start > 0) & (start + tile.width >= self.queries.count)
+            rows, q_first = ctx.plan.block_queries, self.queries.first
+            next_keys.redirect(is_last, ctx.matrix(Q, self.head).from_(q_first - rows), rows)
+            next_values.redirect(is_last, ctx.matrix(OUT, self.head).from_(q_first), rows)
             with k.when(first < end, likely=True):
                 factors = Factors(key_rows.start, head_dim, 1, self.q[start], head_dim)
-                multiply(ctx, tile, factors, (first, end), self.scores, prefetcher=next_values)
+                multiply(ctx, tile, factors, (first, end), self.scores, prefetch=next_values)
                 decay = self._softmax(keys, visible, start)
                 weights = self.scores.from_(first)
                 factors = Factors(value_rows.at(first), 1, value_size, weights, end - first)
                 out, features = self.out[start], (0, value_size)
                 multiply(
-                    ctx, tile, factors, features, out, adds=True, scale=decay, prefetcher=next_keys
+                    ctx, tile, factors, features, out, adds=True, scale=decay, prefetch=next_keys
                 )
 
     def _load_bias(self, keys: Keys, key: Value, start: Value) -> Value:

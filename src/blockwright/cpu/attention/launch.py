@@ -177,6 +177,5 @@ def weighted_sum(call: AttentionCall, machine: Machine) -> AttentionLaunch:
 
 
 def weighted_sum_transposed(call: AttentionCall, machine: Machine) -> AttentionLaunch:
-    return _by_key_heads(
-        WeightedSumTransposed(call.spec, call.tile(machine)), call, machine, tensors=3
-    )
+    kernel = WeightedSumTransposed(call.spec, call.tile(machine))
+    return _by_key_heads(kernel, call, machine, tensors=3)

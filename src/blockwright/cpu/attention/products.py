@@ -37,9 +37,7 @@ class BlockPrefetcher:
         self._stride = self._k.index(rows.stride).where(condition, self._stride)
 
 
-def next_block_prefetcher(
-    ctx: AttentionContext, source: Matrix, keys: Keys, size: int
-) -> BlockPrefetcher:
+def prefetch_next(ctx: AttentionContext, source: Matrix, keys: Keys, size: int) -> BlockPrefetcher:
     return BlockPrefetcher(source.from_(keys.next_first), ctx.plan.block_keys, size)
 
 
@@ -53,11 +51,7 @@ class Factors(NamedTuple):
     depth: Index
 
     def add_to(
-        self,
-        sums: TileSums,
-        first_row: Index,
-        unroll: int,
-        prefetcher: BlockPrefetcher | None = None,
+        self, sums: TileSums, first_row: Index, unroll: int, prefetch: BlockPrefetcher | None = None
     ) -> None:
         k, rows = self.scalars.k, self.scalars + first_row * self.row_stride
 
@@ -69,8 +63,8 @@ class Factors(NamedTuple):
 
         whole = self.depth // unroll * unroll
         with k.loop(whole, step=unroll, name="inner") as step:
-            if prefetcher is not None:
-                prefetcher.fetch()
+            if prefetch is not None:
+                prefetch.fetch()
             add(step, unroll)
         if isinstance(self.depth, Value) or whole != self.depth:
             with k.loop(self.depth, start=whole, name="inner.tail") as step:
@@ -108,15 +102,20 @@ def multiply(
     *,
     adds: bool = False,
     scale: Pointer | None = None,
-    prefetcher: BlockPrefetcher | None = None,
+    prefetch: BlockPrefetcher | None = None,
 ) -> None:
     """to = the product, for one chunk. If it `adds`, what was there is kept, times `scale`."""
 
     def emit_tile(row: Value, sums: TileSums) -> None:
-        factors.add_to(sums, row, tile.unroll, prefetcher)
+        factors.add_to(sums, row, tile.unroll, prefetch)
         sums.store(to.from_(row), plus=to.from_(row) if adds else None, times=scale)
 
     for_each_tile(ctx, tile, *rows, emit_tile)
+
+
+def chunks_size(width: int, queries: int, size: int) -> int:
+    """The elements of scratch that `QueryChunks` needs."""
+    return Panel.size(width, ceil_div(queries, width), round_up(size, GROUP))
 
 
 class QueryChunks:
@@ -125,10 +124,6 @@ class QueryChunks:
     def __init__(self, k: Builder, start: Pointer, width: int, size: int) -> None:
         self._k, self._size = k, size
         self._panel = Panel(k, start, width, round_up(size, GROUP))
-
-    @staticmethod
-    def scratch_size(width: int, queries: int, size: int) -> int:
-        return Panel.size(width, ceil_div(queries, width), round_up(size, GROUP))
 
     def __getitem__(self, start: Value) -> Matrix:
         """The chunk that begins with this query."""

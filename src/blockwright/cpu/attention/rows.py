@@ -51,16 +51,16 @@ class QueryRows:
         queries: Queries,
         size: int,
     ) -> None:
-        self._job, self._tile, self._start, self._queries = ctx, tile, start, queries
+        self._ctx, self._tile, self._start, self._queries = ctx, tile, start, queries
         self._size, self._vectors = size, ceil_div(size, tile.lanes)
 
     def _columns(self, first: Index, vectors: int) -> Matrix:
-        start = self._start + first * self._job.plan.block_queries
+        start = self._start + first * self._ctx.plan.block_queries
         return Matrix(start, vectors * self._tile.lanes)
 
     def fill(self, source: Matrix, scale: Value | None = None) -> None:
         tile = self._tile
-        with self._job.k.loop(self._queries.count, name="rows") as query:
+        with self._ctx.k.loop(self._queries.count, name="rows") as query:
             for first in range(0, self._size, tile.width):
                 vectors = min(tile.vectors, self._vectors - first // tile.lanes)
                 at = source.at(self._queries.first + query, first)
@@ -76,7 +76,7 @@ class QueryRows:
         tile = self._tile
         whole, left = divmod(self._vectors, tile.vectors)
         if whole:
-            with self._job.k.loop(whole * tile.width, step=tile.width, name="columns") as col:
+            with self._ctx.k.loop(whole * tile.width, step=tile.width, name="columns") as col:
                 self._add_columns(block, ranges, to, col, tile.vectors)
         if left:
             self._add_columns(block, ranges, to, whole * tile.width, left)
@@ -84,7 +84,7 @@ class QueryRows:
     def _add_columns(
         self, block: Pointer, ranges: VisibleRanges, to: Matrix, col: Index, vectors: int
     ) -> None:
-        ctx, k, tile, count = self._job, self._job.k, self._tile, self._queries.count
+        ctx, k, tile, count = self._ctx, self._ctx.k, self._tile, self._queries.count
 
         def emit_tile(key: Value, sums: TileSums) -> None:
             for row in range(sums.height):

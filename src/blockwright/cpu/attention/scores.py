@@ -69,7 +69,7 @@ class ScoreModifiers:
     """The soft cap, and then ALiBi."""
 
     def __init__(self, ctx: AttentionContext, head: Head) -> None:
-        self._form, plan = ctx.spec, ctx.plan
+        self._spec, plan = ctx.spec, ctx.plan
         self.is_identity = not (ctx.spec.softcap or ctx.spec.alibi)
         self._cap = decode_double(plan.softcap, ctx.spec.real)
         self._per_cap = 1 / self._cap
@@ -80,15 +80,13 @@ class ScoreModifiers:
     def apply(self, score: Value, distance: Value, *, along_keys: bool = False) -> ModifiedScore:
         """`distance` is query - key in the first lane."""
         derivative = None
-        if self._form.softcap:
+        if self._spec.softcap:
             squashed = tanh(score * self._per_cap)
             score, derivative = squashed * self._cap, 1 - squashed * squashed
-        if self._form.alibi:
+        if self._spec.alibi:
             lanes, start = score.k.lane_numbers(score.lanes), distance.cast("trunc", i32)
-            distances = (start - lanes if along_keys else start + lanes).cast(
-                "sitofp", score.scalar
-            )
-            score = score - abs(distances) * self._slope
+            distances = start - lanes if along_keys else start + lanes
+            score = score - abs(distances.cast("sitofp", score.scalar)) * self._slope
         return ModifiedScore(score, derivative)
 
 

@@ -43,20 +43,16 @@ class Softmax:
         scale, inside = ctx.scale(), k.first_lanes(chunk.count, _WIDTH)
 
         def for_each_key(keys: Keys, visit: Callable[[Value, Value], None]) -> None:
-            visible, scores = (
-                Visibility(ctx, keys, chunk),
-                ctx.stored_block(SCORES, head, keys, start),
-            )
+            visible = Visibility(ctx, keys, chunk)
+            scores = ctx.stored_block(SCORES, head, keys, start)
             for masked, applies in visible.cases():
                 with k.when(applies), k.loop(keys.count, name="key") as key:
                     score = scores.at(key).load_first(lanes_left, _WIDTH) * scale
                     is_visible = visible.lanes(key, _WIDTH) if masked else inside
                     visit(key, score.where(is_visible, MINUS_INFINITY))
 
-        maximum, total = (
-            k.variable(k.constant(lowest(real), real, _WIDTH)),
-            k.accumulator(real, _WIDTH),
-        )
+        maximum = k.variable(k.constant(lowest(real), real, _WIDTH))
+        total = k.accumulator(real, _WIDTH)
         with ctx.key_blocks(head, row) as keys:
             for_each_key(keys, lambda _, score: maximum.set(maximum.at_least(score)))
         with ctx.key_blocks(head, row) as keys:

@@ -7,8 +7,14 @@ when read. The features number `head_dim`.
 from dataclasses import dataclass
 
 from blockwright.core.integers import round_up
-from blockwright.cpu.attention.arguments import AttentionContext, AttentionSpec, Keys, padded_size
-from blockwright.cpu.attention.products import Factors, QueryChunks, multiply, next_block_prefetcher
+from blockwright.cpu.attention.arguments import AttentionContext, AttentionSpec, Keys
+from blockwright.cpu.attention.products import (
+    Factors,
+    QueryChunks,
+    chunks_size,
+    multiply,
+    prefetch_next,
+)
 from blockwright.cpu.attention.rows import QueryRows, VisibleRanges, by_key
 from blockwright.cpu.attention.tiles import AttentionTile
 from blockwright.cpu.common.matrix import Matrix
@@ -33,10 +39,7 @@ class _StoredScoresKernel:
     def scratch(self, block: Pair) -> list[int]:
         (queries, keys), width, size = block, self.tile.width, self.spec.head_dim
         return [
-            max(
-                QueryChunks.scratch_size(width, queries, size),
-                queries * padded_size(size, self.spec.real),
-            ),
+            max(chunks_size(width, queries, size), queries * self.spec.padded_size(size)),
             keys * round_up(queries, width),
             keys * size + CACHE_LINE,
         ]
@@ -50,20 +53,19 @@ class ScoreBlocks(_StoredScoresKernel):
     """blocks = scale by_query @ by_key.T. A task is `share` block rows of one head."""
 
     def emit(self, k: Builder) -> None:
-        ctx, width, size = AttentionContext(k, self.spec), self.tile.width, self.spec.head_dim
+        ctx, tile = AttentionContext(k, self.spec), self.tile
+        width, size = tile.width, self.spec.head_dim
         q, scores = QueryChunks(k, ctx.area(_QUERIES), width, size), Matrix(ctx.area(_BLOCK), width)
         with ctx.row_tasks() as (head, row):
             queries, all_keys = ctx.queries(row), ctx.matrix(BY_KEY, ctx.key_head(head))
             q.fill(ctx.matrix(BY_QUERY, head), queries)
             with ctx.key_blocks(head, row) as keys:
                 rows = ctx.stage_block(all_keys, keys, size, ctx.area(_KEYS))
-                prefetcher = next_block_prefetcher(ctx, all_keys, keys, size)
+                prefetch = prefetch_next(ctx, all_keys, keys, size)
                 with k.loop(ctx.plan.block_queries, step=width, name="chunk") as start:
                     with k.when(start < queries.count):
                         factors = Factors(rows.start, size, 1, q[start], size)
-                        multiply(
-                            ctx, self.tile, factors, (0, keys.count), scores, prefetcher=prefetcher
-                        )
+                        multiply(ctx, tile, factors, (0, keys.count), scores, prefetch=prefetch)
                     stored = ctx.stored_block(BLOCKS, head, keys, start)
                     inside = k.first_lanes((queries.count - start).at_least(0), width)
                     with k.loop(ctx.plan.block_keys, name="write") as key:
@@ -76,29 +78,22 @@ class WeightedSum(_StoredScoresKernel):
     """by_query = scale blocks @ by_key. A task is `share` block rows of one head."""
 
     def emit(self, k: Builder) -> None:
-        ctx, width, size = AttentionContext(k, self.spec), self.tile.width, self.spec.head_dim
-        out, weights = (
-            QueryChunks(k, ctx.area(_QUERIES), width, size),
-            Matrix(ctx.area(_BLOCK), width),
-        )
+        ctx, tile = AttentionContext(k, self.spec), self.tile
+        width, size = tile.width, self.spec.head_dim
+        out = QueryChunks(k, ctx.area(_QUERIES), width, size)
+        weights = Matrix(ctx.area(_BLOCK), width)
         with ctx.row_tasks() as (head, row):
             queries, values = ctx.queries(row), ctx.matrix(BY_KEY, ctx.key_head(head))
             out.clear(queries)
             with ctx.key_blocks(head, row) as keys:
                 rows = ctx.stage_block(values, keys, size, ctx.area(_KEYS))
-                prefetcher = next_block_prefetcher(ctx, values, keys, size)
+                prefetch = prefetch_next(ctx, values, keys, size)
                 with k.loop(queries.count, step=width, name="chunk") as start:
                     stored = ctx.stored_block(BLOCKS, head, keys, start)
                     self._load_weights(stored, keys, queries.count - start, weights)
                     factors = Factors(rows.start, 1, size, weights, keys.count)
                     multiply(
-                        ctx,
-                        self.tile,
-                        factors,
-                        (0, size),
-                        out[start],
-                        adds=True,
-                        prefetcher=prefetcher,
+                        ctx, tile, factors, (0, size), out[start], adds=True, prefetch=prefetch
                     )
             with k.loop(queries.count, step=width, name="finish") as start:
                 out.transform(start, lambda total: total * ctx.scale())

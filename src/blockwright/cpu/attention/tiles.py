@@ -37,9 +37,8 @@ class DecodeTile:
 def attention_tile(target: Target, real: Scalar, queries: int) -> AttentionTile:
     """`queries` is the most that a block row has."""
     lanes = target.lanes(real)
-    height, vectors = {"avx512": (8, 2), "avx2": (6, 2), "neon": (6, 4), "generic": (4, 2)}[
-        target.isa
-    ]
+    shapes = {"avx512": (8, 2), "avx2": (6, 2), "neon": (6, 4), "generic": (4, 2)}
+    height, vectors = shapes[target.isa]
     half = vectors * lanes // 2
     # Half a chunk is bound by its loads, so it must save a good share of the lanes.
     if 4 * round_up(queries, half) <= 3 * round_up(queries, 2 * half):

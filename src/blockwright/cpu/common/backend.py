@@ -49,9 +49,8 @@ class NumpyBackend:
         for name, array in arrays.items():
             if not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
                 raise TypeError(f"{name} must be a NumPy array, got {type(array).__name__}")
-        return checks.common_type(
-            {name: name_of(array.dtype) for name, array in arrays.items()}, SCALARS
-        )
+        dtypes = {name: name_of(array.dtype) for name, array in arrays.items()}
+        return checks.common_type(dtypes, SCALARS)
 
     def view(self, array: np.ndarray) -> View | None:
         size = array.itemsize

@@ -67,7 +67,7 @@ def threads_for(work: int, available: int) -> int:
     return max(1, min(available, work // PRODUCTS_PER_THREAD))
 
 
-def _bound_shares(shares: tuple[int, ...], sums_bytes: int) -> tuple[int, ...]:
+def _cap_shares(shares: tuple[int, ...], sums_bytes: int) -> tuple[int, ...]:
     """More shares, if these would keep too many sums waiting in scratch."""
     return shares * max(ceil_div(sums_bytes * max(shares) // sum(shares), _MOST_SUMS_BYTES), 1)
 
@@ -78,7 +78,7 @@ def _split_evenly(total: int, parts: int) -> tuple[int, ...]:
 
 def one_row_at_a_time(problem: ProductSizes, choice: Choice = RULE) -> Blocking:
     threads = problem.thread_count(choice)
-    shares = _bound_shares((1,) * threads, problem.outs * problem.element_bytes)
+    shares = _cap_shares((1,) * threads, problem.outs * problem.element_bytes)
     return Blocking(threads, (problem.rows,), shares, 1, max(problem.ins, 1))
 
 
@@ -110,19 +110,15 @@ def panels_and_spans(
     if split_rows and choice.packing == "other":
         most_parts = 1 if most_parts > 1 else min(rows // tile_rows, threads)
     row_parts = max(n for n in range(1, max(most_parts, 1) + 1) if threads % n == 0)
-    row_shares, weight_shares = (
-        _split_evenly(problem.rows, row_parts),
-        (1,) * (threads // row_parts),
-    )
+    row_shares = _split_evenly(problem.rows, row_parts)
+    weight_shares = (1,) * (threads // row_parts)
     share = max(*row_shares, 1)
 
     # Cores differ in speed, so hold some work back for whichever thread is free first.
     copied_cols = problem.outs if by_columns else problem.ins
     if threads > 1 and split_rows and share >= 4 * _ROWS_PER_THREAD:
         held_back = round(share / 5 / tile_rows) * tile_rows
-        row_shares = tuple(
-            n for task_rows in row_shares for n in (task_rows - held_back, held_back)
-        )
+        row_shares = tuple(n for size in row_shares for n in (size - held_back, held_back))
         share -= held_back
     elif threads > 1 and problem.weights >= _WEIGHTS_PER_COPY * copied_cols * len(weight_shares):
         weight_shares = _SHRINKING_SHARES * len(weight_shares)
@@ -136,7 +132,6 @@ def panels_and_spans(
         int(_LEAST_SEGMENT_DEPTH / density),
     )
     if split_rows and not by_columns:
-        weight_shares = _bound_shares(
-            weight_shares, problem.outs * panel_rows * problem.element_bytes
-        )
+        sums_bytes = problem.outs * panel_rows * problem.element_bytes
+        weight_shares = _cap_shares(weight_shares, sums_bytes)
     return Blocking(threads, row_shares, weight_shares, panel_rows, span_cols)

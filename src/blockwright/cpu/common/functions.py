@@ -106,9 +106,8 @@ def power(x: Value, y: Value) -> Value:
     magnitude = _narrow(_wide_exp(_widen(y) * _wide_log(_widen(abs(x)))))
     magnitude = x.like(1).where(abs(x).equals(1) & (abs(y) > 0), magnitude)
     is_whole = nearest(y).equals(y)
-    signed = _with_sign_of(magnitude, x).where(
-        is_whole & ~nearest(y * 0.5).equals(y * 0.5), magnitude
-    )
+    signed = _with_sign_of(magnitude, x)
+    signed = signed.where(is_whole & ~nearest(y * 0.5).equals(y * 0.5), magnitude)
     signed = x.like(math.nan).where((x < 0) & (x > -math.inf) & ~is_whole, signed)
     return x.like(1).where(y.equals(0) | x.equals(1), signed)
 

@@ -37,8 +37,5 @@ def lay_out_scratch(sizes: Sequence[int], real: Scalar, threads: int) -> tuple[l
     """The areas' offsets, the distance between threads' scratch, and the total, all in bytes."""
     areas = (round_up(size * real.size, _AREA_ALIGNMENT) for size in sizes)
     *offsets, per_thread = accumulate(areas, initial=_AREA_ALIGNMENT)
-    return (
-        offsets,
-        per_thread + _SCRATCH_GAP,
-        (per_thread + _SCRATCH_GAP) * (threads - 1) + per_thread,
-    )
+    stride = per_thread + _SCRATCH_GAP
+    return offsets, stride, stride * (threads - 1) + per_thread

@@ -78,15 +78,10 @@ class PairedSums:
     def __init__(self, k: Builder, height: int, vectors: int, lanes: int, source: Matrix) -> None:
         k.require_registers((height + 2) * vectors + 1)
         self._lanes, self._rows = lanes, range(height)
-        self._sums = {
-            offset: [
-                k.variable(paired)
-                for paired in pairing.exchange_pairs(
-                    [source.at(r, offset).load(lanes) for r in self._rows]
-                )
-            ]
-            for offset in range(0, vectors * lanes, lanes)
-        }
+        self._sums = {}
+        for offset in range(0, vectors * lanes, lanes):
+            starts = [source.at(row, offset).load(lanes) for row in self._rows]
+            self._sums[offset] = list(map(k.variable, pairing.exchange_pairs(starts)))
 
     def add(self, weights: Pointer, inputs: Pointer) -> None:
         doubled = [pairing.load_doubled(weights + offset, self._lanes) for offset in self._sums]

@@ -29,8 +29,5 @@ def exchange_pairs(rows: Sequence[Value]) -> list[Value]:
     """From rows to sums in pairs, and back again."""
     lanes = rows[0].lanes
     patterns = [[(lane & ~1 | odd) + lane % 2 * lanes for lane in range(lanes)] for odd in (0, 1)]
-    return [
-        a.shuffle(pattern, b)
-        for a, b in zip(rows[::2], rows[1::2], strict=True)
-        for pattern in patterns
-    ]
+    pairs = zip(rows[::2], rows[1::2], strict=True)
+    return [a.shuffle(pattern, b) for a, b in pairs for pattern in patterns]

@@ -24,17 +24,12 @@ def transpose_pieces(pieces: Sequence[Value]) -> list[Value]:
     ]
     a, b, c, d = (concatenate(filled[row::_PIECE]) for row in range(_PIECE))
 
-    def pick_lanes(x: Value, y: Value, *picks: int) -> Value:
+    def blend(x: Value, y: Value, *picks: int) -> Value:
         within = [pick % _PIECE + pick // _PIECE * lanes for pick in picks]
         return x.shuffle([group * _PIECE + i for group in range(groups) for i in within], y)
 
-    halves = [
-        (pick_lanes(a, b, *picks), pick_lanes(c, d, *picks))
-        for picks in ((0, 4, 1, 5), (2, 6, 3, 7))
-    ]
-    return [
-        pick_lanes(ab, cd, *picks) for ab, cd in halves for picks in ((0, 1, 4, 5), (2, 3, 6, 7))
-    ]
+    halves = [(blend(a, b, *picks), blend(c, d, *picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    return [blend(ab, cd, *picks) for ab, cd in halves for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
 def _interleave(rows: list[Value]) -> list[Value]:
@@ -215,8 +210,6 @@ class Panel:
                         for i, vector in enumerate(_interleave(lines)):
                             store(row + i, vector)
                     rest = [column + whole for column in columns]
-                    for_each_column(
-                        k, rest, left - whole, lambda row, vector: store(whole + row, vector)
-                    )
+                    for_each_column(k, rest, left - whole, lambda i, line: store(whole + i, line))
                 else:
                     for_each_column(k, columns, left, store)

@@ -40,9 +40,8 @@ def kernel_for(conv_pass: Pass, target: Target, real: Scalar, rows: int, taps: i
         return sparse.ConvForward(real, rows, taps, rules.pixels_tile(target, real, rows))
     if conv_pass == "input_grad":
         return sparse.ConvInputGrad(real, rows, taps, rules.pixels_tile(target, real))
-    kernel_type = (
-        sparse.NarrowConvWeightGrad if is_narrow(target, real, (rows, 1)) else sparse.ConvWeightGrad
-    )
+    narrow = is_narrow(target, real, (rows, 1))
+    kernel_type = sparse.NarrowConvWeightGrad if narrow else sparse.ConvWeightGrad
     return kernel_type(real, rows, taps, rules.outputs_tile(target, real, rows))
 
 

@@ -39,11 +39,8 @@ class CopyPixels:
 
     @property
     def name(self) -> str:
-        return (
-            f"pixels_{self.source}_{self.result}"
-            + "_turned" * self.transposes
-            + "_plus" * self.adds
-        )
+        options = "_turned" * self.transposes + "_plus" * self.adds
+        return f"pixels_{self.source}_{self.result}{options}"
 
     def emit(self, k: Builder) -> None:
         arguments, task, _ = add_task_parameters(k)
@@ -82,9 +79,8 @@ class CopyPixels:
 
             def store(col: Value, vector: Value) -> None:
                 new.at(col, row + _PREFETCH_PIXELS).prefetch(write=True)
-                new.at(col, row).store_first(
-                    rows - row, vector if offset is None else vector + offset
-                )
+                to = new.at(col, row)
+                to.store_first(rows - row, vector if offset is None else vector + offset)
 
             lines = panels.row_pointers(old, row, rows, group)
             for line in lines:

@@ -193,9 +193,8 @@ class ConvWeightGrad(_PlanesKernel):
                 planes = [ctx.inputs.at(ctx.channels[column + i], pixel) for i in range(size)]
                 with k.loop(ctx.call.link_count, name="link") as index:
                     tap, offset = ctx.link(index)
-                    totals = self._sum_over_pixels(
-                        k, transposed, [plane + offset for plane in planes], count
-                    )
+                    lines = [plane + offset for plane in planes]
+                    totals = self._sum_over_pixels(k, transposed, lines, count)
                     for i, total in enumerate(totals):
                         at = ctx.weights(column, tap).at(i, out)
                         at.store_first(outs - out, at.load_first(outs - out, width) + total)

@@ -99,19 +99,13 @@ class DenseContext:
         plan: DensePlan[Value] = read_record(DensePlan, arguments)
         arguments += len(DensePlan._fields)
         offsets: DenseAreas[Value] = read_record(DenseAreas, arguments)
-        self._operands: DenseOperands[Value] = read_record(
-            DenseOperands, arguments + len(DenseAreas._fields)
-        )
+        self._operands = read_record(DenseOperands[Value], arguments + len(DenseAreas._fields))
         scratch = Pointer(self._operands.scratch, i8) + member * plan.scratch_stride
-        self.scratch: DenseAreas[Pointer] = DenseAreas(
-            *((scratch + at).to(spec.real) for at in offsets)
-        )
+        self.scratch = DenseAreas[Pointer](*((scratch + at).to(spec.real) for at in offsets))
 
         self.cols, task = _split_task(task, plan.cols, plan.task_cols)
         self.rows, task = _split_task(task, plan.rows, plan.task_rows)
-        product: BatchItem[Value] = read_record(
-            BatchItem, Pointer(plan.items, i64) + task * len(BatchItem._fields)
-        )
+        product: BatchItem[Value] = read_record(BatchItem, Pointer(plan.items, i64), task)
         self._depth, self._depth_step = product.depth, plan.depth_step
         self._x = Matrix(Pointer(self._operands.x, spec.x_type) + product.x, plan.x_stride)
         self._w = Matrix(Pointer(self._operands.w, spec.w_type) + product.w, plan.w_stride)
@@ -159,9 +153,8 @@ class DenseContext:
             if flat:
                 write(0, (sums.start + row).load(lanes))
             else:
-                panels.for_each_column(
-                    k, [sums.at(row + i) for i in range(group)], cols.count, write
-                )
+                lines = [sums.at(row + i) for i in range(group)]
+                panels.for_each_column(k, lines, cols.count, write)
 
     def _write(self, total: Value, to: Pointer, count: Value) -> None:
         real, beta = self.spec.real, self._operands.beta

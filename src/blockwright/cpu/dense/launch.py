@@ -31,10 +31,11 @@ class _DenseStage:
         self,
         kernel: Gemm | Gemv,
         views: tuple[View, View, View],
-        items: np.ndarray,
         blocking: tiles.DenseBlocking,
         machine: Machine,
+        items: np.ndarray | None = None,
     ) -> None:
+        items = _batch_items(*views) if items is None else items.reshape(-1, 4)
         rows, cols = views[2].shape[-2:]
         tasks = len(items) * ceil_div(rows, blocking.task_rows) * ceil_div(cols, blocking.task_cols)
         threads = max(min(blocking.threads, tasks), 1)
@@ -58,11 +59,8 @@ def dense_kernel(spec: GemmSpec, cols: int, target: Target, choice: Choice = RUL
 def _choose_kernel(
     x: View, w: View, result: View, epilogue: Epilogue | None, machine: Machine, choice: Choice
 ) -> tuple[Gemm | Gemv, tiles.DenseBlocking]:
-    transposes = (
-        x.storage_order()[0],
-        w.storage_order()[0],
-        result.storage_order()[0] and epilogue is None,
-    )
+    x_transposed, w_transposed, transposed = (view.storage_order()[0] for view in (x, w, result))
+    transposes = x_transposed, w_transposed, transposed and epilogue is None
     activation = None if epilogue is None else epilogue.activation
     spec = GemmSpec(x.dtype, w.dtype, result.dtype, *transposes, epilogue is not None, activation)
     *batch, rows, cols = result.shape
@@ -105,9 +103,7 @@ class DenseLaunch:
         self.kernel, self.blocking = _choose_kernel(x, w, result, epilogue, machine, choice)
         self._total: _DenseStage | None = None
         if self.blocking.depth_parts == 1:
-            self._product = _DenseStage(
-                self.kernel, (x, w, result), _batch_items(x, w, result), self.blocking, machine
-            )
+            self._product = _DenseStage(self.kernel, (x, w, result), self.blocking, machine)
             self._shared_bytes = self._ones_address = 0
         else:
             self._split_depth(x, w, result, epilogue, machine, choice)
@@ -141,21 +137,16 @@ class DenseLaunch:
         items[..., 2] += np.arange(parts) * size
         items[..., 3] = np.diff(edges)
         self.kernel, _ = _choose_kernel(x, w, part_sums, None, machine, choice)
-        self._product = _DenseStage(
-            self.kernel, (x, w, part_sums), items.reshape(-1, 4), self.blocking, machine
-        )
+        self._product = _DenseStage(self.kernel, (x, w, part_sums), self.blocking, machine, items)
 
         *leading, width = stored.shape
         self._ones_address = _ones(parts, real.size).ctypes.data
         ones = View(real, (1, parts), (parts, 1))
         sums = View(real, (*leading, parts, width), (*strides[:-1], size, 1))
         lines = View(result.dtype, (*leading, 1, width), (*stored.strides[:-1], 1, 1))
-        kernel, blocking = _choose_kernel(
-            ones, sums, lines, epilogue, machine._replace(threads=1), RULE
-        )
-        self._total = _DenseStage(
-            kernel, (ones, sums, lines), _batch_items(ones, sums, lines), blocking, machine
-        )
+        one_thread = machine._replace(threads=1)
+        kernel, blocking = _choose_kernel(ones, sums, lines, epilogue, one_thread, RULE)
+        self._total = _DenseStage(kernel, (ones, sums, lines), blocking, machine)
         self._shared_bytes = ceil_div(parts * size * real.size, 256) * 256
 
     def run(

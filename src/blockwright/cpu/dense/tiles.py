@@ -65,7 +65,7 @@ def dense_tile(target: Target, real: Scalar, cols: int, choice: Choice = RULE) -
     leaves_one = needed in (shapes[0][1] + 1, 2 * shapes[0][1] + 1) and target.isa != "generic"
     height, vectors = shapes[(choice.tile == "other") != leaves_one]
     copies, prefetch = choice.packing == "all", choice.prefetch == "on"
-    return DenseTile(height, vectors, target.lanes(real), choice.unrolled(4), copies, prefetch)
+    return DenseTile(height, vectors, target.lanes(real), choice.unroll_factor(4), copies, prefetch)
 
 
 def gemv_tile(target: Target, real: Scalar, choice: Choice = RULE) -> GemvTile:
@@ -103,9 +103,8 @@ def _task_rows(
 
     fewest = ceil_div(max(rows, 1), max(most // granule, 1) * granule)
     counts = range(fewest, fewest + _MOST_TURNS * threads)
-    return min(
-        (round_up(ceil_div(max(rows, 1), count), granule) for count in counts), key=finish_time
-    )
+    steps = (round_up(ceil_div(max(rows, 1), count), granule) for count in counts)
+    return min(steps, key=finish_time)
 
 
 def dense_blocking(

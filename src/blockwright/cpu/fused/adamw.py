@@ -56,6 +56,7 @@ class StepSettings(NamedTuple, Generic[Field]):
     """A gradient is clipped to this many times the second moment's square root."""
 
 
+_SETTINGS = len(StepSettings._fields)
 _pack = make_call_packer(*runtime_arguments(_StepArguments), *runtime_arguments(StepSettings))
 
 
@@ -92,14 +93,10 @@ class AdamWStep:
         arguments, task, _ = add_task_parameters(k)
         tasks, count, table, step = read_record(_StepArguments, arguments)
         real, doubles = self.dtype.widened, (arguments + len(_StepArguments._fields)).to(f64)
-        settings = StepSettings(
-            *(self._narrow(doubles[i]) for i in range(len(StepSettings._fields)))
-        )
+        settings = StepSettings(*(self._narrow(doubles[i]) for i in range(_SETTINGS)))
         lanes, seed = k.target.lanes(real), scramble(step.cast("trunc", i32))
         with k.loop(count, name="tensor") as index:
-            tensor: TensorEntry[Value] = read_record(
-                TensorEntry, Pointer(table, i64) + index * len(TensorEntry._fields)
-            )
+            tensor: TensorEntry[Value] = read_record(TensorEntry, Pointer(table, i64), index)
             blocks = (tensor.size + tensor.block - 1) // tensor.block
             with k.loop(
                 blocks * (task + 1) // tasks, start=blocks * task // tasks, name="block"
@@ -140,10 +137,8 @@ class AdamWStep:
         values.store(values.load(lanes) * (1 - settings.decay) - change)
         if self.moments is bf16:
             noise = scramble((at.k.lane_numbers(lanes) + at.cast("trunc", i32)) ^ seed)
-            mean, square = (
-                _round_stochastically(mean, noise),
-                _round_stochastically(square, noise >> 16),
-            )
+            mean = _round_stochastically(mean, noise)
+            square = _round_stochastically(square, noise >> 16)
         means.store(mean)
         squares.store(square)
 

@@ -7,7 +7,6 @@ The operands are the inputs and then the result, which overlaps none of them.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Generic, Literal, NamedTuple
 
 from blockwright.jit import streams
@@ -73,9 +72,8 @@ class RowChain:
 
     @property
     def name(self) -> str:
-        names = (
-            action.name for action, *_ in self.instructions if not isinstance(action, NumberLiteral)
-        )
+        actions = [instruction.action for instruction in self.instructions]
+        names = (action.name for action in actions if not isinstance(action, NumberLiteral))
         return "_".join(["rows", *list(dict.fromkeys(names))[:6]])
 
     def emit(self, k: Builder) -> None:
@@ -92,12 +90,11 @@ class RowChain:
         row = k.variable(row_part * plan.task_rows)
         end = (row + plan.task_rows).at_most(plan.rows)
         more = k.variable(row < end)
+        elements = [i8 if access.scalar is boolean else access.scalar for access in self.accesses]
         with k.repeat(more):
             places = [
-                Cursor(
-                    Pointer(addresses[i + 1], _stored(access.scalar)) + first_col * col_strides[i]
-                )
-                for i, access in enumerate(self.accesses)
+                Cursor(Pointer(addresses[i + 1], element) + first_col * col_strides[i])
+                for i, element in enumerate(elements)
             ]
             inner_rows, rest = k.variable(axes[0]), k.variable(row.get())
             with k.when(row > 0), k.loop(plan.axes, name="axis") as axis:
@@ -114,10 +111,6 @@ class RowChain:
                     place.advance(axes[i + 1])
             row += inner_rows
             more.set(row < end)
-
-
-def _stored(scalar: Scalar) -> Scalar:
-    return i8 if scalar is boolean else scalar
 
 
 class _RowEmitter:
@@ -142,11 +135,7 @@ class _RowEmitter:
     def compute(self) -> None:
         last = len(self.levels) - 1
         for level in range(max(self.levels) + 1):
-            singles = [
-                i
-                for i, value_level in enumerate(self.levels)
-                if value_level == level and not self.varies[i]
-            ]
+            singles = [i for i in range(last + 1) if self.levels[i] == level and not self.varies[i]]
             if reductions := [i for i in singles if self._reduces_row(i)]:
                 self._reduce(reductions)
             for number in singles:
@@ -206,10 +195,10 @@ class _RowEmitter:
 
     def _value(self, number: int, computed: dict[int, Value], col: Index, count: Index) -> Value:
         if number not in computed:
-            compute = (
-                self._load if number < self.inputs else partial(self._apply, computed=computed)
-            )
-            computed[number] = compute(number, col, count)
+            if number < self.inputs:
+                computed[number] = self._load(number, col, count)
+            else:
+                computed[number] = self._apply(number, col, count, computed)
         return computed[number]
 
     def _apply(self, number: int, col: Index, count: Index, computed: dict[int, Value]) -> Value:

@@ -18,23 +18,19 @@ def input_offset(target: Target) -> int:
     return 128 * (target.dot_product == "vnni")
 
 
-def _bitcast(value: Value, scalar: Scalar) -> Value:
+def _view(value: Value, scalar: Scalar) -> Value:
     lanes = value.lanes * value.scalar.size // scalar.size
     return value.k.value(scalar, lanes, f"bitcast {value.typed} to {scalar.vector_ir(lanes)}")
 
 
 def _vnni(weights: Value) -> Dot:
     name = f"llvm.x86.avx512.vpdpbusd.{32 * weights.lanes}"
-    return lambda sums, x: sums.k.call(
-        name, sums, _bitcast(x, i8), _bitcast(weights, i8), returns=sums
-    )
+    return lambda sums, x: sums.k.call(name, sums, _view(x, i8), _view(weights, i8), returns=sums)
 
 
 def _sdot(weights: Value) -> Dot:
     name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-    return lambda sums, x: sums.k.call(
-        name, sums, _bitcast(weights, i8), _bitcast(x, i8), returns=sums
-    )
+    return lambda sums, x: sums.k.call(name, sums, _view(weights, i8), _view(x, i8), returns=sums)
 
 
 def _avx2(weights: Value) -> Dot:
@@ -42,12 +38,12 @@ def _avx2(weights: Value) -> Dot:
 
     With the weight's sign moved to the input, they are at most 127 x 127.
     """
-    k, signed = weights.k, _bitcast(weights, i8)
+    k, signed = weights.k, _view(weights, i8)
     sizes = k.call("llvm.x86.avx2.psign.b", signed, signed, returns=signed)
     ones = k.constant(1, i16, 16)
 
     def dot(sums: Value, x: Value) -> Value:
-        flipped = k.call("llvm.x86.avx2.psign.b", _bitcast(x, i8), signed, returns=signed)
+        flipped = k.call("llvm.x86.avx2.psign.b", _view(x, i8), signed, returns=signed)
         pairs = k.call("llvm.x86.avx2.pmadd.ub.sw", sizes, flipped, returns=ones)
         return sums + k.call("llvm.x86.avx2.pmadd.wd", pairs, ones, returns=sums)
 
@@ -56,12 +52,12 @@ def _avx2(weights: Value) -> Dot:
 
 def _avx512(weights: Value) -> Dot:
     """As `_avx2`. No instruction moves signs in 512 bits, so a masked subtraction does."""
-    k, signed = weights.k, _bitcast(weights, i8)
+    k, signed = weights.k, _view(weights, i8)
     is_negative, ones = signed < 0, k.constant(1, i16, 32)
     sizes = (0 - signed).where(is_negative, signed)
 
     def dot(sums: Value, x: Value) -> Value:
-        flipped = (0 - _bitcast(x, i8)).where(is_negative, _bitcast(x, i8))
+        flipped = (0 - _view(x, i8)).where(is_negative, _view(x, i8))
         pairs = k.call("llvm.x86.avx512.pmaddubs.w.512", sizes, flipped, returns=ones)
         return sums + k.call("llvm.x86.avx512.pmaddw.d.512", pairs, ones, returns=sums)
 
@@ -78,11 +74,11 @@ def _signed_halves(value: Value, half: Scalar) -> list[Value]:
 
 
 def _portable(weights: Value) -> Dot:
-    even, odd = _signed_halves(_bitcast(weights, i16), i8)
+    even, odd = _signed_halves(_view(weights, i16), i8)
 
     def dot(sums: Value, x: Value) -> Value:
-        first, second = _signed_halves(_bitcast(x, i16), i8)
-        low, high = _signed_halves(_bitcast(first * even + second * odd, i32), i16)
+        first, second = _signed_halves(_view(x, i16), i8)
+        low, high = _signed_halves(_view(first * even + second * odd, i32), i16)
         return sums + (low + high)
 
     return dot
@@ -90,11 +86,5 @@ def _portable(weights: Value) -> Dot:
 
 def dot_with(weights: Value) -> Dot:
     """Each lane of `weights` holds one output's four."""
-    emitters = {
-        "vnni": _vnni,
-        "sdot": _sdot,
-        "avx512": _avx512,
-        "avx2": _avx2,
-        "portable": _portable,
-    }
-    return emitters[weights.k.target.dot_product](weights)
+    dots = {"vnni": _vnni, "sdot": _sdot, "avx512": _avx512, "avx2": _avx2, "portable": _portable}
+    return dots[weights.k.target.dot_product](weights)

@@ -27,10 +27,8 @@ def forward(call: SparseCall, activation: str | None, machine: Machine, sums: Ar
     """A call whose `SparseOperands` are still to be bound. `sums` are the `weight_sums`."""
     layout, problem = call.layout, call.problem(machine.threads)
     tile = tiles.tile(machine.target, layout.block[0], call.rows)
-    kernel, blocking = (
-        IntegerForward(call.spec, activation, tile),
-        tiles.blocking(problem, tile.height),
-    )
+    kernel = IntegerForward(call.spec, activation, tile)
+    blocking = tiles.blocking(problem, tile.height)
     sparse = SparseLaunch(kernel, call, blocking, machine, by_columns=False).call
     strips_together = tiles.strips_in_cache(problem, layout.grid[0])
     return replace(sparse, arguments=[*sparse.arguments, sums, strips_together])

@@ -77,12 +77,9 @@ class IntegerForward:
                         k.when(height.equals(candidate)),
                         k.loop(end, start=first, name="strip") as strip,
                     ):
-                        sums = Matrix(
-                            ctx.scratch.sums.to(i32) + (strip - first) * self.spec.rows, _CHUNK
-                        )
-                        self._sum(
-                            ctx, span, strip, candidate, panel.tile(index), tile_rows.first, sums
-                        )
+                        place = ctx.scratch.sums.to(i32) + (strip - first) * self.spec.rows
+                        sums, inputs = Matrix(place, _CHUNK), panel.tile(index)
+                        self._sum(ctx, span, strip, candidate, inputs, tile_rows.first, sums)
                 outs = first * self.spec.rows
                 count = (end * self.spec.rows).at_most(ctx.plan.outs) - outs
                 self._finish(ctx, tile_rows, rows.first, IndexRange(first, outs, count))
@@ -179,7 +176,6 @@ class IntegerForward:
             with k.loop(outs.count, step=lanes) as col:
                 total = sums.at(row, col).load(lanes).cast("sitofp", f32) * step
                 left = outs.count - col
-                total = activation(
-                    epilogue.apply(ctx, total, output_row, outs.first + col, left, None)
-                )
+                total = epilogue.apply(ctx, total, output_row, outs.first + col, left, None)
+                total = activation(total)
                 ctx.outputs.at(output_row, outs.first + col).store_first(left, total)

@@ -1,6 +1,6 @@
 """Kernels that measure memory: STREAM's, and a chase of pointers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -70,14 +70,9 @@ class StreamArrays:
     def probe(self, operation: str, *, bypasses_caches: bool = False) -> Probe:
         """From memory, Zen 4 is a fifth faster with 128-bit vectors, so both widths are tried."""
         is_far = operation != "touch" and 3 * self.size > cache_bytes(3)
-        kernels = (
-            Stream(operation, bypasses_caches, is_narrow)
-            for is_narrow in (False, True)[: 1 + is_far]
-        )
-        probes = [
-            Probe(kernel, self._data, self._count, self._machine.threads, self._machine)
-            for kernel in kernels
-        ]
+        kernel, machine = Stream(operation, bypasses_caches), self._machine
+        kernels = (kernel, replace(kernel, is_narrow=True))[: 1 + is_far]
+        probes = [Probe(kernel, self._data, self._count, machine) for kernel in kernels]
         return pick_fastest(probes) if is_far else probes[0]
 
     def bytes_moved(self, operation: str) -> int:
@@ -91,9 +86,8 @@ class StreamArrays:
         if operation == "dot":
             expected = self._passes * np.einsum("ti,ti->t", self._a, self._b)
             return int((probe.results.view(np.float64)[:, 0] != expected).sum())
-        of_a, of_b = {"copy": (1, 0), "scale": (0, SCALAR), "add": (1, 1), "triad": (1, SCALAR)}[
-            operation
-        ]
+        factors = {"copy": (1, 0), "scale": (0, SCALAR), "add": (1, 1), "triad": (1, SCALAR)}
+        of_a, of_b = factors[operation]
         parts = [np.s_[:, start : start + 2**14] for start in range(0, self._count, 2**14)]
         return sum(
             int(np.count_nonzero(self._c[part] != of_a * self._a[part] + of_b * self._b[part]))
@@ -123,7 +117,7 @@ class ChaseProbe(Probe):
         order = np.random.default_rng(0).permutation(len(lines))
         self._cycle, self.steps, self._taken = lines.ctypes.data + CACHE_LINE * order, steps, 0
         lines[order, 0] = np.roll(self._cycle, -1)
-        super().__init__(ChaseKernel(), lines, steps, 1, machine._replace(threads=1))
+        super().__init__(ChaseKernel(), lines, steps, machine._replace(threads=1))
         self.results.view(np.int64)[0, 0] = self._cycle[0]
 
     def __call__(self) -> None:

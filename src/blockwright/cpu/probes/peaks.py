@@ -87,15 +87,18 @@ class ReferenceKernel:
 
 
 class Probe:
-    """A kernel that takes its arguments with `read_arguments`, ready to be called."""
+    """A kernel that takes its arguments with `read_arguments`, ready to be called.
+
+    It has `rounds` tasks for each thread.
+    """
 
     def __init__(
-        self, kernel: Kernel, data: np.ndarray, amount: int, tasks: int, machine: Machine
+        self, kernel: Kernel, data: np.ndarray, amount: int, machine: Machine, rounds: int = 1
     ) -> None:
+        tasks = rounds * machine.threads
         self.results = np.zeros((tasks, _SLOT), np.float32)
-        self._call = Call(
-            machine.load_kernel(kernel, tasks, machine.threads), [data, amount, self.results]
-        )
+        header = machine.load_kernel(kernel, tasks, machine.threads)
+        self._call = Call(header, [data, amount, self.results])
         self._packed, self._run = self._call.packer()(), machine.pool.run
 
     def __call__(self) -> None:
@@ -108,11 +111,9 @@ class PeakProbe(Probe):
     def __init__(self, machine: Machine, steps: int = 10_000) -> None:
         sums, lanes = machine.target.registers * 3 // 4, machine.target.lanes(f32)
         # In many tasks, so that one slow core does not hold the peak down.
-        tasks = 32 * machine.threads
-        super().__init__(
-            MultiplyKernel(sums), np.ones(sums + lanes + 2, np.float32), steps, tasks, machine
-        )
-        self.flops = 2 * sums * lanes * steps * tasks
+        data = np.ones(sums + lanes + 2, np.float32)
+        super().__init__(MultiplyKernel(sums), data, steps, machine, rounds=32)
+        self.flops = 2 * sums * lanes * steps * len(self.results)
         self._lanes, self._total = lanes, sums * (steps + 1)
 
     def wrong_values(self) -> int:
@@ -128,7 +129,7 @@ class ReferenceProbe(Probe):
     def __init__(self, machine: Machine) -> None:
         data = aligned_empty((2**16,), np.dtype(np.float32))
         data[:] = 1
-        super().__init__(ReferenceKernel(), data, data.size, 16 * machine.threads, machine)
+        super().__init__(ReferenceKernel(), data, data.size, machine, rounds=16)
 
 
 def pick_fastest(probes: list[Probe]) -> Probe:
@@ -145,10 +146,7 @@ class ReadProbe:
         data = aligned_empty((count * machine.threads,), np.dtype(np.float32))
         data[:] = 1
         # From memory, Zen 4 reads two streams half as fast again as one. From L3, one is best.
-        probes = [
-            Probe(ReadKernel(streams), data, count, machine.threads, machine)
-            for streams in (1, 2, 4)
-        ]
+        probes = [Probe(ReadKernel(streams), data, count, machine) for streams in (1, 2, 4)]
         self._fastest = pick_fastest(probes)
         self.bytes, self.results = data.nbytes, self._fastest.results
 

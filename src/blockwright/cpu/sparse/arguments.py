@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
 from blockwright.cpu.common.matrix import IndexRange, Matrix
+from blockwright.cpu.common.panels import Panel
 from blockwright.jit.builder import Builder
 from blockwright.jit.call import Field, Ptr, add_task_parameters, read_record
 from blockwright.jit.pointers import Pointer
@@ -122,21 +123,16 @@ class SparseContext:
         self.operands: SparseOperands[Value] = read_record(
             SparseOperands, arguments + len(SparsePlan._fields) + len(SparseAreas._fields)
         )
-        self.extra_arguments = arguments + len(
-            SparsePlan._fields + SparseAreas._fields + SparseOperands._fields
-        )
+        fields = SparsePlan._fields + SparseAreas._fields + SparseOperands._fields
+        self.extra_arguments = arguments + len(fields)
         """Any arguments that only this kernel takes."""
-        self.task: SparseTask[Value] = read_record(
-            SparseTask, Pointer(self.plan.tasks, i64) + task * len(SparseTask._fields)
-        )
+        self.task = read_record(SparseTask[Value], Pointer(self.plan.tasks, i64), task)
         scratch = Pointer(self.operands.scratch, i8) + member * self.plan.scratch_stride
         # A thread's scratch begins with a note of what its panel holds.
         self._filled = scratch.to(i64)
         with k.when(task.equals(member)):
             self._filled[0] = -1
-        self.scratch: SparseAreas[Pointer] = SparseAreas(
-            *((scratch + offset).to(spec.real) for offset in offsets)
-        )
+        self.scratch = SparseAreas[Pointer](*((scratch + at).to(spec.real) for at in offsets))
         self.inputs = Matrix(Pointer(self.operands.inputs, spec.dtype), self.plan.inputs_stride)
         self.outputs = Matrix(Pointer(self.operands.outputs, spec.dtype), self.plan.outputs_stride)
         self.values = Pointer(self.operands.values, spec.stored)
@@ -183,6 +179,9 @@ class SparseContext:
         """The first block of a segment, and the one after its last."""
         at = Pointer(self.plan.bounds, i32) + (span.index * self.plan.strips + strip)
         return at[0], at[self.plan.strips]
+
+    def input_panel(self, span: IndexRange, tile_rows: int) -> Panel:
+        return Panel(self.k, self.scratch.panel, tile_rows, self.whole_blocks(span), span.first)
 
     def whole_blocks(self, span: IndexRange) -> Value:
         """The span's width with the padding of its last block."""

@@ -28,9 +28,8 @@ def apply(
     """What the finished sums of a row's `count` outputs from `first` become."""
     if ctx.spec.stored is q8:
         scales = Pointer(ctx.operands.scales, ctx.spec.real) + first
-        sums = sums * scales.load_first(count, sums.lanes) + _load_bias(
-            ctx, first, count, sums.lanes
-        )
+        sums = sums * scales.load_first(count, sums.lanes)
+        sums = sums + _load_bias(ctx, first, count, sums.lanes)
     if ctx.spec.residual:
         residual = Matrix(Pointer(ctx.operands.residual, ctx.spec.dtype), ctx.outputs.stride)
         sums = sums + residual.at(row, first).load_first(count, sums.lanes)

@@ -49,9 +49,7 @@ class SparseForward:
         with ctx.panels() as rows:
             tiles = RowTiles(ctx, rows, self.tile.heights)
             with ctx.spans() as span:
-                panel = Panel(
-                    k, ctx.scratch.panel, self.tile.height, ctx.whole_blocks(span), span.first
-                )
+                panel = ctx.input_panel(span, self.tile.height)
                 with ctx.unless_filled(rows, span), k.loop(tiles.count, name="pack") as index:
                     first = tiles.starts[index]
                     source = ctx.inputs.from_(rows.first + first, span.first)
@@ -70,10 +68,8 @@ class SparseForward:
         panel: Panel,
     ) -> None:
         k, task, tile, width = ctx.k, ctx.task, self.tile, self._reader.width
-        is_first_span, is_last_span = (
-            span.index.equals(task.first_span),
-            (span.index + 1).equals(task.end_span),
-        )
+        is_first_span = span.index.equals(task.first_span)
+        is_last_span = (span.index + 1).equals(task.end_span)
         place = (strip.index - task.first_strip).where(~(is_first_span & is_last_span), 0)
         sums = Matrix(ctx.scratch.sums + place * tiles.padded_rows * width, width)
         outputs = ctx.outputs.from_(rows.first, strip.first)

@@ -43,12 +43,8 @@ class SparseInputGrad:
         height, tiles = self.tile.height, ceil_div(extents.rows, self.tile.height)
         panel = Panel.size(height, tiles, round_up(extents.span_cols, self._drained_at_once))
         strip = Panel.size(height, 1, self.spec.rows)
-        return SparseAreas(
-            panel,
-            strip,
-            extents.segment_blocks * self.spec.cols,
-            *self._reader.scratch(extents.segment_blocks),
-        )
+        columns = extents.segment_blocks * self.spec.cols
+        return SparseAreas(panel, strip, columns, *self._reader.scratch(extents.segment_blocks))
 
     def emit(self, k: Builder) -> None:
         k.prefetches = self.tile.prefetch
@@ -77,9 +73,8 @@ class SparseInputGrad:
         # Enough for the next segment to arrive within two tiles.
         lines = ceil_div(tile.columns * outs * self.spec.dtype.size, 2 * CACHE_LINE)
         lines = min(lines, _MOST_PREFETCHES)
-        prefetcher = SegmentPrefetcher(
-            ctx, span, strip, tiles * segment.depth * lines // tile.columns
-        )
+        fetches = tiles * segment.depth * lines // tile.columns
+        prefetcher = SegmentPrefetcher(ctx, span, strip, fetches)
         with k.loop(tiles, name="tile") as index:
             first, tile_sums = index * tile.height, sums.tile(index)
             source, left = ctx.outputs.from_(rows.first + first, strip.first), rows.count - first

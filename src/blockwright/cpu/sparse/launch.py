@@ -57,17 +57,9 @@ class SparseCall(NamedTuple):
     def spec(self) -> SparseSpec:
         (outs, ins), (rows, cols) = self.layout.shape, self.layout.block
         row_major = self.row_major and rows > 1 and cols > 1
-        return SparseSpec(
-            self.dtype,
-            rows,
-            cols,
-            self.gated,
-            row_major,
-            outs % rows > 0,
-            ins % cols > 0,
-            self.storage,
-            self.residual,
-        )
+        ragged_outs, ragged_ins = outs % rows > 0, ins % cols > 0
+        flags = self.gated, row_major, ragged_outs, ragged_ins
+        return SparseSpec(self.dtype, rows, cols, *flags, self.storage, self.residual)
 
     def problem(self, threads: int) -> ProductSizes:
         (outs, ins), (rows, cols) = self.layout.shape, self.layout.block
@@ -132,13 +124,9 @@ def forward(
         blocking = rules.one_row_at_a_time(problem, choice)
     else:
         most_rows = rules.most_forward_rows(machine.target, problem, call.layout.block[0])
+        height = kernel.tile.height
         blocking = rules.panels_and_spans(
-            problem,
-            kernel.tile.height,
-            split_rows=True,
-            by_columns=False,
-            choice=choice,
-            most_rows=most_rows,
+            problem, height, split_rows=True, by_columns=False, choice=choice, most_rows=most_rows
         )
     return SparseLaunch(kernel, call, blocking, machine, by_columns=False)
 

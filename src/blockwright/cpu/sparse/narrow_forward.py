@@ -46,9 +46,8 @@ class NarrowForward:
         k.prefetches = self.tile.prefetch
         outs = ctx.task_outs()
         padded = (ctx.task.end_strip - ctx.task.first_strip) * self.spec.rows
-        sums = Panel(
-            k, ctx.scratch.sums, height, (padded + (group - 1)) // group * group, outs.first
-        )
+        padded = (padded + (group - 1)) // group * group
+        sums = Panel(k, ctx.scratch.sums, height, padded, outs.first)
 
         def finish(row: Value, col: Value, totals: Value) -> Value:
             place = rows.first + row, outs.first + col, outs.count - col
@@ -61,7 +60,7 @@ class NarrowForward:
                 bias = epilogue.initial_sums(ctx, outs.first + out, inside, 1)
                 sums.tile(index).at(outs.first + out).store(bias.splat(height))
             with ctx.spans() as span:
-                panel = Panel(k, ctx.scratch.panel, height, ctx.whole_blocks(span), span.first)
+                panel = ctx.input_panel(span, height)
                 panel.fill(ctx.inputs.from_(rows.first, span.first), rows.count, span.count)
                 with ctx.strips() as strip:
                     segment = self._reader.read(ctx, span, strip)

@@ -46,21 +46,14 @@ class Sampled:
         height, tiles = self.tile.height, ceil_div(extents.rows, self.tile.height)
         staged = extents.segment_blocks if self._stages else 0
         panel, strip = (Panel.size(height, tiles, n) for n in (extents.span_cols, self._width))
-        return SparseAreas(
-            panel,
-            strip,
-            extents.segment_blocks * self.spec.cols,
-            staged * self.spec.cols * self._width,
-            staged,
-        )
+        columns = extents.segment_blocks * self.spec.cols
+        return SparseAreas(panel, strip, columns, staged * self.spec.cols * self._width, staged)
 
     def emit(self, k: Builder) -> None:
         k.prefetches = self.tile.prefetch
         ctx = SparseContext(k, self.spec)
         with ctx.spans() as span, ctx.panels() as rows:
-            inputs = Panel(
-                k, ctx.scratch.panel, self.tile.height, ctx.whole_blocks(span), span.first
-            )
+            inputs = ctx.input_panel(span, self.tile.height)
             with ctx.unless_filled(rows, span):
                 self._fill(inputs, ctx.inputs, self.inputs_transposed, rows, span)
             with ctx.strips() as strip:
@@ -95,12 +88,9 @@ class Sampled:
         if self._stages:
             segment = self._stage(ctx, segment, first, end)
         with k.when(segment.count > 0, likely=True):
-            make_emitter = (
-                self._tile_along_batch if self.tile.along_batch else self._tile_along_outs
-            )
             segment = segment.by_column(ctx.scratch.sums)
-            emit_tile = make_emitter(ctx, rows, strip, inputs)
-
+            prepare = self._tile_along_batch if self.tile.along_batch else self._tile_along_outs
+            emit_tile = prepare(ctx, rows, strip, inputs)
             fetch = self._choose_prefetch(ctx, rows, strip, inputs, segment)
 
             def emit_group(position: Value, count: int, repeated: Value) -> None:
@@ -130,9 +120,8 @@ class Sampled:
         """What to prefetch before the whole tile at a position."""
         count, outs = self.tile.columns, self.spec.rows
         if self.tile.fetches_outputs and not self.outputs_transposed:
-            prefetcher = RowPrefetcher(
-                ctx.outputs.from_(rows.first, strip.first + outs), rows.count, outs
-            )
+            next_outputs = ctx.outputs.from_(rows.first, strip.first + outs)
+            prefetcher = RowPrefetcher(next_outputs, rows.count, outs)
             share = rows.count * count // segment.depth + 1
 
             def fetch_outputs(_: Value) -> None:

@@ -182,20 +182,20 @@ def clear_padding(ctx: SparseContext, block: Matrix, strip: IndexRange, block_co
 
 
 class SegmentPrefetcher:
-    """Fetches the next strip's weights a little at a time, in about `chances` calls.
+    """Fetches the next strip's weights a little at a time, in about `fetches` calls.
 
     Otherwise the first tile of a panel waits for memory, and the others leave it idle.
     """
 
     def __init__(
-        self, ctx: SparseContext, span: IndexRange, strip: IndexRange, chances: Value
+        self, ctx: SparseContext, span: IndexRange, strip: IndexRange, fetches: Value
     ) -> None:
         spec = ctx.spec
         first, end = ctx.bounds(span, (strip.index + 1).at_most(ctx.task.end_strip - 1))
         self._next = Cursor((ctx.values + first * spec.size).to(i8))
         size = (end - first) * (spec.size * spec.stored.size)
         # Frozen, or LLVM works the minimum out again in every turn of the inner loop.
-        self._stride = (size // chances.at_least(1) + 1).at_most(CACHE_LINE).freeze()
+        self._stride = (size // fetches.at_least(1) + 1).at_most(CACHE_LINE).freeze()
 
     def fetch(self, lines: int = 1) -> None:
         for _ in range(lines):

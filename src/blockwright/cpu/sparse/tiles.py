@@ -121,7 +121,9 @@ def forward_tile(
         heights = heights[:-1]
     if rows <= 2 or rows <= 4 < heights[0]:
         heights = (2 if rows <= 2 else 4,)
-    tile = ForwardTile(heights, vectors, lanes, choice.unrolled(unroll), choice.prefetch == "on")
+    tile = ForwardTile(
+        heights, vectors, lanes, choice.unroll_factor(unroll), choice.prefetch == "on"
+    )
     if target.waits_for_loads and heights[-1] >= 8:
         # On Zen 5, pairs gain 10 points of peak, and the fetches up to 20 on weights past L3.
         return replace(tile, paired=vectors == 1, fetches=tile.unroll)
@@ -137,12 +139,12 @@ def matvec_tile(target: Target, real: Scalar, block: Pair, choice: Choice = RULE
     ways = 1 if fold > block[1] else min(max(SUMS_IN_FLIGHT // vectors, 1), 4)
     ways = max(ways // 2, 1) if choice.tile == "other" else ways
     return MatvecTile(
-        width, fold, ways, lanes, fold * choice.unrolled(ways), choice.prefetch == "on"
+        width, fold, ways, lanes, fold * choice.unroll_factor(ways), choice.prefetch == "on"
     )
 
 
 def narrow_forward_tile(target: Target, real: Scalar, choice: Choice = RULE) -> BatchTile:
-    return BatchTile(SUMS_IN_FLIGHT // 2, 2, target.lanes(real), choice.unrolled(4))
+    return BatchTile(SUMS_IN_FLIGHT // 2, 2, target.lanes(real), choice.unroll_factor(4))
 
 
 def input_grad_tile(target: Target, real: Scalar, rows: int, choice: Choice = RULE) -> BatchTile:
@@ -154,7 +156,7 @@ def input_grad_tile(target: Target, real: Scalar, rows: int, choice: Choice = RU
     columns = min(_most_rows(target, vectors), 8)
     columns -= choice.tile == "other"
     unroll = 4 if target.waits_for_loads else 8
-    return BatchTile(columns, vectors, lanes, choice.unrolled(unroll), choice.prefetch == "on")
+    return BatchTile(columns, vectors, lanes, choice.unroll_factor(unroll), choice.prefetch == "on")
 
 
 def sampled_tile(target: Target, real: Scalar, block: Pair, choice: Choice = RULE) -> SampledTile:
