@@ -79,9 +79,7 @@ def fail(step: Value, detail: Value) -> None:
     record[_FAILURE], record[_DETAIL] = step, detail
 
 
-def _read_arguments(
-    k: Builder,
-) -> tuple[Pointer, Value, StreamArguments[Value], RequestRecord[Value]]:
+def _read_stream(k: Builder) -> tuple[Pointer, Value, StreamArguments[Value], RequestRecord[Value]]:
     arguments, task, _ = add_task_parameters(k)
     streams: StreamArguments[Value] = read_record(StreamArguments, arguments)
     return arguments, task, streams, read_record(RequestRecord, Pointer(streams.request, i64))
@@ -99,7 +97,7 @@ class RunStream:
     name = "run_stream"
 
     def emit(self, k: Builder) -> None:
-        arguments, task, streams, request = _read_arguments(k)
+        arguments, task, streams, request = _read_stream(k)
         current = k.variable((arguments + len(StreamArguments._fields))[task])
         more = k.variable(~current.equals(0) & _is_not_cancelled(k, streams))
         with k.repeat(more):
@@ -139,11 +137,11 @@ class RunStream:
                 to[0] = k.call(clock, returns=k.index(0))
 
 
-def _read_control_arguments(
+def _read_control(
     k: Builder,
 ) -> tuple[StreamArguments[Value], Callable[[Value], None], Callable[[], Value]]:
     """The arguments, a function that runs one of the streams, and one that reads the flag."""
-    arguments, _, streams, request = _read_arguments(k)
+    arguments, _, streams, request = _read_stream(k)
 
     def run(stream: Value) -> None:
         k.call_void(Pointer(request.run_stream, i8), arguments.address, stream, k.index(0))
@@ -158,7 +156,7 @@ class Branch:
     name = "branch"
 
     def emit(self, k: Builder) -> None:
-        _, run, flag = _read_control_arguments(k)
+        _, run, flag = _read_control(k)
         run(k.index(0).where(flag(), 1))
 
 
@@ -169,7 +167,7 @@ class WhileLoop:
     name = "loop"
 
     def emit(self, k: Builder) -> None:
-        streams, run, flag = _read_control_arguments(k)
+        streams, run, flag = _read_control(k)
 
         def may_continue() -> Value:
             return _is_not_cancelled(k, streams) & Pointer(streams.owner, i64)[_FAILURE].equals(0)

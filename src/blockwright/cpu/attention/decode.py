@@ -59,14 +59,14 @@ class Decode:
             with k.loop(queries.count, name="query") as i, k.loop(plan.share, name="head") as h:
                 number = i * plan.share + h
                 q = ctx.area(0) + number * (sum(self._sizes) + _SPARE)
-                state = q, q + self._sizes[0], q + sum(self._sizes)
+                state = q, q + self._sizes[0], q + sum(self._sizes), zeros
                 head = Head(leader.batch, leader.number + h)
                 yield _DecodedQuery(ctx, head, queries.part(i, 1), number.equals(0), *state)
 
         with for_each_query() as query:
             query.begin()
         with ctx.key_blocks(leader, row) as keys, for_each_query() as query:
-            query.attend(keys, zeros)
+            query.attend(keys)
         with for_each_query() as query:
             query.finish()
 
@@ -81,6 +81,8 @@ class _DecodedQuery:
     q: Pointer
     out: Pointer
     statistics: Pointer
+    zeros: Pointer
+    """A row of values that stands in for one that is masked."""
 
     def begin(self) -> None:
         ctx, spec = self.ctx, self.ctx.spec
@@ -90,7 +92,7 @@ class _DecodedQuery:
         self.out.store(ctx.k.constant(0, spec.real, spec.padded_size(spec.value_size)))
         self.statistics[0], self.statistics[1] = lowest(spec.real), 0
 
-    def attend(self, keys: Keys, zeros: Pointer) -> None:
+    def attend(self, keys: Keys) -> None:
         ctx, k = self.ctx, self.ctx.k
         visible = Visibility(ctx, keys, self.query)
         all_keys, all_values = (ctx.matrix(name, ctx.key_head(self.head)) for name in (K, V))
@@ -99,7 +101,7 @@ class _DecodedQuery:
             values = all_values.from_(keys.first)
             self._score(all_keys.from_(keys.first), values, visible, scores)
             decay = self._softmax(keys, visible, scores)
-            self._add_values(values, all_keys.from_(keys.next_first), visible, scores, decay, zeros)
+            self._add_values(values, all_keys.from_(keys.next_first), visible, scores, decay)
 
     def _score(self, keys: Matrix, values: Matrix, visible: Visibility, scores: Pointer) -> None:
         k, spec = self.ctx.k, self.ctx.spec
@@ -147,13 +149,7 @@ class _DecodedQuery:
         return decay
 
     def _add_values(
-        self,
-        values: Matrix,
-        next_keys: Matrix,
-        visible: Visibility,
-        weights: Pointer,
-        decay: Value,
-        zeros: Pointer,
+        self, values: Matrix, next_keys: Matrix, visible: Visibility, weights: Pointer, decay: Value
     ) -> None:
         k, spec = self.ctx.k, self.ctx.spec
         lanes = k.target.lanes(spec.real)
@@ -163,8 +159,8 @@ class _DecodedQuery:
             for masked, applies in visible.cases():
                 with k.when(applies), k.loop(visible.end, start=visible.first, name="mix") as key:
                     row = values.at(key)
-                    if masked:  # what is not seen may be NaN
-                        row = row.where(visible.words[key] > 0, zeros)
+                    if masked:  # a masked value may be NaN
+                        row = row.where(visible.words[key] > 0, self.zeros)
                     elif first == 0:
                         with k.when(self.is_first_reader):
                             fetch_row(next_keys.at(key), spec.head_dim)

@@ -25,6 +25,8 @@ from blockwright.layout import Mask
 
 _DROPOUT_STEPS = 2**31
 
+_RowKernel = Attend | ScoreBlocks | WeightedSum | Softmax
+
 
 def block_rows_touched(mask: Mask, q_offset: int, q_len: int) -> range:
     return range(q_offset // mask.block[0], ceil_div(q_offset + q_len, mask.block[0]))
@@ -122,10 +124,7 @@ class AttentionLaunch:
 
 
 def _by_rows(
-    kernel: Attend | ScoreBlocks | WeightedSum | Softmax,
-    call: AttentionCall,
-    machine: Machine,
-    tensors: int,
+    kernel: _RowKernel, call: AttentionCall, machine: Machine, tensors: int
 ) -> AttentionLaunch:
     rows, heads = len(call.rows), call.batch * call.heads
     share = rules.rows_per_task(rows, heads, call.threads(machine))

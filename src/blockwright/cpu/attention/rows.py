@@ -44,14 +44,9 @@ class QueryRows:
     """A block row's queries as [column tile][query][feature]."""
 
     def __init__(
-        self,
-        ctx: AttentionContext,
-        tile: AttentionTile,
-        start: Pointer,
-        queries: Queries,
-        size: int,
+        self, ctx: AttentionContext, tile: AttentionTile, area: Pointer, row: Queries, size: int
     ) -> None:
-        self._ctx, self._tile, self._start, self._queries = ctx, tile, start, queries
+        self._ctx, self._tile, self._start, self._queries = ctx, tile, area, row
         self._size, self._vectors = size, ceil_div(size, tile.lanes)
 
     def _columns(self, first: Index, vectors: int) -> Matrix:

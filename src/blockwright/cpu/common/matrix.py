@@ -25,7 +25,7 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class IndexRange:
+class Range:
     """The `index`th range of rows or columns: `count` of them from `first`, inside the matrix."""
 
     index: Value

@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple
 
 from blockwright.cpu.common import panels
 from blockwright.cpu.common.activations import ACTIVATIONS
-from blockwright.cpu.common.matrix import IndexRange, Matrix
+from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.jit.builder import Builder
 from blockwright.jit.call import Double, Field, Ptr, add_task_parameters, decode_double, read_record
 from blockwright.jit.pointers import Pointer
@@ -122,12 +122,12 @@ class DenseContext:
         return self._w.from_(col, depth) if self.spec.w_transposed else self._w.from_(depth, col)
 
     @contextmanager
-    def depths(self) -> Iterator[tuple[IndexRange, Value, Value]]:
+    def depths(self) -> Iterator[tuple[Range, Value, Value]]:
         """Each run of the depth, and whether it is the first and the last. There is always one."""
         step = self._depth_step
         with self.k.loop(self._depth.at_least(1), step=step, name="depth") as first:
             left = self._depth - first
-            yield IndexRange(first, first, left.at_most(step)), first.equals(0), left <= step
+            yield Range(first, first, left.at_most(step)), first.equals(0), left <= step
 
     def finish(self, sums: Matrix, first: Index, rows: Value, *, flat: bool = False) -> None:
         """result = alpha sums + beta result, from row `first`. With beta 0, it is not read.
@@ -179,8 +179,8 @@ class DenseContext:
         return ACTIVATIONS[self.spec.activation](total.get())
 
 
-def _split_task(task: Value, size: Value, step: Value) -> tuple[IndexRange, Value]:
+def _split_task(task: Value, size: Value, step: Value) -> tuple[Range, Value]:
     """The run of one dimension that a task number names, and the rest of that number."""
     parts = (size + step - 1) // step
     first = task % parts * step
-    return IndexRange(task % parts, first, (size - first).at_most(step)), task // parts
+    return Range(task % parts, first, (size - first).at_most(step)), task // parts

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from blockwright.core.integers import ceil_div, round_up
 from blockwright.cpu.common import panels
-from blockwright.cpu.common.matrix import IndexRange, Matrix
+from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.microkernel import TileSums
 from blockwright.cpu.common.panels import Panel
 from blockwright.cpu.common.tiles import DenseTile
@@ -25,6 +25,7 @@ _ROWS_AHEAD = 4  # while w is packed
 
 InputAt = Callable[[Value, int, int], Value]
 """Loads x for (a depth, a constant step past it, a row of the tile)."""
+TileInputs = tuple[InputAt, "_InputPrefetcher"]
 
 
 @dataclass(frozen=True)
@@ -69,13 +70,13 @@ class Gemm:
             packed = Panel(k, ctx.scratch.packed, tile.width, depth.count)
             self._pack(ctx, packed, depth)
             with k.loop(ctx.rows.count, step=self._band, name="band") as first:
-                band = IndexRange(first, first, (ctx.rows.count - first).at_most(self._band))
+                band = Range(first, first, (ctx.rows.count - first).at_most(self._band))
                 sums = Matrix(ctx.scratch.sums, pitch).from_(first.where(~(is_first & is_last), 0))
                 self._emit_band(ctx, band, depth, packed, sums, zeros, is_first)
                 with k.when(is_last):
                     ctx.finish(sums, band.first, band.count)
 
-    def _pack(self, ctx: DenseContext, packed: Panel, depth: IndexRange) -> None:
+    def _pack(self, ctx: DenseContext, packed: Panel, depth: Range) -> None:
         k, w, cols, width = ctx.k, ctx.w_from(depth.first), ctx.cols.count, self.tile.width
         if self.spec.w_transposed:
             packed.fill(w, cols, depth.count)
@@ -88,8 +89,8 @@ class Gemm:
     def _emit_band(
         self,
         ctx: DenseContext,
-        band: IndexRange,
-        depth: IndexRange,
+        band: Range,
+        depth: Range,
         packed: Panel,
         sums: Matrix,
         zeros: Pointer,
@@ -100,7 +101,7 @@ class Gemm:
             self._copy_band(ctx, band, depth)
         with k.loop(band.count, step=tile.height, name="tile") as row:
             locate_inputs = self._from_band if self.spec.x_transposed else self._from_rows
-            input_at, prefetcher = locate_inputs(ctx, band, row, depth)
+            inputs = locate_inputs(ctx, band, row, depth)
             with k.loop(ctx.cols.count, step=tile.width, name="chunk") as col:
                 sink, weights = sums.from_(row, col), packed.tile(col // tile.width)
                 source = Matrix(zeros, 0).where(is_first, sink)
@@ -112,20 +113,15 @@ class Gemm:
                     with k.when(fits, likely=vectors == tile.vectors):
                         ways = tile.ways(vectors)
                         totals = TileSums(k, self.spec.real, tile.height, vectors, tile.lanes, ways)
-                        self._multiply(k, totals, weights, input_at, depth.count, prefetcher, col)
+                        self._multiply(totals, weights, inputs, depth.count, col)
                         # Added last, so that rounding errors grow with one step, not the depth.
                         totals.store(sink, plus=source)
 
     def _multiply(
-        self,
-        k: Builder,
-        totals: TileSums,
-        weights: Matrix,
-        input_at: InputAt,
-        depth: Value,
-        prefetcher: "_InputPrefetcher",
-        col: Value,
+        self, totals: TileSums, weights: Matrix, inputs: TileInputs, depth: Value, col: Value
     ) -> None:
+        k, (input_at, prefetcher) = depth.k, inputs
+
         def step(first: Value, count: int) -> None:
             for turn in range(count):
                 at = weights.from_(first).at(turn)
@@ -142,10 +138,10 @@ class Gemm:
         with k.loop(depth, start=whole, name="inner.tail") as first:
             step(first, 1)
 
-    def _band_tile(self, ctx: DenseContext, depth: IndexRange, index: Index) -> Matrix:
+    def _band_tile(self, ctx: DenseContext, depth: Range, index: Index) -> Matrix:
         return Panel(ctx.k, ctx.scratch.copied, self._pitch, depth.count).tile(index)
 
-    def _copy_band(self, ctx: DenseContext, band: IndexRange, depth: IndexRange) -> None:
+    def _copy_band(self, ctx: DenseContext, band: Range, depth: Range) -> None:
         k, source, height = ctx.k, ctx.x_from(band.first, depth.first), self.tile.height
         with k.when(band.count.equals(self._band), likely=True), k.loop(depth.count) as step:
             for index in range(BAND_TILES):
@@ -157,9 +153,7 @@ class Gemm:
             rows = source.at(step, row).load_first(band.count - row, self._pitch)
             self._band_tile(ctx, depth, row // height).at(step).store(rows)
 
-    def _from_band(
-        self, ctx: DenseContext, band: IndexRange, row: Value, depth: IndexRange
-    ) -> tuple[InputAt, "_InputPrefetcher"]:
+    def _from_band(self, ctx: DenseContext, band: Range, row: Value, depth: Range) -> TileInputs:
         inputs = self._band_tile(ctx, depth, row // self.tile.height)
         # Each tile fetches its share of the next band's stored rows.
         share = row // self.tile.height * (depth.count // _LINE)
@@ -169,9 +163,7 @@ class Gemm:
         prefetcher = _InputPrefetcher(lines, ceil_div(self._band, per_line), following.stride)
         return lambda first, turn, r: inputs.from_(first).at(turn)[r], prefetcher
 
-    def _from_rows(
-        self, ctx: DenseContext, band: IndexRange, row: Value, depth: IndexRange
-    ) -> tuple[InputAt, "_InputPrefetcher"]:
+    def _from_rows(self, ctx: DenseContext, band: Range, row: Value, depth: Range) -> TileInputs:
         k, height = ctx.k, self.tile.height
         source = ctx.x_from(band.first, depth.first)
         lines = panels.row_pointers(source, row, band.count, height)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from blockwright.cpu.common import panels
-from blockwright.cpu.common.matrix import IndexRange, Matrix
+from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.prefetch import fetch_row
 from blockwright.cpu.dense.arguments import DenseAreas, DenseContext, GemmSpec
 from blockwright.cpu.dense.tiles import DenseBlocking, GemvTile
@@ -37,7 +37,7 @@ class Gemv:
                 self._add_dot_products(ctx, depth)
         ctx.finish(Matrix(ctx.scratch.sums, 1), 0, ctx.rows.count, flat=True)
 
-    def _pack(self, ctx: DenseContext, depth: IndexRange) -> None:
+    def _pack(self, ctx: DenseContext, depth: Range) -> None:
         k, w, packed, width = ctx.k, ctx.w_from(depth.first), ctx.scratch.packed, self.tile.width
         if self.spec.w_transposed:
             with k.loop(depth.count, step=width, name="pack") as i:
@@ -46,7 +46,7 @@ class Gemv:
             with k.loop(depth.count, name="pack") as i:
                 packed[i] = w.at(i).load()
 
-    def _add_dot_products(self, ctx: DenseContext, depth: IndexRange) -> None:
+    def _add_dot_products(self, ctx: DenseContext, depth: Range) -> None:
         k, width, streams = ctx.k, self.tile.width, self.tile.streams
         x, whole = ctx.x_from(0, depth.first), depth.count // width * width
         k.require_registers((streams + 1) * self.tile.vectors + 1)
@@ -67,7 +67,7 @@ class Gemv:
                 sums = ctx.scratch.sums + first
                 sums[row] = sums[row] + total.fold(1)
 
-    def _add_scaled_rows(self, ctx: DenseContext, depth: IndexRange) -> None:
+    def _add_scaled_rows(self, ctx: DenseContext, depth: Range) -> None:
         k, width, streams = ctx.k, self.tile.width, self.tile.streams
         x, rows = ctx.x_from(0, depth.first), ctx.rows.count
         whole, grouped = rows // width * width, depth.count // streams * streams

@@ -19,6 +19,9 @@ from blockwright.jit.call import Argument, Call, runtime_arguments
 from blockwright.jit.target import Target
 from blockwright.tuning.choice import RULE, Choice
 
+Views = tuple[View, View, View]
+"""x, w and the result, in the kernel's orientation."""
+
 
 class Epilogue(NamedTuple):
     activation: str | None
@@ -30,7 +33,7 @@ class _DenseStage:
     def __init__(
         self,
         kernel: Gemm | Gemv,
-        views: tuple[View, View, View],
+        views: Views,
         blocking: tiles.DenseBlocking,
         machine: Machine,
         items: np.ndarray | None = None,
@@ -106,21 +109,16 @@ class DenseLaunch:
             self._product = _DenseStage(self.kernel, (x, w, result), self.blocking, machine)
             self._shared_bytes = self._ones_address = 0
         else:
-            self._split_depth(x, w, result, epilogue, machine, choice)
+            self._split_depth((x, w, result), epilogue, machine, choice)
         stages = filter(None, (self._product, self._total))
         self.scratch_bytes = self._shared_bytes + max(stage.call.scratch_bytes for stage in stages)
         self._run = machine.pool.run
 
     def _split_depth(
-        self,
-        x: View,
-        w: View,
-        result: View,
-        epilogue: Epilogue | None,
-        machine: Machine,
-        choice: Choice,
+        self, views: Views, epilogue: Epilogue | None, machine: Machine, choice: Choice
     ) -> None:
         """Each part of the depth gets sums of its own. A product with ones then adds them up."""
+        x, w, result = views
         parts, real = self.blocking.depth_parts, x.dtype.widened
         # In the result's order, so that each of its stored rows is one item of the second call.
         transposed = self.kernel.spec.result_transposed

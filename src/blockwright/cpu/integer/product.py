@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from blockwright.core.integers import ceil_div
 from blockwright.cpu.common import pairing
 from blockwright.cpu.common.activations import ACTIVATIONS, rough_gelu
-from blockwright.cpu.common.matrix import IndexRange, Matrix
+from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.panels import Panel
 from blockwright.cpu.common.prefetch import fetch_stream
 from blockwright.cpu.integer import quantising
@@ -82,15 +82,15 @@ class IntegerForward:
                         self._sum(ctx, span, strip, candidate, inputs, tile_rows.first, sums)
                 outs = first * self.spec.rows
                 count = (end * self.spec.rows).at_most(ctx.plan.outs) - outs
-                self._finish(ctx, tile_rows, rows.first, IndexRange(first, outs, count))
+                self._finish(ctx, tile_rows, rows.first, Range(first, outs, count))
 
     @staticmethod
-    def _rows_of(rows: IndexRange, tiles: RowTiles, index: Value) -> IndexRange:
+    def _rows_of(rows: Range, tiles: RowTiles, index: Value) -> Range:
         """Counted within the panel."""
         first = tiles.starts[index]
-        return IndexRange(index, first, tiles.starts[index + 1].at_most(rows.count) - first)
+        return Range(index, first, tiles.starts[index + 1].at_most(rows.count) - first)
 
-    def _fill(self, ctx: SparseContext, panel: Panel, rows: IndexRange, panel_start: Value) -> None:
+    def _fill(self, ctx: SparseContext, panel: Panel, rows: Range, panel_start: Value) -> None:
         k, staged = ctx.k, Matrix(ctx.scratch.staged, panel.cols + quantising.SLACK // WORD + 1)
         with k.loop(rows.count, name="row") as row:
             source = ctx.inputs.at(panel_start + rows.first + row)
@@ -103,7 +103,7 @@ class IntegerForward:
     def _sum(
         self,
         ctx: SparseContext,
-        span: IndexRange,
+        span: Range,
         strip: Value,
         height: int,
         inputs: Matrix,
@@ -163,9 +163,7 @@ class IntegerForward:
             for total, dot in zip(sums, dots, strict=True):
                 total.set(dot(total.get(), x))
 
-    def _finish(
-        self, ctx: SparseContext, rows: IndexRange, panel_start: Value, outs: IndexRange
-    ) -> None:
+    def _finish(self, ctx: SparseContext, rows: Range, panel_start: Value, outs: Range) -> None:
         k, lanes = ctx.k, 2 * ctx.k.target.lanes(f32)
         sums = Matrix(ctx.scratch.sums.to(i32), _CHUNK)
         # The exact one takes nearly as long as a sparse layer's sums, whose error is far larger.

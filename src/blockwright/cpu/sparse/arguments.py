@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
-from blockwright.cpu.common.matrix import IndexRange, Matrix
+from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.panels import Panel
 from blockwright.jit.builder import Builder
 from blockwright.jit.call import Field, Ptr, add_task_parameters, read_record
@@ -140,50 +140,50 @@ class SparseContext:
         self.block_cols = Pointer(self.plan.block_cols, i32)
 
     @contextmanager
-    def panels(self) -> Iterator[IndexRange]:
+    def panels(self) -> Iterator[Range]:
         task, height = self.task, self.plan.panel_rows
         with self.k.loop(task.end_row, start=task.first_row, step=height, name="panel") as row:
-            yield IndexRange(row - task.first_row, row, (task.end_row - row).at_most(height))
+            yield Range(row - task.first_row, row, (task.end_row - row).at_most(height))
 
     @contextmanager
-    def spans(self) -> Iterator[IndexRange]:
+    def spans(self) -> Iterator[Range]:
         with self.k.loop(self.task.end_span, start=self.task.first_span, name="span") as index:
             edges = Pointer(self.plan.span_edges, i32) + index
             first, end = (edges[i] * self.spec.cols for i in (0, 1))
-            yield IndexRange(index, first, end.at_most(self.plan.ins) - first)
+            yield Range(index, first, end.at_most(self.plan.ins) - first)
 
     @contextmanager
-    def strips(self) -> Iterator[IndexRange]:
+    def strips(self) -> Iterator[Range]:
         with self.k.loop(self.task.end_strip, start=self.task.first_strip, name="strip") as index:
             first = index * self.spec.rows
             count = self.k.index(self.spec.rows)
             if self.spec.ragged_outs:
                 count = (self.plan.outs - first).at_most(count)
-            yield IndexRange(index, first, count)
+            yield Range(index, first, count)
 
     @contextmanager
-    def unless_filled(self, rows: IndexRange, span: IndexRange) -> Iterator[None]:
+    def unless_filled(self, rows: Range, span: Range) -> Iterator[None]:
         """Skip the block if this thread's last task left the same inputs in its panel."""
         filled = self._filled
         with self.k.when(~(filled[0].equals(rows.first) & filled[1].equals(span.index))):
             yield
             filled[0], filled[1] = rows.first, span.index
 
-    def task_outs(self) -> IndexRange:
+    def task_outs(self) -> Range:
         """The outputs of all this task's strips."""
         first = self.task.first_strip * self.spec.rows
         end = (self.task.end_strip * self.spec.rows).at_most(self.plan.outs)
-        return IndexRange(self.task.first_strip, first, end - first)
+        return Range(self.task.first_strip, first, end - first)
 
-    def bounds(self, span: IndexRange, strip: Value) -> tuple[Value, Value]:
+    def bounds(self, span: Range, strip: Value) -> tuple[Value, Value]:
         """The first block of a segment, and the one after its last."""
         at = Pointer(self.plan.bounds, i32) + (span.index * self.plan.strips + strip)
         return at[0], at[self.plan.strips]
 
-    def input_panel(self, span: IndexRange, tile_rows: int) -> Panel:
+    def input_panel(self, span: Range, tile_rows: int) -> Panel:
         return Panel(self.k, self.scratch.panel, tile_rows, self.whole_blocks(span), span.first)
 
-    def whole_blocks(self, span: IndexRange) -> Value:
+    def whole_blocks(self, span: Range) -> Value:
         """The span's width with the padding of its last block."""
         cols = self.spec.cols
         return (span.count + (cols - 1)) // cols * cols if self.spec.ragged_ins else span.count

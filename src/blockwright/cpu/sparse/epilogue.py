@@ -1,7 +1,7 @@
 """What comes before and after the sums of a forward product: bias, scales, residual, activation."""
 
 from blockwright.cpu.common.activations import ACTIVATIONS
-from blockwright.cpu.common.matrix import IndexRange, Matrix
+from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.sparse.arguments import SparseContext
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import q8
@@ -37,12 +37,7 @@ def apply(
 
 
 def write_results(
-    ctx: SparseContext,
-    sums: Matrix,
-    rows: IndexRange,
-    outs: IndexRange,
-    activation: str | None,
-    lanes: int,
+    ctx: SparseContext, sums: Matrix, rows: Range, outs: Range, activation: str | None, lanes: int
 ) -> None:
     """Write the results of `sums`, which can be read in whole `lanes`."""
     k, to = ctx.k, ctx.outputs.from_(rows.first, outs.first)

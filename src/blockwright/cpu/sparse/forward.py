@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from blockwright.core.integers import ceil_div, round_up
-from blockwright.cpu.common.matrix import IndexRange, Matrix
+from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.microkernel import PairedSums, TileSums
 from blockwright.cpu.common.panels import Panel
 from blockwright.cpu.common.prefetch import fetch_stream
@@ -61,10 +61,10 @@ class SparseForward:
     def _emit_segment(
         self,
         ctx: SparseContext,
-        rows: IndexRange,
+        rows: Range,
         tiles: RowTiles,
-        span: IndexRange,
-        strip: IndexRange,
+        span: Range,
+        strip: Range,
         panel: Panel,
     ) -> None:
         k, task, tile, width = ctx.k, ctx.task, self.tile, self._reader.width

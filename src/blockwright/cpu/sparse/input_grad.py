@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from blockwright.core.integers import ceil_div, round_up
-from blockwright.cpu.common.matrix import IndexRange, Matrix
+from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.panels import Panel
 from blockwright.cpu.common.prefetch import RowPrefetcher
 from blockwright.cpu.sparse.arguments import Extents, SparseAreas, SparseContext, SparseSpec
@@ -62,9 +62,9 @@ class SparseInputGrad:
     def _emit_segment(
         self,
         ctx: SparseContext,
-        rows: IndexRange,
-        span: IndexRange,
-        strip: IndexRange,
+        rows: Range,
+        span: Range,
+        strip: Range,
         segment: Segment,
         sums: Panel,
     ) -> None:

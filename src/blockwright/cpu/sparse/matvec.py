@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from blockwright.core.integers import ceil_div
 from blockwright.cpu.common import panels
-from blockwright.cpu.common.matrix import IndexRange, Matrix
+from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.prefetch import fetch_stream
 from blockwright.cpu.sparse import epilogue
 from blockwright.cpu.sparse.arguments import Extents, SparseAreas, SparseContext, SparseSpec
@@ -59,7 +59,7 @@ class Matvec:
             sums = Matrix(ctx.scratch.sums, 0)
             epilogue.write_results(ctx, sums, row, outs, self.activation, 2 * self.tile.lanes)
 
-    def _stage_inputs(self, ctx: SparseContext, row: IndexRange, span: IndexRange) -> Pointer:
+    def _stage_inputs(self, ctx: SparseContext, row: Range, span: Range) -> Pointer:
         """The row in the type of the arithmetic, with zeros under the last block's padding."""
         k, inputs, lanes = ctx.k, ctx.inputs.at(row.first), self.tile.lanes
         if self.spec.dtype is self.spec.real and not self.spec.ragged_ins:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from blockwright.cpu.common.matrix import IndexRange
+from blockwright.cpu.common.matrix import Range
 from blockwright.cpu.sparse.arguments import SparseContext
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import i32
@@ -14,7 +14,7 @@ class RowTiles:
     Only the last tile can reach past the panel.
     """
 
-    def __init__(self, ctx: SparseContext, rows: IndexRange, heights: Sequence[int]) -> None:
+    def __init__(self, ctx: SparseContext, rows: Range, heights: Sequence[int]) -> None:
         k, tallest = ctx.k, max(heights)
         self.count = (rows.count + (tallest - 1)) // tallest
         self.starts: Pointer = ctx.scratch.strip.to(i32)

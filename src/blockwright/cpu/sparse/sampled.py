@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from blockwright.core.integers import ceil_div, round_up
 from blockwright.cpu.common import pairing, panels
-from blockwright.cpu.common.matrix import IndexRange, Matrix
+from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.panels import Panel
 from blockwright.cpu.common.prefetch import RowPrefetcher
 from blockwright.cpu.sparse.arguments import Extents, SparseAreas, SparseContext, SparseSpec
@@ -62,7 +62,7 @@ class Sampled:
                     self._emit_segment(ctx, rows, strip, inputs, first, end)
 
     def _fill(
-        self, panel: Panel, source: Matrix, transposed: bool, rows: IndexRange, cols: IndexRange
+        self, panel: Panel, source: Matrix, transposed: bool, rows: Range, cols: Range
     ) -> None:
         if transposed:
             panel.fill_from_columns(source.from_(cols.first, rows.first), rows.count, cols.count)
@@ -71,13 +71,7 @@ class Sampled:
             panel.fill(part, rows.count, cols.count, zeros=self.tile.along_batch)
 
     def _emit_segment(
-        self,
-        ctx: SparseContext,
-        rows: IndexRange,
-        strip: IndexRange,
-        inputs: Panel,
-        first: Value,
-        end: Value,
+        self, ctx: SparseContext, rows: Range, strip: Range, inputs: Panel, first: Value, end: Value
     ) -> None:
         k, spec = ctx.k, self.spec
         values = ctx.values.to(spec.real)
@@ -110,12 +104,7 @@ class Sampled:
                 clear_padding(ctx, block_values, strip, ctx.block_cols[block])
 
     def _choose_prefetch(
-        self,
-        ctx: SparseContext,
-        rows: IndexRange,
-        strip: IndexRange,
-        inputs: Panel,
-        segment: Segment,
+        self, ctx: SparseContext, rows: Range, strip: Range, inputs: Panel, segment: Segment
     ) -> Callable[[Value], None]:
         """What to prefetch before the whole tile at a position."""
         count, outs = self.tile.columns, self.spec.rows
@@ -140,7 +129,7 @@ class Sampled:
         return fetch_inputs
 
     def _tile_along_outs(
-        self, ctx: SparseContext, rows: IndexRange, strip: IndexRange, inputs: Panel
+        self, ctx: SparseContext, rows: Range, strip: Range, inputs: Panel
     ) -> "TileEmitter":
         """Vectors run along a block's outputs, and each input is broadcast."""
         k, tile, width = ctx.k, self.tile, self._width
@@ -212,7 +201,7 @@ class Sampled:
             total.set(even + odd)
 
     def _tile_along_batch(
-        self, ctx: SparseContext, rows: IndexRange, strip: IndexRange, inputs: Panel
+        self, ctx: SparseContext, rows: Range, strip: Range, inputs: Panel
     ) -> "TileEmitter":
         """For narrow blocks, vectors run along the batch, and are summed across at the end."""
         k, height, outs = ctx.k, self.tile.height, self.spec.rows

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from blockwright.cpu.common import panels
-from blockwright.cpu.common.matrix import IndexRange, Matrix
+from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.sparse.arguments import SparseContext, SparseSpec
 from blockwright.jit.pointers import CACHE_LINE, Cursor, Pointer
 from blockwright.jit.scalars import i8, i32
@@ -129,7 +129,7 @@ class SegmentReader:
             return 0, 0
         return segment_blocks * self.spec.cols * self.width + 4, segment_blocks
 
-    def read(self, ctx: SparseContext, span: IndexRange, strip: IndexRange) -> Segment:
+    def read(self, ctx: SparseContext, span: Range, strip: Range) -> Segment:
         k, spec = ctx.k, self.spec
         first, end = ctx.bounds(span, strip.index)
         if self._always_stages:
@@ -143,7 +143,7 @@ class SegmentReader:
                     weights.set(self._stage(ctx, strip, first, end).weights)
         return Segment(spec, weights + 0, self.width, block_cols, end - first)
 
-    def _stage(self, ctx: SparseContext, strip: IndexRange, first: Value, end: Value) -> Segment:
+    def _stage(self, ctx: SparseContext, strip: Range, first: Value, end: Value) -> Segment:
         k, spec = ctx.k, self.spec
         block_cols = ctx.scratch.staged_cols.to(i32)
         kept = k.variable(0)
@@ -171,7 +171,7 @@ class SegmentReader:
             to.at(col).store(source.at(col).load_first(spec.rows, self.width) * gate)
 
 
-def clear_padding(ctx: SparseContext, block: Matrix, strip: IndexRange, block_col: Value) -> None:
+def clear_padding(ctx: SparseContext, block: Matrix, strip: Range, block_col: Value) -> None:
     """Zero whatever part of an input-major block lies past the matrix's edge."""
     k, spec = ctx.k, ctx.spec
     inside = ctx.plan.ins - block_col * spec.cols
@@ -187,9 +187,7 @@ class SegmentPrefetcher:
     Otherwise the first tile of a panel waits for memory, and the others leave it idle.
     """
 
-    def __init__(
-        self, ctx: SparseContext, span: IndexRange, strip: IndexRange, fetches: Value
-    ) -> None:
+    def __init__(self, ctx: SparseContext, span: Range, strip: Range, fetches: Value) -> None:
         spec = ctx.spec
         first, end = ctx.bounds(span, (strip.index + 1).at_most(ctx.task.end_strip - 1))
         self._next = Cursor((ctx.values + first * spec.size).to(i8))

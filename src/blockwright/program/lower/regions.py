@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from blockwright.core.dtypes import numpy_type
-from blockwright.cpu.dense.launch import View
+from blockwright.cpu.common.view import View
 from blockwright.jit.call import Address
 from blockwright.jit.scalars import bf16, boolean, f16, f32, i8, i16, i32, i64, u8
 
