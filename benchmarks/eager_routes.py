@@ -15,24 +15,25 @@ import torch
 import blockwright as bw
 from blockwright.core import timing
 from blockwright.core.units import format_seconds
-from blockwright.ops import dense, functional, lstm, repeat
+from blockwright.interop import compat
+from blockwright.ops import functional, lstm, repeat
 from blockwright.ops.attention import fused
 
 ROUTES = "dispatcher", "direct", "repeat"
 ROUNDS = 15
 
 
-def never():
+def never(*tensors):
     return False
 
 
 def on_route(route):
     switches = ExitStack()
     if route != "repeat":
-        switches.enter_context(mock.patch.object(repeat, "_IS_AVAILABLE", False))
-        switches.enter_context(mock.patch.object(repeat.Matmul, "_known", {}))
+        switches.enter_context(mock.patch.object(compat, "HAS_GUARDS", False))
+        switches.enter_context(mock.patch.object(repeat.RepeatedMatmul, "_by_shapes", {}))
     if route == "dispatcher":
-        for module in (dense, functional, fused, lstm):
+        for module in (compat, functional, fused):
             switches.enter_context(mock.patch.object(module, "is_unobserved", never))
     return switches
 

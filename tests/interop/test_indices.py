@@ -55,9 +55,9 @@ def test_wide_and_strided_indices_are_read_by_value():
 
 def test_indices_on_a_device_are_read_again_only_when_they_change(monkeypatch):
     layout, reads, read = Layout([[1, 0], [0, 1]], 4), [], Layout.from_compressed
-    starts, cols = (own.clone() for own in layout._index_tensors)
+    starts, cols = (indices.clone() for indices in layout._index_tensors)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-    monkeypatch.setattr(Layout, "from_compressed", lambda *own: reads.append(1) or read(*own))
+    monkeypatch.setattr(Layout, "from_compressed", lambda *args: reads.append(1) or read(*args))
     for _ in range(3):
         assert layout_of(starts, cols, (8, 8), (4, 4)) == layout
     cols[0] = 1

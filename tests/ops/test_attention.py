@@ -270,8 +270,8 @@ def test_inductor_with_every_option_and_a_moving_offset():
 def test_autocast_checkpointing_and_transforms(function):
     mask, leaves = masks.causal(70), qkv()
     expected = results_and_gradients([function(*leaves, mask)], leaves)
-    again = checkpoint(function, *leaves, mask, use_reentrant=False)
-    assert_all_close(results_and_gradients([again], leaves), expected, torch.float32)
+    recomputed = checkpoint(function, *leaves, mask, use_reentrant=False)
+    assert_all_close(results_and_gradients([recomputed], leaves), expected, torch.float32)
     with torch.autocast("cpu"):
         narrow = function(*leaves, mask)
     assert narrow.dtype == torch.bfloat16

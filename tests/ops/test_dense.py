@@ -142,7 +142,7 @@ def test_a_repeated_call_still_notices_what_has_changed():
         assert out._version > version
     torch.testing.assert_close(bw.matmul(a, b, out=out, alpha=2.0), 2 * wanted)
     bw.matmul(a, b, out=out)
-    torch.testing.assert_close(bw.matmul(own := a.clone(), b, out=own.view(8, 8)), wanted)
+    torch.testing.assert_close(bw.matmul(aliased := a.clone(), b, out=aliased.view(8, 8)), wanted)
     with torch.inference_mode():
         frozen = torch.empty(8, 8)
         bw.matmul(a, b, out=out)
@@ -153,6 +153,6 @@ def test_a_repeated_call_still_notices_what_has_changed():
     torch.testing.assert_close(bw.matmul(a.T, b), a.T @ b)
     bw.matmul(a, b)
     assert bw.matmul(a.clone().requires_grad_(), b).requires_grad
-    (own := a.clone()).untyped_storage().resize_(8)
+    (shrunk := a.clone()).untyped_storage().resize_(8)
     with pytest.raises(ValueError, match="shrunk"):
-        bw.matmul(own, b)
+        bw.matmul(shrunk, b)

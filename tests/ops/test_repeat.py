@@ -25,7 +25,7 @@ def call():
     }
     first = bw.linear(**arguments)
     x, values, _, bias, _ = arguments.values()
-    assert layout._derived[repeat.Forward].matches(None, x, values, bias)
+    assert layout._derived[repeat.RepeatedLinear].matches(None, x, values, bias)
     assert torch.equal(bw.linear(**arguments), first)
     return arguments
 
@@ -74,7 +74,7 @@ def test_repeated_training_steps_whatever_came_before(call, activation, leading)
             grads = torch.autograd.grad(bw.linear(**call), leaves, dy, create_graph=second_order)
             assert_close(grads, expected)
             assert grads[0].requires_grad == second_order
-    assert repeat.Backward in call["layout"]._derived
+    assert repeat.RepeatedBackward in call["layout"]._derived
 
 
 def test_gradients_switched_back_on(call):

@@ -13,15 +13,19 @@ ATen operators, where an operator that is renamed is refused as unsupported.
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled, nn
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+PLAIN_TYPES = frozenset({Tensor, nn.Parameter, type(None)})
 
 
 def _refuse(name: str, library: str = "torch") -> NoReturn:
@@ -71,10 +75,15 @@ if not hasattr(_forward_ad, "_current_level"):
 _CAN_SEE_TRANSFORMS = _forward_ad is forward_ad and _has_functorch is not _assume_true
 
 
-def is_unobserved() -> bool:
-    """Whether no mode, transform, tracer, profiler or autocast has a say in this thread's calls."""
+def is_unobserved(*tensors: object) -> bool:
+    """Whether a call on `tensors` may skip PyTorch's dispatcher.
+
+    It may if no compiler, tensor subclass, mode, transform, tracer, profiler or autocast has a say.
+    """
     return not (
-        _dispatch_modes()
+        is_dynamo_compiling()
+        or not PLAIN_TYPES.issuperset(map(type, tensors))
+        or _dispatch_modes()
         or _has_function_mode()
         or _has_functorch()
         or _has_autocast()
@@ -89,11 +98,11 @@ def may_be_transformed() -> bool:
     return _forward_ad._current_level >= 0 or _has_functorch()  # type: ignore[no-any-return]
 
 
-def is_transformed(*tensors: Tensor) -> bool:
-    """Whether a transform is at work. Where PyTorch cannot be asked, `tensors` decide."""
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether a transform is at work. Where PyTorch cannot be asked, `tensor` decides."""
     if _CAN_SEE_TRANSFORMS:
         return _forward_ad._current_level >= 0 or _has_functorch()  # type: ignore[no-any-return]
-    return any(is_functorch_wrapper(tensor) or _has_tangent(tensor) for tensor in tensors)
+    return is_functorch_wrapper(tensor) or _has_tangent(tensor)
 
 
 def is_traced() -> bool:
@@ -113,37 +122,6 @@ def is_in_backward() -> bool:
 
         return ModuleTracker().is_bw  # type: ignore[no-any-return]
     return _graph_task() != -1  # type: ignore[no-any-return]
-
-
-# The guards of torch.compile, with which an eager call is repeated. Without them none is.
-
-_TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards", None)
-empty_strided_cpu: Callable[..., Tensor] = _find(
-    "torch._C:_dynamo.guards._empty_strided_cpu",
-    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
-)
-
-
-def guard_tensors(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
-    """A native test that tensors have the types, shapes, strides and dispatch state of these."""
-    try:
-        guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        return guards.check  # type: ignore[no-any-return]
-    except (TypeError, AttributeError):  # the class is gone, or has another interface
-        return None
-
-
-def unguarded_state(options: object, forks: int) -> tuple[object, ...]:
-    """All that a call depends on and `guard_tensors` does not test, with the caller's part."""
-    return (
-        options,
-        forks,
-        get_num_threads(),
-        is_grad_enabled(),
-        _has_function_mode(),
-        _profiler._is_profiler_enabled,
-        _forward_ad._current_level,
-    )
 
 
 # Tensors
@@ -201,6 +179,45 @@ def real_tensor(array: Any) -> Tensor:
             return pool.submit(torch.from_numpy, array).result()
     with _disable_dispatch_modes(), _disable_function_modes(), torch.inference_mode(False):
         return torch.from_numpy(array)
+
+
+# The guards of torch.compile, with which an eager call is repeated. Without them none is.
+
+_TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards", None)
+empty_strided_cpu: Callable[..., Tensor] = _find(
+    "torch._C:_dynamo.guards._empty_strided_cpu",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
+)
+
+
+def guard_tensors(*tensors: Tensor) -> Callable[..., bool]:
+    """A native test that tensors have the types, shapes, strides and dispatch state of these."""
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+
+
+def _guards_work() -> bool:
+    first, alike, longer = (real_tensor(np.zeros(size)) for size in (2, 2, 3))
+    try:
+        check = guard_tensors(first)
+        return check(alike) and not check(longer)
+    except (TypeError, AttributeError):  # the class is gone, or has another interface
+        return False
+
+
+HAS_GUARDS = _guards_work()
+
+
+def unguarded_state(options: object, forks: int) -> tuple[object, ...]:
+    """All that a call depends on and `guard_tensors` does not test, with the caller's part."""
+    return (
+        options,
+        forks,
+        get_num_threads(),
+        is_grad_enabled(),
+        _has_function_mode(),
+        _profiler._is_profiler_enabled,
+        _forward_ad._current_level,
+    )
 
 
 # Operators and autograd

@@ -7,25 +7,24 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from blockwright.interop import compat
 from blockwright.layout import Layout, Mask
 
 _memcmp = ctypes.CDLL("msvcrt" if hasattr(ctypes, "windll") else None).memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t]
 
 # The layout that each index tensor held when it was last seen.
-_last_seen: weakref.WeakKeyDictionary[torch.UntypedStorage, Layout] = weakref.WeakKeyDictionary()
+_last_layout: weakref.WeakKeyDictionary[torch.UntypedStorage, Layout] = weakref.WeakKeyDictionary()
 _last_mask: weakref.WeakKeyDictionary[torch.UntypedStorage, Mask] = weakref.WeakKeyDictionary()
-_last_on_device: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[object, Layout]] = (
+_last_gpu_layout: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[object, Layout]] = (
     weakref.WeakKeyDictionary()
 )
 
 
 def _as_tensor(indices: bytes) -> Tensor:
     """A new int32 CPU tensor, real even while a graph is traced."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
-        return torch.from_numpy(np.frombuffer(indices, np.int32).copy())
+    return compat.real_tensor(np.frombuffer(indices, np.int32).copy())
 
 
 def index_tensors(layout: Layout) -> tuple[Tensor, Tensor]:
@@ -43,29 +42,31 @@ def layout_of(
     copy of the checked indices, so a change that this misses cannot lead them astray.
     """
     if not (row_starts.is_cpu and block_cols.is_cpu):
-        seen = _stamp(row_starts), _stamp(block_cols), tuple(shape), tuple(block)
-        known = _last_on_device.get(block_cols.untyped_storage())
-        if known is None or known[0] != seen:
-            known = seen, Layout.from_compressed(row_starts, block_cols, shape, block)
-            _last_on_device[block_cols.untyped_storage()] = known
-        return known[1]
+        stamps = _stamp(row_starts), _stamp(block_cols), tuple(shape), tuple(block)
+        last = _last_gpu_layout.get(block_cols.untyped_storage())
+        if last is None or last[0] != stamps:
+            last = stamps, Layout.from_compressed(row_starts, block_cols, shape, block)
+            _last_gpu_layout[block_cols.untyped_storage()] = last
+        return last[1]
     storage = block_cols.untyped_storage()
-    layout = _last_seen.get(storage)
+    layout = _last_layout.get(storage)
     if (
         layout is None
         or layout.shape != tuple(shape)
         or layout.block != tuple(block)
-        or not _holds(row_starts, layout._row_starts)
-        or not _holds(block_cols, layout._block_cols)
+        or not _holds_bytes(row_starts, layout._row_starts)
+        or not _holds_bytes(block_cols, layout._block_cols)
     ):
-        layout = _last_seen[storage] = Layout.from_compressed(row_starts, block_cols, shape, block)
+        layout = _last_layout[storage] = Layout.from_compressed(
+            row_starts, block_cols, shape, block
+        )
     return layout
 
 
 def mask_of(table: Tensor) -> Mask:
     """The checked mask that this tensor holds, remembered as in `layout_of`."""
     mask = _last_mask.get(table.untyped_storage())
-    if mask is None or not _holds(table, mask._table):
+    if mask is None or not _holds_bytes(table, mask._table):
         if table.dtype is not torch.int32 or table.dim() != 1:
             raise TypeError(
                 f"a mask's table must be a vector of int32, got {table.dtype} "
@@ -78,7 +79,7 @@ def mask_of(table: Tensor) -> Mask:
 
 def _stamp(tensor: Tensor) -> object:
     """An inference tensor keeps no version, so it never looks the same twice."""
-    version = object() if tensor.is_inference() else tensor._version
+    version = object() if tensor.is_inference() else compat.version_of(tensor)
     return (
         weakref.ref(tensor.untyped_storage()),
         tensor.storage_offset(),
@@ -89,7 +90,7 @@ def _stamp(tensor: Tensor) -> object:
     )
 
 
-def _holds(tensor: Tensor, expected: bytes) -> bool:
+def _holds_bytes(tensor: Tensor, expected: bytes) -> bool:
     return (
         tensor.dtype is torch.int32
         and tensor.is_cpu

@@ -32,21 +32,21 @@ class Window(NamedTuple):
             raise ValueError(f"a window needs 4 numbers for each of 1 to 3 axes, got {numbers}")
         return cls(
             *(
-                tuple(as_int(own, name, int(i < 3), MOST_STEP) for own in numbers[i::4])
+                tuple(as_int(number, name, int(i < 3), MOST_STEP) for number in numbers[i::4])
                 for i, name in enumerate(cls._fields)
             )
         )
 
     @property
     def numbers(self) -> list[int]:
-        return [own for axis in zip(*self, strict=True) for own in axis]
+        return [number for axis in zip(*self, strict=True) for number in axis]
 
     @property
     def taps(self) -> int:
         return math.prod(self.kernel)
 
 
-class Link(NamedTuple):
+class TapShift(NamedTuple):
     """Through this tap, a pixel reads the one `shift` after it in a phase of the other image."""
 
     tap: int
@@ -54,7 +54,7 @@ class Link(NamedTuple):
     shift: int
 
 
-class Part(NamedTuple):
+class PhaseSlices(NamedTuple):
     """Where one phase's pixels lie in the image, and in the planes' grid."""
 
     in_image: tuple[Any, ...]
@@ -70,12 +70,12 @@ class Planes:
             # A read past a row's end must land in the next row's padding.
             grid.append(max(count, count + reach - before // stride, end, reach + 1))
             steps.append([divmod(tap * gap, stride) for tap in range(length)])
-            spans.append({own: _span(size, stride, before - own, end) for _, own in steps[-1]})
+            spans.append({rest: _span(size, stride, before - rest, end) for _, rest in steps[-1]})
         self.grid, self.pixels = tuple(grid), math.prod(grid)
         pitches = [math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
-        phases = {own: number for number, own in enumerate(itertools.product(*spans))}
+        phases = {phase: number for number, phase in enumerate(itertools.product(*spans))}
         self.links = [
-            Link(
+            TapShift(
                 tap,
                 phases[tuple(phase for _, phase in place)],
                 sum(shift * pitch for (shift, _), pitch in zip(place, pitches, strict=True)),
@@ -84,20 +84,20 @@ class Planes:
         ]
         self.reach = self.links[-1].shift
         self.fine = [
-            Part(*zip(*(axis[own] for axis, own in zip(spans, phase, strict=True)), strict=True))
+            PhaseSlices(*zip(*(axis[i] for axis, i in zip(spans, phase, strict=True)), strict=True))
             for phase in phases
         ]
         whole = tuple(slice(0, count) for count in coarse)
-        self.coarse = [Part(whole, whole)]
+        self.coarse = [PhaseSlices(whole, whole)]
 
-    def links_into(self, *, fine: bool) -> list[list[Link]]:
-        """For each phase of that image."""
+    def links_into(self, *, fine: bool) -> list[list[TapShift]]:
+        """The taps that write each phase of the fine image, or else of the coarse one."""
         if not fine:
             return [self.links]
-        found: list[list[Link]] = [[] for _ in self.fine]
+        by_phase: list[list[TapShift]] = [[] for _ in self.fine]
         for tap, phase, shift in self.links:
-            found[phase].append(Link(tap, 0, -shift))
-        return found
+            by_phase[phase].append(TapShift(tap, 0, -shift))
+        return by_phase
 
 
 def _span(size: int, stride: int, before: int, end: int) -> tuple[slice, slice]:

@@ -27,8 +27,8 @@ def gradient(activation: str, dy: Tensor, z: Tensor) -> Tensor:
     if activation == "relu":
         result = torch.ops.aten.threshold_backward(dy, z, 0)
     elif activation in ("gelu", "gelu_tanh"):
-        form = "none" if activation == "gelu" else "tanh"
-        result = torch.ops.aten.gelu_backward(dy, z, approximate=form)
+        approximation = "none" if activation == "gelu" else "tanh"
+        result = torch.ops.aten.gelu_backward(dy, z, approximate=approximation)
     else:
         argument = z * _FAST_GELU_SLOPE if activation == "fast_gelu" else z
         sigmoid = torch.sigmoid(argument)

@@ -1,6 +1,7 @@
 """The dense and packed products on tensors."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
@@ -12,27 +13,26 @@ from blockwright.cpu.common.launch import Machine
 from blockwright.cpu.dense import matmul as products
 from blockwright.cpu.dense.launch import View
 from blockwright.cpu.packed import PackedWeight
+from blockwright.interop import compat
 from blockwright.jit.scalars import Scalar
-from blockwright.ops import checks, devices, library, machine, on_cpu, repeat, transforms
-from blockwright.ops.checks import PLAIN_TYPES
-from blockwright.ops.eager import is_unobserved
+from blockwright.ops import checks, devices, machine, on_cpu, repeat, transforms
 
 
 class _TorchBackend:
     def common_type(self, **arrays: Any) -> Scalar:
-        dtype = checks.check_kinds(None, **arrays)
+        dtype = checks.check_operand_types(None, **arrays)
         for name, array in arrays.items():
             if array.is_cuda:
                 raise ValueError(f"{name} is on {array.device}, but a packed weight is on the CPU")
         return dtype
 
     def view(self, array: Tensor) -> View | None:
-        if array.is_neg() or array._is_zerotensor():
+        if array.is_neg() or compat.is_zero_tensor(array):
             return None
         return View(checks.SCALARS[array.dtype], tuple(array.shape), array.stride())
 
     def address(self, array: Tensor) -> int:
-        return on_cpu.address(array, on_cpu.reach(array))
+        return on_cpu.address(array, on_cpu.storage_span(array))
 
     def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
         return on_cpu.on_huge_pages(like.new_empty(shape))
@@ -43,27 +43,12 @@ class _TorchBackend:
 
 _TORCH = _TorchBackend()
 
-_operator = library.define("matmul(Tensor a, Tensor b, float alpha) -> Tensor")
 
-
-def _gradients(product: Any, ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-    a, b = ctx.saved_tensors
-    da = db = None
-    if ctx.needs_input_grad[0]:
-        da = product(grad, b.mT, ctx.alpha).sum_to_size(a.shape)
-    if ctx.needs_input_grad[1]:
-        if b.dim() == 2:
-            # One product over the whole batch, not one for each item and then their sum.
-            a, grad = (t.reshape(math.prod(t.shape[:-1]), t.shape[-1]) for t in (a, grad))
-        db = product(a.mT, grad, ctx.alpha).sum_to_size(b.shape)
-    return da, db, None
-
-
-def _on_gpu(a: Tensor, b: Tensor, alpha: float) -> Any:
-    checks.check_kinds(None, a=a, b=b)
+def _multiply_on_gpu(a: Tensor, b: Tensor, alpha: float) -> Any:
+    checks.check_operand_types(None, a=a, b=b)
     products.result_shape(tuple(a.shape), tuple(b.shape))
-    if (own := devices.gpu_module("on_gpu").matmul(a, b, alpha)) is not None:
-        return own
+    if (by_triton := devices.gpu_module("on_gpu").matmul(a, b, alpha)) is not None:
+        return by_triton
     if alpha == 1:
         return torch.matmul(a, b).contiguous()
     # Scaled before it is rounded, since the product alone may overflow 16 bits.
@@ -74,16 +59,17 @@ def _on_gpu(a: Tensor, b: Tensor, alpha: float) -> Any:
     return result
 
 
-class _Matmul:
+class _MatmulRules:
     """The operator's rules, for operands of two or more dimensions."""
 
     name = "matmul"
+    signature = "(Tensor a, Tensor b, float alpha) -> Tensor"
 
     @staticmethod
     def real(a: Tensor, b: Tensor, alpha: float) -> Any:
-        _Matmul.check(a, b)
+        _MatmulRules.check(a, b)
         if devices.is_on_gpu(a):
-            return _on_gpu(a, b, alpha)
+            return _multiply_on_gpu(a, b, alpha)
         return products.matmul(_TORCH, a, b, None, alpha, 0.0)
 
     @staticmethod
@@ -95,8 +81,8 @@ class _Matmul:
 
     @staticmethod
     def fake(a: Tensor, b: Tensor, alpha: float) -> Tensor:
-        _Matmul.check(a, b)
-        checks.check_kinds(None, a=a, b=b)
+        _MatmulRules.check(a, b)
+        checks.check_operand_types(None, a=a, b=b)
         products.check_inner_sizes(a.shape, b.shape)
         batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         return a.new_empty((*batch, a.shape[-2], b.shape[-1]))
@@ -108,29 +94,16 @@ class _Matmul:
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradients(_product, ctx, grad)
-
-
-library.register(_Matmul, batches_first_operand=False)
-
-
-class _Transformable(torch.autograd.Function):
-    """For `torch.func` and forward mode, as in `transforms`."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(a: Tensor, b: Tensor, alpha: float) -> Tensor:
-        return _operator(a, b, alpha)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _Matmul.setup_context(ctx, inputs, output)
-        ctx.save_for_forward(*inputs[:2])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradients(_product, ctx, grad)
+        a, b = ctx.saved_tensors
+        da = db = None
+        if ctx.needs_input_grad[0]:
+            da = _product(grad, b.mT, ctx.alpha).sum_to_size(a.shape)
+        if ctx.needs_input_grad[1]:
+            if b.dim() == 2:
+                # One product over the whole batch, not one for each item and then their sum.
+                a, grad = (t.reshape(math.prod(t.shape[:-1]), t.shape[-1]) for t in (a, grad))
+            db = _product(a.mT, grad, ctx.alpha).sum_to_size(b.shape)
+        return da, db, None
 
     @staticmethod
     def jvp(ctx: Any, da: Tensor, db: Tensor, _: None) -> Tensor:
@@ -139,39 +112,26 @@ class _Transformable(torch.autograd.Function):
         return transforms.sum_of_tangents(terms)
 
 
-def _product(a: Tensor, b: Tensor, alpha: float) -> Tensor:
-    if not transforms.are_active():
-        return _operator(a, b, alpha)
-    a, b = library.autocast(a), library.autocast(b)
-    return _Transformable.apply(a, b, alpha)  # type: ignore[no-any-return,no-untyped-call]
-
-
-def _records_gradients(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+_product: Callable[[Tensor, Tensor, float], Tensor] = transforms.define_operator(
+    _MatmulRules, casts=2
+)
 
 
 def matmul(a: Any, b: Any, out: Any, alpha: float, beta: float) -> Tensor:
-    if (
-        not is_dynamo_compiling()
-        and (again := repeat.Matmul.attempt(a, b, out, alpha, beta)) is not None
-    ):
-        return again
+    if not is_dynamo_compiling():
+        repeated = repeat.RepeatedMatmul.try_call(a, b, out, alpha, beta)
+        if repeated is not None:
+            return repeated
     checks.check_are_tensors(a=a, b=b, **({} if out is None else {"out": out}))
-    records = _records_gradients(a, b, out)
+    records = checks.records_gradients(a, b, out)
     if records and out is not None:
         raise ValueError("out= cannot record gradients; leave it out, or use torch.no_grad()")
-    if (
-        not is_dynamo_compiling()
-        and not records
-        and a.is_cpu
-        and PLAIN_TYPES.issuperset((type(a), type(b), type(out)))
-        and is_unobserved()
-    ):
+    if not records and compat.is_unobserved(a, b, out) and a.is_cpu:
         if out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError(
                 "out is an inference tensor, so it is read-only outside inference mode"
             )
-        remember = partial(repeat.Matmul.remember, a, b, out, (alpha, beta))
+        remember = partial(repeat.RepeatedMatmul.remember, a, b, out, (alpha, beta))
         result = products.matmul(_TORCH, a, b, out, alpha, beta, remember)
         if out is not None:
             torch.autograd.graph.increment_version(out)
@@ -180,7 +140,7 @@ def matmul(a: Any, b: Any, out: Any, alpha: float, beta: float) -> Tensor:
     products.check_factors(alpha, beta, has_out=out is not None)
     products.check_inner_sizes(a.shape, b.shape)
     if out is not None:
-        return _through_a_copy(a, b, out, alpha, beta)
+        return _multiply_and_copy(a, b, out, alpha, beta)
     product = _product(
         a if a.dim() > 1 else a[None], b if b.dim() > 1 else b[:, None], float(alpha)
     )
@@ -189,9 +149,9 @@ def matmul(a: Any, b: Any, out: Any, alpha: float, beta: float) -> Tensor:
     return product.squeeze(-1) if b.dim() == 1 else product
 
 
-def _through_a_copy(a: Tensor, b: Tensor, out: Tensor, alpha: float, beta: float) -> Tensor:
+def _multiply_and_copy(a: Tensor, b: Tensor, out: Tensor, alpha: float, beta: float) -> Tensor:
     """`out=` in operators that a graph can record. As in PyTorch, autocast does not apply."""
-    checks.check_kinds(None, a=a, b=b, out=out)
+    checks.check_operand_types(None, a=a, b=b, out=out)
     if beta and a.element_size() < 4:  # the product may not be rounded before out is added
         a, b = a.float(), b.float()
     with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
@@ -206,15 +166,10 @@ def _through_a_copy(a: Tensor, b: Tensor, out: Tensor, alpha: float, beta: float
 def multiply_packed(weight: PackedWeight, x: Any) -> Tensor:
     if is_dynamo_compiling():
         return torch.compiler.disable(multiply_packed)(weight, x)  # type: ignore[no-any-return]
-    if _records_gradients(x) or transforms.are_active():
+    if checks.records_gradients(x) or compat.is_transformed(x):
         raise ValueError(
             "a PackedLinear has no gradients; use torch.no_grad(), or bw.nn.Linear to train"
         )
-    if (
-        type(x) not in PLAIN_TYPES
-        or x.is_meta
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-    ):
+    if type(x) not in compat.PLAIN_TYPES or x.is_meta or compat.is_traced():
         raise TypeError("a PackedLinear takes only real, plain tensors, and cannot be traced")
     return weight.multiply(_TORCH, x)  # type: ignore[no-any-return]

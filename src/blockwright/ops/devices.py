@@ -22,7 +22,7 @@ def gpu_module(name: str) -> Any:
     return import_module(f"blockwright.ops.{name}")
 
 
-class Products(Protocol):
+class ProductKernels(Protocol):
     """What `on_cpu` and `on_gpu` both have."""
 
     @property
@@ -33,5 +33,5 @@ class Products(Protocol):
     def sampled_matmul(self) -> Callable[..., Tensor]: ...
 
 
-def products(operand: Tensor) -> Products:
-    return cast(Products, gpu_module("on_gpu")) if is_on_gpu(operand) else on_cpu
+def products(operand: Tensor) -> ProductKernels:
+    return cast(ProductKernels, gpu_module("on_gpu")) if is_on_gpu(operand) else on_cpu

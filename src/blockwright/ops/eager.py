@@ -1,7 +1,7 @@
-"""Eager calls on plain tensors, which go round the dispatcher.
+"""Direct calls: those on plain tensors, which skip the dispatcher.
 
 Through it, a call with gradients takes longer than a small layer's kernels do, and must check the
-layout's indices again. So where nothing is watching or rewriting calls, they are made directly.
+layout's indices again. So where `compat.is_unobserved` holds, calls are made directly.
 
 They save the same tensors as the registered operators, indices included, because checkpointing may
 run a call by one route and recompute it by the other.
@@ -12,29 +12,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from blockwright.interop import compat
 from blockwright.layout import Layout
 from blockwright.ops import activations, devices, gradients, repeat, transforms
-from blockwright.ops.library import Registered
-
-_C = torch._C
+from blockwright.ops.library import RegisteredProducts
 
 
-def is_unobserved() -> bool:
-    """Whether no mode, transform, tracer, profiler or autocast has a say in this thread's calls."""
-    return not (
-        _C._len_torch_dispatch_stack()
-        or _C._is_torch_function_mode_enabled()
-        or _C._are_functorch_transforms_active()
-        or _C._is_any_autocast_enabled()
-        or _C._is_tracing()
-        or torch.autograd.profiler._is_profiler_enabled
-        or forward_ad._current_level >= 0
-    )
-
-
-class _Direct(NamedTuple):
+class _DirectProducts(NamedTuple):
     """The `Products` that record no gradients."""
 
     layout: Layout
@@ -58,24 +43,30 @@ class _Direct(NamedTuple):
 
 
 def _products_for(grad: Tensor, layout: Layout) -> gradients.Products:
-    ordinary = type(grad) is Tensor and _C._has_storage(grad) and not grad._is_zerotensor()
-    if ordinary and not torch.is_grad_enabled() and is_unobserved():
-        return _Direct(layout)
-    kind = transforms.Transformable if transforms.are_active() else Registered
-    return kind(layout._index_tensors, layout.shape, layout.block)
+    if (
+        not torch.is_grad_enabled()
+        and compat.is_unobserved(grad)
+        and compat.has_storage(grad)
+        and not compat.is_zero_tensor(grad)
+    ):
+        return _DirectProducts(layout)
+    products = (
+        transforms.TransformableProducts if compat.may_be_transformed() else RegisteredProducts
+    )
+    return products(layout._index_tensors, layout.shape, layout.block)
 
 
-class _Linear(torch.autograd.Function):
+class _DirectLinear(torch.autograd.Function):
     """With no activation, or relu, whose derivative needs only the result."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        x, values, gate, bias, ctx.layout, activation, again = inputs
+        x, values, gate, bias, ctx.layout, activation, repeated = inputs
         y: Tensor
-        if again is None:
+        if repeated is None:
             y = devices.products(x).linear(x, values, ctx.layout, bias, activation, gate)
         else:
-            y = again(x, values, bias)
+            y = repeated(x, values, bias)
         ctx.save_for_backward(
             x, values, *ctx.layout._index_tensors, gate, y if activation else None
         )
@@ -88,17 +79,17 @@ class _Linear(torch.autograd.Function):
             dy = activations.gradient("relu", dy, y)
         layout, needs = ctx.layout, ctx.needs_input_grad
         dbias = gradients.of_bias(dy) if needs[3] else None
-        again = layout._derived.get(repeat.Backward)
-        if gate is None and again is not None and again.matches(needs, dy, x, values):
-            return *again(dy, x, values), None, dbias, None, None, None
+        repeated = layout._derived.get(repeat.RepeatedBackward)
+        if gate is None and repeated is not None and repeated.matches(needs, dy, x, values):
+            return *repeated(dy, x, values), None, dbias, None, None, None
         products = _products_for(dy, layout)
         grads = gradients.of_linear(products, dy, x, values, gate, needs)
-        if gate is None and isinstance(products, _Direct) and not devices.is_on_gpu(x):
-            repeat.Backward.remember(layout, needs, dy, x, values)
+        if gate is None and isinstance(products, _DirectProducts) and not devices.is_on_gpu(x):
+            repeat.RepeatedBackward.remember(layout, needs, dy, x, values)
         return *grads, dbias, None, None, None
 
 
-class _Sampled(torch.autograd.Function):
+class _DirectSampled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, layout: Layout) -> Tensor:
         ctx.layout = layout
@@ -112,6 +103,5 @@ class _Sampled(torch.autograd.Function):
         return gradients.of_sampled(products, grad, a, b, None, ctx.needs_input_grad)
 
 
-# Function.apply first looks for transforms, which `is_unobserved` has ruled out.
-apply_linear: Callable[..., Tensor] = super(torch.autograd.Function, _Linear).apply
-apply_sampled: Callable[..., Tensor] = super(torch.autograd.Function, _Sampled).apply
+apply_linear: Callable[..., Tensor] = compat.unchecked_apply(_DirectLinear)
+apply_sampled: Callable[..., Tensor] = compat.unchecked_apply(_DirectSampled)

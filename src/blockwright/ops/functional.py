@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from blockwright.cpu.common.checks import check_bias, check_factors, check_weight, common_type
+from blockwright.interop.compat import is_unobserved, may_be_transformed
 from blockwright.layout import Layout
 from blockwright.ops import devices, eager, library, repeat, transforms
 from blockwright.ops.activations import UNFUSED, check_activation
-from blockwright.ops.checks import PLAIN_TYPES, SCALARS, check_are_tensors
-from blockwright.ops.eager import is_unobserved
+from blockwright.ops.checks import SCALARS, check_are_tensors, records_gradients
 
 
 def linear(
@@ -23,37 +23,59 @@ def linear(
     activation: str | None = None,
     gate: Tensor | None = None,
 ) -> Tensor:
-    """`activation(x @ W.T + bias)`, where W has `values` in the blocks of `layout`.
+    """Compute `activation(x @ W.T + bias)`, where W has `values` in the blocks of `layout`.
 
-    `x` is [..., in] and `values` is [nnz, block rows, block columns]. `activation` is None,
-    "relu", "gelu", "gelu_tanh", "fast_gelu" or "silu". `gate` is [nnz]: it scales each block, and
-    a zero skips it.
+    `x`, `values` and `bias` share one device and one dtype: float32, bfloat16, float16 or float64.
+    They may have any strides, and sums are taken in float32 or wider. An absent block, or one whose
+    gate is zero, contributes nothing, not even 0 x NaN.
+
+    It has gradients of every order, and works with forward mode, `torch.func`, `torch.compile` and
+    `torch.export`. Autocast treats it as `F.linear`, and leaves the gate's dtype alone.
+
+    Args:
+        x: The inputs, `[..., in]`. On the CPU they are copied first if the last dimension is not
+            contiguous, or the rows are unevenly spaced.
+        values: The blocks, `[nnz, block rows, block columns]`. The strides that `layout.pack` gives
+            are the fastest. What lies past the matrix's edge is ignored, and gets zero gradient.
+        layout: Which blocks of the `[out, in]` matrix are present.
+        bias: `[out]`, or None.
+        activation: None, `"relu"`, `"gelu"`, `"gelu_tanh"` (the tanh approximation), `"fast_gelu"`
+            (`z * sigmoid(1.702 * z)`) or `"silu"`. It is fused into the kernel. While gradients are
+            recorded only relu is, because the other derivatives need their argument.
+        gate: A factor for each block, `[nnz]`, of any real dtype. A zero skips the block, except
+            for the gate's own gradient.
+
+    Returns:
+        A tensor of shape `[..., out]`, with the dtype of `x`.
+
+    Raises:
+        TypeError: An operand is not a dense tensor, `layout` is not a `Layout`, or the dtypes
+            differ or are not supported.
+        ValueError: A shape does not fit the layout, the devices differ, or the activation is
+            unknown.
     """
-    compiling = is_dynamo_compiling()
-    if not compiling and gate is None and isinstance(layout, Layout):
-        again: repeat.Forward | None = layout._derived.get(repeat.Forward)
-        if again is not None and again.matches(activation, x, values, bias):
-            if again.records_gradients:
-                return eager.apply_linear(x, values, None, bias, layout, activation, again)
-            return again(x, values, bias)
+    if not is_dynamo_compiling() and gate is None and isinstance(layout, Layout):
+        repeated: repeat.RepeatedLinear | None = layout._derived.get(repeat.RepeatedLinear)
+        if repeated is not None and repeated.matches(activation, x, values, bias):
+            if repeated.records_gradients:
+                return eager.apply_linear(x, values, None, bias, layout, activation, repeated)
+            return repeated(x, values, bias)
     if (
-        not compiling
+        is_unobserved(values, bias, gate)
         and type(x) is Tensor
         and (x.is_cpu or x.is_cuda)
         and values is not None
-        and PLAIN_TYPES.issuperset((type(values), type(bias), type(gate)))
         and isinstance(layout, Layout)
-        and is_unobserved()
     ):
         check_activation(activation)
-        if not _wants_gradients(x, values, bias, gate):
+        if not records_gradients(x, values, bias, gate):
             y = devices.products(x).linear(x, values, layout, bias, activation, gate)
         elif activation is None or activation == "relu":
             y = eager.apply_linear(x, values, gate, bias, layout, activation, None)
         else:
             return UNFUSED[activation](linear(x, values, layout, bias, gate=gate))
         if gate is None and not devices.is_on_gpu(x):
-            repeat.Forward.remember(layout, x, values, bias, activation, y)
+            repeat.RepeatedLinear.remember(layout, x, values, bias, activation, y)
         return y
 
     _check_layout(layout)
@@ -80,8 +102,10 @@ def linear_from_indices(
     """`linear` through the registered operator, for a layout given as its index tensors."""
     check_are_tensors(x=x, values=values, bias=bias, gate=gate)
     check_activation(activation)
-    if transforms.are_active():
-        products = transforms.Transformable((row_starts, block_cols), shape, values.shape[1:])
+    if may_be_transformed():
+        products = transforms.TransformableProducts(
+            (row_starts, block_cols), shape, values.shape[1:]
+        )
         y = products.linear(x, values, gate)
         if bias is not None:
             bias = library.autocast(bias)
@@ -90,24 +114,41 @@ def linear_from_indices(
             y = y + bias
         return y if activation is None else UNFUSED[activation](y)
     # The derivative of a smooth activation needs its argument, which fusing would throw away.
-    trains = _wants_gradients(x, values, bias, gate) and not torch.compiler.is_exporting()
+    trains = records_gradients(x, values, bias, gate) and not torch.compiler.is_exporting()
     fused = None if trains and activation != "relu" else activation
     y = library.linear(x, values, row_starts, block_cols, shape, bias, fused, gate)
     return y if activation is None or fused else UNFUSED[activation](y)
 
 
 def sampled_matmul(a: Tensor, b: Tensor, layout: Layout) -> Tensor:
-    """The present blocks of `a @ b.T`, as values. `a` is [out, k] and `b` is [in, k]."""
+    """Compute only the blocks of `a @ b.T` that `layout` has.
+
+    The dtypes, devices and gradients are as for `bw.linear`.
+
+    Args:
+        a: A matrix of shape `[out, k]`.
+        b: A matrix of shape `[in, k]`.
+        layout: Which blocks of the `[out, in]` product to compute.
+
+    Returns:
+        The values, `[nnz, block rows, block columns]`, with zeros past the matrix's edge.
+
+    Raises:
+        TypeError: An operand is not a dense tensor, `layout` is not a `Layout`, or the dtypes
+            differ or are not supported.
+        ValueError: A shape does not fit the layout, or the devices differ.
+    """
     _check_layout(layout)
     check_are_tensors(a=a, b=b)
-    plain = not is_dynamo_compiling() and type(a) in PLAIN_TYPES and type(b) in PLAIN_TYPES
-    if plain and (a.is_cpu or a.is_cuda) and is_unobserved():
-        if _wants_gradients(a, b, None, None):
+    if is_unobserved(a, b) and (a.is_cpu or a.is_cuda):
+        if records_gradients(a, b):
             return eager.apply_sampled(a, b, layout)
         return devices.products(a).sampled_matmul(a, b, layout, None)
     check_factors(a.shape, b.shape, layout.shape)
-    if transforms.are_active():
-        products = transforms.Transformable(layout._index_tensors, layout.shape, layout.block)
+    if may_be_transformed():
+        products = transforms.TransformableProducts(
+            layout._index_tensors, layout.shape, layout.block
+        )
         return products.sampled(a, b, None)
     return library.sampled_matmul(a, b, *layout._index_tensors, layout.block, None)
 
@@ -115,12 +156,3 @@ def sampled_matmul(a: Tensor, b: Tensor, layout: Layout) -> Tensor:
 def _check_layout(layout: object) -> None:
     if not isinstance(layout, Layout):
         raise TypeError(f"layout must be a blockwright.Layout, got {type(layout).__name__}")
-
-
-def _wants_gradients(x: Tensor, values: Tensor, bias: Tensor | None, gate: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and (
-        x.requires_grad
-        or values.requires_grad
-        or (bias is not None and bias.requires_grad)
-        or (gate is not None and gate.requires_grad)
-    )

@@ -30,7 +30,7 @@ class Products(Protocol):
 def of_linear(
     p: Products, dy: Tensor, x: Tensor, values: Tensor, gate: Tensor | None, needs: Sequence[bool]
 ) -> Gradients:
-    # Copied once here, a broadcast gradient (as from sum) need not be by each product.
+    # A broadcast gradient, as from sum, is copied once here and not by each product.
     dy = dy.contiguous()
     dx = p.transposed(dy, values, gate) if needs[0] else None
     return dx, *_of_weight(p, dy, x, values, gate, needs)
@@ -39,9 +39,8 @@ def of_linear(
 def of_transposed(
     p: Products, dx: Tensor, dy: Tensor, values: Tensor, gate: Tensor | None, needs: Sequence[bool]
 ) -> Gradients:
-    return p.linear(dx, values, gate) if needs[0] else None, *_of_weight(
-        p, dy, dx, values, gate, needs
-    )
+    ddy = p.linear(dx, values, gate) if needs[0] else None
+    return ddy, *_of_weight(p, dy, dx, values, gate, needs)
 
 
 def of_sampled(

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._library.autograd import Info, make_autograd_impl
-from torch.autograd import forward_ad
 
+from blockwright.interop import compat
 from blockwright.interop.indices import layout_of
 from blockwright.layout.geometry import as_block
 from blockwright.ops import activations, checks, devices, gradients, on_cpu
@@ -38,7 +37,7 @@ sampled_matmul = define(
 )
 
 
-class Registered(NamedTuple):
+class RegisteredProducts(NamedTuple):
     """The `Products` that go through the dispatcher."""
 
     indices: tuple[Tensor, Tensor]
@@ -72,7 +71,7 @@ def _shape_of(a: Tensor, b: Tensor) -> tuple[int, int]:
     return a.shape[0], b.shape[0]
 
 
-class _Linear:
+class _LinearRules:
     name = "linear"
 
     @staticmethod
@@ -85,27 +84,25 @@ class _Linear:
     def fake(x: Tensor, values: Tensor, *rest: Any) -> Tensor:
         _, block_cols, shape, bias, activation, gate = rest
         block, nnz = _block_of(values, shape), block_cols.numel()
-        checks.check_product(
-            x, values, bias, gate, shape=shape, block=block, nnz=nnz, transposed=False
-        )
+        checks.check_product(x, values, bias, gate, shape, block, nnz)
         activations.check_activation(activation)
         return x.new_empty((*x.shape[:-1], shape[0]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         x, values, row_starts, block_cols, ctx.shape, bias, ctx.activation, gate = inputs
-        kept = output if ctx.activation == "relu" else bias if ctx.activation else None
-        ctx.save_for_backward(x, values, row_starts, block_cols, gate, kept)
+        saved = output if ctx.activation == "relu" else bias if ctx.activation else None
+        ctx.save_for_backward(x, values, row_starts, block_cols, gate, saved)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, values, row_starts, block_cols, gate, kept = ctx.saved_tensors
+        x, values, row_starts, block_cols, gate, saved = ctx.saved_tensors
         if ctx.activation == "relu":
-            dy = activations.gradient("relu", dy, kept)
+            dy = activations.gradient("relu", dy, saved)
         elif ctx.activation:
-            z = linear(x, values, row_starts, block_cols, ctx.shape, kept, None, gate)
+            z = linear(x, values, row_starts, block_cols, ctx.shape, saved, None, gate)
             dy = activations.gradient(ctx.activation, dy, z)
-        products = Registered((row_starts, block_cols), ctx.shape, values.shape[1:])
+        products = RegisteredProducts((row_starts, block_cols), ctx.shape, values.shape[1:])
         needs = ctx.needs_input_grad
         dx, dvalues, dgate = gradients.of_linear(
             products, dy, x, values, gate, (needs[0], needs[1], needs[7])
@@ -114,8 +111,14 @@ class _Linear:
         return dx, dvalues, None, None, None, dbias, None, dgate
 
 
-class _Transposed:
+def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.sizes, gate = inputs
+    ctx.save_for_backward(*tensors, gate)
+
+
+class _TransposedRules:
     name = "transposed_linear"
+    setup_context = staticmethod(_save_operands)
 
     @staticmethod
     def real(dy: Tensor, values: Tensor, *rest: Any) -> Tensor:
@@ -127,27 +130,21 @@ class _Transposed:
     def fake(dy: Tensor, values: Tensor, *rest: Any) -> Tensor:
         _, block_cols, shape, gate = rest
         block, nnz = _block_of(values, shape), block_cols.numel()
-        checks.check_product(
-            dy, values, None, gate, shape=shape, block=block, nnz=nnz, transposed=True
-        )
+        checks.check_product(dy, values, None, gate, shape, block, nnz, transposed=True)
         return dy.new_empty((*dy.shape[:-1], shape[1]))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        dy, values, row_starts, block_cols, ctx.shape, gate = inputs
-        ctx.save_for_backward(dy, values, row_starts, block_cols, gate)
 
     @staticmethod
     def backward(ctx: Any, dx: Tensor) -> tuple[Tensor | None, ...]:
         dy, values, row_starts, block_cols, gate = ctx.saved_tensors
-        products = Registered((row_starts, block_cols), ctx.shape, values.shape[1:])
+        products = RegisteredProducts((row_starts, block_cols), ctx.sizes, values.shape[1:])
         needs = [ctx.needs_input_grad[i] for i in (0, 1, 5)]
         ddy, dvalues, dgate = gradients.of_transposed(products, dx, dy, values, gate, needs)
         return ddy, dvalues, None, None, None, dgate
 
 
-class _Sampled:
+class _SampledRules:
     name = "sampled_matmul"
+    setup_context = staticmethod(_save_operands)
 
     @staticmethod
     def real(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
@@ -162,14 +159,9 @@ class _Sampled:
         return on_cpu.empty_values(a, block_cols.numel(), rows, cols, dtype=a.dtype)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        a, b, row_starts, block_cols, ctx.block, gate = inputs
-        ctx.save_for_backward(a, b, row_starts, block_cols, gate)
-
-    @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b, row_starts, block_cols, gate = ctx.saved_tensors
-        products = Registered((row_starts, block_cols), _shape_of(a, b), ctx.block)
+        products = RegisteredProducts((row_starts, block_cols), _shape_of(a, b), ctx.sizes)
         needs = [ctx.needs_input_grad[i] for i in (0, 1, 5)]
         da, db, dgate = gradients.of_sampled(products, grad, a, b, gate, needs)
         return da, db, None, None, None, dgate
@@ -185,7 +177,7 @@ def autocast(operand: Any) -> Any:
     return operand
 
 
-def _under_autocast(
+def _make_autocast_kernel(
     operator: Callable[..., Tensor], casts: int, device: str
 ) -> Callable[..., Tensor]:
     def run(*arguments: Any) -> Tensor:
@@ -196,26 +188,7 @@ def _under_autocast(
     return run
 
 
-def _under_autograd(operator: Any, rules: Any) -> Callable[..., Any]:
-    """What `register_autograd` installs, except that it does not drop tangents in silence."""
-    record = make_autograd_impl(operator, Info(rules.backward, rules.setup_context))
-
-    def run(keys: Any, *arguments: Any) -> Any:
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
-            raise NotImplementedError(
-                f"{operator} has no forward-mode derivative when it is called directly, as by an "
-                "exported or traced graph; differentiate the original module or function"
-            )
-        return record(keys, *arguments)
-
-    return run
-
-
-def _has_tangent(operand: Any) -> bool:
-    return isinstance(operand, Tensor) and forward_ad.unpack_dual(operand).tangent is not None
-
-
-def _under_vmap(
+def _make_vmap_rule(
     operator: Callable[..., Tensor], batches_first_operand: bool
 ) -> Callable[..., tuple[Any, int]]:
     def run(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, int]:
@@ -225,9 +198,9 @@ def _under_vmap(
             return operator(arguments[0].movedim(dims[0], 0), *arguments[1:]), 0
         results = [
             operator(
-                *(a.select(dims[i], item) if i in batched else a for i, a in enumerate(arguments))
+                *(a.select(dims[i], index) if i in batched else a for i, a in enumerate(arguments))
             )
-            for item in range(info.batch_size)
+            for index in range(info.batch_size)
         ]
         if isinstance(results[0], tuple):
             return tuple(map(torch.stack, zip(*results, strict=True))), 0
@@ -239,21 +212,23 @@ def _under_vmap(
 def register(rules: Any, *, batches_first_operand: bool, casts: int = -1) -> None:
     """Give the operator `rules.name` its kernel, its shapes and its gradients.
 
-    Autocast applies to its arguments up to `casts`.
+    `rules` is a class of static methods: `real` computes the result, `fake` only shapes it, and
+    `setup_context` and `backward` are those of an autograd function. Autocast applies to the
+    arguments up to `casts`.
     """
     operator = getattr(torch.ops.blockwright, rules.name).default
     # For every device, so that one without kernels gets an error of ours that names it.
     _library.impl(rules.name, rules.real, "CompositeExplicitAutograd")
     for device in ("cpu", "cuda"):
-        cast = _under_autocast(operator, casts, device)
+        cast = _make_autocast_kernel(operator, casts, device)
         _library.impl(rules.name, cast, f"Autocast{device.upper()}")
     torch.library.register_fake(operator, rules.fake, lib=_library)
     torch.library.register_vmap(
-        operator, _under_vmap(operator, batches_first_operand), lib=_library
+        operator, _make_vmap_rule(operator, batches_first_operand), lib=_library
     )
-    _library.impl(rules.name, _under_autograd(operator, rules), "Autograd", with_keyset=True)
+    compat.register_autograd(_library, operator, rules.backward, rules.setup_context)
 
 
-register(_Linear, batches_first_operand=True)
-register(_Transposed, batches_first_operand=True)
-register(_Sampled, batches_first_operand=False)
+register(_LinearRules, batches_first_operand=True)
+register(_TransposedRules, batches_first_operand=True)
+register(_SampledRules, batches_first_operand=False)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from blockwright.cpu.fused import lstm
+from blockwright.interop import compat
 from blockwright.ops import machine
 from blockwright.ops.checks import SCALARS
-from blockwright.ops.eager import is_unobserved
-from blockwright.ops.on_cpu import address, reach
+from blockwright.ops.on_cpu import address, storage_span
 
 
 def refuse_second_derivatives(*_: object) -> None:
@@ -21,25 +21,20 @@ def refuse_second_derivatives(*_: object) -> None:
         )
 
 
-def _composed(first: Tensor, second: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-    enter, keep, update, show = (first + second).chunk(4, 1)
-    cell = keep.sigmoid() * cell + enter.sigmoid() * update.tanh()
-    return show.sigmoid() * cell.tanh(), cell
+def _run_kernel(kernel_class: Any, inputs: tuple[Tensor, ...], *results: Tensor) -> None:
+    for tensor in inputs:
+        address(tensor, storage_span(tensor))
+    tensors = *(tensor.resolve_neg().contiguous() for tensor in inputs), *results
+    cell, addresses = results[-1], [tensor.data_ptr() for tensor in tensors]
+    kernel = kernel_class(SCALARS[cell.dtype])
+    lstm.run(kernel, machine.current(), len(cell), cell.shape[1], addresses)
 
 
-def _run(code: Any, given: tuple[Tensor, ...], *results: Tensor) -> None:
-    for own in given:
-        address(own, reach(own))
-    tensors = *(own.resolve_neg().contiguous() for own in given), *results
-    cell, addresses = results[-1], [own.data_ptr() for own in tensors]
-    lstm.run(code(SCALARS[cell.dtype]), machine.current(), len(cell), cell.shape[1], addresses)
-
-
-class _Fused(torch.autograd.Function):
+class _FusedGates(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, first: Tensor, second: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-        gates, output, new_cell = (own.new_empty(own.shape) for own in (first, cell, cell))
-        _run(lstm.Gates, (first, second, cell), gates, output, new_cell)
+        gates, output, new_cell = (tensor.new_empty(tensor.shape) for tensor in (first, cell, cell))
+        _run_kernel(lstm.Gates, (first, second, cell), gates, output, new_cell)
         ctx.save_for_backward(gates, cell, new_cell)
         return output, new_cell
 
@@ -48,25 +43,26 @@ class _Fused(torch.autograd.Function):
         refuse_second_derivatives()
         gates, cell, new_cell = ctx.saved_tensors
         d_gates, d_cell = gates.new_empty(gates.shape), cell.new_empty(cell.shape)
-        _run(lstm.GatesGrad, (d_output, d_new_cell, gates, cell, new_cell), d_gates, d_cell)
+        _run_kernel(lstm.GatesGrad, (d_output, d_new_cell, gates, cell, new_cell), d_gates, d_cell)
         return d_gates, d_gates, d_cell
 
 
 def gates(first: Tensor, second: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
     """The output and the new cell, from two terms of the gates, each [rows, 4 x width]."""
-    is_plain = not torch.compiler.is_compiling() and is_unobserved()
     if (
-        is_plain
+        compat.is_unobserved()
         and cell.dim() == 2
         and all(
-            type(own) is Tensor
-            and (own.dtype, own.device) == (cell.dtype, cell.device)
-            and own.shape == (len(cell), cell.shape[1] * count)
-            for own, count in ((first, 4), (second, 4), (cell, 1))
+            type(tensor) is Tensor
+            and (tensor.dtype, tensor.device) == (cell.dtype, cell.device)
+            and tensor.shape == (len(cell), cell.shape[1] * count)
+            for tensor, count in ((first, 4), (second, 4), (cell, 1))
         )
     ):
-        if cell.is_cuda:
-            return torch.ops.aten._thnn_fused_lstm_cell(first, second, cell)[:2]  # type: ignore[no-any-return]
+        if cell.is_cuda and compat.fused_lstm_cell is not None:
+            return compat.fused_lstm_cell(first, second, cell)[:2]  # type: ignore[no-any-return]
         if cell.is_cpu and cell.dtype in (torch.float32, torch.bfloat16, torch.float16):
-            return _Fused.apply(first, second, cell)  # type: ignore[no-any-return,no-untyped-call]
-    return _composed(first, second, cell)
+            return _FusedGates.apply(first, second, cell)  # type: ignore[no-any-return,no-untyped-call]
+    input_gate, forget_gate, candidate, output_gate = (first + second).chunk(4, 1)
+    cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell

@@ -6,6 +6,7 @@ import os
 import torch
 
 from blockwright.cpu.common.launch import Machine
+from blockwright.interop import compat
 from blockwright.jit import native_pool, openmp, target
 from blockwright.jit.cpus import usable_cpus, was_forked
 from blockwright.jit.team import Pool
@@ -27,9 +28,10 @@ if hasattr(os, "register_at_fork"):
 @functools.cache
 def torch_pool() -> Pool | None:
     """PyTorch's own OpenMP threads. A forked child has none: their runtime would hang there."""
-    if forks or was_forked() or not torch.backends.openmp.is_available():
+    path = compat.EXTENSION_PATH
+    if forks or was_forked() or path is None or not torch.backends.openmp.is_available():
         return None
-    return openmp.find_pool(torch._C.__file__)
+    return openmp.find_pool(path)
 
 
 def current() -> Machine:

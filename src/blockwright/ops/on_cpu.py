@@ -25,12 +25,12 @@ _SIGNATURES_KEPT = 256
 Conversion = Callable[[Tensor], Tensor]
 
 
-class _Prepared(NamedTuple):
+class _PreparedProduct(NamedTuple):
     launch: SparseLaunch
     result_shape: tuple[int, ...]
     conversions: tuple[Conversion | None, ...] | None
     """What brings each operand into a form that the kernel reads, if any needs it."""
-    reaches: tuple[int, ...]
+    spans: tuple[int, ...]
     """How many elements of its storage each operand spans."""
     is_large: bool
 
@@ -39,11 +39,12 @@ def _signature(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu, tensor.is_neg()
 
 
-def address(tensor: Tensor, reach: int) -> int:
+def address(tensor: Tensor, span: int) -> int:
+    """Where it starts, once its storage is known to hold `span` elements from there."""
     start = tensor.data_ptr()
     # A storage can be shrunk or freed under its tensor, as sharded training does.
-    needed = (tensor.storage_offset() + reach) * tensor.itemsize
-    if (tensor.untyped_storage().nbytes() < needed or not start) and reach:
+    needed = (tensor.storage_offset() + span) * tensor.itemsize
+    if (tensor.untyped_storage().nbytes() < needed or not start) and span:
         raise ValueError(
             f"a tensor of shape {tuple(tensor.shape)} needs {needed} bytes of storage, "
             "but its storage has been shrunk or freed"
@@ -51,10 +52,10 @@ def address(tensor: Tensor, reach: int) -> int:
     return start
 
 
-def checked(tensor: Tensor) -> Tensor:
-    """Its plain numbers, once its storage is known to hold them."""
+def detach_checked(tensor: Tensor) -> Tensor:
+    """Check that its storage holds it, and return it without gradient or pending negation."""
     if not tensor.is_meta:
-        address(tensor, reach(tensor))
+        address(tensor, storage_span(tensor))
     return tensor.detach().resolve_neg()
 
 
@@ -64,15 +65,15 @@ def on_huge_pages(result: Tensor) -> Tensor:
     return result
 
 
-def _prepared(
-    prepare: Callable[..., _Prepared],
+def _find_or_prepare(
+    prepare: Callable[..., _PreparedProduct],
     layout: Layout,
     first: Tensor,
     second: Tensor,
     gate: Tensor | None,
     bias: Tensor | None = None,
     activation: str | None = None,
-) -> _Prepared:
+) -> _PreparedProduct:
     key = None
     try:
         key = (
@@ -85,32 +86,32 @@ def _prepared(
             gate is None or _signature(gate),
             bias is None or _signature(bias),
         )
-        prepared: _Prepared | None = layout._derived[_Prepared][key]
+        prepared: _PreparedProduct | None = layout._derived[_PreparedProduct][key]
     except (KeyError, AttributeError, TypeError, RuntimeError):
         prepared = None  # New, or something that the checks will name.
     if prepared is None:
         prepared = prepare(layout, first, second, gate, bias, activation)
-        known = layout._derived.setdefault(_Prepared, {})
-        if len(known) >= _SIGNATURES_KEPT:
-            known.clear()
-        known[key] = prepared
+        by_signature = layout._derived.setdefault(_PreparedProduct, {})
+        if len(by_signature) >= _SIGNATURES_KEPT:
+            by_signature.clear()
+        by_signature[key] = prepared
     return prepared
 
 
-def _addresses(
-    prepared: _Prepared,
+def _locate_operands(
+    prepared: _PreparedProduct,
     first: Tensor,
     second: Tensor,
     gate: Tensor | None,
     bias: Tensor | None = None,
 ) -> tuple[Sequence[int], object]:
     """Where the kernel finds the operands, and any copies that must outlive its run."""
-    reaches = prepared.reaches
+    spans = prepared.spans
     addresses = [
-        address(first, reaches[0]),
-        address(second, reaches[1]),
-        0 if gate is None else address(gate, reaches[2]),
-        0 if bias is None else address(bias, reaches[3]),
+        address(first, spans[0]),
+        address(second, spans[1]),
+        0 if gate is None else address(gate, spans[2]),
+        0 if bias is None else address(bias, spans[3]),
     ]
     if prepared.conversions is None:
         return addresses, None
@@ -131,48 +132,48 @@ def linear(
     activation: str | None,
     gate: Tensor | None,
 ) -> Tensor:
-    prepared = _prepared(prepare_linear, layout, x, values, gate, bias, activation)
-    at, _copies = _addresses(prepared, x, values, gate, bias)
+    prepared = _find_or_prepare(prepare_linear, layout, x, values, gate, bias, activation)
+    addresses, _copies = _locate_operands(prepared, x, values, gate, bias)
     y = x.new_empty(*prepared.result_shape)
     if prepared.is_large:
         prefer_huge_pages(y.data_ptr(), y.nbytes)
-    prepared.launch.run(at[0], at[1], y.data_ptr(), at[3], at[2])
+    prepared.launch.run(addresses[0], addresses[1], y.data_ptr(), addresses[3], addresses[2])
     return y
 
 
 def transposed_linear(dy: Tensor, values: Tensor, layout: Layout, gate: Tensor | None) -> Tensor:
-    prepared = _prepared(prepare_transposed, layout, dy, values, gate)
-    at, _copies = _addresses(prepared, dy, values, gate)
+    prepared = _find_or_prepare(prepare_transposed, layout, dy, values, gate)
+    addresses, _copies = _locate_operands(prepared, dy, values, gate)
     dx = dy.new_empty(*prepared.result_shape)
     if prepared.is_large:
         prefer_huge_pages(dx.data_ptr(), dx.nbytes)
-    prepared.launch.run(dx.data_ptr(), at[1], at[0], 0, at[2])
+    prepared.launch.run(dx.data_ptr(), addresses[1], addresses[0], 0, addresses[2])
     return dx
 
 
 def sampled_matmul(a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None) -> Tensor:
-    prepared = _prepared(prepare_sampled, layout, a, b, gate)
-    at, _copies = _addresses(prepared, a, b, gate)
+    prepared = _find_or_prepare(prepare_sampled, layout, a, b, gate)
+    addresses, _copies = _locate_operands(prepared, a, b, gate)
     values = empty_values(a, *prepared.result_shape, dtype=real_type(a.dtype))
     if prepared.is_large:
         prefer_huge_pages(values.data_ptr(), values.nbytes)
     if a.shape[1] == 0:
         values.zero_()
-    prepared.launch.run(at[1], values.data_ptr(), at[0], 0, at[2])
+    prepared.launch.run(addresses[1], values.data_ptr(), addresses[0], 0, addresses[2])
     return values if values.dtype is a.dtype else values.to(a.dtype)
 
 
 def empty_values(like: Tensor, nnz: int, rows: int, cols: int, *, dtype: torch.dtype) -> Tensor:
-    return like.new_empty_strided((nnz, rows, cols), input_major(rows, cols), dtype=dtype)
+    return like.new_empty_strided((nnz, rows, cols), input_major_strides(rows, cols), dtype=dtype)
 
 
-def input_major(rows: int, cols: int) -> tuple[int, int, int]:
+def input_major_strides(rows: int, cols: int) -> tuple[int, int, int]:
     """The strides of values whose blocks are stored column by column."""
     return rows * cols, 1, rows
 
 
 def plain_launch(
-    prepare: Callable[..., _Prepared],
+    prepare: Callable[..., _PreparedProduct],
     layout: Layout,
     first: Tensor,
     second: Tensor,
@@ -180,7 +181,7 @@ def plain_launch(
     activation: str | None = None,
 ) -> SparseLaunch | None:
     """The launch for these operands, if all that it needs is their addresses and a result."""
-    prepared = _prepared(prepare, layout, first, second, None, bias, activation)
+    prepared = _find_or_prepare(prepare, layout, first, second, None, bias, activation)
     return None if prepared.conversions or prepared.is_large else prepared.launch
 
 
@@ -191,74 +192,69 @@ def prepare_linear(
     gate: Tensor | None,
     bias: Tensor | None,
     activation: str | None,
-) -> _Prepared:
-    dtype = checks.check_product(
-        x,
-        values,
-        bias,
-        gate,
-        shape=layout.shape,
-        block=layout.block,
-        nnz=layout.nnz,
-        transposed=False,
-    )
+) -> _PreparedProduct:
+    dtype = checks.check_product(x, values, bias, gate, layout.shape, layout.block, layout.nnz)
     check_activation(activation)
-    (stride, fix_x), (row_major, fix_values) = _as_rows(x), _as_blocks(values)
+    (stride, convert_x), (row_major, convert_values) = _as_rows(x), _as_blocks(values)
     rows, outs = math.prod(x.shape[:-1]), layout.shape[0]
     call = SparseCall(layout, dtype, rows, stride, outs, gate is not None, row_major)
-    fixes = fix_x, fix_values, _as_vector(gate, real_type(x.dtype)), _as_vector(bias, x.dtype)
-    ready = tuned.forward(call, activation, machine.current())
-    return _finish(ready, (*x.shape[:-1], outs), fixes, (x, values, gate, bias))
+    conversions = (
+        convert_x,
+        convert_values,
+        _as_vector(gate, real_type(x.dtype)),
+        _as_vector(bias, x.dtype),
+    )
+    launch = tuned.forward(call, activation, machine.current())
+    return _describe_product(launch, (*x.shape[:-1], outs), conversions, (x, values, gate, bias))
 
 
 def prepare_transposed(
     layout: Layout, dy: Tensor, values: Tensor, gate: Tensor | None, *_: None
-) -> _Prepared:
+) -> _PreparedProduct:
     dtype = checks.check_product(
-        dy,
-        values,
-        None,
-        gate,
-        shape=layout.shape,
-        block=layout.block,
-        nnz=layout.nnz,
-        transposed=True,
+        dy, values, None, gate, layout.shape, layout.block, layout.nnz, transposed=True
     )
-    (stride, fix_dy), (row_major, fix_values) = _as_rows(dy), _as_blocks(values)
+    (stride, convert_dy), (row_major, convert_values) = _as_rows(dy), _as_blocks(values)
     rows, ins = math.prod(dy.shape[:-1]), layout.shape[1]
     call = SparseCall(layout, dtype, rows, ins, stride, gate is not None, row_major)
-    fixes = fix_dy, fix_values, _as_vector(gate, real_type(dy.dtype)), None
-    ready = tuned.input_grad(call, machine.current())
-    return _finish(ready, (*dy.shape[:-1], ins), fixes, (dy, values, gate))
+    conversions = convert_dy, convert_values, _as_vector(gate, real_type(dy.dtype)), None
+    launch = tuned.input_grad(call, machine.current())
+    return _describe_product(launch, (*dy.shape[:-1], ins), conversions, (dy, values, gate))
 
 
 def prepare_sampled(
     layout: Layout, a: Tensor, b: Tensor, gate: Tensor | None, *_: None
-) -> _Prepared:
+) -> _PreparedProduct:
     dtype = checks.check_sampled(a, b, gate, shape=layout.shape, nnz=layout.nnz)
-    (a_turned, a_stride, fix_a), (b_turned, b_stride, fix_b) = _as_factor(a), _as_factor(b)
-    call = SparseCall(layout, dtype, a.shape[1], b_stride, a_stride, gate is not None)
-    fixes = fix_a, fix_b, _as_vector(gate, real_type(a.dtype)), None
-    ready = tuned.sampled(
-        call, machine.current(), inputs_transposed=b_turned, outputs_transposed=a_turned
+    (a_transposed, a_stride, convert_a), (b_transposed, b_stride, convert_b) = (
+        _as_factor(a),
+        _as_factor(b),
     )
-    return _finish(ready, (layout.nnz, *layout.block), fixes, (a, b, gate))
+    call = SparseCall(layout, dtype, a.shape[1], b_stride, a_stride, gate is not None)
+    conversions = convert_a, convert_b, _as_vector(gate, real_type(a.dtype)), None
+    launch = tuned.sampled(
+        call, machine.current(), inputs_transposed=b_transposed, outputs_transposed=a_transposed
+    )
+    return _describe_product(launch, (layout.nnz, *layout.block), conversions, (a, b, gate))
 
 
-def _finish(
-    ready: SparseLaunch,
+def _describe_product(
+    launch: SparseLaunch,
     shape: tuple[int, ...],
     conversions: tuple[Conversion | None, ...],
     operands: tuple[Any, ...],
-) -> _Prepared:
+) -> _PreparedProduct:
     if not operands[0].is_cpu:
         raise ValueError(f"tensors on {operands[0].device} hold no data to multiply")
     is_large = math.prod(shape) * operands[0].itemsize >= LARGE_RESULT
-    reaches = tuple(map(reach, operands))
-    return _Prepared(ready, shape, conversions if any(conversions) else None, reaches, is_large)
+    spans = tuple(map(storage_span, operands))
+    return _PreparedProduct(
+        launch, shape, conversions if any(conversions) else None, spans, is_large
+    )
 
 
-def reach(tensor: Tensor | None) -> int:
+def storage_span(tensor: Tensor | None) -> int:
+    """How many elements of its storage it spans."""
     if tensor is None or tensor.numel() == 0:
         return 0
     elements = 1
@@ -268,6 +264,7 @@ def reach(tensor: Tensor | None) -> int:
 
 
 def real_type(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which sums of `dtype` are accumulated."""
     return dtype if dtype is torch.float64 else torch.float32
 
 

@@ -6,44 +6,21 @@ import torch
 from torch import Tensor
 
 from blockwright.cpu.common.checks import check_activation
-from blockwright.gpu import tiles as rules
 from blockwright.gpu import tuned
 from blockwright.gpu.dense import gemm
+from blockwright.gpu.dense.tiles import MAX_GEMM_ROWS, uses_triton_gemm
 from blockwright.gpu.sparse import forward, sampled
 from blockwright.layout import Layout
 from blockwright.ops import checks
-from blockwright.ops.on_cpu import checked, real_type
+from blockwright.ops.on_cpu import detach_checked, real_type
 
 
-def _vector(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return None if tensor is None else checked(tensor).to(dtype).contiguous()
+def _as_vector(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return None if tensor is None else detach_checked(tensor).to(dtype).contiguous()
 
 
 def _as_rows(x: Tensor) -> Tensor:
-    return checked(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-
-def _product(
-    x: Tensor,
-    values: Tensor,
-    layout: Layout,
-    bias: Tensor | None,
-    activation: str | None,
-    gate: Tensor | None,
-    *,
-    transposed: bool,
-) -> Tensor:
-    sizes = {"shape": layout.shape, "block": layout.block}
-    checks.check_product(x, values, bias, gate, **sizes, nnz=layout.nnz, transposed=transposed)
-    check_activation(activation)
-    rows = _as_rows(x)
-    choice = tuned.sparse("input_grad" if transposed else "forward", x, layout, len(rows))
-    bias, gate = _vector(bias, x.dtype), _vector(gate, real_type(x.dtype))
-    y = x.new_empty(*x.shape[:-1], layout.shape[transposed])
-    forward.product(
-        rows, checked(values), y, layout, bias, activation, gate, choice, transposed=transposed
-    )
-    return y
+    return detach_checked(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def linear(
@@ -53,29 +30,49 @@ def linear(
     bias: Tensor | None,
     activation: str | None,
     gate: Tensor | None,
+    *,
+    transposed: bool = False,
 ) -> Tensor:
-    return _product(x, values, layout, bias, activation, gate, transposed=False)
+    sizes = layout.shape, layout.block, layout.nnz
+    checks.check_product(x, values, bias, gate, *sizes, transposed=transposed)
+    check_activation(activation)
+    rows = _as_rows(x)
+    choice = tuned.sparse("input_grad" if transposed else "forward", x, layout, len(rows))
+    bias, gate = _as_vector(bias, x.dtype), _as_vector(gate, real_type(x.dtype))
+    y = x.new_empty(*x.shape[:-1], layout.shape[transposed])
+    forward.product(
+        rows,
+        detach_checked(values),
+        y,
+        layout,
+        bias,
+        activation,
+        gate,
+        choice,
+        transposed=transposed,
+    )
+    return y
 
 
 def transposed_linear(dy: Tensor, values: Tensor, layout: Layout, gate: Tensor | None) -> Tensor:
-    return _product(dy, values, layout, None, None, gate, transposed=True)
+    return linear(dy, values, layout, None, None, gate, transposed=True)
 
 
 def sampled_matmul(a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None) -> Tensor:
     checks.check_sampled(a, b, gate, shape=layout.shape, nnz=layout.nnz)
     choice = tuned.sparse("sampled", a, layout, a.shape[1])
     return sampled.product(
-        checked(a), checked(b), layout, _vector(gate, real_type(a.dtype)), choice
+        detach_checked(a), detach_checked(b), layout, _as_vector(gate, real_type(a.dtype)), choice
     )
 
 
 def matmul(a: Tensor, b: Tensor, alpha: float) -> Tensor | None:
     """None unless the tuner found our kernel to be faster than the vendor's."""
-    if b.dim() != 2 or a.dtype is torch.float64 or math.prod(a.shape[:-1]) > rules.FEW_ROWS:
+    if b.dim() != 2 or a.dtype is torch.float64 or math.prod(a.shape[:-1]) > MAX_GEMM_ROWS:
         return None
     rows = _as_rows(a)
-    if not rules.uses_own_gemm(choice := tuned.dense(rows, b)):
+    if not uses_triton_gemm(choice := tuned.dense(rows, b)):
         return None
     result = a.new_empty(*a.shape[:-1], b.shape[1])
-    gemm.product(rows, checked(b), result, alpha, choice)
+    gemm.product(rows, detach_checked(b), result, alpha, choice)
     return result

@@ -9,21 +9,21 @@ from torch import Tensor
 from blockwright.cpu.attention.arguments import MAX_HEAD_SIZE
 from blockwright.jit.scalars import Scalar
 from blockwright.layout import Mask
-from blockwright.ops.checks import check_are_tensors, check_kinds
+from blockwright.ops.checks import check_are_tensors, check_operand_types
 
 
 def check_is_mask(mask: object) -> None:
     if not isinstance(mask, Mask):
         hint = {"Tensor": "from_dense", "BlockMask": "from_block_mask", "Layout": "from_layout"}
-        kind = type(mask).__name__
+        type_name = type(mask).__name__
         raise TypeError(
-            f"mask must be a blockwright.Mask, got {kind}; "
-            + (f"convert it with Mask.{hint[kind]}" if kind in hint else "see bw.masks")
+            f"mask must be a blockwright.Mask, got {type_name}; "
+            + (f"convert it with Mask.{hint[type_name]}" if type_name in hint else "see bw.masks")
         )
 
 
-def check_numbers(**given: object) -> None:
-    for name, number in given.items():
+def check_numbers(**numbers: object) -> None:
+    for name, number in numbers.items():
         if number is None or type(number) is float:
             continue
         if isinstance(number, bool) or not isinstance(number, Real | torch.SymFloat):
@@ -39,7 +39,7 @@ def check_finite(name: str, number: float | None, dtype: Scalar, *, positive: bo
 
 def check_heads(**tensors: Tensor) -> Scalar:
     """Tensors of [batch, heads, length, head size], of one dtype and batch."""
-    dtype = check_kinds(None, **tensors)
+    dtype = check_operand_types(None, **tensors)
     for name, tensor in tensors.items():
         if tensor.dim() != 4:
             raise ValueError(
@@ -55,12 +55,12 @@ def check_heads(**tensors: Tensor) -> Scalar:
 
 
 def check_agree(what: str, axis: int, **tensors: Tensor) -> None:
-    (first, leader), *others = tensors.items()
+    (first_name, first), *others = tensors.items()
     for name, tensor in others:
-        if tensor.shape[axis] != leader.shape[axis]:
+        if tensor.shape[axis] != first.shape[axis]:
             raise ValueError(
-                f"{first} has shape {tuple(leader.shape)} and {name} has {tuple(tensor.shape)}, "
-                f"but they need the same {what}"
+                f"{first_name} has shape {tuple(first.shape)} and {name} has "
+                f"{tuple(tensor.shape)}, but they need the same {what}"
             )
 
 
@@ -80,14 +80,14 @@ def check_operands(
     if key_mask is not None:
         check_key_mask(key_mask, q, k.shape[2])
     if slopes is not None:
-        _check_per_item("alibi_slopes", slopes, q, q.shape[1], "heads")
+        _check_batch_vector("alibi_slopes", slopes, q, q.shape[1], "heads")
         if not slopes.is_floating_point():
             raise TypeError(f"alibi_slopes has dtype {slopes.dtype}, but must be floating-point")
     return dtype
 
 
 def check_key_mask(key_mask: Tensor, q: Tensor, keys: int) -> None:
-    _check_per_item("key_mask", key_mask, q, keys, "keys")
+    _check_batch_vector("key_mask", key_mask, q, keys, "keys")
     if key_mask.is_floating_point() or key_mask.is_complex():
         raise TypeError(
             f"key_mask has dtype {key_mask.dtype}, but must hold booleans or integers, "
@@ -95,7 +95,7 @@ def check_key_mask(key_mask: Tensor, q: Tensor, keys: int) -> None:
         )
 
 
-def _check_per_item(name: str, tensor: Tensor, q: Tensor, size: int, what: str) -> None:
+def _check_batch_vector(name: str, tensor: Tensor, q: Tensor, size: int, what: str) -> None:
     check_are_tensors(**{name: tensor})
     if tensor.device != q.device:
         raise ValueError(f"{name} is on {tensor.device} but q is on {q.device}")

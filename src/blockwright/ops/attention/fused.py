@@ -6,18 +6,17 @@ from typing import Any, Literal, NoReturn, overload
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
+from blockwright.interop.compat import is_unobserved
 from blockwright.interop.indices import mask_of
 from blockwright.layout import Mask
 from blockwright.ops import devices
 from blockwright.ops.attention import checks, on_cpu
 from blockwright.ops.attention.on_cpu import Options
-from blockwright.ops.attention.registry import operator_from
 from blockwright.ops.attention.tensors import empty_like_queries
-from blockwright.ops.checks import PLAIN_TYPES, check_are_tensors
-from blockwright.ops.eager import is_unobserved
+from blockwright.ops.checks import check_are_tensors
 from blockwright.ops.on_cpu import real_type
+from blockwright.ops.transforms import define_operator
 
 _OPERANDS = (
     "Tensor q, Tensor k, Tensor v, Tensor mask, Tensor? key_mask, Tensor? alibi_slopes, "
@@ -31,7 +30,7 @@ def _kernels(q: Tensor) -> Any:
     return devices.gpu_module("attention.on_gpu") if devices.is_on_gpu(q) else on_cpu
 
 
-class _Forward:
+class _AttentionRules:
     name = "attention"
     signature = f"({_OPERANDS}) -> (Tensor, Tensor)"
 
@@ -58,7 +57,7 @@ class _Forward:
         return *grads, *[None] * (_TENSORS - 3 + len(ctx.numbers))
 
 
-class _Backward:
+class _AttentionBackwardRules:
     name = "attention_backward"
     signature = (
         f"(Tensor out, Tensor lse, Tensor d_out, Tensor d_lse, {_OPERANDS}) "
@@ -87,7 +86,10 @@ class _Backward:
         )
 
 
-_forward, _backward = operator_from(_Forward, casts=3), operator_from(_Backward, casts=0)
+_forward, _backward = (
+    define_operator(_AttentionRules, casts=3),
+    define_operator(_AttentionBackwardRules, casts=0),
+)
 
 
 def _as_offset(name: str, offset: Any) -> Any:
@@ -127,19 +129,50 @@ def attention(  # type: ignore[misc]
     kv_offset: int | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`softmax(scale * q @ k.T) @ v`, over the keys that `mask` lets each query see.
+    """Compute `softmax(scale * q @ k.T) @ v` over the keys that `mask` lets each query see.
 
-    Tensors are [batch, heads, length, head size]. `k` and `v` may have fewer heads than `q`, each
-    for a run of its heads. A query that sees no key gives zeros.
+    The scores are never stored, so time and memory follow the mask's blocks. Tensors are float32,
+    bfloat16, float16 or (on the CPU) float64, with any strides and head sizes up to 256. Sums are
+    taken in float32 or wider.
 
-    - `scale` is 1 / sqrt(head size) by default.
-    - `dropout_p` applies whenever it is not 0, and follows `torch.manual_seed`.
-    - `key_mask` is [batch, keys]: True for a key that may be seen, False for padding.
-    - `softcap` turns a score s into softcap * tanh(s / softcap).
-    - `alibi_slopes` is [heads] or [batch, heads]. Each score then loses slope * |query - key|.
-    - `q_offset` and `kv_offset` are the mask's row for the first query and its column for the
-      first key. With either, the mask may be larger than the tensors.
-    - `return_lse` also returns each query's log-sum-exp, [batch, heads, queries].
+    A query that sees no key gets zeros, zero gradients and a log-sum-exp of `-inf`. Keys in absent
+    blocks, and those that `key_mask` hides, may hold anything, NaN included.
+
+    It works under autocast, checkpointing, `torch.func.grad`, `vmap`, `torch.export` and
+    `torch.compile`; make masks outside the compiled function. It has no second derivative and no
+    forward mode.
+
+    Args:
+        q: The queries, `[batch, heads, queries, head size]`.
+        k, v: The keys and values, `[batch, key heads, keys, head size]`. `v` may have another head
+            size. They may have fewer heads than `q`, and each then serves a run of its heads.
+        mask: Which keys each query may see. Without an offset, its lengths must be exactly those of
+            the tensors.
+        scale: Multiplies `q @ k.T`. The default is 1 / sqrt(head size).
+        dropout_p: The probability of dropping an attention weight. It applies whenever it is not 0,
+            and follows `torch.manual_seed`.
+        key_mask: `[batch, keys]` or `[keys]`, of bools or integers, as in a tokenizer's
+            `attention_mask`: true for a key that may be seen.
+        alibi_slopes: `[heads]` or `[batch, heads]`. After the cap, a score loses its slope times
+            the distance from query to key. Slopes get no gradient.
+        softcap: Turns a score `s` into `softcap * tanh(s / softcap)`.
+        q_offset, kv_offset: The mask's row for the first query, and its column for the first key.
+            With either, the mask may be larger than the tensors, so one mask serves every shorter
+            sequence and every step of decoding. `kv_offset` is for a KV cache that has dropped its
+            oldest keys.
+        return_lse: Whether to return each query's log-sum-exp too.
+
+    Returns:
+        The output, `[batch, heads, queries, head size of v]`. If the heads of one position lie
+            together in `q`, they do in the output, so merging them copies nothing. With
+            `return_lse`, a pair of the output and the log-sum-exp, `[batch, heads, queries]`, which
+            is differentiable.
+
+    Raises:
+        TypeError: `mask` is not a `Mask`, an argument has the wrong type, or the dtypes differ or
+            are not supported.
+        ValueError: The shapes do not fit each other or the mask, the devices differ, a number is
+            out of range, or `alibi_slopes` requires a gradient.
     """
     check_are_tensors(q=q, k=k, v=v)
     checks.check_is_mask(mask)
@@ -151,25 +184,16 @@ def attention(  # type: ignore[misc]
         check_are_tensors(alibi_slopes=alibi_slopes)
         if records and alibi_slopes.requires_grad:
             raise ValueError("alibi_slopes gets no gradient; pass alibi_slopes.detach()")
-    options = Options(
-        key_mask,
-        alibi_slopes,
-        torch.randint(2**63 - 1, (), device="cpu" if q.is_meta else q.device)
-        if dropout_p
-        else None,
-        scale,
-        softcap,
-        dropout_p or 0.0,
-        _as_offset("q_offset", q_offset),
-        _as_offset("kv_offset", kv_offset),
-    )
+    seed = None
+    if dropout_p:
+        seed = torch.randint(2**63 - 1, (), device="cpu" if q.is_meta else q.device)
+    offsets = _as_offset("q_offset", q_offset), _as_offset("kv_offset", kv_offset)
+    options = Options(key_mask, alibi_slopes, seed, scale, softcap, dropout_p or 0.0, *offsets)
     # A step of decoding takes less time than the dispatcher and checking the mask's table would.
     if (
-        not is_dynamo_compiling()
-        and not (records and (q.requires_grad or k.requires_grad or v.requires_grad))
+        not (records and (q.requires_grad or k.requires_grad or v.requires_grad))
+        and is_unobserved(q, k, v, key_mask, alibi_slopes)
         and (q.is_cpu or q.is_cuda)
-        and PLAIN_TYPES.issuperset(map(type, (q, k, v, key_mask, alibi_slopes)))
-        and is_unobserved()
     ):
         out, log_sum_exp = _kernels(q).forward(q, k, v, mask, options)
         return (out, log_sum_exp()) if return_lse else out

@@ -19,11 +19,11 @@ from blockwright.layout import Mask
 from blockwright.ops import machine
 from blockwright.ops.attention import checks
 from blockwright.ops.attention.tensors import (
-    added_up,
+    add_up_sums,
+    empty_key_sums,
     empty_like_queries,
-    readable,
-    strided,
-    sums_by_key,
+    make_readable,
+    strided_fields,
 )
 from blockwright.ops.on_cpu import on_huge_pages, real_type
 
@@ -74,7 +74,7 @@ def check_results(results: tuple[Tensor, ...], q: Tensor, v: Tensor) -> None:
         raise ValueError(f"the results and their gradients are {given}, but must be {needed}")
 
 
-def _checked_launch(
+def _check_and_prepare(
     prepare: Prepare, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options
 ) -> AttentionLaunch | None:
     """None if there is nothing to compute."""
@@ -83,54 +83,52 @@ def _checked_launch(
     if not q.numel():
         return None
     batch, heads, q_len, size = q.shape
-    form = AttentionSpec(
+    spec = AttentionSpec(
         dtype, size, v.shape[3], slopes is not None, softcap is not None, dropout_p > 0
     )
-    rows, scale = (
-        block_rows_touched(mask, q_offset or 0, q_len),
-        size**-0.5 if scale is None else scale,
-    )
+    rows = block_rows_touched(mask, q_offset or 0, q_len)
+    scale = size**-0.5 if scale is None else scale
     call = AttentionCall(
-        mask, form, batch, heads, k.shape[1], q_len, rows, scale, softcap or 1, dropout_p
+        mask, spec, batch, heads, k.shape[1], q_len, rows, scale, softcap or 1, dropout_p
     )
     return prepare(call, machine.current())
 
 
-def _launch(
+def _find_or_prepare(
     prepare: Prepare, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options
 ) -> AttentionLaunch | None:
-    of_q, of_k, of_v, slopes = q.shape, k.shape, v.shape, options.slopes
-    if not len(of_q) == len(of_k) == len(of_v) == 4 or of_k[:3] != of_v[:3]:
-        return _checked_launch(prepare, q, k, v, mask, options)
+    q_shape, k_shape, v_shape, slopes = q.shape, k.shape, v.shape, options.slopes
+    if not len(q_shape) == len(k_shape) == len(v_shape) == 4 or k_shape[:3] != v_shape[:3]:
+        return _check_and_prepare(prepare, q, k, v, mask, options)
     key = (
         (prepare, get_num_threads(), machine.forks),
-        (of_q, of_k[0], of_k[1], of_k[3], of_v[3], q.dtype, k.dtype, v.dtype),
-        block_rows_touched(mask, options.q_offset or 0, of_q[2]),
+        (q_shape, k_shape[0], k_shape[1], k_shape[3], v_shape[3], q.dtype, k.dtype, v.dtype),
+        block_rows_touched(mask, options.q_offset or 0, q_shape[2]),
         None if slopes is None else (slopes.shape, slopes.dtype),
         options[3:6],
     )
-    known = mask._derived.setdefault(AttentionLaunch, {})
-    ready: AttentionLaunch | None = known.get(key)
-    if ready is None:
-        if len(known) >= _LAUNCHES_KEPT:
-            known.clear()
-        ready = known[key] = _checked_launch(prepare, q, k, v, mask, options)
-        return ready
+    by_signature = mask._derived.setdefault(AttentionLaunch, {})
+    prepared: AttentionLaunch | None = by_signature.get(key)
+    if prepared is None:
+        if len(by_signature) >= _LAUNCHES_KEPT:
+            by_signature.clear()
+        prepared = by_signature[key] = _check_and_prepare(prepare, q, k, v, mask, options)
+        return prepared
     _check_fit(q, k, mask, options)
     if options.key_mask is not None:
-        checks.check_key_mask(options.key_mask, q, of_k[2])
-    return ready
+        checks.check_key_mask(options.key_mask, q, k_shape[2])
+    return prepared
 
 
-def _run(ready: AttentionLaunch, tensors: list[Tensor], options: Options) -> None:
+def _run(prepared: AttentionLaunch, tensors: list[Tensor], options: Options) -> None:
     """`tensors` begin with q and k."""
     (key_mask, slopes, seed, *_), (q, k, *_) = options, tensors
     check_seed(options)
     if key_mask is not None:
-        key_mask = readable(key_mask).bool().expand(len(q), -1).contiguous()
+        key_mask = make_readable(key_mask).bool().expand(len(q), -1).contiguous()
     if slopes is not None:
-        slopes = readable(slopes).to(real_type(q.dtype)).expand(len(q), -1).contiguous()
-    moment = CallArguments(
+        slopes = make_readable(slopes).to(real_type(q.dtype)).expand(len(q), -1).contiguous()
+    arguments = CallArguments(
         k.shape[2],
         options.q_offset or 0,
         options.kv_offset or 0,
@@ -138,18 +136,22 @@ def _run(ready: AttentionLaunch, tensors: list[Tensor], options: Options) -> Non
         0 if slopes is None else slopes.data_ptr(),
         0 if seed is None else int(seed),
     )
-    ready.run(moment, strided(*tensors))
+    prepared.run(arguments, strided_fields(*tensors))
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options
 ) -> tuple[Tensor, Callable[[], Tensor]]:
     """The output, and a function that gives the log-sum-exp."""
-    ready = _launch(launch.forward, q, k, v, mask, options)
+    prepared = _find_or_prepare(launch.forward, q, k, v, mask, options)
     out = on_huge_pages(empty_like_queries(q, v.shape[3]))
     statistics = q.new_empty((*q.shape[:2], 2, q.shape[2]), dtype=real_type(q.dtype))
-    if ready is not None:
-        _run(ready, [readable(q), readable(k), readable(v), out, statistics], options)
+    if prepared is not None:
+        _run(
+            prepared,
+            [make_readable(q), make_readable(k), make_readable(v), out, statistics],
+            options,
+        )
     return out, lambda: statistics[:, :, 1].log().add_(statistics[:, :, 0]).contiguous()
 
 
@@ -162,11 +164,11 @@ def backward(
     options: Options,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`results` are the output, the log-sum-exp, and their gradients."""
-    ready = _launch(launch.backward, q, k, v, mask, options)
+    prepared = _find_or_prepare(launch.backward, q, k, v, mask, options)
     check_results(results, q, v)
     dq = on_huge_pages(empty_like_queries(q, q.shape[3]))
-    if ready is None:
+    if prepared is None:
         return dq, k.new_zeros(k.shape), v.new_zeros(v.shape)
-    dk, dv = (sums_by_key(tensor.shape, q, ready.share) for tensor in (k, v))
-    _run(ready, [*map(readable, (q, k, v, *results)), dq, dk, dv], options)
-    return dq, added_up(dk, k, ready.share), added_up(dv, v, ready.share)
+    dk, dv = (empty_key_sums(tensor.shape, q, prepared.share) for tensor in (k, v))
+    _run(prepared, [*map(make_readable, (q, k, v, *results)), dq, dk, dv], options)
+    return dq, add_up_sums(dk, k, prepared.share), add_up_sums(dv, v, prepared.share)

@@ -9,28 +9,30 @@ from blockwright.gpu.attention import launch
 from blockwright.layout import Mask
 from blockwright.ops.attention.on_cpu import Options, check_call, check_results, check_seed
 from blockwright.ops.attention.tensors import empty_like_queries
-from blockwright.ops.on_cpu import checked
+from blockwright.ops.on_cpu import detach_checked
 
 
-def _by_rows(tensor: Tensor) -> Tensor:
-    return checked(tensor) if tensor.stride(-1) == 1 else checked(tensor).contiguous()
+def _as_rows(tensor: Tensor) -> Tensor:
+    return detach_checked(tensor) if tensor.stride(-1) == 1 else detach_checked(tensor).contiguous()
 
 
-def _call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> launch.GpuAttentionCall:
+def _describe_call(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options
+) -> launch.GpuAttentionCall:
     check_call(q, k, v, mask, options)
     check_seed(options)
     if q.dtype is torch.float64:
         raise TypeError("q has dtype float64, but attention on a GPU takes float32 or 16 bits")
     key_mask, slopes, seed, scale, softcap, dropout_p, q_offset, kv_offset = options
     if key_mask is not None:
-        key_mask = checked(key_mask).bool().expand(len(q), -1).contiguous().view(torch.uint8)
+        key_mask = detach_checked(key_mask).bool().expand(len(q), -1).contiguous().view(torch.uint8)
     if slopes is not None:
-        slopes = checked(slopes).float().expand(len(q), -1).contiguous()
+        slopes = detach_checked(slopes).float().expand(len(q), -1).contiguous()
     return launch.GpuAttentionCall(
         mask,
         key_mask,
         slopes,
-        checked(seed).to(q.device) if seed is not None and dropout_p else None,
+        detach_checked(seed).to(q.device) if seed is not None and dropout_p else None,
         float(q.shape[3] ** -0.5 if scale is None else scale),
         None if softcap is None else float(softcap),
         dropout_p,
@@ -42,10 +44,10 @@ def _call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> laun
 def forward(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options
 ) -> tuple[Tensor, Callable[[], Tensor]]:
-    call = _call(q, k, v, mask, options)
+    call = _describe_call(q, k, v, mask, options)
     out, lse = empty_like_queries(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
     if q.numel():
-        launch.forward(call, _by_rows(q), _by_rows(k), _by_rows(v), out, lse)
+        launch.forward(call, _as_rows(q), _as_rows(k), _as_rows(v), out, lse)
     return out, lambda: lse
 
 
@@ -57,12 +59,12 @@ def backward(
     mask: Mask,
     options: Options,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    call = _call(q, k, v, mask, options)
+    call = _describe_call(q, k, v, mask, options)
     check_results(results, q, v)
-    out, lse, d_out, d_lse = map(checked, results)
+    out, lse, d_out, d_lse = map(detach_checked, results)
     dq, dk, dv = empty_like_queries(q, q.shape[3]), k.new_empty(k.shape), v.new_empty(v.shape)
     if not q.numel():
         return dq, dk.zero_(), dv.zero_()
     delta = ((out.float() * d_out).sum(-1) - d_lse).contiguous()
-    launch.backward(call, [*map(_by_rows, (q, k, v, d_out))], lse.contiguous(), delta, [dq, dk, dv])
+    launch.backward(call, [*map(_as_rows, (q, k, v, d_out))], lse.contiguous(), delta, [dq, dk, dv])
     return dq, dk, dv

@@ -5,7 +5,6 @@ each other's gradients, which gives every order of derivative.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
@@ -15,14 +14,14 @@ from torch import Tensor
 from blockwright.interop.indices import mask_of
 from blockwright.layout import Mask
 from blockwright.ops.attention import checks, steps_on_cpu
-from blockwright.ops.attention.registry import operator_from
 from blockwright.ops.attention.tensors import empty_blocks
-from blockwright.ops.checks import check_are_tensors, check_kinds
+from blockwright.ops.checks import check_are_tensors, check_operand_types
 from blockwright.ops.on_cpu import real_type
+from blockwright.ops.transforms import define_operator
 
 
 def _check_blocks(name: str, blocks: Tensor, **others: Tensor) -> None:
-    check_kinds(None, **{name: blocks}, **others)
+    check_operand_types(None, **{name: blocks}, **others)
     if blocks.dim() != 5:
         raise ValueError(
             f"{name} has shape {tuple(blocks.shape)}, but needs five dimensions: "
@@ -33,24 +32,22 @@ def _check_blocks(name: str, blocks: Tensor, **others: Tensor) -> None:
         checks.check_agree("batch size", 0, **{name: blocks}, **others)
 
 
-class _Product:
-    """The rules of one whose arguments are two tensors, the mask, the scale and its sizes."""
+class _StepRules:
+    """Shared by the products, which take two tensors, the mask, the scale and some sizes."""
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.save_for_backward(*inputs[:3])
-        ctx.scale, ctx.others = inputs[3], len(inputs) - 2
+        ctx.scale, ctx.other_inputs = inputs[3], len(inputs) - 2
 
 
-def _checked_mask(table: Tensor, sizes: tuple[int, ...], own: Callable[[Mask], object]) -> Mask:
-    """A graph takes the result's `sizes` on trust, so they must be the mask's `own`."""
-    mask = mask_of(table)
-    if sizes != own(mask):
-        raise ValueError(f"the sizes given are {sizes}, but the mask's are {own(mask)}")
-    return mask
+def _check_sizes(sizes: tuple[int, ...], of_mask: tuple[int, ...]) -> None:
+    """A graph takes the result's `sizes` on trust, so they must be the mask's."""
+    if sizes != of_mask:
+        raise ValueError(f"the sizes given are {sizes}, but the mask's are {of_mask}")
 
 
-class _Score(_Product):
+class _ScoresRules(_StepRules):
     name = "attention_scores"
     signature = (
         "(Tensor q, Tensor k, Tensor mask, float scale, SymInt blocks, SymInt block_queries, "
@@ -65,24 +62,25 @@ class _Score(_Product):
 
     @staticmethod
     def fake(q: Tensor, k: Tensor, table: Tensor, scale: float, *sizes: int) -> Tensor:
-        _Score.check(q, k)
+        _ScoresRules.check(q, k)
         return empty_blocks(q, *sizes)
 
     @staticmethod
     def real(q: Tensor, k: Tensor, table: Tensor, scale: float, *sizes: int) -> Tensor:
-        _Score.check(q, k)
-        mask = _checked_mask(table, sizes, lambda mask: (mask.blocks_per_head, *mask.block))
+        _ScoresRules.check(q, k)
+        mask = mask_of(table)
+        _check_sizes(sizes, (mask.blocks_per_head, *mask.block))
         return steps_on_cpu.score(q, k, mask, scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (q, k, mask), (needs_q, needs_k) = ctx.saved_tensors, ctx.needs_input_grad[:2]
-        dq = _mix(grad, k, mask, ctx.scale, q.shape[2]) if needs_q else None
-        dk = _mix_transposed(grad, q, mask, ctx.scale, *k.shape[1:3]) if needs_k else None
-        return dq, dk, *[None] * ctx.others
+        dq = _values(grad, k, mask, ctx.scale, q.shape[2]) if needs_q else None
+        dk = _transposed_values(grad, q, mask, ctx.scale, *k.shape[1:3]) if needs_k else None
+        return dq, dk, *[None] * ctx.other_inputs
 
 
-class _Mix(_Product):
+class _ValuesRules(_StepRules):
     name = "attention_values"
     signature = "(Tensor weights, Tensor v, Tensor mask, float scale, SymInt q_len) -> Tensor"
 
@@ -93,24 +91,25 @@ class _Mix(_Product):
 
     @staticmethod
     def fake(weights: Tensor, v: Tensor, table: Tensor, scale: float, q_len: int) -> Tensor:
-        _Mix.check(weights, v)
+        _ValuesRules.check(weights, v)
         return v.new_empty((*weights.shape[:2], q_len, v.shape[3]))
 
     @staticmethod
     def real(weights: Tensor, v: Tensor, table: Tensor, scale: float, q_len: int) -> Tensor:
-        _Mix.check(weights, v)
-        mask = _checked_mask(table, (q_len,), lambda mask: mask.shape[2:3])
-        return steps_on_cpu.mix(weights, v, mask, scale)
+        _ValuesRules.check(weights, v)
+        mask = mask_of(table)
+        _check_sizes((q_len,), mask.shape[2:3])
+        return steps_on_cpu.weighted_sum(weights, v, mask, scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (weights, v, mask), (needs_weights, needs_v) = ctx.saved_tensors, ctx.needs_input_grad[:2]
-        d_weights = _score(grad, v, mask, ctx.scale, *weights.shape[2:]) if needs_weights else None
-        dv = _mix_transposed(weights, grad, mask, ctx.scale, *v.shape[1:3]) if needs_v else None
-        return d_weights, dv, *[None] * ctx.others
+        d_weights = _scores(grad, v, mask, ctx.scale, *weights.shape[2:]) if needs_weights else None
+        dv = _transposed_values(weights, grad, mask, ctx.scale, *v.shape[1:3]) if needs_v else None
+        return d_weights, dv, *[None] * ctx.other_inputs
 
 
-class _MixTransposed(_Product):
+class _TransposedValuesRules(_StepRules):
     name = "attention_values_transposed"
     signature = (
         "(Tensor weights, Tensor v, Tensor mask, float scale, SymInt key_heads, SymInt kv_len) "
@@ -125,24 +124,25 @@ class _MixTransposed(_Product):
 
     @staticmethod
     def fake(weights: Tensor, v: Tensor, table: Tensor, scale: float, *sizes: int) -> Tensor:
-        _MixTransposed.check(weights, v, sizes[0])
+        _TransposedValuesRules.check(weights, v, sizes[0])
         return v.new_empty((v.shape[0], *sizes, v.shape[3]))
 
     @staticmethod
     def real(weights: Tensor, v: Tensor, table: Tensor, scale: float, *sizes: int) -> Tensor:
-        _MixTransposed.check(weights, v, sizes[0])
-        mask = _checked_mask(table, sizes[1:], lambda mask: mask.shape[3:])
-        return steps_on_cpu.mix_transposed(weights, v, mask, scale, sizes[0])
+        _TransposedValuesRules.check(weights, v, sizes[0])
+        mask = mask_of(table)
+        _check_sizes(sizes[1:], mask.shape[3:])
+        return steps_on_cpu.weighted_sum_transposed(weights, v, mask, scale, sizes[0])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (weights, v, mask), (needs_weights, needs_v) = ctx.saved_tensors, ctx.needs_input_grad[:2]
-        d_weights = _score(v, grad, mask, ctx.scale, *weights.shape[2:]) if needs_weights else None
-        dv = _mix(weights, grad, mask, ctx.scale, v.shape[2]) if needs_v else None
-        return d_weights, dv, *[None] * ctx.others
+        d_weights = _scores(v, grad, mask, ctx.scale, *weights.shape[2:]) if needs_weights else None
+        dv = _values(weights, grad, mask, ctx.scale, v.shape[2]) if needs_v else None
+        return d_weights, dv, *[None] * ctx.other_inputs
 
 
-class _Softmax:
+class _SoftmaxRules:
     name = "attention_softmax"
     signature = "(Tensor scores, Tensor mask, float scale) -> Tensor"
 
@@ -171,7 +171,7 @@ class _Softmax:
         return (d_scores if ctx.scale == 1 else d_scores * ctx.scale).to(weights.dtype), None, None
 
 
-class _RowTotals:
+class _RowTotalsRules:
     """For [batch, heads, blocks, block queries]: each element's sum along its block row."""
 
     name = "attention_row_totals"
@@ -187,11 +187,11 @@ class _RowTotals:
         if x.shape[2:] != (mask.blocks_per_head, mask.block[0]):
             raise ValueError(f"x has shape {tuple(x.shape)}, which does not fit {mask}")
         checks.check_fit(mask, (*x.shape[:2], *mask.shape[2:]))
-        # Blocks that only pad a head go in a row of their own.
+        # Blocks that only pad a head go in an extra row.
         rows = np.full((*mask.shape[:2], mask.blocks_per_head, 1), mask.grid[0], np.int64)
         for batch, head in np.ndindex(mask.shape[:2]):
-            own = np.repeat(np.arange(mask.grid[0]), np.diff(mask._row_starts(batch, head)))
-            rows[batch, head, : len(own), 0] = own
+            block_rows = np.repeat(np.arange(mask.grid[0]), np.diff(mask._row_starts(batch, head)))
+            rows[batch, head, : len(block_rows), 0] = block_rows
         index = torch.as_tensor(rows, device=x.device).expand(x.shape)
         totals = x.new_zeros((*x.shape[:2], mask.grid[0] + 1, x.shape[3]))
         return torch.gather(totals.scatter_add_(2, index, x), 2, index).contiguous()
@@ -205,31 +205,58 @@ class _RowTotals:
         return _row_totals(grad, *ctx.saved_tensors), None
 
 
-_score = operator_from(_Score, casts=2)
-_mix = operator_from(_Mix, casts=2)
-_mix_transposed = operator_from(_MixTransposed, casts=2)
-_softmax = operator_from(_Softmax, casts=0)
-_row_totals = operator_from(_RowTotals, casts=0)
+_scores = define_operator(_ScoresRules, casts=2)
+_values = define_operator(_ValuesRules, casts=2)
+_transposed_values = define_operator(_TransposedValuesRules, casts=2)
+_softmax = define_operator(_SoftmaxRules, casts=0)
+_row_totals = define_operator(_RowTotalsRules, casts=0)
 
 
 def attention_scores(q: Tensor, k: Tensor, mask: Mask, *, scale: float | None = None) -> Tensor:
-    """The blocks of `scale * q @ k.T` that `mask` has, whole even where they are partial.
+    """Compute the blocks of `scale * q @ k.T` that `mask` has, whole even where they are partial.
 
-    The result is [batch, heads, mask.blocks_per_head, block queries, block keys], in the order of
-    `mask.layout()`. Places past the mask's edge, or past a head's own blocks, hold zeros. `scale`
-    is 1 / sqrt(head size) by default.
+    This, `bw.attention_softmax` and `bw.attention_values` are the steps of `bw.attention`, for
+    those who need the scores. They run only on the CPU, and have gradients of every order.
+
+    Args:
+        q: The queries, `[batch, heads, queries, head size]`.
+        k: The keys, `[batch, key heads, keys, head size]`. It may have fewer heads than `q`.
+        mask: Which blocks to compute. Its lengths must be exactly those of the tensors.
+        scale: Multiplies the product. The default is 1 / sqrt(head size).
+
+    Returns:
+        The scores, `[batch, heads, mask.blocks_per_head, block queries, block keys]`, in the order
+            of `mask.layout()`. Places past the mask's edge, or past a head's last block, hold
+            zeros.
+
+    Raises:
+        TypeError: `mask` is not a `Mask`, an argument has the wrong type, or a dtype does not fit.
+        ValueError: The shapes do not fit each other or the mask, or the tensors are not on the CPU.
     """
     checks.check_is_mask(mask)
     checks.check_numbers(scale=scale)
     check_are_tensors(q=q, k=k)
     if scale is None:
         scale = 1 / math.sqrt(max(q.shape[-1], 1)) if q.dim() else 1.0
-    scores: Tensor = _score(q, k, mask._index_tensors, scale, mask.blocks_per_head, *mask.block)
+    scores: Tensor = _scores(q, k, mask._index_tensors, scale, mask.blocks_per_head, *mask.block)
     return scores
 
 
 def attention_softmax(scores: Tensor, mask: Mask, *, scale: float = 1.0) -> Tensor:
-    """The softmax of `scale * scores` over the keys that each query may see. The rest get zero."""
+    """Take the softmax of `scale * scores` over the keys that each query may see.
+
+    Args:
+        scores: Blocks in the form that `bw.attention_scores` returns.
+        mask: The mask that the scores were made with.
+        scale: Multiplies the scores first.
+
+    Returns:
+        The attention weights, in the same form, with zeros for the keys that a query may not see.
+
+    Raises:
+        TypeError: `mask` is not a `Mask`, an argument has the wrong type, or a dtype does not fit.
+        ValueError: The shapes do not fit each other or the mask, or the tensors are not on the CPU.
+    """
     checks.check_is_mask(mask)
     checks.check_numbers(scale=scale)
     check_are_tensors(scores=scores)
@@ -238,14 +265,27 @@ def attention_softmax(scores: Tensor, mask: Mask, *, scale: float = 1.0) -> Tens
 
 
 def attention_values(weights: Tensor, v: Tensor, mask: Mask, *, transposed: bool = False) -> Tensor:
-    """`weights @ v`, for weights in the form of `attention_scores`.
+    """Compute `weights @ v` for attention weights in blocks.
 
-    If `transposed`, it is `weights.T @ v`, and `v` has a row for each query.
+    Args:
+        weights: Blocks in the form that `bw.attention_scores` returns.
+        v: The values, `[batch, key heads, keys, head size]`. It may have fewer heads than
+            `weights`.
+        mask: The mask that the weights were made with.
+        transposed: Compute `weights.T @ v` instead. `v` is then `[batch, heads, queries, head
+            size]`.
+
+    Returns:
+        `[batch, heads, queries, head size]`, or if `transposed`, `[batch, heads, keys, head size]`.
+
+    Raises:
+        TypeError: `mask` is not a `Mask`, an argument has the wrong type, or a dtype does not fit.
+        ValueError: The shapes do not fit each other or the mask, or the tensors are not on the CPU.
     """
     checks.check_is_mask(mask)
     check_are_tensors(weights=weights, v=v)
     table, (_, _, q_len, kv_len) = mask._index_tensors, mask.shape
     if transposed:
         heads = weights.shape[1] if weights.dim() > 1 else 0
-        return cast(Tensor, _mix_transposed(weights, v, table, 1.0, heads, kv_len))
-    return cast(Tensor, _mix(weights, v, table, 1.0, q_len))
+        return cast(Tensor, _transposed_values(weights, v, table, 1.0, heads, kv_len))
+    return cast(Tensor, _values(weights, v, table, 1.0, q_len))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from blockwright.cpu.attention.arguments import padded_size
 from blockwright.ops.checks import SCALARS
-from blockwright.ops.on_cpu import address, on_huge_pages, reach, real_type
+from blockwright.ops.on_cpu import address, on_huge_pages, real_type, storage_span
 
 
 def empty_like_queries(q: Tensor, size: int) -> Tensor:
@@ -20,32 +20,32 @@ def empty_blocks(like: Tensor, count: int, queries: int, keys: int) -> Tensor:
     return like.new_empty((*like.shape[:2], count, keys, queries)).mT
 
 
-def readable(tensor: Tensor) -> Tensor:
-    """With its last dimension contiguous, once its storage is known to hold it."""
+def make_readable(tensor: Tensor) -> Tensor:
+    """Check that its storage holds it, and return it with its last dimension contiguous."""
     if not tensor.is_cpu:
         raise ValueError(f"tensors on {tensor.device} hold no data to attend to")
-    address(tensor, reach(tensor))
+    address(tensor, storage_span(tensor))
     needs_copy = tensor.is_neg() or tensor.stride()[-1] != 1
     return tensor.resolve_neg().contiguous() if needs_copy else tensor
 
 
-def strided(*tensors: Tensor) -> list[int]:
-    """The fields of each one's `Strided`."""
+def strided_fields(*tensors: Tensor) -> list[int]:
+    """Each tensor's address and first three strides, as the kernels take them."""
     fields: list[int] = []
     for tensor in tensors:
         fields += tensor.data_ptr(), *tensor.stride()[:3]
     return fields
 
 
-def sums_by_key(shape: tuple[int, ...], like: Tensor, parts: int) -> Tensor:
-    """Room for `Job.key_head_tasks` to sum a result of `shape`."""
+def empty_key_sums(shape: tuple[int, ...], like: Tensor, parts: int) -> Tensor:
+    """A buffer in which each of `parts` tasks sums its share of a result by keys."""
     real = real_type(like.dtype)
     padded = shape[0] * parts, *shape[1:3], padded_size(shape[3], SCALARS[real])
     return on_huge_pages(like.new_empty(padded, dtype=real))
 
 
-def added_up(sums: Tensor, like: Tensor, parts: int) -> Tensor:
-    """That result, with the dtype and features of `like`."""
+def add_up_sums(sums: Tensor, like: Tensor, parts: int) -> Tensor:
+    """The result that `empty_key_sums` held, with the dtype and features of `like`."""
     if parts > 1:
         sums = torch.unflatten(sums, 0, (len(sums) // parts, parts)).sum(1)
     if sums.shape[3] == like.shape[3] and sums.dtype is like.dtype:

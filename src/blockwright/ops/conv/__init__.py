@@ -1,1 +1,5 @@
-"""The block-sparse convolution: its operators, and its route to each device's kernels."""
+"""The block-sparse convolution.
+
+Start with `operators.py`. `chunks.py` takes a batch through padded planes a few images at a time,
+and `on_cpu.py` and `on_gpu.py` give it each device's kernels.
+"""

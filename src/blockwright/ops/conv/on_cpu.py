@@ -9,11 +9,11 @@ from blockwright.core.integers import round_up
 from blockwright.cpu.conv import launch, pixels
 from blockwright.cpu.conv.launch import MARGIN, PlaneOperands
 from blockwright.layout import Layout
-from blockwright.layout.window import Link
+from blockwright.layout.window import TapShift
 from blockwright.ops import machine
 from blockwright.ops.checks import SCALARS
 from blockwright.ops.conv import chunks
-from blockwright.ops.conv.chunks import Filled
+from blockwright.ops.conv.chunks import FilledPlanes
 from blockwright.ops.on_cpu import real_type
 
 
@@ -22,21 +22,22 @@ def _stride(places: int) -> int:
     return round_up(places + MARGIN, 32) + 16
 
 
-def _start(own: Filled) -> tuple[int, int]:
-    return own.planes.data_ptr() + own.first * own.planes.itemsize, own.planes.stride(1)
+def _locate(filled: FilledPlanes) -> tuple[int, int]:
+    planes = filled.planes
+    return planes.data_ptr() + filled.first * planes.itemsize, planes.stride(1)
 
 
 def _run(
-    kind: launch.Pass,
-    read: Filled,
+    conv_pass: launch.Pass,
+    read: FilledPlanes,
     values: Tensor,
     layout: Layout,
-    links: Sequence[Link],
+    links: Sequence[TapShift],
     operands: PlaneOperands,
 ) -> None:
     offsets = [(tap, phase * read.planes.stride(0) + shift) for tap, phase, shift in links]
     real, taps = SCALARS[values.dtype], values.shape[3]
-    launch.run(kind, machine.current(), real, layout, taps, offsets, read.pixels, operands)
+    launch.run(conv_pass, machine.current(), real, layout, taps, offsets, read.pixels, operands)
 
 
 class _Backend:
@@ -48,45 +49,55 @@ class _Backend:
     def copy(self, to: Tensor, source: Tensor, bias: Tensor | None) -> None:
         gap = 5 - to.dim()
         shape, reads, writes = (
-            (*own[:2], *[1] * gap, *own[2:]) for own in (to.shape, source.stride(), to.stride())
+            (*by_axis[:2], *[1] * gap, *by_axis[2:])
+            for by_axis in (to.shape, source.stride(), to.stride())
         )
         if reads[4] == writes[4] == 1:
-            axes, turns = (0, 1, 2, 3, 4), False
+            axes, transposes = (0, 1, 2, 3, 4), False
         elif reads[4] == writes[1] == 1:
-            axes, turns = (0, 2, 3, 1, 4), True
+            axes, transposes = (0, 2, 3, 1, 4), True
         elif reads[1] == writes[4] == 1 and bias is None:
-            axes, turns = (0, 2, 3, 4, 1), True
+            axes, transposes = (0, 2, 3, 4, 1), True
         else:
             return chunks.plain_copy(to, source, bias)
         if to.numel():
+            dtypes = SCALARS[source.dtype], SCALARS[to.dtype]
             pixels.run(
-                pixels.CopyPixels(
-                    SCALARS[source.dtype], SCALARS[to.dtype], turns, bias is not None
-                ),
+                pixels.CopyPixels(*dtypes, transposes, bias is not None),
                 machine.current(),
                 (source.data_ptr(), to.data_ptr(), 0 if bias is None else bias.data_ptr()),
-                [shape[own] for own in axes],
-                [reads[own] for own in axes[:4]],
-                [writes[own] for own in (*axes[:3], axes[3 + turns])],
+                [shape[axis] for axis in axes],
+                [reads[axis] for axis in axes[:4]],
+                [writes[axis] for axis in (*axes[:3], axes[3 + transposes])],
             )
         return None
 
     def product(
-        self, source: Filled, values: Tensor, layout: Layout, links: Sequence[Link], backward: bool
+        self,
+        source: FilledPlanes,
+        values: Tensor,
+        layout: Layout,
+        links: Sequence[TapShift],
+        backward: bool,
     ) -> Tensor:
         stored = values.permute(0, 2, 3, 1).to(source.planes.dtype).contiguous()
         channels = layout.grid[backward] * layout.block[backward]
         result = source.planes.new_empty(channels, _stride(source.pixels))
-        sides = _start(source), (result.data_ptr(), result.stride(0))
+        sides = _locate(source), (result.data_ptr(), result.stride(0))
         operands = PlaneOperands(*sides[backward], stored.data_ptr(), *sides[not backward])
-        kind: launch.Pass = "input_grad" if backward else "forward"
-        _run(kind, source, stored.permute(0, 3, 1, 2), layout, links, operands)
+        conv_pass: launch.Pass = "input_grad" if backward else "forward"
+        _run(conv_pass, source, stored.permute(0, 3, 1, 2), layout, links, operands)
         return result
 
     def add_sampled(
-        self, values: Tensor, dy: Filled, x: Filled, layout: Layout, links: Sequence[Link]
+        self,
+        values: Tensor,
+        dy: FilledPlanes,
+        x: FilledPlanes,
+        layout: Layout,
+        links: Sequence[TapShift],
     ) -> None:
-        operands = PlaneOperands(*_start(x), values.data_ptr(), *_start(dy))
+        operands = PlaneOperands(*_locate(x), values.data_ptr(), *_locate(dy))
         _run("weight_grad", x, values, layout, links, operands)
 
 

@@ -14,13 +14,15 @@ from torch import Tensor
 
 from blockwright.gpu.sparse.schedule import get_or_make
 from blockwright.layout import Layout
-from blockwright.layout.window import Link
+from blockwright.layout.window import TapShift
 from blockwright.ops import on_gpu
 from blockwright.ops.conv import chunks
-from blockwright.ops.conv.chunks import Filled
+from blockwright.ops.conv.chunks import FilledPlanes
 
 
-class _Spread(NamedTuple):
+class _UnfoldedLayout(NamedTuple):
+    """The layout repeated at each tap's shift, and which block and tap each new block is."""
+
     layout: Layout
     blocks: Tensor
     taps: Tensor
@@ -28,32 +30,34 @@ class _Spread(NamedTuple):
     """[block, 1, column]: the planes have zeros there, but the weights may hold anything."""
 
 
-def _spread(source: Filled, layout: Layout, links: Sequence[Link], backward: bool) -> _Spread:
+def _unfold_layout(
+    source: FilledPlanes, layout: Layout, links: Sequence[TapShift], backward: bool
+) -> _UnfoldedLayout:
     phases, device = len(source.planes), source.planes.device
 
-    def make() -> _Spread:
+    def make() -> _UnfoldedLayout:
         to, of = int(backward), int(not backward)
         indices, width = (layout.block_rows, layout.block_cols), layout.block[of]
         taps, phase, shift = np.array(links).T
         firsts = ((shift - shift.min()) * phases + phase) * layout.grid[of]
         rows, cols = np.repeat(indices[to], len(links)), (indices[of][:, None] + firsts).ravel()
         shape = layout.shape[to], int(firsts.max() + layout.grid[of]) * width
-        spread = Layout.from_indices(rows, cols, shape, (layout.block[to], width))
+        unfolded = Layout.from_indices(rows, cols, shape, (layout.block[to], width))
         blocks, link = np.divmod(np.lexsort((cols, rows)), len(links))
         past = indices[of][blocks, None, None] * width + np.arange(width) >= layout.shape[of]
         with torch.inference_mode(False):
-            tables = [torch.from_numpy(own).to(device) for own in (blocks, taps[link], past)]
-        return _Spread(spread, tables[0], tables[1], tables[2] if past.any() else None)
+            tables = [torch.from_numpy(table).to(device) for table in (blocks, taps[link], past)]
+        return _UnfoldedLayout(unfolded, tables[0], tables[1], tables[2] if past.any() else None)
 
-    return get_or_make(layout, (_Spread, device, phases, tuple(links), backward), make)
+    return get_or_make(layout, (_UnfoldedLayout, device, phases, tuple(links), backward), make)
 
 
-def _rows(source: Filled, links: Sequence[Link], width: int) -> Tensor:
-    first = source.planes[:, :, source.first + min(own.shift for own in links) :]
+def _rows(source: FilledPlanes, links: Sequence[TapShift], width: int) -> Tensor:
+    first = source.planes[:, :, source.first + min(link.shift for link in links) :]
     return first.as_strided((source.pixels, width), (source.planes.stride(2), 1))
 
 
-class _Backend:
+class _GpuConvBackend:
     chunk_bytes = 512 << 20
     copy = staticmethod(chunks.plain_copy)
 
@@ -61,25 +65,35 @@ class _Backend:
         return like.new_zeros(places, phases, channels).permute(1, 2, 0)
 
     def product(
-        self, source: Filled, values: Tensor, layout: Layout, links: Sequence[Link], backward: bool
+        self,
+        source: FilledPlanes,
+        values: Tensor,
+        layout: Layout,
+        links: Sequence[TapShift],
+        backward: bool,
     ) -> Tensor:
-        spread = _spread(source, layout, links, backward)
-        weights = values[spread.blocks, :, :, spread.taps]
+        unfolded = _unfold_layout(source, layout, links, backward)
+        weights = values[unfolded.blocks, :, :, unfolded.taps]
         weights = weights.mT if backward else weights
-        if spread.is_padding is not None:
-            weights = weights.masked_fill(spread.is_padding, 0)
-        rows = _rows(source, links, spread.layout.shape[1])
-        return on_gpu.linear(rows, weights, spread.layout, None, None, None).T
+        if unfolded.is_padding is not None:
+            weights = weights.masked_fill(unfolded.is_padding, 0)
+        rows = _rows(source, links, unfolded.layout.shape[1])
+        return on_gpu.linear(rows, weights, unfolded.layout, None, None, None).T
 
     def add_sampled(
-        self, values: Tensor, dy: Filled, x: Filled, layout: Layout, links: Sequence[Link]
+        self,
+        values: Tensor,
+        dy: FilledPlanes,
+        x: FilledPlanes,
+        layout: Layout,
+        links: Sequence[TapShift],
     ) -> None:
-        spread = _spread(x, layout, links, False)
+        unfolded = _unfold_layout(x, layout, links, False)
         grads = dy.planes[0, : layout.shape[0], dy.first : dy.first + dy.pixels]
-        rows = _rows(x, links, spread.layout.shape[1])
-        found = on_gpu.sampled_matmul(grads, rows.T, spread.layout, None)
-        values[spread.blocks, :, :, spread.taps] += found
+        rows = _rows(x, links, unfolded.layout.shape[1])
+        weight_grad = on_gpu.sampled_matmul(grads, rows.T, unfolded.layout, None)
+        values[unfolded.blocks, :, :, unfolded.taps] += weight_grad
 
 
-product = partial(chunks.product, _Backend())
-sampled = partial(chunks.sampled, _Backend())
+product = partial(chunks.product, _GpuConvBackend())
+sampled = partial(chunks.sampled, _GpuConvBackend())

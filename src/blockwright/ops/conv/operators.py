@@ -11,8 +11,8 @@ from blockwright.layout.geometry import as_block
 from blockwright.layout.window import Window
 from blockwright.ops import checks, devices, library
 from blockwright.ops.conv import on_cpu
-from blockwright.ops.conv.chunks import Convolution, empty_like_images
-from blockwright.ops.on_cpu import checked, empty_values
+from blockwright.ops.conv.chunks import ConvSpec, empty_like_images
+from blockwright.ops.on_cpu import detach_checked, empty_values
 
 _MATRIX = "Tensor row_starts, Tensor block_cols, SymInt[] shape, int[] window, bool transposed"
 
@@ -37,13 +37,13 @@ def _kernels(operand: Tensor) -> Any:
     return devices.gpu_module("conv.on_gpu") if devices.is_on_gpu(operand) else on_cpu
 
 
-class _Convolve:
+class _ConvolveRules:
     name = "convolve"
 
     @staticmethod
-    def _checked(x: Tensor, values: Tensor, bias: Tensor | None, *rest: Any) -> Window:
+    def check(x: Tensor, values: Tensor, bias: Tensor | None, *rest: Any) -> Window:
         _, block_cols, shape, numbers, _, size, backward = rest
-        checks.check_kinds(None, x=x, values=values, bias=bias)
+        checks.check_operand_types(None, x=x, values=values, bias=bias)
         window = Window.from_numbers(numbers)
         if len(shape) != 2 or len(size) != len(window.kernel):
             raise ValueError(f"a shape of {shape} and a size of {size} do not fit {window}")
@@ -62,16 +62,16 @@ class _Convolve:
 
     @staticmethod
     def real(x: Tensor, values: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        window = _Convolve._checked(x, values, bias, *rest)
+        window = _ConvolveRules.check(x, values, bias, *rest)
         row_starts, block_cols, shape, _, transposed, size, backward = rest
         block = values.shape[1], values.shape[2] // window.taps
-        conv = Convolution(layout_of(row_starts, block_cols, shape, block), window, transposed)
-        operands = (own if own is None else checked(own) for own in (x, values, bias))
+        conv = ConvSpec(layout_of(row_starts, block_cols, shape, block), window, transposed)
+        operands = (t if t is None else detach_checked(t) for t in (x, values, bias))
         return _kernels(x).product(*operands, conv, size, backward)  # type: ignore[no-any-return]
 
     @staticmethod
     def fake(x: Tensor, values: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        _Convolve._checked(x, values, bias, *rest)
+        _ConvolveRules.check(x, values, bias, *rest)
         return empty_like_images(x, rest[2][rest[6]], rest[5])
 
     @staticmethod
@@ -93,12 +93,12 @@ class _Convolve:
         return dx, dvalues, dbias, *[None] * 7
 
 
-class _Sampled:
+class _SampledConvolveRules:
     name = "sampled_convolve"
 
     @staticmethod
-    def _checked(dy: Tensor, x: Tensor, shape: Sequence[int], numbers: Sequence[int]) -> Window:
-        checks.check_kinds(None, dy=dy, x=x)
+    def check(dy: Tensor, x: Tensor, shape: Sequence[int], numbers: Sequence[int]) -> Window:
+        checks.check_operand_types(None, dy=dy, x=x)
         window = Window.from_numbers(numbers)
         for name, images, channels in zip(("dy", "x"), (dy, x), shape, strict=True):
             _check_images(name, images, window, channels)
@@ -109,15 +109,15 @@ class _Sampled:
     @staticmethod
     def real(dy: Tensor, x: Tensor, *rest: Any) -> Tensor:
         row_starts, block_cols, shape, numbers, transposed, block = rest
-        window = _Sampled._checked(dy, x, shape, numbers)
+        window = _SampledConvolveRules.check(dy, x, shape, numbers)
         layout = layout_of(row_starts, block_cols, shape, as_block(block))
-        conv = Convolution(layout, window, transposed)
-        return _kernels(x).sampled(checked(dy), checked(x), conv)  # type: ignore[no-any-return]
+        conv = ConvSpec(layout, window, transposed)
+        return _kernels(x).sampled(detach_checked(dy), detach_checked(x), conv)  # type: ignore[no-any-return]
 
     @staticmethod
     def fake(dy: Tensor, x: Tensor, *rest: Any) -> Tensor:
         _, block_cols, shape, numbers, _, (rows, cols) = rest
-        taps = _Sampled._checked(dy, x, shape, numbers).taps
+        taps = _SampledConvolveRules.check(dy, x, shape, numbers).taps
         return empty_values(x, block_cols.numel(), rows, cols * taps, dtype=x.dtype)
 
     @staticmethod
@@ -134,5 +134,5 @@ class _Sampled:
         return ddy, dx, *[None] * 6
 
 
-library.register(_Convolve, batches_first_operand=False, casts=3)
-library.register(_Sampled, batches_first_operand=False, casts=2)
+library.register(_ConvolveRules, batches_first_operand=False, casts=3)
+library.register(_SampledConvolveRules, batches_first_operand=False, casts=2)
