@@ -162,9 +162,11 @@ def test_a_block_mask_made_from_indices_keeps_only_its_blocks():
     assert_is(Mask.from_block_mask(source), np.kron([[0, 1], [1, 1]], np.ones((16, 16))) > 0)
 
 
-@pytest.mark.parametrize(("own", "block"), [((32, 16), None), ((16, 1), None), (8, 16), (48, 32)])
-def test_a_layout_allows_its_blocks(own, block):
-    layout = patterns.random((150, 99), own, 0.3, seed=0)
+@pytest.mark.parametrize(
+    ("layout_block", "block"), [((32, 16), None), ((16, 1), None), (8, 16), (48, 32)]
+)
+def test_a_layout_allows_its_blocks(layout_block, block):
+    layout = patterns.random((150, 99), layout_block, 0.3, seed=0)
     expected = layout.unpack(np.ones((layout.nnz, *layout.block), bool))
     assert_is(Mask.from_layout(layout, block=block), expected)
 
@@ -256,7 +258,7 @@ def test_bad_input_is_named(build, error, message):
         build()
 
 
-@pytest.mark.parametrize("kind", [np.int8, np.uint8, np.uint32, np.uint64])
+@pytest.mark.parametrize("integer_type", [np.int8, np.uint8, np.uint32, np.uint64])
 @pytest.mark.parametrize(
     "build",
     [
@@ -274,5 +276,5 @@ def test_bad_input_is_named(build, error, message):
         lambda n: masks.deconv2d(n(32), n(3), stride=n(16), block=n(64)),
     ],
 )
-def test_numpy_integers_give_the_same_mask(build, kind):
-    assert build(kind) == build(int)
+def test_numpy_integers_give_the_same_mask(build, integer_type):
+    assert build(integer_type) == build(int)

@@ -23,10 +23,10 @@ def test_round_trip_with_padding_made_zero(layout):
     assert values.transpose(0, 2, 1).flags.c_contiguous
 
 
-@pytest.mark.parametrize("kind", [sparse.bsr_array, sparse.bsr_matrix])
-def test_unsorted_and_repeated_blocks_mean_what_they_do_in_scipy(kind):
+@pytest.mark.parametrize("bsr_class", [sparse.bsr_array, sparse.bsr_matrix])
+def test_unsorted_and_repeated_blocks_mean_what_they_do_in_scipy(bsr_class):
     indices = np.array([2, 0, 2, 2, 1, 0])
-    matrix = kind((normal(6, 2, 3), indices.copy(), [0, 4, 4, 6]), shape=(6, 9))
+    matrix = bsr_class((normal(6, 2, 3), indices.copy(), [0, 4, 4, 6]), shape=(6, 9))
     layout, values = Layout.from_scipy_bsr(matrix)
     assert layout.block_cols.tolist() == [0, 2, 0, 1]
     assert_array_equal(matrix.indices, indices)

@@ -2,7 +2,10 @@
 
 
 class FormatError(ValueError):
-    """A file is damaged, or is of a kind or version that this release cannot read."""
+    """A file is damaged, or is of a kind or version that this release cannot read.
+
+    It is a `ValueError`. Its message says what is wrong, and where in the file.
+    """
 
 
 class CheckFailedError(RuntimeError):
@@ -18,7 +21,17 @@ class MissingExtraError(ImportError):
 
 
 class LayerError(ValueError):
-    """A layer of a program cannot compute on what it was given, such as an id out of range."""
+    """A layer of a program cannot compute on what it was given, such as an id out of range.
+
+    It is a `ValueError`. The program can still be called after it.
+
+    Args:
+        layer, cause: As the attributes.
+
+    Attributes:
+        layer: The name of the layer that failed.
+        cause: What was wrong with its input.
+    """
 
     def __init__(self, layer: str, cause: str) -> None:
         super().__init__(layer, cause)

@@ -14,7 +14,7 @@ def _prefix_of(value: float, prefixes: Sequence[tuple[float, str]]) -> tuple[flo
     return next((p for p in prefixes if abs(value) >= 0.9995 * p[0]), prefixes[-1])
 
 
-def _scaled(value: float, prefixes: Sequence[tuple[float, str]], unit: str) -> str:
+def _format_scaled(value: float, prefixes: Sequence[tuple[float, str]], unit: str) -> str:
     if value == 0:
         return f"0 {unit}"
     divisor, prefix = _prefix_of(value, prefixes)
@@ -24,15 +24,15 @@ def _scaled(value: float, prefixes: Sequence[tuple[float, str]], unit: str) -> s
 
 
 def format_seconds(seconds: float) -> str:
-    return _scaled(seconds, _FRACTIONS, "s")
+    return _format_scaled(seconds, _FRACTIONS, "s")
 
 
 def format_bytes(count: float, *, binary: bool = False) -> str:
-    return _scaled(count, _BINARY if binary else _DECIMAL, "B")
+    return _format_scaled(count, _BINARY if binary else _DECIMAL, "B")
 
 
 def format_flop_rate(flops_per_second: float) -> str:
-    return _scaled(flops_per_second, _DECIMAL, "FLOP/s")
+    return _format_scaled(flops_per_second, _DECIMAL, "FLOP/s")
 
 
 def _prefixes(unit: str, binary: bool) -> Sequence[tuple[float, str]]:
@@ -45,7 +45,7 @@ def _prefixes(unit: str, binary: bool) -> Sequence[tuple[float, str]]:
 
 def format_quantity(value: float, unit: str, *, binary: bool = False) -> str:
     """`value` is in base units. `binary` applies to bytes alone."""
-    return _scaled(value, _prefixes(unit, binary), unit).rstrip()
+    return _format_scaled(value, _prefixes(unit, binary), unit).rstrip()
 
 
 def scale_of(label: str) -> tuple[float, str]:
@@ -57,11 +57,11 @@ def scale_of(label: str) -> tuple[float, str]:
 
 def parse_quantity(text: str) -> tuple[float, str]:
     """Text such as "1.5 GB/s", in its base unit."""
-    found = re.fullmatch(r"(\d{1,20}(?:\.\d{1,20})?(?:[eE][-+]?\d{1,2})?) *(\S+)", text.strip())
-    if not found or found[2][0] in "0123456789.,":
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d{1,20})?(?:[eE][-+]?\d{1,2})?) *(\S+)", text.strip())
+    if not match or match[2][0] in "0123456789.,":
         raise ValueError(f"{text!r} is not a number with its unit, such as '1.5 GB/s'")
-    scale, unit = scale_of(found[2])
-    return float(found[1]) * scale, unit
+    scale, unit = scale_of(match[2])
+    return float(match[1]) * scale, unit
 
 
 _LABELS = {

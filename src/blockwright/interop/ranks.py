@@ -12,14 +12,14 @@ from torch import Tensor
 Result = TypeVar("Result")
 
 
-def _packed(value: object) -> bytes:
+def _serialise(value: object) -> bytes:
     torch.save(value, buffer := io.BytesIO())
     return buffer.getvalue()
 
 
-def _unpacked(data: bytes) -> Any:
+def _deserialise(data: bytes) -> Any:
     def place(storage: Any, location: str) -> Any:
-        # Each rank has a GPU of its own.
+        # Each rank has a different GPU.
         return storage.cuda() if location.startswith("cuda") else storage
 
     return torch.load(io.BytesIO(data), place, weights_only=False)
@@ -51,8 +51,8 @@ class Ranks:
         """In place."""
         if self.size > 1:
             # NCCL takes only tensors on a GPU.
-            is_stranded = tensor.is_cpu and dist.get_backend(self.group) == "nccl"
-            total = (tensor.cuda() if is_stranded else tensor).contiguous()
+            needs_gpu = tensor.is_cpu and dist.get_backend(self.group) == "nccl"
+            total = (tensor.cuda() if needs_gpu else tensor).contiguous()
             dist.all_reduce(total, group=self.group)
             if total is not tensor:
                 tensor.copy_(total)
@@ -69,9 +69,9 @@ class Ranks:
         """Every rank's value, in order."""
         if self.size == 1:
             return [value]
-        found: list[Any] = [None] * self.size
-        dist.all_gather_object(found, _packed(value), self.group)
-        return list(map(_unpacked, found))
+        gathered: list[Any] = [None] * self.size
+        dist.all_gather_object(gathered, _serialise(value), self.group)
+        return list(map(_deserialise, gathered))
 
     def first_difference(
         self, named: Mapping[str, Result], absent: Result
@@ -89,7 +89,7 @@ class Ranks:
         if self.size == 1:
             return compute()
         if self.rank:
-            value, error = _unpacked(self._broadcast(b""))
+            value, error = _deserialise(self._broadcast(b""))
             if error is not None:
                 raise error
             return value  # type: ignore[no-any-return]
@@ -97,9 +97,9 @@ class Ranks:
             result = compute()
         except Exception as failure:
             with suppress(Exception):  # an error that cannot be sent is still raised here
-                self._broadcast(_packed((None, failure)))
+                self._broadcast(_serialise((None, failure)))
             raise
-        self._broadcast(_packed((result, None)))
+        self._broadcast(_serialise((result, None)))
         return result
 
     def _broadcast(self, data: bytes) -> bytes:

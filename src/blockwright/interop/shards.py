@@ -19,12 +19,12 @@ def local(tensor: Any) -> Tensor:
 
 
 def gather_whole(tensor: Any) -> Tensor:
-    """A collective."""
+    """The whole tensor, on every rank. All ranks must call it."""
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
 
 
-def _form(like: Any) -> tuple[Any, Any]:
-    if any(own.is_partial() or getattr(own, "dim", 0) for own in like.placements):
+def _mesh_and_placements(like: Any) -> tuple[Any, Any]:
+    if any(placement.is_partial() or getattr(placement, "dim", 0) for placement in like.placements):
         raise ValueError(
             f"a parameter must be sharded along its first axis, as is FSDP's default; "
             f"got {like.placements}"
@@ -38,7 +38,8 @@ def from_parts(part: Tensor, like: Any, rows: int | None = None) -> Tensor:
         return part
     shape = torch.Size((len(like) if rows is None else rows, *part.shape[1:]))
     stride = torch.empty(shape, device="meta").stride()
-    return type(like).from_local(part.contiguous(), *_form(like), shape=shape, stride=stride)  # type: ignore[no-any-return]
+    mesh, placements = _mesh_and_placements(like)
+    return type(like).from_local(part.contiguous(), mesh, placements, shape=shape, stride=stride)  # type: ignore[no-any-return]
 
 
 def shard_like(tensor: Tensor, like: Any) -> Tensor:
@@ -47,9 +48,10 @@ def shard_like(tensor: Tensor, like: Any) -> Tensor:
         return tensor
     from torch.distributed.tensor import distribute_tensor
 
-    cut = distribute_tensor(tensor.detach().contiguous(), *_form(like), src_data_rank=None)
+    mesh, placements = _mesh_and_placements(like)
+    sharded = distribute_tensor(tensor.detach().contiguous(), mesh, placements, src_data_rank=None)
     # A view would keep the whole alive.
-    return from_parts(local(cut).clone(), like, len(tensor))
+    return from_parts(local(sharded).clone(), like, len(tensor))
 
 
 def local_rows(tensor: Tensor, like: Any) -> Tensor:

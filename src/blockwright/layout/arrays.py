@@ -1,10 +1,13 @@
 """The few array operations that a layout needs, for NumPy arrays and torch tensors alike."""
 
 import sys
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from blockwright.interop.arrays import TorchOps
 
 
 class ArrayOps(Protocol):
@@ -51,12 +54,15 @@ def is_tensor(array: object) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
-def ops_for(array: object) -> ArrayOps:
-    if is_tensor(array):
-        from blockwright.interop.arrays import TorchOps
+def torch_ops() -> "TorchOps":
+    """This package's only way to PyTorch."""
+    from blockwright.interop.arrays import TorchOps
 
-        return TorchOps()
-    return _NumpyOps()
+    return TorchOps()
+
+
+def ops_for(array: object) -> ArrayOps:
+    return torch_ops() if is_tensor(array) else _NumpyOps()
 
 
 def to_numpy(array: object, name: str) -> NDArray[Any]:

@@ -18,11 +18,11 @@ class Frozen:
             cls._alive = weakref.WeakValueDictionary()
 
     def _freeze(self, **attributes: object) -> None:
-        kind = type(self)
+        cls = type(self)
         self.__dict__.update(attributes, _derived={})
-        kind._alive[id(self)] = self
-        if kind._tensor_maker is not None:
-            self.__dict__["_index_tensors"] = kind._tensor_maker(self)
+        cls._alive[id(self)] = self
+        if cls._tensor_maker is not None:
+            self.__dict__["_index_tensors"] = cls._tensor_maker(self)
 
     @classmethod
     def _provide_index_tensors(cls, maker: Callable[[Self], Any]) -> None:

@@ -1,4 +1,4 @@
-"""Checks on matrix shapes, block shapes and block indices."""
+"""Matrix shapes, block shapes and block indices, and the checks on them."""
 
 import operator
 from collections.abc import Sequence
@@ -12,20 +12,21 @@ from blockwright.core.integers import ceil_div
 Pair = tuple[int, int]
 BlockLike = int | Sequence[int]
 Indices = NDArray[np.int32]
+Ints = NDArray[np.int64]
 
 MAX_BLOCK = 128
 MAX_SIDE = 2**28  # keeps one index per block row within 1 GiB
 MAX_BLOCKS = 2**31 - 1  # indices are 32-bit
 
 
-def _as_pair(value: Any, name: str, form: str) -> Pair:
+def _as_pair(value: Any, name: str, expected: str) -> Pair:
     try:
         first, second = value
         if isinstance(first, bool) or isinstance(second, bool):
             raise TypeError
         return operator.index(first), operator.index(second)
     except (TypeError, ValueError):
-        raise TypeError(f"{name} must be {form}, got {value!r}") from None
+        raise TypeError(f"{name} must be {expected}, got {value!r}") from None
 
 
 def as_block(block: BlockLike) -> Pair:
@@ -48,6 +49,16 @@ def as_shape(shape: Sequence[int]) -> Pair:
 def grid_of(shape: Pair, block: Pair) -> Pair:
     """The number of block rows and block columns that cover `shape`."""
     return ceil_div(shape[0], block[0]), ceil_div(shape[1], block[1])
+
+
+def offsets(lengths: Ints) -> Ints:
+    """Where each of these lengths starts when they are laid end to end, and then their sum."""
+    return np.concatenate([[0], np.cumsum(lengths)])
+
+
+def row_starts_of(block_rows: NDArray[Any], rows: int) -> Ints:
+    """BSR's row starts, from the block row of each block."""
+    return offsets(np.bincount(block_rows, minlength=rows))
 
 
 def as_indices(array: NDArray[Any], name: str, limit: int) -> Indices:

@@ -26,15 +26,15 @@ def from_groups(groups: Groups, shape: Pair) -> Layout:
         if not isinstance(group, tuple | list) or len(group) != 2:
             raise TypeError(f"group {number} must be a pair (input channels, output channels)")
         inputs, outputs = (
-            as_indices(to_numpy(own, name), name, limit).astype(np.int64)
-            for own, limit, name in (
+            as_indices(to_numpy(channels, name), name, limit).astype(np.int64)
+            for channels, limit, name in (
                 (group[0], ins, f"the input channels of group {number}"),
                 (group[1], outs, f"the output channels of group {number}"),
             )
         )
         pairs.append((outputs[:, None] * ins + inputs).ravel())
     rows, cols = np.divmod(np.unique(np.concatenate(pairs)), max(ins, 1))
-    for height in (own for own in _HEIGHTS if own < 2 * outs or own == 1):
+    for height in (height for height in _HEIGHTS if height < 2 * outs or height == 1):
         layout = Layout.from_indices(rows // height, cols, shape, (height, 1))
         in_last = np.count_nonzero(layout.block_rows == ceil_div(outs, height) - 1)
         if layout.nnz * height - in_last * (-outs % height) == len(rows):

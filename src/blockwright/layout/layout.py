@@ -22,31 +22,44 @@ from blockwright.layout.geometry import (
     as_shape,
     check_compressed,
     grid_of,
+    row_starts_of,
 )
-from blockwright.layout.morton import blocksparse_order
-from blockwright.layout.pictures import Subject
 
 Array = TypeVar("Array")
 
 
 class Layout(Frozen):
-    """The present blocks of an [out, in] matrix. Immutable, hashable and picklable.
+    """Which blocks of an `[out, in]` matrix are present.
 
-    `mask` holds one bool per block, and `block` is an int or (rows, cols). `shape` defaults to
-    the mask's shape times the block's; give it when the block does not divide the matrix.
+    A layout stores only the blocks' indices. It is immutable, hashable and picklable, and needs no
+    PyTorch. The numbers are kept apart, as `values` of shape `[nnz, block rows, block columns]`,
+    sorted by block row and then by block column. What they hold past the matrix's edge is ignored.
 
-    The numbers in the blocks are kept apart, as `values` of shape [nnz, rows, cols], sorted by
-    block row and then by block column.
+    A matrix has at most 2^28 elements a side, and 2^31 - 1 blocks present. `bw.patterns` has named
+    layouts.
+
+    Args:
+        mask: One bool (or 0 or 1) for each block, in two dimensions.
+        block: The size of a block, as an int or `(rows, cols)`, from 1 to 128 a side.
+        shape: The matrix's `(out, in)`. The default is the mask's shape times the block's, so give
+            it when the block does not divide the matrix.
+
+    Attributes:
+        shape: The matrix's `(out, in)`.
+        block: One block's `(rows, cols)`.
+        grid: How many block rows and block columns cover the matrix.
+        nnz: The number of present blocks.
+
+    Raises:
+        TypeError: `mask` is not numeric, or `block` or `shape` is not made of ints.
+        ValueError: `mask` holds other numbers than 0 and 1 or does not fit `shape`, or a size is
+            out of range.
     """
 
     shape: Pair
-    """The matrix's (out, in)."""
     block: Pair
-    """One block's (rows, cols)."""
     grid: Pair
-    """How many block rows and block columns cover the matrix."""
     nnz: int
-    """The number of present blocks."""
 
     # Native code reads these unchecked, so they are bytes, which nothing can alter.
     _row_starts: bytes
@@ -74,7 +87,7 @@ class Layout(Frozen):
                 f"{block[0]}x{block[1]} blocks needs one of shape {grid}"
             )
         rows, cols = np.nonzero(mask)
-        self._build(_row_starts_of(rows, grid[0]), cols, shape, block)
+        self._build(row_starts_of(rows, grid[0]), cols, shape, block)
 
     def _build(self, row_starts: Any, block_cols: Any, shape: Pair, block: Pair) -> None:
         if self.__dict__:
@@ -98,16 +111,40 @@ class Layout(Frozen):
     def from_compressed(
         cls, row_starts: Any, block_cols: Any, shape: Sequence[int], block: BlockLike
     ) -> Layout:
-        """The layout with these BSR indices, which are checked and copied."""
+        """Make a layout from sorted BSR indices, which are checked and copied.
+
+        Args:
+            row_starts: The number of each block row's first block, and then the number of blocks.
+            block_cols: Each block's block column. They must rise within each block row.
+            shape: The matrix's `(out, in)`.
+            block: The size of a block, as an int or `(rows, cols)`, from 1 to 128 a side.
+
+        Returns:
+            The layout.
+
+        Raises:
+            TypeError: The indices are not integers.
+            ValueError: An index is out of range or out of order.
+        """
         layout = cls.__new__(cls)
         layout._build(row_starts, block_cols, as_shape(shape), as_block(block))
         return layout
 
     @classmethod
     def from_indices(cls, rows: Any, cols: Any, shape: Sequence[int], block: BlockLike) -> Layout:
-        """The layout with a block at each (block row, block column), in any order.
+        """Make a layout from the positions of its blocks, in any order.
 
-        A position given twice counts once.
+        Args:
+            rows, cols: Each block's block row and block column. A position given twice counts once.
+            shape: The matrix's `(out, in)`.
+            block: The size of a block, as an int or `(rows, cols)`, from 1 to 128 a side.
+
+        Returns:
+            The layout.
+
+        Raises:
+            TypeError: The indices are not integers.
+            ValueError: An index is out of range, or `rows` and `cols` differ in length.
         """
         grid = grid_of(as_shape(shape), as_block(block))
         rows = as_indices(to_numpy(rows, "rows"), "rows", grid[0])
@@ -117,11 +154,22 @@ class Layout(Frozen):
         width = max(grid[1], 1)
         positions = np.sort(rows.astype(np.int64) * width + cols)
         rows, cols = np.divmod(positions[np.diff(positions, prepend=-1) != 0], width)
-        return cls.from_compressed(_row_starts_of(rows, grid[0]), cols, shape, block)
+        return cls.from_compressed(row_starts_of(rows, grid[0]), cols, shape, block)
 
     @classmethod
     def from_dense(cls, weight: Any, block: BlockLike) -> Layout:
-        """The layout of the blocks of `weight` that hold anything but zeros."""
+        """Make the layout of the blocks of `weight` that hold anything but zeros.
+
+        Args:
+            weight: An `[out, in]` matrix, as a NumPy array or a tensor.
+            block: The size of a block, as an int or `(rows, cols)`, from 1 to 128 a side.
+
+        Returns:
+            The layout.
+
+        Raises:
+            ValueError: `weight` does not have two dimensions.
+        """
         block = as_block(block)
         weight = ops_for(weight).convert(weight, "weight")
         if weight.ndim != 2:
@@ -133,9 +181,19 @@ class Layout(Frozen):
     def from_blocksparse(
         cls, layout: Any, weights: Any, *, z_order: bool = True
     ) -> tuple[Layout, Any]:
-        """The layout and a copy of the values of openai/blocksparse's `BlocksparseMatMul`.
+        """Convert the layout and weights of openai/blocksparse's `BlocksparseMatMul`.
 
-        Its `layout` is [input blocks, output blocks], and its `weights` are [blocks, in, out].
+        Args:
+            layout: Its layout, `[input blocks, output blocks]`, in which nonzero means present.
+            weights: Its weights, `[blocks, in, out]`, as a NumPy array or a tensor.
+            z_order: Whether the blocks are stored in Z (Morton) order, as they are there by
+                default. Otherwise they are sorted by output block, and then by input block.
+
+        Returns:
+            The layout, and a copy of the values.
+
+        Raises:
+            ValueError: `weights` does not have one block for each that `layout` marks.
         """
         present, weights = to_numpy(layout, "layout"), ops_for(weights).convert(weights, "weights")
         if present.ndim != 2 or weights.ndim != 3 or len(weights) != np.count_nonzero(present):
@@ -143,29 +201,62 @@ class Layout(Frozen):
                 f"a layout of shape {present.shape} with {np.count_nonzero(present)} blocks does "
                 f"not fit weights of shape {tuple(weights.shape)}, which must be [blocks, in, out]"
             )
-        made = cls(present.T != 0, (weights.shape[2], weights.shape[1]))
-        own = blocksparse_order(made.block_cols, made.block_rows) if z_order else range(made.nnz)
-        return made, weights[np.asarray(own, np.int64)].swapaxes(1, 2)
+        ours = cls(present.T != 0, (weights.shape[2], weights.shape[1]))
+        order = _morton_order(ours.block_cols, ours.block_rows) if z_order else range(ours.nnz)
+        return ours, weights[np.asarray(order, np.int64)].swapaxes(1, 2)
 
     @classmethod
     def from_torch_bsr(
         cls, tensor: Any, *, shape: Sequence[int] | None = None
     ) -> tuple[Layout, Any]:
-        """The layout of a torch BSR tensor, and a copy of its values.
+        """Convert a torch BSR tensor to a layout and values.
 
-        Blocks may come in any order, and repeated ones add up. `shape` undoes `pad=True`.
+        The indices may come in any order, and blocks that are given twice add up. A stored block of
+        zeros stays present.
+
+        Args:
+            tensor: One matrix with the layout `torch.sparse_bsr`.
+            shape: The matrix's true `(out, in)`, to undo `pad=True`. It may be smaller than the
+                stored shape by less than one block.
+
+        Returns:
+            The layout, and a copy of the values, which keeps their device and gradient. PyTorch
+                cannot differentiate a BSR tensor with repeated blocks.
+
+        Raises:
+            TypeError: It is not in BSR format; convert it with `to_sparse_bsr(blocksize)`.
+            ValueError: An index is outside the matrix, the tensor is batched, or `shape` does not
+                fit.
         """
-        return bsr.from_torch(cls, tensor, shape)
+        return cls._from_bsr(bsr.from_torch(tensor, shape))
 
     @classmethod
     def from_scipy_bsr(
         cls, matrix: Any, *, shape: Sequence[int] | None = None
     ) -> tuple[Layout, NDArray[Any]]:
-        """The layout of a SciPy BSR array or matrix, and a copy of its values.
+        """Convert a SciPy BSR matrix to a layout and values.
 
-        Blocks may come in any order, and repeated ones add up. `shape` undoes `pad=True`.
+        The indices may come in any order, and blocks that are given twice add up. A stored block of
+        zeros stays present.
+
+        Args:
+            matrix: A `bsr_array` or a `bsr_matrix`.
+            shape: The matrix's true `(out, in)`, to undo `pad=True`. It may be smaller than the
+                stored shape by less than one block.
+
+        Returns:
+            The layout, and a copy of the values.
+
+        Raises:
+            TypeError: It is not in BSR format; convert it with `tobsr(blocksize)`.
+            ValueError: An index is outside the matrix, or `shape` does not fit.
         """
-        return bsr.from_scipy(cls, matrix, shape)
+        return cls._from_bsr(bsr.from_scipy(matrix, shape))
+
+    @classmethod
+    def _from_bsr(cls, parts: bsr.BsrParts) -> tuple[Layout, Any]:
+        row_starts, block_cols, values, shape = parts
+        return cls.from_compressed(row_starts, block_cols, shape, values.shape[1:]), values
 
     @property
     def density(self) -> float:
@@ -188,13 +279,28 @@ class Layout(Frozen):
         return np.repeat(np.arange(self.grid[0], dtype=np.int32), np.diff(self.row_starts))
 
     def to_mask(self) -> NDArray[np.bool_]:
-        """One bool per block, as the constructor takes."""
+        """Give the pattern as the constructor takes it.
+
+        Returns:
+            A NumPy array of shape `grid`, with one bool for each block.
+        """
         mask = np.zeros(self.grid, dtype=bool)
         mask[self.block_rows, self.block_cols] = True
         return mask
 
     def pack(self, dense: Array) -> Array:
-        """The present blocks of an [out, in] matrix, as values with the fastest strides."""
+        """Copy the present blocks out of a dense matrix. For a tensor this is differentiable.
+
+        Args:
+            dense: The `[out, in]` matrix, as a NumPy array or a tensor.
+
+        Returns:
+            The values, of the same type, with zeros past the matrix's edge. Each block is stored
+                column by column, which the kernels read fastest.
+
+        Raises:
+            ValueError: `dense` does not have the layout's shape.
+        """
         ops = ops_for(dense)
         matrix = ops.convert(dense, "dense")
         if tuple(matrix.shape) != self.shape:
@@ -205,9 +311,20 @@ class Layout(Frozen):
         return cast(Array, input_major(_as_blocks(matrix, self.block)[rows, cols]))
 
     def unpack(self, values: Array) -> Array:
-        """The [out, in] matrix that has `values` in its present blocks, and zeros elsewhere."""
+        """Build the dense matrix from its present blocks. For a tensor this is differentiable.
+
+        Args:
+            values: `[nnz, block rows, block columns]`, as a NumPy array or a tensor, with any
+                strides.
+
+        Returns:
+            The `[out, in]` matrix, of the same type, with zeros where a block is absent.
+
+        Raises:
+            ValueError: `values` does not have the shape that the layout needs.
+        """
         ops = ops_for(values)
-        blocks = self._checked_values(values)
+        blocks = self._as_values(values)
         (height, width), (block_rows, block_cols) = self.block, self.grid
         dense = ops.zeros((block_rows, height, block_cols, width), blocks)
         dense[ops.index(self.block_rows, blocks), :, ops.index(self.block_cols, blocks)] = blocks
@@ -215,9 +332,20 @@ class Layout(Frozen):
         return cast(Array, dense[: self.shape[0], : self.shape[1]])
 
     def transpose(self, values: Array) -> tuple[Layout, Array]:
-        """The layout and values of the transposed matrix."""
+        """Transpose the matrix. For a tensor this is differentiable.
+
+        Args:
+            values: `[nnz, block rows, block columns]`, as a NumPy array or a tensor, with any
+                strides.
+
+        Returns:
+            The layout and the values of the `[in, out]` matrix, whose blocks are transposed too.
+
+        Raises:
+            ValueError: `values` does not have the shape that the layout needs.
+        """
         ops = ops_for(values)
-        blocks = self._checked_values(values)
+        blocks = self._as_values(values)
         order = np.argsort(self.block_cols, kind="stable")
         layout = Layout.from_indices(
             self.block_cols, self.block_rows, self.shape[::-1], self.block[::-1]
@@ -226,32 +354,87 @@ class Layout(Frozen):
         return layout, cast(Array, input_major(moved))
 
     def to_torch_bsr(self, values: Any, *, pad: bool = False) -> Any:
-        """A torch BSR tensor with a copy of `values`, on their device.
+        """Convert the layout and its values to a torch BSR tensor.
 
-        BSR has only whole blocks; `pad` extends any other shape with zeros.
+        Args:
+            values: `[nnz, block rows, block columns]`, as a NumPy array or a tensor, with any
+                strides.
+            pad: Whether to extend the matrix with zeros to whole blocks, which are all that BSR
+                has.
+
+        Returns:
+            A `torch.sparse_bsr` tensor with a copy of `values`, which keeps their device and
+                gradient.
+
+        Raises:
+            ValueError: The block does not divide the shape and `pad` is False, or `values` has the
+                wrong shape.
+            ImportError: PyTorch is not installed.
         """
-        return bsr.to_torch(self, self._checked_values(values), pad)
+        return bsr.to_torch(self._bsr_parts(values), pad)
 
     def to_scipy_bsr(self, values: Any, *, pad: bool = False) -> Any:
-        """A `scipy.sparse.bsr_array` with a copy of `values`. Narrow floats become float32.
+        """Convert the layout and its values to a SciPy BSR array.
 
-        BSR has only whole blocks; `pad` extends any other shape with zeros.
+        Args:
+            values: `[nnz, block rows, block columns]`, as a NumPy array or a tensor, with any
+                strides.
+            pad: Whether to extend the matrix with zeros to whole blocks, which are all that BSR
+                has.
+
+        Returns:
+            A `scipy.sparse.bsr_array` with a copy of `values`. Narrower floats become float32.
+
+        Raises:
+            ValueError: The block does not divide the shape and `pad` is False, or `values` has the
+                wrong shape.
+            ImportError: SciPy is not installed.
         """
-        return bsr.to_scipy(self, self._checked_values(values), pad)
+        return bsr.to_scipy(self._bsr_parts(values), pad)
 
     def to_text(self, *, width: int = 64) -> str:
-        """A picture for the terminal, of at most `width` characters by `width / 2` lines."""
-        return pictures.text(Subject(self, repr(self)), width)
+        """Draw the layout for the terminal.
+
+        Where there are too many blocks to draw, a patch of them is shaded by its density. A patch
+        with any block in it is never blank.
+
+        Args:
+            width: The most characters in a line, from 2 to 1024. There are at most half as many
+                lines.
+
+        Returns:
+            The lines, joined by newlines.
+        """
+        return pictures.to_text(self._picture(repr(self)), width)
 
     def save_picture(self, path: PathLike, *, size: int = pictures.DEFAULT_SIZE) -> None:
-        """Write a .png or .svg picture whose longer side is `size` pixels."""
-        pictures.save(Subject(self, repr(self)), path, size)
+        """Write a picture of the layout. A notebook shows one without being asked.
+
+        Where blocks outnumber pixels (or 256 a side, in SVG), a patch of them is shaded by its
+        density.
+
+        Args:
+            path: The file to write, whose name ends in `.png` or `.svg`.
+            size: The longer side in pixels, up to 4096.
+
+        Raises:
+            ValueError: The name has another ending, or `size` is out of range.
+            OSError: The file cannot be written.
+        """
+        pictures.save(self._picture(repr(self)), path, size)
 
     def _repr_png_(self) -> bytes:
         """What a notebook shows."""
-        return pictures.png(Subject(self, repr(self)), pictures.DEFAULT_SIZE)
+        return pictures.to_png(self._picture(repr(self)), pictures.DEFAULT_SIZE)
 
-    def _checked_values(self, values: Any) -> Any:
+    def _picture(self, title: str, partial: Any = None) -> pictures.BlockPicture:
+        indices = self.row_starts, self.block_cols
+        return pictures.BlockPicture(self.shape, self.grid, *indices, title, partial)
+
+    def _bsr_parts(self, values: Any) -> bsr.BsrParts:
+        return bsr.BsrParts(self.row_starts, self.block_cols, self._as_values(values), self.shape)
+
+    def _as_values(self, values: Any) -> Any:
         values = ops_for(values).convert(values, "values")
         if tuple(values.shape) != (self.nnz, *self.block):
             raise ValueError(
@@ -291,8 +474,12 @@ class Layout(Frozen):
         )
 
 
-def _row_starts_of(rows: NDArray[Any], block_rows: int) -> NDArray[Any]:
-    return np.concatenate([[0], np.cumsum(np.bincount(rows, minlength=block_rows))])
+def _morton_order(ins: Indices, outs: Indices) -> NDArray[np.intp]:
+    """Each block's place when they are sorted by their coordinates' bits, interleaved."""
+    key = np.zeros(len(ins), np.int64)
+    for bit in range(int(max(ins.max(initial=0), outs.max(initial=0))).bit_length()):
+        key |= ((ins >> bit & 1) + 2 * (outs >> bit & 1)).astype(np.int64) << 2 * bit
+    return np.argsort(np.argsort(key))
 
 
 def _as_blocks(matrix: Any, block: Pair) -> Any:

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockwright.layout import mask_table
-from blockwright.layout.geometry import BlockLike, grid_of
-from blockwright.layout.mask_table import FULL, Bits, Parts, words_in
-from blockwright.layout.patterns.nodes import Ints, offsets, ranges
+from blockwright.layout.geometry import BlockLike, Ints, grid_of, row_starts_of
+from blockwright.layout.mask_table import FULL, Bits, MaskParts, words_in
+from blockwright.layout.patterns.nodes import ranges
 
 Bools = NDArray[np.bool_]
 Predicate = Callable[[Ints, Ints, Ints], Bools]
@@ -30,7 +30,7 @@ def pack_bits(allowed: Bools) -> Bits:
     return words
 
 
-def with_plain_patterns(parts: Parts) -> Bits:
+def with_plain_patterns(parts: MaskParts) -> Bits:
     """The bits, then two patterns that `ABSENT` and `FULL` index from the end."""
     plain = np.broadcast_to(np.array([False, True])[:, None, None], (2, *parts.block[::-1]))
     return np.concatenate([parts.bits, pack_bits(plain)])
@@ -59,7 +59,10 @@ class MaskBuilder:
         )
         inside = pack_bits(keys[:, None, :, None] & queries[None, :, None, :])
         self._inside = inside.reshape(4, *inside.shape[2:])
-        self._known = {bytes(self._inside[0].nbytes): ABSENT, self._inside[0].tobytes(): FULL}
+        self._pattern_numbers = {
+            bytes(self._inside[0].nbytes): ABSENT,
+            self._inside[0].tobytes(): FULL,
+        }
 
     def position(self, plane: Ints | int, rows: Ints, cols: Ints) -> Ints:
         return (np.asarray(plane, np.int64) * self.grid[0] + rows) * self.grid[1] + cols
@@ -83,10 +86,10 @@ class MaskBuilder:
         _, rows, cols = self.place(positions)
         edges = (rows == self.grid[0] - 1) + 2 * (cols == self.grid[1] - 1)
         if which is None:
-            self._add(positions, self._numbers(bits.copy(), edges))
+            self._add(positions, self._number_patterns(bits.copy(), edges))
             return
         cases, case_of = np.unique(4 * which + edges, return_inverse=True)
-        self._add(positions, self._numbers(bits[cases // 4], cases % 4)[case_of])
+        self._add(positions, self._number_patterns(bits[cases // 4], cases % 4)[case_of])
 
     def add_bools(self, positions: Ints, allowed: Bools) -> None:
         """Blocks given as [n, queries, keys]."""
@@ -126,27 +129,29 @@ class MaskBuilder:
         # Numbered by first use, so that equal masks have equal tables.
         used, first_use = np.unique(patterns[patterns != FULL], return_index=True)
         used = used[np.argsort(first_use)]
-        renumbered = np.full(len(self._known), FULL)
+        renumbered = np.full(len(self._pattern_numbers), FULL)
         renumbered[used] = np.arange(len(used))
-        stored = list(self._known)[2:]
+        stored = list(self._pattern_numbers)[2:]
         bits = np.frombuffer(b"".join([stored[i] for i in used.tolist()]), np.uint32)
         parts: list[Any] = [
-            offsets(np.bincount(rows, minlength=self.planes * self.grid[0])),
+            row_starts_of(rows, self.planes * self.grid[0]),
             cols,
             renumbered[patterns],
             bits.reshape(len(used), self.block[1], words_in(self.block)),
         ]
-        return mask_table.join(Parts(self.shape, self.block, *parts))
+        return mask_table.join(MaskParts(self.shape, self.block, *parts))
 
-    def _numbers(self, bits: Bits, edges: Ints) -> Ints:
+    def _number_patterns(self, bits: Bits, edges: Ints) -> Ints:
         """Each pattern's number, once what lies outside the mask is cleared from `bits`."""
         on_edge = np.flatnonzero(edges)
         inside = self._inside[edges[on_edge]]
         bits[on_edge] &= inside
         bits[on_edge[(bits[on_edge] == inside).all(axis=(1, 2))]] = self._inside[0]
-        known, size = self._known, self._inside[0].nbytes
+        numbers, size = self._pattern_numbers, self._inside[0].nbytes
         patterns = bits.reshape(-1).view(f"V{size}").tolist()
-        return np.array([known.setdefault(each, len(known) - 2) for each in patterns], np.int64)
+        return np.array(
+            [numbers.setdefault(pattern, len(numbers) - 2) for pattern in patterns], np.int64
+        )
 
     def _add(self, positions: Ints, patterns: Ints) -> None:
         present = patterns != ABSENT

@@ -1,6 +1,6 @@
 """A mask as one array of int32, which is how operators and files carry it.
 
-In order: the `_Header`; `row_starts`, for each block row of each plane and one more; `block_cols`;
+In order: the header; `row_starts`, for each block row of each plane and one more; `block_cols`;
 `patterns`; `bits`; and two zeros, so that a kernel may read 64 bits from anywhere in `bits`.
 A plane is the mask of one batch item and head. With several arrays, torch.compile would compile
 again for each one that changed its size.
@@ -37,7 +37,7 @@ _VERSION = 1
 _SPARE = 2
 
 
-class _Header(NamedTuple):
+class _TableHeader(NamedTuple):
     version: int
     batch: int
     heads: int
@@ -49,7 +49,7 @@ class _Header(NamedTuple):
     patterns: int
 
 
-class Parts(NamedTuple):
+class MaskParts(NamedTuple):
     shape: Shape
     block: Pair
     row_starts: Indices
@@ -94,18 +94,20 @@ def words_in(block: Pair) -> int:
     return ceil_div(block[0], 32)
 
 
-def join(parts: Parts) -> bytes:
-    header = _Header(_VERSION, *parts.shape, *parts.block, len(parts.patterns), len(parts.bits))
+def join(parts: MaskParts) -> bytes:
+    header = _TableHeader(
+        _VERSION, *parts.shape, *parts.block, len(parts.patterns), len(parts.bits)
+    )
     arrays: list[Any] = [header, *parts[2:5], parts.bits.view(np.int32), [0] * _SPARE]
     return b"".join(np.asarray(array, np.int32).tobytes() for array in arrays)
 
 
-def split(table: bytes) -> Parts:
+def split(table: bytes) -> MaskParts:
     """Views of the table's parts, once every index in it has been checked."""
-    numbers, start = np.frombuffer(table, np.int32), len(_Header._fields)
+    numbers, start = np.frombuffer(table, np.int32), len(_TableHeader._fields)
     if len(numbers) < start or numbers[0] != _VERSION:
         raise ValueError(f"this is not a mask's table, which begins with its version, {_VERSION}")
-    header = _Header(*numbers[:start].tolist())
+    header = _TableHeader(*numbers[:start].tolist())
     block = as_mask_block((header.block_queries, header.block_keys))
     shape = as_mask_shape(header[1:5], block)
     rows, cols = grid_of(shape[2:], block)
@@ -124,6 +126,6 @@ def split(table: bytes) -> Parts:
     check_compressed(row_starts, as_indices(block_cols, "block_cols", cols), (rows, cols))
     if len(patterns) and (patterns.min() < FULL or patterns.max() >= header.patterns):
         raise ValueError(f"the mask's table names a pattern outside its {header.patterns}")
-    return Parts(
+    return MaskParts(
         shape, block, row_starts, block_cols, patterns, bits.view(np.uint32).reshape(bits_shape)
     )

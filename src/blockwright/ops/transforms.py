@@ -21,9 +21,6 @@ _FORMULAS = {
 }
 
 
-are_active = compat.may_be_transformed
-
-
 @dataclass(frozen=True)
 class _ProductSpec:
     name: str

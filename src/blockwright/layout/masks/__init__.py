@@ -1,4 +1,7 @@
-"""Named attention masks. Each is built in time proportional to its blocks, without PyTorch."""
+"""Named attention masks. Each is built in time proportional to its blocks, without PyTorch.
+
+The files group them by how they are built. Start with `by_distance.py`, the simplest.
+"""
 
 from blockwright.layout.masks.by_distance import causal, sliding_window, strided
 from blockwright.layout.masks.by_key import attention_sinks, documents, fixed, full, prefix_lm

@@ -6,13 +6,12 @@ import numpy as np
 
 from blockwright.core.arguments import as_int
 from blockwright.layout.arrays import to_numpy
-from blockwright.layout.geometry import as_indices
+from blockwright.layout.geometry import Ints, as_indices
 from blockwright.layout.mask_builder import MaskBuilder
 from blockwright.layout.mask_table import MAX_LENGTH, as_length
-from blockwright.layout.patterns.nodes import Ints
 
 
-def square(length: int, block: int, *, batch: int = 1, heads: int = 1) -> MaskBuilder:
+def square_builder(length: int, block: int, *, batch: int = 1, heads: int = 1) -> MaskBuilder:
     return MaskBuilder((batch, heads, as_length(length), length), as_int(block, "block", 1))
 
 

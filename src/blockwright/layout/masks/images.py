@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from blockwright.core.arguments import as_int
-from blockwright.layout.geometry import Pair
+from blockwright.layout.geometry import Ints, Pair
 from blockwright.layout.mask import Mask
 from blockwright.layout.mask_builder import Bools, MaskBuilder
 from blockwright.layout.mask_table import as_length, check_block_count
-from blockwright.layout.patterns.nodes import Ints
 
 
 def _as_sides(value: int | Sequence[int], name: str) -> Pair:
@@ -19,7 +18,7 @@ def _as_sides(value: int | Sequence[int], name: str) -> Pair:
     return as_int(sides[0], name, 1), as_int(sides[1], name, 1)
 
 
-class _Windows:
+class _ConvWindows:
     def __init__(
         self, image: int | Sequence[int], window: int | Sequence[int], stride: int, causal: bool
     ) -> None:
@@ -29,7 +28,7 @@ class _Windows:
         if any(side % self.stride for side in self.image):
             raise ValueError(f"stride is {stride}, which does not divide the image, {self.image}")
         self.outputs = self.inputs // self.stride**2
-        # How far a window reaches before its output's own pixel, and after it.
+        # How far a window reaches before its output's pixel, and after it.
         sides = _as_sides(window, "window")
         before = [max(-(-(side - self.stride) // 2), 0) for side in sides]
         self.reach = [
@@ -43,8 +42,9 @@ class _Windows:
 
     def allows(self, outputs: Ints, inputs: Ints, *, transposed: bool) -> Bools:
         centres, pixels = self._centres(outputs), np.divmod(inputs, self.image[1])
-        own = centres[0] * self.image[1] + centres[1]
-        allowed: Bools = (inputs >= own if transposed else inputs <= own) | (not self.causal)
+        centre_pixels = centres[0] * self.image[1] + centres[1]
+        in_order = inputs >= centre_pixels if transposed else inputs <= centre_pixels
+        allowed: Bools = in_order | (not self.causal)
         for centre, pixel, (before, after) in zip(centres, pixels, self.reach, strict=True):
             allowed &= (pixel >= centre - before) & (pixel < centre + after)
         return allowed
@@ -56,11 +56,24 @@ class _Windows:
         edges = np.union1d(np.arange(0, self.outputs, step), lines)
         check_block_count(len(edges) * (up + down))
         (rows, first_cols), (_, last_cols) = self._centres(edges[:-1]), self._centres(edges[1:] - 1)
-        seen = rows[:, None] + np.arange(-up, down)
-        runs, taps = np.nonzero((seen >= 0) & (seen < height))
-        starts = seen[runs, taps] * width
+        input_rows = rows[:, None] + np.arange(-up, down)
+        runs, taps = np.nonzero((input_rows >= 0) & (input_rows < height))
+        starts = input_rows[runs, taps] * width
         first, end = np.maximum(first_cols - left, 0), np.minimum(last_cols + right, width)
         return (edges[runs], edges[runs + 1]), (starts + first[runs], starts + end[runs])
+
+    def build_mask(self, block: int, *, transposed: bool) -> Mask:
+        """The outputs are the queries, or if `transposed`, the keys."""
+        order = -1 if transposed else 1
+        builder = MaskBuilder((1, 1, *(self.outputs, self.inputs)[::order]), block)
+
+        def allows(_: Ints, queries: Ints, keys: Ints) -> Bools:
+            outputs, inputs = (queries[..., None], keys[:, None])[::order]
+            return self.allows(outputs, inputs, transposed=transposed)
+
+        rectangles = self.rectangles(builder.block[transposed])
+        builder.add_where(builder.covering(0, *rectangles[::order]), allows)
+        return Mask._from_builder(builder)
 
 
 def conv2d(
@@ -73,18 +86,22 @@ def conv2d(
 ) -> Mask:
     """Each output of a convolution is a query that sees the pixels in its window.
 
-    `image` and `window` are (height, width). The padding is the least that gives image / stride
-    outputs. If `causal`, the output at (p, q) sees nothing after pixel (p stride, q stride).
+    Outputs and pixels are in raster order. The padding is the least that gives `image / stride`
+    outputs.
+
+    Args:
+        image, window: The sizes of the image and the window, each an int or `(height, width)`.
+        stride: The convolution's stride, which must divide both sides of the image.
+        causal: Whether the output at (p, q) sees nothing after the pixel (p x stride, q x stride).
+        block: The side of a block, from 16 to 128.
+
+    Returns:
+        A `Mask` of shape `(1, 1, outputs, pixels)`.
+
+    Raises:
+        ValueError: A number is out of range, or `stride` does not divide the image.
     """
-    windows = _Windows(image, window, stride, causal)
-    builder = MaskBuilder((1, 1, windows.outputs, windows.inputs), block)
-    builder.add_where(
-        builder.covering(0, *windows.rectangles(builder.block[0])),
-        lambda _, queries, keys: windows.allows(
-            queries[..., None], keys[:, None], transposed=False
-        ),
-    )
-    return Mask._built(builder)
+    return _ConvWindows(image, window, stride, causal).build_mask(block, transposed=False)
 
 
 def deconv2d(
@@ -95,14 +112,19 @@ def deconv2d(
     causal: bool = True,
     block: int = 64,
 ) -> Mask:
-    """`conv2d` transposed: each pixel of `image` is a query that sees the outputs that cover it.
+    """`conv2d` transposed: each pixel is a query that sees the outputs whose windows cover it.
 
-    If `causal`, the output at (p, q) is seen from pixel (p stride, q stride) on.
+    Args:
+        image, window: The sizes of the image and the window, each an int or `(height, width)`.
+        stride: The convolution's stride, which must divide both sides of the image.
+        causal: Whether the output at (p, q) is seen only from the pixel (p x stride, q x stride)
+            on.
+        block: The side of a block, from 16 to 128.
+
+    Returns:
+        A `Mask` of shape `(1, 1, pixels, outputs)`.
+
+    Raises:
+        ValueError: A number is out of range, or `stride` does not divide the image.
     """
-    windows = _Windows(image, window, stride, causal)
-    builder = MaskBuilder((1, 1, windows.inputs, windows.outputs), block)
-    builder.add_where(
-        builder.covering(0, *windows.rectangles(builder.block[1])[::-1]),
-        lambda _, queries, keys: windows.allows(keys[:, None], queries[..., None], transposed=True),
-    )
-    return Mask._built(builder)
+    return _ConvWindows(image, window, stride, causal).build_mask(block, transposed=True)

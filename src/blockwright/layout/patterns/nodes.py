@@ -4,18 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from blockwright.layout.geometry import BlockLike, Pair, as_block, as_shape, grid_of
+from blockwright.layout.geometry import BlockLike, Ints, Pair, as_block, as_shape, grid_of, offsets
 from blockwright.layout.layout import Layout
 from blockwright.layout.patterns.arguments import check_block_count
-
-Ints = NDArray[np.int64]
-
-
-def offsets(lengths: Ints) -> Ints:
-    """Where each of these lengths starts when they are laid end to end, and then their sum."""
-    return np.concatenate([[0], np.cumsum(lengths)])
 
 
 def ranges(starts: Ints, lengths: Ints) -> Ints:
@@ -28,7 +20,7 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
 
 
 @dataclass(frozen=True)
-class Nodes:
+class GraphNodes:
     """A matrix whose block rows and block columns are each shared among `count` nodes."""
 
     shape: Pair
@@ -36,7 +28,7 @@ class Nodes:
     count: int
 
     @classmethod
-    def finest(cls, shape: Sequence[int], block: BlockLike) -> "Nodes":
+    def finest(cls, shape: Sequence[int], block: BlockLike) -> "GraphNodes":
         shape, block = as_shape(shape), as_block(block)
         return cls(shape, block, min(grid_of(shape, block)))
 
@@ -44,7 +36,7 @@ class Nodes:
         rows, cols = grid_of(self.shape, self.block)
         return f"a grid of {rows}x{cols} blocks has {self.count} nodes"
 
-    def check_room(self, edges: int) -> None:
+    def check_size(self, edges: int) -> None:
         """Refuse a graph with this many pairs of neighbours if no layout could hold it."""
         if self.count:
             rows, cols = grid_of(self.shape, self.block)
@@ -58,9 +50,9 @@ class Nodes:
         """
         if self.count == 0:
             return Layout.from_indices([], [], self.shape, self.block)
-        own = np.arange(self.count)
-        joins = np.concatenate([own, first, second]) * self.count
-        joins += np.concatenate([own, second, first])
+        numbers = np.arange(self.count)
+        joins = np.concatenate([numbers, first, second]) * self.count
+        joins += np.concatenate([numbers, second, first])
         joins.sort()
         row_bounds, col_bounds = (
             np.arange(self.count + 1) * side // self.count
@@ -72,7 +64,7 @@ class Nodes:
         join_starts = np.searchsorted(joins, np.arange(self.count + 1) * self.count)
         node_starts = offsets(widths)[join_starts]
         # Each block row is a copy of its node's list of block columns.
-        row_nodes = np.repeat(own, np.diff(row_bounds))
+        row_nodes = np.repeat(numbers, np.diff(row_bounds))
         lengths = np.diff(node_starts)[row_nodes]
         block_cols = node_cols[ranges(node_starts[row_nodes], lengths)]
         return Layout.from_compressed(offsets(lengths), block_cols, self.shape, self.block)

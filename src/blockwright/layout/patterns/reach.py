@@ -16,11 +16,22 @@ _WORD_BITS = 64
 
 
 def mixing(layouts: Iterable[Layout], *, samples: int = 4096, seed: int | None = 0) -> list[float]:
-    """After each of these layers in turn, the mean share of its outputs that one input reaches.
+    """Measure how quickly a stack of sparse layers lets each input affect every output.
 
-    The result is exact for up to `samples` inputs. Of more, a random `samples` are followed.
+    Args:
+        layouts: The layers' layouts, first to last.
+        samples: The result is exact for up to this many inputs. Of more, this many are chosen at
+            random.
+        seed: Seeds that choice.
+
+    Returns:
+        For each layer, the mean share of its outputs that one input of the stack can affect.
+
+    Raises:
+        TypeError: `layouts` is not a list of `Layout`s.
+        ValueError: A layer does not have as many inputs as the one before it has outputs.
     """
-    layers = _checked_stack(layouts)
+    layers = _as_stack(layouts)
     samples, rng = as_int(samples, "samples", 1), generator(seed)
     if not layers:
         return []
@@ -32,7 +43,7 @@ def mixing(layouts: Iterable[Layout], *, samples: int = 4096, seed: int | None =
         words = np.zeros(inputs, np.uint64)
         words[followed] = np.uint64(1) << np.arange(len(followed), dtype=np.uint64)
         for depth, layer in enumerate(layers):
-            words = _spread(words, layer)
+            words = _propagate(words, layer)
             reached[depth] += int(np.bitwise_count(words).sum())
     return [
         pairs / max(len(sources) * layer.shape[0], 1)
@@ -40,7 +51,7 @@ def mixing(layouts: Iterable[Layout], *, samples: int = 4096, seed: int | None =
     ]
 
 
-def _checked_stack(layouts: Iterable[Layout]) -> list[Layout]:
+def _as_stack(layouts: Iterable[Layout]) -> list[Layout]:
     if not isinstance(layouts, Iterable):
         raise TypeError(
             f"layouts must be a list such as [layout] * depth, got {type(layouts).__name__}"
@@ -58,7 +69,7 @@ def _checked_stack(layouts: Iterable[Layout]) -> list[Layout]:
     return layers
 
 
-def _spread(words: NDArray[np.uint64], layer: Layout) -> NDArray[np.uint64]:
+def _propagate(words: NDArray[np.uint64], layer: Layout) -> NDArray[np.uint64]:
     """Each output's word: the union of the words of the inputs that feed it."""
     by_row = np.zeros(layer.grid[0], np.uint64)
     by_col = np.bitwise_or.reduceat(words, np.arange(0, len(words), layer.block[1]))

@@ -16,7 +16,20 @@ from blockwright.layout.patterns.arguments import check_block_count, generator
 def random(
     shape: Sequence[int], block: BlockLike, density: float, *, seed: int | None = None
 ) -> Layout:
-    """Exactly `round(density * blocks)` blocks, every such choice being equally likely."""
+    """Blocks chosen uniformly at random.
+
+    Args:
+        shape: The matrix's `(out, in)`.
+        block: The size of a block, as an int or `(rows, cols)`, from 1 to 128 a side.
+        density: From 0 to 1. Exactly `round(density * blocks)` are present.
+        seed: The same seed gives the same layout under one version of NumPy. None gives a new one.
+
+    Returns:
+        The `Layout`.
+
+    Raises:
+        ValueError: A number is out of range, or the layout would have more than 2^31 - 1 blocks.
+    """
     shape, block = as_shape(shape), as_block(block)
     rows, cols = grid_of(shape, block)
     count = round(as_share(density, "density") * (rows * cols))
@@ -29,9 +42,21 @@ def random(
 def balanced_random(
     shape: Sequence[int], block: BlockLike, density: float, *, seed: int | None = None
 ) -> Layout:
-    """`round(density * block columns)` random blocks in every block row.
+    """Random blocks, with the same number in every block row.
 
-    The block columns' counts differ by at most one.
+    The numbers in the block columns differ by at most one.
+
+    Args:
+        shape: The matrix's `(out, in)`.
+        block: The size of a block, as an int or `(rows, cols)`, from 1 to 128 a side.
+        density: From 0 to 1. Each block row has `round(density * block columns)` blocks.
+        seed: The same seed gives the same layout under one version of NumPy. None gives a new one.
+
+    Returns:
+        The `Layout`.
+
+    Raises:
+        ValueError: A number is out of range, or the layout would have more than 2^31 - 1 blocks.
     """
     shape, block = as_shape(shape), as_block(block)
     rows, cols = grid_of(shape, block)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blockwright.gpu.sparse.schedule import get_or_make
+from blockwright.gpu.common.tables import get_or_make
 from blockwright.layout import Layout
 from blockwright.layout.window import TapShift
 from blockwright.ops import on_gpu
