@@ -31,38 +31,42 @@ def operators(program):
 def assert_agrees(program, model, *inputs, tolerance=2e-5, **named):
     """The native runtime, the interpreter, and the program as a module."""
 
-    def wide(tensor):
+    def widen(tensor):
         return tensor.double() if tensor.is_floating_point() else tensor.clone()
 
     model = copy.deepcopy(model).double().eval() if isinstance(model, nn.Module) else model
     with torch.no_grad():
-        wanted = model(*map(wide, inputs), **{name: wide(own) for name, own in named.items()})
+        wanted = model(
+            *map(widen, inputs), **{name: widen(tensor) for name, tensor in named.items()}
+        )
     if hasattr(wanted, "keys"):
         wanted = [wanted[name] for name in program.outputs]
     wanted = wanted if isinstance(wanted, tuple | list) else [wanted]
 
     def as_module(*inputs, **named):
-        return {name: own.numpy() for name, own in bw.to_module(program)(*inputs, **named).items()}
+        return {name: y.numpy() for name, y in bw.to_module(program)(*inputs, **named).items()}
 
     for run in (program, program.interpret, as_module):
-        for found, right in zip(run(*inputs, **named).values(), wanted, strict=True):
-            right = right.numpy()
-            assert found.shape == right.shape
-            assert found.dtype == (np.float32 if right.dtype.kind == "f" else right.dtype)
+        for found, expected in zip(run(*inputs, **named).values(), wanted, strict=True):
+            expected = expected.numpy()
+            assert found.shape == expected.shape
+            assert found.dtype == (np.float32 if expected.dtype.kind == "f" else expected.dtype)
             scale = (
-                np.abs(right[np.isfinite(right)]).max(initial=1) if right.dtype.kind == "f" else 0
+                np.abs(expected[np.isfinite(expected)]).max(initial=1)
+                if expected.dtype.kind == "f"
+                else 0
             )
-            np.testing.assert_allclose(found, right, rtol=0, atol=tolerance * scale)
+            np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * scale)
 
 
 def assembled(inputs, lines, outputs, *, tensors=None, sizes=(), threads=None):
     """A program from its graph's text. Each value is named as an input or output without its %."""
-    names = [own.partition(":")[0].strip("% ") for own in inputs]
+    names = [text.partition(":")[0].strip("% ") for text in inputs]
     text = "\n".join(
         [
             *(f"size {name} from 1 to 100000" for name in sizes),
             "inputs " + str(names).replace("'", '"'),
-            "outputs " + str([own.strip("%") for own in outputs]).replace("'", '"'),
+            "outputs " + str([name.strip("%") for name in outputs]).replace("'", '"'),
             f"main({', '.join(inputs)})",
             *lines,
             f"return {', '.join(outputs)}",

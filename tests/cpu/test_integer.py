@@ -40,7 +40,7 @@ BUILDS = {
 }
 
 
-class Case:
+class IntegerCase:
     def __init__(self, rows, outs, ins, block, density, activation=None):
         self.layout = layout = bw.patterns.random((outs, ins), block, density, seed=0)
         weight = np.random.default_rng(0).integers(-127, 128, (outs, ins))
@@ -80,12 +80,12 @@ def test_sums_are_exact_and_stay_inside_their_operands(isa, sizes):
     if feature and not target.host().has(feature):
         pytest.skip(f"this CPU has no {feature}")
     special = {"host": target.host(), **{name: BUILDS[name][0] for name in ("vnni", "avx-vnni")}}
-    case, own = Case(*sizes), special.get(isa) or target.for_this_cpu(isa)
-    if own.dot_product == "portable" and not own.has("fma"):
+    case, build = IntegerCase(*sizes), special.get(isa) or target.for_this_cpu(isa)
+    if build.dot_product == "portable" and not build.has("fma"):
         # Without FMA a product is rounded twice, so keep the inputs away from ties.
         case.x = quantising.reference(case.x).astype("f")
     for threads, at_end in ((1, True), (3, False), (2, True)):
-        machine = Machine(own, native_pool.shared_pool(), threads)
+        machine = Machine(build, native_pool.shared_pool(), threads)
         sums = launch.weight_sums(case.values, case.layout)
         x, values, bias, scales, residual, sums = (
             guarded(array, at_end=at_end)
@@ -102,16 +102,16 @@ def test_sums_are_exact_and_stay_inside_their_operands(isa, sizes):
 @pytest.mark.parametrize("name", BUILDS)
 @pytest.mark.parametrize("strip", [16, 32])
 def test_each_build_uses_its_instruction_and_does_not_spill(name, strip):
-    own, instruction = BUILDS[name]
+    build, instruction = BUILDS[name]
     blocks = SparseSpec(f32, strip, 4, ragged_outs=True, storage=q8)
-    code = IntegerForward(blocks, "gelu", tiles.tile(own, strip, 64))
-    assert undefined_symbols(compiler.to_object(kernel.generate(code, own), own)) == []
-    loops = innermost_loops(listing.assembly(code, own))
+    product = IntegerForward(blocks, "gelu", tiles.tile(build, strip, 64))
+    assert undefined_symbols(compiler.to_object(kernel.generate(product, build), build)) == []
+    loops = innermost_loops(listing.assembly(product, build))
     loops = [
         loop for loop in loops if any(re.search(instruction, line) for line in loop.instructions)
     ]
     assert loops
-    assert own.dot_product == "portable" or not any(loop.spills for loop in loops)
+    assert build.dot_product == "portable" or not any(loop.spills for loop in loops)
 
 
 @pytest.mark.parametrize(("name", "cpu"), [("dotprod", "max"), ("neon", "cortex-a53")])
@@ -119,11 +119,11 @@ def test_each_build_uses_its_instruction_and_does_not_spill(name, strip):
 def test_neon_under_emulation(name, cpu, sizes, tmp_path, monkeypatch):
     if not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")):
         pytest.skip("qemu or the cross compiler is not installed; .ci/run shows the packages")
-    case, own, pool = Case(*sizes), BUILDS[name][0], native_pool.shared_pool()
+    case, build, pool = IntegerCase(*sizes), BUILDS[name][0], native_pool.shared_pool()
     loaded = []
     monkeypatch.setattr("blockwright.cpu.common.launch.load", lambda k, _: loaded.append(k))
     sums = launch.weight_sums(case.values, case.layout)
-    call = launch.forward(case.call, case.activation, Machine(own, pool, 1), sums)
+    call = launch.forward(case.call, case.activation, Machine(build, pool, 1), sums)
     y, scratch = np.zeros_like(case.residual), np.zeros(call.scratch_bytes, "B")
     values = np.ascontiguousarray(case.values)
     call = call.bind(scratch=scratch, inputs=case.x, values=values, outputs=y, gate=None)
@@ -136,7 +136,7 @@ def test_neon_under_emulation(name, cpu, sizes, tmp_path, monkeypatch):
     for array in (*arrays, y):
         data += np.int64([words.index(array.ctypes.data), array.nbytes]).tobytes() + array.tobytes()
     (tmp_path / "k.o").write_bytes(
-        compiler.to_object(kernel.generate(loaded[0], own, "kernel"), own)
+        compiler.to_object(kernel.generate(loaded[0], build, "kernel"), build)
     )
     driver = Path(__file__).with_name("one_task.c")
     subprocess.run(["aarch64-linux-gnu-gcc", "-static", driver, "k.o"], cwd=tmp_path, check=True)

@@ -67,8 +67,8 @@ def test_what_integers_cannot_do_is_refused(export):
             text.replace("[16, 4]", "[16, 5]").replace("[50, 70]", "[50, 90]"), tensors
         )
     lowest = {
-        name: np.full_like(own, -128) if own.dtype == np.int8 else own
-        for name, own in tensors.items()
+        name: np.full_like(tensor, -128) if tensor.dtype == np.int8 else tensor
+        for name, tensor in tensors.items()
     }
     with pytest.raises(ValueError, match="-128"):
         bw.runtime.assemble(text, lowest)(np.ones((2, 70), "f"))

@@ -8,6 +8,8 @@ import torch
 from programs import assembled, exported
 
 import blockwright as bw
+from blockwright.exporter import in_torch
+from blockwright.program import operators
 from blockwright.runtime import LayerError
 
 STORED = Path(__file__).parents[1] / "program/version_1.bwx"
@@ -51,3 +53,10 @@ def test_half_leaves_constants_that_are_not_weights_whole(tmp_path):
     places = torch.tensor([1, 30_000])
     found = bw.to_module(exported(tmp_path, Rotary(), places)).half()(places)["output_0"]
     torch.testing.assert_close(found, Rotary()(places).half())
+
+
+def test_an_operator_without_a_pytorch_version_is_refused_by_name(monkeypatch):
+    assert set(in_torch._BY_OPERATOR) == set(operators.BY_NAME.values())
+    monkeypatch.delitem(in_torch._BY_OPERATOR, operators.CumSum)
+    with pytest.raises(ValueError, match="the operator 'cumsum' has no PyTorch version"):
+        bw.to_module(assembled(["%x: float32[3]"], ["%y = cumsum(%x)"], ["%y"]))

@@ -30,9 +30,9 @@ def test_a_version_1_file_gives_what_pytorch_gave_and_holds_every_kind_of_operat
     known = np.load(STORED.with_name("version_1_int8.npz"))
     for run in (in_integers, in_integers.interpret):
         np.testing.assert_allclose(run(known["x"])["output_0"], known["y"], atol=0.01)
-    graphs = (own._definition.graph for own in (program, in_integers))
-    kinds = {type(node.op) for graph in graphs for node in graph.all_nodes()}
-    assert kinds == set(BY_NAME.values()) >= {Elementwise, Reduce}
+    graphs = (loaded._definition.graph for loaded in (program, in_integers))
+    classes = {type(node.op) for graph in graphs for node in graph.all_nodes()}
+    assert classes == set(BY_NAME.values()) >= {Elementwise, Reduce}
 
 
 def test_the_official_reader_opens_it_and_weights_are_aligned_and_used_in_place():
@@ -74,8 +74,8 @@ def test_damage_is_named(change, message, tmp_path):
 
 def test_mutated_bytes_are_refused_or_change_nothing(tmp_path):
     data, text = STORED.read_bytes(), bw.runtime.load(STORED).disassemble()[0]
-    for number, own in enumerate([*mutated(data, 300), *mutated(data, 300, within=400)]):
-        (path := tmp_path / f"{number}.bwx").write_bytes(own)
+    for number, mutant in enumerate([*mutated(data, 300), *mutated(data, 300, within=400)]):
+        (path := tmp_path / f"{number}.bwx").write_bytes(mutant)
         with contextlib.suppress(bw.FormatError):
             assert bw.runtime.load(path).disassemble()[0] == text
 
@@ -86,7 +86,7 @@ def test_mutated_programs_with_right_checksums_never_crash_and_match_the_interpr
     words = re.split(r"([%@]?\w+)", text)
     odd = ["0", "1", "2", "-1", "33", "4000000000", "9223372036854775807", "_", "length", "nan"]
     for _ in range(600):
-        own, changed, at = list(words), dict(tensors), rng.randrange(1, len(words), 2)
+        edited, changed, at = list(words), dict(tensors), rng.randrange(1, len(words), 2)
         if rng.random() < 0.2:
             name = rng.choice(
                 [name for name, tensor in tensors.items() if tensor.dtype.kind in "iu"]
@@ -94,13 +94,13 @@ def test_mutated_programs_with_right_checksums_never_crash_and_match_the_interpr
             changed[name] = tensors[name].copy()
             changed[name].flat[rng.randrange(changed[name].size)] = rng.choice([0, 1, 99, 127])
         else:
-            alike = [word for word in words[1::2] if word[0] == own[at][0]]
-            own[at] = rng.choice(odd if own[at].isdigit() or rng.random() < 0.2 else alike)
+            alike = [word for word in words[1::2] if word[0] == edited[at][0]]
+            edited[at] = rng.choice(odd if edited[at].isdigit() or rng.random() < 0.2 else alike)
         try:
-            program = bw.runtime.assemble("".join(own), changed)
+            program = bw.runtime.assemble("".join(edited), changed)
         except bw.FormatError:
             continue
-        if text[text.index("test(") :] not in "".join(own):  # its loop may never end
+        if text[text.index("test(") :] not in "".join(edited):  # its loop may never end
             continue
         with contextlib.suppress(ValueError):
             found, ran = program(*INPUTS), ran + 1
@@ -114,7 +114,7 @@ NESTED = ["%y = cond(%x)", "then()"] + ["%y = cond(bool(1))", "then()"] * 9
 
 
 @pytest.mark.parametrize(
-    ("kind", "lines", "message"),
+    ("input_type", "lines", "message"),
     [
         ("bool[]", NESTED, "nested more than 8"),
         ("bool[]", ["%y = not(%x)"] * 100_001, "the limit is 100,000"),
@@ -125,9 +125,9 @@ NESTED = ["%y = cond(%x)", "then()"] + ["%y = cond(bool(1))", "then()"] * 9
         ("float32[4]", ["%y = add(%x, %y)"], "not defined"),
     ],
 )
-def test_limits_and_faults_are_refused_on_load(kind, lines, message):
+def test_limits_and_faults_are_refused_on_load(input_type, lines, message):
     with pytest.raises(bw.FormatError, match=message):
-        assembled([f"%x: {kind}"], lines, ["%y"])
+        assembled([f"%x: {input_type}"], lines, ["%y"])
 
 
 def test_a_request_past_the_arena_is_refused_before_any_memory_is_taken():

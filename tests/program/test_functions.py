@@ -16,30 +16,30 @@ INTEGERS = np.r_[0, 1, -1, 7, -7, 2**31 - 1, -(2**31), np.arange(-20, 20, 3)]
 
 @pytest.fixture(params=["avx512", "avx2", "generic"], autouse=True)
 def _isa(request, monkeypatch):
-    own = target.for_this_cpu(request.param)
-    monkeypatch.setattr(engine, "this_machine", lambda n: this_machine(n)._replace(target=own))
+    chosen = target.for_this_cpu(request.param)
+    monkeypatch.setattr(engine, "this_machine", lambda n: this_machine(n)._replace(target=chosen))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
 def test_functions_match_their_references(dtype):
-    rules = {n: own for n, own in FUNCTIONS.items() if dtype in own.dtypes and own.operands < 3}
+    rules = {n: rule for n, rule in FUNCTIONS.items() if dtype in rule.dtypes and rule.operands < 3}
     rules = {
-        n: own for n, own in rules.items() if dtype == "int32" or n[:4] not in ("to_i", "to_u")
+        n: rule for n, rule in rules.items() if dtype == "int32" or n[:4] not in ("to_i", "to_u")
     }
     lines = [
-        f"%{name} = {name}({', '.join(['%a', '%b'][: own.operands])})"
-        for name, own in rules.items()
+        f"%{name} = {name}({', '.join(['%a', '%b'][: rule.operands])})"
+        for name, rule in rules.items()
     ]
     program = assembled(
         [f"%a: {dtype}[n]", f"%b: {dtype}[n]"], lines, [f"%{n}" for n in rules], sizes="n"
     )
     values = (REALS if dtype == "float32" else INTEGERS).astype(dtype)
     a, b = (
-        own.ravel() for own in np.meshgrid(values, values if dtype == "float32" else values[1:])
+        grid.ravel() for grid in np.meshgrid(values, values if dtype == "float32" else values[1:])
     )
     wanted = program.interpret(a, b)
     for name, found in program(a, b).items():
-        # These grow from x times something that underflows or cancels, as PyTorch's own do.
+        # These grow from x times something that underflows or cancels, as PyTorch's do.
         floor = 1e-7 if "gelu" in name or name == "silu" else 1e-44
         np.testing.assert_allclose(
             found, wanted[name], rtol=5e-7 * (dtype == "float32"), atol=floor, err_msg=name
@@ -49,7 +49,7 @@ def test_functions_match_their_references(dtype):
 def test_reductions_at_the_seams():
     names = "sum", "mean", "max", "min"
     lines = [f"%{name} = {name}(%x)" for name in names]
-    program = assembled(["%x: float32[3, n]"], lines, [f"%{own}" for own in names], sizes="n")
+    program = assembled(["%x: float32[3, n]"], lines, [f"%{name}" for name in names], sizes="n")
     for length in (1, 7, 8, 31, 32, 33, 100_000):
         x = np.random.default_rng(length).normal(5, 1, (3, length)).astype(np.float32)
         x[1, -1], x[2, 0] = np.nan, -np.inf

@@ -28,26 +28,26 @@ def guard(request, monkeypatch):
     """Every buffer, weight and input gets memory of its own, poisoned and against a guard page."""
     empty, constant = lowering.Lowering.empty, lowering.Lowering.constant
 
-    def own_memory(plan, kind):
-        region = empty(plan, kind)
+    def empty_guarded(plan, value_type):
+        region = empty(plan, value_type)
         if plan.steps or plan.label.operator != "copy":  # the inputs come first
             region.buffer.size += 1  # so that an output is copied from it
-            rooms.append(poisoned(kind.nbytes, np.uint8, at_end=request.param))
-            places[region.buffer] = rooms[-1].ctypes.data
+            memories.append(poisoned(value_type.nbytes, np.uint8, at_end=request.param))
+            addresses[region.buffer] = memories[-1].ctypes.data
         return region
 
     def append(plan, word, *rest):
-        address = places.get(getattr(word, "buffer", None))
-        is_own = address and word.buffer.external is None
-        link(plan, address + word.offset if is_own else word, *rest)
+        address = addresses.get(getattr(word, "buffer", None))
+        is_guarded = address and word.buffer.external is None
+        link(plan, address + word.offset if is_guarded else word, *rest)
 
     def protect(array):
         return guarded(np.asarray(array), at_end=request.param)
 
-    rooms, places, link = [], {}, bw.runtime.plan.Plan._append
-    monkeypatch.setattr(lowering.Lowering, "empty", own_memory)
+    memories, addresses, link = [], {}, bw.runtime.plan.Plan._append
+    monkeypatch.setattr(lowering.Lowering, "empty", empty_guarded)
     monkeypatch.setattr(
-        lowering.Lowering, "constant", lambda plan, own: constant(plan, protect(own))
+        lowering.Lowering, "constant", lambda plan, array: constant(plan, protect(array))
     )
     monkeypatch.setattr(bw.runtime.plan.Plan, "_append", append)
     return protect
@@ -87,7 +87,7 @@ def test_attention_with_a_bias(guard):
 @pytest.mark.parametrize("isa", BASELINES)
 def test_objects_call_no_library_and_convolution_does_not_spill(isa):
     target, real = BASELINES[isa], Type("float32", ())
-    names = [name for name, own in FUNCTIONS.items() if own.dtypes == ("float32",)]
+    names = [name for name, rule in FUNCTIONS.items() if rule.dtypes == ("float32",)]
     chain = [
         Elementwise(name).instruction(real, (i, 0)[: FUNCTIONS[name].operands])
         for i, name in enumerate(names)
@@ -95,7 +95,7 @@ def test_objects_call_no_library_and_convolution_does_not_spill(isa):
     chain.append(Reduce("mean").instruction(real, (len(chain),)))
     rows = RowChain((Access(f32, "contiguous"), Access(f32, "single")), tuple(chain))
     conv = Convolve(bf16, "gelu", conv_tile(target, f32, 64))
-    for code in (rows, conv, streams.RunStream(), streams.WhileLoop()):
-        assert undefined_symbols(compiler.to_object(kernel.generate(code, target), target)) == []
+    for generator in (rows, conv, streams.RunStream(), streams.WhileLoop()):
+        assert undefined_symbols(compiler.to_object(kernel.generate(generator, target), target)) == []
     plain = innermost_loops(listing.assembly(Convolve(f32, None, conv.tile), target))
     assert isa == "generic" or max(plain, key=lambda loop: loop.fmas).spills == 0

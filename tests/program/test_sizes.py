@@ -5,14 +5,14 @@ import numpy as np
 
 from blockwright.program import sizes
 from blockwright.program.lower.regions import Buffer, Region
-from blockwright.program.tokens import Line
+from blockwright.program.tokens import TokenReader
 
 
 def test_expressions_evaluate_as_integers_do_and_read_back():
     rng = random.Random(0)
     for _ in range(500):
         known = {"a": rng.randint(1, 9), "b": rng.randint(1, 9)}
-        pool = [*((sizes.size_named(name), own) for name, own in known.items()), (3, 3), (-2, -2)]
+        pool = [*((sizes.size_named(name), n) for name, n in known.items()), (3, 3), (-2, -2)]
         for _ in range(4):
             (x, i), (y, j) = rng.choice(pool), rng.choice(pool)
             function = rng.choice(
@@ -24,7 +24,7 @@ def test_expressions_evaluate_as_integers_do_and_read_back():
                 pool.append((function(x, y), function(i, j)))
         size, value = pool[-1]
         assert sizes.evaluate(size, known) == value
-        assert Line(str(size), known).size() == size
+        assert TokenReader(str(size), known).size() == size
 
 
 def test_a_reshaped_view_is_the_one_that_numpy_gives():
@@ -35,10 +35,10 @@ def test_a_reshaped_view_is_the_one_that_numpy_gives():
         if array.size % np.prod(shape):
             continue
         shape.insert(rng.randrange(3), array.size // int(np.prod(shape)))
-        strides = tuple(own // 8 for own in array.strides)
+        strides = tuple(stride // 8 for stride in array.strides)
         view = Region("int64", array.shape, strides, Buffer(0)).reshape(tuple(shape))
         wanted = array.reshape(shape)
         assert (view is not None) == np.shares_memory(wanted, base)
         if view is not None:
-            found = np.lib.stride_tricks.as_strided(array, shape, [8 * own for own in view.strides])
+            found = np.lib.stride_tricks.as_strided(array, shape, np.multiply(view.strides, 8))
             assert np.array_equal(found, wanted)

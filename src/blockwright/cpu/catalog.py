@@ -29,7 +29,7 @@ KINDS = ("forward", "input-grad", "sampled", "gemm", "attention", "attention-gra
 
 
 def find_target(name: str) -> Target:
-    """This CPU, or the least CPU of an instruction set."""
+    """This CPU for "host", or else the baseline CPU of an instruction set."""
     if name == "host":
         return targets.current()
     if name not in targets.BASELINES:
@@ -43,7 +43,7 @@ def find_target(name: str) -> Target:
 class KernelRequest:
     """`block` and `rows` choose a sparse kernel, and `shape`, (m, n, k, op), a dense one.
 
-    `head_dim` and `rows` choose attention's.
+    `head_dim` and `rows` choose an attention kernel. `schedule` is a file that edits the tile.
     """
 
     kind: str
@@ -74,41 +74,37 @@ class KernelRequest:
         return dtypes.parse_dtype(self.dtype)
 
     def kernel(self, *, any_size: bool = False) -> Any:
-        """The rule's kernel, edited by the schedule. `any_size` allows for ragged edges."""
+        """The default kernel, edited by the schedule. `any_size` allows for ragged edges."""
         if self.kind.startswith("attention"):
-            code = self._attention()
+            kernel = self._attention()
         else:
-            code = self._dense() if self.kind == "gemm" else self._sparse(any_size)
+            kernel = self._dense() if self.kind == "gemm" else self._sparse(any_size)
         if self.schedule is None:
-            return code
-        return replace(code, tile=schedule_file.edited(code.tile, self.schedule))
+            return kernel
+        return replace(kernel, tile=schedule_file.edited(kernel.tile, self.schedule))
 
     def _attention(self) -> Any:
-        size = as_int(self.head_dim, "the head size", 1, MAX_HEAD_SIZE)
-        form = AttentionSpec(self.scalar, size, size)
+        head_size = as_int(self.head_dim, "the head size", 1, MAX_HEAD_SIZE)
+        spec = AttentionSpec(self.scalar, head_size, head_size)
         if self.kind == "attention":
-            return attention_kernel(form, self.target, self.rows, self.rows)
-        return AttendGrad(form, attention_tile(self.target, form.real, self.rows))
+            return attention_kernel(spec, self.target, self.rows, self.rows)
+        return AttendGrad(spec, attention_tile(self.target, spec.real, self.rows))
 
     def _dense(self) -> Any:
         m, n, _, op = self.shape
         swapped = streams_b(m, n)
-        x_turned, w_turned = (
-            (op[1] == "N", op[0] == "N") if swapped else (op[0] == "T", op[1] == "T")
-        )
-        form = GemmSpec(self.scalar, self.scalar, self.scalar, x_turned, w_turned, swapped)
-        return dense_kernel(form, m if swapped else n, self.target)
+        transposed = (op[1] == "N", op[0] == "N") if swapped else (op[0] == "T", op[1] == "T")
+        spec = GemmSpec(self.scalar, self.scalar, self.scalar, *transposed, swapped)
+        return dense_kernel(spec, m if swapped else n, self.target)
 
     def _sparse(self, any_size: bool) -> Any:
         stored = dtypes.narrow_scalar_of(parse_storage(self.storage or "float32", "the storage"))
         ragged_outs, ragged_ins = (any_size and side > 1 for side in self.block)
-        blocks = SparseSpec(
+        spec = SparseSpec(
             self.scalar, *self.block, self.gated, False, ragged_outs, ragged_ins, stored
         )
         if self.kind == "forward":
-            return forward_kernel(self.target, blocks, self.activation, self.rows)
+            return forward_kernel(self.target, spec, self.activation, self.rows)
         if self.kind == "input-grad":
-            return SparseInputGrad(
-                blocks, tiles.input_grad_tile(self.target, blocks.real, self.rows)
-            )
-        return Sampled(blocks, tiles.sampled_tile(self.target, blocks.real, self.block))
+            return SparseInputGrad(spec, tiles.input_grad_tile(self.target, spec.real, self.rows))
+        return Sampled(spec, tiles.sampled_tile(self.target, spec.real, self.block))

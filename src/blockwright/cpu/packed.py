@@ -49,7 +49,7 @@ def streams_inputs(layout: Layout, rows: int) -> bool:
 
 
 class PackedWeight:
-    """`read_strips(first, end)` gives the blocks of those strips as [block, column, row]."""
+    """What a `PackedLinear` holds. See `WeightFormat.pack` for `read_strips`."""
 
     def __init__(
         self,

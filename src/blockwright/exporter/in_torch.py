@@ -1,9 +1,9 @@
-"""Each of a program's operators in PyTorch."""
+"""Each of a program's operators in PyTorch. `_BY_OPERATOR`, at the end, lists them."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,26 +14,40 @@ from blockwright.ops.activations import UNFUSED
 from blockwright.ops.attention.fused import attention
 from blockwright.ops.functional import linear
 from blockwright.program import operators as ops
-from blockwright.program.graph import VALUE_TYPES, Graph, Node, Value
+from blockwright.program.graph import VALUE_TYPES, Graph, Node, Operator, Value
 from blockwright.program.operators.weights import WeightOperands, WeightOperator
 from blockwright.weights.blocks import join_blocks
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    **{name: own for name, own in UNFUSED.items() if name},
+    **{name: function for name, function in UNFUSED.items() if name},
     **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     **{f"to_{name}": partial(Tensor.to, dtype=getattr(torch, name)) for name in VALUE_TYPES},
     "equal": torch.eq,
 }
 _REDUCTIONS: dict[str, Any] = {"max": torch.amax, "min": torch.amin, "product": torch.prod}
 
+WeightKeys = dict[Node, tuple[WeightOperands, bool]]
 
-def _weight_key(node: Node) -> tuple[WeightOperands, bool] | None:
-    """Names a packed weight or table, which the module holds in float32 and in PyTorch's order."""
-    if not isinstance(node.op, WeightOperator):
-        return None
-    weight = node.op.weight(*node.inputs)
-    # A tied table is a buffer of its own, which the keys of saved state dicts count on.
-    return (weight, isinstance(node.op, ops.Gather)) if weight.outs or weight.scales else None
+
+def check_operators(nodes: Sequence[Node]) -> None:
+    for node in nodes:
+        if type(node.op) not in _BY_OPERATOR:
+            raise ValueError(
+                f"the operator {node.op.name!r} has no PyTorch version, so the program cannot "
+                "become a module; run it with blockwright.runtime"
+            )
+
+
+def find_weights(graph: Graph) -> WeightKeys:
+    """The key of each node's packed weight, which a module holds in float32 and PyTorch's order."""
+    keys: WeightKeys = {}
+    for node in graph.all_nodes():
+        if isinstance(node.op, WeightOperator):
+            weight = node.op.weight(*node.inputs)
+            if weight.outs or weight.scales:
+                # A tied table has a separate buffer, which the keys of saved state dicts count on.
+                keys[node] = weight, isinstance(node.op, ops.Gather)
+    return keys
 
 
 def _unpack_weight(weight: WeightOperands) -> np.ndarray:
@@ -43,135 +57,94 @@ def _unpack_weight(weight: WeightOperands) -> np.ndarray:
     assert weight.format is not None
     if weight.outs is None:
         return weight.format.unpack_rows(values, scales)
-    blocks = weight.format.unpack(values, scales, weight.layout)
+    blocks = weight.format.unpack(values, scales, weight.layout, np.float32)
     return blocks if weight.layout else np.ascontiguousarray(join_blocks(blocks, weight.outs, None))
 
 
-def _plain(value: Value) -> np.ndarray:
+def _constant_array(value: Value) -> np.ndarray:
     return np.asarray(value.array, value.dtype if value.dtype in VALUE_TYPES else np.float32)
 
 
 def stored_operands(graph: Graph) -> Iterator[tuple[object, Callable[[], np.ndarray]]]:
     """The key of each tensor that a module must hold, and what makes it."""
     used: list[Value | None] = list(graph.outputs)
+    weights = find_weights(graph)
     for node in graph.all_nodes():
-        key = _weight_key(node)
-        if key is not None:
+        if key := weights.get(node):
             yield key, partial(_unpack_weight, key[0])
-        used += [own for own in node.inputs if key is None or own not in key[0][:2]]
-        used += [own for body in node.op.bodies.values() for own in body.outputs]
+        used += [value for value in node.inputs if not key or value not in key[0][:2]]
+        used += [value for body in node.op.bodies.values() for value in body.outputs]
     for value in used:
         if value is not None and value.array is not None and value.shape:
-            yield value, partial(_plain, value)
+            yield value, partial(_constant_array, value)
 
 
-class Run:
-    """One request. Nothing in it waits for the device, except a branch or a loop.
+class TorchInterpreter:
+    """Runs one request. Nothing in it waits for the device, except a branch or a loop.
 
-    Products are in the dtype of `like`, and the rest in float32 or wider.
+    Products are in the dtype of `like`, and the rest in float32 or wider. `stored` finds a tensor
+    by a key of `stored_operands`. `cache` keeps scalars and masks on the device between requests.
     """
 
     def __init__(
-        self, like: Tensor, stored: Callable[[object], Tensor], numbers: dict[Any, Tensor]
+        self, like: Tensor, stored: Callable[[object], Tensor], weights: WeightKeys, cache: Any
     ) -> None:
-        self._like, self._stored, self._numbers = like, stored, numbers
+        self._like, self._stored, self._weights, self._cache = like, stored, weights, cache
         self._real = torch.promote_types(like.dtype, torch.float32)
         self.checks: list[tuple[str, str, Tensor]] = []
-        """A layer, a cause, and whether it failed so."""
+        """A layer, a cause of failure, and whether that happened."""
         self._node: Node
         self._uses_statistics = False
 
-    def graph(self, graph: Graph, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        def of_node(node: Node, operands: list[Any]) -> Any:
-            key, self._node = _weight_key(node), node
-            self._uses_statistics = node.outputs[-1] in graph.users
-            tensors = [
-                self._tensor(own)
-                for own in operands
-                if not (key and any(own is part for part in key[0][:2] if part))
-            ]
-            return self._apply(node.op, *([self._stored(key)] if key else []), *tensors)
+    def run(self, graph: Graph, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        def run_node(node: Node, operands: list[Any]) -> Any:
+            self._node, self._uses_statistics = node, node.outputs[-1] in graph.users
+            if key := self._weights.get(node):  # the weight goes first, without its scales
+                values, scales = key[0][:2]
+                others = (x for x in operands if x is None or not (x is values or x is scales))
+                operands = [self._stored(key), *others]
+            return _BY_OPERATOR[type(node.op)](self, node.op, *map(self._to_tensor, operands))
 
-        return tuple(map(self._tensor, graph.evaluate(inputs, of_node)))
+        return tuple(map(self._to_tensor, graph.evaluate(inputs, run_node)))
 
-    def _tensor(self, given: Any) -> Any:
-        if not isinstance(given, Value):
-            return given
-        if given.shape:
-            return self._stored(given)
-        key = given, self._like.device
-        if key not in self._numbers:
-            self._numbers[key] = torch.tensor(_plain(given), device=self._like.device)
-        return self._numbers[key]
+    def _to_tensor(self, operand: Any) -> Any:
+        if not isinstance(operand, Value):
+            return operand
+        if operand.shape:
+            return self._stored(operand)
+        key = operand, self._like.device
+        if key not in self._cache:
+            self._cache[key] = torch.tensor(_constant_array(operand), device=self._like.device)
+        return self._cache[key]
 
-    def as_result(self, x: Any) -> Any:
+    def to_module_dtype(self, x: Any) -> Any:
         return x.to(self._like.dtype) if x is not None and x.is_floating_point() else x
 
-    def _wide(self, x: Tensor) -> Tensor:
+    def _widen(self, x: Tensor) -> Tensor:
         return x.to(self._real) if x.is_floating_point() else x
 
     def _check(self, cause: str, failed: Tensor) -> None:
         self.checks.append((self._node.layer, cause, failed.any()))
 
-    def _apply(self, op: Any, *x: Any) -> Any:
-        device = self._like.device
-        match op:
-            case ops.Reshape():
-                return x[0].reshape(op.shape)
-            case ops.Transpose():
-                return x[0].permute(op.axes)
-            case ops.Expand():
-                return x[0].expand(op.shape)
-            case ops.Slice():
-                start, count = cast(int, op.start), cast(int, op.count)
-                first = min(start, start + (count - 1) * op.step) if count else 0
-                rest = x[0][(slice(None),) * op.axis + (slice(first, None, abs(op.step)),)]
-                part = rest.narrow(op.axis, 0, count)
-                return part if op.step > 0 else part.flip(op.axis)
-            case ops.Concat():
-                return torch.cat(x, op.axis)
-            case ops.Pad():
-                whole = (
-                    x[1]
-                    .to(x[0].dtype)
-                    .expand(self._node.result.shape)
-                    .clone(memory_format=torch.contiguous_format)
-                )
-                whole[
-                    tuple(slice(a, a + n) for a, n in zip(op.before, x[0].shape, strict=True))
-                ] = x[0]
-                return whole
-            case ops.Iota():
-                return torch.arange(cast(int, op.count), device=device)
-            case ops.SizeOf():
-                return torch.full((), cast(int, op.size), device=device)
-            case ops.Elementwise():
-                return self._elementwise(op.function, *map(self._wide, x))
-            case ops.Reduce():
-                rows, function = (
-                    self._wide(x[0]),
-                    _REDUCTIONS.get(op.function) or getattr(torch, op.function),
-                )
-                return function(rows, -1, keepdim=True).to(rows.dtype)
-            case ops.CumSum():
-                return (rows := self._wide(x[0])).cumsum(-1, dtype=rows.dtype)
-            case ops.Fused():
-                return self.graph(op.body, x)
-            case ops.Cond():
-                return self.graph(op.then if x[0] else op.otherwise, x[1:])
-            case ops.While():
-                return self._loop(op, x)
-            case ops.Gather():
-                return self._gather(op, *x[:2])
-            case ops.MatMul():
-                return self.as_result(x[0]) @ self.as_result(x[1])
-            case ops.Linear() | ops.Conv():
-                return self._product(op, x[0], *map(self.as_result, (x[1], *x[-2:])))
-            case ops.Attention():
-                return self._attention(op, *map(self.as_result, x))
-        raise AssertionError(op)
+    def _slice(self, op: Any, x: Tensor) -> Tensor:
+        first = min(op.start, op.start + (op.count - 1) * op.step) if op.count else 0
+        rest = x[(slice(None),) * op.axis + (slice(first, None, abs(op.step)),)]
+        part = rest.narrow(op.axis, 0, op.count)
+        return part if op.step > 0 else part.flip(op.axis)
 
-    def _elementwise(self, function: str, *x: Tensor) -> Tensor:
+    def _pad(self, op: Any, x: Tensor, fill: Tensor) -> Tensor:
+        filled = fill.to(x.dtype).expand(self._node.result.shape)
+        padded = filled.clone(memory_format=torch.contiguous_format)
+        axes = zip(op.before, x.shape, strict=True)
+        padded[tuple(slice(before, before + size) for before, size in axes)] = x
+        return padded
+
+    def _reduce(self, op: ops.Reduce, x: Tensor) -> Any:
+        rows, function = self._widen(x), _REDUCTIONS.get(op.function) or getattr(torch, op.function)
+        return function(rows, -1, keepdim=True).to(rows.dtype)
+
+    def _elementwise(self, op: ops.Elementwise, *operands: Tensor) -> Tensor:
+        function, x = op.function, map(self._widen, operands)
         if not function.endswith("_div"):
             return (_FUNCTIONS.get(function) or getattr(torch, function))(*x)
         a, b = x
@@ -179,14 +152,14 @@ class Run:
         quotient = torch.div(a, b.masked_fill((b == 0) | (b == -1), 1), rounding_mode=function[:-4])
         return torch.where(b == -1, -a, quotient)
 
-    def _loop(self, op: ops.While, x: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        count, known = len(op.step.outputs), len(self.checks)
-        while self.graph(op.test, x)[0] and not any(flag for *_, flag in self.checks[known:]):
-            del self.checks[known:]
-            x = self.graph(op.step, x) + x[count:]
+    def _loop(self, op: ops.While, *x: Tensor) -> tuple[Tensor, ...]:
+        count, earlier = len(op.step.outputs), len(self.checks)
+        while self.run(op.test, x)[0] and not any(flag for *_, flag in self.checks[earlier:]):
+            del self.checks[earlier:]
+            x = self.run(op.step, x) + x[count:]
         return x[:count]
 
-    def _gather(self, op: ops.Gather, table: Tensor, indices: Tensor) -> Tensor:
+    def _gather(self, op: ops.Gather, table: Tensor, indices: Tensor, *_: None) -> Tensor:
         rows = len(table)
         indices = torch.where(indices < 0, indices + rows, indices) if op.wraps else indices
         self._check(f"an index is out of range for {rows} rows", (indices < 0) | (indices >= rows))
@@ -195,14 +168,12 @@ class Run:
             return table.new_zeros(shape)
         return table.index_select(0, indices.clamp(0, rows - 1).reshape(-1)).reshape(shape)
 
-    def _product(
-        self, op: Any, weight: Tensor, x: Tensor, bias: Tensor | None, residual: Tensor | None
-    ) -> Tensor:
+    def _product(self, op: Any, weight: Tensor, x: Tensor, *others: Tensor | None) -> Tensor:
+        x, bias, residual = map(self.to_module_dtype, (x, *others[-2:]))
         if isinstance(op, ops.Conv):
             kernel = weight.reshape(op.outs, *op.window, -1).permute(0, 3, 1, 2)
-            y = F.conv2d(x.permute(0, 3, 1, 2), kernel, bias, op.stride, 0, op.dilation).permute(
-                0, 2, 3, 1
-            )
+            y = F.conv2d(x.permute(0, 3, 1, 2), kernel, bias, op.stride, 0, op.dilation)
+            y = y.permute(0, 2, 3, 1)
         elif op.layout is None:
             y = F.linear(x, weight, bias)
         elif residual is None:
@@ -212,9 +183,8 @@ class Run:
         y = y if residual is None else y + residual
         return UNFUSED[op.activation](y) if op.activation else y
 
-    def _attention(
-        self, op: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, slopes: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def _attention(self, op: Any, *operands: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        q, k, v, mask, slopes = map(self.to_module_dtype, operands)
         shape = *q.shape[:3], k.shape[2]
         mask = None if mask is None else mask.expand(shape)
         hides_keys = mask is None or (
@@ -222,27 +192,21 @@ class Run:
         )
         is_plain = op.softcap is None and slopes is None and not (op.causal and mask is not None)
         if not self._uses_statistics and op.pattern is None and is_plain:
-            options = {
-                "is_causal": op.causal,
-                "scale": op.scale,
-                "enable_gqa": q.shape[1] != k.shape[1],
-            }
-            return F.scaled_dot_product_attention(q, k, v, mask, **options), None
+            options = {"is_causal": op.causal, "enable_gqa": q.shape[1] != k.shape[1]}
+            return F.scaled_dot_product_attention(q, k, v, mask, scale=op.scale, **options), None
         if not self._uses_statistics and op.pattern is not None and hides_keys:
-            options = {
-                name: getattr(op, name) for name in ("scale", "softcap", "q_offset", "kv_offset")
-            }
+            names = "scale", "softcap", "q_offset", "kv_offset"
+            options = {name: getattr(op, name) for name in names}
             key_mask = None if mask is None else mask[:, 0, 0]
-            return attention(
-                q, k, v, op.pattern, key_mask=key_mask, alibi_slopes=slopes, **options
-            ), None
-        return self._spelt_out(op, self._wide(q), self._wide(k), self._wide(v), mask, slopes)
+            out = attention(q, k, v, op.pattern, key_mask=key_mask, alibi_slopes=slopes, **options)
+            return out, None
+        return self._unfused_attention(op, mask, slopes, *map(self._widen, (q, k, v)))
 
-    def _spelt_out(
-        self, op: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, slopes: Tensor | None
+    def _unfused_attention(
+        self, op: Any, mask: Tensor | None, slopes: Tensor | None, q: Tensor, k: Tensor, v: Tensor
     ) -> tuple[Tensor, Tensor]:
         """With dense scores, for what no fused kernel gives."""
-        k, v = (own.repeat_interleave(q.shape[1] // k.shape[1], 1) for own in (k, v))
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
         rows = torch.arange(q.shape[2], device=q.device)[:, None] + op.q_offset
         cols = torch.arange(k.shape[2], device=q.device) + op.kv_offset
         scores = q @ k.mT * op.scale
@@ -252,14 +216,38 @@ class Run:
             scores = scores - slopes[..., None, None] * (rows - cols).abs()
         masks = [mask, cols <= rows if op.causal else None]
         if op.pattern is not None:
-            if (key := (op.pattern, q.device)) not in self._numbers:
-                self._numbers[key] = torch.tensor(op.pattern.to_dense(), device=q.device)
-            masks.append(self._numbers[key][..., rows, cols])
-        for own in masks:
-            if own is not None:
-                scores = (
-                    scores.masked_fill(~own, -math.inf) if own.dtype is torch.bool else scores + own
-                )
-        most = scores.amax(-1, keepdim=True).clamp_min(torch.finfo(torch.float32).min)
-        total = (shares := (scores - most).exp()).sum(-1, keepdim=True)
-        return torch.where(total == 0, 0, shares @ v / total), torch.cat([most, total], -1).mT
+            if (key := (op.pattern, q.device)) not in self._cache:
+                self._cache[key] = torch.tensor(op.pattern.to_dense(), device=q.device)
+            masks.append(self._cache[key][..., rows, cols])
+        for term in masks:
+            if term is not None:
+                is_bool = term.dtype is torch.bool
+                scores = scores.masked_fill(~term, -math.inf) if is_bool else scores + term
+        peak = scores.amax(-1, keepdim=True).clamp_min(torch.finfo(torch.float32).min)
+        total = (weights := (scores - peak).exp()).sum(-1, keepdim=True)
+        return torch.where(total == 0, 0, weights @ v / total), torch.cat([peak, total], -1).mT
+
+
+# Each is given the interpreter, the operator and its operands. A subclass needs a line too.
+_BY_OPERATOR: dict[type[Operator], Any] = {
+    ops.Attention: TorchInterpreter._attention,
+    ops.Concat: lambda self, op, *parts: torch.cat(parts, op.axis),
+    ops.Cond: lambda self, op, flag, *x: self.run(op.then if flag else op.otherwise, x),
+    ops.Conv: TorchInterpreter._product,
+    ops.CumSum: lambda self, op, x: (rows := self._widen(x)).cumsum(-1, dtype=rows.dtype),
+    ops.Elementwise: TorchInterpreter._elementwise,
+    ops.Expand: lambda self, op, x: x.expand(op.shape),
+    ops.Fused: lambda self, op, *x: self.run(op.body, x),
+    ops.Gather: TorchInterpreter._gather,
+    ops.IntegerLinear: TorchInterpreter._product,
+    ops.Iota: lambda self, op: torch.arange(op.count, device=self._like.device),
+    ops.Linear: TorchInterpreter._product,
+    ops.MatMul: lambda self, op, a, b: self.to_module_dtype(a) @ self.to_module_dtype(b),
+    ops.Pad: TorchInterpreter._pad,
+    ops.Reduce: TorchInterpreter._reduce,
+    ops.Reshape: lambda self, op, x: x.reshape(op.shape),
+    ops.SizeOf: lambda self, op: torch.full((), op.size, device=self._like.device),
+    ops.Slice: TorchInterpreter._slice,
+    ops.Transpose: lambda self, op, x: x.permute(op.axes),
+    ops.While: TorchInterpreter._loop,
+}

@@ -10,21 +10,27 @@ from torch import Tensor, nn
 
 from blockwright.core.errors import LayerError
 from blockwright.core.files import PathLike
-from blockwright.exporter.in_torch import Run, stored_operands
+from blockwright.exporter.in_torch import (
+    TorchInterpreter,
+    WeightKeys,
+    check_operators,
+    find_weights,
+    stored_operands,
+)
 from blockwright.program.graph import Graph, Value
 from blockwright.program.operators import Cond, Gather, While
 from blockwright.runtime import Program, arguments, load
 
-_SHAPES_KEPT = 64
+_MAX_CACHED_SHAPES = 64
 
 Shapes = tuple[tuple[int, ...], ...]
 
 
-class _Replay:
+class _CudaGraphReplay:
     """A CUDA graph for one set of shapes, with the tensors that it reads and writes."""
 
     def __init__(self, run: Any, inputs: Sequence[Tensor]) -> None:
-        self._inputs, self._graph = [own.clone() for own in inputs], torch.cuda.CUDAGraph()
+        self._inputs, self._graph = [x.clone() for x in inputs], torch.cuda.CUDAGraph()
         # A first run compiles the kernels and copies their tables, which a capture may not do.
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
@@ -35,10 +41,10 @@ class _Replay:
             self._outputs, self._checks = run(self._inputs)
 
     def __call__(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
-        for own, given in zip(self._inputs, inputs, strict=True):
-            own.copy_(given)
+        for captured, given in zip(self._inputs, inputs, strict=True):
+            captured.copy_(given)
         self._graph.replay()
-        return [own.clone() for own in self._outputs], self._checks
+        return [output.clone() for output in self._outputs], self._checks
 
 
 class ProgramModule(nn.Module):
@@ -48,43 +54,45 @@ class ProgramModule(nn.Module):
 
     def __init__(self, program: Program, cuda_graphs: bool) -> None:
         super().__init__()
-        self._definition, self._names = program._definition, dict[object, str]()
-        nodes = list(self._definition.graph.all_nodes())
-        if cuda_graphs and any(isinstance(own.op, Cond | While) for own in nodes):
+        self._definition, self._buffer_names = program._definition, dict[object, str]()
+        nodes = self._definition.graph.all_nodes()
+        check_operators(nodes)
+        if cuda_graphs and any(isinstance(node.op, Cond | While) for node in nodes):
             raise ValueError("a program with a branch or a loop cannot be replayed as a CUDA graph")
         self._cuda_graphs = cuda_graphs
-        self._replays: dict[Shapes, _Replay] = {}
-        self._bound = functools.lru_cache(_SHAPES_KEPT)(self._bind)
+        self._replays: dict[Shapes, _CudaGraphReplay] = {}
+        self._bound = functools.lru_cache(_MAX_CACHED_SHAPES)(self._bind)
         # Its device and dtype are the module's.
         self.register_buffer("anchor", torch.empty(0), persistent=False)
-        self._numbers: dict[object, Tensor] = {}
-        self._as_bits: set[object] = set()
-        tables = {own.inputs[0] for own in nodes if isinstance(own.op, Gather)}
+        self._small_constants: dict[object, Tensor] = {}
+        self._stored_as_int32: set[object] = set()
+        tables = {node.inputs[0] for node in nodes if isinstance(node.op, Gather)}
         for key, make in stored_operands(self._definition.graph):
-            if key not in self._names:
-                self._names[key] = f"tensor_{len(self._names)}"
+            if key not in self._buffer_names:
+                self._buffer_names[key] = f"tensor_{len(self._buffer_names)}"
                 tensor = torch.from_numpy(np.array(make()))
                 if tensor.dtype is torch.float32 and isinstance(key, Value) and key not in tables:
                     # As integers, since `.half()` would ruin such constants as RoPE's frequencies.
-                    self._as_bits.add(key)
+                    self._stored_as_int32.add(key)
                     tensor = tensor.view(torch.int32)
-                self.register_buffer(self._names[key], tensor)
+                self.register_buffer(self._buffer_names[key], tensor)
 
-    def _bind(self, shapes: Shapes) -> Graph:
+    def _bind(self, shapes: Shapes) -> tuple[Graph, WeightKeys]:
         try:
-            return self._definition.graph.bound(self._definition.sizes_for(shapes))
+            graph = self._definition.graph.bound(self._definition.sizes_for(shapes))
         except ValueError as error:
             raise arguments.signature_error(ValueError, error, self._definition) from None
+        return graph, find_weights(graph)
 
     def _apply(self, *given: Any, **named: Any) -> Any:
         self._replays.clear()  # they hold the old tensors' addresses
         return super()._apply(*given, **named)  # type: ignore[no-untyped-call]
 
-    def _stored(self, key: object) -> Tensor:
-        tensor = self.get_buffer(self._names[key])
-        return tensor.view(torch.float32) if key in self._as_bits else tensor
+    def _stored_tensor(self, key: object) -> Tensor:
+        tensor = self.get_buffer(self._buffer_names[key])
+        return tensor.view(torch.float32) if key in self._stored_as_int32 else tensor
 
-    def _tensor(self, given: Any, name: str, dtype: str) -> Tensor:
+    def _input_tensor(self, given: Any, name: str, dtype: str) -> Tensor:
         if not isinstance(given, Tensor):
             given = torch.from_numpy(np.array(arguments.as_array(given, name, dtype)))
         if given.is_floating_point() != (dtype == "float32"):
@@ -93,34 +101,31 @@ class ProgramModule(nn.Module):
         wanted: torch.dtype = self.anchor.dtype if dtype == "float32" else getattr(torch, dtype)
         return cast(Tensor, given.to(self.anchor.device, wanted))
 
-    def _run(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
-        run = Run(self.anchor, self._stored, self._numbers)
-        outputs = run.graph(self._bound(tuple(tuple(own.shape) for own in inputs)), inputs)
-        return [run.as_result(own) for own in outputs], run.checks
+    def _run(self, inputs: Sequence[Tensor], shapes: Shapes) -> tuple[list[Tensor], Any]:
+        graph, weights = self._bound(shapes)
+        runner = TorchInterpreter(self.anchor, self._stored_tensor, weights, self._small_constants)
+        return list(map(runner.to_module_dtype, runner.run(graph, inputs))), runner.checks
+
+    def _replay(self, inputs: Sequence[Tensor], shapes: Shapes) -> tuple[list[Tensor], Any]:
+        with torch.cuda.device(self.anchor.device), torch.inference_mode(False), torch.no_grad():
+            if shapes not in self._replays:
+                if len(self._replays) >= _MAX_CACHED_SHAPES:
+                    del self._replays[next(iter(self._replays))]
+                run = functools.partial(self._run, shapes=shapes)
+                self._replays[shapes] = _CudaGraphReplay(run, inputs)
+            return self._replays[shapes](inputs)
 
     def forward(self, /, *given: Any, **named: Any) -> dict[str, Tensor]:
-        pairs = zip(
-            arguments.order_arguments(self._definition, given, named),
-            self._definition.inputs.items(),
-            strict=True,
-        )
-        inputs = [self._tensor(own, name, kind.dtype) for own, (name, kind) in pairs]
-        with torch.no_grad():
-            if self._cuda_graphs and self.anchor.is_cuda:
-                shapes = tuple(tuple(own.shape) for own in inputs)
-                with (
-                    torch.cuda.device(self.anchor.device),
-                    torch.inference_mode(False),
-                    torch.no_grad(),
-                ):
-                    if shapes not in self._replays:
-                        if len(self._replays) >= _SHAPES_KEPT:
-                            del self._replays[next(iter(self._replays))]
-                        self._replays[shapes] = _Replay(self._run, inputs)
-                    outputs, checks = self._replays[shapes](inputs)
-            else:
-                outputs, checks = self._run(inputs)
-                outputs = [own.clone(memory_format=torch.contiguous_format) for own in outputs]
+        ordered = arguments.order_arguments(self._definition, given, named)
+        pairs = zip(ordered, self._definition.inputs.items(), strict=True)
+        inputs = [self._input_tensor(x, name, wanted.dtype) for x, (name, wanted) in pairs]
+        shapes = tuple(tuple(x.shape) for x in inputs)
+        if self._cuda_graphs and self.anchor.is_cuda:
+            outputs, checks = self._replay(inputs, shapes)
+        else:
+            with torch.no_grad():
+                outputs, checks = self._run(inputs, shapes)
+                outputs = [y.clone(memory_format=torch.contiguous_format) for y in outputs]
         # The one wait for the device: a bad index there would otherwise end the whole process.
         if checks and (flags := torch.stack([flag for _, _, flag in checks])).any():
             raise LayerError(*checks[int(flags.int().argmax())][:2])
@@ -128,9 +133,31 @@ class ProgramModule(nn.Module):
 
 
 def to_module(program: Program | PathLike, *, cuda_graphs: bool = False) -> nn.Module:
-    """A `.bwx` file, or a loaded program, as a module that `.cuda()` and `.half()` apply to.
+    """Turn an exported program into a `torch.nn.Module`, so that it can run on a GPU.
 
-    With `cuda_graphs`, each new set of shapes is captured once on a GPU, and then replayed. Such a
-    module serves one thread at a time.
+    The module is for inference. It takes the program's inputs by position or by name, and returns a
+    dict of tensors by output name. Sparse layers and sparse attention run on Blockwright's kernels,
+    and everything else on PyTorch's.
+
+    Weights and embedding tables are unpacked to float32, and then follow `.cuda()`, `.half()` and
+    the like. Other constants stay float32. A layer that was exported with int8 activations has the
+    same weights here, but does not round its inputs.
+
+    A call raises `bw.runtime.LayerError` if an index is out of range or an integer is divided by
+    zero. Checking for that costs one wait for the device, at the end of the call.
+
+    Args:
+        program: The path of a `.bwx` file, or a loaded `bw.runtime.Program`.
+        cuda_graphs: On a GPU, capture a CUDA graph for each new set of input shapes, and replay it
+            afterwards. The last 64 are kept. Such a module serves one thread at a time.
+
+    Returns:
+        The module, on the CPU and in float32.
+
+    Raises:
+        FormatError: If the file is damaged, or is not a program.
+        OSError: If the file cannot be read.
+        ValueError: If the program computes a weight where it should store it, or if `cuda_graphs`
+            is set and the program has a branch or a loop.
     """
     return ProgramModule(program if isinstance(program, Program) else load(program), cuda_graphs)

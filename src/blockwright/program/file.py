@@ -24,11 +24,12 @@ def _crc(tensor: np.ndarray) -> int:
 
 
 def _digest(text: str, crcs: str, tensors: Mapping[str, np.ndarray]) -> str:
-    kinds = sorted((name, own.dtype.name, own.shape) for name, own in tensors.items())
-    return hashlib.sha256(json.dumps([text, crcs, kinds]).encode()).hexdigest()
+    types = sorted((name, tensor.dtype.name, tensor.shape) for name, tensor in tensors.items())
+    return hashlib.sha256(json.dumps([text, crcs, types]).encode()).hexdigest()
 
 
-def write_text(text: str, tensors: Mapping[str, np.ndarray], path: PathLike) -> None:
+def write(definition: Definition, path: PathLike) -> None:
+    text, tensors = as_text(definition)
     crcs = json.dumps({name: _crc(tensor) for name, tensor in tensors.items()})
     metadata = {
         "format": FORMAT,
@@ -40,15 +41,11 @@ def write_text(text: str, tensors: Mapping[str, np.ndarray], path: PathLike) -> 
     mapped.write(path, tensors, metadata)
 
 
-def write(definition: Definition, path: PathLike) -> None:
-    write_text(*as_text(definition), path)
-
-
-def _checked_text(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> str:
+def _verify_text(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> str:
     if metadata.get("format") != FORMAT:
-        is_model = any("blockwright" in own for pair in metadata.items() for own in pair)
-        kind = "a saved model; export it first" if is_model else "not a Blockwright program"
-        raise FormatError(f"it is a safetensors file, but {kind}")
+        is_model = any("blockwright" in text for pair in metadata.items() for text in pair)
+        reason = "a saved model; export it first" if is_model else "not a Blockwright program"
+        raise FormatError(f"it is a safetensors file, but {reason}")
     version = metadata.get("format_version", "")
     if version != str(FORMAT_VERSION):
         raise FormatError(
@@ -59,11 +56,11 @@ def _checked_text(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]
     if metadata.get("sha256") != _digest(text, crcs, tensors):
         raise FormatError("its program does not match its checksum, so the file was altered")
     try:
-        wanted = dict(json.loads(crcs))
+        stored_crcs = dict(json.loads(crcs))
     except (ValueError, TypeError, RecursionError):
         raise FormatError("its list of checksums is damaged") from None
     for name, tensor in tensors.items():
-        if wanted.get(name) != _crc(tensor):
+        if stored_crcs.get(name) != _crc(tensor):
             raise FormatError(
                 f"the tensor {name!r} does not match its checksum, so the file was altered"
             )
@@ -74,7 +71,7 @@ def read_text(path: PathLike) -> tuple[str, dict[str, np.ndarray]]:
     """The program's text, and its tensors, which are mapped and not copied."""
     try:
         tensors, metadata = mapped.read(path)
-        return _checked_text(tensors, metadata), tensors
+        return _verify_text(tensors, metadata), tensors
     except FormatError as error:
         hint = "; a program's name ends in .bwx" * (not os.fspath(path).endswith(".bwx"))
         raise FormatError(f"cannot load {os.fspath(path)}: {error}{hint}") from None

@@ -29,13 +29,15 @@ NUMBERS = *INTEGERS, "float32"
 VALUE_TYPES = "bool", "uint8", "int8", "int16", *NUMBERS
 
 
-def require(holds: object, complaint: str) -> None:
-    if not holds:
-        raise ValueError(complaint)
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
 
 
 @dataclass(frozen=True)
 class Type:
+    """A dtype and a shape, whose sizes are ints or expressions in the named sizes."""
+
     dtype: str
     shape: Shape
 
@@ -135,21 +137,21 @@ class Operator:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {own.name: getattr(self, own.name) for own in fields(self)}
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @property
     def bodies(self) -> dict[str, Graph]:
-        return {name: own for name, own in self.attributes.items() if isinstance(own, Graph)}
+        return {name: body for name, body in self.attributes.items() if isinstance(body, Graph)}
 
     def bound(self, sizes: Mapping[str, int]) -> Operator:
-        def known(attribute: Any) -> Any:
+        def bind(attribute: Any) -> Any:
             if isinstance(attribute, tuple):
-                return tuple(map(known, attribute))
+                return tuple(map(bind, attribute))
             if isinstance(attribute, Graph):
                 return attribute.bound(sizes)
             return evaluate(attribute, sizes) if isinstance(attribute, Expression) else attribute
 
-        return replace(self, **{name: known(own) for name, own in self.attributes.items()})
+        return replace(self, **{name: bind(value) for name, value in self.attributes.items()})
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
@@ -162,12 +164,13 @@ class Node:
     def __init__(self, op: Operator, inputs: Sequence[Value | None], layer: str = "") -> None:
         self.op, self.inputs, self.layer = op, tuple(inputs), layer
         try:
-            self.result = op.infer(*(None if own is None else own.type for own in inputs))
+            self.result = op.infer(*(value and value.type for value in inputs))
         except ValueError as error:
-            given = ", ".join("_" if own is None else str(own.type) for own in inputs)
+            given = ", ".join(str(value.type) if value else "_" for value in inputs)
             where = f" in layer {layer!r}" if layer else ""
             raise ValueError(f"{op.name}({given}){where}: {error}") from None
-        self.outputs = tuple(Value(own, self, i) for i, own in enumerate(as_tuple(self.result)))
+        results = enumerate(as_tuple(self.result))
+        self.outputs = tuple(Value(value_type, self, index) for index, value_type in results)
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,15 +183,15 @@ class Graph:
         """Each comes after those it needs, and as late as it can, so that few values are live."""
         order: list[Node] = []
         seen: set[Node] = set()
-        waiting = [(own.node, False) for own in reversed(self.outputs) if own.node]
-        while waiting:
-            node, is_ready = waiting.pop()
+        stack = [(value.node, False) for value in reversed(self.outputs) if value.node]
+        while stack:
+            node, is_ready = stack.pop()
             if is_ready:
                 order.append(node)
             elif node not in seen:
                 seen.add(node)
-                waiting.append((node, True))
-                waiting += [(own.node, False) for own in reversed(node.inputs) if own and own.node]
+                stack.append((node, True))
+                stack += [(arg.node, False) for arg in node.inputs[::-1] if arg and arg.node]
         return order
 
     @cached_property
@@ -203,38 +206,41 @@ class Graph:
         return users
 
     def all_nodes(self) -> list[Node]:
-        """Those of bodies too."""
+        """The nodes, with those in the bodies of its operators."""
         nested = (body.all_nodes() for node in self.nodes for body in node.op.bodies.values())
         return self.nodes + [node for nodes in nested for node in nodes]
 
     def evaluate(
         self,
         inputs: Sequence[Any],
-        of_node: Callable[[Node, list[Any]], Any],
-        of_constant: Callable[[Value], Any] = lambda value: value,
+        on_node: Callable[[Node, list[Any]], Any],
+        on_constant: Callable[[Value], Any] = lambda value: value,
     ) -> tuple[Any, ...]:
-        """What the outputs become, if `of_node(node, operands)` stands for each node."""
-        found: dict[Value | None, Any] = {None: None, **dict(zip(self.inputs, inputs, strict=True))}
-        uses = {value: len(users) for value, users in self.users.items()}
+        """The outputs, where `on_node(node, operands)` gives each node's results.
 
-        def find(value: Value | None) -> Any:
+        A result is dropped after its last use.
+        """
+        live = dict(zip(self.inputs, inputs, strict=True))
+        uses_left = {value: len(users) for value, users in self.users.items()}
+
+        def consume(value: Value | None) -> Any:
             if value is None:
                 return None
-            if value not in found:
-                found[value] = of_constant(value)
-            uses[value] -= 1
-            return found[value] if uses[value] else found.pop(value)
+            if value not in live:
+                live[value] = on_constant(value)
+            uses_left[value] -= 1
+            return live[value] if uses_left[value] else live.pop(value)
 
         for node in self.nodes:
-            results = as_tuple(of_node(node, list(map(find, node.inputs))))
-            found.update(zip(node.outputs, results, strict=True))
-        return tuple(map(find, self.outputs))
+            results = as_tuple(on_node(node, list(map(consume, node.inputs))))
+            live.update(zip(node.outputs, results, strict=True))
+        return tuple(map(consume, self.outputs))
 
     def bound(self, sizes: Mapping[str, int]) -> Graph:
         """The graph for these sizes, with every shape rule applied again."""
-        inputs = tuple(Value(own.type.bound(sizes)) for own in self.inputs)
+        inputs = tuple(Value(value.type.bound(sizes)) for value in self.inputs)
 
-        def again(node: Node, operands: list[Any]) -> tuple[Value, ...]:
+        def bind_node(node: Node, operands: list[Any]) -> tuple[Value, ...]:
             return Node(node.op.bound(sizes), operands, node.layer).outputs
 
-        return Graph(inputs, self.evaluate(inputs, again))
+        return Graph(inputs, self.evaluate(inputs, bind_node))

@@ -17,8 +17,8 @@ def run(
 ) -> tuple[Result, ...]:
     """The outputs of a graph whose sizes are known. One that depends on a failure is that error."""
 
-    def of_node(node: Node, operands: list[Any]) -> tuple[Result, ...]:
-        failure = next((own for own in operands if isinstance(own, LayerError)), None)
+    def run_node(node: Node, operands: list[Any]) -> tuple[Result, ...]:
+        failure = next((arg for arg in operands if isinstance(arg, LayerError)), None)
         try:
             results = () if failure else as_tuple(node.op.reference(*operands))
         except LayerError as error:
@@ -30,7 +30,7 @@ def run(
             observe(node, results)
         return results
 
-    return graph.evaluate(inputs, of_node, lambda value: value.array)
+    return graph.evaluate(inputs, run_node, lambda value: value.array)
 
 
 def run_body(graph: Graph, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:

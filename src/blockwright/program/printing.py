@@ -13,10 +13,6 @@ from blockwright.program.definition import Definition, Notes
 from blockwright.program.graph import VALUE_TYPES, Graph, Node, Value
 
 
-def _quoted(data: object) -> str:
-    return json.dumps(data)
-
-
 class _Printer:
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -25,19 +21,18 @@ class _Printer:
         self._names: dict[Value, str] = {}
         self._numbers = count()
 
-    def tensor(self, given: np.ndarray) -> str:
+    def tensor(self, array: np.ndarray) -> str:
         """Equal tensors are stored once."""
-        array = np.require(given, requirements="C")
+        array = np.require(array, requirements="C")
         content = array.reshape(-1).view(np.uint8)
-        alike = self._by_content.setdefault(
-            (array.dtype, array.shape, zlib.crc32(content.data)), []
-        )
-        for name in alike:
+        fingerprint = array.dtype, array.shape, zlib.crc32(content.data)
+        candidates = self._by_content.setdefault(fingerprint, [])
+        for name in candidates:
             if np.array_equal(self.tensors[name].reshape(-1).view(np.uint8), content):
                 return f"@{name}"
-        alike.append(f"t{len(self.tensors)}")
-        self.tensors[alike[-1]] = array
-        return f"@{alike[-1]}"
+        candidates.append(f"t{len(self.tensors)}")
+        self.tensors[candidates[-1]] = array
+        return f"@{candidates[-1]}"
 
     def _value(self, value: Value | None) -> str:
         if value is None:
@@ -52,37 +47,35 @@ class _Printer:
                 self._names[value] = self.tensor(value.array)
         return self._names[value]
 
-    def _attribute(self, own: Any) -> str:
-        if isinstance(own, tuple):
-            return f"[{', '.join(map(self._attribute, own))}]"
-        if isinstance(own, Layout):
-            cols = own.block_cols.astype(np.uint16 if own.grid[1] <= 1 << 16 else np.int32)
-            parts = (
-                *map(self._attribute, (own.shape, own.block)),
-                *map(self.tensor, (own.row_starts, cols)),
-            )
-            return f"blocks({', '.join(parts)})"
-        if isinstance(own, Mask):
-            return f"mask({self.tensor(np.frombuffer(own._table, np.int32))})"
-        return _quoted(own) if isinstance(own, str | bool) else repr(own)
+    def _attribute(self, value: Any) -> str:
+        if isinstance(value, tuple):
+            return f"[{', '.join(map(self._attribute, value))}]"
+        if isinstance(value, Layout):
+            cols = value.block_cols.astype(np.uint16 if value.grid[1] <= 1 << 16 else np.int32)
+            sizes = ", ".join(map(self._attribute, (value.shape, value.block)))
+            return f"blocks({sizes}, {self.tensor(value.row_starts)}, {self.tensor(cols)})"
+        if isinstance(value, Mask):
+            return f"mask({self.tensor(np.frombuffer(value._table, np.int32))})"
+        return json.dumps(value) if isinstance(value, str | bool) else repr(value)
 
     def _node(self, node: Node, indent: str) -> None:
         op, bodies = node.op, node.op.bodies
         attributes = [
-            f"{own.name}={self._attribute(op.attributes[own.name])}"
-            for own in fields(op)
-            if own.name not in (*bodies, "function")
-            and (own.default is MISSING or op.attributes[own.name] != own.default)
+            f"{field.name}={self._attribute(op.attributes[field.name])}"
+            for field in fields(op)
+            if field.name not in (*bodies, "function")
+            and (field.default is MISSING or op.attributes[field.name] != field.default)
         ]
         arguments = ", ".join([*map(self._value, node.inputs), *attributes])
         line = f"{', '.join(map(self._value, node.outputs))} = {op.name}({arguments})"
-        line += f" in {_quoted(node.layer)}" * bool(node.layer)
-        self.lines.append(f"{indent}{line}  # {', '.join(str(own.type) for own in node.outputs)}")
+        line += f" in {json.dumps(node.layer)}" * bool(node.layer)
+        types = ", ".join(str(value.type) for value in node.outputs)
+        self.lines.append(f"{indent}{line}  # {types}")
         for name, body in bodies.items():
             self.graph(name, body, indent + "  ")
 
     def graph(self, name: str, graph: Graph, indent: str) -> None:
-        inputs = ", ".join(f"{self._value(own)}: {own.type}" for own in graph.inputs)
+        inputs = ", ".join(f"{self._value(value)}: {value.type}" for value in graph.inputs)
         self.lines.append(f"{indent}{name}({inputs})")
         for node in graph.nodes:
             self._node(node, indent + "  ")
@@ -92,18 +85,16 @@ class _Printer:
 def as_text(definition: Definition) -> tuple[str, dict[str, np.ndarray]]:
     printer = _Printer()
     lines = printer.lines
-    lines += [
-        f"size {name} from {low} to {high}" for name, (low, high) in definition.ranges.items()
-    ]
-    lines += [f"require {size} >= 0 for {_quoted(words)}" for size, words in definition.conditions]
-    usual = asdict(Notes())
+    for name, (low, high) in definition.ranges.items():
+        lines.append(f"size {name} from {low} to {high}")
+    for size, text in definition.conditions:
+        lines.append(f"require {size} >= 0 for {json.dumps(text)}")
+    defaults = asdict(Notes())
     for key, note in asdict(definition.notes).items():
-        lines += [f"note {key} {_quoted(note)}"] * (note != usual[key])
+        lines += [f"note {key} {json.dumps(note)}"] * (note != defaults[key])
     if definition.tokenizer is not None:
         lines.append(f"tokenizer {printer.tensor(definition.tokenizer)}")
-    lines += [
-        f"inputs {_quoted(definition.input_names)}",
-        f"outputs {_quoted(definition.output_names)}",
-    ]
+    lines.append(f"inputs {json.dumps(definition.input_names)}")
+    lines.append(f"outputs {json.dumps(definition.output_names)}")
     printer.graph("main", definition.graph, "")
     return "\n".join(lines) + "\n", printer.tensors

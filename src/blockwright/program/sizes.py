@@ -5,12 +5,13 @@ Equal polynomials have equal text, so `==` finds them. A named size is at least 
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-LONGEST_TEXT = 500
+_MAX_TEXT = 500
 
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "min": min,
@@ -30,7 +31,8 @@ class _Factor:
     def value(self, sizes: Mapping[str, int]) -> int:
         if self.function is None:
             return sizes[self.text]
-        return call(self.function, *(evaluate(own, sizes) for own in self.arguments))  # type: ignore[return-value]
+        arguments = (evaluate(argument, sizes) for argument in self.arguments)
+        return call(self.function, *arguments)  # type: ignore[return-value]
 
 
 Terms = Mapping[tuple[_Factor, ...], int]
@@ -47,14 +49,14 @@ class Expression:
     def __add__(self, other: Size) -> Size:
         total = Counter(self.terms)
         total.update(_terms(other))
-        return _size(total)
+        return _from_terms(total)
 
     def __mul__(self, other: Size) -> Size:
         total: Counter[tuple[_Factor, ...]] = Counter()
-        for factors, times in self.terms.items():
-            for others, other_times in _terms(other).items():
-                total[tuple(sorted(factors + others))] += times * other_times
-        return _size(total)
+        for factors, coeff in self.terms.items():
+            for others, other_coeff in _terms(other).items():
+                total[tuple(sorted(factors + others))] += coeff * other_coeff
+        return _from_terms(total)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -82,27 +84,27 @@ def _terms(size: Size) -> Terms:
     return size.terms if isinstance(size, Expression) else {(): size}
 
 
-def _size(terms: Terms) -> Size:
+def _from_terms(terms: Terms) -> Size:
     terms = {factors: terms[factors] for factors in sorted(terms, reverse=True) if terms[factors]}
     if not any(terms):
         return terms.get((), 0)
     text = ""
-    for factors, times in terms.items():
-        parts = [str(abs(times))] * (abs(times) != 1 or not factors) + [f.text for f in factors]
-        text += (" - " if times < 0 else " + ") + " * ".join(parts)
-    if len(text) > LONGEST_TEXT:
-        raise ValueError(f"a size is too intricate: the limit is {LONGEST_TEXT} characters")
+    for factors, coeff in terms.items():
+        parts = [str(abs(coeff))] * (abs(coeff) != 1 or not factors) + [f.text for f in factors]
+        text += (" - " if coeff < 0 else " + ") + " * ".join(parts)
+    if len(text) > _MAX_TEXT:
+        raise ValueError(f"a size is too intricate: the limit is {_MAX_TEXT} characters")
     return Expression(text[3:] if text[1] == "+" else "-" + text[3:], terms)
 
 
 def size_named(name: str) -> Size:
-    return _size({(_Factor(name),): 1})
+    return _from_terms({(_Factor(name),): 1})
 
 
 def is_never_negative(size: Size) -> bool:
-    """False if that is not plain to see."""
+    """True only where the coefficients prove it."""
     terms = _terms(size)
-    rises = all(times > 0 for factors, times in terms.items() if factors)
+    rises = all(coeff > 0 for factors, coeff in terms.items() if factors)
     return rises and sum(terms.values()) >= 0 and not any(f.function for fs in terms for f in fs)
 
 
@@ -119,32 +121,29 @@ def call(function: str, a: Size, b: Size) -> Size:
             if is_never_negative(high - low):
                 return low if function == "min" else high
     elif isinstance(b, int) and all(n % b == 0 for factors, n in _terms(a).items() if factors):
-        return _size({factors: times // b for factors, times in _terms(a).items()})
-    return _size({(_Factor(f"{function}({a}, {b})", function, (a, b)),): 1})
+        return _from_terms({factors: coeff // b for factors, coeff in _terms(a).items()})
+    return _from_terms({(_Factor(f"{function}({a}, {b})", function, (a, b)),): 1})
 
 
 def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
     if isinstance(size, int):
         return size
     total = 0
-    for factors, times in size.terms.items():
+    for factors, coeff in size.terms.items():
         for factor in factors:
-            times *= factor.value(sizes)
-        total += times
+            coeff *= factor.value(sizes)
+        total += coeff
     return total
 
 
 def names_in(size: Size) -> set[str]:
     factors = [factor for factors in _terms(size) for factor in factors]
-    nested = (names_in(own) for factor in factors for own in factor.arguments)
+    nested = (names_in(argument) for factor in factors for argument in factor.arguments)
     return {factor.text for factor in factors if factor.function is None}.union(*nested)
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    total: Size = 1
-    for size in sizes:
-        total = total * size
-    return total
+    return math.prod(sizes)
 
 
 def may_equal(a: Size, b: Size) -> bool:
@@ -153,7 +152,7 @@ def may_equal(a: Size, b: Size) -> bool:
 
 
 def may_rise(*sizes: Size) -> bool:
-    """Whether each may be at most the next."""
+    """Whether the sizes may be in ascending order. As in `may_equal`, symbolic ones pass."""
     known = [size for size in sizes if isinstance(size, int)]
     return known == sorted(known)
 
@@ -165,9 +164,9 @@ def may_match(a: Shape, b: Shape) -> bool:
 def broadcast(*shapes: Shape) -> Shape:
     result: list[Size] = []
     for axis in range(-max(map(len, shapes), default=0), 0):
-        wide = [shape[axis] for shape in shapes if -axis <= len(shape) and shape[axis] != 1]
-        size = min(wide, key=lambda own: isinstance(own, Expression), default=1)
-        if not all(may_equal(size, other) for other in wide):
+        lengths = [shape[axis] for shape in shapes if -axis <= len(shape) and shape[axis] != 1]
+        size = min(lengths, key=lambda length: isinstance(length, Expression), default=1)
+        if not all(may_equal(size, other) for other in lengths):
             listed = " and ".join(str(list(shape)) for shape in shapes)
             raise ValueError(f"the shapes {listed} do not broadcast")
         result.append(size)

@@ -13,125 +13,92 @@ from blockwright.core.files import PathLike
 from blockwright.core.units import format_bytes
 from blockwright.program import file
 from blockwright.program.definition import LARGEST_SIZE
-from blockwright.program.graph import Node
-from blockwright.program.operators import Conv, Gather, Linear
+from blockwright.program.graph import Node, Type
+from blockwright.program.operators.products import WeightProduct
+from blockwright.program.operators.weights import WeightOperator
+
+_COLUMNS = "layer", "operator", "out x in", "block", "sparsity", "storage", "fused", "size"
 
 
-def _layer(node: Node) -> dict[str, Any] | None:
-    op, operands = node.op, [own for own in node.inputs if own and own.array is not None]
-    stored = (
-        node.inputs[0 if isinstance(op, Gather) else 1]
-        if isinstance(op, Linear | Conv | Gather)
-        else None
-    )
-    if (
-        stored is None
-        or stored.array is None
-        or stored.type.rank < 2
-        or stored.dtype in ("int64", "bool")
-    ):
+def _describe_layer(node: Node) -> dict[str, Any] | None:
+    """None unless the node has a stored weight, or a stored table that is not of indices."""
+    if not isinstance(op := node.op, WeightOperator):
         return None
-    layout, dims = getattr(op, "layout", None), stored.type.dims
-    outs = getattr(op, "outs", None) or getattr(op, "packed_rows", None)
-    shape = layout.shape if layout else (outs, dims[1]) if outs else (dims[0], math.prod(dims[1:]))
-    has_residual = not isinstance(op, Gather) and node.inputs[4] is not None
+    weight = op.weight(*node.inputs)
+    values, layout = weight.values, weight.layout
+    if values.array is None or values.type.rank < 2 or values.dtype in ("int64", "bool"):
+        return None
+    fused = [node.inputs[4] and "residual", op.activation] if isinstance(op, WeightProduct) else []
     return {
         "name": node.layer,
         "operator": op.name,
-        "shape": list(shape),
+        "shape": list(weight.matrix_shape),
         "block": list(layout.block) if layout and layout.density < 1 else None,
         "sparsity": 1 - layout.density if layout else 0.0,
-        "storage": stored.dtype,
-        "fused": ["residual"] * has_residual
-        + [own for own in [getattr(op, "activation", None)] if own],
-        "bytes": sum(own.type.nbytes for own in operands),
+        "storage": weight.format.name if weight.format else values.dtype,
+        "fused": list(filter(None, fused)),
+        "bytes": sum(arg.type.nbytes for arg in node.inputs if arg and arg.array is not None),
     }
+
+
+def _describe_type(value_type: Type) -> dict[str, Any]:
+    shape = [size if isinstance(size, int) else str(size) for size in value_type.shape]
+    return {"dtype": value_type.dtype, "shape": shape}
 
 
 def summarise_file(path: PathLike) -> dict[str, Any]:
     definition = file.read(path)
-    nodes = definition.graph.all_nodes()
-    layers = [own for own in map(_layer, nodes) if own]
-    products = [
-        (math.prod(own["shape"]), own["sparsity"]) for own in layers if own["operator"] != "gather"
-    ]
+    layers = list(filter(None, map(_describe_layer, definition.graph.all_nodes())))
+    products = [layer for layer in layers if layer["operator"] != "gather"]
+    weight_count = sum(math.prod(layer["shape"]) for layer in products)
+    absent_count = sum(math.prod(layer["shape"]) * layer["sparsity"] for layer in products)
     return {
         "format_version": file.FORMAT_VERSION,
         "model": definition.notes.model,
         "task": definition.notes.task,
-        **{
-            side: {
-                name: {
-                    "dtype": own.dtype,
-                    "shape": [n if isinstance(n, int) else str(n) for n in own.shape],
-                }
-                for name, own in kinds.items()
-            }
-            for side, kinds in (("inputs", definition.inputs), ("outputs", definition.outputs))
-        },
-        "sizes": {name: list(own) for name, own in definition.ranges.items()},
-        "conditions": [own.words for own in definition.conditions],
+        "inputs": {name: _describe_type(type_) for name, type_ in definition.inputs.items()},
+        "outputs": {name: _describe_type(type_) for name, type_ in definition.outputs.items()},
+        "sizes": {name: list(bounds) for name, bounds in definition.ranges.items()},
+        "conditions": [text for _, text in definition.conditions],
         "labels": list(definition.notes.labels),
         "has_tokenizer": definition.tokenizer is not None,
         "batches": definition.notes.batches,
         "pads": bool(definition.notes.padding),
         "operators": dict(Counter(node.op.name for node in definition.graph.nodes).most_common()),
         "layers": layers,
-        "sparsity": sum(size * share for size, share in products)
-        / max(sum(size for size, _ in products), 1),
+        "sparsity": absent_count / max(weight_count, 1),
         "file_bytes": os.path.getsize(path),
     }
 
 
-def _plain(text: object) -> str:
-    """Without anything that a terminal would obey."""
-    return "".join(own if own.isprintable() else repr(own)[1:-1] for own in str(text))
+def _escape(text: str) -> str:
+    """Escape whatever a terminal would obey."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def as_text(found: dict[str, Any]) -> Iterator[object]:
-    lines = [f"Model: {found['model']}"] * bool(found["model"])
-    for side in ("inputs", "outputs"):
-        for name, own in found[side].items():
-            lines.append(
-                f"{side[:-1].title()}: {name}: {own['dtype']}[{', '.join(map(str, own['shape']))}]"
-            )
-    for name, (low, high) in found["sizes"].items():
+def as_text(summary: dict[str, Any]) -> Iterator[object]:
+    lines = [f"Model: {summary['model']}"] * bool(summary["model"])
+    for title, types in (("Input", summary["inputs"]), ("Output", summary["outputs"])):
+        for name, value_type in types.items():
+            shape = ", ".join(map(str, value_type["shape"]))
+            lines.append(f"{title}: {name}: {value_type['dtype']}[{shape}]")
+    for name, (low, high) in summary["sizes"].items():
         lines.append(f"Size: {name} from {low}" + f" to {high:,}" * (high < LARGEST_SIZE))
-    lines += [f"Condition: {own}" for own in found["conditions"]]
-    if labels := found["labels"]:
-        lines.append(
-            f"Labels: {', '.join(labels[:8])}" + f" and {len(labels) - 8} more" * (len(labels) > 8)
-        )
-    lines.append(f"Takes text: {'yes' if found['has_tokenizer'] else 'no'}")
-    lines.append(
-        "Operators: " + ", ".join(f"{count} {name}" for name, count in found["operators"].items())
-    )
-    yield Text("\n".join(map(_plain, lines)) + "\n")
-    table = Table(
-        "layer",
-        "operator",
-        "out x in",
-        "block",
-        "sparsity",
-        "storage",
-        "fused",
-        "size",
-        box=None,
-        pad_edge=False,
-    )
-    for own in found["layers"]:
-        shape, block = ("x".join(map(str, own[key] or ())) for key in ("shape", "block"))
-        cells = (
-            own["name"],
-            own["operator"],
-            shape,
-            block,
-            f"{own['sparsity']:.0%}",
-            own["storage"],
-            ", ".join(own["fused"]),
-            format_bytes(own["bytes"]),
-        )
-        table.add_row(*(Text(_plain(cell)) for cell in cells))
-    yield from [table] * bool(found["layers"])
-    size = format_bytes(found["file_bytes"])
-    yield Text(f"\n{found['sparsity']:.1%} sparse over all products; {size} in all.")
+    lines += [f"Condition: {condition}" for condition in summary["conditions"]]
+    if labels := summary["labels"]:
+        more = f" and {len(labels) - 8} more" if len(labels) > 8 else ""
+        lines.append(f"Labels: {', '.join(labels[:8])}{more}")
+    lines.append(f"Takes text: {'yes' if summary['has_tokenizer'] else 'no'}")
+    counts = (f"{count} {name}" for name, count in summary["operators"].items())
+    lines.append(f"Operators: {', '.join(counts)}")
+    yield Text("\n".join(map(_escape, lines)) + "\n")
+    table = Table(*_COLUMNS, box=None, pad_edge=False)
+    for layer in summary["layers"]:
+        shape, block = ("x".join(map(str, layer[key] or ())) for key in ("shape", "block"))
+        sparsity, fused = f"{layer['sparsity']:.0%}", ", ".join(layer["fused"])
+        cells = layer["name"], layer["operator"], shape, block, sparsity, layer["storage"], fused
+        table.add_row(*(Text(_escape(cell)) for cell in (*cells, format_bytes(layer["bytes"]))))
+    if summary["layers"]:
+        yield table
+    size = format_bytes(summary["file_bytes"])
+    yield Text(f"\n{summary['sparsity']:.1%} sparse over all products; {size} in all.")

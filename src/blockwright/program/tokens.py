@@ -1,4 +1,4 @@
-"""The words of one line of a program's text, and the sizes and types that they spell."""
+"""The tokens of one line of a program's text, and the sizes and types that they spell."""
 
 import json
 import re
@@ -9,51 +9,53 @@ from blockwright.program import sizes
 from blockwright.program.graph import MAX_NESTING, Type, require
 from blockwright.program.sizes import Size
 
-Item = TypeVar("Item")
+Parsed = TypeVar("Parsed")
 
 _TOKEN = re.compile(
     r'"(?:[^"\\]|\\.)*+"|#.*|[0-9]+(?:\.[0-9]*)?(?:e[-+]?[0-9]+)?|[%@]?\w+|>=|\S', re.ASCII
 )
-_MOST_DIGITS = 19
+_MAX_DIGITS = 19
 
 
-class Line:
+class TokenReader:
     def __init__(self, text: str, size_names: Collection[str]) -> None:
-        self._words = [word for word in reversed(_TOKEN.findall(text)) if word[0] != "#"]
+        self._tokens = [token for token in _TOKEN.findall(text)[::-1] if token[0] != "#"]
         self._size_names = size_names
 
-    def peek(self, ahead: int = 0) -> str:
-        return self._words[-1 - ahead] if ahead < len(self._words) else ""
+    def peek(self, offset: int = 0) -> str:
+        return self._tokens[-1 - offset] if offset < len(self._tokens) else ""
 
     def take(self) -> str:
-        require(self._words, "it ends too soon")
-        return str(self._words.pop())
+        require(self._tokens, "it ends too soon")
+        return str(self._tokens.pop())
 
-    def skip(self, word: str) -> bool:
-        return self.peek() == word and bool(self.take())
+    def skip(self, token: str) -> bool:
+        return self.peek() == token and bool(self.take())
 
-    def expect(self, word: str) -> None:
-        require(self.skip(word), f"expected {word!r}, but found {self.peek()[:40]!r}")
+    def expect(self, token: str) -> None:
+        require(self.skip(token), f"expected {token!r}, but found {self.peek()[:40]!r}")
 
     def end(self) -> None:
-        require(not self._words, f"expected no more, but found {self.peek()[:40]!r}")
+        require(not self._tokens, f"expected no more, but found {self.peek()[:40]!r}")
 
-    def several(self, read: Callable[[], Item]) -> list[Item]:
+    def separated(self, read: Callable[[], Parsed]) -> list[Parsed]:
+        """One or more, with commas between them."""
         items = [read()]
         while self.skip(","):
             items.append(read())
         return items
 
-    def between(self, brackets: str, read: Callable[[], Item]) -> list[Item]:
+    def bracketed(self, brackets: str, read: Callable[[], Parsed]) -> list[Parsed]:
         self.expect(brackets[0])
-        items = [] if self.peek() == brackets[1] else self.several(read)
+        items = [] if self.peek() == brackets[1] else self.separated(read)
         self.expect(brackets[1])
         return items
 
     def name(self) -> str:
-        word = self.take()
-        require(word.isidentifier() and word.isascii(), f"expected a name, but found {word[:40]!r}")
-        return word
+        token = self.take()
+        is_name = token.isidentifier() and token.isascii()
+        require(is_name, f"expected a name, but found {token[:40]!r}")
+        return token
 
     def string(self) -> str:
         require(self.peek()[:1] == '"', f"expected a string, but found {self.peek()[:40]!r}")
@@ -64,7 +66,7 @@ class Line:
         return self.take() == "true"
 
     def json(self) -> Any:
-        text, self._words = "".join(reversed(self._words)), []
+        text, self._tokens = "".join(reversed(self._tokens)), []
         try:
             return json.loads(text)
         except RecursionError:
@@ -74,12 +76,11 @@ class Line:
         return float("-" * self.skip("-") + self.take())
 
     def integer(self) -> int:
-        sign, word = -1 if self.skip("-") else 1, self.take()
-        is_whole = word.isascii() and word.isdecimal() and len(word) <= _MOST_DIGITS
-        require(
-            is_whole and -(2**63) <= sign * int(word) < 2**63, f"{word[:40]!r} is no 64-bit integer"
-        )
-        return sign * int(word)
+        sign, token = -1 if self.skip("-") else 1, self.take()
+        is_whole = token.isascii() and token.isdecimal() and len(token) <= _MAX_DIGITS
+        fits = is_whole and -(2**63) <= sign * int(token) < 2**63
+        require(fits, f"{token[:40]!r} is no 64-bit integer")
+        return sign * int(token)
 
     def size(self, depth: int = 0) -> Size:
         require(depth <= 2 * MAX_NESTING, "a size is nested too deeply")
@@ -100,11 +101,11 @@ class Line:
             return self.integer()
         name = self.name()
         if self.peek() == "(":
-            arguments = self.between("()", lambda: self.size(depth + 1))
+            arguments = self.bracketed("()", lambda: self.size(depth + 1))
             require(len(arguments) == 2, f"{name} takes two sizes")
             return sizes.call(name, *arguments)
         require(name in self._size_names, f"the size {name[:40]!r} was not declared")
         return sizes.size_named(name)
 
     def type(self) -> Type:
-        return Type(self.name(), tuple(self.between("[]", self.size)))
+        return Type(self.name(), tuple(self.bracketed("[]", self.size)))

@@ -15,7 +15,8 @@ from blockwright.weights.blocks import STRIP, strip_layout
 
 _CHUNK_ELEMENTS = 1 << 20  # quantised at once, which bounds the memory that packing takes
 
-ValuesAndScales = tuple[np.ndarray, np.ndarray | None]
+Array = np.ndarray
+ValuesAndScales = tuple[Array, Array | None]
 
 
 class ArrayType(Protocol):
@@ -32,11 +33,11 @@ class StoredWeight(NamedTuple):
 
     format: "WeightFormat"
     layout: Layout | None
-    values: np.ndarray
-    scales: np.ndarray | None
+    values: Array
+    scales: Array | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class WeightFormat:
     """A format must define `quantize` and `unpack`.
 
@@ -53,13 +54,14 @@ class WeightFormat:
     dtype: str
     activations: str = "float32"
 
-    def quantize(self, blocks: np.ndarray, strips: np.ndarray, strip_count: int) -> ValuesAndScales:
-        """Round the blocks of some whole strips. `strips` has each block's strip, from 0."""
+    def quantize(self, blocks: Array, strips: Array, strip_count: int) -> ValuesAndScales:
+        """Round the blocks of some whole strips. `strips` has each block's strip, from 0.
+
+        The values must cast to `dtype` exactly. Any scales are [strip, row, ...].
+        """
         raise NotImplementedError
 
-    def unpack(
-        self, values: np.ndarray, scales: Any, layout: Layout | None, dtype: type = np.float32
-    ) -> np.ndarray:
+    def unpack(self, values: Array, scales: Any, layout: Layout | None, dtype: type) -> Array:
         """The blocks that the kernels multiply by, from what `pack` or `store` gave."""
         raise NotImplementedError
 
@@ -76,8 +78,8 @@ class WeightFormat:
     def pack(
         self,
         layout: Layout,
-        read_strips: Callable[[int, int], np.ndarray],
-        allocate: Callable[[tuple[int, ...], np.dtype[Any]], np.ndarray] = np.empty,
+        read_strips: Callable[[int, int], Array],
+        allocate: Callable[[tuple[int, ...], np.dtype[Any]], Array] = np.empty,
     ) -> ValuesAndScales:
         """Quantise a weight a few strips at a time, with zeros past the edges of the matrix.
 
@@ -100,7 +102,7 @@ class WeightFormat:
             scales.append(chunk_scales)
         return values, None if scales[0] is None else np.concatenate(scales)
 
-    def store(self, blocks: np.ndarray, outs: int, layout: Layout | None) -> StoredWeight:
+    def store(self, blocks: Array, outs: int, layout: Layout | None) -> StoredWeight:
         """Pack a weight for a file. A format may answer with another layout, or another format."""
         packing = layout or strip_layout(outs, *blocks.shape[1:])
         source, starts = blocks.reshape(packing.nnz, *packing.block[::-1]), packing.row_starts
@@ -120,10 +122,8 @@ class WeightFormat:
         if not 0 < outs <= MAX_SIDE:
             raise ValueError(f"it must have from 1 to {MAX_SIDE} outputs")
         ins = layout.shape[1] if layout else self.unpacked_shape(values.shape)[1]
-        scales_shape = self.scales_shape((outs, ins))
-        if (scales and (scales.dtype, scales.shape)) != (
-            scales_shape and ("float32", scales_shape)
-        ):
+        wanted = self.scales_shape((outs, ins))
+        if (scales and (scales.dtype, scales.shape)) != (wanted and ("float32", wanted)):
             raise ValueError("an int8 weight, and no other, has a scale for each output")
         if layout is None:
             wanted = self.packed_shape((ceil_div(outs, STRIP), ins, STRIP))
@@ -135,10 +135,10 @@ class WeightFormat:
             raise ValueError("the layout has other outputs")
         return ins
 
-    def verify_values(self, values: np.ndarray) -> None:
+    def verify_values(self, values: Array) -> None:
         """Raise ValueError for numbers that the integer kernels would multiply wrongly."""
 
-    def unpack_rows(self, rows: np.ndarray, scales: np.ndarray | None) -> np.ndarray:
+    def unpack_rows(self, rows: Array, scales: Array | None) -> Array:
         """Rows of a lookup table, each with its own scales, in float32."""
         strips = rows.reshape(len(rows), math.prod(rows.shape[1:]), 1)
-        return self.unpack(strips, scales, None).reshape(rows.shape)
+        return self.unpack(strips, scales, None, np.float32).reshape(rows.shape)

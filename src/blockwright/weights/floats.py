@@ -2,18 +2,14 @@
 
 from typing import Any
 
-import numpy as np
-
 from blockwright.core.dtypes import cast_without_overflow
 from blockwright.layout import Layout
-from blockwright.weights.base import ValuesAndScales, WeightFormat
+from blockwright.weights.base import Array, ValuesAndScales, WeightFormat
 
 
 class FloatFormat(WeightFormat):
-    def quantize(self, blocks: np.ndarray, strips: np.ndarray, strip_count: int) -> ValuesAndScales:
+    def quantize(self, blocks: Array, strips: Array, strip_count: int) -> ValuesAndScales:
         return cast_without_overflow(blocks, self.dtype, "weight"), None
 
-    def unpack(
-        self, values: np.ndarray, scales: Any, layout: Layout | None, dtype: type = np.float32
-    ) -> np.ndarray:
+    def unpack(self, values: Array, scales: Any, layout: Layout | None, dtype: type) -> Array:
         return values.astype(dtype)

@@ -6,14 +6,14 @@ import numpy as np
 
 from blockwright.core.dtypes import cast_without_overflow
 from blockwright.layout import Layout
-from blockwright.weights.base import ValuesAndScales, WeightFormat
+from blockwright.weights.base import Array, ValuesAndScales, WeightFormat
 from blockwright.weights.blocks import scale_outputs
 
 
 class Int8Format(WeightFormat):
     max_level = 127
 
-    def quantize(self, blocks: np.ndarray, strips: np.ndarray, strip_count: int) -> ValuesAndScales:
+    def quantize(self, blocks: Array, strips: Array, strip_count: int) -> ValuesAndScales:
         blocks = cast_without_overflow(blocks, "float32", "weight")
         if not np.isfinite(blocks).all():
             raise ValueError(f"the weight holds NaN or infinity, which {self.name} cannot store")
@@ -22,9 +22,7 @@ class Int8Format(WeightFormat):
         levels = np.rint(blocks / np.where(scales > 0, scales, 1)[strips][:, None])
         return levels.clip(-self.max_level, self.max_level), scales
 
-    def unpack(
-        self, values: np.ndarray, scales: Any, layout: Layout | None, dtype: type = np.float32
-    ) -> np.ndarray:
+    def unpack(self, values: Array, scales: Any, layout: Layout | None, dtype: type) -> Array:
         return scale_outputs(values.astype(dtype), scales, layout)
 
     def scales_shape(self, matrix_shape: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from blockwright.core.integers import ceil_div
 from blockwright.layout import Layout, patterns
-from blockwright.weights.base import ArrayType, StoredWeight, ValuesAndScales
+from blockwright.weights.base import Array, ArrayType, StoredWeight, ValuesAndScales
 from blockwright.weights.blocks import STRIP, widest_block
 from blockwright.weights.int8 import Int8Format
 
@@ -30,23 +30,21 @@ class Int8DotFormat(Int8Format):
         count, words, size = values_shape
         return count, words * WORD, size // WORD
 
-    def to_words(self, blocks: np.ndarray) -> np.ndarray:
+    def to_words(self, blocks: Array) -> Array:
         count, cols, rows = blocks.shape
         words = blocks.reshape(count, cols // WORD, WORD, rows).mT
         return words.reshape(self.packed_shape(blocks.shape))
 
-    def quantize(self, blocks: np.ndarray, strips: np.ndarray, strip_count: int) -> ValuesAndScales:
+    def quantize(self, blocks: Array, strips: Array, strip_count: int) -> ValuesAndScales:
         levels, scales = super().quantize(blocks, strips, strip_count)
         return self.to_words(levels), scales
 
-    def unpack(
-        self, values: np.ndarray, scales: Any, layout: Layout | None, dtype: type = np.float32
-    ) -> np.ndarray:
+    def unpack(self, values: Array, scales: Any, layout: Layout | None, dtype: type) -> Array:
         count, cols, rows = shape = self.unpacked_shape(values.shape)
         blocks = values.reshape(count, cols // WORD, rows, WORD).mT.reshape(shape)
         return super().unpack(blocks, scales, layout, dtype)
 
-    def store(self, blocks: np.ndarray, outs: int, layout: Layout | None) -> StoredWeight:
+    def store(self, blocks: Array, outs: int, layout: Layout | None) -> StoredWeight:
         plain = Int8Format(self.name, self.dtype).store(blocks, outs, layout)
         if (layout or blocks).shape[1] > _MAX_INPUTS:
             return plain
@@ -67,7 +65,7 @@ class Int8DotFormat(Int8Format):
             raise ValueError(f"the layout needs values of {self.dtype}{list(wanted)}")
         return super().verify(values, scales, outs, layout)
 
-    def verify_values(self, values: np.ndarray) -> None:
+    def verify_values(self, values: Array) -> None:
         if values.min(initial=0) == -128:
             raise ValueError("a weight is -128, and must be -127 or more")
 
@@ -77,13 +75,13 @@ def _nearest_block(rows: int, cols: int) -> tuple[int, int]:
     return _BLOCK_HEIGHTS[rows % _BLOCK_HEIGHTS[1] == 0], WORD if cols % WORD else cols
 
 
-def _block_dense(strips: np.ndarray, outs: int) -> tuple[Layout, np.ndarray]:
+def _block_dense(strips: Array, outs: int) -> tuple[Layout, Array]:
     padded = np.pad(strips, ((0, 0), (0, -strips.shape[1] % WORD), (0, 0)))
     width = widest_block(padded.shape[1], WORD)
     return patterns.dense((outs, strips.shape[1]), (STRIP, width)), padded.reshape(-1, width, STRIP)
 
 
-def _reblock(blocks: np.ndarray, layout: Layout) -> tuple[Layout, np.ndarray] | None:
+def _reblock(blocks: Array, layout: Layout) -> tuple[Layout, Array] | None:
     """The weight in the nearest block shape, unless that would add too many zeros."""
     height, width = block = _nearest_block(*layout.block)
     if block == layout.block:

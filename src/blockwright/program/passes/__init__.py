@@ -1,4 +1,9 @@
-"""What is decided once, at export. Dead code needs no pass: a graph holds only what it uses."""
+"""Optimisations that run once, at export. Each pass takes a graph and returns a new one.
+
+`run_passes` below applies them in order, and `rewriting.py` has the two walks that they use.
+`storage.store_weights` runs later, after export has checked the float32 program. Dead code needs no
+pass, since a graph holds only what its outputs use.
+"""
 
 from dataclasses import replace
 
@@ -7,7 +12,7 @@ from blockwright.program.graph import Graph, Node
 from blockwright.program.passes import fusion, hoisting, products, storage
 from blockwright.program.passes.rewriting import rewrite_graph
 
-_IN_ORDER = (
+_PASSES = (
     products.pack_weights,
     products.fuse_epilogues,
     hoisting.hoist_slices,
@@ -18,11 +23,11 @@ _IN_ORDER = (
 
 
 def run_passes(graph: Graph) -> Graph:
-    def with_bodies(builder: GraphBuilder, node: Node, operands: list[object]) -> object:
+    def optimise_bodies(builder: GraphBuilder, node: Node, operands: list[object]) -> object:
         bodies = {name: run_passes(body) for name, body in node.op.bodies.items()}
         return builder.add_all(replace(node.op, **bodies), *operands)  # type: ignore[arg-type]
 
-    graph = rewrite_graph(graph, with_bodies)
-    for apply in _IN_ORDER:
+    graph = rewrite_graph(graph, optimise_bodies)
+    for apply in _PASSES:
         graph = apply(graph)
     return graph

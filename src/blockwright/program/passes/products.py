@@ -18,7 +18,7 @@ from blockwright.weights.blocks import STRIP, cut_into_strips, scale_outputs
 
 def pack_weights(graph: Graph) -> Graph:
     """A product with a constant matrix becomes a `linear`."""
-    packed = functools.cache(lambda weight: constant(cut_into_strips(weight.array.T)))
+    pack = functools.cache(lambda weight: constant(cut_into_strips(weight.array.T)))
 
     def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> Value | None:
         if not isinstance(node.op, MatMul):
@@ -26,49 +26,49 @@ def pack_weights(graph: Graph) -> Graph:
         x, weight = operands
         if weight.array is None or weight.type.rank != 2 or not weight.array.size:
             return None
-        return b.add(Linear(weight.shape[1]), x, packed(weight), None, None, None)
+        return b.add(Linear(weight.shape[1]), x, pack(weight), None, None, None)
 
     return rewrite_graph(graph, rule)
 
 
 def _per_output(value: Value, product: Value) -> np.ndarray | None:
+    """The constant as one number for each of the product's outputs, if it is one."""
     if value.array is None or value.type.rank > product.type.rank:
         return None
-    if any(size != 1 for size in value.shape[:-1]) or value.shape[-1:] not in (
-        (),
-        (1,),
-        product.shape[-1:],
-    ):
+    is_row = all(size == 1 for size in value.shape[:-1])
+    if not is_row or value.shape[-1:] not in ((), (1,), product.shape[-1:]):
         return None
     return np.broadcast_to(value.array.reshape(-1), product.type.dims[-1:])
 
 
-def _absorbed(b: GraphBuilder, product: Value, function: str, other: Value | None) -> Value | None:
+def _extend_epilogue(
+    b: GraphBuilder, product: Value, function: str, other: Value | None
+) -> Value | None:
     """The product with one more function in its epilogue."""
     op = product.op
     if not isinstance(op, Linear | Conv) or op.activation or product.node is None:
         return None
     x, values, scales, bias, residual = product.operands
-    numbers = None if other is None else _per_output(other, product)
+    per_output = None if other is None else _per_output(other, product)
     is_stored = values.array is not None and (bias is None or bias.array is not None)
     if other is None and function in ACTIVATIONS:
         op = replace(op, activation=function)
-    elif function == "add" and numbers is not None and is_stored:
-        bias = constant(numbers + (bias.array if bias else np.float32(0)))
+    elif function == "add" and per_output is not None and is_stored:
+        bias = constant(per_output + (bias.array if bias else np.float32(0)))
     elif function == "add" and other is not None and other.type == product.type and not residual:
         residual = other
-    elif function == "mul" and numbers is not None and is_stored and not residual:
+    elif function == "mul" and per_output is not None and is_stored and not residual:
         with np.errstate(all="ignore"):
-            values = constant(scale_outputs(values.array, numbers, op.layout))
-            bias = bias and constant(bias.array * numbers)
+            values = constant(scale_outputs(values.array, per_output, op.layout))
+            bias = bias and constant(bias.array * per_output)
         if not np.isfinite(np.asarray(values.array)).all():
             return None
     else:
         return None
     layer, b.layer = b.layer, product.node.layer
-    made = b.add(op, x, values, scales, bias, residual)
+    extended = b.add(op, x, values, scales, bias, residual)
     b.layer = layer
-    return made
+    return extended
 
 
 def fuse_epilogues(graph: Graph) -> Graph:
@@ -80,17 +80,17 @@ def fuse_epilogues(graph: Graph) -> Graph:
         for side, (old, product) in enumerate(zip(node.inputs, operands, strict=True)):
             other = operands[1 - side] if len(operands) == 2 else None
             is_only_use = old is not None and len(graph.users[old]) == 1
-            if is_only_use and (made := _absorbed(b, product, node.op.function, other)):
-                return made
+            if is_only_use and (extended := _extend_epilogue(b, product, node.op.function, other)):
+                return extended
         return None
 
     return rewrite_graph(graph, rule)
 
 
-def _stacked(layouts: list[Layout]) -> Layout:
-    counts = np.concatenate([np.diff(own.row_starts) for own in layouts])
-    cols = np.concatenate([own.block_cols for own in layouts])
-    shape = sum(own.shape[0] for own in layouts), layouts[0].shape[1]
+def _stack_layouts(layouts: list[Layout]) -> Layout:
+    counts = np.concatenate([np.diff(layout.row_starts) for layout in layouts])
+    cols = np.concatenate([layout.block_cols for layout in layouts])
+    shape = sum(layout.shape[0] for layout in layouts), layouts[0].shape[1]
     return Layout.from_compressed(np.r_[0, np.cumsum(counts)], cols, shape, layouts[0].block)
 
 
@@ -101,35 +101,34 @@ def merge_siblings(graph: Graph) -> Graph:
         if isinstance(op := node.op, Linear):
             x, values, _, bias, residual = node.inputs
             block = op.layout and op.layout.block
-            is_stored = all(own is None or own.array is not None for own in (values, bias))
+            is_stored = all(value is None or value.array is not None for value in (values, bias))
             if is_stored and not residual and op.outs % (block[0] if block else STRIP) == 0:
                 families[x, block, op.activation].append(node)
-    family_of = {node: own for own in families.values() if len(own) > 1 for node in own}
+    family_of = {node: nodes for nodes in families.values() if len(nodes) > 1 for node in nodes}
     merged: dict[Node, Value] = {}
 
     @functools.cache
-    def joined(parts: tuple[Value, ...]) -> Value:
+    def concatenate(parts: tuple[Value, ...]) -> Value:
         """Cached, so that layers that share their weights still do."""
-        return constant(np.concatenate([own.array for own in parts]))
+        return constant(np.concatenate([part.array for part in parts]))
 
     def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> Value | None:
         if node not in family_of:
             return None
         family: list[Any] = family_of[node]
-        ops = [own.op for own in family]
+        ops = [sibling.op for sibling in family]
         if family[0] not in merged:
-            layout = ops[0].layout and _stacked([op.layout for op in ops])
+            layout = ops[0].layout and _stack_layouts([op.layout for op in ops])
             op = Linear(sum(op.outs for op in ops), layout, ops[0].activation)
-            biases = tuple(
-                own.inputs[3] or constant(np.zeros(own.op.outs), "float32") for own in family
-            )
-            bias = joined(biases) if any(own.inputs[3] for own in family) else None
-            b.layer = "+".join(
-                [family[0].layer, *(own.layer.rpartition(".")[2] for own in family[1:])]
-            ).strip("+")
-            values = joined(tuple(own.inputs[1] for own in family))
+            biases = [sibling.inputs[3] for sibling in family]
+            zeros = (constant(np.zeros(op.outs), "float32") for op in ops)
+            filled = tuple(bias or zero for bias, zero in zip(biases, zeros, strict=True))
+            bias = concatenate(filled) if any(biases) else None
+            suffixes = (sibling.layer.rpartition(".")[2] for sibling in family[1:])
+            b.layer = "+".join([family[0].layer, *suffixes]).strip("+")
+            values = concatenate(tuple(sibling.inputs[1] for sibling in family))
             merged[family[0]] = b.add(op, operands[0], values, None, bias, None)
-        place = family.index(node)
-        return b.slice(merged[family[0]], -1, sum(op.outs for op in ops[:place]), ops[place].outs)
+        index = family.index(node)
+        return b.slice(merged[family[0]], -1, sum(op.outs for op in ops[:index]), ops[index].outs)
 
     return rewrite_graph(graph, rule)

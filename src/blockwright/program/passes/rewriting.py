@@ -12,11 +12,11 @@ def rewrite_graph(graph: Graph, rule: Callable[[GraphBuilder, Node, list[Any]], 
     """`rule` is given each old node with its new operands. None keeps the node as it is."""
     builder = GraphBuilder()
 
-    def of_node(node: Node, operands: list[Any]) -> Any:
+    def rebuild_node(node: Node, operands: list[Any]) -> Any:
         builder.layer = node.layer
         return rule(builder, node, operands) or builder.add_all(node.op, *operands)
 
-    return Graph(graph.inputs, graph.evaluate(graph.inputs, of_node))
+    return Graph(graph.inputs, graph.evaluate(graph.inputs, rebuild_node))
 
 
 def map_nodes(graph: Graph, change: Callable[[Node, list[Any]], Operator]) -> Graph:
@@ -25,9 +25,9 @@ def map_nodes(graph: Graph, change: Callable[[Node, list[Any]], Operator]) -> Gr
     Nothing folds or merges.
     """
 
-    def of_node(node: Node, operands: list[Any]) -> tuple[Value, ...]:
+    def rebuild_node(node: Node, operands: list[Any]) -> tuple[Value, ...]:
         op = change(node, operands)
         bodies = {name: map_nodes(body, change) for name, body in op.bodies.items()}
         return Node(replace(op, **bodies), operands, node.layer).outputs
 
-    return Graph(graph.inputs, graph.evaluate(graph.inputs, of_node))
+    return Graph(graph.inputs, graph.evaluate(graph.inputs, rebuild_node))

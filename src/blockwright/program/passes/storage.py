@@ -11,7 +11,7 @@ from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.graph import Graph, Node, Operator, Value, constant
 from blockwright.program.operators import Conv, Gather, IntegerLinear, Linear
 from blockwright.program.passes.rewriting import map_nodes, rewrite_graph
-from blockwright.weights.base import StoredWeight, WeightFormat
+from blockwright.weights.base import WeightFormat
 from blockwright.weights.blocks import cut_into_strips
 
 _MIN_TABLE_ELEMENTS = 1 << 12  # a smaller table is seldom learned, and narrowing it saves nothing
@@ -25,14 +25,15 @@ def _float_table(node: Node) -> np.ndarray | None:
 
 def share_tables(graph: Graph) -> Graph:
     """An embedding that is tied to a dense layer reads that layer's weight."""
-    weights = [node.op.weight(*node.inputs) for node in graph.nodes if isinstance(node.op, Linear)]  # type: ignore[arg-type]
+    layers: list[Any] = [node for node in graph.nodes if isinstance(node.op, Linear)]
+    weights = [layer.op.weight(*layer.inputs) for layer in layers]
 
     def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> Value | None:
         if (table := _float_table(node)) is None:
             return None
         for weight in weights:
             is_alike = weight.layout is None and weight.matrix_shape == table.shape
-            if is_alike and np.array_equal(cut_into_strips(table), np.asarray(weight.values.array)):
+            if is_alike and np.array_equal(cut_into_strips(table), weight.values.array):
                 return b.add(replace(node.op, packed_rows=len(table)), weight.values, *operands[1:])  # type: ignore[call-arg]
         return None
 
@@ -40,20 +41,17 @@ def share_tables(graph: Graph) -> Graph:
 
 
 def store_weights(
-    graph: Graph,
-    weight_format: WeightFormat,
-    table_format: WeightFormat,
-    linear_format: WeightFormat,
+    graph: Graph, weights: WeightFormat, tables: WeightFormat, linears: WeightFormat
 ) -> Graph:
     """Put float32 weights in these formats.
 
-    `weight_format` is for convolutions, and for tables that are tied to a layer.
+    `linears` is for linear layers, `tables` for lookup tables, and `weights` for convolutions and
+    for tables that are tied to a layer.
     """
 
     @functools.cache  # so that layers that share their weights still do
-    def store(
-        values: Any, wanted: WeightFormat, outs: int | None, layout: Layout | None
-    ) -> tuple[StoredWeight, tuple[Value, Value | None]]:
+    def store(values: Any, wanted: WeightFormat, outs: int | None, layout: Layout | None) -> Any:
+        """The `StoredWeight`, and its values and scales as operands. A table has no `outs`."""
         if outs is None:
             stored = wanted.store(values.array[..., None], values.shape[0], None)
             stored = stored._replace(values=stored.values[..., 0])
@@ -66,15 +64,15 @@ def store_weights(
         op, table = node.op, _float_table(node)
         try:
             if isinstance(op, Linear) and operands[1].array is not None:
-                stored, operands[1:3] = store(operands[1], linear_format, op.outs, op.layout)
+                stored, operands[1:3] = store(operands[1], linears, op.outs, op.layout)
                 cls = _LINEAR_BY_ACTIVATIONS[stored.format.activations]
                 return cls(op.outs, stored.layout, op.activation)
             if isinstance(op, Conv) and operands[1].array is not None:
-                _, operands[1:3] = store(operands[1], weight_format, op.outs, None)
+                _, operands[1:3] = store(operands[1], weights, op.outs, None)
             elif isinstance(op, Gather) and op.packed_rows is not None:
-                _, operands[::2] = store(operands[0], weight_format, op.packed_rows, None)
+                _, operands[::2] = store(operands[0], weights, op.packed_rows, None)
             elif table is not None and table.size >= _MIN_TABLE_ELEMENTS:
-                _, operands[::2] = store(operands[0], table_format, None, None)
+                _, operands[::2] = store(operands[0], tables, None, None)
         except ValueError as error:
             raise ValueError(f"layer {node.layer!r} cannot be stored so: {error}") from None
         return op
