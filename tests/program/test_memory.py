@@ -96,6 +96,8 @@ def test_objects_call_no_library_and_convolution_does_not_spill(isa):
     rows = RowChain((Access(f32, "contiguous"), Access(f32, "single")), tuple(chain))
     conv = Convolve(bf16, "gelu", conv_tile(target, f32, 64))
     for generator in (rows, conv, streams.RunStream(), streams.WhileLoop()):
-        assert undefined_symbols(compiler.to_object(kernel.generate(generator, target), target)) == []
+        assert (
+            undefined_symbols(compiler.to_object(kernel.generate(generator, target), target)) == []
+        )
     plain = innermost_loops(listing.assembly(Convolve(f32, None, conv.tile), target))
     assert isa == "generic" or max(plain, key=lambda loop: loop.fmas).spills == 0

@@ -48,7 +48,7 @@ def file(
     elif as_json:
         print_json(summary.summarise_file(file))
     else:
-        print_wide(summary.as_text(summary.summarise_file(file)))
+        print_wide(summary.render_summary(summary.summarise_file(file)))
 
 
 @app.command()

@@ -19,14 +19,12 @@ from blockwright.cpu.common.launch import Machine
 from blockwright.cpu.dense.launch import DenseLaunch, Epilogue, View
 from blockwright.cpu.sparse.launch import SparseCall
 from blockwright.jit import target
-from blockwright.jit.scalars import bf16, f16, f32, q8
+from blockwright.jit.scalars import f32
 from blockwright.layout import Layout, patterns
 from blockwright.layout.geometry import MAX_BLOCK
 from blockwright.weights.base import WeightFormat
 from blockwright.weights.blocks import widest_block
 from blockwright.weights.table import parse_storage
-
-STORAGE_TYPES = f32, f16, bf16, q8
 
 _ROWS_TO_STREAM = 48  # with few outputs and this many rows, the inputs are the larger operand
 _LAUNCHES_KEPT = 256

@@ -3,8 +3,6 @@
 from typing import NamedTuple
 
 from blockwright.core.dtypes import parse_dtype_name
-from blockwright.cpu.common.dtypes import scalar_of
-from blockwright.jit.scalars import Scalar, f32, q8
 from blockwright.program.graph import Graph
 from blockwright.program.operators.products import WeightProduct
 from blockwright.program.passes.storage import store_weights
@@ -48,18 +46,3 @@ class Precision(NamedTuple):
             for node in graph.all_nodes()
             if isinstance(node.op, WeightProduct) and node.op.activations != wanted
         )
-
-    @classmethod
-    def named(cls, a: str | None, b: str | None, c: str, prefix: str = "") -> "Precision":
-        return cls.parse(a, b, c, prefix)
-
-    def applied(self, graph: Graph) -> Graph:
-        return self.store_weights(graph)
-
-    @property
-    def weights(self) -> Scalar:
-        return scalar_of(self.weight_format)
-
-    @property
-    def activations(self) -> Scalar:
-        return f32 if self.linear_format == self.weight_format else q8

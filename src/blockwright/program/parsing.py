@@ -102,7 +102,7 @@ class _Parser:
                 notes[key] = tuple(data) if isinstance(data, list) else data
             elif token == "tokenizer":
                 tensor = header[token] = self._tensor(line)
-                require((tensor.dtype, tensor.ndim) == (np.uint8, 1), "it must be bytes")
+                require(tensor.dtype == np.uint8 and tensor.ndim == 1, "it must be bytes")
             else:
                 require(token in ("inputs", "outputs"), f"a line cannot begin with {token[:40]!r}")
                 header[token] = tuple(line.bracketed("[]", line.string))
@@ -112,8 +112,8 @@ class _Parser:
         names = header.get("inputs", ()), header.get("outputs", ())
         counts = len(graph.inputs), len(graph.outputs)
         require(tuple(map(len, names)) == counts, "each input and output needs one name")
-        extras = tuple(conditions), Notes(**notes), header.get("tokenizer")
-        return Definition(graph, *names, self._ranges, *extras)
+        ranges, tokenizer = self._ranges, header.get("tokenizer")
+        return Definition(graph, *names, ranges, tuple(conditions), Notes(**notes), tokenizer)
 
     def _tensor(self, line: TokenReader) -> np.ndarray:
         token = line.take()

@@ -76,7 +76,7 @@ def _escape(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def as_text(summary: dict[str, Any]) -> Iterator[object]:
+def render_summary(summary: dict[str, Any]) -> Iterator[object]:
     lines = [f"Model: {summary['model']}"] * bool(summary["model"])
     for title, types in (("Input", summary["inputs"]), ("Output", summary["outputs"])):
         for name, value_type in types.items():

@@ -40,10 +40,6 @@ def parse_dtype(dtype: object) -> Scalar:
     return SCALARS[parse_dtype_name(dtype, SCALARS, "the dtype")]
 
 
-def parse_scalar(name: object, among: tuple[Scalar, ...], what: str) -> Scalar:
-    return _BY_DTYPE[parse_dtype_name(name, [NAMES[scalar] for scalar in among], what)]
-
-
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     """An array that starts on a cache line, so that no vector straddles two."""
     size = int(np.prod(shape)) * dtype.itemsize

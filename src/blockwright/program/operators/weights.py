@@ -6,9 +6,6 @@ from typing import Any, NamedTuple
 from blockwright.layout import Layout
 from blockwright.program.graph import Operator, Value
 from blockwright.weights.base import WeightFormat
-from blockwright.weights.blocks import cut_into_strips
-
-pack_dense = cut_into_strips
 
 
 class WeightOperands(NamedTuple):
