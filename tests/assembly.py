@@ -1,6 +1,6 @@
 """Finding every innermost loop in a kernel's assembly."""
 
-from blockwright.jit.listing import _LABEL, Loop
+from blockwright.jit.listing import _LABEL, LoopListing
 
 
 def innermost_loops(text):
@@ -12,5 +12,5 @@ def innermost_loops(text):
         elif line and not line.startswith((".", "#", "//")):
             body.append(line)
             if label is not None and line.split()[-1] == label:
-                loops.append(Loop(tuple(body)))
+                loops.append(LoopListing(tuple(body)))
     return loops

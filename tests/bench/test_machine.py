@@ -61,7 +61,7 @@ def test_a_wrong_kernel_is_counted():
 
 @pytest.mark.parametrize("isa", BASELINES)
 def test_streaming_stores_are_marked_on_every_target(isa):
-    assert "!nontemporal" in kernel.generate(memory.Stream("triad", True), BASELINES[isa])
+    assert "!nontemporal" in kernel.generate(memory.StreamKernel("triad", True), BASELINES[isa])
 
 
 def test_a_chase_visits_every_line_once_a_lap():

@@ -71,7 +71,9 @@ def test_a_schedule_may_give_a_tile_that_cannot_be_paired(command, tmp_path, ker
 
 
 def test_too_few_sums_are_bound_by_latency():
-    loop = listing.Loop(("vfmadd231ps %ymm0, %ymm1, %ymm2", "vfmadd231ps %ymm0, %ymm1, %ymm3"))
+    loop = listing.LoopListing(
+        ("vfmadd231ps %ymm0, %ymm1, %ymm2", "vfmadd231ps %ymm0, %ymm1, %ymm3")
+    )
     assert loop.bound(BASELINES["avx2"]) == (0.25, "latency")
 
 

@@ -81,7 +81,7 @@ class KernelRequest:
             kernel = self._dense() if self.kind == "gemm" else self._sparse(any_size)
         if self.schedule is None:
             return kernel
-        return replace(kernel, tile=schedule_file.edited(kernel.tile, self.schedule))
+        return replace(kernel, tile=schedule_file.apply_schedule(kernel.tile, self.schedule))
 
     def _attention(self) -> Any:
         head_size = as_int(self.head_dim, "the head size", 1, MAX_HEAD_SIZE)

@@ -16,7 +16,8 @@ from blockwright.cpu.common import checks
 from blockwright.cpu.common.backend import ArrayBackend, contiguous_copy
 from blockwright.cpu.common.dtypes import aligned_empty, narrow_scalar_of, scalar_of
 from blockwright.cpu.common.launch import Machine
-from blockwright.cpu.dense.launch import DenseLaunch, Epilogue, View
+from blockwright.cpu.common.view import View
+from blockwright.cpu.dense.launch import DenseLaunch, Epilogue
 from blockwright.cpu.sparse.launch import SparseCall
 from blockwright.jit import target
 from blockwright.jit.scalars import f32
@@ -83,7 +84,7 @@ class PackedWeight:
         key = view, backend.machine(), os.getpid()
         run = self._launches.get(key)
         if run is None:
-            rows = view.stacked() if view is not None and view.by_rows else None
+            rows = view.as_one_matrix() if view is not None and view.by_rows else None
             if rows is None:
                 return self.multiply(backend, contiguous_copy(backend, x))
             if len(self._launches) >= _LAUNCHES_KEPT:

@@ -104,7 +104,7 @@ def _can_pair(tile: ForwardTile | SampledTile) -> bool:
     return tile.width == tile.lanes and not any(height % 2 for height in heights)
 
 
-def edited(tile: Tile, path: Path) -> Tile:
+def apply_schedule(tile: Tile, path: Path) -> Tile:
     """`tile` with the settings that the file gives."""
     settings, changes = _settings(tile), _parse(path)
     for name, value in changes.items():

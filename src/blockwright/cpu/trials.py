@@ -17,7 +17,7 @@ from blockwright.cpu.dense.launch import DenseLaunch, Epilogue
 from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
 from blockwright.jit.scalars import Scalar
 from blockwright.tuning.choice import Choice
-from blockwright.tuning.search import Run
+from blockwright.tuning.search import RunCandidate
 
 _CHECKED = 4  # rows, or blocks, worked out in float64
 
@@ -38,7 +38,7 @@ class _CheckedTrial:
     _expected: np.ndarray
     _first: bytes | None = None
 
-    def is_right(self, run: Run) -> bool:
+    def is_right(self, run: RunCandidate) -> bool:
         self.result.fill(np.nan)
         run()
         if self._first is not None:
@@ -69,7 +69,7 @@ class DenseTrial(_CheckedTrial):
         self._arrays, self._dtypes = (a, b, self.result), (dtype, stored, dtype)
         self._machine, self._epilogue = machine, None if storage is None else Epilogue(None)
 
-    def build(self, choice: Choice) -> tuple[object, Run]:
+    def build(self, choice: Choice) -> tuple[object, RunCandidate]:
         a, b, c = (
             View(dtype, array.shape, tuple(s // array.itemsize for s in array.strides))
             for dtype, array in zip(self._dtypes, self._arrays, strict=True)
@@ -118,7 +118,7 @@ class SparseTrial(_CheckedTrial):
         np.add.at(sums, (slice(None), places), terms)  # type: ignore[arg-type]
         self._expected = sums.reshape(len(picked), -1)[:, : self.result.shape[1]]
 
-    def build(self, choice: Choice) -> tuple[object, Run]:
+    def build(self, choice: Choice) -> tuple[object, RunCandidate]:
         launch = self._launcher(self._call, choice)
         x, values, y = (array.ctypes.data for array in self._arrays)
         run = partial(launch.run, x, values, y, scales=self._scales.ctypes.data)

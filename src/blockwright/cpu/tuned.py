@@ -109,7 +109,7 @@ def sparse_case(product: str, call: SparseCall, machine: Machine) -> TuningCase:
 
 
 def dense(a: View, b: View, c: View, machine: Machine) -> DenseLaunch:
-    tall = a.stacked() if math.prod(b.shape[:-2]) == 1 else None
+    tall = a.as_one_matrix() if math.prod(b.shape[:-2]) == 1 else None
     (m, k), op = (tall or a).shape[-2:], "".join("NT"[view.storage_order()[0]] for view in (a, b))
     choice = dense_case(a.dtype, m, b.shape[-1], k, op, machine).choice()
     return DenseLaunch(a, b, c, machine, choice)

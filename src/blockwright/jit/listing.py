@@ -37,7 +37,7 @@ def _bytes_wide(fma: str) -> int:
 
 
 @dataclass(frozen=True)
-class Loop:
+class LoopListing:
     instructions: tuple[str, ...]
 
     @property
@@ -91,7 +91,7 @@ def assembly(kernel: Kernel, target: Target) -> str:
     return compiler.to_assembly(build(kernel, target).finish(), target)
 
 
-def busiest_loop(text: str) -> Loop:
+def busiest_loop(text: str) -> LoopListing:
     """The stretch between two labels or jumps that has the most FMAs: a loop's body, if not all."""
     stretches: list[list[str]] = [[]]
     for line in map(str.strip, text.splitlines()):
@@ -101,4 +101,4 @@ def busiest_loop(text: str) -> Loop:
             stretches[-1].append(line)
             if re.search(r"\s\.?LBB\w+$", line):
                 stretches.append([])
-    return max((Loop(tuple(lines)) for lines in stretches), key=lambda loop: loop.fmas)
+    return max((LoopListing(tuple(lines)) for lines in stretches), key=lambda loop: loop.fmas)

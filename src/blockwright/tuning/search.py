@@ -12,17 +12,17 @@ from blockwright.tuning.choice import RULE, SETTINGS, Choice
 _WORTH_A_CHANGE = 1.03  # less than this is noise
 _TURN_SECONDS = 0.004
 
-Run = Callable[[], object]
+RunCandidate = Callable[[], object]
 
 
 class Trial(Protocol):
     """A product with operands of its own."""
 
-    def build(self, choice: Choice) -> tuple[object, Run]:
+    def build(self, choice: Choice) -> tuple[object, RunCandidate]:
         """What sets this candidate apart, and a call that runs it."""
         ...
 
-    def is_right(self, run: Run) -> bool: ...
+    def is_right(self, run: RunCandidate) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class SearchResult:
     """Candidates that were dropped for their results."""
 
 
-def _race(incumbent: Run, challenger: Run, rounds: int) -> tuple[float, float]:
+def _race(incumbent: RunCandidate, challenger: RunCandidate, rounds: int) -> tuple[float, float]:
     """The holder's time, and how many times as fast the challenger is."""
     turns = timing.interleave({0: incumbent, 1: challenger}, rounds=rounds, seconds=_TURN_SECONDS)
     gains = [before / after for before, after in zip(turns[0], turns[1], strict=True)]

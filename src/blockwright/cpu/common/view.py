@@ -43,7 +43,7 @@ class View(NamedTuple):
             offsets += (np.arange(size) * stride).reshape(-1, *[1] * axis)
         return offsets.ravel()
 
-    def stacked(self) -> "View | None":
+    def as_one_matrix(self) -> "View | None":
         """The batch as one tall matrix, if its rows are evenly spaced."""
         axes = [axis for axis in zip(self.shape[:-1], self.strides, strict=False) if axis[0] != 1]
         if any(axes[i][1] != size * stride for i, (size, stride) in enumerate(axes[1:])):

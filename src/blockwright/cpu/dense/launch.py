@@ -99,7 +99,11 @@ class DenseLaunch:
         choice: Choice = RULE,
         epilogue: Epilogue | None = None,
     ) -> None:
-        if math.prod(b.shape[:-2]) == 1 and (tall_a := a.stacked()) and (tall_c := c.stacked()):
+        if (
+            math.prod(b.shape[:-2]) == 1
+            and (tall_a := a.as_one_matrix())
+            and (tall_c := c.as_one_matrix())
+        ):
             a, b, c = tall_a, View(b.dtype, b.shape[-2:], b.strides[-2:]), tall_c
         self._swapped = epilogue is None and tiles.streams_b(c.shape[-2], c.shape[-1], choice)
         x, w, result = (b.T, a.T, c.T) if self._swapped else (a, b, c)

@@ -21,7 +21,7 @@ _LEAST_PER_CALL = 2**20  # elements for each thread, beside which starting it co
 
 
 @dataclass(frozen=True)
-class Stream:
+class StreamKernel:
     """Each task has its own a, b and c. Only c is written, so any order of calls can be checked."""
 
     operation: str
@@ -70,7 +70,7 @@ class StreamArrays:
     def probe(self, operation: str, *, bypasses_caches: bool = False) -> Probe:
         """From memory, Zen 4 is a fifth faster with 128-bit vectors, so both widths are tried."""
         is_far = operation != "touch" and 3 * self.size > cache_bytes(3)
-        kernel, machine = Stream(operation, bypasses_caches), self._machine
+        kernel, machine = StreamKernel(operation, bypasses_caches), self._machine
         kernels = (kernel, replace(kernel, is_narrow=True))[: 1 + is_far]
         probes = [Probe(kernel, self._data, self._count, machine) for kernel in kernels]
         return pick_fastest(probes) if is_far else probes[0]
