@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from blockwright.core.integers import ceil_div
-from blockwright.gpu.common.tables import copy_to_device
-from blockwright.gpu.common.tables import get_or_make as get_or_make
+from blockwright.gpu.common.tables import copy_to_device, get_or_make
 from blockwright.gpu.sparse.tiles import max_task_length, strips_per_tile
 from blockwright.layout import Layout
 from blockwright.layout.geometry import Pair
