@@ -42,14 +42,14 @@ def test_blocks_and_dtypes(block, dtype):
 @pytest.mark.parametrize("cls", [bw.nn.Conv2d, bw.nn.ConvTranspose2d])
 @pytest.mark.parametrize("block", [(16, 1), (1, 1)], ids=str)
 def test_scratch_is_guarded_and_does_not_grow_with_the_batch(cls, block, at_end, monkeypatch):
-    sizes, zeros = [], on_cpu._Backend.zeros
+    sizes, zeros = [], on_cpu._CpuConvBackend.zeros
 
     def guarded(*arguments):
         sizes.append((scratch := zeros(*arguments)).numel())
         return torch.from_numpy(guards.guarded(scratch.numpy(), at_end=at_end))
 
-    monkeypatch.setattr(on_cpu._Backend, "zeros", guarded)
-    monkeypatch.setattr(on_cpu._Backend, "chunk_bytes", 150_000)
+    monkeypatch.setattr(on_cpu._CpuConvBackend, "zeros", guarded)
+    monkeypatch.setattr(on_cpu._CpuConvBackend, "chunk_bytes", 150_000)
     most = []
     for batch in (23, 230):
         check(

@@ -40,7 +40,7 @@ def _run(
     launch.run(conv_pass, machine.current(), real, layout, taps, offsets, read.pixels, operands)
 
 
-class _Backend:
+class _CpuConvBackend:
     chunk_bytes = 16 << 20
 
     def zeros(self, like: Tensor, phases: int, channels: int, places: int) -> Tensor:
@@ -101,5 +101,5 @@ class _Backend:
         _run("weight_grad", x, values, layout, links, operands)
 
 
-product = partial(chunks.product, _Backend())
-sampled = partial(chunks.sampled, _Backend())
+product = partial(chunks.product, _CpuConvBackend())
+sampled = partial(chunks.sampled, _CpuConvBackend())
