@@ -11,7 +11,7 @@ from blockwright.interop import flex
 
 
 class TorchOps:
-    """The `ArrayOps` for tensors, and conversions to and from PyTorch's own sparse forms."""
+    """A layout's array operations on tensors, and conversions of PyTorch's sparse forms."""
 
     wrap_mask_mod = staticmethod(flex.wrap_mask_mod)
     read_block_mask = staticmethod(flex.read_block_mask)

@@ -1,7 +1,7 @@
 """The few array operations that a layout needs, for NumPy arrays and torch tensors alike."""
 
 import sys
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,17 +10,9 @@ if TYPE_CHECKING:
     from blockwright.interop.arrays import TorchOps
 
 
-class ArrayOps(Protocol):
-    def convert(self, array: Any, name: str) -> Any: ...
-    def to_numpy(self, array: Any) -> NDArray[Any]: ...
-    def index(self, indices: NDArray[Any], like: Any) -> Any: ...
-    def zeros(self, shape: tuple[int, ...], like: Any) -> Any: ...
-    def permute(self, array: Any, axes: tuple[int, ...]) -> Any: ...
-    def contiguous(self, array: Any) -> Any: ...
-    def add_at(self, array: Any, indices: Any, addends: Any) -> None: ...
-
-
 class _NumpyOps:
+    """`TorchOps` has the same methods for tensors."""
+
     def convert(self, array: Any, name: str) -> Any:
         converted = np.asarray(array)
         if converted.dtype.kind in "OSU":
@@ -61,7 +53,7 @@ def torch_ops() -> "TorchOps":
     return TorchOps()
 
 
-def ops_for(array: object) -> ArrayOps:
+def ops_for(array: object) -> "_NumpyOps | TorchOps":
     return torch_ops() if is_tensor(array) else _NumpyOps()
 
 
