@@ -16,7 +16,7 @@ class TorchOps:
     wrap_mask_mod = staticmethod(flex.wrap_mask_mod)
     read_block_mask = staticmethod(flex.read_block_mask)
 
-    def convert(self, array: Tensor, name: str) -> Tensor:
+    def convert(self, array: Any, name: str) -> Any:
         if array.layout != torch.strided:
             raise TypeError(f"{name} must be a dense tensor, got one with layout {array.layout}")
         return array

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from blockwright.cpu.common.launch import Machine
+from blockwright.cpu.common.view import View
 from blockwright.cpu.dense import matmul as products
-from blockwright.cpu.dense.launch import View
 from blockwright.cpu.packed import PackedWeight
 from blockwright.interop import compat
 from blockwright.jit.scalars import Scalar
