@@ -9,7 +9,7 @@ import numpy as np
 
 from blockwright.core.integers import ceil_div
 from blockwright.cpu.common.launch import Machine, lay_out_scratch
-from blockwright.cpu.common.view import View as View
+from blockwright.cpu.common.view import View
 from blockwright.cpu.dense import tiles
 from blockwright.cpu.dense.arguments import DenseOperands, DensePlan, GemmSpec
 from blockwright.cpu.dense.gemm import Gemm
