@@ -10,8 +10,8 @@ from programs import assert_agrees, exported, operators
 
 import blockwright as bw
 from blockwright.exporter.precision import Precision
-from blockwright.workflows import pretrained
-from blockwright.workflows.export import run_export
+from blockwright.nn.hf.loading import ModelLoader
+from blockwright.workflows.export import read_image_size, run_export
 
 pytestmark = pytest.mark.slow
 
@@ -99,7 +99,7 @@ def test_a_saved_dinov2_takes_the_images_of_its_processor(tmp_path):
 )
 def test_each_way_that_a_processor_gives_its_size(settings, size, tmp_path):
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
-    assert pretrained.image_size("model", str(tmp_path)) == size
+    assert read_image_size(ModelLoader(str(tmp_path))) == size
 
 
 def test_a_saved_bfloat16_llama_needs_only_its_tokenizer_beside_it(tmp_path):

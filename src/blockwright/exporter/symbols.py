@@ -10,7 +10,7 @@ import torch
 
 from blockwright.interop import compat
 from blockwright.program import sizes
-from blockwright.program.build.builder import UnsupportedError as UnsupportedError
+from blockwright.program.build.builder import UnsupportedError
 from blockwright.program.definition import LARGEST_SIZE, Condition
 from blockwright.program.sizes import Size
 

@@ -38,6 +38,14 @@ def cut_into_strips(matrix: np.ndarray, height: int = STRIP) -> np.ndarray:
     return strips
 
 
+def order_blocks(layout: Layout, blocks: np.ndarray) -> np.ndarray:
+    """From [block, row, column] to a sparse weight's order, with zeros outside its shape."""
+    ordered, (height, width) = np.array(blocks.mT, order="C"), layout.block
+    ordered[layout.block_cols[:, None] * width + np.arange(width) >= layout.shape[1]] = 0
+    ordered.mT[layout.block_rows[:, None] * height + np.arange(height) >= layout.shape[0]] = 0
+    return ordered
+
+
 def join_blocks(blocks: np.ndarray, outs: int, layout: Layout | None) -> np.ndarray:
     """The [out, in] matrix."""
     if layout is None:

@@ -16,8 +16,8 @@ PerAxis = int | Sequence[int]
 
 
 def _make_window(axes: int, *fields: PerAxis) -> Window:
-    given = (tuple(field) if isinstance(field, Sequence) else (field,) for field in fields)
-    return Window(*((numbers * axes)[:axes] for numbers in given))
+    tuples = (tuple(field) if isinstance(field, Sequence) else (field,) for field in fields)
+    return Window(*((numbers * axes)[:axes] for numbers in tuples))
 
 
 @translates("convolution")

@@ -7,13 +7,12 @@ import numpy as np
 from blockwright.layout import Layout
 from blockwright.layout.window import Window
 from blockwright.program.build.builder import GraphBuilder, UnsupportedError, require_constant
-from blockwright.program.build.products import pack_blocks
 from blockwright.program.build.shapes import concat, pad
 from blockwright.program.build.windows import find_end_padding, slice_tap, slice_taps
 from blockwright.program.graph import Value, constant
 from blockwright.program.operators import Conv, Linear
 from blockwright.program.sizes import Shape, product
-from blockwright.weights.blocks import cut_into_strips
+from blockwright.weights.blocks import cut_into_strips, order_blocks
 
 
 def convolve(
@@ -66,7 +65,7 @@ def _pack_window_rows(
     rows = np.repeat(layout.block_rows, row_taps)
     cols = (layout.block_cols[:, None] + np.arange(row_taps) * layout.grid[1]).ravel()
     shape, order = (layout.shape[0], row_taps * layout.grid[1] * width), np.lexsort((cols, rows))
-    by_tap = np.stack([pack_blocks(layout, tap) for tap in np.moveaxis(blocks, 3, 0)], 1)
+    by_tap = np.stack([order_blocks(layout, tap) for tap in np.moveaxis(blocks, 3, 0)], 1)
     by_row = np.split(by_tap, blocks.shape[3] // row_taps, 1)
     values = [constant(row.reshape(-1, width, height)[order]) for row in by_row]
     return Layout.from_indices(rows, cols, shape, layout.block), values

@@ -1,12 +1,11 @@
 """Dense and sparse matrix products. A pass later packs a dense operand that is constant."""
 
-import numpy as np
-
 from blockwright.layout import Layout
 from blockwright.program.build.builder import GraphBuilder, UnsupportedError, require_constant
 from blockwright.program.graph import Value, constant
 from blockwright.program.operators import Linear, MatMul, Reshape
 from blockwright.program.sizes import Shape, broadcast
+from blockwright.weights.blocks import order_blocks
 
 
 def _require_real(*values: Value) -> None:
@@ -48,14 +47,6 @@ def gemm(
     return g.apply("add", y, g.apply("mul", c, beta)) if beta else y
 
 
-def pack_blocks(layout: Layout, blocks: np.ndarray) -> np.ndarray:
-    """Blocks as a program stores them: input-major, and zero outside the layout's shape."""
-    packed, (height, width) = np.array(blocks.mT, order="C"), layout.block
-    packed[layout.block_cols[:, None] * width + np.arange(width) >= layout.shape[1]] = 0
-    packed.mT[layout.block_rows[:, None] * height + np.arange(height) >= layout.shape[0]] = 0
-    return packed
-
-
 def sparse_linear(
     g: GraphBuilder, x: Value, layout: Layout, values: Value, gate: Value | None = None
 ) -> Value:
@@ -68,5 +59,5 @@ def sparse_linear(
         rows, cols = layout.block_rows[kept], layout.block_cols[kept]
         layout = Layout.from_indices(rows, cols, layout.shape, layout.block)
         blocks = blocks[kept] * factors[kept, None, None]
-    weight = g.packed_weights.setdefault(key, constant(pack_blocks(layout, blocks)))
+    weight = g.packed_weights.setdefault(key, constant(order_blocks(layout, blocks)))
     return g.add(Linear(layout.shape[0], layout), x, weight, None, None, None)
