@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from blockwright.cli.bench_output import BenchmarkOutput, OutputFiles
+from blockwright.cli.bench_output import BenchmarkOutput, OutputFiles, Rounds
 from blockwright.cli.output import JsonFlag, task_bars, with_progress
 from blockwright.cli.text_options import Encoding, TextColumns, label_option
 from blockwright.core.extras import require
@@ -36,7 +36,7 @@ def model(
             show_default="all",
         ),
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")] = 5,
+    rounds: Rounds = 5,
     requests: Annotated[
         int, typer.Option(min=10, help="How many requests the memory case makes.")
     ] = 10_000,

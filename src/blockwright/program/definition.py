@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from blockwright.tasks import Task
 
 LARGEST_SIZE = 2**31 - 1
-TASKS = "label", "labels", "score", "next_token", "embedding", "tokens", "other"
 
 
 @cache
