@@ -36,7 +36,13 @@ def require(condition: object, message: str) -> None:
 
 @dataclass(frozen=True)
 class Type:
-    """A dtype and a shape, whose sizes are ints or expressions in the named sizes."""
+    """The type of an input, an output or any other value. It prints as `float32[batch, 64]`.
+
+    Attributes:
+        dtype: The name of its elements' type, such as "float32" or "int64".
+        shape: A size for each axis. A fixed one is an int, and one that may vary is an expression
+            in the program's named sizes, which prints as `batch` or `2 * rows`.
+    """
 
     dtype: str
     shape: Shape
