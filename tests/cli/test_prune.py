@@ -120,7 +120,7 @@ def _a_second_a_step(monkeypatch):
 
 @pytest.mark.usefixtures("_a_second_a_step")
 @pytest.mark.parametrize(
-    ("owner", "name", "calls"), [(second_order, "refitted", 5), (recovery.Recovery, "_step", 25)]
+    ("owner", "name", "calls"), [(second_order, "refit_layer", 5), (recovery.Recovery, "_step", 25)]
 )
 def test_a_killed_run_resumes_to_the_same_model(
     prune, classifier, tmp_path, monkeypatch, owner, name, calls
@@ -143,7 +143,7 @@ def test_a_killed_run_resumes_to_the_same_model(
         classifier, "--recover", "40s", "--sparsity", 0.6, status=2
     )
     assert prune(*options)["recovery"]["steps"] == 40
-    assert len(made) <= (7 if name == "refitted" else 45)
+    assert len(made) <= (7 if name == "refit_layer" else 45)
     states = (bw.load(tmp_path / folder).state_dict() for folder in ("out", "whole"))
     torch.testing.assert_close(*states)
 

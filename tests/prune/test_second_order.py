@@ -170,7 +170,7 @@ def test_a_model_without_gradients_gets_equal_shares():
 
 
 def test_an_interruption_part_way_leaves_the_model_as_it_was(monkeypatch):
-    model, ids, fitted = llama(), torch.randint(50, (4, 20)), second_order.refitted
+    model, ids, fitted = llama(), torch.randint(50, (4, 20)), second_order.refit_layer
     modules, expected = list(model.modules()), model(ids).logits
 
     def failing(name, *rest):
@@ -178,7 +178,7 @@ def test_an_interruption_part_way_leaves_the_model_as_it_was(monkeypatch):
             raise KeyboardInterrupt
         return fitted(name, *rest)
 
-    monkeypatch.setattr(second_order, "refitted", failing)
+    monkeypatch.setattr(second_order, "refit_layer", failing)
     with pytest.raises(KeyboardInterrupt):
         bw.sparsify(model, 0.5, calibration=[ids])
     assert list(model.modules()) == modules

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from blockwright.cpu.common import checks
-from blockwright.interop import compat
 from blockwright.jit.scalars import Scalar, bf16, f16, f32, f64
 
-PLAIN_TYPES = compat.PLAIN_TYPES
 SCALARS = {torch.float32: f32, torch.bfloat16: bf16, torch.float16: f16, torch.float64: f64}
 
 

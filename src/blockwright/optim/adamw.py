@@ -12,8 +12,9 @@ from blockwright.core.arguments import as_number
 from blockwright.cpu.fused import adamw
 from blockwright.cpu.fused.adamw import StepSettings, TensorEntry
 from blockwright.interop import shards
+from blockwright.interop.compat import PLAIN_TYPES
 from blockwright.ops import machine
-from blockwright.ops.checks import PLAIN_TYPES, SCALARS
+from blockwright.ops.checks import SCALARS
 from blockwright.ops.on_cpu import address, real_type
 from blockwright.optim.base import BlockOptimizer, Closure, ParamGroup, PerBlock, run_closure
 

@@ -27,7 +27,7 @@ from blockwright.prune.replacing import (
     NOT_REACHED,
     build_least_squares,
     make_sparse_layer,
-    refitted,
+    refit_layer,
     working_parameters,
 )
 from blockwright.prune.report import set_note
@@ -262,7 +262,7 @@ def _prune_layer(
     problem = build_least_squares(name, layer, inputs)
     # On DistilBERT at 50%, balancing raised held-out accuracy from 91.3% to 95.3%.
     layout = strongest_blocks(problem.importance(), target.block, target.sparsity, balanced=True)
-    return refitted(name, layer, problem, layout)
+    return refit_layer(name, layer, problem, layout)
 
 
 def _install(

@@ -54,7 +54,9 @@ def build_least_squares(
     return problem
 
 
-def refitted(name: str, layer: nn.Module, problem: LeastSquaresProblem, layout: Layout) -> Linear:
+def refit_layer(
+    name: str, layer: nn.Module, problem: LeastSquaresProblem, layout: Layout
+) -> Linear:
     dense, inputs = weight_of(layer), problem.inputs
     with torch.autocast(dense.device.type, enabled=False):
         weight, bias = problem.solve(layout)

@@ -24,7 +24,7 @@ from blockwright.prune.editing import ModelEditor, eval_mode
 from blockwright.prune.layers import weight_of
 from blockwright.prune.optimal_brain_surgeon import removal_costs
 from blockwright.prune.refit import LeastSquaresProblem
-from blockwright.prune.replacing import build_least_squares, make_sparse_layer, refitted
+from blockwright.prune.replacing import build_least_squares, make_sparse_layer, refit_layer
 from blockwright.prune.report import note_of
 from blockwright.prune.runner import CalibrationRunner, transformer_layer_of
 from blockwright.prune.scores import safe_scale
@@ -223,7 +223,7 @@ class _SecondOrderPruner:
             results = {}
             for name, problem in self._build_problems(stage, sparse, dense if pruned else None):
                 layer, layout = self.layers[name], self._choose_layout(name, problem, kept[name])
-                fitted = self.ranks.first(partial(refitted, name, layer, problem, layout))
+                fitted = self.ranks.first(partial(refit_layer, name, layer, problem, layout))
                 remark = "" if name in self.sensitivity.outputs else "; no gradient reaches it"
                 results[name] = fitted.state_dict(), f"{note_of(fitted)}{remark}"
             return results
