@@ -72,7 +72,7 @@ def main():
         for _ in range(ROUNDS):
             for route in ROUTES:
                 with on_route(route):
-                    seconds[route].append(timing.turn(calls[route][name], 0.05))
+                    seconds[route].append(timing.time_turn(calls[route][name], 0.05))
         medians = (format_seconds(sorted(times)[ROUNDS // 2]) for times in seconds.values())
         print(f"{name:34}" + "".join(f"{median:>12}" for median in medians))
 

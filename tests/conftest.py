@@ -4,9 +4,9 @@ import tempfile
 from pathlib import Path
 
 # Tests neither depend on the user's kernel cache nor fill it.
-_own_cache = None
+_temporary_cache = None
 if "BLOCKWRIGHT_CACHE_DIR" not in os.environ:
-    _own_cache = os.environ["BLOCKWRIGHT_CACHE_DIR"] = tempfile.mkdtemp(prefix="blockwright-")
+    _temporary_cache = os.environ["BLOCKWRIGHT_CACHE_DIR"] = tempfile.mkdtemp(prefix="blockwright-")
 
 # Workers share the cores, and a thread that spins would hold up the one that it waits for.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -14,8 +14,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_unconfigure():
-    if _own_cache:
-        shutil.rmtree(_own_cache, ignore_errors=True)
+    if _temporary_cache:
+        shutil.rmtree(_temporary_cache, ignore_errors=True)
 
 
 def pytest_configure():

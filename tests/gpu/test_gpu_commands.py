@@ -76,7 +76,7 @@ def test_matmul_leaves_the_vendor_only_while_ours_is_faster(command, monkeypatch
         )
         assert status == 0, err
         store.winners.cache_clear()
-        assert uses_triton_gemm(tuned.dense(a, b)) == (gain > 1)
+        assert uses_triton_gemm(tuned.dense_choice(a, b)) == (gain > 1)
     store.winners.cache_clear()
 
 

@@ -111,7 +111,7 @@ def test_dropout_draws_as_the_cpu_does(monkeypatch):
 @pytest.mark.parametrize("choice", [Choice(), Choice(tile="other")], ids=["vendor", "ours"])
 def test_dense_products(m, n, k, choice, dtype, monkeypatch):
     started, start = [], launch.start
-    monkeypatch.setattr(tuned, "dense", lambda *_: choice)
+    monkeypatch.setattr(tuned, "dense_choice", lambda *_: choice)
     monkeypatch.setattr(
         launch, "start", lambda *given, **named: started.append(1) or start(*given, **named)
     )

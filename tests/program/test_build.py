@@ -276,7 +276,7 @@ def test_one_graph_serves_any_size():
     graph = Graph((x,), (reductions.variance(g, g.slice(x, 1, start, x.shape[1] - start), 1, 1),))
     for batch, length in ((1, 2), (4, 9)):
         array = random(batch, length).numpy()
-        (result,) = interpreter.run(graph.bound({"batch": batch, "length": length}), [array])
+        (result,) = interpreter.run(graph.bind_sizes({"batch": batch, "length": length}), [array])
         expected = array[:, -3:].astype(float).var(1, ddof=1, keepdims=True)
         np.testing.assert_allclose(result, expected, rtol=1e-5)
 

@@ -136,7 +136,7 @@ def test_a_callback_may_call_the_program():
 
 
 def test_many_threads_share_a_program_and_its_budget(monkeypatch):
-    program, running, run = lookup(threads=2), [], engine.Table.run
+    program, running, run = lookup(threads=2), [], engine.StepTable.run
 
     def watched(table):
         running.append(2 - program._state.engine._spare.value)
@@ -146,7 +146,7 @@ def test_many_threads_share_a_program_and_its_budget(monkeypatch):
         x = np.arange(size * 997, dtype=np.float32)
         return np.array_equal(program([size % 4], x)["twice"], 2 * x)
 
-    monkeypatch.setattr(engine.Table, "run", watched)
+    monkeypatch.setattr(engine.StepTable, "run", watched)
     monkeypatch.setattr(engine, "PLANS_KEPT", 8)
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(request, [*range(1, 100)] * 4))

@@ -82,7 +82,7 @@ def select_device(name: str) -> tuple[torch.device, Timer]:
     """Make the device this thread's current one. Return it, and the way to time calls on it."""
     device = torch.device(name)
     if device.type != "cuda":
-        return device, timing.turn
+        return device, timing.time_turn
     torch.cuda.set_device(device)
     return device, queued_turn
 

@@ -59,7 +59,7 @@ def measure(
     rounds: int,
     seconds: float = 0.02,
     pauses: Mapping[Name, float] | None = None,
-    timer: Timer = timing.turn,
+    timer: Timer = timing.time_turn,
     reference: Call | None = None,
 ) -> dict[Name, MedianSeconds]:
     """Take `rounds` turns each, and more until every median is known to 1% or the time has doubled.

@@ -38,7 +38,7 @@ def gemm(
     Repeat --case or --shape to give several. A GPU has one case, which times products with few
     rows against the vendor's library.
     """
-    sizes = [options.gemm_shape(text, "--shape") for text in shape or ()]
+    sizes = [options.parse_gemm_shape(text, "--shape") for text in shape or ()]
     destination = BenchmarkOutput(output, as_json)
     require("torch", extra="torch", purpose="blockwright bench gemm")
     from blockwright.bench.kernels import gemm

@@ -52,8 +52,10 @@ def linear(
     is_cpu = device == "cpu"
     block = block or (["32x32", "16x1"] if is_cpu else ["64", "32", "16x1"])
     layer = layer or (["4096x4096", "768x3072", "3072x768"] if is_cpu else ["8192"])
-    blocks = [options.block(text) for text in block]
-    sizes = [(ins, outs) for ins, outs in (options.sizes(t, "--layer", "768x3072") for t in layer)]
+    blocks = [options.parse_block(text) for text in block]
+    sizes = [
+        (ins, outs) for ins, outs in (options.parse_sizes(t, "--layer", "768x3072") for t in layer)
+    ]
     destination = BenchmarkOutput(output, as_json)
     require("torch", extra="torch", purpose="blockwright bench linear")
     from blockwright.bench.kernels import linear, linear_report

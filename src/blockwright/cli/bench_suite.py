@@ -49,7 +49,7 @@ def suite(
     from blockwright.bench.report.tables import as_lines
     from blockwright.bench.suite import plan, runner
 
-    if not (seconds := options.duration(timeout, "--timeout")):
+    if not (seconds := options.parse_duration(timeout, "--timeout")):
         raise ValueError(f"--timeout must be above zero, got {timeout!r}")
     benchmarks = plan.choose_benchmarks(
         names or (), full=full, flags={"path": path and str(path), "model": model}

@@ -37,7 +37,7 @@ def compare(
         paths,
         require,
         lambda note: errors.print(f"warning: {printable(note)}", soft_wrap=True),
-        threshold=options.share(threshold, "--threshold"),
+        threshold=options.parse_share(threshold, "--threshold"),
         normalise=not raw,
         binary=binary,
     )

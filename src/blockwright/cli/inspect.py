@@ -101,7 +101,11 @@ def kernel(
             require(package, extra="gpu", purpose="inspecting a GPU kernel")
         from blockwright.bench.kernels.gpu_inspection import GpuKernelRequest, inspect_gpu_kernel
 
-        sizes = options.block(block or "64"), rows or 4096, options.gemm_shape(shape, "--shape")
+        sizes = (
+            options.parse_block(block or "64"),
+            rows or 4096,
+            options.parse_gemm_shape(shape, "--shape"),
+        )
         request = GpuKernelRequest(kind, KNOWN_GPUS[target], dtype or "bfloat16", *sizes, **details)
         inspection = inspect_gpu_kernel(request)
     else:

@@ -30,7 +30,7 @@ DEFAULT_SHAPE = "64x4096x4096:NT"
 def parse_request(kernel: str, target: str, block: str, shape: str, **rest: Any) -> "KernelRequest":
     from blockwright.cpu.catalog import KernelRequest, find_target
 
-    cpu, sides = find_target(target), options.block(block)
+    cpu, sides = find_target(target), options.parse_block(block)
     return KernelRequest(
-        kernel, cpu, block=sides, shape=options.gemm_shape(shape, "--shape"), **rest
+        kernel, cpu, block=sides, shape=options.parse_gemm_shape(shape, "--shape"), **rest
     )

@@ -75,9 +75,9 @@ def prune(
     Run the same command again to resume it. Under torchrun, the ranks share the work.
     The exit status is 1 if nothing meets --max-drop.
     """
-    share, shape = options.share(sparsity, "--sparsity"), options.block(block)
-    seconds = 0.0 if recover is None else options.duration(recover, "--recover")
-    drop = None if max_drop is None else options.share(max_drop, "--max-drop")
+    share, shape = options.parse_share(sparsity, "--sparsity"), options.parse_block(block)
+    seconds = 0.0 if recover is None else options.parse_duration(recover, "--recover")
+    drop = None if max_drop is None else options.parse_share(max_drop, "--max-drop")
     columns = Columns(tuple(text_column or ()), tuple(label_column or ()), encoding)
     if not dry_run and (data is None or output is None):
         raise ValueError("--data FILE and -o FOLDER are both needed, except with --dry-run")

@@ -111,7 +111,7 @@ def run(
         check_writable(trace, ".json")
     # Otherwise a bad BLOCKWRIGHT_ISA or BLOCKWRIGHT_DEBUG is blamed on the first record.
     target.current()
-    kernel._debug_level()
+    kernel.debug_level()
     result_file, program = scoring.ResultFile(output, coo), load(file, threads=threads)
     columns = Columns(tuple(text_column or ()), (), encoding)
     texts = list(zip(text or (), *[pair] * bool(pair), strict=True))

@@ -46,14 +46,14 @@ def tune(
     """
     from blockwright.bench.kernels import tuning
 
-    gemms = [options.gemm_shape(text, "--gemm") for text in gemm or ()]
-    linears = [options.sizes(text, "--linear", "16x768x3072") for text in linear or ()]
+    gemms = [options.parse_gemm_shape(text, "--gemm") for text in gemm or ()]
+    linears = [options.parse_sizes(text, "--linear", "16x768x3072") for text in linear or ()]
     if device == "cpu":
         cases = tuning.make_cases(
             gemms,
             linears,
-            [options.sizes(text, "--packed", "16x768x3072") for text in packed or ()],
-            block=options.block(block),
+            [options.parse_sizes(text, "--packed", "16x768x3072") for text in packed or ()],
+            block=options.parse_block(block),
             density=density,
             dtype=dtype or "float32",
             storage=storage,
@@ -66,7 +66,9 @@ def tune(
         like = gpu_options.require_gpu(device, dtype)
         from blockwright.bench.kernels import gpu_tuning
 
-        steps, count = gpu_tuning.tune(gemms, linears, options.block(block), density, like, rounds)
+        steps, count = gpu_tuning.tune(
+            gemms, linears, options.parse_block(block), density, like, rounds
+        )
         winners = with_progress(steps, count)
     if as_json:
         print_json(winners)

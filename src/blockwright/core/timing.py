@@ -34,7 +34,7 @@ def sample(
             gc.enable()
 
 
-def turn(run: Callable[[], object], seconds: float) -> float:
+def time_turn(run: Callable[[], object], seconds: float) -> float:
     """Untimed calls that warm the caches, then the median of timed calls for `seconds`."""
     samples = sample(run, seconds / 2)
     # A call this long has warmed up within itself.
@@ -59,7 +59,7 @@ def interleave(
         for name, run in contenders.items():
             if pause:
                 time.sleep(pause)
-            medians[name].append(turn(run, seconds))
+            medians[name].append(time_turn(run, seconds))
     return medians
 
 

@@ -198,7 +198,7 @@ def load_checkpoint(
         TypeError: An argument has the wrong type.
     """
     model, optimizers, ranks = unwrap_model(model), as_optimizers(optimizers), Ranks.of(group)
-    folder = ranks.first(lambda: storage.find_latest(Path(path)))
+    folder = ranks.on_first(lambda: storage.find_latest(Path(path)))
     if folder is None:
         return None
     reader = storage.CheckpointReader(folder, ranks)

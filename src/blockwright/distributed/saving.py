@@ -143,7 +143,7 @@ def save_checkpoint(
         ],
     }
     extra_bytes = storage.serialize(dict(extra or {}))
-    digests = ranks.each(hashlib.sha256(extra_bytes.numpy().data).digest())
+    digests = ranks.from_each(hashlib.sha256(extra_bytes.numpy().data).digest())
     if not ranks.rank or digests[ranks.rank] != digests[0]:
         tensors[f"extra.{ranks.rank}"] = extra_bytes
     if not ranks.rank:

@@ -91,14 +91,14 @@ def write(tensors: dict[str, Tensor], folder: Path, keep: int | None, ranks: Ran
             (old / _WRITTEN_LAST).unlink(missing_ok=True)  # so that half of one never looks whole
             shutil.rmtree(old, ignore_errors=True)
 
-    path = ranks.first(make_folder)
-    if False in (is_visible := ranks.each(path.is_dir())):
+    path = ranks.on_first(make_folder)
+    if False in (is_visible := ranks.from_each(path.is_dir())):
         raise OSError(
             f"rank {is_visible.index(False)} cannot see {path}; all ranks must share the folder"
         )
     with _translate_errors(path, "write", OSError):
         save(tensors, checkpoint_id=path, process_group=ranks.group, no_dist=ranks.group is None)
-    ranks.first(delete_old)
+    ranks.on_first(delete_old)
     return path
 
 

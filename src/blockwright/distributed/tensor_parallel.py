@@ -171,7 +171,7 @@ class SplitLinear(nn.Module):
         if not isinstance(self.local, Linear):
             return None
         features = [index.numpy() for index in self._features]
-        return splits.join_parts(self._ranks.each(self.local.layout), self._axis, features)
+        return splits.join_parts(self._ranks.from_each(self.local.layout), self._axis, features)
 
     def _resize(self, whole: Layout | None) -> None:
         """Follow the split, for a whole layer of this layout. Values are then to be loaded."""

@@ -13,7 +13,7 @@ from torch.export import Dim, ExportedProgram
 
 from blockwright.exporter.translation import RULES, operator_name
 from blockwright.interop import compat
-from blockwright.runtime.text import FIELDS
+from blockwright.runtime.text import TOKENIZER_INPUTS
 
 
 def _leaves(tree: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], Any]]:
@@ -44,7 +44,7 @@ def _argument_names(model: nn.Module, count: int) -> list[str]:
     return [*names, *(f"input_{number}" for number in range(len(names), count))][:count]
 
 
-class Flat(nn.Module):
+class FlatModel(nn.Module):
     """A model as a function from a tuple of tensors to another, with a name for each tensor.
 
     Arguments that are not tensors keep the values that they were given here.
@@ -67,9 +67,11 @@ class Flat(nn.Module):
         self._paths, self.examples = list(inputs), list(inputs.values())
         self.input_names = tuple("_".join(map(str, path)) for path in self._paths)
         self._outputs: list[str] = []
-        self.watching: Callable[[], Any] = nullcontext
+        self.call_context: Callable[[], Any] = nullcontext
         """Makes the context in which the model is called."""
-        tokens = [number for number, name in enumerate(self.input_names) if name in FIELDS]
+        tokens = [
+            number for number, name in enumerate(self.input_names) if name in TOKENIZER_INPUTS
+        ]
         are_alike = len({self.examples[number].shape for number in tokens}) == 1
         self._token_inputs = tokens if are_alike else []
 
@@ -86,7 +88,7 @@ class Flat(nn.Module):
                 compat.check_size(size == first)
         arguments = list(_replace_tensors(self._arguments, iter(tensors)).items())
         args = (argument for _, argument in arguments[: self._positional])
-        with self.watching():
+        with self.call_context():
             result = self.model(*args, **dict(arguments[self._positional :]))
         if is_dataclass(result) and not isinstance(result, Mapping):
             result = vars(result)
@@ -134,7 +136,9 @@ def _decompositions() -> Any:
     return table
 
 
-def captured(flat: Flat, tensors: Sequence[Tensor], axes: Sequence[Any]) -> ExportedProgram:
+def capture_graph(
+    flat: FlatModel, tensors: Sequence[Tensor], axes: Sequence[Any]
+) -> ExportedProgram:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

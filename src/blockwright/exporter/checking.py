@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from blockwright.core.errors import CheckFailedError
-from blockwright.exporter.capture import Flat
+from blockwright.exporter.capture import FlatModel
 from blockwright.program.definition import Definition
 from blockwright.runtime.program import Program
 
@@ -40,7 +40,7 @@ def resize_inputs(
     """Cut or repeated to these sizes, so that ids and masks stay valid."""
     resized = []
     for array, value in zip(arrays, definition.graph.inputs, strict=True):
-        if (shape := value.type.bound(sizes).dims) != array.shape:
+        if (shape := value.type.bind_sizes(sizes).dims) != array.shape:
             indices = (np.arange(new) % old for new, old in zip(shape, array.shape, strict=True))
             array = np.array(array[np.ix_(*indices)])
         resized.append(array)
@@ -49,7 +49,7 @@ def resize_inputs(
 
 class ProgramChecker:
     def __init__(
-        self, flat: Flat, definition: Definition, arrays: Arrays, tolerance: float
+        self, flat: FlatModel, definition: Definition, arrays: Arrays, tolerance: float
     ) -> None:
         self._flat, self.example, self._tolerance = flat, arrays, tolerance
         self.definition, self._program = definition, Program(definition)

@@ -11,8 +11,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from blockwright.exporter import rules  # noqa: F401 (rules fills the table)
-from blockwright.exporter.capture import Flat, captured
-from blockwright.exporter.lines import NotingLines
+from blockwright.exporter.capture import FlatModel, capture_graph
+from blockwright.exporter.lines import LineRecorder
 from blockwright.exporter.symbols import Symbols
 from blockwright.exporter.translation import Translation
 from blockwright.program.build.builder import UnsupportedError
@@ -21,7 +21,9 @@ from blockwright.program.graph import VALUE_TYPES, Graph, Value, constant
 from blockwright.program.passes import run_passes
 
 
-def _translate_program(exported: ExportedProgram, flat: Flat, axes: Sequence[Any]) -> Definition:
+def _translate_program(
+    exported: ExportedProgram, flat: FlatModel, axes: Sequence[Any]
+) -> Definition:
     signature, problems = exported.graph_signature, dict[str, None]()
     nodes = [node for node in exported.graph.nodes if node.op == "placeholder"]
     pairs = list(zip(nodes, signature.input_specs, strict=True))
@@ -46,7 +48,7 @@ def _translate_program(exported: ExportedProgram, flat: Flat, axes: Sequence[Any
             arguments.append(stored.setdefault(key, constant(tensor.numpy(force=True))))
     outputs: tuple[Value, ...] = ()
     try:
-        outputs = translation.walk(exported.graph_module, arguments)
+        outputs = translation.translate_graph(exported.graph_module, arguments)
     except UnsupportedError:
         assert problems
     for spec in signature.output_specs:
@@ -64,16 +66,18 @@ def _translate_program(exported: ExportedProgram, flat: Flat, axes: Sequence[Any
     )
 
 
-def define_program(flat: Flat, arrays: list[np.ndarray], axes: Sequence[Any]) -> Definition:
+def define_program(flat: FlatModel, arrays: list[np.ndarray], axes: Sequence[Any]) -> Definition:
     def attempt() -> Definition:
-        return _translate_program(captured(flat, list(map(torch.tensor, arrays)), axes), flat, axes)
+        return _translate_program(
+            capture_graph(flat, list(map(torch.tensor, arrays)), axes), flat, axes
+        )
 
     try:
         return attempt()
     except UnsupportedError as error:
         message = str(error)
     # Once more for the exact lines, which is slower, and which some models do not allow.
-    flat.watching = NotingLines
+    flat.call_context = LineRecorder
     try:
         with suppress(ValueError), torch.fx.traceback.preserve_node_meta():
             attempt()

@@ -15,7 +15,7 @@ from blockwright.core.errors import CheckFailedError
 from blockwright.core.files import PathLike, atomic_path
 from blockwright.cpu.common.dtypes import scalar_of
 from blockwright.exporter import batching
-from blockwright.exporter.capture import Flat
+from blockwright.exporter.capture import FlatModel
 from blockwright.exporter.checking import ProgramChecker, relative_error
 from blockwright.exporter.defining import define_program
 from blockwright.exporter.precision import Precision
@@ -92,7 +92,7 @@ def _example_as_array(tensor: Tensor, name: str) -> np.ndarray:
 
 
 def _double_single_batch(
-    flat: Flat, arrays: list[np.ndarray], axes: Sequence[Any]
+    flat: FlatModel, arrays: list[np.ndarray], axes: Sequence[Any]
 ) -> list[np.ndarray]:
     """The tracer takes a size of 1 to be fixed, so a batch of one is doubled if it can be."""
     first_dims = [dims.get(0) if isinstance(dims, Mapping) else dims and dims[0] for dims in axes]
@@ -112,7 +112,7 @@ def _double_single_batch(
 
 
 def _define_and_check(
-    flat: Flat,
+    flat: FlatModel,
     arrays: list[np.ndarray],
     axes: Sequence[Any],
     metadata: ModelMetadata,
@@ -209,7 +209,7 @@ def export_model(
     if not isinstance(tolerance, float | int) or not tolerance >= 0:
         raise ValueError(f"tolerance must be a number that is not negative, got {tolerance!r}")
     with atomic_path(path) as temporary, _inference_model(model) as ready:
-        flat = Flat(ready, (args,) if isinstance(args, Tensor) else args, kwargs or {})
+        flat = FlatModel(ready, (args,) if isinstance(args, Tensor) else args, kwargs or {})
         arrays = list(map(_example_as_array, flat.examples, flat.input_names))
         axes = flat.axes(dynamic_shapes)
         flat(*map(torch.tensor, arrays))  # so that a wrong example fails with the model's message

@@ -24,7 +24,7 @@ def _format_innermost(frames: Sequence[Sequence[Any]]) -> str:
     return f"{path}:{number}: {(source or '').strip()}"
 
 
-class NotingLines(TorchFunctionMode):
+class LineRecorder(TorchFunctionMode):
     """Notes each operator's line. The tracer's stack traces show only functions named `forward`."""
 
     def __torch_function__(

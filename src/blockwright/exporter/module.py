@@ -79,7 +79,7 @@ class ProgramModule(nn.Module):
 
     def _bind(self, shapes: Shapes) -> tuple[Graph, WeightKeys]:
         try:
-            graph = self._definition.graph.bound(self._definition.sizes_for(shapes))
+            graph = self._definition.graph.bind_sizes(self._definition.sizes_for(shapes))
         except ValueError as error:
             raise arguments.signature_error(ValueError, error, self._definition) from None
         return graph, find_weights(graph)

@@ -117,10 +117,14 @@ class Translation(GraphBuilder):
     def translate_body(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Graph:
         """A graph with an input for each argument that is computed. It holds the others itself."""
         inputs = [Value(value.type) if is_computed(value) else value for value in arguments]
-        outputs = Translation(self.symbols, self.problems, self.layer).walk(module, inputs)
+        outputs = Translation(self.symbols, self.problems, self.layer).translate_graph(
+            module, inputs
+        )
         return Graph(tuple(filter(is_computed, inputs)), outputs)
 
-    def walk(self, module: fx.GraphModule, arguments: Sequence[Any]) -> tuple[Value, ...]:
+    def translate_graph(
+        self, module: fx.GraphModule, arguments: Sequence[Any]
+    ) -> tuple[Value, ...]:
         """Translate each node of a module that is called on `arguments`, and give its outputs."""
         results: dict[fx.Node, Any] = {}
         inputs = iter(arguments)

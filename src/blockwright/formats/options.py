@@ -7,7 +7,7 @@ from blockwright.layout.geometry import as_block
 _OPS = ("NN", "NT", "TN", "TT")
 
 
-def sizes(text: str, option: str, example: str) -> tuple[int, ...]:
+def parse_sizes(text: str, option: str, example: str) -> tuple[int, ...]:
     """As many positive sizes, joined by x, as `example` has. A single size stands for all."""
     parts, count = text.strip().lower().split("x"), example.count("x") + 1
     if len(parts) not in (1, count) or not all(
@@ -17,11 +17,11 @@ def sizes(text: str, option: str, example: str) -> tuple[int, ...]:
     return tuple(map(int, parts)) * (count // len(parts))
 
 
-def block(text: str) -> tuple[int, int]:
-    return as_block(sizes(text, "--block", "16x1"))
+def parse_block(text: str) -> tuple[int, int]:
+    return as_block(parse_sizes(text, "--block", "16x1"))
 
 
-def share(text: str, option: str) -> float:
+def parse_share(text: str, option: str) -> float:
     """A fraction or a percentage, from 0 and below 1."""
     try:
         value = float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
@@ -32,7 +32,7 @@ def share(text: str, option: str) -> float:
     return value
 
 
-def duration(text: str, option: str) -> float:
+def parse_duration(text: str, option: str) -> float:
     """In seconds."""
     part = r"(\d{1,9}(?:\.\d+)?) *(h|m|s)(?:ours?|rs?|in(?:utes?|s)?|ec(?:onds?|s)?)? *"
     if not re.fullmatch(f"(?:{part})+", given := text.strip().lower()):
@@ -43,14 +43,14 @@ def duration(text: str, option: str) -> float:
     return sum(float(count) * seconds[unit] for count, unit in re.findall(part, given))
 
 
-def op(text: str) -> str:
+def parse_op(text: str) -> str:
     if text.upper() not in _OPS:
         raise ValueError(f"an op must be one of {', '.join(_OPS)}, got {text!r}")
     return text.upper()
 
 
-def gemm_shape(text: str, option: str) -> tuple[int, int, int, str]:
+def parse_gemm_shape(text: str, option: str) -> tuple[int, int, int, str]:
     """MxNxK, with an optional :OP."""
     dimensions, _, transposes = text.partition(":")
-    m, n, k = sizes(dimensions, option, "16x3072x768")
-    return m, n, k, op(transposes or "NN")
+    m, n, k = parse_sizes(dimensions, option, "16x3072x768")
+    return m, n, k, parse_op(transposes or "NN")

@@ -25,11 +25,11 @@ def dense_class(a: Tensor, b: Tensor) -> str:
     return f"gemm {_number_format(a)} {op} {size_classes(m=len(a), n=b.shape[1], k=len(b))}"
 
 
-def sparse(product: str, operand: Tensor, layout: Layout, rows: int) -> Choice:
+def sparse_choice(product: str, operand: Tensor, layout: Layout, rows: int) -> Choice:
     winners = store.winners(launch.gpu_of(operand))
     return winners.get(sparse_class(product, operand, layout, rows), RULE) if winners else RULE
 
 
-def dense(a: Tensor, b: Tensor) -> Choice:
+def dense_choice(a: Tensor, b: Tensor) -> Choice:
     winners = store.winners(launch.gpu_of(a))
     return winners.get(dense_class(a, b), RULE) if winners else RULE

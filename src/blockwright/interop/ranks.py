@@ -65,7 +65,7 @@ class Ranks:
         """Whether all have the same number, which is below 2^53."""
         return len(set(self.sums(*(fingerprint * (n == self.rank) for n in range(self.size))))) == 1
 
-    def each(self, value: Result) -> list[Result]:
+    def from_each(self, value: Result) -> list[Result]:
         """Every rank's value, in order."""
         if self.size == 1:
             return [value]
@@ -77,14 +77,14 @@ class Ranks:
         self, named: Mapping[str, Result], absent: Result
     ) -> tuple[str, int, Result, Result] | None:
         """A name, a rank that differs on it from the first, the first's value, and that rank's."""
-        first, *others = self.each(named)
+        first, *others = self.from_each(named)
         for rank, other in enumerate(others, 1):
             for name in {**first, **other}:
                 if (ours := first.get(name, absent)) != (theirs := other.get(name, absent)):
                     return name, rank, ours, theirs
         return None
 
-    def first(self, compute: Callable[[], Result]) -> Result:
+    def on_first(self, compute: Callable[[], Result]) -> Result:
         """What `compute` gives on the first rank, which alone calls it. All raise its error."""
         if self.size == 1:
             return compute()

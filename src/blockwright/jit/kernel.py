@@ -65,7 +65,7 @@ def load_seconds() -> list[float]:
 
 
 def _fetch_or_compile(kernel: Kernel, target: Target) -> int:
-    level, symbol = _debug_level(), symbol_of(kernel, target)
+    level, symbol = debug_level(), symbol_of(kernel, target)
     start = time.perf_counter()
     cache_name = cache.entry_name(symbol, repr(kernel), target)
     machine_code = cached = cache.read(cache_name)
@@ -85,7 +85,7 @@ def _fetch_or_compile(kernel: Kernel, target: Target) -> int:
     return address
 
 
-def _debug_level() -> int:
+def debug_level() -> int:
     setting = os.environ.get("BLOCKWRIGHT_DEBUG", "").strip() or "0"
     if not setting.isdecimal():
         raise ValueError(

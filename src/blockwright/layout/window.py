@@ -14,8 +14,8 @@ from blockwright.core.arguments import as_int
 from blockwright.core.integers import ceil_div
 
 Sizes = tuple[int, ...]
-MOST_TAPS = 2**16
-MOST_STEP = 2**16
+MAX_TAPS = 2**16
+MAX_STEP = 2**16
 
 
 class Window(NamedTuple):
@@ -32,7 +32,7 @@ class Window(NamedTuple):
             raise ValueError(f"a window needs 4 numbers for each of 1 to 3 axes, got {numbers}")
         return cls(
             *(
-                tuple(as_int(number, name, int(i < 3), MOST_STEP) for number in numbers[i::4])
+                tuple(as_int(number, name, int(i < 3), MAX_STEP) for number in numbers[i::4])
                 for i, name in enumerate(cls._fields)
             )
         )

@@ -13,7 +13,7 @@ from blockwright.layout import Layout
 from blockwright.layout.arrays import input_major
 from blockwright.layout.geometry import MAX_SIDE
 from blockwright.layout.groups import Groups, from_groups
-from blockwright.layout.window import MOST_STEP, MOST_TAPS, Sizes, Window
+from blockwright.layout.window import MAX_STEP, MAX_TAPS, Sizes, Window
 from blockwright.nn.dense import copy_parameter
 from blockwright.nn.layer import Device, SparseLayer, require_layout
 from blockwright.nn.stand_in import stand_in
@@ -26,7 +26,7 @@ _PADDING_MODES = "zeros", "reflect", "replicate", "circular"
 _SETTINGS = "stride", "padding", "dilation", "padding_mode"
 
 
-def per_axis(size: SizeLike, name: str, axes: int, least: int, most: int = MOST_STEP) -> Sizes:
+def per_axis(size: SizeLike, name: str, axes: int, least: int, most: int = MAX_STEP) -> Sizes:
     sizes: Any = size if isinstance(size, Sequence) else [size] * axes
     if len(sizes) != axes:
         raise ValueError(f"{name} must be an int or {axes} of them, got {size!r}")
@@ -92,8 +92,8 @@ class Convolution(SparseLayer):
         ins = as_int(in_channels, "in_channels", 1, MAX_SIDE)
         shape = as_int(out_channels, "out_channels", 1, MAX_SIDE), ins
         kernel = per_axis(kernel_size, "kernel_size", self._axes, 1)
-        if math.prod(kernel) > MOST_TAPS:
-            raise ValueError(f"kernel_size {kernel} has over {MOST_TAPS} taps")
+        if math.prod(kernel) > MAX_TAPS:
+            raise ValueError(f"kernel_size {kernel} has over {MAX_TAPS} taps")
         if not isinstance(layout, Layout):
             layout = from_groups(layout, shape)
         require_layout(layout, shape, "channels")

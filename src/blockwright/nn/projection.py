@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from blockwright.core.arguments import as_int
 from blockwright.layout.arrays import to_numpy
 from blockwright.layout.geometry import MAX_SIDE, as_indices
-from blockwright.layout.patterns.arguments import generator
+from blockwright.layout.patterns.arguments import make_generator
 
 
 class SparseProjection(nn.Module):
@@ -39,7 +39,7 @@ class SparseProjection(nn.Module):
         indices: np.ndarray
         if isinstance(chosen, int | np.integer):
             count = as_int(chosen, "chosen", 1, features)
-            indices = np.sort(generator(seed).choice(features, count, replace=False))
+            indices = np.sort(make_generator(seed).choice(features, count, replace=False))
         else:
             indices = as_indices(to_numpy(chosen, "chosen"), "chosen", features)
         if len(np.unique(indices)) < len(indices):

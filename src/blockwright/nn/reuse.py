@@ -10,7 +10,7 @@ from blockwright.interop import compat
 from blockwright.nn.linear import Linear
 from blockwright.ops.functional import linear, sampled_matmul
 from blockwright.ops.lstm import refuse_second_derivatives
-from blockwright.ops.on_cpu import on_huge_pages
+from blockwright.ops.on_cpu import advise_huge_pages
 
 
 def _concatenate(parts: Sequence[Tensor]) -> Tensor:
@@ -18,7 +18,7 @@ def _concatenate(parts: Sequence[Tensor]) -> Tensor:
     out = parts[0].new_empty(sum(map(len, parts)), parts[0].shape[1])
     if type(out) is not Tensor or not out.is_cpu or compat.may_be_transformed():
         return torch.cat(list(parts))
-    return torch.cat(list(parts), out=on_huge_pages(out))
+    return torch.cat(list(parts), out=advise_huge_pages(out))
 
 
 class _BatchedGradient(torch.autograd.Function):

@@ -35,7 +35,7 @@ class _TorchBackend:
         return on_cpu.address(array, on_cpu.storage_span(array))
 
     def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
-        return on_cpu.on_huge_pages(like.new_empty(shape))
+        return on_cpu.advise_huge_pages(like.new_empty(shape))
 
     def machine(self) -> Machine:
         return machine.current()

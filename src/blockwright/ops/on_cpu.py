@@ -59,7 +59,7 @@ def detach_checked(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_neg()
 
 
-def on_huge_pages(result: Tensor) -> Tensor:
+def advise_huge_pages(result: Tensor) -> Tensor:
     if result.nbytes >= LARGE_RESULT:
         prefer_huge_pages(result.data_ptr(), result.nbytes)
     return result
@@ -154,7 +154,7 @@ def transposed_linear(dy: Tensor, values: Tensor, layout: Layout, gate: Tensor |
 def sampled_matmul(a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None) -> Tensor:
     prepared = _find_or_prepare(prepare_sampled, layout, a, b, gate)
     addresses, _copies = _locate_operands(prepared, a, b, gate)
-    values = empty_values(a, *prepared.result_shape, dtype=real_type(a.dtype))
+    values = empty_values(a, *prepared.result_shape, dtype=accumulator_dtype(a.dtype))
     if prepared.is_large:
         prefer_huge_pages(values.data_ptr(), values.nbytes)
     if a.shape[1] == 0:
@@ -201,7 +201,7 @@ def prepare_linear(
     conversions = (
         convert_x,
         convert_values,
-        _as_vector(gate, real_type(x.dtype)),
+        _as_vector(gate, accumulator_dtype(x.dtype)),
         _as_vector(bias, x.dtype),
     )
     launch = tuned.forward(call, activation, machine.current())
@@ -217,7 +217,7 @@ def prepare_transposed(
     (stride, convert_dy), (row_major, convert_values) = _as_rows(dy), _as_blocks(values)
     rows, ins = math.prod(dy.shape[:-1]), layout.shape[1]
     call = SparseCall(layout, dtype, rows, ins, stride, gate is not None, row_major)
-    conversions = convert_dy, convert_values, _as_vector(gate, real_type(dy.dtype)), None
+    conversions = convert_dy, convert_values, _as_vector(gate, accumulator_dtype(dy.dtype)), None
     launch = tuned.input_grad(call, machine.current())
     return _describe_product(launch, (*dy.shape[:-1], ins), conversions, (dy, values, gate))
 
@@ -231,7 +231,7 @@ def prepare_sampled(
         _as_factor(b),
     )
     call = SparseCall(layout, dtype, a.shape[1], b_stride, a_stride, gate is not None)
-    conversions = convert_a, convert_b, _as_vector(gate, real_type(a.dtype)), None
+    conversions = convert_a, convert_b, _as_vector(gate, accumulator_dtype(a.dtype)), None
     launch = tuned.sampled(
         call, machine.current(), inputs_transposed=b_transposed, outputs_transposed=a_transposed
     )
@@ -263,7 +263,7 @@ def storage_span(tensor: Tensor | None) -> int:
     return elements
 
 
-def real_type(dtype: torch.dtype) -> torch.dtype:
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which sums of `dtype` are accumulated."""
     return dtype if dtype is torch.float64 else torch.float32
 

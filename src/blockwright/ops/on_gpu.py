@@ -12,7 +12,7 @@ from blockwright.gpu.dense.tiles import MAX_GEMM_ROWS, uses_triton_gemm
 from blockwright.gpu.sparse import forward, sampled
 from blockwright.layout import Layout
 from blockwright.ops import checks
-from blockwright.ops.on_cpu import detach_checked, real_type
+from blockwright.ops.on_cpu import accumulator_dtype, detach_checked
 
 
 def _as_vector(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -37,10 +37,10 @@ def linear(
     checks.check_product(x, values, bias, gate, *sizes, transposed=transposed)
     check_activation(activation)
     rows = _as_rows(x)
-    choice = tuned.sparse("input_grad" if transposed else "forward", x, layout, len(rows))
-    bias, gate = _as_vector(bias, x.dtype), _as_vector(gate, real_type(x.dtype))
+    choice = tuned.sparse_choice("input_grad" if transposed else "forward", x, layout, len(rows))
+    bias, gate = _as_vector(bias, x.dtype), _as_vector(gate, accumulator_dtype(x.dtype))
     y = x.new_empty(*x.shape[:-1], layout.shape[transposed])
-    forward.product(
+    forward.launch_forward(
         rows,
         detach_checked(values),
         y,
@@ -60,9 +60,13 @@ def transposed_linear(dy: Tensor, values: Tensor, layout: Layout, gate: Tensor |
 
 def sampled_matmul(a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None) -> Tensor:
     checks.check_sampled(a, b, gate, shape=layout.shape, nnz=layout.nnz)
-    choice = tuned.sparse("sampled", a, layout, a.shape[1])
-    return sampled.product(
-        detach_checked(a), detach_checked(b), layout, _as_vector(gate, real_type(a.dtype)), choice
+    choice = tuned.sparse_choice("sampled", a, layout, a.shape[1])
+    return sampled.launch_sampled(
+        detach_checked(a),
+        detach_checked(b),
+        layout,
+        _as_vector(gate, accumulator_dtype(a.dtype)),
+        choice,
     )
 
 
@@ -71,8 +75,8 @@ def matmul(a: Tensor, b: Tensor, alpha: float) -> Tensor | None:
     if b.dim() != 2 or a.dtype is torch.float64 or math.prod(a.shape[:-1]) > MAX_GEMM_ROWS:
         return None
     rows = _as_rows(a)
-    if not uses_triton_gemm(choice := tuned.dense(rows, b)):
+    if not uses_triton_gemm(choice := tuned.dense_choice(rows, b)):
         return None
     result = a.new_empty(*a.shape[:-1], b.shape[1])
-    gemm.product(rows, detach_checked(b), result, alpha, choice)
+    gemm.launch_gemm(rows, detach_checked(b), result, alpha, choice)
     return result

@@ -12,7 +12,7 @@ from blockwright.nn import blocks
 from blockwright.nn.hooks import tracking
 from blockwright.nn.matrix import SparseMatrix
 from blockwright.nn.relayout import MATRIX_STATE
-from blockwright.ops.on_cpu import real_type
+from blockwright.ops.on_cpu import accumulator_dtype
 from blockwright.optim.base import BlockOptimizer, Closure, ParamGroup, run_closure
 
 
@@ -121,7 +121,7 @@ class Adafactor(BlockOptimizer):
         loss, layers = run_closure(closure), tracking.layers_by_values()
         for group, values, grad in self._with_gradients():
             if values.numel():
-                grad = shards.gather_whole(grad).to(real_type(values.dtype))
+                grad = shards.gather_whole(grad).to(accumulator_dtype(values.dtype))
                 update, count = self._compute_update(group, values, grad, layers.get(values))
                 rms = (update.square().sum() / count).sqrt()
                 rate = group["lr"] / (rms / group["clip"]).clamp_min(1)

@@ -15,7 +15,7 @@ from blockwright.interop import shards
 from blockwright.interop.compat import PLAIN_TYPES
 from blockwright.ops import machine
 from blockwright.ops.checks import SCALARS
-from blockwright.ops.on_cpu import address, real_type
+from blockwright.ops.on_cpu import accumulator_dtype, address
 from blockwright.optim.base import BlockOptimizer, Closure, ParamGroup, PerBlock, run_closure
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
@@ -121,18 +121,20 @@ class AdamW(BlockOptimizer):
 
     def _scales(self, gates: PerBlock, rates: PerBlock) -> dict[Tensor, Tensor]:
         scales = {
-            values: factors.to(real_type(values.dtype))
+            values: factors.to(accumulator_dtype(values.dtype))
             for values, factors in self._by_parameter(rates, "rates").items()
         }
         for values, gate in self._by_parameter(gates, "gates").items():
-            factors = scales.get(values, torch.ones_like(gate, dtype=real_type(values.dtype)))
+            factors = scales.get(
+                values, torch.ones_like(gate, dtype=accumulator_dtype(values.dtype))
+            )
             scales[values] = factors.masked_fill(gate == 0, math.nan)
         return scales
 
     def _state_of(self, group: ParamGroup, values: Tensor) -> dict[str, Any]:
         """The parameter's state, with moments in its strides and on its device."""
         state: dict[str, Any] = self.state[values]
-        dtype = torch.bfloat16 if group.get("narrow_moments") else real_type(values.dtype)
+        dtype = torch.bfloat16 if group.get("narrow_moments") else accumulator_dtype(values.dtype)
         if not state:
             state.update({name: torch.zeros_like(values, dtype=dtype) for name in _MOMENTS}, step=0)
         expected = values.shape, values.stride(), values.device, dtype
@@ -192,7 +194,7 @@ def _step_fused(settings: StepSettings[float], step: int, batch: list[Operands])
 
 
 def _step_composed(settings: StepSettings[float], step: int, operands: Operands) -> None:
-    real, scales = real_type(operands[0].dtype), operands[4]
+    real, scales = accumulator_dtype(operands[0].dtype), operands[4]
     values, grad, mean, square = (t.to(real) for t in operands[:4])
     square = square * settings.beta2 + grad * grad * settings.rest2
     root, scale = square.sqrt(), 1 if scales is None else scales

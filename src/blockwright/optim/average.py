@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from blockwright.core.arguments import as_share
 from blockwright.interop import shards
 from blockwright.nn.hooks import tracking
-from blockwright.ops.on_cpu import real_type
+from blockwright.ops.on_cpu import accumulator_dtype
 from blockwright.optim.base import BlockOptimizer, Closure, ParamGroup, PerBlock, run_closure
 
 
@@ -39,7 +39,7 @@ class MovingAverage(BlockOptimizer):
         layers = tracking.layers_by_values()
         for parameter in self.param_groups[-1]["params"]:
             self.state[parameter]["average"] = parameter.detach().to(
-                real_type(parameter.dtype), copy=True
+                accumulator_dtype(parameter.dtype), copy=True
             )
             if parameter in layers:
                 tracking.stamp(self.state[parameter], layers[parameter].layout)

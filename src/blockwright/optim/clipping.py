@@ -9,12 +9,14 @@ from torch.optim import Optimizer
 from blockwright.interop import shards
 from blockwright.interop.ranks import ALONE, Ranks
 from blockwright.nn.hooks import replicas
-from blockwright.ops.on_cpu import real_type
+from blockwright.ops.on_cpu import accumulator_dtype
 
 
 def _local_norm(grads: list[torch.Tensor], *, wide: bool) -> float:
     norms = [
-        torch.linalg.vector_norm(grad, dtype=torch.float64 if wide else real_type(grad.dtype))
+        torch.linalg.vector_norm(
+            grad, dtype=torch.float64 if wide else accumulator_dtype(grad.dtype)
+        )
         for grad in (grad.coalesce().values() if grad.is_sparse else grad for grad in grads)
     ]
     together = [shards.gather_whole(norm).to(norms[0].device) for norm in norms]
@@ -22,7 +24,7 @@ def _local_norm(grads: list[torch.Tensor], *, wide: bool) -> float:
 
 
 def _global_norm(parts: dict[Ranks, list[torch.Tensor]], *, wide: bool) -> float:
-    norms = (ranks.each(_local_norm(grads, wide=wide)) for ranks, grads in parts.items())
+    norms = (ranks.from_each(_local_norm(grads, wide=wide)) for ranks, grads in parts.items())
     return math.hypot(*(norm for by_rank in norms for norm in by_rank))
 
 

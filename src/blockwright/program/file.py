@@ -13,7 +13,7 @@ from blockwright.core.files import PathLike
 from blockwright.formats import mapped
 from blockwright.program.definition import Definition
 from blockwright.program.parsing import assemble
-from blockwright.program.printing import as_text
+from blockwright.program.printing import print_program
 
 FORMAT = "blockwright-program"
 FORMAT_VERSION = 1
@@ -29,7 +29,7 @@ def _digest(text: str, crcs: str, tensors: Mapping[str, np.ndarray]) -> str:
 
 
 def write(definition: Definition, path: PathLike) -> None:
-    text, tensors = as_text(definition)
+    text, tensors = print_program(definition)
     crcs = json.dumps({name: _crc(tensor) for name, tensor in tensors.items()})
     metadata = {
         "format": FORMAT,

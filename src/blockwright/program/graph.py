@@ -80,7 +80,7 @@ class Type:
     def with_shape(self, shape: Sequence[Any]) -> Type:
         return Type(self.dtype, tuple(shape))
 
-    def bound(self, sizes: Mapping[str, int]) -> Type:
+    def bind_sizes(self, sizes: Mapping[str, int]) -> Type:
         return self.with_shape([evaluate(size, sizes) for size in self.shape])
 
 
@@ -149,12 +149,12 @@ class Operator:
     def bodies(self) -> dict[str, Graph]:
         return {name: body for name, body in self.attributes.items() if isinstance(body, Graph)}
 
-    def bound(self, sizes: Mapping[str, int]) -> Operator:
+    def bind_sizes(self, sizes: Mapping[str, int]) -> Operator:
         def bind(attribute: Any) -> Any:
             if isinstance(attribute, tuple):
                 return tuple(map(bind, attribute))
             if isinstance(attribute, Graph):
-                return attribute.bound(sizes)
+                return attribute.bind_sizes(sizes)
             return evaluate(attribute, sizes) if isinstance(attribute, Expression) else attribute
 
         return replace(self, **{name: bind(value) for name, value in self.attributes.items()})
@@ -242,11 +242,11 @@ class Graph:
             live.update(zip(node.outputs, results, strict=True))
         return tuple(map(consume, self.outputs))
 
-    def bound(self, sizes: Mapping[str, int]) -> Graph:
+    def bind_sizes(self, sizes: Mapping[str, int]) -> Graph:
         """The graph for these sizes, with every shape rule applied again."""
-        inputs = tuple(Value(value.type.bound(sizes)) for value in self.inputs)
+        inputs = tuple(Value(value.type.bind_sizes(sizes)) for value in self.inputs)
 
         def bind_node(node: Node, operands: list[Any]) -> tuple[Value, ...]:
-            return Node(node.op.bound(sizes), operands, node.layer).outputs
+            return Node(node.op.bind_sizes(sizes), operands, node.layer).outputs
 
         return Graph(inputs, self.evaluate(inputs, bind_node))

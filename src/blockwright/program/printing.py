@@ -82,7 +82,7 @@ class _Printer:
         self.lines.append(f"{indent}  return {', '.join(map(self._value, graph.outputs))}")
 
 
-def as_text(definition: Definition) -> tuple[str, dict[str, np.ndarray]]:
+def print_program(definition: Definition) -> tuple[str, dict[str, np.ndarray]]:
     printer = _Printer()
     lines = printer.lines
     for name, (low, high) in definition.ranges.items():

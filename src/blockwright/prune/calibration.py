@@ -105,7 +105,7 @@ def _run_batches(
 
 
 def check_not_empty(batches: int, ranks: Ranks) -> None:
-    if 0 in (counts := ranks.each(batches)):
+    if 0 in (counts := ranks.from_each(batches)):
         on_rank = f" on rank {counts.index(0)}" * (ranks.size > 1)
         raise ValueError(f"calibration gave no batches{on_rank}; at least one is needed")
 

@@ -127,7 +127,7 @@ class HardConcreteGates(nn.Module):
         with torch.no_grad():
             gates = [self._gate(index, random=False) for index in range(len(self._hooks))]
             for layer, gate, hook in zip(self._layers, gates, self._hooks, strict=False):
-                gate = replicas.ranks_of(layer).first(shards.gather_whole(gate).clone)
+                gate = replicas.ranks_of(layer).on_first(shards.gather_whole(gate).clone)
                 kept = gate > 0
                 kept[:1] |= ~kept.any()  # as zeros, since some optimisers fail on an empty tensor
                 keep_blocks(layer, kept, optimizers)

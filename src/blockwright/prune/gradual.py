@@ -294,7 +294,7 @@ class GradualPruner:
             kept = torch.empty(len(ranks), dtype=torch.bool)
             kept[order] = sizes[order].cumsum(0) - sizes[order] / 2 <= density * total
             # Different machines may round differently, so one rank decides.
-            kept = replicas.ranks_of(layers[0].layer).first((kept | (ranks == torch.inf)).clone)
+            kept = replicas.ranks_of(layers[0].layer).on_first((kept | (ranks == torch.inf)).clone)
             by_layer = kept.split([t.layout.nnz for t in layers])
             for tracked, is_kept in zip(layers, by_layer, strict=True):
                 tracked.set_alive(tracked.alive & is_kept.to(tracked.alive.device))

@@ -153,7 +153,7 @@ def prune_once(
         pruned: dict[str, SparseLayer] = {}
         if calibration is None or method == "magnitude":
             for name, layer in chosen.items():
-                pruned[name] = ranks.first(partial(_prune_by_magnitude, name, layer, target))
+                pruned[name] = ranks.on_first(partial(_prune_by_magnitude, name, layer, target))
         elif method == "least_squares":
             pruned |= _prune_by_least_squares(model, chosen, target, calibration, ranks)
         else:
@@ -249,7 +249,7 @@ def _prune_by_least_squares(
     pruned: dict[str, SparseLayer] = {}
     for name, inputs in collect_statistics(model, layers, batches, ranks):
         if inputs.rows or inputs.non_finite_rows:
-            pruned[name] = ranks.first(partial(_prune_layer, name, layers[name], target, inputs))
+            pruned[name] = ranks.on_first(partial(_prune_layer, name, layers[name], target, inputs))
         del inputs  # before the next layers' statistics are gathered
     return pruned
 

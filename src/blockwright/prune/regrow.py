@@ -142,7 +142,7 @@ class Regrower:
                 rng = np.random.default_rng([self._seed, now, number])
                 layout = self._move_blocks(layer, share, rng)
                 # Different machines may round differently, so one rank decides.
-                layout = replicas.ranks_of(layer).first(lambda chosen=layout: chosen)  # type: ignore[misc]
+                layout = replicas.ranks_of(layer).on_first(lambda chosen=layout: chosen)  # type: ignore[misc]
                 set_layout(layer, layout, optimizers=optimizers)
         self._set_step(now)
 

@@ -116,7 +116,7 @@ class _SecondOrderPruner:
         return outputs, inputs
 
     def reorder(self, editor: ModelEditor) -> None:
-        layers, (outputs, inputs) = self.layers, self.ranks.first(self._choose_orders)
+        layers, (outputs, inputs) = self.layers, self.ranks.on_first(self._choose_orders)
         for name in {*outputs, *inputs}:
             permuted = reordering.reorder_layer(layers[name], outputs.get(name), inputs.get(name))
             layers[name] = editor.replace(layers[name], permuted)
@@ -212,7 +212,7 @@ class _SecondOrderPruner:
         needs_costs = self.target.sparsity and not self.target.uniform and len(grids) > 1
         costs = self.monitor.remember("costs", self._sample_costs) if needs_costs else {}
         blocks = {name: rows * cols for name, (rows, cols) in grids.items()}
-        return self.ranks.first(lambda: allocate_blocks(blocks, costs, self.target.sparsity))
+        return self.ranks.on_first(lambda: allocate_blocks(blocks, costs, self.target.sparsity))
 
     def prune(self, kept: Mapping[str, int]) -> dict[str, Linear]:
         dense = CalibrationRunner(self.model, self.batches)
@@ -223,7 +223,7 @@ class _SecondOrderPruner:
             results = {}
             for name, problem in self._build_problems(stage, sparse, dense if pruned else None):
                 layer, layout = self.layers[name], self._choose_layout(name, problem, kept[name])
-                fitted = self.ranks.first(partial(refit_layer, name, layer, problem, layout))
+                fitted = self.ranks.on_first(partial(refit_layer, name, layer, problem, layout))
                 remark = "" if name in self.sensitivity.outputs else "; no gradient reaches it"
                 results[name] = fitted.state_dict(), f"{note_of(fitted)}{remark}"
             return results

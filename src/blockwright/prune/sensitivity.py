@@ -171,7 +171,7 @@ def measure_sensitivity(
                 raise
         else:
             break
-    merged, *others = ranks.each(meter.sensitivity)
+    merged, *others = ranks.from_each(meter.sensitivity)
     for other in others:
         merged.merge(other)
     with_gradient = {name for name, total in merged.outputs.items() if 0 < total.sum() < torch.inf}

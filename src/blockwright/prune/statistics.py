@@ -72,7 +72,10 @@ class InputStatistics:
         """Become the statistics of all these ranks' rows."""
         if ranks.size == 1:
             return
-        local_weight, widths = self._weight, ranks.each(self._residual and len(self._residual[0]))
+        local_weight, widths = (
+            self._weight,
+            ranks.from_each(self._residual and len(self._residual[0])),
+        )
         rows, non_finite, self._weight, self._squared_weights = ranks.sums(
             self.rows, self.non_finite_rows, local_weight, self._squared_weights
         )

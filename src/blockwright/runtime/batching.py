@@ -68,7 +68,7 @@ class BatchMapper:
             sizes = self._definition.sizes_for(shapes)
         except ValueError as error:
             raise arguments.signature_error(ValueError, error, self._definition) from None
-        return [value.type.bound(sizes) for value in self._definition.graph.outputs]
+        return [value.type.bind_sizes(sizes) for value in self._definition.graph.outputs]
 
     def _order_inputs(self, item: Any) -> list[Any]:
         definition = self._definition

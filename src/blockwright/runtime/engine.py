@@ -14,7 +14,7 @@ from blockwright.core.errors import LayerError
 from blockwright.cpu.common.backend import this_machine
 from blockwright.jit.scratch import Scratch
 from blockwright.program.definition import Definition
-from blockwright.runtime.plan import Plan, Table, Timed
+from blockwright.runtime.plan import Plan, StepTable, Timed
 
 PLANS_KEPT = 256
 
@@ -41,7 +41,7 @@ class Cancellation:
                 stop()
 
 
-class Outcome(NamedTuple):
+class RequestResults(NamedTuple):
     results: Results
     timings: list[Timed]
 
@@ -51,7 +51,7 @@ class _Workspace:
 
     def __init__(self) -> None:
         self.memory: Scratch | None = None
-        self.tables: weakref.WeakKeyDictionary[Plan, Table] = weakref.WeakKeyDictionary()
+        self.tables: weakref.WeakKeyDictionary[Plan, StepTable] = weakref.WeakKeyDictionary()
 
 
 class Engine:
@@ -76,7 +76,7 @@ class Engine:
                 self._plans.move_to_end(key)
                 return plan
         # Not under the lock: compiling takes a while, and other requests need not wait for it.
-        graph = definition.graph.bound(definition.sizes_for(shapes))
+        graph = definition.graph.bind_sizes(definition.sizes_for(shapes))
         plan = Plan(graph, this_machine(self.threads))
         with self._planning:
             self._plans[key] = plan
@@ -84,7 +84,7 @@ class Engine:
                 self._plans.popitem(last=False)
         return plan
 
-    def _table_for(self, workspace: _Workspace, plan: Plan) -> Table:
+    def _table_for(self, workspace: _Workspace, plan: Plan) -> StepTable:
         if workspace.memory is None or workspace.memory.size < plan.workspace_bytes:
             workspace.tables.clear()
             workspace.memory = None  # freed before the next is taken
@@ -92,7 +92,7 @@ class Engine:
         table = workspace.tables.get(plan)
         if table is None:
             spare = ctypes.addressof(self._spare)
-            table = workspace.tables[plan] = Table(
+            table = workspace.tables[plan] = StepTable(
                 weakref.proxy(plan), workspace.memory.address, spare
             )
         return table
@@ -105,7 +105,7 @@ class Engine:
         *,
         scalars: Mapping[str, float] | None = None,
         timed: bool = False,
-    ) -> Outcome:
+    ) -> RequestResults:
         """`inputs` are contiguous, and have the types that the plan was made for.
 
         `scalars` gives each `RuntimeScalar` in the plan its value, by name.
@@ -131,7 +131,7 @@ class Engine:
                     raise CancelledError
             failures = table.failures()
             results = [failures.get(number, array) for number, array in enumerate(outputs)]
-            return Outcome(results, table.timings() if timed else [])
+            return RequestResults(results, table.timings() if timed else [])
         finally:
             with self._workspace_freed:
                 self._idle.append(workspace)

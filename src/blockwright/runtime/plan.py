@@ -188,7 +188,7 @@ class Plan:
         self.template[_REQUEST.run_stream] = self._entry_point
 
 
-class Table:
+class StepTable:
     """A plan's table at its final addresses, for one workspace and so one request at a time."""
 
     def __init__(self, plan: Plan, workspace: int, spare_threads: int) -> None:

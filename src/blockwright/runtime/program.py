@@ -23,7 +23,7 @@ from blockwright.program.graph import Type
 from blockwright.program.operators import While
 from blockwright.runtime import arguments, batching, futures, text
 from blockwright.runtime.counters import Counters, RequestCounter
-from blockwright.runtime.engine import Cancellation, Engine, Outcome
+from blockwright.runtime.engine import Cancellation, Engine, RequestResults
 from blockwright.runtime.futures import ProgramFuture
 from blockwright.runtime.profile import Profile
 
@@ -117,7 +117,7 @@ class Program:
         cancellation: Cancellation | None = None,
         *,
         timed: bool = False,
-    ) -> Outcome:
+    ) -> RequestResults:
         arrays, engine = arguments.as_arrays(definition, given), self._state.engine
         try:
             plan = engine.plan(definition, tuple(array.shape for array in arrays))
@@ -361,7 +361,9 @@ class Program:
         definition = self._definition
         arrays = arguments.as_arrays(definition, self._order_inputs(given, named))
         try:
-            graph = definition.graph.bound(definition.sizes_for([array.shape for array in arrays]))
+            graph = definition.graph.bind_sizes(
+                definition.sizes_for([array.shape for array in arrays])
+            )
         except ValueError as error:
             raise arguments.signature_error(ValueError, error, definition) from None
         outputs = self._name_outputs(interpreter.run(graph, arrays, observe))
@@ -373,7 +375,7 @@ class Program:
         Returns:
             The text, and a dict of the tensors that it names.
         """
-        return printing.as_text(self._definition)
+        return printing.print_program(self._definition)
 
     def save(self, path: PathLike) -> None:
         """Write the program as a `.bwx` file.

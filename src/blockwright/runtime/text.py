@@ -9,7 +9,11 @@ from blockwright.core.errors import FormatError, MissingExtraError
 from blockwright.core.extras import require
 from blockwright.program.definition import Definition
 
-FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+TOKENIZER_INPUTS = {
+    "input_ids": "ids",
+    "attention_mask": "attention_mask",
+    "token_type_ids": "type_ids",
+}
 """The inputs that a tokenizer gives, with its names for them."""
 
 
@@ -29,7 +33,7 @@ class Tokenizer:
     """It cuts a text at the length limit that was stored with it."""
 
     def __init__(self, definition: Definition) -> None:
-        if definition.tokenizer is None or not set(definition.input_names) <= set(FIELDS):
+        if definition.tokenizer is None or not set(definition.input_names) <= set(TOKENIZER_INPUTS):
             raise TypeError(
                 f"this program has no tokenizer, so it takes no text, but {definition.signature}"
             )
@@ -55,7 +59,8 @@ class Tokenizer:
         if not encoding.ids:
             raise ValueError(f"the text {parts[0][:40]!r} makes no tokens")
         return [
-            np.array(getattr(encoding, FIELDS[name]), np.int64) for name in names or self._names
+            np.array(getattr(encoding, TOKENIZER_INPUTS[name]), np.int64)
+            for name in names or self._names
         ]
 
     def encode_batch(self, *given: Any) -> list[np.ndarray]:

@@ -15,7 +15,7 @@ from blockwright.exporter.exporting import ExportReport, ModelMetadata, export_m
 from blockwright.exporter.precision import Precision
 from blockwright.nn.hf.loading import ModelLoader, architecture_of, find_task, label_names
 from blockwright.program.definition import Notes
-from blockwright.runtime.text import FIELDS
+from blockwright.runtime.text import TOKENIZER_INPUTS
 from blockwright.tasks import EMBEDDING, OTHER, Task
 from blockwright.workflows.sentences import SentenceEncoder, SentenceSetup, read_sentence_setup
 from blockwright.workflows.text_model import encode_texts, find_length_limit
@@ -56,7 +56,7 @@ def export_text_model(
     limit = max_length or min(most, setup.max_length or most)
     encoded = encode_texts(tokenizer, _EXAMPLES, limit)
     accepted = inspect.signature(module.forward).parameters
-    inputs = {key: encoded[key] for key in FIELDS if key in encoded and key in accepted}
+    inputs = {key: encoded[key] for key in TOKENIZER_INPUTS if key in encoded and key in accepted}
     metadata = ModelMetadata(
         _make_notes(
             Path(name).resolve().name if Path(name).is_dir() else name, task, module.config

@@ -118,10 +118,10 @@ class SharedCheckpoints:
 
     def load(self, name: str) -> Any:
         file = self._file(name, "pt")
-        return self.ranks.first(lambda: _read_checkpoint(file) if file.exists() else None)
+        return self.ranks.on_first(lambda: _read_checkpoint(file) if file.exists() else None)
 
     def store(self, name: str, data: Any) -> None:
-        self.ranks.first(lambda: _write_checkpoint(self._file(name, "pt"), data))
+        self.ranks.on_first(lambda: _write_checkpoint(self._file(name, "pt"), data))
 
     def remember(self, name: str, compute: Callable[[], Any]) -> Any:
         if (data := self.load(name)) is None:
@@ -130,7 +130,7 @@ class SharedCheckpoints:
 
     def load_model(self, name: str) -> nn.Module | None:
         file = self._file(name, "safetensors")
-        return self.ranks.first(lambda: saving.load(file) if file.exists() else None)
+        return self.ranks.on_first(lambda: saving.load(file) if file.exists() else None)
 
     def store_model(self, name: str, module: nn.Module) -> None:
-        self.ranks.first(lambda: saving.save(module, self._file(name, "safetensors")))
+        self.ranks.on_first(lambda: saving.save(module, self._file(name, "safetensors")))

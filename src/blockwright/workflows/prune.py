@@ -97,7 +97,7 @@ def run_prune(settings: PruneSettings, output: Path, progress: Progress) -> dict
 
 def _check_same_job(identity: dict[str, Any], ranks: Ranks) -> None:
     """A model's folder may have been copied to each machine, so its weights are compared later."""
-    first, *others = ranks.each(identity)
+    first, *others = ranks.from_each(identity)
     for rank, other in enumerate(others, 1):
         if changed := [key for key in first if key != "model" and first[key] != other[key]]:
             raise ValueError(f"rank {rank} has another {' and '.join(changed)} than rank 0")
@@ -112,9 +112,9 @@ def _prune_on_ranks(
     evaluation = TextFile(settings.eval, columns, may_differ=True) if settings.eval else None
     identity = _identify_job(settings, data, evaluation)
     _check_same_job(identity, ranks)
-    folder = ranks.first(lambda: OutputFolder(output, identity))
+    folder = ranks.on_first(lambda: OutputFolder(output, identity))
     if folder.result is not None:
-        ranks.first(folder.clear_checkpoints)
+        ranks.on_first(folder.clear_checkpoints)
         return None if ranks.rank else folder.result
 
     progress(f"Loading {settings.model}", 0)
@@ -132,7 +132,7 @@ def _prune_on_ranks(
     progress(f"Loading {settings.model}", 1)
 
     with ExitStack() as stack:
-        ranks.first(lambda: stack.enter_context(folder.lock()))
+        ranks.on_first(lambda: stack.enter_context(folder.lock()))
         checkpoints = SharedCheckpoints(output, ranks)
         job = _PruningJob(settings, model, training, held_out, checkpoints, device, progress)
         sparse, recovery = job.prune()
@@ -185,7 +185,7 @@ class _PruningJob:
         """With --max-drop, a model that is acceptable is stored as the best so far."""
         if self.settings.max_drop is None:
             return True
-        drop = self.checkpoints.ranks.first(lambda: self.evaluator.score(module)[0].drop)
+        drop = self.checkpoints.ranks.on_first(lambda: self.evaluator.score(module)[0].drop)
         if drop > self.settings.max_drop + 1e-9:
             return False
         self.checkpoints.store_model("best", module)

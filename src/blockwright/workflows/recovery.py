@@ -167,7 +167,7 @@ class Recovery:
                     break
                 self._optimizer.zero_grad()
                 self._step(batch, teach(batch), teacher.task.distillation)
-                self.elapsed = self._ranks.first(lambda: time.monotonic() - began)
+                self.elapsed = self._ranks.on_first(lambda: time.monotonic() - began)
                 on_progress(min(self.elapsed / self._seconds, 1))
                 if self.elapsed >= self._seconds:
                     # With very little time, the ramp may not have ended yet.

@@ -139,7 +139,9 @@ def draw_gemm_operands(shape: GemmShape, like: Tensor) -> tuple[Tensor, Tensor]:
 
 def triton_matmul(a: Tensor, b: Tensor, choice: Choice | None = None) -> Tensor:
     """Our kernel, whether or not `bw.matmul` has been tuned to use it."""
-    gemm.product(a, b, out := a.new_empty(len(a), b.shape[1]), 1, choice or tuned.dense(a, b))
+    gemm.launch_gemm(
+        a, b, out := a.new_empty(len(a), b.shape[1]), 1, choice or tuned.dense_choice(a, b)
+    )
     return out
 
 

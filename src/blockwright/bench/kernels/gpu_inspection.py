@@ -18,7 +18,7 @@ from blockwright.layout import masks, patterns
 from blockwright.layout.geometry import Pair
 from blockwright.ops import on_gpu
 from blockwright.ops.attention import on_gpu as attention
-from blockwright.ops.attention.on_cpu import Options
+from blockwright.ops.attention.on_cpu import AttentionOptions
 from blockwright.tuning.choice import RULE
 from blockwright.tuning.gpu_info import GpuInfo
 
@@ -57,7 +57,7 @@ class GpuKernelRequest:
         new = self._new_tensor
         if self.kernel == "gemm":
             a, b = GemmShape(*self.shape).make_operands(new)
-            gemm.product(a, b, new(*self.shape[:2]), 1.0, RULE)
+            gemm.launch_gemm(a, b, new(*self.shape[:2]), 1.0, RULE)
         elif self.kernel in KINDS[:3]:
             outs, ins = (round_up(1024, 16 * side) for side in self.block)
             layout = patterns.random((outs, ins), self.block, 0.25, seed=0)
@@ -73,7 +73,7 @@ class GpuKernelRequest:
         else:
             q = new(2, 8, self.rows, self.head_dim)
             keys = new(2, 8, max(self.rows, 4096), self.head_dim)
-            options = Options(None, None, None, None, None, 0.0, 0, 0)
+            options = AttentionOptions(None, None, None, None, None, 0.0, 0, 0)
             arguments = q, keys, keys, masks.causal(keys.shape[2]), options
             if self.kernel == "attention":
                 attention.forward(*arguments)

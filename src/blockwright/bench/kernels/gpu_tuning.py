@@ -58,7 +58,7 @@ def _sparse_product(
     x: Tensor, values: Tensor, layout: Layout, transposed: bool, choice: Choice
 ) -> Tensor:
     y = x.new_empty(len(x), layout.shape[transposed])
-    forward.product(x, values, y, layout, None, None, None, choice, transposed=transposed)
+    forward.launch_forward(x, values, y, layout, None, None, None, choice, transposed=transposed)
     return y
 
 
@@ -85,7 +85,7 @@ def tune(
             for name, product, expected in (
                 ("forward", partial(_sparse_product, x, values, layout, False), x @ weight.T),
                 ("input_grad", partial(_sparse_product, dy, values, layout, True), dy @ weight),
-                ("sampled", partial(sampled.product, dy.T, x.T, layout, None), values_grad),
+                ("sampled", partial(sampled.launch_sampled, dy.T, x.T, layout, None), values_grad),
             ):
                 yield tuned.sparse_class(name, x, layout, rows), _GpuTrial(product, expected, False)
 

@@ -36,14 +36,14 @@ def byte_count(value: Any, name: str, least: int = 4) -> int:
 
 
 def duration(value: Any, name: str) -> float:
-    seconds = value if type(value) in (int, float) else options.duration(str(value), name)
+    seconds = value if type(value) in (int, float) else options.parse_duration(str(value), name)
     if not 0.01 <= seconds <= 7 * 86_400:
         raise ValueError(f"{name} must be from 0.01 seconds to a week, got {value!r}")
     return float(seconds)
 
 
 def share(value: Any, name: str) -> float:
-    return options.share(str(value), name)
+    return options.parse_share(str(value), name)
 
 
 def density(value: Any, name: str) -> float:
@@ -54,7 +54,7 @@ def density(value: Any, name: str) -> float:
 
 
 def pair(value: Any, name: str) -> tuple[int, ...]:
-    return options.sizes(str(value), name, "16x1")
+    return options.parse_sizes(str(value), name, "16x1")
 
 
 def flag(value: Any, name: str) -> bool:

@@ -66,7 +66,7 @@ def add_parts(parts, result, part_count, size, WIDTH: tl.constexpr, INDEX: tl.co
     tl.store(result + offsets, sums.to(result.dtype.element_ty), offsets < size)
 
 
-def product(a: Tensor, b: Tensor, result: Tensor, alpha: float, choice: Choice) -> None:
+def launch_gemm(a: Tensor, b: Tensor, result: Tensor, alpha: float, choice: Choice) -> None:
     """In fp32 or narrower. `a` has at most `MAX_GEMM_ROWS` rows, and `result` is contiguous."""
     (rows, depth), cols, gpu = a.shape, b.shape[1], launch.gpu_of(a)
     tile = gemm_tile(gpu, rows, a.itemsize, choice)

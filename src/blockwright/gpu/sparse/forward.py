@@ -129,7 +129,7 @@ def add_parts(
     _store_output(sums, y, bias, rows, row_count, outputs, is_output, outs, ACTIVATION)
 
 
-def product(
+def launch_forward(
     x: Tensor,
     values: Tensor,
     y: Tensor,

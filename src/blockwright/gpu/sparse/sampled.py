@@ -73,7 +73,9 @@ def sampled(
     tl.store(values + offsets, result, is_present & is_in_tile[None, :])
 
 
-def product(a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None, choice: Choice) -> Tensor:
+def launch_sampled(
+    a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None, choice: Choice
+) -> Tensor:
     (height, width), (outs, ins) = layout.block, layout.shape
     tiling = schedule.tile_layout(layout, a.device, transposed=False)
     tile = tiles.sampled_tile(launch.gpu_of(a), layout.block, a.itemsize, choice)

@@ -11,7 +11,7 @@ from blockwright.layout.mask_table import check_block_count
 from blockwright.layout.masks.arguments import as_numbers, as_reach, square_builder
 from blockwright.layout.masks.by_distance import dilated_window
 from blockwright.layout.masks.by_key import add_runs
-from blockwright.layout.patterns.arguments import generator
+from blockwright.layout.patterns.arguments import make_generator
 
 
 def longformer(
@@ -76,7 +76,7 @@ def bigbird(
         ValueError: A number is out of range.
     """
     builder = square_builder(length, block, heads=1 if heads is None else heads)
-    count, rng = builder.grid[0], generator(seed)
+    count, rng = builder.grid[0], make_generator(seed)
     radius = as_reach(radius_blocks, "radius_blocks", 0)
     leading = min(as_int(global_blocks, "global_blocks", 0), count)
     wanted = min(as_int(random_blocks, "random_blocks", 0), count)

@@ -6,7 +6,7 @@ from blockwright.core.arguments import as_int
 from blockwright.layout.geometry import MAX_BLOCKS
 
 
-def generator(seed: int | None) -> np.random.Generator:
+def make_generator(seed: int | None) -> np.random.Generator:
     return np.random.default_rng(None if seed is None else as_int(seed, "seed", 0))
 
 

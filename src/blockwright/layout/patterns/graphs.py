@@ -8,7 +8,7 @@ import numpy as np
 from blockwright.core.arguments import as_int, as_share
 from blockwright.layout.geometry import BlockLike, Ints
 from blockwright.layout.layout import Layout
-from blockwright.layout.patterns.arguments import generator
+from blockwright.layout.patterns.arguments import make_generator
 from blockwright.layout.patterns.nodes import GraphNodes
 
 # Bounded, because a node that is joined to all others has nowhere to move an edge to.
@@ -41,7 +41,11 @@ def watts_strogatz(
         ValueError: A number is out of range, `degree` is odd, or the layout would be too large.
     """
     nodes = GraphNodes.finest(shape, block)
-    reach, rewire, rng = _half_degree(nodes, degree), as_share(rewire, "rewire"), generator(seed)
+    reach, rewire, rng = (
+        _half_degree(nodes, degree),
+        as_share(rewire, "rewire"),
+        make_generator(seed),
+    )
     first = np.repeat(np.arange(nodes.count), reach)
     second = (first + np.tile(np.arange(1, reach + 1), nodes.count)) % max(nodes.count, 1)
     return nodes.layout(first, _rewire_edges(rng, first, second, nodes.count, rewire))
@@ -74,7 +78,11 @@ def watts_strogatz_grid(
         ValueError: A number is out of range, `degree` is odd, or the layout would be too large.
     """
     nodes = GraphNodes.finest(shape, block)
-    reach, rewire, rng = _half_degree(nodes, degree), as_share(rewire, "rewire"), generator(seed)
+    reach, rewire, rng = (
+        _half_degree(nodes, degree),
+        as_share(rewire, "rewire"),
+        make_generator(seed),
+    )
     first, second = _lattice(nodes.count, reach, wrap)
     return nodes.layout(first, _rewire_edges(rng, first, second, nodes.count, rewire))
 
@@ -107,7 +115,7 @@ def barabasi_albert(
     links = as_int(links, "links", 1, max(nodes.count, 1), str(nodes))
     if nodes.count > _MAX_ATTACHED_NODES:
         raise ValueError(f"{nodes}; barabasi_albert takes at most {_MAX_ATTACHED_NODES}")
-    rng = generator(seed)
+    rng = make_generator(seed)
     links = min(links, nodes.count)
     later = nodes.count - links
     nodes.check_size(links * (links - 1) // 2 + later * links)

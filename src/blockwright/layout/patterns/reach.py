@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from blockwright.core.arguments import as_int
 from blockwright.layout.layout import Layout
-from blockwright.layout.patterns.arguments import generator
+from blockwright.layout.patterns.arguments import make_generator
 from blockwright.layout.patterns.sampled import sorted_sample
 
 # Each feature carries a word, with one bit for each of the inputs being followed together.
@@ -32,7 +32,7 @@ def mixing(layouts: Iterable[Layout], *, samples: int = 4096, seed: int | None =
         ValueError: A layer does not have as many inputs as the one before it has outputs.
     """
     layers = _as_stack(layouts)
-    samples, rng = as_int(samples, "samples", 1), generator(seed)
+    samples, rng = as_int(samples, "samples", 1), make_generator(seed)
     if not layers:
         return []
     inputs = layers[0].shape[1]

@@ -10,7 +10,7 @@ from blockwright.core.arguments import as_share
 from blockwright.core.integers import ceil_div
 from blockwright.layout.geometry import BlockLike, as_block, as_shape, grid_of
 from blockwright.layout.layout import Layout
-from blockwright.layout.patterns.arguments import check_block_count, generator
+from blockwright.layout.patterns.arguments import check_block_count, make_generator
 
 
 def random(
@@ -34,7 +34,7 @@ def random(
     rows, cols = grid_of(shape, block)
     count = round(as_share(density, "density") * (rows * cols))
     check_block_count(count)
-    positions = sorted_sample(generator(seed), rows * cols, count)
+    positions = sorted_sample(make_generator(seed), rows * cols, count)
     row_starts = np.searchsorted(positions, np.arange(rows + 1, dtype=np.int64) * cols)
     return Layout.from_compressed(row_starts, positions % max(cols, 1), shape, block)
 
@@ -62,7 +62,7 @@ def balanced_random(
     rows, cols = grid_of(shape, block)
     per_row = round(as_share(density, "density") * cols)
     check_block_count(rows * per_row)
-    rng = generator(seed)
+    rng = make_generator(seed)
     hands = rng.permutation(_deal(rng, rows, per_row, cols))
     hands.sort(axis=1)
     return Layout.from_compressed(np.arange(rows + 1) * per_row, hands.ravel(), shape, block)

@@ -12,10 +12,10 @@ from blockwright.interop.indices import mask_of
 from blockwright.layout import Mask
 from blockwright.ops import devices
 from blockwright.ops.attention import checks, on_cpu
-from blockwright.ops.attention.on_cpu import Options
+from blockwright.ops.attention.on_cpu import AttentionOptions
 from blockwright.ops.attention.tensors import empty_like_queries
 from blockwright.ops.checks import check_are_tensors
-from blockwright.ops.on_cpu import real_type
+from blockwright.ops.on_cpu import accumulator_dtype
 from blockwright.ops.transforms import define_operator
 
 _OPERANDS = (
@@ -36,13 +36,13 @@ class _AttentionRules:
 
     @staticmethod
     def real(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-        out, log_sum_exp = _kernels(q).forward(q, k, v, mask_of(mask), Options(*rest))
+        out, log_sum_exp = _kernels(q).forward(q, k, v, mask_of(mask), AttentionOptions(*rest))
         return out, log_sum_exp()
 
     @staticmethod
     def fake(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         checks.check_operands(q, k, v, *rest[:2])
-        lse = q.new_empty(q.shape[:3], dtype=real_type(q.dtype))
+        lse = q.new_empty(q.shape[:3], dtype=accumulator_dtype(q.dtype))
         return empty_like_queries(q, v.shape[3]), lse
 
     @staticmethod
@@ -67,7 +67,9 @@ class _AttentionBackwardRules:
     @staticmethod
     def real(*arguments: Any) -> tuple[Tensor, ...]:
         q, k, v, mask, *rest = arguments[4:]
-        return tuple(_kernels(q).backward(arguments[:4], q, k, v, mask_of(mask), Options(*rest)))
+        return tuple(
+            _kernels(q).backward(arguments[:4], q, k, v, mask_of(mask), AttentionOptions(*rest))
+        )
 
     @staticmethod
     def fake(*arguments: Any) -> tuple[Tensor, ...]:
@@ -188,7 +190,9 @@ def attention(  # type: ignore[misc]
     if dropout_p:
         seed = torch.randint(2**63 - 1, (), device="cpu" if q.is_meta else q.device)
     offsets = _as_offset("q_offset", q_offset), _as_offset("kv_offset", kv_offset)
-    options = Options(key_mask, alibi_slopes, seed, scale, softcap, dropout_p or 0.0, *offsets)
+    options = AttentionOptions(
+        key_mask, alibi_slopes, seed, scale, softcap, dropout_p or 0.0, *offsets
+    )
     # A step of decoding takes less time than the dispatcher and checking the mask's table would.
     if (
         not (records and (q.requires_grad or k.requires_grad or v.requires_grad))

@@ -25,14 +25,14 @@ from blockwright.ops.attention.tensors import (
     make_readable,
     strided_fields,
 )
-from blockwright.ops.on_cpu import on_huge_pages, real_type
+from blockwright.ops.on_cpu import accumulator_dtype, advise_huge_pages
 
 _LAUNCHES_KEPT = 256
 
 Prepare = Callable[[AttentionCall, Machine], AttentionLaunch]
 
 
-class Options(NamedTuple):
+class AttentionOptions(NamedTuple):
     """In the order of the operators' last arguments."""
 
     key_mask: Tensor | None
@@ -45,13 +45,13 @@ class Options(NamedTuple):
     kv_offset: int | None
 
 
-def _check_fit(q: Tensor, k: Tensor, mask: Mask, options: Options) -> None:
+def _check_fit(q: Tensor, k: Tensor, mask: Mask, options: AttentionOptions) -> None:
     offsets = options.q_offset or 0, options.kv_offset or 0
     is_whole = options.q_offset is None and options.kv_offset is None
     checks.check_fit(mask, (*q.shape[:3], k.shape[2]), None if is_whole else offsets)
 
 
-def check_call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) -> Scalar:
+def check_call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: AttentionOptions) -> Scalar:
     dtype = checks.check_operands(q, k, v, options.key_mask, options.slopes)
     _check_fit(q, k, mask, options)
     checks.check_finite("scale", options.scale, dtype)
@@ -61,21 +61,21 @@ def check_call(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options) ->
     return dtype
 
 
-def check_seed(options: Options) -> None:
+def check_seed(options: AttentionOptions) -> None:
     seed = options.seed
     if options.dropout_p and (seed is None or seed.dtype is not torch.int64 or seed.numel() != 1):
         raise ValueError("dropout needs a seed: one int64")
 
 
 def check_results(results: tuple[Tensor, ...], q: Tensor, v: Tensor) -> None:
-    needed = [((*q.shape[:3], v.shape[3]), q.dtype), (q.shape[:3], real_type(q.dtype))] * 2
+    needed = [((*q.shape[:3], v.shape[3]), q.dtype), (q.shape[:3], accumulator_dtype(q.dtype))] * 2
     given = [(tuple(result.shape), result.dtype) for result in results]
     if given != needed or any(result.device != q.device for result in results):
         raise ValueError(f"the results and their gradients are {given}, but must be {needed}")
 
 
 def _check_and_prepare(
-    prepare: Prepare, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options
+    prepare: Prepare, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: AttentionOptions
 ) -> AttentionLaunch | None:
     """None if there is nothing to compute."""
     _, slopes, _, scale, softcap, dropout_p, q_offset, _ = options
@@ -95,7 +95,7 @@ def _check_and_prepare(
 
 
 def _find_or_prepare(
-    prepare: Prepare, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options
+    prepare: Prepare, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: AttentionOptions
 ) -> AttentionLaunch | None:
     q_shape, k_shape, v_shape, slopes = q.shape, k.shape, v.shape, options.slopes
     if not len(q_shape) == len(k_shape) == len(v_shape) == 4 or k_shape[:3] != v_shape[:3]:
@@ -120,14 +120,16 @@ def _find_or_prepare(
     return prepared
 
 
-def _run(prepared: AttentionLaunch, tensors: list[Tensor], options: Options) -> None:
+def _run(prepared: AttentionLaunch, tensors: list[Tensor], options: AttentionOptions) -> None:
     """`tensors` begin with q and k."""
     (key_mask, slopes, seed, *_), (q, k, *_) = options, tensors
     check_seed(options)
     if key_mask is not None:
         key_mask = make_readable(key_mask).bool().expand(len(q), -1).contiguous()
     if slopes is not None:
-        slopes = make_readable(slopes).to(real_type(q.dtype)).expand(len(q), -1).contiguous()
+        slopes = (
+            make_readable(slopes).to(accumulator_dtype(q.dtype)).expand(len(q), -1).contiguous()
+        )
     arguments = CallArguments(
         k.shape[2],
         options.q_offset or 0,
@@ -140,12 +142,12 @@ def _run(prepared: AttentionLaunch, tensors: list[Tensor], options: Options) -> 
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: AttentionOptions
 ) -> tuple[Tensor, Callable[[], Tensor]]:
     """The output, and a function that gives the log-sum-exp."""
     prepared = _find_or_prepare(launch.forward, q, k, v, mask, options)
-    out = on_huge_pages(empty_like_queries(q, v.shape[3]))
-    statistics = q.new_empty((*q.shape[:2], 2, q.shape[2]), dtype=real_type(q.dtype))
+    out = advise_huge_pages(empty_like_queries(q, v.shape[3]))
+    statistics = q.new_empty((*q.shape[:2], 2, q.shape[2]), dtype=accumulator_dtype(q.dtype))
     if prepared is not None:
         _run(
             prepared,
@@ -161,12 +163,12 @@ def backward(
     k: Tensor,
     v: Tensor,
     mask: Mask,
-    options: Options,
+    options: AttentionOptions,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`results` are the output, the log-sum-exp, and their gradients."""
     prepared = _find_or_prepare(launch.backward, q, k, v, mask, options)
     check_results(results, q, v)
-    dq = on_huge_pages(empty_like_queries(q, q.shape[3]))
+    dq = advise_huge_pages(empty_like_queries(q, q.shape[3]))
     if prepared is None:
         return dq, k.new_zeros(k.shape), v.new_zeros(v.shape)
     dk, dv = (empty_key_sums(tensor.shape, q, prepared.share) for tensor in (k, v))

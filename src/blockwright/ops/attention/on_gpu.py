@@ -7,7 +7,7 @@ from torch import Tensor
 
 from blockwright.gpu.attention import launch
 from blockwright.layout import Mask
-from blockwright.ops.attention.on_cpu import Options, check_call, check_results, check_seed
+from blockwright.ops.attention.on_cpu import AttentionOptions, check_call, check_results, check_seed
 from blockwright.ops.attention.tensors import empty_like_queries
 from blockwright.ops.on_cpu import detach_checked
 
@@ -17,7 +17,7 @@ def _as_rows(tensor: Tensor) -> Tensor:
 
 
 def _describe_call(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: AttentionOptions
 ) -> launch.GpuAttentionCall:
     check_call(q, k, v, mask, options)
     check_seed(options)
@@ -42,7 +42,7 @@ def _describe_call(
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Options
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: AttentionOptions
 ) -> tuple[Tensor, Callable[[], Tensor]]:
     call = _describe_call(q, k, v, mask, options)
     out, lse = empty_like_queries(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
@@ -57,7 +57,7 @@ def backward(
     k: Tensor,
     v: Tensor,
     mask: Mask,
-    options: Options,
+    options: AttentionOptions,
 ) -> tuple[Tensor, Tensor, Tensor]:
     call = _describe_call(q, k, v, mask, options)
     check_results(results, q, v)

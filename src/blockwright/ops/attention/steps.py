@@ -16,7 +16,7 @@ from blockwright.layout import Mask
 from blockwright.ops.attention import checks, steps_on_cpu
 from blockwright.ops.attention.tensors import empty_blocks
 from blockwright.ops.checks import check_are_tensors, check_operand_types
-from blockwright.ops.on_cpu import real_type
+from blockwright.ops.on_cpu import accumulator_dtype
 from blockwright.ops.transforms import define_operator
 
 
@@ -165,7 +165,7 @@ class _SoftmaxRules:
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weights, mask = ctx.saved_tensors
         # The gradient of a masked weight's logarithm is infinite, and must not spread.
-        weighted = weights.to(real_type(weights.dtype)) * grad.masked_fill(weights == 0, 0)
+        weighted = weights.to(accumulator_dtype(weights.dtype)) * grad.masked_fill(weights == 0, 0)
         centres = _row_totals(weighted.sum(-1), mask)
         d_scores = torch.addcmul(weighted, weights, centres[..., None], value=-1)
         return (d_scores if ctx.scale == 1 else d_scores * ctx.scale).to(weights.dtype), None, None

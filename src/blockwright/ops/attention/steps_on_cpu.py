@@ -16,11 +16,11 @@ from blockwright.ops.attention.tensors import (
     strided_fields,
 )
 from blockwright.ops.checks import SCALARS
-from blockwright.ops.on_cpu import address, on_huge_pages, storage_span
+from blockwright.ops.on_cpu import address, advise_huge_pages, storage_span
 
 
 def _new_blocks(like: Tensor, mask: Mask) -> Tensor:
-    blocks = on_huge_pages(empty_blocks(like, mask.blocks_per_head, *mask.block))
+    blocks = advise_huge_pages(empty_blocks(like, mask.blocks_per_head, *mask.block))
     is_even = mask.nnz == mask.blocks_per_head * mask.shape[0] * mask.shape[1]
     return blocks if is_even else blocks.zero_()
 
@@ -78,7 +78,7 @@ def softmax(scores: Tensor, mask: Mask, scale: float) -> Tensor:
 def weighted_sum(weights: Tensor, v: Tensor, mask: Mask, scale: float) -> Tensor:
     call = _describe_call(mask, weights, v.shape[1], (mask.shape[2], v.shape[2]), v.shape[3], scale)
     weights = _make_blocks_readable(weights, mask)
-    out = on_huge_pages(v.new_empty((call.batch, call.heads, call.q_len, v.shape[3])))
+    out = advise_huge_pages(v.new_empty((call.batch, call.heads, call.q_len, v.shape[3])))
     if out.numel():
         _run(launch.weighted_sum(call, machine.current()), mask, weights, out, make_readable(v))
     return out

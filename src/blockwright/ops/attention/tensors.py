@@ -5,7 +5,7 @@ from torch import Tensor
 
 from blockwright.cpu.attention.arguments import padded_size
 from blockwright.ops.checks import SCALARS
-from blockwright.ops.on_cpu import address, on_huge_pages, real_type, storage_span
+from blockwright.ops.on_cpu import accumulator_dtype, address, advise_huge_pages, storage_span
 
 
 def empty_like_queries(q: Tensor, size: int) -> Tensor:
@@ -39,9 +39,9 @@ def strided_fields(*tensors: Tensor) -> list[int]:
 
 def empty_key_sums(shape: tuple[int, ...], like: Tensor, parts: int) -> Tensor:
     """A buffer in which each of `parts` tasks sums its share of a result by keys."""
-    real = real_type(like.dtype)
+    real = accumulator_dtype(like.dtype)
     padded = shape[0] * parts, *shape[1:3], padded_size(shape[3], SCALARS[real])
-    return on_huge_pages(like.new_empty(padded, dtype=real))
+    return advise_huge_pages(like.new_empty(padded, dtype=real))
 
 
 def add_up_sums(sums: Tensor, like: Tensor, parts: int) -> Tensor:

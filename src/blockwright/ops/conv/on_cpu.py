@@ -14,7 +14,7 @@ from blockwright.ops import machine
 from blockwright.ops.checks import SCALARS
 from blockwright.ops.conv import chunks
 from blockwright.ops.conv.chunks import FilledPlanes
-from blockwright.ops.on_cpu import real_type
+from blockwright.ops.on_cpu import accumulator_dtype
 
 
 def _stride(places: int) -> int:
@@ -44,7 +44,9 @@ class _CpuConvBackend:
     chunk_bytes = 16 << 20
 
     def zeros(self, like: Tensor, phases: int, channels: int, places: int) -> Tensor:
-        return like.new_zeros(phases, channels, _stride(places), dtype=real_type(like.dtype))
+        return like.new_zeros(
+            phases, channels, _stride(places), dtype=accumulator_dtype(like.dtype)
+        )
 
     def copy(self, to: Tensor, source: Tensor, bias: Tensor | None) -> None:
         gap = 5 - to.dim()

@@ -103,7 +103,7 @@ def _fold_constants(node: Node) -> tuple[Value, ...] | None:
     if any(x.array is None for x in operands) or node.op.bodies or isinstance(node.op, Expand):
         return None
     try:
-        node.op.bound({})
+        node.op.bind_sizes({})
     except KeyError:  # it depends on a size
         return None
     largest = max(_SMALL, sum(math.prod(operand.type.dims) for operand in operands))
