@@ -1,5 +1,6 @@
 """Every name, signature and flag that commit 07480e3 listed as public is still there."""
 
+import ast
 import inspect
 from pathlib import Path
 
@@ -38,7 +39,27 @@ def _current():
         yield from ((words, public_api.spelling(parameter)) for parameter in command.params)
 
 
+def _promises(owner, spelling):
+    """What a caller may rely on: the name, and each parameter's place, name and default."""
+    name, bracket, rest = spelling.partition("(")
+    yield owner, name
+    if not bracket:
+        return
+    found = ast.parse(f"def f({rest}: ...").body[0].args
+    defaults = [None] * (len(found.args) - len(found.defaults)) + found.defaults
+    for place, (parameter, default) in enumerate(zip(found.args, defaults, strict=True)):
+        yield owner, name, place, parameter.arg, default and ast.unparse(default)
+    for parameter, default in zip(found.kwonlyargs, found.kw_defaults, strict=True):
+        yield owner, name, "keyword", parameter.arg, default and ast.unparse(default)
+    yield owner, name, "required", [*defaults, *found.kw_defaults].count(None)
+    yield from ((owner, name, star) for star in ("vararg", "kwarg") if getattr(found, star))
+
+
 def test_nothing_that_was_released_is_gone_or_changed():
-    released = set(_released())
-    assert len(released) > 600
-    assert released - set(_current()) == set()
+    """Optional parameters may be added."""
+    released, current = (
+        {promise for entry in entries for promise in _promises(*entry)}
+        for entries in (_released(), _current())
+    )
+    assert len(released) > 1000
+    assert released - current == set()
