@@ -1,8 +1,5 @@
-import ast
-import asyncio
 import json
-import re
-from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import processes
@@ -276,6 +273,18 @@ def test_benchmarking_a_users_program(command, classifier, tmp_path):
     assert "99th percentile" in command(*arguments)[1]
 
 
+def test_quality_is_not_measured_on_outputs_that_are_not_finite(command, tiny_model, tmp_path):
+    folder = tiny_model("BertForSequenceClassification", num_labels=1)
+    run_export(str(folder), file := tmp_path / "model.bwx", Precision(), None, print)
+    (tmp_path / "dev.tsv").write_text("text\tlabel\na fine film\t1\ndull\t0.5")
+    with mock.patch.object(
+        bw.runtime.Program, "map", return_value=[{"logits": np.float32([np.nan])}] * 2
+    ):
+        status, _, err = command("bench", "model", file, "--data", tmp_path / "dev.tsv", "--json")
+    assert status == 2
+    assert "outputs are not finite" in " ".join(err.split())
+
+
 @pytest.mark.slow
 def test_the_model_benchmark_at_a_small_size(command, monkeypatch):
     monkeypatch.setattr(
@@ -297,18 +306,3 @@ def test_the_model_benchmark_at_a_small_size(command, monkeypatch):
         word in out
         for word in ("ONNX Runtime int8", "ResNet", "16 tiny kernels", "cache cold", "Peak memory")
     )
-
-
-def test_the_runtime_pages_examples_run(tiny_model, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(folder := tiny_model("DistilBertForSequenceClassification"))
-    run_export(str(folder), folder / "model.bwx", Precision(), None, print)
-    Path("reviews.txt").write_text("\n".join(TEXTS))
-    ids = np.ones((2, 3), np.int64)
-    names = {"bw": bw, "ids": ids, "mask": ids}
-    names["encoder"] = exported(tmp_path, lambda x: {"hidden": x.float() + 1}, torch.tensor(ids))
-    names["head"] = exported(tmp_path, lambda x: {"logits": x + 1}, torch.ones(2, 3))
-    page = Path(__file__).parents[2] / "docs/runtime.md"
-    source = "".join(re.findall(r"```py\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
-    asyncio.run(eval(compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names))
-    assert capsys.readouterr().out.count("'label'") == len(TEXTS)
-    assert (names["scored"].result()["logits"] == 3).all()

@@ -85,3 +85,11 @@ def test_nothing_larger_than_the_values_is_allocated(initialise):
 def test_a_dense_layer_is_refused(initialise):
     with pytest.raises(TypeError, match=r"must be a blockwright\.nn\.Linear"):
         initialise(torch.nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize("initialise", INITIALISERS)
+def test_a_compiled_layer_is_initialised(initialise):
+    layer = sparse_layer()
+    layer.values.detach().fill_(7)
+    initialise(torch.compile(layer))
+    assert (layer.values != 7).all()

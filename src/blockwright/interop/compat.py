@@ -25,6 +25,8 @@ from torch import Tensor, get_num_threads, is_grad_enabled, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from blockwright.interop.shards import is_sharded
+
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter, type(None)})
 
 
@@ -360,7 +362,8 @@ def remove_ddp_hooks(wrapper: nn.Module) -> None:
 
 
 def is_under_fsdp(module: nn.Module) -> bool:
-    return _FSDP_MARK in vars(module)
+    """Without the mark, the parameters tell, except in the middle of a step."""
+    return _FSDP_MARK in vars(module) or any(map(is_sharded, module.parameters(recurse=False)))
 
 
 def remove_fsdp(module: nn.Module) -> None:
@@ -369,7 +372,7 @@ def remove_fsdp(module: nn.Module) -> None:
 
     if isinstance(module, FSDPModule):
         states = _find("torch.distributed._composable_state:_module_state_mapping", None)
-        if states is None or not is_under_fsdp(module):
+        if states is None or _FSDP_MARK not in vars(module):
             _refuse(f"FSDP's _module_state_mapping and {_FSDP_MARK}")
         states.pop(module, None)
         module.__class__ = type(module).__bases__[-1]

@@ -106,8 +106,10 @@ def orthogonal_(
     return layer
 
 
-def _check_layer(layer: object, *, takes_convolutions: bool = False) -> None:
-    if not isinstance(layer, SparseLayer) or (layer._taps > 1 and not takes_convolutions):
+def _check_layer(layer: SparseLayer, *, takes_convolutions: bool = False) -> None:
+    # Not by its class, since a compiled layer forwards its attributes.
+    is_sparse = isinstance(getattr(layer, "layout", None), Layout)
+    if not is_sparse or (layer._taps > 1 and not takes_convolutions):
         raise TypeError(f"layer must be a blockwright.nn.Linear, got {type(layer).__name__}")
 
 

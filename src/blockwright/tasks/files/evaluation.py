@@ -34,4 +34,10 @@ def evaluate_program(program: Program, data: Path, columns: Columns) -> Evaluati
         output = np.atleast_2d(outputs[definition.output_names[0]])
         (token_ids,) = program._tokenizer.encode(*parts, names=["input_ids"])
         rows.append(task.quality_rows(output, token_ids))
-    return Evaluation(task.quality, task.quality.compute(np.concatenate(rows), labels), len(rows))
+    value = task.quality.compute(np.concatenate(rows), labels)
+    if not np.isfinite(value):
+        raise ValueError(
+            f"the {task.quality.name} on {data} cannot be measured, because the program's outputs "
+            "are not finite"
+        )
+    return Evaluation(task.quality, value, len(rows))
