@@ -153,6 +153,7 @@ def commands_page():
         for parameter in command.params:
             default = parameter.default
             shown = "required" if parameter.required else f"`{default}`" if default else ""
+            shown = parameter.show_default if isinstance(parameter.show_default, str) else shown
             meaning = " ".join((parameter.help or "").split()).replace("|", r"\|")
             rows.append(f"| `{public_api.spelling(parameter)}` | {shown} | {meaning} |")
         paragraphs += [f"## `{words}`", inspect.cleandoc(command.help or ""), "\n".join(rows)]
