@@ -1,5 +1,4 @@
 import re
-import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 from assembly import innermost_loops
 from elf import undefined_symbols
+from emulation import detect_emulated_host
 from guards import guarded, poisoned
 from layout_cases import normal
 from references import ACTIVATIONS
@@ -114,12 +114,10 @@ def test_each_build_uses_its_instruction_and_does_not_spill(name, strip):
     assert build.dot_product == "portable" or not any(loop.spills for loop in loops)
 
 
-@pytest.mark.parametrize(("name", "cpu"), [("dotprod", "max"), ("neon", "cortex-a53")])
+@pytest.mark.parametrize("cpu", ["neoverse-n1", "cortex-a53"])
 @pytest.mark.parametrize("sizes", CASES[:3], ids=str)
-def test_neon_under_emulation(name, cpu, sizes, tmp_path, monkeypatch):
-    if not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")):
-        pytest.skip("qemu or the cross compiler is not installed; .ci/run shows the packages")
-    case, build, pool = IntegerCase(*sizes), BUILDS[name][0], native_pool.shared_pool()
+def test_neon_under_emulation(cpu, sizes, tmp_path, monkeypatch):
+    case, build, pool = IntegerCase(*sizes), detect_emulated_host(cpu), native_pool.shared_pool()
     loaded = []
     monkeypatch.setattr("blockwright.cpu.common.launch.load", lambda k, _: loaded.append(k))
     sums = launch.weight_sums(case.values, case.layout)

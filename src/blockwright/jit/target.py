@@ -9,6 +9,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from blockwright.jit import arm_features
 from blockwright.jit.scalars import Scalar
 
 
@@ -81,11 +82,14 @@ BASELINES = {
 @functools.cache
 def host() -> Target:
     """This CPU, with the best instruction set that it has."""
+    plain = Target("generic", 16, 16, llvm.get_process_triple(), llvm.get_host_cpu_name(), "")
     try:
-        features = llvm.get_host_cpu_features().flatten()
+        features = llvm.get_host_cpu_features()
     except RuntimeError:
-        features = ""
-    plain = Target("generic", 16, 16, llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+        features = llvm.FeatureMap()
+    if plain.is_arm:
+        features.update(arm_features.detect_features())
+    plain = replace(plain, features=features.flatten())
     best = BASELINES[next(isa for isa in BASELINES if _runs(plain, isa))]
     return replace(plain, isa=best.isa, vector_bytes=best.vector_bytes, registers=best.registers)
 
