@@ -47,12 +47,20 @@ class Ranks:
     def __deepcopy__(self, memo: object) -> "Ranks":
         return self
 
+    @property
+    def _device_for_cpu_data(self) -> str:
+        """NCCL takes only tensors on a GPU.
+
+        The backend's name does not tell: it may also be "cuda:nccl", or "undefined" where PyTorch
+        chose it. The configuration always lists devices, as in "cpu:gloo,cuda:nccl".
+        """
+        devices = [pair.split(":")[0] for pair in dist.get_backend_config(self.group).split(",")]
+        return "cpu" if "cpu" in devices else devices[0]
+
     def sum(self, tensor: Tensor) -> Tensor:
         """In place."""
         if self.size > 1:
-            # NCCL takes only tensors on a GPU.
-            needs_gpu = tensor.is_cpu and dist.get_backend(self.group) == "nccl"
-            total = (tensor.cuda() if needs_gpu else tensor).contiguous()
+            total = (tensor.to(self._device_for_cpu_data) if tensor.is_cpu else tensor).contiguous()
             dist.all_reduce(total, group=self.group)
             if total is not tensor:
                 tensor.copy_(total)
