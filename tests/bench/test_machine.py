@@ -8,6 +8,7 @@ from importlib import import_module
 import pynvml
 import pytest
 import torch
+from cgroup_trees import write_tree
 
 from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.kernels import jobs, training
@@ -19,7 +20,7 @@ from blockwright.bench.suite import plan
 from blockwright.bench.suite.catalog import CATALOG
 from blockwright.cpu.common.backend import this_machine
 from blockwright.cpu.probes import memory
-from blockwright.jit import kernel
+from blockwright.jit import cgroups, kernel
 from blockwright.jit.target import BASELINES
 
 
@@ -41,6 +42,15 @@ def test_compute_gives_all_cores_and_each():
         f"CPU {number}" for number in topology.cpus()
     ]
     assert not measured.wrong
+
+
+def test_sizes_that_a_cgroup_has_no_room_for_are_skipped(tmp_path, monkeypatch):
+    files = {"0/job/memory.limit_in_bytes": 2**30, "0/job/memory.usage_in_bytes": 2**30 - 2**20}
+    write_tree(tmp_path, "4:memory:/job/step", [("/", "cgroup", "rw,memory")], files)
+    monkeypatch.setattr(cgroups, "PROCESS", tmp_path)
+    measured = findings(cpu.measure_memory, "memory", sizes=[2**23], threads=[1])
+    assert not measured.results
+    assert [problem.reason for problem in measured.problems] == ["32 MiB of memory is not free"]
 
 
 def test_memory_counts_streams_bytes_and_checks_every_kernel():

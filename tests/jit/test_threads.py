@@ -1,4 +1,3 @@
-import math
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +8,7 @@ import numpy_products
 import processes
 import pytest
 
-from blockwright.jit import cpus, kernel, native_pool, target
+from blockwright.jit import kernel, native_pool, target
 from blockwright.jit.call import Call, CallHeader
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import i64
@@ -117,37 +116,6 @@ print(was_forked())
 """
     )
     assert out == "True 3\nFalse\n"
-
-
-@pytest.mark.parametrize(
-    ("memberships", "files", "expected"),
-    [
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000"}, 1.5),
-        ("0::/elsewhere", {"cpu.max": "400000 100000"}, 4),
-        (
-            "3:memory:/m\n2:cpu,cpuacct:/job",
-            {
-                "cpu,cpuacct/job/cpu.cfs_quota_us": "50000",
-                "cpu,cpuacct/job/cpu.cfs_period_us": "100000",
-            },
-            0.5,
-        ),
-        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
-        ("", {}, math.inf),
-    ],
-)
-def test_cgroup_quotas(tmp_path, memberships, files, expected):
-    for name, text in {"cgroup": memberships, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert cpus.cgroup_quota(tmp_path / "cgroup", tmp_path) == expected
-
-
-@pytest.mark.parametrize(("quota", "expected"), [(math.inf, 8), (2.5, 3), (0.1, 1)])
-def test_the_pool_is_sized_by_affinity_and_quota(monkeypatch, quota, expected):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
-    monkeypatch.setattr(cpus, "cgroup_quota", lambda: quota)
-    assert cpus.usable_cpus() == expected
 
 
 def test_the_caller_does_the_tasks_of_threads_that_are_late():

@@ -12,6 +12,9 @@ _INTERRUPTED = 130
 def main() -> None:
     try:
         # Imported here, so that Ctrl-C is quiet during start-up too.
+        from blockwright.jit.cpus import limit_library_threads
+
+        limit_library_threads()  # before anything can import NumPy or PyTorch
         from blockwright.cli.app import run_command
 
         run_command()

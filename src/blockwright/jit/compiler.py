@@ -84,8 +84,23 @@ def _linker() -> llvm.LLJIT:
     return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
+def require_executable_memory() -> None:
+    """Raise an `OSError` where the system forbids generated code. LLVM's linker would abort."""
+    try:
+        llvm.check_jit_execution()
+    except PermissionError as error:
+        raise PermissionError(
+            error.errno,
+            "this process may not make memory executable, and Blockwright's CPU kernels are "
+            "compiled in memory; allow that in the policy that forbids it, such as systemd's "
+            "MemoryDenyWriteExecute, SELinux's execmem or a seccomp filter",
+        ) from None
+
+
 def link(machine_code: bytes, symbol: str) -> int:
     """Load an object for this CPU, and return the address of `symbol`."""
+    # Each time, since a process can give up the right after it has started.
+    require_executable_memory()
     library = llvm.JITLibraryBuilder().add_object_img(machine_code).export_symbol(symbol)
     tracker = library.link(_linker(), f"{symbol}.{next(_library_numbers)}")
     address = int(tracker[symbol])

@@ -1,5 +1,6 @@
 """What this installation runs on. It needs no PyTorch."""
 
+import math
 import os
 import platform
 from collections.abc import Callable
@@ -12,8 +13,8 @@ from typing import Any
 from blockwright import __version__
 from blockwright.core.units import format_bytes
 from blockwright.cpu.tuned import autotunes
-from blockwright.jit import cache, target
-from blockwright.jit.compiler import LLVM_VERSION
+from blockwright.jit import cache, cgroups, target
+from blockwright.jit.compiler import LLVM_VERSION, require_executable_memory
 from blockwright.jit.cpus import usable_cpus
 
 _LIBRARIES = (
@@ -31,7 +32,7 @@ _LIBRARIES = (
 
 
 def describe() -> dict[str, Any]:
-    current = target.current()
+    current, denial = target.current(), _describe_execution_denial()
     return {
         "cpu": {
             "model": target.cpu_model(),
@@ -45,7 +46,13 @@ def describe() -> dict[str, Any]:
             "registers": current.registers,
             "triple": current.triple,
         },
-        "threads": {"native": usable_cpus(), "torch": _describe_torch_threads()},
+        "dot_product": current.dot_product,
+        "threads": {
+            "native": usable_cpus(),
+            "torch": None if denial else _describe_torch_threads(),
+        },
+        "cgroup_limits": _describe_cgroup_limits(),
+        "execution_denied": denial,
         "kernel_cache": _describe_kernel_cache(),
         "autotune": autotunes(),
         "versions": {
@@ -74,7 +81,7 @@ def as_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
         (
             "Target",
             f"{current['isa']}{override}: {current['registers']} registers "
-            f"of {8 * current['vector_bytes']} bits",
+            f"of {8 * current['vector_bytes']} bits; int8 dot products: {facts['dot_product']}",
         ),
         (
             "Threads",
@@ -86,6 +93,8 @@ def as_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
             f"{kernels['folder']}: {kernels['entries']} kernels, {format_bytes(kernels['bytes'])}"
             + ("" if kernels["writable"] else "; not writable, so each process compiles its own"),
         ),
+        ("Execution", facts["execution_denied"] or "generated code is allowed to run"),
+        ("Cgroup limits", _format_cgroup_limits(**facts["cgroup_limits"])),
         ("Autotuning", "on" if facts["autotune"] else "off"),
         *((name, version or "not installed") for name, version in facts["versions"].items()),
     ]
@@ -121,6 +130,24 @@ def stored_machine_as_rows(machine: dict[str, Any]) -> list[tuple[str, str]]:
         with suppress(LookupError, TypeError, ValueError, AttributeError, OverflowError):
             rows.append((heading, describe_part()))
     return rows
+
+
+def _describe_execution_denial() -> str | None:
+    try:
+        require_executable_memory()
+    except OSError as error:
+        return error.strerror
+    return None
+
+
+def _describe_cgroup_limits() -> dict[str, float | None]:
+    limits = {"cpus": cgroups.cpu_quota(), "memory_bytes": cgroups.memory_limit().total}
+    return {name: limit if math.isfinite(limit) else None for name, limit in limits.items()}
+
+
+def _format_cgroup_limits(cpus: float | None, memory_bytes: float | None) -> str:
+    memory = "no limit" if memory_bytes is None else format_bytes(memory_bytes, binary=True)
+    return f"CPUs: {'no limit' if cpus is None else f'{cpus:g}'}; memory: {memory}"
 
 
 def _describe_torch_threads() -> dict[str, Any] | None:

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from blockwright.jit import cgroups
+
 NODES = Path("/sys/devices/system/node")
-_CGROUP = Path("/sys/fs/cgroup")
 
 can_pin = hasattr(os, "sched_setaffinity")
 
@@ -43,12 +44,12 @@ def pin_to(cpu: int) -> Iterator[None]:
 
 
 def memory_bytes() -> dict[str, int]:
-    """The total and what is available, where the system says."""
+    """The machine's total, and what is available to this process, where the system says."""
     sizes = {}
     with suppress(OSError, ValueError, KeyError):
         lines = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
         sizes = {name: 1024 * int(lines[f"Mem{name.title()}:"]) for name in ("total", "available")}
-        sizes["available"] = min(sizes["available"], int((_CGROUP / "memory.max").read_text()))
+        sizes["available"] = int(min(sizes["available"], cgroups.memory_limit().available))
     return sizes
 
 
