@@ -19,6 +19,7 @@ import ray  # before local_ray is called, as users will
 
 import blockwright as bw
 from blockwright.cli import main
+from blockwright.runtime import ray_data
 
 CHECK, FILE, FOLDER = sys.argv[1], sys.argv[2], Path(sys.argv[3])
 PROGRAM = bw.runtime.load(FILE)
@@ -74,15 +75,6 @@ def dataset():
         (row,) = bw.runtime.map_dataset(bw.runtime.assemble(text), lists).take_all()
         assert row["y"].tolist() == [[2, 4], [6, 8]]
 
-        from blockwright.runtime.ray_data import _RayWorker
-
-        class Probe(_RayWorker):
-            def threads(self):
-                return self.program.threads
-
-        probe = ray.remote(num_cpus=2)(Probe).remote([ray.put(PROGRAM.disassemble())], 1)
-        assert ray.get(probe.threads.remote()) == 2
-        del probe
         for options, words in (
             ({"columns": ["review"]}, "no column 'review'"),
             ({"columns": ["text"], "threads": 4}, "largest node has 3"),
@@ -91,6 +83,27 @@ def dataset():
             with pytest.raises(ValueError, match=words):
                 bw.runtime.map_dataset(PROGRAM, data, **options)
     assert not ray.is_initialized()
+
+
+def files():
+    """Reading needs a CPU too. If the workers took them all, this would never end."""
+
+    class ThreadCounter(ray_data._RowScorer):
+        def __call__(self, table):
+            threads = [self.program.threads] * len(table)
+            return super().__call__(table).append_column("threads", pyarrow.array(threads))
+
+    ray_data._RowScorer = ThreadCounter
+    (FOLDER / "in.csv").write_text("\n".join(["id,text", *map("{},{}".format, range(50), TEXTS)]))
+    with bw.runtime.local_ray(cpus=2):
+        ray.data.DataContext.get_current().enable_progress_bars = False
+        data = ray.data.read_csv(str(FOLDER / "in.csv"))
+        for options in ({"workers": 2}, {"threads": 2}):
+            rows = bw.runtime.map_dataset(PROGRAM, data, columns=["text"], **options).take_all()
+            assert sorted(row["id"] for row in rows) == list(range(50))
+            for row in rows:
+                np.testing.assert_allclose(row["logits"], WANTED[row["id"]]["logits"], atol=1e-4)
+                assert row["threads"] == options.get("threads", 1)
 
 
 def command():

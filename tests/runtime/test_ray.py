@@ -9,6 +9,7 @@ from tiny_models import tiny_model  # noqa: F401
 
 import blockwright as bw
 from blockwright.exporter.precision import Precision
+from blockwright.runtime.ray_data import _size_pool
 from blockwright.workflows.export import run_export
 
 
@@ -29,8 +30,25 @@ def test_a_pickled_program_needs_no_file(file, tmp_path):
     np.testing.assert_array_equal(copy("the story")["logits"], program("the story")["logits"])
 
 
+@pytest.mark.parametrize(
+    ("nodes", "threads", "workers", "least_most_and_cpus"),
+    [
+        ([8], 1, None, (1, None, 1)),
+        ([8], 1, 7, (7, 7, 1)),
+        ([8], 1, 8, (7, 8, 1)),
+        ([0, 4, 4], 4, 2, (1, 2, 4)),
+        ([5, 4], 4, 2, (2, 2, 4)),
+        ([8], 8, None, (1, 1, 7)),
+        ([1], 1, 1, (1, 1, 0)),
+        ([0], 4, None, (1, None, 4)),  # a cluster that has yet to grow
+    ],
+)
+def test_the_workers_that_ray_must_start_leave_a_cpu(nodes, threads, workers, least_most_and_cpus):
+    assert _size_pool(nodes, threads, workers) == least_most_and_cpus
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("check", ["dataset", "command", "serving"])
+@pytest.mark.parametrize("check", ["dataset", "files", "command", "serving"])
 def test_on_a_real_ray(check, file, tmp_path):
     pytest.importorskip("ray")
     isolation.run_python(Path(__file__).with_name("on_ray.py"), check, file, tmp_path)

@@ -6,7 +6,7 @@ A batch's results depend on nothing but its rows, so Ray may run it again when a
 import logging
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,11 +20,11 @@ _TASK_BYTES = 16 << 20
 
 
 class _RayWorker:
-    def __init__(self, stored: Sequence[Any], batch_size: int, columns: Sequence[str] = ()) -> None:
-        ray = import_ray()
-        cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
+    def __init__(
+        self, stored: Sequence[Any], threads: int, batch_size: int, columns: Sequence[str] = ()
+    ) -> None:
         # The weights stay in the node's shared memory, once for all its workers.
-        self.program = assemble(*ray.get(stored[0]), threads=max(int(cpus), 1))
+        self.program = assemble(*import_ray().get(stored[0]), threads=threads)
         self.batch_size, self.columns = batch_size, columns
 
 
@@ -98,6 +98,34 @@ def _require_running_ray() -> Any:
     return ray
 
 
+class _PoolSize(NamedTuple):
+    min_size: int
+    max_size: int | None
+    cpus_each: int
+
+
+def _size_pool(nodes: Sequence[int], threads: int, workers: int | None) -> _PoolSize:
+    """A pool that leaves a CPU for the tasks that read and write, given each node's CPUs.
+
+    Ray starts a pool's minimum even if those tasks can then never run. It adds more workers only
+    with CPUs that the tasks can spare.
+    """
+    if threads > max(nodes) > 0:
+        raise ValueError(
+            f"a worker would need {threads} CPUs, but the largest node has {max(nodes)}"
+        )
+    if workers is not None and workers > (capacity := sum(cpus // threads for cpus in nodes)):
+        raise ValueError(
+            f"{workers} workers were asked for, but the cluster has room for {capacity}"
+        )
+    if threads == sum(nodes):
+        # There is room for only one worker, so it shares a CPU with the tasks.
+        return _PoolSize(1, 1, threads - 1)
+    if workers is not None and workers * threads == sum(nodes):
+        return _PoolSize(workers - 1, workers, threads)
+    return _PoolSize(workers or 1, workers, threads)
+
+
 def _map_on_workers(
     dataset: Any,
     worker_class: type,
@@ -109,23 +137,15 @@ def _map_on_workers(
 ) -> Any:
     ray, data = _require_running_ray(), import_ray("ray.data")
     nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-    if threads > max(nodes) > 0:
-        raise ValueError(
-            f"a worker would need {threads} CPUs, but the largest node has {max(nodes)}"
-        )
-    if workers is not None and workers > (capacity := sum(cpus // threads for cpus in nodes)):
-        raise ValueError(
-            f"{workers} workers were asked for, but the cluster has room for {capacity}"
-        )
-    pool_size = {"min_size": 1} if workers is None else {"size": workers}
+    pool = _size_pool(nodes, threads, workers)
     return dataset.map_batches(
         worker_class,
         # In a list, or Ray would fetch it and copy it into each worker's arguments.
-        fn_constructor_args=([ray.put(program.disassemble())], *settings),
+        fn_constructor_args=([ray.put(program.disassemble())], threads, *settings),
         batch_size=rows,
         batch_format="pyarrow",
-        compute=data.ActorPoolStrategy(**pool_size),
-        num_cpus=threads,
+        compute=data.ActorPoolStrategy(min_size=pool.min_size, max_size=pool.max_size),
+        num_cpus=pool.cpus_each,
     )
 
 
@@ -150,8 +170,10 @@ def map_dataset(
         columns: The columns to read: one of texts, two for pairs of texts, or one for each of the
             program's inputs. The default is the columns that are named as the inputs are.
         batch_size: The most rows in one request.
-        threads: The CPUs that Ray gives each worker, all of which its program uses.
-        workers: The number of workers. By default Ray starts as many as help.
+        threads: The threads of each worker, and the CPUs that Ray reserves for it. A worker that
+            would take the whole cluster shares one CPU with the tasks that read and write.
+        workers: The number of workers. By default Ray starts as many as help. If they would take
+            every CPU, the last starts only when reading and writing can spare its CPUs.
 
     Returns:
         A lazy `ray.data.Dataset` with the columns of `dataset`, one for each field of
