@@ -257,6 +257,14 @@ def test_a_name_without_a_fallback_gives_the_version(bare, use):
         use(bare)
 
 
+@pytest.mark.parametrize("name", ["_apply", "_load_from_state_dict"])
+@pytest.mark.parametrize("changed", [None, lambda self, other: None])
+def test_a_method_that_layers_extend_must_be_as_they_expect(monkeypatch, name, changed):
+    monkeypatch.setattr(nn.Module, name, changed)
+    with pytest.raises(RuntimeError, match=f"needs Module.{name}"):
+        load_compat().check_overridable()
+
+
 def test_transformers_without_its_private_names(bare, monkeypatch, tmp_path):
     transformers = pytest.importorskip("transformers")
     with pytest.raises(RuntimeError, match=f"transformers {transformers.__version__} no longer"):

@@ -108,7 +108,7 @@ def test_a_new_format_works_in_a_packed_linear():
     assert layer.storage == "q4"
     np.testing.assert_array_equal(layer.unpack(), round_to_four_bits(weight))
     np.testing.assert_allclose(layer(x), x @ round_to_four_bits(weight).astype(float).T, atol=1e-4)
-    assert table.list_storage_names().endswith("int8 or q4")
+    assert table.describe_storages().endswith("int8 or q4")
 
 
 @pytest.mark.usefixtures("_with_four_bits")

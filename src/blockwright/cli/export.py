@@ -10,7 +10,7 @@ from blockwright.cli.output import JsonFlag, errors, print_json, results
 from blockwright.core.extras import require
 from blockwright.core.files import check_writable
 from blockwright.core.units import format_bytes
-from blockwright.weights.table import list_storage_names
+from blockwright.weights.table import describe_storages
 
 _LARGE_ERROR = 0.25
 
@@ -24,7 +24,7 @@ def export(
     storage: Annotated[
         str | None,
         typer.Option(
-            help=f"Store weights as {list_storage_names()}.",
+            help=f"Store weights as {describe_storages()}.",
             show_default="as --activations",
         ),
     ] = None,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from blockwright.formats import options
-from blockwright.weights.table import list_storage_names
+from blockwright.weights.table import describe_storages
 
 if TYPE_CHECKING:
     from blockwright.cpu.catalog import KernelRequest
@@ -15,7 +15,8 @@ Activation = Annotated[
     str | None, Option(help="For forward, fuse relu, gelu, gelu_tanh, fast_gelu or silu.")
 ]
 Storage = Annotated[
-    str | None, Option(help=f"For forward, store the weights as {list_storage_names(skip=1)}.")
+    str | None,
+    Option(help=f"For forward, store the weights as {describe_storages(exclude='float32')}."),
 ]
 Shape = Annotated[
     str, Option(help="For gemm, suit this MxNxK:OP. OP is NN, NT, TN or TT, and T is transposed.")

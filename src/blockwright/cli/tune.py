@@ -7,7 +7,7 @@ from typer import Exit, Option
 from blockwright.cli import gpu_options
 from blockwright.cli.output import JsonFlag, print_json, print_wide, with_progress
 from blockwright.formats import options
-from blockwright.weights.table import list_storage_names
+from blockwright.weights.table import describe_storages
 
 
 def tune(
@@ -29,7 +29,7 @@ def tune(
         ),
     ] = None,
     storage: Annotated[
-        str, Option(help=f"Store the weights of --packed as {list_storage_names()}.")
+        str, Option(help=f"Store the weights of --packed as {describe_storages()}.")
     ] = "float32",
     threads: Annotated[
         int | None, Option(min=1, max=1024, help="Tune for this many threads.", show_default="all")

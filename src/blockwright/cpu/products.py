@@ -36,7 +36,7 @@ def matmul(
         a: The left operand, of shape `[..., m, k]` or `[k]`.
         b: The right operand, of shape `[..., k, n]` or `[k]`.
         out: Where to write the result. It must have the result's shape, and may overlap `a` or `b`.
-            It is not read when `beta` is 0. As in PyTorch, a call with `out` records no gradients.
+            It is not read when `beta` is 0. As in PyTorch, it is refused if a gradient is needed.
         alpha: The factor of the product.
         beta: The factor of what `out` holds before the call.
 

@@ -17,6 +17,7 @@ from blockwright.exporter.in_torch import (
     find_weights,
     stored_operands,
 )
+from blockwright.interop.compat import check_overridable
 from blockwright.program.graph import Graph, Value
 from blockwright.program.operators import Cond, Gather, While
 from blockwright.runtime import Program, arguments, load
@@ -53,6 +54,7 @@ class ProgramModule(nn.Module):
     anchor: Tensor
 
     def __init__(self, program: Program, cuda_graphs: bool) -> None:
+        check_overridable()
         super().__init__()
         self._definition, self._buffer_names = program._definition, dict[object, str]()
         nodes = self._definition.graph.all_nodes()

@@ -4,10 +4,10 @@ Any release may drop such a name. Each one here then gives way to a slower publi
 raises a `RuntimeError` that names the library's version when it is used; importing never fails.
 Names on hot paths are looked up once, so that a call costs what the private one does.
 
-Other files use underscored names of theirs in two ways only, and neither reads anything private.
-A module defines what PyTorch looks for in a subclass or a look-alike (`_apply`,
-`_load_from_state_dict`, `_qkv_same_embed_dim`). And the exporter's table is keyed by the names of
-ATen operators, where an operator that is renamed is refused as unsupported.
+Other files use underscored names of theirs in three ways only. A module extends `_apply` or
+`_load_from_state_dict`, once `check_overridable` has passed, or defines an attribute that PyTorch
+looks for in a look-alike. The exporter's table is keyed by the names of ATen operators, where one
+that is renamed is refused as unsupported. And a saved config loses the keys that could name code.
 """
 
 import inspect
@@ -319,6 +319,24 @@ def _registry(attribute: str, list_members: str) -> Callable[[nn.Module], Mappin
 parameters_of = _registry("_parameters", "named_parameters")
 buffers_of = _registry("_buffers", "named_buffers")
 children_of = _registry("_modules", "named_modules")
+
+
+def _can_override(name: str, last_parameter: str) -> bool:
+    method = getattr(nn.Module, name, None)
+    return method is not None and list(inspect.signature(method).parameters)[-1] == last_parameter
+
+
+_CHANGED_METHODS = [
+    name
+    for name, last in (("_apply", "recurse"), ("_load_from_state_dict", "error_msgs"))
+    if not _can_override(name, last)
+]
+
+
+def check_overridable() -> None:
+    """Raise if PyTorch would pass over the methods by which our modules follow a move or a load."""
+    if _CHANGED_METHODS:
+        _refuse(f"Module.{_CHANGED_METHODS[0]}")
 
 
 def set_child(parent: nn.Module, name: str, child: nn.Module) -> None:

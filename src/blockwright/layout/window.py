@@ -90,7 +90,7 @@ class Planes:
         whole = tuple(slice(0, count) for count in coarse)
         self.coarse = [PhaseSlices(whole, whole)]
 
-    def links_into(self, *, fine: bool) -> list[list[TapShift]]:
+    def tap_shifts_into(self, *, fine: bool) -> list[list[TapShift]]:
         """The taps that write each phase of the fine image, or else of the coarse one."""
         if not fine:
             return [self.links]

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from blockwright.interop.compat import is_functorch_wrapper, version_of
+from blockwright.interop.compat import check_overridable, is_functorch_wrapper, version_of
 from blockwright.interop.indices import layout_of
 from blockwright.layout import Layout
 from blockwright.nn.layer_state import index_state
@@ -37,6 +37,7 @@ class SparseMatrix(nn.Module):
     _layout_cache: tuple[Layout, Tensor | None, Tensor | None, object, object]
 
     def __init__(self, shape: tuple[int, int], taps: int) -> None:
+        check_overridable()
         super().__init__()
         self._shape, self._taps = shape, taps
 

@@ -105,7 +105,7 @@ class _Parser:
                 require(tensor.dtype == np.uint8 and tensor.ndim == 1, "it must be bytes")
             else:
                 require(token in ("inputs", "outputs"), f"a line cannot begin with {token[:40]!r}")
-                header[token] = tuple(line.bracketed("[]", line.string))
+                header[token] = tuple(line.read_bracketed("[]", line.string))
             line.end()
         graph = self._graph("main", line, 0)
         self._next_line().end()
@@ -127,7 +127,7 @@ class _Parser:
             return self._constants.get(token) or self._constants.setdefault(token, constant(array))
         if token in VALUE_TYPES:
             line.take()
-            numbers = line.bracketed("()", line.real if token == "float32" else line.integer)
+            numbers = line.read_bracketed("()", line.real if token == "float32" else line.integer)
             require(len(numbers) == 1, f"{token} takes one number")
             with np.errstate(over="ignore"):
                 number = np.array(numbers[0]).astype(numpy_type(token))
@@ -151,18 +151,18 @@ class _Parser:
             return self._define(input_name, Value(line.type()), scope)
 
         line.expect(name)
-        inputs = line.bracketed("()", read_input)
+        inputs = line.read_bracketed("()", read_input)
         line.end()
         while not (line := self._next_line()).skip("return"):
             self._node(line, scope, depth)
-        outputs = line.separated(lambda: self._value(line, scope))
+        outputs = line.read_separated(lambda: self._value(line, scope))
         line.end()
         return Graph(tuple(inputs), tuple(outputs))
 
     def _node(self, line: TokenReader, scope: Scope, depth: int) -> None:
         self._node_count += 1
         require(self._node_count <= MAX_NODES, f"the limit is {MAX_NODES:,} nodes")
-        names = line.separated(line.take)
+        names = line.read_separated(line.take)
         line.expect("=")
         require(line.peek() in BY_NAME, f"there is no operator {line.peek()[:40]!r}")
         cls: Any = BY_NAME[op_name := line.take()]
@@ -179,7 +179,7 @@ class _Parser:
             require(hints.get(key, Graph) is not Graph, f"it has no attribute {key[:40]!r}")
             attributes[key] = self._attribute(line, hints[key])
 
-        line.bracketed("()", read_argument)
+        line.read_bracketed("()", read_argument)
         layer = line.string() if line.skip("in") else ""
         line.end()
         for key, hint in hints.items():
@@ -207,8 +207,8 @@ class _Parser:
             bool: line.boolean,
             str | None: line.string,
             Size: line.size,
-            Shape: lambda: tuple(line.bracketed("[]", line.size)),
-            tuple[int, ...]: lambda: tuple(line.bracketed("[]", line.integer)),
+            Shape: lambda: tuple(line.read_bracketed("[]", line.size)),
+            tuple[int, ...]: lambda: tuple(line.read_bracketed("[]", line.integer)),
             Layout | None: lambda: self._layout(line),
             Mask | None: lambda: self._mask(line),
         }
@@ -217,10 +217,10 @@ class _Parser:
     def _layout(self, line: TokenReader) -> Layout | Mask:
         def read_part() -> Any:
             is_pair = line.peek() == "["
-            return tuple(line.bracketed("[]", line.integer)) if is_pair else self._tensor(line)
+            return tuple(line.read_bracketed("[]", line.integer)) if is_pair else self._tensor(line)
 
         line.expect("blocks")
-        parts = line.bracketed("()", read_part)
+        parts = line.read_bracketed("()", read_part)
         is_valid = [isinstance(part, tuple) for part in parts] == [True, True, False, False]
         require(is_valid, "blocks takes a shape, a block and two tensors")
         key = *parts[:2], *map(id, parts[2:])
@@ -230,7 +230,7 @@ class _Parser:
 
     def _mask(self, line: TokenReader) -> Layout | Mask:
         line.expect("mask")
-        tables = line.bracketed("()", lambda: self._tensor(line))
+        tables = line.read_bracketed("()", lambda: self._tensor(line))
         require([table.dtype for table in tables] == [np.int32], "mask takes one tensor of int32")
         if id(tables[0]) not in self._layouts:
             self._layouts[id(tables[0])] = Mask._from_table(tables[0].tobytes())

@@ -151,7 +151,7 @@ def may_equal(a: Size, b: Size) -> bool:
     return a == b or not (isinstance(a, int) and isinstance(b, int))
 
 
-def may_rise(*sizes: Size) -> bool:
+def may_be_ascending(*sizes: Size) -> bool:
     """Whether the sizes may be in ascending order. As in `may_equal`, symbolic ones pass."""
     known = [size for size in sizes if isinstance(size, int)]
     return known == sorted(known)

@@ -38,16 +38,16 @@ class TokenReader:
     def end(self) -> None:
         require(not self._tokens, f"expected no more, but found {self.peek()[:40]!r}")
 
-    def separated(self, read: Callable[[], Parsed]) -> list[Parsed]:
+    def read_separated(self, read: Callable[[], Parsed]) -> list[Parsed]:
         """One or more, with commas between them."""
         items = [read()]
         while self.skip(","):
             items.append(read())
         return items
 
-    def bracketed(self, brackets: str, read: Callable[[], Parsed]) -> list[Parsed]:
+    def read_bracketed(self, brackets: str, read: Callable[[], Parsed]) -> list[Parsed]:
         self.expect(brackets[0])
-        items = [] if self.peek() == brackets[1] else self.separated(read)
+        items = [] if self.peek() == brackets[1] else self.read_separated(read)
         self.expect(brackets[1])
         return items
 
@@ -101,11 +101,11 @@ class TokenReader:
             return self.integer()
         name = self.name()
         if self.peek() == "(":
-            arguments = self.bracketed("()", lambda: self.size(depth + 1))
+            arguments = self.read_bracketed("()", lambda: self.size(depth + 1))
             require(len(arguments) == 2, f"{name} takes two sizes")
             return sizes.call(name, *arguments)
         require(name in self._size_names, f"the size {name[:40]!r} was not declared")
         return sizes.size_named(name)
 
     def type(self) -> Type:
-        return Type(self.name(), tuple(self.bracketed("[]", self.size)))
+        return Type(self.name(), tuple(self.read_bracketed("[]", self.size)))

@@ -124,7 +124,8 @@ class WeightFormat:
         ins = layout.shape[1] if layout else self.unpacked_shape(values.shape)[1]
         wanted = self.scales_shape((outs, ins))
         if (scales and (scales.dtype, scales.shape)) != (wanted and ("float32", wanted)):
-            raise ValueError("an int8 weight, and no other, has a scale for each output")
+            needed = f"float32 scales of {list(wanted)}" if wanted else "no scales"
+            raise ValueError(f"a weight in {self.name} takes {needed}")
         if layout is None:
             wanted = self.packed_shape((ceil_div(outs, STRIP), ins, STRIP))
             if values.shape != wanted or not 0 < ins <= MAX_SIDE:

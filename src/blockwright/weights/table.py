@@ -34,9 +34,9 @@ def is_weight_dtype(dtype: str) -> bool:
     return any(row.dtype == dtype for row in FORMATS)
 
 
-def list_storage_names(*, skip: int = 0) -> str:
+def describe_storages(*, exclude: str = "") -> str:
     """Such as "float16, bfloat16 or int8", for help texts."""
-    *names, last = list(formats_for())[skip:]
+    *names, last = (name for name in formats_for() if name != exclude)
     return f"{', '.join(names)} or {last}"
 
 
@@ -47,6 +47,8 @@ def parse_storage(storage: object, argument: str = "storage") -> WeightFormat:
 
 
 def stored_format(dtype: str, activations: str = "float32") -> WeightFormat:
-    """The format of values in a file. If none has that dtype, one whose `verify` refuses them."""
-    candidates = list(formats_for(activations).values())
-    return next((row for row in candidates if row.dtype == dtype), candidates[0])
+    """The format of a file's values. Raises ValueError if none has their dtype."""
+    for row in formats_for(activations).values():
+        if row.dtype == dtype:
+            return row
+    raise ValueError(f"no weight for {activations} activations is stored as {dtype}")

@@ -28,7 +28,7 @@ def forward(call: SparseCall, activation: str | None, machine: Machine, sums: Ar
     layout, problem = call.layout, call.problem(machine.threads)
     tile = tiles.tile(machine.target, layout.block[0], call.rows)
     kernel = IntegerForward(call.spec, activation, tile)
-    blocking = tiles.blocking(problem, tile.height)
+    blocking = tiles.choose_blocking(problem, tile.height)
     sparse = SparseLaunch(kernel, call, blocking, machine, by_columns=False).call
     strips_together = tiles.strips_in_cache(problem, layout.grid[0])
     return replace(sparse, arguments=[*sparse.arguments, sums, strips_together])

@@ -32,7 +32,7 @@ def tile(target: Target, strip: int, rows: int) -> ForwardTile:
     return ForwardTile(heights, vectors, lanes, unroll, paired=paired)
 
 
-def blocking(problem: ProductSizes, tile_rows: int) -> Blocking:
+def choose_blocking(problem: ProductSizes, tile_rows: int) -> Blocking:
     rows, activations = problem.rows, problem.rows * (problem.ins + problem.outs)
     threads = useful_threads(problem.weights // _SPEED, rows, activations, problem.threads)
     tiles = ceil_div(rows, tile_rows)

@@ -44,7 +44,7 @@ class ConvBackend(Protocol):
         source: FilledPlanes,
         values: Tensor,
         layout: Layout,
-        links: Sequence[TapShift],
+        tap_shifts: Sequence[TapShift],
         backward: bool,
     ) -> Tensor:
         """[channel, pixel], perhaps with more of both. `values` is [block, row, column, tap]."""
@@ -55,7 +55,7 @@ class ConvBackend(Protocol):
         dy: FilledPlanes,
         x: FilledPlanes,
         layout: Layout,
-        links: Sequence[TapShift],
+        tap_shifts: Sequence[TapShift],
     ) -> None:
         """`dy` has one phase."""
 
@@ -148,8 +148,8 @@ def product(
     weights = values.unflatten(2, (layout.block[1], conv.window.taps))
     for start in range(0, len(source), count):
         filled = buffer.fill(start)
-        for part, links in zip(parts, planes.links_into(fine=into_fine), strict=True):
-            sums = backend.product(filled, weights, layout, links, backward)
+        for part, tap_shifts in zip(parts, planes.tap_shifts_into(fine=into_fine), strict=True):
+            sums = backend.product(filled, weights, layout, tap_shifts, backward)
             backend.copy(*_view_part(result[start : start + count], sums, planes, part), offset)
     return result
 
@@ -166,9 +166,9 @@ def sampled(backend: ConvBackend, dy: Tensor, x: Tensor, conv: ConvSpec) -> Tens
         inputs = _PlaneBuffer(backend, x, cols, planes, not conv.transposed, count)
         for start in range(0, len(x), count):
             grads, x_planes = outputs.fill(start), inputs.fill(start)
-            for phase, links in enumerate(planes.links_into(fine=conv.transposed)):
+            for phase, tap_shifts in enumerate(planes.tap_shifts_into(fine=conv.transposed)):
                 phase_grads = grads._replace(planes=grads.planes[phase : phase + 1])
                 backend.add_sampled(
-                    values.unflatten(2, (cols, -1)), phase_grads, x_planes, layout, links
+                    values.unflatten(2, (cols, -1)), phase_grads, x_planes, layout, tap_shifts
                 )
     return values.to(x.dtype)

@@ -32,10 +32,10 @@ def _run(
     read: FilledPlanes,
     values: Tensor,
     layout: Layout,
-    links: Sequence[TapShift],
+    tap_shifts: Sequence[TapShift],
     operands: PlaneOperands,
 ) -> None:
-    offsets = [(tap, phase * read.planes.stride(0) + shift) for tap, phase, shift in links]
+    offsets = [(tap, phase * read.planes.stride(0) + shift) for tap, phase, shift in tap_shifts]
     real, taps = SCALARS[values.dtype], values.shape[3]
     launch.run(conv_pass, machine.current(), real, layout, taps, offsets, read.pixels, operands)
 
@@ -79,7 +79,7 @@ class _CpuConvBackend:
         source: FilledPlanes,
         values: Tensor,
         layout: Layout,
-        links: Sequence[TapShift],
+        tap_shifts: Sequence[TapShift],
         backward: bool,
     ) -> Tensor:
         stored = values.permute(0, 2, 3, 1).to(source.planes.dtype).contiguous()
@@ -88,7 +88,7 @@ class _CpuConvBackend:
         sides = _locate(source), (result.data_ptr(), result.stride(0))
         operands = PlaneOperands(*sides[backward], stored.data_ptr(), *sides[not backward])
         conv_pass: launch.Pass = "input_grad" if backward else "forward"
-        _run(conv_pass, source, stored.permute(0, 3, 1, 2), layout, links, operands)
+        _run(conv_pass, source, stored.permute(0, 3, 1, 2), layout, tap_shifts, operands)
         return result
 
     def add_sampled(
@@ -97,10 +97,10 @@ class _CpuConvBackend:
         dy: FilledPlanes,
         x: FilledPlanes,
         layout: Layout,
-        links: Sequence[TapShift],
+        tap_shifts: Sequence[TapShift],
     ) -> None:
         operands = PlaneOperands(*_locate(x), values.data_ptr(), *_locate(dy))
-        _run("weight_grad", x, values, layout, links, operands)
+        _run("weight_grad", x, values, layout, tap_shifts, operands)
 
 
 product = partial(chunks.product, _CpuConvBackend())

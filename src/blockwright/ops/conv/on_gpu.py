@@ -31,29 +31,36 @@ class _UnfoldedLayout(NamedTuple):
 
 
 def _unfold_layout(
-    source: FilledPlanes, layout: Layout, links: Sequence[TapShift], backward: bool
+    source: FilledPlanes, layout: Layout, tap_shifts: Sequence[TapShift], backward: bool
 ) -> _UnfoldedLayout:
     phases, device = len(source.planes), source.planes.device
 
     def make() -> _UnfoldedLayout:
-        to, of = int(backward), int(not backward)
-        indices, width = (layout.block_rows, layout.block_cols), layout.block[of]
-        taps, phase, shift = np.array(links).T
-        firsts = ((shift - shift.min()) * phases + phase) * layout.grid[of]
-        rows, cols = np.repeat(indices[to], len(links)), (indices[of][:, None] + firsts).ravel()
-        shape = layout.shape[to], int(firsts.max() + layout.grid[of]) * width
-        unfolded = Layout.from_indices(rows, cols, shape, (layout.block[to], width))
-        blocks, link = np.divmod(np.lexsort((cols, rows)), len(links))
-        past = indices[of][blocks, None, None] * width + np.arange(width) >= layout.shape[of]
+        out_axis, in_axis = int(backward), int(not backward)
+        indices, width = (layout.block_rows, layout.block_cols), layout.block[in_axis]
+        taps, phase, shift = np.array(tap_shifts).T
+        firsts = ((shift - shift.min()) * phases + phase) * layout.grid[in_axis]
+        rows, cols = (
+            np.repeat(indices[out_axis], len(tap_shifts)),
+            (indices[in_axis][:, None] + firsts).ravel(),
+        )
+        shape = layout.shape[out_axis], int(firsts.max() + layout.grid[in_axis]) * width
+        unfolded = Layout.from_indices(rows, cols, shape, (layout.block[out_axis], width))
+        blocks, tap_index = np.divmod(np.lexsort((cols, rows)), len(tap_shifts))
+        past = (
+            indices[in_axis][blocks, None, None] * width + np.arange(width) >= layout.shape[in_axis]
+        )
         with torch.inference_mode(False):
-            tables = [torch.from_numpy(table).to(device) for table in (blocks, taps[link], past)]
+            tables = [
+                torch.from_numpy(table).to(device) for table in (blocks, taps[tap_index], past)
+            ]
         return _UnfoldedLayout(unfolded, tables[0], tables[1], tables[2] if past.any() else None)
 
-    return get_or_make(layout, (_UnfoldedLayout, device, phases, tuple(links), backward), make)
+    return get_or_make(layout, (_UnfoldedLayout, device, phases, tuple(tap_shifts), backward), make)
 
 
-def _rows(source: FilledPlanes, links: Sequence[TapShift], width: int) -> Tensor:
-    first = source.planes[:, :, source.first + min(link.shift for link in links) :]
+def _rows(source: FilledPlanes, tap_shifts: Sequence[TapShift], width: int) -> Tensor:
+    first = source.planes[:, :, source.first + min(tap.shift for tap in tap_shifts) :]
     return first.as_strided((source.pixels, width), (source.planes.stride(2), 1))
 
 
@@ -69,15 +76,15 @@ class _GpuConvBackend:
         source: FilledPlanes,
         values: Tensor,
         layout: Layout,
-        links: Sequence[TapShift],
+        tap_shifts: Sequence[TapShift],
         backward: bool,
     ) -> Tensor:
-        unfolded = _unfold_layout(source, layout, links, backward)
+        unfolded = _unfold_layout(source, layout, tap_shifts, backward)
         weights = values[unfolded.blocks, :, :, unfolded.taps]
         weights = weights.mT if backward else weights
         if unfolded.is_padding is not None:
             weights = weights.masked_fill(unfolded.is_padding, 0)
-        rows = _rows(source, links, unfolded.layout.shape[1])
+        rows = _rows(source, tap_shifts, unfolded.layout.shape[1])
         return on_gpu.linear(rows, weights, unfolded.layout, None, None, None).T
 
     def add_sampled(
@@ -86,11 +93,11 @@ class _GpuConvBackend:
         dy: FilledPlanes,
         x: FilledPlanes,
         layout: Layout,
-        links: Sequence[TapShift],
+        tap_shifts: Sequence[TapShift],
     ) -> None:
-        unfolded = _unfold_layout(x, layout, links, False)
+        unfolded = _unfold_layout(x, layout, tap_shifts, False)
         grads = dy.planes[0, : layout.shape[0], dy.first : dy.first + dy.pixels]
-        rows = _rows(x, links, unfolded.layout.shape[1])
+        rows = _rows(x, tap_shifts, unfolded.layout.shape[1])
         weight_grad = on_gpu.sampled_matmul(grads, rows.T, unfolded.layout, None)
         values[unfolded.blocks, :, :, unfolded.taps] += weight_grad
 

@@ -15,7 +15,7 @@ from blockwright.program.graph import Operator, Type, require
 from blockwright.program.lower.lowering import Lowering
 from blockwright.program.lower.regions import Region
 from blockwright.program.operators.elementwise import Elementwise
-from blockwright.program.sizes import Size, broadcast, may_equal, may_match, may_rise
+from blockwright.program.sizes import Size, broadcast, may_be_ascending, may_equal, may_match
 
 _FLOAT32_TINY, _FLOAT32_MAX = map(float, (np.finfo(np.float32).tiny, np.finfo(np.float32).max))
 _MAX_KEYS = 1 << 18  # a full pattern has a block for each 64 x 64 of them
@@ -50,7 +50,9 @@ class Attention(Operator):
         fits = may_match(k.shape, (batch, key_heads, keys, size))
         fits = fits and may_match(k.shape[:3], v.shape[:3]) and key_heads != 0
         require(fits and may_equal(heads // key_heads * key_heads, heads), "q, k and v differ")
-        fits = may_rise(1, size, MAX_HEAD_SIZE) and may_rise(1, v.shape[3], MAX_HEAD_SIZE)
+        fits = may_be_ascending(1, size, MAX_HEAD_SIZE) and may_be_ascending(
+            1, v.shape[3], MAX_HEAD_SIZE
+        )
         require(fits, f"a head's size must be from 1 to {MAX_HEAD_SIZE}")
         require(abs(self.scale) <= _FLOAT32_MAX, "the scale must be finite")
         if self.softcap is not None:
@@ -66,18 +68,18 @@ class Attention(Operator):
         return q.with_shape([*scores[:3], v.shape[3]]), q.with_shape([batch, heads, 2, queries])
 
     def _check_pattern(self, batch: Size, heads: Size, queries: Size, keys: Size) -> None:
-        require(may_rise(1, keys), "there are no keys")
+        require(may_be_ascending(1, keys), "there are no keys")
         if self.pattern is None:
             require((self.q_offset, self.kv_offset) == (0, 0), "offsets need a pattern")
             for length in (queries, keys):
-                require(may_rise(length, _MAX_KEYS), f"the limit is {_MAX_KEYS:,} tokens")
+                require(may_be_ascending(length, _MAX_KEYS), f"the limit is {_MAX_KEYS:,} tokens")
             return
         shape = self.pattern.shape
         fits = (
             (shape[0] == 1 or may_equal(shape[0], batch))
             and (shape[1] == 1 or may_equal(shape[1], heads))
-            and may_rise(0, self.q_offset, shape[2] - queries)
-            and may_rise(0, self.kv_offset, shape[3] - keys)
+            and may_be_ascending(0, self.q_offset, shape[2] - queries)
+            and may_be_ascending(0, self.kv_offset, shape[3] - keys)
         )
         require(fits and not self.causal, f"the pattern's shape, {shape}, does not fit")
 

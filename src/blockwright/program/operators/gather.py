@@ -52,7 +52,8 @@ class Gather(WeightOperator):
             return Type("float32", (*indices.shape, width))
         if scales is not None:
             wanted = table_format.scales_shape(table.shape) or ()
-            require(wanted and scales.dtype == "float32", "only int8 takes scales")
+            require(wanted, f"a table in {table_format.name} takes no scales")
+            require(scales.dtype == "float32", "the scales must be float32")
             require(may_match(scales.shape, wanted), "each row needs one scale")
         return Type("float32", indices.shape + table.shape[1:])
 

@@ -7,7 +7,7 @@ import numpy as np
 from blockwright.program.graph import VALUE_TYPES, Operator, Type, require
 from blockwright.program.lower.lowering import Lowering
 from blockwright.program.lower.regions import Region
-from blockwright.program.sizes import Shape, may_match, may_rise
+from blockwright.program.sizes import Shape, may_be_ascending, may_match
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,10 @@ class Pad(Operator):
         require(x.dtype in VALUE_TYPES, f"it cannot copy {x.dtype}")
         require(fill == Type(x.dtype, ()), "the fill must be one number of the same dtype")
         require(len(self.before) == len(self.after) == x.rank, "each axis needs its two margins")
-        require(all(may_rise(0, size) for size in self.before + self.after), "a margin is negative")
+        require(
+            all(may_be_ascending(0, size) for size in self.before + self.after),
+            "a margin is negative",
+        )
         axes = zip(self.before, x.shape, self.after, strict=True)
         return x.with_shape([before + size + after for before, size, after in axes])
 

@@ -24,7 +24,7 @@ from blockwright.program.lower.lowering import Lowering
 from blockwright.program.lower.regions import Region
 from blockwright.program.operators.elementwise import FUNCTIONS
 from blockwright.program.operators.weights import WeightOperands, WeightOperator
-from blockwright.program.sizes import may_equal, may_match, may_rise
+from blockwright.program.sizes import may_be_ascending, may_equal, may_match
 from blockwright.weights.base import WeightFormat
 from blockwright.weights.blocks import STRIP, join_blocks, strip_layout
 from blockwright.weights.table import stored_format
@@ -147,7 +147,7 @@ class Conv(WeightProduct):
             require(len(pair) == 2 and 0 < min(pair) <= max(pair) <= MAX_SIDE, f"{pair} is no step")
         fits = x.rank == 4 and may_equal(x.shape[3] * math.prod(self.window), ins)
         require(fits, "the weight does not fit the channels")
-        fits = all(map(may_rise, self._extent, x.shape[1:3]))
+        fits = all(map(may_be_ascending, self._extent, x.shape[1:3]))
         require(fits, "the image is smaller than the window")
         axes = zip(x.shape[1:3], self._extent, self.stride, strict=True)
         sizes = [(size - extent) // stride + 1 for size, extent, stride in axes]

@@ -8,7 +8,7 @@ import numpy as np
 from blockwright.program.graph import Operator, Type, require
 from blockwright.program.lower.lowering import Lowering
 from blockwright.program.lower.regions import Region
-from blockwright.program.sizes import Size, may_rise
+from blockwright.program.sizes import Size, may_be_ascending
 
 _MAX_IOTA = 1 << 26
 
@@ -26,7 +26,7 @@ class Iota(Operator):
     count: Size
 
     def infer(self) -> Type:
-        require(may_rise(self.count, _MAX_IOTA), f"the limit is {_MAX_IOTA:,} numbers")
+        require(may_be_ascending(self.count, _MAX_IOTA), f"the limit is {_MAX_IOTA:,} numbers")
         return Type("int64", (self.count,))
 
     def reference(self) -> np.ndarray:
@@ -44,7 +44,7 @@ class SizeOf(Operator):
     size: Size
 
     def infer(self) -> Type:
-        require(may_rise(-(2**63), self.size, 2**63 - 1), "it does not fit 64 bits")
+        require(may_be_ascending(-(2**63), self.size, 2**63 - 1), "it does not fit 64 bits")
         return Type("int64", ())
 
     def reference(self) -> np.ndarray:

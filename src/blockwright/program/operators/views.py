@@ -11,9 +11,9 @@ from blockwright.program.sizes import (
     Shape,
     Size,
     broadcast,
+    may_be_ascending,
     may_equal,
     may_match,
-    may_rise,
     product,
 )
 
@@ -67,7 +67,7 @@ class Slice(Operator):
         require(0 <= self.axis < x.rank and self.step, "it needs one of the axes, and a step")
         if isinstance(self.count, int) and self.count:
             for end in (self.start, self.start + (self.count - 1) * self.step):
-                is_inside = may_rise(0, end, x.shape[self.axis] - 1)
+                is_inside = may_be_ascending(0, end, x.shape[self.axis] - 1)
                 require(is_inside, f"index {end} is outside axis {self.axis}")
         return x.with_shape([*x.shape[: self.axis], self.count, *x.shape[self.axis + 1 :]])
 
