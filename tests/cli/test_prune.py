@@ -246,6 +246,14 @@ def test_a_token_classifier_does_not_lose_its_head(prune, tiny_model):
     assert "is a BertForTokenClass" in prune(tiny_model("BertForTokenClassification"), status=2)
 
 
+def test_the_texts_that_were_cut_are_counted(prune, classifier):
+    tokens = transformers.AutoTokenizer.from_pretrained(classifier)(SENTENCES)["input_ids"]
+    lengths = list(map(len, tokens))
+    assert 14 in lengths
+    cut = sum(length > 14 for length in lengths)
+    assert f"--data cut at --max-length 14: {cut}." in prune(classifier, "--max-length", 14)
+
+
 def test_two_runs_cannot_share_a_folder(tmp_path):
     with OutputFolder(tmp_path, {}).lock(), pytest.raises(ValueError, match="another run"):
         OutputFolder(tmp_path, {}).lock().__enter__()

@@ -265,18 +265,10 @@ def test_a_method_that_layers_extend_must_be_as_they_expect(monkeypatch, name, c
         load_compat().check_overridable()
 
 
-def test_transformers_without_its_private_names(bare, monkeypatch, tmp_path):
+def test_transformers_without_its_private_names(bare):
     transformers = pytest.importorskip("transformers")
     with pytest.raises(RuntimeError, match=f"transformers {transformers.__version__} no longer"):
         bare.attention_implementation(object())
-
-    hub = importlib.import_module("transformers.utils.hub")
-    (tmp_path / "present.json").touch()
-    cached_files = hub.cached_files
-    for replacement in cached_files, lambda *args, **kwargs: cached_files(*args, **kwargs):
-        monkeypatch.setattr(hub, "cached_files", replacement)
-        assert bare.find_model_file(str(tmp_path), "present.json") == str(tmp_path / "present.json")
-        assert bare.find_model_file(str(tmp_path), "absent.json") is None
 
 
 def check_operators_without_private_names():

@@ -26,7 +26,7 @@ class NextSentenceTask(Task):
     agreement = (Measure("same verdict", share_equal),)
     demo_agreement = Measure("same_verdict", share_equal, wording="{sentences} verdicts compared")
 
-    def answer(self, output, labels, decode_token):
+    def answer(self, output, notes, decode_token):
         return {"verdict": ["yes", "no"][output.argmax()]}
 
     def read_labels(self, texts, label_names):

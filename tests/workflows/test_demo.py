@@ -9,6 +9,7 @@ import transformers
 import blockwright as bw
 from blockwright import cli
 from blockwright.core import timing
+from blockwright.nn.hf.loading import ModelLoader
 from blockwright.workflows import demo
 from blockwright.workflows.text_model import load_text_model
 
@@ -140,7 +141,7 @@ def test_agreement_is_of_what_the_model_answers(tiny_model):
     sentences = demo.read_sentences("comparison.txt")
 
     def compare(folder):
-        model = load_text_model(str(folder))
+        model = load_text_model(ModelLoader(str(folder)))
         sparse, batch = bw.sparsify(copy.deepcopy(model.module), 0.5), model.encode(sentences)
         outputs = [module(**batch)[0].detach() for module in (model.module, sparse)]
         return demo._measure_agreement(model, sparse, sentences).value, *outputs

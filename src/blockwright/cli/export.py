@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from blockwright.cli.model_options import Revision
 from blockwright.cli.output import JsonFlag, errors, print_json, results
 from blockwright.core.extras import require
 from blockwright.core.files import check_writable
@@ -41,6 +42,7 @@ def export(
         int | None,
         typer.Option(min=1, help="The most tokens in a text.", show_default="the model's limit"),
     ] = None,
+    revision: Revision = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Export a text or image model to one file that runs without PyTorch.
@@ -55,7 +57,7 @@ def export(
     from blockwright.workflows.export import run_export
 
     precision = Precision.parse(storage, embeddings, activations, "--")
-    report = run_export(model, output, precision, max_length, errors.print)
+    report = run_export(model, output, precision, max_length, errors.print, revision)
     if names := report.float_layers:
         errors.print(
             f"Layers that still multiply in float32: {len(names)}, such as {names[0]!r}. "

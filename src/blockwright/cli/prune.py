@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from blockwright.cli.model_options import Revision
 from blockwright.cli.output import JsonFlag, errors, print_json, print_wide, task_bars
 from blockwright.cli.text_options import Encoding, TextColumns, label_option
 from blockwright.core.extras import require
@@ -68,6 +69,7 @@ def prune(
     device: Annotated[
         str, typer.Option(help="Where pruning and training run. Measuring is on the CPU.")
     ] = "cpu",
+    revision: Revision = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Prune a classifier, sentence-embedding model or causal language model, and measure it.
@@ -83,6 +85,7 @@ def prune(
         raise ValueError("--data FILE and -o FOLDER are both needed, except with --dry-run")
     for package in ("torch", "transformers"):
         require(package, extra="hf", purpose="blockwright prune")
+    from blockwright.nn.hf.loading import ModelLoader
     from blockwright.workflows import prune_report
     from blockwright.workflows.dry_run import predict_speed
     from blockwright.workflows.prune import PruneSettings, run_prune
@@ -90,13 +93,15 @@ def prune(
     with _explain_how_to_resume(output), task_bars() as progress:
         if dry_run:
             texts = read_texts(data, columns, wants_labels=False) if data else None
-            predictions = predict_speed(model, texts, max_length, shape, share, progress)
+            predictions = predict_speed(
+                ModelLoader(model, revision), texts, max_length, shape, share, progress
+            )
             result: dict[str, Any] | None = {"predictions": predictions}
             text = prune_report.predictions_as_text(predictions)
         else:
             assert data is not None and output is not None  # noqa: PT018
             rest = calibration_tokens, seconds, evaluation, drop, max_length, columns, device
-            settings = PruneSettings(model, data, share, shape, *rest)
+            settings = PruneSettings(model, data, share, shape, *rest, revision)
             if (result := run_prune(settings, output, progress)) is None:
                 return  # only the first rank reports
             text = prune_report.as_text(result)

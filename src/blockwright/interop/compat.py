@@ -414,18 +414,3 @@ def _is_fsdp_hook(hook: Any) -> bool:
 def attention_implementation(config: Any) -> str | None:
     """The name of the attention that a model with this configuration uses."""
     return _read(config, "_attn_implementation", "transformers")  # type: ignore[no-any-return]
-
-
-def find_model_file(source: str, name: str) -> str | None:
-    """The local path of a file in a model's folder or on the Hub, or None if it cannot be had."""
-    from transformers.utils import hub
-
-    causes = "missing_entries", "connection_errors", "gated_repo"
-    switches: dict[str, Any] = {f"_raise_exceptions_for_{cause}": False for cause in causes}
-    takes_switches = getattr(hub, "cached_files", hub.cached_file)
-    if switches.keys() <= inspect.signature(takes_switches).parameters.keys():
-        return hub.cached_file(source, name, **switches)
-    try:
-        return hub.cached_file(source, name)
-    except OSError:
-        return None

@@ -1,6 +1,7 @@
 """All that a `.bwx` file holds: a graph, its signature, and what is known of the model."""
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,6 +15,10 @@ if TYPE_CHECKING:
     from blockwright.tasks import Task
 
 LARGEST_SIZE = 2**31 - 1
+SCORE_ACTIVATIONS: dict[str, Callable[[float], float]] = {
+    "sigmoid": lambda logit: math.exp(min(logit, 0)) / (1 + math.exp(-abs(logit))),
+    "tanh": math.tanh,
+}
 
 
 @cache
@@ -44,6 +49,18 @@ class Notes:
     """Every input and output has a row for each item, which the other rows do not affect."""
     padding: Mapping[str, int] = field(default_factory=dict)
     """What the second axis of each input can be filled out with, if that changes no result."""
+    commit: str = ""
+    """Of the model on the hub."""
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    """By name, what the model wants in front of each kind of text."""
+    prompt_name: str = ""
+    """Which of them every text gets, if any."""
+    splits_special_tokens: bool = False
+    """A special token's name in a text is ordinary text. A `tokenizer.json` cannot say so."""
+    similarity: str = ""
+    """How embeddings are meant to be compared, in sentence-transformers' words."""
+    score_activation: str = ""
+    """The name of the one of `SCORE_ACTIVATIONS` that makes a score of a logit, if any does."""
 
 
 def _types_by_name(names: Sequence[str], values: Sequence[Value]) -> dict[str, Type]:
@@ -76,6 +93,8 @@ class Definition:
             first_axes = {value.shape[:1] for value in self.graph.inputs + self.graph.outputs}
             is_named = len(first_axes) == 1 and str(next(iter(first_axes)))[1:-2] in self.ranges
             require(is_named and self.input_names, "only a program with one batch size can batch")
+        prompt = self.notes.prompt_name
+        require(not prompt or prompt in self.notes.prompts, f"no prompt is called {prompt[:40]!r}")
         for name, fill in self.notes.padding.items():
             rank = self.inputs[name].rank if name in self.inputs else 0
             require(rank > 1 and self.notes.batches, f"{name!r} cannot be padded")

@@ -12,7 +12,13 @@ import numpy as np
 from blockwright.core.dtypes import numpy_type
 from blockwright.core.errors import FormatError
 from blockwright.layout import Layout, Mask
-from blockwright.program.definition import Condition, Definition, Notes, known_tasks
+from blockwright.program.definition import (
+    SCORE_ACTIVATIONS,
+    Condition,
+    Definition,
+    Notes,
+    known_tasks,
+)
 from blockwright.program.graph import (
     MAX_NESTING,
     MAX_NODES,
@@ -45,6 +51,12 @@ _NOTE_CHECKS: dict[str, Callable[[Any], bool]] = {
     "labels": lambda data: _is_list_of(str, data),
     "batches": lambda data: isinstance(data, bool),
     "padding": lambda data: isinstance(data, dict) and _is_list_of(int, list(data.values())),
+    "commit": lambda data: isinstance(data, str),
+    "prompts": lambda data: isinstance(data, dict) and _is_list_of(str, list(data.values())),
+    "prompt_name": lambda data: isinstance(data, str),
+    "splits_special_tokens": lambda data: isinstance(data, bool),
+    "similarity": lambda data: isinstance(data, str),
+    "score_activation": lambda data: data in list(SCORE_ACTIVATIONS),
 }
 
 

@@ -55,6 +55,7 @@ def summarise_file(path: PathLike) -> dict[str, Any]:
     return {
         "format_version": file.FORMAT_VERSION,
         "model": definition.notes.model,
+        "commit": definition.notes.commit or None,
         "task": definition.notes.task,
         "inputs": {name: _describe_type(type_) for name, type_ in definition.inputs.items()},
         "outputs": {name: _describe_type(type_) for name, type_ in definition.outputs.items()},
@@ -62,6 +63,10 @@ def summarise_file(path: PathLike) -> dict[str, Any]:
         "conditions": [text for _, text in definition.conditions],
         "labels": list(definition.notes.labels),
         "has_tokenizer": definition.tokenizer is not None,
+        "prompts": dict(definition.notes.prompts),
+        "prompt_name": definition.notes.prompt_name or None,
+        "similarity": definition.notes.similarity or None,
+        "score_activation": definition.notes.score_activation or None,
         "batches": definition.notes.batches,
         "pads": bool(definition.notes.padding),
         "operators": dict(Counter(node.op.name for node in definition.graph.nodes).most_common()),
@@ -78,6 +83,7 @@ def _escape(text: str) -> str:
 
 def render_summary(summary: dict[str, Any]) -> Iterator[object]:
     lines = [f"Model: {summary['model']}"] * bool(summary["model"])
+    lines += [f"Commit: {summary['commit']}"] * bool(summary["commit"])
     for title, types in (("Input", summary["inputs"]), ("Output", summary["outputs"])):
         for name, value_type in types.items():
             shape = ", ".join(map(str, value_type["shape"]))
@@ -89,6 +95,10 @@ def render_summary(summary: dict[str, Any]) -> Iterator[object]:
         more = f" and {len(labels) - 8} more" if len(labels) > 8 else ""
         lines.append(f"Labels: {', '.join(labels[:8])}{more}")
     lines.append(f"Takes text: {'yes' if summary['has_tokenizer'] else 'no'}")
+    for name, prompt in summary["prompts"].items():
+        lines.append(f"Prompt {name}{' (default)' * (name == summary['prompt_name'])}: {prompt!r}")
+    for title, key in (("Similarity", "similarity"), ("Score activation", "score_activation")):
+        lines += [f"{title}: {summary[key]}"] * bool(summary[key])
     counts = (f"{count} {name}" for name, count in summary["operators"].items())
     lines.append(f"Operators: {', '.join(counts)}")
     yield Text("\n".join(map(_escape, lines)) + "\n")

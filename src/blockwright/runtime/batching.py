@@ -20,6 +20,7 @@ from blockwright.runtime.text import Tokenizer, as_texts, is_text, pad_to_length
 
 _BATCHES_IN_A_WINDOW = 16
 _WINDOW_BYTES = 64 << 20  # of inputs and outputs
+_BATCH_TOKENS = 8192  # with padding; they decide the size of the workspace
 _MOST_PADDING = 1.5  # a batch's longest item against its shortest, give or take a few tokens
 
 
@@ -128,6 +129,11 @@ class BatchMapper:
         pairs = zip(item.arrays, self._fills, strict=True)
         return max((array.shape[1] for array, fill in pairs if fill is not None), default=0)
 
+    def _most_rows(self, longest: _QueuedItem) -> int:
+        is_tokenized = self._definition.tokenizer is not None and longest.arrays[0].ndim > 1
+        length = longest.arrays[0].shape[1] if is_tokenized else self._length(longest)
+        return min(self._batch_size, _BATCH_TOKENS // length) if length else self._batch_size
+
     def _group_into_batches(self, window: list[_QueuedItem]) -> list[list[_QueuedItem]]:
         if not self._can_batch:
             return [[item] for item in window]
@@ -138,7 +144,7 @@ class BatchMapper:
             batches = by_shape[shapes]
             if (
                 not batches
-                or sum(member.rows for member in batches[-1]) + item.rows > self._batch_size
+                or sum(member.rows for member in batches[-1]) + item.rows > self._most_rows(item)
                 or self._length(item) > _MOST_PADDING * self._length(batches[-1][0]) + 4
             ):
                 batches.append([])

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -82,6 +83,36 @@ class Program:
         return self._definition.notes.labels
 
     @property
+    def prompts(self) -> dict[str, str]:
+        """The prompts that a sentence-transformers model was saved with, by name."""
+        return dict(self._definition.notes.prompts)
+
+    @property
+    def truncated_texts(self) -> int:
+        """How many of the texts and pairs given to it so far were cut at the length limit."""
+        return self._tokenizer.truncated_texts if "_tokenizer" in vars(self) else 0
+
+    def with_prompt(self, name: str | None) -> "Program":
+        """Make a program that puts one of `prompts` in front of each text, and not the default.
+
+        It shares this one's weights.
+
+        Args:
+            name: A key of `prompts`, such as "query", or None for no prompt.
+
+        Returns:
+            The new program.
+
+        Raises:
+            ValueError: If the model has no prompt of this name.
+        """
+        if name is not None and name not in self.prompts:
+            known = ", ".join(map(repr, self.prompts)) or "none"
+            raise ValueError(f"this model has no prompt called {name!r}; it has {known}")
+        notes = replace(self._definition.notes, prompt_name=name or "")
+        return Program(replace(self._definition, notes=notes), self._asked_threads)
+
+    @property
     def counters(self) -> Counters:
         """The requests that it has served in this process so far, and their times."""
         return self._state.counter.read()
@@ -101,7 +132,7 @@ class Program:
 
     @cached_property
     def _tokenizer(self) -> text.Tokenizer:
-        return text.Tokenizer(self._definition)
+        return text.load_tokenizer(self._definition)
 
     def _order_inputs(self, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         if given and not named and all(map(text.is_text, given)):
@@ -137,7 +168,8 @@ class Program:
         An input is a NumPy array, a tensor, a nested list, or a future as for `submit`. An array is
         converted to the input's dtype only if nothing is lost, so float64 is refused; a list's
         numbers are rounded. A program that carries a tokenizer also takes a text or a list of
-        texts, or two of either for pairs. Texts are cut at the stored length limit, and padded.
+        texts, or two of either for pairs. Texts get the model's default prompt, and are cut at the
+        stored length limit, and padded.
 
         Args:
             *arrays: The inputs in the order of `inputs`, or the texts.
@@ -254,7 +286,8 @@ class Program:
             items: Any iterable, such as an open file or a `DataLoader`. An item is a text, a pair
                 of texts, an array, or a tuple or dict of arrays, with or without a batch axis. A
                 dict's keys that are not inputs are ignored.
-            batch_size: The most rows in one request.
+            batch_size: The most rows in one request. Long texts come in smaller batches, of at most
+                8,192 tokens.
 
         Yields:
             A dict of each item's outputs, without padding. They have a batch axis if the item did.
@@ -284,7 +317,7 @@ class Program:
         |---|---|
         | Classifier | `label`, and its softmax probability as `score` |
         | Multi-label classifier | `labels`, those whose logit is positive |
-        | Regression model or reranker | `score`, the raw output |
+        | Reranker or regression model | `score`, the output through the model's activation |
         | Token classifier | `labels`, one for each token |
         | Causal language model | `next_token`, the text of the likeliest |
         | Embedding model, or any other | Nothing |
@@ -305,7 +338,7 @@ class Program:
                 raise ValueError(f"these are the outputs of {len(output)} items; give one's")
             output = output[0]
         decode = None if definition.tokenizer is None else self._decode_token
-        return task.answer(output, definition.notes.labels, decode)
+        return task.answer(output, definition.notes, decode)
 
     def _decode_token(self, token_id: int) -> str:
         """The tokenizer needs the [text] extra, so it is built only if a task decodes."""

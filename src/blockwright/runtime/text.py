@@ -7,7 +7,8 @@ import numpy as np
 
 from blockwright.core.errors import FormatError, MissingExtraError
 from blockwright.core.extras import require
-from blockwright.program.definition import Definition
+from blockwright.program.definition import Definition, Notes
+from blockwright.runtime.truncation import Truncation, encode_whole, encode_within
 
 TOKENIZER_INPUTS = {
     "input_ids": "ids",
@@ -15,6 +16,8 @@ TOKENIZER_INPUTS = {
     "token_type_ids": "type_ids",
 }
 """The inputs that a tokenizer gives, with its names for them."""
+POOLING_MASK = "pooling_mask"
+"""The input of an embedding model that leaves its prompt out of the pooling: 1 for what counts."""
 
 
 def is_text(given: Any) -> bool:
@@ -30,38 +33,61 @@ def as_texts(given: Any) -> list[str]:
 
 
 class Tokenizer:
-    """It cuts a text at the length limit that was stored with it."""
+    """It adds the prompt, and cuts a text at the length limit that was stored with it."""
 
-    def __init__(self, definition: Definition) -> None:
-        if definition.tokenizer is None or not set(definition.input_names) <= set(TOKENIZER_INPUTS):
-            raise TypeError(
-                f"this program has no tokenizer, so it takes no text, but {definition.signature}"
-            )
+    def __init__(self, stored: bytes, input_names: Sequence[str], notes: Notes) -> None:
         tokenizers = require("tokenizers", extra="text", purpose="running a program on text")
         if not tokenizers.__version__.startswith("0."):
             raise MissingExtraError(
                 "running a program on text needs tokenizers below version 1, and this is "
                 f"{tokenizers.__version__}; install Blockwright with its [text] extra"
             )
-        self._names, self._padding = definition.input_names, definition.notes.padding
+        self._names, self._padding = input_names, notes.padding
         try:
-            self._inner = tokenizers.Tokenizer.from_buffer(definition.tokenizer.tobytes())
+            self._inner = tokenizers.Tokenizer.from_buffer(stored)
         except BaseException as error:  # a panic in Rust is no Exception
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
             raise FormatError(f"the program's tokenizer is damaged: {error}") from None
         self._inner.no_padding()
+        self._inner.encode_special_tokens = notes.splits_special_tokens
+        self.truncation: Truncation | None = None
+        if (saved := self._inner.truncation) and saved["strategy"] == "longest_first":
+            self.truncation = Truncation(saved["max_length"], saved["direction"])
+            self._inner.no_truncation()
+        self._prompt, self._prompt_length = notes.prompts.get(notes.prompt_name, ""), 0
+        if self._prompt and POOLING_MASK in input_names:
+            (ids,), _ = self._encode([self._prompt], ["input_ids"])
+            added = self._inner.get_added_tokens_decoder()
+            self._prompt_length = len(ids) - (ids[-1] in added and added[ids[-1]].special)
+        self.truncated_texts = 0
 
-    def encode(self, *parts: str, names: Sequence[str] = ()) -> list[np.ndarray]:
-        """The program's inputs for a text or a pair, or else the inputs of these `names`."""
-        # A lone surrogate, as from a bad byte in an argument, is no UTF-8.
-        encoding = self._inner.encode(*[part.encode(errors="replace").decode() for part in parts])
-        if not encoding.ids:
+    def _encode(self, parts: Sequence[str], names: Sequence[str]) -> tuple[list[np.ndarray], bool]:
+        """With whether anything was cut."""
+        if self.truncation is None:
+            encoding, kept = encode_whole(self._inner, parts), None
+        else:
+            encoding, kept = encode_within(self._inner, parts, self.truncation)
+        if not len(encoding):
             raise ValueError(f"the text {parts[0][:40]!r} makes no tokens")
-        return [
-            np.array(getattr(encoding, TOKENIZER_INPUTS[name]), np.int64)
-            for name in names or self._names
-        ]
+        arrays = []
+        for name in names:
+            field = TOKENIZER_INPUTS["attention_mask" if name == POOLING_MASK else name]
+            array = np.array(getattr(encoding, field), np.int64)
+            arrays.append(array if kept is None else array[kept])
+            if name == POOLING_MASK:
+                arrays[-1][: self._prompt_length] = 0
+        return arrays, kept is not None
+
+    def encode(self, text: str, *second: str) -> list[np.ndarray]:
+        """The program's inputs for a text or a pair."""
+        arrays, is_cut = self._encode([self._prompt + text, *second], self._names)
+        self.truncated_texts += is_cut
+        return arrays
+
+    def token_ids(self, text: str, *second: str) -> np.ndarray:
+        """As `encode` gives them, without counting the text again."""
+        return self._encode([self._prompt + text, *second], ["input_ids"])[0][0]
 
     def encode_batch(self, *given: Any) -> list[np.ndarray]:
         """From a text or a list of them, and perhaps as many second texts."""
@@ -80,6 +106,15 @@ class Tokenizer:
 
     def decode_token(self, token_id: int) -> str:
         return str(self._inner.decode([token_id], skip_special_tokens=False))
+
+
+def load_tokenizer(definition: Definition) -> Tokenizer:
+    names = definition.input_names
+    if definition.tokenizer is None or not set(names) <= {*TOKENIZER_INPUTS, POOLING_MASK}:
+        raise TypeError(
+            f"this program has no tokenizer, so it takes no text, but {definition.signature}"
+        )
+    return Tokenizer(definition.tokenizer.tobytes(), names, definition.notes)
 
 
 def pad_to_length(array: np.ndarray, length: int, fill: int, axis: int) -> np.ndarray:

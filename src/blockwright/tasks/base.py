@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from blockwright.formats.texts import Texts
+from blockwright.program.definition import Notes
 from blockwright.tasks.measures import Measure
 
 TokenDecoder = Callable[[int], str]
@@ -33,8 +34,8 @@ class Task:
 
     # Inputs
 
-    truncation_side = "right"
-    """The side on which a text that is too long loses tokens."""
+    truncation_side: str | None = None
+    """The side on which a text that is too long loses tokens, whatever its tokenizer says."""
     reads_running_text = False
     """Whether pruning joins a file's texts and cuts them into windows."""
 
@@ -50,9 +51,11 @@ class Task:
     """Whether the output's last axis has an entry for each of the model's labels."""
     has_batch_axis = True
     """Whether the output is known to have a row for each item."""
+    has_score = False
+    """Whether its answer has a `score`, which a saved activation then makes of a logit."""
 
     def answer(
-        self, output: np.ndarray, labels: Sequence[str], decode_token: TokenDecoder | None
+        self, output: np.ndarray, notes: Notes, decode_token: TokenDecoder | None
     ) -> dict[str, Any]:
         """What one item's output means. It is empty for an output of an unexpected shape."""
         return {}

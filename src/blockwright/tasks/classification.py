@@ -7,6 +7,7 @@ import numpy as np
 
 from blockwright.formats.labels import read_classes
 from blockwright.formats.texts import Texts
+from blockwright.program.definition import SCORE_ACTIVATIONS, Notes
 from blockwright.tasks.base import Task, TokenDecoder
 from blockwright.tasks.measures import Measure, share_equal
 
@@ -27,17 +28,19 @@ class ClassifierTask(Task):
 
 class ClassificationTask(ClassifierTask):
     name = "label"
-    has_label_names = True
+    has_label_names = has_score = True
     quality = Measure("accuracy", share_equal, is_share=True)
     agreement = (Measure("agreement", share_equal, is_share=True),)
 
     def answer(
-        self, output: np.ndarray, labels: Sequence[str], decode_token: TokenDecoder | None
+        self, output: np.ndarray, notes: Notes, decode_token: TokenDecoder | None
     ) -> dict[str, Any]:
-        if output.shape != (len(labels),):
+        if output.shape != (len(notes.labels),):
             return {}
         odds = np.exp(output.astype(float) - output.max())
-        return {"label": labels[int(output.argmax())], "score": float(odds.max() / odds.sum())}
+        activate = SCORE_ACTIVATIONS.get(notes.score_activation)
+        score = activate(float(output.max())) if activate else float(odds.max() / odds.sum())
+        return {"label": notes.labels[int(output.argmax())], "score": score}
 
     def read_labels(self, texts: Texts, label_names: Sequence[str]) -> np.ndarray:
         return np.array(read_classes(texts, label_names))

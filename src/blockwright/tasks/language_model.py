@@ -1,10 +1,10 @@
 """A causal language model: after each token, the logits of the next."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from blockwright.program.definition import Notes
 from blockwright.tasks.base import Task, TokenDecoder
 from blockwright.tasks.measures import Measure, perplexity, share_equal, token_losses
 
@@ -23,7 +23,7 @@ class LanguageModelTask(Task):
     )
 
     def answer(
-        self, output: np.ndarray, labels: Sequence[str], decode_token: TokenDecoder | None
+        self, output: np.ndarray, notes: Notes, decode_token: TokenDecoder | None
     ) -> dict[str, Any]:
         if output.ndim != 2 or decode_token is None:
             return {}

@@ -8,6 +8,7 @@ import numpy as np
 
 from blockwright.formats.labels import read_class_sets
 from blockwright.formats.texts import Texts
+from blockwright.program.definition import Notes
 from blockwright.tasks.base import TokenDecoder
 from blockwright.tasks.classification import ClassifierTask
 from blockwright.tasks.measures import Measure, micro_f1
@@ -24,11 +25,11 @@ class MultiLabelTask(ClassifierTask):
         return bool(config.problem_type == "multi_label_classification")
 
     def answer(
-        self, output: np.ndarray, labels: Sequence[str], decode_token: TokenDecoder | None
+        self, output: np.ndarray, notes: Notes, decode_token: TokenDecoder | None
     ) -> dict[str, Any]:
-        if output.shape != (len(labels),):
+        if output.shape != (len(notes.labels),):
             return {}
-        return {"labels": list(compress(labels, self.predict(output)))}
+        return {"labels": list(compress(notes.labels, self.predict(output)))}
 
     def read_labels(self, texts: Texts, label_names: Sequence[str]) -> np.ndarray:
         return np.array(read_class_sets(texts, label_names))

@@ -7,6 +7,7 @@ import numpy as np
 
 from blockwright.formats.labels import read_scores
 from blockwright.formats.texts import Texts
+from blockwright.program.definition import SCORE_ACTIVATIONS, Notes
 from blockwright.tasks.base import TokenDecoder
 from blockwright.tasks.classification import ClassifierTask
 from blockwright.tasks.measures import Measure, correlation, mean_difference
@@ -14,6 +15,7 @@ from blockwright.tasks.measures import Measure, correlation, mean_difference
 
 class RegressionTask(ClassifierTask):
     name = "score"
+    has_score = True
     quality = Measure("correlation", lambda scores, labels: correlation(scores[:, 0], labels))
     agreement = (Measure("correlation with the dense model", correlation),)
     demo_agreement = Measure(
@@ -27,9 +29,10 @@ class RegressionTask(ClassifierTask):
         return bool(config.num_labels == 1 or config.problem_type == "regression")
 
     def answer(
-        self, output: np.ndarray, labels: Sequence[str], decode_token: TokenDecoder | None
+        self, output: np.ndarray, notes: Notes, decode_token: TokenDecoder | None
     ) -> dict[str, Any]:
-        return {"score": float(output.item())} if output.size == 1 else {}
+        activate = SCORE_ACTIVATIONS.get(notes.score_activation, float)
+        return {"score": activate(output.item())} if output.size == 1 else {}
 
     def read_labels(self, texts: Texts, label_names: Sequence[str]) -> np.ndarray:
         if len(label_names) > 1:

@@ -1,10 +1,10 @@
 """Token classification: a label for each token, as in named-entity recognition."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from blockwright.program.definition import Notes
 from blockwright.tasks.base import Task, TokenDecoder
 
 
@@ -14,8 +14,8 @@ class TokenClassificationTask(Task):
     has_label_names = True
 
     def answer(
-        self, output: np.ndarray, labels: Sequence[str], decode_token: TokenDecoder | None
+        self, output: np.ndarray, notes: Notes, decode_token: TokenDecoder | None
     ) -> dict[str, Any]:
-        if output.shape[1:] != (len(labels),):
+        if output.shape[1:] != (len(notes.labels),):
             return {}
-        return {"labels": [labels[index] for index in output.argmax(1)]}
+        return {"labels": [notes.labels[index] for index in output.argmax(1)]}

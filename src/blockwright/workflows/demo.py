@@ -4,6 +4,7 @@ import copy
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib import resources
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from blockwright.nn.hf.loading import ModelLoader
 from blockwright.prune.oneshot import sparsify
 from blockwright.prune.report import sparsity_report
 from blockwright.runtime import Program, load
@@ -37,7 +39,7 @@ def run_demo(
 ) -> DemoResult:
     """Load the model `name` from the hub or a folder, prune a copy, and compare the two."""
     progress(f"Loading {name}")
-    text_model = load_text_model(name)
+    text_model = load_text_model(ModelLoader(name))
     dense = text_model.module
     calibration, unseen = read_sentences("calibration.txt"), read_sentences("comparison.txt")
 
@@ -64,13 +66,14 @@ def run_demo(
     progress("Exporting the sparse model")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, torch.no_grad():
         path = output or Path(folder, "demo.bwx")
-        setup = text_model.sentence_setup
-        report = export_text_model(name, sparse, text_model.tokenizer, setup, path)
+        pruned_model = replace(text_model, module=sparse, max_tokens=text_model.length_limit)
+        report = export_text_model(pruned_model, path)
         program = load(path, threads=torch.get_num_threads())
         progress("Timing the dense, the sparse and the exported model in turns")
         batches = (text_model.encode(unseen[:size]) for size in _TIMED_BATCH_SIZES)
-        latencies = [_measure_latency(dense, sparse, program, batch) for batch in batches]
-        item = {key: tensor[0] for key, tensor in text_model.encode(unseen[:1]).items()}
+        latencies = [_measure_latency(text_model, sparse, program, batch) for batch in batches]
+        first = text_model.add_pooling_mask(text_model.encode(unseen[:1]))
+        item = {key: tensor[0] for key, tensor in first.items()}
         answer = program.answer(next(program.map([item])))
     return DemoResult(
         model=name,
@@ -95,9 +98,10 @@ def read_sentences(file: str) -> list[str]:
 
 @torch.inference_mode()
 def _measure_latency(
-    dense: nn.Module, sparse: nn.Module, program: Program, batch: Batch
+    model: TextModel, sparse: nn.Module, program: Program, batch: Batch
 ) -> Latency:
-    arrays = {name: batch[name].numpy() for name in program.inputs}
+    dense, inputs = model.module, model.add_pooling_mask(batch)
+    arrays = {name: inputs[name].numpy() for name in program.inputs}
     calls = partial(dense, **batch), partial(sparse, **batch), partial(program, **arrays)
     return Latency(*time_in_turns(batch, *calls, seconds=0.1, pause=0.02))
 

@@ -18,6 +18,7 @@ from blockwright.interop import compat
 from blockwright.layout import patterns
 from blockwright.layout.geometry import Pair
 from blockwright.nn import Linear
+from blockwright.nn.hf.loading import ModelLoader
 from blockwright.prune.editing import replace_forwards
 from blockwright.prune.layers import weight_of
 from blockwright.prune.oneshot import prunable_layers
@@ -32,11 +33,8 @@ _BLOCKS = (16, 1), (32, 32)
 
 def _make_up_examples(model: TextModel) -> Examples:
     """One text of the greatest length. Speed does not depend on the words."""
-    text = "a " * model.max_tokens
-    row = model.tokenizer(
-        text, truncation=True, max_length=model.max_tokens, return_attention_mask=True
-    )
-    return Examples(model.tokenizer, [dict(row)])
+    encoded = model.tokenize(["a " * model.max_tokens])
+    return Examples(model.tokenizer, [{name: rows[0] for name, rows in encoded.items()}])
 
 
 def _make_random_layer(dense: nn.Module, block: Pair, sparsity: float, seed: int) -> Linear:
@@ -74,7 +72,7 @@ class _TimedForward:
 
 
 def predict_speed(
-    name: str,
+    loader: ModelLoader,
     texts: Texts | None,
     max_length: int | None,
     asked_block: Pair,
@@ -82,7 +80,7 @@ def predict_speed(
     progress: Progress,
 ) -> list[dict[str, Any]]:
     """A row for each of the usual blocks and sparsities, and for those that the user asked for."""
-    model = load_prunable_model(name, max_length)
+    model = load_prunable_model(loader, max_length)
     examples = make_examples(texts, model) if texts else _make_up_examples(model)
     blocks = dict.fromkeys((asked_block, *_BLOCKS))
     sparsities = sorted({asked_sparsity, *_SPARSITIES})

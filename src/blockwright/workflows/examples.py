@@ -1,8 +1,9 @@
 """A file's texts as a model's tokens, with their labels, in batches that need little padding."""
 
 import random
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ from blockwright.workflows.text_model import Batch, TextModel
 _MOST_TEXTS = 500_000  # more than any run on a CPU gets through
 _MOST_CHARACTERS = 50_000_000
 _SORTED_TOGETHER = 2048
+# A tokenizer takes 200 bytes for each character that it is given at once.
+_TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 1 << 19
+_SPACE_BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)")
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,8 @@ class Examples:
     tokenizer: Any
     rows: list[dict[str, list[int]]]
     labels: np.ndarray | None = None
+    truncated_texts: int = 0
+    """How many of the file's texts were cut at the length limit."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -33,7 +39,7 @@ class Examples:
 
     def select(self, indices: Sequence[int]) -> "Examples":
         labels = None if self.labels is None else self.labels[list(indices)]
-        return Examples(self.tokenizer, [self.rows[index] for index in indices], labels)
+        return replace(self, rows=[self.rows[index] for index in indices], labels=labels)
 
     def shuffle(self, seed: int) -> "Examples":
         return self.select(random.Random(seed).sample(range(len(self)), len(self)))
@@ -86,16 +92,41 @@ def _group_into_batches(
     return batches
 
 
+def _split_running_text(text: str) -> Iterator[str]:
+    """If possible before a space between two words, where tokens end anyway."""
+    start = 0
+    while start < len(text):
+        end = start + _CHARACTERS_AT_ONCE
+        if space := _SPACE_BETWEEN_WORDS.search(text, end, end + _CHARACTERS_AT_ONCE):
+            end = space.start()
+        yield text[start:end]
+        start = end
+
+
 def _cut_windows(texts: Texts, model: TextModel) -> list[dict[str, list[int]]]:
     """A language model reads the texts end to end. A plain file's lines are one text."""
     gap = "\n" if texts.is_plain else model.tokenizer.eos_token or "\n"
     joined = gap.join(" ".join(parts) for parts in texts.texts)[:_MOST_CHARACTERS]
-    ids = model.tokenizer(joined, add_special_tokens=False, verbose=False)["input_ids"]
+    ids: list[int] = []
+    for piece in _split_running_text(joined):
+        ids += model.tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
     bos = model.tokenizer("")["input_ids"][:1]
     bos = bos if bos == [model.tokenizer.bos_token_id] else []
     step = model.max_tokens - len(bos)
     windows = (bos + ids[first : first + step] for first in range(0, len(ids), step))
     return [{"input_ids": row, "attention_mask": [1] * len(row)} for row in windows if len(row) > 1]
+
+
+def _tokenize(texts: Sequence[Sequence[str]], model: TextModel) -> list[dict[str, list[int]]]:
+    rows = []
+    for first in range(0, len(texts), _TEXTS_AT_ONCE):
+        encoded = model.tokenize(
+            *map(list, zip(*texts[first : first + _TEXTS_AT_ONCE], strict=True))
+        )
+        rows += [
+            dict(zip(encoded, row, strict=True)) for row in zip(*encoded.values(), strict=True)
+        ]
+    return rows
 
 
 def make_examples(texts: Texts, model: TextModel) -> Examples:
@@ -108,14 +139,15 @@ def make_examples(texts: Texts, model: TextModel) -> Examples:
         chosen, labels = task.select_texts([texts.texts[index] for index in indices]), None
         if texts.labels is not None:
             labels = task.read_labels(texts, label_names(model.module.config))[indices]
-        encoded = model.tokenizer(
-            *map(list, zip(*chosen, strict=True)),
-            truncation=True,
-            max_length=model.max_tokens,
-            return_attention_mask=True,
-        )
-        rows = [dict(zip(encoded, row, strict=True)) for row in zip(*encoded.values(), strict=True)]
-        examples = Examples(model.tokenizer, rows, labels)
+        rows = _tokenize(chosen, model)
+        full = [
+            parts
+            for parts, row in zip(chosen, rows, strict=True)
+            if len(row["input_ids"]) == model.max_tokens
+        ]
+        longer = _tokenize(full, replace(model, max_tokens=model.max_tokens + 1))
+        truncated = sum(len(row["input_ids"]) > model.max_tokens for row in longer)
+        examples = Examples(model.tokenizer, rows, labels, truncated)
         examples = examples.select([i for i, length in enumerate(examples.lengths) if length])
     if not len(examples):
         raise FormatError(f"{texts.path} is empty: its text makes too few tokens")

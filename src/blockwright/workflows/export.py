@@ -3,68 +3,77 @@
 import inspect
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 import torch
 import transformers
 
 from blockwright.core.files import atomic_path
 from blockwright.exporter.exporting import ExportReport, ModelMetadata, export_model
 from blockwright.exporter.precision import Precision
-from blockwright.nn.hf.loading import ModelLoader, architecture_of, find_task, label_names
-from blockwright.program.definition import Notes
-from blockwright.runtime.text import TOKENIZER_INPUTS
-from blockwright.tasks import EMBEDDING, OTHER, Task
-from blockwright.workflows.sentences import SentenceEncoder, SentenceSetup, read_sentence_setup
-from blockwright.workflows.text_model import encode_texts, find_length_limit
+from blockwright.nn.hf.loading import ModelLoader, architecture_of, label_names
+from blockwright.program.definition import SCORE_ACTIVATIONS, Notes
+from blockwright.runtime.text import POOLING_MASK, TOKENIZER_INPUTS
+from blockwright.tasks import OTHER, Task
+from blockwright.workflows.sentence_setup import (
+    SentenceSetup,
+    find_torch_module,
+    read_sentence_setup,
+)
+from blockwright.workflows.sentences import SentenceEncoder
+from blockwright.workflows.stored_tokenizer import store_tokenizer
+from blockwright.workflows.text_model import TextModel, find_model_task, make_text_model
 
 _EXAMPLES = "A fine film, and one that I would see again.", "Dull."
 
 
-def _make_notes(name: str, task: Task, config: Any) -> Notes:
-    return Notes(name, task.name, label_names(config) if task.has_label_names else ())
+def find_score_activation(config: Any, setup: SentenceSetup) -> str:
+    """As a cross-encoder saved it in any of its three places, or else as a pipeline chooses."""
+    path = (
+        setup.score_activation
+        or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
+        or getattr(config, "sbert_ce_default_activation_function", None)
+    )
+    if not path:
+        return "sigmoid" if config.num_labels == 1 and config.problem_type != "regression" else ""
+    name = found.__name__.lower() if (found := find_torch_module(path)) else None
+    if name not in ("identity", *SCORE_ACTIVATIONS):
+        raise ValueError(f"the model's activation_fn, {path}, is not supported")
+    return str(name).removeprefix("identity")
 
 
-def _serialise_tokenizer(
-    tokenizer: Any, task: Task, limit: int, setup: SentenceSetup
-) -> bytes | None:
-    """With the length limit in it. None for a tokenizer that exists only in Python."""
-    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
-        return None
-    stored = tokenizers.Tokenizer.from_str(backend.to_str())
-    stored.no_padding()
-    stored.enable_truncation(limit, direction=task.truncation_side)
-    if setup.lowers_case:
-        steps = [tokenizers.normalizers.Lowercase(), *filter(None, [stored.normalizer])]
-        stored.normalizer = tokenizers.normalizers.Sequence(steps)
-    return str(stored.to_str()).encode()
+def _make_notes(loader: ModelLoader, task: Task, config: Any, setup: SentenceSetup) -> Notes:
+    return Notes(
+        loader.folder.resolve().name if loader.folder else loader.name,
+        task.name,
+        label_names(config) if task.has_label_names else (),
+        commit=loader.commit or "",
+        prompts=setup.prompts,
+        prompt_name=setup.prompt_name,
+        similarity=setup.similarity,
+        score_activation=find_score_activation(config, setup) if task.has_score else "",
+    )
 
 
 def export_text_model(
-    name: str,
-    module: Any,
-    tokenizer: Any,
-    setup: SentenceSetup,
+    model: TextModel,
     path: Path,
     precision: Precision = Precision(),  # noqa: B008 (it is immutable)
-    max_length: int | None = None,
 ) -> ExportReport:
-    task = find_task(type(module).__name__, module.config) or (EMBEDDING if setup.files else OTHER)
-    most = find_length_limit(module, tokenizer, max_length)
-    limit = max_length or min(most, setup.max_length or most)
-    encoded = encode_texts(tokenizer, _EXAMPLES, limit)
+    module, setup = model.module, model.sentence_setup
+    encoded = model.add_pooling_mask(model.encode(_EXAMPLES))
     accepted = inspect.signature(module.forward).parameters
-    inputs = {key: encoded[key] for key in TOKENIZER_INPUTS if key in encoded and key in accepted}
-    metadata = ModelMetadata(
-        _make_notes(
-            Path(name).resolve().name if Path(name).is_dir() else name, task, module.config
-        ),
-        _serialise_tokenizer(tokenizer, task, limit, setup),
-        {"length": limit},
+    names = [*(name for name in TOKENIZER_INPUTS if name in accepted), POOLING_MASK]
+    inputs = {name: encoded[name] for name in names if name in encoded}
+    notes = replace(
+        _make_notes(model.loader, model.task, module.config, setup),
+        splits_special_tokens=bool(model.tokenizer.split_special_tokens),
     )
-    module = SentenceEncoder(module, setup) if task.pools_tokens else module
+    tokenizer = store_tokenizer(model, notes, list(inputs))
+    metadata = ModelMetadata(notes, tokenizer, {"length": model.max_tokens})
+    module = SentenceEncoder(module, setup.head) if model.task.pools_tokens else module
     return export_model(module, (), path, inputs, precision, metadata)
 
 
@@ -94,13 +103,23 @@ def _make_example_images(loader: ModelLoader, config: Any) -> torch.Tensor:
     return torch.randn(2, getattr(config, "num_channels", 3), *sides, generator=torch.Generator())
 
 
-def _choose_model_class(config: Any, setup: SentenceSetup) -> Any:
-    """The class that it was saved from, unless its head is unknown or a sentence model's."""
-    architecture = architecture_of(config)
+def _load_module(loader: ModelLoader, setup: SentenceSetup) -> tuple[Any, Task]:
+    """In the class that it was saved from, unless that is unknown or it makes embeddings."""
+    saved = loader.load_saved()
+    config = loader.load_config() if saved is None else saved.config
+    if config.is_encoder_decoder:
+        raise ValueError(
+            f"model {loader.name!r} is an encoder-decoder, which this command cannot export"
+        )
+    architecture = architecture_of(config) if saved is None else type(saved).__name__
     named = getattr(transformers, architecture, None) if architecture else None
     is_built_in = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
-    keeps_head = is_built_in and not (setup.files and architecture.endswith("ForMaskedLM"))
-    return named if keeps_head else transformers.AutoModel
+    task = find_model_task(architecture if is_built_in else "", config, setup) or OTHER
+    if saved is not None:
+        saved.config.return_dict = True
+        return (saved.base_model if task.pools_tokens else saved).float(), task
+    keeps_head = is_built_in and not task.pools_tokens
+    return loader.load_dense(named if keeps_head else transformers.AutoModel), task
 
 
 def run_export(
@@ -109,29 +128,30 @@ def run_export(
     precision: Precision,
     max_length: int | None,
     progress: Callable[[str], object],
+    revision: str | None = None,
 ) -> ExportReport:
     with atomic_path(path) as temporary:
         progress(f"Loading {name}")
-        loader = ModelLoader(name)
-        saved = loader.load_saved()
-        config = loader.load_config() if saved is None else saved.config
-        if config.is_encoder_decoder:
-            raise ValueError(
-                f"model {name!r} is an encoder-decoder, which this command cannot export"
-            )
+        loader = ModelLoader(name, revision)
         setup = read_sentence_setup(loader)
-        module = saved.float() if saved else loader.load_dense(_choose_model_class(config, setup))
+        module, task = _load_module(loader, setup)
+        if getattr(module.config, "auto_map", None):
+            progress(
+                "The config's auto_map names code of the model's own, which is never run. "
+                f"This is transformers' {type(module).__name__}, which may compute otherwise."
+            )
         progress("Exporting, and checking the result against PyTorch")
         if module.main_input_name == "input_ids":
-            tokenizer = loader.load_tokenizer(module.config)
-            return export_text_model(
-                name, module, tokenizer, setup, temporary, precision, max_length
-            )
+            model = make_text_model(loader, module, task, setup, max_length)
+            if not model.tokenizer.is_fast:
+                progress("Its tokenizer exists only in Python, so the file takes ids and not text.")
+            return export_text_model(model, temporary, precision)
         if module.main_input_name != "pixel_values":
             raise ValueError(
                 f"model {name!r} takes {module.main_input_name}; use bw.export with an example"
             )
-        task = find_task(type(module).__name__, module.config) or OTHER
-        metadata = ModelMetadata(_make_notes(Path(name).name, task, module.config))
-        inputs = {"pixel_values": _make_example_images(loader, config)}
+        if task.pools_tokens:
+            raise ValueError(f"model {name!r} pools the states of images, which is not supported")
+        metadata = ModelMetadata(_make_notes(loader, task, module.config, setup))
+        inputs = {"pixel_values": _make_example_images(loader, module.config)}
         return export_model(module, (), temporary, inputs, precision, metadata)

@@ -4,12 +4,12 @@ import hashlib
 import json
 import os
 import shutil
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 from torch import nn
 
@@ -20,6 +20,7 @@ from blockwright.nn.hf.loading import PRUNE_CHECKPOINTS, PRUNE_RECORD
 from blockwright.nn.io import saving
 
 FORMAT_VERSION = 1
+COMMIT = "commit"
 
 
 class OutputFolder:
@@ -29,6 +30,8 @@ class OutputFolder:
         self.path, self._settings = path, json.loads(json.dumps(settings))
         self._checkpoints = path / PRUNE_CHECKPOINTS
         self.result: dict[str, Any] | None = None
+        self.unrecorded: set[str] = set()
+        """The settings that the record lacks, because an earlier release wrote it."""
         self._read_record()
 
     def _read_record(self) -> None:
@@ -52,7 +55,16 @@ class OutputFolder:
             settings, self.result = dict(record["settings"]), record["result"]
         except (ValueError, KeyError, TypeError) as error:
             raise FormatError(f"{self.path / PRUNE_RECORD} is damaged ({error!r})") from None
-        if changed := [key for key in self._settings if settings.get(key) != self._settings[key]]:
+        self.unrecorded = self._settings.keys() - settings.keys()
+        changed = [
+            key for key, value in self._settings.items() if settings.get(key, value) != value
+        ]
+        if COMMIT in changed and "model" not in changed:
+            raise ValueError(
+                f"{self.path} holds a run on the model's commit {settings[COMMIT]}, and this is "
+                f"{self._settings[COMMIT]}; add --revision {settings[COMMIT]}, or give a new folder"
+            )
+        if changed:
             raise ValueError(
                 f"{self.path} already holds a run with another {' and '.join(changed)}; "
                 "repeat that command to resume it, or give a new folder"
@@ -62,22 +74,22 @@ class OutputFolder:
     def lock(self) -> Iterator[None]:
         """Make the folder, and keep other runs out of it."""
         self.path.mkdir(parents=True, exist_ok=True)
-        if not (self.path / PRUNE_RECORD).exists():
+        if self.unrecorded or not (self.path / PRUNE_RECORD).exists():
             self._write_record(None)
         self._checkpoints.mkdir(exist_ok=True)
-        with (self._checkpoints / "lock").open("w") as lock_file:
-            if sys.platform != "win32":
-                import fcntl
-
-                try:
-                    fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise ValueError(f"another run is writing to {self.path}") from None
+        try:
+            held = filelock.FileLock(self._checkpoints / "lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise ValueError(f"another run is writing to {self.path}") from None
+        with held:
             yield
+        if self.result is not None:  # only now, since Windows cannot delete an open lock file
+            self.clear_checkpoints()
 
     def finish(self, result: dict[str, Any]) -> None:
+        """To be called under `lock`, which then clears the checkpoints."""
         self._write_record(result)
-        self.clear_checkpoints()
+        self.result = result
 
     def clear_checkpoints(self) -> None:
         shutil.rmtree(self._checkpoints, ignore_errors=True)

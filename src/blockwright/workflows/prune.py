@@ -18,6 +18,7 @@ from blockwright.core.errors import CheckFailedError
 from blockwright.formats.texts import Columns, TextFile, Texts, read_texts
 from blockwright.interop.ranks import Ranks
 from blockwright.layout.geometry import Pair
+from blockwright.nn.hf.loading import ModelLoader, architecture_of, find_task
 from blockwright.nn.io.saving import FILE_IN_FOLDER, save
 from blockwright.prune.oneshot import prunable_layers, prune_once
 from blockwright.prune.report import sparsity_report
@@ -25,9 +26,10 @@ from blockwright.prune.second_order import SparsityTarget
 from blockwright.workflows import costs
 from blockwright.workflows.examples import Examples, make_examples
 from blockwright.workflows.launching import join_ranks
-from blockwright.workflows.output_folder import OutputFolder, SharedCheckpoints
+from blockwright.workflows.output_folder import COMMIT, OutputFolder, SharedCheckpoints
 from blockwright.workflows.quality import QualityEvaluator
 from blockwright.workflows.recovery import Recovery, time_training_step
+from blockwright.workflows.sentence_setup import SentenceSetup, read_sentence_setup
 from blockwright.workflows.text_model import TextModel, load_text_model
 
 Progress = Callable[[str, float], object]
@@ -38,6 +40,7 @@ _HELD_OUT_TOKENS = 8192
 _HELD_OUT_SHARE = 0.1
 _DENSITY_BEFORE_RECOVERY = 1.25  # times the final one
 _SEARCH_STEP = 0.05
+_SETUP = "sentence-transformers set-up"
 
 
 @dataclass(frozen=True)
@@ -53,10 +56,11 @@ class PruneSettings:
     max_length: int | None = None
     columns: Columns = Columns()  # noqa: RUF009 (it is frozen)
     device: str = "cpu"
+    revision: str | None = None
 
 
-def load_prunable_model(name: str, max_length: int | None) -> TextModel:
-    model = load_text_model(name, max_length)
+def load_prunable_model(loader: ModelLoader, max_length: int | None) -> TextModel:
+    model = load_text_model(loader, max_length)
     prunable_layers(model.module)
     return model
 
@@ -66,15 +70,20 @@ def _digest(*parts: object) -> str:
 
 
 def _identify_job(
-    settings: PruneSettings, data: Texts, evaluation: TextFile | None
+    settings: PruneSettings,
+    loader: ModelLoader,
+    setup: SentenceSetup,
+    data: Texts,
+    evaluation: TextFile | None,
 ) -> dict[str, Any]:
     """Files count by what they hold, so that a moved one resumes and an edited one does not."""
-    folder = Path(settings.model).expanduser()
-    files = sorted(folder.iterdir()) if folder.is_dir() else []
+    files = sorted(loader.folder.iterdir()) if loader.folder else []
     stats = {file.name: file.stat() for file in files if file.is_file()}
     stamps = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
     return {
         "model": _digest(stamps) if stamps else settings.model,
+        COMMIT: loader.commit,
+        _SETUP: _digest([(name, file.read_bytes()) for name, file in sorted(setup.files.items())]),
         "--data": _digest(data.texts),
         "--eval": evaluation and _digest([cells for _, cells in evaluation.rows]),
         "--text-column": list(settings.columns.texts),
@@ -110,15 +119,24 @@ def _prune_on_ranks(
     columns = settings.columns
     data = read_texts(settings.data, columns, wants_labels=False)
     evaluation = TextFile(settings.eval, columns, may_differ=True) if settings.eval else None
-    identity = _identify_job(settings, data, evaluation)
+    loader = ModelLoader(settings.model, settings.revision)
+    setup = read_sentence_setup(loader)
+    identity = _identify_job(settings, loader, setup, data, evaluation)
     _check_same_job(identity, ranks)
     folder = ranks.on_first(lambda: OutputFolder(output, identity))
+    if setup.is_embedder and _SETUP in folder.unrecorded:
+        config = loader.load_config()
+        if find_task(architecture_of(config), config):
+            raise ValueError(
+                f"{output} holds a run that took this embedding model for a "
+                f"{architecture_of(config)}; give a new folder"
+            )
     if folder.result is not None:
         ranks.on_first(folder.clear_checkpoints)
         return None if ranks.rank else folder.result
 
     progress(f"Loading {settings.model}", 0)
-    model = load_prunable_model(settings.model, settings.max_length)
+    model = load_prunable_model(loader, settings.max_length)
     training = make_examples(data, model).shuffle(0)
     if evaluation is not None:
         texts = evaluation.extract_texts(wants_labels=model.task.has_label_columns)
@@ -154,17 +172,17 @@ class _PruningJob:
         held_out: Examples,
         checkpoints: SharedCheckpoints,
         device: torch.device,
-        report: Progress,
+        on_progress: Progress,
     ) -> None:
         self.settings, self.model = settings, model
         self.training, self.held_out = training, held_out
-        self.checkpoints, self.device, self.report = checkpoints, device, report
+        self.checkpoints, self.device, self.on_progress = checkpoints, device, on_progress
         self.evaluator, self.remember = QualityEvaluator(model, held_out), checkpoints.remember
         self.began = time.monotonic()
         self.calibration = training.take_tokens(settings.calibration_tokens).sort_by_length()
 
     def progress(self, stage: str, done: int, total: int) -> None:
-        self.report(stage, done / max(total, 1))
+        self.on_progress(stage, done / max(total, 1))
 
     def _prune_one_shot(self, sparsity: float) -> nn.Module:
         name, ranks = f"one-shot {sparsity!r}", self.checkpoints.ranks
@@ -218,7 +236,7 @@ class _PruningJob:
             is_on_cpu = self.device.type == "cpu"
             self._keep_if_acceptable(student if is_on_cpu else copy.deepcopy(student).cpu())
 
-        report = partial(self.report, "Recovering")
+        report = partial(self.on_progress, "Recovering")
         recovery = Recovery(student, settings.sparsity, settings.recover_seconds, self.checkpoints)
         recovery.run(self.model, self.training, self.device, report, offer_checkpoint)
         counts = {"steps": recovery.steps, "tokens": recovery.tokens, "seconds": recovery.elapsed}
@@ -245,23 +263,18 @@ class _PruningJob:
     ) -> dict[str, Any]:
         settings, dense = self.settings, self.model.module
         save(sparse, folder / FILE_IN_FOLDER)
-        # It remembers its last call's truncation, which is not a setting of the model's.
-        if backend := getattr(self.model.tokenizer, "backend_tokenizer", None):
-            backend.no_truncation()
-        self.model.tokenizer.save_pretrained(folder)
-        self.model.sentence_setup.copy_to(folder)
-        config: Any = dense.config
-        config.save_pretrained(folder)
+        self.model.save_settings(folder)
 
-        self.report("Measuring", 0)
+        self.on_progress("Measuring", 0)
         scores = self.evaluator.score(sparse)
-        self.report("Measuring", 0.5)
+        self.on_progress("Measuring", 0.5)
         timings = costs.time_inference(dense, sparse, self.held_out)
         if recovery is not None:
             timings.append(time_training_step(dense, sparse, self.held_out))
-        self.report("Measuring", 1)
+        self.on_progress("Measuring", 1)
         return {
             "model": settings.model,
+            "commit": self.model.loader.commit,
             "sparsity": costs.sparsity_of_pruned_layers(sparse),
             "asked_sparsity": settings.sparsity,
             "block": list(settings.block),
@@ -270,6 +283,11 @@ class _PruningJob:
             "seconds": time.monotonic() - self.began,
             "threads": torch.get_num_threads(),
             "judged_on": {"examples": len(self.held_out), "held_out_of_data": not settings.eval},
+            "max_length": self.model.max_tokens,
+            "truncated_texts": {
+                "--data": self.training.truncated_texts,
+                "--eval": self.held_out.truncated_texts if settings.eval else 0,
+            },
             "quality": [asdict(score) for score in scores],
             "timings": [asdict(timing) for timing in timings],
             "size": {

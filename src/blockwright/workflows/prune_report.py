@@ -40,6 +40,9 @@ def as_text(result: dict[str, Any]) -> Iterator[Table | str]:
     yield table
     source = "held out of --data" if held_out["held_out_of_data"] else "of --eval"
     yield f"Quality is on {held_out['examples']:,} examples {source}. Threads: {result['threads']}."
+    for option, count in result.get("truncated_texts", {}).items():
+        if count:
+            yield f"Texts of {option} cut at --max-length {result['max_length']}: {count:,}."
 
 
 def predictions_as_text(predictions: Sequence[dict[str, Any]]) -> Iterator[Table | str]:

@@ -14,7 +14,7 @@ from blockwright.interop.compat import attention_implementation
 
 _BUILT_IN = "transformers.models."
 # Any other value may name a repository of kernels, which transformers would fetch and import.
-_PLAIN_ATTENTION = ("eager", "sdpa")
+PLAIN_ATTENTION = ("eager", "sdpa")
 _KEYS_THAT_NAME_CODE = ("auto_map", "custom_pipelines", "trust_remote_code")
 _ENDINGS_THAT_NAME_CODE = tuple(
     f"{part}_implementation{end}" for part in ("attn", "experts") for end in ("", "_internal")
@@ -41,7 +41,7 @@ def describe(model: Any) -> dict[str, Any] | None:
         "config_class": type(model.config).__name__,
         "config": _as_data(model.config),
         "generation_config": None if generation is None else _as_data(generation),
-        "attention": attention if attention in _PLAIN_ATTENTION else None,
+        "attention": attention if attention in PLAIN_ATTENTION else None,
         "buffer_dtypes": {
             name: str(buffer.dtype).removeprefix("torch.")
             for name, buffer in model.named_buffers()
@@ -66,7 +66,7 @@ def rebuild(description: dict[str, Any] | None) -> nn.Module:
         attention = description["attention"]
         config = config_class.from_dict(
             _drop_code_settings(description["config"]),
-            attn_implementation=attention if attention in _PLAIN_ATTENTION else None,
+            attn_implementation=attention if attention in PLAIN_ATTENTION else None,
         )
         # Buffers that are not stored, such as rotary frequencies, are computed here.
         with accelerate.init_empty_weights(include_buffers=False):

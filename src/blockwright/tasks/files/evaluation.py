@@ -32,8 +32,7 @@ def evaluate_program(program: Program, data: Path, columns: Columns) -> Evaluati
     rows = []
     for parts, outputs in zip(texts.texts, program.map(texts.texts), strict=True):
         output = np.atleast_2d(outputs[definition.output_names[0]])
-        (token_ids,) = program._tokenizer.encode(*parts, names=["input_ids"])
-        rows.append(task.quality_rows(output, token_ids))
+        rows.append(task.quality_rows(output, program._tokenizer.token_ids(*parts)))
     value = task.quality.compute(np.concatenate(rows), labels)
     if not np.isfinite(value):
         raise ValueError(
