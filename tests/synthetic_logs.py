@@ -9,21 +9,40 @@ def seconds_for(size, slowdown=1.0):
     return slowdown * (8e-6 + size / 50e9)
 
 
-def nccl(slowdown=1.0, sizes=SIZES, wrong=0, host="node-a", unit=1e9):
+def nccl(
+    slowdown=1.0,
+    sizes=SIZES,
+    wrong=0,
+    host="node-a",
+    unit=1e9,
+    *,
+    test="all_reduce",
+    factors=(1, 1.5),
+    groups=1,
+):
+    """Four ranks in each group. `factors` give algbw and busbw from size / time."""
     lines = [
-        "# Collective test starting: all_reduce_perf",
-        "# nThread 1 nGpus 1 minBytes 8 maxBytes 8589934592 step: 2(factor)",
-        *(f"#  Rank  {r} Group  0 Pid 7 on {host} device  {r} [0x07] GPU" for r in range(4)),
+        f"# Collective test starting: {test}_perf",
+        "# nThread 1 nGpus 1 minBytes 8 maxBytes 8589934592 step: 2(factor) agg iters: 1 graph: 0",
+        *(
+            f"#  Rank  {r} Group  {r % groups} Pid 7 on {host} device  {r} [0x07] GPU"
+            for r in range(4 * groups)
+        ),
         "#  size  count  type  redop  root  time  algbw  busbw #wrong  time  algbw  busbw #wrong",
         "#   (B)  (elements)   (us)  (GB/s)  (GB/s)   (us)  (GB/s)  (GB/s)",
     ]
+    redop, shares = ("sum", 1) if test.startswith("all_reduce") else ("none", 4)
     for size in sizes:
         time = seconds_for(size, slowdown)
-        half = (
-            f"{time * 1e6:9.2f} {size / time / unit:7.2f} {1.5 * size / time / unit:7.2f} {wrong:6}"
-        )
-        lines.append(f"{size:12} {size // 4:12}   float   sum   -1 {half} {half}")
+        algorithm, bus = (factor * size / time / unit for factor in factors)
+        half = f"{time * 1e6:9.2f} {algorithm:7.2f} {bus:7.2f} {wrong:6}"
+        lines.append(f"{size:12} {size // 4 // shares:12}   float   {redop}   -1 {half} {half}")
     return "\n".join([*lines, f"# Out of bounds values : {wrong}", "# Avg bus bandwidth : 9.5\n"])
+
+
+def rocshmem_command(name):
+    """The first line of a log that rocSHMEM's driver wrote."""
+    return f"# mpirun -n 2 -mca pml ucx ./tests -a 2 -localbuftype heap >> logs/{name}.log\n"
 
 
 def rocshmem(layout, slowdown=1.0, groups=4):
@@ -111,6 +130,29 @@ SUM host_device_latency_sm 1410.00
 """
 
 
+def nvbandwidth_multinode():
+    return """nvbandwidth Version: v0.8
+Process  0 (tray-1): device 0: GPU (00000008:01:00)
+Process 10 (tray-2): device 0: GPU (00000008:01:00)
+
+Running multinode_device_to_device_all_to_one_write_sm.
+memcpy SM All Gpus -> GPU(column) total bandwidth (GB/s)
+           0         1
+ 0    700.00    710.00
+
+SUM multinode_device_to_device_all_to_one_write_sm 1410.00
+
+Running multinode_bisect_write_ce.
+Bisect benchmarking, simultaneous write CE BW
+               0
+ 2->10    390.00
+10-> 2    395.50
+
+SUM multinode_bisect_write_ce 785.50
+COEFFICIENT_OF_VARIATION multinode_bisect_write_ce 0.01
+"""
+
+
 def fio():
     side = {"io_bytes": 4096_000, "bw": 4000, "iops": 1000, "runtime": 1000}
     side["lat_ns"], side["clat_ns"] = {"mean": 5000.0}, {"percentile": {"99.000000": 9000}}
@@ -133,6 +175,7 @@ ALL = {
     "stream": stream(),
     "babelstream": babelstream(),
     "nvbandwidth": nvbandwidth(),
+    "nvbandwidth-multinode": nvbandwidth_multinode(),
     "fio": fio(),
     "gbench": gbench(),
 }

@@ -265,3 +265,34 @@ def test_text_on_the_line_of_a_row_loses_no_row(save, text, form):
     lines = (form.format(line) if line.strip()[:1].isdigit() else line for line in text.split("\n"))
     clean, dirty = (result_files.read(save("a.log", log)) for log in (text, "\n".join(lines)))
     assert dirty.results == clean.results
+
+
+def test_missing_results_get_a_last_warning_and_fail_on_request(command, save, tmp_path):
+    whole, part = save("a.log", synthetic.nccl()), save("b.log", synthetic.nccl(sizes=[1024]))
+    status, _, err = command("compare", whole, part)
+    assert (status, err.count("\n")) == (0, 1)
+    assert f"warning: {part} lacks 8 of the 10 results in {whole}: collectives/all_reduce" in err
+    status, out, err = command("compare", whole, part, "--fail-on-missing", "--json")
+    assert (status, json.loads(out)[0]["passed"], "fails the check" in err) == (1, False, True)
+    assert command("compare", part, whole, "--fail-on-missing")[::2] == (0, "")
+    for host in "abcd":
+        save(f"fleet/{host}.log", synthetic.nccl(sizes=synthetic.SIZES[host == "d" :], host=host))
+    for flags in ([], ["--fail-on-missing"]):
+        status, _, err = command("compare", tmp_path / "fleet", *flags)
+        assert (status, "are missing on d." in err) == (len(flags), True)
+
+
+def test_runs_on_several_hosts_get_a_warning_as_repeats(command, save, tmp_path):
+    logs = [synthetic.nccl(host=host) for host in "ab"]
+    base, _ = (save(f"both/{i}.log", log) for i, log in enumerate(logs))
+    for new in (tmp_path / "both", save("both.log", "".join(logs))):
+        assert f"{new} holds runs on several hosts: a; b." in command("compare", base, new)[2]
+
+
+def test_a_limit_covers_a_folder_of_rocshmem_logs(command, save, tmp_path):
+    text = synthetic.rocshmem(3)
+    for groups in (1, 8):
+        save(f"logs/put_n2_w{groups}_z1.log", text + text.partition("\n")[2])
+    limits = save("a.toml", '[[require]]\nname = "rocshmem"\nvariant = "* W=8 *"\nsize = 1024')
+    status, out, _ = command("compare", tmp_path / "logs", "--require", limits)
+    assert (status, "on 2 results" in out) == (0, True)

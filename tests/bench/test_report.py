@@ -86,3 +86,28 @@ def test_odd_facts_and_a_lone_log_still_give_a_page(command, tmp_path):
 def test_the_break_even_point_is_where_the_times_meet():
     assert plots.break_even([(0, 0.7), (0.5, 1.4), (0.9, 7)]) == pytest.approx(0.3)
     assert plots.break_even([(0, 1.1), (0.5, 2)]) is None
+
+
+def test_each_host_has_its_own_figures(command, tmp_path):
+    for host, rate in (("fast", 9e9), ("../slow", 2e9), ("", 5e9)):
+        triads = [Result("memory/triad", "B/s", [rate], size=size) for size in (1024, 2048)]
+        own = Result(f"only/{rate:.0f}", "s", [1])
+        result_files.write(MachineResults(host).add([*triads, own]), tmp_path / f"{rate:.0f}.json")
+    files = sorted(tmp_path.glob("*.json"))
+    assert command("report", *files, "-o", tmp_path / "a.html", "--plots", tmp_path / "p")[0] == 0
+    sections = re.findall(r"(?s)<article>.*?</article>", (tmp_path / "a.html").read_text())
+    assert [
+        (re.search(r'"host">(.*?)<', text)[1], *sorted(set(re.findall(r"\d GB/s|\d0{9}<", text))))
+        for text in sections
+    ] == [
+        ("../slow", "2 GB/s", "2000000000<"),
+        ("Logs that name no host", "5 GB/s", "5000000000<"),
+        ("fast", "9 GB/s", "9000000000<"),
+    ]
+    assert sorted(file.stem for file in (tmp_path / "p").iterdir()) == [
+        "memory-1-slow", "memory-2", "memory-3-fast",
+    ]  # fmt: skip
+    assert (
+        "9000000000.json of fast against 2000000000.json of ../slow"
+        in Page(tmp_path / "a.html").text
+    )

@@ -51,7 +51,9 @@ def _merge(files: Sequence[MachineResults], source: Path) -> MachineResults:
     first = files[0]
     has_one_cpu = all(file.machine.get("cpu") == first.machine.get("cpu") for file in files[1:])
     machine = first.machine if has_one_cpu else {}
-    merged = MachineResults(first.host, first.tool, first.started, machine, source=str(source))
+    merged = MachineResults("", first.tool, first.started, machine, source=str(source))
+    for host in dict.fromkeys(host for file in files for host in file.hosts):
+        merged.add_host(host)
     return merged.add(finding for file in files for finding in file.findings)
 
 
@@ -74,9 +76,12 @@ def read_machines(path: Path) -> list[MachineResults]:
         parts = Path(file.source).relative_to(path).parts
         groups, name = (by_folder, parts[0]) if len(parts) > 1 else (by_host, file.host)
         groups.setdefault(name, []).append(file)
-    machines = [replace(_merge(files, path / name), host=name) for name, files in by_folder.items()]
+    machines = [
+        replace(_merge(files, path / name), host=name, other_hosts=[])
+        for name, files in by_folder.items()
+    ]
     for host, files in by_host.items():
-        keys = [result.key for file in files for result in file.results]
+        keys = [key for file in files for key in {result.key for result in file.results}]
         if len(files) > 1 and len(set(keys)) == len(keys):
             files = [_merge(files, path)]
         for file in files:

@@ -51,6 +51,12 @@ class Result:
     def key(self) -> ResultKey:
         return ResultKey(self.name, self.variant, self.device, self.size)
 
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        """How its tool was set, beyond the variant. Results that differ here are no repeats."""
+        stored = self.facts.get("settings")
+        return {name: str(stored[name]) for name in stored} if isinstance(stored, dict) else {}
+
     @property
     def direction(self) -> Direction:
         return self.better or ("higher" if self.unit.endswith(("/s", "IOPS")) else "lower")
@@ -131,9 +137,21 @@ class MachineResults:
     notes: list[str] = field(default_factory=list)
     source: str = ""
     """Where it was read from."""
+    other_hosts: list[str] = field(default_factory=list)
+    """The hosts after the first, if the source holds runs on several."""
+
+    @property
+    def hosts(self) -> list[str]:
+        return [self.host, *self.other_hosts] if self.host else []
+
+    def add_host(self, host: str) -> None:
+        if not self.host:
+            self.host = host
+        elif host and host not in self.hosts:
+            self.other_hosts.append(host)
 
     def add(self, findings: Iterable[Finding]) -> "MachineResults":
-        """Results with the same key become one, with the samples of all."""
+        """Results with the same key and settings become one, with the samples of all."""
         results = list(self.results)
         for finding in findings:
             if isinstance(finding, Result):
@@ -143,7 +161,7 @@ class MachineResults:
             else:
                 self.notes.append(finding)
         self.problems, self.notes = [*dict.fromkeys(self.problems)], [*dict.fromkeys(self.notes)]
-        groups = group_by(results, lambda result: result.key).values()
+        groups = group_by(results, lambda r: (r.key, frozenset(r.settings.items()))).values()
         self.results = [group[0] if len(group) == 1 else _merge_repeats(group) for group in groups]
         return self
 
@@ -183,6 +201,11 @@ def _merge_repeats(repeats: Sequence[Result]) -> Result:
     reference = [t for result in repeats for t in result.reference] if has_reference else ()
     wrong = sum(result.wrong for result in repeats)
     return replace(first, samples=samples, processes=processes, reference=reference, wrong=wrong)
+
+
+def settings_as_facts(settings: Mapping[str, object]) -> dict[str, Any]:
+    """A setting that is at its default should be empty or zero, and is left out."""
+    return {"settings": {name: str(value) for name, value in settings.items() if value}}
 
 
 def group_by(

@@ -1,5 +1,6 @@
 """`blockwright compare`"""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,13 @@ def compare(
     threshold: Annotated[str, Option(help="Count a smaller change than this as none.")] = "10%",
     require: Annotated[Path | None, Option(help="Check the limits in this TOML file.")] = None,
     raw: Annotated[bool, Option("--raw", help="Do not normalise by the reference kernel.")] = False,
+    fail_on_missing: Annotated[
+        bool,
+        Option(
+            "--fail-on-missing",
+            help="Also exit with 1 if NEW lacks a result of BASE, or a machine one that most have.",
+        ),
+    ] = False,
     binary: BinaryFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -30,15 +38,19 @@ def compare(
     the only path, must also meet the limits.
     """
     from blockwright.bench.comparing.paths import compare_paths
-    from blockwright.bench.comparing.verdicts import as_data, as_parts
+    from blockwright.bench.comparing.verdicts import as_data, as_parts, describe_missing
     from blockwright.bench.report.tables import as_lines, printable
+
+    def warn(note: str) -> None:
+        errors.print(f"warning: {printable(note)}", soft_wrap=True)
 
     verdicts = compare_paths(
         paths,
         require,
-        lambda note: errors.print(f"warning: {printable(note)}", soft_wrap=True),
+        warn,
         threshold=options.parse_share(threshold, "--threshold"),
         normalise=not raw,
+        fail_on_missing=fail_on_missing,
         binary=binary,
     )
     if as_json:
@@ -47,4 +59,8 @@ def compare(
         print_lines(
             as_lines(part for verdict in verdicts for part in as_parts(verdict, binary=binary))
         )
+    sys.stdout.flush()  # So that the warnings come last where both streams go to one file.
+    for verdict in verdicts:
+        for note in describe_missing(verdict):
+            warn(note)
     raise Exit(0 if all(verdict.has_passed for verdict in verdicts) else 1)

@@ -24,8 +24,8 @@ def report(
 ) -> None:
     """Plot benchmark results on one HTML page, which needs no other file and no network.
 
-    Each path must hold one machine's results. With several, the last figure for each result is
-    plotted, and a heat map shows the changes from the first path.
+    Each path must hold one machine's results. Each host gets a section of its own, with the last
+    figure for each of its results. A heat map shows the changes from the first path.
     """
     for package in ("matplotlib", "jinja2"):
         require(package, extra="report", purpose="blockwright report")

@@ -61,7 +61,7 @@ class Requirement:
     def is_touched_by(self, problem: Problem) -> bool:
         """Whether the problem is with these results, or with all of their benchmark."""
         parts = zip(problem.name.split("/"), self.name.split("/"), strict=False)
-        is_of_all_gpus = problem.device == "gpus" and self.device.startswith("cuda")
+        is_of_all_gpus = problem.device in ("gpu", "gpus") and self.device.startswith("cuda")
         has_device = is_of_all_gpus or _matches(problem.device, self.device)
         return has_device and all(_matches(*pair) for pair in parts)
 

@@ -46,10 +46,12 @@ class BaselineComparison:
     sweeps: list[SweepChange]
     only_in_base: list[Result]
     only_in_new: list[Result]
+    fail_on_missing: bool = False
 
     @property
     def has_passed(self) -> bool:
-        return not (self.new.faults or any(change.verdict == "slower" for change in self.changes))
+        is_slower = any(change.verdict == "slower" for change in self.changes)
+        return not (is_slower or self.new.faults or (self.fail_on_missing and self.only_in_base))
 
 
 def _judge_change(slowdown: float, margin: float, threshold: float) -> ChangeVerdict:
@@ -112,9 +114,17 @@ def _compare_sweeps(pairs: Sequence[ResultPair]) -> list[SweepChange]:
 
 
 def compare(
-    base: MachineResults, new: MachineResults, threshold: float = 0.1, *, normalise: bool = True
+    base: MachineResults,
+    new: MachineResults,
+    threshold: float = 0.1,
+    *,
+    normalise: bool = True,
+    fail_on_missing: bool = False,
 ) -> BaselineComparison:
     pairs, only_in_base, only_in_new = match(base.results, new.results)
     pairs = [pair for pair in pairs if all(result.direction != "neither" for result in pair)]
     changes = _find_changes(pairs, threshold, normalise and _can_normalise(base, new))
-    return BaselineComparison(base, new, changes, _compare_sweeps(pairs), only_in_base, only_in_new)
+    sweeps = _compare_sweeps(pairs)
+    return BaselineComparison(
+        base, new, changes, sweeps, only_in_base, only_in_new, fail_on_missing
+    )

@@ -29,11 +29,13 @@ class FleetComparison:
     outliers: list[Outlier]
     missing: dict[str, list[str]]
     """What each host lacks, of the results that most have."""
+    fail_on_missing: bool = False
 
     @property
     def has_passed(self) -> bool:
         is_slow = any(outlier.slowdown > 0 for outlier in self.outliers)
-        return not (is_slow or any(machine.faults for machine in self.machines))
+        is_broken = any(machine.faults for machine in self.machines)
+        return not (is_slow or is_broken or (self.fail_on_missing and self.missing))
 
 
 def _find_in_group(members: Sequence[tuple[str, Result]], threshold: float) -> Iterator[Outlier]:
@@ -75,7 +77,9 @@ def report_lagging_gpus(results: Sequence[Result]) -> Iterator[str]:
         yield f"{device} lags its siblings by {worst.slowdown:.0%} in {worst.result.title}{others}."
 
 
-def compare_fleet(machines: Sequence[MachineResults], threshold: float) -> FleetComparison:
+def compare_fleet(
+    machines: Sequence[MachineResults], threshold: float, *, fail_on_missing: bool = False
+) -> FleetComparison:
     members = [(machine.host, result) for machine in machines for result in machine.results]
     counts = Counter(result.key for _, result in members)
     titles = {result.key: f"{result.title} on {result.device}" for _, result in members}
@@ -90,4 +94,5 @@ def compare_fleet(machines: Sequence[MachineResults], threshold: float) -> Fleet
         present = {result.key for result in machine.results}
         if lacking := [titles[key] for key in usual if key not in present]:
             missing[machine.host] = lacking
-    return FleetComparison(machines, _find_outliers(members, threshold, _MIN_MACHINES), missing)
+    outliers = _find_outliers(members, threshold, _MIN_MACHINES)
+    return FleetComparison(machines, outliers, missing, fail_on_missing)

@@ -5,14 +5,21 @@ from pathlib import Path
 
 from blockwright.bench import result_files
 from blockwright.bench.comparing import acceptance, changes, outliers
-from blockwright.bench.comparing.verdicts import Verdict
+from blockwright.bench.comparing.settings import label_variants
+from blockwright.bench.comparing.verdicts import Verdict, join_first
 from blockwright.bench.results import MachineResults
 
 
 def _compare_with_base(
-    base: MachineResults, new: MachineResults, threshold: float, normalise: bool
+    base: MachineResults,
+    new: MachineResults,
+    threshold: float,
+    normalise: bool,
+    fail_on_missing: bool,
 ) -> changes.BaselineComparison:
-    comparison = changes.compare(base, new, threshold, normalise=normalise)
+    comparison = changes.compare(
+        base, new, threshold, normalise=normalise, fail_on_missing=fail_on_missing
+    )
     if not (comparison.changes or new.faults):
         first = [side.results[0].title if side.results else "no result" for side in (base, new)]
         raise ValueError(
@@ -29,6 +36,7 @@ def compare_paths(
     *,
     threshold: float,
     normalise: bool,
+    fail_on_missing: bool,
     binary: bool,
 ) -> list[Verdict]:
     """The limits apply to each path after the first, or to the only one."""
@@ -36,18 +44,25 @@ def compare_paths(
     if len(paths) == 1 and not (requirements or paths[0].is_dir()):
         result_files.read(paths[0])
         raise ValueError("give a second file to compare with, a folder of machines, or --require")
-    sides = [result_files.read(path) for path in paths] if len(paths) > 1 else []
+    sides = label_variants([result_files.read(path) for path in paths]) if len(paths) > 1 else []
     verdicts: list[Verdict] = [
-        _compare_with_base(sides[0], new, threshold, normalise) for new in sides[1:]
+        _compare_with_base(sides[0], new, threshold, normalise, fail_on_missing)
+        for new in sides[1:]
     ]
     machines = []
     if requirements or not sides:
-        machines = [m for path in paths[1:] or paths for m in result_files.read_machines(path)]
+        machines = label_variants(
+            [m for path in paths[1:] or paths for m in result_files.read_machines(path)]
+        )
     if requirements:
         verdicts.append(acceptance.check_requirements(machines, requirements, binary=binary))
     elif machines:
-        verdicts.append(outliers.compare_fleet(machines, threshold))
+        verdicts.append(
+            outliers.compare_fleet(machines, threshold, fail_on_missing=fail_on_missing)
+        )
     for side in sides or machines:
         for note in side.notes if side.tool != "blockwright" else ():
             warn(note)
+        if side.other_hosts:
+            warn(f"{side.source} holds runs on several hosts: {join_first(side.hosts)}.")
     return verdicts

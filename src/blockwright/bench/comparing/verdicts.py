@@ -8,8 +8,9 @@ from typing import Any
 from blockwright.bench.comparing.acceptance import Acceptance
 from blockwright.bench.comparing.changes import CONFIDENCE, BaselineComparison, Change, SweepChange
 from blockwright.bench.comparing.outliers import FleetComparison
+from blockwright.bench.comparing.settings import find_differences, format_settings
 from blockwright.bench.report.tables import ReportTable, compact_table
-from blockwright.bench.results import MachineResults, Result, format_count, group_by
+from blockwright.bench.results import MachineResults, Result, format_count, group_by, join_labels
 from blockwright.core.units import format_quantity
 
 Verdict = BaselineComparison | FleetComparison | Acceptance
@@ -49,14 +50,24 @@ def _sweep_row(sweep: SweepChange, binary: bool) -> Sequence[str]:
 
 def _unmatched_table(side: MachineResults, results: Sequence[Result]) -> Iterator[ReportTable]:
     groups = group_by(results, lambda result: (result.name, result.device, result.variant))
-    if rows := [(*key, _join_first([r.size_text for r in group])) for key, group in groups.items()]:
+    if rows := [(*key, join_first([r.size_text for r in group])) for key, group in groups.items()]:
         headings = "benchmark", "device", "variant", "sizes"
         yield compact_table(f"Only in {side.source}", headings, rows, range(4))
 
 
-def _join_first(names: Sequence[str]) -> str:
+def join_first(names: Sequence[str]) -> str:
     rest = len(names) - _MAX_NAMED
     return "; ".join(names[:_MAX_NAMED]) + (f"; and {rest} more" if rest > 0 else "")
+
+
+def _describe_differences(change: Change) -> Iterator[tuple[str, str]]:
+    """A side that does not state its variant, or its settings, differs from none."""
+    base, new = change.base, change.new
+    if base.variant and new.variant and base.variant != new.variant:
+        yield base.variant, new.variant
+    if "settings" in base.facts and "settings" in new.facts and base.settings != new.settings:
+        names = find_differences([base, new])
+        yield format_settings(base, names) or "defaults", format_settings(new, names) or "defaults"
 
 
 def _comparison_parts(comparison: BaselineComparison, binary: bool) -> Iterator[ReportTable | str]:
@@ -72,8 +83,8 @@ def _comparison_parts(comparison: BaselineComparison, binary: bool) -> Iterator[
     yield from _unmatched_table(comparison.new, comparison.only_in_new)
     if any(change.is_normalised for change in comparison.changes):
         yield "* Relative to the reference kernel, timed in between. --raw turns this off."
-    variants = ((change.base.variant, change.new.variant) for change in comparison.changes)
-    for old, new in dict.fromkeys(pair for pair in variants if all(pair) and pair[0] != pair[1]):
+    differences = (pair for change in comparison.changes for pair in _describe_differences(change))
+    for old, new in dict.fromkeys(differences):
         yield f"The settings differ: {new!r} was compared with {old!r}."
     if any(change.interval is None for change in comparison.changes):
         yield "Lone samples have no interval, and are judged by the threshold alone."
@@ -91,7 +102,7 @@ def _fleet_parts(fleet: FleetComparison, binary: bool) -> Iterator[ReportTable |
     if rows:
         headings = "host", "device", "benchmark", "result", "median", "time taken"
         yield ReportTable("Outliers", headings, rows, (0, 1, 2))
-    yield from (f"{host} lacks: {_join_first(names)}" for host, names in fleet.missing.items())
+    yield from (f"{host} lacks: {join_first(names)}" for host, names in fleet.missing.items())
     for machine in fleet.machines:
         yield from (f"{machine.host}: {fault}" for fault in machine.faults)
     slow = list(dict.fromkeys(outlier.host for outlier in fleet.outliers if outlier.slowdown > 0))
@@ -106,7 +117,7 @@ def _acceptance_parts(acceptance: Acceptance) -> Iterator[ReportTable | str]:
         yield ReportTable("Not met", ("host", "device", "benchmark", "why"), failures, range(4))
         yield f"Rejected: {', '.join(dict.fromkeys(failure.host for failure in failures))}."
     else:
-        yield f"Accepted: {_join_first(hosts)}, on {format_count(checks, 'result')}."
+        yield f"Accepted: {join_first(hosts)}, on {format_count(checks, 'result')}."
 
 
 def as_parts(verdict: Verdict, *, binary: bool) -> Iterator[ReportTable | str]:
@@ -115,6 +126,25 @@ def as_parts(verdict: Verdict, *, binary: bool) -> Iterator[ReportTable | str]:
     if isinstance(verdict, FleetComparison):
         return _fleet_parts(verdict, binary)
     return _acceptance_parts(verdict)
+
+
+def describe_missing(verdict: Verdict) -> Iterator[str]:
+    """A warning for the end of the output, where it is not lost among the tables."""
+    if isinstance(verdict, BaselineComparison) and (lacking := verdict.only_in_base):
+        names = list(dict.fromkeys(join_labels(result.name, result.variant) for result in lacking))
+        text = (
+            f"{verdict.new.source} lacks {len(lacking)} of the "
+            f"{format_count(len(verdict.base.results), 'result')} in {verdict.base.source}: "
+            f"{join_first(names)}"
+        )
+    elif isinstance(verdict, FleetComparison) and verdict.missing:
+        text = f"results that most machines have are missing on {join_first([*verdict.missing])}"
+    else:
+        return
+    outcome = (
+        "This fails the check" if verdict.fail_on_missing else "--fail-on-missing fails on this"
+    )
+    yield f"{text}. {outcome}."
 
 
 def _identify(result: Result) -> dict[str, Any]:

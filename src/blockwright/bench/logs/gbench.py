@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import PureWindowsPath
 from typing import Any
 
+from blockwright.bench.logs.log_text import Log
 from blockwright.bench.result_json import is_number
-from blockwright.bench.results import Finding, MachineResults, Problem, Result
+from blockwright.bench.results import Finding, MachineResults, Problem, Result, settings_as_facts
 from blockwright.core.units import scale_of
 
 TOOL = "Google Benchmark"
@@ -13,20 +15,29 @@ MARK = re.compile(r'"(?:benchmarks|context)"')
 JSON_KEY = "benchmarks"
 
 
-def _rows_as_findings(name: str, rows: list[dict[str, Any]]) -> Iterator[Finding]:
+def find_faults(log: Log) -> Iterator[Problem]:
+    return log.find_faults("gbench", "cpu")
+
+
+def _rows_as_findings(
+    name: str, rows: list[dict[str, Any]], facts: dict[str, Any]
+) -> Iterator[Finding]:
     rows = [row for row in rows if is_number(row["real_time"], above=1e-90)]
     if not rows:
         yield Problem(name, "failed", "its time is not a positive number")
         return
     seconds = [row["real_time"] * scale_of(row.get("time_unit", "ns"))[0] for row in rows]
-    yield Result(name, "s", seconds)
+    yield Result(name, "s", seconds, facts=facts)
     rates: Any = [row.get("bytes_per_second") for row in rows]
     if all(is_number(rate, above=1e-90) for rate in rates):
-        yield Result(f"{name}/bandwidth", "B/s", rates)
+        yield Result(f"{name}/bandwidth", "B/s", rates, facts=facts)
 
 
 def read(data: dict[str, Any], machine_results: MachineResults) -> Iterator[Finding]:
-    machine_results.host = str(data.get("context", {}).get("host_name", ""))
+    context = data.get("context", {})
+    machine_results.add_host(str(context.get("host_name", "")))
+    # This class splits at either kind of slash.
+    facts = settings_as_facts({"executable": PureWindowsPath(context.get("executable", "")).name})
     groups: dict[str, dict[str, list[dict[str, Any]]]] = {}
     for row in data["benchmarks"]:
         name = f"gbench/{row.get('run_name') or row['name']}"
@@ -45,4 +56,4 @@ def read(data: dict[str, Any], machine_results: MachineResults) -> Iterator[Find
                 groups.setdefault(name, {}).setdefault(aggregate, []).append(row)
     for name, by_aggregate in groups.items():
         if rows := by_aggregate.get("") or by_aggregate.get("median") or by_aggregate.get("mean"):
-            yield from _rows_as_findings(name, rows)
+            yield from _rows_as_findings(name, rows, facts)

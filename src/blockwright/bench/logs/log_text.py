@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from blockwright.bench.results import Problem
 from blockwright.core.errors import FormatError
 
 MAX_FILE_BYTES = 2**28
@@ -29,6 +30,12 @@ _PREFIX = re.compile(f"^(?:{'|'.join(_PREFIXES)}){{1,4}}", re.MULTILINE)
 _HOST = re.compile(r"^(?!Copy|Scale|Add|Triad)(\[?[\w.-]{1,99}[]:]:?)(?: |$)", re.MULTILINE)
 _JSON_START = re.compile(r'^[ \t]{0,99}\{\s{0,99}"(?=[^"\n]{0,99}"\s{0,9}:)', re.MULTILINE)
 _NUMBER = re.compile(r"\d{1,20}(?:\.\d{0,20})?(?:[eE][-+]?\d{1,2})?")
+# How Open MPI, MPICH, Slurm, a shell and ROCm say that a process died.
+_CRASHES = (
+    "exited with non-zero status|exited on signal|MPI_ABORT was invoked"
+    "|time limit for job execution|BAD TERMINATION OF|srun: error: [^:\n]{1,255}: task"
+    "|CANCELLED AT |Segmentation fault|core dumped|terminate called|Memory access fault by GPU"
+)
 
 
 class UnknownLogError(FormatError):
@@ -88,6 +95,21 @@ class Log:
                 raise self.error(line, "the JSON is too deep, or has too long a number") from None
             objects.append((line, data))
         return objects
+
+    def find_faults(
+        self, name: str, device: str, *, wrong: str = "", failed: str = ""
+    ) -> Iterator[Problem]:
+        """The first line that tells of a wrong value, and the first that tells of a failure.
+
+        The patterns are for the tool's own words. Those of launchers are always looked for.
+        """
+        patterns: Any = {"wrong": wrong, "failed": "|".join(filter(None, (failed, _CRASHES)))}
+        for kind, pattern in patterns.items():
+            if match := pattern and re.search(pattern, self.text, re.MULTILINE):
+                start = max(self.text.rfind("\n", 0, match.start()) + 1, match.start() - 100)
+                line = " ".join(self.text[start : start + 240].partition("\n")[0].split())
+                number = self.text.count("\n", 0, start) + 1
+                yield Problem(name, kind, f"{self.name}, line {number}: {line}", device=device)
 
     @property
     def last_line(self) -> int:

@@ -9,14 +9,19 @@ from typing import NamedTuple
 from blockwright.bench.logs.log_text import Log, is_number
 from blockwright.bench.logs.rates import PrintedNumber, RateChecker
 from blockwright.bench.machine.bus_bandwidth import bus_factor, collective_result
-from blockwright.bench.results import Finding, MachineResults, Problem
+from blockwright.bench.results import Finding, MachineResults, Problem, settings_as_facts
 from blockwright.core.units import scale_of
 
 TOOL = "nccl-tests or rccl-tests"
-MARK = re.compile(r"# nThread \d|# Collective test starting|algbw {1,99}busbw")
+MARK = re.compile(r"# nThread:? \d|# Collective test starting|algbw {1,99}busbw")
 
 _DEBUG = re.compile(r"(?:[A-Za-z][\w.-]{0,63}:\d{1,9}:\d{1,9} \[\d{1,4}\] |[NR]CCL version ).*")
-_RANK = re.compile(r"Rank +(\d{1,9}) .*?\bon +(\S+) device")
+_RANK = re.compile(r"Rank +(\d{1,9}) +(?:Group +(-?\d{1,9}) )?.*?\bon +(\S+) device")
+_START = re.compile(r"# (?:nThread|Collective test starting)")
+# The options on the nThread line that change what is timed, and their defaults.
+_OPTIONS = {"nThread": 1, "nGpus": 1, "agg iters": 1, "graph": 0, "unalign": 0}
+# What nccl-tests prints in place of the out-of-place columns, if it leaves them out.
+_BLANK_HALF = " " * 32
 _NAMES = {"alltoall": "all_to_all", "sendrecv": "send_receive"}
 _TIMES = "time", "cputime"
 
@@ -25,7 +30,11 @@ class _NcclRow(NamedTuple):
     line: int
     common: dict[str, str]
     halves: list[dict[str, str]]
-    """The columns for out of place, and those for in place."""
+    """The columns for out of place, and those for in place. rccl-tests may print only one."""
+
+    @property
+    def first_timed(self) -> dict[str, str]:
+        return next((half for half in self.halves if half["busbw"] != "N/A"), self.halves[0])
 
 
 class _NcclHeader:
@@ -46,6 +55,12 @@ class _NcclHeader:
         is_blank = index < len(words) and not words[index][0].isalpha()
         return [*words[:index], "", *words[index:]] if is_blank else words
 
+    def fill_blank_half(self, line: str) -> str:
+        common, blank, rest = line.partition(_BLANK_HALF)
+        if not (blank and len(self.starts) == 2 and 0 <= self.starts[0] - len(common.split()) <= 1):
+            return line
+        return f"{common}{' N/A' * (self.starts[1] - self.starts[0])} {rest}"
+
     def parse_row(self, line: int, words: Sequence[str]) -> _NcclRow:
         ends = [*self.starts, len(self.names)]
         common, *halves = (
@@ -59,44 +74,74 @@ class _NcclHeader:
 class _NcclTest:
     name: str = ""
     is_open: bool = False
-    local_ranks: int = 1
-    ranks: set[str] = field(default_factory=set)
+    settings: dict[str, int | str] = field(default_factory=dict)
+    groups: dict[str | None, dict[str, str]] = field(default_factory=dict)
+    """The host of each rank, in each of the groups that NCCL_TESTS_SPLIT makes."""
+    is_only_out_of_place: bool = False
     header: _NcclHeader | None = None
     rows: list[_NcclRow] = field(default_factory=list)
     out_of_bounds: int = 0
 
+    @property
+    def ranks(self) -> dict[str, str]:
+        """The table is printed by rank 0, for its own group."""
+        return next(iter(self.groups.values()), {})
+
+    @property
+    def largest_row(self) -> _NcclRow:
+        return max(self.rows, key=lambda row: int(row.common["size"]))
+
+
+def find_faults(log: Log) -> Iterator[Problem]:
+    failed = (
+        r"Avg bus bandwidth[^\n]{0,40}FAILED|Test (?:(?:NCCL|CUDA|HIP) )?failure|Test timeout"
+        r"|Invalid number of GPUs"
+    )
+    return log.find_faults("collectives", "gpus", failed=failed)
+
+
+def _element_bytes(row: _NcclRow) -> int:
+    name = row.common.get("type", "")
+    bits = re.search(r"\d+", name)
+    return max(int(bits[0][:3]) // 8, 1) if bits else {"half": 2, "double": 8}.get(name, 4)
+
 
 def _guess_collective(test: _NcclTest) -> str:
     """Old logs do not name the collective, but each has its own pattern of columns."""
-    _, common, halves = max(test.rows, key=lambda row: int(row.common["size"]))
+    row = test.largest_row
+    common, half = row.common, row.first_timed
     reduces = common.get("redop", "") not in ("", "none")
-    bits = re.search(r"\d+", common.get("type", ""))
-    usual = {"half": 2, "double": 8}.get(common.get("type", ""), 4)
-    element = max(int(bits[0][:3]) // 8, 1) if bits else usual
-    is_whole = common.get("count") == str(int(common["size"]) // element)
+    is_whole = common.get("count") == str(int(common["size"]) // _element_bytes(row))
     if common.get("root", "-1") != "-1":
         return "reduce" if reduces else "broadcast" if is_whole else "gather_or_scatter"
     if is_whole:
-        has_no_factor = halves[0]["algbw"] == halves[0]["busbw"] and len(test.ranks) > 2
+        has_no_factor = half["algbw"] == half["busbw"] and len(test.ranks) > 2
         return "send_receive" if has_no_factor or not reduces else "all_reduce"
     if reduces:
         return "reduce_scatter"
-    checks = [half.get("#wrong", half.get("error")) for half in halves]
+    if half["algbw"] == half["busbw"] and is_number(half["busbw"]) and float(half["busbw"]) >= 1:
+        return "hypercube"
+    checks = [half.get("#wrong", half.get("error")) for half in row.halves]
     is_half_checked = checks[-1] == "N/A" != checks[0]
     return "all_to_all" if common.get("redop") == "" or is_half_checked else "all_gather"
 
 
 def _count_ranks(test: _NcclTest, name: str) -> int:
     """Where the Rank lines are missing, the fewest that explain the two bandwidths."""
-    half = max(test.rows, key=lambda row: int(row.common["size"])).halves[0]
+    row = test.largest_row
+    half, size, count = row.first_timed, int(row.common["size"]), row.common.get("count", "")
+    local_ranks = max(int(test.settings.get("nThread", 1)) * int(test.settings.get("nGpus", 1)), 1)
     if test.ranks or not (is_number(half["algbw"]) and is_number(half["busbw"])):
-        return len(test.ranks) or test.local_ranks
+        return len(test.ranks) or local_ranks
+    if name == "hypercube" and is_number(count) and float(count):
+        # Its two bandwidths are equal, but its count is of one rank's share.
+        return max(round(size / _element_bytes(row) / float(count)), 1)
     algorithm, bus = (PrintedNumber.read(half[column]) for column in ("algbw", "busbw"))
-    for ranks in range(test.local_ranks, 4097, test.local_ranks):
+    for ranks in range(local_ranks, 4097, local_ranks):
         expected = algorithm.times(bus_factor(name, ranks))
         if abs(expected.value - bus.value) <= expected.error + bus.error:
             return ranks
-    return test.local_ranks
+    return local_ranks
 
 
 def _count_wrong(half: dict[str, str]) -> int:
@@ -113,8 +158,11 @@ def _test_as_findings(log: Log, test: _NcclTest, rates: RateChecker) -> Iterator
         yield f"{log.name} does not name its collective. Its columns are those of {name}."
     ranks, wrong = _count_ranks(test, name), 0
     factor = bus_factor(name, ranks) or 1
+    counts = {"groups": len(test.groups), "nodes": len(set(test.ranks.values()))}
+    options = test.settings | {noun: count for noun, count in counts.items() if count > 1}
     for line, common, halves in test.rows:
-        size = int(common["size"])
+        size, root = int(common["size"]), common.get("root", "0")
+        facts = settings_as_facts(options | {"root": "" if root in ("0", "-1") else root})
         type_and_op = common.get("type", ""), common.get("redop", "")
         settings = [word for word in type_and_op if word not in ("", "float", "sum", "none")]
         for index, half in enumerate(halves if size else ()):
@@ -130,10 +178,11 @@ def _test_as_findings(log: Log, test: _NcclTest, rates: RateChecker) -> Iterator
             yield collective_result(
                 name,
                 [size * factor / rate],
-                in_place=index > 0,
+                in_place=index == len(halves) - 1 and not test.is_only_out_of_place,
                 size=size,
                 ranks=ranks,
                 settings=settings,
+                facts=facts,
                 device="gpus",
                 wrong=wrong_here,
             )
@@ -145,15 +194,23 @@ def _test_as_findings(log: Log, test: _NcclTest, rates: RateChecker) -> Iterator
 def _read_comment(test: _NcclTest, line: str, machine_results: MachineResults) -> None:
     words = line[1:].split()
     if words[:1] == ["Rank"] and (rank := _RANK.search(line[:400])):
-        test.ranks.add(rank[1])
-        if rank[1] == "0" and rank[2] != "localhost":
-            machine_results.host = rank[2]
-    elif counts := re.match(r"# nThread (\d{1,4}) nGpus (\d{1,4})", line):
-        test.is_open, test.local_ranks = True, max(int(counts[1]) * int(counts[2]), 1)
+        test.groups.setdefault(rank[2], {})[rank[1]] = rank[3]
+        if rank[1] == "0" and rank[3] != "localhost":
+            machine_results.add_host(rank[3])
+    elif line.startswith("# nThread"):
+        test.is_open = True
+        for option, default in _OPTIONS.items():
+            if (value := re.search(rf"{option}:? (\d{{1,4}})", line)) and int(value[1]) != default:
+                test.settings[option.replace(" ", "_")] = int(value[1])
+    elif line.startswith("# Blocking Enabled"):
+        test.settings["blocking"] = 2 if "no barrier" in line else 1
+    elif words == ["out-of-place"]:
+        test.is_only_out_of_place = True
     elif line.startswith("# Collective test starting:"):
         test.is_open, test.name = True, words[-1].removesuffix("_mpi").removesuffix("_perf")
     elif {"size", "algbw", "busbw"} <= set(words):
         test.is_open, test.header = True, _NcclHeader(words)
+        test.settings["cputime"] = int("cputime" in words)
     elif words[:1] == ["(B)"] and test.header:
         test.header.read_units(line)
     elif count := re.match(r"# Out of bounds values *: *(\d{1,18})", line):
@@ -173,9 +230,11 @@ def _from_row_start(words: list[str], columns: int) -> list[str]:
 
 def read(log: Log, machine_results: MachineResults) -> Iterator[Finding]:
     test, rates, pending, started = _NcclTest(), RateChecker(log), list[str](), 0
-    for number, line in log.lines():
+    for number, text in log.lines():
+        # On some GPUs, rccl-tests prints a remark with no line end before its first line.
+        starts_anew = _START.search(text)
+        line = text[starts_anew.start() :] if starts_anew else text
         if line.startswith("#"):
-            starts_anew = line.startswith(("# nThread", "# Collective test starting"))
             if pending and (starts_anew or line.startswith("# Avg bus")):
                 raise log.error(started, "this row is cut short")
             if starts_anew and test.rows:
@@ -186,7 +245,8 @@ def read(log: Log, machine_results: MachineResults) -> Iterator[Finding]:
                 test = _NcclTest()
         elif header := test.header:
             # The library's messages can land in the middle of a row.
-            words = (_DEBUG.sub("", line[:1000]) if "CCL " in line else line).split()
+            line = _DEBUG.sub("", line[:1000]) if "CCL " in line else line
+            words = (line if pending else header.fill_blank_half(line)).split()
             if not pending:
                 words = _from_row_start(words, len(header.names))
             if not words or not is_number(words[0]):

@@ -4,13 +4,17 @@ To read another tool's logs, add a module to this package and a line to `_READER
 
 - `TOOL`, the tool's name.
 - `MARK`, a pattern that is found in every log of that tool.
-- `read(log, machine_results)`, which yields findings and may set the host.
+- `read(log, machine_results)`, which yields findings and may add a host.
+- `find_faults(log)`, which yields a problem if the log's text tells of one.
 
 A reader of JSON also has a `JSON_KEY`. Its `read` gets each object with that key, and not the log.
+If the tool prints reports as it goes, `is_interim(data, following)` picks out those to pass over.
 """
 
+from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from blockwright.bench import result_json
 from blockwright.bench.logs.log_text import Log, UnknownLogError
@@ -31,22 +35,42 @@ _JSON_READERS = [module for module in _MODULES if hasattr(module, "JSON_KEY")]
 _TEXT_READERS = [module for module in _MODULES if module not in _JSON_READERS]
 
 
-def _read_json(log: Log, machine_results: MachineResults) -> list[Finding]:
-    findings: list[Finding] = []
-    for line, data in log.find_json_objects():
+def _read_json(log: Log, machine_results: MachineResults) -> Iterator[Finding]:
+    objects = log.find_json_objects()
+    for _, data in objects:
         if data.get("format") == result_json.FORMAT:
             stored = result_json.parse_machine_results(data, log.name)
-            machine_results.host, machine_results.tool = stored.host, stored.tool
+            machine_results.add_host(stored.host)
+            machine_results.tool = stored.tool
             machine_results.started, machine_results.machine = stored.started, stored.machine
-            findings += stored.findings
-        for reader in (reader for reader in _JSON_READERS if reader.JSON_KEY in data):
+            yield from stored.findings
+    for reader in _JSON_READERS:
+        reports = [(line, data) for line, data in objects if reader.JSON_KEY in data]
+        is_interim = getattr(reader, "is_interim", None)
+        for index, (line, data) in enumerate(reports, 1):
             try:
-                findings += reader.read(data, machine_results)
+                if is_interim and index < len(reports) and is_interim(data, reports[index][1]):
+                    yield f"{log.name} holds interim reports. Only the last of a run was read."
+                else:
+                    yield from reader.read(data, machine_results)
             except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
                 cause = f"it lacks {error}" if isinstance(error, KeyError) else error
                 raise log.error(line, f"this {reader.TOOL} report is damaged: {cause}") from None
+        if reports:
             machine_results.tool = reader.TOOL
-    return findings
+            yield from reader.find_faults(log)
+
+
+def _read_text(log: Log, reader: ModuleType, machine_results: MachineResults) -> Iterator[Finding]:
+    """A run that failed leaves a broken log. That is a failed check, and not bad input."""
+    faults = list(reader.find_faults(log))
+    yield from faults
+    try:
+        yield from reader.read(log, machine_results)
+    except FormatError as error:
+        if not faults:
+            raise
+        yield f"{error}. Nothing from there on was read."
 
 
 def _unknown_log_error(log: Log) -> UnknownLogError:
@@ -62,13 +86,13 @@ def read(path: Path) -> MachineResults:
     log, machine_results = Log.read(path), MachineResults(tool="", source=str(path))
     is_ours = f'"{result_json.FORMAT}"' in log.text
     has_json = is_ours or any(reader.MARK.search(log.text) for reader in _JSON_READERS)
-    findings = _read_json(log, machine_results) if has_json else []
+    findings = list(_read_json(log, machine_results)) if has_json else []
     if not machine_results.tool:
         readers = [reader for reader in _TEXT_READERS if reader.MARK.search(log.text)]
         if not readers:
             raise _unknown_log_error(log)
         machine_results.tool = ", ".join(reader.TOOL for reader in readers)
-        findings = [finding for reader in readers for finding in reader.read(log, machine_results)]
+        findings = [f for reader in readers for f in _read_text(log, reader, machine_results)]
     try:
         machine_results.add(findings)
     except ValueError as error:

@@ -7,7 +7,14 @@ from dataclasses import dataclass, field
 
 from blockwright.bench.logs.log_text import Log, count_decimals, is_number
 from blockwright.bench.logs.rates import PrintedNumber, RateChecker
-from blockwright.bench.results import Finding, MachineResults, Problem, Result, format_count
+from blockwright.bench.results import (
+    Finding,
+    MachineResults,
+    Problem,
+    Result,
+    format_count,
+    settings_as_facts,
+)
 from blockwright.core.units import scale_of
 from blockwright.cpu.probes.memory import ARRAYS_MOVED
 
@@ -26,6 +33,7 @@ _SETTINGS = {
     "threads": r"Number of Threads (?:counted|requested) = (\d{1,9})",
     "precision": r"Precision: (float)",
     "implementation": r"Implementation: (.*)",
+    "device": r"Using \w{1,20} device (.*)",
     "version": r"Version: (\d{1,3})",
 }
 _SETTING = re.compile("|".join(_SETTINGS.values()))
@@ -38,7 +46,19 @@ class _StreamTable:
     columns: list[str | None] = field(default_factory=list)
     label: str = ""
     rows: dict[str, tuple[int, dict[str | None, str]]] = field(default_factory=dict)
-    verdict: str = ""
+    has_verdict: bool = False
+
+
+def _name_device(text: str) -> str:
+    """From text that names BabelStream's implementation."""
+    return "gpu" if re.search("CUDA|HIP|OpenCL|SYCL|Thrust", text) else "cpu"
+
+
+def find_faults(log: Log) -> Iterator[Problem]:
+    implementation = re.search(_SETTINGS["implementation"], log.text)
+    device = _name_device(implementation[1] if implementation else "")
+    wrong = r"^ {0,9}(?i:failed validation|validation failed)"
+    return log.find_faults("memory", device, wrong=wrong)
 
 
 def _array_bytes(log: Log, table: _StreamTable) -> tuple[PrintedNumber | None, str]:
@@ -70,12 +90,14 @@ def _table_as_findings(
     needed = list(_ARRAYS)[: 5 if int(table.settings.get("version", 0)) >= 3 else 4]
     is_chosen = len(table.rows) == 1 and "copy" not in table.rows  # as with --only Triad
     missing = [] if is_chosen else [name for name in needed if name not in table.rows]
-    if missing or (is_stream and not table.verdict):
+    if missing or (is_stream and not table.has_verdict):
         raise log.error(end, f"the log is cut short, before its {[*missing, 'validation'][0]} line")
     size, warning = _array_bytes(log, table)
     yield from filter(None, [warning])
-    on_gpu = re.search("CUDA|HIP|OpenCL|SYCL|Thrust", table.settings.get("implementation", ""))
-    device, threads = "gpu" if on_gpu else "cpu", table.settings.get("threads")
+    device = _name_device(table.settings.get("implementation", ""))
+    threads = table.settings.get("threads")
+    settings = {name: table.settings.get(name) for name in ("implementation", "device", "element")}
+    facts = settings_as_facts(settings)
     precision = table.settings.get("precision", "")
     variant = format_count(int(threads), "thread") if threads else precision
     for kernel, (line, row) in table.rows.items():
@@ -88,9 +110,7 @@ def _table_as_findings(
         if not rate:
             raise log.error(line, "the rate is zero")
         length = round(size.value) if size else None
-        yield Result(f"memory/{kernel}", "B/s", [rate], None, device, variant, length)
-    if table.verdict == "failed":
-        yield Problem("memory", "wrong", f"{log.name} failed its validation", device=device)
+        yield Result(f"memory/{kernel}", "B/s", [rate], None, device, variant, length, facts=facts)
 
 
 def _read_header(log: Log, table: _StreamTable, number: int, line: str) -> None:
@@ -118,10 +138,8 @@ def read(log: Log, machine_results: MachineResults) -> Iterator[Finding]:
         elif setting := _SETTING.match(line):
             group = setting.lastindex or 1
             table.settings[list(_SETTINGS)[group - 1]] = setting[group]
-        elif line.lower().startswith(("failed validation", "validation failed")):
-            table.verdict = "failed"
-        elif line.startswith("Solution Validates"):
-            table.verdict = table.verdict or "passed"
+        elif line.startswith(("Solution Validates", "Failed Validation")):
+            table.has_verdict = True
         elif table.columns and kernel in _ARRAYS and all(map(is_number, words[:1])):
             is_whole = len(words) == len(table.columns) and all(map(is_number, words))
             if not is_whole or count_decimals(words[-1]) < count_decimals(words[-2]):

@@ -1,17 +1,20 @@
 """How a collective's time becomes a bandwidth, as nccl-tests defines it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from blockwright.bench.results import Result, format_count
 
 # Each rank keeps one share of the data, which crosses no link.
-_SPLIT = "all_gather", "reduce_scatter", "all_to_all", "gather", "scatter", "gather_or_scatter"
+_SPLIT = {
+    *("all_gather", "reduce_scatter", "all_to_all", "alltoallv", "hypercube"),
+    *("gather", "scatter", "gather_or_scatter"),
+}
 
 
 def bus_factor(collective: str, ranks: int) -> float:
-    """Bus bandwidth over algorithm bandwidth."""
-    if collective == "all_reduce":
+    """Bus bandwidth over size / time."""
+    if collective in ("all_reduce", "all_reduce_bias"):
         return 2 * (ranks - 1) / ranks
     return (ranks - 1) / ranks if collective in _SPLIT else 1
 
@@ -24,16 +27,20 @@ def collective_result(
     size: int,
     ranks: int,
     settings: Sequence[str] = (),
+    facts: Mapping[str, Any] | None = None,
     **details: Any,
 ) -> Result:
     """Its value is the bus bandwidth. One rank has no bus, and gets its algorithm bandwidth."""
+    work = size * (bus_factor(collective, ranks) or 1)
+    # The hypercube test leaves a rank's own share out of its algorithm bandwidth too.
+    algorithm_bytes = work if collective == "hypercube" else size
     return Result(
         f"collectives/{collective}/{'in_place' if in_place else 'out_of_place'}",
         "B/s",
         seconds,
-        size * (bus_factor(collective, ranks) or 1),
+        work,
         variant=", ".join([format_count(ranks, "rank"), *settings]),
         size=size,
-        facts={"algorithm_bytes": size},
+        facts={"algorithm_bytes": algorithm_bytes, **(facts or {})},
         **details,
     )

@@ -2,6 +2,8 @@
 
 import base64
 import math
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
@@ -10,9 +12,11 @@ from typing import NamedTuple
 import jinja2
 
 from blockwright.bench.comparing.changes import Change, compare
+from blockwright.bench.comparing.settings import label_variants
 from blockwright.bench.machine import environment
 from blockwright.bench.report import plots, published, result_tables
-from blockwright.bench.report.tables import printable
+from blockwright.bench.report.drawing import Plot
+from blockwright.bench.report.tables import ReportTable, printable
 from blockwright.bench.results import MachineResults, Result, group_by, join_labels
 from blockwright.core.files import write_bytes
 from blockwright.core.units import format_quantity
@@ -35,6 +39,22 @@ class _HeatMapCell(NamedTuple):
     detail: str
 
 
+class _HostSection(NamedTuple):
+    """What the page shows of one host."""
+
+    host: str
+    latest: MachineResults
+    sources: list[str]
+    headlines: list[tuple[str, str, str]]
+    plots: list[Plot]
+    machine: Sequence[Sequence[str]]
+    tables: list[ReportTable]
+
+
+def _name_file(file: MachineResults) -> str:
+    return Path(file.source).name + (f" of {', '.join(file.hosts)}" if file.host else "")
+
+
 def _make_cell(change: Change) -> _HeatMapCell:
     strength = min(abs(math.log1p(max(change.slowdown, -0.99))) / _DARKEST, 1)
     interval = " ({:+.0%} to {:+.0%})".format(*change.interval) if change.interval else ""
@@ -54,7 +74,7 @@ def _heat_maps(
             row = join_labels(rest, change.base.variant, change.base.device.replace("cpu", ""))
             families.setdefault(family, {}).setdefault(row, []).append(_make_cell(change))
         if families:
-            yield f"{Path(new.source).name} against {Path(files[0].source).name}", families
+            yield f"{_name_file(new)} against {_name_file(files[0])}", families
 
 
 def _headlines(results: Sequence[Result], binary: bool) -> Iterator[tuple[str, str, str]]:
@@ -68,7 +88,7 @@ def _headlines(results: Sequence[Result], binary: bool) -> Iterator[tuple[str, s
 
 
 def _merge_latest(files: Sequence[MachineResults]) -> MachineResults:
-    """All the files as one. Of results with the same key, the last stands."""
+    """One host's files as one. Of results with the same key, the last stands."""
     described = next((file for file in reversed(files) if file.machine), files[-1])
     results = {result.key: result for file in files for result in file.results}
     latest = MachineResults(described.host, started=described.started, machine=described.machine)
@@ -76,11 +96,36 @@ def _merge_latest(files: Sequence[MachineResults]) -> MachineResults:
     return latest.add([*results.values(), *remarks])
 
 
+def _make_section(host: str, files: Sequence[MachineResults], binary: bool) -> _HostSection:
+    latest = _merge_latest(files)
+    return _HostSection(
+        host,
+        latest,
+        sources=[f"{Path(file.source).name} ({file.tool})" for file in files],
+        headlines=list(_headlines(latest.results, binary)),
+        plots=plots.draw(latest, binary=binary),
+        machine=environment.stored_machine_as_rows(latest.machine),
+        tables=result_tables.tabulate_results(latest.results, binary=binary),
+    )
+
+
+def _save_plots(sections: Sequence[_HostSection], folder: Path) -> None:
+    """A plot that several hosts have is also named for its host's place on the page, and name."""
+    folder.mkdir(parents=True, exist_ok=True)
+    counts = Counter(plot.name for section in sections for plot in section.plots)
+    for number, section in enumerate(sections, 1):
+        host = "-".join([str(number), *re.findall(r"\w+", section.host[:60], re.ASCII)])
+        for plot in section.plots:
+            name = plot.name.replace(":", "") + (f"-{host}" if counts[plot.name] > 1 else "")
+            write_bytes(folder / f"{name}.svg", plot.svg)
+
+
 def write(
     files: Sequence[MachineResults], path: Path, plot_folder: Path | None, *, binary: bool
 ) -> None:
-    latest = _merge_latest(files)
-    drawn = plots.draw(latest, binary=binary)
+    files = label_variants(files)
+    by_host = group_by(files, lambda file: ", ".join(file.hosts))
+    sections = [_make_section(host, group, binary) for host, group in by_host.items()]
     templates = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -90,22 +135,15 @@ def write(
     )
     page = templates.from_string((resources.files(__package__) / "page.html.in").read_text("utf-8"))
     text = page.render(
-        latest=latest,
-        sources=[f"{Path(file.source).name} ({file.tool})" for file in files],
-        machine=environment.stored_machine_as_rows(latest.machine),
-        headlines=list(_headlines(latest.results, binary)),
-        faults=latest.faults,
-        skipped=[problem for problem in latest.problems if problem.kind == "skipped"],
+        sections=sections,
+        hosts=[section.host for section in sections],
         # As images, so that no text in a plot can be markup.
-        plots=[(plot, base64.b64encode(plot.svg).decode()) for plot in drawn],
+        encode=lambda svg: base64.b64encode(svg).decode(),
         heat_maps=list(_heat_maps(files)),
-        tables=result_tables.tabulate_results(latest.results, binary=binary),
         most_rows=_MOST_ROWS,
         published=published.as_table(binary=binary),
         credit=published.CREDIT,
     )
     write_bytes(path, text.encode())
     if plot_folder is not None:
-        plot_folder.mkdir(parents=True, exist_ok=True)
-        for plot in drawn:
-            write_bytes(plot_folder / f"{plot.name.replace(':', '')}.svg", plot.svg)
+        _save_plots(sections, plot_folder)
