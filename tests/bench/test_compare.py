@@ -287,12 +287,38 @@ def test_runs_on_several_hosts_get_a_warning_as_repeats(command, save, tmp_path)
     base, _ = (save(f"both/{i}.log", log) for i, log in enumerate(logs))
     for new in (tmp_path / "both", save("both.log", "".join(logs))):
         assert f"{new} holds runs on several hosts: a; b." in command("compare", base, new)[2]
+    assert "on several hosts: a; b." in command("report", new, "-o", tmp_path / "a.html")[2]
 
 
 def test_a_limit_covers_a_folder_of_rocshmem_logs(command, save, tmp_path):
     text = synthetic.rocshmem(3)
     for groups in (1, 8):
         save(f"logs/put_n2_w{groups}_z1.log", text + text.partition("\n")[2])
+    # The driver runs this test twice, with only another largest size.
+    for size in (512, 32768):
+        save(f"logs/fcollect_n2_w1_z1_{size}B.log", text.replace("Put", "Fcollect"))
     limits = save("a.toml", '[[require]]\nname = "rocshmem"\nvariant = "* W=8 *"\nsize = 1024')
-    status, out, _ = command("compare", tmp_path / "logs", "--require", limits)
+    status, out, err = command("compare", tmp_path / "logs", "--require", limits)
     assert (status, "on 2 results" in out) == (0, True)
+    (warning,) = err.splitlines()
+    assert warning.endswith("in GiB/s, and were read so. The same holds in 3 more.")
+
+
+def test_machines_that_name_no_host_stay_apart_when_their_settings_differ(save, tmp_path):
+    for disk in "abc":
+        save(f"fleet/{disk}.json", synthetic.fio().replace('"bs"', f'"filename": "{disk}", "bs"'))
+    assert len(result_files.read_machines(tmp_path / "fleet")) == 3
+
+
+@pytest.mark.parametrize("name", synthetic.ALL)
+def test_a_log_copied_from_a_web_page_reads_the_same(save, name):
+    text = synthetic.ALL[name]
+    clean, copied = (result_files.read(save("a.log", text.replace(" ", gap))) for gap in " \xa0")
+    assert copied == clean
+
+
+def test_a_rocshmem_table_with_an_unknown_header_is_not_taken_for_no_table(command, save):
+    text = synthetic.rocshmem(2)
+    good, odd = save("a.log", text), save("put_n2_w1_z1.log", text.replace("Latency", "Time"))
+    status, _, err = command("compare", good, odd)
+    assert (status, "line 3: this row has no header" in err) == (2, True)

@@ -1,7 +1,9 @@
 """Reading results from files and folders, ours or another tool's, and writing them."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from blockwright.bench.logs import readers
 from blockwright.bench.logs.log_text import UnknownLogError
 from blockwright.bench.report import result_tables
 from blockwright.bench.report.tables import as_markdown
-from blockwright.bench.results import MachineResults
+from blockwright.bench.results import MachineResults, group_by, join_first
 from blockwright.core.errors import FormatError
 from blockwright.core.files import write_bytes
 
@@ -47,6 +49,17 @@ def _read_each(path: Path) -> list[MachineResults]:
     return per_file
 
 
+def _merge_notes(files: Sequence[MachineResults]) -> Iterator[str]:
+    """A driver leaves hundreds of logs, and what is said of one is often said of all."""
+    causes = {
+        note: re.sub(r"^, line \d+", "", note.removeprefix(file.source))
+        for file in files
+        for note in file.notes
+    }
+    for first, *others in group_by(causes, causes.__getitem__).values():
+        yield f"{first} The same holds in {len(others)} more." if others else first
+
+
 def _merge(files: Sequence[MachineResults], source: Path) -> MachineResults:
     first = files[0]
     has_one_cpu = all(file.machine.get("cpu") == first.machine.get("cpu") for file in files[1:])
@@ -54,7 +67,8 @@ def _merge(files: Sequence[MachineResults], source: Path) -> MachineResults:
     merged = MachineResults("", first.tool, first.started, machine, source=str(source))
     for host in dict.fromkeys(host for file in files for host in file.hosts):
         merged.add_host(host)
-    return merged.add(finding for file in files for finding in file.findings)
+    findings = (finding for file in files for finding in (*file.results, *file.problems))
+    return merged.add([*findings, *_merge_notes(files)])
 
 
 def read(path: Path, *, one_machine: bool = False) -> MachineResults:
@@ -68,8 +82,26 @@ def read(path: Path, *, one_machine: bool = False) -> MachineResults:
     return files[0] if len(files) == 1 else _merge(files, path)
 
 
+def describe_mixed_hosts(machine_results: MachineResults) -> Iterator[str]:
+    """A warning, since the runs of all the hosts count as repeats."""
+    if machine_results.other_hosts:
+        hosts = join_first(machine_results.hosts)
+        yield f"{machine_results.source} holds runs on several hosts: {hosts}."
+
+
+def _are_one_run(files: Sequence[MachineResults]) -> bool:
+    """One run repeats no result, though a few of its files may differ only in a setting.
+
+    If most files have the same result, they are several machines whatever their settings.
+    """
+    results = [result.key_and_settings for file in files for result in file.results]
+    counts = Counter(key for file in files for key in {result.key for result in file.results})
+    is_in_most = any(count > max(1, len(files) / 2) for count in counts.values())
+    return len(set(results)) == len(results) and not is_in_most
+
+
 def read_machines(path: Path) -> list[MachineResults]:
-    """A subfolder is one machine. So are other files that share a host but no result."""
+    """A subfolder is one machine. So are other files that share a host and make up one run."""
     by_folder: dict[str, list[MachineResults]] = {}
     by_host: dict[str, list[MachineResults]] = {}
     for file in _read_each(path):
@@ -81,8 +113,7 @@ def read_machines(path: Path) -> list[MachineResults]:
         for name, files in by_folder.items()
     ]
     for host, files in by_host.items():
-        keys = [key for file in files for key in {result.key for result in file.results}]
-        if len(files) > 1 and len(set(keys)) == len(keys):
+        if len(files) > 1 and _are_one_run(files):
             files = [_merge(files, path)]
         for file in files:
             name = host if len(files) == 1 else host and f"{host} ({file.source})"

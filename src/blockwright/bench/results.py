@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from blockwright.core.units import format_quantity
 
 NOISY_SPREAD = 0.15
+_MAX_NAMED = 8
 
 Direction = Literal["higher", "lower", "neither"]
 Member = TypeVar("Member")
@@ -56,6 +57,10 @@ class Result:
         """How its tool was set, beyond the variant. Results that differ here are no repeats."""
         stored = self.facts.get("settings")
         return {name: str(stored[name]) for name in stored} if isinstance(stored, dict) else {}
+
+    @property
+    def key_and_settings(self) -> tuple[ResultKey, frozenset[tuple[str, str]]]:
+        return self.key, frozenset(self.settings.items())
 
     @property
     def direction(self) -> Direction:
@@ -161,7 +166,7 @@ class MachineResults:
             else:
                 self.notes.append(finding)
         self.problems, self.notes = [*dict.fromkeys(self.problems)], [*dict.fromkeys(self.notes)]
-        groups = group_by(results, lambda r: (r.key, frozenset(r.settings.items()))).values()
+        groups = group_by(results, lambda result: result.key_and_settings).values()
         self.results = [group[0] if len(group) == 1 else _merge_repeats(group) for group in groups]
         return self
 
@@ -201,6 +206,11 @@ def _merge_repeats(repeats: Sequence[Result]) -> Result:
     reference = [t for result in repeats for t in result.reference] if has_reference else ()
     wrong = sum(result.wrong for result in repeats)
     return replace(first, samples=samples, processes=processes, reference=reference, wrong=wrong)
+
+
+def join_first(names: Sequence[str]) -> str:
+    rest = len(names) - _MAX_NAMED
+    return "; ".join(names[:_MAX_NAMED]) + (f"; and {rest} more" if rest > 0 else "")
 
 
 def settings_as_facts(settings: Mapping[str, object]) -> dict[str, Any]:

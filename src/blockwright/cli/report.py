@@ -31,8 +31,12 @@ def report(
         require(package, extra="report", purpose="blockwright report")
     from blockwright.bench import result_files
     from blockwright.bench.report import page
+    from blockwright.bench.report.tables import printable
 
     check_writable(output, ".html", ".htm")
     files = [result_files.read(path, one_machine=True) for path in paths]
+    for file in files:
+        for note in result_files.describe_mixed_hosts(file):
+            errors.print(f"warning: {printable(note)}", soft_wrap=True)
     page.write(files, output, plots, binary=binary)
     errors.print(f"Wrote {output}", soft_wrap=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from blockwright.bench import result_files
 from blockwright.bench.comparing import acceptance, changes, outliers
 from blockwright.bench.comparing.settings import label_variants
-from blockwright.bench.comparing.verdicts import Verdict, join_first
+from blockwright.bench.comparing.verdicts import Verdict
 from blockwright.bench.results import MachineResults
 
 
@@ -63,6 +63,6 @@ def compare_paths(
     for side in sides or machines:
         for note in side.notes if side.tool != "blockwright" else ():
             warn(note)
-        if side.other_hosts:
-            warn(f"{side.source} holds runs on several hosts: {join_first(side.hosts)}.")
+        for note in result_files.describe_mixed_hosts(side):
+            warn(note)
     return verdicts

@@ -10,12 +10,17 @@ from blockwright.bench.comparing.changes import CONFIDENCE, BaselineComparison, 
 from blockwright.bench.comparing.outliers import FleetComparison
 from blockwright.bench.comparing.settings import find_differences, format_settings
 from blockwright.bench.report.tables import ReportTable, compact_table
-from blockwright.bench.results import MachineResults, Result, format_count, group_by, join_labels
+from blockwright.bench.results import (
+    MachineResults,
+    Result,
+    format_count,
+    group_by,
+    join_first,
+    join_labels,
+)
 from blockwright.core.units import format_quantity
 
 Verdict = BaselineComparison | FleetComparison | Acceptance
-
-_MAX_NAMED = 8
 
 
 def _show_both(old: str, new: str) -> str:
@@ -53,11 +58,6 @@ def _unmatched_table(side: MachineResults, results: Sequence[Result]) -> Iterato
     if rows := [(*key, join_first([r.size_text for r in group])) for key, group in groups.items()]:
         headings = "benchmark", "device", "variant", "sizes"
         yield compact_table(f"Only in {side.source}", headings, rows, range(4))
-
-
-def join_first(names: Sequence[str]) -> str:
-    rest = len(names) - _MAX_NAMED
-    return "; ".join(names[:_MAX_NAMED]) + (f"; and {rest} more" if rest > 0 else "")
 
 
 def _describe_differences(change: Change) -> Iterator[tuple[str, str]]:

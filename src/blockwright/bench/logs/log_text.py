@@ -74,7 +74,7 @@ class Log:
         if data.startswith((b"\x1f\x8b", b"PK\x03\x04")):
             raise FormatError(f"{path} is compressed; unpack it first")
         text = data.decode(json.detect_encoding(data), "replace").lstrip("\ufeff").rstrip("\x1a")
-        text = re.sub(r"\r{1,9}\n|\r", "\n", _COLOUR.sub("", text))
+        text = re.sub(r"\r{1,9}\n|\r", "\n", _COLOUR.sub("", text)).replace("\xa0", " ")
         return cls(str(path), _strip_hosts(_PREFIX.sub("", text)))
 
     def lines(self) -> Iterator[tuple[int, str]]:

@@ -161,5 +161,7 @@ def read(log: Log, machine_results: MachineResults) -> Iterator[Finding]:
         elif test.columns and (words := _find_row(line.split(), len(test.columns))):
             test.awaited_since = 0
             yield from _read_row(log, test, number, words, rates)
+        elif test.awaited_since and len(words := line.split()) > 2 and all(map(is_number, words)):
+            raise log.error(number, "this row has no header with a latency in us and a bandwidth")
     yield from test.finish(log)
     yield from rates.warnings()
