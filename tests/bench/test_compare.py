@@ -322,3 +322,10 @@ def test_a_rocshmem_table_with_an_unknown_header_is_not_taken_for_no_table(comma
     good, odd = save("a.log", text), save("put_n2_w1_z1.log", text.replace("Latency", "Time"))
     status, _, err = command("compare", good, odd)
     assert (status, "line 3: this row has no header" in err) == (2, True)
+
+
+def test_a_header_with_stray_words_does_not_join_two_rows(command, save):
+    text = synthetic.nccl(sizes=synthetic.SIZES[:4])
+    odd = save("b.log", text.replace("#wrong\n", "#wrong stray words\n"))
+    status, _, err = command("compare", save("a.log", text), odd)
+    assert (status, "line 9: this row does not fit the header" in err) == (2, True)

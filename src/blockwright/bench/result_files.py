@@ -67,8 +67,9 @@ def _merge(files: Sequence[MachineResults], source: Path) -> MachineResults:
     merged = MachineResults("", first.tool, first.started, machine, source=str(source))
     for host in dict.fromkeys(host for file in files for host in file.hosts):
         merged.add_host(host)
-    findings = (finding for file in files for finding in (*file.results, *file.problems))
-    return merged.add([*findings, *_merge_notes(files)])
+    results = [result for file in files for result in file.results]
+    problems = [problem for file in files for problem in file.problems]
+    return merged.add([*results, *problems, *_merge_notes(files)])
 
 
 def read(path: Path, *, one_machine: bool = False) -> MachineResults:

@@ -251,6 +251,8 @@ def read(log: Log, machine_results: MachineResults) -> Iterator[Finding]:
                 words = _from_row_start(words, len(header.names))
             if not words or not is_number(words[0]):
                 continue
+            if pending and re.match(r"\d+ +\d+ +[a-z]", line):  # a size, a count and a type
+                raise log.error(started, "this row does not fit the header above it")
             started = started if pending else number
             whole = header.fill_blank_redop(pending := pending + words)
             if len(whole) >= len(header.names):
