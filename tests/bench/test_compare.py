@@ -265,3 +265,67 @@ def test_text_on_the_line_of_a_row_loses_no_row(save, text, form):
     lines = (form.format(line) if line.strip()[:1].isdigit() else line for line in text.split("\n"))
     clean, dirty = (result_files.read(save("a.log", log)) for log in (text, "\n".join(lines)))
     assert dirty.results == clean.results
+
+
+def test_missing_results_get_a_last_warning_and_fail_on_request(command, save, tmp_path):
+    whole, part = save("a.log", synthetic.nccl()), save("b.log", synthetic.nccl(sizes=[1024]))
+    status, _, err = command("compare", whole, part)
+    assert (status, err.count("\n")) == (0, 1)
+    assert f"warning: {part} lacks 8 of the 10 results in {whole}: collectives/all_reduce" in err
+    status, out, err = command("compare", whole, part, "--fail-on-missing", "--json")
+    assert (status, json.loads(out)[0]["passed"], "fails the check" in err) == (1, False, True)
+    assert command("compare", part, whole, "--fail-on-missing")[::2] == (0, "")
+    for host in "abcd":
+        save(f"fleet/{host}.log", synthetic.nccl(sizes=synthetic.SIZES[host == "d" :], host=host))
+    for flags in ([], ["--fail-on-missing"]):
+        status, _, err = command("compare", tmp_path / "fleet", *flags)
+        assert (status, "are missing on d." in err) == (len(flags), True)
+
+
+def test_runs_on_several_hosts_get_a_warning_as_repeats(command, save, tmp_path):
+    logs = [synthetic.nccl(host=host) for host in "ab"]
+    base, _ = (save(f"both/{i}.log", log) for i, log in enumerate(logs))
+    for new in (tmp_path / "both", save("both.log", "".join(logs))):
+        assert f"{new} holds runs on several hosts: a; b." in command("compare", base, new)[2]
+    assert "on several hosts: a; b." in command("report", new, "-o", tmp_path / "a.html")[2]
+
+
+def test_a_limit_covers_a_folder_of_rocshmem_logs(command, save, tmp_path):
+    text = synthetic.rocshmem(3)
+    for groups in (1, 8):
+        save(f"logs/put_n2_w{groups}_z1.log", text + text.partition("\n")[2])
+    # The driver runs this test twice, with only another largest size.
+    for size in (512, 32768):
+        save(f"logs/fcollect_n2_w1_z1_{size}B.log", text.replace("Put", "Fcollect"))
+    limits = save("a.toml", '[[require]]\nname = "rocshmem"\nvariant = "* W=8 *"\nsize = 1024')
+    status, out, err = command("compare", tmp_path / "logs", "--require", limits)
+    assert (status, "on 2 results" in out) == (0, True)
+    (warning,) = err.splitlines()
+    assert warning.endswith("in GiB/s, and were read so. The same holds in 3 more.")
+
+
+def test_machines_that_name_no_host_stay_apart_when_their_settings_differ(save, tmp_path):
+    for disk in "abc":
+        save(f"fleet/{disk}.json", synthetic.fio().replace('"bs"', f'"filename": "{disk}", "bs"'))
+    assert len(result_files.read_machines(tmp_path / "fleet")) == 3
+
+
+@pytest.mark.parametrize("name", synthetic.ALL)
+def test_a_log_copied_from_a_web_page_reads_the_same(save, name):
+    text = synthetic.ALL[name]
+    clean, copied = (result_files.read(save("a.log", text.replace(" ", gap))) for gap in " \xa0")
+    assert copied == clean
+
+
+def test_a_rocshmem_table_with_an_unknown_header_is_not_taken_for_no_table(command, save):
+    text = synthetic.rocshmem(2)
+    good, odd = save("a.log", text), save("put_n2_w1_z1.log", text.replace("Latency", "Time"))
+    status, _, err = command("compare", good, odd)
+    assert (status, "line 3: this row has no header" in err) == (2, True)
+
+
+def test_a_header_with_stray_words_does_not_join_two_rows(command, save):
+    text = synthetic.nccl(sizes=synthetic.SIZES[:4])
+    odd = save("b.log", text.replace("#wrong\n", "#wrong stray words\n"))
+    status, _, err = command("compare", save("a.log", text), odd)
+    assert (status, "line 9: this row does not fit the header" in err) == (2, True)

@@ -24,15 +24,19 @@ def report(
 ) -> None:
     """Plot benchmark results on one HTML page, which needs no other file and no network.
 
-    Each path must hold one machine's results. With several, the last figure for each result is
-    plotted, and a heat map shows the changes from the first path.
+    Each path must hold one machine's results. Each host gets a section of its own, with the last
+    figure for each of its results. A heat map shows the changes from the first path.
     """
     for package in ("matplotlib", "jinja2"):
         require(package, extra="report", purpose="blockwright report")
     from blockwright.bench import result_files
     from blockwright.bench.report import page
+    from blockwright.bench.report.tables import printable
 
     check_writable(output, ".html", ".htm")
     files = [result_files.read(path, one_machine=True) for path in paths]
+    for file in files:
+        for note in result_files.describe_mixed_hosts(file):
+            errors.print(f"warning: {printable(note)}", soft_wrap=True)
     page.write(files, output, plots, binary=binary)
     errors.print(f"Wrote {output}", soft_wrap=True)
