@@ -7,7 +7,15 @@ import typer
 
 from blockwright.cli.bench_output import BenchmarkOutput, OutputFiles, Rounds
 from blockwright.cli.output import JsonFlag, task_bars, with_progress
-from blockwright.cli.text_options import Encoding, TextColumns, label_option
+from blockwright.cli.text_options import (
+    Delimiter,
+    Encoding,
+    Header,
+    Quotes,
+    TextColumns,
+    announce,
+    label_option,
+)
 from blockwright.core.extras import require
 from blockwright.core.files import refuse_to_replace
 from blockwright.formats.texts import Columns
@@ -29,6 +37,9 @@ def model(
     text_column: TextColumns = None,
     label_column: Annotated[list[str] | None, label_option("--data")] = None,
     encoding: Encoding = None,
+    header: Header = None,
+    delimiter: Delimiter = None,
+    quotes: Quotes = None,
     case: Annotated[
         list[str] | None,
         typer.Option(
@@ -48,6 +59,8 @@ def model(
     Repeat --case, --batch-size or --threads to give several.
     """
     destination = BenchmarkOutput(output, as_json)
+    names = tuple(text_column or ()), tuple(label_column or ())
+    columns = Columns(*names, encoding, header, delimiter, quotes)
     if (file is None) != (data is None):
         raise ValueError("give both a FILE and --data, or neither")
     if file is not None and data is not None:
@@ -56,17 +69,19 @@ def model(
         if case:
             raise ValueError("--case applies only without a FILE")
         refuse_to_replace(data, *output or ())
-        columns = Columns(tuple(text_column or ()), tuple(label_column or ()), encoding)
         with task_bars() as progress:
             grid = batch_size or (1, 8, 32), threads or ()
-            figures = user_program.measure(file, data, columns, *grid, seconds, progress)
+            figures = user_program.measure(file, data, columns, *grid, seconds, progress, announce)
         tables = user_program_report.as_tables(*figures)
         destination.deliver(user_program_report.as_results(*figures), tables)
         return
     if batch_size or threads:
         raise ValueError("--batch-size and --threads apply only to a FILE of your own")
-    if text_column or label_column or encoding:
-        raise ValueError("--text-column, --label-column and --encoding apply only to --data")
+    if columns != Columns():
+        raise ValueError(
+            "--text-column, --label-column, --encoding, --header, --delimiter and --quotes apply "
+            "only to --data"
+        )
     needed = {"torch": "hf", "transformers": "hf", "onnx": "peers", "onnxruntime": "peers"}
     for package, extra in needed.items():
         require(package, extra=extra, purpose="blockwright bench model")

@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from blockwright.cli.output import counter, errors
-from blockwright.cli.text_options import Encoding, TextColumns
+from blockwright.cli.text_options import Delimiter, Encoding, Header, Quotes, TextColumns, announce
 from blockwright.core.files import check_writable, refuse_to_replace
 from blockwright.formats.texts import Columns
 
@@ -47,7 +47,7 @@ def run(
         typer.Option(
             "--output",
             "-o",
-            help="A .jsonl, .npz, .safetensors, .btf, .tfrecord or .tfrecord.gz file to write.",
+            help="A .jsonl, .csv, .npz, .safetensors, .btf, .tfrecord or .tfrecord.gz file.",
             show_default="JSON Lines, printed",
         ),
     ] = None,
@@ -68,7 +68,17 @@ def run(
         ),
     ] = None,
     text_column: TextColumns = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="A column of INPUT to copy into the results, as its id is. Repeat it for several.",
+        ),
+    ] = None,
     encoding: Encoding = None,
+    header: Header = None,
+    delimiter: Delimiter = None,
+    quotes: Quotes = None,
     coo: Annotated[
         bool, typer.Option("--coo", help="Write a .btf output in its sparse form, as coordinates.")
     ] = False,
@@ -86,12 +96,14 @@ def run(
     """Run an exported program on a file or on some text. It needs no PyTorch.
 
     At a bad record it stops with exit status 2, and keeps the results before it.
+    Ctrl-C and SIGTERM keep them too, and exit with 130 and 143.
     """
     from blockwright.formats import records
     from blockwright.jit import kernel, target
     from blockwright.runtime import load, ray_cluster, ray_data
     from blockwright.tasks.files import scoring
     from blockwright.tasks.files.inputs import ItemReader
+    from blockwright.tasks.files.results import ResultFile
 
     if (input is None) == (not text):
         raise ValueError("give an INPUT file or --text" + ", and not both" * bool(text))
@@ -101,8 +113,12 @@ def run(
         raise ValueError("give one --pair for each --text")
     if input is not None and input.suffix.lower() == ".bwx":
         raise ValueError(f"{input} is a program; give the program first, and then its INPUT")
-    if text and (text_column or encoding):
-        raise ValueError("--text-column and --encoding are for an INPUT file, and not for --text")
+    columns = Columns(tuple(text_column or ()), (), encoding, header, delimiter, quotes)
+    if text and (keep or columns != Columns()):
+        raise ValueError(
+            "--text-column, --keep, --encoding, --header, --delimiter and --quotes are for an "
+            "INPUT file, and not for --text"
+        )
     if (profile or trace) and (output or as_json):
         raise ValueError("--profile and --trace give timings only, and take no --output or --json")
     for source in (file, input):
@@ -112,10 +128,9 @@ def run(
     # Otherwise a bad BLOCKWRIGHT_ISA or BLOCKWRIGHT_DEBUG is blamed on the first record.
     target.current()
     kernel.debug_level()
-    result_file, program = scoring.ResultFile(output, coo), load(file, threads=threads)
-    columns = Columns(tuple(text_column or ()), (), encoding)
+    result_file, program = ResultFile(output, coo), load(file, threads=threads)
     texts = list(zip(text or (), *[pair] * bool(pair), strict=True))
-    reader = ItemReader(program._definition, input or texts, columns)
+    reader = ItemReader(program, input or texts, columns, keep or (), announce)
     if ray is not None and (profile or trace or input is None):
         raise ValueError("--ray is for an INPUT file, and not for --text, --profile or --trace")
     if profile or trace:
@@ -141,5 +156,7 @@ def run(
                 results = ray_data.map_items(program, reader.items, batch_size, threads or 1)
             on_result = stack.enter_context(counter("records"))
             count = scoring.write_results(program, reader, results, result_file, on_result, stdout)
+        if blank := reader.tokenless_count:
+            announce(f"Blank texts make no tokens, so {blank:,} of the results are NaN")
         if output is not None:
             errors.print(f"Wrote {count:,} result{'s' * (count != 1)} to {output}", soft_wrap=True)

@@ -1,27 +1,69 @@
-"""Writing files so that an interruption never damages an existing one."""
+"""Writing files so that an interruption never damages an existing one.
+
+A file is written in a hidden folder beside it, which also catches the temporary files of other
+libraries' writers. The folder holds a lock for as long as its writer lives.
+"""
 
 import os
+import re
+import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 PathLike = str | os.PathLike[str]
 
+_LOCK = ".lock"
 
-def _reserve(path: PathLike) -> tuple[Path, Path]:
-    """The file that `path` stands for, and a new, empty one beside it."""
+
+def _try_lock(file: BinaryIO) -> bool:
+    """False if another writer has it, or if the file system has no locks."""
+    from filelock import lock_descriptor  # here, since most commands start without it
+
+    try:
+        return lock_descriptor(file.fileno(), blocking=False)
+    except OSError:
+        return False
+
+
+def _remove_stale(folder: Path, prefix: str) -> None:
+    """Remove what killed writers of one file left behind."""
+    pattern = re.compile(rf"\.?{re.escape(prefix)}(\.[0-9a-f]{{12}}\.tmp)+")
+    for name in filter(pattern.fullmatch, os.listdir(folder)):
+        with suppress(OSError):
+            stale = folder / name
+            if not stale.is_dir():  # as version 1 left them
+                stale.unlink()
+            elif (stale / name).exists():  # so its writer has had the time to lock it
+                with (stale / _LOCK).open("rb+") as lock:
+                    is_dead = _try_lock(lock)
+                if is_dead:
+                    shutil.rmtree(stale)
+
+
+@contextmanager
+def _reserve(path: PathLike) -> Iterator[tuple[Path, Path]]:
+    """Yield the file that `path` stands for, and a new, empty one to take its place."""
     final = Path(os.path.realpath(path))
     if final.is_dir():
         raise IsADirectoryError(f"cannot write {os.fspath(path)}: it is a folder")
     if final.exists() and not final.is_file():
         raise OSError(f"cannot write {os.fspath(path)}: it is not a regular file")
-    temporary = final.with_name(f".{final.name[:64]}.{os.urandom(6).hex()}.tmp")
-    try:
-        temporary.touch(exist_ok=False)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    return final, temporary
+    prefix = f".{final.name[:64]}"
+    with suppress(OSError):
+        _remove_stale(final.parent, prefix)
+    folder = final.with_name(f"{prefix}.{os.urandom(6).hex()}.tmp")
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        try:
+            folder.mkdir()
+            _try_lock(stack.enter_context((folder / _LOCK).open("wb")))
+            (folder / folder.name).touch()
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        yield final, folder / folder.name
 
 
 def check_writable(path: PathLike, *endings: str) -> None:
@@ -31,17 +73,18 @@ def check_writable(path: PathLike, *endings: str) -> None:
     """
     if Path(path).suffix.lower() not in endings:
         raise ValueError(f"{os.fspath(path)} must end in {' or '.join(endings)}")
-    _reserve(path)[1].unlink()
+    with _reserve(path):
+        pass
 
 
 @contextmanager
 def atomic_path(path: PathLike) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` if the block ends without an error.
 
-    A symbolic link is followed, and an existing file keeps its permissions.
+    A symbolic link is followed, and an existing file keeps its permissions. What killed writers
+    of `path` left is removed first.
     """
-    final, temporary = _reserve(path)
-    try:
+    with _reserve(path) as (final, temporary):
         # Read now, because some writers replace the file with one of mode 0600.
         mode = stat.S_IMODE((final if final.exists() else temporary).stat().st_mode)
         yield temporary
@@ -49,8 +92,6 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
             os.fsync(written.fileno())
         temporary.chmod(mode)
         temporary.replace(final)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def refuse_to_replace(source: PathLike | None, *outputs: PathLike | None) -> None:

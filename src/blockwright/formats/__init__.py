@@ -1,8 +1,10 @@
 """Reading and writing users' files. Nothing here knows of programs or models.
 
-- Text: `tables.py` reads CSV, TSV, JSON and plain text, `texts.py` finds the columns of texts and
-  labels in such a table, and `labels.py` turns labels into numbers. Start with `texts.py`.
+- Text: `tables.py` reads CSV, TSV, JSON and plain text, over `delimited.py` (cells) and
+  `headers.py`. `texts.py` finds the columns of texts and labels in such a table, and `labels.py`
+  turns labels into numbers. Start with `texts.py`.
 - Whole tensors: `tensors.py`, over `mapped.py` (safetensors) and `btf.py`.
 - Streams of records: `records.py`, over `tfrecord.py` and `tf_example.py`.
+- Ids and other columns that results keep, in either kind of file: `columns.py`.
 - Settings: `toml.py`, and `options.py` for the values of command-line flags.
 """

@@ -1,5 +1,7 @@
-"""Files of records, read and written one at a time: JSON Lines and TFRecord."""
+"""Files of records, read and written one at a time: JSON Lines and TFRecord, and CSV results."""
 
+import codecs
+import csv
 import gzip
 import io
 import json
@@ -12,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from blockwright.core.errors import FormatError
-from blockwright.formats import tables, tf_example, tfrecord
+from blockwright.formats import columns, tables, tf_example, tfrecord
 
 LONGEST_LINE = 1 << 28
 SHAPE_SUFFIX = ".shape"
@@ -112,14 +114,32 @@ def encode_json(record: Mapping[str, Any]) -> bytes:
 def encode_example(record: Mapping[str, Any]) -> bytes:
     features: dict[str, tf_example.Feature] = {}
     for name, value in record.items():
-        if isinstance(value, str | list):
-            texts = [value] if isinstance(value, str) else value
-            features[name] = [text.encode(errors="replace") for text in texts]
-            continue
-        features[name] = array = np.asarray(value)
-        if array.ndim > 1:
-            features[name + SHAPE_SUFFIX] = np.array(array.shape)
+        if isinstance(value, np.ndarray | float) or columns.is_int64(value):
+            features[name] = array = np.asarray(value)
+            if array.ndim > 1:
+                features[name + SHAPE_SUFFIX] = np.array(array.shape)
+        else:
+            listed = value if isinstance(value, list) else [] if value is None else [value]
+            features[name] = [columns.as_text(part).encode(errors="replace") for part in listed]
     return tfrecord.frame_payload(tf_example.encode(features))
+
+
+def _as_cell(value: Any) -> Any:
+    value = as_json(value)
+    return value if type(value) in (int, float) else columns.escape_formula(columns.as_text(value))
+
+
+def encode_csv(rows: Iterable[Mapping[str, Any]]) -> Iterator[bytes]:
+    """The first row gives the header. Text is quoted, whatever delimiter a spreadsheet expects."""
+    names = None
+    for row in rows:
+        writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
+        if names is None:
+            yield codecs.BOM_UTF8  # without it, Excel garbles all but ASCII
+            names = list(row)
+            writer.writerow(map(_as_cell, names))
+        writer.writerow(_as_cell(row.get(name)) for name in names)
+        yield text.getvalue().encode(errors="replace")
 
 
 def write(path: Path, encoded: Iterable[bytes], *, as_gzip: bool) -> None:

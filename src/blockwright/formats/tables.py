@@ -1,38 +1,33 @@
 """CSV, TSV, JSON Lines and plain text, as people and spreadsheets save them."""
 
-import csv
-import io
 import json
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from blockwright.core.errors import FormatError
+from blockwright.formats import delimited, headers
+from blockwright.formats.delimited import NO_DELIMITER, BadLineError, NumberedRow
 
 LARGEST_FILE = 1 << 30
 
-_DELIMITERS = "\t,;|"
-_SAMPLE_CHARACTERS = 1 << 16
-_MOST_TITLE_ROWS = 20
 _BINARY_MAGICS = {
     b"PK\x03\x04": "a spreadsheet or archive",
     b"PAR1": "Parquet",
     b"\x1f\x8b": "gzip",
 }
 
-NumberedRow = tuple[int, list[Any]]
-"""A line number and the cells."""
 
+@dataclass(frozen=True)
+class Dialect:
+    """What the user said of a file, as the flags of these names take it. None leaves it open."""
 
-class BadLineError(FormatError):
-    """A fault that leaves the lines before it readable."""
-
-    def __init__(self, message: str, line: int = 0) -> None:
-        super().__init__(message)
-        self.line = line
+    encoding: str | None = None
+    header: bool | None = None
+    delimiter: str | None = None
+    quotes: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +35,10 @@ class TextTable:
     columns: list[str] | None
     """None if the file has no header."""
     rows: list[NumberedRow]
+    form: str = "JSON"
+    """How it was read, in words."""
+    skipped: Sequence[int] = ()
+    """The lines that are neither header nor record. Blank ones at the end do not count."""
     is_plain: bool = False
 
     @property
@@ -48,26 +47,29 @@ class TextTable:
 
 
 def read_table(
-    path: Path,
-    is_name: Callable[[str], bool],
-    encoding: str | None = None,
-    lines: int | None = None,
+    path: Path, dialect: Dialect, given: Collection[str] = (), lines: int | None = None
 ) -> TextTable:
-    """`is_name` says whether a cell is surely a column's name, which helps to find the header.
+    """`given` are the folded names of the columns that the user asked for.
 
     With `lines`, only that many are read.
     """
-    text, suffix = read_text(path, encoding, lines), path.suffix.lower()
+    delimiter = None if dialect.delimiter is None else delimited.parse_delimiter(dialect.delimiter)
+    text, suffix = read_text(path, dialect.encoding, lines), path.suffix.lower()
+    last_line = text.find("\n", len(text.rstrip()))
     first = text.lstrip().partition("\n")[0]
-    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\{\s*".*\}\s*$', first):
+    is_json = delimiter is None and re.match(r'\{\s*".*\}\s*$', first)
+    if not first:
+        table = TextTable(None, [])
+    elif suffix in (".jsonl", ".ndjson", ".json") or is_json:
         table = _parse_json(path, text)
-    elif suffix in (".csv", ".tsv", ".tab") or _has_tabbed_header(text, is_name):
-        table = _parse_delimited(path, text, is_name)
     else:
-        numbered = enumerate(text.split("\n"), 1)
-        table = TextTable(
-            None, [(number, [line]) for number, line in numbered if line.strip()], True
-        )
+        try:
+            body = text if last_line < 0 else text[:last_line]
+            table = _parse_lines(body, suffix, delimiter, dialect, given)
+        except BadLineError as error:
+            raise BadLineError(f"{path}, {error}", error.line) from None
+        except FormatError as error:
+            raise FormatError(f"{path}: {error}") from None
     if not table.rows:
         raise FormatError(f"{path} is empty: it holds no rows of text")
     return table
@@ -100,11 +102,6 @@ def read_text(path: Path, encoding: str | None, lines: int | None = None) -> str
     return "\n".join(text.split("\n", lines)[:lines]) if lines else text
 
 
-def _has_tabbed_header(text: str, is_name: Callable[[str], bool]) -> bool:
-    lines = text[:_SAMPLE_CHARACTERS].split("\n")[:_MOST_TITLE_ROWS]
-    return any("\t" in line and any(map(is_name, line.split("\t"))) for line in lines)
-
-
 def parse_json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     """Values one after another, on a line each or not. A single list stands for its items."""
     decoder, at, line, gap = json.JSONDecoder(strict=False), 0, 1, re.compile(r"[\s\ufeff]*")
@@ -123,29 +120,11 @@ def parse_json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 def _parse_json(path: Path, text: str) -> TextTable:
     records = []
     for line, value in parse_json_values(path, text):
-        if not isinstance(value, dict | str):
+        if not isinstance(value, dict | str | None):
             raise FormatError(f"{path}, line {line}: expected an object or a string, got {value!r}")
         records.append((line, value if isinstance(value, dict) else {"text": value}))
     columns = list({key: None for _, record in records for key in record})
     return TextTable(columns, [(line, list(map(record.get, columns))) for line, record in records])
-
-
-def _split_quoted(
-    text: str, delimiter: str, *, strict: bool, trims: bool = True
-) -> Iterator[NumberedRow]:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(
-        io.StringIO(text), delimiter=delimiter, strict=strict, skipinitialspace=trims
-    )
-    line = 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise BadLineError(
-            f"line {line}: a quotation is not closed properly ({error})", line
-        ) from None
 
 
 def _width_of(cells: Sequence[str]) -> int:
@@ -153,105 +132,78 @@ def _width_of(cells: Sequence[str]) -> int:
     return next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0)
 
 
-def _split_rows(text: str, delimiter: str) -> list[NumberedRow]:
-    """Tools that write TSV seldom quote, so there a quotation mark is text unless all is well."""
-    if delimiter != "\t":
-        try:
-            return list(_split_quoted(text, delimiter, strict=True))
-        except FormatError:
-            padded = re.sub(f'(?<=[^"]") +(?=[{re.escape(delimiter)}]|$)', "", text, flags=re.M)
-            return list(_split_quoted(padded, delimiter, strict=True))
-    try:
-        rows = list(_split_quoted(text, delimiter, strict=True))
-        if not any("\t" in cell and "\n" in cell for _, cells in rows for cell in cells):
-            return rows
-    except FormatError:
-        pass
-    return [(number, line.split("\t")) for number, line in enumerate(text.split("\n"), 1)]
+def _parse_lines(
+    text: str, suffix: str, delimiter: str | None, dialect: Dialect, given: Collection[str]
+) -> TextTable:
+    is_plain = suffix not in (".csv", ".tsv", ".tab")
+    if not is_plain and (declared := re.match(r'"?sep=(.)"?(?=\n)', text)):
+        delimiter, text = delimiter or declared[1], text[declared.end() :]
+    elif delimiter is None and is_plain:  # Excel's "Unicode Text" is TSV in a .txt file
+        is_tabbed = "\t" in delimited.find_header_delimiters(text, given)
+        delimiter = "\t" if is_tabbed else NO_DELIMITER
+    elif delimiter is None:
+        delimiter = delimited.find_delimiter(text, given, is_tsv=suffix != ".csv")
+    is_plain &= delimiter == NO_DELIMITER
+    quotes, header = dialect.quotes, bool(dialect.header) if is_plain else dialect.header
+    if quotes is None:
+        quotes = not is_plain and delimited.are_quotes_syntax(text, delimiter)
+    rows = delimited.split_rows(text, delimiter, quotes=quotes)
+    names, records = _separate_header(rows, delimiter, header, given)
+    if delimiter != NO_DELIMITER and records:
+        records = _check_widths(records, names, delimiter)
+
+    form = ["plain text" if is_plain else f"delimiter {delimited.describe_delimiter(delimiter)}"]
+    form += ["quotation marks as typed"] * (not quotes and not is_plain and '"' in text)
+    form += [f"header on line {names[0]}" if names else "no header"]
+    used = {line for line, _ in [*records, names or (0, [])]}
+    columns = names and [name.strip() for name in names[1][: max(_width_of(names[1]), 1)]]
+    skipped = [line for line, _ in rows if line not in used]
+    return TextTable(columns, records, ", ".join(form), skipped, is_plain)
 
 
-def _guess_delimiter(text: str, is_name: Callable[[str], bool], usual: str) -> str:
-    def merit(delimiter: str) -> tuple[bool, float, bool]:
-        rows = _split_quoted(text[:_SAMPLE_CHARACTERS], delimiter, strict=False)
-        sample = [cells[: _width_of(cells)] for _, cells in rows if _width_of(cells)]
-        named = any(len(row) > 1 and any(map(is_name, row)) for row in sample[:_MOST_TITLE_ROWS])
-        width, count = Counter(map(len, sample)).most_common(1)[0] if sample else (1, 0)
-        share = count / len(sample) if width > 1 else 0
-        return named, share if named or share > 0.8 else 0, delimiter == usual
-
-    return max(_DELIMITERS, key=merit)
-
-
-def _is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"[-+.,\d]+", cell.strip()))
-
-
-def _find_header(rows: Sequence[NumberedRow], is_name: Callable[[str], bool]) -> tuple[int, bool]:
-    """The first row of the table proper, below any title, and whether it names the columns."""
-    sample = [cells for _, cells in rows[:1000]]
-    width = Counter(map(_width_of, sample)).most_common(1)[0][0]
-    top = sample[:_MOST_TITLE_ROWS]
-
-    def below(row: int, column: int) -> list[str]:
-        later = sample[row + 1 :]
-        return [cells[column] for cells in later if len(cells) > column and cells != top[row]]
-
-    def is_data(row: int) -> bool:
-        """A name is short, is no number, and does not come again in its column."""
-        return any(
-            _is_number(cell) or len(cell.split()) > 4 or (cell.strip() and cell in below(row, i))
-            for i, cell in enumerate(top[row])
+def _separate_header(
+    rows: list[NumberedRow], delimiter: str, has_header: bool | None, given: Collection[str]
+) -> tuple[NumberedRow | None, list[NumberedRow]]:
+    """In a single column a blank line is an empty cell, and so a record. Elsewhere it is not."""
+    filled = [row for row in rows if _width_of(row[1])]
+    if not filled:
+        return None, []
+    top = [cells for _, cells in filled[:1000]]
+    index = None if has_header is False else headers.find_header(top, given)
+    if has_header is None:
+        has_header = index is not None or headers.is_header(top, given)
+    if has_header is None:
+        line, cells = filled[0]
+        raise FormatError(
+            f"it is not clear whether line {line}, {delimiter.join(cells)[:60]!r}, names the "
+            "columns or is a record; give --header or --no-header"
         )
-
-    def is_label(row: int) -> bool:
-        """Whether a usual name, such as "comment", is only a value in a table with no header."""
-        above = sum(_width_of(cells) >= width for cells in top[:row])
-        repeats = max(below(row, i).count(cell) for i, cell in enumerate(top[row]) if is_name(cell))
-        is_all_names = all(is_name(cell) for cell in top[row] if cell.strip())
-        return not is_all_names and (repeats > 1 or (above > 0 and is_data(row)))
-
-    named = [i for i, cells in enumerate(top) if any(map(is_name, cells)) and not is_label(i)]
-    for candidates in ([i for i in named if _width_of(top[i]) >= width], named):
-        if candidates:
-            return candidates[0], True
-    first = next((i for i, cells in enumerate(top) if _width_of(cells) >= width), 0)
-    if width == 1:
-        return first, False
-    # A title can hold the delimiter. Then the next row has a word above a column of numbers.
-    second = first + 1
-    if second < len(top) and not any(map(_is_number, top[first])) and not is_data(second):
-        columns = [below(second, i) for i, cell in enumerate(top[second]) if cell.strip()]
-        if any(column and all(map(_is_number, column)) for column in columns):
-            return second, True
-    return first, not is_data(first)
+    if not has_header:
+        return None, rows if delimiter == NO_DELIMITER else filled
+    line, names = header = filled[index or 0]
+    if delimiter == NO_DELIMITER:
+        return header, [row for row in rows if row[0] > line]
+    # Files that were joined end to end repeat their header.
+    return header, [row for row in filled if row[0] > line and row[1] != names]
 
 
-def _parse_delimited(path: Path, text: str, is_name: Callable[[str], bool]) -> TextTable:
-    if declared := re.match(r'"?sep=(.)"?(?=\n)', text):
-        delimiter, text = declared[1], text[declared.end() :]
+def _check_widths(
+    records: list[NumberedRow], header: NumberedRow | None, delimiter: str
+) -> list[NumberedRow]:
+    """The records, without the empty columns that spreadsheets leave at the right."""
+    first_line, first = header or records[0]
+    if header:
+        width = _width_of(first)
     else:
-        delimiter = _guess_delimiter(text, is_name, "," if path.suffix.lower() == ".csv" else "\t")
-    try:
-        rows = [row for row in _split_rows(text, delimiter) if _width_of(row[1])]
-    except BadLineError as error:
-        raise BadLineError(f"{path}, {error}", error.line) from None
-    if not rows:
-        return TextTable(None, [])
-    first, is_header = _find_header(rows, is_name)
-    header = rows[first][1]
-    width, body = _width_of(header), []
-    if width == 1 and delimiter != "\t":  # the spaces after a delimiter are text too
-        untrimmed = _split_quoted(text, delimiter, strict=False, trims=False)
-        rows = [row for row in untrimmed if _width_of(row[1])]
-    for line, cells in rows[first + is_header :]:
-        if width == 1:  # nothing needed quoting, so the delimiter is part of the text
-            cells = [delimiter.join(cells[: _width_of(cells)])]
-        if _width_of(cells) > width:
+        width = min(max(_width_of(cells) for _, cells in records), len(first))
+    longest = max(len(first), min(len(cells) for _, cells in records))
+    for line, cells in records:
+        if not width <= len(cells) <= longest or _width_of(cells) > width:
+            culprit = "a line break" if len(cells) < width else repr(delimiter)
             raise BadLineError(
-                f"{path}, line {line}, has {_width_of(cells)} cells, but line {rows[first][0]} has "
-                f"{width}; put quotation marks round a cell that holds {delimiter!r}",
+                f"line {line}, has {len(cells)} cell{'s' * (len(cells) > 1)}, but line "
+                f"{first_line} has {width}; give every record as many, and put quotation marks "
+                f"round a cell that holds {culprit}",
                 line,
             )
-        if not (is_header and cells == header):
-            body.append((line, [*cells, *[""] * width][:width]))
-    return TextTable([name.strip() for name in header[:width]] if is_header else None, body)
+    return [(line, cells[:width]) for line, cells in records]

@@ -1,13 +1,14 @@
 """Files of whole tensors: npz, npy, safetensors and BTF."""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from blockwright.core.errors import FormatError
-from blockwright.formats import btf, mapped
+from blockwright.formats import btf, columns, mapped
 
 LARGEST_ARCHIVE = 1 << 35
 """In bytes, once it is unpacked."""
@@ -38,7 +39,56 @@ def read(path: Path, file_format: str) -> dict[str, np.ndarray] | list[np.ndarra
     return mapped.read(path)[0] if file_format == "safetensors" else _read_numpy(path)
 
 
-def write(path: Path, file_format: str, tensors: Mapping[str, np.ndarray], *, as_coo: bool) -> None:
+def split_columns(
+    stored: dict[str, np.ndarray] | list[np.ndarray], names: Sequence[str]
+) -> tuple[dict[str, np.ndarray] | list[np.ndarray], dict[str, list[Any]]]:
+    """The tensors, and the values in those of these `names`. It undoes what `write` does."""
+    if isinstance(stored, list):
+        found = columns.from_json_bytes(stored[-1]) if len(stored) > 1 else None
+        if not isinstance(found, dict) or not all(isinstance(v, list) for v in found.values()):
+            return stored, {}
+        return stored[:-1], found
+    return stored, {
+        name: listed
+        if isinstance(listed := columns.from_json_bytes(stored[name]), list)
+        else _list_values(stored[name])
+        for name in names
+        if name in stored
+    }
+
+
+def _list_values(tensor: np.ndarray) -> list[Any]:
+    if tensor.dtype.kind == "S":
+        tensor = np.char.decode(tensor, errors="backslashreplace")
+    is_plain = tensor.dtype.kind in "biufU"
+    return list(np.atleast_1d(tensor if is_plain else tensor.astype(str)).tolist())
+
+
+def _store_columns(file_format: str, kept: Mapping[str, Sequence[Any]]) -> dict[str, np.ndarray]:
+    """Only npz has a type for text, and BTF has no names. So the others hold the bytes of JSON."""
+    if file_format == "btf":
+        return {min(kept): columns.as_json_bytes(kept)} if kept else {}
+    stored = {}
+    for name, values in kept.items():
+        if (numbers := columns.as_numbers(values)) is not None:
+            stored[name] = numbers
+        elif file_format == "npz":
+            stored[name] = np.array(list(map(columns.as_text, values)))
+        else:
+            stored[name] = columns.as_json_bytes(values)
+    return stored
+
+
+def write(
+    path: Path,
+    file_format: str,
+    tensors: Mapping[str, np.ndarray],
+    kept: Mapping[str, Sequence[Any]] | None = None,
+    *,
+    as_coo: bool,
+) -> None:
+    """`kept` are columns of any values that JSON has. They follow the tensors."""
+    tensors = {**tensors, **_store_columns(file_format, kept or {})}
     if file_format == "btf":
         path.write_bytes(btf.encode(list(tensors.values()), as_coo=as_coo))
     elif file_format == "safetensors":

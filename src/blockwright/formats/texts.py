@@ -1,39 +1,23 @@
 """Finding the texts, and their labels, among a table's columns."""
 
-import re
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from blockwright.core.errors import FormatError
-from blockwright.formats.tables import TextTable, read_table
+from blockwright.formats.headers import (
+    IN_PAIRS,
+    LABEL_NAMES,
+    NUMBERING,
+    PAIRS,
+    TEXT_HEADING,
+    TEXT_NAMES,
+    fold_name,
+)
+from blockwright.formats.tables import Dialect, TextTable, read_table
 
-_TEXT_NAMES = (
-    "text",
-    "sentence",
-    "review",
-    "content",
-    "document",
-    "comment",
-    "commenttext",
-    "tweet",
-)
-_PAIRS = (
-    ("sentence1", "sentence2"),
-    ("sentencea", "sentenceb"),
-    ("text1", "text2"),
-    ("texta", "textb"),
-    ("text", "textpair"),
-    ("premise", "hypothesis"),
-    ("question1", "question2"),
-    ("question", "sentence"),
-    ("query", "passage"),
-)
-_LABEL_NAMES = ("label", "labels", "class", "target", "score", "sentiment", "category", "rating")
-_NUMBERING = ("", "id", "idx", "index", "unnamed0")
-_IN_PAIRS = {name for pair in _PAIRS for name in pair}
-_KNOWN = {*_TEXT_NAMES, *_LABEL_NAMES, *_IN_PAIRS}
 _LABEL_FLAG = "--label-column, which may be none"
 
 
@@ -44,6 +28,13 @@ class Columns:
     texts: Sequence[str] = ()
     labels: Sequence[str] = ()
     encoding: str | None = None
+    header: bool | None = None
+    delimiter: str | None = None
+    quotes: bool | None = None
+
+    @property
+    def dialect(self) -> Dialect:
+        return Dialect(self.encoding, self.header, self.delimiter, self.quotes)
 
 
 @dataclass(frozen=True)
@@ -59,21 +50,38 @@ class Texts:
     label_names: list[str]
     is_plain: bool
     """Whether the file is lines of plain text, and no table."""
+    summary: str = ""
+    """One line for the user, on how the file was read."""
 
 
-def _fold_name(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
+def is_null(cell: Any) -> bool:
+    """pandas marks a missing text as NaN."""
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
 def _is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
+def find_id(names: Sequence[str]) -> list[str]:
+    """The name of the column of ids, such as `id`, `ID` or `_id`, if there is one."""
+    return ["id"] if "id" in names else [name for name in names if fold_name(name) == "id"][:1]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def summarize_reading(path: Path, parts: Sequence[str], records: int, blank: int) -> str:
+    without = f" ({blank:,} without text)" * (blank > 0)
+    return f"Read {path}: {', '.join(parts)}, {_count(records, 'record')}{without}"
+
+
 class _ColumnChooser:
     def __init__(self, path: Path, table: TextTable) -> None:
         self.path, self.table = path, table
         self.names = table.columns or [str(number + 1) for number in range(table.width)]
-        self.keys = list(map(_fold_name, self.names))
+        self.keys = list(map(fold_name, self.names))
 
     def make_error(self, problem: str, flag: str) -> ValueError:
         listed = ", ".join(map(repr, self.names))
@@ -83,7 +91,7 @@ class _ColumnChooser:
         columns = []
         for name in given:
             matches = [i for i, header in enumerate(self.names) if header == name]
-            matches = matches or [i for i, key in enumerate(self.keys) if key == _fold_name(name)]
+            matches = matches or [i for i, key in enumerate(self.keys) if key == fold_name(name)]
             if not matches and name.isdecimal() and 1 <= int(name) <= len(self.names):
                 matches = [int(name) - 1]
             if not matches:
@@ -93,30 +101,47 @@ class _ColumnChooser:
             columns += matches
         return columns
 
-    def _is_prose(self, column: int) -> bool:
+    def _sample_texts(self, column: int) -> list[str]:
+        """Its first cells that are not blank, or none unless they are strings with letters."""
         cells = [row[column] for _, row in self.table.rows[:200] if not _is_blank(row[column])]
-        words = [len(cell.split()) for cell in cells if isinstance(cell, str)]
-        return len(words) == len(cells) > 0 and sum(words) > 2 * len(words)
+        are_texts = all(isinstance(cell, str) for cell in cells)
+        return cells if are_texts and any(any(map(str.isalpha, cell)) for cell in cells) else []
+
+    def _guess_one_text(self, known: list[int]) -> list[int]:
+        """Every column that may be the text, given those with its usual names."""
+        keys = self.keys
+        if [keys[i] for i in known] in (["text"], ["sentence"]):
+            return known
+        free = [i for i, key in enumerate(keys) if key not in (*NUMBERING[1:], *LABEL_NAMES)]
+        samples = {i: self._sample_texts(i) for i in free}
+        # Some scripts put no spaces between words.
+        worded = [i for i in free if any(" " in c.strip() or not c.isascii() for c in samples[i])]
+        length = {i: sum(map(len, samples[i])) / max(len(samples[i]), 1) for i in free}
+        if named := [i for i in free if TEXT_HEADING.fullmatch(keys[i])]:
+            return [i for i in free if i in named or (i in worded and length[i] > length[named[0]])]
+        longest = max((length[i] for i in worded), default=0)
+        return [i for i in worded if 2 * length[i] >= longest] or free
 
     def guess_texts(self) -> list[int]:
         keys = self.keys
-        pairs = [[*map(keys.index, pair)] for pair in _PAIRS if {*pair} <= {*keys}]
-        paired = {column for pair in pairs for column in pair}
-        known = pairs + [
-            [i] for i, key in enumerate(keys) if key in _TEXT_NAMES and i not in paired
-        ]
-        candidates = known or [[i] for i in range(len(keys)) if len(keys) == 1 or self._is_prose(i)]
+        pairs = [[*map(keys.index, pair)] for pair in PAIRS if {*pair} <= {*keys}]
+        single = [i for i in range(len(keys)) if not any(i in pair for pair in pairs)]
+        known = [i for i in single if keys[i] in TEXT_NAMES]
         # Half of a pair beside a text, as with query and document, may be a pair too.
-        halves = [
-            i for i, key in enumerate(keys) if key in _IN_PAIRS - {*_TEXT_NAMES} and i not in paired
-        ]
-        if len(candidates) != 1 or (known and len(known[0]) == 1 and halves):
+        halves = [i for i in single if keys[i] in IN_PAIRS and i not in known]
+        if pairs:
+            candidates = pairs + [[i] for i in known]
+        elif known and halves:
+            candidates = []
+        else:
+            candidates = [[i] for i in (single if len(keys) == 1 else self._guess_one_text(known))]
+        if len(candidates) != 1:
             raise self.make_error("it is not clear which column holds the text", "--text-column")
         return candidates[0]
 
     def guess_labels(self, texts: Sequence[int]) -> list[int]:
-        others = [i for i, key in enumerate(self.keys) if i not in texts and key not in _NUMBERING]
-        candidates = [i for i in others if self.keys[i] in _LABEL_NAMES] or others
+        others = [i for i, key in enumerate(self.keys) if i not in texts and key not in NUMBERING]
+        candidates = [i for i in others if self.keys[i] in LABEL_NAMES] or others
         if len(candidates) > 1:
             raise self.make_error("it is not clear which column holds the label", _LABEL_FLAG)
         return candidates
@@ -132,12 +157,9 @@ class TextFile:
 
         With `lines`, only that many are read.
         """
-        given = {
-            _fold_name(name) for name in (*columns.texts, *columns.labels) if not name.isdecimal()
-        }
-        table = read_table(
-            path, lambda cell: _fold_name(cell[:80]) in _KNOWN | given, columns.encoding, lines
-        )
+        named: Sequence[str] = (*columns.texts, *columns.labels)
+        given = {fold_name(name) for name in named if not name.isdecimal()} - {"", "none"}
+        self.table = table = read_table(path, columns.dialect, given, lines)
         self._chooser = chooser = _ColumnChooser(path, table)
         if len(columns.texts) > 2:
             raise ValueError(
@@ -146,40 +168,64 @@ class TextFile:
         # A file of one column leaves no choice, whatever the flags say of another file.
         self._columns = columns if table.width > 1 else Columns()
         named = self._columns.texts
-        is_here = any(name.isdecimal() or _fold_name(name) in chooser.keys for name in named)
+        is_here = any(name.isdecimal() or fold_name(name) in chooser.keys for name in named)
         if may_differ and not is_here:
             named = ()
         self._texts = texts = chooser.find_named(named, "--text-column") or chooser.guess_texts()
         if not named and len(texts) != (len(self._columns.texts) or len(texts)):
             raise chooser.make_error("it is not clear which columns hold the text", "--text-column")
-        self.rows = [row for row in table.rows if not all(_is_blank(row[1][i]) for i in texts)]
+        for line, cells in table.rows:
+            if any(isinstance(cells[i], list | dict) for i in texts):
+                raise FormatError(f"{path}, line {line}: the text must be a string")
+        self.rows = [row for row in table.rows if any(self.texts_in(row[1]))]
+        """Those with text. Pruning resumes by their digest, so their form must not change."""
         if not self.rows:
             name = chooser.names[texts[0]]
             raise FormatError(f"{path} is empty: the column {name!r} holds no text")
-        for line, cells in self.rows:
-            if any(isinstance(cells[i], list | dict) for i in texts):
-                raise FormatError(f"{path}, line {line}: the text must be a string")
+
+    def texts_in(self, cells: Sequence[Any]) -> tuple[str, ...]:
+        return tuple("" if is_null(cells[i]) else str(cells[i]).strip() for i in self._texts)
+
+    def find_kept(self, keep: Sequence[str]) -> dict[str, int]:
+        """The column of ids and those in `keep`, by name. One with no name has its number."""
+        chooser = self._chooser
+        ids = map(chooser.names.index, find_id(chooser.names))
+        columns = list(dict.fromkeys([*ids, *chooser.find_named(keep, "--keep")]))
+        kept = {chooser.names[i] or str(i + 1): i for i in columns}
+        if len(kept) < len(columns):
+            raise chooser.make_error("two of the columns to keep have one name", "--keep")
+        return kept
+
+    def summarize(self, labels: Sequence[int] = ()) -> str:
+        table, names = self.table, self._chooser.names
+        parts = [table.form]
+        for what, columns in ("text", self._texts), ("labels", labels):
+            listed = " and ".join(repr(names[i]) if table.columns else names[i] for i in columns)
+            if listed and not table.is_plain:
+                parts.append(f"{what} in column{'s' * (len(columns) > 1)} {listed}")
+        blank = len(table.rows) - len(self.rows)
+        summary = summarize_reading(self._chooser.path, parts, len(table.rows), blank)
+        skipped = ", ".join(map(str, table.skipped[:5])) + ", ..." * (len(table.skipped) > 5)
+        listed = f" ({skipped})" if skipped else ""
+        return f"{summary}, {_count(len(table.skipped), 'line')} skipped{listed}"
 
     def extract_texts(self, *, wants_labels: bool) -> Texts:
         chooser, rows = self._chooser, self.rows
         labels: list[int] = []
-        is_declined = [*map(_fold_name, self._columns.labels)] == [
-            "none"
-        ] and "none" not in chooser.keys
+        asked = [*map(fold_name, self._columns.labels)]
+        is_declined = asked == ["none"] and "none" not in chooser.keys
         if wants_labels and not is_declined:
             labels = chooser.find_named(self._columns.labels, "--label-column")
             labels = labels or chooser.guess_labels(self._texts)
         has_labels = any(not _is_blank(cells[i]) for _, cells in rows for i in labels)
         return Texts(
             chooser.path,
-            [
-                tuple("" if cells[i] is None else str(cells[i]).strip() for i in self._texts)
-                for _, cells in rows
-            ],
+            [self.texts_in(cells) for _, cells in rows],
             [line for line, _ in rows],
             [[cells[i] for i in labels] for _, cells in rows] if has_labels else None,
             [chooser.names[i] for i in labels],
             chooser.table.is_plain,
+            self.summarize(labels if has_labels else ()),
         )
 
 
@@ -190,7 +236,10 @@ def read_texts(path: Path, columns: Columns, *, wants_labels: bool) -> Texts:
 
 def find_text_keys(path: Path, record: dict[str, Any], columns: Columns) -> list[str]:
     """Which of a record's keys hold its text."""
-    strings = {key: cell for key, cell in record.items() if isinstance(cell, str)}
+    cells = {key: "" if is_null(cell) else cell for key, cell in record.items()}
+    strings = {key: cell for key, cell in cells.items() if isinstance(cell, str)}
+    if not columns.texts:
+        strings = {key: cell for key, cell in strings.items() if fold_name(key) != "id"}
     if not strings:
         raise ValueError(f"it holds no text, only {', '.join(map(repr, record)) or 'nothing'}")
     chooser = _ColumnChooser(path, TextTable(list(strings), [(1, list(strings.values()))]))

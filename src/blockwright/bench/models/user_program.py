@@ -12,7 +12,7 @@ from blockwright.core.errors import FormatError
 from blockwright.formats.texts import Columns
 from blockwright.runtime import Program, load
 from blockwright.runtime.text import is_text
-from blockwright.tasks.files.evaluation import Evaluation, evaluate_program
+from blockwright.tasks.files.evaluation import Evaluation, evaluate_program, read_evaluation_texts
 from blockwright.tasks.files.inputs import ItemReader
 
 _MOST_TIMED_RECORDS = 2048
@@ -56,15 +56,19 @@ def measure(
     threads: Sequence[int],
     seconds: float,
     progress: Callable[[str, float], object],
+    announce: Callable[[str], object],
 ) -> tuple[Evaluation | None, list[dict[str, Any]]]:
     """The quality, if it can be measured, and a timing for each thread count and batch size."""
-    program = load(file)
-    reader = ItemReader(program._definition, data, columns)
+    program, summaries = load(file), list[str]()
+    reader = ItemReader(program, data, columns, announce=summaries.append)
     items = list(itertools.islice(reader.items, _MOST_TIMED_RECORDS))
     if not items:
         raise FormatError(f"{data} is empty: it holds no records")
+    texts = read_evaluation_texts(program, data, columns) if is_text(items[0]) else None
+    for summary in [texts.summary] if texts else summaries:
+        announce(summary)
     progress("Scoring", 0)
-    quality = evaluate_program(program, data, columns) if is_text(items[0]) else None
+    quality = evaluate_program(program, texts) if texts else None
     progress("Scoring", 1)
     cases = list(itertools.product(threads or sorted({1, program.threads}), batch_sizes))
     timings: list[dict[str, Any]] = []

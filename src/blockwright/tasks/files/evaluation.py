@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockwright.formats.texts import Columns, read_texts
+from blockwright.formats.texts import Columns, Texts, read_texts
 from blockwright.runtime import Program
 from blockwright.tasks import TASKS
 from blockwright.tasks.files.inputs import TENSOR_FORMATS, format_of
@@ -18,15 +18,19 @@ class Evaluation(NamedTuple):
     records: int
 
 
-def evaluate_program(program: Program, data: Path, columns: Columns) -> Evaluation | None:
-    """Each text is read on its own. None unless the file has texts, and any labels they need."""
+def read_evaluation_texts(program: Program, data: Path, columns: Columns) -> Texts | None:
+    """With the labels that the program's task needs. None for a file of tensors."""
+    if format_of(data) in (*TENSOR_FORMATS, "tfrecord") or program._definition.tokenizer is None:
+        return None
+    task = TASKS[program._definition.notes.task]
+    return read_texts(data, columns, wants_labels=task.has_label_columns)
+
+
+def evaluate_program(program: Program, texts: Texts) -> Evaluation | None:
+    """Each text is read on its own. None unless the task has a measure, and any labels it needs."""
     definition = program._definition
     task = TASKS[definition.notes.task]
-    is_table = format_of(data) not in (*TENSOR_FORMATS, "tfrecord")
-    if not is_table or definition.tokenizer is None or task.quality is None:
-        return None
-    texts = read_texts(data, columns, wants_labels=task.has_label_columns)
-    if task.has_label_columns and texts.labels is None:
+    if task.quality is None or (task.has_label_columns and texts.labels is None):
         return None
     labels = task.read_labels(texts, program.labels) if task.has_label_columns else None
     rows = []
@@ -37,7 +41,7 @@ def evaluate_program(program: Program, data: Path, columns: Columns) -> Evaluati
     value = task.quality.compute(np.concatenate(rows), labels)
     if not np.isfinite(value):
         raise ValueError(
-            f"the {task.quality.name} on {data} cannot be measured, because the program's outputs "
-            "are not finite"
+            f"the {task.quality.name} on {texts.path} cannot be measured, because the program's "
+            "outputs are not finite"
         )
     return Evaluation(task.quality, value, len(rows))

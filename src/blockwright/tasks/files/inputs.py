@@ -1,20 +1,30 @@
 """A user's file as items for `Program.map`."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from blockwright.core.errors import FormatError
 from blockwright.formats import records, tensors
-from blockwright.formats.tables import BadLineError
-from blockwright.formats.texts import Columns, TextFile, find_text_keys
-from blockwright.program.definition import Definition
+from blockwright.formats.delimited import BadLineError
+from blockwright.formats.texts import (
+    Columns,
+    TextFile,
+    find_id,
+    find_text_keys,
+    is_null,
+    summarize_reading,
+)
 from blockwright.program.graph import Type
-from blockwright.runtime import arguments
-from blockwright.runtime.text import is_text
+from blockwright.runtime import Program, arguments
+from blockwright.runtime.text import as_texts, is_text
+
+_STAND_IN = "a"
+"""Runs in place of a blank text that makes no tokens, to give its result a shape and a place."""
 
 TENSOR_FORMATS = "npz", "safetensors", "btf"
 _FORMATS_BY_ENDING = {
@@ -51,37 +61,66 @@ def _convert_records(stream: Iterator[Any], convert: Callable[[Any], Any]) -> It
         yield item
 
 
-class ItemReader:
-    """The `items` of a file, or of a list of texts."""
+def _as_plain(value: Any) -> Any:
+    """A tf.Example's feature as JSON has it. A single number is a list of one there."""
+    if isinstance(value, np.ndarray):
+        return value.item() if value.size == 1 else value.tolist()
+    if isinstance(value, list):
+        return list(map(_as_plain, value))
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
-    def __init__(self, definition: Definition, source: Path | list[Any], columns: Columns) -> None:
-        self._definition, self._columns, self._text_keys = definition, columns, list[str]()
+
+class Origin(NamedTuple):
+    """What a result tells of its record."""
+
+    kept: Mapping[str, Any]
+    line: int | None = None
+    has_no_tokens: bool = False
+
+
+class ItemReader:
+    """The `items` of a file, or of a list of texts. Each adds its record to `origins`."""
+
+    def __init__(
+        self,
+        program: Program,
+        source: Path | list[Any],
+        columns: Columns,
+        keep: Sequence[str] = (),
+        announce: Callable[[str], object] = lambda line: None,
+    ) -> None:
+        """`announce` is told how a file of texts was read: at once, or at the end of a stream."""
+        self._program, self._columns, self._keep = program, columns, keep
+        self._definition, self._announce = program._definition, announce
+        self._text_keys, self._count, self._blank_count = list[str](), 0, 0
         self.name = str(source) if isinstance(source, Path) else "--text"
         self.is_one_request = False
         """Whether the file's tensors are a single request's inputs, and not rows of them."""
-        self.lines: list[int] | None = None
-        """Each item's line in a table, where rows without text are left out."""
+        self.has_gaps = False
+        """Whether lines were skipped among the records, so that a result's place is not enough."""
+        self.tokenless_count = 0
+        self.origins: deque[Origin] = deque()
         self.items: Iterator[Any]
         if isinstance(source, list):
-            if definition.tokenizer is None:
-                raise ValueError(f"this program takes no text, but {definition.signature}")
+            if self._definition.tokenizer is None:
+                raise ValueError(f"this program takes no text, but {self._definition.signature}")
+            self.origins.extend([Origin({})] * len(source))
             self.items = iter(source)
             return
         self._path, self._format = source, format_of(source)
+        if self._format and (columns.header, columns.delimiter, columns.quotes) != (None,) * 3:
+            raise ValueError(
+                f"--header, --delimiter and --quotes are for CSV, TSV or plain text, not {source}"
+            )
         if self._format in TENSOR_FORMATS:
             try:
-                self.items = self._split_rows(tensors.read(source, self._format))
+                self.items = self._read_tensors(tensors.read(source, self._format))
             except FormatError as error:
                 raise FormatError(f"{source}: {error}") from None
         elif self._format is not None:
             source.stat()
-            stream = (
-                records.read_json_records(source, columns.encoding)
-                if self._format == "jsonl"
-                else records.read_example_records(source)
-            )
-            self.items = _convert_records(stream, self._as_item)
-        elif definition.tokenizer is not None:
+            self.items = self._read_records()
+        elif self._definition.tokenizer is not None:
             self.items = self._read_table()
         else:
             raise ValueError(
@@ -89,24 +128,88 @@ class ItemReader:
                 "since this program takes no text"
             )
 
+    def _admit(self, item: Any, kept: Mapping[str, Any], line: int | None = None) -> Any:
+        has_no_tokens = False
+        if is_text(item) and not any(map(str.strip, parts := as_texts(item))):
+            self._blank_count += 1
+            tokenizer = self._program._tokenizer
+            try:
+                tokenizer.encode(*parts[:2])
+            except ValueError:
+                item, has_no_tokens = _STAND_IN, True
+        self._count += 1
+        self.tokenless_count += has_no_tokens
+        self.origins.append(Origin(kept, line, has_no_tokens))
+        return item
+
     def _read_table(self) -> Iterator[Any]:
         """The texts before a bad line come first, and then its error."""
         fault = None
         try:
             file = TextFile(self._path, self._columns)
+            self._announce(file.summarize())
         except BadLineError as error:
-            if error.line == 1:
+            if error.line == 1 or not self._path.is_file():
                 raise
             fault = error
             try:
                 file = TextFile(self._path, self._columns, lines=max(error.line - 1, 1))
             except ValueError:
                 raise error from None
-        texts = file.extract_texts(wants_labels=False)
-        self.lines = texts.lines
-        yield from texts.texts
+        kept, rows = file.find_kept(self._keep), file.table.rows
+        self.has_gaps = any(rows[0][0] < line < rows[-1][0] for line in file.table.skipped)
+        for line, cells in rows:
+            values = {name: cells[column] for name, column in kept.items()}
+            yield self._admit(file.texts_in(cells), values, line)
         if fault is not None:
             raise fault
+
+    def _find_kept(self, names: Sequence[str]) -> list[str]:
+        ids = [name for name in find_id(names) if name not in self._definition.inputs]
+        return list(dict.fromkeys([*ids, *self._keep]))
+
+    def _check_kept(self, names: Sequence[str]) -> None:
+        """Ids may be asked for although the first record has none."""
+        if missing := [name for name in self._keep if name not in names and not find_id([name])]:
+            listed = ", ".join(map(repr, names)) or "none"
+            raise FormatError(f"it has no {missing[0]!r} to --keep; its names are {listed}")
+
+    def _read_records(self) -> Iterator[Any]:
+        def convert(record: Any) -> Any:
+            fields = record if isinstance(record, dict) else {}
+            if not self._count:
+                self._check_kept(list(fields))
+            kept = {name: _as_plain(fields.get(name)) for name in self._find_kept(list(fields))}
+            return self._admit(self._as_item(record), kept)
+
+        if is_json := self._format == "jsonl":
+            stream = records.read_json_records(self._path, self._columns.encoding)
+        else:
+            stream = records.read_example_records(self._path)
+        item = None
+        for item in _convert_records(stream, convert):
+            yield item
+        if is_text(item):
+            keys = " and ".join(map(repr, self._text_keys))
+            parts = ["JSON" if is_json else "TFRecord", *[f"text under {keys}"] * bool(keys)]
+            self._announce(summarize_reading(self._path, parts, self._count, self._blank_count))
+
+    def _read_tensors(self, stored: dict[str, np.ndarray] | list[np.ndarray]) -> Iterator[Any]:
+        names = list(stored) if isinstance(stored, dict) else []
+        stored, found = tensors.split_columns(stored, self._find_kept(names))
+        self._check_kept(names or list(found))
+        kept = {name: found[name] for name in self._find_kept(list(found)) if name in found}
+        count, items = self._split_rows(stored)
+        if self.is_one_request:
+            return (self._admit(item, kept) for item in items)
+        for name in [name for name, values in kept.items() if len(values) != count]:
+            if name in self._keep:
+                raise FormatError(f"it has {count} records, but {name!r} has {len(kept[name])}")
+            del kept[name]
+        return (
+            self._admit(item, {name: values[row] for name, values in kept.items()})
+            for row, item in enumerate(items)
+        )
 
     def _as_arrays(self, values: list[Any]) -> tuple[np.ndarray, ...]:
         try:
@@ -115,8 +218,15 @@ class ItemReader:
             raise arguments.signature_error(ValueError, error, self._definition) from None
 
     def _order_inputs(self, values: dict[str, Any] | list[Any]) -> list[Any]:
-        if isinstance(values, dict) and list(values) == ["output_0"]:  # another program's, unnamed
-            values = list(values.values())
+        if isinstance(values, dict):
+            names = values.keys() & {
+                "output_0",
+                "output_0.shape",
+                "output_1",
+                *self._program.inputs,
+            }
+            if names == {"output_0"}:  # another program's only output, beside the columns it kept
+                values = [values["output_0"]]
         try:
             if isinstance(values, list):
                 return arguments.order_arguments(self._definition, values, {})
@@ -124,22 +234,31 @@ class ItemReader:
         except TypeError as error:
             raise ValueError(str(error)) from None
 
-    def _split_rows(self, stored: dict[str, np.ndarray] | list[np.ndarray]) -> Iterator[Any]:
-        values = list(stored.values() if isinstance(stored, dict) else stored)
+    def _split_rows(
+        self, stored: dict[str, np.ndarray] | list[np.ndarray]
+    ) -> tuple[int, Iterator[Any]]:
+        """The number of items, and the items."""
+        if isinstance(stored, dict):
+            kept = self._find_kept(list(stored)) if len(stored) > 1 else []
+            values = [tensor for name, tensor in stored.items() if name not in kept]
+        else:
+            values = stored
         if len(values) == 1 and values[0].ndim == 1 and is_text(values[0]):
-            return map(str, values[0])
+            return len(values[0]), map(str, values[0])
         arrays = self._order_inputs(stored)
         ranks = [input_type.rank for input_type in self._definition.inputs.values()]
         has_rows = [array.ndim for array in arrays] == ranks
         if self._definition.notes.batches and has_rows and len(set(map(len, arrays))) == 1:
-            return _convert_records(zip(*arrays, strict=True), self._as_arrays)
+            return len(arrays[0]), _convert_records(zip(*arrays, strict=True), self._as_arrays)
         self.is_one_request = True
-        return iter([self._as_arrays(arrays)])
+        return 1, iter([self._as_arrays(arrays)])
 
     def _as_item(self, record: Any) -> Any:
         definition = self._definition
         if is_text(record):
             return record
+        if definition.tokenizer is not None and is_null(record):
+            return ""
         if definition.tokenizer is not None and not isinstance(record, dict | list):
             raise ValueError(f"it is {record!r}, and not a text")
         if not isinstance(record, dict):
@@ -149,9 +268,12 @@ class ItemReader:
             keys = self._text_keys = self._text_keys or find_text_keys(
                 self._path, record, self._columns
             )
-            if not all(isinstance(record.get(key), str) for key in keys):
+            texts = tuple(
+                "" if is_null(record[key]) else record[key] for key in keys if key in record
+            )
+            if len(texts) < len(keys) or not is_text(texts):
                 raise ValueError(f"it has no text under {' and '.join(map(repr, keys))}")
-            return tuple(record[key] for key in keys)
+            return texts
         arrays = self._as_arrays(self._order_inputs(record))
         if self._format == "tfrecord":
             return tuple(map(_unflatten_feature, arrays, definition.inputs.values()))

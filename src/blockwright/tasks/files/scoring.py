@@ -1,48 +1,26 @@
-"""Running a program over a file, and keeping the results that come before any bad record."""
+"""Running a program over a file, and keeping what is finished after a bad record or a signal."""
 
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
 
 from blockwright.core.errors import FormatError
 from blockwright.core.files import atomic_path
-from blockwright.formats import records, tensors
+from blockwright.core.interrupts import Interrupts
 from blockwright.runtime.profile import Profile
 from blockwright.runtime.program import Outputs, Program
 from blockwright.runtime.text import is_text
-from blockwright.tasks.files.inputs import TENSOR_FORMATS, ItemReader, format_of
+from blockwright.tasks.files.inputs import ItemReader
+from blockwright.tasks.files.results import Result, ResultFile
 
 
-class ResultFile:
-    """Where results go. A `path` of None stands for JSON Lines on standard output."""
-
-    def __init__(self, path: Path | None, as_coo: bool = False) -> None:
-        file_format = "jsonl" if path is None else format_of(path)
-        if file_format is None or (path and path.suffix.lower() in (".npy", ".json")):
-            raise ValueError(
-                f"the output, {path}, must end in .npz, .safetensors, .btf, .jsonl, "
-                ".tfrecord or .tfrecord.gz"
-            )
-        if as_coo and file_format != "btf":
-            raise ValueError("--coo applies only to a .btf output")
-        self.path, self.format, self.as_coo = path, file_format, as_coo
-        self.is_gzip = path is not None and path.suffix.lower() == ".gz"
-
-
-def _stack_results(name: str, parts: list[np.ndarray]) -> Outputs:
-    """Results of different shapes are padded with zeros, and their shapes are given too."""
-    if len({part.shape for part in parts}) == 1:
-        return {name: np.stack(parts)}
-    rank = max(part.ndim for part in parts)
-    shapes = np.array([(1,) * (rank - part.ndim) + part.shape for part in parts], np.int64)
-    padded = np.zeros((len(parts), *shapes.max(0)), parts[0].dtype)
-    for row, part, shape in zip(padded, parts, shapes, strict=True):
-        row[tuple(map(slice, shape))] = part
-    return {name: padded, name + records.SHAPE_SUFFIX: shapes}
+def _blank_out(array: np.ndarray) -> np.ndarray:
+    return np.full_like(array, 0 if array.dtype.kind in "biu" else np.nan)
 
 
 class _ResultStream:
@@ -50,44 +28,27 @@ class _ResultStream:
 
     def __init__(
         self,
-        program: Program,
         reader: ItemReader,
         results: Iterator[Outputs],
+        output: ResultFile,
         on_result: Callable[[int], object],
     ) -> None:
-        self._program, self._reader, self._results = program, reader, results
+        self._reader, self._results, self._output = reader, results, output
         self._on_result, self.count = on_result, 0
         self.failure: BaseException | None = None
 
-    def __iter__(self) -> Iterator[Outputs]:
+    def __iter__(self) -> Iterator[Result]:
         try:
             for outputs in self._results:
+                origin = self._reader.origins.popleft()
+                self._output.check_fits(origin.kept, self.count + 1)
+                if origin.has_no_tokens:
+                    outputs = {name: _blank_out(array) for name, array in outputs.items()}
+                self._on_result(self.count + 1)
                 self.count += 1
-                self._on_result(self.count)
-                yield outputs
-        except (ValueError, TypeError, OSError, MemoryError, KeyboardInterrupt) as error:
+                yield Result(origin, outputs)
+        except (Exception, KeyboardInterrupt) as error:
             self.failure = error
-
-    def as_records(self) -> Iterator[dict[str, Any]]:
-        """Each item's line, answer and outputs."""
-        ranks = {name: output_type.rank for name, output_type in self._program.outputs.items()}
-        for outputs in self:
-            lines = self._reader.lines
-            line = {} if lines is None else {"line": lines[self.count - 1]}
-            is_one_item = all(array.ndim < ranks[name] for name, array in outputs.items())
-            yield line | (self._program.answer(outputs) if is_one_item else {}) | outputs
-
-    def write(self, output: ResultFile, temporary: Path) -> None:
-        if output.format not in TENSOR_FORMATS:
-            encode = records.encode_json if output.format == "jsonl" else records.encode_example
-            records.write(temporary, map(encode, self.as_records()), as_gzip=output.is_gzip)
-        elif results := list(self):
-            stacked: Outputs = {}
-            for name in self._program.outputs:
-                parts = [outputs.pop(name) for outputs in results]  # popped, to free them early
-                is_whole = self._reader.is_one_request
-                stacked |= {name: parts[0]} if is_whole else _stack_results(name, parts)
-            tensors.write(temporary, output.format, stacked, as_coo=output.as_coo)
 
 
 def profile_first_item(program: Program, reader: ItemReader) -> Profile:
@@ -122,27 +83,35 @@ def write_results(
 ) -> int:
     """Write the `results` of the reader's items as they come, and return their number.
 
-    After a failure, those before it are kept, but never replace an existing file.
+    After a failure or a signal, those before it are kept, but never replace an existing file.
     """
-    stream, kept = _ResultStream(program, reader, results, on_result), output.path
-    if output.path is None:
-        for record in stream.as_records():
-            stdout.write(records.encode_json(record).decode())
+    interrupts, kept = Interrupts(), output.path
+    stream = _ResultStream(reader, interrupts.iterate(results), output, on_result)
+    if output.path is None:  # signals are not held, since a full pipe could hold them for good
+        stdout.writelines(line.decode() for line in output.encode(program, stream))
     else:
-        with suppress(_NothingToKeepError), atomic_path(output.path) as temporary:
-            stream.write(output, temporary)
+        with (
+            interrupts.hold(),
+            suppress(_NothingToKeepError),
+            atomic_path(output.path) as temporary,
+        ):
+            output.write(temporary, program, reader, stream)
             if stream.count and stream.failure and output.path.exists():
                 kept = temporary.rename(_unused_partial_path(output.path))
             if not stream.count or kept != output.path:
                 raise _NothingToKeepError
     count, failure = stream.count, stream.failure
+    which = f"{'all' if failure is None else 'the first'} {count}"
+    where = f"; the results of {which} are in {kept}" if count and kept else ""
+    if interrupts.received or isinstance(failure, KeyboardInterrupt):
+        print(f"Interrupted{where}", file=sys.stderr)
+        sys.exit(128 + (interrupts.received or signal.SIGINT))
     if failure is None and count:
         return count
     if failure is None:
         raise FormatError(f"{reader.name} is empty: it holds no records")
-    cause = str(failure).replace(f"item {count + 1}", f"record {count + 1}", 1)
-    where = f"; the results of the first {count} are in {kept}" if count and kept else ""
-    if isinstance(failure, KeyboardInterrupt):
-        print(f"Interrupted{where}", file=sys.stderr)
+    if not isinstance(failure, ValueError | TypeError | OSError | MemoryError):
+        failure.add_note(f"The run stopped{where}")
         raise failure
+    cause = str(failure).replace(f"item {count + 1}", f"record {count + 1}", 1)
     raise FormatError(f"{reader.name}: " * (reader.name not in cause) + cause + where)

@@ -1,0 +1,164 @@
+"""Splitting CSV and TSV into cells. Where there are two ways to, the error names the flag to give."""
+
+import csv
+import io
+import re
+from collections.abc import Collection
+from typing import Any
+
+from blockwright.core.errors import FormatError
+from blockwright.formats.headers import find_header
+
+NO_DELIMITER = "\0"
+"""That of a single column. No text holds it."""
+
+_DELIMITERS = "\t,;|"
+_SAMPLE_LINES = 200
+
+NumberedRow = tuple[int, list[Any]]
+"""A line number and the cells."""
+
+
+class BadLineError(FormatError):
+    """A fault that leaves the lines before it readable."""
+
+    def __init__(self, message: str, line: int = 0) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+def parse_delimiter(given: str) -> str:
+    delimiter = {"tab": "\t", r"\t": "\t", "none": NO_DELIMITER}.get(given.lower(), given)
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise ValueError(f"--delimiter takes one character, tab or none, got {given!r}")
+    return delimiter
+
+
+def describe_delimiter(delimiter: str) -> str:
+    """As --delimiter takes it."""
+    return {"\t": "tab", NO_DELIMITER: "none"}.get(delimiter, repr(delimiter))
+
+
+def _quoted_cells(delimiters: str) -> re.Pattern[str]:
+    inside = f"[^\n{re.escape(delimiters)}]"
+    padding = "" if " " in delimiters else " *+"
+    return re.compile(f'(?<!{inside}){padding}("(?:[^"]++|"")*+"){padding}(?!{inside})')
+
+
+def _sample_lines(text: str) -> list[str]:
+    """The first that are not blank, without the delimiters and line ends in quoted cells."""
+    start = "\n".join(text.split("\n", 10 * _SAMPLE_LINES)[: 10 * _SAMPLE_LINES])
+    bare = _quoted_cells(_DELIMITERS).sub(
+        lambda cell: re.sub(f'["\n{_DELIMITERS}]', "", cell[1]).strip() or "_", start
+    )
+    return [line for line in bare.split("\n") if line.strip(f" {_DELIMITERS}")][:_SAMPLE_LINES]
+
+
+def _separates(line: str, delimiter: str) -> bool:
+    """Whether it holds the delimiter other than as prose does: before a space, or in 1,000."""
+    if delimiter == "\t":
+        return delimiter in line
+    return bool(re.search(f"{re.escape(delimiter)}(?! )", re.sub(r"\d,\d{3}\b", "", line)))
+
+
+def find_header_delimiters(text: str, given: Collection[str]) -> list[str]:
+    """Those that split a header with a known name."""
+    lines = _sample_lines(text)
+    return [d for d in _DELIMITERS if find_header([x.split(d) for x in lines], given) is not None]
+
+
+def find_delimiter(text: str, given: Collection[str], *, is_tsv: bool) -> str:
+    lines = _sample_lines(text) or [""]
+    if is_tsv and "\t" in lines[0]:
+        return "\t"
+    fitting = find_header_delimiters(text, given) or [
+        delimiter
+        for delimiter in _DELIMITERS
+        if len({line.count(delimiter) for line in lines}) == 1
+        and all(_separates(line, delimiter) for line in lines)
+    ]
+    if len(fitting) == 1:
+        return fitting[0]
+    possible = fitting or [
+        delimiter
+        for delimiter in _DELIMITERS
+        if _separates(lines[0], delimiter)
+        or 2 * sum(_separates(line, delimiter) for line in lines) >= len(lines)
+        or (not is_tsv and all(delimiter in line for line in lines))
+    ]
+    if possible:
+        flags = " or ".join(f"--delimiter {describe_delimiter(one)}" for one in possible)
+        raise FormatError(
+            f"it is not clear what separates its columns; give {flags}, "
+            "or --delimiter none if each line is one text"
+        )
+    return NO_DELIMITER
+
+
+def _split_quoted(text: str, delimiter: str) -> list[NumberedRow]:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    unpadded = io.StringIO(_quoted_cells(delimiter).sub(r"\1", text) if '" ' in text else text)
+    reader = csv.reader(unpadded, delimiter=delimiter, strict=True, skipinitialspace=True)
+    rows, line = [], 1
+    try:
+        for cells in reader:
+            rows.append((line, cells or [""]))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise BadLineError(
+            f"line {line}: a quotation is not closed properly ({error}); "
+            "give --no-quotes if quotation marks are part of the text",
+            line,
+        ) from None
+    return rows
+
+
+def are_quotes_syntax(text: str, delimiter: str) -> bool:
+    """Whether quotation marks enclose cells, as a CSV writer's do, or are part of the text.
+
+    TSV and single columns are often written with no quoting, so only they are taken as typed.
+    """
+    pattern, is_single = _quoted_cells(delimiter), delimiter == NO_DELIMITER
+    quoted, rest = list(pattern.finditer(text)), pattern.sub("", text)
+    has_strays = '"' in rest
+    # Signs of a writer: a mark is doubled, a delimiter is enclosed, or every word is.
+    has_writer = (len(quoted) > 1 and not re.search(r"[^\W\d]", rest)) or any(
+        '""' in cell[1][1:-1]
+        or ("\n" not in cell[1] and any(d in cell[1] for d in (",;" if is_single else delimiter)))
+        for cell in quoted
+    )
+    # Two stray marks would seem to enclose one cell, and swallow the records between them.
+    swallowing = [
+        cell
+        for cell in quoted
+        if "\n" in cell[1] and (is_single or _spans_records(text, cell, delimiter))
+    ]
+    if not has_strays and (has_writer or not swallowing):
+        return True
+    if delimiter == "\t":
+        return has_writer and not swallowing and not re.search('(?m)(^|\t) *"', rest)
+    if is_single and not has_writer:
+        are_inches = all(cell[1][-2].isdigit() for cell in swallowing)
+        if has_strays or are_inches:
+            return False
+    if not is_single and not swallowing and (has_writer or not quoted):
+        return True
+    line = text.count("\n", 0, (swallowing or quoted)[0].start()) + 1
+    raise FormatError(
+        f"it is not clear whether the quotation marks on line {line} enclose a cell or are part "
+        "of the text; give --quotes or --no-quotes"
+    )
+
+
+def _spans_records(text: str, cell: re.Match[str], delimiter: str) -> bool:
+    """Whether each line that the cell touches would be a record without it."""
+    end = text.find("\n", cell.end())
+    lines = text[text.rfind("\n", 0, cell.start()) + 1 : end if end > 0 else None].split("\n")
+    return all(_separates(line, delimiter) for line in lines if line.strip())
+
+
+def split_rows(text: str, delimiter: str, *, quotes: bool) -> list[NumberedRow]:
+    """A blank line is a row of one cell."""
+    if quotes:
+        return _split_quoted(text, delimiter)
+    return [(number, line.split(delimiter)) for number, line in enumerate(text.split("\n"), 1)]
