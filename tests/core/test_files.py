@@ -1,6 +1,7 @@
 import os
 import stat
 
+import processes
 import pytest
 
 from blockwright.core.files import atomic_path, write_bytes
@@ -33,6 +34,28 @@ def test_an_interruption_leaves_the_old_file_and_nothing_else(tmp_path):
         interrupted()
     assert path.read_bytes() == b"old"
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_what_a_killed_writer_left_is_removed_but_a_live_ones_is_not(tmp_path):
+    path, others = tmp_path / "file", [tmp_path / ".file.tmp", tmp_path / ".a.0123456789ab.tmp"]
+    for other in others:
+        other.touch()
+    with atomic_path(path) as live:
+        live.write_bytes(b"live")
+        processes.run(f"""
+            import os
+            from blockwright.core.files import atomic_path
+
+            with atomic_path({str(path)!r}) as temporary:
+                temporary.write_bytes(b"half")
+                os._exit(0)
+        """)
+        (tmp_path / ".file.0123456789ab.tmp").touch()  # as version 1 left them
+        assert len(list(tmp_path.glob(".file.*.tmp"))) == 3
+        write_bytes(path, b"new")
+        assert list(tmp_path.glob(".file.*.tmp")) == [live.parent]
+    assert path.read_bytes() == b"live"
+    assert set(tmp_path.iterdir()) == {path, *others}
 
 
 def test_permissions_are_the_usual_ones_or_the_old_ones(tmp_path):

@@ -38,7 +38,7 @@ def read(tmp_path):
         ("a.csv", f',text,label\n0,"a ""fine"", warm film; café",1\n1,{SECOND},0\n'),
         ("a.csv", CSV.replace(",1", " , 1").replace("text,label", " Text , Label ")),
         ("a.csv", CSV.partition("\n")[2]),
-        ("a.csv", "Exported reviews, March 2024\n" + CSV.replace("text,label", "words,mood")),
+        ("a.csv", "Exported reviews\n" + CSV.replace("text,label", "Review Text,mood")),
         ("a.csv", CSV.replace("text,label", "words,mood")),
         ("a.csv", CSV.replace(",1", ",Positive").replace(",0", ",negative")),
         ("a.csv", TSV),
@@ -66,7 +66,7 @@ def test_stray_quotes_in_tsv_swallow_no_rows(read):
 
 def test_plain_text_single_columns_pairs_and_flags(read):
     assert read("a.txt", "text\n\nb, c\td\u2028e\n").texts == [("text",), ("b, c\td\u2028e",)]
-    assert read("a.csv", 'text\none, two\nthree\n"four\nfive"\n').texts == [
+    assert read("a.csv", 'text\none, two\nthree\n"four\nfive"\n', quotes=True).texts == [
         ("one, two",),
         ("three",),
         ("four\nfive",),
@@ -83,7 +83,8 @@ def test_plain_text_single_columns_pairs_and_flags(read):
     [
         ("a.csv", "text,review\na,b\n", "'text', 'review'; choose with --text-column"),
         ("a.csv", "query,document,label\na,b,1\n", "'label'; choose with --text-column"),
-        ("a.csv", "x,y\none two three,four five six\n", "'x', 'y'; choose with --text-column"),
+        ("a.csv", "id,x,y\n1,a b c,one two three four\n", "'x', 'y'; choose with --text-column"),
+        ("a.csv", "file,label\na.png,cat\n", "'label'; choose with --text-column"),
         ("a.csv", "text,score,rating\na,1,2\n", "'rating'; choose with --label-column"),
         ("a.csv", "", "is empty"),
         ("a.csv", "text,label\n", "is empty"),
@@ -101,6 +102,77 @@ def test_plain_text_single_columns_pairs_and_flags(read):
 def test_what_is_unclear_or_damaged_is_named(read, name, content, message):
     with pytest.raises(ValueError, match=message):
         read(name, content)
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("Review Text\nLoved it\ndull\n", ["Loved it", "dull"]),
+        ("Comments\nLoved it\ndull\n", ["Loved it", "dull"]),
+        ("r0,Loved it\nr1,Not for me\n", ["Loved it", "Not for me"]),
+        (
+            "a fine film\ndull\ngreat plot, score, and cast\nslow\n",
+            ["a fine film", "dull", "great plot, score, and cast", "slow"],
+        ),
+        ('text\n"Alien" is a great film\ndull\n', ['"Alien" is a great film', "dull"]),
+        ('text\n"Alien" is great\nit is 12"\n', ['"Alien" is great', 'it is 12"']),
+        ('text\ndull\nit is 12"\nslow\n', ["dull", 'it is 12"', "slow"]),
+        ('id\ttext\tlabel\n0\t"two\nlines"\t1\n', ["two\nlines"]),
+    ],
+)
+def test_an_awkward_table_is_read_as_it_was_meant(read, content, texts):
+    assert read("a.csv", content, wants_labels=False).texts == [(text,) for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("content", "question", "answer", "texts"),
+    [
+        (
+            "Kommentar\ngood, but too long\nfine, I suppose\n",
+            "line 1, 'Kommentar'.*--header or --no-header",
+            {"header": True},
+            ["good, but too long", "fine, I suppose"],
+        ),
+        ("Loved it\nDull\n", "--no-header", {"header": False}, ["Loved it", "Dull"]),
+        (
+            "a fine film, I say\nslow, and dull\n",
+            "--delimiter ',', or --delimiter none",
+            {"delimiter": "none"},
+            ["a fine film, I say", "slow, and dull"],
+        ),
+        (
+            "id,document,body\n0,doc0.pdf,a fine film\n",
+            "--text-column",
+            {"texts": ["body"]},
+            ["a fine film"],
+        ),
+        (
+            'text\n"Alien is great\nit is 12"\n',
+            "line 2 .*--quotes or --no-quotes",
+            {"quotes": False},
+            ['"Alien is great', 'it is 12"'],
+        ),
+        ('text\n"Bravo"\ndull\n', "--no-quotes", {"quotes": False}, ['"Bravo"', "dull"]),
+        (
+            'id,text\n0,"Alien" is great\n',
+            "line 2.*--no-quotes",
+            {"quotes": False},
+            ['"Alien" is great'],
+        ),
+    ],
+)
+def test_a_question_names_the_flag_that_settles_it(read, content, question, answer, texts):
+    with pytest.raises(ValueError, match=question):
+        read("a.csv", content, wants_labels=False)
+    assert read("a.csv", content, wants_labels=False, **answer).texts == [(t,) for t in texts]
+
+
+def test_the_summary_says_how_a_file_was_read(read, tmp_path):
+    found = read("a.csv", "Reviews\nid;text;label\na;fine;1\n\nb;;0\nc;dull;0\n\n")
+    assert found.summary == (
+        f"Read {tmp_path / 'a.csv'}: delimiter ';', header on line 2, text in column 'text', "
+        "labels in column 'label', 3 records (1 without text), 2 lines skipped (1, 4)"
+    )
 
 
 def test_a_label_that_is_a_usual_name_makes_no_header(read):

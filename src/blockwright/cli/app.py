@@ -22,6 +22,7 @@ from blockwright.cli import (
 )
 from blockwright.cli.output import errors
 from blockwright.core.errors import CheckFailedError, MissingExtraError
+from blockwright.core.interrupts import interrupt_on_termination
 
 _CLOSED_PIPE = 141
 
@@ -72,8 +73,11 @@ def _describe_error(error: Exception) -> str:
 
 def _run() -> None:
     try:
-        app(prog_name="blockwright")
+        with interrupt_on_termination() as received:
+            app(prog_name="blockwright")
     except SystemExit as ended:
+        if received:
+            sys.exit(128 + received[0])
         # Typer and Rich end a closed pipe with 1, which here means that a check failed.
         if isinstance(ended.__context__, BrokenPipeError):
             raise ended.__context__ from None

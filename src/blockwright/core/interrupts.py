@@ -1,13 +1,37 @@
 """Letting Ctrl-C and SIGTERM stop a job only where that loses nothing."""
 
 import signal
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypeVar
 
 Item = TypeVar("Item")
 
-_SIGNALS = [signal.Signals[n] for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+_ENDINGS = [signal.Signals[name] for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+"""How a scheduler and a closed terminal end a job."""
+
+
+@contextmanager
+def _handle(numbers: Iterable[int], handler: Callable[[int, object], None]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for number in numbers:
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):  # as under nohup
+                stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+@contextmanager
+def interrupt_on_termination() -> Iterator[list[int]]:
+    """Let SIGTERM and SIGHUP clean up as Ctrl-C does. Yields a list of those that came."""
+    received: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        if len(received) == 1:  # a launcher may pass on a signal that its whole group got
+            raise KeyboardInterrupt
+
+    with _handle(_ENDINGS, interrupt):
+        yield received
 
 
 class Interrupts:
@@ -23,13 +47,8 @@ class Interrupts:
             self._is_open = False  # so that a second one cannot stop the cleaning up
             raise KeyboardInterrupt
 
-    @contextmanager
-    def hold(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for number in _SIGNALS:
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):  # as under nohup
-                    stack.callback(signal.signal, number, signal.signal(number, self._receive))
-            yield
+    def hold(self) -> AbstractContextManager[None]:
+        return _handle([signal.SIGINT, *_ENDINGS], self._receive)
 
     def iterate(self, items: Iterator[Item]) -> Iterator[Item]:
         while True:

@@ -1,4 +1,4 @@
-"""Splitting CSV and TSV into cells. Where there are two ways to, the error names the flag to give."""
+"""Splitting CSV and TSV into cells. If there are two ways to, the error names the flag to give."""
 
 import csv
 import io
@@ -14,6 +14,8 @@ NO_DELIMITER = "\0"
 
 _DELIMITERS = "\t,;|"
 _SAMPLE_LINES = 200
+_MOST_CHANCE_PAIRS = 3
+"""Of stray quotation marks that would each enclose some lines, with none left over."""
 
 NumberedRow = tuple[int, list[Any]]
 """A line number and the cells."""
@@ -118,32 +120,27 @@ def are_quotes_syntax(text: str, delimiter: str) -> bool:
 
     TSV and single columns are often written with no quoting, so only they are taken as typed.
     """
-    pattern, is_single = _quoted_cells(delimiter), delimiter == NO_DELIMITER
-    quoted, rest = list(pattern.finditer(text)), pattern.sub("", text)
-    has_strays = '"' in rest
-    # Signs of a writer: a mark is doubled, a delimiter is enclosed, or every word is.
-    has_writer = (len(quoted) > 1 and not re.search(r"[^\W\d]", rest)) or any(
-        '""' in cell[1][1:-1]
-        or ("\n" not in cell[1] and any(d in cell[1] for d in (",;" if is_single else delimiter)))
+    pattern, is_often_bare = _quoted_cells(delimiter), delimiter in ("\t", NO_DELIMITER)
+    if '"' not in text or not (quoted := list(pattern.finditer(text))):
+        return not is_often_bare
+    rest = pattern.sub("", text)
+    # Two stray marks would seem to enclose one cell, and swallow the records between them.
+    swallowing = {cell for cell in quoted if _spans_records(text, cell, delimiter)}
+    # A writer quotes a cell that needs it, or else every cell of words below the header.
+    needs = re.compile(f'["\n{re.escape(_DELIMITERS + delimiter)}]')
+    has_writer = (len(quoted) > 1 and not re.search(r"[^\W\d]", rest.partition("\n")[2])) or any(
+        '""' in cell[1][1:-1] if cell in swallowing else needs.search(cell[1][1:-1])
         for cell in quoted
     )
-    # Two stray marks would seem to enclose one cell, and swallow the records between them.
-    swallowing = [
-        cell
-        for cell in quoted
-        if "\n" in cell[1] and (is_single or _spans_records(text, cell, delimiter))
-    ]
-    if not has_strays and (has_writer or not swallowing):
+    if '"' not in rest and (has_writer or len(swallowing) > _MOST_CHANCE_PAIRS):
         return True
-    if delimiter == "\t":
-        return has_writer and not swallowing and not re.search('(?m)(^|\t) *"', rest)
-    if is_single and not has_writer:
-        are_inches = all(cell[1][-2].isdigit() for cell in swallowing)
-        if has_strays or are_inches:
+    if is_often_bare:
+        starts_cell = re.search('(?m)(^|\t) *"', rest)
+        if starts_cell or ('"' in rest and not has_writer) or (swallowing and delimiter == "\t"):
             return False
-    if not is_single and not swallowing and (has_writer or not quoted):
+    elif not swallowing and (has_writer or '"' not in rest):
         return True
-    line = text.count("\n", 0, (swallowing or quoted)[0].start()) + 1
+    line = text.count("\n", 0, min(cell.start() for cell in swallowing or quoted)) + 1
     raise FormatError(
         f"it is not clear whether the quotation marks on line {line} enclose a cell or are part "
         "of the text; give --quotes or --no-quotes"
@@ -151,10 +148,14 @@ def are_quotes_syntax(text: str, delimiter: str) -> bool:
 
 
 def _spans_records(text: str, cell: re.Match[str], delimiter: str) -> bool:
-    """Whether each line that the cell touches would be a record without it."""
+    """Whether it touches several lines, each of which would be a record without it."""
+    if "\n" not in cell[1] or delimiter == NO_DELIMITER:
+        return "\n" in cell[1]
     end = text.find("\n", cell.end())
-    lines = text[text.rfind("\n", 0, cell.start()) + 1 : end if end > 0 else None].split("\n")
-    return all(_separates(line, delimiter) for line in lines if line.strip())
+    record = text[text.rfind("\n", 0, cell.start()) + 1 : end if end > 0 else None]
+    least = record.count(delimiter) - cell[1].count(delimiter)
+    lines = filter(str.strip, record.split("\n"))
+    return all(_separates(line, delimiter) and line.count(delimiter) >= least for line in lines)
 
 
 def split_rows(text: str, delimiter: str, *, quotes: bool) -> list[NumberedRow]:

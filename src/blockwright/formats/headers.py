@@ -60,8 +60,8 @@ def _is_sentence(cell: str) -> bool:
     """A survey heads a column with its question, so what addresses the reader does not count."""
     if re.search(r"[?:]$|\b(you|your|please)\b", cell, re.I):
         return False
-    words = len(cell.split())
-    return words > 4 or (words > 2 and bool(re.search(r"^(an?|i|it|this) |[.!]$", cell, re.I)))
+    is_marked = re.search(r"^(an?|i|it|this) |[.!]$", cell, re.I)
+    return len(cell.split()) > (2 if is_marked else 4 if cell[0].islower() else 8)
 
 
 def is_header(rows: Rows, given: Collection[str]) -> bool | None:
@@ -81,7 +81,7 @@ def is_header(rows: Rows, given: Collection[str]) -> bool | None:
         is_serial = re.sub(r"\d+", "0", cell) in {re.sub(r"\d+", "0", other) for other in below}
         if is_serial or _is_number(cell) or _is_sentence(cell):
             has_value = True
-        elif below and all(map(_is_number, below)):
+        elif len(first) > 1 and below and all(map(_is_number, below)):
             has_name = True
     # The row may be a title, above a header that `find_header` does not take.
     if any(_count_names(cells, given) >= min(2, len(cells)) > 0 for cells in later[:2]):
@@ -90,7 +90,7 @@ def is_header(rows: Rows, given: Collection[str]) -> bool | None:
 
 
 def find_header(rows: Rows, given: Collection[str]) -> int | None:
-    """The index of a header of several cells that has a known name. Titles above it are narrower."""
+    """The index of a header of several cells with a known name. Titles above it are narrower."""
     widest = 0
     for index, cells in enumerate(rows[:_MOST_TITLE_ROWS]):
         filled, names = sum(bool(cell.strip()) for cell in cells), _count_names(cells, given)

@@ -108,7 +108,7 @@ class _ColumnChooser:
         return cells if are_texts and any(any(map(str.isalpha, cell)) for cell in cells) else []
 
     def _guess_one_text(self, known: list[int]) -> list[int]:
-        """Every column that may be the text, given those with its usual names."""
+        """Every column that may be the text. Those in `known` have its usual names."""
         keys = self.keys
         if [keys[i] for i in known] in (["text"], ["sentence"]):
             return known
@@ -118,9 +118,12 @@ class _ColumnChooser:
         worded = [i for i in free if any(" " in c.strip() or not c.isascii() for c in samples[i])]
         length = {i: sum(map(len, samples[i])) / max(len(samples[i]), 1) for i in free}
         if named := [i for i in free if TEXT_HEADING.fullmatch(keys[i])]:
-            return [i for i in free if i in named or (i in worded and length[i] > length[named[0]])]
+            # A column called "document" may hold only the names of files.
+            least = length[named[0]] if named[0] in worded else 0
+            return [i for i in free if i in named or (i in worded and length[i] > least)]
         longest = max((length[i] for i in worded), default=0)
-        return [i for i in worded if 2 * length[i] >= longest] or free
+        prose = [i for i in worded if len(" ".join(samples[i]).split()) > 2 * len(samples[i])]
+        return [i for i in worded if i in prose or 2 * length[i] >= longest]
 
     def guess_texts(self) -> list[int]:
         keys = self.keys

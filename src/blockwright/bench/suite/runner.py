@@ -1,9 +1,8 @@
 """Running the chosen benchmarks, and keeping what they find whatever happens."""
 
-import signal
 import socket
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,6 +11,7 @@ from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.machine.sensors import compare_health
 from blockwright.bench.results import Finding, MachineResults, Problem
 from blockwright.bench.suite import plan, worker
+from blockwright.core.interrupts import interrupt_on_termination
 
 _BUSY_SHARE = 0.5
 _SURVEY = BenchmarkJob("survey", "machine.survey:run")
@@ -20,16 +20,6 @@ _SURVEY = BenchmarkJob("survey", "machine.survey:run")
 def start_results(machine: dict[str, Any]) -> MachineResults:
     now = datetime.now(UTC).isoformat(timespec="seconds")
     return MachineResults(socket.gethostname(), started=now, machine=machine)
-
-
-@contextmanager
-def _interrupt_on_sigterm() -> Iterator[None]:
-    """Schedulers end a job with SIGTERM."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def _collect(job: BenchmarkJob, timeout: float, findings: list[Finding]) -> dict[str, Any]:
@@ -72,7 +62,7 @@ def run(
     findings: list[Finding] = []
     waiting = [BenchmarkJob(name, "") for name in benchmarks]
     try:
-        with _interrupt_on_sigterm():
+        with interrupt_on_termination():
             machine_results.machine = _collect(_SURVEY, max(timeout, 60), findings)
             findings += _warn_if_busy(machine_results.machine)
             gpus = machine_results.machine.get("gpus", [])

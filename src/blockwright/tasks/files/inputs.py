@@ -97,7 +97,7 @@ class ItemReader:
         self.is_one_request = False
         """Whether the file's tensors are a single request's inputs, and not rows of them."""
         self.has_gaps = False
-        """Whether lines were skipped among the records, so that a result's place is not enough."""
+        """Whether lines were skipped before a record, so that a result's place is not enough."""
         self.tokenless_count = 0
         self.origins: deque[Origin] = deque()
         self.items: Iterator[Any]
@@ -157,7 +157,7 @@ class ItemReader:
             except ValueError:
                 raise error from None
         kept, rows = file.find_kept(self._keep), file.table.rows
-        self.has_gaps = any(rows[0][0] < line < rows[-1][0] for line in file.table.skipped)
+        self.has_gaps = any(line < rows[-1][0] for line in file.table.skipped)
         for line, cells in rows:
             values = {name: cells[column] for name, column in kept.items()}
             yield self._admit(file.texts_in(cells), values, line)
