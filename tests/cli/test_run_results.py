@@ -114,7 +114,7 @@ def test_a_text_that_makes_no_tokens_keeps_its_place(command, tiny_model, tmp_pa
     tokenizer = json.loads((folder / "tokenizer.json").read_text()) | {"post_processor": None}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-    run_export(str(folder), file := tmp_path / "model.bwx", Precision(), None, print)
+    run_export(str(folder), file := tmp_path / "model.bwx", Precision(), None, lambda *_: None)
     (tmp_path / "in.csv").write_text(TABLE, encoding="utf-8")
     status, out, err = command("run", file, tmp_path / "in.csv")
     first, blank, last = map(json.loads, out.splitlines())
