@@ -133,6 +133,7 @@ def test_an_awkward_table_is_read_as_it_was_meant(read, content, texts):
             {"header": True},
             ["good, but too long", "fine, I suppose"],
         ),
+        ("Our survey\n\nComments\nDull\n", "--header takes line 3", {"header": True}, ["Dull"]),
         ("Loved it\nDull\n", "--no-header", {"header": False}, ["Loved it", "Dull"]),
         (
             "a fine film, I say\nslow, and dull\n",

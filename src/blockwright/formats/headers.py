@@ -64,16 +64,23 @@ def _is_sentence(cell: str) -> bool:
     return len(cell.split()) > (2 if is_marked else 4 if cell[0].islower() else 8)
 
 
+def find_names(rows: Rows, given: Collection[str]) -> int | None:
+    """The index of the first row at the top with two known names, or with one and nothing else."""
+    for index, cells in enumerate(rows[:_MOST_TITLE_ROWS]):
+        if _count_names(cells, given) >= min(2, sum(bool(cell.strip()) for cell in cells)) > 0:
+            return index
+    return None
+
+
 def is_header(rows: Rows, given: Collection[str]) -> bool | None:
     """Whether the first row names the columns. None if there are signs of both, or of neither."""
+    if (index := find_names(rows, given)) is not None:
+        return index == 0 or None  # what is above them may be titles, or records
     first = [cell.strip() for cell in rows[0]]
-    names = _count_names(first, given)
-    if names >= min(2, sum(map(bool, first))) > 0:
-        return True
     if all(_is_number(cell) for cell in first if cell):  # as pandas heads unnamed columns
         return None
     later = [cells for cells in rows[1:_SAMPLE_ROWS] if cells != rows[0]]
-    has_name, has_value = names > 0, False
+    has_name, has_value = _count_names(first, given) > 0, False
     for column, cell in enumerate(first):
         below = {cells[column].strip() for cells in later if len(cells) > column} - {""}
         if not cell or cell.casefold() in ("na", "n/a", "nan", "null", "none", "-", "?"):
@@ -83,9 +90,6 @@ def is_header(rows: Rows, given: Collection[str]) -> bool | None:
             has_value = True
         elif len(first) > 1 and below and all(map(_is_number, below)):
             has_name = True
-    # The row may be a title, above a header that `find_header` does not take.
-    if any(_count_names(cells, given) >= min(2, len(cells)) > 0 for cells in later[:2]):
-        return None
     return None if has_name == has_value else has_name
 
 

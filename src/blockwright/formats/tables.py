@@ -173,13 +173,16 @@ def _separate_header(
     if has_header is None:
         has_header = index is not None or headers.is_header(top, given)
     if has_header is None:
-        line, cells = filled[0]
+        (line, cells), below = filled[0], headers.find_names(top, given)
+        hint = f" (--header takes line {filled[below][0]} for the header)" if below else ""
         raise FormatError(
             f"it is not clear whether line {line}, {delimiter.join(cells)[:60]!r}, names the "
-            "columns or is a record; give --header or --no-header"
+            f"columns or is a record; give --header or --no-header{hint}"
         )
     if not has_header:
         return None, rows if delimiter == NO_DELIMITER else filled
+    if index is None:
+        index = headers.find_names(top, given)
     line, names = header = filled[index or 0]
     if delimiter == NO_DELIMITER:
         return header, [row for row in rows if row[0] > line]
