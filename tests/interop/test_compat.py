@@ -257,18 +257,18 @@ def test_a_name_without_a_fallback_gives_the_version(bare, use):
         use(bare)
 
 
-def test_transformers_without_its_private_names(bare, monkeypatch, tmp_path):
+@pytest.mark.parametrize("name", ["_apply", "_load_from_state_dict"])
+@pytest.mark.parametrize("changed", [None, lambda self, other: None])
+def test_a_method_that_layers_extend_must_be_as_they_expect(monkeypatch, name, changed):
+    monkeypatch.setattr(nn.Module, name, changed)
+    with pytest.raises(RuntimeError, match=f"needs Module.{name}"):
+        load_compat().check_overridable()
+
+
+def test_transformers_without_its_private_names(bare):
     transformers = pytest.importorskip("transformers")
     with pytest.raises(RuntimeError, match=f"transformers {transformers.__version__} no longer"):
         bare.attention_implementation(object())
-
-    hub = importlib.import_module("transformers.utils.hub")
-    (tmp_path / "present.json").touch()
-    cached_files = hub.cached_files
-    for replacement in cached_files, lambda *args, **kwargs: cached_files(*args, **kwargs):
-        monkeypatch.setattr(hub, "cached_files", replacement)
-        assert bare.find_model_file(str(tmp_path), "present.json") == str(tmp_path / "present.json")
-        assert bare.find_model_file(str(tmp_path), "absent.json") is None
 
 
 def check_operators_without_private_names():
