@@ -123,6 +123,10 @@ def test_a_text_that_makes_no_tokens_keeps_its_place(command, tiny_model, tmp_pa
     assert np.isfinite([first["logits"], last["logits"]]).all()
 
 
+def test_the_texts_that_were_cut_are_counted(run):
+    assert "1 text was cut at the length limit" in run("in.txt", "the film\n" + "the " * 99)[2]
+
+
 def test_a_kept_column_is_not_overwritten_by_a_result(run):
     out = run("in.csv", "text,label,line\nthe,gold,x\n", "--keep", "label", "--keep", "line")[1]
     found = json.loads(out)

@@ -160,3 +160,5 @@ def run(
             announce(f"Blank texts make no tokens, so {blank:,} of the results are NaN")
         if output is not None:
             errors.print(f"Wrote {count:,} result{'s' * (count != 1)} to {output}", soft_wrap=True)
+    if cut := program.truncated_texts:
+        announce(f"{cut:,} text{'s were' if cut > 1 else ' was'} cut at the length limit")

@@ -35,6 +35,7 @@ TEXT_HEADING = re.compile(
 
 _NAMES = {*IN_PAIRS, *LABEL_NAMES, *NUMBERING} - {""}
 _MOST_TITLE_ROWS = 20
+_NEAR_TOP_ROWS = 5  # fewer, since in one column nothing else tells a title from a record
 _SAMPLE_ROWS = 200
 
 Rows = Sequence[Sequence[str]]
@@ -66,7 +67,7 @@ def _is_sentence(cell: str) -> bool:
 
 def find_names(rows: Rows, given: Collection[str]) -> int | None:
     """The index of the first row at the top with two known names, or with one and nothing else."""
-    for index, cells in enumerate(rows[:_MOST_TITLE_ROWS]):
+    for index, cells in enumerate(rows[:_NEAR_TOP_ROWS]):
         if _count_names(cells, given) >= min(2, sum(bool(cell.strip()) for cell in cells)) > 0:
             return index
     return None
