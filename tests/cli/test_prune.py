@@ -230,6 +230,13 @@ def test_bad_input_is_refused_before_any_work(
     assert not (tmp_path / "out").exists()
 
 
+def test_the_table_flags_apply_and_the_reading_is_told(command, classifier, tmp_path):
+    (data := tmp_path / "a.csv").write_text("Satz:Nr\nthe film:1\nthe end:2\n")
+    flags = "--header", "--delimiter", ":", "-o", tmp_path / "out"
+    status, _, err = command("prune", classifier, "--data", data, *flags)
+    assert (status, "header on line 1, text in column 'Satz', 2 records" in err) == (0, True)
+
+
 def test_a_model_with_nothing_to_prune_is_refused(prune, tiny_model, tmp_path):
     model = tiny_model("BertForSequenceClassification", num_hidden_layers=0)
     assert "nothing to prune" in prune(model, status=2)

@@ -9,7 +9,15 @@ import typer
 
 from blockwright.cli.model_options import Revision
 from blockwright.cli.output import JsonFlag, errors, print_json, print_wide, task_bars
-from blockwright.cli.text_options import Encoding, TextColumns, label_option
+from blockwright.cli.text_options import (
+    Delimiter,
+    Encoding,
+    Header,
+    Quotes,
+    TextColumns,
+    announce,
+    label_option,
+)
 from blockwright.core.extras import require
 from blockwright.formats import options
 from blockwright.formats.texts import Columns, read_texts
@@ -60,6 +68,9 @@ def prune(
     text_column: TextColumns = None,
     label_column: Annotated[list[str] | None, label_option("--eval")] = None,
     encoding: Encoding = None,
+    header: Header = None,
+    delimiter: Delimiter = None,
+    quotes: Quotes = None,
     max_length: Annotated[
         int | None, typer.Option(min=1, help="The most tokens in a text.", show_default="128")
     ] = None,
@@ -80,7 +91,8 @@ def prune(
     share, shape = options.parse_share(sparsity, "--sparsity"), options.parse_block(block)
     seconds = 0.0 if recover is None else options.parse_duration(recover, "--recover")
     drop = None if max_drop is None else options.parse_share(max_drop, "--max-drop")
-    columns = Columns(tuple(text_column or ()), tuple(label_column or ()), encoding)
+    names = tuple(text_column or ()), tuple(label_column or ())
+    columns = Columns(*names, encoding, header, delimiter, quotes)
     if not dry_run and (data is None or output is None):
         raise ValueError("--data FILE and -o FOLDER are both needed, except with --dry-run")
     for package in ("torch", "transformers"):
@@ -93,6 +105,8 @@ def prune(
     with _explain_how_to_resume(output), task_bars() as progress:
         if dry_run:
             texts = read_texts(data, columns, wants_labels=False) if data else None
+            if texts:
+                announce(texts.summary)
             predictions = predict_speed(
                 ModelLoader(model, revision), texts, max_length, shape, share, progress
             )
@@ -102,7 +116,7 @@ def prune(
             assert data is not None and output is not None  # noqa: PT018
             rest = calibration_tokens, seconds, evaluation, drop, max_length, columns, device
             settings = PruneSettings(model, data, share, shape, *rest, revision)
-            if (result := run_prune(settings, output, progress)) is None:
+            if (result := run_prune(settings, output, progress, announce)) is None:
                 return  # only the first rank reports
             text = prune_report.as_text(result)
     print_json(result) if as_json else print_wide(text)

@@ -94,7 +94,7 @@ class OutputFolder:
     def clear_checkpoints(self) -> None:
         shutil.rmtree(self._checkpoints, ignore_errors=True)
         for unfinished in self.path.glob(".*.tmp"):  # from a run that was killed as it saved
-            unfinished.unlink(missing_ok=True)
+            shutil.rmtree(unfinished) if unfinished.is_dir() else unfinished.unlink(missing_ok=True)
 
     def _write_record(self, result: dict[str, Any] | None) -> None:
         record = {"format_version": FORMAT_VERSION, "settings": self._settings, "result": result}

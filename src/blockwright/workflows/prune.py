@@ -97,11 +97,17 @@ def _identify_job(
     }
 
 
-def run_prune(settings: PruneSettings, output: Path, progress: Progress) -> dict[str, Any] | None:
+def run_prune(
+    settings: PruneSettings,
+    output: Path,
+    progress: Progress,
+    announce: Callable[[str], object] = lambda line: None,
+) -> dict[str, Any] | None:
     """The result as data. Under torchrun only the first rank has it, and tells of its progress."""
     with join_ranks(settings.device) as (ranks, device):
-        progress = (lambda *_: None) if ranks.rank else progress
-        return _prune_on_ranks(settings, output, progress, ranks, device)
+        if ranks.rank:
+            progress = announce = lambda *_: None
+        return _prune_on_ranks(settings, output, progress, announce, ranks, device)
 
 
 def _check_same_job(identity: dict[str, Any], ranks: Ranks) -> None:
@@ -113,7 +119,12 @@ def _check_same_job(identity: dict[str, Any], ranks: Ranks) -> None:
 
 
 def _prune_on_ranks(
-    settings: PruneSettings, output: Path, progress: Progress, ranks: Ranks, device: torch.device
+    settings: PruneSettings,
+    output: Path,
+    progress: Progress,
+    announce: Callable[[str], object],
+    ranks: Ranks,
+    device: torch.device,
 ) -> dict[str, Any] | None:
     """All bad input is refused before any long work starts."""
     columns = settings.columns
@@ -137,9 +148,11 @@ def _prune_on_ranks(
 
     progress(f"Loading {settings.model}", 0)
     model = load_prunable_model(loader, settings.max_length)
+    announce(data.summary)
     training = make_examples(data, model).shuffle(0)
     if evaluation is not None:
         texts = evaluation.extract_texts(wants_labels=model.task.has_label_columns)
+        announce(texts.summary)
         held_out = make_examples(texts, model)
     elif len(training) < 2:
         raise ValueError(f"{settings.data} makes one example; without --eval, one more is held out")
