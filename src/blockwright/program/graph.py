@@ -10,11 +10,11 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
+from blockwright.core.caching import cached_property
 from blockwright.core.dtypes import numpy_type
 from blockwright.program.sizes import Expression, Shape, evaluate
 from blockwright.weights.table import is_weight_dtype

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 _RECENT_REQUESTS = 1024
+_ZEROS = dict.fromkeys(("served", "failed", "cancelled", "seconds"), 0.0)
 
 
 class Counters(NamedTuple):
@@ -32,22 +33,22 @@ class Counters(NamedTuple):
 
 
 class RequestCounter:
+    """Each thread adds to totals of its own, so there is no lock for a Ctrl-C to leave held."""
+
     def __init__(self) -> None:
-        self._lock, self._total = threading.Lock(), 0.0
-        self._counts = {"served": 0, "failed": 0, "cancelled": 0}
+        self._by_thread: dict[int, dict[str, float]] = {}
         self._recent: deque[float] = deque(maxlen=_RECENT_REQUESTS)
 
     def add(self, outcome: Literal["served", "failed", "cancelled"], seconds: float) -> None:
-        with self._lock:
-            self._counts[outcome] += 1
-            if outcome == "served":
-                self._total += seconds
-                self._recent.append(seconds)
+        totals = self._by_thread.setdefault(threading.get_ident(), _ZEROS.copy())
+        totals[outcome] += 1
+        if outcome == "served":
+            totals["seconds"] += seconds
+            self._recent.append(seconds)
 
     def read(self) -> Counters:
-        with self._lock:
-            counts, total, recent = dict(self._counts), self._total, list(self._recent)
-        median, p99 = map(float, np.percentile(recent or [0], [50, 99]))
-        return Counters(
-            sum(counts.values()), counts["failed"], counts["cancelled"], total, median, p99
-        )
+        parts = self._by_thread.copy().values()
+        *counts, seconds = (sum(totals[name] for totals in parts) for name in _ZEROS)
+        served, failed, cancelled = map(int, counts)
+        median, p99 = map(float, np.percentile(self._recent.copy() or [0], [50, 99]))
+        return Counters(served + failed + cancelled, failed, cancelled, float(seconds), median, p99)

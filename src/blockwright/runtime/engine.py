@@ -1,14 +1,20 @@
-"""Running requests: the plans that are kept, and the threads and memory that requests share."""
+"""Running requests: the plans that are kept, and the threads and memory that requests share.
+
+Nothing here takes a lock, since a Ctrl-C or a fork could leave it held. What threads share changes
+only by single calls on a dict, a list or a queue, which are atomic.
+"""
 
 import ctypes
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
+import numpy.ma  # or NumPy would import it during a first plan, under a lock that a fork inherits
 
 from blockwright.core.errors import LayerError
 from blockwright.cpu.common.backend import this_machine
@@ -17,6 +23,7 @@ from blockwright.program.definition import Definition
 from blockwright.runtime.plan import Plan, StepTable, Timed
 
 PLANS_KEPT = 256
+_RECHECK_SECONDS = 0.1  # in case the request that should wake this one is interrupted
 
 Results = list[np.ndarray | LayerError]
 
@@ -25,20 +32,19 @@ class Cancellation:
     """Lets another thread stop a request before its next kernel."""
 
     def __init__(self) -> None:
-        self._lock, self.is_set = threading.Lock(), False
+        self.is_set = False
         self._stop: Callable[[], None] | None = None
 
     def set(self) -> None:
-        with self._lock:
-            self.is_set = True
-            if self._stop is not None:
-                self._stop()
+        self.is_set = True
+        if (stop := self._stop) is not None:
+            stop()
 
     def watch(self, stop: Callable[[], None] | None) -> None:
-        with self._lock:
-            self._stop = stop
-            if self.is_set and stop is not None:
-                stop()
+        """If `is_set` is false after `watch(None)`, the earlier `stop` will never be called."""
+        self._stop = stop
+        if self.is_set and stop is not None:
+            stop()
 
 
 class RequestResults(NamedTuple):
@@ -60,9 +66,10 @@ class Engine:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._plans: OrderedDict[object, Plan] = OrderedDict()
-        self._planning = threading.Lock()
-        self._idle = [_Workspace() for _ in range(threads)]
-        self._workspace_freed = threading.Condition(threading.Lock())
+        self._idle: list[_Workspace] = []
+        # In the order of their coming. The first `threads` have a slot, and any others back off.
+        self._requests: dict[object, None] = {}
+        self._wake_ups = SimpleQueue[None]()
         self._spare = ctypes.c_int64(threads)
 
     @property
@@ -71,18 +78,34 @@ class Engine:
 
     def plan(self, definition: Definition, shapes: tuple[tuple[int, ...], ...]) -> Plan:
         key = definition.input_names, shapes
-        with self._planning:
-            if (plan := self._plans.get(key)) is not None:
-                self._plans.move_to_end(key)
-                return plan
-        # Not under the lock: compiling takes a while, and other requests need not wait for it.
+        with suppress(KeyError):
+            self._plans.move_to_end(key)
+            return self._plans[key]
         graph = definition.graph.bind_sizes(definition.sizes_for(shapes))
-        plan = Plan(graph, this_machine(self.threads))
-        with self._planning:
-            self._plans[key] = plan
-            if len(self._plans) > PLANS_KEPT:
-                self._plans.popitem(last=False)
+        plan = self._plans[key] = Plan(graph, this_machine(self.threads))
+        while len(self._plans) > PLANS_KEPT:
+            self._plans.popitem(last=False)
         return plan
+
+    def _take_slot(self, request: object) -> None:
+        while True:
+            self._requests[request] = None
+            if list(self._requests).index(request) < self.threads:
+                break
+            del self._requests[request]
+            with suppress(Empty):
+                self._wake_ups.get(timeout=_RECHECK_SECONDS)
+        self._count_spare_threads()
+
+    def _offer_slot(self) -> None:
+        self._count_spare_threads()
+        if self._wake_ups.qsize() < self.threads:
+            self._wake_ups.put(None)
+
+    def _count_spare_threads(self) -> None:
+        # It checks again, since another thread may have stored a newer count meanwhile.
+        while self._spare.value != (spare := max(self.threads - len(self._requests), 0)):
+            self._spare.value = spare
 
     def _table_for(self, workspace: _Workspace, plan: Plan) -> StepTable:
         if workspace.memory is None or workspace.memory.size < plan.workspace_bytes:
@@ -110,30 +133,44 @@ class Engine:
 
         `scalars` gives each `RuntimeScalar` in the plan its value, by name.
         """
-        with self._workspace_freed:
-            while not self._idle:
-                self._workspace_freed.wait()
-            workspace = self._idle.pop()
-            self._spare.value = len(self._idle)
+        request = object()
         try:
-            outputs = [np.empty(output.dims, output.dtype) for output in plan.outputs]
-            table = self._table_for(workspace, plan)
-            table.prepare(
-                [array.ctypes.data for array in (*inputs, *outputs)], scalars, timed=timed
-            )
-            if cancellation is None:
-                table.run()
-            else:
-                cancellation.watch(table.cancel)
-                table.run()
-                cancellation.watch(None)
-                if cancellation.is_set:
-                    raise CancelledError
-            failures = table.failures()
-            results = [failures.get(number, array) for number, array in enumerate(outputs)]
-            return RequestResults(results, table.timings() if timed else [])
+            self._take_slot(request)
+            results = self._run_in_slot(plan, inputs, cancellation, scalars, timed)
+            del self._requests[request]
+        except BaseException:
+            # It comes first, since even a second Ctrl-C is not seen until a call has returned.
+            self._requests.pop(request, None)
+            raise
         finally:
-            with self._workspace_freed:
-                self._idle.append(workspace)
-                self._spare.value = len(self._idle)
-                self._workspace_freed.notify()
+            self._offer_slot()
+        return results
+
+    def _run_in_slot(
+        self,
+        plan: Plan,
+        inputs: Sequence[np.ndarray],
+        cancellation: Cancellation | None,
+        scalars: Mapping[str, float] | None,
+        timed: bool,
+    ) -> RequestResults:
+        """After an exception its workspace is dropped, since a late `cancel` may still reach it."""
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = _Workspace()
+        outputs = [np.empty(output.dims, output.dtype) for output in plan.outputs]
+        table = self._table_for(workspace, plan)
+        table.prepare([array.ctypes.data for array in (*inputs, *outputs)], scalars, timed=timed)
+        if cancellation is None:
+            table.run()
+        else:
+            cancellation.watch(table.cancel)
+            table.run()
+            cancellation.watch(None)
+            if cancellation.is_set:
+                raise CancelledError
+        failures, timings = table.failures(), table.timings() if timed else []
+        self._idle.append(workspace)
+        results = [failures.get(number, array) for number, array in enumerate(outputs)]
+        return RequestResults(results, timings)

@@ -1,11 +1,11 @@
 """The futures of a request and of its outputs. They work with threads and with asyncio."""
 
-import threading
 import weakref
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from functools import partial
+from functools import partial, wraps
+from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,8 +15,28 @@ from blockwright.runtime.engine import Cancellation
 Resolved = TypeVar("Resolved")
 
 
+def _recover_after_errors(method: Callable[..., Any]) -> Any:
+    @wraps(method)
+    def guarded(self: "_AwaitableFuture[Any]", *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        except BaseException:
+            self._recover()
+            raise
+
+    return guarded
+
+
 class _AwaitableFuture(Future[Resolved]):
     """It is never marked as running, so that it can be cancelled until it is done."""
+
+    add_done_callback = _recover_after_errors(Future.add_done_callback)
+    cancel = _recover_after_errors(Future.cancel)
+    cancelled = _recover_after_errors(Future.cancelled)
+    done = _recover_after_errors(Future.done)
+    exception = _recover_after_errors(Future.exception)
+    result = _recover_after_errors(Future.result)
+    running = _recover_after_errors(Future.running)
 
     def __init__(self) -> None:
         super().__init__()
@@ -26,6 +46,11 @@ class _AwaitableFuture(Future[Resolved]):
         import asyncio
 
         return asyncio.wrap_future(self).__await__()
+
+    def _recover(self) -> None:
+        """A Ctrl-C inside `Future` can leave its lock held, and its worker would wait for good."""
+        with suppress(RuntimeError):  # this thread does not hold it
+            self._condition.release()
 
     def _settle(self, outcome: Any) -> None:
         with suppress(InvalidStateError):  # it was cancelled meanwhile
@@ -66,6 +91,10 @@ class ProgramFuture(_AwaitableFuture[dict[str, np.ndarray]]):
             raise KeyError(f"there is no output called {name!r}, only {', '.join(self._outputs)}")
         return self._outputs[name]
 
+    def _recover(self) -> None:
+        super()._recover()
+        self._pass_on_cancellation()  # `cancel` may have been cut short before its callbacks
+
     def _pass_on_cancellation(self) -> None:
         if self.cancelled():
             self._cancellation.set()
@@ -99,16 +128,12 @@ def as_input(future: Future[Any], name: str) -> Future[Any]:
 
 def call_when_done(futures: Sequence[Future[Any]], callback: Callable[[], object]) -> None:
     """No thread waits meanwhile."""
-    remaining, lock = len(futures) + 1, threading.Lock()
+    arrivals, last = count(), len(futures)
 
-    def count_down(_: object = None) -> None:
-        nonlocal remaining
-        with lock:
-            remaining -= 1
-            is_last = not remaining
-        if is_last:
+    def arrive(_: object = None) -> None:
+        if next(arrivals) == last:
             callback()
 
     for future in futures:
-        future.add_done_callback(count_down)
-    count_down()
+        future.add_done_callback(arrive)
+    arrive()
