@@ -2,7 +2,8 @@
 
 Start with `program.py`, the class that users call. It checks a request's inputs (`arguments.py`),
 makes a plan for their shapes (`plan.py`) and runs that (`engine.py`). `batching.py` is
-`Program.map`, `text.py` the tokenizer, and the `ray_` files share the work out over a cluster.
+`Program.map`, `workers.py` the threads behind `submit`, and `text.py` the tokenizer. The `ray_`
+files share the work out over a cluster.
 """
 
 from blockwright.core.errors import LayerError

@@ -5,14 +5,15 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from blockwright.core.arguments import as_int
+from blockwright.core.caching import cached_property
 from blockwright.core.errors import LayerError
 from blockwright.core.files import PathLike
 from blockwright.jit.cpus import usable_cpus
@@ -26,6 +27,7 @@ from blockwright.runtime.counters import Counters, RequestCounter
 from blockwright.runtime.engine import Cancellation, Engine, RequestResults
 from blockwright.runtime.futures import ProgramFuture
 from blockwright.runtime.profile import Profile
+from blockwright.runtime.workers import WorkerPool
 
 Outputs = dict[str, np.ndarray]
 
@@ -35,7 +37,7 @@ class _ProcessState:
 
     def __init__(self, threads: int) -> None:
         self.process, self.engine, self.counter = os.getpid(), Engine(threads), RequestCounter()
-        self.executor = ThreadPoolExecutor(threads, "blockwright")
+        self.workers = WorkerPool(threads)
 
 
 class Program:
@@ -213,12 +215,7 @@ class Program:
             if results:
                 future._finish(results)
 
-        def queue() -> None:
-            try:
-                state.executor.submit(serve)
-            except RuntimeError:  # the interpreter is exiting, and is waiting for its threads
-                serve()
-
+        queue = partial(state.workers.submit, serve)
         futures.call_when_done([value for value in given if isinstance(value, Future)], queue)
         return future
 
