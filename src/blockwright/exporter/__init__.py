@@ -2,5 +2,6 @@
 
 Start with `exporting.py`, which is `bw.export`. It traces the model (`capture.py`), translates each
 operator by its rule (`translation.py`, `rules/`), optimises the graph (`defining.py`), and checks
-the program against the model (`checking.py`). `module.py` is `bw.to_module`.
+the program against the model (`checking.py`). `snapshot.py` then puts the model back as it was.
+`module.py` is `bw.to_module`.
 """

@@ -1,19 +1,27 @@
 """Tracing a model with `torch.export`, behind a module that takes and gives plain tensors."""
 
 import inspect
+import io
+import logging
+import re
+import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from dataclasses import is_dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from blockwright.exporter.lines import line_of_error
 from blockwright.exporter.translation import RULES, operator_name
 from blockwright.interop import compat
 from blockwright.runtime.text import TOKENIZER_INPUTS
+
+_MOST_LINES_OF_CAUSE = 6
 
 
 def _leaves(tree: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], Any]]:
@@ -136,15 +144,50 @@ def _decompositions() -> Any:
     return table
 
 
+def _explain_failure(error: Exception) -> str:
+    # The second is what `torch.equal` and its like raise. Its class is not public.
+    if isinstance(error, GuardOnDataDependentSymNode) or "DataDependent" in type(error).__name__:
+        cause = (
+            "a branch, a loop or a size depends on a tensor's values; "
+            "write it with torch.where, torch.cond or torch.while_loop"
+        )
+    else:
+        # Its first paragraph, without the advice on debugging PyTorch.
+        text = re.sub(r" ?For more information, run with .*", "", str(error).strip())
+        lines = text.partition("\n\n")[0].splitlines()[:_MOST_LINES_OF_CAUSE]
+        cause = "\n".join(lines) or type(error).__name__
+    line = line_of_error(error)
+    return f"torch.export cannot trace the model: {cause}" + (f"\n  at {line}" if line else "")
+
+
+@contextmanager
+def _hold_back_output() -> Iterator[None]:
+    """A tracer that fails prints the whole graph so far. That becomes a note on its error."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Unable to find user code")  # which we do find
+
+    logger = logging.getLogger(GuardOnDataDependentSymNode.__module__)
+    logger.addFilter(is_wanted)
+    try:
+        with warnings.catch_warnings(), redirect_stderr(printed := io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    except Exception as error:
+        error.add_note(printed.getvalue())
+        raise
+    finally:
+        logger.removeFilter(is_wanted)
+    print(printed.getvalue(), end="", file=sys.stderr)
+
+
 def capture_graph(
     flat: FlatModel, tensors: Sequence[Tensor], axes: Sequence[Any]
 ) -> ExportedProgram:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with _hold_back_output():
             shapes = (tuple(axes),) if tensors else None
             traced = torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes, strict=False)
             return traced.run_decompositions(_decompositions())  # type: ignore[no-any-return]
     except Exception as error:  # the tracer has dozens of exception classes
-        cause = "\n".join(str(error).strip().splitlines()[:12])
-        raise ValueError(f"torch.export cannot trace the model: {cause}") from error
+        raise ValueError(_explain_failure(error)) from None  # it stays as `__context__`

@@ -15,7 +15,7 @@ from blockwright.runtime.program import Program
 Arrays = Sequence[np.ndarray]
 
 _MOST_COMBINED = 4
-_MASKED_SCORE = 1e30  # a masked score is about the lowest number there is, and sets no scale
+MASKED_SCORE = 1e30  # a masked score is about the lowest number there is, and sets no scale
 
 
 def relative_error(actual: np.ndarray, wanted: np.ndarray) -> float:
@@ -26,7 +26,7 @@ def relative_error(actual: np.ndarray, wanted: np.ndarray) -> float:
     if same.all() or wanted.dtype.kind != "f":
         return 0.0 if same.all() else np.inf
     size = np.abs(wanted)
-    typical = size[size < _MASKED_SCORE].mean(dtype=float) if (size < _MASKED_SCORE).any() else 0
+    typical = size[size < MASKED_SCORE].mean(dtype=float) if (size < MASKED_SCORE).any() else 0
     with np.errstate(all="ignore"):
         errors = np.abs(actual[~same].astype(float) - wanted[~same]) / (
             size[~same] + typical + 1e-3

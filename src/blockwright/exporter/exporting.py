@@ -15,15 +15,18 @@ from blockwright.core.errors import CheckFailedError
 from blockwright.core.files import PathLike, atomic_path
 from blockwright.cpu.common.dtypes import scalar_of
 from blockwright.exporter import batching
+from blockwright.exporter.agreement import label_agreement, lowest_cosine
 from blockwright.exporter.capture import FlatModel
 from blockwright.exporter.checking import ProgramChecker, relative_error
 from blockwright.exporter.defining import define_program
 from blockwright.exporter.precision import Precision
+from blockwright.exporter.snapshot import ModelSnapshot
 from blockwright.interop import compat
 from blockwright.program import file
-from blockwright.program.definition import Definition, Notes
+from blockwright.program.definition import Definition, Notes, known_tasks
 from blockwright.program.graph import VALUE_TYPES
-from blockwright.runtime.program import load
+from blockwright.program.printing import print_program
+from blockwright.runtime.program import assemble
 
 _HALVES = torch.float16, torch.bfloat16
 
@@ -33,10 +36,12 @@ class ExportReport:
     """What `bw.export` wrote, and how far its results are from PyTorch's.
 
     Each error is that of the worst element: its difference from PyTorch's, divided by its size plus
-    the mean size of that output.
+    the mean size of that output. To judge narrow types, read `cosine` and `label_agreement` first.
+    A row is a vector along an output's last axis.
 
     Args:
-        signature, file_bytes, error, stored_error, float_layers: As the attributes.
+        signature, file_bytes, error, stored_error, float_layers, cosine, label_agreement: As the
+            attributes.
 
     Attributes:
         signature: The program's inputs and outputs with their types, and any limits on its sizes.
@@ -45,6 +50,11 @@ class ExportReport:
         stored_error: The error of the file as it was written, on the example. It shows what
             narrower weights and activations cost, and `tolerance` does not apply to it.
         float_layers: With int8 activations, the names of the layers that still multiply in float32.
+        cosine: The mean cosine similarity between the file's rows and PyTorch's, on the example,
+            for the output where it is lowest. It is None if no row has two or more floats.
+        label_agreement: The share of the first output's rows that give the same label as PyTorch's,
+            on the example. For `bw.export`, a row's label is the position of its largest element.
+            It is None if that output has no such rows, or is known not to hold logits.
     """
 
     signature: str
@@ -52,6 +62,8 @@ class ExportReport:
     error: float
     stored_error: float
     float_layers: tuple[str, ...] = ()
+    cosine: float | None = None
+    label_agreement: float | None = None
 
 
 @dataclass(frozen=True)
@@ -65,21 +77,23 @@ class ModelMetadata:
 
 
 @contextmanager
-def _inference_model(model: nn.Module) -> Iterator[nn.Module]:
+def _inference_model(model: nn.Module) -> Iterator[tuple[nn.Module, ModelSnapshot]]:
     """In eval mode, in float32 and on the CPU. The model itself ends as it was."""
     model = compat.unwrap_compiled(model)
     tensors = [*model.parameters(), *model.buffers()]
     if any(tensor.dtype in _HALVES or not tensor.is_cpu for tensor in tensors):
         model = copy.deepcopy(model).float().cpu()
     modes = {module: module.training for module in model.modules()}
+    snapshot = ModelSnapshot(model)
     # TransformerEncoder's fast path is not traced, and gives other values at padded places.
     was_fast = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            yield model.eval()
+            yield model.eval(), snapshot
     finally:
         torch.backends.mha.set_fastpath_enabled(was_fast)
+        snapshot.restore()
         for module, mode in modes.items():
             module.training = mode
 
@@ -149,11 +163,12 @@ def export(
 ) -> ExportReport:
     """Write a model, dense or sparse, as a `.bwx` file that `bw.runtime.load` runs without PyTorch.
 
-    The model is traced with `torch.export` in eval mode, in float32 and on the CPU. Its mode, dtype
-    and device are left as they were. Inputs are named after the arguments of `forward`, and outputs
-    after their keys, or else `output_0` and so on. Nested names are joined, as in `pair_0`.
-    Arguments that are not tensors keep the values given here. Whatever the model's code assumed of
-    its sizes, such as an even length, is stored and checked on each call.
+    The model is traced with `torch.export` in eval mode, in float32 and on the CPU. Whether or not
+    export succeeds, its mode, dtype, device, weights, buffers and attributes are left as they were.
+    Inputs are named after the arguments of `forward`, and outputs after their keys, or else
+    `output_0` and so on. Nested names are joined, as in `pair_0`. Arguments that are not tensors
+    keep the values given here. Whatever the model's code assumed of its sizes, such as an even
+    length, is stored and checked on each call.
 
     Before anything is written, the program runs beside the model with float32 weights: on the
     example, at larger sizes, and with sizes of 1. If they differ only where some size is 1, the
@@ -177,13 +192,13 @@ def export(
         tolerance: The largest error allowed with float32 weights, as `ExportReport` defines it.
 
     Returns:
-        A report of the signature, the file's size and the errors.
+        A report of the signature, the file's size, and how well it agrees with the model.
 
     Raises:
         TypeError: If an input or a parameter has a dtype that programs lack, such as an input in
             float64, or if the model returns anything but tensors.
-        ValueError: If the model cannot be traced, uses operators that cannot be exported (all are
-            listed, with their source lines), or changes its buffers; or if an option is wrong.
+        ValueError: If the model cannot be traced, uses operators that cannot be exported, or
+            changes its buffers; or if an option is wrong. The message gives the source lines.
         CheckFailedError: If the program differs from the model by more than `tolerance`, or if its
             results are no longer finite with the narrower types.
     """
@@ -208,11 +223,14 @@ def export_model(
         raise TypeError(f"args must be a tuple of example inputs, got {type(args).__name__}")
     if not isinstance(tolerance, float | int) or not tolerance >= 0:
         raise ValueError(f"tolerance must be a number that is not negative, got {tolerance!r}")
-    with atomic_path(path) as temporary, _inference_model(model) as ready:
+    with atomic_path(path) as temporary, _inference_model(model) as (ready, snapshot):
         flat = FlatModel(ready, (args,) if isinstance(args, Tensor) else args, kwargs or {})
         arrays = list(map(_example_as_array, flat.examples, flat.input_names))
         axes = flat.axes(dynamic_shapes)
-        flat(*map(torch.tensor, arrays))  # so that a wrong example fails with the model's message
+        try:
+            flat(*map(torch.tensor, arrays))  # so that a wrong example gets the model's message
+        finally:
+            snapshot.note_first_call()
         checker = _define_and_check(
             flat, _double_single_batch(flat, arrays, axes), axes, metadata, tolerance
         )
@@ -231,15 +249,22 @@ def export_model(
             None if metadata.tokenizer is None else np.frombuffer(metadata.tokenizer, np.uint8)
         )
         definition = replace(definition, graph=graph, notes=notes, tokenizer=tokenizer)
-        file.write(definition, temporary)
 
-        results = load(temporary)(*arrays).values()
-        pairs = zip(results, checker.wanted, strict=True)
+        # From the file's text and tensors. Windows cannot rename or delete a file that is mapped.
+        results = assemble(*print_program(definition))(*arrays).values()
+        pairs = list(zip(results, checker.wanted, strict=True))
         errors = (relative_error(*pair) for pair in pairs if pair[1].dtype.kind == "f")
         stored_error = max(errors, default=0)
         if stored_error == np.inf:
             weights = scalar_of(precision.weight_format)
             raise CheckFailedError(f"with {weights} weights, the results are no longer finite")
-        size = os.path.getsize(temporary)
-    float_layers = precision.float_layers(graph)
-    return ExportReport(definition.signature, size, checker.error, stored_error, float_layers)
+        file.write(definition, temporary)
+        return ExportReport(
+            definition.signature,
+            os.path.getsize(temporary),
+            checker.error,
+            stored_error,
+            precision.float_layers(graph),
+            lowest_cosine(pairs),
+            label_agreement(known_tasks()[notes.task], *pairs[0]),
+        )

@@ -1,16 +1,25 @@
-"""The line of the model's source that an operator came from."""
+"""The line of the model's source that an operator, or the tracer's error, came from."""
 
+import contextlib
+import os
 import re
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy
+import sympy
 import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
-_LIBRARIES = tuple(map(str, (Path(torch.__file__).parent, Path(__file__).parents[1])))
+_LIBRARIES = (
+    *(f"{package.__path__[0]}{os.sep}" for package in (torch, numpy, sympy)),
+    f"{Path(__file__).parents[1]}{os.sep}",
+    contextlib.__file__,
+    "<eval_with_key>",  # the code that torch.fx generates
+)
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n(?! *File ")(.*))?')
 _KEY = "blockwright_line"
 
@@ -36,6 +45,13 @@ class LineRecorder(TorchFunctionMode):
         )
         with fx.traceback.annotate({_KEY: _format_innermost(frames[start:-1])}):
             return function(*args, **(kwargs or {}))
+
+
+def line_of_error(error: BaseException) -> str | None:
+    """None if it was raised outside the model's code."""
+    frames = [tuple(frame) for frame in traceback.extract_tb(error.__traceback__)]
+    is_outside = all(frame[0].startswith(_LIBRARIES) for frame in frames)
+    return None if is_outside else _format_innermost(frames)
 
 
 def line_of(node: fx.Node) -> str:

@@ -59,6 +59,12 @@ class Symbols:
             or number.node.expr.free_symbols <= self._names.keys()
         )
 
+    def has_known_shape(self, example: Any) -> bool:
+        """Of a tensor, or of each in a list."""
+        if isinstance(example, list | tuple):
+            return all(map(self.has_known_shape, example))
+        return all(map(self.is_known, getattr(example, "shape", ())))
+
     def size(self, number: Any) -> Size:
         return self._convert(number.node.expr) if isinstance(number, torch.SymInt) else int(number)
 

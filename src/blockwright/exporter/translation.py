@@ -147,9 +147,11 @@ class Translation(GraphBuilder):
         try:
             if isinstance(example, torch.SymInt) and self.symbols.is_known(example):
                 return self.symbols.size(example)
+            has_inputs = all(results[each] is not _UNTRANSLATED for each in node.all_input_nodes)
             if name not in RULES:
-                raise UnsupportedError
-            if any(results[source] is _UNTRANSLATED for source in node.all_input_nodes):
+                is_cause = has_inputs and not self.symbols.has_known_shape(example)
+                raise UnsupportedError("a size depends on the data" if is_cause else "")
+            if not has_inputs:
                 return self._make_placeholder(example)
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), results.__getitem__)
             return RULES[name](self, *args, **kwargs)
@@ -161,7 +163,8 @@ class Translation(GraphBuilder):
     def _make_placeholder(self, example: Any) -> Any:
         """A value of the right type for a node that failed, so that its users are still tried."""
         if isinstance(example, list | tuple):
-            return list(map(self._make_placeholder, example))
+            parts = list(map(self._make_placeholder, example))
+            return parts if self.symbols.has_known_shape(example) else _UNTRANSLATED
         if isinstance(example, torch.Tensor):
             with suppress(UnsupportedError, ValueError):
                 return Value(self.type_of(example))

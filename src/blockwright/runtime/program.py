@@ -399,7 +399,7 @@ def load(path: PathLike, *, threads: int | None = None) -> Program:
     """Open a `.bwx` file as a `Program`.
 
     The file is mapped into memory, not copied. Its checksums and its graph are verified, and it
-    holds no code that could be run.
+    holds no code that could be run. Windows does not let a mapped file be replaced or deleted.
 
     Args:
         path: A file that `bw.export`, `blockwright export` or `Program.save` wrote.

@@ -114,7 +114,9 @@ def compare(t: Translation, a: Any, b: Any) -> Value:
 
 
 @translates("where", "python.sym_ite")
-def where(t: Translation, holds: Any, a: Any, b: Any) -> Value:
+def where(t: Translation, holds: Any, a: Any = None, b: Any = None) -> Value:
+    if a is None:  # it is then `nonzero`
+        raise UnsupportedError("a size depends on the data")
     return t.apply("where", t.as_value(holds, "bool"), *(t.as_value(x, t.dtype) for x in (a, b)))
 
 
