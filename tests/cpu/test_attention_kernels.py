@@ -103,6 +103,26 @@ def test_both_passes_and_decoding(guard, dtype, sizes, blocks, options):
             guard(check, shapes, dtype)
 
 
+@pytest.mark.parametrize(("sizes", "options"), [((64, 64), {}), ((19, 45), EVERYTHING)])
+def test_huge_scores(guard, sizes, options):
+    """One key takes all of each query's weight."""
+    mask = speckled_mask((1, 4, 70, 90), (48, 32))
+    options = options | {"scale": 1e7, "q_offset": 0} | ({"softcap": 1e9} if options else {})
+
+    def check(*leaves):
+        expected = dense_attention(*leaves, mask.to_dense(), **options)[:1]
+        actual = [bw.attention(*leaves, mask, **options)]
+        assert_all_close(
+            results_and_gradients(actual, leaves),
+            results_and_gradients(expected, leaves),
+            torch.float32,
+        )
+
+    for queries in (1, 70):
+        shapes = (1, 4, queries, sizes[0]), (1, 2, 90, sizes[0]), (1, 2, 90, sizes[1])
+        guard(check, shapes, torch.float32)
+
+
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 37), (torch.float16, 8)])
 def test_the_separate_steps(guard, dtype, size):
     for block in (64, 64), (100, 17):
@@ -128,7 +148,7 @@ def test_the_products_do_not_spill(isa, kernel_type):
     tile = attention_tile(cpu, f32, 64)
     loops = innermost_loops(listing.assembly(kernel_type(AttentionSpec(f32, 64, 64), tile), cpu))
     whole = [loop for loop in loops if loop.fmas == tile.height * tile.vectors * tile.unroll]
-    assert [loop.spills for loop in whole] == [0] * (2 if kernel_type is Attend else 5)
+    assert [loop.spills for loop in whole] == [0] * (2 if kernel_type is Attend else 7)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from triton.runtime.jit import create_function_from_signature
 import blockwright as bw
 from blockwright.gpu import tuned
 from blockwright.gpu.attention import launch as attention_launch
-from blockwright.gpu.attention.backward import key_gradients, query_gradient
+from blockwright.gpu.attention.backward import key_gradients, prepare_statistics, query_gradient
 from blockwright.gpu.attention.forward import attend
 from blockwright.gpu.common import launch
 from blockwright.gpu.dense import gemm
@@ -123,7 +123,7 @@ def test_dense_products(m, n, k, choice, dtype, monkeypatch):
 @pytest.mark.parametrize(
     "kernel",
     [
-        *(attend, query_gradient, key_gradients, gemm.gemm, gemm.add_parts),
+        *(attend, prepare_statistics, query_gradient, key_gradients, gemm.gemm, gemm.add_parts),
         *(forward.forward, forward.add_parts, sampled.sampled),
     ],
 )

@@ -84,6 +84,51 @@ def test_huge_logits_stay_finite(queries, logit):
     torch.testing.assert_close(got[0].double(), expected, rtol=0, atol=5e-3)
 
 
+@pytest.mark.parametrize("queries", [1, 3, 20])
+@pytest.mark.parametrize("size", [200, 1e4])
+def test_gradients_where_one_huge_score_wins(queries, size):
+    """The scores are about `size` squared, and the kernels round them in different ways."""
+    q, k = (heads(1, 2, length, 16) * size for length in (queries, 40))
+    check([q, k, heads(1, 2, 40, 16)], masks.full(queries, 40, block=16))
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize(("dtype", "score"), [(torch.float32, 4e4), (torch.float16, -6e4)])
+def test_gradients_where_huge_scores_are_close(queries, dtype, score):
+    """Each score is exact in fp32, but the log-sum-exp is not."""
+    q, k = (torch.randint(-2, 3, (2, 2, length, 16)).to(dtype) for length in (queries, 40))
+    q[..., 0], k[..., 0] = 4, score
+    key_mask = torch.arange(40) >= torch.tensor([[0], [21]])  # which leaves some queries no key
+    options = {"key_mask": key_mask, "alibi_slopes": torch.tensor([0.5, 0]), "q_offset": 20}
+    leaves = q.requires_grad_(), k.requires_grad_(), heads(2, 2, 40, 16, dtype)
+    mask = masks.causal(40, block=16)
+    got, expected = (
+        list(results_and_gradients(results, leaves))
+        for results in (
+            bw.attention(*leaves, mask, return_lse=True, **options),
+            dense_attention(*leaves, mask.to_dense(), **options),
+        )
+    )
+    for results in (got, expected):  # this feature's terms are as large as the scores, and cancel
+        results[2] = results[2][..., 1:]
+    assert_all_close(got, expected, dtype)
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize("options", [{}, {"softcap": 3e8}, {"dropout_p": 0.25}], ids=str)
+def test_huge_scores_that_tie_share_their_weight(queries, options):
+    """With the identity for values, the output is the weights, and the gradient their sum."""
+    q, k = torch.full((1, 1, queries, 16), 5e3), torch.full((1, 1, 16, 16), 5003.0)
+    v = torch.eye(16)[None, None].requires_grad_()
+    out = bw.attention(q, k, v, masks.full(queries, 16), **options)
+    assert_all_close(
+        [out.amax()], [torch.tensor(1 / 16 / (1 - options.get("dropout_p", 0)))], v.dtype
+    )
+    assert_all_close(
+        torch.autograd.grad(out.sum(), v), [out.sum(2)[..., None].expand_as(v)], v.dtype
+    )
+
+
 @pytest.mark.parametrize("queries", [1, 40])
 def test_nan_in_padding_absent_blocks_and_an_unfilled_cache_goes_nowhere(queries):
     mask, key_mask = masks.sliding_window(256, 70), torch.arange(256) != 140

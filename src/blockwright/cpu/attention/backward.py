@@ -2,6 +2,9 @@
 
 `AttentionContext.key_head_tasks` describes its tasks, and the gradients of the keys and values.
 The log-sum-exp and its gradient are in the type of the arithmetic.
+
+A weight taken from the log-sum-exp is off by a factor of e^(the rounding error of the log-sum-exp),
+which is unbounded. So a block row with a large one first takes its softmax again.
 """
 
 from dataclasses import dataclass
@@ -9,11 +12,11 @@ from typing import Generic, NamedTuple
 
 from blockwright.core.integers import round_up
 from blockwright.cpu.attention.arguments import AttentionContext, AttentionSpec, Head, Keys, Queries
-from blockwright.cpu.attention.block_row import OUT, BlockRow, Q, staging_sizes
+from blockwright.cpu.attention.block_row import OUT, BlockRow, Q, Staged, staging_sizes
 from blockwright.cpu.attention.products import Factors, QueryChunks, chunks_size, multiply
 from blockwright.cpu.attention.rows import QueryRows, VisibleRanges, by_key
-from blockwright.cpu.attention.scores import AttentionDropout, Visibility
-from blockwright.cpu.attention.tiles import AttentionTile
+from blockwright.cpu.attention.scores import MINUS_INFINITY, AttentionDropout, Visibility, lowest
+from blockwright.cpu.attention.tiles import AttentionTile, largest_trusted_lse
 from blockwright.cpu.common.exponential import exp
 from blockwright.cpu.common.matrix import Matrix
 from blockwright.jit.builder import Builder
@@ -31,7 +34,9 @@ class _BackwardAreas(NamedTuple, Generic[Field]):
     d_queries: Field
     query_rows: Field
     d_out_rows: Field
-    lse: Field
+    shifts: Field
+    factors: Field
+    """A weight is e^(score - shift) * factor."""
     centres: Field
     """For each query, the weighted mean of its weights' gradients."""
     weights: Field
@@ -60,6 +65,7 @@ class AttendGrad:
             queries * self.spec.padded_size(sizes[1]),
             lanes,
             lanes,
+            lanes,
             keys * lanes,
             keys * lanes,
             *staging_sizes(self.spec, keys),
@@ -70,7 +76,9 @@ class AttendGrad:
         ctx = AttentionContext(k, self.spec)
         with ctx.key_head_tasks(D_K, D_V) as (head, row, grads):
             block_row = _BackwardBlockRow(ctx, self.tile, head, ctx.queries(row))
-            block_row.begin()
+            is_lse_coarse = block_row.begin()
+            with k.when(is_lse_coarse, likely=False):
+                block_row.recompute_statistics(row)
             with ctx.key_blocks(head, row) as keys:
                 block_row.differentiate(keys, *grads)
             block_row.finish()
@@ -91,7 +99,8 @@ class _BackwardBlockRow(BlockRow):
         self.d_out_rows = QueryRows(ctx, tile, self.areas.d_out_rows, queries, spec.value_size)
         self.scale = ctx.scale()
 
-    def begin(self) -> None:
+    def begin(self) -> Value:
+        """Return whether any query's log-sum-exp is too large to give its weights."""
         k, ctx, queries, width = self.k, self.ctx, self.queries, self.tile.width
         q, d_out = ctx.matrix(Q, self.head), ctx.matrix(D_OUT, self.head)
         self.q_rows.fill(q, self.scale)
@@ -100,36 +109,102 @@ class _BackwardBlockRow(BlockRow):
         self.d_out.fill(d_out, queries)
         out = QueryChunks(k, self.areas.d_queries, width, ctx.spec.value_size)
         out.fill(ctx.matrix(OUT, self.head), queries)
+        is_coarse, limit = k.variable(queries.count < 0), largest_trusted_lse(ctx.spec.dtype.size)
         with k.loop(queries.count, step=width, name="begin") as start:
             self.q.transform(start, lambda q: q * self.scale)
-            chunk, centre = queries.part(start, width), k.accumulator(ctx.spec.real, width)
+            centre = k.accumulator(ctx.spec.real, width)
             with k.loop(ctx.spec.value_size, name="centre") as feature:
                 grad = self.d_out[start].at(feature).load(width)
                 centre += grad * out[start].at(feature).load(width)
-            lse, d_lse = (
-                ctx.matrix(name, self.head, ctx.spec.real).start + chunk.first
-                for name in (LSE, D_LSE)
-            )
-            (self.areas.lse + start).store(lse.load_first(chunk.count, width))
-            (self.areas.centres + start).store(centre - d_lse.load_first(chunk.count, width))
+            lse, d_lse = (self._load_by_query(name, start) for name in (LSE, D_LSE))
+            self._store_statistics(start, lse, lse.like(1), centre - d_lse)
+            is_coarse.set(is_coarse | ((abs(lse) > limit) & (lse > MINUS_INFINITY)).any())
         self.d_q.clear(queries)
+        return is_coarse.get()
+
+    def _load_by_query(self, tensor: int, start: Value) -> Value:
+        chunk = self.queries.part(start, self.tile.width)
+        at = self.ctx.matrix(tensor, self.head, self.ctx.spec.real).start + chunk.first
+        return at.load_first(chunk.count, self.tile.width)
+
+    def _load_statistics(self, start: Value) -> list[Value]:
+        areas = self.areas.shifts, self.areas.factors, self.areas.centres
+        return [(area + start).load(self.tile.width) for area in areas]
+
+    def _store_statistics(self, start: Value, shift: Value, factor: Value, centre: Value) -> None:
+        (self.areas.shifts + start).store(shift)
+        (self.areas.factors + start).store(factor)
+        (self.areas.centres + start).store(centre)
+
+    def recompute_statistics(self, row: Value) -> None:
+        """From the very scores that `differentiate` will get, so that the weights sum to 1.
+
+        Meanwhile the three hold the maximum, the sum of weights, and that of their gradients.
+        """
+        k, width, real = self.k, self.tile.width, self.ctx.spec.real
+        zero = k.constant(0, real, width)
+        with k.loop(self.queries.count, step=width, name="reset") as start:
+            self._store_statistics(start, zero.like(lowest(real)), zero, zero)
+        with self.ctx.key_blocks(self.head, row) as keys:
+            staged = self.stage(keys)
+            with k.loop(self.queries.count, step=width, name="chunk") as start:
+                visible = Visibility(self.ctx, keys, self.queries.part(start, width))
+                with k.when(visible.first < visible.end):
+                    products = self._multiply(staged, visible, start)
+                    self._add_to_statistics(keys, visible, start, *products)
+        with k.loop(self.queries.count, step=width, name="normalise") as start:
+            maximum, total, weighted = self._load_statistics(start)
+            total = total.where(~total.equals(0), 1)
+            centre = weighted / total - self._load_by_query(D_LSE, start)
+            self._store_statistics(start, maximum, 1 / total, centre)
+
+    def _add_to_statistics(
+        self, keys: Keys, visible: Visibility, start: Value, scores: Matrix, d_weights: Matrix
+    ) -> None:
+        k, width, chunk = self.k, self.tile.width, self.queries.part(start, self.tile.width)
+        before, *sums = self._load_statistics(start)
+        maximum = k.variable(before)
+        for masked, applies in visible.cases():
+            with k.when(applies), k.loop(visible.end, start=visible.first, name="maximum") as key:
+                distance = chunk.position - keys.position - key
+                score = self.modifiers.apply(scores.at(key).load(width), distance).score
+                if masked:
+                    score = score.where(visible.lanes(key, width), MINUS_INFINITY)
+                scores.at(key).store(score)
+                maximum.set(maximum.at_least(score))
+        decay = exp(before - maximum)
+        total, weighted = (k.variable(earlier * decay) for earlier in sums)
+        dropout = AttentionDropout(self.ctx, self.head, chunk, width)
+        with k.loop(visible.end, start=visible.first, name="sums") as key:
+            weight = exp(scores.at(key).load(width) - maximum)
+            (grad,) = dropout.apply(keys.position + key, d_weights.at(key).load(width))
+            total += weight
+            weighted += weight * grad.where(weight > 0, 0)  # a masked value may be NaN
+        self._store_statistics(start, maximum.get(), total.get(), weighted.get())
+
+    def _multiply(self, staged: Staged, visible: Visibility, start: Value) -> tuple[Matrix, Matrix]:
+        """One chunk's scores, and the gradients of its weights."""
+        ctx, tile, span = self.ctx, self.tile, (visible.first, visible.end)
+        head_dim, value_size = ctx.spec.head_dim, ctx.spec.value_size
+        key_rows, value_rows, next_keys, next_values = staged
+        scores = by_key(ctx, tile, self.areas.weights, start)
+        d_weights = by_key(ctx, tile, self.areas.d_scores, start)
+        factors = Factors(key_rows.start, head_dim, 1, self.q[start], head_dim)
+        multiply(ctx, tile, factors, span, scores, prefetch=next_values)
+        factors = Factors(value_rows.start, value_size, 1, self.d_out[start], value_size)
+        multiply(ctx, tile, factors, span, d_weights, prefetch=next_keys)
+        return scores, d_weights
 
     def differentiate(self, keys: Keys, d_keys: Matrix, d_values: Matrix) -> None:
-        k, ctx, tile = self.k, self.ctx, self.tile
-        head_dim, value_size = ctx.spec.head_dim, ctx.spec.value_size
-        key_rows, value_rows, next_keys, next_values = self.stage(keys)
+        k, ctx, tile, head_dim = self.k, self.ctx, self.tile, self.ctx.spec.head_dim
+        key_rows, *_ = staged = self.stage(keys)
         ranges = VisibleRanges(k, tile.width, keys)
         with k.loop(self.queries.count, step=tile.width, name="chunk") as start:
             visible = Visibility(ctx, keys, self.queries.part(start, tile.width))
-            first, end = span = visible.first, visible.end
+            first, end = visible.first, visible.end
             ranges.record(start, first, end)
             with k.when(first < end, likely=True):
-                weights = by_key(ctx, tile, self.areas.weights, start)
-                d_scores = by_key(ctx, tile, self.areas.d_scores, start)
-                factors = Factors(key_rows.start, head_dim, 1, self.q[start], head_dim)
-                multiply(ctx, tile, factors, span, weights, prefetch=next_values)
-                factors = Factors(value_rows.start, value_size, 1, self.d_out[start], value_size)
-                multiply(ctx, tile, factors, span, d_scores, prefetch=next_keys)
+                weights, d_scores = self._multiply(staged, visible, start)
                 self._softmax_backward(keys, visible, start, weights, d_scores)
                 grads = d_scores.from_(first)
                 factors = Factors(key_rows.at(first), 1, head_dim, grads, end - first)
@@ -142,14 +217,15 @@ class _BackwardBlockRow(BlockRow):
     ) -> None:
         """From scores and the weights' gradients, to weights and the scores' gradients."""
         k, width, chunk = self.k, self.tile.width, self.queries.part(start, self.tile.width)
-        lse, centre = ((area + start).load(width) for area in (self.areas.lse, self.areas.centres))
+        shift, factor, centre = self._load_statistics(start)
         dropout = AttentionDropout(self.ctx, self.head, chunk, width)
         for masked, applies in visible.cases():
             with k.when(applies), k.loop(visible.end, start=visible.first, name="softmax") as key:
                 distance = chunk.position - keys.position - key
                 score, derivative = self.modifiers.apply(weights.at(key).load(width), distance)
                 # The forward pass may have been another kernel, which rounded otherwise.
-                weight = exp((score - lse).at_most(0))
+                # Clamping first also keeps the subtraction from fusing with an unrounded product.
+                weight = exp(score.at_most(shift) - shift) * factor
                 kept, grad = dropout.apply(
                     keys.position + key, weight, d_scores.at(key).load(width)
                 )
@@ -159,7 +235,7 @@ class _BackwardBlockRow(BlockRow):
         for first, end in ((0, visible.first), (visible.end, keys.count)):
             with k.loop(end, start=first, name="unseen") as key:
                 for to in (weights, d_scores):
-                    to.at(key).store(lse.like(0))
+                    to.at(key).store(shift.like(0))
 
     def finish(self) -> None:
         with self.k.loop(self.queries.count, step=self.tile.width, name="finish") as start:

@@ -12,6 +12,8 @@ from blockwright.jit.pointers import CACHE_LINE
 Q, K, V, OUT = range(4)
 """The first tensors of either pass."""
 
+Staged = tuple[Matrix, Matrix, BlockPrefetcher, BlockPrefetcher]
+
 
 def staging_sizes(spec: AttentionSpec, keys: int) -> tuple[int, int]:
     """The elements of scratch for a block's keys, and for its values."""
@@ -28,7 +30,7 @@ class BlockRow:
         self.areas = record(*map(ctx.area, range(len(record._fields))))
         self.modifiers = ScoreModifiers(ctx, head)
 
-    def stage(self, keys: Keys) -> tuple[Matrix, Matrix, BlockPrefetcher, BlockPrefetcher]:
+    def stage(self, keys: Keys) -> Staged:
         """A block's keys and values, and a prefetcher for each of the next block's."""
         ctx, spec = self.ctx, self.ctx.spec
         all_keys, all_values = (ctx.matrix(name, ctx.key_head(self.head)) for name in (K, V))

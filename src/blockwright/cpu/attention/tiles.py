@@ -51,6 +51,11 @@ def most_queries_decoded(target: Target, real: Scalar) -> int:
     return max(target.lanes(real) // 2, 1)
 
 
+def largest_trusted_lse(itemsize: int) -> float:
+    """Up to here a log-sum-exp gives the weights: to 4e-6 in fp32, or 6e-5 for 16-bit operands."""
+    return 128.0 if itemsize > 2 else 2048.0
+
+
 def rows_per_task(rows: int, heads: int, threads: int) -> int:
     """Block rows differ in length, so there are many small tasks to take."""
     return max(min(ceil_div(rows * heads, _TASKS_PER_THREAD * threads), rows), 1)

@@ -1,6 +1,7 @@
 """Attention's gradients: one kernel by tiles of queries and one by tiles of keys, with no atomics.
 
-Both compute the scores again. `delta` is each query's out . d_out, less its d_lse.
+Both compute the scores again, and read what `prepare_statistics` wrote for each query. A weight is
+e^(score - shift) * factor, and `delta` is the weighted mean of the weights' gradients, less d_lse.
 """
 
 import triton
@@ -11,10 +12,81 @@ from blockwright.gpu.attention.shared import load_rows, select_head, store_rows
 
 
 @triton.jit
-def _load_statistics(lse, delta, queries, flat_head, sizes):
+def prepare_statistics(
+    lse,
+    d_lse,
+    shift,
+    factor,
+    delta,
+    q,
+    k,
+    v,
+    d_out,
+    out,
+    mask,
+    scoring,
+    sizes,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    HEAD: tl.constexpr,
+    PADDED_HEAD: tl.constexpr,
+    VALUE: tl.constexpr,
+    PADDED_VALUE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    INDEX: tl.constexpr,
+    TRUSTED_LSE: tl.constexpr,
+):
+    """A large log-sum-exp is too coarse to give the weights, so its softmax is taken again."""
+    queries, flat_head, batch, head = shared.locate_queries(sizes, BLOCK_Q, QUERIES, INDEX)
     offsets = flat_head.to(tl.int64) * sizes.q_len + queries.in_tensor
-    lse_rows = tl.load(lse + offsets, queries.exists, 0.0)
-    return lse_rows, tl.load(delta + offsets, queries.exists, 0.0)
+    d_out_head, out_head = select_head(d_out, batch, head), select_head(out, batch, head)
+    d_out_rows = load_rows(d_out_head, queries, queries.exists, VALUE, PADDED_VALUE)
+    out_rows = load_rows(out_head, queries, queries.exists, VALUE, PADDED_VALUE)
+    centre = tl.sum(out_rows.to(tl.float32) * d_out_rows.to(tl.float32), 1)
+    maximum = tl.load(lse + offsets, queries.exists, 0.0)
+    maximum = tl.where(maximum == float("-inf"), 0.0, maximum)  # it sees no key
+    total = tl.full((QUERIES,), 1.0, tl.float32)
+    if tl.max(tl.abs(maximum)) > TRUSTED_LSE:
+        q_rows = load_rows(select_head(q, batch, head), queries, queries.exists, HEAD, PADDED_HEAD)
+        kv_head = head // sizes.heads_per_kv_head
+        k_head, v_head = select_head(k, batch, kv_head), select_head(v, batch, kv_head)
+        maximum = tl.full((QUERIES,), -3.4028234663852886e38, tl.float32)
+        total, centre = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES,), tl.float32)
+        first, end = shared.key_step_range(mask, queries, batch, head, BLOCK_K, KEYS)
+        for step in range(first, end):
+            keys, is_allowed, is_seen = shared.locate_keys(
+                step, queries, batch, mask, scoring, sizes, BLOCK_Q, BLOCK_K, KEYS, INDEX
+            )
+            k_rows = load_rows(k_head, keys, is_seen, HEAD, PADDED_HEAD)
+            scores = shared.compute_scores(
+                q_rows, k_rows, queries, keys, flat_head, scoring, PRECISION
+            )
+            weights, decay, maximum, total = shared.advance_softmax(
+                scores[0], is_allowed, maximum, total
+            )
+            v_rows = load_rows(v_head, keys, is_seen, VALUE, PADDED_VALUE)
+            d_weights = tl.dot(d_out_rows, tl.trans(v_rows), input_precision=PRECISION)
+            if scoring.seed is not None:
+                d_weights *= shared.draw_dropout(queries, keys, flat_head, scoring)
+            centre = centre * decay + tl.sum(tl.where(is_allowed, weights * d_weights, 0.0), 1)
+        total = tl.where(total == 0, 1.0, total)
+        centre /= total
+    tl.store(shift + offsets, maximum, queries.exists)
+    tl.store(factor + offsets, 1 / total, queries.exists)
+    centre -= tl.load(d_lse + offsets, queries.exists, 0.0)
+    tl.store(delta + offsets, centre, queries.exists)
+
+
+@triton.jit
+def _load_statistics(shift, factor, delta, queries, flat_head, sizes):
+    offsets = flat_head.to(tl.int64) * sizes.q_len + queries.in_tensor
+    return (
+        tl.load(shift + offsets, queries.exists, 0.0)[:, None],
+        tl.load(factor + offsets, queries.exists, 0.0)[:, None],
+        tl.load(delta + offsets, queries.exists, 0.0)[:, None],
+    )
 
 
 @triton.jit
@@ -23,25 +95,26 @@ def _differentiate_scores(
 ):
     """The weights after dropout, and the gradient of the scaled scores."""
     q_rows, k_rows, v_rows, d_out_rows = rows
-    lse_rows, delta_rows = statistics
+    shift, factor, delta = statistics
     scores, derivative = shared.compute_scores(
         q_rows, k_rows, queries, keys, flat_head, scoring, PRECISION
     )
-    # A huge score may round above its log-sum-exp.
-    excess = scores - lse_rows[:, None]
-    weights = tl.where(is_allowed, tl.exp(tl.where(excess > 0, 0.0, excess)), 0.0)
+    # Clamping first keeps the subtraction from fusing with a product that is not yet rounded.
+    scores = tl.where(scores > shift, shift, scores)
+    weights = tl.where(is_allowed, tl.exp(scores - shift) * factor, 0.0)
     d_weights = tl.dot(d_out_rows, tl.trans(v_rows), input_precision=PRECISION)
     dropped = weights
     if scoring.seed is not None:
-        factor = shared.draw_dropout(queries, keys, flat_head, scoring)
-        dropped, d_weights = weights * factor, d_weights * factor
-    d_scores = tl.where(is_allowed, weights * (d_weights - delta_rows[:, None]) * derivative, 0.0)
+        kept = shared.draw_dropout(queries, keys, flat_head, scoring)
+        dropped, d_weights = weights * kept, d_weights * kept
+    d_scores = tl.where(is_allowed, weights * (d_weights - delta) * derivative, 0.0)
     return dropped.to(q_rows.dtype), d_scores.to(q_rows.dtype)
 
 
 @triton.jit
 def query_gradient(
-    lse,
+    shift,
+    factor,
     delta,
     q,
     k,
@@ -66,7 +139,7 @@ def query_gradient(
     q_rows = load_rows(select_head(q, batch, head), queries, queries.exists, HEAD, PADDED_HEAD)
     d_out_head = select_head(d_out, batch, head)
     d_out_rows = load_rows(d_out_head, queries, queries.exists, VALUE, PADDED_VALUE)
-    statistics = _load_statistics(lse, delta, queries, flat_head, sizes)
+    statistics = _load_statistics(shift, factor, delta, queries, flat_head, sizes)
     kv_head = head // sizes.heads_per_kv_head
     k_head, v_head = select_head(k, batch, kv_head), select_head(v, batch, kv_head)
     sums = tl.zeros((QUERIES, PADDED_HEAD), tl.float32)
@@ -87,7 +160,8 @@ def query_gradient(
 
 @triton.jit
 def key_gradients(
-    lse,
+    shift,
+    factor,
     delta,
     q,
     k,
@@ -137,7 +211,7 @@ def key_gradients(
             q_rows = load_rows(q_head, queries, queries.exists, HEAD, PADDED_HEAD)
             d_out_rows = load_rows(d_out_head, queries, queries.exists, VALUE, PADDED_VALUE)
             rows, flat_head = (q_rows, k_rows, v_rows, d_out_rows), batch * sizes.heads + head
-            statistics = _load_statistics(lse, delta, queries, flat_head, sizes)
+            statistics = _load_statistics(shift, factor, delta, queries, flat_head, sizes)
             weights, d_scores = _differentiate_scores(
                 rows, statistics, is_allowed, queries, keys, flat_head, scoring, PRECISION
             )

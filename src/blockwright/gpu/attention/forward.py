@@ -43,10 +43,9 @@ def attend(
         )
         k_rows = load_rows(k_head, keys, is_seen, HEAD, PADDED_HEAD)
         scores = shared.compute_scores(q_rows, k_rows, queries, keys, flat_head, scoring, PRECISION)
-        scores = tl.where(is_allowed, scores[0], float("-inf"))
-        new_maximum = tl.maximum(maximum, tl.max(scores, 1))
-        weights, decay = tl.exp(scores - new_maximum[:, None]), tl.exp(maximum - new_maximum)
-        maximum, total = new_maximum, total * decay + tl.sum(weights, 1)
+        weights, decay, maximum, total = shared.advance_softmax(
+            scores[0], is_allowed, maximum, total
+        )
         if scoring.seed is not None:
             weights *= shared.draw_dropout(queries, keys, flat_head, scoring)
         v_rows = load_rows(v_head, keys, is_seen, VALUE, PADDED_VALUE)

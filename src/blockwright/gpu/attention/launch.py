@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from blockwright.core.integers import ceil_div
-from blockwright.gpu.attention.backward import key_gradients, query_gradient
+from blockwright.cpu.attention.tiles import largest_trusted_lse
+from blockwright.gpu.attention.backward import key_gradients, prepare_statistics, query_gradient
 from blockwright.gpu.attention.forward import attend
 from blockwright.gpu.attention.shared import DeviceMask, LaunchSizes, ScoreOptions
 from blockwright.gpu.attention.tiles import attention_tile
@@ -60,7 +61,11 @@ def _copy_mask(mask: Mask, device: torch.device, *, by_keys: bool) -> DeviceMask
 
 
 def _start(
-    kernel: Any, call: GpuAttentionCall, statistics: list[Tensor], operands: list[Tensor]
+    kernel: Any,
+    call: GpuAttentionCall,
+    statistics: list[Tensor],
+    operands: list[Tensor],
+    **constants: float,
 ) -> None:
     """`statistics` have one number for each query. `operands` begin with q, k and v."""
     (q, k, v), mask, by_keys = operands[:3], call.mask, kernel is key_gradients
@@ -95,6 +100,7 @@ def _start(
         PADDED_VALUE=pad_side(v.shape[3]),
         PRECISION=launch.precision(q),
         INDEX=launch.index_type(*operands),
+        **constants,
     )
 
 
@@ -105,8 +111,11 @@ def forward(
 
 
 def backward(
-    call: GpuAttentionCall, inputs: list[Tensor], lse: Tensor, delta: Tensor, grads: list[Tensor]
+    call: GpuAttentionCall, operands: list[Tensor], lse: Tensor, d_lse: Tensor, grads: list[Tensor]
 ) -> None:
-    """`inputs` are q, k, v and the output's gradient. Those of q, k and v go to `grads`."""
-    _start(query_gradient, call, [lse, delta], [*inputs, grads[0]])
-    _start(key_gradients, call, [lse, delta], [*inputs, *grads[1:]])
+    """`operands` are q, k, v, d_out and the output. The gradients of q, k and v go to `grads`."""
+    inputs, statistics = operands[:4], [torch.empty_like(lse) for _ in range(3)]
+    limit = largest_trusted_lse(inputs[0].itemsize)
+    _start(prepare_statistics, call, [lse, d_lse, *statistics], operands, TRUSTED_LSE=limit)
+    _start(query_gradient, call, statistics, [*inputs, grads[0]])
+    _start(key_gradients, call, statistics, [*inputs, *grads[1:]])

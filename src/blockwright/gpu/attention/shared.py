@@ -202,6 +202,15 @@ def compute_scores(q_rows, k_rows, queries, keys, flat_head, scoring, PRECISION:
 
 
 @triton.jit
+def advance_softmax(scores, is_allowed, maximum, total):
+    """These keys' weights, how much the earlier ones shrink, and the new maximum and total."""
+    scores = tl.where(is_allowed, scores, float("-inf"))
+    new_maximum = tl.maximum(maximum, tl.max(scores, 1))
+    weights, decay = tl.exp(scores - new_maximum[:, None]), tl.exp(maximum - new_maximum)
+    return weights, decay, new_maximum, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
 def _hash(bits):
     bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
     bits = (bits ^ (bits >> 13)) * 0xC2B2AE35

@@ -65,6 +65,6 @@ def backward(
     dq, dk, dv = empty_like_queries(q, q.shape[3]), k.new_empty(k.shape), v.new_empty(v.shape)
     if not q.numel():
         return dq, dk.zero_(), dv.zero_()
-    delta = ((out.float() * d_out).sum(-1) - d_lse).contiguous()
-    launch.backward(call, [*map(_as_rows, (q, k, v, d_out))], lse.contiguous(), delta, [dq, dk, dv])
+    operands = [*map(_as_rows, (q, k, v, d_out, out))]
+    launch.backward(call, operands, lse.contiguous(), d_lse.contiguous(), [dq, dk, dv])
     return dq, dk, dv
