@@ -41,7 +41,7 @@ def interrupt_each_bytecode(call, files=WATCHED):
         sys.settrace(trace)
         try:
             call()
-        except (KeyboardInterrupt, RuntimeError) as error:  # a lock may complain on the way out
+        except KeyboardInterrupt as error:
             kept = error  # with its frames, as an interactive session keeps them
         finally:
             sys.settrace(earlier)

@@ -20,8 +20,11 @@ def _recover_after_errors(method: Callable[..., Any]) -> Any:
     def guarded(self: "_AwaitableFuture[Any]", *args: Any, **kwargs: Any) -> Any:
         try:
             return method(self, *args, **kwargs)
-        except BaseException:
+        except BaseException as error:
             self._recover()
+            # A Ctrl-C while `Condition.wait` has let go of its lock comes out as this error.
+            if str(error) == "cannot release un-acquired lock" and error.__context__:
+                raise error.__context__ from None
             raise
 
     return guarded
