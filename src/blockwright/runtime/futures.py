@@ -6,7 +6,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial, wraps
 from itertools import count
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -33,13 +33,14 @@ def _recover_after_errors(method: Callable[..., Any]) -> Any:
 class _AwaitableFuture(Future[Resolved]):
     """It is never marked as running, so that it can be cancelled until it is done."""
 
-    add_done_callback = _recover_after_errors(Future.add_done_callback)
-    cancel = _recover_after_errors(Future.cancel)
-    cancelled = _recover_after_errors(Future.cancelled)
-    done = _recover_after_errors(Future.done)
-    exception = _recover_after_errors(Future.exception)
-    result = _recover_after_errors(Future.result)
-    running = _recover_after_errors(Future.running)
+    if not TYPE_CHECKING:  # they keep their signatures
+        add_done_callback = _recover_after_errors(Future.add_done_callback)
+        cancel = _recover_after_errors(Future.cancel)
+        cancelled = _recover_after_errors(Future.cancelled)
+        done = _recover_after_errors(Future.done)
+        exception = _recover_after_errors(Future.exception)
+        result = _recover_after_errors(Future.result)
+        running = _recover_after_errors(Future.running)
 
     def __init__(self) -> None:
         super().__init__()
