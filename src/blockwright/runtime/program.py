@@ -5,15 +5,16 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from blockwright.core.arguments import as_int
+from blockwright.core.caching import cached_property
 from blockwright.core.errors import LayerError
 from blockwright.core.files import PathLike
 from blockwright.jit.cpus import usable_cpus
@@ -27,6 +28,7 @@ from blockwright.runtime.counters import Counters, RequestCounter
 from blockwright.runtime.engine import Cancellation, Engine, RequestResults
 from blockwright.runtime.futures import ProgramFuture
 from blockwright.runtime.profile import Profile
+from blockwright.runtime.workers import WorkerPool
 
 Outputs = dict[str, np.ndarray]
 
@@ -36,7 +38,7 @@ class _ProcessState:
 
     def __init__(self, threads: int) -> None:
         self.process, self.engine, self.counter = os.getpid(), Engine(threads), RequestCounter()
-        self.executor = ThreadPoolExecutor(threads, "blockwright")
+        self.workers = WorkerPool(threads)
 
 
 class Program:
@@ -245,12 +247,7 @@ class Program:
             if results:
                 future._finish(results)
 
-        def queue() -> None:
-            try:
-                state.executor.submit(serve)
-            except RuntimeError:  # the interpreter is exiting, and is waiting for its threads
-                serve()
-
+        queue = partial(state.workers.submit, serve)
         futures.call_when_done([value for value in given if isinstance(value, Future)], queue)
         return future
 
@@ -435,7 +432,7 @@ def load(path: PathLike, *, threads: int | None = None) -> Program:
     """Open a `.bwx` file as a `Program`.
 
     The file is mapped into memory, not copied. Its checksums and its graph are verified, and it
-    holds no code that could be run.
+    holds no code that could be run. Windows does not let a mapped file be replaced or deleted.
 
     Args:
         path: A file that `bw.export`, `blockwright export` or `Program.save` wrote.
