@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+from concurrent.futures import Future
 
 import typer
 
@@ -57,6 +58,11 @@ def _assigned_attributes(cls):
                 yield node.attr
 
 
+def _wraps_a_future_method(cls, name):
+    """Python's own documentation describes these."""
+    return inspect.unwrap(getattr(cls, name, None)) is getattr(Future, name, NotImplemented)
+
+
 def members(cls):
     """Each public member's signature, which is empty for an attribute."""
     names = {
@@ -69,7 +75,7 @@ def members(cls):
     return {
         name: signature(getattr(cls, name, None))
         for name in sorted(names)
-        if not name.startswith(("_", "on_"))
+        if not name.startswith(("_", "on_")) and not _wraps_a_future_method(cls, name)
     }
 
 

@@ -123,8 +123,11 @@ def test_a_text_that_makes_no_tokens_keeps_its_place(command, tiny_model, tmp_pa
     assert np.isfinite([first["logits"], last["logits"]]).all()
 
 
-def test_the_texts_that_were_cut_are_counted(run):
+def test_the_texts_that_were_cut_are_counted(run, command, folder):
     assert "1 text was cut at the length limit" in run("in.txt", "the film\n" + "the " * 99)[2]
+    quick = "--seconds", 0, "--batch-size", 1, "--threads", 1
+    _, _, err = command("bench", "model", folder / "model.bwx", "--data", "in.txt", *quick)
+    assert "1 text was cut at the length limit" in err
 
 
 def test_a_kept_column_is_not_overwritten_by_a_result(run):

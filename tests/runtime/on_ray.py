@@ -75,6 +75,10 @@ def dataset():
         (row,) = bw.runtime.map_dataset(bw.runtime.assemble(text), lists).take_all()
         assert row["y"].tolist() == [[2, 4], [6, 8]]
 
+        assert PROGRAM.truncated_texts == 0
+        assert len(list(ray_data.map_items(PROGRAM, ["the " * 999, "the film"], 8, 1))) == 2
+        assert PROGRAM.truncated_texts == 1
+
         for options, words in (
             ({"columns": ["review"]}, "no column 'review'"),
             ({"columns": ["text"], "threads": 4}, "largest node has 3"),

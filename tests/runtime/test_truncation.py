@@ -13,7 +13,7 @@ from tokenizers import models, pre_tokenizers, processors, trainers
 
 import blockwright as bw
 from blockwright.exporter.precision import Precision
-from blockwright.program.definition import Notes
+from blockwright.program.notes import Notes
 from blockwright.runtime import truncation
 from blockwright.runtime.text import Tokenizer
 from blockwright.workflows.demo import read_sentences

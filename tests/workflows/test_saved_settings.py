@@ -1,6 +1,7 @@
 """From raw text, an exported file does what the library that saved the model does."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -115,6 +116,21 @@ def test_embeddings_are_those_of_sentence_transformers(export, tiny_model, make)
         assert_close(embed(program.with_prompt(name)), wanted)
     with pytest.raises(ValueError, match="no prompt called 'passage'; it has 'document', 'query'"):
         program.with_prompt("passage")
+
+
+@pytest.mark.parametrize(("name", "prompt"), [("document", PROMPTS["document"]), ("", "")])
+def test_run_takes_the_name_of_a_prompt(command, export, tiny_model, tmp_path, name, prompt):
+    export(folder := make_prompted(tiny_model))
+    _, out, _ = command("run", tmp_path / "model.bwx", "--text", TEXTS[0], "--prompt-name", name)
+    wanted = SentenceTransformer(str(folder), device="cpu").encode(TEXTS[0], prompt=prompt)
+    assert_close(np.array(json.loads(out)), wanted)
+
+
+def test_narrow_embeddings_are_judged_by_their_cosine(command, tiny_model, tmp_path):
+    flags = "-o", tmp_path / "model.bwx", "--activations", "int8"
+    _, out, err = command("export", make_prompted(tiny_model), *flags)
+    assert float(re.search(r"cosine similarity with PyTorch's outputs is (\S+)\.", out)[1]) > 0.99
+    assert ("labels" in out, "a good deal" in err) == (False, False)
 
 
 @pytest.mark.parametrize("make", [make_prompted, make_decoder])

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,7 +13,27 @@ from blockwright.core.files import check_writable
 from blockwright.core.units import format_bytes
 from blockwright.weights.table import describe_storages
 
-_LARGE_ERROR = 0.25
+if TYPE_CHECKING:
+    from blockwright.exporter.exporting import ExportReport
+
+_LOW_COSINE, _LARGE_ERROR = 0.99, 0.25
+
+
+def _describe_narrowing(report: "ExportReport") -> str:
+    """In the terms in which the results are used. The worst element is only for a lone score."""
+    figures = []
+    if report.label_agreement is not None:
+        figures.append(f"{report.label_agreement:.0%} of the labels are PyTorch's")
+    if report.cosine is not None:
+        figures.append(f"the cosine similarity with PyTorch's outputs is {report.cosine:.4f}")
+    worst = f"the largest difference is {report.stored_error:.2%} of the outputs' size"
+    return f"With the narrow types, on two examples, {' and '.join(figures) or worst}."
+
+
+def _has_changed_much(report: "ExportReport") -> bool:
+    if report.cosine is None:
+        return report.stored_error > _LARGE_ERROR
+    return report.cosine < _LOW_COSINE
 
 
 def export(
@@ -64,7 +84,7 @@ def export(
             "Integers are for linear layers that are dense, or pruned with --block 16x4.",
             soft_wrap=True,
         )
-    if report.stored_error > _LARGE_ERROR:
+    if _has_changed_much(report):
         errors.print(
             "The narrow types change some outputs a good deal. On your data, compare the results "
             "with a float32 export's, or score labels with blockwright bench model FILE --data.",
@@ -73,12 +93,11 @@ def export(
     if as_json:
         print_json(asdict(report))
         return
-    difference = f"{report.error:.1e} of the outputs' size"
+    lines = [
+        f"Wrote {output}, {format_bytes(report.file_bytes)}: {report.signature}",
+        f"In float32, the largest difference from PyTorch is {report.error:.1e} of the outputs' "
+        "size.",
+    ]
     if precision != Precision():
-        difference = f"{report.stored_error:.2%} of the outputs' size"
-        difference += f" ({report.error:.1e} in float32)"
-    results.print(
-        f"Wrote {output}, {format_bytes(report.file_bytes)}: {report.signature}\n"
-        f"The largest difference from PyTorch is {difference}.",
-        soft_wrap=True,
-    )
+        lines.append(_describe_narrowing(report))
+    results.print("\n".join(lines), soft_wrap=True)

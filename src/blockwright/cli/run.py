@@ -55,6 +55,13 @@ def run(
         list[str] | None, typer.Option(help="A text to run on. Repeat it for several.")
     ] = None,
     pair: Annotated[list[str] | None, typer.Option(help="The second text for each --text.")] = None,
+    prompt_name: Annotated[
+        str | None,
+        typer.Option(
+            help='Which of the model\'s prompts to put before each text, or "" for none.',
+            show_default="the model's default",
+        ),
+    ] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="The most records in a request.")] = 32,
     threads: Annotated[
         int | None,
@@ -101,6 +108,7 @@ def run(
     from blockwright.formats import records
     from blockwright.jit import kernel, target
     from blockwright.runtime import load, ray_cluster, ray_data
+    from blockwright.runtime.truncation import describe_cuts
     from blockwright.tasks.files import scoring
     from blockwright.tasks.files.inputs import ItemReader
     from blockwright.tasks.files.results import ResultFile
@@ -129,6 +137,8 @@ def run(
     target.current()
     kernel.debug_level()
     result_file, program = ResultFile(output, coo), load(file, threads=threads)
+    if prompt_name is not None:
+        program = program.with_prompt(prompt_name or None)
     texts = list(zip(text or (), *[pair] * bool(pair), strict=True))
     reader = ItemReader(program, input or texts, columns, keep or (), announce)
     if ray is not None and (profile or trace or input is None):
@@ -161,4 +171,4 @@ def run(
         if output is not None:
             errors.print(f"Wrote {count:,} result{'s' * (count != 1)} to {output}", soft_wrap=True)
     if cut := program.truncated_texts:
-        announce(f"{cut:,} text{'s were' if cut > 1 else ' was'} cut at the length limit")
+        announce(describe_cuts(cut))

@@ -23,8 +23,9 @@ from blockwright.exporter.precision import Precision
 from blockwright.exporter.snapshot import ModelSnapshot
 from blockwright.interop import compat
 from blockwright.program import file
-from blockwright.program.definition import Definition, Notes, known_tasks
+from blockwright.program.definition import Definition, known_tasks
 from blockwright.program.graph import VALUE_TYPES
+from blockwright.program.notes import Notes
 from blockwright.program.printing import print_program
 from blockwright.runtime.program import assemble
 

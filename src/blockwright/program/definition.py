@@ -1,7 +1,6 @@
 """All that a `.bwx` file holds: a graph, its signature, and what is known of the model."""
 
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,16 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from blockwright.program.graph import VALUE_TYPES, Graph, Type, Value, require
+from blockwright.program.notes import Notes
 from blockwright.program.sizes import Size, evaluate, names_in
 
 if TYPE_CHECKING:
     from blockwright.tasks import Task
 
 LARGEST_SIZE = 2**31 - 1
-SCORE_ACTIVATIONS: dict[str, Callable[[float], float]] = {
-    "sigmoid": lambda logit: math.exp(min(logit, 0)) / (1 + math.exp(-abs(logit))),
-    "tanh": math.tanh,
-}
 
 
 @cache
@@ -35,32 +31,6 @@ class Condition(NamedTuple):
     size: Size
     words: str
     """The same, for error messages."""
-
-
-@dataclass(frozen=True)
-class Notes:
-    """What is known of the model. Each field is a `note` line of the program's text."""
-
-    model: str = ""
-    task: str = "other"
-    """What the first output stands for: the name of one of `known_tasks()`."""
-    labels: tuple[str, ...] = ()
-    batches: bool = False
-    """Every input and output has a row for each item, which the other rows do not affect."""
-    padding: Mapping[str, int] = field(default_factory=dict)
-    """What the second axis of each input can be filled out with, if that changes no result."""
-    commit: str = ""
-    """Of the model on the hub."""
-    prompts: Mapping[str, str] = field(default_factory=dict)
-    """By name, what the model wants in front of each kind of text."""
-    prompt_name: str = ""
-    """Which of them every text gets, if any."""
-    splits_special_tokens: bool = False
-    """A special token's name in a text is ordinary text. A `tokenizer.json` cannot say so."""
-    similarity: str = ""
-    """How embeddings are meant to be compared, in sentence-transformers' words."""
-    score_activation: str = ""
-    """The name of the one of `SCORE_ACTIVATIONS` that makes a score of a logit, if any does."""
 
 
 def _types_by_name(names: Sequence[str], values: Sequence[Value]) -> dict[str, Type]:

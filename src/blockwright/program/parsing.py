@@ -12,13 +12,7 @@ import numpy as np
 from blockwright.core.dtypes import numpy_type
 from blockwright.core.errors import FormatError
 from blockwright.layout import Layout, Mask
-from blockwright.program.definition import (
-    SCORE_ACTIVATIONS,
-    Condition,
-    Definition,
-    Notes,
-    known_tasks,
-)
+from blockwright.program.definition import Condition, Definition, known_tasks
 from blockwright.program.graph import (
     MAX_NESTING,
     MAX_NODES,
@@ -30,6 +24,7 @@ from blockwright.program.graph import (
     constant,
     require,
 )
+from blockwright.program.notes import SCORE_ACTIVATIONS, Notes
 from blockwright.program.operators import BY_NAME
 from blockwright.program.sizes import Shape, Size
 from blockwright.program.tokens import TokenReader

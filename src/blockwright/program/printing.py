@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from blockwright.layout import Layout, Mask
-from blockwright.program.definition import Definition, Notes
+from blockwright.program.definition import Definition
 from blockwright.program.graph import VALUE_TYPES, Graph, Node, Value
+from blockwright.program.notes import Notes
 
 
 class _Printer:

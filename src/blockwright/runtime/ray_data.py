@@ -81,13 +81,15 @@ class _ChunkRunner(_RayWorker):
         done = []
         for chunk in table["chunk"].to_pylist():
             (items_before, items), results, failure = pickle.loads(chunk), [], None
+            cut_before = self.program.truncated_texts
             try:
                 stream = map(pickle.loads, items)
                 for outputs in self.program._map(stream, self.batch_size, items_before):
                     results.append(outputs)
             except (ValueError, TypeError, MemoryError) as error:
                 failure = error
-            done.append(pickle.dumps((results, failure)))
+            cut = self.program.truncated_texts - cut_before
+            done.append(pickle.dumps((results, cut, failure)))
         return _chunks_as_table(done)
 
 
@@ -245,7 +247,9 @@ def map_items(
             data.from_arrow_refs(blocks), _ChunkRunner, 1, threads, None, program, batch_size
         )
         for row in done.iter_rows():
-            results, failure = pickle.loads(row["chunk"])
+            results, cut, failure = pickle.loads(row["chunk"])
+            if cut:
+                program._tokenizer.truncated_texts += cut
             yield from results
             if failure is not None:
                 raise failure

@@ -7,7 +7,8 @@ import numpy as np
 
 from blockwright.core.errors import FormatError, MissingExtraError
 from blockwright.core.extras import require
-from blockwright.program.definition import Definition, Notes
+from blockwright.program.definition import Definition
+from blockwright.program.notes import Notes
 from blockwright.runtime.truncation import Truncation, encode_whole, encode_within
 
 TOKENIZER_INPUTS = {

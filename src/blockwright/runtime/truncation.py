@@ -24,6 +24,10 @@ class Truncation(NamedTuple):
     """Where tokens are lost: "left" or "right"."""
 
 
+def describe_cuts(count: int) -> str:
+    return f"{count:,} text{'s were' if count > 1 else ' was'} cut at the length limit"
+
+
 def keep_enough(text: str, truncation: Truncation, count_tokens: Callable[[str], int]) -> str:
     """The text, or as much of the end that stays as gives more tokens than the limit."""
     enough = truncation.limit + _SPARE_TOKENS

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from blockwright.formats.texts import Texts
-from blockwright.program.definition import Notes
+from blockwright.program.notes import Notes
 from blockwright.tasks.measures import Measure
 
 TokenDecoder = Callable[[int], str]

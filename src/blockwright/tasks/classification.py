@@ -7,7 +7,7 @@ import numpy as np
 
 from blockwright.formats.labels import read_classes
 from blockwright.formats.texts import Texts
-from blockwright.program.definition import SCORE_ACTIVATIONS, Notes
+from blockwright.program.notes import SCORE_ACTIVATIONS, Notes
 from blockwright.tasks.base import Task, TokenDecoder
 from blockwright.tasks.measures import Measure, share_equal
 

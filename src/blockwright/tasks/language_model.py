@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.program.definition import Notes
+from blockwright.program.notes import Notes
 from blockwright.tasks.base import Task, TokenDecoder
 from blockwright.tasks.measures import Measure, perplexity, share_equal, token_losses
 

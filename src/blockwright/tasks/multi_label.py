@@ -8,7 +8,7 @@ import numpy as np
 
 from blockwright.formats.labels import read_class_sets
 from blockwright.formats.texts import Texts
-from blockwright.program.definition import Notes
+from blockwright.program.notes import Notes
 from blockwright.tasks.base import TokenDecoder
 from blockwright.tasks.classification import ClassifierTask
 from blockwright.tasks.measures import Measure, micro_f1

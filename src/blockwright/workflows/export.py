@@ -14,7 +14,7 @@ from blockwright.core.files import atomic_path
 from blockwright.exporter.exporting import ExportReport, ModelMetadata, export_model
 from blockwright.exporter.precision import Precision
 from blockwright.nn.hf.loading import ModelLoader, architecture_of, label_names
-from blockwright.program.definition import SCORE_ACTIVATIONS, Notes
+from blockwright.program.notes import SCORE_ACTIVATIONS, Notes
 from blockwright.runtime.text import POOLING_MASK, TOKENIZER_INPUTS
 from blockwright.tasks import OTHER, Task
 from blockwright.workflows.sentence_setup import (

@@ -106,7 +106,7 @@ def run_prune(
     """The result as data. Under torchrun only the first rank has it, and tells of its progress."""
     with join_ranks(settings.device) as (ranks, device):
         if ranks.rank:
-            progress = announce = lambda *_: None
+            progress, announce = lambda stage, share: None, lambda line: None
         return _prune_on_ranks(settings, output, progress, announce, ranks, device)
 
 

@@ -76,7 +76,7 @@ class _Settings:
     def take(self, key: str, expected: type | tuple[type, ...], default: Any = None) -> Any:
         if (value := self._left.pop(key, None)) is None:
             return default
-        if not isinstance(value, expected) or (expected is int and value < 1):
+        if not isinstance(value, expected) or (type(value) is int and value < 1):
             raise self.refuse(key, value)
         return value
 

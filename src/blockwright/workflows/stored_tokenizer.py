@@ -6,7 +6,7 @@ from dataclasses import replace
 import tokenizers
 
 from blockwright.core.errors import CheckFailedError
-from blockwright.program.definition import Notes
+from blockwright.program.notes import Notes
 from blockwright.runtime.text import Tokenizer
 from blockwright.workflows.text_model import TextModel
 

@@ -11,7 +11,8 @@ import numpy as np
 from blockwright.core.errors import FormatError
 from blockwright.formats.texts import Columns
 from blockwright.runtime import Program, load
-from blockwright.runtime.text import is_text
+from blockwright.runtime.text import as_texts, is_text
+from blockwright.runtime.truncation import describe_cuts
 from blockwright.tasks.files.evaluation import Evaluation, evaluate_program, read_evaluation_texts
 from blockwright.tasks.files.inputs import ItemReader
 
@@ -69,6 +70,11 @@ def measure(
         announce(summary)
     progress("Scoring", 0)
     quality = evaluate_program(program, texts) if texts else None
+    if quality is None:
+        for item in filter(is_text, items):
+            program._tokenizer.encode(*as_texts(item))
+    if program.truncated_texts:
+        announce(describe_cuts(program.truncated_texts))
     progress("Scoring", 1)
     cases = list(itertools.product(threads or sorted({1, program.threads}), batch_sizes))
     timings: list[dict[str, Any]] = []

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
+from transformers.utils.import_utils import is_peft_available
 
 from blockwright.interop import compat
 from blockwright.nn.hf.files import HubFiles, describe_hub_error
@@ -127,7 +128,7 @@ class ModelLoader:
         if self.folder and self._is_saved() and not any(map(any, map(self.folder.glob, patterns))):
             raise ValueError(f"model {self.name!r} is already pruned; start from the dense model")
         # Without peft, transformers would load the weights and leave the adapter out.
-        if not transformers.utils.is_peft_available() and self.find_file("adapter_config.json"):
+        if not is_peft_available() and self.find_file("adapter_config.json"):
             raise self._error(
                 "it has an adapter_config.json; install peft, or merge the adapter into the model"
             )

@@ -105,6 +105,7 @@ class ResultFile:
         if not (results := list(results)):
             return
         names = {name: None for origin, _ in results for name in origin.kept}
+        kept: dict[str, Any]
         kept = {name: [origin.kept.get(name) for origin, _ in results] for name in names}
         if reader.is_one_request:
             kept = {name: values for name, (values,) in kept.items()}
