@@ -45,7 +45,7 @@ class Definition:
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """The least and the most that each named size may be."""
     conditions: tuple[Condition, ...] = ()
-    notes: Notes = Notes()
+    notes: Notes = field(default_factory=Notes)
     tokenizer: np.ndarray | None = None
     """The bytes of a `tokenizer.json`."""
 
