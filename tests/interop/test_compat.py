@@ -23,6 +23,7 @@ import blockwright as bw
 SOURCE = Path(bw.__file__).parent
 LIBRARIES = ("torch", "transformers")
 NAMED_TUPLE_MEMBERS = {"_asdict", "_fields", "_field_defaults", "_make", "_replace"}
+STANDARD_LIBRARY_MEMBERS = {*NAMED_TUPLE_MEMBERS, "_condition"}  # the last is a Future's
 TORCH_MEMBERS = {*dir(torch.Tensor), *dir(nn.Module())}
 
 
@@ -61,7 +62,7 @@ def private_uses(tree, ours, in_package):
             return libraries[root_name(owner)] in LIBRARIES
         if name in TORCH_MEMBERS:  # a subclass may use what it defines or overrides
             return not (ast.unparse(owner) in ("self", "super()") and name in in_package)
-        return name not in ours | NAMED_TUPLE_MEMBERS
+        return name not in ours | STANDARD_LIBRARY_MEMBERS
 
     for node in ast.walk(tree):
         match node:
