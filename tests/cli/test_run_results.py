@@ -130,6 +130,15 @@ def test_the_texts_that_were_cut_are_counted(run, command, folder):
     assert "1 text was cut at the length limit" in err
 
 
+@pytest.mark.parametrize("first", ["the", None])
+def test_the_key_of_the_text_is_chosen_from_many_records(run, first):
+    posts = [{"author": "Ann Lee", "post": post} for post in (first, "the old story " * 4)]
+    content = "".join(json.dumps(post) + "\n" for post in posts)
+    status, out, err = run("in.jsonl", content)
+    assert (status, "text under 'post'" in err) == (0, True)
+    assert run("in.jsonl", content + "{broken\n" + content)[:2] == (2, out)
+
+
 def test_a_kept_column_is_not_overwritten_by_a_result(run):
     out = run("in.csv", "text,label,line\nthe,gold,x\n", "--keep", "label", "--keep", "line")[1]
     found = json.loads(out)

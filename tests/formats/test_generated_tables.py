@@ -115,7 +115,7 @@ def test_the_right_texts_or_a_question(tmp_path, writer):
         except ValueError as error:
             outcome = str(error)
         if isinstance(outcome, str):
-            assert re.search(r"--\w+|line \d+, has \d+ cell", outcome), table.content
+            assert re.search(r"--\w+|line \d+ has \d+ cell", outcome), table.content
         else:
             assert outcome == table.texts, table.content
             right += 1

@@ -59,9 +59,30 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, name, content):
 
 def test_stray_quotes_in_tsv_swallow_no_rows(read):
     texts = ['"it opens', "plain", 'and closes"', '"whole" at first']
-    for some in texts, texts[:3]:
-        found = read("a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in some))
-        assert [text for (text,) in found.texts] == some
+    lines = ["text\tlabel\n", *(f"{text}\t1\n" for text in texts)]
+    assert [text for (text,) in read("a.tsv", "".join(lines)).texts] == texts
+    # Without the last line, it is also what a CSV writer makes of one text.
+    with pytest.raises(FormatError, match="--quotes or --no-quotes"):
+        read("a.tsv", "".join(lines[:4]))
+    assert [text for (text,) in read("a.tsv", "".join(lines[:4]), quotes=False).texts] == texts[:3]
+
+
+@pytest.mark.parametrize(
+    ("content", "flag"),
+    [
+        ("id,document,abstract\n0,Annual Report 2020 final.pdf,a fine film", "--text-column"),
+        ("id,sentence,utterance\n0,1,a fine film", "--text-column"),
+        ("id,review,Kommentar\n0,5,toll", "--text-column"),
+        ("id,author,post\n0,José,great", "--text-column"),
+        ("id,author,post\n0,Ann Lee,great", "--text-column"),
+        ("a fine film\nI loved it\nplot, score, content\ngood, bad, ugly", "--delimiter"),
+        ("Loved it,unrated\nHated it,3\nSo so,4", "--no-header"),
+        ("abc,Loved it\n123,Hated it\n456,So so", "--no-header"),
+    ],
+)
+def test_a_likely_but_wrong_reading_is_not_taken(read, content, flag):
+    with pytest.raises(ValueError, match=flag):
+        read("a.csv", content, wants_labels=False)
 
 
 def test_plain_text_single_columns_pairs_and_flags(read):
@@ -90,7 +111,7 @@ def test_plain_text_single_columns_pairs_and_flags(read):
         ("a.csv", "text,label\n", "is empty"),
         ("a.csv", "text,label\n,1\n", "holds no text"),
         ("a.txt", " \n\n", "is empty"),
-        ("a.csv", "text,label\na,1\nb, c,0\nd,1\n", "line 3, has 3 cells"),
+        ("a.csv", "text,label\na,1\nb, c,0\nd,1\n", "line 3 has 3 cells"),
         ("a.csv", 'text,label\na,1\n"b,0\nd,1\n', "line 3: a quotation"),
         ("a.csv", "text\nb\ncafé\n".encode("cp1252"), "line 3, is not utf-8.*--encoding"),
         ("a.csv", b"PK\x03\x04...", "spreadsheet"),

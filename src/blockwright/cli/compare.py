@@ -25,7 +25,8 @@ def compare(
         bool,
         Option(
             "--fail-on-missing",
-            help="Also exit with 1 if NEW lacks a result of BASE, or a machine one that most have.",
+            help="Also exit with 1 if NEW lacks a result that BASE has, or if a machine lacks a "
+            "result that most machines have.",
         ),
     ] = False,
     binary: BinaryFlag = False,

@@ -26,7 +26,7 @@ def _describe_narrowing(report: "ExportReport") -> str:
         figures.append(f"{report.label_agreement:.0%} of the labels are PyTorch's")
     if report.cosine is not None:
         figures.append(f"the cosine similarity with PyTorch's outputs is {report.cosine:.4f}")
-    worst = f"the largest difference is {report.stored_error:.2%} of the outputs' size"
+    worst = f"the largest difference is {report.stored_error:.2%} of the outputs' magnitude"
     return f"With the narrow types, on two examples, {' and '.join(figures) or worst}."
 
 
@@ -96,7 +96,7 @@ def export(
     lines = [
         f"Wrote {output}, {format_bytes(report.file_bytes)}: {report.signature}",
         f"In float32, the largest difference from PyTorch is {report.error:.1e} of the outputs' "
-        "size.",
+        "magnitude.",
     ]
     if precision != Precision():
         lines.append(_describe_narrowing(report))

@@ -69,6 +69,11 @@ def find_header_delimiters(text: str, given: Collection[str]) -> list[str]:
     return [d for d in _DELIMITERS if find_header([x.split(d) for x in lines], given) is not None]
 
 
+def _may_be_prose(lines: list[str], delimiter: str) -> bool:
+    """Whether what seems a title, a header and records may all be texts, some with commas."""
+    return delimiter not in lines[0] and not any(_separates(line, delimiter) for line in lines)
+
+
 def find_delimiter(text: str, given: Collection[str], *, is_tsv: bool) -> str:
     lines = _sample_lines(text) or [""]
     if is_tsv and "\t" in lines[0]:
@@ -79,7 +84,7 @@ def find_delimiter(text: str, given: Collection[str], *, is_tsv: bool) -> str:
         if len({line.count(delimiter) for line in lines}) == 1
         and all(_separates(line, delimiter) for line in lines)
     ]
-    if len(fitting) == 1:
+    if len(fitting) == 1 and not _may_be_prose(lines, fitting[0]):
         return fitting[0]
     possible = fitting or [
         delimiter
@@ -136,7 +141,7 @@ def are_quotes_syntax(text: str, delimiter: str) -> bool:
         return True
     if is_often_bare:
         starts_cell = re.search('(?m)(^|\t) *"', rest)
-        if starts_cell or ('"' in rest and not has_writer) or (swallowing and delimiter == "\t"):
+        if starts_cell or ('"' in rest and not has_writer):
             return False
     elif not swallowing and (has_writer or '"' not in rest):
         return True

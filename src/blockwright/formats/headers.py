@@ -90,7 +90,8 @@ def is_header(rows: Rows, given: Collection[str]) -> bool | None:
         if is_serial or _is_number(cell) or _is_sentence(cell):
             has_value = True
         elif len(first) > 1 and below and all(map(_is_number, below)):
-            has_name = True
+            # Beside a phrase, it may be a record's word for a missing number.
+            has_name |= not any(" " in other for other in first if other != cell)
     return None if has_name == has_value else has_name
 
 

@@ -204,7 +204,7 @@ def _check_widths(
         if not width <= len(cells) <= longest or _width_of(cells) > width:
             culprit = "a line break" if len(cells) < width else repr(delimiter)
             raise BadLineError(
-                f"line {line}, has {len(cells)} cell{'s' * (len(cells) > 1)}, but line "
+                f"line {line} has {len(cells)} cell{'s' * (len(cells) > 1)}, but line "
                 f"{first_line} has {width}; give every record as many, and put quotation marks "
                 f"round a cell that holds {culprit}",
                 line,

@@ -1,6 +1,7 @@
 """Finding the texts, and their labels, among a table's columns."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,10 @@ from blockwright.formats.headers import (
 from blockwright.formats.tables import Dialect, TextTable, read_table
 
 _LABEL_FLAG = "--label-column, which may be none"
+_FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,3}$")
+_BETWEEN_WORDS = re.compile(r"[ \u0e00-\u109f\u1780-\u17ff\u2e80-\U0003ffff]")
+"""A space, or a letter of a script that has none, such as Thai or Chinese."""
+SAMPLE_RECORDS = 200
 
 
 @dataclass(frozen=True)
@@ -103,27 +108,33 @@ class _ColumnChooser:
 
     def _sample_texts(self, column: int) -> list[str]:
         """Its first cells that are not blank, or none unless they are strings with letters."""
-        cells = [row[column] for _, row in self.table.rows[:200] if not _is_blank(row[column])]
+        cells = [row[column] for _, row in self.table.rows[:SAMPLE_RECORDS]]
+        cells = [cell for cell in cells if not _is_blank(cell)]
         are_texts = all(isinstance(cell, str) for cell in cells)
         return cells if are_texts and any(any(map(str.isalpha, cell)) for cell in cells) else []
 
     def _guess_one_text(self, known: list[int]) -> list[int]:
         """Every column that may be the text. Those in `known` have its usual names."""
         keys = self.keys
-        if [keys[i] for i in known] in (["text"], ["sentence"]):
+        if [keys[i] for i in known] in (["text"], ["sentence"]) and self._sample_texts(known[0]):
             return known
         free = [i for i, key in enumerate(keys) if key not in (*NUMBERING[1:], *LABEL_NAMES)]
         samples = {i: self._sample_texts(i) for i in free}
-        # Some scripts put no spaces between words.
-        worded = [i for i in free if any(" " in c.strip() or not c.isascii() for c in samples[i])]
+        with_letters = [i for i in free if samples[i]]
+        with_words = [i for i in free if any(_BETWEEN_WORDS.search(c.strip()) for c in samples[i])]
         length = {i: sum(map(len, samples[i])) / max(len(samples[i]), 1) for i in free}
         if named := [i for i in free if TEXT_HEADING.fullmatch(keys[i])]:
-            # A column called "document" may hold only the names of files.
-            least = length[named[0]] if named[0] in worded else 0
-            return [i for i in free if i in named or (i in worded and length[i] > least)]
-        longest = max((length[i] for i in worded), default=0)
-        prose = [i for i in worded if len(" ".join(samples[i]).split()) > 2 * len(samples[i])]
-        return [i for i in worded if i in prose or 2 * length[i] >= longest]
+            # A column called "review" may hold only stars, and "document" the names of files.
+            first = named[0]
+            is_text = first in with_words and not all(map(_FILE_NAME.search, samples[first]))
+            rivals = with_words if samples[first] else with_letters
+            least = length[first] if is_text else 0
+            return [i for i in free if i in named or (i in rivals and length[i] > least)]
+        longest = max((length[i] for i in with_words), default=0)
+        prose = [i for i in with_words if len(" ".join(samples[i]).split()) > 2 * len(samples[i])]
+        # Two words may be a person's name, so then single words may be the text.
+        rivals = with_letters if with_words and not prose else with_words
+        return [i for i in rivals if i in prose or 2 * length[i] >= longest]
 
     def guess_texts(self) -> list[int]:
         keys = self.keys
@@ -237,14 +248,25 @@ def read_texts(path: Path, columns: Columns, *, wants_labels: bool) -> Texts:
     return TextFile(path, columns).extract_texts(wants_labels=wants_labels)
 
 
-def find_text_keys(path: Path, record: dict[str, Any], columns: Columns) -> list[str]:
-    """Which of a record's keys hold its text."""
-    cells = {key: "" if is_null(cell) else cell for key, cell in record.items()}
-    strings = {key: cell for key, cell in cells.items() if isinstance(cell, str)}
-    if not columns.texts:
-        strings = {key: cell for key, cell in strings.items() if fold_name(key) != "id"}
-    if not strings:
+def _string_keys(record: dict[str, Any], columns: Columns) -> list[str]:
+    keys = [key for key, cell in record.items() if isinstance(cell, str) or is_null(cell)]
+    return keys if columns.texts else [key for key in keys if fold_name(key) != "id"]
+
+
+def needs_sample(record: Any, columns: Columns) -> bool:
+    """Whether the text's key is told by what several records hold, and not by its name."""
+    keys = _string_keys(record, columns) if isinstance(record, dict) else []
+    return len(keys) > 1 and not columns.texts and not record.get("text")
+
+
+def find_text_keys(
+    path: Path, record: dict[str, Any], sample: Sequence[Any], columns: Columns
+) -> list[str]:
+    """Which of a record's keys hold its text. `sample` is the file's first records."""
+    if not (keys := _string_keys(record, columns)):
         raise ValueError(f"it holds no text, only {', '.join(map(repr, record)) or 'nothing'}")
-    chooser = _ColumnChooser(path, TextTable(list(strings), [(1, list(strings.values()))]))
+    objects = [other for other in sample if isinstance(other, dict)] or [record]
+    rows = [[None if is_null(one.get(key)) else one[key] for key in keys] for one in objects]
+    chooser = _ColumnChooser(path, TextTable(keys, list(enumerate(rows, 1))))
     chosen = chooser.find_named(columns.texts, "--text-column") or chooser.guess_texts()
     return [chooser.names[column] for column in chosen]

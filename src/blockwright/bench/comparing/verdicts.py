@@ -142,7 +142,9 @@ def describe_missing(verdict: Verdict) -> Iterator[str]:
     else:
         return
     outcome = (
-        "This fails the check" if verdict.fail_on_missing else "--fail-on-missing fails on this"
+        "This fails the check"
+        if verdict.fail_on_missing
+        else "Give --fail-on-missing to fail on this"
     )
     yield f"{text}. {outcome}."
 

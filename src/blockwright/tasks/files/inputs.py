@@ -1,5 +1,6 @@
 """A user's file as items for `Program.map`."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,11 +13,13 @@ from blockwright.core.errors import FormatError
 from blockwright.formats import records, tensors
 from blockwright.formats.delimited import BadLineError
 from blockwright.formats.texts import (
+    SAMPLE_RECORDS,
     Columns,
     TextFile,
     find_id,
     find_text_keys,
     is_null,
+    needs_sample,
     summarize_reading,
 )
 from blockwright.program.graph import Type
@@ -93,6 +96,7 @@ class ItemReader:
         self._program, self._columns, self._keep = program, columns, keep
         self._definition, self._announce = program._definition, announce
         self._text_keys, self._count, self._blank_count = list[str](), 0, 0
+        self._sample: list[Any] = []
         self.name = str(source) if isinstance(source, Path) else "--text"
         self.is_one_request = False
         """Whether the file's tensors are a single request's inputs, and not rows of them."""
@@ -174,6 +178,18 @@ class ItemReader:
             listed = ", ".join(map(repr, names)) or "none"
             raise FormatError(f"it has no {missing[0]!r} to --keep; its names are {listed}")
 
+    def _take_sample(self, stream: Iterator[Any]) -> Iterator[Any]:
+        """The same records. Those before a bad one still come first, and then its error."""
+        sample = self._sample
+        try:
+            sample.extend(itertools.islice(stream, 1))
+            if sample and needs_sample(sample[0], self._columns):
+                sample.extend(itertools.islice(stream, SAMPLE_RECORDS - 1))
+        except ValueError:
+            yield from sample
+            raise
+        yield from itertools.chain(sample, stream)
+
     def _read_records(self) -> Iterator[Any]:
         def convert(record: Any) -> Any:
             fields = record if isinstance(record, dict) else {}
@@ -187,7 +203,7 @@ class ItemReader:
         else:
             stream = records.read_example_records(self._path)
         item = None
-        for item in _convert_records(stream, convert):
+        for item in _convert_records(self._take_sample(stream), convert):
             yield item
         if is_text(item):
             keys = " and ".join(map(repr, self._text_keys))
@@ -266,7 +282,7 @@ class ItemReader:
             return self._as_arrays(self._order_inputs([record] if is_single else record))
         if definition.tokenizer is not None and not record.keys() & definition.inputs.keys():
             keys = self._text_keys = self._text_keys or find_text_keys(
-                self._path, record, self._columns
+                self._path, record, self._sample, self._columns
             )
             texts = tuple(
                 "" if is_null(record[key]) else record[key] for key in keys if key in record
