@@ -30,7 +30,9 @@ def describe_hub_error(error: BaseException) -> str | None:
             )
         if isinstance(cause, errors.RevisionNotFoundError):
             return "the hub has no such --revision of it; give a branch, a tag or a commit"
-        if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError):
+        if isinstance(cause, errors.HFValidationError):
+            return "give the name of a model on the Hugging Face hub, or a folder"
+        if isinstance(cause, errors.RepositoryNotFoundError):
             return (
                 "it is neither a folder nor a model on the Hugging Face hub; if it is private, "
                 "log in with `hf auth login` or HF_TOKEN"
