@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Unpack Debian's Python for AArch64 and the wheels that the runtime needs into FOLDER, for the
+# Unpack Debian's Python for AArch64 and the wheels of the base install into FOLDER, for the
 # tests that run Blockwright itself under qemu. It needs no root, and installs nothing.
 #     tests/fetch_arm_python.sh FOLDER && export BLOCKWRIGHT_TEST_ARM_ROOT=FOLDER
 set -euo pipefail
@@ -20,9 +20,15 @@ apt=(
 for package in "$work"/archives/*.deb; do dpkg-deb --extract "$package" "$root"; done
 [ -e "$root/lib" ] || ln -s usr/lib "$root/lib"
 
+python="${PYTHON:-$checkout/.venv/bin/python}"
+"$python" - "$checkout/pyproject.toml" >"$work/requirements.txt" <<'END'
+import sys, tomllib
+
+print(*tomllib.load(open(sys.argv[1], "rb"))["project"]["dependencies"], sep="\n")
+END
 version="$(readlink "$root/usr/bin/python3")"
-"${PYTHON:-$checkout/.venv/bin/python}" -m pip install --quiet --upgrade \
+"$python" -m pip install --quiet --upgrade \
     --target "$root/usr/lib/python3/dist-packages" --constraint "$checkout/constraints.txt" \
     --python-version "${version#python}" --only-binary :all: \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-    llvmlite ml_dtypes numpy platformdirs safetensors
+    --requirement "$work/requirements.txt"
