@@ -19,12 +19,12 @@ _LOCK = ".lock"
 
 
 def _try_lock(file: BinaryIO) -> bool:
-    """False if another writer has it, or if the file system has no locks."""
-    from filelock import lock_descriptor  # here, since most commands start without it
-
+    """False if another writer has it, or if the file system or an old filelock has no locks."""
     try:
+        from filelock import lock_descriptor  # here, since most commands start without it
+
         return lock_descriptor(file.fileno(), blocking=False)
-    except OSError:
+    except (OSError, ImportError):
         return False
 
 

@@ -13,8 +13,10 @@ from blockwright.cpu.dense.launch import DenseLaunch
 from blockwright.cpu.sparse import launch
 from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
 from blockwright.jit.scalars import Scalar, f32
+from blockwright.jit.target import Target
 from blockwright.tuning import store
 from blockwright.tuning.choice import RULE, Choice
+from blockwright.tuning.gpu_info import GpuInfo
 from blockwright.tuning.search import SearchResult, Trial, search
 
 MOST_ELEMENTS = 2**27
@@ -46,11 +48,16 @@ class TuningCase:
         if not autotunes() or known is not None or not self.can_be_tuned:
             return known or RULE
         winner = self.tune().winner
-        try:
-            store.save(target, self.shape_class, winner)
-        except (OSError, RuntimeError) as error:
-            warnings.warn(f"tuning results will last only for this process: {error}", stacklevel=1)
+        remember_winner(target, self.shape_class, winner)
         return winner
+
+
+def remember_winner(target: Target | GpuInfo, shape_class: str, winner: Choice) -> None:
+    """As `store.save`, for a caller whose work must go on if the store cannot be written."""
+    try:
+        store.save(target, shape_class, winner)
+    except (OSError, RuntimeError) as error:
+        warnings.warn(f"tuning results will last only for this process: {error}", stacklevel=1)
 
 
 def _make_trial(class_name: str, *arguments: object) -> Trial:
@@ -61,11 +68,11 @@ def _make_trial(class_name: str, *arguments: object) -> Trial:
     return trial
 
 
-def autotunes() -> bool:
+def autotunes(*, default: bool = False) -> bool:
     setting = os.environ.get("BLOCKWRIGHT_AUTOTUNE", "").strip()
     if setting not in ("", "0", "1"):
         raise ValueError(f"BLOCKWRIGHT_AUTOTUNE must be 0 or 1, got {setting!r}")
-    return setting == "1"
+    return setting == "1" if setting else default
 
 
 def size_classes(**sizes: float) -> str:

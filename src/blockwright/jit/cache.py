@@ -7,11 +7,17 @@ from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 
-import platformdirs
-
 from blockwright.core.files import write_bytes
-from blockwright.jit.compiler import LLVM_VERSION
+from blockwright.jit.binding import LLVM_VERSION
 from blockwright.jit.target import Target
+
+try:
+    from platformdirs import user_cache_path
+except ModuleNotFoundError:  # as on a bare PyTorch image
+
+    def user_cache_path(name: str) -> Path:  # type: ignore[misc]
+        raise RuntimeError("install platformdirs, or set BLOCKWRIGHT_CACHE_DIR")
+
 
 KERNEL_PACKAGES = "core", "layout", "weights", "jit", "tuning", "cpu"
 """Every package that a CPU kernel's generator can import, and so take code or constants from."""
@@ -22,11 +28,7 @@ _LARGEST_ENTRY = 16 << 20
 
 def folder() -> Path:
     setting = os.environ.get("BLOCKWRIGHT_CACHE_DIR")
-    return (
-        Path(os.path.expanduser(setting))
-        if setting
-        else platformdirs.user_cache_path("blockwright")
-    )
+    return Path(os.path.expanduser(setting)) if setting else user_cache_path("blockwright")
 
 
 @functools.cache
@@ -68,7 +70,7 @@ def read(name: str) -> bytes | None:
 
 
 def write(name: str, machine_code: bytes) -> None:
-    # RuntimeError: the user has no home folder.
+    # RuntimeError: there is no folder, as for a user with no home.
     with suppress(OSError, RuntimeError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         write_bytes(folder() / name, _checksum(name, machine_code) + machine_code)

@@ -6,12 +6,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
+from typing import Any
 
-import llvmlite.binding as llvm
-
+from blockwright.jit.binding import llvm
 from blockwright.jit.target import Target
-
-LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
 _library_numbers = count()
 _scheduling = threading.Lock()
@@ -23,14 +21,14 @@ def _initialise() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _target_machine(target: Target) -> llvm.TargetMachine:
+def _target_machine(target: Target) -> Any:
     _initialise()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
     )
 
 
-def _optimise(ir: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def _optimise(ir: str, machine: Any) -> Any:
     module = llvm.parse_assembly(ir, llvm.create_context())
     module.data_layout = str(machine.target_data)
     module.verify()
@@ -77,7 +75,7 @@ def to_assembly(ir: str, target: Target) -> str:
 
 
 @functools.cache
-def _linker() -> llvm.LLJIT:
+def _linker() -> Any:
     _initialise()
     # ORC raises on a bad object, where MCJIT would crash.
     # Its older linker maps code and constants apart, and aborts if they land 2 GB from each other.

@@ -7,9 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import llvmlite.binding as llvm
-
 from blockwright.jit import arm_features
+from blockwright.jit.binding import llvm
 from blockwright.jit.scalars import Scalar
 
 

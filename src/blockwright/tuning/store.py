@@ -8,7 +8,7 @@ from pathlib import Path
 
 from blockwright.core.files import write_bytes
 from blockwright.jit import cache
-from blockwright.jit.compiler import LLVM_VERSION
+from blockwright.jit.binding import LLVM_VERSION
 from blockwright.jit.target import Target, cpu_model
 from blockwright.tuning.choice import SETTINGS, Choice
 from blockwright.tuning.gpu_info import GpuInfo
