@@ -1,5 +1,6 @@
 """Here the operators run on the Triton kernels: on a GPU if there is one, or else interpreted."""
 
+import dataclasses
 import functools
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import torch
 from ops.conftest import _fresh_compiler, case
 from torch.utils._pytree import tree_map_only
 
+from blockwright.interop import compat
 from blockwright.ops import devices
 
 __all__ = ["_fresh_compiler", "case"]
@@ -24,8 +26,18 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
+def _exact_and_untuned(monkeypatch):
+    """Tuning would compile each kernel five times over."""
+    monkeypatch.setenv("BLOCKWRIGHT_AUTOTUNE", "0")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture(autouse=True)
 def _quicker_interpreter(monkeypatch):
-    """It sets up the language again at each call of a helper, where once a launch will do."""
+    """It sets up the language again at each call of a helper, where once a launch will do.
+
+    It also works out tests for overflow, which only a debugging build would look at.
+    """
     from triton.runtime import interpreter
 
     ready, set_up, launch = set(), interpreter._patch_lang, interpreter.GridExecutor.__call__
@@ -40,6 +52,8 @@ def _quicker_interpreter(monkeypatch):
         ready.clear()
         return launch(*args, **kwargs)
 
+    options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
     monkeypatch.setattr(interpreter, "_patch_lang", once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", afresh)
 
@@ -77,3 +91,4 @@ def _gpu_kernels(monkeypatch):
     monkeypatch.setattr(devices, "is_on_gpu", lambda tensor: not tensor.is_meta)
     if HAS_GPU:
         monkeypatch.setattr(devices, "gpu_module", wrap_module)
+        monkeypatch.setattr(compat, "HAS_GUARDS", False)  # a repeated call would not be moved

@@ -1,4 +1,4 @@
-"""The default kernels, compiled for real GPUs with no GPU."""
+"""The default kernels, compiled for real GPUs with no GPU, and what their code must show."""
 
 import json
 
@@ -7,57 +7,117 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
-ISAS = "sm_80", "sm_90", "sm_100", "gfx942"
-KERNELS = [
+PRODUCTS = "forward", "input-grad", "sampled"
+KERNELS = *PRODUCTS, "gemm", "attention", "attention-grad"
+OTHER_ISAS = "sm_80", "sm_100", "gfx942"
+
+
+def case(kernel, isa="sm_90", dtype="bfloat16", **options):
+    return {"kernel": kernel, "isa": isa, "dtype": dtype, **options}
+
+
+WIDE_PRODUCTS = [
     *(
-        (name, block)
-        for name in ("forward", "input-grad", "sampled")
-        for block in ((64, 64), (16, 1))
+        case(kernel, **options)
+        for kernel in PRODUCTS
+        for options in (
+            {"block": [128, 128]},
+            {},
+            {"gated": True},
+            {"features": 2056},
+            {"features": 2057, "rows": 1001},
+        )
     ),
-    *((name, (64, 64)) for name in ("gemm", "attention", "attention-grad")),
+    case("forward", dtype="float16", activation="gelu"),
+    case("forward", block=[16, 1]),
+    case("gemm"),
 ]
+FEW_ROWS = [
+    case("forward", rows=1, block=[128, 128]),
+    case("gemm", shape=[1, 4096, 4096, "NT"]),
+    case("attention", rows=1, head_dim=128),
+]
+ATTENTION = [
+    case(kernel, block=[side, side], head_dim=head_dim, rows=4001)
+    for kernel in ("attention", "attention-grad")
+    for side in (64, 128)
+    for head_dim in (64, 128)
+]
+ELSEWHERE = [
+    *(case(kernel, isa) for isa in OTHER_ISAS for kernel in KERNELS),
+    *(case("input-grad", isa, block=[16, 1], rows=8) for isa in (*OTHER_ISAS, "sm_90")),
+    *(
+        case(kernel, (*OTHER_ISAS, "sm_90")[(i + j) % 4], dtype)
+        for j, dtype in enumerate(("tfloat32", "float32"))
+        for i, kernel in enumerate(KERNELS)
+    ),
+]
+CASES = WIDE_PRODUCTS + FEW_ROWS + ATTENTION + ELSEWHERE
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda c: "-".join(map(str, c.values())))
 
 
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
-    """Each kernel in bf16 for each GPU, and in the other dtypes for one GPU in turn."""
-    cases = [(isa, "bfloat16", *kernel) for isa in ISAS for kernel in KERNELS]
-    cases += [
-        (ISAS[(i + j) % 4], dtype, *kernel)
-        for j, dtype in enumerate(("float16", "tfloat32", "float32"))
-        for i, kernel in enumerate(KERNELS)
-    ]
+    """A function from a case to its summary."""
     code = """
         import json
         from blockwright.bench.kernels.gpu_inspection import GpuKernelRequest, inspect_gpu_kernel
         from blockwright.gpu.common.tiles import KNOWN_GPUS
-        print(json.dumps([
-            [
-                (isa, dtype, name, block),
-                inspect_gpu_kernel(GpuKernelRequest(name, KNOWN_GPUS[isa], dtype, block)).summary,
-            ]
-            for isa, dtype, name, block in {}
-        ]))
+        for case in {}:
+            case["block"] = tuple(case.get("block", (64, 64)))
+            request = GpuKernelRequest(gpu=KNOWN_GPUS[case.pop("isa")], **case)
+            print(json.dumps(inspect_gpu_kernel(request).summary))
     """
     cache = tmp_path_factory.mktemp("triton")
     started = [
-        processes.start(code.format(cases[i::2]), TRITON_INTERPRET=0, TRITON_CACHE_DIR=cache)
+        processes.start(code.format(CASES[i::2]), TRITON_INTERPRET=0, TRITON_CACHE_DIR=cache)
         for i in (0, 1)
     ]
-    return [row for child in started for row in json.loads(processes.finish(child, timeout=900)[0])]
+    halves = [processes.finish(child, timeout=900)[0].splitlines() for child in started]
+    return lambda case: json.loads(halves[CASES.index(case) % 2][CASES.index(case) // 2])
 
 
-@pytest.mark.parametrize("isa", ISAS)
-def test_kernels_use_the_matrix_units_fit_and_do_not_spill(compiled, isa):
-    for_isa = [(case, summary) for case, summary in compiled if case[0] == isa]
-    assert len(for_isa) > len(KERNELS)
-    for case, summary in for_isa:
-        for kernel in summary["kernels"]:
-            # NVIDIA has no matrix unit for exact fp32.
-            has_units = kernel["name"] != "add_parts" and (case[1] != "float32" or isa == "gfx942")
-            assert (kernel["matrix_instructions"] > 0) == has_units, case
-            assert kernel["shared_bytes"] <= summary["most_shared_bytes"], case
-            assert isa == "gfx942" or kernel["spilled_bytes"] == 0, case
+def main_loops(summary):
+    """Each kernel's first. In attention that is the one for full blocks."""
+    return [k["loops"][0] for k in summary["kernels"] if k["name"] != "prepare_statistics"]
+
+
+@each(CASES)
+def test_kernels_use_the_matrix_units_fit_and_do_not_spill(compiled, case):
+    summary = compiled(case)
+    assert summary["kernels"]
+    for kernel in summary["kernels"]:
+        # NVIDIA has no matrix unit for exact fp32.
+        has_units = case["dtype"] != "float32" or case["isa"] == "gfx942"
+        assert (kernel["matrix_instructions"] > 0) == has_units
+        assert kernel["shared_bytes"] <= summary["most_shared_bytes"]
+        assert case["isa"] == "gfx942" or kernel["spilled_bytes"] == 0
+
+
+@each(WIDE_PRODUCTS + FEW_ROWS + ATTENTION)
+def test_loads_are_wide_and_pipelined_and_wide_tiles_use_wgmma(compiled, case):
+    loops = main_loops(compiled(case))
+    assert len(loops) == 1 + (case["kernel"] == "attention-grad")
+    for loop in loops:
+        assert loop["pipelined_loads"] >= 2  # for both operands
+        assert loop["narrow_loads"] == 0
+        assert (loop["warpgroup_products"] > 0) == (case not in FEW_ROWS)
+
+
+@each(ATTENTION)
+def test_a_step_in_a_full_block_of_attention_is_short(compiled, case):
+    assert max(loop["instructions"] for loop in main_loops(compiled(case))) <= 450
+
+
+@each([case for case in WIDE_PRODUCTS if case["kernel"] != "sampled"])
+def test_two_programs_with_short_loops_fit_on_a_processor(compiled, case):
+    """One then works while the other starts or ends, which is what a persistent kernel gains."""
+    (kernel,) = compiled(case)["kernels"]
+    assert 2 * (kernel["shared_bytes"] + 1024) <= 228 << 10
+    assert 2 * kernel["registers"] * 32 * kernel["tile"]["warps"] <= 64 << 10
 
 
 def test_the_command_shows_it(tmp_path):
@@ -68,12 +128,5 @@ def test_the_command_shows_it(tmp_path):
         main()
     """
     out, _ = processes.run(code, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path)
-    assert all(
-        text in out
-        for text in (
-            "forward, for sm_90",
-            "Matrix instructions",
-            "of 227 KiB",
-            "Spills               0 B",
-        )
-    )
+    shown = "forward, for sm_90", "of 227 KiB", "Spills               0 B", "0 loads of 2 bytes"
+    assert all(text in out for text in shown)

@@ -9,8 +9,9 @@ import torch
 from commands import command
 
 import blockwright as bw
-from blockwright.bench import gpu_timing
 from blockwright.gpu import tuned
+from blockwright.gpu.common import timing
+from blockwright.gpu.common.device import gpu_of
 from blockwright.gpu.dense.tiles import uses_triton_gemm
 from blockwright.ops import devices
 from blockwright.tuning import search, store
@@ -31,8 +32,8 @@ def _device(monkeypatch):
 
     if DEVICE == "cpu":
         monkeypatch.setattr(devices, "is_on_gpu", lambda _: True)
-        monkeypatch.setattr(gpu_timing, "require_device", lambda _: torch.device("cpu"))
-        monkeypatch.setattr(gpu_timing, "seconds_per_call", on_the_host)
+        monkeypatch.setattr(devices, "require_gpu", lambda *_: torch.device("cpu"))
+        monkeypatch.setattr(timing, "seconds_per_call", on_the_host)
 
 
 @pytest.mark.usefixtures("_device")
@@ -56,6 +57,14 @@ def test_benchmarks(command, arguments, peer):
 
 
 @pytest.mark.usefixtures("_device")
+def test_a_benchmark_that_is_cut_short_has_shown_and_saved_its_rows(command, tmp_path):
+    shapes = "--shape", "4x64x64", "--shape", "999x64x64"
+    status, out, err = command("bench", "gemm", *shapes, *ON_GPU, "-o", tmp_path / "rows.json")
+    assert (status, "at most 64 rows" in err, "x vendor" in out) == (2, True, True)
+    assert len(json.loads((tmp_path / "rows.json").read_text())["results"]) == 2
+
+
+@pytest.mark.usefixtures("_device")
 def test_matmul_leaves_the_vendor_only_while_ours_is_faster(command, monkeypatch, tmp_path):
     monkeypatch.setenv("BLOCKWRIGHT_CACHE_DIR", str(tmp_path))
     store.winners.cache_clear()
@@ -76,7 +85,7 @@ def test_matmul_leaves_the_vendor_only_while_ours_is_faster(command, monkeypatch
         )
         assert status == 0, err
         store.winners.cache_clear()
-        assert uses_triton_gemm(tuned.dense_choice(a, b)) == (gain > 1)
+        assert uses_triton_gemm(store.winners(gpu_of(a))[tuned.dense_class(a, b)]) == (gain > 1)
     store.winners.cache_clear()
 
 

@@ -86,7 +86,7 @@ def test_offsets_past_32_bits():
 def test_a_program_replays_as_a_graph(model, tmp_path):
     program = exported(tmp_path, model, torch.randn(4, 256))
     module = bw.to_module(program, cuda_graphs=True).cuda()
-    for x in (torch.randn(rows, 256) for rows in (3, 9, 3)):
+    for x in (torch.randn(rows, 256) for rows in (3, 9, 3, 9, 3)):
         found = module(x.cuda())["output_0"].cpu()
         torch.testing.assert_close(
             found, torch.tensor(program(x)["output_0"]), atol=1e-4, rtol=1e-4

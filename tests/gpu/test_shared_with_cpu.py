@@ -6,18 +6,11 @@ from ops import test_attention, test_pytorch_features, test_values_and_gradients
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_gpu_kernels")]
 
-_LEFT_OUT = {
-    # Attention's separate steps have no GPU kernels.
-    "test_empty_dimensions",
-    "test_the_steps_match_their_dense_forms",
-    "test_the_steps_have_second_derivatives_and_the_fused_call_says_it_has_none",
-    "test_opcheck",
-    "test_new_masks_recompile_once",
-    "test_autocast_checkpointing_and_transforms",
-    "test_scores_that_are_not_the_masks_are_refused",
-}
+# These are about PyTorch's machinery, which is the same for every device, or are named below.
+_LEFT_OUT = {"test_opcheck", "test_new_masks_recompile_once"}
 _TOO_MUCH_FOR_THE_INTERPRETER = {
     "test_16_bit_sums_are_kept_in_fp32",
+    "test_autocast_checkpointing_and_transforms",
     "test_results_repeat_bit_for_bit",
     "test_decoding_step_by_step_gives_the_whole",
 }

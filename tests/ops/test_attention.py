@@ -253,6 +253,7 @@ def test_the_steps_have_second_derivatives_and_the_fused_call_says_it_has_none()
     mask = bw.Mask.stack([masks.causal(18, block=16), masks.full(18, block=16)], along="heads")
     leaves = heads(1, 2, 18, 3, torch.float64), *(heads(1, 1, 18, 3, torch.float64) for _ in "kv")
     assert torch.autograd.gradgradcheck(lambda *t: in_steps(*t, mask), leaves, fast_mode=True)
+    leaves = [leaf.float() for leaf in leaves]
     (dq,) = torch.autograd.grad(bw.attention(*leaves, mask).sum(), leaves[0], create_graph=True)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         dq.sum().backward()

@@ -40,7 +40,7 @@ class FakeTrial:
     def __init__(self, monkeypatch, seconds, wrong=lambda choice: False):
         self.wrong = wrong
         monkeypatch.setattr(
-            search, "_race", lambda a, b, _: (seconds(a()), seconds(a()) / seconds(b()))
+            search, "_race", lambda a, b, *_: (seconds(a()), seconds(a()) / seconds(b()))
         )
 
     def build(self, choice):

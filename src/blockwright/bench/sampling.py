@@ -11,8 +11,6 @@ from blockwright.core import timing
 
 Name = TypeVar("Name", bound=Hashable)
 Call = Callable[[], object]
-Timer = Callable[[Call, float], float]
-"""Gives a contender a turn of about so many seconds, and returns its seconds per call."""
 
 _SETTLED_ERROR = 0.01
 _MAX_TIME_FACTOR = 2
@@ -59,7 +57,7 @@ def measure(
     rounds: int,
     seconds: float = 0.02,
     pauses: Mapping[Name, float] | None = None,
-    timer: Timer = timing.time_turn,
+    timer: timing.Timer = timing.time_turn,
     reference: Call | None = None,
 ) -> dict[Name, MedianSeconds]:
     """Take `rounds` turns each, and more until every median is known to 1% or the time has doubled.

@@ -57,8 +57,8 @@ def attention(
         like = gpu_options.require_gpu(device, dtype)
         from blockwright.bench.kernels import gpu_benchmarks
 
-        steps = with_progress(gpu_benchmarks.measure_attention(setup, like.device), 2)
-        gpu_options.deliver("attention", like, steps, destination)
+        passes = gpu_benchmarks.measure_attention(setup, like.device)
+        gpu_options.deliver("attention", like, passes, destination)
         return
     steps = with_progress(attention.measure(cases, setup), len(cases))
     measurements = [measurement for step in steps for measurement in step]

@@ -50,7 +50,7 @@ def gemm(
 
         shapes = shapes or gpu_benchmarks.DEFAULT_GEMM_SHAPES
         steps = gpu_benchmarks.measure_gemm(shapes, like, rounds)
-        gpu_options.deliver("gemm", like, with_progress(steps, len(shapes)), destination)
+        gpu_options.deliver("gemm", like, steps, destination)
         return
     gpu_options.refuse_on_cpu(dtype)
     cases = gemm.choose_cases(case or (), shapes, full=full)

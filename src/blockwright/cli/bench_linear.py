@@ -67,7 +67,7 @@ def linear(
 
         grid = linear.LinearGrid(blocks, sizes, density or (0.1, 0.25, 0.5), rows or (4096,))
         steps = gpu_benchmarks.measure_linear(grid, like, rounds)
-        gpu_options.deliver("linear", like, with_progress(steps, len(grid)), destination)
+        gpu_options.deliver("linear", like, steps, destination)
         return
     gpu_options.refuse_on_cpu(dtype)
     grid = linear.LinearGrid(

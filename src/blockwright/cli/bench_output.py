@@ -1,8 +1,9 @@
 """How every benchmark's findings are printed and saved."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -31,19 +32,40 @@ class BenchmarkOutput:
             check_writable(path, *result_files.SUFFIXES)
 
     def save(self, machine_results: "MachineResults", *, binary: bool = False) -> None:
-        from blockwright.bench import result_files, result_json
+        from blockwright.bench import result_json
 
         if self._as_json:
             print_json(result_json.as_data(machine_results))
+        self._write(machine_results, binary=binary)
+
+    def _write(self, machine_results: "MachineResults", *, binary: bool = False) -> None:
+        from blockwright.bench import result_files
+
         for path in self._files:
             result_files.write(machine_results, path, binary=binary)
 
-    def deliver(self, findings: "Iterable[Finding]", tables: Iterable[object]) -> None:
-        """Print and save the findings of a benchmark that ran in this process."""
+    @cached_property
+    def _machine(self) -> dict[str, Any]:
         from blockwright.bench.machine import survey
+
+        return survey.describe() | {"load": self._load}
+
+    def collect(self, findings: "Iterable[Finding]") -> "MachineResults":
         from blockwright.bench.suite.runner import start_results
 
+        return start_results(self._machine).add(findings)
+
+    def show(self, parts: Iterable[object]) -> None:
         if not self._as_json:
-            print_wide(tables)
+            print_wide(parts)
+
+    def save_so_far(self, findings: "Iterable[Finding]") -> None:
+        """Write the files now, in case the benchmark never ends."""
+        if self._files:
+            self._write(self.collect(findings))
+
+    def deliver(self, findings: "Iterable[Finding]", tables: Iterable[object]) -> None:
+        """Print and save the findings of a benchmark that ran in this process."""
+        self.show(tables)
         if self._as_json or self._files:
-            self.save(start_results(survey.describe() | {"load": self._load}).add(findings))
+            self.save(self.collect(findings))

@@ -15,6 +15,9 @@ Device = Annotated[str, Option(help="Run on cpu, or on a GPU such as cuda or cud
 GpuDType = Annotated[
     str | None, Option(help="On a GPU, use bfloat16, float16 or float32.", show_default="bfloat16")
 ]
+ProgramDType = Annotated[
+    str, Option(help="On a GPU, run the program in float32, bfloat16 or float16.")
+]
 
 DEFAULT_DTYPES = "float32; on a GPU, bfloat16"
 
@@ -33,10 +36,15 @@ def refuse_on_cpu(dtype: str | None) -> None:
 
 
 def deliver(benchmark: str, like: "Tensor", steps: Iterable[Any], output: BenchmarkOutput) -> None:
-    """Print and save the measurements of a GPU benchmark, which come in a list for each step."""
+    """Print and save a GPU benchmark's measurements as they come, in a list for each step."""
+    from blockwright.bench.gpu_timing import dtype_name
     from blockwright.bench.kernels import gpu_report
-    from blockwright.gpu.common.launch import gpu_of
 
-    measurements = [measurement for step in steps for measurement in step]
-    tables = gpu_report.as_tables(gpu_of(like), like, measurements)
-    output.deliver(gpu_report.as_findings(benchmark, like, measurements), tables)
+    measurements: list[Any] = []
+    output.show([f"{gpu_report.describe_device(like)}, {dtype_name(like.dtype)}"])
+    for step in steps:
+        measurements += step
+        output.show(line for case in step for line in gpu_report.as_lines(case))
+        output.save_so_far(gpu_report.as_findings(benchmark, like, measurements))
+    findings = gpu_report.as_findings(benchmark, like, measurements)
+    output.deliver(findings, gpu_report.describe_break_evens(measurements))

@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
 Name = TypeVar("Name", bound=Hashable)
+Timer = Callable[[Callable[[], object], float], float]
+"""Gives a contender a turn of about so many seconds, and returns its seconds per call."""
 
 _LONG_CALL_SECONDS = 0.25
 
@@ -47,6 +49,7 @@ def interleave(
     rounds: int = 5,
     seconds: float = 0.02,
     pause: float = 0.0,
+    timer: Timer = time_turn,
 ) -> dict[Name, list[float]]:
     """Let the contenders take turns, and return each one's median seconds per call, by round.
 
@@ -59,7 +62,7 @@ def interleave(
         for name, run in contenders.items():
             if pause:
                 time.sleep(pause)
-            medians[name].append(time_turn(run, seconds))
+            medians[name].append(timer(run, seconds))
     return medians
 
 

@@ -3,27 +3,31 @@
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from blockwright.gpu.common.launch import RecordedLaunch, compiler_options
+from blockwright.gpu.common.specialising import Variant, compile_variant
 from blockwright.tuning.gpu_info import GpuInfo
 
-_POINTERS = {
-    torch.float16: "*fp16",
-    torch.bfloat16: "*bf16",
-    torch.float32: "*fp32",
-    torch.float64: "*fp64",
-    torch.uint8: "*u8",
-    torch.int32: "*i32",
-    torch.int64: "*i64",
-}
 _MATRIX_INSTRUCTION = re.compile(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma)")
+_SASS_LINE = re.compile(
+    r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([\w.]+)([^;]*);", re.MULTILINE
+)
+
+
+class Loop(NamedTuple):
+    """The machine instructions in one step of an innermost loop that multiplies matrices."""
+
+    instructions: int
+    warpgroup_products: int
+    """Hopper's wgmma."""
+    pipelined_loads: int
+    """Asynchronous copies of 16 bytes."""
+    narrow_loads: int
+    """Loads of 2 bytes."""
 
 
 class CompiledKernel(NamedTuple):
@@ -32,74 +36,54 @@ class CompiledKernel(NamedTuple):
     shared_bytes: int
     registers: int
     spilled_bytes: int
+    loops: list[Loop]
+    """In the order of the code. They are read only for NVIDIA."""
     ir: str
     assembly: str
 
 
-def _specialise(launch: RecordedLaunch) -> ASTSource:
-    """Specialised as Triton would at a launch: on ones, and on multiples of 16."""
-    constants: dict[Any, Any] = {}
-    attributes: dict[tuple[int, ...], Any] = {}
-
-    def type_of(argument: Any, path: tuple[int, ...]) -> Any:
-        if isinstance(argument, tuple):
-            types = [type_of(member, (*path, i)) for i, member in enumerate(argument)]
-            return getattr(argument, "_make", tuple)(types)  # a named tuple keeps its fields
-        if (
-            argument is None
-            or (type(argument) is int and argument == 1)
-            or path[0] >= len(launch.arguments)
-        ):
-            constants[path] = argument
-            return "constexpr"
-        if isinstance(argument, float):
-            return "fp32"
-        if isinstance(argument, torch.Tensor) or argument % 16 == 0:
-            attributes[path] = [["tt.divisibility", 16]]
-        if isinstance(argument, torch.Tensor):
-            return _POINTERS[argument.dtype]
-        return "i32" if -(2**31) <= argument < 2**31 else "i64"
-
-    names = launch.kernel.arg_names
-    arguments = dict(zip(names, launch.arguments, strict=False)) | launch.constants
-    signature = {name: type_of(arguments[name], (i,)) for i, name in enumerate(names)}
-    return ASTSource(launch.kernel, signature, constants, attributes)
-
-
-def _read_nvidia_usage(cubin: bytes) -> tuple[int, int]:
-    """Registers, and bytes of stack, which these kernels use only for spills."""
+def _dump(cubin: bytes, option: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "kernel.cubin")).write_bytes(cubin)
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return _read_number("REG:", usage), _read_number("STACK:", usage)
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def _read_number(label: str, text: str) -> int:
     return int(re.findall(re.escape(label) + r" *(\d+)", text)[0])
 
 
-def compile_launch(launch: RecordedLaunch, gpu: GpuInfo) -> CompiledKernel:
-    if not isinstance(launch.kernel, triton.JITFunction):
-        raise ValueError("kernels cannot be compiled while TRITON_INTERPRET is set")
-    target = (
-        GPUTarget("hip", gpu.isa, 64) if gpu.is_amd else GPUTarget("cuda", int(gpu.isa[3:]), 32)
-    )
-    compiled = triton.compile(_specialise(launch), target, compiler_options(gpu, launch.tile))
-    assembly = compiled.asm["amdgcn" if gpu.is_amd else "ptx"]
+def _find_loops(sass: str) -> Iterator[Loop]:
+    code = [(int(address, 16), name, rest) for address, name, rest in _SASS_LINE.findall(sass)]
+    products = [address for address, name, _ in code if "MMA" in name.partition(".")[0]]
+    jumps = [
+        (int(target[1], 16), address)
+        for address, name, rest in code
+        if name.startswith("BRA") and (target := re.search(r"0x([0-9a-f]+)", rest))
+    ]
+    loops = [(first, last) for first, last in jumps if any(first <= at < last for at in products)]
+    for first, last in loops:
+        if not any(first <= start and end < last for start, end in loops):
+            names = [name for address, name, _ in code if first <= address <= last]
+            yield Loop(
+                len(names),
+                sum(name.startswith("HGMMA") for name in names),
+                sum(name.startswith("LDGSTS") and ".128" in name for name in names),
+                sum(name.startswith("LDG.") and "16" in name for name in names),
+            )
+
+
+def compile_launch(variant: Variant, gpu: GpuInfo) -> CompiledKernel:
+    compiled = compile_variant(variant, gpu)
+    assembly, loops = compiled.asm["amdgcn" if gpu.is_amd else "ptx"], []
     if gpu.is_amd:
-        usage = (
-            _read_number(".vgpr_count:", assembly),
-            4 * _read_number(".vgpr_spill_count:", assembly),
-        )
+        registers = _read_number(".vgpr_count:", assembly)
+        spilled = 4 * _read_number(".vgpr_spill_count:", assembly)
     else:
-        usage = _read_nvidia_usage(compiled.asm["cubin"])
-    count = len(_MATRIX_INSTRUCTION.findall(assembly))
-    return CompiledKernel(
-        compiled.metadata.name,
-        count,
-        compiled.metadata.shared,
-        *usage,
-        compiled.asm["ttgir"],
-        assembly,
-    )
+        # These kernels use the stack only for spills.
+        usage = _dump(compiled.asm["cubin"], "--dump-resource-usage")
+        registers, spilled = _read_number("REG:", usage), _read_number("STACK:", usage)
+        loops = list(_find_loops(_dump(compiled.asm["cubin"], "--dump-sass")))
+    count, metadata = len(_MATRIX_INSTRUCTION.findall(assembly)), compiled.metadata
+    figures = count, metadata.shared, registers, spilled, loops
+    return CompiledKernel(metadata.name, *figures, compiled.asm["ttgir"], assembly)

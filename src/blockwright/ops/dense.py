@@ -47,8 +47,8 @@ _TORCH = _TorchBackend()
 def _multiply_on_gpu(a: Tensor, b: Tensor, alpha: float) -> Any:
     checks.check_operand_types(None, a=a, b=b)
     products.result_shape(tuple(a.shape), tuple(b.shape))
-    if (by_triton := devices.gpu_module("on_gpu").matmul(a, b, alpha)) is not None:
-        return by_triton
+    if (tuned_product := devices.gpu_module("on_gpu").matmul(a, b, alpha)) is not None:
+        return tuned_product
     if alpha == 1:
         return torch.matmul(a, b).contiguous()
     # Scaled before it is rounded, since the product alone may overflow 16 bits.
@@ -141,7 +141,8 @@ def matmul(a: Any, b: Any, out: Any, alpha: float, beta: float) -> Tensor:
     products.check_inner_sizes(a.shape, b.shape)
     if out is not None:
         return _multiply_and_copy(a, b, out, alpha, beta)
-    product = _product(
+    is_direct = a.is_cuda and not records and compat.is_unobserved(a, b)
+    product: Tensor = (_multiply_on_gpu if is_direct else _product)(
         a if a.dim() > 1 else a[None], b if b.dim() > 1 else b[:, None], float(alpha)
     )
     if a.dim() == 1:

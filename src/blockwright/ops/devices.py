@@ -5,6 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, Protocol, cast
 
+import torch
 from torch import Tensor
 
 from blockwright.core.extras import require
@@ -14,6 +15,28 @@ from blockwright.ops import on_cpu
 def is_on_gpu(tensor: Tensor) -> bool:
     """PyTorch calls AMD's GPUs "cuda" too."""
     return tensor.is_cuda
+
+
+def require_gpu(name: str, option: str) -> torch.device:
+    """The GPU that the user gave as this `option`, once it is known to be usable."""
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"{option} must be cpu, cuda or cuda:N, got {name!r}") from None
+    if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"{option} {name} cannot be used: PyTorch sees {torch.cuda.device_count()} GPUs"
+        )
+    require("triton", extra="gpu", purpose=f"{option} {name}")
+    return torch.device(
+        "cuda", torch.cuda.current_device() if device.index is None else device.index
+    )
+
+
+def require_dtype(name: str, option: str) -> torch.dtype:
+    if name not in ("bfloat16", "float16", "float32"):
+        raise ValueError(f"{option} must be bfloat16, float16 or float32 on a GPU, got {name!r}")
+    return cast(torch.dtype, getattr(torch, name))
 
 
 @functools.cache

@@ -74,8 +74,9 @@ def linear(
             y = eager.apply_linear(x, values, gate, bias, layout, activation, None)
         else:
             return UNFUSED[activation](linear(x, values, layout, bias, gate=gate))
-        if gate is None and not devices.is_on_gpu(x):
-            repeat.RepeatedLinear.remember(layout, x, values, bias, activation, y)
+        if gate is None:
+            of_device = repeat.RepeatedGpuLinear if devices.is_on_gpu(x) else repeat.RepeatedLinear
+            of_device.remember(layout, x, values, bias, activation, y)
         return y
 
     _check_layout(layout)

@@ -1,11 +1,7 @@
-"""The sparse products on real CPU tensors, without gradients.
-
-A small product takes less time than checking it would. So each layout remembers, for the shapes,
-strides and dtypes that have passed the checks, what to run; anything else is checked in full.
-"""
+"""The sparse products on real CPU tensors, without gradients."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -19,8 +15,7 @@ from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
 from blockwright.jit.scratch import prefer_huge_pages
 from blockwright.layout import Layout
 from blockwright.ops import checks, machine
-
-_SIGNATURES_KEPT = 256
+from blockwright.ops.signatures import find_or_prepare
 
 Conversion = Callable[[Tensor], Tensor]
 
@@ -33,10 +28,6 @@ class _PreparedProduct(NamedTuple):
     spans: tuple[int, ...]
     """How many elements of its storage each operand spans."""
     is_large: bool
-
-
-def _signature(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu, tensor.is_neg()
 
 
 def address(tensor: Tensor, span: int) -> int:
@@ -65,37 +56,8 @@ def advise_huge_pages(result: Tensor) -> Tensor:
     return result
 
 
-def _find_or_prepare(
-    prepare: Callable[..., _PreparedProduct],
-    layout: Layout,
-    first: Tensor,
-    second: Tensor,
-    gate: Tensor | None,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-) -> _PreparedProduct:
-    key = None
-    try:
-        key = (
-            prepare,
-            activation,
-            get_num_threads(),
-            machine.forks,
-            _signature(first),
-            _signature(second),
-            gate is None or _signature(gate),
-            bias is None or _signature(bias),
-        )
-        prepared: _PreparedProduct | None = layout._derived[_PreparedProduct][key]
-    except (KeyError, AttributeError, TypeError, RuntimeError):
-        prepared = None  # New, or something that the checks will name.
-    if prepared is None:
-        prepared = prepare(layout, first, second, gate, bias, activation)
-        by_signature = layout._derived.setdefault(_PreparedProduct, {})
-        if len(by_signature) >= _SIGNATURES_KEPT:
-            by_signature.clear()
-        by_signature[key] = prepared
-    return prepared
+def _find_or_prepare(prepare: Callable[..., _PreparedProduct], *call: Any) -> _PreparedProduct:
+    return find_or_prepare(prepare, (get_num_threads(), machine.forks), *call)
 
 
 def _locate_operands(

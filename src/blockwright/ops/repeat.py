@@ -1,4 +1,4 @@
-"""Repeating an earlier direct call on the CPU, with almost no Python.
+"""Repeating an earlier direct call, with almost no Python.
 
 A small product takes 10 us and flushes the interpreter from the cache, after which even the
 remembered checks of `on_cpu` take longer than it did. The guards that `torch.compile` uses compare
@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
+from torch.backends.cuda import matmul as matmul_settings
 
 from blockwright.cpu.common.launch import LARGE_RESULT
 from blockwright.cpu.dense.launch import DenseLaunch
@@ -18,7 +19,7 @@ from blockwright.cpu.sparse.launch import SparseLaunch
 from blockwright.interop import compat
 from blockwright.interop.compat import PLAIN_TYPES, empty_strided_cpu, unguarded_state
 from blockwright.layout import Layout
-from blockwright.ops import machine, on_cpu
+from blockwright.ops import devices, machine, on_cpu
 
 _MATMULS_KEPT = 256
 
@@ -92,6 +93,40 @@ class RepeatedLinear(_RepeatedCall):
             x.data_ptr(), values.data_ptr(), y.data_ptr(), 0 if bias is None else bias.data_ptr()
         )
         return y
+
+
+class RepeatedGpuLinear(_RepeatedCall):
+    """Takes the place of a layout's `RepeatedLinear`."""
+
+    records_gradients: bool
+    _product: Callable[..., Tensor]
+    _precision: str | None
+
+    @classmethod
+    def remember(
+        cls,
+        layout: Layout,
+        x: Tensor,
+        values: Tensor,
+        bias: Tensor | None,
+        activation: str | None,
+        y: Tensor,
+    ) -> None:
+        if not compat.HAS_GUARDS:
+            return
+        product = devices.gpu_module("on_gpu").plain_linear(x, values, layout, bias, activation)
+        if product is not None:
+            call = cls((x, values) if bias is None else (x, values, bias), activation)
+            call._product, call.records_gradients = product, y.requires_grad
+            call._precision = matmul_settings.fp32_precision if x.itemsize == 4 else None
+            layout._derived[RepeatedLinear] = call
+
+    def matches(self, options: object, a: Tensor, b: Tensor, c: Tensor | None) -> bool:
+        is_as_precise = self._precision is None or self._precision == matmul_settings.fp32_precision
+        return is_as_precise and _RepeatedCall.matches(self, options, a, b, c)
+
+    def __call__(self, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+        return self._product(x, values, None, bias)
 
 
 class RepeatedBackward(_RepeatedCall):

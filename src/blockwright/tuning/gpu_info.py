@@ -9,6 +9,7 @@ class GpuInfo(NamedTuple):
     shared_bytes: int
     """The most that one program may have."""
     processors: int
+    l2_bytes: int
     name: str = ""
     compiler: str = ""
 

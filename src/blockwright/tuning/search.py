@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -35,14 +36,24 @@ class SearchResult:
     """Candidates that were dropped for their results."""
 
 
-def _race(incumbent: RunCandidate, challenger: RunCandidate, rounds: int) -> tuple[float, float]:
+def _race(
+    incumbent: RunCandidate, challenger: RunCandidate, rounds: int, timer: timing.Timer
+) -> tuple[float, float]:
     """The holder's time, and how many times as fast the challenger is."""
-    turns = timing.interleave({0: incumbent, 1: challenger}, rounds=rounds, seconds=_TURN_SECONDS)
+    contenders = {0: incumbent, 1: challenger}
+    turns = timing.interleave(contenders, rounds=rounds, seconds=_TURN_SECONDS, timer=timer)
     gains = [before / after for before, after in zip(turns[0], turns[1], strict=True)]
     return statistics.median(turns[0]), statistics.median(gains)
 
 
-def search(trial: Trial, *, rounds: int = 3) -> SearchResult:
+def search(
+    trial: Trial,
+    *,
+    rounds: int = 3,
+    timer: timing.Timer = timing.time_turn,
+    unusable: tuple[type[Exception], ...] = (),
+) -> SearchResult:
+    """A candidate that raises one of the `unusable` errors is passed over."""
     identity, rule = trial.build(RULE)
     if not trial.is_right(rule):
         raise WrongResultError(f"the untuned kernel gave a wrong result: {identity}")
@@ -51,16 +62,17 @@ def search(trial: Trial, *, rounds: int = 3) -> SearchResult:
     for knob, settings in SETTINGS.items():
         for setting in settings[1:]:
             choice = best._replace(**{knob: setting})  # type: ignore[arg-type]
-            identity, run = trial.build(choice)
-            if identity in tried:
-                continue
-            tried.append(identity)
-            if not trial.is_right(run):
-                wrong.append(choice)
-            elif _race(best_run, run, rounds)[1] > _WORTH_A_CHANGE:
-                best, best_run = choice, run
+            with suppress(*unusable):
+                identity, run = trial.build(choice)
+                if identity in tried:
+                    continue
+                tried.append(identity)
+                if not trial.is_right(run):
+                    wrong.append(choice)
+                elif _race(best_run, run, rounds, timer)[1] > _WORTH_A_CHANGE:
+                    best, best_run = choice, run
     # The best of many noisy races flatters itself, so it must beat the rule once more.
-    rule_seconds, gain = _race(rule, best_run, 2 * rounds + 1)
+    rule_seconds, gain = _race(rule, best_run, 2 * rounds + 1, timer)
     if best == RULE or gain < _WORTH_A_CHANGE:
         best, gain = RULE, 1.0
     return SearchResult(best, rule_seconds / gain, rule_seconds, len(tried), tuple(wrong))

@@ -19,9 +19,9 @@ from blockwright.gpu.dense.tiles import MAX_GEMM_ROWS
 def _make_contenders(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
     if a.is_cpu:
         return gemm.make_contenders(a, b)
-    from blockwright.bench.kernels.gpu_benchmarks import triton_matmul
+    from blockwright.bench.kernels.gpu_benchmarks import prepare_our_matmul
 
-    ours = {"ours": partial(triton_matmul, a, b)} if len(a) <= MAX_GEMM_ROWS else {}
+    ours = {"ours": partial(prepare_our_matmul(a, b), a, b)} if len(a) <= MAX_GEMM_ROWS else {}
     return ours | {"vendor": partial(torch.mm, a, b)}
 
 

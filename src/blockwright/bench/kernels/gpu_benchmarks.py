@@ -1,5 +1,9 @@
-"""The GPU kernels beside the vendor's dense product, PyTorch's BSR and FlexAttention."""
+"""The kernels beside the vendor's dense product, PyTorch's BSR and FlexAttention, on a GPU.
 
+`blockwright selftest` runs the same code on the CPU, so Triton is imported only for a GPU.
+"""
+
+import itertools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,18 +14,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from blockwright.bench import gpu_timing, sampling
+from blockwright.bench import sampling
 from blockwright.bench.kernel_sampling import Measurement
 from blockwright.bench.kernels.attention import BOTH_PASSES, AttentionSetup
 from blockwright.bench.kernels.common import max_relative_error, with_gradients
 from blockwright.bench.kernels.gemm import GemmShape
 from blockwright.bench.kernels.linear import LinearGrid
 from blockwright.bench.results import first_line
+from blockwright.bench.sampling import Call
+from blockwright.core import timing
 from blockwright.core.errors import WrongResultError
-from blockwright.gpu import tuned
-from blockwright.gpu.dense import gemm
+from blockwright.core.integers import ceil_div
+from blockwright.cpu.products import matmul
+from blockwright.gpu.common import timing as device_timing
+from blockwright.gpu.common.tiles import TOLERANCE
 from blockwright.gpu.dense.tiles import MAX_GEMM_ROWS
-from blockwright.layout import Layout
+from blockwright.jit.target import cache_bytes
+from blockwright.layout import Layout, masks, patterns
+from blockwright.nn.linear import Linear
+from blockwright.ops import devices
 from blockwright.ops.attention.fused import attention
 from blockwright.ops.functional import linear
 from blockwright.tuning.choice import Choice
@@ -31,7 +42,8 @@ DEFAULT_GEMM_SHAPES = [
     for n, k in ((4096, 4096), (14336, 4096), (4096, 14336))
     for m in (1, 16, 64)
 ]
-TOLERANCE = 0.03  # of the largest result; both sides round to 16 bits, attention more than once
+_MAX_COPIES = 64
+_MIN_CALLS_IN_A_GRAPH = 8
 
 
 def _check_outputs(name: str, actual: Any, expected: Any) -> None:
@@ -43,16 +55,64 @@ def _check_outputs(name: str, actual: Any, expected: Any) -> None:
             raise WrongResultError(f"{name} is off by {error:.1e}")
 
 
+class _RotatingCall:
+    """A call whose weights take turns with copies of them, so that none is still in the cache.
+
+    A model's layers follow one another, and so never find their weights there either.
+    """
+
+    def __init__(self, bind: Callable[..., Call], *weights: Tensor) -> None:
+        first = weights[0]
+        size = sum((w if w.layout is torch.strided else w.values()).nbytes for w in weights)
+        if first.is_cuda:
+            cache = torch.cuda.get_device_properties(first.device).L2_cache_size
+        else:
+            cache = cache_bytes(3)
+        self.copies = min(ceil_div(2 * cache, max(size, 1)), _MAX_COPIES)
+        others = ([weight.clone() for weight in weights] for _ in range(self.copies - 1))
+        self._calls = itertools.cycle([bind(*copy) for copy in (weights, *others)])
+
+    def __call__(self) -> Any:
+        return next(self._calls)()
+
+
+def _rotate(function: Callable[..., Any], x: Tensor, *weights: Tensor) -> _RotatingCall:
+    return _RotatingCall(partial(partial, function, x), *weights)
+
+
+class _GraphReplay:
+    """Several calls as one CUDA graph, as a small batch would be served."""
+
+    def __init__(self, run: Call) -> None:
+        self.calls = getattr(run, "copies", 1)
+        self.calls *= ceil_div(_MIN_CALLS_IN_A_GRAPH, self.calls)
+        self._run, self._graph = run, torch.cuda.CUDAGraph()  # the graph reads what `run` holds
+        with torch.cuda.graph(self._graph):
+            for _ in range(self.calls):
+                run()
+
+    def __call__(self) -> None:
+        self._graph.replay()
+
+
+def _time_on_device(run: Call, seconds: float) -> float:
+    return device_timing.device_turn(run, seconds) / getattr(run, "calls", 1)
+
+
 def _measure(
     name: str,
     flops: int,
     contenders: Mapping[str, Callable[[], Any]],
     rounds: int,
+    like: Tensor,
+    *,
     unchecked: Collection[str] = (),
+    in_graph: bool = False,
 ) -> Measurement:
     """Time ours and the peers that run. Their outputs must match ours, unless `unchecked`."""
     (_, ours), *peers = contenders.items()
-    outputs, running, notes = ours(), {"ours": ours}, []
+    in_graph &= like.is_cuda
+    outputs, running, notes = ours(), {"ours": _GraphReplay(ours) if in_graph else ours}, []
     for peer, run in peers:
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -60,11 +120,12 @@ def _measure(
         except (RuntimeError, NotImplementedError, AssertionError) as error:
             notes.append(f"{peer} was left out: {first_line(error)[:120]}")
             continue
-        running[peer] = run
+        running[peer] = _GraphReplay(run) if in_graph else run
         if peer not in unchecked:
             _check_outputs(f"{name}, against {peer},", outputs, peer_outputs)
-    times = sampling.measure(running, rounds=rounds, seconds=0.01, timer=gpu_timing.device_turn)
-    return Measurement(name, times, flops, notes=notes)
+    timer = _time_on_device if like.is_cuda else timing.time_turn
+    times = sampling.measure(running, rounds=rounds, seconds=0.01, timer=timer)
+    return Measurement(name + ", in a graph" * in_graph, times, flops, notes=notes)
 
 
 def draw_linear_operands(layout: Layout, rows: int, like: Tensor) -> tuple[Tensor, ...]:
@@ -79,28 +140,45 @@ def measure_linear(grid: LinearGrid, like: Tensor, rounds: int) -> Iterator[list
     torch.manual_seed(0)
     for layout, density in grid.make_layouts():
         for rows in grid.rows:
-            measurements = _measure_layer(layout, rows, like, rounds)
-            yield [replace(measurement, density=density) for measurement in measurements]
+            for measurement in _measure_layer(layout, rows, like, rounds):
+                yield [replace(measurement, density=density)]
 
 
 def _measure_layer(layout: Layout, rows: int, like: Tensor, rounds: int) -> Iterator[Measurement]:
     x, dy, values, weight = draw_linear_operands(layout, rows, like)
     (outs, ins), (height, width) = layout.shape, layout.block
     name, flops = f"{height}x{width}, {rows} x {ins} x {outs}", 2 * rows * values.numel()
-    ours = partial(linear, layout=layout)
-    forward = {"ours": partial(ours, x, values), "dense": partial(F.linear, x, weight)}
-    if height == width and not outs % height + ins % width:
+    ours, is_small = partial(linear, layout=layout), rows <= MAX_GEMM_ROWS
+    forward = {"ours": _rotate(ours, x, values), "dense": _rotate(F.linear, x, weight)}
+    if like.is_cuda and not is_small and height == width and not outs % height + ins % width:
         with warnings.catch_warnings(action="ignore"):
-            forward["BSR"] = partial(F.linear, x, layout.to_torch_bsr(values))
+            forward["BSR"] = _rotate(F.linear, x, layout.to_torch_bsr(values))
+    measurement = _measure(f"{name}: forward", flops, forward, rounds, like, in_graph=is_small)
+    yield replace(measurement, facts={"bytes": values.nbytes + x.nbytes + dy.nbytes})
     training = {
-        "ours": with_gradients(ours, (x, values), dy),
-        "dense": with_gradients(F.linear, (x, weight), dy),
+        "ours": _RotatingCall(lambda copy: with_gradients(ours, (x, copy), dy), values),
+        "dense": _RotatingCall(lambda copy: with_gradients(F.linear, (x, copy), dy), weight),
     }
     dx, d_weight = training["dense"]()
     _check_outputs(f"{name}: a gradient", training["ours"](), (dx, layout.pack(d_weight)))
-    facts = {"bytes": values.nbytes + x.nbytes + dy.nbytes}
-    yield replace(_measure(f"{name}: forward", flops, forward, rounds), facts=facts)
-    yield _measure(f"{name}: with gradients", 3 * flops, training, rounds, unchecked=["dense"])
+    yield _measure(
+        f"{name}: with gradients", 3 * flops, training, rounds, like, unchecked=["dense"]
+    )
+
+
+def measure_host_time(like: Tensor, rounds: int) -> Iterator[list[Measurement]]:
+    """Of a layer so small that the device never holds the host up."""
+    options: Any = {"device": like.device, "dtype": like.dtype}
+    layout, x = patterns.random((256, 256), 64, 0.5, seed=0), like.new_ones(1, 256)
+    layers = {
+        "ours": Linear(256, 256, layout, **options),
+        "dense": torch.nn.Linear(256, 256, **options),
+    }
+    with torch.no_grad():
+        times = sampling.measure(
+            {n: partial(layer, x) for n, layer in layers.items()}, rounds=rounds
+        )
+    yield [Measurement("a small layer: the host's time for a call", times)]
 
 
 def measure_attention(setup: AttentionSetup, device: torch.device) -> Iterator[list[Measurement]]:
@@ -124,7 +202,22 @@ def measure_attention(setup: AttentionSetup, device: torch.device) -> Iterator[l
     ):
         contenders = {contender: bind(attend) for contender, attend in functions.items()}
         flops = int(factor * setup.forward_flops(mask))
-        yield [_measure(f"{name}: {passes}", flops, contenders, setup.rounds, unchecked=[dense])]
+        yield [
+            _measure(
+                f"{name}: {passes}", flops, contenders, setup.rounds, inputs[0], unchecked=[dense]
+            )
+        ]
+
+
+def measure_decoding(like: Tensor, keys: int, rounds: int) -> Iterator[list[Measurement]]:
+    """One query in each of 32 heads, which share 8 heads of keys."""
+    shapes = (1, 32, 1, 128), *[(1, 8, keys, 128)] * 2
+    q, k, v = (like.new_empty(shape).normal_() for shape in shapes)
+    ours: Any = partial(attention, mask=masks.causal(keys), q_offset=keys - 1)
+    dense = partial(F.scaled_dot_product_attention, enable_gqa=True)
+    contenders = {"ours": _rotate(ours, q, k, v), "SDPA": _rotate(dense, q, k, v)}
+    name, flops = f"a step of decoding with {keys} keys", 4 * q.numel() * keys
+    yield [_measure(name, flops, contenders, rounds, like, in_graph=True)]
 
 
 def draw_gemm_operands(shape: GemmShape, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,12 +230,17 @@ def draw_gemm_operands(shape: GemmShape, like: Tensor) -> tuple[Tensor, Tensor]:
     return shape.make_operands(partial(torch.randn, device=like.device, dtype=like.dtype))
 
 
-def triton_matmul(a: Tensor, b: Tensor, choice: Choice | None = None) -> Tensor:
-    """Our kernel, whether or not `bw.matmul` has been tuned to use it."""
-    gemm.launch_gemm(
-        a, b, out := a.new_empty(len(a), b.shape[1]), 1, choice or tuned.dense_choice(a, b)
-    )
-    return out
+def prepare_our_matmul(a: Tensor, b: Tensor) -> Callable[[Tensor, Tensor], Any]:
+    """Our kernel, even where `bw.matmul` would call the vendor's."""
+    if not devices.is_on_gpu(a):
+        return matmul
+    from blockwright.gpu import tuned
+    from blockwright.gpu.dense.gemm import DenseProduct
+
+    def prepare(choice: Choice) -> DenseProduct:
+        return DenseProduct(a, b, 1.0, choice)
+
+    return prepare(tuned.choose(f"our {tuned.dense_class(a, b)}", prepare, (a, b)))
 
 
 def measure_gemm(
@@ -150,5 +248,6 @@ def measure_gemm(
 ) -> Iterator[list[Measurement]]:
     for shape in shapes:
         a, b = draw_gemm_operands(shape, like)
-        contenders = {"ours": partial(triton_matmul, a, b), "vendor": partial(torch.mm, a, b)}
-        yield [_measure(shape.title, shape.flops, contenders, rounds)]
+        ours = prepare_our_matmul(a, b)
+        contenders = {"ours": _rotate(ours, a, b), "vendor": _rotate(torch.mm, a, b)}
+        yield [_measure(shape.title, shape.flops, contenders, rounds, like, in_graph=True)]

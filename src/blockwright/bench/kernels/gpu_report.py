@@ -1,17 +1,17 @@
-"""The GPU benchmarks' measurements, as results and as a table. It needs no Triton."""
+"""The GPU benchmarks' measurements, as results and as lines of text. It needs no Triton."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from blockwright.bench.gpu_timing import dtype_name
 from blockwright.bench.kernel_sampling import Measurement, sparse_facts
-from blockwright.bench.report.tables import make_table
 from blockwright.bench.results import Finding, group_by
 from blockwright.core.units import format_flop_rate, format_seconds
-from blockwright.tuning.gpu_info import GpuInfo
+from blockwright.jit.target import cpu_model
 
 
 def break_even_densities(measurements: Sequence[Measurement]) -> dict[str, float]:
@@ -41,15 +41,18 @@ def as_findings(
         yield from case.notes
 
 
-def as_tables(gpu: GpuInfo, like: Tensor, measurements: Sequence[Measurement]) -> Iterator[object]:
-    title = f"{gpu.name} ({gpu.isa}), {dtype_name(like.dtype)}"
-    table = make_table(title, "", "density", "ours", "rate", "against")
-    for case in measurements:
-        density = "" if case.density is None else f"{100 * case.density:g}%"
-        rate = format_flop_rate((case.flops or 0) / case.ours)
-        gains = (f"{peer} {seconds / case.ours:.2f}x" for peer, seconds in case.peers.items())
-        table.add_row(case.name, density, format_seconds(case.ours), rate, ", ".join(gains))
-    yield table
+def describe_device(like: Tensor) -> str:
+    return torch.cuda.get_device_name(like.device) if like.is_cuda else cpu_model()
+
+
+def as_lines(case: Measurement) -> Iterator[str]:
+    density = "" if case.density is None else f", {100 * case.density:g}% dense"
+    rate = f", {format_flop_rate(case.flops / case.ours)}" if case.flops else ""
+    gains = "".join(f", {seconds / case.ours:.2f}x {peer}" for peer, seconds in case.peers.items())
+    yield f"{case.name}{density}: {format_seconds(case.ours)}{rate}{gains}"
+    yield from case.notes
+
+
+def describe_break_evens(measurements: Sequence[Measurement]) -> Iterator[str]:
     for name, break_even in break_even_densities(measurements).items():
         yield f"{name} breaks even with dense at a density of about {break_even:.0%}."
-    yield from dict.fromkeys(note for case in measurements for note in case.notes)

@@ -1,65 +1,22 @@
-"""Tuning products on a GPU. A dense one stays with the vendor's library unless ours is faster."""
+"""Tuning products on a GPU as their first use would, but afresh, and against dense results."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import starmap
 from typing import Any
 
 from torch import Tensor
 
-from blockwright.bench import gpu_timing
 from blockwright.bench.kernels import gpu_benchmarks
-from blockwright.bench.kernels.common import is_close
 from blockwright.bench.kernels.gemm import GemmShape
 from blockwright.bench.kernels.linear import LinearGrid
 from blockwright.bench.kernels.tuning import save_winner
-from blockwright.bench.sampling import Call
 from blockwright.gpu import tuned
-from blockwright.gpu.common import launch
-from blockwright.gpu.dense.tiles import uses_triton_gemm
-from blockwright.gpu.sparse import forward, sampled
-from blockwright.layout import Layout, patterns
+from blockwright.gpu.common.device import gpu_of
+from blockwright.gpu.tuned import GpuTrial
+from blockwright.layout import patterns
 from blockwright.layout.geometry import Pair
-from blockwright.tuning.choice import Choice
-from blockwright.tuning.search import search
-
-_CALLS_PER_RUN = 10
-
-
-class _GpuTrial:
-    """One product, as the search sees it."""
-
-    def __init__(
-        self, product: Callable[[Choice], Tensor], expected: Tensor, is_dense: bool
-    ) -> None:
-        self._product, self._expected, self._is_dense = product, expected.float(), is_dense
-
-    def build(self, choice: Choice) -> tuple[object, Call]:
-        def run() -> Tensor:
-            # The search times on the host, so a run waits for several calls to end.
-            gpu_timing.seconds_per_call(partial(self._product, choice), _CALLS_PER_RUN - 1)
-            return self._product(choice)
-
-        if self._is_dense and not uses_triton_gemm(choice):
-            return "the vendor's", run
-        with launch.record_launches(launch.gpu_of(self._expected)) as launches:
-            self._product(choice)
-        return [recorded.tile for recorded in launches], run
-
-    def is_right(self, run: Callable[[], Any]) -> bool:
-        return is_close(run(), self._expected, gpu_benchmarks.TOLERANCE)
-
-
-def _dense_product(a: Tensor, b: Tensor, choice: Choice) -> Tensor:
-    return gpu_benchmarks.triton_matmul(a, b, choice) if uses_triton_gemm(choice) else a @ b
-
-
-def _sparse_product(
-    x: Tensor, values: Tensor, layout: Layout, transposed: bool, choice: Choice
-) -> Tensor:
-    y = x.new_empty(len(x), layout.shape[transposed])
-    forward.launch_forward(x, values, y, layout, None, None, None, choice, transposed=transposed)
-    return y
+from blockwright.ops.on_gpu import choose_linear, choose_matmul, choose_sampled
 
 
 def tune(
@@ -73,24 +30,26 @@ def tune(
     """An iterator that tunes and stores one product at a time, and the number of products."""
     shapes = gemms if gemms or linears else gpu_benchmarks.DEFAULT_GEMM_SHAPES
 
-    def make_trials() -> Iterator[tuple[str, _GpuTrial]]:
+    def make_trials() -> Iterator[tuple[str, GpuTrial]]:
         for shape in shapes:
             a, b = gpu_benchmarks.draw_gemm_operands(GemmShape(*shape), like)
-            yield tuned.dense_class(a, b), _GpuTrial(partial(_dense_product, a, b), a @ b, True)
+            yield tuned.dense_class(a, b), GpuTrial(partial(choose_matmul, a, b, 1), (a, b), a @ b)
         for rows, ins, outs in linears:
             LinearGrid([block], [(ins, outs)], [density], [rows])  # refuses what is too large
             layout = patterns.random((outs, ins), block, density, seed=0)
             x, dy, values, weight = gpu_benchmarks.draw_linear_operands(layout, rows, like)
-            values_grad = layout.pack(dy.T @ x)
-            for name, product, expected in (
-                ("forward", partial(_sparse_product, x, values, layout, False), x @ weight.T),
-                ("input_grad", partial(_sparse_product, dy, values, layout, True), dy @ weight),
-                ("sampled", partial(sampled.launch_sampled, dy.T, x.T, layout, None), values_grad),
+            forward = partial(choose_linear, x, values, layout, None, transposed=False)
+            input_grad = partial(choose_linear, dy, values, layout, None, transposed=True)
+            sampled = partial(choose_sampled, dy.T, x.T, layout)
+            for name, prepare, operands, expected in (
+                ("forward", forward, (x, values), x @ weight.T),
+                ("input_grad", input_grad, (dy, values), dy @ weight),
+                ("sampled", sampled, (dy.T, x.T), layout.pack(dy.T @ x)),
             ):
-                yield tuned.sparse_class(name, x, layout, rows), _GpuTrial(product, expected, False)
+                trial = GpuTrial(prepare, (*operands, None, None), expected)
+                yield tuned.sparse_class(name, x, layout, rows), trial
 
-    def tune_one(shape_class: str, trial: _GpuTrial) -> dict[str, Any]:
-        winner = save_winner(launch.gpu_of(like), shape_class, search(trial, rounds=rounds))
-        return winner | {key: winner[key] / _CALLS_PER_RUN for key in ("seconds", "rule_seconds")}
+    def tune_one(shape_class: str, trial: GpuTrial) -> dict[str, Any]:
+        return save_winner(gpu_of(like), shape_class, trial.search(rounds))
 
     return starmap(tune_one, make_trials()), len(shapes) + 3 * len(linears)

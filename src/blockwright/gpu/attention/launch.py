@@ -1,23 +1,32 @@
-"""Starting the attention kernels. Tensors have contiguous features, and none is empty but keys."""
+"""Starting the fused kernels. Tensors have contiguous features, and none is empty but the keys."""
 
+import functools
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from blockwright.core.integers import ceil_div
 from blockwright.cpu.attention.tiles import largest_trusted_lse
 from blockwright.gpu.attention.backward import key_gradients, prepare_statistics, query_gradient
 from blockwright.gpu.attention.forward import attend
-from blockwright.gpu.attention.shared import DeviceMask, LaunchSizes, ScoreOptions
-from blockwright.gpu.attention.tiles import attention_tile
-from blockwright.gpu.common import launch
-from blockwright.gpu.common.tables import copy_to_device, get_or_make
-from blockwright.gpu.common.tiles import pad_side
+from blockwright.gpu.attention.masks import copy_mask
+from blockwright.gpu.attention.scoring import ScoreOptions
+from blockwright.gpu.attention.tiles import FEW_QUERIES, attention_tile, count_key_parts
+from blockwright.gpu.attention.tokens import KernelShape, Span, describe_sizes, strided
+from blockwright.gpu.common import device
+from blockwright.gpu.common.launch import Launcher
+from blockwright.gpu.common.specialising import Varying
+from blockwright.gpu.common.splitting import PartBuffers
+from blockwright.gpu.common.tiles import ALIGNMENT, pad_side
 from blockwright.layout import Mask
+from blockwright.layout.geometry import MAX_BLOCK, Pair
+from blockwright.tuning.choice import RULE, Choice
+from blockwright.tuning.gpu_info import GpuInfo
 
 _DROPOUT_STEPS = 2**31
+# Outside this range, a number in units of the scale could overflow.
+_SCALES_APPLIED_LATE = 1e-10, 1e10
 
 
 class GpuAttentionCall(NamedTuple):
@@ -34,88 +43,126 @@ class GpuAttentionCall(NamedTuple):
     kv_offset: int
 
 
-def _copy_mask(mask: Mask, device: torch.device, *, by_keys: bool) -> DeviceMask:
-    def make() -> DeviceMask:
-        _, _, starts, others, patterns, bits = mask._parts
-        (batch, heads), (rows, cols) = mask.shape[:2], mask.grid
-        if by_keys:
-            block_rows = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
-            block_cols = block_rows // rows * cols + others
-            order = np.argsort(block_cols, kind="stable")
-            edges = np.arange(batch * heads * cols + 1)
-            starts = np.searchsorted(block_cols[order], edges).astype(np.int32)
-            others, patterns = (block_rows % rows).astype(np.int32)[order], patterns[order]
-        lines = mask.grid[by_keys]
-        return DeviceMask(
-            copy_to_device(starts, device),
-            copy_to_device(others, device),
-            copy_to_device(patterns, device),
-            get_or_make(
-                mask, ("bits", device), lambda: copy_to_device(bits.view(np.int32), device)
-            ),
-            batch_stride=heads * lines * (batch > 1),
-            head_stride=lines * (heads > 1),
-        )
+def _describe_scoring(call: GpuAttentionCall) -> ScoreOptions:
+    least, most = _SCALES_APPLIED_LATE
+    is_late = call.softcap is None and call.slopes is None and least < call.scale < most
+    return ScoreOptions(
+        call.key_mask,
+        call.slopes,
+        call.seed,
+        call.scale,
+        unit=call.scale if is_late else 1.0,
+        early_scale=None if is_late else call.scale,
+        softcap=call.softcap,
+        dropout_threshold=Varying(round(call.dropout_p * _DROPOUT_STEPS) - 1),
+        dropout_scale=1 / (1 - call.dropout_p) if call.dropout_p < 1 else 0.0,
+    )
 
-    return get_or_make(mask, (DeviceMask, device, by_keys), make)
+
+@functools.lru_cache(256)
+def _prepare(
+    kernel: Any,
+    gpu: GpuInfo,
+    choice: Choice,
+    block: Pair,
+    head_dims: Pair,
+    itemsize: int,
+    precision: str,
+    index: Any,
+    is_few: bool,
+) -> tuple[Launcher, KernelShape]:
+    """`block` is (own, others)."""
+    name = "query_gradient" if kernel is prepare_statistics else kernel.__name__
+    tile = attention_tile(gpu, name, block, is_few, max(head_dims), itemsize, choice)
+    if kernel is prepare_statistics:  # its loop seldom runs, and should take little memory
+        tile = tile._replace(stages=1)
+    shape = KernelShape(
+        *(*block, tile.rows, tile.cols),
+        *(head_dims[0], pad_side(head_dims[0]), head_dims[1], pad_side(head_dims[1])),
+        *(precision, index),
+        has_full_loop=not (is_few or kernel is prepare_statistics or block[1] % tile.cols),
+    )
+    return Launcher(kernel, tile, SHAPE=shape), shape
+
+
+def _variant_key(call: GpuAttentionCall, scoring: ScoreOptions, views: Sequence[Any]) -> Hashable:
+    """For the usual call, in which everything is aligned. Any other is looked at in full."""
+    addresses = strides = 0
+    for tensor, *steps in views:
+        addresses |= tensor.data_ptr()
+        strides |= steps[0] | steps[1] | steps[2]
+    if addresses % 16 or strides % ALIGNMENT or strides >= 2**31:
+        return None
+    q, optional = views[0][0], (call.key_mask, call.slopes, call.seed)
+    offsets = [None if tensor is None else tensor.data_ptr() % 16 for tensor in optional]
+    return q.dtype, q.device, scoring.early_scale is None, call.softcap is None, *offsets
 
 
 def _start(
     kernel: Any,
     call: GpuAttentionCall,
-    statistics: list[Tensor],
-    operands: list[Tensor],
-    **constants: float,
+    choice: Choice,
+    leading: Sequence[Any],
+    operands: Sequence[Tensor],
 ) -> None:
-    """`statistics` have one number for each query. `operands` begin with q, k and v."""
-    (q, k, v), mask, by_keys = operands[:3], call.mask, kernel is key_gradients
-    (batch, heads, q_len, head_dim), (kv_heads, kv_len) = q.shape, k.shape[1:3]
-    widest = max(head_dim, v.shape[3])
-    tile = attention_tile(
-        launch.gpu_of(q), mask.block, q_len, widest, q.itemsize, is_backward=kernel is not attend
-    )
-    offset, length = (call.kv_offset, kv_len) if by_keys else (call.q_offset, q_len)
-    side, offsets = mask.block[by_keys], (call.q_offset, call.kv_offset)
-    blocks = ceil_div(offset + length, side) - offset // side if length else 0
-    dropout = (
-        round(call.dropout_p * _DROPOUT_STEPS) - 1,
-        1 / (1 - call.dropout_p) if call.dropout_p < 1 else 0.0,
-    )
-    launch.start(
-        kernel,
-        batch * (kv_heads if by_keys else heads) * blocks * ceil_div(side, tile[by_keys]),
-        tile,
-        *statistics,
-        *[(operand, *operand.stride()[:3]) for operand in operands],
-        _copy_mask(mask, q.device, by_keys=by_keys),
-        ScoreOptions(call.key_mask, call.slopes, call.seed, call.scale, call.softcap, *dropout),
-        LaunchSizes(heads, heads // kv_heads, q_len, kv_len, *offsets, offset // side, blocks),
-        BLOCK_Q=mask.block[0],
-        BLOCK_K=mask.block[1],
-        QUERIES=tile.rows,
-        KEYS=tile.cols,
-        HEAD=head_dim,
-        PADDED_HEAD=pad_side(head_dim),
-        VALUE=v.shape[3],
-        PADDED_VALUE=pad_side(v.shape[3]),
-        PRECISION=launch.precision(q),
-        INDEX=launch.index_type(*operands),
-        **constants,
-    )
+    """`operands` begin with q, k and v. They follow `leading`, whose tensors must be aligned."""
+    (q, _, v), mask, by_keys = operands[:3], call.mask, kernel is key_gradients
+    (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, value_dim) = q.shape, v.shape
+    gpu, spans = device.gpu_of(q), (Span(call.q_offset, q_len), Span(call.kv_offset, kv_len))
+    block = mask.block[::-1] if by_keys else mask.block
+    is_few, views = spans[by_keys].length <= FEW_QUERIES, [strided(x) for x in operands]
+    # Only offsets within a head need to fit.
+    index = device.index_type(max([view[3] for view in views]) * (max(q_len, kv_len) + MAX_BLOCK))
+    operand_types = (head_dim, value_dim), q.itemsize, device.precision(q), index
+    launcher, shape = _prepare(kernel, gpu, choice, block, *operand_types, is_few)
+    sizes = describe_sizes(heads, kv_heads, *spans, shape, by_keys=by_keys)
+    programs = batch * (kv_heads if by_keys else heads) * sizes.tile_count
+    if not programs:
+        return
+    if kernel is attend and is_few:
+        # One variant serves every length, so even a single part is given a buffer.
+        count = count_key_parts(gpu, programs, min(kv_len, mask.blocks_per_head * block[1]))
+        slots = programs * count if count > 1 else 1
+        buffers = PartBuffers(q, slots, shape.own * (shape.padded_value + 2))()
+        leading, programs = (*leading, *buffers, Varying(count)), programs * count
+    elif kernel is attend:
+        leading = *leading, None, None, 1
+    tables, scoring = copy_mask(mask, q.device, by_keys=by_keys), _describe_scoring(call)
+    arguments = *leading, *views, tables, scoring, sizes
+    launcher.start(programs, arguments, _variant_key(call, scoring, views))
 
 
 def forward(
-    call: GpuAttentionCall, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    call: GpuAttentionCall, choice: Choice, operands: Sequence[Tensor], lse: Tensor
 ) -> None:
-    _start(attend, call, [lse], [q, k, v, out])
+    """`operands` are q, k, v and the output."""
+    _start(attend, call, choice, [lse], operands)
 
 
-def backward(
-    call: GpuAttentionCall, operands: list[Tensor], lse: Tensor, d_lse: Tensor, grads: list[Tensor]
+def find_statistics(
+    call: GpuAttentionCall, operands: Sequence[Tensor], lse: Tensor, d_lse: Tensor
+) -> tuple[Tensor, ...]:
+    """What the gradients' kernels need of each query. `operands` are q, k, v, d_out and out."""
+    statistics = tuple(lse.new_empty(lse.shape) for _ in range(3))
+    limit = float(largest_trusted_lse(operands[0].itemsize))
+    # A caller's tensor may start anywhere.
+    lse, d_lse = (
+        x
+        if x.is_contiguous() and not x.data_ptr() % 16
+        else x.clone(memory_format=torch.contiguous_format)
+        for x in (lse, d_lse)
+    )
+    _start(prepare_statistics, call, RULE, [lse, d_lse, statistics, limit], operands)
+    return statistics
+
+
+def differentiate(
+    call: GpuAttentionCall,
+    choice: Choice,
+    statistics: tuple[Tensor, ...],
+    operands: Sequence[Tensor],
+    *grads: Tensor,
 ) -> None:
-    """`operands` are q, k, v, d_out and the output. The gradients of q, k and v go to `grads`."""
-    inputs, statistics = operands[:4], [torch.empty_like(lse) for _ in range(3)]
-    limit = largest_trusted_lse(inputs[0].itemsize)
-    _start(prepare_statistics, call, [lse, d_lse, *statistics], operands, TRUSTED_LSE=limit)
-    _start(query_gradient, call, statistics, [*inputs, grads[0]])
-    _start(key_gradients, call, statistics, [*inputs, *grads[1:]])
+    """`operands` are q, k, v and d_out. `grads` are to hold that of q, or those of k and v."""
+    kernel = query_gradient if len(grads) == 1 else key_gradients
+    _start(kernel, call, choice, [statistics], [*operands, *grads])

@@ -1,100 +1,116 @@
-"""Starting a kernel, and what a launcher needs to know of the device."""
+"""Starting a kernel: on the device, in Triton's interpreter, or only on record."""
 
-import functools
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 import triton
-import triton.language as tl
-from torch import Tensor
 
-from blockwright.gpu.common.tiles import KNOWN_GPUS, GpuTile
+from blockwright.gpu.common import device
+from blockwright.gpu.common.specialising import Variant, classify, load_variant, rebuild
+from blockwright.gpu.common.tiles import GpuTile
 from blockwright.tuning.gpu_info import GpuInfo
 
-_MAX_REGISTERS = 255
-_INTERPRETER_GPU = KNOWN_GPUS["sm_90"]._replace(name="interpreter")
+_NO_HOOKS = None, None, None
 
-
-class RecordedLaunch(NamedTuple):
-    kernel: Any
-    arguments: tuple[Any, ...]
-    constants: dict[str, Any]
-    tile: GpuTile
-
-
-_recording: ContextVar[tuple[GpuInfo, list[RecordedLaunch]] | None] = ContextVar(
-    "recording", default=None
-)
+_recorded: ContextVar[list[Variant] | None] = ContextVar("recorded", default=None)
 
 
 @contextmanager
-def record_launches(gpu: GpuInfo) -> Iterator[list[RecordedLaunch]]:
-    """What launchers would start on this GPU. Nothing runs."""
-    launches: list[RecordedLaunch] = []
-    token = _recording.set((gpu, launches))
+def record_launches(gpu: GpuInfo) -> Iterator[list[Variant]]:
+    """What launchers would start on this GPU. No kernel runs."""
+    variants: list[Variant] = []
+    token = _recorded.set(variants)
     try:
-        yield launches
+        with device.assume_gpu(gpu):
+            yield variants
     finally:
-        _recording.reset(token)
+        _recorded.reset(token)
 
 
-@functools.cache
-def _query_gpu(device: torch.device) -> GpuInfo:
-    if device.type != "cuda":
-        return _INTERPRETER_GPU
-    properties: Any = torch.cuda.get_device_properties(device)
-    is_amd = torch.version.hip is not None
-    isa = (
-        properties.gcnArchName.partition(":")[0]
-        if is_amd
-        else f"sm_{properties.major}{properties.minor}"
-    )
-    shared = 64 << 10 if is_amd else properties.shared_memory_per_block_optin
-    return GpuInfo(
-        isa, shared, properties.multi_processor_count, properties.name, triton.__version__
-    )
+def _for_interpreter(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return rebuild(type(argument), [_for_interpreter(member) for member in argument])
+    if isinstance(argument, int | float):
+        return int(argument) if isinstance(argument, int) else float(argument)
+    return argument
 
 
-def gpu_of(tensor: Tensor) -> GpuInfo:
-    recording = _recording.get()
-    return recording[0] if recording else _query_gpu(tensor.device)
+class _LoadedKernel(NamedTuple):
+    """A variant on its device, with what Triton's launcher takes besides the arguments."""
+
+    run: Any
+    function: Any
+    metadata: Any
+    constants: tuple[None, ...]
+    """The launcher wants a place for each, and passes over it."""
+    device_index: int
+    driver: Any
+
+    def start(self, programs: int, arguments: Sequence[Any]) -> None:
+        run, function, metadata, constants, index, driver = self
+        if driver.get_current_device() != index:
+            with torch.cuda.device(index):
+                return self.start(programs, arguments)
+        stream = driver.get_current_stream(index)
+        run(programs, 1, 1, stream, function, metadata, *_NO_HOOKS, *arguments, *constants)
+        return None
 
 
-def precision(operand: Tensor) -> str:
-    """The `input_precision` of `tl.dot`, which matters only for fp32."""
-    gpu = gpu_of(operand)
-    allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    has_tf32 = not gpu.is_amd or gpu.isa == "gfx942"
-    return "tf32" if operand.dtype is torch.float32 and allows_tf32 and has_tf32 else "ieee"
+class Launcher:
+    """A kernel with its tile and its constants, for calls on one device."""
+
+    def __init__(self, kernel: Any, tile: GpuTile, **constants: Any) -> None:
+        self._kernel, self._tile, self._constants = kernel, tile, constants
+        self.loaded: dict[Hashable, _LoadedKernel] = {}
+
+    def start(self, programs: int, arguments: tuple[Any, ...], key: Hashable = None) -> None:
+        """The first argument is a tensor, or begins with one.
+
+        Finding the variant takes longer than a small kernel does. So a caller may give a `key`,
+        which promises that arguments with equal keys are of the same kinds.
+        """
+        recorded = _recorded.get()
+        if recorded is None and (loaded := self.loaded.get(key)) is not None:
+            loaded.start(programs, arguments)
+            return
+        kernel, constants = self._kernel, self._constants
+        variant = Variant(kernel, classify(arguments), tuple(constants.items()), self._tile)
+        if recorded is not None:
+            recorded.append(variant)
+        elif programs and not isinstance(kernel, triton.JITFunction):
+            kernel[(programs,)](*_for_interpreter(arguments), **constants)
+        elif programs:
+            tensor = arguments[0][0] if isinstance(arguments[0], tuple) else arguments[0]
+            with torch.cuda.device(index := tensor.get_device()):
+                handles = load_variant(variant, device.gpu_of(tensor), index)[:3]
+            places, driver = (None,) * len(constants), triton.runtime.driver.active
+            loaded = _LoadedKernel._make((*handles, places, index, driver))
+            loaded.start(programs, arguments)
+            if key is not None:
+                self.loaded[key] = loaded
 
 
-def index_type(*tensors: Tensor | None) -> Any:
-    """32-bit offsets take half the registers, so they serve wherever they reach."""
-    elements = (t.untyped_storage().nbytes() // t.itemsize for t in tensors if t is not None)
-    return tl.int64 if max(elements) >= 2**31 else tl.int32
+class Launch:
+    """A kernel with its grid and its later arguments. A call gives the earlier ones.
 
+    Those are tensors or None, the first is a tensor, and each has the same dtype and device in
+    every call. So a call needs only their addresses, and takes a few microseconds.
+    """
 
-def sum_type(operand: Tensor) -> Any:
-    return tl.float64 if operand.dtype is torch.float64 else tl.float32
+    def __init__(
+        self, kernel: Any, programs: int, tile: GpuTile, *later: Any, **constants: Any
+    ) -> None:
+        self._launcher, self._programs = Launcher(kernel, tile, **constants), programs
+        self._later = later
+        self._later_values = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in later]
 
-
-def compiler_options(gpu: GpuInfo, tile: GpuTile) -> dict[str, Any]:
-    """The options for Triton's compiler."""
-    common = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
-    # Unless it is given a limit, NVIDIA's assembler spills to get down to a round number.
-    return common if gpu.is_amd else common | {"maxnreg": _MAX_REGISTERS}
-
-
-def start(kernel: Any, programs: int, tile: GpuTile, *arguments: Any, **constants: Any) -> None:
-    """The first argument is a tensor on the device."""
-    if recording := _recording.get():
-        recording[1].append(RecordedLaunch(kernel, arguments, constants, tile))
-    elif programs:
-        device = arguments[0].device
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            kernel[(programs,)](
-                *arguments, **constants, **compiler_options(_query_gpu(device), tile)
-            )
+    def __call__(self, *operands: Any) -> None:
+        addresses = [0 if operand is None else operand.data_ptr() for operand in operands]
+        misalignment = tuple([address & 15 for address in addresses])
+        if (loaded := self._launcher.loaded.get(misalignment)) is not None:
+            loaded.start(self._programs, addresses + self._later_values)
+        else:
+            self._launcher.start(self._programs, operands + self._later, misalignment)

@@ -1,6 +1,5 @@
 """The tile rule of the dense product. It imports neither PyTorch nor Triton."""
 
-from blockwright.core.integers import ceil_div
 from blockwright.gpu.common.tiles import GpuTile, fit_tile, pad_side, scale_side
 from blockwright.tuning.choice import Choice
 from blockwright.tuning.gpu_info import GpuInfo
@@ -17,9 +16,3 @@ def uses_triton_gemm(choice: Choice) -> bool:
 def gemm_tile(gpu: GpuInfo, rows: int, itemsize: int, choice: Choice) -> GpuTile:
     cols, depth = scale_side(64, choice), 64 if itemsize == 2 else 16
     return fit_tile(gpu, pad_side(rows, MAX_GEMM_ROWS), cols, depth, itemsize, choice)
-
-
-def count_depth_splits(gpu: GpuInfo, tile: GpuTile, cols: int, depth: int) -> int:
-    """With few rows there are too few tiles to fill the GPU, so the depth is split too."""
-    wanted = 2 * gpu.processors // max(ceil_div(cols, tile.cols), 1)
-    return max(min(wanted, depth // (4 * tile.depth), 32), 1)

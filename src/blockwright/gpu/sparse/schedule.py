@@ -3,12 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from blockwright.core.integers import ceil_div
-from blockwright.gpu.common.tables import copy_to_device, get_or_make
-from blockwright.gpu.sparse.tiles import max_task_length, strips_per_tile
+from blockwright.gpu.common.tables import DeviceTables
+from blockwright.gpu.sparse.tiles import strips_per_tile
 from blockwright.layout import Layout
 from blockwright.layout.geometry import Pair
 from blockwright.layout.mask_builder import concatenate_ranges
@@ -27,7 +26,7 @@ class TiledLayout(NamedTuple):
     """[entry, strip]: a block's number, or -1."""
 
 
-def tile_layout(layout: Layout, device: torch.device, *, transposed: bool) -> TiledLayout:
+def tile_layout(layout: Layout, tables: DeviceTables, *, transposed: bool) -> TiledLayout:
     def make() -> TiledLayout:
         axes = slice(None, None, -1 if transposed else 1)
         height, width = list(layout.block)[axes]
@@ -40,60 +39,54 @@ def tile_layout(layout: Layout, device: torch.device, *, transposed: bool) -> Ti
         blocks = np.full((len(positions), strips), -1)
         blocks[entries, rows % strips] = np.arange(layout.nnz)
         starts = np.searchsorted(positions // pitch, np.arange(ceil_div(grid_rows, strips) + 1))
-        tables = copy_to_device(positions % pitch, device), copy_to_device(blocks, device)
-        return TiledLayout((height, width), strips, starts, *tables)
+        return TiledLayout(
+            (height, width), strips, starts, *tables.upload(positions % pitch, blocks)
+        )
 
-    return get_or_make(layout, (TiledLayout, device, transposed), make)
+    return tables.get_or_make((TiledLayout, transposed), make)
 
 
 class ForwardTasks(NamedTuple):
-    """A task is (tile, first entry, end entry, slot). Only part of a split tile has a slot."""
+    """A task is (tile, first entry, end entry, the tile's first slot, its part, its parts).
+
+    A tile that is split has a slot for each part's sums.
+    """
 
     table: Tensor
     task_count: int
-    split_table: Tensor
-    """(tile, first slot, end slot) for each tile that is split."""
-    split_tiles: int
     slots: int
 
 
-def plan_forward(layout: Layout, device: torch.device, *, transposed: bool) -> ForwardTasks:
+def plan_forward(
+    layout: Layout, tables: DeviceTables, longest: int, *, transposed: bool
+) -> ForwardTasks:
+    """No task has more than `longest` entries."""
+    starts = tile_layout(layout, tables, transposed=transposed).starts
+    lengths = np.diff(starts)
+    longest = max(min(longest, int(lengths.max(initial=1))), 1)
+
     def make() -> ForwardTasks:
-        tiling = tile_layout(layout, device, transposed=transposed)
-        lengths = np.diff(tiling.starts)
-        longest = max_task_length(lengths.sum() / max(len(lengths), 1), tiling.block[1])
         parts = np.maximum(-(-lengths // longest), 1)
         tiles, part = np.repeat(np.arange(len(parts)), parts), concatenate_ranges(0 * parts, parts)
-        first, end = (
-            tiling.starts[tiles] + lengths[tiles] * (part + i) // parts[tiles] for i in (0, 1)
-        )
-        is_split = parts[tiles] > 1
-        slots = np.where(is_split, np.cumsum(is_split) - 1, -1)
+        first, end = (starts[tiles] + lengths[tiles] * (part + i) // parts[tiles] for i in (0, 1))
+        slots = np.where(parts > 1, parts, 0)
+        first_slots = (np.cumsum(slots) - slots)[tiles]
+        table = np.stack([tiles, first, end, first_slots, part, parts[tiles]], 1)
         # The longest start first, so that the grid does not end on one.
-        table = np.stack([tiles, first, end, slots], 1)[np.argsort(first - end, kind="stable")]
-        is_first = is_split & (part == 0)
-        split = np.stack(
-            [tiles[is_first], slots[is_first], slots[is_first] + parts[tiles[is_first]]], 1
-        )
-        tables = (
-            copy_to_device(table, device),
-            len(table),
-            copy_to_device(split, device),
-            len(split),
-        )
-        return ForwardTasks(*tables, int(is_split.sum()))
+        (uploaded,) = tables.upload(table[np.argsort(first - end, kind="stable")])
+        return ForwardTasks(uploaded, len(table), int(slots.sum()))
 
-    return get_or_make(layout, (ForwardTasks, device, transposed), make)
+    return tables.get_or_make((ForwardTasks, transposed, longest), make)
 
 
-def plan_sampled(layout: Layout, device: torch.device, width: int) -> tuple[Tensor, int]:
+def plan_sampled(layout: Layout, tables: DeviceTables, width: int) -> tuple[Tensor, int]:
     """A table of (tile, first, end) for each `width` columns of a tile's blocks, and its length."""
 
     def make() -> tuple[Tensor, int]:
-        edges = tile_layout(layout, device, transposed=False).starts * layout.block[1]
+        edges = tile_layout(layout, tables, transposed=False).starts * layout.block[1]
         counts = -(-np.diff(edges) // width)
         tiles = np.repeat(np.arange(len(counts)), counts)
         firsts = edges[tiles] + concatenate_ranges(0 * counts, counts) * width
-        return copy_to_device(np.stack([tiles, firsts, edges[tiles + 1]], 1), device), len(tiles)
+        return tables.upload(np.stack([tiles, firsts, edges[tiles + 1]], 1))[0], len(tiles)
 
-    return get_or_make(layout, (plan_sampled, device, width), make)
+    return tables.get_or_make((plan_sampled, width), make)

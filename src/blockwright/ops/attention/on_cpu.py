@@ -4,8 +4,9 @@ A step of decoding takes less time than checking it would. So a mask remembers w
 shapes that have passed the checks, whatever the number of keys.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, get_num_threads
@@ -30,6 +31,7 @@ from blockwright.ops.on_cpu import accumulator_dtype, advise_huge_pages
 _LAUNCHES_KEPT = 256
 
 Prepare = Callable[[AttentionCall, Machine], AttentionLaunch]
+Prepared = TypeVar("Prepared")
 
 
 class AttentionOptions(NamedTuple):
@@ -94,30 +96,44 @@ def _check_and_prepare(
     return prepare(call, machine.current())
 
 
-def _find_or_prepare(
-    prepare: Prepare, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: AttentionOptions
-) -> AttentionLaunch | None:
+def find_or_prepare(
+    prepare: Callable[[], Prepared],
+    state: Hashable,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask,
+    options: AttentionOptions,
+) -> Prepared:
+    """`prepare` makes every check. A later call that differs only in its keys needs few."""
     q_shape, k_shape, v_shape, slopes = q.shape, k.shape, v.shape, options.slopes
     if not len(q_shape) == len(k_shape) == len(v_shape) == 4 or k_shape[:3] != v_shape[:3]:
-        return _check_and_prepare(prepare, q, k, v, mask, options)
+        return prepare()
     key = (
-        (prepare, get_num_threads(), machine.forks),
+        state,
         (q_shape, k_shape[0], k_shape[1], k_shape[3], v_shape[3], q.dtype, k.dtype, v.dtype),
-        block_rows_touched(mask, options.q_offset or 0, q_shape[2]),
-        None if slopes is None else (slopes.shape, slopes.dtype),
+        None if slopes is None else (slopes.shape, slopes.dtype, slopes.device),
         options[3:6],
     )
-    by_signature = mask._derived.setdefault(AttentionLaunch, {})
-    prepared: AttentionLaunch | None = by_signature.get(key)
+    by_signature = mask._derived.setdefault(find_or_prepare, {})
+    prepared: Prepared | None = by_signature.get(key)
     if prepared is None:
         if len(by_signature) >= _LAUNCHES_KEPT:
             by_signature.clear()
-        prepared = by_signature[key] = _check_and_prepare(prepare, q, k, v, mask, options)
+        prepared = by_signature[key] = prepare()
         return prepared
     _check_fit(q, k, mask, options)
     if options.key_mask is not None:
         checks.check_key_mask(options.key_mask, q, k_shape[2])
     return prepared
+
+
+def _find_or_prepare(
+    prepare: Prepare, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: AttentionOptions
+) -> AttentionLaunch | None:
+    rows = block_rows_touched(mask, options.q_offset or 0, q.shape[2]) if q.dim() == 4 else None
+    state, call = (prepare, get_num_threads(), machine.forks, rows), (q, k, v, mask, options)
+    return find_or_prepare(partial(_check_and_prepare, prepare, *call), state, *call)
 
 
 def _run(prepared: AttentionLaunch, tensors: list[Tensor], options: AttentionOptions) -> None:

@@ -7,15 +7,15 @@ each other's gradients, which gives every order of derivative.
 import math
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from blockwright.interop.indices import mask_of
 from blockwright.layout import Mask
+from blockwright.ops import devices
 from blockwright.ops.attention import checks, steps_on_cpu
 from blockwright.ops.attention.tensors import empty_blocks
-from blockwright.ops.checks import check_are_tensors, check_operand_types
+from blockwright.ops.checks import SCALARS, check_are_tensors, check_operand_types
 from blockwright.ops.on_cpu import accumulator_dtype
 from blockwright.ops.transforms import define_operator
 
@@ -30,6 +30,22 @@ def _check_blocks(name: str, blocks: Tensor, **others: Tensor) -> None:
     if others:
         checks.check_heads(**others)
         checks.check_agree("batch size", 0, **{name: blocks}, **others)
+
+
+def _kernels(like: Tensor) -> Any:
+    return devices.gpu_module("attention.steps_on_gpu") if devices.is_on_gpu(like) else steps_on_cpu
+
+
+def _check_call(like: Tensor, mask: Mask, lengths: tuple[int, int], scale: float) -> None:
+    """`like` has the query heads. If it is in blocks, they must be the mask's."""
+    checks.check_fit(mask, (*like.shape[:2], *lengths))
+    checks.check_finite("scale", scale, SCALARS[like.dtype])
+    needed = mask.blocks_per_head, *mask.block
+    if like.dim() == 5 and like.shape[2:] != needed:
+        raise ValueError(
+            f"the scores have shape {tuple(like.shape)}, but the mask needs "
+            f"[batch, heads, blocks, block queries, block keys] that ends in {needed}"
+        )
 
 
 class _StepRules:
@@ -66,11 +82,12 @@ class _ScoresRules(_StepRules):
         return empty_blocks(q, *sizes)
 
     @staticmethod
-    def real(q: Tensor, k: Tensor, table: Tensor, scale: float, *sizes: int) -> Tensor:
+    def real(q: Tensor, k: Tensor, table: Tensor, scale: float, *sizes: int) -> Any:
         _ScoresRules.check(q, k)
         mask = mask_of(table)
         _check_sizes(sizes, (mask.blocks_per_head, *mask.block))
-        return steps_on_cpu.score(q, k, mask, scale)
+        _check_call(q, mask, (q.shape[2], k.shape[2]), scale)
+        return _kernels(q).score(q, k, mask, scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -95,11 +112,12 @@ class _ValuesRules(_StepRules):
         return v.new_empty((*weights.shape[:2], q_len, v.shape[3]))
 
     @staticmethod
-    def real(weights: Tensor, v: Tensor, table: Tensor, scale: float, q_len: int) -> Tensor:
+    def real(weights: Tensor, v: Tensor, table: Tensor, scale: float, q_len: int) -> Any:
         _ValuesRules.check(weights, v)
         mask = mask_of(table)
         _check_sizes((q_len,), mask.shape[2:3])
-        return steps_on_cpu.weighted_sum(weights, v, mask, scale)
+        _check_call(weights, mask, (q_len, v.shape[2]), scale)
+        return _kernels(v).weighted_sum(weights, v, mask, scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -128,11 +146,12 @@ class _TransposedValuesRules(_StepRules):
         return v.new_empty((v.shape[0], *sizes, v.shape[3]))
 
     @staticmethod
-    def real(weights: Tensor, v: Tensor, table: Tensor, scale: float, *sizes: int) -> Tensor:
+    def real(weights: Tensor, v: Tensor, table: Tensor, scale: float, *sizes: int) -> Any:
         _TransposedValuesRules.check(weights, v, sizes[0])
         mask = mask_of(table)
         _check_sizes(sizes[1:], mask.shape[3:])
-        return steps_on_cpu.weighted_sum_transposed(weights, v, mask, scale, sizes[0])
+        _check_call(weights, mask, (v.shape[2], mask.shape[3]), scale)
+        return _kernels(v).weighted_sum_transposed(weights, v, mask, scale, sizes[0])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -152,9 +171,11 @@ class _SoftmaxRules:
         return empty_blocks(scores, *scores.shape[2:])
 
     @staticmethod
-    def real(scores: Tensor, mask: Tensor, scale: float) -> Tensor:
+    def real(scores: Tensor, table: Tensor, scale: float) -> Any:
         _check_blocks("scores", scores)
-        return steps_on_cpu.softmax(scores, mask_of(mask), scale)
+        mask = mask_of(table)
+        _check_call(scores, mask, mask.shape[2:], scale)
+        return _kernels(scores).softmax(scores, mask, scale)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -182,19 +203,12 @@ class _RowTotalsRules:
         return x.new_empty(x.shape)
 
     @staticmethod
-    def real(x: Tensor, table: Tensor) -> Tensor:
+    def real(x: Tensor, table: Tensor) -> Any:
         mask = mask_of(table)
         if x.shape[2:] != (mask.blocks_per_head, mask.block[0]):
             raise ValueError(f"x has shape {tuple(x.shape)}, which does not fit {mask}")
         checks.check_fit(mask, (*x.shape[:2], *mask.shape[2:]))
-        # Blocks that only pad a head go in an extra row.
-        rows = np.full((*mask.shape[:2], mask.blocks_per_head, 1), mask.grid[0], np.int64)
-        for batch, head in np.ndindex(mask.shape[:2]):
-            block_rows = np.repeat(np.arange(mask.grid[0]), np.diff(mask._row_starts(batch, head)))
-            rows[batch, head, : len(block_rows), 0] = block_rows
-        index = torch.as_tensor(rows, device=x.device).expand(x.shape)
-        totals = x.new_zeros((*x.shape[:2], mask.grid[0] + 1, x.shape[3]))
-        return torch.gather(totals.scatter_add_(2, index, x), 2, index).contiguous()
+        return _kernels(x).row_totals(x, mask)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -216,7 +230,7 @@ def attention_scores(q: Tensor, k: Tensor, mask: Mask, *, scale: float | None = 
     """Compute the blocks of `scale * q @ k.T` that `mask` has, whole even where they are partial.
 
     This, `bw.attention_softmax` and `bw.attention_values` are the steps of `bw.attention`, for
-    those who need the scores. They run only on the CPU, and have gradients of every order.
+    those who need the scores. They have gradients of every order.
 
     Args:
         q: The queries, `[batch, heads, queries, head size]`.
@@ -231,7 +245,7 @@ def attention_scores(q: Tensor, k: Tensor, mask: Mask, *, scale: float | None = 
 
     Raises:
         TypeError: `mask` is not a `Mask`, an argument has the wrong type, or a dtype does not fit.
-        ValueError: The shapes do not fit each other or the mask, or the tensors are not on the CPU.
+        ValueError: The shapes do not fit each other or the mask, or the devices differ.
     """
     checks.check_is_mask(mask)
     checks.check_numbers(scale=scale)
@@ -255,7 +269,7 @@ def attention_softmax(scores: Tensor, mask: Mask, *, scale: float = 1.0) -> Tens
 
     Raises:
         TypeError: `mask` is not a `Mask`, an argument has the wrong type, or a dtype does not fit.
-        ValueError: The shapes do not fit each other or the mask, or the tensors are not on the CPU.
+        ValueError: The shapes do not fit each other or the mask, or the devices differ.
     """
     checks.check_is_mask(mask)
     checks.check_numbers(scale=scale)
@@ -280,7 +294,7 @@ def attention_values(weights: Tensor, v: Tensor, mask: Mask, *, transposed: bool
 
     Raises:
         TypeError: `mask` is not a `Mask`, an argument has the wrong type, or a dtype does not fit.
-        ValueError: The shapes do not fit each other or the mask, or the tensors are not on the CPU.
+        ValueError: The shapes do not fit each other or the mask, or the devices differ.
     """
     checks.check_is_mask(mask)
     check_are_tensors(weights=weights, v=v)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from blockwright.cpu.attention.arguments import padded_size
+from blockwright.layout import Mask
 from blockwright.ops.checks import SCALARS
 from blockwright.ops.on_cpu import accumulator_dtype, address, advise_huge_pages, storage_span
 
@@ -18,6 +19,15 @@ def empty_like_queries(q: Tensor, size: int) -> Tensor:
 
 def empty_blocks(like: Tensor, count: int, queries: int, keys: int) -> Tensor:
     return like.new_empty((*like.shape[:2], count, keys, queries)).mT
+
+
+def new_blocks(like: Tensor, mask: Mask) -> Tensor:
+    """With zeros wherever a head has fewer blocks than another."""
+    blocks = empty_blocks(like, mask.blocks_per_head, *mask.block)
+    if like.is_cpu:
+        advise_huge_pages(blocks)
+    is_even = mask.nnz == mask.blocks_per_head * mask.shape[0] * mask.shape[1]
+    return blocks if is_even else blocks.zero_()
 
 
 def make_readable(tensor: Tensor) -> Tensor:

@@ -5,19 +5,20 @@ each tap's shift, and the kernels read only the columns that have blocks.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from blockwright.gpu.common.tables import get_or_make
+from blockwright.gpu.common.tables import tables_of
+from blockwright.gpu.sparse.tiles import prefers_vendor
+from blockwright.gpu.sparse.vendor import warn_of_thin_blocks
 from blockwright.layout import Layout
 from blockwright.layout.window import TapShift
 from blockwright.ops import on_gpu
-from blockwright.ops.conv import chunks
-from blockwright.ops.conv.chunks import FilledPlanes
+from blockwright.ops.conv import chunks, on_vendor
+from blockwright.ops.conv.chunks import ConvSpec, FilledPlanes
+from blockwright.tuning.choice import RULE
 
 
 class _UnfoldedLayout(NamedTuple):
@@ -33,7 +34,7 @@ class _UnfoldedLayout(NamedTuple):
 def _unfold_layout(
     source: FilledPlanes, layout: Layout, tap_shifts: Sequence[TapShift], backward: bool
 ) -> _UnfoldedLayout:
-    phases, device = len(source.planes), source.planes.device
+    phases, tables = len(source.planes), tables_of(layout, source.planes.device)
 
     def make() -> _UnfoldedLayout:
         out_axis, in_axis = int(backward), int(not backward)
@@ -50,13 +51,14 @@ def _unfold_layout(
         past = (
             indices[in_axis][blocks, None, None] * width + np.arange(width) >= layout.shape[in_axis]
         )
-        with torch.inference_mode(False):
-            tables = [
-                torch.from_numpy(table).to(device) for table in (blocks, taps[tap_index], past)
-            ]
-        return _UnfoldedLayout(unfolded, tables[0], tables[1], tables[2] if past.any() else None)
+        uploaded = tables.upload(blocks, taps[tap_index], past)
+        is_padding = uploaded[2][: past.size].view(past.shape) if past.any() else None
+        block_numbers, tap_numbers = (table[: len(blocks)] for table in uploaded[:2])
+        return _UnfoldedLayout(unfolded, block_numbers, tap_numbers, is_padding)
 
-    return get_or_make(layout, (_UnfoldedLayout, device, phases, tuple(tap_shifts), backward), make)
+    made = tables.get_or_make((_UnfoldedLayout, phases, tuple(tap_shifts), backward), make)
+    tables.hold()
+    return made
 
 
 def _rows(source: FilledPlanes, tap_shifts: Sequence[TapShift], width: int) -> Tensor:
@@ -83,7 +85,7 @@ class _GpuConvBackend:
         weights = values[unfolded.blocks, :, :, unfolded.taps]
         weights = weights.mT if backward else weights
         if unfolded.is_padding is not None:
-            weights = weights.masked_fill(unfolded.is_padding, 0)
+            weights = weights.masked_fill(unfolded.is_padding.bool(), 0)
         rows = _rows(source, tap_shifts, unfolded.layout.shape[1])
         return on_gpu.linear(rows, weights, unfolded.layout, None, None, None).T
 
@@ -102,5 +104,28 @@ class _GpuConvBackend:
         values[unfolded.blocks, :, :, unfolded.taps] += weight_grad
 
 
-product = partial(chunks.product, _GpuConvBackend())
-sampled = partial(chunks.sampled, _GpuConvBackend())
+def _takes_vendor(images: Tensor, conv: ConvSpec, *, backward: bool) -> bool:
+    block, pixels = conv.layout.block, images.numel() // max(images.shape[1], 1)
+    if prefers_vendor(block[::-1] if backward else block, conv.layout.density, pixels, RULE):
+        warn_of_thin_blocks(block)
+        return True
+    return False
+
+
+def product(
+    source: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    conv: ConvSpec,
+    size: Sequence[int],
+    backward: bool,
+) -> Tensor:
+    if all(size) and _takes_vendor(source, conv, backward=backward):
+        return on_vendor.product(source, values, bias, conv, size, backward)
+    return chunks.product(_GpuConvBackend(), source, values, bias, conv, size, backward)
+
+
+def sampled(dy: Tensor, x: Tensor, conv: ConvSpec) -> Tensor:
+    if dy.numel() and _takes_vendor(x, conv, backward=False):
+        return on_vendor.sampled(dy, x, conv)
+    return chunks.sampled(_GpuConvBackend(), dy, x, conv)
