@@ -230,6 +230,21 @@ def test_bad_input_is_refused_before_any_work(
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("options", "block"),
+    [
+        ((), (16, 1)),
+        (("--device", "cuda:1"), (64, 64)),
+        (("--device", "cuda", "--block", "16x4"), (16, 4)),
+    ],
+)
+def test_a_gpu_gets_square_blocks_by_default(prune, classifier, monkeypatch, options, block):
+    given = []
+    monkeypatch.setattr("blockwright.workflows.prune.run_prune", lambda one, *_: given.append(one))
+    assert ("--block 16x1" in prune(classifier, *options)) == (block == (64, 64))
+    assert given[0].block == block
+
+
 def test_the_table_flags_apply_and_the_reading_is_told(command, classifier, tmp_path):
     (data := tmp_path / "a.csv").write_text("Satz:Nr\nthe film:1\nthe end:2\n")
     flags = "--header", "--delimiter", ":", "-o", tmp_path / "out"

@@ -50,7 +50,12 @@ def prune(
         Path | None,
         typer.Option("--output", "-o", help="A new folder, or an interrupted run's, to resume it."),
     ] = None,
-    block: Annotated[str, typer.Option(help="The block shape, as OUTPUTSxINPUTS.")] = "16x1",
+    block: Annotated[
+        str | None,
+        typer.Option(
+            help="The block shape, as OUTPUTSxINPUTS.", show_default="16x1; with a GPU, 64x64"
+        ),
+    ] = None,
     recover: Annotated[
         str | None, typer.Option(help="Then train for this long, such as 90s, 30m or 2h.")
     ] = None,
@@ -88,6 +93,12 @@ def prune(
     Run the same command again to resume it. Under torchrun, the ranks share the work.
     The exit status is 1 if nothing meets --max-drop.
     """
+    if block is None and device.startswith("cuda"):
+        block = "64x64"
+        announce(
+            "Using blocks of 64x64, for a GPU. For a model that a CPU will run, give --block 16x1"
+        )
+    block = "16x1" if block is None else block
     share, shape = options.parse_share(sparsity, "--sparsity"), options.parse_block(block)
     seconds = 0.0 if recover is None else options.parse_duration(recover, "--recover")
     drop = None if max_drop is None else options.parse_share(max_drop, "--max-drop")
