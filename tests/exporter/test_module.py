@@ -26,7 +26,7 @@ def test_it_matches_the_runtime_in_the_modules_dtype(dtype, tolerance):
 
 def test_errors_are_the_runtimes():
     module = bw.to_module(STORED)
-    with pytest.raises(LayerError, match="'words' failed: an index is out of range for 10"):
+    with pytest.raises(LayerError, match="'words' failed: index 10 is out of range for 10"):
         module(IDS + 1, IMAGE)
     with pytest.raises(ValueError, match=r"needs 2 dimensions; the program takes \(ids"):
         module(IDS[0], IMAGE)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from blockwright.cli import gpu_options
 from blockwright.cli.bench_output import BenchmarkOutput, OutputFiles, Rounds
 from blockwright.cli.output import JsonFlag, task_bars, with_progress
 from blockwright.cli.text_options import (
@@ -34,6 +35,8 @@ def model(
     seconds: Annotated[
         float, typer.Option(min=0, help="How long to time each batch size and thread count.")
     ] = 2.0,
+    device: gpu_options.Device = "cpu",
+    dtype: gpu_options.ProgramDType = "float32",
     text_column: TextColumns = None,
     label_column: Annotated[list[str] | None, label_option("--data")] = None,
     encoding: Encoding = None,
@@ -65,18 +68,26 @@ def model(
         raise ValueError("give both a FILE and --data, or neither")
     if file is not None and data is not None:
         from blockwright.bench.models import user_program, user_program_report
+        from blockwright.runtime import load
 
         if case:
             raise ValueError("--case applies only without a FILE")
         refuse_to_replace(data, *output or ())
+        if threads and device != "cpu":
+            raise ValueError("--threads applies only on the CPU")
+        program = load(file, device=device, dtype=dtype)
         with task_bars() as progress:
             grid = batch_size or (1, 8, 32), threads or ()
-            figures = user_program.measure(file, data, columns, *grid, seconds, progress, announce)
+            figures = user_program.measure(
+                program, data, columns, *grid, seconds, progress, announce
+            )
         tables = user_program_report.as_tables(*figures)
-        destination.deliver(user_program_report.as_results(*figures), tables)
+        destination.deliver(user_program_report.as_results(*figures, program.device, dtype), tables)
         return
-    if batch_size or threads:
-        raise ValueError("--batch-size and --threads apply only to a FILE of your own")
+    if batch_size or threads or (device, dtype) != ("cpu", "float32"):
+        raise ValueError(
+            "--batch-size, --threads, --device and --dtype apply only to a FILE of your own"
+        )
     if columns != Columns():
         raise ValueError(
             "--text-column, --label-column, --encoding, --header, --delimiter and --quotes apply "

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from blockwright.cli import gpu_options
 from blockwright.cli.output import counter, errors
 from blockwright.cli.text_options import Delimiter, Encoding, Header, Quotes, TextColumns, announce
 from blockwright.core.files import check_writable, refuse_to_replace
@@ -67,6 +68,8 @@ def run(
         int | None,
         typer.Option(min=1, help="Threads to use.", show_default="all; with --ray, 1 a worker"),
     ] = None,
+    device: gpu_options.Device = "cpu",
+    dtype: gpu_options.ProgramDType = "float32",
     ray: Annotated[
         str | None,
         typer.Option(
@@ -100,7 +103,7 @@ def run(
         typer.Option("--json", help="With --text, print every output, and not only the answer."),
     ] = False,
 ) -> None:
-    """Run an exported program on a file or on some text. It needs no PyTorch.
+    """Run an exported program on a file or on some text. On the CPU it needs no PyTorch.
 
     At a bad record it stops with exit status 2, and keeps the results before it.
     Ctrl-C and SIGTERM keep them too, and exit with 130 and 143.
@@ -129,6 +132,8 @@ def run(
         )
     if (profile or trace) and (output or as_json):
         raise ValueError("--profile and --trace give timings only, and take no --output or --json")
+    if ray is not None and device != "cpu":
+        raise ValueError("--ray shares the work among CPUs, and takes no --device")
     for source in (file, input):
         refuse_to_replace(source, output, trace)
     if trace is not None:
@@ -136,7 +141,10 @@ def run(
     # Otherwise a bad BLOCKWRIGHT_ISA or BLOCKWRIGHT_DEBUG is blamed on the first record.
     target.current()
     kernel.debug_level()
-    result_file, program = ResultFile(output, coo), load(file, threads=threads)
+    result_file, program = (
+        ResultFile(output, coo),
+        load(file, threads=threads, device=device, dtype=dtype),
+    )
     if prompt_name is not None:
         program = program.with_prompt(prompt_name or None)
     texts = list(zip(text or (), *[pair] * bool(pair), strict=True))

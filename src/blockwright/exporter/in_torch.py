@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from blockwright.ops.attention.fused import attention
 from blockwright.ops.functional import linear
 from blockwright.program import operators as ops
 from blockwright.program.graph import VALUE_TYPES, Graph, Node, Operator, Value
+from blockwright.program.operators.gather import describe_bad_index
 from blockwright.program.operators.weights import WeightOperands, WeightOperator
 from blockwright.weights.blocks import join_blocks
 
@@ -27,6 +29,19 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 _REDUCTIONS: dict[str, Any] = {"max": torch.amax, "min": torch.amin, "product": torch.prod}
 
 WeightKeys = dict[Node, tuple[WeightOperands, bool]]
+Observer = Callable[[Node], AbstractContextManager[object]]
+"""Gives a context for each node to run in, those in bodies too."""
+
+
+class Check(NamedTuple):
+    """A way in which a layer may have failed. The device knows, but is asked only at the end."""
+
+    root: Node
+    """The node of the program's own graph that it is, or is within."""
+    layer: str
+    explain: Callable[[int], str]
+    verdict: Tensor
+    """Whether it failed, and the number for `explain`."""
 
 
 def check_operators(nodes: Sequence[Node]) -> None:
@@ -87,23 +102,34 @@ class TorchInterpreter:
     """
 
     def __init__(
-        self, like: Tensor, stored: Callable[[object], Tensor], weights: WeightKeys, cache: Any
+        self,
+        like: Tensor,
+        stored: Callable[[object], Tensor],
+        weights: WeightKeys,
+        cache: Any,
+        observe: Observer | None = None,
     ) -> None:
         self._like, self._stored, self._weights, self._cache = like, stored, weights, cache
         self._real = torch.promote_types(like.dtype, torch.float32)
-        self.checks: list[tuple[str, str, Tensor]] = []
-        """A layer, a cause of failure, and whether that happened."""
-        self._node: Node
+        self._observe: Observer = observe or nullcontext
+        self.checks: list[Check] = []
+        self._open_nodes: list[Node] = []
         self._uses_statistics = False
 
     def run(self, graph: Graph, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         def run_node(node: Node, operands: list[Any]) -> Any:
-            self._node, self._uses_statistics = node, node.outputs[-1] in graph.users
+            self._uses_statistics = node.outputs[-1] in graph.users
             if key := self._weights.get(node):  # the weight goes first, without its scales
                 values, scales = key[0][:2]
                 others = (x for x in operands if x is None or not (x is values or x is scales))
                 operands = [self._stored(key), *others]
-            return _BY_OPERATOR[type(node.op)](self, node.op, *map(self._to_tensor, operands))
+            self._open_nodes.append(node)
+            with self._observe(node):
+                results = _BY_OPERATOR[type(node.op)](
+                    self, node.op, *map(self._to_tensor, operands)
+                )
+            self._open_nodes.pop()
+            return results
 
         return tuple(map(self._to_tensor, graph.evaluate(inputs, run_node)))
 
@@ -123,8 +149,13 @@ class TorchInterpreter:
     def _widen(self, x: Tensor) -> Tensor:
         return x.to(self._real) if x.is_floating_point() else x
 
-    def _check(self, cause: str, failed: Tensor) -> None:
-        self.checks.append((self._node.layer, cause, failed.any()))
+    def _check(self, explain: Callable[[int], str], failed: Tensor, numbers: Tensor) -> None:
+        if failed.numel():
+            has_failed, first = failed.reshape(-1).to(torch.uint8).max(0)
+            verdict = torch.stack([has_failed.long(), numbers.long().take(first)])
+            self.checks.append(
+                Check(self._open_nodes[0], self._open_nodes[-1].layer, explain, verdict)
+            )
 
     def _slice(self, op: Any, x: Tensor) -> Tensor:
         first = min(op.start, op.start + (op.count - 1) * op.step) if op.count else 0
@@ -133,7 +164,7 @@ class TorchInterpreter:
         return part if op.step > 0 else part.flip(op.axis)
 
     def _pad(self, op: Any, x: Tensor, fill: Tensor) -> Tensor:
-        filled = fill.to(x.dtype).expand(self._node.result.shape)
+        filled = fill.to(x.dtype).expand(self._open_nodes[-1].result.shape)
         padded = filled.clone(memory_format=torch.contiguous_format)
         axes = zip(op.before, x.shape, strict=True)
         padded[tuple(slice(before, before + size) for before, size in axes)] = x
@@ -148,21 +179,23 @@ class TorchInterpreter:
         if not function.endswith("_div"):
             return (_FUNCTIONS.get(function) or getattr(torch, function))(*x)
         a, b = x
-        self._check("an integer was divided by zero", b == 0)
+        self._check(lambda _: "an integer was divided by zero", b == 0, b)
         quotient = torch.div(a, b.masked_fill((b == 0) | (b == -1), 1), rounding_mode=function[:-4])
         return torch.where(b == -1, -a, quotient)
 
     def _loop(self, op: ops.While, *x: Tensor) -> tuple[Tensor, ...]:
         count, earlier = len(op.step.outputs), len(self.checks)
-        while self.run(op.test, x)[0] and not any(flag for *_, flag in self.checks[earlier:]):
+        while self.run(op.test, x)[0] and not any(c.verdict[0] for c in self.checks[earlier:]):
             del self.checks[earlier:]
             x = self.run(op.step, x) + x[count:]
         return x[:count]
 
     def _gather(self, op: ops.Gather, table: Tensor, indices: Tensor, *_: None) -> Tensor:
-        rows = len(table)
+        rows, given = len(table), indices
         indices = torch.where(indices < 0, indices + rows, indices) if op.wraps else indices
-        self._check(f"an index is out of range for {rows} rows", (indices < 0) | (indices >= rows))
+        self._check(
+            partial(describe_bad_index, rows=rows), (indices < 0) | (indices >= rows), given
+        )
         shape = *indices.shape, *table.shape[1:]
         if not rows:
             return table.new_zeros(shape)

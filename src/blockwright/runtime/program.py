@@ -9,13 +9,14 @@ from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from blockwright.core.arguments import as_int
 from blockwright.core.caching import cached_property
 from blockwright.core.errors import LayerError
+from blockwright.core.extras import require
 from blockwright.core.files import PathLike
 from blockwright.jit.cpus import usable_cpus
 from blockwright.jit.native_pool import MAX_THREADS
@@ -30,6 +31,9 @@ from blockwright.runtime.futures import ProgramFuture
 from blockwright.runtime.profile import Profile
 from blockwright.runtime.workers import WorkerPool
 
+if TYPE_CHECKING:
+    from blockwright.exporter.on_device import DeviceEngine
+
 Outputs = dict[str, np.ndarray]
 
 
@@ -42,7 +46,7 @@ class _ProcessState:
 
 
 class Program:
-    """A model that runs on the CPU without PyTorch. Get one from `load` or `assemble`.
+    """A model that runs on the CPU without PyTorch, or on a GPU. Get one from `load` or `assemble`.
 
     Any number of threads may use one program at once. At most `threads` requests run at a time,
     each as one native call without the GIL, and each kernel also takes the threads that no request
@@ -52,22 +56,36 @@ class Program:
     The first request with each set of input shapes makes a plan, in milliseconds, and the last 256
     plans are kept. Kernels are compiled on first use, and cached on disk.
 
+    On a GPU, requests run one at a time, and take and give the same arrays. A forked child cannot
+    use its parent's GPU.
+
     Args:
         definition: The verified contents of a program's file, which `load` and `assemble` supply.
         threads: The most threads that its requests use together. The default is all that this
             process may use, by its CPU affinity and cgroup quota.
+        device, dtype: As for `load`.
 
     Attributes:
         threads: The number of threads that its requests share.
+        device: Where it runs, such as "cpu" or "cuda:0".
     """
 
-    def __init__(self, definition: Definition, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        definition: Definition,
+        threads: int | None = None,
+        *,
+        device: str = "cpu",
+        dtype: str = "float32",
+    ) -> None:
         if not isinstance(definition, Definition):
             raise TypeError("get a Program from bw.runtime.load(path) or bw.runtime.assemble(text)")
         self._asked_threads, threads = threads, usable_cpus() if threads is None else threads
         self.threads = as_int(threads, "threads", 1, MAX_THREADS)
         self._definition, self._last_state = definition, _ProcessState(self.threads)
         self._has_loops = any(isinstance(node.op, While) for node in definition.graph.all_nodes())
+        self._dtype, self._device_engine = dtype, _start_device_engine(definition, device, dtype)
+        self.device = str(self._device_engine.device) if self._device_engine else "cpu"
 
     @property
     def inputs(self) -> dict[str, Type]:
@@ -112,7 +130,10 @@ class Program:
             known = ", ".join(map(repr, self.prompts)) or "none"
             raise ValueError(f"this model has no prompt called {name!r}; it has {known}")
         notes = replace(self._definition.notes, prompt_name=name or "")
-        return Program(replace(self._definition, notes=notes), self._asked_threads)
+        other = Program(replace(self._definition, notes=notes), self._asked_threads)
+        other.device, other._dtype = self.device, self._dtype
+        other._device_engine = self._device_engine
+        return other
 
     @property
     def counters(self) -> Counters:
@@ -124,7 +145,8 @@ class Program:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The weights travel too, so the receiver needs no file. It compiles the kernels."""
-        return partial(assemble, threads=self._asked_threads), self.disassemble()
+        options: Any = {"threads": self._asked_threads, "device": self.device, "dtype": self._dtype}
+        return partial(assemble, **options), self.disassemble()
 
     @property
     def _state(self) -> _ProcessState:
@@ -152,6 +174,8 @@ class Program:
         timed: bool = False,
     ) -> RequestResults:
         arrays, engine = arguments.as_arrays(definition, given), self._state.engine
+        if self._device_engine is not None:
+            return self._device_engine.run(definition, arrays, cancellation, timed=timed)
         try:
             plan = engine.plan(definition, tuple(array.shape for array in arrays))
         except (ValueError, OverflowError) as error:
@@ -344,6 +368,8 @@ class Program:
     def profile(self, /, *arrays: Any, **named: Any) -> Profile:
         """Run a request once to warm up, and once more with each kernel timed.
 
+        On a GPU each operator is timed, and marked with an NVTX range that Nsight Systems shows.
+
         Args:
             *arrays, **named: The inputs, as a call takes them.
 
@@ -419,6 +445,17 @@ class Program:
         file.write(self._definition, path)
 
 
+def _start_device_engine(definition: Definition, device: str, dtype: str) -> "DeviceEngine | None":
+    if str(device) == "cpu":
+        if dtype != "float32":
+            raise ValueError(f"a dtype of {dtype!r} is only for a GPU; the CPU follows the file")
+        return None
+    require("torch", extra="gpu", purpose=f"a program on {device}")
+    from blockwright.exporter.on_device import DeviceEngine
+
+    return DeviceEngine(definition, device, dtype)
+
+
 def _snapshot_input(given: Any, name: str) -> Any:
     """A copy of an input, which the caller can no longer change."""
     if isinstance(given, Future):
@@ -428,7 +465,9 @@ def _snapshot_input(given: Any, name: str) -> Any:
     return given.copy() if isinstance(given, np.ndarray) else copy.deepcopy(given)
 
 
-def load(path: PathLike, *, threads: int | None = None) -> Program:
+def load(
+    path: PathLike, *, threads: int | None = None, device: str = "cpu", dtype: str = "float32"
+) -> Program:
     """Open a `.bwx` file as a `Program`.
 
     The file is mapped into memory, not copied. Its checksums and its graph are verified, and it
@@ -438,6 +477,10 @@ def load(path: PathLike, *, threads: int | None = None) -> Program:
         path: A file that `bw.export`, `blockwright export` or `Program.save` wrote.
         threads: The most threads that its requests use together. The default is all that this
             process may use, by its CPU affinity and cgroup quota.
+        device: "cpu", or a GPU such as "cuda" or "cuda:1", which needs the `[gpu]` extra. There the
+            program runs as `bw.to_module` does, with CUDA graphs unless it has a branch or a loop.
+        dtype: What a GPU holds the weights and multiplies in: "float32", "bfloat16" or "float16".
+            Inputs and outputs keep their own dtypes.
 
     Returns:
         The program.
@@ -445,12 +488,18 @@ def load(path: PathLike, *, threads: int | None = None) -> Program:
     Raises:
         FormatError: If the file is damaged, is not a program, or has a newer format version.
         OSError: If it cannot be opened.
+        ValueError: If the device or the dtype cannot be used.
     """
-    return Program(file.read(path), threads)
+    return Program(file.read(path), threads, device=device, dtype=dtype)
 
 
 def assemble(
-    text: str, tensors: Mapping[str, np.ndarray] | None = None, *, threads: int | None = None
+    text: str,
+    tensors: Mapping[str, np.ndarray] | None = None,
+    *,
+    threads: int | None = None,
+    device: str = "cpu",
+    dtype: str = "float32",
 ) -> Program:
     """Make a `Program` from its text, such as `Program.disassemble` gives.
 
@@ -459,7 +508,7 @@ def assemble(
     Args:
         text: The program in its text form.
         tensors: The arrays that the text refers to as `@name`, by name.
-        threads: As for `load`.
+        threads, device, dtype: As for `load`.
 
     Returns:
         The program.
@@ -470,4 +519,4 @@ def assemble(
     arrays = {name: np.asarray(tensor) for name, tensor in (tensors or {}).items()}
     for name, array in arrays.items():
         arrays[name] = array.astype(array.dtype.newbyteorder("="), copy=False)
-    return Program(parsing.assemble(text, arrays), threads)
+    return Program(parsing.assemble(text, arrays), threads, device=device, dtype=dtype)

@@ -1,4 +1,4 @@
-"""A user's own program on their own data: quality, latency and throughput. It needs no PyTorch."""
+"""A user's own program on their own data: quality, latency and throughput."""
 
 import itertools
 import time
@@ -10,7 +10,7 @@ import numpy as np
 
 from blockwright.core.errors import FormatError
 from blockwright.formats.texts import Columns
-from blockwright.runtime import Program, load
+from blockwright.runtime import Program
 from blockwright.runtime.text import as_texts, is_text
 from blockwright.runtime.truncation import describe_cuts
 from blockwright.tasks.files.evaluation import Evaluation, evaluate_program, read_evaluation_texts
@@ -30,7 +30,8 @@ def _time_requests(
     deadline = time.perf_counter() + seconds
     while len(batches) < _LEAST_SAMPLES or time.perf_counter() < deadline:
         batches.append(list(itertools.islice(stream, batch_size)))
-        list(program.map(batches[-1], batch_size=batch_size))
+        for _ in range(1 if program.device == "cpu" else 2):  # a GPU captures it the second time
+            list(program.map(batches[-1], batch_size=batch_size))
     samples = []
     for batch in batches:
         start = time.perf_counter()
@@ -50,7 +51,7 @@ def _time_requests(
 
 
 def measure(
-    file: Path,
+    program: Program,
     data: Path,
     columns: Columns,
     batch_sizes: Sequence[int],
@@ -60,7 +61,7 @@ def measure(
     announce: Callable[[str], object],
 ) -> tuple[Evaluation | None, list[dict[str, Any]]]:
     """The quality, if it can be measured, and a timing for each thread count and batch size."""
-    program, summaries = load(file), list[str]()
+    is_on_cpu, summaries = program.device == "cpu", list[str]()
     reader = ItemReader(program, data, columns, announce=summaries.append)
     items = list(itertools.islice(reader.items, _MOST_TIMED_RECORDS))
     if not items:
@@ -76,10 +77,12 @@ def measure(
     if program.truncated_texts:
         announce(describe_cuts(program.truncated_texts))
     progress("Scoring", 1)
-    cases = list(itertools.product(threads or sorted({1, program.threads}), batch_sizes))
+    counts = threads or sorted({1 if is_on_cpu else program.threads, program.threads})
+    cases = list(itertools.product(counts, batch_sizes))
     timings: list[dict[str, Any]] = []
     for count, size in cases:
         progress("Timing", len(timings) / len(cases))
-        timings.append(_time_requests(Program(program._definition, count), items, size, seconds))
+        timed = Program(program._definition, count) if is_on_cpu else program
+        timings.append(_time_requests(timed, items, size, seconds))
     progress("Timing", 1)
     return quality, timings

@@ -11,19 +11,31 @@ from blockwright.tasks.files.evaluation import Evaluation
 Timings = Sequence[Mapping[str, Any]]
 
 
-def as_results(quality: Evaluation | None, timings: Timings) -> Iterator[Result]:
+def as_results(
+    quality: Evaluation | None, timings: Timings, device: str, dtype: str
+) -> Iterator[Result]:
+    variant = "" if device == "cpu" else dtype
     if quality:
         measure, value, records = quality
         better: Any = "neither" if value <= 0 else "lower" if measure.lower_is_better else "higher"
         facts = {"records": records}
-        yield Result(f"program/{measure.name}", "", [value], better=better, facts=facts)
+        yield Result(
+            f"program/{measure.name}",
+            "",
+            [value],
+            device=device,
+            variant=variant,
+            better=better,
+            facts=facts,
+        )
     for row in timings:
         yield Result(
             "program/requests",
             "records/s",
             row["seconds"],
             row["batch_size"],
-            variant=format_count(row["threads"], "thread"),
+            device=device,
+            variant=variant or format_count(row["threads"], "thread"),
             size=row["batch_size"],
             size_unit="at once",
             facts={name: row[name] for name in ("p99_seconds", "requests_per_second")},

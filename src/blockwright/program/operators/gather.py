@@ -21,7 +21,7 @@ from blockwright.weights.blocks import STRIP
 from blockwright.weights.table import stored_format
 
 
-def _out_of_range(index: int, rows: int) -> str:
+def describe_bad_index(index: int, rows: int) -> str:
     return f"index {index} is out of range for {rows} rows"
 
 
@@ -62,7 +62,7 @@ class Gather(WeightOperator):
     ) -> np.ndarray:
         rows = len(table) if self.packed_rows is None else self.packed_rows
         for index in indices[(indices >= rows) | (indices < -rows * self.wraps)][:1]:
-            raise ValueError(_out_of_range(index, rows))
+            raise ValueError(describe_bad_index(index, rows))
         at = np.where(indices < 0, indices + rows, indices).ravel()
         picked = table[at] if self.packed_rows is None else table[at // STRIP, :, at % STRIP]
         if table_format := self._table_format(table.dtype.name, scales):
@@ -99,5 +99,5 @@ class Gather(WeightOperator):
         kernel = GatherRows(stored, SCALARS[indices.dtype], self.wraps, strip)
         header = lowering.machine.load_kernel(kernel, ceil_div(indices.size, task_lookups), threads)
         call = Call(header, arguments)
-        lowering.add_step(call, [out], cost, explain=lambda index: _out_of_range(index, rows))
+        lowering.add_step(call, [out], cost, explain=lambda index: describe_bad_index(index, rows))
         return out
