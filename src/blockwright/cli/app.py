@@ -18,6 +18,7 @@ from blockwright.cli import (
     prune,
     report,
     run,
+    selftest,
     tune,
 )
 from blockwright.cli.output import errors
@@ -41,6 +42,7 @@ app.command(cls=run.RunCommand)(run.run)
 app.command()(compare.compare)
 app.command()(report.report)
 app.command()(doctor.doctor)
+app.command()(selftest.selftest)
 app.command()(tune.tune)
 app.command()(compile.compile)
 app.add_typer(inspect.app, name="inspect")

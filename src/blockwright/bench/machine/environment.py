@@ -14,7 +14,8 @@ from blockwright import __version__
 from blockwright.core.units import format_bytes
 from blockwright.cpu.tuned import autotunes
 from blockwright.jit import cache, cgroups, target
-from blockwright.jit.compiler import LLVM_VERSION, require_executable_memory
+from blockwright.jit.binding import LLVM_VERSION
+from blockwright.jit.compiler import require_executable_memory
 from blockwright.jit.cpus import usable_cpus
 
 _LIBRARIES = (
@@ -55,13 +56,13 @@ def describe() -> dict[str, Any]:
         "execution_denied": denial,
         "kernel_cache": _describe_kernel_cache(),
         "autotune": autotunes(),
-        "versions": {
-            "blockwright": __version__,
-            "python": platform.python_version(),
-            "llvm": LLVM_VERSION,
-            **{name: _version(name) for name in _LIBRARIES},
-        },
+        "versions": describe_versions(),
     }
+
+
+def describe_versions() -> dict[str, str | None]:
+    ours = {"blockwright": __version__, "python": platform.python_version(), "llvm": LLVM_VERSION}
+    return ours | {name: _version(name) for name in _LIBRARIES}
 
 
 def describe_briefly() -> str:
@@ -160,7 +161,10 @@ def _describe_torch_threads() -> dict[str, Any] | None:
 
 
 def _describe_kernel_cache() -> dict[str, Any]:
-    folder, sizes = cache.folder(), []
+    try:
+        folder, sizes = cache.folder(), []
+    except RuntimeError as error:
+        return {"folder": f"none ({error})", "entries": 0, "bytes": 0, "writable": False}
     with suppress(OSError):
         sizes = [file.stat().st_size for file in folder.glob("*.kernel")]
     nearest = next(p for p in (folder.absolute(), *folder.absolute().parents) if os.path.exists(p))

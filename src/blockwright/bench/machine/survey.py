@@ -9,6 +9,7 @@ from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.machine import environment, topology
 from blockwright.bench.machine.sensors import Sensors
 from blockwright.cpu.probes.peaks import ReferenceProbe
+from blockwright.jit.binding import LLVM_VERSION
 
 
 def _describe_gpus() -> Iterator[dict[str, Any]]:
@@ -31,8 +32,11 @@ def _describe_gpus() -> Iterator[dict[str, Any]]:
 
 
 def _describe_host() -> dict[str, Any]:
-    load, facts = topology.load_averages(), environment.describe()
-    del facts["kernel_cache"]
+    load = topology.load_averages()
+    facts = (
+        environment.describe() if LLVM_VERSION else {"versions": environment.describe_versions()}
+    )
+    facts.pop("kernel_cache", None)
     return facts | {
         "system": platform.platform(),
         "numa_nodes": {str(node): cpus for node, cpus in topology.nodes().items()},

@@ -1,6 +1,7 @@
 """One job in a separate process, so that its crash or hang costs the others nothing."""
 
 import json
+import math
 import os
 import queue
 import shutil
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -58,8 +60,13 @@ def _parse_message(job: BenchmarkJob, line: bytes) -> Any:
         return Problem(job.name, "failed", f"it gave a bad figure: {error}", device=job.device)
 
 
-def run(job: BenchmarkJob, timeout: float) -> Generator[Finding | dict[str, Any], None, None]:
-    """Findings as they come. A job that gives none for `timeout` seconds is stopped."""
+def run(
+    job: BenchmarkJob, timeout: float, deadline: float = math.inf
+) -> Generator[Finding | dict[str, Any], None, None]:
+    """Findings as they come. A job that gives none for `timeout` seconds is stopped, and fails.
+
+    One that is still running at the `deadline`, by `time.monotonic`, is stopped without a word.
+    """
     timeout += job.settings.get("seconds", 0)
     parent_folder = job.settings.get("path") or None
     with (
@@ -82,12 +89,14 @@ def run(job: BenchmarkJob, timeout: float) -> Generator[Finding | dict[str, Any]
             threading.Thread(
                 target=_forward_lines, args=(process.stdout, lines), daemon=True
             ).start()
-            while line := lines.get(timeout=timeout):
+            while line := lines.get(timeout=max(min(timeout, deadline - time.monotonic()), 0)):
                 if (finding := _parse_message(job, line)) is None:
                     return
                 yield finding
             yield Problem(job.name, "failed", _describe_exit(process, errors), device=job.device)
         except queue.Empty:
+            if time.monotonic() >= deadline:
+                return
             reason = f"it gave nothing for {timeout:g} s, and was stopped"
             yield Problem(
                 job.name, "failed", reason, "raise --timeout if it is only slow", job.device
