@@ -2,8 +2,8 @@
 
 `sparse/`, `dense/` and `attention/` each hold their kernels, their launchers and their tile rule
 (`tiles.py`, which needs neither PyTorch nor Triton). `common/` has what they share. `tuned.py`
-looks up the tuner's choices, and `compiling.py` compiles a launch with no GPU present. Start with
-`sparse/forward.py`.
+chooses among tiles by timing them on first use, and `compiling.py` compiles a launch with no GPU
+present. Start with `sparse/forward.py`.
 
-Launchers check nothing, wait for nothing, and run on the current stream of their operands' device.
+Launchers check nothing, wait only while they tune, and run on their device's current stream.
 """
