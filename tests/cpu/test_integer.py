@@ -41,7 +41,7 @@ BUILDS = {
 
 
 class IntegerCase:
-    def __init__(self, rows, outs, ins, block, density, activation=None):
+    def __init__(self, rows, outs, ins, block, density, activation=None, is_smoothed=False):
         self.layout = layout = bw.patterns.random((outs, ins), block, density, seed=0)
         weight = np.random.default_rng(0).integers(-127, 128, (outs, ins))
         weight[0], weight[1] = 127, -127
@@ -55,10 +55,12 @@ class IntegerCase:
         self.bias, self.residual = normal(outs).astype("f"), normal(rows, outs).astype("f")
         self.call = SparseCall(layout, f32, rows, ins, outs, storage=q8, residual=True)
         self.activation = activation
+        self.factors = np.geomspace(0.01, 3, ins, dtype="f") if is_smoothed else None
 
     def check(self, found):
-        x, weight = quantising.reference(self.x), self.weight * self.scales[:, None]
-        assert (abs(x - self.x) <= np.ptp(np.pad(self.x, ((0, 0), (0, 1))), 1)[:, None] / 505).all()
+        x, weight = quantising.reference(self.x, self.factors), self.weight * self.scales[:, None]
+        exact = self.x if self.factors is None else self.x * self.factors
+        assert (abs(x - exact) <= np.ptp(np.pad(exact, ((0, 0), (0, 1))), 1)[:, None] / 505).all()
         wanted = ACTIVATIONS[self.activation](x @ weight.T + self.bias + self.residual)
         error = abs(found - wanted) / (1 + abs(x @ weight.T) + abs(wanted))
         assert error.max() < (1e-4 if self.activation == "gelu" else 2e-6)
@@ -67,6 +69,7 @@ class IntegerCase:
 CASES = [
     (37, 300, 203, (16, 4), 0.4, "gelu"),
     (150, 70, 1000, (32, 8), 1.0, None),
+    (21, 50, 203, (16, 4), 0.5, None, True),
     (1, 515, 64, (16, 4), 0.3, None),
     (3, 17, 1, (16, 4), 1.0, "relu"),
     (9, 40, 40, (16, 4), 0.0, "gelu"),
@@ -83,7 +86,8 @@ def test_sums_are_exact_and_stay_inside_their_operands(isa, sizes):
     case, build = IntegerCase(*sizes), special.get(isa) or target.for_this_cpu(isa)
     if build.dot_product == "portable" and not build.has("fma"):
         # Without FMA a product is rounded twice, so keep the inputs away from ties.
-        case.x = quantising.reference(case.x).astype("f")
+        case.x = quantising.reference(case.x, case.factors).astype("f")
+        case.x /= 1 if case.factors is None else case.factors
     for threads, at_end in ((1, True), (3, False), (2, True)):
         machine = Machine(build, native_pool.shared_pool(), threads)
         sums = launch.weight_sums(case.values, case.layout)
@@ -92,7 +96,8 @@ def test_sums_are_exact_and_stay_inside_their_operands(isa, sizes):
             for array in (case.x, case.values, case.bias, case.scales, case.residual, sums)
         )
         y = poisoned(case.residual.shape, "f", at_end=at_end)
-        call = launch.forward(case.call, case.activation, machine, sums)
+        factors = None if case.factors is None else guarded(case.factors, at_end=at_end)
+        call = launch.forward(case.call, case.activation, machine, sums, factors)
         scratch = poisoned(call.scratch_bytes, "B", at_end=at_end)
         call = call.bind(scratch=scratch, inputs=x, values=values, outputs=y, gate=None)
         machine.pool.run(call.bind(bias=bias, scales=scales, residual=residual).packer()())
@@ -115,13 +120,13 @@ def test_each_build_uses_its_instruction_and_does_not_spill(name, strip):
 
 
 @pytest.mark.parametrize("cpu", ["neoverse-n1", "cortex-a53"])
-@pytest.mark.parametrize("sizes", CASES[:3], ids=str)
+@pytest.mark.parametrize("sizes", CASES[:4], ids=str)
 def test_neon_under_emulation(cpu, sizes, tmp_path, monkeypatch):
     case, build, pool = IntegerCase(*sizes), detect_emulated_host(cpu), native_pool.shared_pool()
     loaded = []
     monkeypatch.setattr("blockwright.cpu.common.launch.load", lambda k, _: loaded.append(k))
     sums = launch.weight_sums(case.values, case.layout)
-    call = launch.forward(case.call, case.activation, Machine(build, pool, 1), sums)
+    call = launch.forward(case.call, case.activation, Machine(build, pool, 1), sums, case.factors)
     y, scratch = np.zeros_like(case.residual), np.zeros(call.scratch_bytes, "B")
     values = np.ascontiguousarray(case.values)
     call = call.bind(scratch=scratch, inputs=case.x, values=values, outputs=y, gate=None)

@@ -216,6 +216,10 @@ class TorchInterpreter:
         y = y if residual is None else y + residual
         return UNFUSED[op.activation](y) if op.activation else y
 
+    def _integer_product(self, op: Any, weight: Tensor, x: Tensor, *others: Any) -> Tensor:
+        bias, residual, factors = (*others, None)[:3]
+        return self._product(op, weight, x if factors is None else x * factors, bias, residual)
+
     def _attention(self, op: Any, *operands: Tensor | None) -> tuple[Tensor, Tensor | None]:
         q, k, v, mask, slopes = map(self.to_module_dtype, operands)
         shape = *q.shape[:3], k.shape[2]
@@ -272,7 +276,7 @@ _BY_OPERATOR: dict[type[Operator], Any] = {
     ops.Expand: lambda self, op, x: x.expand(op.shape),
     ops.Fused: lambda self, op, *x: self.run(op.body, x),
     ops.Gather: TorchInterpreter._gather,
-    ops.IntegerLinear: TorchInterpreter._product,
+    ops.IntegerLinear: TorchInterpreter._integer_product,
     ops.Iota: lambda self, op: torch.arange(op.count, device=self._like.device),
     ops.Linear: TorchInterpreter._product,
     ops.MatMul: lambda self, op, a, b: self.to_module_dtype(a) @ self.to_module_dtype(b),

@@ -56,11 +56,15 @@ _NOTE_CHECKS: dict[str, Callable[[Any], bool]] = {
 
 
 @functools.cache
-def _operand_rules(cls: Any) -> tuple[list[bool], bool]:
-    """Whether each operand is optional, and whether any number may follow."""
+def _operand_rules(cls: Any) -> tuple[list[bool], int, bool]:
+    """Whether each operand is optional, how many must be written, and whether more may follow.
+
+    One with a default may be left off the end, as in files that are older than it.
+    """
     parameters = list(inspect.signature(cls.infer).parameters.values())[1:]
     fixed = [p.annotation is not Type for p in parameters if p.kind is not p.VAR_POSITIONAL]
-    return fixed, len(fixed) < len(parameters)
+    least = len(fixed) - sum(p.default is not p.empty for p in parameters)
+    return fixed, least, len(fixed) < len(parameters)
 
 
 @functools.cache
@@ -195,7 +199,8 @@ class _Parser:
         for field in fields(cls):
             is_given = field.name in attributes or field.default is not MISSING
             require(is_given, f"it needs the attribute {field.name}")
-        optional, takes_more = _operand_rules(cls)
+        optional, least, takes_more = _operand_rules(cls)
+        optional = optional[: max(len(operands), least)]
         optional = optional + [False] * (len(operands) - len(optional)) * takes_more
         require(len(operands) == len(optional), f"it takes {len(optional)} operands")
         for operand, is_optional in zip(operands, optional, strict=True):

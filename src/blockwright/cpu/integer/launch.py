@@ -23,12 +23,21 @@ def weight_sums(values: np.ndarray, layout: Layout) -> np.ndarray:
     return np.diff(running[layout.row_starts], axis=0)
 
 
-def forward(call: SparseCall, activation: str | None, machine: Machine, sums: Argument) -> Call:
-    """A call whose `SparseOperands` are still to be bound. `sums` are the `weight_sums`."""
+def forward(
+    call: SparseCall,
+    activation: str | None,
+    machine: Machine,
+    sums: Argument,
+    factors: Argument = None,
+) -> Call:
+    """A call whose `SparseOperands` are still to be bound. `sums` are the `weight_sums`.
+
+    `factors` has a float32 for each input, by which it is multiplied before it is quantised.
+    """
     layout, problem = call.layout, call.problem(machine.threads)
     tile = tiles.tile(machine.target, layout.block[0], call.rows)
-    kernel = IntegerForward(call.spec, activation, tile)
+    kernel = IntegerForward(call.spec, activation, tile, smoothed=factors is not None)
     blocking = tiles.choose_blocking(problem, tile.height)
     sparse = SparseLaunch(kernel, call, blocking, machine, by_columns=False).call
     strips_together = tiles.strips_in_cache(problem, layout.grid[0])
-    return replace(sparse, arguments=[*sparse.arguments, sums, strips_together])
+    return replace(sparse, arguments=[*sparse.arguments, sums, strips_together, factors])

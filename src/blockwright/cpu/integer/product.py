@@ -4,7 +4,8 @@ Four bytes of neighbouring inputs make a *word*, so a 16x4 block runs as a 16x1 
 in `SparseForward`. `values` is [block][word][output][4], with zeros past the matrix's edges. Two
 arguments follow the `SparseOperands`: the address of each output's sum of weights, in int32 for
 whole strips, and the number of strips whose weights stay in L2 while the tiles of a panel pass.
-There is one span.
+If the kernel is `smoothed`, a third is the address of a float32 factor for each input. There is one
+span.
 """
 
 from collections.abc import Sequence
@@ -37,11 +38,13 @@ class IntegerForward:
     spec: SparseSpec
     activation: str | None
     tile: ForwardTile
+    smoothed: bool = False
 
     @property
     def name(self) -> str:
         shape = f"tile{self.tile.height}x{self.tile.width}"
-        return f"integer_{self.spec.name}_{self.activation or 'plain'}_{shape}"
+        kind = "smoothed_integer" if self.smoothed else "integer"
+        return f"{kind}_{self.spec.name}_{self.activation or 'plain'}_{shape}"
 
     def scratch(self, extents: Extents) -> SparseAreas[int]:
         """`staged` holds a tile's bytes by rows, and `staged_cols` each row's step and zero."""
@@ -92,9 +95,10 @@ class IntegerForward:
 
     def _fill(self, ctx: SparseContext, panel: Panel, rows: Range, panel_start: Value) -> None:
         k, staged = ctx.k, Matrix(ctx.scratch.staged, panel.cols + quantising.SLACK // WORD + 1)
+        factors = Pointer(ctx.extra_arguments[2], f32) if self.smoothed else None
         with k.loop(rows.count, name="row") as row:
             source = ctx.inputs.at(panel_start + rows.first + row)
-            step, zero = quantising.quantise(k, source, ctx.plan.ins, staged.at(row))
+            step, zero = quantising.quantise(k, source, ctx.plan.ins, staged.at(row), factors)
             step_and_zero = ctx.scratch.staged_cols + 2 * (rows.first + row)
             step_and_zero.store(step)
             (step_and_zero + 1).to(i32).store(0 - zero)

@@ -2,6 +2,9 @@
 
 The row's range, with 0 in it, is cut into 253 steps, so that rounding both ends outwards still
 stays within [-127, 127]. A row that holds NaN or infinity has a step of NaN.
+
+With `factors`, the row is first multiplied by them, in fp32. That *smooths* it: an input that is
+always far larger than the others no longer sets their step.
 """
 
 from collections.abc import Callable
@@ -21,16 +24,22 @@ SLACK = 64
 """Bytes after a row that may be overwritten."""
 
 
-def quantise(k: Builder, row: Pointer, count: Value, to: Pointer) -> tuple[Value, Value]:
+def quantise(
+    k: Builder, row: Pointer, count: Value, to: Pointer, factors: Pointer | None = None
+) -> tuple[Value, Value]:
     """Write the bytes, and return `step` and `zero`."""
     lanes = 2 * k.target.lanes(f32)
     whole = count // lanes * lanes
 
+    def read(col: Value, load: Callable[[Pointer], Value]) -> Value:
+        x = load(row + col)
+        return x if factors is None else x * load(factors + col)
+
     def for_each_vector(visit: Callable[[Value, Value], None]) -> None:
         with k.loop(whole, step=lanes, name="quantise") as col:
-            visit(col, (row + col).load(lanes))
+            visit(col, read(col, lambda at: at.load(lanes)))
         with k.when(whole < count):
-            visit(whole, (row + whole).load_first(count - whole, lanes))
+            visit(whole, read(whole, lambda at: at.load_first(count - whole, lanes)))
 
     low, high, nan_flag = (k.accumulator(f32, lanes) for _ in range(3))
 
@@ -54,9 +63,10 @@ def quantise(k: Builder, row: Pointer, count: Value, to: Pointer) -> tuple[Value
     return step + nan_flag.fold(1), shift.cast("bitcast", i32) - 0x4B400000
 
 
-def reference(x: np.ndarray) -> np.ndarray:
+def reference(x: np.ndarray, factors: np.ndarray | None = None) -> np.ndarray:
     """What the bytes of each row stand for, in float64."""
     with np.errstate(all="ignore"):
+        x = x if factors is None else x * factors
         least, most = (pick(x, -1, keepdims=True, initial=0) for pick in (np.min, np.max))
         step = np.maximum((most * 0.5 - least * 0.5) * (2 * _SHARE), _LEAST_STEP)
         inverse = (1 / step).astype(float)
