@@ -258,7 +258,8 @@ def run(job: BenchmarkJob) -> Iterator[Finding]:
 
 def choose_cases(names: Sequence[str]) -> Sequence[str]:
     if unknown := set(names) - set(BUILTIN_CASES):
-        raise ValueError(f"--case must be one of {', '.join(BUILTIN_CASES)}, got {min(unknown)!r}")
+        known = ", ".join((*BUILTIN_CASES, "texts"))
+        raise ValueError(f"--case must be one of {known}, got {min(unknown)!r}")
     return names or BUILTIN_CASES
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from importlib.util import find_spec
@@ -13,13 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+# ONNX Runtime reports its start before `disable_telemetry_events` can be called. This is set on
+# import so that it comes first, and the processes that the benchmarks start inherit it.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 
 def is_installed() -> bool:
     return all(map(find_spec, ("onnx", "onnxruntime")))
 
 
 @contextlib.contextmanager
-def _silence() -> Iterator[None]:
+def silence() -> Iterator[None]:
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
@@ -38,14 +43,22 @@ class _LogitsOnly(nn.Module):
 
 
 def export(model: nn.Module, inputs: Mapping[str, Tensor], path: Path) -> Path:
+    return export_positional(_LogitsOnly(model, list(inputs)).eval(), inputs, path)
+
+
+def export_positional(
+    model: nn.Module, inputs: Mapping[str, Tensor], path: Path, opset: int | None = None
+) -> Path:
+    """`model` takes the inputs in order, and gives one tensor."""
     axes = {name: {0: "batch", 1: "length"} for name, tensor in inputs.items() if tensor.dim() == 2}
-    with _silence(), torch.no_grad():
+    with silence(), torch.no_grad():
         torch.onnx.export(
-            _LogitsOnly(model, list(inputs)).eval(),
+            model,
             tuple(inputs.values()),
             path,
             input_names=list(inputs),
             dynamic_axes=axes or {name: {0: "batch"} for name in inputs},
+            opset_version=opset,
             dynamo=False,
         )
     return path
@@ -54,20 +67,21 @@ def export(model: nn.Module, inputs: Mapping[str, Tensor], path: Path) -> Path:
 def fuse_transformer(path: Path, heads: int, size: int) -> Path:
     from onnxruntime.transformers.optimizer import optimize_model
 
-    with _silence():
+    with silence():
         model = optimize_model(str(path), num_heads=heads, hidden_size=size, opt_level=0)
         model.save_model_to_file(str(fused := path.with_suffix(".fused.onnx")))
     return fused
 
 
-def quantise(path: Path) -> Path:
+def quantise(path: Path, per_channel: bool = False) -> Path:
     """With int8 weights, and activations quantised on the fly."""
     from onnx import TensorProto
     from onnxruntime.quantization import quantize_dynamic
 
-    with _silence():
+    with silence():
         options = {"DefaultTensorType": TensorProto.FLOAT}
-        quantize_dynamic(path, quantised := path.with_suffix(".int8.onnx"), extra_options=options)
+        quantised = path.with_suffix(".int8.onnx")
+        quantize_dynamic(path, quantised, per_channel=per_channel, extra_options=options)
     return quantised
 
 
