@@ -65,6 +65,24 @@ def test_it_goes_on_after_an_error_a_crash_and_a_wrong_result(command, tmp_path,
     assert (status, "1 of 5 checks passed" in out, "by signal 6" in out) == (1, True, True)
 
 
+@pytest.mark.slow
+def test_a_hang_at_the_deadline_fails_and_holds_up_no_other_case(command, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, time, types\n"
+        "sys.modules['blockwright.bench.selftest.faulty'] = types.SimpleNamespace(\n"
+        "    hang=lambda like: time.sleep(1e6), right=lambda like: 0.0)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    names = ["hang", *["right"] * 4]
+    faulty = [cases.Case(f"{n} {i}", f"faulty:{n}", "float32", {}, {}) for i, n in enumerate(names)]
+    monkeypatch.setattr(runner, "list_checks", lambda is_gpu: faulty)
+    monkeypatch.setattr(runner, "list_timings", lambda is_gpu: [])
+    monkeypatch.setattr(runner, "count_workers", lambda device: 2)
+    monkeypatch.setattr(runner, "_SUSPECT_SECONDS", 0)
+    status, out, _ = command("selftest", "--minutes", 1, "-o", tmp_path / "a.json")
+    assert (status, "4 of 5 checks passed" in out, "had not ended" in out) == (1, True, True), out
+
+
 def test_it_keeps_to_its_time_and_says_what_it_left_out(command, tmp_path):
     status, out, err = command("selftest", "--minutes", 0.001, "--json", "-o", tmp_path / "a.json")
     assert (status, "no check had time" in err) == (1, True)
@@ -76,7 +94,7 @@ def test_it_keeps_to_its_time_and_says_what_it_left_out(command, tmp_path):
 @pytest.mark.slow
 def test_the_gpus_cases_need_only_what_a_pytorch_image_has(tmp_path):
     code = """if True:
-        import sys
+        import sys, types
         sys.modules.update(dict.fromkeys(["platformdirs", "llvmlite", "ml_dtypes", "safetensors"]))
         import filelock, torch
         del filelock.lock_descriptor
@@ -85,6 +103,11 @@ def test_the_gpus_cases_need_only_what_a_pytorch_image_has(tmp_path):
         from blockwright.ops import devices
         devices.is_on_gpu = lambda tensor: True
         assert checks.linear(torch.empty(0), (16, 16), 3, 64) < 1e-6
+        from blockwright.exporter import on_device
+        on_device.require_gpu = lambda *_: torch.device("cpu")
+        on_device._LayerTimer = lambda: None
+        like = types.SimpleNamespace(device="cuda", dtype=torch.float32)
+        assert behaviour.program(like) < 1e-6
         sys.argv[1:] = "selftest", "--minutes", "0.001"
         main()
     """

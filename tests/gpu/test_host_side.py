@@ -60,6 +60,10 @@ def test_a_masks_tables_are_shared_and_a_graph_keeps_them(run):
             attend(length)
         gc.collect()
         assert captured() is not None and plain() is None
+        before = driver.uploads
+        for length in range(600, 700):  # one that is in use is never the one to go
+            attend(99), attend(length)
+        assert driver.uploads == before + 100
     """)
 
 
@@ -107,6 +111,20 @@ def test_first_use_tunes_by_device_time_and_a_later_process_remembers(run, tmp_p
     assert run(code, BLOCKWRIGHT_CACHE_DIR=tmp_path).split() == ["8", "False", "8", "False"]
     assert run(code, **settings).split() == ["4", "True", "4", "False"]
     assert run(code, **settings).split() == ["4", "False", "4", "False"]
+    then_deterministic = """
+        torch.use_deterministic_algorithms(True)
+        bw.linear(ones(rows, 64), ones(1, 64, 64), layout)
+        print(driver.count("programs"))
+    """
+    assert run(code + then_deterministic, **settings).split()[-1] == "8"
+
+
+def test_a_winner_is_not_shared_across_the_break_even_of_thin_blocks(run):
+    run("""
+        from blockwright.gpu import tuned
+        layouts = (bw.patterns.random((512, 512), (16, 1), share, seed=0) for share in (0.07, 0.1))
+        assert len({tuned.sparse_class("forward", ones(1), layout, 256) for layout in layouts}) == 2
+    """)
 
 
 def test_the_separate_steps_and_their_gradients_compile_and_launch(run):

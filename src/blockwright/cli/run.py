@@ -139,7 +139,8 @@ def run(
     if trace is not None:
         check_writable(trace, ".json")
     # Otherwise a bad BLOCKWRIGHT_ISA or BLOCKWRIGHT_DEBUG is blamed on the first record.
-    target.current()
+    if device == "cpu":
+        target.current()
     kernel.debug_level()
     result_file, program = (
         ResultFile(output, coo),

@@ -25,7 +25,7 @@ def selftest(
     """Check the kernels' values and gradients on this machine, and time them beside their peers.
 
     It needs no network. Each row is printed and saved as it comes, and a case that fails does not
-    stop the rest. The exit status is 1 if a case is wrong or fails, or if no check had time to run.
+    stop the rest. The exit status is 1 if a case is wrong or fails, or if no check ran.
     """
     if not 0 < minutes < math.inf:
         raise ValueError(f"--minutes must be above 0, got {minutes:g}")
@@ -58,6 +58,5 @@ def selftest(
         ]
         destination.deliver(test.findings + unfinished, lines)
     if test.faults or not test.passed_checks:
-        raise CheckFailedError(
-            "the self-test failed" if test.faults else "no check had time to run"
-        )
+        why_none = "no check had time to run" if unfinished else "every check was skipped"
+        raise CheckFailedError("the self-test failed" if test.faults else why_none)

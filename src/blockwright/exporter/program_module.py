@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, Self, cast
 
 import numpy as np
@@ -27,6 +27,8 @@ from blockwright.program.operators import Cond, Gather, While
 from blockwright.runtime import arguments
 
 _MAX_CACHED_SHAPES = 64
+# A graph keeps its inputs and outputs for good, and a request this large gains nothing from one.
+_MAX_GRAPH_BYTES = 16 << 20
 
 Shapes = tuple[tuple[int, ...], ...]
 _Outcome = tuple[list[Tensor], list[tuple[Check, frozenset[int]]]]
@@ -150,7 +152,10 @@ class ProgramModule(nn.Module):
         replay = None
         if shapes in self._replays and (replay := self._replays.pop(shapes)) is None:
             sibling = next(filter(None, self._replays.values()), None)
-            replay = _CudaGraphReplay(functools.partial(self._run, shapes=shapes), inputs, sibling)
+            graph, run = self._bound(shapes)[0], functools.partial(self._run, shapes=shapes)
+            if sum(value.type.nbytes for value in graph.inputs + graph.outputs) <= _MAX_GRAPH_BYTES:
+                with suppress(torch.OutOfMemoryError):  # running it without a graph takes less
+                    replay = _CudaGraphReplay(run, inputs, sibling)
         self._replays[shapes] = replay
         if len(self._replays) > _MAX_CACHED_SHAPES:
             del self._replays[next(iter(self._replays))]

@@ -12,6 +12,7 @@ from triton.runtime.errors import OutOfResources
 from blockwright.cpu.tuned import autotunes, remember_winner, size_classes
 from blockwright.gpu.common import device, launch, timing
 from blockwright.gpu.common.tiles import TOLERANCE
+from blockwright.gpu.sparse.tiles import prefers_vendor
 from blockwright.layout import Layout, Mask
 from blockwright.tuning import store
 from blockwright.tuning.choice import RULE, Choice
@@ -27,11 +28,19 @@ def _number_format(operand: Tensor) -> str:
     return f"{str(operand.dtype).removeprefix('torch.')} {device.precision(operand)}"
 
 
+def settings_for(operand: Tensor) -> tuple[str, bool]:
+    """PyTorch's settings on which a prepared product depends."""
+    return device.precision(operand), torch.are_deterministic_algorithms_enabled()
+
+
 def sparse_class(product: str, operand: Tensor, layout: Layout, rows: int) -> str:
     sizes = size_classes(
         rows=rows, ins=layout.shape[1], outs=layout.shape[0], density=layout.density
     )
-    return f"{product} {_number_format(operand)} {layout.block[0]}x{layout.block[1]} {sizes}"
+    name = f"{product} {_number_format(operand)} {layout.block[0]}x{layout.block[1]} {sizes}"
+    # A choice is a departure from the rule, whose route can change within a class of densities.
+    block = layout.block[::-1] if product == "input_grad" else layout.block
+    return name + " vendor" * prefers_vendor(block, layout.density, rows, RULE)
 
 
 def dense_class(a: Tensor, b: Tensor) -> str:
@@ -40,7 +49,8 @@ def dense_class(a: Tensor, b: Tensor) -> str:
 
 
 def attention_class(kernel: str, q: Tensor, v: Tensor, mask: Mask) -> str:
-    sizes = size_classes(queries=q.shape[2], head=max(q.shape[3], v.shape[3]))
+    heads, head = q.shape[0] * q.shape[1], max(q.shape[3], v.shape[3])
+    sizes = size_classes(heads=heads, queries=q.shape[2], keys=v.shape[2], head=head)
     return f"{kernel} {_number_format(q)} {mask.block[0]}x{mask.block[1]} {sizes}"
 
 

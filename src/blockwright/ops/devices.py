@@ -22,8 +22,10 @@ def require_gpu(name: str, option: str) -> torch.device:
     try:
         device = torch.device(name)
     except (RuntimeError, TypeError):
-        raise ValueError(f"{option} must be cpu, cuda or cuda:N, got {name!r}") from None
-    if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
+        device = None
+    if device is None or device.type != "cuda":
+        raise ValueError(f"{option} must be cpu, cuda or cuda:N, got {name!r}")
+    if (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(
             f"{option} {name} cannot be used: PyTorch sees {torch.cuda.device_count()} GPUs"
         )
@@ -33,7 +35,8 @@ def require_gpu(name: str, option: str) -> torch.device:
     )
 
 
-def require_dtype(name: str, option: str) -> torch.dtype:
+def require_dtype(name: str | torch.dtype, option: str) -> torch.dtype:
+    name = str(name).removeprefix("torch.")
     if name not in ("bfloat16", "float16", "float32"):
         raise ValueError(f"{option} must be bfloat16, float16 or float32 on a GPU, got {name!r}")
     return cast(torch.dtype, getattr(torch, name))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from blockwright.cpu.common.checks import check_activation
 from blockwright.gpu import tuned
-from blockwright.gpu.common import aligning, device
+from blockwright.gpu.common import aligning
 from blockwright.gpu.dense.gemm import DenseProduct
 from blockwright.gpu.dense.tiles import MAX_GEMM_ROWS, uses_triton_gemm
 from blockwright.gpu.sparse import vendor
@@ -146,7 +146,7 @@ def _find_linear(
     activation: str | None,
     gate: Tensor | None,
 ) -> _PreparedProduct:
-    state = device.precision(x)
+    state = tuned.settings_for(x)
     return find_or_prepare(_prepare_linear, state, layout, x, values, gate, bias, activation)
 
 
@@ -170,12 +170,14 @@ def plain_linear(
 
 
 def transposed_linear(dy: Tensor, values: Tensor, layout: Layout, gate: Tensor | None) -> Tensor:
-    prepared = find_or_prepare(_prepare_transposed, device.precision(dy), layout, dy, values, gate)
+    prepared = find_or_prepare(
+        _prepare_transposed, tuned.settings_for(dy), layout, dy, values, gate
+    )
     return prepared(dy, values, gate, None)
 
 
 def sampled_matmul(a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None) -> Tensor:
-    prepared = find_or_prepare(_prepare_sampled, device.precision(a), layout, a, b, gate)
+    prepared = find_or_prepare(_prepare_sampled, tuned.settings_for(a), layout, a, b, gate)
     return prepared(a, b, gate, None)
 
 
@@ -185,7 +187,7 @@ def matmul(a: Tensor, b: Tensor, alpha: float) -> Tensor | None:
     if b.dim() != 2 or a.dtype is torch.float64 or rows > MAX_GEMM_ROWS:
         return None
     operands = detach_checked(a).reshape(rows, a.shape[-1]), detach_checked(b)
-    key = *map(signature, operands), alpha, device.precision(a)
+    key = *map(signature, operands), alpha, tuned.settings_for(a)
     if (product := _matmuls.get(key)) is None:
         build = partial(choose_matmul, *operands, alpha)
         product = build(tuned.choose(tuned.dense_class(*operands), build, operands))

@@ -101,6 +101,7 @@ class RepeatedGpuLinear(_RepeatedCall):
     records_gradients: bool
     _product: Callable[..., Tensor]
     _precision: str | None
+    _is_deterministic: bool
 
     @classmethod
     def remember(
@@ -119,9 +120,12 @@ class RepeatedGpuLinear(_RepeatedCall):
             call = cls((x, values) if bias is None else (x, values, bias), activation)
             call._product, call.records_gradients = product, y.requires_grad
             call._precision = matmul_settings.fp32_precision if x.itemsize == 4 else None
+            call._is_deterministic = torch.are_deterministic_algorithms_enabled()
             layout._derived[RepeatedLinear] = call
 
     def matches(self, options: object, a: Tensor, b: Tensor, c: Tensor | None) -> bool:
+        if self._is_deterministic is not torch.are_deterministic_algorithms_enabled():
+            return False
         is_as_precise = self._precision is None or self._precision == matmul_settings.fp32_precision
         return is_as_precise and _RepeatedCall.matches(self, options, a, b, c)
 

@@ -117,7 +117,7 @@ def _measure(
         try:
             with warnings.catch_warnings(action="ignore"):
                 peer_outputs = run()
-        except (RuntimeError, NotImplementedError, AssertionError) as error:
+        except Exception as error:  # Triton's errors share no narrower class with PyTorch's
             notes.append(f"{peer} was left out: {first_line(error)[:120]}")
             continue
         running[peer] = _GraphReplay(run) if in_graph else run
@@ -178,7 +178,7 @@ def measure_host_time(like: Tensor, rounds: int) -> Iterator[list[Measurement]]:
         times = sampling.measure(
             {n: partial(layer, x) for n, layer in layers.items()}, rounds=rounds
         )
-    yield [Measurement("a small layer: the host's time for a call", times)]
+    yield [Measurement("calls of a small layer, by the host's clock", times)]
 
 
 def measure_attention(setup: AttentionSetup, device: torch.device) -> Iterator[list[Measurement]]:

@@ -1,11 +1,9 @@
 """Checks of what surrounds the kernels: streams, CUDA graphs, autocast and programs."""
 
 import gc
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,7 +14,6 @@ from blockwright.bench.selftest import checks
 from blockwright.bench.selftest.checks import differentiate, draw, require_close, require_same
 from blockwright.core.errors import LayerError, WrongResultError
 from blockwright.layout import Layout, masks, patterns
-from blockwright.nn.linear import Linear
 from blockwright.ops.attention.fused import attention
 from blockwright.ops.functional import linear
 
@@ -114,24 +111,35 @@ def autocast(like: Tensor) -> float:
     return step.measure_error(found, like.dtype)
 
 
-def program(like: Tensor) -> float:
-    # Only here, since these need more than PyTorch and Triton.
-    from blockwright.exporter.exporting import export
-    from blockwright.runtime import load
+# Written out, since exporting a model would run the CPU's kernels, which a GPU image may lack.
+_PROGRAM = """
+size batch from 1 to 64
+inputs ["ids"]
+outputs ["y"]
+main(%ids: int64[batch, 9])
+  %x = gather(@table, %ids, _) in "embedding"
+  %y = linear(%x, @values, _, _, _, outs=256, layout=blocks([256, 256], [64, 64], @starts, @cols))
+  %z = gelu(%y)
+  return %z
+"""
 
-    layer = Linear(256, 256, patterns.random((256, 256), 64, 0.5, seed=0))
-    model = nn.Sequential(nn.Embedding(50, 256), layer, nn.GELU(), nn.Linear(256, 8)).eval()
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        export(model, (torch.randint(50, (4, 9)),), path := Path(folder, "model.bwx"))
-        loaded, errors = load(path, device=str(like.device)), []
-        model.double()
-        # A GPU runs a shape, then captures it, and then replays it.
-        for ids in (torch.randint(50, (rows, 9)) for rows in (4, 4, 2, 4, 2, 2, 4)):
-            (found,) = loaded.submit(ids).result().values()
-            errors.append(require_close([torch.tensor(found)], [model(ids).detach()], like.dtype))
-        try:
-            loaded(np.full((4, 9), 50))
-        except LayerError:
-            loaded.profile(ids)
-            return max(errors)
+
+def program(like: Tensor) -> float:
+    from blockwright.runtime import assemble  # only here, since it needs more than PyTorch
+
+    layout, table = patterns.random((256, 256), 64, 0.5, seed=0), torch.randn(50, 256)
+    values = torch.randn(layout.nnz, 64, 64) / 16
+    tensors = {"table": table.numpy(), "values": values.mT.contiguous().numpy()}
+    tensors |= {"starts": layout.row_starts, "cols": layout.block_cols}
+    loaded, errors = assemble(_PROGRAM, tensors, device=str(like.device)), []
+    # A GPU runs a shape, then captures it, and then replays it.
+    for ids in (torch.randint(50, (rows, 9)) for rows in (4, 4, 2, 4, 2, 2, 4)):
+        wanted = nn.functional.gelu(table[ids].double() @ layout.unpack(values).double().T)
+        found = torch.tensor(loaded.submit(ids).result()["y"])
+        errors.append(require_close([found], [wanted], like.dtype))
+    try:
+        loaded(np.full((4, 9), 50))
+    except LayerError:
+        loaded.profile(ids)
+        return max(errors)
     raise WrongResultError("an index that is out of range raised no error")

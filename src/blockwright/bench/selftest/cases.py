@@ -28,7 +28,9 @@ def _case(name: str, function: str, dtype: str = "bfloat16", **settings: Any) ->
 def _linear(
     block: tuple[int, int], rows: int, size: int, dtype: str = "bfloat16", **options: Any
 ) -> Case:
-    extras = "".join(f", {name} {value}" for name, value in options.items())
+    extras = "".join(
+        f", {name}" if value is True else f", {name} {value}" for name, value in options.items()
+    )
     name = f"linear {block[0]}x{block[1]}, {rows} x {size} x {size}{extras}"
     return _case(name, "checks:linear", dtype, block=block, rows=rows, size=size, **options)
 

@@ -35,7 +35,8 @@ def require_close(found: Sequence[Tensor], wanted: Sequence[Tensor], dtype: torc
     for number, error in enumerate(errors):
         if not error <= _TOLERANCES[dtype]:
             what = f"gradient {number}" if number else "the value"
-            raise WrongResultError(f"{what} is off by {error:.1e}; {_TOLERANCES[dtype]:.1e} may be")
+            limit = _TOLERANCES[dtype]
+            raise WrongResultError(f"{what} is off by {error:.1e}, and the limit is {limit:.1e}")
     return max(errors)
 
 

@@ -1,8 +1,9 @@
-"""Running cases in a worker. It gives a line for each row, and says when a case ends."""
+"""Running cases in a worker. It gives a line for each row, and says when a case starts and ends."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ def _run_case(case: Case, like: torch.Tensor) -> Iterator[Finding | dict[str, An
         error = function(like, **case.settings)
     place = str(like.device)
     yield Result(f"selftest/error/{case.name}", "", [error], device=place, better="neither")
-    yield {"line": f"{case.name}: right, to {error:.1e}"}
+    yield {"line": f"{case.name}: right, with a relative error of {error:.1e}"}
 
 
 def _errors_that_skip(case: Case) -> tuple[type[Exception], ...]:
@@ -47,7 +48,14 @@ def _errors_that_skip(case: Case) -> tuple[type[Exception], ...]:
 def run(job: BenchmarkJob) -> Iterator[Finding | dict[str, Any]]:
     """Any other error ends the process, since it may have left the GPU unusable."""
     device = gpu_timing.select_device(job.device)[0]
-    for case in map(Case._make, job["cases"]):
+    # Some images turn TF32 on, which the tolerance for float32 does not allow for.
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    for number, case in enumerate(map(Case._make, job["cases"])):
+        try:
+            Path(job["claims"], str(number)).touch(exist_ok=False)
+        except FileExistsError:  # another worker has it
+            continue
+        yield {"started": number}
         torch.manual_seed(0)
         try:
             yield from _run_case(

@@ -1,6 +1,8 @@
 """Sharing the cases out among worker processes, whose crash or hang costs only one case."""
 
+import os
 import queue
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +21,7 @@ from blockwright.jit.cpus import usable_cpus
 
 _SHARE_FOR_CHECKS = 0.6
 _HANG_SECONDS = 180
+_SUSPECT_SECONDS = 90  # a case that the deadline cuts short after so long counts as hung
 _MAX_WORKERS = 12
 _BYTES_FOR_A_WORKER = 5e9  # a check at full size holds float64 copies of 8192x8192 matrices
 _HOST_BYTES_FOR_A_WORKER = 2e9
@@ -46,43 +49,59 @@ class Selftest:
         self._checks, self._timings = list_checks(is_gpu=is_gpu), list_timings(is_gpu=is_gpu)
         self._finished: list[Case] = []
 
-    def _work_through(
-        self, cases: Sequence[Case], deadline: float, environment: dict[str, str]
-    ) -> Iterator[Finding | Case | dict[str, Any]]:
-        """Each case follows its findings. After a failure, a new process takes the rest."""
-        waiting = list(cases)
-        while waiting and time.monotonic() < deadline:
-            settings = {"cases": list(waiting)}
-            job = BenchmarkJob(
-                "selftest", "selftest.job:run", settings, (self.device,), environment
-            )
+    def _work_through(self, job: BenchmarkJob, deadline: float) -> Iterator[Any]:
+        """Each case follows its findings. After a failure, a new process takes the place."""
+        cases = job.settings["cases"]
+        while len(os.listdir(job["claims"])) < len(cases) and time.monotonic() < deadline:
+            running, since, has_begun = None, 0.0, False
             with closing(worker.run(job, _HANG_SECONDS, deadline)) as messages:
                 for message in messages:
-                    if isinstance(message, dict) and "ended" in message:
-                        yield waiting.pop(0)
-                    elif isinstance(message, Problem) and message.name == job.name:
-                        if waiting:
-                            yield replace(message, name=waiting[0].name, remedy="")
-                            yield waiting.pop(0)
+                    if isinstance(message, dict) and "started" in message:
+                        running, since, has_begun = (
+                            cases[message["started"]],
+                            time.monotonic(),
+                            True,
+                        )
+                    elif isinstance(message, dict) and "ended" in message:
+                        yield running
+                        running = None
+                    elif isinstance(message, Problem) and message.name == job.name and running:
+                        yield from (replace(message, name=running.name, remedy=""), running)
+                        running = None
                     else:
                         yield message
+            if running and (seconds := time.monotonic() - since) >= _SUSPECT_SECONDS:
+                reason = f"it had not ended after {seconds:.0f} s, when the time ran out"
+                yield from (Problem(running.name, "failed", reason, device=self.device), running)
+            elif running:
+                yield {"line": f"{running.name}: it was still running when the time ran out"}
+            if not has_begun:
+                return
 
     def _run_side_by_side(
         self, cases: Sequence[Case], workers: int, deadline: float, environment: dict[str, str]
     ) -> None:
         messages = queue.SimpleQueue[Any]()
 
-        def serve(share: Sequence[Case]) -> None:
+        def serve(job: BenchmarkJob) -> None:
             try:
-                for message in self._work_through(share, deadline, environment):
+                for message in self._work_through(job, deadline):
                     messages.put(message)
             except OSError as error:  # no process could be started
                 messages.put(Problem("*", "failed", str(error), device=self.device))
             finally:
                 messages.put(None)
 
-        for first in range(workers):
-            threading.Thread(target=serve, args=(cases[first::workers],), daemon=True).start()
+        with tempfile.TemporaryDirectory(prefix="blockwright-") as claims:
+            settings = {"cases": list(cases), "claims": claims}
+            job = BenchmarkJob(
+                "selftest", "selftest.job:run", settings, (self.device,), environment
+            )
+            for _ in range(workers):
+                threading.Thread(target=serve, args=(job,), daemon=True).start()
+            self._collect(messages, workers)
+
+    def _collect(self, messages: queue.SimpleQueue[Any], workers: int) -> None:
         while workers:
             if (message := messages.get()) is None:
                 workers -= 1
@@ -120,7 +139,8 @@ class Selftest:
         return sum(getattr(f, "name", "").startswith("selftest/error/") for f in self.findings)
 
     def summarise(self) -> str:
-        timed = sum(case in self._finished for case in self._timings)
+        troubled = {f.name for f in self.findings if isinstance(f, Problem)}
+        timed = sum(case in self._finished and case.name not in troubled for case in self._timings)
         checks = f"{self.passed_checks} of {len(self._checks)} checks passed"
         faults = format_count(len(self.faults), "fault")
         return f"{checks} and {timed} of {len(self._timings)} timings ran, with {faults}."

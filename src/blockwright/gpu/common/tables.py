@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -74,6 +75,8 @@ def tables_of(pattern: Layout | Mask, place: torch.device) -> DeviceTables:
         content = pattern._table if isinstance(pattern, Mask) else pattern._identity()
         tables = _by_content.setdefault((content, place), DeviceTables(place))
         pattern._derived[DeviceTables, place] = tables
-        if isinstance(pattern, Mask) and tables not in _of_latest_masks:
+        if isinstance(pattern, Mask):
+            with suppress(ValueError):
+                _of_latest_masks.remove(tables)
             _of_latest_masks.append(tables)
     return tables
