@@ -1,7 +1,4 @@
 import re
-import subprocess
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +6,7 @@ from assembly import innermost_loops
 from elf import undefined_symbols
 from emulation import detect_emulated_host
 from guards import guarded, poisoned
+from integer_builds import BUILDS, RUNNABLE, build_that_runs_here, run_first_task_on_arm
 from layout_cases import normal
 from references import ACTIVATIONS
 
@@ -18,26 +16,9 @@ from blockwright.cpu.integer import launch, quantising, tiles
 from blockwright.cpu.integer.product import IntegerForward
 from blockwright.cpu.sparse.arguments import SparseSpec
 from blockwright.cpu.sparse.launch import SparseCall
-from blockwright.jit import compiler, kernel, listing, native_pool, target
-from blockwright.jit.call import encode_constant
+from blockwright.jit import compiler, kernel, listing, native_pool
 from blockwright.jit.scalars import f32, q8
 from blockwright.weights.table import formats_for
-
-
-def with_feature(isa, feature):
-    base = target.BASELINES[isa]
-    return replace(base, features=f"{base.features},+{feature}")
-
-
-BUILDS = {
-    "vnni": (with_feature("avx512", "avx512vnni"), "vpdpbusd.*zmm"),
-    "avx-vnni": (with_feature("avx2", "avxvnni"), "vpdpbusd.*ymm"),
-    "avx512": (target.BASELINES["avx512"], "vpmaddubsw.*zmm"),
-    "avx2": (target.BASELINES["avx2"], "vpmaddubsw"),
-    "dotprod": (with_feature("neon", "dotprod"), "sdot"),
-    "neon": (target.BASELINES["neon"], "mla"),
-    "generic": (target.BASELINES["generic"], "pmullw"),
-}
 
 
 class IntegerCase:
@@ -76,14 +57,10 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("isa", ["host", "vnni", "avx-vnni", "avx512", "avx2", "generic"])
+@pytest.mark.parametrize("isa", RUNNABLE)
 @pytest.mark.parametrize("sizes", CASES, ids=str)
 def test_sums_are_exact_and_stay_inside_their_operands(isa, sizes):
-    feature = {"vnni": "avx512vnni", "avx-vnni": "avxvnni"}.get(isa)
-    if feature and not target.host().has(feature):
-        pytest.skip(f"this CPU has no {feature}")
-    special = {"host": target.host(), **{name: BUILDS[name][0] for name in ("vnni", "avx-vnni")}}
-    case, build = IntegerCase(*sizes), special.get(isa) or target.for_this_cpu(isa)
+    case, build = IntegerCase(*sizes), build_that_runs_here(isa)
     if build.dot_product == "portable" and not build.has("fma"):
         # Without FMA a product is rounded twice, so keep the inputs away from ties.
         case.x = quantising.reference(case.x, case.factors).astype("f")
@@ -131,22 +108,4 @@ def test_neon_under_emulation(cpu, sizes, tmp_path, monkeypatch):
     values = np.ascontiguousarray(case.values)
     call = call.bind(scratch=scratch, inputs=case.x, values=values, outputs=y, gate=None)
     call = call.bind(bias=case.bias, scales=case.scales, residual=case.residual)
-    words = list(map(encode_constant, call.arguments))
-    arrays = [array for array in call.arguments if isinstance(array, np.ndarray) and array is not y]
-
-    # The driver moves each array into its own memory, and corrects the word that points to it.
-    data = np.int64([len(words), *words]).tobytes()
-    for array in (*arrays, y):
-        data += np.int64([words.index(array.ctypes.data), array.nbytes]).tobytes() + array.tobytes()
-    (tmp_path / "k.o").write_bytes(
-        compiler.to_object(kernel.generate(loaded[0], build, "kernel"), build)
-    )
-    driver = Path(__file__).with_name("one_task.c")
-    subprocess.run(["aarch64-linux-gnu-gcc", "-static", driver, "k.o"], cwd=tmp_path, check=True)
-    done = subprocess.run(
-        ["qemu-aarch64", "-cpu", cpu, tmp_path / "a.out"],
-        input=data,
-        capture_output=True,
-        check=True,
-    )
-    case.check(np.frombuffer(done.stdout, "f").reshape(y.shape))
+    case.check(run_first_task_on_arm(loaded[0], call, y, build, cpu, tmp_path))

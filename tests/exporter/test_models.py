@@ -1,12 +1,14 @@
 """Tiny random models of transformers' architectures, dense and pruned."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from programs import assert_agrees, exported, operators
+from text_models import assert_rows_repeat, tiny, tokens
 
 import blockwright as bw
 from blockwright.exporter.precision import Precision
@@ -14,32 +16,6 @@ from blockwright.nn.hf.loading import ModelLoader
 from blockwright.workflows.export import read_image_size, run_export
 
 pytestmark = pytest.mark.slow
-
-SIZES = {
-    "vocab_size": 150,
-    "hidden_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "intermediate_size": 64,
-    "max_position_embeddings": 80,
-    "initializer_range": 0.2,
-}
-SPECIAL = {"pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}
-
-
-def tiny(name, sparsity=0, **options):
-    torch.manual_seed(0)
-    model_class = getattr(transformers, name)
-    model = model_class(model_class.config_class(**SIZES | SPECIAL | options)).eval()
-    return bw.sparsify(model, sparsity) if sparsity else model
-
-
-def tokens(*lengths):
-    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
-    return {
-        "input_ids": torch.randint(4, 150, mask.shape).where(mask > 0, 1),
-        "attention_mask": mask,
-    }
 
 
 @pytest.mark.parametrize(
@@ -69,6 +45,13 @@ def test_text_models_run_at_any_batch_and_length(name, sparsity, options, tmp_pa
     assert (notes.batches, set(notes.padding)) == (True, {"input_ids", "attention_mask"})
     for lengths in ((1,), (70, 3, 40)):
         assert_agrees(program, model, **tokens(*lengths))
+    assert bool(program._unpadded_runner) == (name != "DebertaV2Model")
+    in_bytes = Precision.parse(None, None, "int8").store_weights(program._definition.graph)
+    for graph in (program._definition.graph, in_bytes) if program._unpadded_runner else ():
+        rounded = bw.runtime.Program(replace(program._definition, graph=graph))
+        # To give the padded places of a per-token output, a call may need the padded graph.
+        in_a_call = "Classif" in name or rounded._unpadded_runner.unpadded.computes_padding
+        assert_rows_repeat(rounded, tokens(70, 3, 40, 1, 17, 64, 65), in_a_call=in_a_call)
 
 
 @pytest.mark.parametrize("sparsity", [0, 0.5])

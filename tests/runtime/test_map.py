@@ -42,9 +42,11 @@ def assert_as_alone(program, items, results):
 
 
 def test_items_are_grouped_by_length_and_come_back_in_order_without_padding(program, monkeypatch):
-    items, shapes, submit = [item(n) for n in [3, 60, 4, 61] * 50], [], program.submit
+    items, shapes, submit = [item(n) for n in [3, 60, 4, 61] * 50], [], program._submit
     monkeypatch.setattr(
-        program, "submit", lambda *arrays: shapes.append(arrays[0].shape) or submit(*arrays)
+        program,
+        "_submit",
+        lambda arrays, **more: shapes.append(arrays[0].shape) or submit(arrays, **more),
     )
     assert_as_alone(program, items, list(program.map(items, batch_size=8)))
     assert len(shapes) < 30

@@ -268,6 +268,7 @@ class TorchInterpreter:
 # Each is given the interpreter, the operator and its operands. A subclass needs a line too.
 _BY_OPERATOR: dict[type[Operator], Any] = {
     ops.Attention: TorchInterpreter._attention,
+    ops.IntegerAttention: lambda *given: TorchInterpreter._attention(*given)[0],
     ops.Concat: lambda self, op, *parts: torch.cat(parts, op.axis),
     ops.Cond: lambda self, op, flag, *x: self.run(op.then if flag else op.otherwise, x),
     ops.Conv: TorchInterpreter._product,

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,12 +32,17 @@ class _QueuedItem:
     is_bare: bool
     """It came without a batch axis, and so its results have none."""
     result_shapes: list[tuple[int, ...]]
+    rows: int
+    length: int
+    """Along the axis that can be padded, or 0."""
     future: ProgramFuture | None = None
     first_row: int = 0
 
-    @property
-    def rows(self) -> int:
-        return len(self.arrays[0])
+
+class BatchLimits(NamedTuple):
+    rows: int
+    real_tokens: int | None
+    """For a program that does no work on padding."""
 
 
 def _add_item_number(error: Exception, number: int) -> Exception:
@@ -54,12 +59,17 @@ class BatchMapper:
         definition: Definition,
         submit: Callable[..., ProgramFuture],
         tokenizer: Callable[[], Tokenizer],
-        batch_size: int,
+        limits: BatchLimits,
         items_before: int,
     ) -> None:
         self._definition, self._submit, self._tokenizer = definition, submit, tokenizer
         self._can_batch = definition.notes.batches
-        self._batch_size = batch_size if self._can_batch else 1
+        self._batch_size, self._most_tokens = (
+            limits.rows if self._can_batch else 1,
+            limits.real_tokens,
+        )
+        # Where sorting gains little, a short first window sets the threads to work sooner.
+        self._window_batches = 1 if self._most_tokens else _BATCHES_IN_A_WINDOW
         self._fills = [definition.notes.padding.get(name) for name in definition.input_names]
         self._result_types = lru_cache(1024)(self._infer_result_types)
         self._items_read = items_before
@@ -101,13 +111,18 @@ class BatchMapper:
         types = self._result_types(tuple(array.shape for array in arrays))
         size = sum(part.nbytes for part in (*arrays, *types))
         shapes = [result_type.dims for result_type in types]
-        return _QueuedItem(self._items_read, arrays, is_bare, shapes), size
+        pairs = zip(arrays, self._fills, strict=True)
+        rows = len(arrays[0]) if self._can_batch else 1
+        length = max((array.shape[1] for array, fill in pairs if fill is not None), default=0)
+        return _QueuedItem(self._items_read, arrays, is_bare, shapes, rows, length), size
 
     def _start_window(self, items: Iterator[Any]) -> tuple[list[_QueuedItem], Exception | None]:
         """The next items, already submitted, and whatever ended the stream after them."""
         window: list[_QueuedItem] = []
         size, end = 0, None
-        while len(window) < _BATCHES_IN_A_WINDOW * self._batch_size and size < _WINDOW_BYTES:
+        most_items = self._window_batches * self._batch_size
+        self._window_batches = min(2 * self._window_batches, _BATCHES_IN_A_WINDOW)
+        while len(window) < most_items and size < _WINDOW_BYTES:
             try:
                 given = next(items)
             except Exception as error:
@@ -125,28 +140,27 @@ class BatchMapper:
             self._submit_batch(batch)
         return window, end
 
-    def _length(self, item: _QueuedItem) -> int:
-        pairs = zip(item.arrays, self._fills, strict=True)
-        return max((array.shape[1] for array, fill in pairs if fill is not None), default=0)
-
     def _most_rows(self, longest: _QueuedItem) -> int:
         is_tokenized = self._definition.tokenizer is not None and longest.arrays[0].ndim > 1
-        length = longest.arrays[0].shape[1] if is_tokenized else self._length(longest)
+        length = longest.arrays[0].shape[1] if is_tokenized else longest.length
         return min(self._batch_size, _BATCH_TOKENS // length) if length else self._batch_size
+
+    def _has_room(self, batch: list[_QueuedItem], longest: _QueuedItem) -> bool:
+        if sum(item.rows for item in batch) + longest.rows > self._most_rows(longest):
+            return False
+        if self._most_tokens:
+            return sum(item.rows * item.length for item in (*batch, longest)) <= self._most_tokens
+        return longest.length <= _MOST_PADDING * batch[0].length + 4
 
     def _group_into_batches(self, window: list[_QueuedItem]) -> list[list[_QueuedItem]]:
         if not self._can_batch:
             return [[item] for item in window]
         by_shape: dict[object, list[list[_QueuedItem]]] = defaultdict(list)
-        for item in sorted(window, key=self._length):
+        for item in sorted(window, key=lambda item: item.length):
             pairs = zip(item.arrays, self._fills, strict=True)
             shapes = tuple(array.shape[1 if fill is None else 2 :] for array, fill in pairs)
             batches = by_shape[shapes]
-            if (
-                not batches
-                or sum(member.rows for member in batches[-1]) + item.rows > self._most_rows(item)
-                or self._length(item) > _MOST_PADDING * self._length(batches[-1][0]) + 4
-            ):
+            if not batches or not self._has_room(batches[-1], item):
                 batches.append([])
             batches[-1].append(item)
         batches = [batch for group in by_shape.values() for batch in group]
@@ -155,13 +169,13 @@ class BatchMapper:
     def _submit_batch(self, batch: list[_QueuedItem]) -> None:
         arrays = batch[0].arrays
         if len(batch) > 1:
-            length, arrays = max(map(self._length, batch)), []
+            length, arrays = max(item.length for item in batch), []
             for index, fill in enumerate(self._fills):
                 parts = [item.arrays[index] for item in batch]
                 if fill is not None:
                     parts = [pad_to_length(part, length, fill, 1) for part in parts]
                 arrays.append(np.concatenate(parts))
-        future, row = self._submit(*arrays), 0
+        future, row = self._submit(arrays), 0
         for item in batch:
             item.future, item.first_row = future, row
             row += item.rows if len(batch) > 1 else 0

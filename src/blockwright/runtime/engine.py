@@ -20,6 +20,7 @@ from blockwright.core.errors import LayerError
 from blockwright.cpu.common.backend import this_machine
 from blockwright.jit.scratch import Scratch
 from blockwright.program.definition import Definition
+from blockwright.program.graph import Graph
 from blockwright.runtime.plan import Plan, StepTable, Timed
 
 PLANS_KEPT = 256
@@ -77,12 +78,23 @@ class Engine:
         return len(self._plans)
 
     def plan(self, definition: Definition, shapes: tuple[tuple[int, ...], ...]) -> Plan:
-        key = definition.input_names, shapes
+        def make() -> Plan:
+            graph = definition.graph.bind_sizes(definition.sizes_for(shapes))
+            return Plan(graph, this_machine(self.threads))
+
+        return self._find_plan((definition.input_names, shapes), make)
+
+    def unpadded_plan(self, graph: Graph, sizes: Mapping[str, int]) -> Plan:
+        def make() -> Plan:
+            return Plan(graph.bind_sizes(sizes), this_machine(self.threads), batch_invariant=True)
+
+        return self._find_plan((graph, *sizes.values()), make)
+
+    def _find_plan(self, key: object, make: Callable[[], Plan]) -> Plan:
         with suppress(KeyError):
             self._plans.move_to_end(key)
             return self._plans[key]
-        graph = definition.graph.bind_sizes(definition.sizes_for(shapes))
-        plan = self._plans[key] = Plan(graph, this_machine(self.threads))
+        plan = self._plans[key] = make()
         while len(self._plans) > PLANS_KEPT:
             self._plans.popitem(last=False)
         return plan

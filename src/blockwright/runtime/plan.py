@@ -51,9 +51,9 @@ class _LinkedStep(NamedTuple):
     stream: int
 
 
-def _lower_program(graph: Graph, machine: Machine) -> tuple[list[Step], list[Step | None]]:
+def _lower_program(graph: Graph, lowering: Lowering) -> tuple[list[Step], list[Step | None]]:
     """The steps, and the one that finishes each output. An output with no elements has none."""
-    lowering = Lowering(machine)
+    machine = lowering.machine
     inputs = [lowering.empty(value.type) for value in graph.inputs]
     for number, region in enumerate(inputs):
         region.buffer.external = number
@@ -82,8 +82,8 @@ class Plan:
     follow, as `jit/streams.py` describes.
     """
 
-    def __init__(self, graph: Graph, machine: Machine) -> None:
-        steps, writers = _lower_program(graph, machine)
+    def __init__(self, graph: Graph, machine: Machine, *, batch_invariant: bool = False) -> None:
+        steps, writers = _lower_program(graph, Lowering(machine, batch_invariant=batch_invariant))
         self.outputs: list[Type] = [value.type for value in graph.outputs]
         self._constants: list[np.ndarray] = []  # the table holds their addresses
         self._entry_point = kernel.load(streams.RunStream(), machine.target)

@@ -24,11 +24,13 @@ from blockwright.program import file, interpreter, parsing, printing
 from blockwright.program.definition import Definition, known_tasks
 from blockwright.program.graph import Type
 from blockwright.program.operators import While
+from blockwright.program.unpadding import unpad
 from blockwright.runtime import arguments, batching, futures, text
 from blockwright.runtime.counters import Counters, RequestCounter
 from blockwright.runtime.engine import Cancellation, Engine, RequestResults
 from blockwright.runtime.futures import ProgramFuture
 from blockwright.runtime.profile import Profile
+from blockwright.runtime.unpadded import UnpaddedRunner
 from blockwright.runtime.workers import WorkerPool
 
 if TYPE_CHECKING:
@@ -158,6 +160,11 @@ class Program:
     def _tokenizer(self) -> text.Tokenizer:
         return text.load_tokenizer(self._definition)
 
+    @cached_property
+    def _unpadded_runner(self) -> UnpaddedRunner | None:
+        unpadded = None if self._device_engine else unpad(self._definition)
+        return UnpaddedRunner(self._definition, unpadded) if unpadded else None
+
     def _order_inputs(self, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         if given and not named and all(map(text.is_text, given)):
             given = self._tokenizer.encode_batch(*given)
@@ -171,11 +178,16 @@ class Program:
         given: Sequence[Any],
         cancellation: Cancellation | None = None,
         *,
+        keeps_padding: bool = True,
         timed: bool = False,
     ) -> RequestResults:
         arrays, engine = arguments.as_arrays(definition, given), self._state.engine
         if self._device_engine is not None:
             return self._device_engine.run(definition, arrays, cancellation, timed=timed)
+        if definition is self._definition and (runner := self._unpadded_runner):
+            options = {"keeps_padding": keeps_padding, "timed": timed}
+            if results := runner.run(engine, arrays, cancellation, **options):
+                return results
         try:
             plan = engine.plan(definition, tuple(array.shape for array in arrays))
         except (ValueError, OverflowError) as error:
@@ -253,6 +265,11 @@ class Program:
                 of another request is meant.
             ValueError: If texts cannot be made into one batch.
         """
+        return self._submit(arrays, named, keeps_padding=True)
+
+    def _submit(
+        self, arrays: Sequence[Any], named: Mapping[str, Any], *, keeps_padding: bool
+    ) -> ProgramFuture:
         start, state, names = time.perf_counter(), self._state, self._definition.input_names
         try:
             given = list(map(_snapshot_input, self._order_inputs(arrays, named), names))
@@ -262,7 +279,8 @@ class Program:
         future = ProgramFuture(self._definition.output_names)
 
         def serve() -> None:
-            results = [] if future.cancelled() else self._run_partially(given, future._cancellation)
+            run = partial(self._run, cancellation=future._cancellation, keeps_padding=keeps_padding)
+            results = [] if future.cancelled() else self._run_partially(given, run)
             has_failed = any(isinstance(result, BaseException) for result in results)
             outcome: Any = (
                 "cancelled" if future.cancelled() else "failed" if has_failed else "served"
@@ -275,7 +293,7 @@ class Program:
         futures.call_when_done([value for value in given if isinstance(value, Future)], queue)
         return future
 
-    def _run_partially(self, given: list[Any], cancellation: Cancellation) -> list[Any]:
+    def _run_partially(self, given: list[Any], run: Callable[..., RequestResults]) -> list[Any]:
         """An array or an error for each output. A failed input fails only those that need it."""
         whole, values, failed = self._definition, [], dict[str, BaseException]()
         for name, value in zip(whole.input_names, given, strict=True):
@@ -285,7 +303,7 @@ class Program:
                 failed[name] = error
         try:
             part = whole.drop_inputs(failed) if failed else whole
-            results = self._run(part, values, cancellation).results
+            results = run(part, values).results
         except Exception as error:
             return [next(iter(failed.values()), error)] * len(whole.output_names)
         outputs = dict(zip(part.output_names, results, strict=True))
@@ -326,8 +344,10 @@ class Program:
 
     def _map(self, items: Iterable[Any], batch_size: int, items_before: int) -> Iterator[Outputs]:
         """Errors number the items as if `items_before` had come first."""
+        submit, runner = partial(self._submit, named={}, keeps_padding=False), self._unpadded_runner
+        limits = batching.BatchLimits(batch_size, runner.tokens_in_cache if runner else None)
         mapper = batching.BatchMapper(
-            self._definition, self.submit, lambda: self._tokenizer, batch_size, items_before
+            self._definition, submit, lambda: self._tokenizer, limits, items_before
         )
         return mapper.run(iter(items))
 
@@ -447,7 +467,7 @@ class Program:
 
 def _start_device_engine(definition: Definition, device: str, dtype: str) -> "DeviceEngine | None":
     if str(device) == "cpu":
-        if dtype != "float32":
+        if str(dtype).removeprefix("torch.") != "float32":
             raise ValueError(f"a dtype of {dtype!r} is only for a GPU; the CPU follows the file")
         return None
     require("torch", extra="gpu", purpose=f"a program on {device}")

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple
 from blockwright.core.integers import round_up
 from blockwright.cpu.common import panels
 from blockwright.cpu.common.matrix import Matrix
+from blockwright.cpu.common.sequences import SequenceRecord
 from blockwright.jit.builder import Builder
 from blockwright.jit.call import Double, Field, Ptr, add_task_parameters, decode_double, read_record
 from blockwright.jit.pointers import CACHE_LINE, Pointer
@@ -15,7 +16,7 @@ from blockwright.jit.scalars import Scalar, i8, i32, i64
 from blockwright.jit.values import Index, Value
 
 MAX_HEAD_SIZE = 256
-_OPTIONS = "alibi", "softcap", "dropout", "bias"
+_OPTIONS = "alibi", "softcap", "dropout", "bias", "unpadded"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class AttentionSpec:
     dropout: bool = False
     bias: bool = False
     """A tensor of [key][query] is added to the scores. Only the forward kernel takes one."""
+    unpadded: tuple[int, ...] = ()
+    """The numbers of the tensors that hold all sequences' tokens end to end, in a forward pass.
+
+    Their batch stride is that of one token. Each sum is then taken in order, so that a sequence's
+    result does not depend on the tile.
+    """
 
     @property
     def real(self) -> Scalar:
@@ -136,7 +143,8 @@ class AttentionContext:
     """One task, as its kernel sees it.
 
     The arguments are a `AttentionPlan`, the offsets of the scratch areas, the scratch's address,
-    the `CallArguments`, and a `Strided` for each tensor.
+    the `CallArguments`, and a `Strided` for each tensor. If any is unpadded, the address of a
+    `SequenceRecord` for each batch item comes before those.
     """
 
     def __init__(self, k: Builder, spec: AttentionSpec) -> None:
@@ -148,8 +156,22 @@ class AttentionContext:
         self._scratch: Pointer = Pointer(rest[0], i8) + member * self.plan.scratch_stride
         self.call: CallArguments[Value] = read_record(CallArguments, rest + 1)
         self._tensors = rest + (1 + len(CallArguments._fields))
+        if spec.unpadded:
+            self._sequences, self._tensors = Pointer(self._tensors[0], i64), self._tensors + 1
         self.ones = k.array(i64, 1)
         self.ones[0] = -1
+
+    def enter(self, number: Value) -> Head:
+        """The head that this task works on. From here on, the lengths are its sequence's."""
+        head = self.head(number)
+        if self.spec.unpadded:
+            sequence = read_record(SequenceRecord[Value], self._sequences, head.batch)
+            self._first_token, self.call = sequence.first, self.call._replace(kv_len=sequence.real)
+            if 0 in self.spec.unpadded:
+                block = self.plan.block_queries
+                rows = (sequence.computed + block - 1) // block
+                self.plan = self.plan._replace(q_len=sequence.computed, rows=rows)
+        return head
 
     def area(self, number: int) -> Pointer:
         return (self._scratch + self._offsets[number]).to(self.spec.real)
@@ -158,7 +180,8 @@ class AttentionContext:
         """One head of a tensor."""
         tensor: Strided[Value] = read_record(Strided, self._tensors + number * len(Strided._fields))
         start = Pointer(tensor.address, element or self.spec.dtype)
-        return Matrix(start + (head.batch * tensor.batch + head.number * tensor.head), tensor.row)
+        batch = self._first_token if number in self.spec.unpadded else head.batch
+        return Matrix(start + (batch * tensor.batch + head.number * tensor.head), tensor.row)
 
     def head(self, number: Value) -> Head:
         return Head(number // self.plan.heads, number % self.plan.heads)
@@ -179,9 +202,9 @@ class AttentionContext:
     @contextmanager
     def row_tasks(self) -> Iterator[tuple[Head, Value]]:
         """For tasks of `share` block rows each. The last rows, often the longest, come first."""
-        plan = self.plan
-        parts = (plan.rows + plan.share - 1) // plan.share
-        head, first = self.head(self.task // parts), self.task % parts * plan.share
+        parts = (self.plan.rows + self.plan.share - 1) // self.plan.share
+        head, plan = self.enter(self.task // parts), self.plan
+        first = self.task % parts * plan.share
         with self.k.loop((first + plan.share).at_most(plan.rows), start=first, name="row") as row:
             yield head, plan.rows - 1 - row
 

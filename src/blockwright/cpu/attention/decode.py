@@ -49,7 +49,7 @@ class Decode:
         k.require_registers(SUMS_IN_FLIGHT + 2)
         ctx = AttentionContext(k, self.spec)
         plan, real = ctx.plan, self.spec.real
-        leader, row = ctx.head(ctx.task // plan.rows * plan.share), ctx.task % plan.rows
+        leader, row = ctx.enter(ctx.task // plan.rows * plan.share), ctx.task % plan.rows
         queries = ctx.queries(row)
         zeros = k.array(self.spec.dtype, self._sizes[1])
         zeros.store(k.constant(0, real, self._sizes[1]))

@@ -11,14 +11,16 @@ from blockwright.core.integers import ceil_div
 from blockwright.cpu.attention import tiles as rules
 from blockwright.cpu.attention.arguments import AttentionPlan, AttentionSpec, CallArguments, Strided
 from blockwright.cpu.attention.backward import AttendGrad
+from blockwright.cpu.attention.block_row import Q
 from blockwright.cpu.attention.decode import Decode
 from blockwright.cpu.attention.forward import Attend
+from blockwright.cpu.attention.integer import IntegerAttend
 from blockwright.cpu.attention.softmax import Softmax
 from blockwright.cpu.attention.steps import ScoreBlocks, WeightedSum, WeightedSumTransposed
 from blockwright.cpu.common.blocking import useful_threads
 from blockwright.cpu.common.launch import Machine, lay_out_scratch
 from blockwright.jit import scratch
-from blockwright.jit.call import SCRATCH, Argument, Call, runtime_arguments
+from blockwright.jit.call import SCRATCH, Argument, Call, NamedAddress, runtime_arguments
 from blockwright.jit.kernel import Kernel
 from blockwright.jit.target import Target
 from blockwright.layout import Mask
@@ -103,6 +105,7 @@ class AttentionLaunch:
             len(offsets),
         )
         arguments = [*plan, *offsets, SCRATCH, *runtime_arguments(CallArguments)]
+        arguments += [NamedAddress("sequences")] * bool(call.spec.unpadded)
         for number in range(tensors):
             arguments += runtime_arguments(Strided, str(number))
         self.call = Call(machine.load_kernel(kernel, tasks, threads), arguments, self.scratch_bytes)
@@ -113,13 +116,20 @@ class AttentionLaunch:
         memory = scratch.borrow(self.scratch_bytes)
         self._run(self._pack(memory.address, *arguments, *tensors))
 
-    def bind(self, arguments: CallArguments[Argument], tensors: Sequence[Strided[Any]]) -> Call:
+    def bind(
+        self,
+        arguments: CallArguments[Argument],
+        tensors: Sequence[Strided[Any]],
+        sequences: Argument = None,
+    ) -> Call:
         """The call for a program."""
         fields = {
             f"{name}{number}": value
             for number, tensor in enumerate(tensors)
             for name, value in tensor._asdict().items()
         }
+        if sequences is not None:
+            fields["sequences"] = sequences
         return self.call.bind(**arguments._asdict(), **fields)
 
 
@@ -136,7 +146,7 @@ def _by_key_heads(
     kernel: AttendGrad | WeightedSumTransposed, call: AttentionCall, machine: Machine, tensors: int
 ) -> AttentionLaunch:
     key_heads, rows = call.batch * call.key_heads, call.group * len(call.rows)
-    parts = rules.gradient_parts(key_heads, rows, call.threads(machine))
+    parts = rules.parts_of_head(key_heads, rows, call.threads(machine))
     areas, tasks = kernel.scratch(call.mask.block), key_heads * parts
     return AttentionLaunch(kernel, call, areas, machine, tensors=tensors, tasks=tasks, share=parts)
 
@@ -144,7 +154,13 @@ def _by_key_heads(
 def forward_kernel(
     spec: AttentionSpec, target: Target, q_len: int, block_row_queries: int
 ) -> Attend | Decode:
-    if spec.dropout or spec.bias or q_len > rules.most_queries_decoded(target, spec.real):
+    has_fixed_queries = Q not in spec.unpadded
+    if (
+        spec.dropout
+        or spec.bias
+        or not has_fixed_queries
+        or q_len > rules.most_queries_decoded(target, spec.real)
+    ):
         return Attend(spec, rules.attention_tile(target, spec.real, block_row_queries))
     return Decode(spec, rules.DecodeTile())
 
@@ -157,6 +173,15 @@ def forward(call: AttentionCall, machine: Machine) -> AttentionLaunch:
     share = rules.heads_per_task(sharing_heads, heads, call.threads(machine))
     areas, tasks = kernel.scratch(share * call.q_len), heads // share * len(call.rows)
     return AttentionLaunch(kernel, call, areas, machine, tensors=5, tasks=tasks, share=share)
+
+
+def integer_forward(call: AttentionCall, keys: int, machine: Machine) -> AttentionLaunch:
+    """Every query sees all the keys, of which there are at most `keys`."""
+    kernel = IntegerAttend(call.spec, rules.integer_tile(machine.target))
+    heads = call.batch * call.heads
+    parts = rules.parts_of_head(heads, len(call.rows), call.threads(machine))
+    areas, tasks = kernel.scratch(keys), heads * parts
+    return AttentionLaunch(kernel, call, areas, machine, tensors=4, tasks=tasks, share=parts)
 
 
 def backward(call: AttentionCall, machine: Machine) -> AttentionLaunch:

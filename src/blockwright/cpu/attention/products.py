@@ -88,6 +88,7 @@ def for_each_tile(
         if isinstance(count, int) and count == 0:
             continue
         ways = min(ceil_div(SUMS_IN_FLIGHT, height * vectors), tile.unroll)
+        ways = 1 if ctx.spec.unpadded else ways
         with k.loop(first + count, start=first, step=height, name="tile") as row:
             emit_tile(row, TileSums(k, ctx.spec.real, height, vectors, tile.lanes, ways))
         first = first + count

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from blockwright.core.integers import ceil_div, round_up
+from blockwright.cpu.integer.dots import dot_lanes
 from blockwright.jit.scalars import Scalar
 from blockwright.jit.target import Target
 
@@ -46,6 +47,12 @@ def attention_tile(target: Target, real: Scalar, queries: int) -> AttentionTile:
     return AttentionTile(height, vectors, lanes)
 
 
+def integer_tile(target: Target) -> AttentionTile:
+    is_one_instruction = target.dot_product in ("vnni", "sdot")
+    height = 8 if target.registers >= 32 else 4 if is_one_instruction else 2
+    return AttentionTile(height, 2, dot_lanes(target))
+
+
 def most_queries_decoded(target: Target, real: Scalar) -> int:
     """Up to here, vectors along the head waste less than vectors along the queries."""
     return max(target.lanes(real) // 2, 1)
@@ -67,8 +74,8 @@ def heads_per_task(group: int, heads: int, threads: int) -> int:
     return next((count for count in divisors if _is_balanced(heads // count, threads)), 1)
 
 
-def gradient_parts(key_heads: int, rows: int, threads: int) -> int:
-    """Into how many parts a key head's block rows are cut. Each part has gradients of its own."""
+def parts_of_head(key_heads: int, rows: int, threads: int) -> int:
+    """Into how many parts a head's block rows are cut, where each part costs a copy of its keys."""
     counts = range(1, max(min(threads, rows), 1))
     balanced = (count for count in counts if _is_balanced(count * key_heads, threads))
     return next(balanced, counts.stop)

@@ -46,11 +46,16 @@ def prepare(
     operands: Sequence[View],
     addresses: Sequence[Address],
     machine: Machine,
+    *,
+    keeps_rows: bool = False,
 ) -> tuple[Call, int]:
-    """The call, and its cost in multiplications. The result comes last, and has elements."""
+    """The call, and its cost in multiplications. The result comes last, and has elements.
+
+    Unless it reduces or `keeps_rows`, the vectors run along whichever axis suits them.
+    """
     axes = _broadcast_axes(operands)
     reduces = any(isinstance(instruction.action, Reduction) for instruction in instructions)
-    if reduces:
+    if reduces or keeps_rows:
         cols, col_strides = axes.pop(0)
         are_single = [view.shape[-1:] in ((), (1,)) for view in operands]
     else:

@@ -18,6 +18,14 @@ def input_offset(target: Target) -> int:
     return 128 * (target.dot_product == "vnni")
 
 
+def dot_lanes(target: Target) -> int:
+    """The sums in the widest vector that has the dot product."""
+    dot_product = target.dot_product
+    if dot_product == "avx512" or (dot_product == "vnni" and target.has("avx512vnni")):
+        return target.lanes(i32)
+    return 8 if dot_product in ("vnni", "avx2") else 4
+
+
 def _view(value: Value, scalar: Scalar) -> Value:
     lanes = value.lanes * value.scalar.size // scalar.size
     return value.k.value(scalar, lanes, f"bitcast {value.typed} to {scalar.vector_ir(lanes)}")

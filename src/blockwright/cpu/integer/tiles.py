@@ -2,8 +2,8 @@
 
 from blockwright.core.integers import ceil_div, round_up
 from blockwright.cpu.common.blocking import Blocking, ProductSizes, useful_threads
+from blockwright.cpu.integer.dots import dot_lanes
 from blockwright.cpu.sparse.tiles import ForwardTile
-from blockwright.jit.scalars import i32
 from blockwright.jit.target import Target, cache_bytes
 
 _SPEED = 3  # against fp32's, for deciding how many threads pay
@@ -12,11 +12,7 @@ _STRIPS_TOGETHER = 8  # a multiple of the strips in any chunk of the kernel
 
 
 def tile(target: Target, strip: int, rows: int) -> ForwardTile:
-    dot_product = target.dot_product
-    if dot_product == "avx512" or (dot_product == "vnni" and target.has("avx512vnni")):
-        lanes = target.lanes(i32)
-    else:
-        lanes = 8 if dot_product in ("vnni", "avx2") else 4
+    dot_product, lanes = target.dot_product, dot_lanes(target)
     # A masked subtraction overwrites its input, so a second vector would cost a copy.
     vectors = min(strip // lanes, {"sdot": 4, "avx512": 1}.get(dot_product, 2))
     # Besides the sums, a single instruction needs a vector of weights, and the others two.

@@ -4,6 +4,7 @@ Nothing here checks an operand. The caller vouches that each address holds what 
 and type that it described need, and that the result overlaps none of the others.
 """
 
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -33,6 +34,8 @@ from blockwright.jit.target import Target
 from blockwright.layout import Layout
 from blockwright.tuning.choice import RULE, Choice
 
+_INVARIANT_SPAN = 1024  # `NarrowForward` rounds once for each span
+
 
 class SparseKernel(Kernel, Protocol):
     @property
@@ -52,6 +55,8 @@ class SparseCall(NamedTuple):
     row_major: bool = False
     storage: Scalar | None = None
     residual: bool = False
+    batch_invariant: bool = False
+    """A row's forward result must have the same bits whatever the number of rows."""
 
     @property
     def spec(self) -> SparseSpec:
@@ -114,11 +119,24 @@ def forward_kernel(
     return SparseForward(spec, activation, tiles.forward_tile(target, real, block, rows, choice))
 
 
+def _invariant_kernel(
+    target: Target, call: SparseCall, activation: str | None, choice: Choice
+) -> NarrowForward | SparseForward:
+    spec, block = call.spec, call.layout.block
+    if is_narrow(target, spec.real, block):
+        return NarrowForward(spec, activation, tiles.narrow_forward_tile(target, spec.real, RULE))
+    tile = tiles.forward_tile(target, spec.real, block, call.rows, choice)
+    takes_turns = tile.ways(min(tile.heights)) > 1
+    return SparseForward(spec, activation, replace(tile, in_order=takes_turns))
+
+
 def forward(
     call: SparseCall, activation: str | None, machine: Machine, choice: Choice = RULE
 ) -> SparseLaunch:
     """outputs = activation(inputs @ W.T + bias)"""
     kernel = forward_kernel(machine.target, call.spec, activation, call.rows, choice)
+    if call.batch_invariant:
+        kernel = _invariant_kernel(machine.target, call, activation, choice)
     problem = call.problem(machine.threads)
     if isinstance(kernel, Matvec):
         blocking = rules.one_row_at_a_time(problem, choice)
@@ -128,6 +146,8 @@ def forward(
         blocking = rules.panels_and_spans(
             problem, height, split_rows=True, by_columns=False, choice=choice, most_rows=most_rows
         )
+    if call.batch_invariant and isinstance(kernel, NarrowForward):
+        blocking = blocking._replace(span_cols=_INVARIANT_SPAN)
     return SparseLaunch(kernel, call, blocking, machine, by_columns=False)
 
 

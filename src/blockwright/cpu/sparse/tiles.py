@@ -28,6 +28,8 @@ class ForwardTile:
     """One broadcast serves two rows. The heights are even, and fill the FMA units in one way."""
     fetches: int = 1
     """How many lines of the next strip are fetched in each turn of the inner loop."""
+    in_order: bool = False
+    """Each output has one sum, however small the tile."""
 
     @property
     def height(self) -> int:
@@ -39,7 +41,8 @@ class ForwardTile:
 
     def ways(self, height: int) -> int:
         """How many sets of sums take turns, to keep a small tile from waiting on itself."""
-        return min(max(SUMS_IN_FLIGHT // (height * self.vectors), 1), self.unroll)
+        most = 1 if self.in_order else self.unroll
+        return min(max(SUMS_IN_FLIGHT // (height * self.vectors), 1), most)
 
 
 @dataclass(frozen=True)

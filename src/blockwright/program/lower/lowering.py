@@ -18,8 +18,9 @@ from blockwright.program.lower.steps import Label, Step
 class Lowering:
     """Collects the steps that operators add, and works out which each must wait for."""
 
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, machine: Machine, *, batch_invariant: bool = False) -> None:
+        self.machine, self.batch_invariant = machine, batch_invariant
+        """If it is, only kernels whose rounding does not depend on the number of rows are used."""
         self.steps: list[Step] = []
         self.label = Label("copy", "")
         self.last_writer: dict[Buffer, Step] = {}
@@ -84,7 +85,11 @@ class Lowering:
         if to.size:
             regions = *inputs, to
             views = [region.view for region in regions]
-            call, cost = rows_launch.prepare(instructions, views, regions, self.machine)
+            # Which products and sums are fused depends on the axis that the vectors run along.
+            keeps_rows = self.batch_invariant and len(instructions) > 1
+            call, cost = rows_launch.prepare(
+                instructions, views, regions, self.machine, keeps_rows=keeps_rows
+            )
             self.add_step(call, [to], cost, explain=lambda _: "an integer was divided by zero")
         return to
 

@@ -8,6 +8,7 @@ also needs a line in `exporter/in_torch.py`.
 
 from blockwright.program.graph import Operator
 from blockwright.program.operators.attention import Attention as Attention
+from blockwright.program.operators.attention import IntegerAttention as IntegerAttention
 from blockwright.program.operators.control import Cond as Cond
 from blockwright.program.operators.control import While as While
 from blockwright.program.operators.elementwise import Elementwise as Elementwise

@@ -2,13 +2,16 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockwright.cpu.attention import launch
+from blockwright.cpu.attention import integer, launch
 from blockwright.cpu.attention.arguments import MAX_HEAD_SIZE, AttentionSpec, CallArguments, Strided
-from blockwright.jit.call import Argument
+from blockwright.cpu.attention.block_row import OUT, K, Q, V
+from blockwright.cpu.attention.forward import STATISTICS
+from blockwright.jit.call import Argument, Call
 from blockwright.jit.scalars import f32
 from blockwright.layout import Mask, masks
 from blockwright.program.graph import Operator, Type, require
@@ -19,11 +22,69 @@ from blockwright.program.sizes import Size, broadcast, may_be_ascending, may_equ
 
 _FLOAT32_TINY, _FLOAT32_MAX = map(float, (np.finfo(np.float32).tiny, np.finfo(np.float32).max))
 _MAX_KEYS = 1 << 18  # a full pattern has a block for each 64 x 64 of them
+_FEW_QUERIES = 8  # up to here, rounding the keys and values takes longer than it saves
 
 
 @functools.lru_cache(maxsize=32)
 def _plain_pattern(length: int, causal: bool) -> Mask:
     return masks.causal(length) if causal else masks.full(length)
+
+
+class Sequences(NamedTuple):
+    """How keys and values, and perhaps queries, that have no batch axis divide into sequences."""
+
+    table: Region
+    longest: int
+    holds_queries: bool
+
+
+class AttentionOperands(NamedTuple):
+    q: Region
+    k: Region
+    v: Region
+    mask: Region | None
+    slopes: Region | None
+    sequences: Sequences | None = None
+
+    @property
+    def scores_shape(self) -> tuple[int, int, int, int]:
+        """As if the sequences were padded."""
+        batch, heads, queries, _ = self.q.shape
+        if self.sequences is None:
+            return batch, heads, queries, self.k.shape[2]
+        table, longest, holds_queries = self.sequences
+        return table.shape[0], heads, longest if holds_queries else queries, longest
+
+    @property
+    def unpadded(self) -> tuple[int, ...]:
+        if self.sequences is None:
+            return ()
+        return (Q, K, V, OUT, STATISTICS) if self.sequences.holds_queries else (K, V)
+
+    @property
+    def products(self) -> int:
+        """An exponential counts as 16."""
+        for_each_score = self.q.shape[3] + self.v.shape[3] + 16
+        return math.prod(self.q.shape[:3]) * self.scores_shape[3] * for_each_score
+
+    def empty_result(self, lowering: Lowering) -> Region:
+        """Heads lie within positions, so that merging them copies nothing."""
+        batch, heads, queries, _ = self.q.shape
+        out = lowering.empty(Type("float32", (batch, queries, heads, self.v.shape[3])))
+        return out.transpose((0, 2, 1, 3))
+
+    def bind(
+        self,
+        prepared: launch.AttentionLaunch,
+        arguments: CallArguments[Argument],
+        tensors: list[Region],
+    ) -> Call:
+        strided = [Strided(region, *region.strides[:3]) for region in tensors]
+        for number in self.unpadded:
+            if number < len(tensors):
+                token_stride = tensors[number].strides[3 if number == STATISTICS else 2]
+                strided[number] = strided[number]._replace(batch=token_stride)
+        return prepared.bind(arguments, strided, self.sequences and self.sequences.table)
 
 
 @dataclass(frozen=True)
@@ -124,15 +185,18 @@ class Attention(Operator):
         mask: Region | None,
         slopes: Region | None,
     ) -> tuple[Region, Region]:
-        (batch, heads, queries, size), keys = q.shape, k.shape[2]
-        # Heads lie within positions, so that merging them copies nothing.
-        out = lowering.empty(Type("float32", (batch, queries, heads, v.shape[3])))
-        out = out.transpose((0, 2, 1, 3))
-        tensors = [*map(lowering.with_contiguous_rows, (q, k, v)), out, lowering.empty(result[1])]
+        return self.lower_call(lowering, AttentionOperands(q, k, v, mask, slopes))
+
+    def lower_call(self, lowering: Lowering, operands: AttentionOperands) -> tuple[Region, Region]:
+        q, _, v, mask, slopes, _ = operands
+        batch, heads, queries, keys = operands.scores_shape
+        out = operands.empty_result(lowering)
+        statistics = lowering.empty(Type("float32", (*q.shape[:2], 2, q.shape[2])))
+        tensors = [*map(lowering.with_contiguous_rows, operands[:3]), out, statistics]
         key_mask = None
         if mask is not None:
             mask = mask.expand((batch, heads, queries, keys)).unexpand()
-            if mask.dtype == "bool" and mask.shape[1:3] == (1, 1):
+            if mask.dtype == "bool" and mask.shape[1:3] == (1, 1) and not operands.sequences:
                 key_mask = lowering.contiguous(mask.expand((batch, 1, 1, keys)))
             else:
                 bias = lowering.memoize(
@@ -140,24 +204,61 @@ class Attention(Operator):
                 )
                 tensors.append(bias.expand((batch, heads, keys, queries)))
 
+        sizes = q.shape[3], v.shape[3]
+        spec = AttentionSpec(f32, *sizes, bool(slopes), bool(self.softcap), bias=len(tensors) > 5)
+        call = self._describe_call(spec, operands)
+        slopes = slopes and lowering.contiguous(slopes)
+        offsets: Any = self.q_offset, self.kv_offset
+        arguments = CallArguments[Argument](keys, offsets[0], offsets[1], key_mask, slopes, 0)
+        bound = operands.bind(launch.forward(call, lowering.machine), arguments, tensors)
+        lowering.add_step(bound, tensors[3:5], int(operands.products * call.mask.density))
+        return out, statistics
+
+    def _describe_call(
+        self, spec: AttentionSpec, operands: AttentionOperands
+    ) -> launch.AttentionCall:
+        batch, heads, queries, keys = operands.scores_shape
         longest = 1 << (max(queries, keys, 64) - 1).bit_length()
         pattern = self.pattern or _plain_pattern(longest, self.causal)
-        q_offset, kv_offset = self.q_offset, self.kv_offset
-        assert isinstance(q_offset, int) and isinstance(kv_offset, int)  # noqa: PT018
-        spec = AttentionSpec(
-            f32, size, v.shape[3], bool(slopes), bool(self.softcap), bias=len(tensors) > 5
+        assert isinstance(self.q_offset, int)
+        rows = launch.block_rows_touched(pattern, self.q_offset, queries)
+        spec, key_heads = replace(spec, unpadded=operands.unpadded), operands.k.shape[1]
+        return launch.AttentionCall(
+            pattern, spec, batch, heads, key_heads, queries, rows, self.scale, self.softcap or 1
         )
-        rows = launch.block_rows_touched(pattern, q_offset, queries)
-        call = launch.AttentionCall(
-            pattern, spec, batch, heads, k.shape[1], queries, rows, self.scale, self.softcap or 1
-        )
-        slopes = slopes and lowering.contiguous(slopes)
-        arguments = CallArguments[Argument](keys, q_offset, kv_offset, key_mask, slopes, 0)
-        strided = [Strided(region, *region.strides[:3]) for region in tensors]
-        bound = launch.forward(call, lowering.machine).bind(arguments, strided)
-        cost = int(batch * heads * queries * keys * (size + v.shape[3] + 16) * pattern.density)
-        lowering.add_step(bound, tensors[3:5], cost)
-        return out, tensors[4]
+
+
+@dataclass(frozen=True)
+class IntegerAttention(Attention):
+    """Attention whose two products may be taken in bytes. It gives no statistics.
+
+    They are where no mask is left, and there are enough queries to fill the vectors. The reference
+    does not round.
+    """
+
+    name = "integer_attention"
+
+    def infer(self, *operands: Any) -> Type:  # type: ignore[override]
+        is_plain = not (self.causal or self.pattern or self.softcap or operands[-1])
+        require(is_plain, "it cannot be causal, or have a pattern, a softcap or slopes")
+        return super().infer(*operands)[0]
+
+    def reference(self, *operands: Any) -> np.ndarray:  # type: ignore[override]
+        return super().reference(*operands)[0]
+
+    def lower_call(self, lowering: Lowering, operands: AttentionOperands) -> Region:  # type: ignore[override]
+        q, _, v, mask, *_ = operands
+        _, _, queries, keys = operands.scores_shape
+        has_few_queries = queries <= _FEW_QUERIES and Q not in operands.unpadded
+        if mask or has_few_queries or not integer.takes_sizes(q.shape[3], v.shape[3]):
+            return super().lower_call(lowering, operands)[0]
+        out = operands.empty_result(lowering)
+        tensors = [*map(lowering.with_contiguous_rows, operands[:3]), out]
+        call = self._describe_call(AttentionSpec(f32, q.shape[3], v.shape[3]), operands)
+        prepared = launch.integer_forward(call, keys, lowering.machine)
+        bound = operands.bind(prepared, CallArguments[Argument](keys, 0, 0, None, None, 0), tensors)
+        lowering.add_step(bound, [out], operands.products // 3)
+        return out
 
 
 def _mask_to_bias(lowering: Lowering, mask: Region, queries: int) -> Region:

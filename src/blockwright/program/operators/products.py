@@ -111,6 +111,7 @@ class Linear(WeightProduct):
         storage = narrow_scalar_of(self.weight_format(values.dtype))
         call = SparseCall(layout, f32, rows.shape[0], rows.strides[0], self.outs)
         call = call._replace(storage=storage, residual=residual is not None)
+        call = call._replace(batch_invariant=lowering.batch_invariant)
         unbound, values = self._make_call(lowering, call, values), lowering.contiguous(values)
         epilogue = {"bias": bias, "scales": scales, "residual": residual}
         bound = unbound.bind(inputs=rows, values=values, outputs=out, gate=None, **epilogue)
