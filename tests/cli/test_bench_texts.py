@@ -75,7 +75,7 @@ def test_options_that_do_not_go_together(command, options, message):
 @pytest.mark.slow
 def test_an_embedder_is_timed_and_its_peers_are_reused(bench, tiny_model, datasets, monkeypatch):
     folder = tiny_model("BertModel")
-    status, out, err = bench("--model", folder, "--json")
+    status, out, err = bench("--model", folder, "--activations", "int8", "--json")
     assert status == 0, err
     values = {r["name"]: r["samples"][0] for r in json.loads(out)["results"]}
     stem = f"model/texts/{folder.name}"
@@ -90,7 +90,7 @@ def test_an_embedder_is_timed_and_its_peers_are_reused(bench, tiny_model, datase
     assert values["model/texts/int8/geometric mean"] == pytest.approx(geometric_mean(cases), 1e-3)
     assert values["model/texts/int8/lowest"] == pytest.approx(min(cases), 1e-3)
     assert f"{stem}/{texts.PRUNED}/abstracts/ours dense" in values
-    for contender in ("ours int8", "ours float32", "OpenVINO int8", "ONNX Runtime int8"):
+    for contender in ("ours int8", "OpenVINO int8", "ONNX Runtime int8"):
         assert values[f"{stem}/mean cosine/{contender}"] > 0.99
     for switch in ("OPENVINO_TELEMETRY_OPTOUT", "ORT_DISABLE_TELEMETRY"):
         assert os.environ[switch] == "1"
@@ -105,10 +105,20 @@ def test_an_embedder_is_timed_and_its_peers_are_reused(bench, tiny_model, datase
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("labels", "measure"), [(1, "score correlation"), (2, "SST-2 accuracy")])
-def test_a_reranker_and_a_classifier(bench, tiny_model, labels, measure):
-    folder = tiny_model("BertForSequenceClassification", num_labels=labels)
+@pytest.mark.parametrize(
+    ("family", "labels", "measure"),
+    [("Bert", 1, "score correlation"), ("DistilBert", 2, "SST-2 accuracy")],
+)
+def test_a_reranker_and_a_classifier(bench, tiny_model, family, labels, measure):
+    folder = tiny_model(f"{family}ForSequenceClassification", num_labels=labels)
     status, out, err = bench("--model", folder, "--activations", "int8")
     assert status == 0, err
     assert all(words in out for words in (measure, "Geometric mean of 3 cases", "OpenVINO int8"))
     assert "Real texts, float32" not in out
+
+
+@pytest.mark.slow
+def test_float32_is_compared_with_the_peers_defaults(bench, tiny_model):
+    status, out, err = bench("--model", tiny_model("BertModel"), "--activations", "float32")
+    assert status == 0, err
+    assert all(words in out for words in ("ours float32", "OpenVINO float", "ONNX Runtime float"))

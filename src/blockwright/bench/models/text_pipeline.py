@@ -1,5 +1,6 @@
 """From raw texts to results, as a careful user of PyTorch or of a peer would write it."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -55,8 +56,9 @@ class TextPipeline:
 
     @cached_property
     def input_names(self) -> list[str]:
-        has_types = "token_type_ids" in self.tokenizer.model_input_names
-        return [name for name in TOKENIZER_INPUTS if has_types or name != "token_type_ids"]
+        accepted = inspect.signature(self.body.forward).parameters
+        given = {*self.tokenizer.model_input_names, "attention_mask"}
+        return [name for name in TOKENIZER_INPUTS if name in accepted and name in given]
 
     @cached_property
     def module(self) -> nn.Module:
