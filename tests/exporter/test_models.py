@@ -120,7 +120,8 @@ def test_a_transformer_layer_is_seven_kernels_and_the_last_computes_one_token(tm
     program = exported(tmp_path, tiny("BertForSequenceClassification", 0.5), kwargs=tokens(7))
     kernels = [kernel.operator for kernel in program.profile(**tokens(9)).kernels]
     layer = ["linear", "attention", "linear", "fused", "linear", "linear", "fused"]
-    assert kernels[-17:] == [*layer[1:], "linear", *layer, "linear", "tanh", "linear"]
+    last = ["gather", "linear", *layer, "linear", "tanh", "linear"]  # of each first token
+    assert kernels[-19:] == [*layer, *last]
     nodes = program._definition.graph.nodes
     assert {node.outputs[0].shape[1] for node in nodes if "1.output" in node.layer} == {1}
 

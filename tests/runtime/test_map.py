@@ -42,6 +42,7 @@ def assert_as_alone(program, items, results):
 
 
 def test_items_are_grouped_by_length_and_come_back_in_order_without_padding(program, monkeypatch):
+    monkeypatch.setattr(program, "_unpadded_runner", None)  # as if its layers needed the padding
     items, shapes, submit = [item(n) for n in [3, 60, 4, 61] * 50], [], program._submit
     monkeypatch.setattr(
         program,

@@ -16,12 +16,25 @@ from blockwright.core.errors import LayerError
 from blockwright.program.definition import Definition
 from blockwright.runtime import arguments
 from blockwright.runtime.futures import ProgramFuture
-from blockwright.runtime.text import Tokenizer, as_texts, is_text, pad_to_length
+from blockwright.runtime.text import Tokenizer, as_texts, is_text
 
 _BATCHES_IN_A_WINDOW = 16
 _WINDOW_BYTES = 64 << 20  # of inputs and outputs
 _BATCH_TOKENS = 8192  # with padding; they decide the size of the workspace
 _MOST_PADDING = 1.5  # a batch's longest item against its shortest, give or take a few tokens
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class _ItemSizes(NamedTuple):
+    rows: int
+    length: int
+    """Along the axis that can be padded, or 0."""
+    fixed_shapes: Shapes
+    """Of the inputs' other axes, which must be the same throughout a batch."""
+    result_shapes: list[tuple[int, ...]]
+    nbytes: int
+    """Of its inputs and results."""
 
 
 @dataclass(eq=False)
@@ -31,12 +44,21 @@ class _QueuedItem:
     """Its inputs, with a batch axis."""
     is_bare: bool
     """It came without a batch axis, and so its results have none."""
-    result_shapes: list[tuple[int, ...]]
-    rows: int
-    length: int
-    """Along the axis that can be padded, or 0."""
+    sizes: _ItemSizes
     future: ProgramFuture | None = None
     first_row: int = 0
+
+
+@dataclass
+class _Batch:
+    items: list[_QueuedItem]
+    rows: int = 0
+    tokens: int = 0
+
+    def add(self, item: _QueuedItem) -> None:
+        self.items.append(item)
+        self.rows += item.sizes.rows
+        self.tokens += item.sizes.rows * item.sizes.length
 
 
 class BatchLimits(NamedTuple):
@@ -71,15 +93,26 @@ class BatchMapper:
         # Where sorting gains little, a short first window sets the threads to work sooner.
         self._window_batches = 1 if self._most_tokens else _BATCHES_IN_A_WINDOW
         self._fills = [definition.notes.padding.get(name) for name in definition.input_names]
-        self._result_types = lru_cache(1024)(self._infer_result_types)
+        self._ranks = [value.type.rank for value in definition.graph.inputs]
+        self._sizes_of = lru_cache(1024)(self._measure_item)
         self._items_read = items_before
 
-    def _infer_result_types(self, shapes: tuple[tuple[int, ...], ...]) -> list[Any]:
+    def _measure_item(self, shapes: Shapes) -> _ItemSizes:
         try:
-            sizes = self._definition.sizes_for(shapes)
+            sizes, graph = self._definition.sizes_for(shapes), self._definition.graph
         except ValueError as error:
             raise arguments.signature_error(ValueError, error, self._definition) from None
-        return [value.type.bind_sizes(sizes) for value in self._definition.graph.outputs]
+        types = [value.type.bind_sizes(sizes) for value in graph.inputs + graph.outputs]
+        pairs = zip(shapes, self._fills, strict=True)
+        length = max((shape[1] for shape, fill in pairs if fill is not None), default=0)
+        pairs = zip(shapes, self._fills, strict=True)
+        return _ItemSizes(
+            shapes[0][0] if self._can_batch else 1,
+            length,
+            tuple(shape[1 if fill is None else 2 :] for shape, fill in pairs),
+            [result_type.dims for result_type in types[len(shapes) :]],
+            sum(value_type.nbytes for value_type in types),
+        )
 
     def _order_inputs(self, item: Any) -> list[Any]:
         definition = self._definition
@@ -101,20 +134,13 @@ class BatchMapper:
             definition, item if isinstance(item, tuple) or is_listed else [item], {}
         )
 
-    def _prepare_item(self, given: Any) -> tuple[_QueuedItem, int]:
-        """With the bytes of its inputs and results."""
+    def _prepare_item(self, given: Any) -> _QueuedItem:
         arrays = arguments.as_arrays(self._definition, self._order_inputs(given))
-        ranks = [value.type.rank for value in self._definition.graph.inputs]
-        is_bare = [array.ndim + 1 for array in arrays] == ranks and bool(ranks)
+        is_bare = [array.ndim + 1 for array in arrays] == self._ranks and bool(arrays)
         # Copied, since an iterator may fill one array again and again.
-        arrays = [np.array(array[None] if is_bare else array) for array in arrays]
-        types = self._result_types(tuple(array.shape for array in arrays))
-        size = sum(part.nbytes for part in (*arrays, *types))
-        shapes = [result_type.dims for result_type in types]
-        pairs = zip(arrays, self._fills, strict=True)
-        rows = len(arrays[0]) if self._can_batch else 1
-        length = max((array.shape[1] for array, fill in pairs if fill is not None), default=0)
-        return _QueuedItem(self._items_read, arrays, is_bare, shapes, rows, length), size
+        arrays = [(array[None] if is_bare else array).copy() for array in arrays]
+        sizes = self._sizes_of(tuple(array.shape for array in arrays))
+        return _QueuedItem(self._items_read, arrays, is_bare, sizes)
 
     def _start_window(self, items: Iterator[Any]) -> tuple[list[_QueuedItem], Exception | None]:
         """The next items, already submitted, and whatever ended the stream after them."""
@@ -130,55 +156,56 @@ class BatchMapper:
                 break
             self._items_read += 1
             try:
-                item, item_bytes = self._prepare_item(given)
+                item = self._prepare_item(given)
             except (ValueError, TypeError) as error:
                 end = _add_item_number(error, self._items_read)
                 break
             window.append(item)
-            size += item_bytes
+            size += item.sizes.nbytes
         for batch in self._group_into_batches(window):
             self._submit_batch(batch)
         return window, end
 
     def _most_rows(self, longest: _QueuedItem) -> int:
         is_tokenized = self._definition.tokenizer is not None and longest.arrays[0].ndim > 1
-        length = longest.arrays[0].shape[1] if is_tokenized else longest.length
+        length = longest.arrays[0].shape[1] if is_tokenized else longest.sizes.length
         return min(self._batch_size, _BATCH_TOKENS // length) if length else self._batch_size
 
-    def _has_room(self, batch: list[_QueuedItem], longest: _QueuedItem) -> bool:
-        if sum(item.rows for item in batch) + longest.rows > self._most_rows(longest):
+    def _has_room(self, batch: _Batch, longest: _QueuedItem) -> bool:
+        rows, length = longest.sizes[:2]
+        if batch.rows + rows > self._most_rows(longest):
             return False
         if self._most_tokens:
-            return sum(item.rows * item.length for item in (*batch, longest)) <= self._most_tokens
-        return longest.length <= _MOST_PADDING * batch[0].length + 4
+            return batch.tokens + rows * length <= self._most_tokens
+        return length <= _MOST_PADDING * batch.items[0].sizes.length + 4
 
     def _group_into_batches(self, window: list[_QueuedItem]) -> list[list[_QueuedItem]]:
         if not self._can_batch:
             return [[item] for item in window]
-        by_shape: dict[object, list[list[_QueuedItem]]] = defaultdict(list)
-        for item in sorted(window, key=lambda item: item.length):
-            pairs = zip(item.arrays, self._fills, strict=True)
-            shapes = tuple(array.shape[1 if fill is None else 2 :] for array, fill in pairs)
-            batches = by_shape[shapes]
+        by_shape: dict[Shapes, list[_Batch]] = defaultdict(list)
+        for item in sorted(window, key=lambda item: item.sizes.length):
+            batches = by_shape[item.sizes.fixed_shapes]
             if not batches or not self._has_room(batches[-1], item):
-                batches.append([])
-            batches[-1].append(item)
-        batches = [batch for group in by_shape.values() for batch in group]
-        return sorted(batches, key=lambda batch: min(item.number for item in batch))
+                batches.append(_Batch([]))
+            batches[-1].add(item)
+        groups = [batch.items for batches in by_shape.values() for batch in batches]
+        return sorted(groups, key=lambda group: min(item.number for item in group))
 
     def _submit_batch(self, batch: list[_QueuedItem]) -> None:
-        arrays = batch[0].arrays
-        if len(batch) > 1:
-            length, arrays = max(item.length for item in batch), []
-            for index, fill in enumerate(self._fills):
-                parts = [item.arrays[index] for item in batch]
-                if fill is not None:
-                    parts = [pad_to_length(part, length, fill, 1) for part in parts]
-                arrays.append(np.concatenate(parts))
-        future, row = self._submit(arrays), 0
+        """Its items are sorted by length."""
+        rows = 0
         for item in batch:
-            item.future, item.first_row = future, row
-            row += item.rows if len(batch) > 1 else 0
+            item.first_row, rows = rows, rows + item.sizes.rows
+        arrays = list(batch[-1].arrays)
+        for index, fill in enumerate(self._fills if len(batch) > 1 else ()):
+            joined = np.full((rows, *arrays[index].shape[1:]), fill or 0, arrays[index].dtype)
+            for item in batch:
+                part, place = item.arrays[index], joined[item.first_row :][: item.sizes.rows]
+                (place if fill is None else place[:, : item.sizes.length])[...] = part
+            arrays[index] = joined
+        future = self._submit(arrays)
+        for item in batch:
+            item.future = future
 
     def _take_result(self, item: _QueuedItem) -> dict[str, np.ndarray]:
         assert item.future is not None
@@ -189,7 +216,7 @@ class BatchMapper:
         except Exception as error:
             raise _add_item_number(error, item.number) from None
         results = {}
-        for (name, output), shape in zip(outputs.items(), item.result_shapes, strict=True):
+        for (name, output), shape in zip(outputs.items(), item.sizes.result_shapes, strict=True):
             rows = output[item.first_row :][tuple(map(slice, shape))] if self._can_batch else output
             results[name] = np.array(rows[0] if item.is_bare and shape[:1] == (1,) else rows)
         item.future = None

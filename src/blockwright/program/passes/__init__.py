@@ -9,10 +9,11 @@ from dataclasses import replace
 
 from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.graph import Graph, Node
-from blockwright.program.passes import fusion, hoisting, products, storage
+from blockwright.program.passes import attention, fusion, hoisting, products, storage
 from blockwright.program.passes.rewriting import rewrite_graph
 
 _PASSES = (
+    attention.fuse_attention,
     products.pack_weights,
     products.fuse_epilogues,
     hoisting.hoist_slices,

@@ -1,11 +1,71 @@
-"""Choosing the attention that may multiply in bytes."""
+"""Passes on attention: finding it where a model spells it out, and narrowing it to bytes."""
 
+import math
 from typing import Any
 
+from blockwright.cpu.attention.arguments import MAX_HEAD_SIZE
 from blockwright.program.build.builder import GraphBuilder
+from blockwright.program.build.simplify import scalar_constant
 from blockwright.program.graph import Graph, Node, Value
-from blockwright.program.operators import Attention, Expand, IntegerAttention
+from blockwright.program.operators import (
+    Attention,
+    Elementwise,
+    Expand,
+    IntegerAttention,
+    MatMul,
+    Reduce,
+)
 from blockwright.program.passes.rewriting import rewrite_graph
+
+
+def _scores_under_softmax(weights: Value) -> Value | None:
+    """The operand of `build.reductions.softmax`, if that made these weights."""
+    if weights.op != Elementwise("mul"):
+        return None
+    powers, reciprocal = weights.operands
+    if (powers.op, reciprocal.op) != (Elementwise("exp"), Elementwise("div")):
+        return None
+    (shifted,), (one, total) = powers.operands, reciprocal.operands
+    is_normalised = scalar_constant(one) == 1 and (total.op, total.operands) == (
+        Reduce("sum"),
+        (powers,),
+    )
+    if not is_normalised or shifted.op != Elementwise("sub"):
+        return None
+    scores, top = shifted.operands
+    return scores if (top.op, top.operands) == (Reduce("max"), (scores,)) else None
+
+
+def _as_attention(b: GraphBuilder, weights: Value, v: Value) -> Value | None:
+    scores, addends, scale = _scores_under_softmax(weights), [], 1.0
+    while scores and scores.op == Elementwise("add"):
+        scores, addend = scores.operands
+        addends.append(addend)
+    while scores and scores.op in (Elementwise("mul"), Elementwise("div")):
+        if not (factor := scalar_constant(scores.operands[1])):
+            return None
+        scale *= factor if scores.op == Elementwise("mul") else 1 / factor
+        scores = scores.operands[0]
+    if scores is None or scores.op != MatMul() or scores.shape != weights.shape:
+        return None
+    q, by_feature = scores.operands
+    are_alike = all(x.type.rank == 4 and x.shape[:2] == q.shape[:2] for x in (q, by_feature, v))
+    sizes = q.shape[-1], v.shape[-1]
+    fits = all(isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE for size in sizes)
+    if not (are_alike and fits and v.shape[2] != 0 and math.isfinite(scale)):
+        return None
+    mask = b.combine("add", addends[::-1]) if addends else None
+    return b.add(Attention(scale), q, b.move_axis(by_feature, -1, -2), v, mask, None)
+
+
+def fuse_attention(graph: Graph) -> Graph:
+    """softmax(scale x q k.T + biases) v becomes one operator, unless its weights are used again."""
+
+    def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> Value | None:
+        weights = node.inputs[0] if isinstance(node.op, MatMul) else None
+        return _as_attention(b, *operands) if weights and len(graph.users[weights]) == 1 else None
+
+    return rewrite_graph(graph, rule)
 
 
 def is_key_mask(mask: Value) -> bool:
