@@ -8,9 +8,11 @@ import typer
 
 from blockwright.cli.model_options import Revision
 from blockwright.cli.output import JsonFlag, errors, print_json, results
+from blockwright.cli.text_options import Delimiter, Encoding, Header, Quotes, TextColumns, announce
 from blockwright.core.extras import require
 from blockwright.core.files import check_writable
 from blockwright.core.units import format_bytes
+from blockwright.formats.texts import Columns, read_texts
 from blockwright.weights.table import describe_storages
 
 if TYPE_CHECKING:
@@ -28,6 +30,14 @@ def _describe_narrowing(report: "ExportReport") -> str:
         figures.append(f"the cosine similarity with PyTorch's outputs is {report.cosine:.4f}")
     worst = f"the largest difference is {report.stored_error:.2%} of the outputs' magnitude"
     return f"With the narrow types, on two examples, {' and '.join(figures) or worst}."
+
+
+def _describe_calibration(report: "ExportReport") -> str:
+    count = report.calibration_items
+    return (
+        f"Calibrated on {count} text{'s' * (count != 1)}. Layers smoothed: "
+        f"{len(report.smoothed_layers)}; left in float32: {len(report.float_layers)}."
+    )
 
 
 def _has_changed_much(report: "ExportReport") -> bool:
@@ -58,6 +68,18 @@ def export(
     activations: Annotated[
         str, typer.Option(help="float32, or int8 to multiply in integers. That suits 16x4 blocks.")
     ] = "float32",
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            help="Typical text, to calibrate int8 activations: CSV, TSV, JSON Lines or plain. "
+            "It needs no labels."
+        ),
+    ] = None,
+    text_column: TextColumns = None,
+    encoding: Encoding = None,
+    header: Header = None,
+    delimiter: Delimiter = None,
+    quotes: Quotes = None,
     max_length: Annotated[
         int | None,
         typer.Option(min=1, help="The most tokens in a text.", show_default="the model's limit"),
@@ -74,20 +96,32 @@ def export(
     for package in ("torch", "transformers"):
         require(package, extra="hf", purpose="blockwright export")
     from blockwright.exporter.precision import Precision
+    from blockwright.exporter.smoothing import MAX_ERROR
     from blockwright.workflows.export import run_export
 
     precision = Precision.parse(storage, embeddings, activations, "--")
-    report = run_export(model, output, precision, max_length, errors.print, revision)
+    columns, texts = Columns(text_column or (), (), encoding, header, delimiter, quotes), None
+    if data is not None:
+        precision.check_takes_data("--")
+        read = read_texts(data, columns, wants_labels=False)
+        announce(read.summary)
+        texts = read.texts
+    elif columns != Columns():
+        raise ValueError("the options that say how to read a file of texts need --data")
+    report = run_export(model, output, precision, max_length, errors.print, revision, texts)
     if names := report.float_layers:
+        limit = f", unless their error on the data stays above {MAX_ERROR:.0%}" if data else ""
         errors.print(
             f"Layers that still multiply in float32: {len(names)}, such as {names[0]!r}. "
-            "Integers are for linear layers that are dense, or pruned with --block 16x4.",
+            f"Integers are for linear layers that are dense, or pruned with --block 16x4{limit}.",
             soft_wrap=True,
         )
     if _has_changed_much(report):
+        advice = " Calibrating with --data FILE may help." * (precision.rounds_inputs and not data)
         errors.print(
             "The narrow types change some outputs a good deal. On your data, compare the results "
-            "with a float32 export's, or score labels with blockwright bench model FILE --data.",
+            "with a float32 export's, or score labels with blockwright bench model FILE --data."
+            + advice,
             soft_wrap=True,
         )
     if as_json:
@@ -98,6 +132,8 @@ def export(
         f"In float32, the largest difference from PyTorch is {report.error:.1e} of the outputs' "
         "magnitude.",
     ]
+    if data is not None:
+        lines.append(_describe_calibration(report))
     if precision != Precision():
         lines.append(_describe_narrowing(report))
     results.print("\n".join(lines), soft_wrap=True)

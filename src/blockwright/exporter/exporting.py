@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,10 +16,12 @@ from blockwright.core.files import PathLike, atomic_path
 from blockwright.cpu.common.dtypes import scalar_of
 from blockwright.exporter import batching
 from blockwright.exporter.agreement import label_agreement, lowest_cosine
+from blockwright.exporter.calibration import Calibration, calibrate, check_items
 from blockwright.exporter.capture import FlatModel
 from blockwright.exporter.checking import ProgramChecker, relative_error
 from blockwright.exporter.defining import define_program
 from blockwright.exporter.precision import Precision
+from blockwright.exporter.smoothing import choose_inputs, smoothed_layers
 from blockwright.exporter.snapshot import ModelSnapshot
 from blockwright.interop import compat
 from blockwright.program import file
@@ -43,6 +45,7 @@ class ExportReport:
     Args:
         signature, file_bytes, error, stored_error, float_layers, cosine, label_agreement: As the
             attributes.
+        smoothed_layers, calibration_items: As the attributes.
 
     Attributes:
         signature: The program's inputs and outputs with their types, and any limits on its sizes.
@@ -56,6 +59,9 @@ class ExportReport:
         label_agreement: The share of the first output's rows that give the same label as PyTorch's,
             on the example. For `bw.export`, a row's label is the position of its largest element.
             It is None if that output has no such rows, or is known not to hold logits.
+        smoothed_layers: The names of the int8 layers that scale each input before they round it,
+            so that a few large inputs do not drown the rest.
+        calibration_items: How many items of `data` were run.
     """
 
     signature: str
@@ -65,6 +71,8 @@ class ExportReport:
     float_layers: tuple[str, ...] = ()
     cosine: float | None = None
     label_agreement: float | None = None
+    smoothed_layers: tuple[str, ...] = ()
+    calibration_items: int = 0
 
 
 @dataclass(frozen=True)
@@ -160,6 +168,7 @@ def export(
     storage: str | None = None,
     embeddings: str | None = None,
     activations: str = "float32",
+    data: Iterable[Any] | None = None,
     tolerance: float = 1e-3,
 ) -> ExportReport:
     """Write a model, dense or sparse, as a `.bwx` file that `bw.runtime.load` runs without PyTorch.
@@ -189,7 +198,11 @@ def export(
         embeddings: The type of the embedding tables, one of the same four. The default is the type
             of the weights.
         activations: "float32", or "int8" to make linear layers multiply in integers, which needs
-            int8 `storage` and no calibration.
+            int8 `storage`.
+        data: Sample inputs that calibrate int8 activations, as items that `Program.map` takes. Each
+            linear layer is smoothed as far as lowers its error on them. One whose error stays above
+            5% keeps float32 activations, if that halves it. At most the first 512 items are run,
+            and fewer once a layer has seen 16,384 rows.
         tolerance: The largest error allowed with float32 weights, as `ExportReport` defines it.
 
     Returns:
@@ -197,15 +210,19 @@ def export(
 
     Raises:
         TypeError: If an input or a parameter has a dtype that programs lack, such as an input in
-            float64, or if the model returns anything but tensors.
+            float64, if the model returns anything but tensors, or if `data` is not an iterable of
+            its inputs.
         ValueError: If the model cannot be traced, uses operators that cannot be exported, or
-            changes its buffers; or if an option is wrong. The message gives the source lines.
+            changes its buffers; or if an option is wrong. The message gives the source lines. Also
+            if `data` is empty, holds an item that the program cannot take, or is given without
+            int8 activations.
         CheckFailedError: If the program differs from the model by more than `tolerance`, or if its
             results are no longer finite with the narrower types.
     """
     precision = Precision.parse(storage, embeddings, activations)
-    metadata = ModelMetadata()
-    return export_model(model, args, path, kwargs, precision, metadata, dynamic_shapes, tolerance)
+    return export_model(
+        model, args, path, kwargs, precision, ModelMetadata(), dynamic_shapes, tolerance, data
+    )
 
 
 def export_model(
@@ -217,6 +234,7 @@ def export_model(
     metadata: ModelMetadata,
     dynamic_shapes: Any = None,
     tolerance: float = 1e-3,
+    data: Iterable[Any] | None = None,
 ) -> ExportReport:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -224,6 +242,9 @@ def export_model(
         raise TypeError(f"args must be a tuple of example inputs, got {type(args).__name__}")
     if not isinstance(tolerance, float | int) or not tolerance >= 0:
         raise ValueError(f"tolerance must be a number that is not negative, got {tolerance!r}")
+    if data is not None:
+        precision.check_takes_data()
+        check_items(data)
     with atomic_path(path) as temporary, _inference_model(model) as (ready, snapshot):
         flat = FlatModel(ready, (args,) if isinstance(args, Tensor) else args, kwargs or {})
         arrays = list(map(_example_as_array, flat.examples, flat.input_names))
@@ -245,11 +266,14 @@ def export_model(
         batches = batching.can_batch(definition, arrays)
         padding = batching.find_padding(definition, arrays, fills) if batches else {}
         notes = replace(metadata.notes, batches=batches, padding=padding)
-        graph = precision.store_weights(definition.graph)
         tokenizer = (
             None if metadata.tokenizer is None else np.frombuffer(metadata.tokenizer, np.uint8)
         )
-        definition = replace(definition, graph=graph, notes=notes, tokenizer=tokenizer)
+        definition = replace(definition, notes=notes, tokenizer=tokenizer)
+        calibration = Calibration(0, {}) if data is None else calibrate(definition, data)
+        choices = choose_inputs(definition.graph, calibration.samples, precision.weight_format)
+        graph = precision.store_weights(definition.graph, choices)
+        definition = replace(definition, graph=graph)
 
         # From the file's text and tensors. Windows cannot rename or delete a file that is mapped.
         results = assemble(*print_program(definition))(*arrays).values()
@@ -268,4 +292,6 @@ def export_model(
             precision.float_layers(graph),
             lowest_cosine(pairs),
             label_agreement(known_tasks()[notes.task], *pairs[0]),
+            smoothed_layers(graph),
+            calibration.items,
         )

@@ -1,11 +1,13 @@
 """The formats in which an exported program stores its weights."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from blockwright.core.dtypes import parse_dtype_name
-from blockwright.program.graph import Graph
+from blockwright.program.graph import Graph, Value
+from blockwright.program.operators import IntegerLinear
 from blockwright.program.operators.products import WeightProduct
-from blockwright.program.passes.storage import store_weights
+from blockwright.program.passes.storage import InputChoice, store_weights
 from blockwright.weights.base import WeightFormat
 from blockwright.weights.table import activation_types, formats_for, parse_storage
 
@@ -35,8 +37,22 @@ class Precision(NamedTuple):
         table_format = parse_storage(embeddings or storage, f"{prefix}embeddings")
         return cls(weight_format, table_format, usable[weight_format.name])
 
-    def store_weights(self, graph: Graph) -> Graph:
-        return graph if self == Precision() else store_weights(graph, *self)
+    @property
+    def rounds_inputs(self) -> bool:
+        """Whether linear layers multiply in integers, which is what calibration is for."""
+        return self.linear_format.activations == IntegerLinear.activations
+
+    def check_takes_data(self, prefix: str = "") -> None:
+        if not self.rounds_inputs:
+            raise ValueError(
+                f"{prefix}data calibrates int8 activations, so it needs {prefix}activations int8, "
+                f"got {self.linear_format.activations}"
+            )
+
+    def store_weights(
+        self, graph: Graph, choices: Mapping[Value, InputChoice] | None = None
+    ) -> Graph:
+        return graph if self == Precision() else store_weights(graph, *self, choices or {})
 
     def float_layers(self, graph: Graph) -> tuple[str, ...]:
         """The layers of a stored graph that do not multiply in the type that was asked for."""

@@ -58,3 +58,11 @@ def scale_outputs(blocks: np.ndarray, factors: np.ndarray, layout: Layout | None
     height = blocks.shape[2]
     by_strip = np.pad(factors.ravel(), (0, -factors.size % height)).reshape(-1, 1, height)
     return np.asarray(blocks * (by_strip if layout is None else by_strip[layout.block_rows]))
+
+
+def divide_inputs(blocks: np.ndarray, factors: np.ndarray, layout: Layout | None) -> np.ndarray:
+    """The blocks, with each input's weights divided by its factor."""
+    width = blocks.shape[1]
+    padded = np.pad(factors, (0, -factors.size % width), constant_values=1)
+    by_column = padded.reshape(-1, width, 1)
+    return np.asarray(blocks / (by_column if layout is None else by_column[layout.block_cols]))

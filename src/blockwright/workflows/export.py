@@ -2,11 +2,12 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -24,7 +25,7 @@ from blockwright.workflows.sentence_setup import (
 )
 from blockwright.workflows.sentences import SentenceEncoder
 from blockwright.workflows.stored_tokenizer import store_tokenizer
-from blockwright.workflows.text_model import TextModel, find_model_task, make_text_model
+from blockwright.workflows.text_model import Batch, TextModel, find_model_task, make_text_model
 
 _EXAMPLES = "A fine film, and one that I would see again.", "Dull."
 
@@ -57,11 +58,19 @@ def _make_notes(loader: ModelLoader, task: Task, config: Any, setup: SentenceSet
     )
 
 
+def _encode_shuffled(model: TextModel, texts: Sequence[tuple[str, ...]]) -> Iterator[Batch]:
+    """Only the first are run, and a file may be sorted by its labels or its topics."""
+    for index in np.random.default_rng(0).permutation(len(texts)):
+        yield model.add_pooling_mask(model.encode(*([text] for text in texts[index])))
+
+
 def export_text_model(
     model: TextModel,
     path: Path,
     precision: Precision = Precision(),  # noqa: B008 (it is immutable)
+    texts: Sequence[tuple[str, ...]] | None = None,
 ) -> ExportReport:
+    """`texts` calibrate int8 activations. Each is one text, or a pair."""
     module, setup = model.module, model.sentence_setup
     encoded = model.add_pooling_mask(model.encode(_EXAMPLES))
     accepted = inspect.signature(module.forward).parameters
@@ -74,7 +83,8 @@ def export_text_model(
     tokenizer = store_tokenizer(model, notes, list(inputs))
     metadata = ModelMetadata(notes, tokenizer, {"length": model.max_tokens})
     module = SentenceEncoder(module, setup.head) if model.task.pools_tokens else module
-    return export_model(module, (), path, inputs, precision, metadata)
+    data = None if texts is None else _encode_shuffled(model, texts)
+    return export_model(module, (), path, inputs, precision, metadata, data=data)
 
 
 def read_image_size(loader: ModelLoader) -> tuple[int, int] | None:
@@ -129,6 +139,7 @@ def run_export(
     max_length: int | None,
     progress: Callable[[str], object],
     revision: str | None = None,
+    texts: Sequence[tuple[str, ...]] | None = None,
 ) -> ExportReport:
     with atomic_path(path) as temporary:
         progress(f"Loading {name}")
@@ -145,10 +156,14 @@ def run_export(
             model = make_text_model(loader, module, task, setup, max_length)
             if not model.tokenizer.is_fast:
                 progress("Its tokenizer exists only in Python, so the file takes ids and not text.")
-            return export_text_model(model, temporary, precision)
+            return export_text_model(model, temporary, precision, texts)
         if module.main_input_name != "pixel_values":
             raise ValueError(
                 f"model {name!r} takes {module.main_input_name}; use bw.export with an example"
+            )
+        if texts is not None:
+            raise ValueError(
+                f"--data holds texts, but model {name!r} takes images; use bw.export with data"
             )
         if task.pools_tokens:
             raise ValueError(f"model {name!r} pools the states of images, which is not supported")

@@ -1,8 +1,9 @@
 """Passes on what is stored: tied tables, and the formats of weights."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +12,19 @@ from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.graph import Graph, Node, Operator, Value, constant
 from blockwright.program.operators import Conv, Gather, IntegerLinear, Linear
 from blockwright.program.passes.rewriting import map_nodes, rewrite_graph
-from blockwright.weights.base import WeightFormat
-from blockwright.weights.blocks import cut_into_strips
+from blockwright.weights.base import StoredWeight, WeightFormat
+from blockwright.weights.blocks import cut_into_strips, divide_inputs
 
 _MIN_TABLE_ELEMENTS = 1 << 12  # a smaller table is seldom learned, and narrowing it saves nothing
 _LINEAR_BY_ACTIVATIONS = {cls.activations: cls for cls in (Linear, IntegerLinear)}
+
+
+class InputChoice(NamedTuple):
+    """How the layers with some weight take their inputs, where integers were asked for."""
+
+    factors: np.ndarray | None = None
+    """What each input is multiplied by before it is rounded."""
+    is_float: bool = False
 
 
 def _float_table(node: Node) -> np.ndarray | None:
@@ -40,13 +49,21 @@ def share_tables(graph: Graph) -> Graph:
     return rewrite_graph(graph, rule)
 
 
+def _as_operands(stored: StoredWeight) -> tuple[Value, Value | None]:
+    return constant(stored.values), None if stored.scales is None else constant(stored.scales)
+
+
 def store_weights(
-    graph: Graph, weights: WeightFormat, tables: WeightFormat, linears: WeightFormat
+    graph: Graph,
+    weights: WeightFormat,
+    tables: WeightFormat,
+    linears: WeightFormat,
+    choices: Mapping[Value, InputChoice],
 ) -> Graph:
     """Put float32 weights in these formats.
 
     `linears` is for linear layers, `tables` for lookup tables, and `weights` for convolutions and
-    for tables that are tied to a layer.
+    for tables that are tied to a layer. `choices` are by a linear layer's float32 values.
     """
 
     @functools.cache  # so that layers that share their weights still do
@@ -57,14 +74,23 @@ def store_weights(
             stored = stored._replace(values=stored.values[..., 0])
         else:
             stored = wanted.store(values.array, outs, layout)
-        scales = None if stored.scales is None else constant(stored.scales)
-        return stored, (constant(stored.values), scales)
+        return stored, _as_operands(stored)
+
+    @functools.cache
+    def store_linear(values: Any, outs: int, layout: Layout | None) -> Any:
+        """As `store` gives them, and then the operands that follow a `Linear`'s."""
+        factors, is_float = choices.get(values, InputChoice())
+        if factors is not None:
+            stored = linears.store(divide_inputs(values.array, factors, layout), outs, layout)
+            if stored.format is linears:  # or else its blocks do not suit integers
+                return stored, _as_operands(stored), [constant(factors)]
+        return *store(values, weights if is_float else linears, outs, layout), []
 
     def change(node: Node, operands: list[Any]) -> Operator:
         op, table = node.op, _float_table(node)
         try:
             if isinstance(op, Linear) and operands[1].array is not None:
-                stored, operands[1:3] = store(operands[1], linears, op.outs, op.layout)
+                stored, operands[1:3], operands[5:] = store_linear(operands[1], op.outs, op.layout)
                 cls = _LINEAR_BY_ACTIVATIONS[stored.format.activations]
                 return cls(op.outs, stored.layout, op.activation)
             if isinstance(op, Conv) and operands[1].array is not None:

@@ -1,0 +1,111 @@
+"""What the linear layers of a float32 program are given, when it runs on sample items."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blockwright.program.definition import Definition
+from blockwright.program.graph import Graph, Node, Value
+from blockwright.program.operators import Linear
+from blockwright.runtime.program import Program
+
+MAX_ITEMS = 512
+_ENOUGH_ROWS = 1 << 14  # of any one layer, after which no more items are run
+_KEPT_ROWS = 512
+_MASK = "attention_mask"
+
+
+class InputSample:
+    """The largest size of each input, and a uniform sample of the rows that were added."""
+
+    def __init__(self, inputs: int) -> None:
+        self.peaks = np.zeros(inputs, np.float32)
+        self.rows_seen = 0
+        self._rows = np.empty((_KEPT_ROWS, inputs), np.float32)
+        self._random = np.random.default_rng(0)
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self._rows[: self.rows_seen]
+
+    def add(self, rows: np.ndarray) -> None:
+        np.maximum(self.peaks, np.abs(rows).max(0, initial=0), out=self.peaks)
+        # Reservoir sampling: row n takes one of n + 1 places, of which only the first are kept.
+        numbers = self.rows_seen + np.arange(len(rows))
+        places = np.where(numbers < _KEPT_ROWS, numbers, self._random.integers(numbers + 1))
+        is_kept = places < _KEPT_ROWS
+        self._rows[places[is_kept]] = rows[is_kept]
+        self.rows_seen += len(rows)
+
+
+class Calibration(NamedTuple):
+    items: int
+    samples: dict[Value, InputSample]
+    """By the layers' weight, so layers that share one are sampled together."""
+
+
+def stored_linears(graph: Graph) -> list[Node]:
+    """Those in a branch or a loop are left out, since their inputs cannot be made outputs."""
+    linears = (node for node in graph.nodes if isinstance(node.op, Linear))
+    return [node for node in linears if (values := node.inputs[1]) and values.array is not None]
+
+
+def check_items(data: object) -> None:
+    if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
+        raise TypeError(
+            f"data must be a list or other iterable of items, got one {type(data).__name__}"
+        )
+
+
+def _expose(definition: Definition, values: Mapping[str, Any]) -> Program:
+    """A program with these outputs. It runs each item alone, so that none is padded."""
+    return Program(
+        replace(
+            definition,
+            graph=Graph(definition.graph.inputs, tuple(values.values())),
+            output_names=tuple(values),
+            notes=replace(definition.notes, batches=False, padding={}),
+        )
+    )
+
+
+def _real_rows(x: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    """Without the padding that an item came with."""
+    is_masked = mask is not None and x.shape[:-1] == mask.shape
+    return x[mask != 0] if is_masked else x.reshape(-1, x.shape[-1])
+
+
+def calibrate(definition: Definition, items: Iterable[Any]) -> Calibration:
+    """Run the first items, which are as `Program.map` takes them."""
+    layers: dict[str, Any] = {
+        f"input_{number}": node for number, node in enumerate(stored_linears(definition.graph))
+    }
+    if not layers:
+        return Calibration(0, {})
+    exposed = {name: node.inputs[0] for name, node in layers.items()}
+    if _MASK in definition.notes.padding:
+        exposed[_MASK] = definition.graph.inputs[definition.input_names.index(_MASK)]
+    samples = {
+        node.inputs[1]: InputSample(node.op.weight(*node.inputs).matrix_shape[1])
+        for node in layers.values()
+    }
+    count = 0
+    results: Any = _expose(definition, exposed).map(islice(items, MAX_ITEMS), batch_size=1)
+    with closing(results):
+        for count, outputs in enumerate(results, 1):
+            for name, node in layers.items():
+                rows = _real_rows(outputs[name], outputs.get(_MASK))
+                if not np.isfinite(rows).all():
+                    raise ValueError(
+                        f"item {count} of the data gives NaN or infinity to layer {node.layer!r}"
+                    )
+                samples[node.inputs[1]].add(rows)
+            if max(sample.rows_seen for sample in samples.values()) >= _ENOUGH_ROWS:
+                break
+    if not count:
+        raise ValueError("data is empty, but calibration needs at least one item")
+    return Calibration(count, {key: sample for key, sample in samples.items() if sample.rows_seen})

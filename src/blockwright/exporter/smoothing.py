@@ -1,0 +1,89 @@
+"""Choosing how each linear layer takes int8 inputs: as they are, smoothed, or not at all.
+
+Smoothing multiplies each input by a factor and divides its weights by the same, which leaves the
+product as it was. SmoothQuant's factor is `weight_peak ** (1 - alpha) / input_peak ** alpha`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from blockwright.cpu.integer import quantising
+from blockwright.exporter.calibration import InputSample, stored_linears
+from blockwright.program.graph import Graph, Value
+from blockwright.program.operators import IntegerLinear
+from blockwright.program.passes.storage import InputChoice
+from blockwright.weights.base import WeightFormat
+from blockwright.weights.blocks import join_blocks
+
+MAX_ERROR = 0.05
+"""Of a layer's products. Above it, the layer takes float32 inputs if that halves its error."""
+_ALPHAS = 0.35, 0.5, 0.65, 0.8  # each is the best for some layers of e5-small-v2
+_LEAST_GAIN = 0.97  # smoothing costs a multiplication, so it must lower the error at least so far
+_MEASURED_OUTPUTS = 1024
+_MAX_FACTOR = 2.0**10  # so that a module in float16 can hold the factors
+_QUIETEST = 0.5  # of the typical input
+
+
+def _typical(sizes: np.ndarray) -> float:
+    return float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
+
+
+def smoothing_factors(
+    input_peaks: np.ndarray, weight_peaks: np.ndarray, alpha: float
+) -> np.ndarray:
+    # An input that was quiet in the sample may not be so later, and must not be amplified much.
+    inputs = np.maximum(input_peaks / _typical(input_peaks), _QUIETEST)
+    factors = (weight_peaks / _typical(weight_peaks)) ** (1 - alpha) / inputs**alpha
+    return np.asarray(factors.clip(1 / _MAX_FACTOR, _MAX_FACTOR), np.float32)
+
+
+def _round_weight(matrix: np.ndarray, weight_format: WeightFormat) -> np.ndarray:
+    """The numbers that a stored [out, in] matrix stands for."""
+    levels, scales = weight_format.quantize(matrix.T[None], np.zeros(1, int), 1)
+    return weight_format.unpack(levels, scales, None, np.float32)[0].T
+
+
+def _choose(matrix: np.ndarray, sample: InputSample, weight_format: WeightFormat) -> InputChoice:
+    weight_peaks = np.abs(matrix).max(0)
+    if len(matrix) > _MEASURED_OUTPUTS:
+        matrix = matrix[np.random.default_rng(0).permutation(len(matrix))[:_MEASURED_OUTPUTS]]
+    exact = sample.rows @ matrix.T
+    sizes = np.linalg.norm(exact, axis=1)
+    # Each row counts alike, since a few tokens have products far larger than all the others'.
+    sizes = np.maximum(sizes, _typical(sizes))
+
+    def error_of(rows: np.ndarray, weight: np.ndarray) -> float:
+        found = rows.astype(np.float32) @ _round_weight(weight, weight_format).T
+        return float(np.sqrt(np.mean((np.linalg.norm(found - exact, axis=1) / sizes) ** 2)))
+
+    candidates = [smoothing_factors(sample.peaks, weight_peaks, alpha) for alpha in _ALPHAS]
+    errors = [error_of(quantising.reference(sample.rows, f), matrix / f) for f in candidates]
+    plain_error = error_of(quantising.reference(sample.rows), matrix)
+    error = min(plain_error, *errors)
+    if error > MAX_ERROR and error_of(sample.rows, matrix) < error / 2:
+        return InputChoice(is_float=True)
+    if error < _LEAST_GAIN * plain_error:
+        return InputChoice(factors=candidates[errors.index(error)])
+    return InputChoice()
+
+
+def choose_inputs(
+    graph: Graph, samples: Mapping[Value, InputSample], weight_format: WeightFormat
+) -> dict[Value, InputChoice]:
+    """By each sampled weight. `weight_format` is how it is rounded."""
+    ops: dict[Any, Any] = {node.inputs[1]: node.op for node in stored_linears(graph)}
+    choices = {}
+    for values, op in ops.items():
+        # A weight that is not finite is refused when it is stored, with its layer's name.
+        if values in samples and np.isfinite(values.array).all():
+            matrix = join_blocks(values.array, op.outs, op.layout)
+            choices[values] = _choose(matrix, samples[values], weight_format)
+    return choices
+
+
+def smoothed_layers(graph: Graph) -> tuple[str, ...]:
+    """Of a graph whose weights have been stored."""
+    integers = (node for node in graph.all_nodes() if isinstance(node.op, IntegerLinear))
+    return tuple(node.layer for node in integers if any(node.inputs[5:]))
