@@ -7,6 +7,7 @@ from blockwright.core.dtypes import parse_dtype_name
 from blockwright.program.graph import Graph, Value
 from blockwright.program.operators import IntegerLinear
 from blockwright.program.operators.products import WeightProduct
+from blockwright.program.passes.attention import narrow_attention
 from blockwright.program.passes.storage import InputChoice, store_weights
 from blockwright.weights.base import WeightFormat
 from blockwright.weights.table import activation_types, formats_for, parse_storage
@@ -52,6 +53,7 @@ class Precision(NamedTuple):
     def store_weights(
         self, graph: Graph, choices: Mapping[Value, InputChoice] | None = None
     ) -> Graph:
+        graph = narrow_attention(graph) if self.rounds_inputs else graph
         return graph if self == Precision() else store_weights(graph, *self, choices or {})
 
     def float_layers(self, graph: Graph) -> tuple[str, ...]:
