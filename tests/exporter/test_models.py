@@ -13,6 +13,7 @@ from text_models import assert_rows_repeat, tiny, tokens
 import blockwright as bw
 from blockwright.exporter.precision import Precision
 from blockwright.nn.hf.loading import ModelLoader
+from blockwright.program.printing import print_program
 from blockwright.workflows.export import read_image_size, run_export
 
 pytestmark = pytest.mark.slow
@@ -48,7 +49,7 @@ def test_text_models_run_at_any_batch_and_length(name, sparsity, options, tmp_pa
     assert bool(program._unpadded_runner) == (name != "DebertaV2Model")
     in_bytes = Precision.parse(None, None, "int8").store_weights(program._definition.graph)
     for graph in (program._definition.graph, in_bytes) if program._unpadded_runner else ():
-        rounded = bw.runtime.Program(replace(program._definition, graph=graph))
+        rounded = bw.runtime.assemble(*print_program(replace(program._definition, graph=graph)))
         # To give the padded places of a per-token output, a call may need the padded graph.
         in_a_call = "Classif" in name or rounded._unpadded_runner.unpadded.computes_padding
         assert_rows_repeat(rounded, tokens(70, 3, 40, 1, 17, 64, 65), in_a_call=in_a_call)

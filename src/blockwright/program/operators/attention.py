@@ -238,10 +238,12 @@ class IntegerAttention(Attention):
 
     name = "integer_attention"
 
-    def infer(self, *operands: Any) -> Type:  # type: ignore[override]
-        is_plain = not (self.causal or self.pattern or self.softcap or operands[-1])
+    def infer(  # type: ignore[override]
+        self, q: Type, k: Type, v: Type, mask: Type | None, slopes: Type | None
+    ) -> Type:
+        is_plain = not (self.causal or self.pattern or self.softcap or slopes)
         require(is_plain, "it cannot be causal, or have a pattern, a softcap or slopes")
-        return super().infer(*operands)[0]
+        return super().infer(q, k, v, mask, slopes)[0]
 
     def reference(self, *operands: Any) -> np.ndarray:  # type: ignore[override]
         return super().reference(*operands)[0]
