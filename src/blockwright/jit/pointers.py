@@ -77,8 +77,11 @@ class Pointer:
                 result.set(buffer._load_stored(lanes))
         return self._widen(result.get())
 
-    def store_first(self, count: Value, value: Value) -> None:
+    def store_first(self, count: Index, value: Value) -> None:
         """Store at most `count` lanes of `value`."""
+        if isinstance(count, int):
+            self.store(value if count >= value.lanes else value.shuffle(range(count)))
+            return
         k, stored = self.k, self._narrow(value)
         whole = count >= value.lanes
         with k.when(whole, likely=True):
@@ -92,11 +95,11 @@ class Pointer:
                 buffer._store_stored(stored)
                 buffer._copy_to(self, count)
 
-    def prefetch(self, *, write: bool = False) -> None:
-        """Ask for this cache line. Any address is safe."""
+    def prefetch(self, *, write: bool = False, level: int = 1) -> None:
+        """Ask for this line to be brought into a `level` of the cache. Any address is safe."""
         if not self.k.prefetches:
             return
-        flags = [self.k.constant(flag, i32) for flag in (int(write), 3, 1)]
+        flags = [self.k.constant(flag, i32) for flag in (int(write), 4 - level, 1)]
         self.k.call_void("llvm.prefetch.p0", self.address, *flags)
 
     def _has_masks(self, lanes: int) -> bool:

@@ -1,7 +1,7 @@
 """Prefetching what a kernel will need next."""
 
 from blockwright.cpu.common.matrix import Matrix
-from blockwright.jit.pointers import CACHE_LINE, Pointer
+from blockwright.jit.pointers import CACHE_LINE, Cursor, Pointer
 from blockwright.jit.scalars import i8
 from blockwright.jit.values import Value
 
@@ -19,6 +19,20 @@ def fetch_stream(start: Pointer, count: int) -> None:
     """Keep ahead of a loop that reads `count` consecutive elements a step."""
     for line in range(0, count * start.element.size, CACHE_LINE):
         (start.to(i8) + (_STREAM_BYTES_AHEAD + line)).prefetch()
+
+
+class Prefetcher:
+    """Fetches `count` consecutive elements a little at a time, in about `fetches` prefetches."""
+
+    def __init__(self, start: Pointer, count: Value, fetches: Value, level: int = 1) -> None:
+        self._next, self._level, size = Cursor(start.to(i8)), level, count * start.element.size
+        # Frozen, or LLVM works the minimum out again in every turn of the inner loop.
+        self._stride = (size // fetches.at_least(1) + 1).at_most(CACHE_LINE).freeze()
+
+    def fetch(self, lines: int = 1) -> None:
+        for _ in range(lines):
+            self._next.prefetch(level=self._level)
+            self._next.advance(self._stride)
 
 
 class RowPrefetcher:

@@ -6,6 +6,9 @@ arguments follow the `SparseOperands`: the address of each output's sum of weigh
 whole strips, and the number of strips whose weights stay in L2 while the tiles of a panel pass.
 If the kernel is `smoothed`, a third is the address of a float32 factor for each input. There is one
 span.
+
+Nothing should wait for L3. A tile's rows are quantised just before their first use, and are fetched
+during the tile before. The weights of each group of strips are fetched during the group before.
 """
 
 from collections.abc import Sequence
@@ -16,7 +19,7 @@ from blockwright.cpu.common import pairing
 from blockwright.cpu.common.activations import ACTIVATIONS, rough_gelu
 from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.panels import Panel
-from blockwright.cpu.common.prefetch import fetch_stream
+from blockwright.cpu.common.prefetch import Prefetcher, fetch_stream
 from blockwright.cpu.integer import quantising
 from blockwright.cpu.integer.dots import dot_with
 from blockwright.cpu.sparse import epilogue
@@ -27,10 +30,12 @@ from blockwright.cpu.sparse.tiles import ForwardTile
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import f32, i32
-from blockwright.jit.values import Value, Variable
+from blockwright.jit.values import Index, Value, Variable
 from blockwright.weights.int8_dot import WORD
 
 _CHUNK = 128  # outputs that are finished together, so that each row is written in long runs
+_FINISHED_VECTORS = 4
+_WORDS_AHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -46,10 +51,15 @@ class IntegerForward:
         kind = "smoothed_integer" if self.smoothed else "integer"
         return f"{kind}_{self.spec.name}_{self.activation or 'plain'}_{shape}"
 
+    @property
+    def panel_height(self) -> int:
+        """A tall tile is padded to a height that whole vectors transpose."""
+        return self.tile.lanes if 8 < self.tile.height < self.tile.lanes else self.tile.height
+
     def scratch(self, extents: Extents) -> SparseAreas[int]:
-        """`staged` holds a tile's bytes by rows, and `staged_cols` each row's step and zero."""
-        height, words = self.tile.height, extents.span_cols // WORD
-        tiles = ceil_div(extents.rows, height)
+        """`staged` holds a tile's bytes by rows, and `staged_cols` the rows' zeros and steps."""
+        height, words = self.panel_height, extents.span_cols // WORD
+        tiles = ceil_div(extents.rows, self.tile.height)
         staged = height * (words + quantising.SLACK)
         return SparseAreas(
             Panel.size(height, tiles, words), tiles + 1, height * _CHUNK, staged, 2 * tiles * height
@@ -60,106 +70,151 @@ class IntegerForward:
         task, strips_together = ctx.task, ctx.extra_arguments[1]
         with ctx.panels() as rows, ctx.spans() as span:
             tiles = RowTiles(ctx, rows, self.tile.heights)
-            panel = Panel(k, ctx.scratch.panel, self.tile.height, ctx.whole_blocks(span) // WORD)
-            with ctx.unless_filled(rows, span), k.loop(tiles.count, name="pack") as index:
-                self._fill(ctx, panel, self._rows_of(rows, tiles, index), rows.first)
-            with (
-                k.loop(
-                    task.end_strip, start=task.first_strip, step=strips_together, name="group"
-                ) as start,
-                k.loop(tiles.count, name="tile") as index,
-                k.loop(
-                    (start + strips_together).at_most(task.end_strip), start=start, step=per_chunk
-                ) as first,
-            ):
-                tile_rows = self._rows_of(rows, tiles, index)
-                end = (first + per_chunk).at_most(task.end_strip)
-                height = tiles.starts[index + 1] - tile_rows.first
-                for candidate in self.tile.heights:
-                    with (
-                        k.when(height.equals(candidate)),
-                        k.loop(end, start=first, name="strip") as strip,
-                    ):
-                        place = ctx.scratch.sums.to(i32) + (strip - first) * self.spec.rows
-                        sums, inputs = Matrix(place, _CHUNK), panel.tile(index)
-                        self._sum(ctx, span, strip, candidate, inputs, tile_rows.first, sums)
-                outs = first * self.spec.rows
-                count = (end * self.spec.rows).at_most(ctx.plan.outs) - outs
-                self._finish(ctx, tile_rows, rows.first, Range(first, outs, count))
+            panel = Panel(k, ctx.scratch.panel, self.panel_height, ctx.whole_blocks(span) // WORD)
+            groups = k.loop(
+                task.end_strip, start=task.first_strip, step=strips_together, name="group"
+            )
+            with groups as start:
+                group_end = (start + strips_together).at_most(task.end_strip)
+                is_first = start.equals(task.first_strip)
+                blocks = ctx.bounds(span, group_end - 1)[1] - ctx.bounds(span, start)[0]
+                # How often each prefetcher is called in a tile.
+                steps = blocks * (self.spec.size // WORD // self.tile.width) // self.tile.vectors
+                next_weights = self._prefetch_next_group(ctx, span, group_end, steps * tiles.count)
+                with k.loop(tiles.count, name="tile") as index:
+                    row_tile = _RowTile(self, ctx, rows, tiles, index, panel)
+                    with k.when(is_first):
+                        row_tile.fill()
+                    ahead = [next_weights, row_tile.prefetch_next(is_first, steps)]
+                    with k.loop(group_end, start=start, step=per_chunk, name="chunk") as first:
+                        end = (first + per_chunk).at_most(group_end)
+                        for height in self.tile.heights:
+                            strips = k.loop(end, start=first, name="strip")
+                            with k.when(row_tile.height.equals(height)), strips as strip:
+                                row_tile.add_up(span, strip, height, strip - first, ahead)
+                        outs = first * self.spec.rows
+                        count = (end * self.spec.rows).at_most(ctx.plan.outs) - outs
+                        row_tile.finish(Range(first, outs, count))
 
-    @staticmethod
-    def _rows_of(rows: Range, tiles: RowTiles, index: Value) -> Range:
-        """Counted within the panel."""
-        first = tiles.starts[index]
-        return Range(index, first, tiles.starts[index + 1].at_most(rows.count) - first)
+    def _prefetch_next_group(
+        self, ctx: SparseContext, span: Range, start: Value, steps: Value
+    ) -> Prefetcher:
+        """After the last group, the next panel begins again with the first."""
+        task = ctx.task
+        start = start.where(start < task.end_strip, task.first_strip)
+        last = (start + ctx.extra_arguments[1]).at_most(task.end_strip) - 1
+        first, end = ctx.bounds(span, start)[0], ctx.bounds(span, last)[1]
+        size = self.spec.size
+        return Prefetcher(ctx.values + first * size, (end - first) * size, steps, level=2)
 
-    def _fill(self, ctx: SparseContext, panel: Panel, rows: Range, panel_start: Value) -> None:
-        k, staged = ctx.k, Matrix(ctx.scratch.staged, panel.cols + quantising.SLACK // WORD + 1)
-        factors = Pointer(ctx.extra_arguments[2], f32) if self.smoothed else None
-        with k.loop(rows.count, name="row") as row:
-            source = ctx.inputs.at(panel_start + rows.first + row)
-            step, zero = quantising.quantise(k, source, ctx.plan.ins, staged.at(row), factors)
-            step_and_zero = ctx.scratch.staged_cols + 2 * (rows.first + row)
-            step_and_zero.store(step)
-            (step_and_zero + 1).to(i32).store(0 - zero)
-        panel.fill_tile(rows.index, staged, rows.count, panel.cols)
 
-    def _sum(
+class _RowTile:
+    """One tile of a panel's rows."""
+
+    def __init__(
         self,
+        kernel: IntegerForward,
         ctx: SparseContext,
-        span: Range,
-        strip: Value,
-        height: int,
-        inputs: Matrix,
-        first_row: Value,
-        to: Matrix,
+        rows: Range,
+        tiles: RowTiles,
+        index: Value,
+        panel: Panel,
     ) -> None:
-        k, tile, spec = ctx.k, self.tile, self.spec
+        self.kernel, self.ctx, self.k, self.tile = kernel, ctx, ctx.k, kernel.tile
+        self.index, self.panel = index, panel
+        start, end = tiles.starts[index], tiles.starts[index + 1]
+        self.first, self.count = rows.first + start, end.at_most(rows.count) - start
+        self.height = end - start
+        self.steps = ctx.scratch.staged_cols + index * (2 * panel.height)
+        self.zeros = (self.steps + panel.height).to(i32)
+        """Negated."""
+        self.sums = Matrix(ctx.scratch.sums.to(i32), _CHUNK)
+
+    def fill(self) -> None:
+        """Quantise the rows into the panel."""
+        k, ctx, panel = self.k, self.ctx, self.panel
+        staged = Matrix(ctx.scratch.staged, panel.cols + quantising.SLACK // WORD + 1)
+        factors = Pointer(ctx.extra_arguments[2], f32) if self.kernel.smoothed else None
+        rows = ctx.inputs.from_(self.first)
+        with quantising.quantise(k, rows, self.count, ctx.plan.ins, staged, factors) as (
+            row,
+            step,
+            zero,
+        ):
+            self.steps[row], self.zeros[row] = step, 0 - zero
+        panel.fill_tile(self.index, staged, self.count, panel.cols)
+
+    def prefetch_next(self, is_wanted: Value, steps: Value) -> Prefetcher:
+        """The next tile's rows, if they lie together."""
+        ctx, first = self.ctx, self.first + self.count
+        rows = (ctx.task.end_row - first).at_most(self.tile.height)
+        is_wanted = is_wanted & ctx.plan.inputs_stride.equals(ctx.plan.ins) & (rows > 0)
+        start = ctx.inputs.at(first).where(is_wanted, self.steps)
+        return Prefetcher(start, (rows * ctx.plan.ins).where(is_wanted, 0), steps, level=2)
+
+    def add_up(
+        self, span: Range, strip: Value, height: int, place: Value, ahead: Sequence[Prefetcher]
+    ) -> None:
+        """Store one strip's sums, as the chunk's strip number `place`."""
+        k, ctx, tile, spec = self.k, self.ctx, self.tile, self.kernel.spec
         first, end = ctx.bounds(span, strip)
         weights = (ctx.values + first * spec.size).to(i32)
         words = replace(spec, cols=spec.cols // WORD)
         segment = Segment(words, weights, spec.rows, ctx.block_cols + first, end - first)
-        zeros = ctx.scratch.staged_cols.to(i32) + (2 * first_row + 1)
-        offsets = range(0, tile.width, tile.lanes)
+        inputs, to = self.panel.tile(self.index), self.sums.from_(0, place * spec.rows)
         k.require_registers(tile.ways(height) * height * tile.vectors + tile.vectors + 1)
         exchange = pairing.exchange_pairs if tile.paired else list
 
-        with k.loop(spec.rows, step=tile.width, name="chunk") as col:
-            ways = [
-                [[k.accumulator(i32, tile.lanes) for _ in offsets] for _ in range(height)]
-                for _ in range(tile.ways(height))
-            ]
+        with k.loop(spec.rows, step=tile.width, name="part") as col:
             totals = Pointer(ctx.extra_arguments[0], i32) + (strip * spec.rows + col)
-            for offset, sums in zip(offsets, zip(*ways[0], strict=True), strict=True):
-                total = (totals + offset).load(tile.lanes)
-                starts = [total * (zeros + 2 * row).load() for row in range(height)]
-                for accumulator, start in zip(sums, exchange(starts), strict=True):
-                    accumulator.set(start)
+            ways = [[list(map(k.variable, row)) for row in self._start_sums(totals, height)]]
+            for _ in range(1, tile.ways(height)):
+                ways.append([[k.accumulator(i32, tile.lanes) for _ in row] for row in ways[0]])
 
             def step(columns: Sequence[Column], weights: Matrix) -> None:
                 fetch_stream(weights.start, len(columns) * spec.rows)
+                for prefetcher in ahead:
+                    prefetcher.fetch(ceil_div(len(columns), tile.vectors))
                 for turn, column in enumerate(columns):
+                    if tile.streams:
+                        column.of(inputs.from_(_WORDS_AHEAD)).prefetch()
                     self._add(ways[turn % len(ways)], weights.at(turn), column.of(inputs).to(i32))
 
             segment.from_output(col).walk(tile.unroll, step)
-            for number, offset in enumerate(offsets):
+            for number in range(tile.vectors):
                 by_row = ([way[row][number].get() for way in ways] for row in range(height))
-                for row, total in enumerate(
-                    exchange([sum(terms[1:], terms[0]) for terms in by_row])
-                ):
-                    to.at(row, col + offset).store(total)
+                for row, total in enumerate(exchange([sum(x[1:], x[0]) for x in by_row])):
+                    to.from_(0, col).at(row, number * tile.lanes).store(total)
+
+    def _start_sums(self, totals: Pointer, height: int) -> list[list[Value]]:
+        """Minus each row's zero times each output's sum of weights, by row and vector."""
+        lanes, offsets = self.tile.lanes, range(0, self.tile.width, self.tile.lanes)
+        if self.tile.paired:
+            halves = [
+                *zip(*(pairing.load_doubled(totals + i, lanes) for i in offsets), strict=True)
+            ]
+            pairs = (pairing.broadcast_pair(self.zeros + row, lanes) for row in range(0, height, 2))
+            return [[pair * vector for vector in half] for pair in pairs for half in halves]
+        vectors = [(totals + offset).load(lanes) for offset in offsets]
+        zeros = ((self.zeros + row).load() for row in range(height))
+        return [[vector * zero for vector in vectors] for zero in zeros]
 
     def _add(self, rows: list[list[Variable]], weights: Pointer, inputs: Pointer) -> None:
         """Add the products of one word of each row."""
-        lanes = self.tile.lanes
+        lanes, offsets = self.tile.lanes, range(0, self.tile.width, self.tile.lanes)
         if self.tile.paired:
-            dots = [dot_with(vector) for vector in pairing.load_doubled(weights, lanes)]
+            # As floats, which x86 doubles as it loads them.
+            doubled = [pairing.load_doubled((weights + i).to(f32), lanes) for i in offsets]
+            halves = [
+                [dot_with(v.cast("bitcast", i32)) for v in half]
+                for half in zip(*doubled, strict=True)
+            ]
             for row in range(0, len(rows), 2):
                 pair = pairing.broadcast_pair(inputs + row, lanes)
-                for (total,), dot in zip(rows[row : row + 2], dots, strict=True):
-                    total.set(dot(total.get(), pair))
+                for sums, dots in zip(rows[row : row + 2], halves, strict=True):
+                    for total, dot in zip(sums, dots, strict=True):
+                        total.set(dot(total.get(), pair))
             return
-        offsets = range(0, self.tile.width, lanes)
         vectors = [(weights + offset).load_here(lanes) for offset in offsets]
         dots = [dot_with(vector) for vector in vectors]
         for row, sums in enumerate(rows):
@@ -167,17 +222,26 @@ class IntegerForward:
             for total, dot in zip(sums, dots, strict=True):
                 total.set(dot(total.get(), x))
 
-    def _finish(self, ctx: SparseContext, rows: Range, panel_start: Value, outs: Range) -> None:
-        k, lanes = ctx.k, 2 * ctx.k.target.lanes(f32)
-        sums = Matrix(ctx.scratch.sums.to(i32), _CHUNK)
+    def finish(self, outs: Range) -> None:
+        """Turn a chunk's sums into results."""
+        k, ctx, lanes = self.k, self.ctx, _FINISHED_VECTORS * self.k.target.lanes(f32)
+        name, whole = self.kernel.activation, outs.count // lanes * lanes
         # The exact one takes nearly as long as a sparse layer's sums, whose error is far larger.
-        activation = rough_gelu if self.activation == "gelu" else ACTIVATIONS[self.activation]
-        with k.loop(rows.count, name="finish") as row:
-            step = ctx.scratch.staged_cols[2 * (rows.first + row)]
-            output_row = panel_start + rows.first + row
-            with k.loop(outs.count, step=lanes) as col:
-                total = sums.at(row, col).load(lanes).cast("sitofp", f32) * step
-                left = outs.count - col
-                total = epilogue.apply(ctx, total, output_row, outs.first + col, left, None)
-                total = activation(total)
-                ctx.outputs.at(output_row, outs.first + col).store_first(left, total)
+        activation = rough_gelu if name == "gelu" else ACTIVATIONS[name]
+        residual = Matrix(Pointer(ctx.operands.residual, f32), ctx.outputs.stride)
+
+        def write(col: Value, count: Index) -> None:
+            first = outs.first + col
+            scales = (Pointer(ctx.operands.scales, f32) + first).load_first(count, lanes)
+            bias = epilogue.load_bias(ctx, first, count, lanes)
+            with k.loop(self.count, name="finish") as row:
+                total = self.sums.at(row, col).load(lanes).cast("sitofp", f32) * self.steps[row]
+                total = total * scales + bias
+                if ctx.spec.residual:
+                    total = total + residual.at(self.first + row, first).load_first(count, lanes)
+                ctx.outputs.at(self.first + row, first).store_first(count, activation(total))
+
+        with k.loop(whole, step=lanes, name="columns") as col:
+            write(col, lanes)
+        with k.when(whole < outs.count):
+            write(whole, outs.count - whole)

@@ -7,15 +7,17 @@ With `factors`, the row is first multiplied by them, in fp32. That *smooths* it:
 always far larger than the others no longer sets their step.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
+from blockwright.cpu.common.matrix import Matrix
 from blockwright.cpu.integer.dots import input_offset
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import f32, i8, i32
-from blockwright.jit.values import Value
+from blockwright.jit.values import Index, Value
 
 _SHARE = float(np.float32(1 / 253))
 _LEAST_STEP = 2.0**-126
@@ -24,43 +26,50 @@ SLACK = 64
 """Bytes after a row that may be overwritten."""
 
 
+@contextmanager
 def quantise(
-    k: Builder, row: Pointer, count: Value, to: Pointer, factors: Pointer | None = None
-) -> tuple[Value, Value]:
-    """Write the bytes, and return `step` and `zero`."""
+    k: Builder, rows: Matrix, count: Value, cols: Value, to: Matrix, factors: Pointer | None = None
+) -> Iterator[tuple[Value, Value, Value]]:
+    """Write the bytes of `count` rows, and run the block with each one's number, step and zero."""
     lanes = 2 * k.target.lanes(f32)
-    whole = count // lanes * lanes
+    whole = cols // lanes * lanes
 
-    def read(col: Value, load: Callable[[Pointer], Value]) -> Value:
-        x = load(row + col)
-        return x if factors is None else x * load(factors + col)
+    def for_each_vector(row: Value, visit: Callable[[Value, Value], None]) -> None:
+        def read(col: Value, present: Index) -> Value:
+            x = (start + col).load_first(present, lanes)
+            return x if factors is None else x * (factors + col).load_first(present, lanes)
 
-    def for_each_vector(visit: Callable[[Value, Value], None]) -> None:
+        start = rows.at(row)
         with k.loop(whole, step=lanes, name="quantise") as col:
-            visit(col, read(col, lambda at: at.load(lanes)))
-        with k.when(whole < count):
-            visit(whole, read(whole, lambda at: at.load_first(count - whole, lanes)))
-
-    low, high, nan_flag = (k.accumulator(f32, lanes) for _ in range(3))
+            visit(col, read(col, lanes))
+        with k.when(whole < cols):
+            visit(whole, read(whole, cols - whole))
 
     def measure(_: Value, x: Value) -> None:
         low.set(low.at_most(x))
         high.set(high.at_least(x))
         nan_flag.set(nan_flag + x * 0)
 
-    for_each_vector(measure)
-    least, most = low.reduce(Value.at_most), high.reduce(Value.at_least)
-    # Halved first, so that the range cannot overflow.
-    step = ((most * 0.5 - least * 0.5) * (2 * _SHARE)).at_least(_LEAST_STEP)
-    inverse = 1 / step
-    zero = (input_offset(k.target) - 127) - (least * inverse + _ROUNDER - _ROUNDER)
-    shift = zero + _ROUNDER
-
     def write(col: Value, x: Value) -> None:
-        (to.to(i8) + col).store((x * inverse + shift).cast("bitcast", i32).cast("trunc", i8))
+        level = (x * last_inverse + last_shift).cast("bitcast", i32).cast("trunc", i8)
+        (to.at(row - 1).to(i8) + col).store(level)
 
-    for_each_vector(write)
-    return step + nan_flag.fold(1), shift.cast("bitcast", i32) - 0x4B400000
+    # A row is written after the next has been measured, so that nothing waits for its step.
+    inverse, shift = k.accumulator(f32, 1), k.accumulator(f32, 1)
+    with k.loop(count + 1, name="row") as row:
+        last_inverse, last_shift = inverse.get(), shift.get()
+        with k.when(row < count):
+            low, high, nan_flag = (k.accumulator(f32, lanes) for _ in range(3))
+            for_each_vector(row, measure)
+            least, most = low.reduce(Value.at_most), high.reduce(Value.at_least)
+            # Halved first, so that the range cannot overflow.
+            step = ((most * 0.5 - least * 0.5) * (2 * _SHARE)).at_least(_LEAST_STEP)
+            inverse.set(1 / step)
+            zero = (input_offset(k.target) - 127) - (least * inverse + _ROUNDER - _ROUNDER)
+            shift.set(zero + _ROUNDER)
+            yield row, step + nan_flag.fold(1), shift.get().cast("bitcast", i32) - 0x4B400000
+        with k.when(row > 0):
+            for_each_vector(row - 1, write)
 
 
 def reference(x: np.ndarray, factors: np.ndarray | None = None) -> np.ndarray:

@@ -8,7 +8,7 @@ from blockwright.jit.scalars import q8
 from blockwright.jit.values import Index, Value
 
 
-def _load_bias(ctx: SparseContext, first: Value, count: Index, lanes: int) -> Value:
+def load_bias(ctx: SparseContext, first: Value, count: Index, lanes: int) -> Value:
     bias = ctx.k.accumulator(ctx.spec.real, lanes)
     with ctx.k.when(~ctx.operands.bias.equals(0)):
         bias.set((Pointer(ctx.operands.bias, ctx.spec.dtype) + first).load_first(count, lanes))
@@ -19,7 +19,7 @@ def initial_sums(ctx: SparseContext, first: Value, count: Index, lanes: int) -> 
     """What the sums of `count` outputs from `first` begin as, followed by zeros."""
     if ctx.spec.stored is q8:
         return ctx.k.constant(0, ctx.spec.real, lanes)
-    return _load_bias(ctx, first, count, lanes)
+    return load_bias(ctx, first, count, lanes)
 
 
 def apply(
@@ -29,7 +29,7 @@ def apply(
     if ctx.spec.stored is q8:
         scales = Pointer(ctx.operands.scales, ctx.spec.real) + first
         sums = sums * scales.load_first(count, sums.lanes)
-        sums = sums + _load_bias(ctx, first, count, sums.lanes)
+        sums = sums + load_bias(ctx, first, count, sums.lanes)
     if ctx.spec.residual:
         residual = Matrix(Pointer(ctx.operands.residual, ctx.spec.dtype), ctx.outputs.stride)
         sums = sums + residual.at(row, first).load_first(count, sums.lanes)

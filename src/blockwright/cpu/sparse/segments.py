@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 
 from blockwright.cpu.common import panels
 from blockwright.cpu.common.matrix import Matrix, Range
+from blockwright.cpu.common.prefetch import Prefetcher
 from blockwright.cpu.sparse.arguments import SparseContext, SparseSpec
-from blockwright.jit.pointers import CACHE_LINE, Cursor, Pointer
-from blockwright.jit.scalars import i8, i32
+from blockwright.jit.pointers import Cursor, Pointer
+from blockwright.jit.scalars import i32
 from blockwright.jit.values import Index, Value
 
 
@@ -181,21 +182,13 @@ def clear_padding(ctx: SparseContext, block: Matrix, strip: Range, block_col: Va
         panels.clear(k, block.at(col, kept), spec.rows - kept)
 
 
-class SegmentPrefetcher:
-    """Fetches the next strip's weights a little at a time, in about `fetches` calls.
+class SegmentPrefetcher(Prefetcher):
+    """Fetches the next strip's weights.
 
     Otherwise the first tile of a panel waits for memory, and the others leave it idle.
     """
 
     def __init__(self, ctx: SparseContext, span: Range, strip: Range, fetches: Value) -> None:
-        spec = ctx.spec
+        size = ctx.spec.size
         first, end = ctx.bounds(span, (strip.index + 1).at_most(ctx.task.end_strip - 1))
-        self._next = Cursor((ctx.values + first * spec.size).to(i8))
-        size = (end - first) * (spec.size * spec.stored.size)
-        # Frozen, or LLVM works the minimum out again in every turn of the inner loop.
-        self._stride = (size // fetches.at_least(1) + 1).at_most(CACHE_LINE).freeze()
-
-    def fetch(self, lines: int = 1) -> None:
-        for _ in range(lines):
-            self._next.prefetch()
-            self._next.advance(self._stride)
+        super().__init__(ctx.values + first * size, (end - first) * size, fetches)

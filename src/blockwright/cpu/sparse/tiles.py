@@ -23,7 +23,10 @@ class ForwardTile:
     unroll: int
     prefetch: bool = True
     streams: bool = False
-    """There are too few tiles to fetch the next strip during this one, so each fetches its own."""
+    """There are too few tiles to fetch the next strip during this one, so each fetches its own.
+
+    In an integer product it is the inputs that are fetched, since so tall a tile overflows L1.
+    """
     paired: bool = False
     """One broadcast serves two rows. The heights are even, and fill the FMA units in one way."""
     fetches: int = 1
