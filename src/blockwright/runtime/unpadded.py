@@ -19,8 +19,9 @@ from blockwright.program.unpadding import MASK, TOKENS, TokenTables, UnpaddedGra
 from blockwright.runtime.engine import Cancellation, Engine, RequestResults
 
 _LEAST_LENGTH = 16
-# In tokens. A batch reads all the weights, so a small one waits for them.
-_LEAST_BATCH, _MOST_BATCH = 256, 2048
+# In tokens. Each batch reads all the weights, and costs about a millisecond of Python.
+_LEAST_BATCH, _MOST_BATCH = 384, 2048
+_L2S_IN_A_BATCH = 3  # beyond the first, activations wait in L3, from where the kernels prefetch
 _COUNTS_IN_A_DOUBLING = 16  # so under 3% of the tokens are padding, on average
 
 
@@ -33,10 +34,11 @@ def _round_tokens(tokens: int) -> int:
 
 
 def _count_tokens_in_cache(graph: Graph) -> int:
-    """How many tokens make the best batch: each layer's inputs and results should stay in L2."""
+    """How many tokens make the best batch, by the inputs and results of the widest layer."""
     layers = [node for node in graph.nodes if isinstance(node.op, Linear)]
     widths = [sum(node.op.weight(*node.inputs).matrix_shape) for node in layers]  # type: ignore[attr-defined]
-    return min(max(cache_bytes(2) // (4 * max(widths, default=1)), _LEAST_BATCH), _MOST_BATCH)
+    tokens = _L2S_IN_A_BATCH * cache_bytes(2) // (4 * max(widths, default=1))
+    return min(max(tokens, _LEAST_BATCH), _MOST_BATCH)
 
 
 class UnpaddedRunner:

@@ -1,6 +1,6 @@
 """softmax(Q K.T) V with both products in bytes, where every query sees every key.
 
-The tensors are q, k, v and the output. A task is one of `share` parts of a head's queries.
+The tensors are q, k, v and the output. A task is one of `parts` of the queries of `share` heads.
 
 Each feature of the keys, and of the values, is rounded about the middle of its own range. The keys'
 middles shift all of a query's scores alike, which a softmax ignores, and their steps move into the
@@ -17,13 +17,14 @@ from typing import Generic, NamedTuple
 import numpy as np
 
 from blockwright.core.integers import round_up
-from blockwright.cpu.attention.arguments import AttentionContext, AttentionSpec, padded_size
+from blockwright.cpu.attention.arguments import AttentionContext, AttentionSpec, Head, padded_size
 from blockwright.cpu.attention.block_row import OUT, K, Q, V
 from blockwright.cpu.attention.tiles import AttentionTile
 from blockwright.cpu.common import panels
 from blockwright.cpu.common.exponential import exp
 from blockwright.cpu.common.matrix import Matrix
 from blockwright.cpu.common.panels import Panel
+from blockwright.cpu.common.prefetch import fetch_row
 from blockwright.cpu.integer.dots import dot_with, input_offset
 from blockwright.jit.builder import Builder
 from blockwright.jit.call import Field
@@ -89,6 +90,7 @@ class _IntegerAreas(NamedTuple, Generic[Field]):
 class IntegerAttend:
     spec: AttentionSpec
     tile: AttentionTile
+    parts: int = 1
 
     @property
     def name(self) -> str:
@@ -105,22 +107,60 @@ class IntegerAttend:
         )
 
     def emit(self, k: Builder) -> None:
-        ctx, tile = AttentionContext(k, self.spec), self.tile
-        parts = ctx.plan.share
-        head, first = ctx.enter(ctx.task // parts), ctx.task % parts * tile.width
+        ctx = AttentionContext(k, self.spec)
+        plan, run = ctx.plan, ctx.task // self.parts
+        leader = ctx.enter(run * plan.share)
+        first_query, end = ctx.task % self.parts * self.tile.width, leader.number + plan.share
+        with (
+            k.when(first_query < ctx.plan.q_len),
+            k.loop(end, start=leader.number, name="head") as number,
+        ):
+            heads = (Head(leader.batch, n) for n in (number, (number + 1).at_most(end - 1)))
+            self._attend(ctx, *(_tensors_of(ctx, head) for head in heads), first_query)
+
+    def _attend(
+        self, ctx: AttentionContext, tensors: list[Matrix], next_tensors: list[Matrix], first: Value
+    ) -> None:
+        k, tile, (queries, keys, values, outputs) = ctx.k, self.tile, tensors
         areas = _IntegerAreas[Pointer](*map(ctx.area, range(len(_IntegerAreas._fields))))
-        queries, outputs = ctx.matrix(Q, head), ctx.matrix(OUT, head)
-        with k.when(first < ctx.plan.q_len):
-            _round_keys(ctx, areas, ctx.matrix(K, ctx.key_head(head)), tile)
-            _round_values(ctx, areas, ctx.matrix(V, ctx.key_head(head)), tile)
-        with k.loop(ctx.plan.q_len, start=first, step=parts * tile.width, name="chunk") as start:
+        _round_keys(ctx, areas, keys, tile)
+        _round_values(ctx, areas, values, tile)
+        with k.loop(
+            ctx.plan.q_len, start=first, step=self.parts * tile.width, name="chunk"
+        ) as start:
             count = (ctx.plan.q_len - start).at_most(tile.width)
+            ahead = _HeadPrefetcher(ctx, next_tensors, start, count)
             for vectors, applies in ((2, count > tile.lanes), (1, count <= tile.lanes)):
                 with k.when(applies):
                     chunk = _Chunk(ctx, areas, tile, vectors, queries.from_(start), count)
                     with k.loop(ctx.call.kv_len, step=_BLOCK, name="block") as first_key:
-                        chunk.attend(first_key)
+                        chunk.attend(first_key, ahead)
                     chunk.finish(outputs.from_(start), count)
+
+
+def _tensors_of(ctx: AttentionContext, head: Head) -> list[Matrix]:
+    heads = {Q: head, K: ctx.key_head(head), V: ctx.key_head(head), OUT: head}
+    return [ctx.matrix(number, owner) for number, owner in heads.items()]
+
+
+class _HeadPrefetcher:
+    """Fetches a chunk's rows of the next head. They lie far apart, so the CPU would not."""
+
+    def __init__(
+        self, ctx: AttentionContext, tensors: list[Matrix], first: Value, count: Value
+    ) -> None:
+        self._k, self._tensors, spec = ctx.k, tensors, ctx.spec
+        self._sizes = spec.head_dim, spec.head_dim, spec.value_size, spec.value_size
+        self._row, self._end = ctx.k.variable(first), first + count
+        self._rows_at_once = (count * WORD - 1) // ctx.call.kv_len + 1
+
+    def fetch(self) -> None:
+        """Once for each word of keys."""
+        end = (self._row + self._rows_at_once).at_most(self._end)
+        with self._k.loop(end, start=self._row.get(), name="fetch") as row:
+            for tensor, size in zip(self._tensors, self._sizes, strict=True):
+                fetch_row(tensor.at(row), size, level=2)
+        self._row.set(end)
 
 
 class _Columns:
@@ -245,10 +285,10 @@ class _Chunk:
             self.words.at(first // WORD, offset).store(word)
         return reach * (abs(scale) * (1 / _LEVELS)) + nan_flag
 
-    def attend(self, first_key: Value) -> None:
+    def attend(self, first_key: Value, ahead: _HeadPrefetcher) -> None:
         count = (self.ctx.call.kv_len - first_key).at_most(_BLOCK)
         tops, factors = self._score(first_key, count), []
-        sums = self._weigh(tops, count)
+        sums = self._weigh(tops, count, ahead)
         for step, top, added, maximum, total in zip(
             self.steps, tops, sums, self.maxima, self.totals, strict=True
         ):
@@ -285,7 +325,7 @@ class _Chunk:
                 top.set(top.at_least(functools.reduce(Value.at_least, scores)))
         return [top.get() for top in tops]
 
-    def _weigh(self, tops: list[Value], count: Value) -> list[Value]:
+    def _weigh(self, tops: list[Value], count: Value, ahead: _HeadPrefetcher) -> list[Value]:
         """Store the block's weights as words, and return their sums."""
         k, lanes, is_unsigned = self.k, self.tile.lanes, input_offset(self.k.target) > 0
         a, b, c = _weight_fit()
@@ -300,6 +340,7 @@ class _Chunk:
             return root * root + (_BYTE_ROUNDER + (not is_unsigned))
 
         with k.loop(count, step=WORD, name="weights") as key:
+            ahead.fetch()
             ones = (_present_bytes(count - key) & 0x01010101).splat(lanes)
             for offset, top, slope, total in zip(self.offsets, tops, slopes, sums, strict=True):
                 scores = [self.scores.from_(key).at(i, offset).load(lanes) for i in range(WORD)]

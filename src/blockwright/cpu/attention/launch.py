@@ -177,11 +177,12 @@ def forward(call: AttentionCall, machine: Machine) -> AttentionLaunch:
 
 def integer_forward(call: AttentionCall, keys: int, machine: Machine) -> AttentionLaunch:
     """Every query sees all the keys, of which there are at most `keys`."""
-    kernel = IntegerAttend(call.spec, rules.integer_tile(machine.target))
-    heads = call.batch * call.heads
-    parts = rules.parts_of_head(heads, len(call.rows), call.threads(machine))
-    areas, tasks = kernel.scratch(keys), heads * parts
-    return AttentionLaunch(kernel, call, areas, machine, tensors=4, tasks=tasks, share=parts)
+    heads, threads = call.batch * call.heads, call.threads(machine)
+    parts = rules.parts_of_head(heads, len(call.rows), threads)
+    kernel = IntegerAttend(call.spec, rules.integer_tile(machine.target), parts)
+    share = rules.heads_in_a_run(call.batch, call.heads, threads) if parts == 1 else 1
+    areas, tasks = kernel.scratch(keys), heads // share * parts
+    return AttentionLaunch(kernel, call, areas, machine, tensors=4, tasks=tasks, share=share)
 
 
 def backward(call: AttentionCall, machine: Machine) -> AttentionLaunch:

@@ -74,6 +74,16 @@ def heads_per_task(group: int, heads: int, threads: int) -> int:
     return next((count for count in divisors if _is_balanced(heads // count, threads)), 1)
 
 
+def heads_in_a_run(batch: int, heads: int, threads: int) -> int:
+    """A task fetches each head during the last. So runs are long, but leave a thread two."""
+    counts = (count for count in range(heads, 1, -1) if heads % count == 0)
+    runs = ((count, batch * heads // count) for count in counts)
+    least = 2 * threads if threads > 1 else 1
+    return next(
+        (count for count, tasks in runs if tasks >= least and _is_balanced(tasks, threads)), 1
+    )
+
+
 def parts_of_head(key_heads: int, rows: int, threads: int) -> int:
     """Into how many parts a head's block rows are cut, where each part costs a copy of its keys."""
     counts = range(1, max(min(threads, rows), 1))

@@ -9,10 +9,10 @@ from blockwright.jit.values import Value
 _STREAM_BYTES_AHEAD = 3072
 
 
-def fetch_row(start: Pointer, count: int) -> None:
+def fetch_row(start: Pointer, count: int, level: int = 1) -> None:
     """Prefetch each cache line of `count` consecutive elements."""
     for first in range(0, count, CACHE_LINE // start.element.size):
-        (start + first).prefetch()
+        (start + first).prefetch(level=level)
 
 
 def fetch_stream(start: Pointer, count: int) -> None:
