@@ -145,7 +145,7 @@ def test_endless_data_is_cut_short_and_results_repeat(export):
     (first, report), (second, _) = (export(layer, x, itertools.cycle(x)) for _ in range(2))
     assert report.calibration_items == MAX_ITEMS
     np.testing.assert_array_equal(first(x)["output_0"], second(x)["output_0"])
-    assert export(layer, x, itertools.repeat(rows(4096, seed=0)))[1].calibration_items == 4
+    assert export(layer, x, itertools.repeat(rows(4096, seed=0)))[1].calibration_items == 16
 
 
 def test_rows_are_sampled_from_first_to_last():

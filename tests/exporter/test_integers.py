@@ -1,7 +1,9 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
-from programs import operators
+from programs import assembled, operators
 from torch import nn
 
 import blockwright as bw
@@ -72,3 +74,38 @@ def test_what_integers_cannot_do_is_refused(export):
     }
     with pytest.raises(ValueError, match="-128"):
         bw.runtime.assemble(text, lowest)(np.ones((2, 70), "f"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernel_size": 3, "padding": 1},
+        {"kernel_size": 1},
+        {"kernel_size": 1, "stride": 2},
+        {"kernel_size": (2, 3), "stride": (3, 1), "dilation": (1, 2), "groups": 2},
+    ],
+    ids=str,
+)
+def test_a_convolution_multiplies_its_windows_in_integers(options, tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 42, 3), nn.Conv2d(42, 50, **options), nn.ReLU())
+    x, path = torch.randn(3, 3, 13, 17), tmp_path / "model.bwx"
+    for data in (None, x):
+        report = bw.export(model, (x[:2],), path, activations="int8", data=data)
+        program, wanted = bw.runtime.load(path), copy.deepcopy(model).double()(x.double()).detach()
+        assert (report.float_layers, "integer_linear" in operators(program)) == (("0",), True)
+        for run in (program, program.interpret, bw.to_module(program)):
+            found = torch.as_tensor(run(x)["output_0"])
+            assert (found - wanted).norm() < 0.015 * wanted.norm()
+        np.testing.assert_array_equal(program(x[1:2])["output_0"], program(x)["output_0"][1:2])
+
+
+def test_windows_are_copied_out_for_any_other_use():
+    lines = ["%w = unfold(%x, window=[2, 3], stride=[2, 1], dilation=[3, 1])", "%y = neg(%w)"]
+    program, x = (
+        assembled(["%x: float32[2, 9, 6, 5]"], lines, ["%w", "%y"]),
+        torch.randn(2, 9, 6, 5),
+    )
+    by_channel = nn.functional.unfold(x.movedim(3, 1), (2, 3), (3, 1), 0, (2, 1))
+    wanted = by_channel.view(2, 5, 6, 3, 4).permute(0, 3, 4, 2, 1).flatten(3)
+    np.testing.assert_array_equal([*program(x).values()], [wanted, -wanted])

@@ -15,6 +15,7 @@ from blockwright.runtime.program import Program
 
 MAX_ITEMS = 512
 _ENOUGH_ROWS = 1 << 14  # of any one layer, after which no more items are run
+_LEAST_ITEMS = 16  # two images give an early layer that many rows, and the last layer two
 _KEPT_ROWS = 512
 _MASK = "attention_mask"
 
@@ -104,7 +105,8 @@ def calibrate(definition: Definition, items: Iterable[Any]) -> Calibration:
                         f"item {count} of the data gives NaN or infinity to layer {node.layer!r}"
                     )
                 samples[node.inputs[1]].add(rows)
-            if max(sample.rows_seen for sample in samples.values()) >= _ENOUGH_ROWS:
+            most_rows = max(sample.rows_seen for sample in samples.values())
+            if count >= _LEAST_ITEMS and most_rows >= _ENOUGH_ROWS:
                 break
     if not count:
         raise ValueError("data is empty, but calibration needs at least one item")

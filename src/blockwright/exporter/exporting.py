@@ -269,7 +269,8 @@ def export_model(
         tokenizer = (
             None if metadata.tokenizer is None else np.frombuffer(metadata.tokenizer, np.uint8)
         )
-        definition = replace(definition, notes=notes, tokenizer=tokenizer)
+        graph = precision.reshape_layers(definition.graph)
+        definition = replace(definition, graph=graph, notes=notes, tokenizer=tokenizer)
         calibration = Calibration(0, {}) if data is None else calibrate(definition, data)
         choices = choose_inputs(definition.graph, calibration.samples, precision.weight_format)
         graph = precision.store_weights(definition.graph, choices)

@@ -266,6 +266,12 @@ class TorchInterpreter:
 
 
 # Each is given the interpreter, the operator and its operands. A subclass needs a line too.
+def _unfold(op: ops.Unfold, x: Tensor) -> Tensor:
+    for axis, (size, stride, gap) in enumerate(zip(op.window, op.stride, op.dilation, strict=True)):
+        x = x.unfold(axis + 1, (size - 1) * gap + 1, stride)[..., ::gap]
+    return x.movedim(3, 5).flatten(3)
+
+
 _BY_OPERATOR: dict[type[Operator], Any] = {
     ops.Attention: TorchInterpreter._attention,
     ops.IntegerAttention: lambda *given: TorchInterpreter._attention(*given)[0],
@@ -287,5 +293,6 @@ _BY_OPERATOR: dict[type[Operator], Any] = {
     ops.SizeOf: lambda self, op: torch.full((), op.size, device=self._like.device),
     ops.Slice: TorchInterpreter._slice,
     ops.Transpose: lambda self, op, x: x.permute(op.axes),
+    ops.Unfold: lambda self, op, x: _unfold(op, x),
     ops.While: TorchInterpreter._loop,
 }

@@ -8,6 +8,7 @@ from blockwright.program.graph import Graph, Value
 from blockwright.program.operators import IntegerLinear
 from blockwright.program.operators.products import WeightProduct
 from blockwright.program.passes.attention import narrow_attention
+from blockwright.program.passes.products import unfold_convolutions
 from blockwright.program.passes.storage import InputChoice, store_weights
 from blockwright.weights.base import WeightFormat
 from blockwright.weights.table import activation_types, formats_for, parse_storage
@@ -49,6 +50,10 @@ class Precision(NamedTuple):
                 f"{prefix}data calibrates int8 activations, so it needs {prefix}activations int8, "
                 f"got {self.linear_format.activations}"
             )
+
+    def reshape_layers(self, graph: Graph) -> Graph:
+        """The float32 graph with the layers that will be calibrated and stored."""
+        return unfold_convolutions(graph) if self.rounds_inputs else graph
 
     def store_weights(
         self, graph: Graph, choices: Mapping[Value, InputChoice] | None = None

@@ -42,7 +42,7 @@ def smoothing_factors(
 def _round_weight(matrix: np.ndarray, weight_format: WeightFormat) -> np.ndarray:
     """The numbers that a stored [out, in] matrix stands for."""
     levels, scales = weight_format.quantize(matrix.T[None], np.zeros(1, int), 1)
-    return weight_format.unpack(levels, scales, None, np.float32)[0].T
+    return np.asarray(weight_format.unpack(levels, scales, None, np.float32)[0].T)
 
 
 def _choose(matrix: np.ndarray, sample: InputSample, weight_format: WeightFormat) -> InputChoice:

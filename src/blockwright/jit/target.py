@@ -46,6 +46,14 @@ class Target:
         return self.isa == "avx512" and not self.folds_broadcasts
 
     @property
+    def prefers_wide_pairs(self) -> bool:
+        """Whether a tile of two vectors, too, should share each broadcast between two rows.
+
+        That was measured on Ice Lake. Zen 5 reaches 83% of its peak without it.
+        """
+        return self.waits_for_loads and not self.cpu.startswith("znver")
+
+    @property
     def dot_product(self) -> str:
         """The best way that it has to multiply bytes and add them up."""
         if self.isa == "neon" and self.has("dotprod"):

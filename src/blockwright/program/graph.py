@@ -126,6 +126,8 @@ class Operator:
     """
 
     name: ClassVar[str]
+    reads_windows: ClassVar[bool] = False
+    """Whether `lower` takes `Windows` for its first operand, as well as a region."""
 
     @classmethod
     def names(cls) -> list[str]:

@@ -25,6 +25,7 @@ _LIBRARIES = (
     "safetensors",
     "torch",
     "triton",
+    "openvino",
     "transformers",
     "scipy",
     "mkl",

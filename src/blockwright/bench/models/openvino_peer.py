@@ -38,13 +38,15 @@ def convert(model: nn.Module, example: Batch, path: Path) -> None:
     openvino.save_model(converted, path, compress_to_fp16=False)
 
 
-def quantise(source: Path, calibration: Sequence[Batch], path: Path) -> None:
+def quantise(
+    source: Path, calibration: Sequence[Batch], path: Path, *, is_transformer: bool = True
+) -> None:
     """With int8 weights, and activations whose ranges are those of the calibration batches."""
     openvino, nncf = map(import_without_telemetry, ("openvino", "nncf"))
     quantised = nncf.quantize(
         openvino.Core().read_model(source),
         nncf.Dataset(calibration),
-        model_type=nncf.ModelType.TRANSFORMER,
+        model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
         subset_size=len(calibration),
     )
     openvino.save_model(quantised, path, compress_to_fp16=False)

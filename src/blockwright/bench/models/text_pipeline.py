@@ -32,7 +32,8 @@ class _WholeModel(nn.Module):
     def forward(self, *inputs: Tensor) -> Any:
         named = dict(zip(self._names, inputs, strict=True))
         mask = named["attention_mask"]
-        if torch.jit.is_tracing() and self.body.config.model_type in PLAIN_ENCODERS:
+        is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        if is_tracing and self.body.config.model_type in PLAIN_ENCODERS:
             # ONNX Runtime fuses neither the attention nor the norms as transformers 5 writes these.
             named["attention_mask"] = (1.0 - mask.unsqueeze(1).unsqueeze(2).float()) * -10000.0
             named["position_ids"] = torch.arange(mask.shape[1]).unsqueeze(0)

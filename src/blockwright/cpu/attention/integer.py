@@ -116,7 +116,8 @@ class IntegerAttend:
             k.loop(end, start=leader.number, name="head") as number,
         ):
             heads = (Head(leader.batch, n) for n in (number, (number + 1).at_most(end - 1)))
-            self._attend(ctx, *(_tensors_of(ctx, head) for head in heads), first_query)
+            tensors, next_tensors = (_tensors_of(ctx, head) for head in heads)
+            self._attend(ctx, tensors, next_tensors, first_query)
 
     def _attend(
         self, ctx: AttentionContext, tensors: list[Matrix], next_tensors: list[Matrix], first: Value

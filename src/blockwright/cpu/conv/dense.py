@@ -13,6 +13,7 @@ from blockwright.cpu.common.matrix import Matrix
 from blockwright.cpu.common.microkernel import TileSums
 from blockwright.cpu.common.prefetch import fetch_stream
 from blockwright.cpu.common.tiles import DenseTile
+from blockwright.cpu.conv.windows import WindowGeometry, window_runs
 from blockwright.jit.builder import Builder
 from blockwright.jit.call import Field, Ptr, add_task_parameters, read_record
 from blockwright.jit.pointers import Cursor, Pointer
@@ -22,22 +23,11 @@ from blockwright.weights.blocks import STRIP
 
 
 class ConvCall(NamedTuple, Generic[Field]):
-    """Steps count elements of the input."""
+    """A `WindowGeometry` follows it."""
 
     pixels: Field
     task_pixels: Field
-    height: Field
-    width: Field
     outs: Field
-    image_step: Field
-    row_step: Field
-    col_step: Field
-    tap_rows: Field
-    tap_row_step: Field
-    tap_cols: Field
-    tap_col_step: Field
-    contiguous: Field
-    """The elements that lie together: a whole row of the window, unless it is dilated."""
     inputs: Ptr[Field]
     weight: Ptr[Field]
     scales: Ptr[Field]
@@ -60,32 +50,37 @@ class Convolve:
     def emit(self, k: Builder) -> None:
         arguments, task, _ = add_task_parameters(k)
         call: ConvCall[Value] = read_record(ConvCall, arguments)
+        windows = read_record(WindowGeometry[Value], arguments + len(ConvCall._fields))
         tile, strips = self.tile, (call.outs + (STRIP - 1)) // STRIP
         strip, first = task % strips, task // strips * call.task_pixels
         end = (first + call.task_pixels).at_most(call.pixels)
-        size = call.tap_rows * call.tap_cols * call.contiguous * STRIP
+        size = windows.tap_rows * windows.tap_cols * windows.contiguous * STRIP
         weight, outs = Pointer(call.weight, self.stored) + strip * size, call.outs - strip * STRIP
         sums = Matrix(k.array(f32, tile.height * STRIP), STRIP)
         sums.start.store(k.constant(0, f32, tile.height * STRIP))
         with k.loop(end, start=first, step=tile.height, name="tile") as pixel:
             count = (end - pixel).at_most(tile.height)
-            corners = self._find_corners(k, call, pixel, count)
+            corners = self._find_corners(k, windows, pixel, count)
             with k.loop(outs.at_most(STRIP), step=tile.width, name="chunk") as col:
-                self._multiply(k, call, corners, weight + col).store(sums.from_(0, col))
+                self._multiply(Pointer(call.inputs, f32), windows, corners, weight + col).store(
+                    sums.from_(0, col)
+                )
             with k.loop(count, name="finish") as row:
                 self._finish(call, sums.at(row).load(STRIP), pixel + row, strip * STRIP, outs)
 
     def _find_corners(
-        self, k: Builder, call: ConvCall[Value], pixel: Value, count: Value
+        self, k: Builder, windows: WindowGeometry[Value], pixel: Value, count: Value
     ) -> Pointer:
         """Where each pixel's window begins. The last pixel stands in for any after it."""
-        corners, line = k.array(i64, self.tile.height), pixel // call.width
-        image, row = k.variable(line // call.height), k.variable(line % call.height)
-        col = k.variable(pixel % call.width)
+        corners, line = k.array(i64, self.tile.height), pixel // windows.width
+        image, row = k.variable(line // windows.height), k.variable(line % windows.height)
+        col = k.variable(pixel % windows.width)
         with k.loop(count, name="corner") as i:
-            corners[i] = image * call.image_step + row * call.row_step + col * call.col_step
-            ends_row = (col + 1).equals(call.width)
-            ends_image = ends_row & (row + 1).equals(call.height)
+            corners[i] = (
+                image * windows.image_step + row * windows.row_step + col * windows.col_step
+            )
+            ends_row = (col + 1).equals(windows.width)
+            ends_image = ends_row & (row + 1).equals(windows.height)
             col.set(k.index(0).where(ends_row, col + 1))
             row.set(k.index(0).where(ends_image, (row + 1).where(ends_row, row)))
             image.set((image + 1).where(ends_image, image))
@@ -94,12 +89,11 @@ class Convolve:
         return corners
 
     def _multiply(
-        self, k: Builder, call: ConvCall[Value], corners: Pointer, weight: Pointer
+        self, inputs: Pointer, windows: WindowGeometry[Value], corners: Pointer, weight: Pointer
     ) -> TileSums:
-        tile, weights = self.tile, Cursor(weight)
+        k, tile, weights = inputs.k, self.tile, Cursor(weight)
         totals = TileSums(k, f32, tile.height, tile.vectors, tile.lanes, 1)
-        with k.loop(call.tap_rows, name="tap.row") as r, k.loop(call.tap_cols, name="tap") as c:
-            tap = Pointer(call.inputs, f32) + (r * call.tap_row_step + c * call.tap_col_step)
+        with window_runs(windows, inputs) as (tap, _):
             lines = [tap + corners[row] for row in range(tile.height)]
 
             def input_of(first: Index, turn: int, row: int) -> Value:
@@ -111,10 +105,10 @@ class Convolve:
                     totals.add(turn, weights + turn * STRIP, partial(input_of, first, turn))
                 weights.advance(count * STRIP)
 
-            whole = call.contiguous // tile.unroll * tile.unroll
+            whole = windows.contiguous // tile.unroll * tile.unroll
             with k.loop(whole, step=tile.unroll, name="inner") as first:
                 step(first, tile.unroll)
-            with k.loop(call.contiguous, start=whole, name="inner.tail") as first:
+            with k.loop(windows.contiguous, start=whole, name="inner.tail") as first:
                 step(first, 1)
         return totals
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from blockwright.cpu.common.launch import Machine
+from blockwright.cpu.conv.windows import WindowGeometry
 from blockwright.cpu.integer import tiles
-from blockwright.cpu.integer.product import IntegerForward
+from blockwright.cpu.integer.product import IntegerArguments, IntegerForward
 from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
 from blockwright.jit.call import Argument, Call
 from blockwright.layout import Layout
@@ -29,15 +30,18 @@ def forward(
     machine: Machine,
     sums: Argument,
     factors: Argument = None,
+    windows: WindowGeometry[int] | None = None,
 ) -> Call:
     """A call whose `SparseOperands` are still to be bound. `sums` are the `weight_sums`.
 
     `factors` has a float32 for each input, by which it is multiplied before it is quantised.
+    With `windows`, the rows are those of a convolution.
     """
     layout, problem = call.layout, call.problem(machine.threads)
     tile = tiles.tile(machine.target, layout.block[0], call.rows)
-    kernel = IntegerForward(call.spec, activation, tile, smoothed=factors is not None)
+    kernel = IntegerForward(call.spec, activation, tile, factors is not None, windows is not None)
     blocking = tiles.choose_blocking(problem, tile.height)
     sparse = SparseLaunch(kernel, call, blocking, machine, by_columns=False).call
     strips_together = tiles.strips_in_cache(problem, layout.grid[0])
-    return replace(sparse, arguments=[*sparse.arguments, sums, strips_together, factors])
+    extras = IntegerArguments[Argument](sums, strips_together, factors)
+    return replace(sparse, arguments=[*sparse.arguments, *extras, *(windows or ())])

@@ -1,18 +1,17 @@
 """outputs = activation(quantised inputs @ int8 W.T x scales + bias + residual)
 
 Four bytes of neighbouring inputs make a *word*, so a 16x4 block runs as a 16x1 block of words does
-in `SparseForward`. `values` is [block][word][output][4], with zeros past the matrix's edges. Two
-arguments follow the `SparseOperands`: the address of each output's sum of weights, in int32 for
-whole strips, and the number of strips whose weights stay in L2 while the tiles of a panel pass.
-If the kernel is `smoothed`, a third is the address of a float32 factor for each input. There is one
-span.
+in `SparseForward`. `values` is [block][word][output][4], with zeros past the matrix's edges. There
+is one span.
 
 Nothing should wait for L3. A tile's rows are quantised just before their first use, and are fetched
 during the tile before. The weights of each group of strips are fetched during the group before.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple
 
 from blockwright.core.integers import ceil_div
 from blockwright.cpu.common import pairing
@@ -20,6 +19,7 @@ from blockwright.cpu.common.activations import ACTIVATIONS, rough_gelu
 from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.panels import Panel
 from blockwright.cpu.common.prefetch import Prefetcher, fetch_stream
+from blockwright.cpu.conv.windows import WindowGeometry, find_corner, window_runs
 from blockwright.cpu.integer import quantising
 from blockwright.cpu.integer.dots import dot_with
 from blockwright.cpu.sparse import epilogue
@@ -28,6 +28,7 @@ from blockwright.cpu.sparse.row_tiles import RowTiles
 from blockwright.cpu.sparse.segments import Column, Segment
 from blockwright.cpu.sparse.tiles import ForwardTile
 from blockwright.jit.builder import Builder
+from blockwright.jit.call import Field, Ptr, read_record
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import f32, i32
 from blockwright.jit.values import Index, Value, Variable
@@ -38,27 +39,39 @@ _FINISHED_VECTORS = 4
 _WORDS_AHEAD = 8
 
 
+class IntegerArguments(NamedTuple, Generic[Field]):
+    """They follow the `SparseOperands`. For a convolution, a `WindowGeometry` follows them."""
+
+    weight_sums: Ptr[Field]
+    """int32: each output's sum of weights, for whole strips."""
+    strips_together: Field
+    """The strips whose weights stay in L2 while the tiles of a panel pass."""
+    factors: Ptr[Field]
+    """float32: one for each input, if the kernel is `smoothed`."""
+
+
+def _read_arguments(ctx: SparseContext) -> IntegerArguments[Value]:
+    return read_record(IntegerArguments, ctx.extra_arguments)
+
+
 @dataclass(frozen=True)
 class IntegerForward:
     spec: SparseSpec
     activation: str | None
     tile: ForwardTile
     smoothed: bool = False
+    convolves: bool = False
+    """Each row is a window of an image."""
 
     @property
     def name(self) -> str:
         shape = f"tile{self.tile.height}x{self.tile.width}"
-        kind = "smoothed_integer" if self.smoothed else "integer"
+        kind = "smoothed_" * self.smoothed + "integer" + "_conv" * self.convolves
         return f"{kind}_{self.spec.name}_{self.activation or 'plain'}_{shape}"
-
-    @property
-    def panel_height(self) -> int:
-        """A tall tile is padded to a height that whole vectors transpose."""
-        return self.tile.lanes if 8 < self.tile.height < self.tile.lanes else self.tile.height
 
     def scratch(self, extents: Extents) -> SparseAreas[int]:
         """`staged` holds a tile's bytes by rows, and `staged_cols` the rows' zeros and steps."""
-        height, words = self.panel_height, extents.span_cols // WORD
+        height, words = self.tile.panel_height, extents.span_cols // WORD
         tiles = ceil_div(extents.rows, self.tile.height)
         staged = height * (words + quantising.SLACK)
         return SparseAreas(
@@ -67,10 +80,12 @@ class IntegerForward:
 
     def emit(self, k: Builder) -> None:
         ctx, per_chunk = SparseContext(k, self.spec), _CHUNK // self.spec.rows
-        task, strips_together = ctx.task, ctx.extra_arguments[1]
+        task, strips_together = ctx.task, _read_arguments(ctx).strips_together
         with ctx.panels() as rows, ctx.spans() as span:
             tiles = RowTiles(ctx, rows, self.tile.heights)
-            panel = Panel(k, ctx.scratch.panel, self.panel_height, ctx.whole_blocks(span) // WORD)
+            panel = Panel(
+                k, ctx.scratch.panel, self.tile.panel_height, ctx.whole_blocks(span) // WORD
+            )
             groups = k.loop(
                 task.end_strip, start=task.first_strip, step=strips_together, name="group"
             )
@@ -102,7 +117,7 @@ class IntegerForward:
         """After the last group, the next panel begins again with the first."""
         task = ctx.task
         start = start.where(start < task.end_strip, task.first_strip)
-        last = (start + ctx.extra_arguments[1]).at_most(task.end_strip) - 1
+        last = (start + _read_arguments(ctx).strips_together).at_most(task.end_strip) - 1
         first, end = ctx.bounds(span, start)[0], ctx.bounds(span, last)[1]
         size = self.spec.size
         return Prefetcher(ctx.values + first * size, (end - first) * size, steps, level=2)
@@ -130,17 +145,24 @@ class _RowTile:
         """Negated."""
         self.sums = Matrix(ctx.scratch.sums.to(i32), _CHUNK)
 
+    @contextmanager
+    def _runs(self, row: Value) -> Iterator[quantising.Run]:
+        ctx = self.ctx
+        if not self.kernel.convolves:
+            yield quantising.Run(ctx.inputs.at(self.first + row), 0, ctx.plan.ins)
+            return
+        at = ctx.extra_arguments + len(IntegerArguments._fields)
+        windows = read_record(WindowGeometry[Value], at)
+        corner = ctx.inputs.start + find_corner(windows, self.first + row)
+        with window_runs(windows, corner) as (start, first):
+            yield quantising.Run(start, first, windows.contiguous)
+
     def fill(self) -> None:
         """Quantise the rows into the panel."""
         k, ctx, panel = self.k, self.ctx, self.panel
         staged = Matrix(ctx.scratch.staged, panel.cols + quantising.SLACK // WORD + 1)
-        factors = Pointer(ctx.extra_arguments[2], f32) if self.kernel.smoothed else None
-        rows = ctx.inputs.from_(self.first)
-        with quantising.quantise(k, rows, self.count, ctx.plan.ins, staged, factors) as (
-            row,
-            step,
-            zero,
-        ):
+        factors = Pointer(_read_arguments(ctx).factors, f32) if self.kernel.smoothed else None
+        with quantising.quantise(k, self._runs, self.count, staged, factors) as (row, step, zero):
             self.steps[row], self.zeros[row] = step, 0 - zero
         panel.fill_tile(self.index, staged, self.count, panel.cols)
 
@@ -166,7 +188,7 @@ class _RowTile:
         exchange = pairing.exchange_pairs if tile.paired else list
 
         with k.loop(spec.rows, step=tile.width, name="part") as col:
-            totals = Pointer(ctx.extra_arguments[0], i32) + (strip * spec.rows + col)
+            totals = Pointer(_read_arguments(ctx).weight_sums, i32) + (strip * spec.rows + col)
             ways = [[list(map(k.variable, row)) for row in self._start_sums(totals, height)]]
             for _ in range(1, tile.ways(height)):
                 ways.append([[k.accumulator(i32, tile.lanes) for _ in row] for row in ways[0]])

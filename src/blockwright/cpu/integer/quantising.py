@@ -8,7 +8,8 @@ always far larger than the others no longer sets their step.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,24 +27,41 @@ SLACK = 64
 """Bytes after a row that may be overwritten."""
 
 
+class Run(NamedTuple):
+    """`length` elements of a row that lie together, from its element `first` on."""
+
+    start: Pointer
+    first: Index
+    length: Value
+
+
 @contextmanager
 def quantise(
-    k: Builder, rows: Matrix, count: Value, cols: Value, to: Matrix, factors: Pointer | None = None
+    k: Builder,
+    runs: Callable[[Value], AbstractContextManager[Run]],
+    count: Value,
+    to: Matrix,
+    factors: Pointer | None = None,
 ) -> Iterator[tuple[Value, Value, Value]]:
-    """Write the bytes of `count` rows, and run the block with each one's number, step and zero."""
+    """Write the bytes of `count` rows, and run the block with each one's number, step and zero.
+
+    `runs(row)` loops over a row's runs, in order.
+    """
     lanes = 2 * k.target.lanes(f32)
-    whole = cols // lanes * lanes
 
     def for_each_vector(row: Value, visit: Callable[[Value, Value], None]) -> None:
-        def read(col: Value, present: Index) -> Value:
+        def read(col: Value, present: Index) -> None:
             x = (start + col).load_first(present, lanes)
-            return x if factors is None else x * (factors + col).load_first(present, lanes)
+            if factors is not None:
+                x = x * (factors + first + col).load_first(present, lanes)
+            visit(col + first, x)
 
-        start = rows.at(row)
-        with k.loop(whole, step=lanes, name="quantise") as col:
-            visit(col, read(col, lanes))
-        with k.when(whole < cols):
-            visit(whole, read(whole, cols - whole))
+        with runs(row) as (start, first, length):
+            whole = length // lanes * lanes
+            with k.loop(whole, step=lanes, name="quantise") as col:
+                read(col, lanes)
+            with k.when(whole < length):
+                read(whole, length - whole)
 
     def measure(_: Value, x: Value) -> None:
         low.set(low.at_most(x))

@@ -38,7 +38,7 @@ class SparseForward:
 
     def scratch(self, extents: Extents) -> SparseAreas[int]:
         tile, tiles = self.tile, ceil_div(extents.rows, self.tile.height)
-        panel = Panel.size(tile.height, tiles, extents.span_cols)
+        panel = Panel.size(tile.panel_height, tiles, extents.span_cols)
         waiting = extents.strips if extents.spans > 1 else 1
         sums = waiting * tiles * tile.height * self._reader.width
         return SparseAreas(panel, tiles + 1, sums, *self._reader.scratch(extents.segment_blocks))
@@ -49,7 +49,7 @@ class SparseForward:
         with ctx.panels() as rows:
             tiles = RowTiles(ctx, rows, self.tile.heights)
             with ctx.spans() as span:
-                panel = ctx.input_panel(span, self.tile.height)
+                panel = ctx.input_panel(span, self.tile.panel_height)
                 with ctx.unless_filled(rows, span), k.loop(tiles.count, name="pack") as index:
                     first = tiles.starts[index]
                     source = ctx.inputs.from_(rows.first + first, span.first)

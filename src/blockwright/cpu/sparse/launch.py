@@ -116,7 +116,9 @@ def forward_kernel(
         return Matvec(spec, activation, tiles.matvec_tile(target, real, block, choice))
     if narrow:
         return NarrowForward(spec, activation, tiles.narrow_forward_tile(target, real, choice))
-    return SparseForward(spec, activation, tiles.forward_tile(target, real, block, rows, choice))
+    return SparseForward(
+        spec, activation, tiles.forward_tile(target, real, block, rows, choice, spec.stored)
+    )
 
 
 def _invariant_kernel(
@@ -125,7 +127,7 @@ def _invariant_kernel(
     spec, block = call.spec, call.layout.block
     if is_narrow(target, spec.real, block):
         return NarrowForward(spec, activation, tiles.narrow_forward_tile(target, spec.real, RULE))
-    tile = tiles.forward_tile(target, spec.real, block, call.rows, choice)
+    tile = tiles.forward_tile(target, spec.real, block, call.rows, choice, spec.stored)
     takes_turns = tile.ways(min(tile.heights)) > 1
     return SparseForward(spec, activation, replace(tile, in_order=takes_turns))
 

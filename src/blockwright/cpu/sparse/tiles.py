@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 
 from blockwright.core.integers import ceil_div, round_up
 from blockwright.cpu.common.tiles import SUMS_IN_FLIGHT, is_narrow
-from blockwright.jit.scalars import Scalar
+from blockwright.jit.scalars import Scalar, f32
 from blockwright.jit.target import Target
 from blockwright.layout.geometry import Pair
 from blockwright.tuning.choice import RULE, Choice
 
 # On Zen 4, DistilBERT at 80% gains 15% from it with one tile and 7% with two, and loses with four.
 _STREAMED_TILES = 2
+_FEW_FOR_TALL_TILES = 96  # rows
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,11 @@ class ForwardTile:
     @property
     def height(self) -> int:
         return max(self.heights)
+
+    @property
+    def panel_height(self) -> int:
+        """A tall tile's panel is padded to a height that whole vectors transpose."""
+        return self.lanes if 8 < self.height < self.lanes else self.height
 
     @property
     def width(self) -> int:
@@ -106,8 +112,14 @@ def _vectors_across(target: Target, lanes: int, outs: int) -> int:
 
 
 def forward_tile(
-    target: Target, real: Scalar, block: Pair, rows: int, choice: Choice = RULE
+    target: Target,
+    real: Scalar,
+    block: Pair,
+    rows: int,
+    choice: Choice = RULE,
+    stored: Scalar | None = None,
 ) -> ForwardTile:
+    """`stored` is the weights' type, if it is not `real`."""
     lanes = target.lanes(real)
     vectors, unroll = _vectors_across(target, lanes, block[0]), 4
     # On Zen 4, 32x32 blocks gain 3 points of peak from the tile, and 16x1 3 from the shorter loop.
@@ -123,6 +135,10 @@ def forward_tile(
         heights = (4, 6, 8)
     else:
         heights = tuple(range(min(most, 6) // 2 + 1, min(most, 6) + 1))
+    # On Ice Lake these gain 8 points of peak. A narrow weight would be widened twice.
+    pairs_two = target.prefers_wide_pairs and vectors == 2 and (stored or real) is f32
+    if pairs_two and rows > _FEW_FOR_TALL_TILES:
+        heights = (8, 10, 12)
     if choice.tile == "other" and len(heights) > 1:
         heights = heights[:-1]
     if rows <= 2 or rows <= 4 < heights[0]:
@@ -132,7 +148,7 @@ def forward_tile(
     )
     if target.waits_for_loads and heights[-1] >= 8:
         # On Zen 5, pairs gain 10 points of peak, and the fetches up to 20 on weights past L3.
-        return replace(tile, paired=vectors == 1, fetches=tile.unroll)
+        return replace(tile, paired=vectors == 1 or pairs_two, fetches=tile.unroll)
     return replace(tile, streams=rows <= _STREAMED_TILES * heights[-1])
 
 

@@ -11,7 +11,7 @@ from blockwright.cpu.fused import rows_launch
 from blockwright.cpu.fused.rows import Instruction
 from blockwright.jit.call import Call
 from blockwright.program.graph import Graph, Node, Type, as_tuple
-from blockwright.program.lower.regions import Buffer, Region, row_major
+from blockwright.program.lower.regions import Buffer, Region, Windows, row_major
 from blockwright.program.lower.steps import Label, Step
 
 
@@ -30,14 +30,22 @@ class Lowering:
     def lower_graph(self, graph: Graph, inputs: Sequence[Region]) -> tuple[Region, ...]:
         outer = self.label
         outputs = graph.evaluate(inputs, self._lower_node, lambda value: self.constant(value.array))
+        outputs = tuple(map(self._as_region, outputs))
         self.label = outer
         return outputs
+
+    def _as_region(self, operand: Any) -> Any:
+        is_windows = isinstance(operand, Windows)
+        return self.reshape(operand.region, operand.shape) if is_windows else operand
 
     def _lower_node(self, node: Node, operands: list[Any]) -> Any:
         if not any(result.nbytes for result in as_tuple(node.result)):
             return tuple(map(self.empty, as_tuple(node.result)))
         self.label = Label(node.op.name, node.layer)
-        return node.op.lower(self, node.result, *operands)
+        kept = int(node.op.reads_windows)
+        return node.op.lower(
+            self, node.result, *operands[:kept], *map(self._as_region, operands[kept:])
+        )
 
     @contextmanager
     def stream(self) -> Iterator[list[Step]]:

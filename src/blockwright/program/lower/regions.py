@@ -115,3 +115,15 @@ class Region(Address):
             strides.append(stride)
             left, stride = left // size, stride * size
         return self._restride(shape, tuple(reversed(strides)))
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A value of [image, row, column, window] whose windows still lie in their images."""
+
+    region: Region
+    """[image, row, column, window row, window column, channel]"""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.region.shape[:3], math.prod(self.region.shape[3:])

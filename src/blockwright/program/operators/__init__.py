@@ -28,6 +28,7 @@ from blockwright.program.operators.views import Expand as Expand
 from blockwright.program.operators.views import Reshape as Reshape
 from blockwright.program.operators.views import Slice as Slice
 from blockwright.program.operators.views import Transpose as Transpose
+from blockwright.program.operators.windows import Unfold as Unfold
 
 
 def _descendants(base: type[Operator]) -> list[type[Operator]]:

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from blockwright.cpu.conv.windows import describe_windows
 from blockwright.cpu.integer import launch, quantising
-from blockwright.cpu.sparse.launch import SparseCall
-from blockwright.jit.call import Call
 from blockwright.layout import Layout
 from blockwright.program.graph import Type, require
 from blockwright.program.lower.lowering import Lowering
-from blockwright.program.lower.regions import Region
+from blockwright.program.lower.regions import Region, Windows
 from blockwright.program.operators.products import Linear, OptionalArray
 
 _weight_sums: dict[tuple[int, Layout], np.ndarray] = {}
@@ -27,6 +26,7 @@ class IntegerLinear(Linear):
 
     name = "integer_linear"
     activations = "int8"
+    reads_windows = True
 
     def infer(
         self,
@@ -48,28 +48,31 @@ class IntegerLinear(Linear):
         return np.where(np.isnan(rounded[..., :1]), np.float32(np.nan), result)
 
     def lower(
-        self, lowering: Lowering, result: Type, x: Region, values: Region, *others: Region | None
+        self,
+        lowering: Lowering,
+        result: Type,
+        x: Region | Windows,
+        values: Region,
+        *others: Region | None,
     ) -> Region:
         factors = others[3] if len(others) > 3 else None
+        if isinstance(x, Windows):
+            rows, stride, windows = x.region, 0, describe_windows(x.region.view)
+        else:
+            rows = self._as_rows(lowering, x)
+            stride, windows = rows.strides[0], None
+        call = self._describe_call(lowering, x.shape, stride, values, others[2])
+        sums = lowering.constant(self._sum_weights(values, call.layout))
         factors = factors and lowering.contiguous(factors)
-        product = _IntegerProduct(self.outs, self.layout, self.activation, factors)
-        return product.lower(lowering, result, x, values, *others[:3])
+        unbound = launch.forward(call, self.activation, lowering.machine, sums, factors, windows)
+        return self._add_step(lowering, unbound, result, rows, values, *others[:3])
 
-
-@dataclass(frozen=True)
-class _IntegerProduct(Linear):
-    """An `IntegerLinear` with its factors bound, so that it is lowered as a `Linear` is."""
-
-    activations = IntegerLinear.activations
-    factors: Region | None = None
-
-    def _make_call(self, lowering: Lowering, call: SparseCall, values: Region) -> Call:
+    def _sum_weights(self, values: Region, layout: Layout) -> np.ndarray:
         stored = values.buffer.array
         if stored is None or stored.shape != values.shape or not values.is_contiguous:
             raise ValueError("its weight must be stored, and not computed")
-        if (key := (id(stored), call.layout)) not in _weight_sums:
+        if (key := (id(stored), layout)) not in _weight_sums:
             self.weight_format(values.dtype).verify_values(stored)
-            _weight_sums[key] = launch.weight_sums(stored, call.layout)
+            _weight_sums[key] = launch.weight_sums(stored, layout)
             weakref.finalize(stored, _weight_sums.pop, key, None)
-        sums = lowering.constant(_weight_sums[key])
-        return launch.forward(call, self.activation, lowering.machine, sums, self.factors)
+        return _weight_sums[key]

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from blockwright.core.integers import ceil_div, round_up
 from blockwright.cpu import tuned
@@ -14,17 +13,18 @@ from blockwright.cpu.common.checks import check_activation
 from blockwright.cpu.common.dtypes import narrow_scalar_of, scalar_of
 from blockwright.cpu.conv.dense import ConvCall, Convolve
 from blockwright.cpu.conv.tiles import conv_tile
+from blockwright.cpu.conv.windows import describe_windows
 from blockwright.cpu.sparse.launch import SparseCall
 from blockwright.jit.call import Argument, Call
 from blockwright.jit.scalars import f32
 from blockwright.layout import Layout
-from blockwright.layout.geometry import MAX_SIDE
 from blockwright.program.graph import Type, Value, require
 from blockwright.program.lower.lowering import Lowering
 from blockwright.program.lower.regions import Region
 from blockwright.program.operators.elementwise import FUNCTIONS
 from blockwright.program.operators.weights import WeightOperands, WeightOperator
-from blockwright.program.sizes import may_be_ascending, may_equal, may_match
+from blockwright.program.operators.windows import Unfold
+from blockwright.program.sizes import may_equal, may_match
 from blockwright.weights.base import WeightFormat
 from blockwright.weights.blocks import STRIP, join_blocks, strip_layout
 from blockwright.weights.table import stored_format
@@ -104,23 +104,45 @@ class Linear(WeightProduct):
     def lower(
         self, lowering: Lowering, result: Type, x: Region, values: Region, *others: Region | None
     ) -> Region:
-        scales, bias, residual = (region and lowering.contiguous(region) for region in others)
-        ins, out = x.shape[-1], lowering.empty(result)
-        rows = lowering.with_contiguous_rows(lowering.reshape(x, (x.size // ins, ins)))
-        layout = self.layout or strip_layout(self.outs, ins)
-        storage = narrow_scalar_of(self.weight_format(values.dtype))
-        call = SparseCall(layout, f32, rows.shape[0], rows.strides[0], self.outs)
-        call = call._replace(storage=storage, residual=residual is not None)
-        call = call._replace(batch_invariant=lowering.batch_invariant)
-        unbound, values = self._make_call(lowering, call, values), lowering.contiguous(values)
-        epilogue = {"bias": bias, "scales": scales, "residual": residual}
-        bound = unbound.bind(inputs=rows, values=values, outputs=out, gate=None, **epilogue)
-        lowering.add_step(bound, [out], work_of(values.size, call.rows, x.size + out.size))
-        return out
+        rows = self._as_rows(lowering, x)
+        call = self._describe_call(lowering, rows.shape, rows.strides[0], values, others[2])
+        unbound = tuned.forward(call, self.activation, lowering.machine).call
+        return self._add_step(lowering, unbound, result, rows, values, *others)
 
-    def _make_call(self, lowering: Lowering, call: SparseCall, values: Region) -> Call:
-        """The kernel's call, with its `SparseOperands` still to be bound."""
-        return tuned.forward(call, self.activation, lowering.machine).call
+    @staticmethod
+    def _as_rows(lowering: Lowering, x: Region) -> Region:
+        ins = x.shape[-1]
+        return lowering.with_contiguous_rows(lowering.reshape(x, (x.size // ins, ins)))
+
+    def _describe_call(
+        self,
+        lowering: Lowering,
+        shape: tuple[int, ...],
+        stride: int,
+        values: Region,
+        residual: Region | None,
+    ) -> SparseCall:
+        layout = self.layout or strip_layout(self.outs, shape[-1])
+        return SparseCall(layout, f32, math.prod(shape[:-1]), stride, self.outs)._replace(
+            storage=narrow_scalar_of(self.weight_format(values.dtype)),
+            residual=residual is not None,
+            batch_invariant=lowering.batch_invariant,
+        )
+
+    def _add_step(
+        self, lowering: Lowering, call: Call, result: Type, x: Region, *others: Region | None
+    ) -> Region:
+        """Bind the call's `SparseOperands`."""
+        values, scales, bias, residual = (part and lowering.contiguous(part) for part in others)
+        assert values is not None
+        out, epilogue = (
+            lowering.empty(result),
+            {"bias": bias, "scales": scales, "residual": residual},
+        )
+        bound = call.bind(inputs=x, values=values, outputs=out, gate=None, **epilogue)
+        cost = work_of(values.size, out.size // self.outs, x.size + out.size)
+        lowering.add_step(bound, [out], cost)
+        return out
 
 
 @dataclass(frozen=True)
@@ -136,61 +158,40 @@ class Conv(WeightProduct):
     activation: str | None = None
 
     @property
-    def _extent(self) -> list[int]:
-        """The size of the dilated window."""
-        return [(size - 1) * gap + 1 for size, gap in zip(self.window, self.dilation, strict=True)]
+    def unfold(self) -> Unfold:
+        return Unfold(self.window, self.stride, self.dilation)
 
     def infer(
         self, x: Type, values: Type, scales: Type | None, bias: Type | None, residual: Type | None
     ) -> Type:
-        ins = self._verify_weight(values, scales)
-        for pair in (self.window, self.stride, self.dilation):
-            require(len(pair) == 2 and 0 < min(pair) <= max(pair) <= MAX_SIDE, f"{pair} is no step")
-        fits = x.rank == 4 and may_equal(x.shape[3] * math.prod(self.window), ins)
-        require(fits, "the weight does not fit the channels")
-        fits = all(map(may_be_ascending, self._extent, x.shape[1:3]))
-        require(fits, "the image is smaller than the window")
-        axes = zip(x.shape[1:3], self._extent, self.stride, strict=True)
-        sizes = [(size - extent) // stride + 1 for size, extent, stride in axes]
-        return self._check_epilogue(x.with_shape([x.shape[0], *sizes, self.outs]), bias, residual)
+        ins, (*pixels, size) = self._verify_weight(values, scales), self.unfold.infer(x).shape
+        require(may_equal(size, ins), "the weight does not fit the channels")
+        return self._check_epilogue(x.with_shape([*pixels, self.outs]), bias, residual)
 
     def reference(self, x: np.ndarray, values: np.ndarray, *others: OptionalArray) -> np.ndarray:
-        scales, bias, residual = others
-        (down, across), (gap_down, gap_across) = self.stride, self.dilation
-        windows = sliding_window_view(x.astype(float), self._extent, (1, 2))
-        windows = windows[:, ::down, ::across, :, ::gap_down, ::gap_across]
-        weight = self._unpack_matrix(values, scales).reshape(self.outs, *self.window, -1)
-        with np.errstate(all="ignore"):
-            total = np.tensordot(windows, weight, ((4, 5, 3), (1, 2, 3)))
-            return self._apply_epilogue(total, bias, residual)
+        product = Linear(self.outs, None, self.activation)
+        return product.reference(self.unfold.reference(x), values, *others)
 
     def lower(
         self, lowering: Lowering, result: Type, x: Region, values: Region, *others: Region | None
     ) -> Region:
-        x, out, pixels = lowering.contiguous(x), lowering.empty(result), math.prod(result.dims[:3])
-        _, height, width, channels = x.shape
-        joined_taps = self.window[1] if self.dilation[1] == 1 else 1
+        unfolded = self.unfold.lower(lowering, result, x)
+        windows = unfolded.region
+        if self.window == (1, 1):  # the linear kernels gain from packing each pixel once
+            rows, product = (
+                lowering.reshape(windows, unfolded.shape),
+                Linear(self.outs, None, self.activation),
+            )
+            return product.lower(lowering, result, rows, values, *others)
+        out, pixels = lowering.empty(result), math.prod(result.dims[:3])
         tile = conv_tile(lowering.machine.target, f32, pixels)
         cost = work_of(values.size, pixels, x.size + out.size)
         threads, strips = threads_for(cost, lowering.machine.threads), ceil_div(self.outs, STRIP)
         parts = ceil_div(_CONV_TASKS_PER_THREAD * threads, strips) if threads > 1 else 1
         task_pixels = round_up(ceil_div(pixels, parts), tile.height)
-        arguments = ConvCall[Argument](
-            pixels,
-            task_pixels,
-            *result.dims[1:],
-            height * width * channels,
-            min(self.stride[0], height) * width * channels,
-            min(self.stride[1], width) * channels,
-            self.window[0],
-            min(self.dilation[0], height) * width * channels,
-            self.window[1] // joined_taps,
-            min(self.dilation[1], width) * channels,
-            joined_taps * channels,
-            x,
-            *(region and lowering.contiguous(region) for region in (values, *others)),
-            out,
-        )  # type: ignore[call-arg]
+        operands = (region and lowering.contiguous(region) for region in (values, *others))
+        call = ConvCall[Argument]._make((pixels, task_pixels, self.outs, windows, *operands, out))
+        arguments = *call, *describe_windows(windows.view)
         kernel = Convolve(scalar_of(self.weight_format(values.dtype)), self.activation, tile)
         tasks = strips * ceil_div(pixels, task_pixels)
         header = lowering.machine.load_kernel(kernel, tasks, threads)

@@ -1,0 +1,53 @@
+"""Finding a convolution's windows in padded [image, row, column, channel] inputs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Generic, NamedTuple
+
+from blockwright.cpu.common.view import View
+from blockwright.jit.call import Field
+from blockwright.jit.pointers import Pointer
+from blockwright.jit.values import Value
+
+
+class WindowGeometry(NamedTuple, Generic[Field]):
+    """There is a window for each output pixel. Steps count elements of the input."""
+
+    height: Field
+    width: Field
+    image_step: Field
+    row_step: Field
+    col_step: Field
+    tap_rows: Field
+    tap_row_step: Field
+    tap_cols: Field
+    tap_col_step: Field
+    contiguous: Field
+    """The elements that lie together: a whole row of the window, unless it is dilated."""
+
+
+def describe_windows(view: View) -> WindowGeometry[int]:
+    """From a view of [image, row, column, window row, window column, channel]."""
+    _, height, width, tap_rows, tap_cols, channels = view.shape
+    image_step, row_step, col_step, tap_row_step, tap_col_step, _ = view.strides
+    joined = tap_cols if tap_col_step == channels else 1
+    taps = tap_rows, tap_row_step, tap_cols // joined, tap_col_step, joined * channels
+    return WindowGeometry(height, width, image_step, row_step, col_step, *taps)
+
+
+def find_corner(windows: WindowGeometry[Value], pixel: Value) -> Value:
+    line = pixel // windows.width
+    image, row, col = line // windows.height, line % windows.height, pixel % windows.width
+    return image * windows.image_step + row * windows.row_step + col * windows.col_step
+
+
+@contextmanager
+def window_runs(windows: WindowGeometry[Value], corner: Pointer) -> Iterator[tuple[Pointer, Value]]:
+    """Each contiguous run of one window: where it lies, and its place in the flattened window."""
+    k = corner.k
+    with (
+        k.loop(windows.tap_rows, name="tap.row") as row,
+        k.loop(windows.tap_cols, name="tap") as col,
+    ):
+        start = corner + (row * windows.tap_row_step + col * windows.tap_col_step)
+        yield start, (row * windows.tap_cols + col) * windows.contiguous
