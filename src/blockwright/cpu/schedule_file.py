@@ -101,7 +101,8 @@ def _check_setting(path: Path, name: str, value: Any, allowed: Sequence[int]) ->
 
 def _can_pair(tile: ForwardTile | SampledTile) -> bool:
     heights = tile.heights if isinstance(tile, ForwardTile) else (tile.height,)
-    return tile.width == tile.lanes and not any(height % 2 for height in heights)
+    is_short = isinstance(tile, ForwardTile) and tile.vectors == 2 and tile.height <= 12
+    return (tile.width == tile.lanes or is_short) and not any(height % 2 for height in heights)
 
 
 def apply_schedule(tile: Tile, path: Path) -> Tile:

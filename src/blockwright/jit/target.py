@@ -46,10 +46,10 @@ class Target:
         return self.isa == "avx512" and not self.folds_broadcasts
 
     @property
-    def prefers_wide_pairs(self) -> bool:
-        """Whether a tile of two vectors, too, should share each broadcast between two rows.
+    def is_xeon_like(self) -> bool:
+        """Whether it stalls on loads that miss L1, and so needs fewer loads and more prefetches.
 
-        That was measured on Ice Lake. Zen 5 reaches 83% of its peak without it.
+        What depends on this was tuned on Ice Lake. Zen 5 reaches 83% of its peak without it.
         """
         return self.waits_for_loads and not self.cpu.startswith("znver")
 

@@ -36,7 +36,6 @@ from blockwright.weights.int8_dot import WORD
 
 _CHUNK = 128  # outputs that are finished together, so that each row is written in long runs
 _FINISHED_VECTORS = 4
-_WORDS_AHEAD = 8
 
 
 class IntegerArguments(NamedTuple, Generic[Field]):
@@ -198,11 +197,11 @@ class _RowTile:
                 for prefetcher in ahead:
                     prefetcher.fetch(ceil_div(len(columns), tile.vectors))
                 for turn, column in enumerate(columns):
-                    if tile.streams:
-                        column.of(inputs.from_(_WORDS_AHEAD)).prefetch()
                     self._add(ways[turn % len(ways)], weights.at(turn), column.of(inputs).to(i32))
 
-            segment.from_output(col).walk(tile.unroll, step)
+            segment.from_output(col).walk(
+                tile.unroll, step, inputs if tile.fetches_inputs else None
+            )
             for number in range(tile.vectors):
                 by_row = ([way[row][number].get() for way in ways] for row in range(height))
                 for row, total in enumerate(exchange([sum(x[1:], x[0]) for x in by_row])):

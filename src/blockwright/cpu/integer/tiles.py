@@ -28,8 +28,14 @@ def tile(target: Target, strip: int, rows: int) -> ForwardTile:
     if paired and vectors == 2:
         # On Ice Lake this takes a dense product from 60% of the peak to 74%.
         heights = (8, 10, 12) if rows > 6 else (6,)
-        return ForwardTile(heights, vectors, lanes, unroll, streams=True, paired=True)
-    return ForwardTile(heights, vectors, lanes, unroll, paired=paired)
+    return ForwardTile(
+        heights,
+        vectors,
+        lanes,
+        unroll,
+        paired=paired,
+        fetches_inputs=paired and target.is_xeon_like,
+    )
 
 
 def choose_blocking(problem: ProductSizes, tile_rows: int) -> Blocking:

@@ -132,5 +132,5 @@ class SparseForward:
                 else:
                     sums.add(turn, weights.at(turn), column.of(inputs).__getitem__)
 
-        segment.walk(tile.unroll, step)
+        segment.walk(tile.unroll, step, inputs if tile.fetches_inputs else None)
         sums.store(sink)

@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 
 from blockwright.cpu.common import panels
 from blockwright.cpu.common.matrix import Matrix, Range
-from blockwright.cpu.common.prefetch import Prefetcher
+from blockwright.cpu.common.prefetch import Prefetcher, fetch_row
 from blockwright.cpu.sparse.arguments import SparseContext, SparseSpec
 from blockwright.jit.pointers import Cursor, Pointer
 from blockwright.jit.scalars import i32
 from blockwright.jit.values import Index, Value
+
+_COLUMNS_AHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -72,10 +74,19 @@ class Segment:
         with k.when(depth < size, likely=False), k.loop(depth, name="columns.few") as position:
             emit_group(position, 1, k.index(0))
 
-    def walk(self, unroll: int, step: Callable[[Sequence[Column], Matrix], None]) -> None:
-        """Call `step(columns, their weights)` over the whole depth, at most `unroll` at a time."""
+    def walk(
+        self,
+        unroll: int,
+        step: Callable[[Sequence[Column], Matrix], None],
+        fetched: Matrix | None = None,
+    ) -> None:
+        """Call `step(columns, their weights)` over the whole depth, at most `unroll` at a time.
+
+        Each column of the panel's tile `fetched` is prefetched a few steps before its turn.
+        """
         k, cols = self.count.k, self.spec.cols
-        weights = Cursor(self.weights)
+        weights, height = Cursor(self.weights), fetched.stride if fetched else 0
+        assert isinstance(height, int)
 
         def emit_columns(columns: Sequence[Column]) -> None:
             step(columns, Matrix(weights, self.width))
@@ -83,6 +94,12 @@ class Segment:
 
         def emit_blocks(first: Value, count: int) -> None:
             bases = [(self.block_cols + first)[i] * cols for i in range(count)]
+            if fetched is not None:
+                ahead = self.block_cols + (first + _COLUMNS_AHEAD // cols).at_most(
+                    self.count - count
+                )
+                for i in range(count):
+                    fetch_row(fetched.at(ahead[i] * cols), cols * height)
             emit_columns([Column(base, offset) for base in bases for offset in range(cols)])
 
         if cols > unroll:
@@ -90,6 +107,8 @@ class Segment:
             with k.loop(self.count, name="block") as block:
                 base = self.block_cols[block] * cols
                 with k.loop(base + whole, start=base, step=unroll, name="inner") as first:
+                    if fetched is not None:
+                        fetch_row(fetched.at(first + _COLUMNS_AHEAD), unroll * height)
                     emit_columns([Column(first, offset) for offset in range(unroll)])
                 if whole < cols:
                     emit_columns([Column(base, offset) for offset in range(whole, cols)])

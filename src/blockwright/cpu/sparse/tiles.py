@@ -24,14 +24,13 @@ class ForwardTile:
     unroll: int
     prefetch: bool = True
     streams: bool = False
-    """There are too few tiles to fetch the next strip during this one, so each fetches its own.
-
-    In an integer product it is the inputs that are fetched, since so tall a tile overflows L1.
-    """
+    """There are too few tiles to fetch the next strip during this one, so each fetches its own."""
     paired: bool = False
     """One broadcast serves two rows. The heights are even, and fill the FMA units in one way."""
     fetches: int = 1
     """How many lines of the next strip are fetched in each turn of the inner loop."""
+    fetches_inputs: bool = False
+    """It fetches each column of its panel into L1, a few steps ahead."""
     in_order: bool = False
     """Each output has one sum, however small the tile."""
 
@@ -136,7 +135,7 @@ def forward_tile(
     else:
         heights = tuple(range(min(most, 6) // 2 + 1, min(most, 6) + 1))
     # On Ice Lake these gain 8 points of peak. A narrow weight would be widened twice.
-    pairs_two = target.prefers_wide_pairs and vectors == 2 and (stored or real) is f32
+    pairs_two = target.is_xeon_like and vectors == 2 and (stored or real) is f32
     if pairs_two and rows > _FEW_FOR_TALL_TILES:
         heights = (8, 10, 12)
     if choice.tile == "other" and len(heights) > 1:
@@ -148,6 +147,8 @@ def forward_tile(
     )
     if target.waits_for_loads and heights[-1] >= 8:
         # On Zen 5, pairs gain 10 points of peak, and the fetches up to 20 on weights past L3.
+        # On Ice Lake, thin blocks gain 15 points from fetching their scattered inputs.
+        tile = replace(tile, fetches_inputs=target.is_xeon_like and block[1] <= tile.unroll)
         return replace(tile, paired=vectors == 1 or pairs_two, fetches=tile.unroll)
     return replace(tile, streams=rows <= _STREAMED_TILES * heights[-1])
 
