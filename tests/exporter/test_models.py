@@ -46,9 +46,9 @@ def test_text_models_run_at_any_batch_and_length(name, sparsity, options, tmp_pa
     assert (notes.batches, set(notes.padding)) == (True, {"input_ids", "attention_mask"})
     for lengths in ((1,), (70, 3, 40)):
         assert_agrees(program, model, **tokens(*lengths))
-    assert bool(program._unpadded_runner) == (name != "DebertaV2Model")
+    assert program.skips_padding == (name != "DebertaV2Model")
     in_bytes = Precision.parse(None, None, "int8").store_weights(program._definition.graph)
-    for graph in (program._definition.graph, in_bytes) if program._unpadded_runner else ():
+    for graph in (program._definition.graph, in_bytes) if program.skips_padding else ():
         rounded = bw.runtime.assemble(*print_program(replace(program._definition, graph=graph)))
         # To give the padded places of a per-token output, a call may need the padded graph.
         in_a_call = "Classif" in name or rounded._unpadded_runner.unpadded.computes_padding

@@ -102,3 +102,25 @@ def test_a_layer_that_mixes_neighbouring_tokens_keeps_its_padding(tmp_path, plan
     assert program._definition.notes.padding
     assert_agrees(program, model, **zero_padded(9, 4))
     assert not planned
+
+
+def test_a_files_claim_about_padding_cannot_make_attention_read_past_its_mask():
+    text = """
+        size batch from 1 to 9
+        size length from 1 to 99
+        size other from 1 to 99
+        note batches true
+        note padding {"attention_mask": 0, "x": 0}
+        inputs ["attention_mask", "x", "bias"]
+        outputs ["y"]
+        main(%m: int64[batch, length], %x: float32[batch, length, 8], %b: float32[batch, other])
+          %q = reshape(%x, shape=[batch, 1, length, 8])
+          %bias = reshape(%b, shape=[batch, 1, 1, other])
+          %y, %s = attention(%q, %q, %q, %bias, _, scale=1.0)
+          %z = reshape(%y, shape=[batch, length, 8])
+          return %z
+    """
+    program = bw.runtime.assemble(text)
+    assert program.skips_padding
+    with pytest.raises(ValueError, match="do not broadcast"):
+        program(np.ones((2, 50), int), np.ones((2, 50, 8), "f"), np.ones((2, 3), "f"))

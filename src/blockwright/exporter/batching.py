@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,11 +11,11 @@ from blockwright.program.definition import Definition
 from blockwright.program.graph import Node
 from blockwright.program.operators import Attention, Concat, CumSum, MatMul, Pad, Reduce, Slice
 from blockwright.program.sizes import Shape, names_in, size_named
+from blockwright.program.unpadding import MASK
 from blockwright.runtime.program import Program
 from blockwright.runtime.text import pad_to_length
 
 _TOLERANCE = 2e-4  # other sizes take other kernels, which round differently
-_MASK = "attention_mask"
 
 
 def _mixed_sizes(node: Node) -> Shape:
@@ -73,7 +74,7 @@ def find_padding(
 ) -> dict[str, int]:
     """The fill for each input, if an attention mask really hides padding."""
     inputs, program = definition.inputs, Program(definition)
-    length = inputs[_MASK].shape[1:2] if _MASK in inputs else ()
+    length = inputs[MASK].shape[1:2] if MASK in inputs else ()
     name = str(length[0]) if length else ""
     if name not in definition.ranges or any(
         name in names_in(size) for input_type in inputs.values() for size in input_type.shape[2:]
@@ -86,11 +87,22 @@ def find_padding(
     for count, more in ((least, 24), (least + 1, 1), (least + 2, 5), (sizes[name], 2)):
         short_sizes = sizes | {name: max(min(count, most - 1), least)}
         short = dict(zip(inputs, resize_inputs(definition, example, short_sizes), strict=True))
-        short[_MASK], longer = np.ones_like(short[_MASK]), min(count + more, most)
+        short[MASK], longer = np.ones_like(short[MASK]), min(count + more, most)
         whole = [
             pad_to_length(array, longer, fills[key], 1) if key in fills else array
             for key, array in short.items()
         ]
         if not _contains_results(program, whole, list(short.values())):
             return {}
-    return fills
+    noted = replace(definition.notes, batches=True, padding=fills)
+    return (
+        fills
+        if _survives_unpadding(program, Program(replace(definition, notes=noted)), whole)
+        else {}
+    )
+
+
+def _survives_unpadding(padded: Program, noted: Program, batch: Arrays) -> bool:
+    """The runtime skips whatever padding is noted, so that too must leave the results alone."""
+    pairs = zip(noted(*batch).values(), padded(*batch).values(), strict=True)
+    return all(relative_error(*pair) <= _TOLERANCE for pair in pairs)

@@ -11,13 +11,13 @@ import numpy as np
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Graph, Node, Value
 from blockwright.program.operators import Linear
+from blockwright.program.unpadding import MASK
 from blockwright.runtime.program import Program
 
 MAX_ITEMS = 512
 _ENOUGH_ROWS = 1 << 14  # of any one layer, after which no more items are run
 _LEAST_ITEMS = 16  # two images give an early layer that many rows, and the last layer two
 _KEPT_ROWS = 512
-_MASK = "attention_mask"
 
 
 class InputSample:
@@ -88,8 +88,8 @@ def calibrate(definition: Definition, items: Iterable[Any]) -> Calibration:
     if not layers:
         return Calibration(0, {})
     exposed = {name: node.inputs[0] for name, node in layers.items()}
-    if _MASK in definition.notes.padding:
-        exposed[_MASK] = definition.graph.inputs[definition.input_names.index(_MASK)]
+    if MASK in definition.notes.padding:
+        exposed[MASK] = definition.graph.inputs[definition.input_names.index(MASK)]
     samples = {
         node.inputs[1]: InputSample(node.op.weight(*node.inputs).matrix_shape[1])
         for node in layers.values()
@@ -99,7 +99,7 @@ def calibrate(definition: Definition, items: Iterable[Any]) -> Calibration:
     with closing(results):
         for count, outputs in enumerate(results, 1):
             for name, node in layers.items():
-                rows = _real_rows(outputs[name], outputs.get(_MASK))
+                rows = _real_rows(outputs[name], outputs.get(MASK))
                 if not np.isfinite(rows).all():
                     raise ValueError(
                         f"item {count} of the data gives NaN or infinity to layer {node.layer!r}"

@@ -197,12 +197,12 @@ def export(
             scale for each output. The default is the type given as `activations`.
         embeddings: The type of the embedding tables, one of the same four. The default is the type
             of the weights.
-        activations: "float32", or "int8" to make linear layers multiply in integers, which needs
-            int8 `storage`.
+        activations: "float32", or "int8" to make linear layers, convolutions and attention multiply
+            in integers, which needs int8 `storage`.
         data: Sample inputs that calibrate int8 activations, as items that `Program.map` takes. Each
             linear layer is smoothed as far as lowers its error on them. One whose error stays above
             5% keeps float32 activations, if that halves it. At most the first 512 items are run,
-            and fewer once a layer has seen 16,384 rows.
+            and as few as 16 once a layer has seen 16,384 rows.
         tolerance: The largest error allowed with float32 weights, as `ExportReport` defines it.
 
     Returns:

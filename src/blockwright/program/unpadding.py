@@ -280,9 +280,22 @@ def unpad(definition: Definition) -> UnpaddedGraph | None:
     """None unless the padding is known to be hidden, and all the layers can do without it."""
     if MASK not in definition.notes.padding or definition.conditions:
         return None
+    try:
+        return _unpad(definition)
+    except ValueError:  # a shape rule refuses a new node, as when it would have too many axes
+        return None
+
+
+def _unpad(definition: Definition) -> UnpaddedGraph | None:
     old, unpadder = definition.graph, _Unpadder(definition)
     is_named = str(unpadder.length) in definition.ranges and unpadder.length != unpadder.batch
-    if not is_named or definition.inputs[MASK].rank != 2:
+    are_as_noted = all(
+        unpadder.token_axis(given.shape) == 1
+        if name in definition.notes.padding
+        else not unpadder.has_length(given.shape)
+        for name, given in definition.inputs.items()
+    )
+    if not (is_named and are_as_noted and definition.inputs[MASK].rank == 2):
         return None
     inputs = [
         unpadder.describe(value, np.ones((), value.dtype) if name == MASK else None)

@@ -63,8 +63,10 @@ class _Batch:
 
 class BatchLimits(NamedTuple):
     rows: int
-    real_tokens: int | None
-    """For a program that does no work on padding."""
+    real_tokens: int | None = None
+    """For a program that skips padding."""
+    mixes_lengths: bool = False
+    """Whether padding costs nothing at all. A mask for each pair of tokens still has it."""
 
 
 def _add_item_number(error: Exception, number: int) -> Exception:
@@ -90,8 +92,9 @@ class BatchMapper:
             limits.rows if self._can_batch else 1,
             limits.real_tokens,
         )
+        self._mixes_lengths = limits.mixes_lengths
         # Where sorting gains little, a short first window sets the threads to work sooner.
-        self._window_batches = 1 if self._most_tokens else _BATCHES_IN_A_WINDOW
+        self._window_batches = 1 if limits.mixes_lengths else _BATCHES_IN_A_WINDOW
         self._fills = [definition.notes.padding.get(name) for name in definition.input_names]
         self._ranks = [value.type.rank for value in definition.graph.inputs]
         self._sizes_of = lru_cache(1024)(self._measure_item)
@@ -175,9 +178,9 @@ class BatchMapper:
         rows, length = longest.sizes[:2]
         if batch.rows + rows > self._most_rows(longest):
             return False
-        if self._most_tokens:
-            return batch.tokens + rows * length <= self._most_tokens
-        return length <= _MOST_PADDING * batch.items[0].sizes.length + 4
+        if self._most_tokens and batch.tokens + rows * length > self._most_tokens:
+            return False
+        return self._mixes_lengths or length <= _MOST_PADDING * batch.items[0].sizes.length + 4
 
     def _group_into_batches(self, window: list[_QueuedItem]) -> list[list[_QueuedItem]]:
         if not self._can_batch:

@@ -110,6 +110,11 @@ class Program:
         return dict(self._definition.notes.prompts)
 
     @property
+    def skips_padding(self) -> bool:
+        """Whether it computes only a batch's real tokens, so that no row depends on its batch."""
+        return self._unpadded_runner is not None
+
+    @property
     def truncated_texts(self) -> int:
         """How many of the texts and pairs given to it so far were cut at the length limit."""
         return self._tokenizer.truncated_texts if "_tokenizer" in vars(self) else 0
@@ -312,11 +317,10 @@ class Program:
     def map(self, items: Iterable[Any], *, batch_size: int = 32) -> Iterator[Outputs]:
         """Run a stream of items in batches, and yield each one's outputs in order.
 
-        It reads 16 batches or 64 MiB at a time, sorts those items by length, and runs the next such
-        window while you take the results of this one. So memory stays bounded, and the stream may
-        be endless. A model whose rows affect one another runs item by item. Items are padded only
-        if export found that an `attention_mask` hides padding; otherwise only equal shapes share
-        a batch.
+        It reads up to 16 batches or 64 MiB at a time, sorts those items by length, and runs the
+        next such window while you take the results of this one. So memory stays bounded, and the
+        stream may be endless. A model whose rows affect one another runs item by item. Items of
+        different lengths share a batch only if export found that an `attention_mask` hides padding.
 
         If an item is bad, the results before it come first, and the error gives its number,
         counted from 1.
@@ -325,8 +329,8 @@ class Program:
             items: Any iterable, such as an open file or a `DataLoader`. An item is a text, a pair
                 of texts, an array, or a tuple or dict of arrays, with or without a batch axis. A
                 dict's keys that are not inputs are ignored.
-            batch_size: The most rows in one request. Long texts come in smaller batches, of at most
-                8,192 tokens.
+            batch_size: The most rows in one request. Long texts come in smaller batches: of a few
+                hundred tokens if the program `skips_padding`, and otherwise of at most 8,192.
 
         Yields:
             A dict of each item's outputs, without padding. They have a batch axis if the item did.
@@ -345,7 +349,10 @@ class Program:
     def _map(self, items: Iterable[Any], batch_size: int, items_before: int) -> Iterator[Outputs]:
         """Errors number the items as if `items_before` had come first."""
         submit, runner = partial(self._submit, named={}, keeps_padding=False), self._unpadded_runner
-        limits = batching.BatchLimits(batch_size, runner.tokens_in_cache if runner else None)
+        limits = batching.BatchLimits(batch_size)
+        if runner:
+            mixes_lengths = not runner.unpadded.needs_exact_length
+            limits = batching.BatchLimits(batch_size, runner.tokens_in_cache, mixes_lengths)
         mapper = batching.BatchMapper(
             self._definition, submit, lambda: self._tokenizer, limits, items_before
         )

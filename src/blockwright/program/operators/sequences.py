@@ -39,7 +39,15 @@ class UnpaddedAttention(Operator):
     def names(cls) -> list[str]:
         return []
 
-    def infer(self, q: Type, k: Type, v: Type, *_: Any) -> Type:
+    def infer(
+        self, q: Type, k: Type, v: Type, mask: Type | None, slopes: Type | None, table: Type
+    ) -> Type:
+        def padded(x: Type) -> Type:
+            return x.with_shape([table.shape[0], x.shape[1], self.longest, x.shape[3]])
+
+        self.attention.infer(
+            padded(q) if self.holds_queries else q, padded(k), padded(v), mask, slopes
+        )
         return replace(q, shape=(*q.shape[:3], v.shape[3]))
 
     def lower(self, lowering: Lowering, result: Type, *operands: Any) -> Region:

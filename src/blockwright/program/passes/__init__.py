@@ -1,8 +1,9 @@
 """Optimisations that run once, at export. Each pass takes a graph and returns a new one.
 
 `run_passes` below applies them in order, and `rewriting.py` has the two walks that they use.
-`storage.store_weights` runs later, after export has checked the float32 program. Dead code needs no
-pass, since a graph holds only what its outputs use.
+Those that narrow a program (`unfold_convolutions`, `narrow_attention` and `store_weights`) run
+later, after export has checked it in float32. Dead code needs no pass, since a graph holds only
+what its outputs use.
 """
 
 from dataclasses import replace
