@@ -51,7 +51,7 @@ def test_text_models_run_at_any_batch_and_length(name, sparsity, options, tmp_pa
     for graph in (program._definition.graph, in_bytes) if program.skips_padding else ():
         rounded = bw.runtime.assemble(*print_program(replace(program._definition, graph=graph)))
         # To give the padded places of a per-token output, a call may need the padded graph.
-        in_a_call = "Classif" in name or rounded._unpadded_runner.unpadded.computes_padding
+        in_a_call = "Classif" in name or rounded._unpadded_runner.unpadded.can_give_padding
         assert_rows_repeat(rounded, tokens(70, 3, 40, 1, 17, 64, 65), in_a_call=in_a_call)
 
 
@@ -59,7 +59,13 @@ def test_text_models_run_at_any_batch_and_length(name, sparsity, options, tmp_pa
 def test_vit(sparsity, tmp_path):
     model = tiny("ViTForImageClassification", sparsity, image_size=32, patch_size=8)
     program = exported(tmp_path, model, torch.randn(1, 3, 32, 32))
-    assert_agrees(program, model, torch.randn(3, 3, 32, 32))
+    assert_agrees(program, model, images := torch.randn(3, 3, 32, 32))
+    graph = Precision.parse(None, None, "int8").store_weights(program._definition.graph)
+    masks = [node.inputs[3] for node in graph.nodes if node.op.name == "integer_attention"]
+    assert masks == [None, None]
+    in_bytes = bw.runtime.Program(replace(program._definition, graph=graph))
+    found, wanted = (run(images)["logits"] for run in (in_bytes, program))
+    assert np.linalg.norm(found - wanted) < 0.1 * np.linalg.norm(wanted)
 
 
 def test_a_saved_dinov2_takes_the_images_of_its_processor(tmp_path):

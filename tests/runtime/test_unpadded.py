@@ -85,6 +85,47 @@ def test_padding_that_export_did_not_try_runs_as_it_is_given(pooler, planned, ma
     assert not planned
 
 
+def test_items_that_come_padded_keep_their_padded_places(pooler):
+    inputs = zero_padded(9, 4)
+    (mapped,) = pooler[1].map([inputs])
+    np.testing.assert_array_equal(mapped["centred"], pooler[1](**inputs)["centred"])
+    assert mapped["centred"].all()
+
+
+@pytest.mark.parametrize("picks", [True, False], ids=["index", "range"])
+def test_a_model_that_is_told_to_read_padding_gets_it(picks, tmp_path):
+    class Reader(Pooler):
+        def forward(self, input_ids, attention_mask, at):
+            hidden = self.layer(self.words(input_ids))
+            if picks:
+                return hidden[torch.arange(hidden.shape[0]), at]
+            return (hidden * (torch.arange(hidden.shape[1]) <= at[:, None])[..., None]).sum(1)
+
+    program = exported(
+        tmp_path, model := Reader(), kwargs=zero_padded(7, 7) | {"at": torch.tensor([0, 0])}
+    )
+    assert program._definition.notes.padding
+    for lengths, at in (((3, 8), [2, 7]), ((3, 8), [5, 2]), ((8, 3), [7, 7])):
+        assert_agrees(program, model, **zero_padded(*lengths), at=torch.tensor(at))
+
+
+def test_filler_tokens_stay_within_a_table_of_positions(tmp_path):
+    class Positioned(Pooler):
+        def forward(self, input_ids, attention_mask):
+            hidden = self.layer(
+                self.words(input_ids) + self.places(torch.arange(input_ids.shape[1]))
+            )
+            scores = hidden[..., :1] + (1 - attention_mask[..., None]) * -1e9
+            return (hidden * scores.softmax(1)).sum(1)
+
+    model = Positioned()
+    model.places = nn.Embedding(77, 40)
+    program = exported(tmp_path, model, kwargs=zero_padded(73, 70))
+    assert program.skips_padding
+    assert_agrees(program, model, **zero_padded(77, 76, 76))
+    assert_rows_repeat(program, zero_padded(77, 76, 76))
+
+
 def test_a_bad_token_is_still_an_error(pooler):
     inputs = zero_padded(5, 3, 2)
     inputs["input_ids"][1, 2] = 150

@@ -97,12 +97,12 @@ def find_padding(
     noted = replace(definition.notes, batches=True, padding=fills)
     return (
         fills
-        if _survives_unpadding(program, Program(replace(definition, notes=noted)), whole)
+        if _gives_same_results(program, Program(replace(definition, notes=noted)), whole)
         else {}
     )
 
 
-def _survives_unpadding(padded: Program, noted: Program, batch: Arrays) -> bool:
+def _gives_same_results(padded: Program, noted: Program, batch: Arrays) -> bool:
     """The runtime skips whatever padding is noted, so that too must leave the results alone."""
     pairs = zip(noted(*batch).values(), padded(*batch).values(), strict=True)
     return all(relative_error(*pair) <= _TOLERANCE for pair in pairs)

@@ -15,6 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from blockwright.cpu.common.sequences import SequenceRecord
 from blockwright.program import operators as ops
 from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.definition import Definition
@@ -23,14 +24,13 @@ from blockwright.program.operators.products import WeightProduct
 from blockwright.program.operators.sequences import PoolSequences, UnpaddedAttention
 from blockwright.program.passes.attention import is_key_mask
 from blockwright.program.sizes import Shape, names_in, product, size_named
+from blockwright.program.uniform import Known, follow, is_neutral, reduces
 
 MASK = "attention_mask"
 TOKENS = "all tokens"
 """The name of the new size. No program's text can hold it."""
 
 Table = TypeVar("Table")
-
-_VIEWS = ops.Reshape, ops.Transpose, ops.Slice, ops.Expand
 
 
 class TokenTables(NamedTuple, Generic[Table]):
@@ -52,9 +52,9 @@ class UnpaddedGraph:
     batch: str
     length: str
     """The names of the padded inputs' sizes."""
-    outputs_tokens: tuple[bool, ...]
+    is_per_token: tuple[bool, ...]
     """Which outputs are unpadded, as [1, tokens, ...]. The others have a row for each sequence."""
-    computes_padding: bool
+    can_give_padding: bool
     """Whether padding that is given as tokens gets the results that the padded graph gives it."""
     needs_exact_length: bool
     """Whether a longer padded length than is needed could change a result, or cost much."""
@@ -67,8 +67,10 @@ class _Forms:
     shape: Shape
     padded: Value | None
     unpadded: Value | None = None
-    uniform: np.ndarray | None = None
+    unmasked: Known = None
     """Its every element, when the attention mask is all ones."""
+    at_padding: Known = None
+    """Its every element at a padded position."""
 
 
 class _Unpadder:
@@ -77,7 +79,7 @@ class _Unpadder:
         self.tokens, self.b = size_named(TOKENS), GraphBuilder()
         shapes = (self.batch, 3), *[(self.tokens,)] * 3
         self.tables = TokenTables(*(Value(Type("int64", shape)) for shape in shapes))
-        self.computes_padding = True
+        self.can_give_padding = True
         self._names = {name for value in definition.graph.inputs for name in _names(value.shape)}
 
     def has_length(self, shape: Shape) -> bool:
@@ -101,8 +103,9 @@ class _Unpadder:
     def _look_up(self, table: Value, indices: Value) -> Value:
         return self.b.add(ops.Gather(), table, indices, None)
 
-    def _first_tokens(self) -> Value:
-        return self.b.reshape(self.b.slice(self.tables.sequences, 1, 0, 1), (self.batch,))
+    def _sequence_field(self, name: str) -> Value:
+        column = self.b.slice(self.tables.sequences, 1, SequenceRecord._fields.index(name), 1)
+        return self.b.reshape(column, (self.batch,))
 
     def _by_token(self, value: Value, axis: int) -> Value:
         """From the unpadded form of a value with a batch axis to [tokens, its other axes]."""
@@ -121,12 +124,11 @@ class _Unpadder:
         indices = self.tables.positions if shape[axis] == self.length else self.tables.places
         return b.move_axis(self._look_up(b.move_axis(padded, axis, 0), indices), 0, axis)
 
-    def describe(self, padded: Value, uniform: np.ndarray | None = None) -> _Forms:
-        if padded.array is not None and not padded.shape:
-            uniform = padded.array
-        return _Forms(padded.shape, padded, self._remove_padding(padded), uniform)
+    def describe(self, padded: Value) -> _Forms:
+        number = None if padded.shape else padded.array
+        return _Forms(padded.shape, padded, self._remove_padding(padded), number, number)
 
-    def _beside_tokens(self, operand: _Forms, axis_from_end: int) -> Value | None:
+    def _broadcast_operand(self, operand: _Forms, axis_from_end: int) -> Value | None:
         """An operand as it broadcasts against a token value whose tokens are on this axis."""
         shape = operand.shape
         if self.has_length(shape):
@@ -164,12 +166,12 @@ class _Unpadder:
         if isinstance(op, ops.Slice | ops.Concat):
             if _names((*(x.shape[op.axis] for x in given), *op.attributes.values())):
                 return None
-        elif isinstance(op, ops.Linear | ops.Reduce | ops.CumSum) or _reduces(op):
+        elif isinstance(op, ops.Linear | ops.CumSum) or reduces(op):
             if any(_names(x.shape[-1:]) for x in given):
                 return None
         elif not isinstance(op, ops.Elementwise | ops.Fused | ops.Expand):
             return None
-        new = [x and self._beside_tokens(x, axis - len(shape)) for x in operands]
+        new = [x and self._broadcast_operand(x, axis - len(shape)) for x in operands]
         if any(x and not value for x, value in zip(operands, new, strict=True)):
             return None
         return self.b.add(self._unpad_sizes(op), *new)
@@ -186,7 +188,7 @@ class _Unpadder:
         if mask and _hides_only_padding(mask) and not op.causal:
             mask = None
         else:
-            self.computes_padding = False
+            self.can_give_padding = False
         new = q.unpadded if holds_queries else q.padded, k.unpadded, v.unpadded
         extras = mask and mask.padded, slopes and slopes.padded, self.tables.sequences
         out = self.b.add(UnpaddedAttention(op, self.length, holds_queries), *new, *extras)
@@ -199,7 +201,7 @@ class _Unpadder:
             return None
         shape, has_rows = node.outputs[0].shape, x.shape[0] == self.batch
         if isinstance(op, ops.Reduce) and has_rows and axis == len(shape) - 1:
-            if op.function in ("sum", "max", "min") and x.unpadded.dtype == "float32":
+            if is_neutral(op.function, x.at_padding) and x.unpadded.dtype == "float32":
                 tokens = self._by_token(x.unpadded, axis)
                 return b.reshape(
                     b.add(PoolSequences(op.function), tokens, self.tables.sequences), shape
@@ -207,14 +209,16 @@ class _Unpadder:
         elif x.padded is not None:
             return None
         elif has_rows and op == ops.Slice(axis, 0, 1):
-            firsts = self._look_up(self._by_token(x.unpadded, axis), self._first_tokens())
+            firsts = self._look_up(self._by_token(x.unpadded, axis), self._sequence_field("first"))
             return b.reshape(firsts, shape)
         elif op == ops.Gather() and x.shape[0] == self.batch * self.length and operands[1].padded:
             place, length = b.cast(operands[1].padded, "int64"), b.as_value(self.length)
             row = b.apply("floor_div", place, length)
             position = b.apply("sub", place, b.apply("mul", row, length))
-            token = b.apply("add", self._look_up(self._first_tokens(), row), position)
-            return self._look_up(x.unpadded, token)
+            token = b.apply("add", self._look_up(self._sequence_field("first"), row), position)
+            # Padding was not computed. Asking for it fails, and the padded graph takes over.
+            is_real = b.apply("less", position, self._look_up(self._sequence_field("real"), row))
+            return self._look_up(x.unpadded, b.apply("where", is_real, token, -1))
         return None
 
     def visit(self, node: Node, operands: list[Any]) -> Any:
@@ -226,59 +230,47 @@ class _Unpadder:
             return self._attend(node, operands), *statistics
         if (
             isinstance(op, ops.Fused)
-            and _reduces(op)
+            and reduces(op)
             and any(self.has_length(x.shape[-1:]) for x in given)
         ):
             return op.body.evaluate(operands, self.visit, self.describe)
         if pooled := self._across_tokens(node, operands):
             return self.describe(pooled)
         unpadded = self._within_tokens(node, operands)
+        at_padding = follow(op, [x and x.at_padding for x in operands]) if unpadded else None
         is_layer = isinstance(op, WeightProduct | ops.MatMul | ops.Cond | ops.While)
         if (is_layer and on_tokens) or not all(x.padded for x in given):
-            return tuple(_Forms(value.shape, None, unpadded) for value in node.outputs)
+            return tuple(_Forms(y.shape, None, unpadded, None, at_padding) for y in node.outputs)
         first, *others = self.b.add_all(op, *(x and x.padded for x in operands))
-        forms = self.describe(first, _uniform_result(op, operands))
-        forms = replace(forms, shape=shape, unpadded=unpadded or forms.unpadded)
-        return forms, *map(self.describe, others)
+        unmasked = follow(op, [x and x.unmasked for x in operands])
+        if isinstance(op, ops.Gather) and operands[2] is None:
+            unmasked = operands[0].unmasked
+        unpadded = unpadded or self._remove_padding(first)
+        return _Forms(shape, first, unpadded, unmasked, at_padding), *map(self.describe, others)
 
     def depends_on_length(self, node: Node) -> bool:
-        """Whether the padded length enters as a number, or sets the size of a square."""
+        """Whether the padded length is used as a number, is reduced over, or is squared."""
         op, shapes = node.op, [value.shape for value in node.inputs if value]
         if isinstance(op, ops.SizeOf):
             return self.has_length((op.size,))
         has_square = any(sum(self.has_length((size,)) for size in shape) > 1 for shape in shapes)
-        reduces = isinstance(op, ops.Reduce) or _reduces(op)
-        is_of_positions = reduces and self.batch not in node.outputs[0].shape
-        return has_square or (is_of_positions and any(map(self.has_length, shapes)))
+        return has_square or (reduces(op) and any(map(self.has_length, shapes)))
 
 
 def _names(shape: Shape) -> set[str]:
     return set[str]().union(*map(names_in, shape))
 
 
-def _reduces(op: Operator) -> bool:
-    return isinstance(op, ops.Fused) and any(isinstance(n.op, ops.Reduce) for n in op.body.nodes)
-
-
-def _uniform_result(op: Operator, operands: list[Any]) -> np.ndarray | None:
-    if isinstance(op, _VIEWS) or (isinstance(op, ops.Gather) and operands[2] is None):
-        return operands[0].uniform  # type: ignore[no-any-return]
-    is_by_element = isinstance(op, ops.Elementwise | ops.Fused) and not _reduces(op)
-    if not is_by_element or any(x.uniform is None for x in operands):
-        return None
-    return np.asarray(op.reference(*(x.uniform for x in operands))).reshape(())
-
-
 def _hides_only_padding(mask: _Forms) -> bool:
     """Whether it hides nothing from a sequence that is alone, and is the same for every query."""
     assert mask.padded is not None
-    is_open = mask.uniform is not None and mask.uniform == (mask.padded.dtype == "bool")
+    is_open = mask.unmasked is not None and mask.unmasked == (mask.padded.dtype == "bool")
     return bool(is_open) and is_key_mask(mask.padded)
 
 
 def unpad(definition: Definition) -> UnpaddedGraph | None:
     """None unless the padding is known to be hidden, and all the layers can do without it."""
-    if MASK not in definition.notes.padding or definition.conditions:
+    if definition.notes.padding.get(MASK) != 0 or definition.conditions:
         return None
     try:
         return _unpad(definition)
@@ -297,10 +289,12 @@ def _unpad(definition: Definition) -> UnpaddedGraph | None:
     )
     if not (is_named and are_as_noted and definition.inputs[MASK].rank == 2):
         return None
-    inputs = [
-        unpadder.describe(value, np.ones((), value.dtype) if name == MASK else None)
-        for name, value in zip(definition.input_names, old.inputs, strict=True)
-    ]
+    inputs = list(map(unpadder.describe, old.inputs))
+    for number, (name, given) in enumerate(definition.inputs.items()):
+        if (fill := definition.notes.padding.get(name)) is not None:
+            unmasked = np.ones((), given.dtype) if name == MASK else None
+            at_padding = np.array(fill).astype(given.dtype)
+            inputs[number] = replace(inputs[number], unmasked=unmasked, at_padding=at_padding)
     results: tuple[_Forms, ...] = old.evaluate(inputs, unpadder.visit, unpadder.describe)
     are_tokens = tuple(unpadder.has_length(result.shape) for result in results)
     outputs = [
@@ -316,4 +310,4 @@ def _unpad(definition: Definition) -> UnpaddedGraph | None:
     graph = Graph((*old.inputs, *unpadder.tables), tuple(filter(None, outputs)))
     sizes = str(unpadder.batch), str(unpadder.length)
     needs_exact_length = any(map(unpadder.depends_on_length, graph.nodes))
-    return UnpaddedGraph(graph, *sizes, are_tokens, unpadder.computes_padding, needs_exact_length)
+    return UnpaddedGraph(graph, *sizes, are_tokens, unpadder.can_give_padding, needs_exact_length)

@@ -14,6 +14,7 @@ import numpy as np
 
 from blockwright.core.errors import LayerError
 from blockwright.program.definition import Definition
+from blockwright.program.unpadding import MASK
 from blockwright.runtime import arguments
 from blockwright.runtime.futures import ProgramFuture
 from blockwright.runtime.text import Tokenizer, as_texts, is_text
@@ -96,6 +97,9 @@ class BatchMapper:
         # Where sorting gains little, a short first window sets the threads to work sooner.
         self._window_batches = 1 if limits.mixes_lengths else _BATCHES_IN_A_WINDOW
         self._fills = [definition.notes.padding.get(name) for name in definition.input_names]
+        self._mask = (
+            definition.input_names.index(MASK) if MASK in definition.notes.padding else None
+        )
         self._ranks = [value.type.rank for value in definition.graph.inputs]
         self._sizes_of = lru_cache(1024)(self._measure_item)
         self._items_read = items_before
@@ -206,7 +210,9 @@ class BatchMapper:
                 part, place = item.arrays[index], joined[item.first_row :][: item.sizes.rows]
                 (place if fill is None else place[:, : item.sizes.length])[...] = part
             arrays[index] = joined
-        future = self._submit(arrays)
+        tokens = sum(item.sizes.rows * item.sizes.length for item in batch)
+        came_padded = self._mask is not None and np.count_nonzero(arrays[self._mask]) < tokens
+        future = self._submit(arrays, keeps_padding=came_padded)
         for item in batch:
             item.future = future
 

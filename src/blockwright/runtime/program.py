@@ -111,7 +111,7 @@ class Program:
 
     @property
     def skips_padding(self) -> bool:
-        """Whether it computes only a batch's real tokens, so that no row depends on its batch."""
+        """Whether it computes only a batch's real tokens, so that `map` repeats in any batch."""
         return self._unpadded_runner is not None
 
     @property
@@ -348,7 +348,7 @@ class Program:
 
     def _map(self, items: Iterable[Any], batch_size: int, items_before: int) -> Iterator[Outputs]:
         """Errors number the items as if `items_before` had come first."""
-        submit, runner = partial(self._submit, named={}, keeps_padding=False), self._unpadded_runner
+        submit, runner = partial(self._submit, named={}), self._unpadded_runner
         limits = batching.BatchLimits(batch_size)
         if runner:
             mixes_lengths = not runner.unpadded.needs_exact_length

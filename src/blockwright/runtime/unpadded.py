@@ -1,7 +1,7 @@
 """Running a padded batch through a program's unpadded graph.
 
 Sizes are rounded up, so that a few plans serve all batches. Further rows repeat the first and have
-no tokens, and a few tokens of padding make up the count.
+no tokens, and a few *filler* tokens, which nothing attends to, follow a row's real ones.
 """
 
 import functools
@@ -22,7 +22,7 @@ _LEAST_LENGTH = 16
 # In tokens. Each batch reads all the weights, and costs about a millisecond of Python.
 _LEAST_BATCH, _MOST_BATCH = 384, 2048
 _L2S_IN_A_BATCH = 3  # beyond the first, activations wait in L3, from where the kernels prefetch
-_COUNTS_IN_A_DOUBLING = 16  # so under 3% of the tokens are padding, on average
+_COUNTS_IN_A_DOUBLING = 16  # so under 3% of the tokens are filler, on average
 
 
 def _next_power_of_two(number: int) -> int:
@@ -93,14 +93,14 @@ class UnpaddedRunner:
         if (real := self._count_real_tokens(arrays)) is None:
             return None
         wanted = real
-        if keeps_padding and any(unpadded.outputs_tokens) and real.min() < given_length:
-            if not unpadded.computes_padding:
+        if keeps_padding and any(unpadded.is_per_token) and real.min() < given_length:
+            if not unpadded.can_give_padding:
                 return None
             wanted = np.full(rows, given_length)
-        batch, length = rows, int(wanted.max())
+        batch, length = rows, given_length
         if not unpadded.needs_exact_length:
             batch = min(_next_power_of_two(rows), self._most_rows)
-            length = min(max(_next_power_of_two(length), _LEAST_LENGTH), self._longest)
+            length = min(max(_next_power_of_two(int(wanted.max())), _LEAST_LENGTH), self._longest)
         tables = _make_tables(real, wanted, batch, length)
         sizes = sizes | {unpadded.batch: batch, unpadded.length: length, TOKENS: len(tables.rows)}
         try:
@@ -112,8 +112,8 @@ class UnpaddedRunner:
         results, timings = engine.run(plan, [*inputs, *tables], cancellation, timed=timed)
         for number, result in enumerate(results):
             if isinstance(result, LayerError):
-                continue
-            if unpadded.outputs_tokens[number]:
+                return None  # It may have asked for padding, which the padded graph has.
+            if unpadded.is_per_token[number]:
                 results[number] = _pad_rows(
                     result[0], tables.sequences[:rows, 0], wanted, given_length
                 )
@@ -136,7 +136,8 @@ def _make_tables(
         first += count
     table = np.array(sequences + [(0, sequences[0][1], 0)] * (batch - len(counts)), np.int64)
     rows = np.arange(batch, dtype=np.int64).repeat(table[:, 2])
-    positions = np.arange(first) - table[:, 0].repeat(table[:, 2])
+    # Filler stays at positions that the batch has, since the model may have no others.
+    positions = np.minimum(np.arange(first) - table[:, 0].repeat(table[:, 2]), wanted.max() - 1)
     return TokenTables(table, rows, positions, rows * length + positions)
 
 

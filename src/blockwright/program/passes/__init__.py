@@ -15,6 +15,7 @@ from blockwright.program.passes.rewriting import rewrite_graph
 
 _PASSES = (
     attention.fuse_attention,
+    attention.drop_open_masks,
     products.pack_weights,
     products.fuse_epilogues,
     hoisting.hoist_slices,

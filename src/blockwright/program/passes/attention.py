@@ -68,10 +68,26 @@ def fuse_attention(graph: Graph) -> Graph:
     return rewrite_graph(graph, rule)
 
 
+def _unexpanded(mask: Value) -> Value:
+    return mask.operands[0] if isinstance(mask.op, Expand) else mask
+
+
+def drop_open_masks(graph: Graph) -> Graph:
+    """A stored mask that hides nothing, as transformers makes for a model that is given none."""
+
+    def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> tuple[Value, ...] | None:
+        if not isinstance(node.op, Attention) or operands[3] is None:
+            return None
+        mask = _unexpanded(operands[3]).array
+        is_open = mask is not None and (mask.all() if mask.dtype == bool else not mask.any())
+        return b.add_all(node.op, *operands[:3], None, operands[4]) if is_open else None
+
+    return rewrite_graph(graph, rule)
+
+
 def is_key_mask(mask: Value) -> bool:
     """Whether it is the same for every query."""
-    source = mask.operands[0] if isinstance(mask.op, Expand) else mask
-    return source.shape[-2:-1] in ((), (1,))
+    return _unexpanded(mask).shape[-2:-1] in ((), (1,))
 
 
 def narrow_attention(graph: Graph) -> Graph:
