@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from blockwright.bench.models import onnx_peer, openvino_peer
 from blockwright.bench.models.openvino_peer import Batch, RunBatches
 from blockwright.bench.models.text_pipeline import PLAIN_ENCODERS, TextPipeline
+from blockwright.interop import compat
 
 # In later ones ONNX Runtime cannot infer the shape of a vector's norm, and then fuses less.
 _OPSET = 17
@@ -51,7 +52,7 @@ def _attend(
 @contextmanager
 def _fusable_attention(model: Any) -> Iterator[None]:
     """ONNX Runtime's optimiser recognises attention only if it divides the scores."""
-    usual = model.config._attn_implementation
+    usual = compat.attention_implementation(model.config)
     if model.config.model_type in PLAIN_ENCODERS:
         transformers.AttentionInterface.register("divided", _attend)
         model.set_attn_implementation("divided")

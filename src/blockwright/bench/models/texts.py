@@ -24,6 +24,7 @@ from blockwright.exporter.precision import Precision
 from blockwright.layout import patterns
 from blockwright.nn import Linear
 from blockwright.runtime import Program, load
+from blockwright.tasks import Task
 from blockwright.tasks.measures import correlation, mean_cosine, share_equal
 
 PRUNED = "int8, pruned to 80% in 16x4"
@@ -80,6 +81,10 @@ def _prune(pipeline: TextPipeline) -> TextPipeline:
     return replace(pipeline, body=body)
 
 
+def _is_reranker(task: Task) -> bool:
+    return task.has_score and not task.has_label_names
+
+
 def _root_mean_square(values: np.ndarray) -> float:
     return float(np.sqrt(np.square(values, dtype=float).mean()))
 
@@ -89,7 +94,7 @@ class _ModelBenchmark:
         self, pipeline: TextPipeline, samples: TextSamples, rounds: int, scratch: Path
     ) -> None:
         self._pipeline, self._rounds, self._scratch = pipeline, rounds, scratch
-        self._threads, as_pairs = torch.get_num_threads(), pipeline.task.name == "score"
+        self._threads, as_pairs = torch.get_num_threads(), _is_reranker(pipeline.task)
         self._workloads = samples.make_workloads(
             as_pairs, pipeline.max_tokens, pipeline.count_tokens
         )
@@ -152,7 +157,7 @@ class _ModelBenchmark:
         quality, task = partial(TextQuality, self._pipeline.name, contender), self._pipeline.task
         if task.pools_tokens:
             yield quality("mean cosine", mean_cosine(rows, expected))
-        elif task.name == "label":
+        elif not _is_reranker(task):
             yield quality("same label", share_equal(rows.argmax(1), expected.argmax(1)))
             for corpus in corpora:
                 if corpus.labels and rows.shape[1] == 2:
