@@ -265,13 +265,13 @@ class TorchInterpreter:
         return torch.where(total == 0, 0, weights @ v / total), torch.cat([peak, total], -1).mT
 
 
-# Each is given the interpreter, the operator and its operands. A subclass needs a line too.
 def _unfold(op: ops.Unfold, x: Tensor) -> Tensor:
     for axis, (size, stride, gap) in enumerate(zip(op.window, op.stride, op.dilation, strict=True)):
         x = x.unfold(axis + 1, (size - 1) * gap + 1, stride)[..., ::gap]
     return x.movedim(3, 5).flatten(3)
 
 
+# Each is given the interpreter, the operator and its operands. A subclass needs a line too.
 _BY_OPERATOR: dict[type[Operator], Any] = {
     ops.Attention: TorchInterpreter._attention,
     ops.IntegerAttention: lambda *given: TorchInterpreter._attention(*given)[0],

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from blockwright.core.errors import LayerError
-from blockwright.core.integers import round_up
+from blockwright.core.integers import next_power_of_two, round_up
 from blockwright.jit.target import cache_bytes
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Graph
@@ -25,12 +25,8 @@ _L2S_IN_A_BATCH = 3  # beyond the first, activations wait in L3, from where the 
 _COUNTS_IN_A_DOUBLING = 16  # so under 3% of the tokens are filler, on average
 
 
-def _next_power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()
-
-
 def _round_tokens(tokens: int) -> int:
-    return round_up(tokens, max(_next_power_of_two(tokens) // (2 * _COUNTS_IN_A_DOUBLING), 2))
+    return round_up(tokens, max(next_power_of_two(tokens) // (2 * _COUNTS_IN_A_DOUBLING), 2))
 
 
 def _count_tokens_in_cache(graph: Graph) -> int:
@@ -85,22 +81,22 @@ class UnpaddedRunner:
 
         Unless it `keeps_padding`, the padded places of an output hold zeros.
         """
-        unpadded, (rows, given_length) = self.unpadded, (*arrays[self._mask].shape, 0, 0)[:2]
         try:
             sizes = self._sizes_for(tuple(array.shape for array in arrays))
         except ValueError:
             return None
         if (real := self._count_real_tokens(arrays)) is None:
             return None
-        wanted = real
+        unpadded, wanted = self.unpadded, real
+        rows, given_length = arrays[self._mask].shape[:2]
         if keeps_padding and any(unpadded.is_per_token) and real.min() < given_length:
             if not unpadded.can_give_padding:
                 return None
             wanted = np.full(rows, given_length)
         batch, length = rows, given_length
         if not unpadded.needs_exact_length:
-            batch = min(_next_power_of_two(rows), self._most_rows)
-            length = min(max(_next_power_of_two(int(wanted.max())), _LEAST_LENGTH), self._longest)
+            batch = min(next_power_of_two(rows), self._most_rows)
+            length = min(max(next_power_of_two(int(wanted.max())), _LEAST_LENGTH), self._longest)
         tables = _make_tables(real, wanted, batch, length)
         sizes = sizes | {unpadded.batch: batch, unpadded.length: length, TOKENS: len(tables.rows)}
         try:

@@ -10,6 +10,7 @@ from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.machine import topology
 from blockwright.bench.results import Finding, Problem, Result, format_count
 from blockwright.bench.sampling import Call, as_result, measure
+from blockwright.core.integers import next_power_of_two
 from blockwright.core.units import format_bytes
 from blockwright.cpu.common.backend import this_machine
 from blockwright.cpu.probes.memory import ARRAYS_MOVED, ChaseProbe, StreamArrays
@@ -22,7 +23,7 @@ Allocation = TypeVar("Allocation")
 def size_beyond_caches() -> int:
     """Four times the last level of cache, as STREAM asks. A large CPU has one for 16 threads."""
     total = cache_bytes(3) * -(-len(topology.cpus()) // 16)
-    return 1 << (4 * total - 1).bit_length()
+    return next_power_of_two(4 * total)
 
 
 def skip_for_memory(name: str, size: int, device: str = "cpu") -> Problem:

@@ -26,6 +26,7 @@ from blockwright.cpu.common.matrix import Matrix
 from blockwright.cpu.common.panels import Panel
 from blockwright.cpu.common.prefetch import fetch_row
 from blockwright.cpu.integer.dots import dot_with, input_offset
+from blockwright.cpu.integer.quantising import ROUNDER, ROUNDER_BITS
 from blockwright.jit.builder import Builder
 from blockwright.jit.call import Field
 from blockwright.jit.pointers import Pointer
@@ -39,8 +40,6 @@ _TOP_WEIGHT = 254
 _LEAST_RANGE = 2.0**-100
 _BYTE_ROUNDER = 2.0**23  # added to this, a number from 0 to 255 is rounded, and is the low byte
 _FLIP_SIGNS = 0x80808080 - (1 << 32)
-# A sum that starts from these bits is, read as a float, that sum plus 1.5 x 2^23.
-_FLOAT_BITS = 0x4B400000
 _MAX_HEAD_SIZE = 128  # so that a score, of at most 255 x 127 for each feature, stays below 2^22
 _REACH = 8.0  # a weight whose score is this far below the largest rounds to zero
 
@@ -205,7 +204,7 @@ def _round_keys(
         (areas.key_steps + first).store(columns.step)
         with k.loop((count + 7) & -8, name="keys") as key:
             levels = columns.levels(key.at_most(count - 1))
-            rounded = levels + (1.5 * _BYTE_ROUNDER + input_offset(k.target))
+            rounded = levels + (ROUNDER + input_offset(k.target))
             to.at(key, first).store(rounded.cast("bitcast", i32).cast("trunc", i8))
 
 
@@ -307,7 +306,7 @@ class _Chunk:
         tops = [k.accumulator(f32, lanes) for _ in self.offsets]
         unroll = math.gcd(size // WORD, self.tile.unroll)
         with k.loop((count + (WORD - 1)) & -WORD, step=height, name="score") as key:
-            start = k.constant(_FLOAT_BITS, i32, lanes)
+            start = k.constant(ROUNDER_BITS, i32, lanes)
             sums = [[k.variable(start) for _ in self.offsets] for _ in range(height)]
             with k.loop(size // WORD, step=unroll, name="inner") as word:
                 queries, rows = self.words.from_(word), keys.from_(key, word)

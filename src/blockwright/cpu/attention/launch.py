@@ -154,11 +154,10 @@ def _by_key_heads(
 def forward_kernel(
     spec: AttentionSpec, target: Target, q_len: int, block_row_queries: int
 ) -> Attend | Decode:
-    has_fixed_queries = Q not in spec.unpadded
     if (
         spec.dropout
         or spec.bias
-        or not has_fixed_queries
+        or Q in spec.unpadded  # its count of queries is not fixed
         or q_len > rules.most_queries_decoded(target, spec.real)
     ):
         return Attend(spec, rules.attention_tile(target, spec.real, block_row_queries))

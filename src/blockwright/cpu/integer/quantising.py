@@ -22,7 +22,8 @@ from blockwright.jit.values import Index, Value
 
 _SHARE = float(np.float32(1 / 253))
 _LEAST_STEP = 2.0**-126
-_ROUNDER = 1.5 * 2**23  # added to this, a number is rounded, and lies in the low bits
+ROUNDER = 1.5 * 2**23  # added to this, a number is rounded, and lies in the low bits
+ROUNDER_BITS = 0x4B400000  # an integer added to these bits is, as a float, itself plus ROUNDER
 SLACK = 64
 """Bytes after a row that may be overwritten."""
 
@@ -83,9 +84,9 @@ def quantise(
             # Halved first, so that the range cannot overflow.
             step = ((most * 0.5 - least * 0.5) * (2 * _SHARE)).at_least(_LEAST_STEP)
             inverse.set(1 / step)
-            zero = (input_offset(k.target) - 127) - (least * inverse + _ROUNDER - _ROUNDER)
-            shift.set(zero + _ROUNDER)
-            yield row, step + nan_flag.fold(1), shift.get().cast("bitcast", i32) - 0x4B400000
+            zero = (input_offset(k.target) - 127) - (least * inverse + ROUNDER - ROUNDER)
+            shift.set(zero + ROUNDER)
+            yield row, step + nan_flag.fold(1), shift.get().cast("bitcast", i32) - ROUNDER_BITS
         with k.when(row > 0):
             for_each_vector(row - 1, write)
 

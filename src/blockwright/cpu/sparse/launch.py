@@ -136,9 +136,11 @@ def forward(
     call: SparseCall, activation: str | None, machine: Machine, choice: Choice = RULE
 ) -> SparseLaunch:
     """outputs = activation(inputs @ W.T + bias)"""
-    kernel = forward_kernel(machine.target, call.spec, activation, call.rows, choice)
-    if call.batch_invariant:
-        kernel = _invariant_kernel(machine.target, call, activation, choice)
+    kernel = (
+        _invariant_kernel(machine.target, call, activation, choice)
+        if call.batch_invariant
+        else forward_kernel(machine.target, call.spec, activation, call.rows, choice)
+    )
     problem = call.problem(machine.threads)
     if isinstance(kernel, Matvec):
         blocking = rules.one_row_at_a_time(problem, choice)

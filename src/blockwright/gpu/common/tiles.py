@@ -5,7 +5,7 @@ No constant in these rules has been measured on hardware yet.
 
 from typing import NamedTuple
 
-from blockwright.core.integers import ceil_div, round_up
+from blockwright.core.integers import ceil_div, next_power_of_two, round_up
 from blockwright.tuning.choice import Choice
 from blockwright.tuning.gpu_info import GpuInfo
 
@@ -45,7 +45,7 @@ class GpuTile(NamedTuple):
 
 def pad_side(size: int, limit: int = 1 << 30) -> int:
     """The next power of two that a matrix unit takes, but no more than `limit`."""
-    return min(max(1 << (size - 1).bit_length(), MIN_SIDE), limit)
+    return min(max(next_power_of_two(size), MIN_SIDE), limit)
 
 
 def scale_side(side: int, choice: Choice) -> int:

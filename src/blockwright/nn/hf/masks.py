@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from blockwright.core.integers import next_power_of_two
 from blockwright.layout import Mask, masks
 
 _LEAST_LENGTH = 256
@@ -103,7 +104,7 @@ class MaskRequest:
     def build_mask(self, user_mask: Mask | None, length: int) -> Mask:
         """The model's own rule and `user_mask` together, for at least `length` tokens."""
         if user_mask is None:
-            length = max(1 << (length - 1).bit_length(), _LEAST_LENGTH)
+            length = max(next_power_of_two(length), _LEAST_LENGTH)
             return _build_model_mask(self.causal, self.window, length, 64)
         if length > (covered := user_mask.shape[2]):
             raise ValueError(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from blockwright.core.integers import next_power_of_two
 from blockwright.cpu.attention import integer, launch
 from blockwright.cpu.attention.arguments import MAX_HEAD_SIZE, AttentionSpec, CallArguments, Strided
 from blockwright.cpu.attention.block_row import OUT, K, Q, V
@@ -218,7 +219,7 @@ class Attention(Operator):
         self, spec: AttentionSpec, operands: AttentionOperands
     ) -> launch.AttentionCall:
         batch, heads, queries, keys = operands.scores_shape
-        longest = 1 << (max(queries, keys, 64) - 1).bit_length()
+        longest = next_power_of_two(max(queries, keys, 64))
         pattern = self.pattern or _plain_pattern(longest, self.causal)
         assert isinstance(self.q_offset, int)
         rows = launch.block_rows_touched(pattern, self.q_offset, queries)

@@ -94,10 +94,11 @@ def narrow_attention(graph: Graph) -> Graph:
     """Only where all queries see the same keys, since a key's rounding depends on the others."""
 
     def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> tuple[Value, ...] | None:
-        op, mask, slopes = node.op, *(None, None, *operands)[-2:]
-        if type(op) is not Attention or op.causal or op.pattern or op.softcap or slopes:
+        op = node.op
+        if type(op) is not Attention or op.causal or op.pattern or op.softcap:
             return None
-        if node.outputs[1] in graph.users or (mask and not is_key_mask(mask)):
+        mask, slopes = operands[-2:]
+        if slopes or node.outputs[1] in graph.users or (mask and not is_key_mask(mask)):
             return None
         return b.add(IntegerAttention(op.scale), *operands), node.outputs[1]
 
