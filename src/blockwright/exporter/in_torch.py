@@ -275,6 +275,7 @@ def _unfold(op: ops.Unfold, x: Tensor) -> Tensor:
 _BY_OPERATOR: dict[type[Operator], Any] = {
     ops.Attention: TorchInterpreter._attention,
     ops.IntegerAttention: lambda *given: TorchInterpreter._attention(*given)[0],
+    ops.BFloat16Linear: TorchInterpreter._product,
     ops.Concat: lambda self, op, *parts: torch.cat(parts, op.axis),
     ops.Cond: lambda self, op, flag, *x: self.run(op.then if flag else op.otherwise, x),
     ops.Conv: TorchInterpreter._product,

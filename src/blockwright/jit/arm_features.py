@@ -8,16 +8,20 @@ import ctypes
 import sys
 from typing import NamedTuple
 
-_AT_HWCAP = 16
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
 
 
 class _Extension(NamedTuple):
+    hwcap: int
     hwcap_bit: int
     sysctl_name: bytes
 
 
 # Each one that a kernel asks `Target.has` about, under LLVM's name for it.
-_EXTENSIONS = {"dotprod": _Extension(20, b"hw.optional.arm.FEAT_DotProd")}
+_EXTENSIONS = {
+    "dotprod": _Extension(_AT_HWCAP, 20, b"hw.optional.arm.FEAT_DotProd"),
+    "bf16": _Extension(_AT_HWCAP2, 14, b"hw.optional.arm.FEAT_BF16"),
+}
 
 
 def detect_features() -> dict[str, bool]:
@@ -29,7 +33,7 @@ def detect_features() -> dict[str, bool]:
 def _ask_linux(extension: _Extension) -> bool:
     getauxval = ctypes.CDLL(None).getauxval
     getauxval.restype = ctypes.c_ulong
-    return bool(getauxval(ctypes.c_ulong(_AT_HWCAP)) >> extension.hwcap_bit & 1)
+    return bool(getauxval(ctypes.c_ulong(extension.hwcap)) >> extension.hwcap_bit & 1)
 
 
 def _ask_macos(extension: _Extension) -> bool:

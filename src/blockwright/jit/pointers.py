@@ -103,7 +103,8 @@ class Pointer:
         self.k.call_void("llvm.prefetch.p0", self.address, *flags)
 
     def _has_masks(self, lanes: int) -> bool:
-        return lanes > 1 and self.element.is_float and self.k.target.has("avx2")
+        needed = "avx2" if self.element.is_float else "avx512bw"
+        return lanes > 1 and self.k.target.has(needed)
 
     def _copy_to(self, other: Pointer, count: Value) -> None:
         with self.k.loop(count) as i:

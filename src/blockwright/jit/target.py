@@ -65,6 +65,17 @@ class Target:
         return "portable"
 
     @property
+    def bfloat16_dot(self) -> str | None:
+        """Its instruction that multiplies pairs of bfloat16, if that is faster than two FMAs.
+
+        Intel's is not: libxsmm's authors report half the rate of float32 on Emerald Rapids.
+        """
+        if self.isa == "neon" and self.has("bf16"):
+            return "bfdot"
+        is_fast = self.isa == "avx512" and self.has("avx512bf16") and self.cpu.startswith("znver")
+        return "vdpbf16ps" if is_fast else None
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

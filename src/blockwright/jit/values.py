@@ -164,6 +164,11 @@ class Value:
         text = f"{instruction} {self.typed} to {scalar.vector_ir(self.lanes)}"
         return self.k.value(scalar, self.lanes, text)
 
+    def reinterpret(self, scalar: Scalar) -> Value:
+        """The same bits, as however many lanes of `scalar` they make."""
+        lanes = self.lanes * self.scalar.size // scalar.size
+        return self.k.value(scalar, lanes, f"bitcast {self.typed} to {scalar.vector_ir(lanes)}")
+
     def splat(self, lanes: int) -> Value:
         return self.shuffle([0] * lanes)
 

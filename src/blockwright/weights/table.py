@@ -11,6 +11,7 @@ FORMATS: tuple[WeightFormat, ...] = (
     FloatFormat("float16", dtype="float16"),
     FloatFormat("bfloat16", dtype="bfloat16"),
     Int8Format("int8", dtype="int8"),
+    FloatFormat("bfloat16", dtype="bfloat16", activations="bfloat16"),
     Int8DotFormat("int8", dtype="int8", activations="int8"),
 )
 """Users choose a row by its name and its activations.

@@ -14,5 +14,5 @@ TEXT_MODELS = (
     "intfloat/e5-small-v2",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
 )
-TEXT_ACTIVATIONS = {"int8": "int8", "float32": "float"}
+TEXT_ACTIVATIONS = {"int8": "int8", "bfloat16": "float", "float32": "float"}
 """A row for each type of activations that `texts.py` times, with the peers' precision beside it."""

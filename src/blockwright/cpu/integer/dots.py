@@ -26,19 +26,18 @@ def dot_lanes(target: Target) -> int:
     return 8 if dot_product in ("vnni", "avx2") else 4
 
 
-def _view(value: Value, scalar: Scalar) -> Value:
-    lanes = value.lanes * value.scalar.size // scalar.size
-    return value.k.value(scalar, lanes, f"bitcast {value.typed} to {scalar.vector_ir(lanes)}")
-
-
 def _vnni(weights: Value) -> Dot:
     name = f"llvm.x86.avx512.vpdpbusd.{32 * weights.lanes}"
-    return lambda sums, x: sums.k.call(name, sums, _view(x, i8), _view(weights, i8), returns=sums)
+    return lambda sums, x: sums.k.call(
+        name, sums, x.reinterpret(i8), weights.reinterpret(i8), returns=sums
+    )
 
 
 def _sdot(weights: Value) -> Dot:
     name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-    return lambda sums, x: sums.k.call(name, sums, _view(weights, i8), _view(x, i8), returns=sums)
+    return lambda sums, x: sums.k.call(
+        name, sums, weights.reinterpret(i8), x.reinterpret(i8), returns=sums
+    )
 
 
 def _avx2(weights: Value) -> Dot:
@@ -46,12 +45,12 @@ def _avx2(weights: Value) -> Dot:
 
     With the weight's sign moved to the input, they are at most 127 x 127.
     """
-    k, signed = weights.k, _view(weights, i8)
+    k, signed = weights.k, weights.reinterpret(i8)
     sizes = k.call("llvm.x86.avx2.psign.b", signed, signed, returns=signed)
     ones = k.constant(1, i16, 16)
 
     def dot(sums: Value, x: Value) -> Value:
-        flipped = k.call("llvm.x86.avx2.psign.b", _view(x, i8), signed, returns=signed)
+        flipped = k.call("llvm.x86.avx2.psign.b", x.reinterpret(i8), signed, returns=signed)
         pairs = k.call("llvm.x86.avx2.pmadd.ub.sw", sizes, flipped, returns=ones)
         return sums + k.call("llvm.x86.avx2.pmadd.wd", pairs, ones, returns=sums)
 
@@ -60,12 +59,12 @@ def _avx2(weights: Value) -> Dot:
 
 def _avx512(weights: Value) -> Dot:
     """As `_avx2`. No instruction moves signs in 512 bits, so a masked subtraction does."""
-    k, signed = weights.k, _view(weights, i8)
+    k, signed = weights.k, weights.reinterpret(i8)
     is_negative, ones = signed < 0, k.constant(1, i16, 32)
     sizes = (0 - signed).where(is_negative, signed)
 
     def dot(sums: Value, x: Value) -> Value:
-        flipped = (0 - _view(x, i8)).where(is_negative, _view(x, i8))
+        flipped = (0 - x.reinterpret(i8)).where(is_negative, x.reinterpret(i8))
         pairs = k.call("llvm.x86.avx512.pmaddubs.w.512", sizes, flipped, returns=ones)
         return sums + k.call("llvm.x86.avx512.pmaddw.d.512", pairs, ones, returns=sums)
 
@@ -82,11 +81,11 @@ def _signed_halves(value: Value, half: Scalar) -> list[Value]:
 
 
 def _portable(weights: Value) -> Dot:
-    even, odd = _signed_halves(_view(weights, i16), i8)
+    even, odd = _signed_halves(weights.reinterpret(i16), i8)
 
     def dot(sums: Value, x: Value) -> Value:
-        first, second = _signed_halves(_view(x, i16), i8)
-        low, high = _signed_halves(_view(first * even + second * odd, i32), i16)
+        first, second = _signed_halves(x.reinterpret(i16), i8)
+        low, high = _signed_halves((first * even + second * odd).reinterpret(i32), i16)
         return sums + (low + high)
 
     return dot

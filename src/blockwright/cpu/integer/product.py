@@ -10,28 +10,26 @@ during the tile before. The weights of each group of strips are fetched during t
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
 from blockwright.core.integers import ceil_div
-from blockwright.cpu.common import pairing
 from blockwright.cpu.common.activations import ACTIVATIONS, rough_gelu
 from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.panels import Panel
-from blockwright.cpu.common.prefetch import Prefetcher, fetch_stream
+from blockwright.cpu.common.prefetch import Prefetcher
 from blockwright.cpu.conv.windows import WindowGeometry, find_corner, window_runs
-from blockwright.cpu.integer import quantising
-from blockwright.cpu.integer.dots import dot_with
+from blockwright.cpu.integer import quantising, sums
+from blockwright.cpu.integer.sums import RoundedTile
 from blockwright.cpu.sparse import epilogue
 from blockwright.cpu.sparse.arguments import Extents, SparseAreas, SparseContext, SparseSpec
 from blockwright.cpu.sparse.row_tiles import RowTiles
-from blockwright.cpu.sparse.segments import Column, Segment
 from blockwright.cpu.sparse.tiles import ForwardTile
 from blockwright.jit.builder import Builder
 from blockwright.jit.call import Field, Ptr, read_record
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import f32, i32
-from blockwright.jit.values import Index, Value, Variable
+from blockwright.jit.values import Index, Value
 from blockwright.weights.int8_dot import WORD
 
 _CHUNK = 128  # outputs that are finished together, so that each row is written in long runs
@@ -103,9 +101,9 @@ class IntegerForward:
                     with k.loop(group_end, start=start, step=per_chunk, name="chunk") as first:
                         end = (first + per_chunk).at_most(group_end)
                         for height in self.tile.heights:
-                            strips = k.loop(end, start=first, name="strip")
-                            with k.when(row_tile.height.equals(height)), strips as strip:
-                                row_tile.add_up(span, strip, height, strip - first, ahead)
+                            with k.when(row_tile.height.equals(height)):
+                                strips = Range(first, first, end - first)
+                                row_tile.add_up(span, strips, height, ahead)
                         outs = first * self.spec.rows
                         count = (end * self.spec.rows).at_most(ctx.plan.outs) - outs
                         row_tile.finish(Range(first, outs, count))
@@ -163,7 +161,7 @@ class _RowTile:
         factors = Pointer(_read_arguments(ctx).factors, f32) if self.kernel.smoothed else None
         with quantising.quantise(k, self._runs, self.count, staged, factors) as (row, step, zero):
             self.steps[row], self.zeros[row] = step, 0 - zero
-        panel.fill_tile(self.index, staged, self.count, panel.cols)
+        sums.pack(self.tile, panel, self.index, staged, self.count)
 
     def prefetch_next(self, is_wanted: Value, steps: Value) -> Prefetcher:
         """The next tile's rows, if they lie together."""
@@ -173,75 +171,11 @@ class _RowTile:
         start = ctx.inputs.at(first).where(is_wanted, self.steps)
         return Prefetcher(start, (rows * ctx.plan.ins).where(is_wanted, 0), steps, level=2)
 
-    def add_up(
-        self, span: Range, strip: Value, height: int, place: Value, ahead: Sequence[Prefetcher]
-    ) -> None:
-        """Store one strip's sums, as the chunk's strip number `place`."""
-        k, ctx, tile, spec = self.k, self.ctx, self.tile, self.kernel.spec
-        first, end = ctx.bounds(span, strip)
-        weights = (ctx.values + first * spec.size).to(i32)
-        words = replace(spec, cols=spec.cols // WORD)
-        segment = Segment(words, weights, spec.rows, ctx.block_cols + first, end - first)
-        inputs, to = self.panel.tile(self.index), self.sums.from_(0, place * spec.rows)
-        k.require_registers(tile.ways(height) * height * tile.vectors + tile.vectors + 1)
-        exchange = pairing.exchange_pairs if tile.paired else list
-
-        with k.loop(spec.rows, step=tile.width, name="part") as col:
-            totals = Pointer(_read_arguments(ctx).weight_sums, i32) + (strip * spec.rows + col)
-            ways = [[list(map(k.variable, row)) for row in self._start_sums(totals, height)]]
-            for _ in range(1, tile.ways(height)):
-                ways.append([[k.accumulator(i32, tile.lanes) for _ in row] for row in ways[0]])
-
-            def step(columns: Sequence[Column], weights: Matrix) -> None:
-                fetch_stream(weights.start, len(columns) * spec.rows)
-                for prefetcher in ahead:
-                    prefetcher.fetch(ceil_div(len(columns), tile.vectors))
-                for turn, column in enumerate(columns):
-                    self._add(ways[turn % len(ways)], weights.at(turn), column.of(inputs).to(i32))
-
-            segment.from_output(col).walk(
-                tile.unroll, step, inputs if tile.fetches_inputs else None
-            )
-            for number in range(tile.vectors):
-                by_row = ([way[row][number].get() for way in ways] for row in range(height))
-                for row, total in enumerate(exchange([sum(x[1:], x[0]) for x in by_row])):
-                    to.from_(0, col).at(row, number * tile.lanes).store(total)
-
-    def _start_sums(self, totals: Pointer, height: int) -> list[list[Value]]:
-        """Minus each row's zero times each output's sum of weights, by row and vector."""
-        lanes, offsets = self.tile.lanes, range(0, self.tile.width, self.tile.lanes)
-        if self.tile.paired:
-            halves = [
-                *zip(*(pairing.load_doubled(totals + i, lanes) for i in offsets), strict=True)
-            ]
-            pairs = (pairing.broadcast_pair(self.zeros + row, lanes) for row in range(0, height, 2))
-            return [[pair * vector for vector in half] for pair in pairs for half in halves]
-        vectors = [(totals + offset).load(lanes) for offset in offsets]
-        zeros = ((self.zeros + row).load() for row in range(height))
-        return [[vector * zero for vector in vectors] for zero in zeros]
-
-    def _add(self, rows: list[list[Variable]], weights: Pointer, inputs: Pointer) -> None:
-        """Add the products of one word of each row."""
-        lanes, offsets = self.tile.lanes, range(0, self.tile.width, self.tile.lanes)
-        if self.tile.paired:
-            # As floats, which x86 doubles as it loads them.
-            doubled = [pairing.load_doubled((weights + i).to(f32), lanes) for i in offsets]
-            halves = [
-                [dot_with(v.cast("bitcast", i32)) for v in half]
-                for half in zip(*doubled, strict=True)
-            ]
-            for row in range(0, len(rows), 2):
-                pair = pairing.broadcast_pair(inputs + row, lanes)
-                for sums, dots in zip(rows[row : row + 2], halves, strict=True):
-                    for total, dot in zip(sums, dots, strict=True):
-                        total.set(dot(total.get(), pair))
-            return
-        vectors = [(weights + offset).load_here(lanes) for offset in offsets]
-        dots = [dot_with(vector) for vector in vectors]
-        for row, sums in enumerate(rows):
-            x = (inputs + row).load().splat(lanes)
-            for total, dot in zip(sums, dots, strict=True):
-                total.set(dot(total.get(), x))
+    def add_up(self, span: Range, strips: Range, height: int, ahead: Sequence[Prefetcher]) -> None:
+        """Store the sums of a chunk's strips."""
+        totals = Pointer(_read_arguments(self.ctx).weight_sums, i32)
+        rows = RoundedTile(self.panel.tile(self.index), height, self.zeros)
+        sums.add_up(self.ctx, self.tile, rows, span, strips, totals, self.sums, ahead)
 
     def finish(self, outs: Range) -> None:
         """Turn a chunk's sums into results."""

@@ -18,6 +18,7 @@ from blockwright.program.operators.integer import IntegerLinear as IntegerLinear
 from blockwright.program.operators.joins import Concat as Concat
 from blockwright.program.operators.joins import Pad as Pad
 from blockwright.program.operators.matmul import MatMul as MatMul
+from blockwright.program.operators.products import BFloat16Linear as BFloat16Linear
 from blockwright.program.operators.products import Conv as Conv
 from blockwright.program.operators.products import Linear as Linear
 from blockwright.program.operators.reductions import CumSum as CumSum

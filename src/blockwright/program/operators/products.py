@@ -146,6 +146,14 @@ class Linear(WeightProduct):
 
 
 @dataclass(frozen=True)
+class BFloat16Linear(Linear):
+    """`x` is rounded to bfloat16 where the CPU gains by that. The reference does not round."""
+
+    name = "bfloat16_linear"
+    activations = "bfloat16"
+
+
+@dataclass(frozen=True)
 class Conv(WeightProduct):
     """On [image, row, column, channel], with no padding. The weight's inputs are in that order."""
 

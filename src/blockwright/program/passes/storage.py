@@ -10,13 +10,13 @@ import numpy as np
 from blockwright.layout import Layout
 from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.graph import Graph, Node, Operator, Value, constant
-from blockwright.program.operators import Conv, Gather, IntegerLinear, Linear
+from blockwright.program.operators import BFloat16Linear, Conv, Gather, IntegerLinear, Linear
 from blockwright.program.passes.rewriting import map_nodes, rewrite_graph
 from blockwright.weights.base import StoredWeight, WeightFormat
 from blockwright.weights.blocks import cut_into_strips, divide_inputs
 
 _MIN_TABLE_ELEMENTS = 1 << 12  # a smaller table is seldom learned, and narrowing it saves nothing
-_LINEAR_BY_ACTIVATIONS = {cls.activations: cls for cls in (Linear, IntegerLinear)}
+_LINEAR_BY_ACTIVATIONS = {cls.activations: cls for cls in (Linear, BFloat16Linear, IntegerLinear)}
 
 
 class InputChoice(NamedTuple):
