@@ -83,9 +83,7 @@ def main():
         print(f"{count} of {layer}: dense {format_seconds(dense)}, {ratios}", flush=True)
     for name, found in gains.items():
         mean = statistics.geometric_mean(found)
-        print(
-            f"Channels {name}, over {len(found)} layers: {mean:.2f}x, and {min(found):.2f}x at worst"
-        )
+        print(f"Channels {name}, {len(found)} layers: {mean:.2f}x, and at worst {min(found):.2f}x")
 
 
 if __name__ == "__main__":

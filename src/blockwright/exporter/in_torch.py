@@ -220,6 +220,11 @@ class TorchInterpreter:
         bias, residual, factors = (*others, None)[:3]
         return self._product(op, weight, x if factors is None else x * factors, bias, residual)
 
+    def _integer_conv(self, op: Any, weight: Tensor, x: Tensor, *others: Any) -> Tensor:
+        bias, residual, factors = (*others, None)[:3]
+        windows = _unfold(op.unfold, x if factors is None else x * factors)
+        return self._product(op, weight, windows, bias, residual)
+
     def _attention(self, op: Any, *operands: Tensor | None) -> tuple[Tensor, Tensor | None]:
         q, k, v, mask, slopes = map(self.to_module_dtype, operands)
         shape = *q.shape[:3], k.shape[2]
@@ -275,6 +280,7 @@ def _unfold(op: ops.Unfold, x: Tensor) -> Tensor:
 _BY_OPERATOR: dict[type[Operator], Any] = {
     ops.Attention: TorchInterpreter._attention,
     ops.IntegerAttention: lambda *given: TorchInterpreter._attention(*given)[0],
+    ops.BFloat16Attention: TorchInterpreter._attention,
     ops.BFloat16Linear: TorchInterpreter._product,
     ops.Concat: lambda self, op, *parts: torch.cat(parts, op.axis),
     ops.Cond: lambda self, op, flag, *x: self.run(op.then if flag else op.otherwise, x),
@@ -284,6 +290,7 @@ _BY_OPERATOR: dict[type[Operator], Any] = {
     ops.Expand: lambda self, op, x: x.expand(op.shape),
     ops.Fused: lambda self, op, *x: self.run(op.body, x),
     ops.Gather: TorchInterpreter._gather,
+    ops.IntegerConv: TorchInterpreter._integer_conv,
     ops.IntegerLinear: TorchInterpreter._integer_product,
     ops.Iota: lambda self, op: torch.arange(op.count, device=self._like.device),
     ops.Linear: TorchInterpreter._product,

@@ -8,7 +8,7 @@ from blockwright.program.graph import Graph, Value
 from blockwright.program.operators import IntegerLinear
 from blockwright.program.operators.products import WeightProduct
 from blockwright.program.passes.attention import narrow_attention
-from blockwright.program.passes.products import unfold_convolutions
+from blockwright.program.passes.convolution import round_images, unfold_convolutions
 from blockwright.program.passes.storage import InputChoice, store_weights
 from blockwright.weights.base import WeightFormat
 from blockwright.weights.table import activation_types, formats_for, parse_storage
@@ -53,13 +53,18 @@ class Precision(NamedTuple):
 
     def reshape_layers(self, graph: Graph) -> Graph:
         """The float32 graph with the layers that will be calibrated and stored."""
-        return unfold_convolutions(graph) if self.rounds_inputs else graph
+        if self.linear_format.activations == "float32":
+            return graph
+        # Winograd's method gains more on a larger window than bfloat16 does.
+        return unfold_convolutions(graph, only_pointwise=not self.rounds_inputs)
 
     def store_weights(
         self, graph: Graph, choices: Mapping[Value, InputChoice] | None = None
     ) -> Graph:
-        graph = narrow_attention(graph) if self.rounds_inputs else graph
-        return graph if self == Precision() else store_weights(graph, *self, choices or {})
+        if self == Precision():
+            return graph
+        graph = narrow_attention(graph, self.linear_format.activations)
+        return round_images(store_weights(graph, *self, choices or {}))
 
     def float_layers(self, graph: Graph) -> tuple[str, ...]:
         """The layers of a stored graph that do not multiply in the type that was asked for."""

@@ -8,12 +8,14 @@ also needs a line in `exporter/in_torch.py`.
 
 from blockwright.program.graph import Operator
 from blockwright.program.operators.attention import Attention as Attention
+from blockwright.program.operators.attention import BFloat16Attention as BFloat16Attention
 from blockwright.program.operators.attention import IntegerAttention as IntegerAttention
 from blockwright.program.operators.control import Cond as Cond
 from blockwright.program.operators.control import While as While
 from blockwright.program.operators.elementwise import Elementwise as Elementwise
 from blockwright.program.operators.fused import Fused as Fused
 from blockwright.program.operators.gather import Gather as Gather
+from blockwright.program.operators.integer import IntegerConv as IntegerConv
 from blockwright.program.operators.integer import IntegerLinear as IntegerLinear
 from blockwright.program.operators.joins import Concat as Concat
 from blockwright.program.operators.joins import Pad as Pad

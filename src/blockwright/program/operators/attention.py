@@ -264,6 +264,13 @@ class IntegerAttention(Attention):
         return out
 
 
+@dataclass(frozen=True)
+class BFloat16Attention(Attention):
+    """Its two products are taken in bfloat16 where the CPU gains by that."""
+
+    name = "bfloat16_attention"
+
+
 def _mask_to_bias(lowering: Lowering, mask: Region, queries: int) -> Region:
     """What the kernel adds: [key][query], with every query written out."""
     by_key = mask.transpose((0, 1, 3, 2))

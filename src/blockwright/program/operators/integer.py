@@ -76,3 +76,12 @@ class IntegerLinear(Linear):
             _weight_sums[key] = launch.weight_sums(stored, layout)
             weakref.finalize(stored, _weight_sums.pop, key, None)
         return _weight_sums[key]
+
+
+@dataclass(frozen=True)
+class IntegerConv(IntegerLinear):
+    """A convolution of [image, row, column, channel] in which each image is rounded as a whole."""
+
+    name = "integer_conv"
+    window: tuple[int, ...] = (1, 1)
+    stride: tuple[int, ...] = (1, 1)

@@ -90,8 +90,10 @@ def is_key_mask(mask: Value) -> bool:
     return _unexpanded(mask).shape[-2:-1] in ((), (1,))
 
 
-def narrow_attention(graph: Graph) -> Graph:
+def narrow_attention(graph: Graph, activations: str) -> Graph:
     """Only where all queries see the same keys, since a key's rounding depends on the others."""
+    if activations != "int8":
+        return graph
 
     def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> tuple[Value, ...] | None:
         op = node.op

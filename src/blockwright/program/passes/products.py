@@ -15,8 +15,6 @@ from blockwright.program.operators import Conv, Elementwise, Linear, MatMul
 from blockwright.program.passes.rewriting import rewrite_graph
 from blockwright.weights.blocks import STRIP, cut_into_strips, scale_outputs
 
-_LEAST_CHANNELS = 16
-
 
 def pack_weights(graph: Graph) -> Graph:
     """A product with a constant matrix becomes a `linear`."""
@@ -85,26 +83,6 @@ def fuse_epilogues(graph: Graph) -> Graph:
             if is_only_use and (extended := _extend_epilogue(b, product, node.op.function, other)):
                 return extended
         return None
-
-    return rewrite_graph(graph, rule)
-
-
-def unfold_convolutions(graph: Graph) -> Graph:
-    """A convolution becomes a linear layer on its windows, so that it can multiply in integers.
-
-    One with few channels stays, such as a network's first: its windows take too long to round.
-    """
-
-    def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> Value | None:
-        if not isinstance(op := node.op, Conv):
-            return None
-        x, *others = operands
-        if not isinstance(x.shape[3], int) or x.shape[3] < _LEAST_CHANNELS:
-            return None
-        is_by_pixel = op.window == op.stride == (1, 1)
-        return b.add(
-            Linear(op.outs, None, op.activation), x if is_by_pixel else b.add(op.unfold, x), *others
-        )
 
     return rewrite_graph(graph, rule)
 
