@@ -74,7 +74,9 @@ def test_sums_are_exact_and_stay_inside_their_operands(isa, sizes):
         )
         y = poisoned(case.residual.shape, "f", at_end=at_end)
         factors = None if case.factors is None else guarded(case.factors, at_end=at_end)
-        call = launch.forward(case.call, case.activation, machine, sums, factors)
+        call = launch.forward(
+            case.call, case.activation, machine, sums, launch.IntegerInputs(factors=factors)
+        )
         scratch = poisoned(call.scratch_bytes, "B", at_end=at_end)
         call = call.bind(scratch=scratch, inputs=x, values=values, outputs=y, gate=None)
         machine.pool.run(call.bind(bias=bias, scales=scales, residual=residual).packer()())
@@ -103,7 +105,8 @@ def test_neon_under_emulation(cpu, sizes, tmp_path, monkeypatch):
     loaded = []
     monkeypatch.setattr("blockwright.cpu.common.launch.load", lambda k, _: loaded.append(k))
     sums = launch.weight_sums(case.values, case.layout)
-    call = launch.forward(case.call, case.activation, Machine(build, pool, 1), sums, case.factors)
+    inputs = launch.IntegerInputs(factors=case.factors)
+    call = launch.forward(case.call, case.activation, Machine(build, pool, 1), sums, inputs)
     y, scratch = np.zeros_like(case.residual), np.zeros(call.scratch_bytes, "B")
     values = np.ascontiguousarray(case.values)
     call = call.bind(scratch=scratch, inputs=case.x, values=values, outputs=y, gate=None)

@@ -28,6 +28,7 @@ VARIANTS = [
     *(("avx2", F32, RULE, op) for op in ("NN", "NT", "TN", "TT")),
     *((isa, F32, RULE, op) for isa in ("avx512", "neon", "generic") for op in ("NN", "NT")),
     ("avx2", BF16, RULE, "NN"),
+    *(("avx512", BF16, RULE, op) for op in ("NT", "TN")),
     ("avx2", F16, RULE, "NT"),
     ("avx2", F64, RULE, "TN"),
     ("generic", F16, RULE, "TT"),

@@ -80,6 +80,11 @@ VARIANTS = [
     Variant("avx2", (127, 2), ragged=True),
     Variant("avx2", (128, 128), ragged=True),
     Variant("avx512", (8, 8), BF16),
+    # These use the dot products of bfloat16, on a CPU that has them.
+    Variant("avx512", (16, 1), BF16),
+    Variant("avx512", (32, 32), BF16, "gelu"),
+    Variant("avx512", (16, 4), BF16, ragged=True, row_major=True),
+    Variant("avx512", (40, 3), BF16, ragged=True, cpu="znver5"),
     Variant("avx512", (48, 16)),
     Variant("avx512", (16, 1), cpu="znver4"),
     Variant("avx512", (32, 32), cpu="znver4"),

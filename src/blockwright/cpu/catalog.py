@@ -14,11 +14,8 @@ from blockwright.cpu.common import checks, dtypes
 from blockwright.cpu.dense.arguments import GemmSpec
 from blockwright.cpu.dense.launch import dense_kernel
 from blockwright.cpu.dense.tiles import streams_b
-from blockwright.cpu.sparse import tiles
 from blockwright.cpu.sparse.arguments import SparseSpec
-from blockwright.cpu.sparse.input_grad import SparseInputGrad
-from blockwright.cpu.sparse.launch import forward_kernel
-from blockwright.cpu.sparse.sampled import Sampled
+from blockwright.cpu.sparse.launch import forward_kernel, input_grad_kernel, sampled_kernel
 from blockwright.jit import target as targets
 from blockwright.jit.scalars import Scalar, f32
 from blockwright.jit.target import Target
@@ -106,5 +103,5 @@ class KernelRequest:
         if self.kind == "forward":
             return forward_kernel(self.target, spec, self.activation, self.rows)
         if self.kind == "input-grad":
-            return SparseInputGrad(spec, tiles.input_grad_tile(self.target, spec.real, self.rows))
-        return Sampled(spec, tiles.sampled_tile(self.target, spec.real, self.block))
+            return input_grad_kernel(self.target, spec, self.rows)
+        return sampled_kernel(self.target, spec)

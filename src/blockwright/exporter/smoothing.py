@@ -13,6 +13,7 @@ from blockwright.cpu.integer import quantising
 from blockwright.exporter.calibration import InputSample, stored_linears
 from blockwright.program.graph import Graph, Value
 from blockwright.program.operators import IntegerLinear
+from blockwright.program.passes.convolution import shared_taps
 from blockwright.program.passes.storage import InputChoice
 from blockwright.weights.base import WeightFormat
 from blockwright.weights.blocks import join_blocks
@@ -45,8 +46,19 @@ def _round_weight(matrix: np.ndarray, weight_format: WeightFormat) -> np.ndarray
     return np.asarray(weight_format.unpack(levels, scales, None, np.float32)[0].T)
 
 
-def _choose(matrix: np.ndarray, sample: InputSample, weight_format: WeightFormat) -> InputChoice:
-    weight_peaks = np.abs(matrix).max(0)
+def _choose(
+    matrix: np.ndarray, sample: InputSample, weight_format: WeightFormat, taps: int
+) -> InputChoice:
+    """With several `taps`, the rows are windows of images that are rounded as a whole."""
+
+    def by_channel(peaks: np.ndarray) -> np.ndarray:
+        return np.tile(peaks.reshape(taps, -1).max(0), taps)
+
+    def round_rows(factors: np.ndarray | None = None) -> np.ndarray:
+        rows = sample.rows if factors is None else sample.rows * factors
+        return quantising.reference(rows.reshape(1, -1) if taps > 1 else rows).reshape(rows.shape)
+
+    input_peaks, weight_peaks = by_channel(sample.peaks), by_channel(np.abs(matrix).max(0))
     if len(matrix) > _MEASURED_OUTPUTS:
         matrix = matrix[np.random.default_rng(0).permutation(len(matrix))[:_MEASURED_OUTPUTS]]
     exact = sample.rows @ matrix.T
@@ -58,9 +70,9 @@ def _choose(matrix: np.ndarray, sample: InputSample, weight_format: WeightFormat
         found = rows.astype(np.float32) @ _round_weight(weight, weight_format).T
         return float(np.sqrt(np.mean((np.linalg.norm(found - exact, axis=1) / sizes) ** 2)))
 
-    candidates = [smoothing_factors(sample.peaks, weight_peaks, alpha) for alpha in _ALPHAS]
-    errors = [error_of(quantising.reference(sample.rows, f), matrix / f) for f in candidates]
-    plain_error = error_of(quantising.reference(sample.rows), matrix)
+    candidates = [smoothing_factors(input_peaks, weight_peaks, alpha) for alpha in _ALPHAS]
+    errors = [error_of(round_rows(f), matrix / f) for f in candidates]
+    plain_error = error_of(round_rows(), matrix)
     error = min(plain_error, *errors)
     if error > MAX_ERROR and error_of(sample.rows, matrix) < error / 2:
         return InputChoice(is_float=True)
@@ -73,13 +85,14 @@ def choose_inputs(
     graph: Graph, samples: Mapping[Value, InputSample], weight_format: WeightFormat
 ) -> dict[Value, InputChoice]:
     """By each sampled weight. `weight_format` is how it is rounded."""
-    ops: dict[Any, Any] = {node.inputs[1]: node.op for node in stored_linears(graph)}
+    layers: dict[Any, Any] = {node.inputs[1]: node for node in stored_linears(graph)}
     choices = {}
-    for values, op in ops.items():
+    for values, layer in layers.items():
         # A weight that is not finite is refused when it is stored, with its layer's name.
         if values in samples and np.isfinite(values.array).all():
-            matrix = join_blocks(values.array, op.outs, op.layout)
-            choices[values] = _choose(matrix, samples[values], weight_format)
+            matrix = join_blocks(values.array, layer.op.outs, layer.op.layout)
+            taps = shared_taps(layer.inputs[0])
+            choices[values] = _choose(matrix, samples[values], weight_format, taps)
     return choices
 
 

@@ -10,8 +10,10 @@ from blockwright.jit.target import Target
 
 _LABEL = re.compile(r"^(\.?L\w+):")
 # Without FMA instructions, each multiplication stands for one.
-_FMA = re.compile(r"vfn?madd|fmla|fmadd|mul[ps][sd]")
-_ARITHMETIC = re.compile(r"v?(fn?madd|(mul|add|sub)[ps][sd])|f(mla|madd|mul|add|sub)")
+_FMA = re.compile(r"vfn?madd|fmla|fmadd|mul[ps][sd]|vdpbf16ps|bfdot")
+_ARITHMETIC = re.compile(
+    r"v?(fn?madd|(mul|add|sub)[ps][sd])|f(mla|madd|mul|add|sub)|vdpbf16ps|bfdot"
+)
 _VECTOR_REGISTER = re.compile(r"(?:%[xyz]mm|\b[vqsdh])(\d+)\b")
 _STACK = re.compile(r"\(%rsp[,)]|\[sp[,\]]")
 

@@ -174,7 +174,7 @@ class Value:
 
     def shuffle(self, picks: Sequence[int], other: Operand | None = None) -> Value:
         """A vector of the picked lanes. Those of `other` are numbered after this value's."""
-        if self.lanes == 1 and list(picks) == [0]:
+        if list(picks) == list(range(self.lanes)):
             return self
         first = self._as_vector()
         second = "poison" if other is None else self.like(other)._as_vector()

@@ -6,11 +6,11 @@ its rows. Where those come from is the caller's business.
 
 from collections.abc import Callable, Sequence
 
-from blockwright.cpu.common import pairing
+from blockwright.cpu.common import bfloat16, pairing
 from blockwright.cpu.common.matrix import Matrix
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
-from blockwright.jit.scalars import Scalar
+from blockwright.jit.scalars import Scalar, i32
 from blockwright.jit.values import Value
 
 
@@ -46,11 +46,20 @@ class TileSums:
 
     def add(self, turn: int, weights: Pointer, input_of: Callable[[int], Value]) -> None:
         """Add the outer product of each row's input with the `weights`, widened as they load."""
-        vectors = [(weights + offset).load_here(self._lanes) for offset in self._offsets]
+        self.add_loaded(turn, lambda offset: (weights + offset).load_here(self._lanes), input_of)
+
+    def add_loaded(
+        self, turn: int, load_weights: Callable[[int], Value], input_of: Callable[[int], Value]
+    ) -> None:
+        """If both operands are int32, they are words of bfloat16, and add two steps at once."""
+        vectors = list(map(load_weights, self._offsets))
         for row, totals in enumerate(self._sums[turn % len(self._sums)]):
             value = input_of(row).splat(self._lanes)
             for total, weight in zip(totals, vectors, strict=True):
-                total += weight * value
+                if weight.scalar is i32:
+                    total.set(bfloat16.dot(total.get(), weight, value))
+                else:
+                    total += weight * value
 
     def add_to(self, rows: Sequence[Pointer]) -> None:
         """For one set of sums."""

@@ -13,7 +13,7 @@ from blockwright.cpu.common.matrix import Matrix
 from blockwright.cpu.common.microkernel import TileSums
 from blockwright.cpu.common.prefetch import fetch_stream
 from blockwright.cpu.common.tiles import DenseTile
-from blockwright.cpu.conv.windows import WindowGeometry, window_runs
+from blockwright.cpu.conv.windows import PixelCursor, WindowGeometry, window_runs
 from blockwright.jit.builder import Builder
 from blockwright.jit.call import Field, Ptr, add_task_parameters, read_record
 from blockwright.jit.pointers import Cursor, Pointer
@@ -66,24 +66,19 @@ class Convolve:
                     sums.from_(0, col)
                 )
             with k.loop(count, name="finish") as row:
-                self._finish(call, sums.at(row).load(STRIP), pixel + row, strip * STRIP, outs)
+                total = sums.at(row).load(STRIP)
+                if self.stored is q8:
+                    total *= (Pointer(call.scales, f32) + strip * STRIP).load_first(outs, STRIP)
+                store_pixel(call, self.activation, total, pixel + row, strip * STRIP)
 
     def _find_corners(
         self, k: Builder, windows: WindowGeometry[Value], pixel: Value, count: Value
     ) -> Pointer:
         """Where each pixel's window begins. The last pixel stands in for any after it."""
-        corners, line = k.array(i64, self.tile.height), pixel // windows.width
-        image, row = k.variable(line // windows.height), k.variable(line % windows.height)
-        col = k.variable(pixel % windows.width)
+        corners, cursor = k.array(i64, self.tile.height), PixelCursor(windows, pixel)
         with k.loop(count, name="corner") as i:
-            corners[i] = (
-                image * windows.image_step + row * windows.row_step + col * windows.col_step
-            )
-            ends_row = (col + 1).equals(windows.width)
-            ends_image = ends_row & (row + 1).equals(windows.height)
-            col.set(k.index(0).where(ends_row, col + 1))
-            row.set(k.index(0).where(ends_image, (row + 1).where(ends_row, row)))
-            image.set((image + 1).where(ends_image, image))
+            corners[i] = cursor.corner
+            cursor.advance()
         with k.loop(self.tile.height, start=count, name="spare") as i:
             corners[i] = corners[count - 1]
         return corners
@@ -112,15 +107,14 @@ class Convolve:
                 step(first, 1)
         return totals
 
-    def _finish(
-        self, call: ConvCall[Value], sums: Value, pixel: Value, first: Value, count: Value
-    ) -> None:
-        k, place = sums.k, pixel * call.outs + first
-        if self.stored is q8:
-            sums = sums * (Pointer(call.scales, f32) + first).load_first(count, STRIP)
-        total = k.variable(sums)
-        for address, offset in ((call.bias, first), (call.residual, place)):
-            with k.when(~address.equals(0)):
-                total += (Pointer(address, f32) + offset).load_first(count, STRIP)
-        result = ACTIVATIONS[self.activation](total.get())
-        (Pointer(call.outputs, f32) + place).store_first(count, result)
+
+def store_pixel(
+    call: ConvCall[Value], activation: str | None, sums: Value, pixel: Value, first: Value
+) -> None:
+    """Finish the sums of one strip's outputs, from `first` on."""
+    k, place, count = sums.k, pixel * call.outs + first, call.outs - first
+    total = k.variable(sums)
+    for address, offset in ((call.bias, first), (call.residual, place)):
+        with k.when(~address.equals(0)):
+            total += (Pointer(address, f32) + offset).load_first(count, STRIP)
+    (Pointer(call.outputs, f32) + place).store_first(count, ACTIVATIONS[activation](total.get()))

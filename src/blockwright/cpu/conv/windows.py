@@ -35,10 +35,27 @@ def describe_windows(view: View) -> WindowGeometry[int]:
     return WindowGeometry(height, width, image_step, row_step, col_step, *taps)
 
 
-def find_corner(windows: WindowGeometry[Value], pixel: Value) -> Value:
-    line = pixel // windows.width
-    image, row, col = line // windows.height, line % windows.height, pixel % windows.width
-    return image * windows.image_step + row * windows.row_step + col * windows.col_step
+class PixelCursor:
+    """An output pixel, which moves on to the next without dividing again."""
+
+    def __init__(self, windows: WindowGeometry[Value], pixel: Value) -> None:
+        k, line, self._windows = pixel.k, pixel // windows.width, windows
+        self.image, self.row = k.variable(line // windows.height), k.variable(line % windows.height)
+        self.col = k.variable(pixel % windows.width)
+
+    @property
+    def corner(self) -> Value:
+        """Where its window begins."""
+        windows = self._windows
+        line = self.image * windows.image_step + self.row * windows.row_step
+        return line + self.col * windows.col_step
+
+    def advance(self) -> None:
+        zero, ends_row = self.col.like(0), (self.col + 1).equals(self._windows.width)
+        ends_image = ends_row & (self.row + 1).equals(self._windows.height)
+        self.col.set(zero.where(ends_row, self.col + 1))
+        self.row.set(zero.where(ends_image, (self.row + 1).where(ends_row, self.row)))
+        self.image.set((self.image + 1).where(ends_image, self.image))
 
 
 @contextmanager

@@ -33,6 +33,8 @@ class GemmSpec:
     has_epilogue: bool = False
     """There is a scale and a bias for each column. Either may be null."""
     activation: str | None = None
+    dots: bool = False
+    """Both operands are bfloat16, and are multiplied by the target's dot product."""
 
     @property
     def real(self) -> Scalar:
@@ -42,8 +44,9 @@ class GemmSpec:
     def name(self) -> str:
         types = dict.fromkeys(map(str, (self.x_type, self.w_type, self.result_type)))
         transposes = self.x_transposed, self.w_transposed, self.result_transposed
+        orders = "".join("nt"[transposed] for transposed in transposes)
         epilogue = [self.activation or "plain"] * self.has_epilogue
-        return "_".join([*types, "".join("nt"[transposed] for transposed in transposes), *epilogue])
+        return "_".join([*types, orders, *epilogue, *["dots"] * self.dots])
 
 
 class DenseAreas(NamedTuple, Generic[Field]):

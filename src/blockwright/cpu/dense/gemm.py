@@ -3,13 +3,19 @@
 x is the larger operand. Where its rows are contiguous fp32, it is read in place and only once for
 each block of columns. Packing it too, as a BLAS does, would take as long as a small product's
 arithmetic. The next rows of x are prefetched throughout, so that memory and FMAs overlap.
+
+With `dots`, a *step* is a word of two bfloat16 along the depth, and those rows are read in place.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from blockwright.core.integers import ceil_div, round_up
-from blockwright.cpu.common import panels
+from blockwright.cpu.common import bfloat16, panels
+from blockwright.cpu.common.bfloat16 import PAIR
 from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.microkernel import TileSums
 from blockwright.cpu.common.panels import Panel
@@ -18,14 +24,21 @@ from blockwright.cpu.dense.arguments import DenseAreas, DenseContext, GemmSpec
 from blockwright.cpu.dense.tiles import BAND_TILES, DenseBlocking
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import CACHE_LINE, Cursor, Pointer
+from blockwright.jit.scalars import i16, i32
 from blockwright.jit.values import Index, Value
 
 _LINE = 16  # steps of the depth between prefetches: one cache line of fp32
 _ROWS_AHEAD = 4  # while w is packed
 
 InputAt = Callable[[Value, int, int], Value]
-"""Loads x for (a depth, a constant step past it, a row of the tile)."""
-TileInputs = tuple[InputAt, "_InputPrefetcher"]
+"""Loads x for (a step, a constant number of steps past it, a row of the tile)."""
+
+
+class _TileInputs(NamedTuple):
+    load: InputAt
+    load_last: InputAt
+    """For the half of a word that ends an odd depth."""
+    prefetcher: "_InputPrefetcher"
 
 
 @dataclass(frozen=True)
@@ -49,7 +62,12 @@ class Gemm:
 
     @property
     def _copies_rows(self) -> bool:
-        return self.tile.copies or self.spec.x_type is not self.spec.real
+        return not self.spec.dots and (self.tile.copies or self.spec.x_type is not self.spec.real)
+
+    @property
+    def _step(self) -> int:
+        """How much of the depth one step takes."""
+        return PAIR if self.spec.dots else 1
 
     def scratch(self, blocking: DenseBlocking) -> DenseAreas[int]:
         width, depth = self.tile.width, blocking.depth_step
@@ -80,11 +98,27 @@ class Gemm:
         k, w, cols, width = ctx.k, ctx.w_from(depth.first), ctx.cols.count, self.tile.width
         if self.spec.w_transposed:
             packed.fill(w, cols, depth.count)
+            if self.spec.dots:
+                with k.loop(packed.tiles_for(cols)) as index:
+                    bfloat16.pair_rows(packed.tile(index), depth.count)
             return
-        with k.loop(depth.count, name="pack") as step, k.loop(packed.tiles_for(cols)) as index:
+        with self._steps(depth) as first, k.loop(packed.tiles_for(cols)) as index:
             col = index * width
-            w.at(step + _ROWS_AHEAD, col).prefetch()
-            packed.tile(index).at(step).store(w.at(step, col).load_first(cols - col, width))
+            for row in range(self._step):
+                w.at(first + (_ROWS_AHEAD * self._step + row), col).prefetch()
+            vector = self._load_step(w.from_(first, col), depth.count - first, cols - col, width)
+            packed.tile(index).at(first // self._step).to(vector.scalar).store(vector)
+
+    def _steps(self, depth: Range) -> AbstractContextManager[Value]:
+        return depth.count.k.loop(depth.count, step=self._step, name="pack")
+
+    def _load_step(self, stored: Matrix, depth_left: Value, count: Index, lanes: int) -> Value:
+        """`count` elements of one step, from an operand whose stored rows go along the depth."""
+        if not self.spec.dots:
+            return stored.start.load_first(count, lanes)
+        bits, is_whole = Matrix(stored.start.to(i16), stored.stride), depth_left >= PAIR
+        later = bits.at(1).where(is_whole, bits.start).load_first(count, lanes)
+        return bfloat16.pair(bits.start.load_first(count, lanes), later.where(is_whole, 0))
 
     def _emit_band(
         self,
@@ -118,16 +152,16 @@ class Gemm:
                         totals.store(sink, plus=source)
 
     def _multiply(
-        self, totals: TileSums, weights: Matrix, inputs: TileInputs, depth: Value, col: Value
+        self, totals: TileSums, weights: Matrix, inputs: _TileInputs, depth: Value, col: Value
     ) -> None:
-        k, (input_at, prefetcher) = depth.k, inputs
+        k, steps, prefetcher = depth.k, depth // self._step, inputs.prefetcher
+        weights = Matrix(weights.start.to(i32), weights.stride) if self.spec.dots else weights
 
-        def step(first: Value, count: int) -> None:
+        def step(first: Value, count: int, load: InputAt = inputs.load) -> None:
             for turn in range(count):
-                at = weights.from_(first).at(turn)
-                totals.add(turn, at, lambda row, turn=turn: input_at(first, turn, row))  # type: ignore[misc]
+                totals.add(turn, weights.from_(first).at(turn), partial(load, first, turn))
 
-        whole, unroll = depth // _LINE * _LINE, self.tile.unroll
+        whole, unroll = steps // _LINE * _LINE, self.tile.unroll
         # Only the first chunk of columns prefetches, so only it stops after each line.
         stretch = k.index(_LINE).where(col.equals(0), whole)
         with k.loop(whole, step=stretch, name="line") as line:
@@ -135,35 +169,50 @@ class Gemm:
                 prefetcher.fetch()
             with k.loop(line + stretch, start=line, step=unroll, name="inner") as first:
                 step(first, unroll)
-        with k.loop(depth, start=whole, name="inner.tail") as first:
+        with k.loop(steps, start=whole, name="inner.tail") as first:
             step(first, 1)
+        if self.spec.dots:
+            with k.when(steps * PAIR < depth, likely=False):
+                step(steps, 1, inputs.load_last)
 
     def _band_tile(self, ctx: DenseContext, depth: Range, index: Index) -> Matrix:
         return Panel(ctx.k, ctx.scratch.copied, self._pitch, depth.count).tile(index)
 
     def _copy_band(self, ctx: DenseContext, band: Range, depth: Range) -> None:
         k, source, height = ctx.k, ctx.x_from(band.first, depth.first), self.tile.height
-        with k.when(band.count.equals(self._band), likely=True), k.loop(depth.count) as step:
-            for index in range(BAND_TILES):
-                count = min(self._pitch, self._band - index * height)
-                rows = source.at(step, index * height).load_first(count, self._pitch)
-                self._band_tile(ctx, depth, index).at(step).store(rows)
-        is_short = k.when(band.count < self._band)
-        with is_short, k.loop(depth.count) as step, k.loop(band.count, step=height) as row:
-            rows = source.at(step, row).load_first(band.count - row, self._pitch)
-            self._band_tile(ctx, depth, row // height).at(step).store(rows)
 
-    def _from_band(self, ctx: DenseContext, band: Range, row: Value, depth: Range) -> TileInputs:
+        def copy(first: Value, row: Index, count: Index) -> None:
+            rows = self._load_step(
+                source.from_(first, row), depth.count - first, count, self._pitch
+            )
+            to = self._band_tile(ctx, depth, row // height).at(first // self._step)
+            to.to(rows.scalar).store(rows)
+
+        with k.when(band.count.equals(self._band), likely=True), self._steps(depth) as first:
+            for row in range(0, self._band, height):
+                copy(first, row, min(self._pitch, self._band - row))
+        is_short = k.when(band.count < self._band)
+        with is_short, self._steps(depth) as first, k.loop(band.count, step=height) as row:
+            copy(first, row, band.count - row)
+
+    def _from_band(self, ctx: DenseContext, band: Range, row: Value, depth: Range) -> _TileInputs:
         inputs = self._band_tile(ctx, depth, row // self.tile.height)
         # Each tile fetches its share of the next band's stored rows.
         share = row // self.tile.height * (depth.count // _LINE)
         following = ctx.x_from(band.first + self._band, depth.first + share)
         per_line = CACHE_LINE // self.spec.x_type.size
         lines = Matrix(following.start, per_line)
-        prefetcher = _InputPrefetcher(lines, ceil_div(self._band, per_line), following.stride)
-        return lambda first, turn, r: inputs.from_(first).at(turn)[r], prefetcher
+        prefetcher = _InputPrefetcher(
+            lines, ceil_div(self._band, per_line), following.stride, self._step
+        )
 
-    def _from_rows(self, ctx: DenseContext, band: Range, row: Value, depth: Range) -> TileInputs:
+        def load(first: Value, turn: int, row: int) -> Value:
+            at = inputs.from_(first).at(turn, row)
+            return (at.to(i32) if self.spec.dots else at).load()
+
+        return _TileInputs(load, load, prefetcher)
+
+    def _from_rows(self, ctx: DenseContext, band: Range, row: Value, depth: Range) -> _TileInputs:
         k, height = ctx.k, self.tile.height
         source = ctx.x_from(band.first, depth.first)
         lines = panels.row_pointers(source, row, band.count, height)
@@ -174,18 +223,27 @@ class Gemm:
                 line = source.at((row + r).at_most(band.count - 1), first)
                 copies.at(r, first).store(line.load_first(depth.count - first, _LINE))
             lines = [copies.at(r) for r in range(height)]
-        prefetcher = _InputPrefetcher(source.from_(row + height), height, _LINE)
-        return lambda first, turn, r: (lines[r] + first)[turn], prefetcher
+        prefetcher = _InputPrefetcher(source.from_(row + height), height, _LINE * self._step)
+        lines = [line.to(i32) for line in lines] if self.spec.dots else lines
+        return _TileInputs(
+            lambda first, turn, r: (lines[r] + first + turn).load(),
+            lambda first, _, r: (lines[r] + first).to(i16).load().cast("zext", i32),
+            prefetcher,
+        )
 
 
 class _InputPrefetcher:
-    """Each `fetch` asks for the start of `count` rows of `lines`, and moves on by `step`."""
+    """Each `fetch` asks for the start of `count` rows of `lines`, and moves on by `step`.
 
-    def __init__(self, lines: Matrix, count: int, step: Index) -> None:
+    It does both `repeats` times.
+    """
+
+    def __init__(self, lines: Matrix, count: int, step: Index, repeats: int = 1) -> None:
         self._at, self._stride, self._count = Cursor(lines.start), lines.stride, count
-        self._step = step
+        self._step, self._repeats = step, repeats
 
     def fetch(self) -> None:
-        for line in range(self._count):
-            Matrix(self._at, self._stride).at(line).prefetch()
-        self._at.advance(self._step)
+        for _ in range(self._repeats):
+            for line in range(self._count):
+                Matrix(self._at, self._stride).at(line).prefetch()
+            self._at.advance(self._step)

@@ -16,6 +16,7 @@ from blockwright.cpu.dense.gemm import Gemm
 from blockwright.cpu.dense.gemv import Gemv
 from blockwright.jit import scratch
 from blockwright.jit.call import Argument, Call, runtime_arguments
+from blockwright.jit.scalars import bf16
 from blockwright.jit.target import Target
 from blockwright.tuning.choice import RULE, Choice
 
@@ -56,6 +57,7 @@ class _DenseStage:
 def dense_kernel(spec: GemmSpec, cols: int, target: Target, choice: Choice = RULE) -> Gemm | Gemv:
     if cols == 1:
         return Gemv(spec, tiles.gemv_tile(target, spec.real, choice))
+    spec = replace(spec, dots=spec.x_type is spec.w_type is bf16 and bool(target.bfloat16_dot))
     return Gemm(spec, tiles.dense_tile(target, spec.real, cols, choice))
 
 

@@ -5,7 +5,7 @@ result. Elementwise values are computed again in each pass that needs them, sinc
 The operands are the inputs and then the result, which overlaps none of them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, NamedTuple
 
@@ -112,10 +112,19 @@ class RowChain:
             row += inner_rows
             more.set(row < end)
 
+    def emit_row(self, places: Sequence[Pointer], cols: Value) -> None:
+        """One row, within another kernel. No operand is strided, and no function can fail."""
+        _RowEmitter(self, places, places[0], cols, cols.like(0)).compute()
+
 
 class _RowEmitter:
     def __init__(
-        self, kernel: RowChain, places: list[Cursor], col_strides: Pointer, cols: Value, step: Value
+        self,
+        kernel: RowChain,
+        places: Sequence[Pointer],
+        col_strides: Pointer,
+        cols: Value,
+        step: Value,
     ) -> None:
         self.k, self.kernel, self.places, self.col_strides = cols.k, kernel, places, col_strides
         self.cols, self.step, self.lanes = cols, step, 2 * cols.k.target.lanes(f32)

@@ -11,7 +11,7 @@ from blockwright.cpu.fused.rows import Access, Instruction, Reduction, RowChain,
 from blockwright.jit.call import Address, Call
 from blockwright.jit.streams import STEP
 
-_LONG_ROW = 1 << 13
+LONG_ROW = 1 << 13
 _SHORT_ROW = 8
 _COST_OF_A_STEP = 2  # in products, for each element of each operand and instruction
 
@@ -79,5 +79,5 @@ def prepare(
     tasks = col_parts * ceil_div(rows, task_rows)
     fields = [*RowsPlan(cols, rows, task_cols, task_rows, col_parts, len(axes)), *col_strides]
     fields += [number for size, strides in axes for number in (size, *strides)]
-    kernel = RowChain(accesses, instructions, reduces and cols > _LONG_ROW)
+    kernel = RowChain(accesses, instructions, reduces and cols > LONG_ROW)
     return Call(machine.load_kernel(kernel, tasks, threads), [*fields, STEP, *addresses]), cost

@@ -1,17 +1,27 @@
 """The integer product made ready to run. The caller vouches for every operand."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from blockwright.core.integers import ceil_div
+from blockwright.cpu.common.blocking import Blocking
 from blockwright.cpu.common.launch import Machine
 from blockwright.cpu.conv.windows import WindowGeometry
 from blockwright.cpu.integer import tiles
+from blockwright.cpu.integer.handover import Handover
+from blockwright.cpu.integer.inputs import InputArguments, InputForm
 from blockwright.cpu.integer.product import IntegerArguments, IntegerForward
 from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
+from blockwright.cpu.sparse.tiles import ForwardTile
 from blockwright.jit.call import Argument, Call
+from blockwright.jit.target import cache_bytes
 from blockwright.layout import Layout
 from blockwright.weights.int8_dot import WORD
+
+_LEAST_WAITING_TILES = 6  # with fewer, reading the weights again costs more than L2 saves
 
 
 def weight_sums(values: np.ndarray, layout: Layout) -> np.ndarray:
@@ -24,24 +34,54 @@ def weight_sums(values: np.ndarray, layout: Layout) -> np.ndarray:
     return np.diff(running[layout.row_starts], axis=0)
 
 
+class IntegerInputs(NamedTuple):
+    """How the rows are given. See `InputForm` and `InputArguments`."""
+
+    windows: WindowGeometry[int] | None = None
+    rounded: bool = False
+    factors: Argument = None
+    roundings: Argument = None
+
+
+def _choose_tile_and_blocking(call: SparseCall, machine: Machine) -> tuple[ForwardTile, Blocking]:
+    tile = tiles.tile(machine.target, call.layout.block[0], call.rows)
+    return tile, tiles.choose_blocking(call.problem(machine.threads), tile.height)
+
+
+def has_whole_rows(call: SparseCall, machine: Machine) -> bool:
+    """Whether each task has all the outputs of its rows, as a `Handover` needs."""
+    return len(_choose_tile_and_blocking(call, machine)[1].weight_shares) == 1
+
+
+def _keep_results_in_cache(blocking: Blocking, outs: int, tile_rows: int) -> Blocking:
+    """A panel's results wait for its last group of strips."""
+    most = max(cache_bytes(2) // 3 // (4 * outs * tile_rows), _LEAST_WAITING_TILES)
+    share = ceil_div(max(blocking.row_shares), tile_rows)
+    panel_rows = ceil_div(share, ceil_div(share, most)) * tile_rows
+    return blocking._replace(panel_rows=min(panel_rows, blocking.panel_rows))
+
+
 def forward(
     call: SparseCall,
     activation: str | None,
     machine: Machine,
     sums: Argument,
-    factors: Argument = None,
-    windows: WindowGeometry[int] | None = None,
+    inputs: IntegerInputs = IntegerInputs(),  # noqa: B008 (it is immutable)
+    handover: Handover = Handover(),  # noqa: B008
+    handover_arguments: Sequence[Argument] = (),
 ) -> Call:
-    """A call whose `SparseOperands` are still to be bound. `sums` are the `weight_sums`.
-
-    `factors` has a float32 for each input, by which it is multiplied before it is quantised.
-    With `windows`, the rows are those of a convolution.
-    """
-    layout, problem = call.layout, call.problem(machine.threads)
-    tile = tiles.tile(machine.target, layout.block[0], call.rows)
-    kernel = IntegerForward(call.spec, activation, tile, factors is not None, windows is not None)
-    blocking = tiles.choose_blocking(problem, tile.height)
+    """A call whose `SparseOperands` are still to be bound. `sums` are the `weight_sums`."""
+    (tile, blocking), strips = _choose_tile_and_blocking(call, machine), call.layout.grid[0]
+    form = InputForm(inputs.windows is not None, inputs.rounded, inputs.factors is not None)
+    kernel = IntegerForward(call.spec, activation, tile, form, handover)
+    strips_together = tiles.strips_in_cache(call.problem(machine.threads), strips)
+    if handover.needs_whole_rows and strips_together < strips:
+        blocking = _keep_results_in_cache(blocking, call.layout.shape[0], tile.height)
     sparse = SparseLaunch(kernel, call, blocking, machine, by_columns=False).call
-    strips_together = tiles.strips_in_cache(problem, layout.grid[0])
-    extras = IntegerArguments[Argument](sums, strips_together, factors)
-    return replace(sparse, arguments=[*sparse.arguments, *extras, *(windows or ())])
+    extras = [
+        *IntegerArguments[Argument](sums, strips_together),
+        *InputArguments[Argument](inputs.factors, inputs.roundings),
+        *(inputs.windows or [0] * len(WindowGeometry._fields)),
+        *handover_arguments,
+    ]
+    return replace(sparse, arguments=[*sparse.arguments, *extras])

@@ -4,12 +4,11 @@ Four bytes of neighbouring inputs make a *word*, so a 16x4 block runs as a 16x1 
 in `SparseForward`. `values` is [block][word][output][4], with zeros past the matrix's edges. There
 is one span.
 
-Nothing should wait for L3. A tile's rows are quantised just before their first use, and are fetched
+Nothing should wait for L3. A tile's rows are packed just before their first use, and are fetched
 during the tile before. The weights of each group of strips are fetched during the group before.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
@@ -18,8 +17,10 @@ from blockwright.cpu.common.activations import ACTIVATIONS, rough_gelu
 from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.panels import Panel
 from blockwright.cpu.common.prefetch import Prefetcher
-from blockwright.cpu.conv.windows import WindowGeometry, find_corner, window_runs
+from blockwright.cpu.conv.windows import WindowGeometry
 from blockwright.cpu.integer import quantising, sums
+from blockwright.cpu.integer.handover import ROW_GAP, Handover
+from blockwright.cpu.integer.inputs import InputArguments, InputForm
 from blockwright.cpu.integer.sums import RoundedTile
 from blockwright.cpu.sparse import epilogue
 from blockwright.cpu.sparse.arguments import Extents, SparseAreas, SparseContext, SparseSpec
@@ -37,14 +38,16 @@ _FINISHED_VECTORS = 4
 
 
 class IntegerArguments(NamedTuple, Generic[Field]):
-    """They follow the `SparseOperands`. For a convolution, a `WindowGeometry` follows them."""
+    """They follow the `SparseOperands`. Then come the inputs' arguments, and the handover's."""
 
     weight_sums: Ptr[Field]
     """int32: each output's sum of weights, for whole strips."""
     strips_together: Field
     """The strips whose weights stay in L2 while the tiles of a panel pass."""
-    factors: Ptr[Field]
-    """float32: one for each input, if the kernel is `smoothed`."""
+
+
+_INPUTS_AT = len(IntegerArguments._fields)
+_HANDOVER_AT = _INPUTS_AT + len(InputArguments._fields) + len(WindowGeometry._fields)
 
 
 def _read_arguments(ctx: SparseContext) -> IntegerArguments[Value]:
@@ -56,23 +59,28 @@ class IntegerForward:
     spec: SparseSpec
     activation: str | None
     tile: ForwardTile
-    smoothed: bool = False
-    convolves: bool = False
-    """Each row is a window of an image."""
+    inputs: InputForm = InputForm()  # noqa: RUF009 (it is frozen)
+    handover: Handover = Handover()  # noqa: RUF009
 
     @property
     def name(self) -> str:
-        shape = f"tile{self.tile.height}x{self.tile.width}"
-        kind = "smoothed_" * self.smoothed + "integer" + "_conv" * self.convolves
-        return f"{kind}_{self.spec.name}_{self.activation or 'plain'}_{shape}"
+        shape, activation = f"tile{self.tile.height}x{self.tile.width}", self.activation or "plain"
+        return (
+            f"integer{self.inputs.name}_{self.spec.name}_{activation}{self.handover.name}_{shape}"
+        )
 
     def scratch(self, extents: Extents) -> SparseAreas[int]:
-        """`staged` holds a tile's bytes by rows, and `staged_cols` the rows' zeros and steps."""
+        """`staged` holds a tile's bytes by rows, and `staged_cols` the rows' steps and zeros.
+
+        After a chunk's sums come a tile's normalised rows, and a panel's results.
+        """
         height, words = self.tile.panel_height, extents.span_cols // WORD
         tiles = ceil_div(extents.rows, self.tile.height)
+        kept_rows = (height + extents.rows) * self.handover.needs_whole_rows
+        totals = height * _CHUNK + kept_rows * (extents.strips * self.spec.rows + ROW_GAP)
         staged = height * (words + quantising.SLACK)
         return SparseAreas(
-            Panel.size(height, tiles, words), tiles + 1, height * _CHUNK, staged, 2 * tiles * height
+            Panel.size(height, tiles, words), tiles + 1, totals, staged, 2 * tiles * height
         )
 
     def emit(self, k: Builder) -> None:
@@ -107,6 +115,9 @@ class IntegerForward:
                         outs = first * self.spec.rows
                         count = (end * self.spec.rows).at_most(ctx.plan.outs) - outs
                         row_tile.finish(Range(first, outs, count))
+                    if self.handover.needs_whole_rows:
+                        with k.when(group_end.equals(task.end_strip)):
+                            row_tile.hand_over()
 
     def _prefetch_next_group(
         self, ctx: SparseContext, span: Range, start: Value, steps: Value
@@ -141,35 +152,38 @@ class _RowTile:
         self.zeros = (self.steps + panel.height).to(i32)
         """Negated."""
         self.sums = Matrix(ctx.scratch.sums.to(i32), _CHUNK)
+        self.normalised = ctx.scratch.sums + panel.height * _CHUNK
+        self.results = ctx.outputs.from_(self.first)
+        if not kernel.handover.stores_results:
+            # With one group, a tile is done with before the next begins.
+            has_groups = _read_arguments(ctx).strips_together < ctx.plan.strips
+            kept = Matrix(self.normalised, ctx.plan.outs + ROW_GAP).from_(panel.height)
+            self.results = kept.from_(start.where(has_groups, 0))
 
-    @contextmanager
-    def _runs(self, row: Value) -> Iterator[quantising.Run]:
-        ctx = self.ctx
-        if not self.kernel.convolves:
-            yield quantising.Run(ctx.inputs.at(self.first + row), 0, ctx.plan.ins)
-            return
-        at = ctx.extra_arguments + len(IntegerArguments._fields)
-        windows = read_record(WindowGeometry[Value], at)
-        corner = ctx.inputs.start + find_corner(windows, self.first + row)
-        with window_runs(windows, corner) as (start, first):
-            yield quantising.Run(start, first, windows.contiguous)
+    @property
+    def _rows(self) -> Range:
+        return Range(self.index, self.first, self.count)
 
     def fill(self) -> None:
-        """Quantise the rows into the panel."""
-        k, ctx, panel = self.k, self.ctx, self.panel
-        staged = Matrix(ctx.scratch.staged, panel.cols + quantising.SLACK // WORD + 1)
-        factors = Pointer(_read_arguments(ctx).factors, f32) if self.kernel.smoothed else None
-        with quantising.quantise(k, self._runs, self.count, staged, factors) as (row, step, zero):
-            self.steps[row], self.zeros[row] = step, 0 - zero
-        sums.pack(self.tile, panel, self.index, staged, self.count)
+        """Put the rows' bytes into the panel."""
+        panel, at = self.panel, self.ctx.extra_arguments + _INPUTS_AT
+        steps = Matrix(self.steps, panel.height)
+        words = self.kernel.inputs.read(self.ctx, at, self._rows, self.k.index(panel.cols), steps)
+        sums.pack(self.tile, panel, self.index, words, self.count)
+
+    def hand_over(self) -> None:
+        at = self.ctx.extra_arguments + _HANDOVER_AT
+        self.kernel.handover.emit(self.ctx, at, self._rows, self.results, self.normalised)
 
     def prefetch_next(self, is_wanted: Value, steps: Value) -> Prefetcher:
         """The next tile's rows, if they lie together."""
-        ctx, first = self.ctx, self.first + self.count
+        ctx, first, stride = self.ctx, self.first + self.count, self.ctx.plan.inputs_stride
         rows = (ctx.task.end_row - first).at_most(self.tile.height)
-        is_wanted = is_wanted & ctx.plan.inputs_stride.equals(ctx.plan.ins) & (rows > 0)
+        is_wanted = is_wanted & (rows > 0) & (stride > 0)
+        if not self.kernel.inputs.rounded:
+            is_wanted = is_wanted & stride.equals(ctx.plan.ins)
         start = ctx.inputs.at(first).where(is_wanted, self.steps)
-        return Prefetcher(start, (rows * ctx.plan.ins).where(is_wanted, 0), steps, level=2)
+        return Prefetcher(start, (rows * stride).where(is_wanted, 0), steps, level=2)
 
     def add_up(self, span: Range, strips: Range, height: int, ahead: Sequence[Prefetcher]) -> None:
         """Store the sums of a chunk's strips."""
@@ -194,7 +208,7 @@ class _RowTile:
                 total = total * scales + bias
                 if ctx.spec.residual:
                     total = total + residual.at(self.first + row, first).load_first(count, lanes)
-                ctx.outputs.at(self.first + row, first).store_first(count, activation(total))
+                self.results.at(row, first).store_first(count, activation(total))
 
         with k.loop(whole, step=lanes, name="columns") as col:
             write(col, lanes)

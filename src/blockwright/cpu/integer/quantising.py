@@ -9,7 +9,7 @@ always far larger than the others no longer sets their step.
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,13 +19,17 @@ from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import f32, i8, i32
 from blockwright.jit.values import Index, Value
+from blockwright.weights.int8_dot import WORD
 
 _SHARE = float(np.float32(1 / 253))
+_VECTORS = 2  # that are read at once
 _LEAST_STEP = 2.0**-126
 ROUNDER = 1.5 * 2**23  # added to this, a number is rounded, and lies in the low bits
 ROUNDER_BITS = 0x4B400000  # an integer added to these bits is, as a float, itself plus ROUNDER
 SLACK = 64
 """Bytes after a row that may be overwritten."""
+
+_Size = TypeVar("_Size", int, Value)
 
 
 class Run(NamedTuple):
@@ -36,6 +40,71 @@ class Run(NamedTuple):
     length: Value
 
 
+def for_each_vector(
+    run: Run, factors: Pointer | None, visit: Callable[[Value, Index, Value], None]
+) -> None:
+    """Call `visit(place in the row, elements present, smoothed vector)`. Spare lanes are zeros."""
+    (start, first, length), k = run, run.start.k
+    lanes = _VECTORS * k.target.lanes(f32)
+
+    def read(col: Value, present: Index) -> None:
+        x = (start + col).load_first(present, lanes)
+        if factors is not None:
+            x = x * (factors + first + col).load_first(present, lanes)
+        visit(col + first, present, x)
+
+    whole = length // lanes * lanes
+    with k.loop(whole, step=lanes, name="quantise") as col:
+        read(col, lanes)
+    with k.when(whole < length):
+        read(whole, length - whole)
+
+
+class Bounds(NamedTuple):
+    least: Value
+    most: Value
+    nan_flag: Value
+    """Zero, or NaN if any number was not finite."""
+
+
+class BoundsFinder:
+    def __init__(self, k: Builder) -> None:
+        lanes = _VECTORS * k.target.lanes(f32)
+        self._low, self._high, self._nan_flag = (k.accumulator(f32, lanes) for _ in range(3))
+
+    def add(self, x: Value) -> None:
+        self._low.set(self._low.at_most(x))
+        self._high.set(self._high.at_least(x))
+        self._nan_flag += x * 0
+
+    def result(self) -> Bounds:
+        least, most = self._low.reduce(Value.at_most), self._high.reduce(Value.at_least)
+        return Bounds(least, most, self._nan_flag.fold(1))
+
+
+class Rounding(NamedTuple):
+    step: Value
+    inverse: Value
+    shift: Value
+
+    @classmethod
+    def within(cls, bounds: Bounds) -> "Rounding":
+        least, most, nan_flag = bounds
+        # Halved first, so that the range cannot overflow.
+        step = ((most * 0.5 - least * 0.5) * (2 * _SHARE)).at_least(_LEAST_STEP)
+        inverse = 1 / step
+        zero = (input_offset(least.k.target) - 127) - (least * inverse + ROUNDER - ROUNDER)
+        return cls(step + nan_flag, inverse, zero + ROUNDER)
+
+    def to_bytes(self, x: Value) -> Value:
+        return (x * self.inverse + self.shift).cast("bitcast", i32).cast("trunc", i8)
+
+    def store(self, step_at: Pointer, zero_at: Pointer) -> None:
+        """The step, and the zero negated, as an int32."""
+        step_at.to(f32).store(self.step)
+        zero_at.to(i32).store(ROUNDER_BITS - self.shift.cast("bitcast", i32))
+
+
 @contextmanager
 def quantise(
     k: Builder,
@@ -43,52 +112,31 @@ def quantise(
     count: Value,
     to: Matrix,
     factors: Pointer | None = None,
-) -> Iterator[tuple[Value, Value, Value]]:
-    """Write the bytes of `count` rows, and run the block with each one's number, step and zero.
+) -> Iterator[tuple[Value, Rounding]]:
+    """Write the bytes of `count` rows, and run the block with each one's number and rounding.
 
     `runs(row)` loops over a row's runs, in order.
     """
-    lanes = 2 * k.target.lanes(f32)
-
-    def for_each_vector(row: Value, visit: Callable[[Value, Value], None]) -> None:
-        def read(col: Value, present: Index) -> None:
-            x = (start + col).load_first(present, lanes)
-            if factors is not None:
-                x = x * (factors + first + col).load_first(present, lanes)
-            visit(col + first, x)
-
-        with runs(row) as (start, first, length):
-            whole = length // lanes * lanes
-            with k.loop(whole, step=lanes, name="quantise") as col:
-                read(col, lanes)
-            with k.when(whole < length):
-                read(whole, length - whole)
-
-    def measure(_: Value, x: Value) -> None:
-        low.set(low.at_most(x))
-        high.set(high.at_least(x))
-        nan_flag.set(nan_flag + x * 0)
-
-    def write(col: Value, x: Value) -> None:
-        level = (x * last_inverse + last_shift).cast("bitcast", i32).cast("trunc", i8)
-        (to.at(row - 1).to(i8) + col).store(level)
-
     # A row is written after the next has been measured, so that nothing waits for its step.
-    inverse, shift = k.accumulator(f32, 1), k.accumulator(f32, 1)
+    kept = [k.accumulator(f32, 1) for _ in Rounding._fields]
     with k.loop(count + 1, name="row") as row:
-        last_inverse, last_shift = inverse.get(), shift.get()
+        last = Rounding(*(field.get() for field in kept))
         with k.when(row < count):
-            low, high, nan_flag = (k.accumulator(f32, lanes) for _ in range(3))
-            for_each_vector(row, measure)
-            least, most = low.reduce(Value.at_most), high.reduce(Value.at_least)
-            # Halved first, so that the range cannot overflow.
-            step = ((most * 0.5 - least * 0.5) * (2 * _SHARE)).at_least(_LEAST_STEP)
-            inverse.set(1 / step)
-            zero = (input_offset(k.target) - 127) - (least * inverse + ROUNDER - ROUNDER)
-            shift.set(zero + ROUNDER)
-            yield row, step + nan_flag.fold(1), shift.get().cast("bitcast", i32) - ROUNDER_BITS
-        with k.when(row > 0):
-            for_each_vector(row - 1, write)
+            finder = BoundsFinder(k)
+            with runs(row) as run:
+                for_each_vector(run, factors, lambda _, __, x: finder.add(x))
+            rounding = Rounding.within(finder.result())
+            for field, value in zip(kept, rounding, strict=True):
+                field.set(value)
+            yield row, rounding
+        with k.when(row > 0), runs(row - 1) as run:
+            line = to.at(row - 1).to(i8)
+            for_each_vector(run, factors, lambda col, _, x: (line + col).store(last.to_bytes(x)))
+
+
+def rounded_stride(ins: _Size) -> _Size:
+    """The words from one *rounded row* to the next. Its step and negated zero are its last two."""
+    return (ins + (SLACK - 1)) // SLACK * (SLACK // WORD) + SLACK // WORD
 
 
 def reference(x: np.ndarray, factors: np.ndarray | None = None) -> np.ndarray:

@@ -31,6 +31,8 @@ class SparseSpec:
     """The weights' type, where it is not `dtype`. int8 weights have a scale for each output."""
     residual: bool = False
     """A matrix like the outputs is added before the activation."""
+    dots: bool = False
+    """Both operands are rounded to bfloat16, and multiplied by the target's dot product."""
 
     @property
     def stored(self) -> Scalar:
@@ -48,7 +50,8 @@ class SparseSpec:
     @property
     def name(self) -> str:
         types = self.dtype if self.storage is None else f"{self.dtype}_{self.storage}"
-        return f"{types}_{self.rows}x{self.cols}" + "_gated" * self.gated + "_plus" * self.residual
+        options = "_gated" * self.gated + "_plus" * self.residual + "_dots" * self.dots
+        return f"{types}_{self.rows}x{self.cols}{options}"
 
 
 class SparseAreas(NamedTuple, Generic[Field]):

@@ -1,10 +1,10 @@
 """What comes before and after the sums of a forward product: bias, scales, residual, activation."""
 
-from blockwright.cpu.common.activations import ACTIVATIONS
+from blockwright.cpu.common.activations import ACTIVATIONS, rough_gelu
 from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.sparse.arguments import SparseContext
 from blockwright.jit.pointers import Pointer
-from blockwright.jit.scalars import q8
+from blockwright.jit.scalars import f32, q8
 from blockwright.jit.values import Index, Value
 
 
@@ -33,7 +33,9 @@ def apply(
     if ctx.spec.residual:
         residual = Matrix(Pointer(ctx.operands.residual, ctx.spec.dtype), ctx.outputs.stride)
         sums = sums + residual.at(row, first).load_first(count, sums.lanes)
-    return ACTIVATIONS[activation](sums)
+    # Beside the rounding of a program's inputs, its error is small.
+    is_rough = activation == "gelu" and ctx.spec.dots and ctx.spec.dtype is f32
+    return rough_gelu(sums) if is_rough else ACTIVATIONS[activation](sums)
 
 
 def write_results(

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from blockwright.core.integers import ceil_div, round_up
+from blockwright.cpu.common.bfloat16 import PAIR
 from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.microkernel import PairedSums, TileSums
 from blockwright.cpu.common.panels import Panel
 from blockwright.cpu.common.prefetch import fetch_stream
-from blockwright.cpu.sparse import epilogue
+from blockwright.cpu.sparse import dots, epilogue
 from blockwright.cpu.sparse.arguments import Extents, SparseAreas, SparseContext, SparseSpec
 from blockwright.cpu.sparse.row_tiles import RowTiles
 from blockwright.cpu.sparse.segments import Column, Segment, SegmentPrefetcher, SegmentReader
@@ -41,7 +42,8 @@ class SparseForward:
         panel = Panel.size(tile.panel_height, tiles, extents.span_cols)
         waiting = extents.strips if extents.spans > 1 else 1
         sums = waiting * tiles * tile.height * self._reader.width
-        return SparseAreas(panel, tiles + 1, sums, *self._reader.scratch(extents.segment_blocks))
+        strip = tiles + 1 + dots.GATHERED * self.spec.dots
+        return SparseAreas(panel, strip, sums, *self._reader.scratch(extents.segment_blocks))
 
     def emit(self, k: Builder) -> None:
         k.prefetches = self.tile.prefetch
@@ -55,6 +57,8 @@ class SparseForward:
                     source = ctx.inputs.from_(rows.first + first, span.first)
                     present = tiles.starts[index + 1].at_most(rows.count) - first
                     panel.fill_tile(index, source, present, span.count)
+                    if self.spec.dots:
+                        dots.pair_columns(self.spec, panel, index)
                 with ctx.strips() as strip:
                     self._emit_segment(ctx, rows, tiles, span, strip, panel)
 
@@ -92,7 +96,10 @@ class SparseForward:
         steps = tiles.count * (width // tile.width) * segment.depth // tile.unroll * tile.fetches
         prefetcher = SegmentPrefetcher(ctx, span, strip, steps)
         with k.loop(tiles.count, name="tile") as index:
-            first, inputs = tiles.starts[index], panel.tile(index)
+            first = tiles.starts[index]
+            inputs: Matrix | dots.PairedInputs = panel.tile(index)
+            if self.spec.dots:
+                inputs = dots.PairedInputs(self.spec, panel, index, tiles.end_of_starts)
             with k.loop(strip.count, step=tile.width, name="chunk") as col:
                 start, end = source.from_(first, col), sink.from_(first, col)
                 for height in tile.heights:
@@ -108,7 +115,7 @@ class SparseForward:
         k: Builder,
         height: int,
         segment: Segment,
-        inputs: Matrix,
+        inputs: Matrix | dots.PairedInputs,
         source: Matrix,
         sink: Matrix,
         prefetcher: SegmentPrefetcher,
@@ -117,7 +124,7 @@ class SparseForward:
         tile, shape = self.tile, (height, self.tile.vectors, self.tile.lanes)
         sums = (
             PairedSums(k, *shape, source)
-            if tile.paired
+            if tile.paired and not self.spec.dots
             else TileSums(k, self.spec.real, *shape, tile.ways(height), source)
         )
 
@@ -126,11 +133,18 @@ class SparseForward:
                 fetch_stream(weights.start, len(columns) * segment.width)
             else:
                 prefetcher.fetch(len(columns) // tile.unroll * tile.fetches)
+            if isinstance(inputs, dots.PairedInputs):
+                assert isinstance(sums, TileSums)
+                inputs.add_products(sums, columns, weights)
+                return
             for turn, column in enumerate(columns):
                 if isinstance(sums, PairedSums):
                     sums.add(weights.at(turn), column.of(inputs))
                 else:
                     sums.add(turn, weights.at(turn), column.of(inputs).__getitem__)
 
-        segment.walk(tile.unroll, step, inputs if tile.fetches_inputs else None)
+        if isinstance(inputs, dots.PairedInputs):
+            segment.walk(round_up(tile.unroll, PAIR), step)
+        else:
+            segment.walk(tile.unroll, step, inputs if tile.fetches_inputs else None)
         sums.store(sink)

@@ -6,9 +6,11 @@ panel. The inputs are never read.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from blockwright.core.integers import ceil_div, round_up
+from blockwright.cpu.common import bfloat16
+from blockwright.cpu.common.bfloat16 import PAIR
 from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.panels import Panel
 from blockwright.cpu.common.prefetch import RowPrefetcher
@@ -17,6 +19,7 @@ from blockwright.cpu.sparse.segments import Segment, SegmentPrefetcher, SegmentR
 from blockwright.cpu.sparse.tiles import BatchTile
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import CACHE_LINE, Cursor, Pointer
+from blockwright.jit.scalars import f32, i16, i32
 from blockwright.jit.values import Value
 
 _MOST_PREFETCHES = 8
@@ -33,7 +36,9 @@ class SparseInputGrad:
 
     @property
     def _reader(self) -> SegmentReader:
-        return SegmentReader(self.spec, self.spec.rows, sums_over_outs=True, widen=True)
+        return SegmentReader(
+            self.spec, self.spec.rows, sums_over_outs=True, widen=not self.spec.dots
+        )
 
     @property
     def _drained_at_once(self) -> int:
@@ -56,6 +61,7 @@ class SparseInputGrad:
             with ctx.strips() as strip:
                 segment = self._reader.read(ctx, span, strip).by_column(ctx.scratch.sums)
                 with k.when(segment.count > 0, likely=True):
+                    segment = _as_words(segment) if self.spec.dots else segment
                     self._emit_segment(ctx, rows, span, strip, segment, sums)
             sums.drain(ctx.inputs.from_(rows.first, span.first), rows.count, span.count, group)
 
@@ -79,6 +85,8 @@ class SparseInputGrad:
             first, tile_sums = index * tile.height, sums.tile(index)
             source, left = ctx.outputs.from_(rows.first + first, strip.first), rows.count - first
             outputs.fill_tile(0, source, left, strip.count if self.spec.ragged_outs else outs)
+            steps = outputs.tile(0)
+            steps = bfloat16.pair_rows(steps, outs) if self.spec.dots else steps
             next_outputs = RowPrefetcher(source.from_(0, outs), left.at_most(tile.height), outs)
 
             def emit_group(position: Value, count: int, repeated: Value) -> None:
@@ -93,14 +101,14 @@ class SparseInputGrad:
                     discarded.store(k.constant(0, self.spec.real, tile.height))
                     for i, sink in enumerate(sinks):
                         sink.set(discarded.where(repeated > i, sink))
-                self._emit_tile(k, weights, outputs.tile(0), sinks)
+                self._emit_tile(k, weights, steps, sinks)
 
             segment.in_groups(tile.columns, emit_group)
 
     def _emit_tile(
         self, k: Builder, weights: Matrix, outputs: Matrix, sinks: Sequence[Pointer]
     ) -> None:
-        tile, outs = self.tile, self.spec.rows
+        tile, outs = self.tile, self.spec.rows // (PAIR if self.spec.dots else 1)
         # Live at once: the sums, one output of each row and one broadcast weight.
         k.require_registers((len(sinks) + 1) * tile.vectors + 1)
         totals = [k.variable(sink.load(tile.height)) for sink in sinks]
@@ -109,7 +117,11 @@ class SparseInputGrad:
             for out in range(count):
                 batch = outputs.from_(first).at(out).load_here(tile.height)
                 for depth, total in enumerate(totals):
-                    total += batch * weights.from_(0, first).at(depth)[out]
+                    weight = (weights.from_(0, first).at(depth) + out).load()
+                    if self.spec.dots:
+                        total.set(bfloat16.dot(total.get(), batch, weight))
+                    else:
+                        total += batch * weight
 
         whole = outs // tile.unroll * tile.unroll
         if whole:
@@ -118,3 +130,14 @@ class SparseInputGrad:
         step(k.index(whole), outs - whole)
         for total, sink in zip(totals, sinks, strict=True):
             sink.store(total)
+
+
+def _as_words(segment: Segment) -> Segment:
+    """Neighbouring outputs make a word. Weights that were staged in float32 are narrowed there."""
+    k, weights = segment.count.k, segment.weights
+    if weights.element is f32:
+        count, lanes = segment.depth * segment.width, PAIR * k.target.lanes(f32)
+        with k.loop(count, step=lanes, name="narrow") as first:
+            narrowed = bfloat16.narrow((weights + first).load_first(count - first, lanes))
+            (weights.to(i16) + first).store_first(count - first, narrowed)
+    return replace(segment, weights=weights.to(i32), width=segment.width // PAIR)

@@ -10,10 +10,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from blockwright.cpu.common import blocking as rules
+from blockwright.cpu.common.bfloat16 import PAIR
 from blockwright.cpu.common.blocking import Blocking, ProductSizes
 from blockwright.cpu.common.launch import Machine, lay_out_scratch
 from blockwright.cpu.common.tiles import is_narrow
-from blockwright.cpu.sparse import schedule, tiles
+from blockwright.cpu.sparse import dots, schedule, tiles
 from blockwright.cpu.sparse.arguments import (
     Extents,
     SparseAreas,
@@ -29,12 +30,12 @@ from blockwright.cpu.sparse.sampled import Sampled
 from blockwright.jit import scratch
 from blockwright.jit.call import Argument, Call, runtime_arguments
 from blockwright.jit.kernel import Kernel
-from blockwright.jit.scalars import Scalar
+from blockwright.jit.scalars import Scalar, bf16
 from blockwright.jit.target import Target
 from blockwright.layout import Layout
 from blockwright.tuning.choice import RULE, Choice
 
-_INVARIANT_SPAN = 1024  # `NarrowForward` rounds once for each span
+_INVARIANT_SPAN = 1024  # `NarrowForward` rounds once for each span, and a span ends a pair
 
 
 class SparseKernel(Kernel, Protocol):
@@ -57,6 +58,8 @@ class SparseCall(NamedTuple):
     residual: bool = False
     batch_invariant: bool = False
     """A row's forward result must have the same bits whatever the number of rows."""
+    rounds_inputs: bool = False
+    """Inputs of float32 may be rounded to bfloat16, which the weights are."""
 
     @property
     def spec(self) -> SparseSpec:
@@ -107,40 +110,61 @@ class SparseLaunch:
         self._run(self._pack(memory.address, inputs, values, outputs, bias, gate, scales, 0))
 
 
+def _can_use_dots(target: Target, spec: SparseSpec, rounds_inputs: bool = False) -> bool:
+    are_narrow = spec.stored is bf16 and (spec.dtype is bf16 or rounds_inputs)
+    return are_narrow and target.bfloat16_dot is not None
+
+
 def forward_kernel(
-    target: Target, spec: SparseSpec, activation: str | None, rows: int, choice: Choice = RULE
+    target: Target,
+    spec: SparseSpec,
+    activation: str | None,
+    rows: int,
+    choice: Choice = RULE,
+    *,
+    batch_invariant: bool = False,
+    rounds_inputs: bool = False,
 ) -> Matvec | NarrowForward | SparseForward:
     real, block = spec.real, (spec.rows, spec.cols)
     narrow = is_narrow(target, real, block)
-    if rows <= (3 if narrow else 1):
+    if rows <= (3 if narrow else 1) and not batch_invariant:
         return Matvec(spec, activation, tiles.matvec_tile(target, real, block, choice))
     if narrow:
+        choice = RULE if batch_invariant else choice
         return NarrowForward(spec, activation, tiles.narrow_forward_tile(target, real, choice))
-    return SparseForward(
-        spec, activation, tiles.forward_tile(target, real, block, rows, choice, spec.stored)
-    )
+    # A weight times its gate is no longer a bfloat16.
+    if _can_use_dots(target, spec, rounds_inputs) and not spec.gated:
+        return SparseForward(
+            replace(spec, dots=True), activation, dots.choose_tile(target, spec, rows)
+        )
+    tile = tiles.forward_tile(target, real, block, rows, choice, spec.stored)
+    if batch_invariant:
+        tile = replace(tile, in_order=tile.ways(min(tile.heights)) > 1)
+    return SparseForward(spec, activation, tile)
 
 
-def _invariant_kernel(
-    target: Target, call: SparseCall, activation: str | None, choice: Choice
-) -> NarrowForward | SparseForward:
-    spec, block = call.spec, call.layout.block
-    if is_narrow(target, spec.real, block):
-        return NarrowForward(spec, activation, tiles.narrow_forward_tile(target, spec.real, RULE))
-    tile = tiles.forward_tile(target, spec.real, block, call.rows, choice, spec.stored)
-    takes_turns = tile.ways(min(tile.heights)) > 1
-    return SparseForward(spec, activation, replace(tile, in_order=takes_turns))
+def input_grad_kernel(
+    target: Target, spec: SparseSpec, rows: int, choice: Choice = RULE
+) -> SparseInputGrad:
+    tile = tiles.input_grad_tile(target, spec.real, rows, choice)
+    uses_dots = _can_use_dots(target, spec) and not spec.gated and spec.rows % PAIR == 0
+    return SparseInputGrad(replace(spec, dots=uses_dots), tile)
+
+
+def sampled_kernel(
+    target: Target, spec: SparseSpec, choice: Choice = RULE, **transposes: bool
+) -> Sampled:
+    tile = tiles.sampled_tile(target, spec.real, (spec.rows, spec.cols), choice)
+    uses_dots = _can_use_dots(target, spec) and not tile.along_batch
+    return Sampled(replace(spec, dots=uses_dots), tile, **transposes)
 
 
 def forward(
     call: SparseCall, activation: str | None, machine: Machine, choice: Choice = RULE
 ) -> SparseLaunch:
     """outputs = activation(inputs @ W.T + bias)"""
-    kernel = (
-        _invariant_kernel(machine.target, call, activation, choice)
-        if call.batch_invariant
-        else forward_kernel(machine.target, call.spec, activation, call.rows, choice)
-    )
+    options = {"batch_invariant": call.batch_invariant, "rounds_inputs": call.rounds_inputs}
+    kernel = forward_kernel(machine.target, call.spec, activation, call.rows, choice, **options)
     problem = call.problem(machine.threads)
     if isinstance(kernel, Matvec):
         blocking = rules.one_row_at_a_time(problem, choice)
@@ -150,18 +174,22 @@ def forward(
         blocking = rules.panels_and_spans(
             problem, height, split_rows=True, by_columns=False, choice=choice, most_rows=most_rows
         )
-    if call.batch_invariant and isinstance(kernel, NarrowForward):
+    gathers = kernel.spec.dots and dots.gathers(kernel.spec)
+    if gathers or (call.batch_invariant and isinstance(kernel, NarrowForward)):
         blocking = blocking._replace(span_cols=_INVARIANT_SPAN)
     return SparseLaunch(kernel, call, blocking, machine, by_columns=False)
 
 
 def input_grad(call: SparseCall, machine: Machine, choice: Choice = RULE) -> SparseLaunch:
     """inputs = outputs @ W"""
-    tile = tiles.input_grad_tile(machine.target, call.dtype.widened, call.rows, choice)
-    blocking = rules.panels_and_spans(
-        call.problem(machine.threads), tile.height, split_rows=True, by_columns=True, choice=choice
+    kernel, problem = (
+        input_grad_kernel(machine.target, call.spec, call.rows, choice),
+        call.problem(machine.threads),
     )
-    return SparseLaunch(SparseInputGrad(call.spec, tile), call, blocking, machine, by_columns=True)
+    blocking = rules.panels_and_spans(
+        problem, kernel.tile.height, split_rows=True, by_columns=True, choice=choice
+    )
+    return SparseLaunch(kernel, call, blocking, machine, by_columns=True)
 
 
 def sampled(
@@ -173,12 +201,12 @@ def sampled(
     outputs_transposed: bool,
 ) -> SparseLaunch:
     """values = the present blocks of outputs.T @ inputs, for at least one row."""
-    tile = tiles.sampled_tile(machine.target, call.dtype.widened, call.layout.block, choice)
-    kernel = Sampled(call.spec, tile, inputs_transposed, outputs_transposed)
+    transposes = {"inputs_transposed": inputs_transposed, "outputs_transposed": outputs_transposed}
+    kernel = sampled_kernel(machine.target, call.spec, choice, **transposes)
     problem = call.problem(machine.threads)
     # Each task copies its own share of the longer side, and all of the shorter.
     by_columns = (problem.ins > problem.outs) != (choice.packing == "other")
     blocking = rules.panels_and_spans(
-        problem, tile.height, split_rows=False, by_columns=by_columns, choice=choice
+        problem, kernel.tile.height, split_rows=False, by_columns=by_columns, choice=choice
     )
     return SparseLaunch(kernel, call, blocking, machine, by_columns=by_columns)

@@ -25,3 +25,4 @@ class RowTiles:
                 height = k.index(lower).where((self.count - index) * lower >= left, height)
             self.starts[index + 1] = self.starts[index] + height
         self.padded_rows = self.starts[self.count]
+        self.end_of_starts = self.starts + (self.count + 1)

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from blockwright.core.integers import ceil_div, round_up
-from blockwright.cpu.common import pairing, panels
+from blockwright.cpu.common import bfloat16, pairing, panels
+from blockwright.cpu.common.bfloat16 import PAIR
 from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.panels import Panel
 from blockwright.cpu.common.prefetch import RowPrefetcher
@@ -17,7 +18,7 @@ from blockwright.cpu.sparse.segments import Segment, clear_padding
 from blockwright.cpu.sparse.tiles import SampledTile
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
-from blockwright.jit.scalars import i32
+from blockwright.jit.scalars import i16, i32
 from blockwright.jit.values import Index, Value, Variable, concatenate
 
 
@@ -56,6 +57,8 @@ class Sampled:
             inputs = ctx.input_panel(span, self.tile.height)
             with ctx.unless_filled(rows, span):
                 self._fill(inputs, ctx.inputs, self.inputs_transposed, rows, span)
+                if self.spec.dots:
+                    _narrow_panel(inputs, rows.count)
             with ctx.strips() as strip:
                 first, end = ctx.bounds(span, strip.index)
                 with k.when(end > first, likely=True):
@@ -68,7 +71,7 @@ class Sampled:
             panel.fill_from_columns(source.from_(cols.first, rows.first), rows.count, cols.count)
         else:
             part = source.from_(rows.first, cols.first)
-            panel.fill(part, rows.count, cols.count, zeros=self.tile.along_batch)
+            panel.fill(part, rows.count, cols.count, zeros=self.tile.along_batch or self.spec.dots)
 
     def _emit_segment(
         self, ctx: SparseContext, rows: Range, strip: Range, inputs: Panel, first: Value, end: Value
@@ -142,7 +145,10 @@ class Sampled:
             source = ctx.outputs.from_(rows.first, strip.first)
             panels.copy(k, source, rows.count, count, outputs, width)
         whole = rows.count // tile.height * tile.height
-        if tile.paired:
+        is_paired, together = tile.paired and not self.spec.dots, PAIR if self.spec.dots else 1
+        if self.spec.dots:
+            outputs = bfloat16.pair_rows(outputs, rows.count)
+        elif is_paired:
             with k.loop(whole, step=2, name="pair") as row, k.loop(width, step=tile.width) as col:
                 row_pair = [outputs.at(row + i, col) for i in (0, 1)]
                 paired = pairing.exchange_pairs([place.load(tile.width) for place in row_pair])
@@ -151,7 +157,7 @@ class Sampled:
 
         def emit(places: list[Pointer], sink: _ValuesSink) -> None:
             # Live at once: the sums, one row's outputs and one broadcast input.
-            k.require_registers((len(places) + 1) * (tile.width // tile.lanes << tile.paired) + 1)
+            k.require_registers((len(places) + 1) * (tile.width // tile.lanes << is_paired) + 1)
             with k.loop(width, step=tile.width, name="chunk") as col:
                 totals = [k.accumulator(self.spec.real, tile.width) for _ in places]
                 for i in range(len(places)):
@@ -160,19 +166,24 @@ class Sampled:
                 def step(first: Value, count: int) -> None:
                     offset = first // tile.height * inputs.tile_stride
                     if count < tile.height:
-                        offset = offset + first % tile.height
-                    for row in range(count):
-                        vector = outputs.from_(first, col).at(row).load_here(tile.width)
+                        offset = offset + first % tile.height // together
+                    for turn in range(count // together):
+                        row = outputs.from_(first // together, col).at(turn)
+                        vector = row.load_here(tile.width)
                         for total, place in zip(totals, places, strict=True):
-                            total += vector * (place + offset)[row]
+                            x = (place + offset + turn).to(vector.scalar).load()
+                            if self.spec.dots:
+                                total.set(bfloat16.dot(total.get(), vector, x))
+                            else:
+                                total += vector * x
 
-                if tile.paired:
+                if is_paired:
                     self._add_pairs(totals, outputs.from_(0, col), inputs, places, whole)
                 else:
                     with k.loop(whole, step=tile.height, name="inner") as first:
                         step(first, tile.height)
-                with k.loop(rows.count, start=whole, name="inner.tail") as first:
-                    step(first, 1)
+                with k.loop(rows.count, start=whole, step=together, name="inner.tail") as first:
+                    step(first, together)
                 sink.write(totals, col)
 
         return emit
@@ -251,6 +262,14 @@ class Sampled:
                 scaled = k.variable(staged.at(taken).load(spec.rows) * gate)
                 _ValuesSink(block_values.from_(col), adds, k.index(0)).write([scaled])
                 taken += 1
+
+
+def _narrow_panel(panel: Panel, rows: Value) -> None:
+    """Each column of a tile becomes words, in the first half of its place."""
+    k = panel.k
+    with k.loop(panel.tiles_for(rows)) as index, k.loop(panel.cols, name="narrow") as col:
+        column = panel.tile(index).at(panel.first_col + col)
+        column.to(i16).store(bfloat16.narrow(column.load(panel.height)))
 
 
 TileEmitter = Callable[[list[Pointer], "_ValuesSink"], None]

@@ -26,10 +26,19 @@ class Lowering:
         self.last_writer: dict[Buffer, Step] = {}
         """It waits for a buffer's earlier writers, so it stands for them."""
         self._memo: dict[object, Region] = {}
+        self.graph: Graph
+        self.node: Node
+        """The one that is being lowered."""
+        self.handed_over: dict[Node, Region] = {}
+        """What an earlier node's kernel has made for a later one, whose operator collects it."""
 
     def lower_graph(self, graph: Graph, inputs: Sequence[Region]) -> tuple[Region, ...]:
+        def lower_node(node: Node, operands: list[Any]) -> Any:
+            self.graph, self.node = graph, node
+            return self._lower_node(node, operands)
+
         outer = self.label
-        outputs = graph.evaluate(inputs, self._lower_node, lambda value: self.constant(value.array))
+        outputs = graph.evaluate(inputs, lower_node, lambda value: self.constant(value.array))
         outputs = tuple(map(self._as_region, outputs))
         self.label = outer
         return outputs

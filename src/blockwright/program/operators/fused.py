@@ -45,7 +45,12 @@ class Fused(Operator):
         return interpreter.run_body(self.body, operands)
 
     def lower(self, lowering: Lowering, result: Type, *operands: Region) -> Region:
-        instructions: list[Instruction] = []
+        if computed := lowering.handed_over.pop(lowering.node, None):
+            return computed
+        return lowering.fuse(self.instructions(), operands, lowering.empty(result))
+
+    def instructions(self) -> tuple[Instruction, ...]:
+        operands, instructions = self.body.inputs, list[Instruction]()
 
         def append(instruction: Instruction) -> int:
             instructions.append(instruction)
@@ -61,4 +66,4 @@ class Fused(Operator):
             return append(Instruction(NumberLiteral(text), SCALARS[value.dtype]))
 
         self.body.evaluate(range(len(operands)), add_node, add_constant)
-        return lowering.fuse(tuple(instructions), operands, lowering.empty(result))
+        return tuple(instructions)

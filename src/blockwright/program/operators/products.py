@@ -1,24 +1,23 @@
 """Products with a stored weight: activation(product + bias + residual)."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from blockwright.core.integers import ceil_div, round_up
 from blockwright.cpu import tuned
-from blockwright.cpu.common.blocking import threads_for, work_of
+from blockwright.cpu.common.blocking import work_of
 from blockwright.cpu.common.checks import check_activation
 from blockwright.cpu.common.dtypes import narrow_scalar_of, scalar_of
-from blockwright.cpu.conv.dense import ConvCall, Convolve
-from blockwright.cpu.conv.tiles import conv_tile
-from blockwright.cpu.conv.windows import describe_windows
+from blockwright.cpu.conv import dense_launch, winograd
 from blockwright.cpu.sparse.launch import SparseCall
-from blockwright.jit.call import Argument, Call
+from blockwright.jit.call import Call
 from blockwright.jit.scalars import f32
 from blockwright.layout import Layout
 from blockwright.program.graph import Type, Value, require
+from blockwright.program.lower.derived import derive, stored_array
 from blockwright.program.lower.lowering import Lowering
 from blockwright.program.lower.regions import Region
 from blockwright.program.operators.elementwise import FUNCTIONS
@@ -26,10 +25,8 @@ from blockwright.program.operators.weights import WeightOperands, WeightOperator
 from blockwright.program.operators.windows import Unfold
 from blockwright.program.sizes import may_equal, may_match
 from blockwright.weights.base import WeightFormat
-from blockwright.weights.blocks import STRIP, join_blocks, strip_layout
+from blockwright.weights.blocks import join_blocks, strip_layout
 from blockwright.weights.table import stored_format
-
-_CONV_TASKS_PER_THREAD = 8
 
 OptionalArray = np.ndarray | None
 
@@ -107,7 +104,7 @@ class Linear(WeightProduct):
         rows = self._as_rows(lowering, x)
         call = self._describe_call(lowering, rows.shape, rows.strides[0], values, others[2])
         unbound = tuned.forward(call, self.activation, lowering.machine).call
-        return self._add_step(lowering, unbound, result, rows, values, *others)
+        return self._add_step(lowering, unbound, result, [rows, values, *others])
 
     @staticmethod
     def _as_rows(lowering: Lowering, x: Region) -> Region:
@@ -127,21 +124,29 @@ class Linear(WeightProduct):
             storage=narrow_scalar_of(self.weight_format(values.dtype)),
             residual=residual is not None,
             batch_invariant=lowering.batch_invariant,
+            rounds_inputs=self.activations == "bfloat16",
         )
 
     def _add_step(
-        self, lowering: Lowering, call: Call, result: Type, x: Region, *others: Region | None
+        self,
+        lowering: Lowering,
+        call: Call,
+        result: Type,
+        operands: Sequence[Region | None],
+        also_writes: Sequence[Region] = (),
+        *,
+        stores: bool = True,
     ) -> Region:
-        """Bind the call's `SparseOperands`."""
+        """Bind the call's `SparseOperands`. Unless it `stores`, the result is never written."""
+        x, *others = operands
         values, scales, bias, residual = (part and lowering.contiguous(part) for part in others)
+        assert x is not None
         assert values is not None
-        out, epilogue = (
-            lowering.empty(result),
-            {"bias": bias, "scales": scales, "residual": residual},
-        )
-        bound = call.bind(inputs=x, values=values, outputs=out, gate=None, **epilogue)
+        out = lowering.empty(result)
+        call = call.bind(inputs=x, values=values, outputs=out if stores else None, gate=None)
+        call = call.bind(bias=bias, scales=scales, residual=residual)
         cost = work_of(values.size, out.size // self.outs, x.size + out.size)
-        lowering.add_step(bound, [out], cost)
+        lowering.add_step(call, [*[out] * stores, *also_writes], cost)
         return out
 
 
@@ -191,17 +196,39 @@ class Conv(WeightProduct):
                 Linear(self.outs, None, self.activation),
             )
             return product.lower(lowering, result, rows, values, *others)
-        out, pixels = lowering.empty(result), math.prod(result.dims[:3])
-        tile = conv_tile(lowering.machine.target, f32, pixels)
-        cost = work_of(values.size, pixels, x.size + out.size)
-        threads, strips = threads_for(cost, lowering.machine.threads), ceil_div(self.outs, STRIP)
-        parts = ceil_div(_CONV_TASKS_PER_THREAD * threads, strips) if threads > 1 else 1
-        task_pixels = round_up(ceil_div(pixels, parts), tile.height)
-        operands = (region and lowering.contiguous(region) for region in (values, *others))
-        call = ConvCall[Argument]._make((pixels, task_pixels, self.outs, windows, *operands, out))
-        arguments = *call, *describe_windows(windows.view)
-        kernel = Convolve(scalar_of(self.weight_format(values.dtype)), self.activation, tile)
-        tasks = strips * ceil_div(pixels, task_pixels)
-        header = lowering.machine.load_kernel(kernel, tasks, threads)
-        lowering.add_step(Call(header, arguments), [out], cost)
+        out, machine = lowering.empty(result), lowering.machine
+        scales, *addends = (region and lowering.contiguous(region) for region in others)
+        if transformed := self._transform_weight(lowering, result, x, values, scales):
+            operands = windows, transformed, None, *addends, out
+            call = dense_launch.by_winograd(
+                result.dims, x.shape[3], self.activation, operands, machine
+            )
+        else:
+            stored = scalar_of(self.weight_format(values.dtype))
+            operands = windows, lowering.contiguous(values), scales, *addends, out
+            call = dense_launch.direct(
+                windows.view, self.outs, stored, self.activation, operands, machine
+            )
+        lowering.add_step(
+            call, [out], work_of(values.size, out.size // self.outs, x.size + out.size)
+        )
         return out
+
+    def _transform_weight(
+        self, lowering: Lowering, result: Type, x: Region, values: Region, scales: Region | None
+    ) -> Region | None:
+        """The weight for Winograd's method, if that suits."""
+        is_plain = (self.window, self.stride, self.dilation) == ((3, 3), (1, 1), (1, 1))
+        if not is_plain or not dense_launch.suits_winograd(
+            *result.dims[1:3], x.shape[3], self.outs
+        ):
+            return None
+        stored, factors = stored_array(values), None if scales is None else stored_array(scales)
+        if stored is None or (scales and factors is None):
+            return None
+
+        def transform() -> np.ndarray:
+            unpack = self.weight_format(values.dtype).unpack
+            return winograd.transform_weight(unpack(stored, factors, None, np.float32))
+
+        return lowering.constant(derive(stored, (winograd.__name__, id(factors)), transform))

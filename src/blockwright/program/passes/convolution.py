@@ -1,11 +1,12 @@
 """Passes that let a dense convolution multiply in a narrow type, on the linear layers' kernels."""
 
+import math
 from typing import Any
 
 from blockwright.program.build.builder import GraphBuilder
-from blockwright.program.graph import Graph, Node, Value
-from blockwright.program.operators import Conv, Linear
-from blockwright.program.passes.rewriting import rewrite_graph
+from blockwright.program.graph import Graph, Node, Operator, Value, constant
+from blockwright.program.operators import Conv, IntegerConv, IntegerLinear, Linear, Unfold
+from blockwright.program.passes.rewriting import map_nodes, rewrite_graph
 
 
 def unfold_convolutions(graph: Graph, *, only_pointwise: bool = False) -> Graph:
@@ -21,6 +22,29 @@ def unfold_convolutions(graph: Graph, *, only_pointwise: bool = False) -> Graph:
     return rewrite_graph(graph, rule)
 
 
+def shared_taps(x: Value) -> int:
+    """If the rows of `x` are windows that overlap and leave no gaps, their taps. Otherwise 1."""
+    if not isinstance(op := x.op, Unfold) or op.dilation != (1, 1) or op.window == op.stride:
+        return 1
+    has_gaps = any(size < step for size, step in zip(op.window, op.stride, strict=True))
+    return 1 if has_gaps else math.prod(op.window)
+
+
 def round_images(graph: Graph) -> Graph:
-    """Where windows overlap, an image is rounded once, and not again for each window."""
-    return graph
+    """Where windows overlap, an image is rounded once, and not again for each window.
+
+    That needs any factors to be the same for every tap.
+    """
+
+    def change(node: Node, operands: list[Any]) -> Operator:
+        if not isinstance(op := node.op, IntegerLinear) or (taps := shared_taps(operands[0])) == 1:
+            return op
+        if any(operands[5:]):
+            by_tap = operands[5].array.reshape(taps, -1)
+            if (by_tap != by_tap[0]).any():
+                return op
+            operands[5] = constant(by_tap[0].copy())
+        unfold, operands[0] = operands[0].op, operands[0].operands[0]
+        return IntegerConv(op.outs, op.layout, op.activation, unfold.window, unfold.stride)
+
+    return map_nodes(graph, change)
