@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from programs import assembled, operators
 from torch import nn
 
 import blockwright as bw
+from blockwright.cpu.integer import launch
 
 
 def sparse(block, density):
@@ -93,7 +95,7 @@ def test_a_convolution_multiplies_its_windows_in_integers(options, tmp_path):
     for data in (None, x):
         report = bw.export(model, (x[:2],), path, activations="int8", data=data)
         program, wanted = bw.runtime.load(path), copy.deepcopy(model).double()(x.double()).detach()
-        assert (report.float_layers, "integer_linear" in operators(program)) == (("0",), True)
+        assert (report.float_layers, "conv" in operators(program)) == ((), False)
         for run in (program, program.interpret, bw.to_module(program)):
             found = torch.as_tensor(run(x)["output_0"])
             assert (found - wanted).norm() < 0.015 * wanted.norm()
@@ -109,3 +111,61 @@ def test_windows_are_copied_out_for_any_other_use():
     by_channel = nn.functional.unfold(x.movedim(3, 1), (2, 3), (3, 1), 0, (2, 1))
     wanted = by_channel.view(2, 5, 6, 3, 4).permute(0, 3, 4, 2, 1).flatten(3)
     np.testing.assert_array_equal([*program(x).values()], [wanted, -wanted])
+
+
+@pytest.mark.parametrize(
+    ("channels", "window", "stride"), [(3, 7, 2), (40, 3, 1), (40, 3, 2), (5, (1, 4), (1, 3))]
+)
+def test_overlapping_windows_share_their_image_in_bytes(export, channels, window, stride):
+    layer, x = nn.Conv2d(channels, 35, window, stride), torch.randn(5, channels, 19, 23)
+    x[:, 0] *= 30
+    layer.weight.data[:, 0] /= 30
+    program, report = export(layer, x, data=x)
+    assert "integer_conv" in operators(program)
+    assert len(report.smoothed_layers) == 1
+    x[1] *= 1000
+    x[2, 1, -1, -1] = torch.nan
+    found, wanted = program(x)["output_0"], layer(x).detach().numpy()
+    interpreted = program.interpret(x)["output_0"]
+    assert np.isnan(found[2]).all()
+    for image in (0, 1, 3, 4):
+        size = np.linalg.norm(wanted[image])
+        assert np.linalg.norm(found[image] - wanted[image]) < 0.02 * size
+        assert np.linalg.norm(found[image] - interpreted[image]) < 1e-4 * size
+        np.testing.assert_array_equal(program(x[image : image + 1])["output_0"][0], found[image])
+
+
+class Block(nn.Module):
+    """Its norm comes after the residual, as BERT's does, or before the next layer, as Llama's."""
+
+    def __init__(self, width, hidden, norm_first):
+        super().__init__()
+        self.first, self.up = nn.Linear(24, width), nn.Linear(width, hidden)
+        self.down, self.norm_first = nn.Linear(hidden, width), norm_first
+        self.norm = nn.RMSNorm(width) if norm_first else nn.LayerNorm(width)
+        nn.init.uniform_(self.norm.weight, 0.5, 20)
+
+    def forward(self, x):
+        x = self.first(x)
+        normalised = self.norm(x)
+        return self.down(self.up(normalised).relu()) + (x if self.norm_first else normalised)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize(("width", "hidden", "has_data"), [(70, 131, True), (512, 1100, False)])
+def test_a_layer_normalises_and_rounds_for_the_next_without_changing_a_bit(
+    export, tmp_path, norm_first, width, hidden, has_data
+):
+    model, x = Block(width, hidden, norm_first), torch.randn(203, 24)
+    export(model, x, data=x if has_data else None)
+    x[5, 0] = torch.inf
+    program, apart = (bw.runtime.load(tmp_path / "m.bwx", threads=2) for _ in range(2))
+    with mock.patch.object(launch, "has_whole_rows", return_value=False):
+        assert "fused" in [kernel.operator for kernel in apart.profile(x).kernels]
+    assert [kernel.operator for kernel in program.profile(x).kernels] == ["integer_linear"] * 3
+    found = program(x)["output_0"]
+    np.testing.assert_array_equal(found, apart(x)["output_0"])
+    np.testing.assert_array_equal(found[7:9], program(x[7:9])["output_0"])
+    assert np.isnan(found[5]).all()
+    wanted = model.double()(x[6:].double()).detach().numpy()
+    assert np.linalg.norm(found[6:] - wanted) < 0.03 * np.linalg.norm(wanted)
