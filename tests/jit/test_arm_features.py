@@ -8,7 +8,7 @@ import emulation
 import pytest
 
 import blockwright as bw
-from blockwright.cpu.integer import tiles
+from blockwright.cpu.integer import dots, tiles
 from blockwright.cpu.integer.product import IntegerForward
 from blockwright.cpu.sparse.arguments import SparseSpec
 from blockwright.jit import cache, listing
@@ -26,6 +26,12 @@ def uses_sdot(build):
 def test_linux_says_which_cpus_have_sdot(cpu):
     host = emulation.detect_emulated_host(cpu)
     assert (host.isa, host.dot_product) == ("neon", CPUS[cpu])
+
+
+@pytest.mark.parametrize("cpu", CPUS)
+def test_linux_says_which_cpus_have_smmla(cpu):
+    host = emulation.detect_emulated_host(cpu)
+    assert dots.matrix_instruction(host) == ("smmla" if cpu == "max" else None)
 
 
 def test_machines_that_share_a_cache_do_not_share_kernels():

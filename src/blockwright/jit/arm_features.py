@@ -20,6 +20,7 @@ class _Extension(NamedTuple):
 # Each one that a kernel asks `Target.has` about, under LLVM's name for it.
 _EXTENSIONS = {
     "dotprod": _Extension(_AT_HWCAP, 20, b"hw.optional.arm.FEAT_DotProd"),
+    "i8mm": _Extension(_AT_HWCAP2, 13, b"hw.optional.arm.FEAT_I8MM"),
     "bf16": _Extension(_AT_HWCAP2, 14, b"hw.optional.arm.FEAT_BF16"),
 }
 

@@ -5,6 +5,7 @@ Weights and inputs lie within [-127, 127]. So every target gets the same sums.
 
 from collections.abc import Callable
 
+from blockwright.jit import amx
 from blockwright.jit.scalars import Scalar, i8, i16, i32
 from blockwright.jit.target import Target
 from blockwright.jit.values import Value
@@ -24,6 +25,19 @@ def dot_lanes(target: Target) -> int:
     if dot_product == "avx512" or (dot_product == "vnni" and target.has("avx512vnni")):
         return target.lanes(i32)
     return 8 if dot_product in ("vnni", "avx2") else 4
+
+
+def matrix_instruction(target: Target) -> str | None:
+    """Its instruction that multiplies several rows at once. It takes the dot product's bytes."""
+    if target.dot_product == "sdot" and target.has("i8mm"):
+        return "smmla"
+    return "tdpbusd" if target.dot_product == "vnni" and amx.is_usable(target, "amx-int8") else None
+
+
+def smmla(sums: Value, inputs: Value, weights: Value) -> Value:
+    """`sums` of two rows by two outputs, plus the products of two words of each."""
+    operands = inputs.reinterpret(i8), weights.reinterpret(i8)
+    return sums.k.call("llvm.aarch64.neon.smmla.v4i32.v16i8", sums, *operands, returns=sums)
 
 
 def _vnni(weights: Value) -> Dot:

@@ -1,21 +1,24 @@
 """The inner loops of the integer product: a tile of rounded rows times some strips of weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
 from blockwright.core.integers import ceil_div
-from blockwright.cpu.common import pairing
+from blockwright.cpu.common import pairing, tile_registers
 from blockwright.cpu.common.matrix import Matrix, Range
-from blockwright.cpu.common.panels import Panel
+from blockwright.cpu.common.panels import Panel, row_pointers
 from blockwright.cpu.common.prefetch import Prefetcher, fetch_stream
-from blockwright.cpu.integer.dots import dot_with
+from blockwright.cpu.integer.dots import dot_with, smmla
+from blockwright.cpu.integer.tiles import MatrixTile
 from blockwright.cpu.sparse.arguments import SparseContext
 from blockwright.cpu.sparse.segments import Column, Segment
 from blockwright.cpu.sparse.tiles import ForwardTile
+from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import f32, i32
-from blockwright.jit.values import Value, Variable
+from blockwright.jit.values import Value, Variable, concatenate
 from blockwright.weights.int8_dot import WORD
 
 
@@ -27,9 +30,26 @@ class RoundedTile(NamedTuple):
     """int32: each row's zero, negated."""
 
 
+def prepared(k: Builder, tile: ForwardTile) -> AbstractContextManager[None]:
+    """The context of all a task's calls of `add_up`."""
+    if isinstance(tile, MatrixTile) and tile.instruction == "tdpbusd":
+        return tile_registers.configured(k, tile.depth)
+    return nullcontext()
+
+
 def pack(tile: ForwardTile, panel: Panel, index: Value, rows: Matrix, count: Value) -> None:
     """Put `count` rows of words into a tile of the panel."""
-    panel.fill_tile(index, rows, count, panel.cols)
+    if not isinstance(tile, MatrixTile) or tile.depth == 1:
+        panel.fill_tile(index, rows, count, panel.cols)
+        return
+    # As [step][row][word], so that each operand of the instruction lies together.
+    k, to, depth = panel.k, panel.tile(index), tile.depth
+    group = max(tile.lanes // depth, 1)
+    with k.loop(count, step=group, name="rows") as first:
+        lines = row_pointers(rows, first, count, group)
+        with k.loop(panel.cols, step=depth, name="pack") as col:
+            words = concatenate([(line + col).load(depth) for line in lines])
+            to.at(col, first * depth).store(words)
 
 
 def add_up(
@@ -45,6 +65,7 @@ def add_up(
     """Store the strips' exact sums side by side. Each of `ahead` is called once for each vector."""
     k, spec = ctx.k, ctx.spec
     words = replace(spec, cols=spec.cols // WORD)
+    multiply = _MULTIPLIERS[tile.instruction] if isinstance(tile, MatrixTile) else _multiply
     with k.loop(strips.count, name="strip") as place:
         strip = strips.first + place
         first, end = ctx.bounds(span, strip)
@@ -55,7 +76,7 @@ def add_up(
                 weight_sums + (strip * spec.rows + col),
                 to.from_(0, place * spec.rows + col),
             )
-            _multiply(tile, rows, segment.from_output(col), totals, sink, ahead)
+            multiply(tile, rows, segment.from_output(col), totals, sink, ahead)
 
 
 def _multiply(
@@ -73,9 +94,7 @@ def _multiply(
         ways.append([[k.accumulator(i32, tile.lanes) for _ in row] for row in ways[0]])
 
     def step(columns: Sequence[Column], weights: Matrix) -> None:
-        fetch_stream(weights.start, len(columns) * segment.width)
-        for prefetcher in ahead:
-            prefetcher.fetch(ceil_div(len(columns), tile.vectors))
+        _fetch(tile, weights, len(columns), ahead)
         for turn, column in enumerate(columns):
             _add(tile, ways[turn % len(ways)], weights.at(turn), column.of(rows.words).to(i32))
 
@@ -85,6 +104,93 @@ def _multiply(
         by_row = ([way[row][number].get() for way in ways] for row in range(height))
         for row, total in enumerate(exchange([sum(x[1:], x[0]) for x in by_row])):
             to.at(row, number * tile.lanes).store(total)
+
+
+def _multiply_squares(
+    tile: MatrixTile,
+    rows: RoundedTile,
+    segment: Segment,
+    weight_sums: Pointer,
+    to: Matrix,
+    ahead: Sequence[Prefetcher],
+) -> None:
+    """With `smmla`, whose sums are each two rows by two outputs."""
+    k, lanes, offsets = weight_sums.k, tile.lanes, range(0, tile.width, tile.lanes)
+    k.require_registers((rows.height + 2) * tile.vectors + 3)
+    start = _start_sums(tile, rows, weight_sums)
+    squares = [
+        [k.variable(square) for both in zip(a, b, strict=True) for square in _swap_halves(*both)]
+        for a, b in zip(start[::2], start[1::2], strict=True)
+    ]
+
+    def step(columns: Sequence[Column], weights: Matrix) -> None:
+        _fetch(tile, weights, len(columns), ahead)
+        words = [weights.at(turn) for turn in range(len(columns))]
+        outputs = [half for i in offsets for half in _zip([word + i for word in words], lanes)]
+        inputs = [column.of(rows.words).to(i32) for column in columns]
+        for row in range(0, rows.height, lanes):
+            if tile.depth == 1:
+                pairs = _zip([word + row for word in inputs], lanes)
+            else:
+                pairs = [(inputs[0] + (2 * row + i)).load_here(lanes) for i in (0, lanes)]
+            for sums, pair in zip(squares[row // 2 :], pairs, strict=False):
+                for total, output in zip(sums, outputs, strict=True):
+                    total.set(smmla(total.get(), pair, output))
+
+    segment.walk(tile.unroll, step)
+    for pair, sums in enumerate(squares):
+        for offset, left, right in zip(offsets, sums[::2], sums[1::2], strict=True):
+            for row, total in enumerate(_swap_halves(left.get(), right.get()), 2 * pair):
+                to.at(row, offset).store(total)
+
+
+def _zip(words: Sequence[Pointer], lanes: int) -> list[Value]:
+    """Two vectors in which each lane of the first word is followed by the second's, or by zero."""
+    first = words[0].load_here(lanes)
+    second = words[1].load_here(lanes) if len(words) > 1 else 0
+    return [first.shuffle(picks, second) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
+
+
+def _swap_halves(a: Value, b: Value) -> list[Value]:
+    """From two rows of four sums to two squares, and back again."""
+    return [a.shuffle(picks, b) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+def _multiply_tiles(
+    tile: MatrixTile,
+    rows: RoundedTile,
+    segment: Segment,
+    weight_sums: Pointer,
+    to: Matrix,
+    ahead: Sequence[Prefetcher],
+) -> None:
+    """In AMX's registers, which are filled only from memory."""
+    k, totals = weight_sums.k, weight_sums.load(tile.width)
+    with k.loop(rows.height, name="start") as row:
+        to.at(row).store(totals * (rows.zeros + row).load())
+    sums = tile_registers.TileSums(k, tile.instruction, rows.height, tile.width)
+    sums.load(to)
+
+    def step(columns: Sequence[Column], weights: Matrix) -> None:
+        sums.add(Matrix(columns[0].of(rows.words), tile.depth), weights)
+        _fetch(tile, weights, len(columns), ahead)
+
+    segment.walk(tile.unroll, step)
+    sums.store(to)
+
+
+_MULTIPLIERS: dict[str, Callable[..., None]] = {
+    "smmla": _multiply_squares,
+    "tdpbusd": _multiply_tiles,
+}
+
+
+def _fetch(tile: ForwardTile, weights: Matrix, words: int, ahead: Sequence[Prefetcher]) -> None:
+    """The prefetches of a step of so many words."""
+    assert isinstance(weights.stride, int)
+    fetch_stream(weights.start, words * weights.stride)
+    for prefetcher in ahead:
+        prefetcher.fetch(ceil_div(words, tile.vectors))
 
 
 def _start_sums(tile: ForwardTile, rows: RoundedTile, totals: Pointer) -> list[list[Value]]:

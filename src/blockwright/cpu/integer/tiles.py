@@ -1,17 +1,47 @@
 """Tiles and blocking for the product of int8 weights and quantised activations."""
 
+from dataclasses import dataclass
+
 from blockwright.core.integers import ceil_div, round_up
 from blockwright.cpu.common.blocking import Blocking, ProductSizes, useful_threads
-from blockwright.cpu.integer.dots import dot_lanes
+from blockwright.cpu.common.tile_registers import SIDE
+from blockwright.cpu.integer.dots import dot_lanes, matrix_instruction
 from blockwright.cpu.sparse.tiles import ForwardTile
 from blockwright.jit.target import Target, cache_bytes
+from blockwright.weights.int8_dot import WORD
 
 _SPEED = 3  # against fp32's, for deciding how many threads pay
 _LEAST_PANEL_TILES, _MOST_PANEL_TILES = 8, 48
 _STRIPS_TOGETHER = 8  # a multiple of the strips in any chunk of the kernel
+# These two come from counting instructions, and not from timings.
+_LEAST_MATRIX_ROWS = 5
+_LEAST_AMX_DEPTH = 8  # words; a shallower step takes as long as one of 16
 
 
-def tile(target: Target, strip: int, rows: int) -> ForwardTile:
+@dataclass(frozen=True, kw_only=True)
+class MatrixTile(ForwardTile):
+    """A tile for a `matrix_instruction`, which takes `unroll` words at a time."""
+
+    instruction: str
+    depth: int
+    """The words of a row that lie together in the panel. It divides a block's words."""
+
+
+def _matrix_tile(target: Target, strip: int, words: int) -> MatrixTile | None:
+    instruction = matrix_instruction(target)
+    if instruction == "smmla":
+        # Weights are zipped for each tile, so it is as tall as the registers allow.
+        return MatrixTile((4, 8, 12), 2, 4, 2, instruction=instruction, depth=2 - words % 2)
+    depth = max(n for n in range(1, SIDE + 1) if words % n == 0)
+    if instruction is None or depth < _LEAST_AMX_DEPTH:
+        return None
+    heights = SIDE, 2 * SIDE
+    return MatrixTile(heights, strip // SIDE, SIDE, depth, instruction=instruction, depth=depth)
+
+
+def tile(target: Target, strip: int, rows: int, block_cols: int = WORD) -> ForwardTile:
+    if rows >= _LEAST_MATRIX_ROWS and (found := _matrix_tile(target, strip, block_cols // WORD)):
+        return found
     dot_product, lanes = target.dot_product, dot_lanes(target)
     # A masked subtraction overwrites its input, so a second vector would cost a copy.
     vectors = min(strip // lanes, {"sdot": 4, "avx512": 1}.get(dot_product, 2))
