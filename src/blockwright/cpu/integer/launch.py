@@ -44,7 +44,8 @@ class IntegerInputs(NamedTuple):
 
 
 def _choose_tile_and_blocking(call: SparseCall, machine: Machine) -> tuple[ForwardTile, Blocking]:
-    tile = tiles.tile(machine.target, call.layout.block[0], call.rows)
+    strip, block_cols = call.layout.block
+    tile = tiles.tile(machine.target, strip, call.rows, block_cols)
     return tile, tiles.choose_blocking(call.problem(machine.threads), tile.height)
 
 

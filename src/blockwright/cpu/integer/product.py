@@ -86,7 +86,7 @@ class IntegerForward:
     def emit(self, k: Builder) -> None:
         ctx, per_chunk = SparseContext(k, self.spec), _CHUNK // self.spec.rows
         task, strips_together = ctx.task, _read_arguments(ctx).strips_together
-        with ctx.panels() as rows, ctx.spans() as span:
+        with sums.prepared(k, self.tile), ctx.panels() as rows, ctx.spans() as span:
             tiles = RowTiles(ctx, rows, self.tile.heights)
             panel = Panel(
                 k, ctx.scratch.panel, self.tile.panel_height, ctx.whole_blocks(span) // WORD

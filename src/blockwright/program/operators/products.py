@@ -11,8 +11,10 @@ from blockwright.cpu import tuned
 from blockwright.cpu.common.blocking import work_of
 from blockwright.cpu.common.checks import check_activation
 from blockwright.cpu.common.dtypes import narrow_scalar_of, scalar_of
+from blockwright.cpu.common.launch import Machine
 from blockwright.cpu.conv import dense_launch, winograd
-from blockwright.cpu.sparse.launch import SparseCall
+from blockwright.cpu.sparse import amx_forward
+from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
 from blockwright.jit.call import Call
 from blockwright.jit.scalars import f32
 from blockwright.layout import Layout
@@ -103,8 +105,11 @@ class Linear(WeightProduct):
     ) -> Region:
         rows = self._as_rows(lowering, x)
         call = self._describe_call(lowering, rows.shape, rows.strides[0], values, others[2])
-        unbound = tuned.forward(call, self.activation, lowering.machine).call
+        unbound = self._launch(call, lowering.machine).call
         return self._add_step(lowering, unbound, result, [rows, values, *others])
+
+    def _launch(self, call: SparseCall, machine: Machine) -> SparseLaunch:
+        return tuned.forward(call, self.activation, machine)
 
     @staticmethod
     def _as_rows(lowering: Lowering, x: Region) -> Region:
@@ -124,7 +129,6 @@ class Linear(WeightProduct):
             storage=narrow_scalar_of(self.weight_format(values.dtype)),
             residual=residual is not None,
             batch_invariant=lowering.batch_invariant,
-            rounds_inputs=self.activations == "bfloat16",
         )
 
     def _add_step(
@@ -156,6 +160,10 @@ class BFloat16Linear(Linear):
 
     name = "bfloat16_linear"
     activations = "bfloat16"
+
+    def _launch(self, call: SparseCall, machine: Machine) -> SparseLaunch:
+        call = call._replace(rounds_inputs=True)
+        return amx_forward.forward(call, self.activation, machine) or super()._launch(call, machine)
 
 
 @dataclass(frozen=True)
