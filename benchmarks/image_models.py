@@ -1,8 +1,9 @@
-"""Image classifiers beside OpenVINO and ONNX Runtime, in float32 and int8, on one image at a time.
+"""Image classifiers beside OpenVINO and ONNX Runtime, in each precision, on one image at a time.
 
     python benchmarks/image_models.py PHOTOS [MODEL ...]
 
 PHOTOS is a folder of JPEGs. The first 32 calibrate every int8 contender, and the rest are scored.
+bfloat16 stands beside OpenVINO's default, which is that on a CPU that has it.
 It needs the [peers] extra and Pillow.
 """
 
@@ -53,9 +54,9 @@ def make_contenders(model, images, folder):
     is_transformer = hasattr(model.config, "num_attention_heads")
     calibration = [{INPUT: image} for image in images]
 
-    def ours(**options):
-        path = folder / f"{len(options)}.bwx"
-        bw.export(model, (), path, kwargs=example, **options)
+    def ours(activations, data=None):
+        path = folder / f"{activations}.bwx"
+        bw.export(model, (), path, kwargs=example, activations=activations, data=data)
         program = bw.runtime.load(path, threads=threads)
         return lambda image: program(image)["logits"]
 
@@ -63,8 +64,8 @@ def make_contenders(model, images, folder):
         run = onnx_peer.load(path, threads)
         return lambda image: run(**{INPUT: image})
 
-    def openvino(path):
-        run = openvino_peer.load_for_latency(path, threads)
+    def openvino(path, **options):
+        run = openvino_peer.load_for_latency(path, threads, **options)
         return lambda image: run([{INPUT: image}])[0]
 
     plain = onnx_peer.export(model, example, folder / "model.onnx")
@@ -80,9 +81,14 @@ def make_contenders(model, images, folder):
         else:
             quantised = quantise_statically(plain, calibration)
     return {
-        "float": {"ours": ours(), "OpenVINO": openvino(wide), "ONNX Runtime": onnx_runtime(plain)},
+        "float32": {
+            "ours": ours("float32"),
+            "OpenVINO": openvino(wide, in_float32=True),
+            "ONNX Runtime": onnx_runtime(plain),
+        },
+        "bfloat16": {"ours": ours("bfloat16"), "OpenVINO": openvino(wide)},
         "int8": {
-            "ours": ours(activations="int8", data=images),
+            "ours": ours("int8", images),
             "OpenVINO": openvino(narrow),
             "ONNX Runtime": onnx_runtime(quantised),
         },
@@ -109,7 +115,7 @@ def main():
                 for library, run in runs.items():
                     line = f"{name}, {precision}, {library}: {format_seconds(times[library])}"
                     line += f", {times[library] / times['ours']:.2f}x ours"
-                    if precision == "int8":
+                    if precision != "float32":
                         same = np.mean([run(image).argmax() for image in scored] == wanted)
                         line += f", {same:.1%} of {len(scored)} labels are PyTorch's"
                     print(line, flush=True)

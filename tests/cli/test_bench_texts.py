@@ -63,7 +63,7 @@ def test_a_folder_of_other_data_is_refused(datasets):
         (["--case", "texts"], "give both"),
         (["--datasets", "."], "give both"),
         (["--model", "name"], "apply only to --case texts"),
-        (["--case", "texts", "--datasets", ".", "--activations", "int4"], "must be int8"),
+        (["--case", "texts", "--datasets", ".", "--activations", "int4"], "must be one of int8"),
     ],
 )
 def test_options_that_do_not_go_together(command, options, message):

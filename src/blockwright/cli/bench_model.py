@@ -118,7 +118,7 @@ def model(
     activations: Annotated[
         list[str] | None,
         typer.Option(
-            help=f"For the texts case: {' or '.join(TEXT_ACTIVATIONS)}.", show_default="all"
+            help=f"For the texts case: {', '.join(TEXT_ACTIVATIONS)}.", show_default="all"
         ),
     ] = None,
     peer_files: Annotated[
@@ -147,8 +147,8 @@ def model(
     if datasets is None and (models or activations or peer_files):
         raise ValueError("--model, --activations and --peer-files apply only to --case texts")
     if unknown := set(activations or ()) - set(TEXT_ACTIVATIONS):
-        known = " or ".join(TEXT_ACTIVATIONS)
-        raise ValueError(f"--activations must be {known}, got {min(unknown)!r}")
+        known = ", ".join(TEXT_ACTIVATIONS)
+        raise ValueError(f"--activations must be one of {known}, got {min(unknown)!r}")
     if file is not None and data is not None:
         from blockwright.bench.models import user_program, user_program_report
         from blockwright.runtime import load

@@ -66,7 +66,7 @@ def export(
         ),
     ] = None,
     activations: Annotated[
-        str, typer.Option(help="float32, or int8 to multiply in integers. That suits 16x4 blocks.")
+        str, typer.Option(help="Multiply in float32, bfloat16 or int8. int8 suits 16x4 blocks.")
     ] = "float32",
     data: Annotated[
         Path | None,
@@ -111,9 +111,13 @@ def export(
     report = run_export(model, output, precision, max_length, errors.print, revision, texts)
     if names := report.float_layers:
         limit = f", unless their error on the data stays above {MAX_ERROR:.0%}" if data else ""
+        rule = (
+            f"int8 is for layers that are dense, or pruned with --block 16x4{limit}"
+            if precision.rounds_inputs
+            else "bfloat16 is for linear layers and 1x1 convolutions"
+        )
         errors.print(
-            f"Layers that still multiply in float32: {len(names)}, such as {names[0]!r}. "
-            f"Integers are for linear layers that are dense, or pruned with --block 16x4{limit}.",
+            f"Layers that still multiply in float32: {len(names)}, such as {names[0]!r}. {rule}.",
             soft_wrap=True,
         )
     if _has_changed_much(report):

@@ -53,7 +53,8 @@ class ExportReport:
         error: The error with float32 weights, over all the sizes that were checked.
         stored_error: The error of the file as it was written, on the example. It shows what
             narrower weights and activations cost, and `tolerance` does not apply to it.
-        float_layers: With int8 activations, the names of the layers that still multiply in float32.
+        float_layers: With narrow activations, the names of the layers that still multiply in
+            float32.
         cosine: The mean cosine similarity between the file's rows and PyTorch's, on the example,
             for the output where it is lowest. It is None if no row has two or more floats.
         label_agreement: The share of the first output's rows that give the same label as PyTorch's,
@@ -197,8 +198,8 @@ def export(
             scale for each output. The default is the type given as `activations`.
         embeddings: The type of the embedding tables, one of the same four. The default is the type
             of the weights.
-        activations: "float32", or "int8" to make linear layers, convolutions and attention multiply
-            in integers, which needs int8 `storage`.
+        activations: The type in which linear layers, convolutions and attention multiply:
+            "float32", "bfloat16" or "int8". The last two need `storage` of the same type.
         data: Sample inputs that calibrate int8 activations, as items that `Program.map` takes. Each
             linear layer is smoothed as far as lowers its error on them. One whose error stays above
             5% keeps float32 activations, if that halves it. At most the first 512 items are run,

@@ -52,16 +52,18 @@ def quantise(
     openvino.save_model(quantised, path, compress_to_fp16=False)
 
 
-def _compile(path: Path, threads: int, hint: str) -> Any:
+def _compile(path: Path, threads: int, hint: str, in_float32: bool = False) -> Any:
     # Pinned threads would stay on their cores during the other contenders' turns.
-    settings = {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+    settings: dict[str, object] = {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+    if in_float32:
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     core = import_without_telemetry("openvino").Core()
     return core.compile_model(path, "CPU", settings | {"PERFORMANCE_HINT": hint})
 
 
-def load_for_latency(path: Path, threads: int) -> RunBatches:
-    """One request at a time, on all the threads."""
-    request = _compile(path, threads, "LATENCY").create_infer_request()
+def load_for_latency(path: Path, threads: int, *, in_float32: bool = False) -> RunBatches:
+    """One request at a time, on all the threads. By default it takes bf16 if the CPU has that."""
+    request = _compile(path, threads, "LATENCY", in_float32).create_infer_request()
     return lambda batches: [request.infer(batch, share_inputs=True)[0] for batch in batches]
 
 

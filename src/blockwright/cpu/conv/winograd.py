@@ -81,10 +81,10 @@ def _transform_square(
     with k.loop(_READ, name="across") as row:
         for col, vector in enumerate(transform([load(row, col) for col in range(_READ)])):
             halfway.at(row, col * lanes).store(vector)
-    with k.loop(size, name="down") as col:
-        column = [halfway.at(row, col * lanes).load(lanes) for row in range(_READ)]
-        for row, vector in enumerate(transform(column)):
-            store(row, col, vector)
+    with k.loop(size, name="down") as across:
+        column = [halfway.at(down, across * lanes).load(lanes) for down in range(_READ)]
+        for down, vector in enumerate(transform(column)):
+            store(down, across, vector)
 
 
 class WinogradPlan(NamedTuple, Generic[Field]):

@@ -189,8 +189,8 @@ class Gemm:
             to.to(rows.scalar).store(rows)
 
         with k.when(band.count.equals(self._band), likely=True), self._steps(depth) as first:
-            for row in range(0, self._band, height):
-                copy(first, row, min(self._pitch, self._band - row))
+            for start in range(0, self._band, height):
+                copy(first, start, min(self._pitch, self._band - start))
         is_short = k.when(band.count < self._band)
         with is_short, self._steps(depth) as first, k.loop(band.count, step=height) as row:
             copy(first, row, band.count - row)

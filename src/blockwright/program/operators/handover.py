@@ -65,7 +65,7 @@ def plan_handover(lowering: Lowering, reads_bytes: Callable[[Node], bool]) -> Pl
         assert isinstance(norm.op, Fused)
         accesses = (Access(f32, "contiguous"),) * (len(norm.inputs) + 1)
         chain, place = RowChain(accesses, norm.op.instructions()), norm.inputs.index(results)
-        operands = [None if v is results else v and lowering.constant(v.array) for v in norm.inputs]
+        operands = [None if v is results else lowering.constant(v.array) for v in norm.inputs if v]
         lowering.handed_over[norm] = lowering.empty(x.type)
         normalised = lowering.handed_over[norm] if stores_x else None
     if readers:

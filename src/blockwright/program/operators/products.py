@@ -227,9 +227,8 @@ class Conv(WeightProduct):
     ) -> Region | None:
         """The weight for Winograd's method, if that suits."""
         is_plain = (self.window, self.stride, self.dilation) == ((3, 3), (1, 1), (1, 1))
-        if not is_plain or not dense_launch.suits_winograd(
-            *result.dims[1:3], x.shape[3], self.outs
-        ):
+        _, height, width, outs = result.dims
+        if not (is_plain and dense_launch.suits_winograd(height, width, x.shape[3], outs)):
             return None
         stored, factors = stored_array(values), None if scales is None else stored_array(scales)
         if stored is None or (scales and factors is None):
