@@ -57,4 +57,4 @@ def run_first_task_on_arm(generator, call, y, build, cpu, tmp_path):
         capture_output=True,
         check=True,
     )
-    return np.frombuffer(done.stdout, "f").reshape(y.shape)
+    return np.frombuffer(done.stdout, y.dtype).reshape(y.shape)

@@ -7,7 +7,7 @@ void kernel(int64_t *arguments, int64_t task, int64_t member);
 
 int main(void)
 {
-    int64_t count, arguments[64], header[2], size = 0;
+    int64_t count, arguments[128], header[2], size = 0;
     char *array = 0;
     if (!fread(&count, 8, 1, stdin) || !fread(arguments, 8, count, stdin)) return 1;
     while (fread(header, 8, 2, stdin)) {

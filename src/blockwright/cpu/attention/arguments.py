@@ -3,20 +3,24 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Generic, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from blockwright.core.integers import round_up
+from blockwright.cpu.attention.words import pair_features
 from blockwright.cpu.common import panels
+from blockwright.cpu.common.bfloat16 import PAIR
 from blockwright.cpu.common.matrix import Matrix
 from blockwright.cpu.common.sequences import SequenceRecord
 from blockwright.jit.builder import Builder
 from blockwright.jit.call import Double, Field, Ptr, add_task_parameters, decode_double, read_record
 from blockwright.jit.pointers import CACHE_LINE, Pointer
-from blockwright.jit.scalars import Scalar, i8, i32, i64
+from blockwright.jit.scalars import Scalar, f32, i8, i32, i64
 from blockwright.jit.values import Index, Value
 
 MAX_HEAD_SIZE = 256
-_OPTIONS = "alibi", "softcap", "dropout", "bias", "unpadded"
+_OPTIONS = "alibi", "softcap", "dropout", "bias", "unpadded", "dots"
+
+Count = TypeVar("Count", int, Value)
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,26 @@ class AttentionSpec:
     Their batch stride is that of one token. Each sum is then taken in order, so that a sequence's
     result does not depend on the tile.
     """
+    dots: bool = False
+    """`Attend` or `AttendGrad` multiplies with the target's bfloat16 dot product."""
+
+    @property
+    def rounds(self) -> bool:
+        """Whether float32 operands are rounded to bfloat16, which only a forward pass can do."""
+        return self.dots and self.dtype is f32
+
+    @property
+    def terms(self) -> int:
+        """How many terms of a sum one step takes."""
+        return PAIR if self.dots else 1
+
+    def depth(self, terms: Count) -> Count:
+        """The steps of a sum of this many terms."""
+        return (terms + (PAIR - 1)) // PAIR if self.dots else terms
+
+    def steps(self, first: Value, end: Value) -> tuple[Value, Value]:
+        """The range of steps that holds this range of terms."""
+        return first // PAIR if self.dots else first, self.depth(end)
 
     @property
     def real(self) -> Scalar:
@@ -264,11 +288,15 @@ class AttentionContext:
         return Matrix(block, self.plan.block_queries)
 
     def stage_block(self, source: Matrix, keys: Keys, size: int, scratch: Pointer) -> Matrix:
-        """The block's keys or values, contiguous and in the type of the arithmetic.
+        """The block's keys or values, contiguous and in the type of the arithmetic, or in words.
 
         A copy spares the cache from rows 4 KiB apart, and turns padding, even NaN, into zeros.
         """
         k, rows = self.k, source.from_(keys.first)
+        if self.spec.dots:
+            words = pair_features(rows, keys.count, size, scratch)
+            self._clear_padding(keys, scratch, self.spec.depth(size))
+            return words
         in_place = k.index(source.stride).equals(size) & ~keys.has_padding
         if self.spec.dtype is not self.spec.real:
             in_place = keys.count < 0
@@ -278,10 +306,14 @@ class AttentionContext:
                 for first in range(0, size, lanes):
                     piece = rows.at(key, first).load_first(size - first, lanes)
                     (scratch + (key * size + first)).store(piece)
-            padding = k.loop(keys.count.where(keys.has_padding, 0), name="padding")
-            with padding as key, k.when(keys.is_kept.at(key).load().equals(0)):
-                (scratch + key * size).store(k.constant(0, self.spec.real, size))
+            self._clear_padding(keys, scratch, size)
         return Matrix(rows.start.to(self.spec.real).where(in_place, scratch), size)
+
+    def _clear_padding(self, keys: Keys, rows: Pointer, size: int) -> None:
+        k = self.k
+        padding = k.loop(keys.count.where(keys.has_padding, 0), name="padding")
+        with padding as key, k.when(keys.is_kept.at(key).load().equals(0)):
+            (rows + key * size).store(k.constant(0, self.spec.real, size))
 
 
 def padded_size(size: int, real: Scalar) -> int:

@@ -5,6 +5,9 @@ The log-sum-exp and its gradient are in the type of the arithmetic.
 
 A weight taken from the log-sum-exp is off by a factor of e^(the rounding error of the log-sum-exp),
 which is unbounded. So a block row with a large one first takes its softmax again.
+
+With dot products, the weights and the scores' gradients are rounded to bfloat16, and the scale is
+applied to sums.
 """
 
 from dataclasses import dataclass
@@ -12,16 +15,19 @@ from typing import Generic, NamedTuple
 
 from blockwright.core.integers import round_up
 from blockwright.cpu.attention.arguments import AttentionContext, AttentionSpec, Head, Keys, Queries
-from blockwright.cpu.attention.block_row import OUT, BlockRow, Q, Staged, staging_sizes
+from blockwright.cpu.attention.block_row import OUT, BlockRow, Q, Staged, spare_size, staged_size
 from blockwright.cpu.attention.products import Factors, QueryChunks, chunks_size, multiply
 from blockwright.cpu.attention.rows import QueryRows, VisibleRanges, by_key
 from blockwright.cpu.attention.scores import MINUS_INFINITY, AttentionDropout, Visibility, lowest
 from blockwright.cpu.attention.tiles import AttentionTile, largest_trusted_lse
+from blockwright.cpu.attention.words import as_rows, by_vector, pair_rows
+from blockwright.cpu.common import bfloat16
 from blockwright.cpu.common.exponential import exp
 from blockwright.cpu.common.matrix import Matrix
 from blockwright.jit.builder import Builder
 from blockwright.jit.call import Field
 from blockwright.jit.pointers import Pointer
+from blockwright.jit.scalars import f32
 from blockwright.jit.values import Value
 from blockwright.layout.geometry import Pair
 
@@ -43,6 +49,10 @@ class _BackwardAreas(NamedTuple, Generic[Field]):
     d_scores: Field
     keys: Field
     values: Field
+    spare: Field
+    key_pairs: Field
+    """This and the next are for dot products that sum over the keys."""
+    d_score_pairs: Field
 
 
 @dataclass(frozen=True)
@@ -68,7 +78,9 @@ class AttendGrad:
             lanes,
             keys * lanes,
             keys * lanes,
-            *staging_sizes(self.spec, keys),
+            *(staged_size(self.spec, keys, size) for size in sizes),
+            spare_size(self.spec, queries),
+            *(staged_size(self.spec, keys, size) * self.spec.dots for size in (sizes[0], width)),
         )
 
     def emit(self, k: Builder) -> None:
@@ -92,30 +104,34 @@ class _BackwardBlockRow(BlockRow):
     ) -> None:
         super().__init__(ctx, tile, head, queries, _BackwardAreas)
         k, spec, width = ctx.k, ctx.spec, tile.width
-        self.q = QueryChunks(k, self.areas.queries, width, spec.head_dim)
-        self.d_out = QueryChunks(k, self.areas.d_out, width, spec.value_size)
+        self.q = self.operand_chunks(self.areas.queries, spec.head_dim)
+        self.d_out = self.operand_chunks(self.areas.d_out, spec.value_size)
         self.d_q = QueryChunks(k, self.areas.d_queries, width, spec.head_dim)
-        self.q_rows = QueryRows(ctx, tile, self.areas.query_rows, queries, spec.head_dim)
+        self.scale = scale = ctx.scale()
+        self.q_rows = QueryRows(ctx, tile, self.areas.query_rows, queries, spec.head_dim, scale)
         self.d_out_rows = QueryRows(ctx, tile, self.areas.d_out_rows, queries, spec.value_size)
-        self.scale = ctx.scale()
 
     def begin(self) -> Value:
         """Return whether any query's log-sum-exp is too large to give its weights."""
         k, ctx, queries, width = self.k, self.ctx, self.queries, self.tile.width
         q, d_out = ctx.matrix(Q, self.head), ctx.matrix(D_OUT, self.head)
-        self.q_rows.fill(q, self.scale)
+        self.q_rows.fill(q)
         self.d_out_rows.fill(d_out)
         self.q.fill(q, queries)
         self.d_out.fill(d_out, queries)
-        out = QueryChunks(k, self.areas.d_queries, width, ctx.spec.value_size)
+        out = self.operand_chunks(self.areas.d_queries, ctx.spec.value_size)
         out.fill(ctx.matrix(OUT, self.head), queries)
         is_coarse, limit = k.variable(queries.count < 0), largest_trusted_lse(ctx.spec.dtype.size)
         with k.loop(queries.count, step=width, name="begin") as start:
-            self.q.transform(start, lambda q: q * self.scale)
+            if not ctx.spec.dots:
+                self.q.transform(start, lambda q: q * self.scale)
             centre = k.accumulator(ctx.spec.real, width)
-            with k.loop(ctx.spec.value_size, name="centre") as feature:
-                grad = self.d_out[start].at(feature).load(width)
-                centre += grad * out[start].at(feature).load(width)
+            with k.loop(ctx.spec.depth(ctx.spec.value_size), name="centre") as step:
+                grad, result = (x[start].at(step).load(width) for x in (self.d_out, out))
+                if ctx.spec.dots:
+                    centre.set(by_vector(bfloat16.dot, centre.get(), grad, result))
+                else:
+                    centre += grad * result
             lse, d_lse = (self._load_by_query(name, start) for name in (LSE, D_LSE))
             self._store_statistics(start, lse, lse.like(1), centre - d_lse)
             is_coarse.set(is_coarse | ((abs(lse) > limit) & (lse > MINUS_INFINITY)).any())
@@ -185,19 +201,30 @@ class _BackwardBlockRow(BlockRow):
     def _multiply(self, staged: Staged, visible: Visibility, start: Value) -> tuple[Matrix, Matrix]:
         """One chunk's scores, and the gradients of its weights."""
         ctx, tile, span = self.ctx, self.tile, (visible.first, visible.end)
-        head_dim, value_size = ctx.spec.head_dim, ctx.spec.value_size
+        key_depth, value_depth = map(ctx.spec.depth, (ctx.spec.head_dim, ctx.spec.value_size))
         key_rows, value_rows, next_keys, next_values = staged
         scores = by_key(ctx, tile, self.areas.weights, start)
         d_weights = by_key(ctx, tile, self.areas.d_scores, start)
-        factors = Factors(key_rows.start, head_dim, 1, self.q[start], head_dim)
-        multiply(ctx, tile, factors, span, scores, prefetch=next_values)
-        factors = Factors(value_rows.start, value_size, 1, self.d_out[start], value_size)
+        factors = Factors(key_rows.start, key_depth, 1, self.q[start], key_depth)
+        multiply(ctx, tile, factors, span, scores, prefetch=next_values, finish=self._scaled)
+        factors = Factors(value_rows.start, value_depth, 1, self.d_out[start], value_depth)
         multiply(ctx, tile, factors, span, d_weights, prefetch=next_keys)
         return scores, d_weights
+
+    def _scaled(self, _: int, sums: Value) -> Value:
+        return sums * self.scale
+
+    def _by_steps(self, rows: Matrix, keys: Keys, size: int, area: Pointer) -> Matrix:
+        """With a row for each step of a sum over the keys."""
+        if not self.ctx.spec.dots:
+            return rows
+        pair_rows(as_rows(rows), keys.count, size, words := Matrix(area, size))
+        return words
 
     def differentiate(self, keys: Keys, d_keys: Matrix, d_values: Matrix) -> None:
         k, ctx, tile, head_dim = self.k, self.ctx, self.tile, self.ctx.spec.head_dim
         key_rows, *_ = staged = self.stage(keys)
+        key_rows = self._by_steps(key_rows, keys, head_dim, self.areas.key_pairs)
         ranges = VisibleRanges(k, tile.width, keys)
         with k.loop(self.queries.count, step=tile.width, name="chunk") as start:
             visible = Visibility(ctx, keys, self.queries.part(start, tile.width))
@@ -206,8 +233,9 @@ class _BackwardBlockRow(BlockRow):
             with k.when(first < end, likely=True):
                 weights, d_scores = self._multiply(staged, visible, start)
                 self._softmax_backward(keys, visible, start, weights, d_scores)
-                grads = d_scores.from_(first)
-                factors = Factors(key_rows.at(first), 1, head_dim, grads, end - first)
+                grads = self._by_steps(d_scores, keys, tile.width, self.areas.d_score_pairs)
+                first, end = ctx.spec.steps(first, end)
+                factors = Factors(key_rows.at(first), 1, head_dim, grads.from_(first), end - first)
                 multiply(ctx, tile, factors, (0, head_dim), self.d_q[start], adds=True)
         self.d_out_rows.add_product(self.areas.weights, ranges, d_values.from_(keys.first))
         self.q_rows.add_product(self.areas.d_scores, ranges, d_keys.from_(keys.first))
@@ -231,7 +259,10 @@ class _BackwardBlockRow(BlockRow):
                 )
                 grad = (grad - centre) * (weight if derivative is None else weight * derivative)
                 for to, value in ((weights, kept), (d_scores, grad)):
-                    to.at(key).store(value.where(visible.lanes(key, width), 0) if masked else value)
+                    value = value.where(visible.lanes(key, width), 0) if masked else value
+                    if self.ctx.spec.dots:
+                        value = bfloat16.narrow(value).reinterpret(f32)
+                    to.at(key).store(value)
         for first, end in ((0, visible.first), (visible.end, keys.count)):
             with k.loop(end, start=first, name="unseen") as key:
                 for to in (weights, d_scores):

@@ -5,6 +5,7 @@ no size is zero but the keys', and that each tensor is as its kernel describes.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from blockwright.core.integers import ceil_div
@@ -22,6 +23,7 @@ from blockwright.cpu.common.launch import Machine, lay_out_scratch
 from blockwright.jit import scratch
 from blockwright.jit.call import SCRATCH, Argument, Call, NamedAddress, runtime_arguments
 from blockwright.jit.kernel import Kernel
+from blockwright.jit.scalars import bf16
 from blockwright.jit.target import Target
 from blockwright.layout import Mask
 
@@ -137,7 +139,7 @@ def _by_rows(
     kernel: _RowKernel, call: AttentionCall, machine: Machine, tensors: int
 ) -> AttentionLaunch:
     rows, heads = len(call.rows), call.batch * call.heads
-    share = rules.rows_per_task(rows, heads, call.threads(machine))
+    share = rules.rows_per_task(rows, heads, call.threads(machine), rounds=call.spec.rounds)
     areas, tasks = kernel.scratch(call.mask.block), heads * ceil_div(rows, share)
     return AttentionLaunch(kernel, call, areas, machine, tensors=tensors, tasks=tasks, share=share)
 
@@ -151,6 +153,12 @@ def _by_key_heads(
     return AttentionLaunch(kernel, call, areas, machine, tensors=tensors, tasks=tasks, share=parts)
 
 
+def _with_dots(spec: AttentionSpec, target: Target) -> AttentionSpec:
+    """Dot products serve bfloat16 operands and those that ask, where the target has them."""
+    wants_dots = spec.dots or spec.dtype is bf16
+    return replace(spec, dots=wants_dots and target.bfloat16_dot is not None)
+
+
 def forward_kernel(
     spec: AttentionSpec, target: Target, q_len: int, block_row_queries: int
 ) -> Attend | Decode:
@@ -160,14 +168,22 @@ def forward_kernel(
         or Q in spec.unpadded  # its count of queries is not fixed
         or q_len > rules.most_queries_decoded(target, spec.real)
     ):
-        return Attend(spec, rules.attention_tile(target, spec.real, block_row_queries))
-    return Decode(spec, rules.DecodeTile())
+        tile = rules.attention_tile(target, spec.real, block_row_queries)
+        return Attend(_with_dots(spec, target), tile)
+    return Decode(replace(spec, dots=False), rules.DecodeTile())
+
+
+def backward_kernel(spec: AttentionSpec, target: Target, block_row_queries: int) -> AttendGrad:
+    tile = rules.attention_tile(target, spec.real, block_row_queries)
+    return AttendGrad(_with_dots(spec, target), tile)
 
 
 def forward(call: AttentionCall, machine: Machine) -> AttentionLaunch:
     kernel = forward_kernel(call.spec, machine.target, call.q_len, call.most_queries)
     if isinstance(kernel, Attend):
-        return _by_rows(kernel, call, machine, tensors=5 + call.spec.bias)
+        return _by_rows(
+            kernel, call._replace(spec=kernel.spec), machine, tensors=5 + call.spec.bias
+        )
     heads, sharing_heads = call.batch * call.heads, call.group if call.mask.shape[1] == 1 else 1
     share = rules.heads_per_task(sharing_heads, heads, call.threads(machine))
     areas, tasks = kernel.scratch(share * call.q_len), heads // share * len(call.rows)
@@ -185,7 +201,8 @@ def integer_forward(call: AttentionCall, keys: int, machine: Machine) -> Attenti
 
 
 def backward(call: AttentionCall, machine: Machine) -> AttentionLaunch:
-    return _by_key_heads(AttendGrad(call.spec, call.tile(machine)), call, machine, tensors=10)
+    kernel = backward_kernel(call.spec, machine.target, call.most_queries)
+    return _by_key_heads(kernel, call, machine, tensors=10)
 
 
 def score(call: AttentionCall, machine: Machine) -> AttentionLaunch:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from blockwright.core.integers import ceil_div, round_up
 from blockwright.cpu.attention.arguments import AttentionContext, Keys, Queries
 from blockwright.cpu.attention.tiles import AttentionTile
+from blockwright.cpu.attention.words import DotSums, Finish, pair_features
+from blockwright.cpu.common.bfloat16 import PAIR
 from blockwright.cpu.common.matrix import Matrix
 from blockwright.cpu.common.microkernel import TileSums
 from blockwright.cpu.common.panels import GROUP, Panel
@@ -19,16 +21,20 @@ from blockwright.jit.values import Index, Value
 
 
 class BlockPrefetcher:
-    """Each `fetch` asks for one more of `count` rows, until they run out."""
+    """Each `fetch` asks for `at_once` more of `count` rows, until they run out."""
 
-    def __init__(self, rows: Matrix, count: Value, size: int) -> None:
-        self._k, self._size, self._stride = count.k, size, rows.stride
+    def __init__(self, rows: Matrix, count: Value, size: int, at_once: int) -> None:
+        self._k, self._size, self._stride, self._at_once = count.k, size, rows.stride, at_once
         self._at, self._left = Cursor(rows.start), count.k.variable(count)
 
     def fetch(self) -> None:
-        fetch_row(self._at, self._size)
-        self._left += -1
-        self._at.advance(self._k.index(self._stride).where(self._left > 0, 0))
+        for _ in range(self._at_once):
+            fetch_row(self._at, self._size)
+            self._left += -1
+            self._at.advance(self._k.index(self._stride).where(self._left > 0, 0))
+
+    def cancel(self, condition: Value) -> None:
+        self._left.set(self._left.where(~condition, 0))
 
     def redirect(self, condition: Value, rows: Matrix, count: Value) -> None:
         """Turn to other rows of the same size, where `condition` holds."""
@@ -38,11 +44,11 @@ class BlockPrefetcher:
 
 
 def prefetch_next(ctx: AttentionContext, source: Matrix, keys: Keys, size: int) -> BlockPrefetcher:
-    return BlockPrefetcher(source.from_(keys.next_first), ctx.plan.block_keys, size)
+    return BlockPrefetcher(source.from_(keys.next_first), ctx.plan.block_keys, size, ctx.spec.terms)
 
 
 class Factors(NamedTuple):
-    """The sum over `step` of scalars[row, step] * vectors[step, :]."""
+    """The sum over `step` of scalars[row, step] * vectors[step, :]. Both may hold words."""
 
     scalars: Pointer
     row_stride: int
@@ -78,8 +84,12 @@ def for_each_tile(
     end: Index,
     emit_tile: Callable[[Value, TileSums], None],
     vectors: int | None = None,
+    finish: Finish | None = None,
 ) -> None:
-    """Cut exactly these rows into tiles, and call `emit_tile(first row, sums of zero)` for each."""
+    """Cut exactly these rows into tiles, and call `emit_tile(first row, sums of zero)` for each.
+
+    `finish` is for dot products, whose operands cannot be scaled without rounding them again.
+    """
     k, vectors = ctx.k, vectors or tile.vectors
     for height, lower in pairwise([*tile.heights, 1]):
         # What is left should suit the next height: 64 rows are ten of 6 and one of 4.
@@ -90,7 +100,10 @@ def for_each_tile(
         ways = min(ceil_div(SUMS_IN_FLIGHT, height * vectors), tile.unroll)
         ways = 1 if ctx.spec.unpadded else ways
         with k.loop(first + count, start=first, step=height, name="tile") as row:
-            emit_tile(row, TileSums(k, ctx.spec.real, height, vectors, tile.lanes, ways))
+            if ctx.spec.dots:
+                emit_tile(row, DotSums(k, height, vectors, tile.lanes, ways, finish))
+            else:
+                emit_tile(row, TileSums(k, ctx.spec.real, height, vectors, tile.lanes, ways))
         first = first + count
 
 
@@ -104,6 +117,7 @@ def multiply(
     adds: bool = False,
     scale: Pointer | None = None,
     prefetch: BlockPrefetcher | None = None,
+    finish: Finish | None = None,
 ) -> None:
     """to = the product, for one chunk. If it `adds`, what was there is kept, times `scale`."""
 
@@ -111,7 +125,7 @@ def multiply(
         factors.add_to(sums, row, tile.unroll, prefetch)
         sums.store(to.from_(row), plus=to.from_(row) if adds else None, times=scale)
 
-    for_each_tile(ctx, tile, *rows, emit_tile)
+    for_each_tile(ctx, tile, *rows, emit_tile, finish=finish)
 
 
 def chunks_size(width: int, queries: int, size: int) -> int:
@@ -143,4 +157,22 @@ class QueryChunks:
             at.store(function(at.load(self._panel.height)))
 
     def drain(self, to: Matrix, queries: Queries) -> None:
+        if self._size == 1:  # LLVM 22 writes 32 bits for a masked store of one 16-bit lane
+            with self._k.loop(queries.count, name="drain") as query:
+                only_feature = self[query].at(0, query % self._panel.height)
+                to.at(queries.first + query).store(only_feature.load())
+            return
         self._panel.drain(to.from_(queries.first), queries.count, self._k.index(self._size), GROUP)
+
+
+class QueryWords(QueryChunks):
+    """As [chunk][word of two features][query]. Rows are paired in `spare`, and then transposed."""
+
+    def __init__(self, k: Builder, start: Pointer, width: int, size: int, spare: Pointer) -> None:
+        super().__init__(k, start, width, ceil_div(size, PAIR))
+        self._features, self._spare = size, spare
+
+    def fill(self, source: Matrix, queries: Queries) -> None:
+        rows = source.from_(queries.first)
+        words = pair_features(rows, queries.count, self._features, self._spare)
+        self._panel.fill(words, queries.count, self._size)

@@ -4,6 +4,7 @@ from blockwright.core.integers import ceil_div
 from blockwright.cpu.attention.arguments import AttentionContext, Keys, Queries
 from blockwright.cpu.attention.products import Factors, for_each_tile
 from blockwright.cpu.attention.tiles import AttentionTile
+from blockwright.cpu.attention.words import pair_rows
 from blockwright.cpu.common.matrix import Matrix
 from blockwright.cpu.common.microkernel import TileSums
 from blockwright.jit.builder import Builder
@@ -41,23 +42,39 @@ class VisibleRanges:
 
 
 class QueryRows:
-    """A block row's queries as [column tile][query][feature]."""
+    """A block row's queries as [column tile][query, or word of two][feature], times `scale`."""
 
     def __init__(
-        self, ctx: AttentionContext, tile: AttentionTile, area: Pointer, row: Queries, size: int
+        self,
+        ctx: AttentionContext,
+        tile: AttentionTile,
+        area: Pointer,
+        row: Queries,
+        size: int,
+        scale: Value | None = None,
     ) -> None:
         self._ctx, self._tile, self._start, self._queries = ctx, tile, area, row
         self._size, self._vectors = size, ceil_div(size, tile.lanes)
+        self._scale = scale
 
     def _columns(self, first: Index, vectors: int) -> Matrix:
         start = self._start + first * self._ctx.plan.block_queries
         return Matrix(start, vectors * self._tile.lanes)
 
-    def fill(self, source: Matrix, scale: Value | None = None) -> None:
-        tile = self._tile
+    def fill(self, source: Matrix) -> None:
+        tile, scale = self._tile, self._scale
+        column_tiles = [
+            (first, min(tile.vectors, self._vectors - first // tile.lanes))
+            for first in range(0, self._size, tile.width)
+        ]
+        if self._ctx.spec.dots:
+            for first, vectors in column_tiles:
+                rows, size = source.from_(self._queries.first, first), self._size - first
+                to = self._columns(first, vectors)
+                pair_rows(rows, self._queries.count, min(size, tile.width), to)
+            return
         with self._ctx.k.loop(self._queries.count, name="rows") as query:
-            for first in range(0, self._size, tile.width):
-                vectors = min(tile.vectors, self._vectors - first // tile.lanes)
+            for first, vectors in column_tiles:
                 at = source.at(self._queries.first + query, first)
                 piece = at.load_first(self._size - first, vectors * tile.lanes)
                 piece = piece if scale is None else piece * scale
@@ -66,7 +83,8 @@ class QueryRows:
     def add_product(self, block: Pointer, ranges: VisibleRanges, to: Matrix) -> None:
         """to[key, :] += the sum over the queries of block[key, query] * rows[query, :]
 
-        A chunk that sees any key holds zeros for those that it does not.
+        A chunk that sees any key holds zeros for those that it does not. For dot products, each
+        of the block's rows begins with its words.
         """
         tile = self._tile
         whole, left = divmod(self._vectors, tile.vectors)
@@ -88,9 +106,12 @@ class QueryRows:
             chunks = k.loop(count, step=tile.width, name="chunk")
             with chunks as start, k.when(ranges.overlaps(start, key, sums.height), likely=True):
                 scalars = by_key(ctx, tile, block, start).start
-                rows = self._columns(col, vectors).from_(start)
-                depth = (count - start).at_most(tile.width)
+                rows = self._columns(col, vectors).from_(ctx.spec.depth(start))
+                depth = ctx.spec.depth((count - start).at_most(tile.width))
                 Factors(scalars, tile.width, 1, rows, depth).add_to(sums, key, tile.unroll)
             sums.store(to.from_(key, col), plus=to.from_(key, col))
 
-        for_each_tile(ctx, tile, *ranges.union(), emit_tile, vectors)
+        def finish(_: int, sums: Value) -> Value:
+            return sums if self._scale is None else sums * self._scale
+
+        for_each_tile(ctx, tile, *ranges.union(), emit_tile, vectors, finish)

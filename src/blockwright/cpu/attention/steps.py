@@ -107,8 +107,9 @@ class WeightedSumTransposed(_StoredScoresKernel):
         ctx, tile = AttentionContext(k, self.spec), self.tile
         with ctx.key_head_tasks(BY_KEY) as (head, row, (sums,)):
             queries = ctx.queries(row)
-            rows = QueryRows(ctx, tile, ctx.area(_QUERIES), queries, self.spec.head_dim)
-            rows.fill(ctx.matrix(BY_QUERY, head), ctx.scale())
+            size = self.spec.head_dim
+            rows = QueryRows(ctx, tile, ctx.area(_QUERIES), queries, size, ctx.scale())
+            rows.fill(ctx.matrix(BY_QUERY, head))
             with ctx.key_blocks(head, row) as keys:
                 ranges = VisibleRanges(k, tile.width, keys)
                 with k.loop(queries.count, step=tile.width, name="chunk") as start:

@@ -8,7 +8,11 @@ from blockwright.jit.scalars import Scalar
 from blockwright.jit.target import Target
 
 _TASKS_PER_THREAD = 32
+_ROUNDING_TASKS_PER_THREAD = 4
 _LEAST_BALANCE = 0.8
+
+KEPT_BLOCKS = 16
+"""The blocks of keys and values that a task keeps as bfloat16: 256 kB, for heads of 64."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +67,13 @@ def largest_trusted_lse(itemsize: int) -> float:
     return 128.0 if itemsize > 2 else 2048.0
 
 
-def rows_per_task(rows: int, heads: int, threads: int) -> int:
-    """Block rows differ in length, so there are many small tasks to take."""
-    return max(min(ceil_div(rows * heads, _TASKS_PER_THREAD * threads), rows), 1)
+def rows_per_task(rows: int, heads: int, threads: int, *, rounds: bool = False) -> int:
+    """Block rows differ in length, so there are many small tasks to take.
+
+    There are fewer if each `rounds` its keys and values for itself.
+    """
+    tasks = threads * (_ROUNDING_TASKS_PER_THREAD if rounds else _TASKS_PER_THREAD)
+    return max(min(ceil_div(rows * heads, tasks), rows), 1)
 
 
 def heads_per_task(group: int, heads: int, threads: int) -> int:

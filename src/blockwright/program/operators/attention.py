@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -96,6 +96,7 @@ class Attention(Operator):
     """
 
     name = "attention"
+    rounds_to_bfloat16: ClassVar[bool] = False
     scale: float
     causal: bool = False
     pattern: Mask | None = None
@@ -207,7 +208,7 @@ class Attention(Operator):
 
         sizes = q.shape[3], v.shape[3]
         spec = AttentionSpec(f32, *sizes, bool(slopes), bool(self.softcap), bias=len(tensors) > 5)
-        call = self._describe_call(spec, operands)
+        call = self._describe_call(replace(spec, dots=self.rounds_to_bfloat16), operands)
         slopes = slopes and lowering.contiguous(slopes)
         offsets: Any = self.q_offset, self.kv_offset
         arguments = CallArguments[Argument](keys, offsets[0], offsets[1], key_mask, slopes, 0)
@@ -266,9 +267,13 @@ class IntegerAttention(Attention):
 
 @dataclass(frozen=True)
 class BFloat16Attention(Attention):
-    """Its two products are taken in bfloat16 where the CPU gains by that."""
+    """Its two products are taken in bfloat16 where the CPU gains by that.
+
+    They are not for so few queries that they would not fill a vector. The reference does not round.
+    """
 
     name = "bfloat16_attention"
+    rounds_to_bfloat16 = True
 
 
 def _mask_to_bias(lowering: Lowering, mask: Region, queries: int) -> Region:

@@ -1,6 +1,7 @@
-"""Passes on attention: finding it where a model spells it out, and narrowing it to bytes."""
+"""Passes on attention: finding it where a model spells it out, and narrowing its products."""
 
 import math
+from dataclasses import fields
 from typing import Any
 
 from blockwright.cpu.attention.arguments import MAX_HEAD_SIZE
@@ -9,6 +10,7 @@ from blockwright.program.build.simplify import scalar_constant
 from blockwright.program.graph import Graph, Node, Value
 from blockwright.program.operators import (
     Attention,
+    BFloat16Attention,
     Elementwise,
     Expand,
     IntegerAttention,
@@ -91,9 +93,24 @@ def is_key_mask(mask: Value) -> bool:
 
 
 def narrow_attention(graph: Graph, activations: str) -> Graph:
+    """Attention multiplies in the type of the `activations`, as far as it can."""
+    if activations == "bfloat16":
+        return _narrow_to_bfloat16(graph)
+    return _narrow_to_bytes(graph) if activations == "int8" else graph
+
+
+def _narrow_to_bfloat16(graph: Graph) -> Graph:
+    def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> tuple[Value, ...] | None:
+        if type(node.op) is not Attention:
+            return None
+        options = {field.name: getattr(node.op, field.name) for field in fields(node.op)}
+        return b.add_all(BFloat16Attention(**options), *operands)
+
+    return rewrite_graph(graph, rule)
+
+
+def _narrow_to_bytes(graph: Graph) -> Graph:
     """Only where all queries see the same keys, since a key's rounding depends on the others."""
-    if activations != "int8":
-        return graph
 
     def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> tuple[Value, ...] | None:
         op = node.op
