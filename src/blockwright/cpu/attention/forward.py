@@ -134,8 +134,8 @@ class _ForwardBlockRow(BlockRow):
             next_values.redirect(is_last, ctx.matrix(OUT, self.head).from_(q_first), rows)
             with k.when(first < end, likely=True):
                 factors = Factors(key_rows.start, depth, 1, self.q[start], depth)
-                maximum = self._score(factors, keys, visible, start, next_values)
-                decay = self._softmax(keys, visible, start, maximum)
+                maxima = self._score(factors, keys, visible, start, next_values)
+                decay = self._softmax(keys, visible, start, *maxima)
                 first, end = ctx.spec.steps(first, end)
                 weights = self.scores.from_(first)
                 factors = Factors(value_rows.at(first), 1, value_size, weights, end - first)
@@ -166,17 +166,18 @@ class _ForwardBlockRow(BlockRow):
         visible: Visibility,
         start: Value,
         ahead: BlockPrefetcher,
-    ) -> Value:
-        """Store a chunk's final scores, and return each query's maximum so far."""
+    ) -> tuple[Value, Value]:
+        """Store a chunk's final scores. Return each query's maximum without them, and with them."""
         span = visible.first, visible.end
         multiply(self.ctx, self.tile, factors, span, self.scores, prefetch=ahead)
         return self._modify(keys, visible, start, visible.cases())
 
     def _modify(
         self, keys: Keys, visible: Visibility, start: Value, cases: list[tuple[bool, Value]]
-    ) -> Value:
+    ) -> tuple[Value, Value]:
         k, width, chunk = self.k, self.tile.width, self.queries.part(start, self.tile.width)
-        maximum = k.variable((self.areas.maxima + start).load(width))
+        before = (self.areas.maxima + start).load(width)
+        maximum = k.variable(before)
         for masked, applies in cases:
             with k.when(applies), k.loop(visible.end, start=visible.first, name="maximum") as key:
                 distance = chunk.position - keys.position - key
@@ -188,13 +189,14 @@ class _ForwardBlockRow(BlockRow):
                 if masked or self.ctx.spec.bias or not self.modifiers.is_identity:
                     self.scores.at(key).store(score)
                 maximum.set(maximum.at_least(score))
-        return maximum.get()
+        return before, maximum.get()
 
-    def _softmax(self, keys: Keys, visible: Visibility, start: Value, maximum: Value) -> Pointer:
+    def _softmax(
+        self, keys: Keys, visible: Visibility, start: Value, before: Value, maximum: Value
+    ) -> Pointer:
         """Turn the scores into weights, and return how much the earlier ones have shrunk."""
         k, width, chunk = self.k, self.tile.width, self.queries.part(start, self.tile.width)
         maxima, totals = self.areas.maxima + start, self.areas.totals + start
-        before = maxima.load(width)
         maxima.store(maximum)
         total = k.accumulator(maximum.scalar, width)
         dropout = AttentionDropout(self.ctx, self.head, chunk, width)
@@ -290,7 +292,7 @@ class _DotBlockRow(_ForwardBlockRow):
         visible: Visibility,
         start: Value,
         ahead: BlockPrefetcher,
-    ) -> Value:
+    ) -> tuple[Value, Value]:
         k, tile, span = self.k, self.tile, (visible.first, visible.end)
         scale = self.ctx.scale() * _LOG2_E if self._is_binary else self.ctx.scale()
         maxima = self.areas.maxima + start
@@ -308,8 +310,9 @@ class _DotBlockRow(_ForwardBlockRow):
         multiply(self.ctx, tile, factors, span, self.scores, prefetch=ahead, finish=finish)
         if not self._is_plain:
             return self._modify(keys, visible, start, visible.cases())
-        masked = self._modify(keys, visible, start, [(True, visible.is_partial)])
-        return masked.where(visible.is_partial, concatenate([top.get() for top in tops.values()]))
+        before, masked = self._modify(keys, visible, start, [(True, visible.is_partial)])
+        unmasked = concatenate([top.get() for top in tops.values()])
+        return before, masked.where(visible.is_partial, unmasked)
 
     def _weigh(
         self, keys: Keys, step: Value, maximum: Value, total: Variable, dropout: AttentionDropout
