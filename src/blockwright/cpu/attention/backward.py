@@ -78,9 +78,11 @@ class AttendGrad:
             lanes,
             keys * lanes,
             keys * lanes,
-            *(staged_size(self.spec, keys, size) for size in sizes),
+            staged_size(self.spec, keys, sizes[0]),
+            staged_size(self.spec, keys, sizes[1]),
             spare_size(self.spec, queries),
-            *(staged_size(self.spec, keys, size) * self.spec.dots for size in (sizes[0], width)),
+            staged_size(self.spec, keys, sizes[0]) if self.spec.dots else 0,
+            staged_size(self.spec, keys, width) if self.spec.dots else 0,
         )
 
     def emit(self, k: Builder) -> None:

@@ -80,7 +80,8 @@ class Attend:
             round_up(queries, width),
             round_up(queries, width),
             (keys + self.spec.dots) * width,
-            *(slots * staged_size(self.spec, keys, size) for size in sizes),
+            slots * staged_size(self.spec, keys, sizes[0]),
+            slots * staged_size(self.spec, keys, sizes[1]),
             spare_size(self.spec, queries),
         )
 
