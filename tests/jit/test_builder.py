@@ -10,7 +10,7 @@ from guards import guarded, poisoned
 from blockwright.jit import compiler, target
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
-from blockwright.jit.scalars import bf16, f16, f32, i64
+from blockwright.jit.scalars import bf16, f16, f32, i8, i64
 
 TARGETS = pytest.mark.parametrize("isa", sorted({"generic", target.host().isa}))
 HALVES = pytest.mark.parametrize(
@@ -99,3 +99,15 @@ def test_the_listing_sees_spills_and_library_calls(isa):
     assert loop.spills > 0
     assert loop.registers == k.target.registers
     assert undefined_symbols(compiler.to_object(k.finish(), k.target)) == ["sinf"]
+
+
+@pytest.mark.parametrize("scalar", [i8, bf16, f16, f32], ids=str)
+@pytest.mark.parametrize("lanes", [8, 16, 32])
+def test_a_count_that_llvm_knows_stores_no_more_than_that(scalar, lanes):
+    k, counts = Builder(target.host(), "store"), (0, 1, 2, 3, lanes - 1)
+    source, to = (Pointer(k.parameter(name), scalar) for name in ("source", "to"))
+    for row, count in enumerate(counts):
+        (to + row * lanes).store_first(k.index(count), source.load(lanes))
+    result = np.full((len(counts), lanes), 0x11, f"u{scalar.size}")
+    run(k, np.full(lanes, 0x22, result.dtype), result)
+    assert result.tolist() == [[0x22] * count + [0x11] * (lanes - count) for count in counts]

@@ -7,9 +7,8 @@ from typing import Any
 from blockwright.core.arguments import as_int
 from blockwright.cpu import schedule_file
 from blockwright.cpu.attention.arguments import MAX_HEAD_SIZE, AttentionSpec
-from blockwright.cpu.attention.backward import AttendGrad
+from blockwright.cpu.attention.launch import backward_kernel
 from blockwright.cpu.attention.launch import forward_kernel as attention_kernel
-from blockwright.cpu.attention.tiles import attention_tile
 from blockwright.cpu.common import checks, dtypes
 from blockwright.cpu.dense.arguments import GemmSpec
 from blockwright.cpu.dense.launch import dense_kernel
@@ -85,7 +84,7 @@ class KernelRequest:
         spec = AttentionSpec(self.scalar, head_size, head_size)
         if self.kind == "attention":
             return attention_kernel(spec, self.target, self.rows, self.rows)
-        return AttendGrad(spec, attention_tile(self.target, spec.real, self.rows))
+        return backward_kernel(spec, self.target, self.rows)
 
     def _dense(self) -> Any:
         m, n, _, op = self.shape

@@ -88,6 +88,11 @@ class Pointer:
             self._store_stored(stored)
         with k.when(~whole, likely=False):
             if self._has_masks(value.lanes):
+                if self.element.size < f32.size:
+                    # Told that a mask has one lane, LLVM 22 stores 32 bits. So it is not told.
+                    hidden = k.array(i64, 1)
+                    hidden.store(count)
+                    count = hidden.load_here(1)
                 name = f"llvm.masked.store.{stored.suffix}.p0"
                 k.call_void(name, stored, self.address, k.first_lanes(count, value.lanes))
             else:

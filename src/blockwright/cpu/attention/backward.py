@@ -20,7 +20,7 @@ from blockwright.cpu.attention.products import Factors, QueryChunks, chunks_size
 from blockwright.cpu.attention.rows import QueryRows, VisibleRanges, by_key
 from blockwright.cpu.attention.scores import MINUS_INFINITY, AttentionDropout, Visibility, lowest
 from blockwright.cpu.attention.tiles import AttentionTile, largest_trusted_lse
-from blockwright.cpu.attention.words import as_rows, by_vector, pair_rows
+from blockwright.cpu.attention.words import as_rows, pair_rows
 from blockwright.cpu.common import bfloat16
 from blockwright.cpu.common.exponential import exp
 from blockwright.cpu.common.matrix import Matrix
@@ -131,7 +131,7 @@ class _BackwardBlockRow(BlockRow):
             with k.loop(ctx.spec.depth(ctx.spec.value_size), name="centre") as step:
                 grad, result = (x[start].at(step).load(width) for x in (self.d_out, out))
                 if ctx.spec.dots:
-                    centre.set(by_vector(bfloat16.dot, centre.get(), grad, result))
+                    centre.set(bfloat16.dot(centre.get(), grad, result))
                 else:
                     centre += grad * result
             lse, d_lse = (self._load_by_query(name, start) for name in (LSE, D_LSE))

@@ -327,7 +327,7 @@ class _DotBlockRow(_ForwardBlockRow):
         gaps = gaps if self._is_binary else [gap * _LOG2_E for gap in gaps]
         weights = [by_vector(lambda x: coarse_exp2(x, _TRUNCATION_GAIN), gap) for gap in gaps]
         words = by_vector(upper_halves, *weights)
-        total.set(by_vector(add_halves, total.get(), words))
+        total.set(add_halves(total.get(), words))
         return words.reinterpret(f32)
 
     def _natural(self, score: Value) -> Value:

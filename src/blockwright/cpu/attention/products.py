@@ -157,11 +157,6 @@ class QueryChunks:
             at.store(function(at.load(self._panel.height)))
 
     def drain(self, to: Matrix, queries: Queries) -> None:
-        if self._size == 1:  # LLVM 22 writes 32 bits for a masked store of one 16-bit lane
-            with self._k.loop(queries.count, name="drain") as query:
-                only_feature = self[query].at(0, query % self._panel.height)
-                to.at(queries.first + query).store(only_feature.load())
-            return
         self._panel.drain(to.from_(queries.first), queries.count, self._k.index(self._size), GROUP)
 
 

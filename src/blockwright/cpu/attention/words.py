@@ -44,17 +44,15 @@ def as_rows(words: Matrix) -> Matrix:
     return Matrix(words.start.to(bf16), words.stride * PAIR)
 
 
-def _load(at: Pointer, count: int, lanes: int) -> Value:
-    return (at.to(i16) if at.element is bf16 else at).load_first(count, lanes)
-
-
 def pair_features(source: Matrix, rows: Value, size: int, to: Pointer) -> Matrix:
     """Copy to [row][word of two features]. Up to a vector past the end is overwritten."""
     k, words = rows.k, Matrix(to, ceil_div(size, PAIR))
     lanes = k.target.lanes(bf16)
     with k.loop(rows, name="narrow") as row:
         for first in range(0, size, lanes):
-            piece = bfloat16.narrow(_load(source.at(row, first), size - first, lanes))
+            piece = bfloat16.narrow(
+                bfloat16.as_stored(source.at(row, first)).load_first(size - first, lanes)
+            )
             words.at(row, first // PAIR).store(piece.reinterpret(f32))
     return words
 
@@ -76,7 +74,8 @@ def pair_rows(
                 for bits, number in zip((low, high), both, strict=True)
             )
         for first in range(0, size, lanes):
-            steps = (_load(source.at(number, first), size - first, lanes) for number in both)
+            starts = (bfloat16.as_stored(source.at(number, first)) for number in both)
+            steps = (start.load_first(size - first, lanes) for start in starts)
             words = bfloat16.pair(*steps) & (low | high)
             to.at(row // PAIR, first).store(words.reinterpret(f32))
 
@@ -91,11 +90,7 @@ class DotSums(TileSums):
         self._finish = finish
 
     def add(self, turn: int, weights: Pointer, input_of: Callable[[int], Value]) -> None:
-        vectors = [(weights.to(i32) + offset).load_here(self._lanes) for offset in self._offsets]
-        for row, totals in enumerate(self._sums[turn % len(self._sums)]):
-            word = input_of(row).reinterpret(i32).splat(self._lanes)
-            for total, weight in zip(totals, vectors, strict=True):
-                total.set(bfloat16.dot(total.get(), weight, word))
+        super().add(turn, weights.to(i32), lambda row: input_of(row).reinterpret(i32))
 
     def store(self, sink: Matrix, plus: Matrix | None = None, times: Pointer | None = None) -> None:
         if self._finish is not None:

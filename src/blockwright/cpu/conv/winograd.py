@@ -30,7 +30,7 @@ PATCH, _READ = 4, 6
 POINTS = _READ * _READ
 CHANNEL_MULTIPLE = 16
 # The polynomials are taken at 0, at infinity, and at plus and minus these. The usual 1 and 2 give
-# about three times the error.
+# twice the error.
 _NEAR, _FAR = 0.625, 1.5
 _GAP = 16  # elements after a patch's channels, and after a point's patches: a shift in cache sets
 
