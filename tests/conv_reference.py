@@ -38,10 +38,10 @@ def convolutions(draw, blocks, dtype=torch.float32, most=9):
     return layer, (x.contiguous() if draw(st.booleans()) else x).requires_grad_()
 
 
-def check(layer, x):
+def check(layer, x, place_grad=lambda grad: grad):
     dense, wide = layer.to_dense().double(), x.detach().double().requires_grad_()
     y, wanted = layer(x), dense(wide)
-    grad = torch.randn(y.shape).to(y.dtype)
+    grad = place_grad(torch.randn(y.shape).to(y.dtype))
     grads = torch.autograd.grad(y, [x, *layer.parameters()], grad)
     dx, weight, *bias = torch.autograd.grad(wanted, [wide, *dense.parameters()], grad.double())
     weight = (weight.transpose(0, 1) if layer.transposed else weight).flatten(2)

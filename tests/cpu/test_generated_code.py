@@ -8,6 +8,7 @@ from elf import undefined_symbols
 
 from blockwright.cpu.catalog import KernelRequest
 from blockwright.cpu.conv import launch
+from blockwright.cpu.conv.sparse import PlanesSpec
 from blockwright.cpu.fused import adamw, lstm
 from blockwright.cpu.sparse import tiles
 from blockwright.cpu.sparse.arguments import SparseSpec
@@ -96,8 +97,12 @@ def test_a_tile_that_exceeds_the_registers_is_refused():
 def test_the_training_kernels_neither_spill_nor_call_a_library(isa):
     target = BASELINES[isa]
     planes = [
-        launch.kernel_for(conv_pass, target, f32, 16, 9)
-        for conv_pass in ("forward", "input_grad", "weight_grad")
+        launch.kernel_for(conv_pass, target, spec)
+        for conv_pass, spec in (
+            ("forward", PlanesSpec(f32, 16, 9, True, 2, 0, bf16)),
+            ("input_grad", PlanesSpec(f32, 16, 9, False, 0, 2)),
+            ("weight_grad", PlanesSpec(f32, 16, 1, True, 1, 1)),
+        )
     ]
     for kernel in (
         *planes,

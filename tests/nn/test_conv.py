@@ -11,6 +11,7 @@ from programs import assert_agrees, exported
 from torch import nn
 
 import blockwright as bw
+from blockwright.jit import scratch
 from blockwright.ops.conv import on_cpu, operators
 
 SEEDED = {"derandomize": True, "deadline": None, "database": None}
@@ -38,26 +39,73 @@ def test_blocks_and_dtypes(block, dtype):
     check(layer, torch.randn(2, 19, 9, 50, dtype=dtype, requires_grad=True))
 
 
+def guarded_images(images, *, last, at_end):
+    moved = images.movedim(1, -1) if last else images
+    copy = torch.from_numpy(guards.guarded(moved.numpy(), at_end=at_end))
+    return copy.movedim(-1, 1) if last else copy
+
+
 @pytest.mark.parametrize("at_end", [False, True])
-@pytest.mark.parametrize("cls", [bw.nn.Conv2d, bw.nn.ConvTranspose2d])
-@pytest.mark.parametrize("block", [(16, 1), (1, 1)], ids=str)
-def test_scratch_is_guarded_and_does_not_grow_with_the_batch(cls, block, at_end, monkeypatch):
-    sizes, zeros = [], on_cpu._CpuConvBackend.zeros
+@pytest.mark.parametrize("last", [False, True], ids=["first", "last"])
+@pytest.mark.parametrize(
+    ("cls", "block", "kernel", "stride"),
+    [
+        (bw.nn.Conv2d, (16, 1), 1, 1),
+        (bw.nn.Conv2d, (16, 1), 1, 2),
+        (bw.nn.Conv2d, (16, 1), 3, 1),
+        (bw.nn.ConvTranspose2d, (1, 1), 3, 2),
+    ],
+)
+def test_images_and_scratch_are_guarded(cls, block, kernel, stride, last, at_end, monkeypatch):
+    def guard(images):
+        return guarded_images(images.detach(), last=last, at_end=at_end)
 
-    def guarded(*arguments):
-        sizes.append((scratch := zeros(*arguments)).numel())
-        return torch.from_numpy(guards.guarded(scratch.numpy(), at_end=at_end))
+    def empty(like, channels, size):
+        return guard(torch.full((len(like), channels, *size), torch.nan))
 
-    monkeypatch.setattr(on_cpu._CpuConvBackend, "zeros", guarded)
-    monkeypatch.setattr(on_cpu._CpuConvBackend, "chunk_bytes", 150_000)
-    most = []
-    for batch in (23, 230):
-        check(
-            layer_of(cls, block=block, padding=1, stride=2),
-            torch.randn(batch, 12, 11, 9, requires_grad=True),
-        )
+    monkeypatch.setattr(on_cpu, "empty_like_images", empty)
+    layer = layer_of(cls, (13, 37), block, kernel, padding=kernel // 2, stride=stride)
+    with guards.guarded_scratch(at_end=at_end):
+        for batch, *size in ((1, 1, 1), (2, 4, 4), (23, 7, 7), (3, 30, 33), (1, 2, 700)):
+            check(layer, guard(torch.randn(batch, 13, *size)).requires_grad_(), guard)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 6])
+@pytest.mark.parametrize(("batch", "side"), [(1, 5), (9, 20)])
+def test_threads_share_the_pixels_or_else_the_weight(threads, batch, side, monkeypatch):
+    machine = on_cpu.machine.current()._replace(threads=threads)
+    monkeypatch.setattr(on_cpu.machine, "current", lambda: machine)
+    layer = layer_of(channels=(200, 150), block=(16, 1), padding=1)
+    x = torch.randn(batch, 200, side, side, requires_grad=True)
+    check(layer, x)
+    runs = [torch.autograd.grad(layer(x).square().sum(), [x, layer.values]) for _ in range(2)]
+    assert all(map(torch.equal, *runs))
+
+
+def test_scratch_does_not_grow_with_the_batch(monkeypatch):
+    sizes, borrow, most = [], scratch.borrow, []
+    monkeypatch.setattr(scratch, "borrow", lambda size: sizes.append(size) or borrow(size))
+    for batch in (230, 2300):
+        layer_of(padding=1)(torch.randn(batch, 12, 11, 9, requires_grad=True)).sum().backward()
         most.append(max(sizes))
-    assert most[1] < 1.3 * most[0]
+    assert most[1] < 1.1 * most[0]
+
+
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_images_may_be_any_view(kernel):
+    layer, whole = (
+        layer_of(channels=(13, 37), block=(16, 1), kernel=kernel),
+        torch.randn(3, 26, 9, 12),
+    )
+    last = whole.to(memory_format=torch.channels_last)
+    for x in (
+        whole[::2, ::2, 1:, 2:],
+        whole[:, :13, :, ::2],
+        whole[:, 13:].mT,
+        whole[:1, :1].expand(2, 13, 9, 12),
+        last[:, 3:16, ::2, 1:],
+    ):
+        check(layer, x.requires_grad_())
 
 
 @pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])

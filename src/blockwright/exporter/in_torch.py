@@ -13,6 +13,7 @@ from torch import Tensor
 
 from blockwright.ops.activations import UNFUSED
 from blockwright.ops.attention.fused import attention
+from blockwright.ops.conv.operators import convolve
 from blockwright.ops.functional import linear
 from blockwright.program import operators as ops
 from blockwright.program.graph import VALUE_TYPES, Graph, Node, Operator, Value
@@ -207,6 +208,8 @@ class TorchInterpreter:
             kernel = weight.reshape(op.outs, *op.window, -1).permute(0, 3, 1, 2)
             y = F.conv2d(x.permute(0, 3, 1, 2), kernel, bias, op.stride, 0, op.dilation)
             y = y.permute(0, 2, 3, 1)
+        elif isinstance(op, ops.SparseConv):
+            y = _convolve_sparse(op, weight, x, bias)
         elif op.layout is None:
             y = F.linear(x, weight, bias)
         elif residual is None:
@@ -270,6 +273,14 @@ class TorchInterpreter:
         return torch.where(total == 0, 0, weights @ v / total), torch.cat([peak, total], -1).mT
 
 
+def _convolve_sparse(op: ops.SparseConv, weight: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+    layout = op.channel_layout
+    values = weight.unflatten(0, (layout.nnz, op.geometry.taps)).flatten(1, 2).mT
+    matrix = *layout._index_tensors, layout.shape, op.window, op.transposed
+    y: Tensor = convolve(x.movedim(-1, 1), values, bias, *matrix, op.size, False)
+    return y.movedim(1, -1)
+
+
 def _unfold(op: ops.Unfold, x: Tensor) -> Tensor:
     for axis, (size, stride, gap) in enumerate(zip(op.window, op.stride, op.dilation, strict=True)):
         x = x.unfold(axis + 1, (size - 1) * gap + 1, stride)[..., ::gap]
@@ -300,6 +311,7 @@ _BY_OPERATOR: dict[type[Operator], Any] = {
     ops.Reshape: lambda self, op, x: x.reshape(op.shape),
     ops.SizeOf: lambda self, op: torch.full((), op.size, device=self._like.device),
     ops.Slice: TorchInterpreter._slice,
+    ops.SparseConv: TorchInterpreter._product,
     ops.Transpose: lambda self, op, x: x.permute(op.axes),
     ops.Unfold: lambda self, op, x: _unfold(op, x),
     ops.While: TorchInterpreter._loop,

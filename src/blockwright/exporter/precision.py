@@ -9,6 +9,7 @@ from blockwright.program.operators import IntegerLinear
 from blockwright.program.operators.products import WeightProduct
 from blockwright.program.passes.attention import narrow_attention
 from blockwright.program.passes.convolution import round_images, unfold_convolutions
+from blockwright.program.passes.sparse_convolution import unfold_sparse_convolutions
 from blockwright.program.passes.storage import InputChoice, store_weights
 from blockwright.weights.base import WeightFormat
 from blockwright.weights.table import activation_types, formats_for, parse_storage
@@ -55,6 +56,8 @@ class Precision(NamedTuple):
         """The float32 graph with the layers that will be calibrated and stored."""
         if self.linear_format.activations == "float32":
             return graph
+        if self.rounds_inputs:
+            graph = unfold_sparse_convolutions(graph, self.linear_format)
         # Winograd's method gains more on a larger window than bfloat16 does.
         return unfold_convolutions(graph, only_pointwise=not self.rounds_inputs)
 

@@ -45,6 +45,15 @@ class Window(NamedTuple):
     def taps(self) -> int:
         return math.prod(self.kernel)
 
+    @classmethod
+    def pointwise(cls, axes: int) -> Self:
+        """The window in which each pixel sees only itself."""
+        return cls.from_numbers([1, 1, 1, 0] * axes)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return set(self.kernel + self.stride) == {1} and not any(self.padding)
+
 
 class TapShift(NamedTuple):
     """Through this tap, a pixel reads the one `shift` after it in a phase of the other image."""

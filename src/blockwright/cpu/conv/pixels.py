@@ -1,105 +1,241 @@
-"""Copying pixels between images and planes, with a bias on the way out.
+"""Copying a band of pixels between images and a thread's planes. See `layout/window.py`.
 
-A call copies a stack of matrices, whose rows are contiguous in the source. In the result they are
-rows too, or columns if it `transposes`.
+A *band* is a range of places in the batch's line of pixels. A *run* is the part of an image's row
+that falls in it, and is followed by padding up to the next run.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Generic, NamedTuple
 
 from blockwright.cpu.common import panels
-from blockwright.cpu.common.blocking import threads_for
-from blockwright.cpu.common.launch import Machine
+from blockwright.cpu.common.activations import ACTIVATIONS
 from blockwright.cpu.common.matrix import Matrix
-from blockwright.jit.builder import Builder
-from blockwright.jit.call import NamedAddress, RuntimeScalar, add_task_parameters, make_call_packer
+from blockwright.jit.call import Field, Ptr, read_record
 from blockwright.jit.pointers import Pointer
-from blockwright.jit.scalars import Scalar
-from blockwright.jit.values import Value
+from blockwright.jit.scalars import Scalar, i64
+from blockwright.jit.values import Index, Value, concatenate
 
-_PREFETCH_PIXELS = 32  # pixels; there are more planes than the hardware's prefetcher can follow
-_WORK_PER_PIXEL = 8  # multiplications that take as long
+CHANNELS_LAST = 0
+"""In place of the step between a run's pixels, where it is a pixel's channels that lie together."""
+SLACK = 16
+"""Elements after a plane, which a copy may touch."""
 
-_ARGUMENTS: tuple[NamedAddress | RuntimeScalar, ...] = (
-    RuntimeScalar("tasks"),
-    *map(NamedAddress, ("source", "result", "bias")),
-    *(RuntimeScalar(f"size{axis}") for axis in range(5)),
-    *(RuntimeScalar(f"{side}_stride{axis}") for side in ("source", "result") for axis in range(4)),
-)
-_pack = make_call_packer(*_ARGUMENTS)
+_CHANNELS_AHEAD = 4  # of the prefetches; a band's part of a channel is too short for the hardware's
 
 
-@dataclass(frozen=True)
-class CopyPixels:
-    source: Scalar
-    result: Scalar
-    transposes: bool
-    adds: bool
-    """A bias, in the result's type: along the rows if `transposes`, or else along axis 1."""
+class Grid(NamedTuple, Generic[Field]):
+    """The places of a batch, with three axes to an image."""
 
-    @property
-    def name(self) -> str:
-        options = "_turned" * self.transposes + "_plus" * self.adds
-        return f"pixels_{self.source}_{self.result}{options}"
+    images: Field
+    depth: Field
+    height: Field
+    width: Field
 
-    def emit(self, k: Builder) -> None:
-        arguments, task, _ = add_task_parameters(k)
-        tasks, source, result, bias, *rest = (arguments[i] for i in range(len(_ARGUMENTS)))
-        (*counts, rows, cols), reads, writes = rest[:5], rest[5:9], rest[9:]
-        total, offsets = counts[0] * counts[1] * counts[2], Pointer(bias, self.result)
-        with k.loop(total * (task + 1) // tasks, start=total * task // tasks) as index:
-            outer, middle = index // counts[2] // counts[1], index // counts[2] % counts[1]
-            place = outer, middle, index % counts[2]
 
-            def matrix_at(start: Pointer, strides: Sequence[Value]) -> Matrix:
-                offset = sum(i * stride for i, stride in zip(place, strides[:3], strict=True))
-                return Matrix(start + offset, strides[3])
+class Side(NamedTuple, Generic[Field]):
+    """One operand's images, and their planes in scratch, which are [channel][phase][place]."""
 
-            old = matrix_at(Pointer(source, self.source), reads)
-            new = matrix_at(Pointer(result, self.result), writes)
-            if self.transposes:
-                self._transpose(k, old, new, rows, cols, offsets)
-            else:
-                self._copy(k, old, new, rows, cols, offsets[place[1]] if self.adds else None)
+    channels: Field
+    channel_stride: Field
+    image_stride: Field
+    depth_stride: Field
+    """In the images, from one place of the grid to the next, as are the two that follow."""
+    row_stride: Field
+    pixel_stride: Field
+    phases: Field
+    boxes: Ptr[Field]
+    """A `Box` for each phase."""
+    planes_at: Field
+    """In bytes, as is `runs_at`."""
+    planes_stride: Field
+    phase_stride: Field
+    runs_at: Field
+    runs_stride: Field
 
-    def _copy(
-        self, k: Builder, old: Matrix, new: Matrix, rows: Value, cols: Value, offset: Value | None
+
+class Box(NamedTuple, Generic[Field]):
+    """The places of an image's grid that hold one phase's pixels, and where the first pixel is."""
+
+    offset: Field
+    front: Field
+    top: Field
+    left: Field
+    depth: Field
+    height: Field
+    width: Field
+
+
+class _Run(NamedTuple):
+    place: Value
+    offset: Value
+    pixels: Value
+
+
+class Epilogue(NamedTuple):
+    """activation(sums x scales + bias + residual). Only with channels last may it have them all."""
+
+    bias: Value
+    """An address, which may be null."""
+    scales: Pointer | None = None
+    residual: Pointer | None = None
+    activation: str | None = None
+
+
+def run_table_size(places: int, width: int) -> int:
+    """In words: a count, the leading padding, whole and partial rows, and the end."""
+    return 1 + len(_Run._fields) * (places // width + 4)
+
+
+class BandCopier:
+    """Moves one operand's pixels. `step` is 1, 2 or `CHANNELS_LAST`."""
+
+    def __init__(
+        self, grid: Grid[Value], side: Side[Value], images: Pointer, step: int, scratch: Value
     ) -> None:
-        lanes = k.target.lanes(self.source.widened)
-        with k.loop(rows, name="row") as row, k.loop(cols, step=lanes, name="inner") as col:
-            vector = old.at(row, col).load_first(cols - col, lanes)
-            new.at(row, col).store_first(cols - col, vector if offset is None else vector + offset)
+        self.k, self.side = images.k, side
+        self._grid, self._images, self._step = grid, images, step
+        self._real: Scalar = images.element.widened
+        self._lanes = self.k.target.lanes(self._real)
+        self._tables = Matrix(Pointer(scratch + side.runs_at, i64), side.runs_stride)
+        self._planes = Matrix(Pointer(scratch + side.planes_at, self._real), side.planes_stride)
 
-    def _transpose(
-        self, k: Builder, old: Matrix, new: Matrix, rows: Value, cols: Value, offsets: Pointer
-    ) -> None:
-        group = panels.GROUP
-        with k.loop(rows, step=group, name="rows") as row:
-            offset = (offsets + row).load_first(rows - row, group) if self.adds else None
+    def planes(self, phase: Index = 0) -> Matrix:
+        return self._planes.from_(0, self.side.phase_stride * phase)
 
-            def store(col: Value, vector: Value) -> None:
-                new.at(col, row + _PREFETCH_PIXELS).prefetch(write=True)
-                to = new.at(col, row)
-                to.store_first(rows - row, vector if offset is None else vector + offset)
+    def find_runs(self, first: Value, end: Value) -> None:
+        """Choose the band that later copies move. It may reach outside the batch."""
+        k, grid, side = self.k, self._grid, self.side
+        rows = grid.images * grid.depth * grid.height
+        end_row = ((end + grid.width - 1) // grid.width).at_most(rows)
+        with k.loop(side.phases, name="phase") as phase:
+            box = read_record(Box, Pointer(side.boxes, i64), phase)
+            table, count = self._tables.at(phase), k.variable(0)
 
-            lines = panels.row_pointers(old, row, rows, group)
-            for line in lines:
-                (line + _PREFETCH_PIXELS).prefetch()
-                (line + 3 * _PREFETCH_PIXELS // 2).prefetch()
-            panels.for_each_column(k, lines, cols, store)
+            def append(*run: Index) -> None:
+                for i, field in enumerate(run):
+                    table[count * len(run) + (1 + i)] = field
+                count.set(count + 1)
 
+            append(0, 0, 0)
+            with k.loop(end_row, start=first.at_least(0) // grid.width, name="row") as row:
+                sheet, origin = row // grid.height, row * grid.width + box.left
+                z, y = sheet % grid.depth - box.front, row % grid.height - box.top
+                start, stop = origin.at_least(first), (origin + box.width).at_most(end)
+                with k.when(
+                    (z >= 0) & (z < box.depth) & (y >= 0) & (y < box.height) & (stop > start)
+                ):
+                    offset = box.offset + sheet // grid.depth * side.image_stride
+                    offset = offset + z * side.depth_stride + y * side.row_stride
+                    offset = offset + (start - origin) * side.pixel_stride
+                    append(start - first, offset, stop - start)
+            table[0] = count.get()
+            append(end - first, 0, 0)
 
-def run(
-    kernel: CopyPixels,
-    machine: Machine,
-    addresses: Sequence[int],
-    shape: Sequence[int],
-    reads: Sequence[int],
-    writes: Sequence[int],
-) -> None:
-    """Of five axes, with strides for all but the contiguous one. The caller vouches for them."""
-    count = shape[0] * shape[1] * shape[2]
-    work = count * shape[3] * shape[4] * _WORK_PER_PIXEL
-    threads = min(threads_for(work, machine.threads), count)
-    header = machine.load_kernel(kernel, threads, threads)
-    machine.pool.run(_pack(*header, threads, *addresses, *shape, *reads, *writes))
+    @contextmanager
+    def _each_run(self, phase: Value, first: int = 0) -> Iterator[tuple[_Run, Value]]:
+        """Each run, and the places from it to the next. Run 0 is only padding."""
+        table = self._tables.at(phase)
+        with self.k.loop(table[0], start=first, name="run") as index:
+            run, following = (read_record(_Run, table + 1, index + i) for i in (0, 1))
+            yield run, following.place - run.place
+
+    def fill(self, phase: Value, first: Value, count: Value) -> None:
+        """Copy `count` channels from `first` into the first planes, with zeros for padding."""
+        images = self._images + first * self.side.channel_stride
+        fill = self._fill_across if self._step == CHANNELS_LAST else self._fill_along
+        fill(phase, images, count)
+
+    def _fill_along(self, phase: Value, images: Pointer, count: Value) -> None:
+        k, lanes, stride = self.k, self._lanes, self.side.channel_stride
+        with (
+            k.loop(count, name="fill") as channel,
+            self._each_run(phase) as (run, places),
+            k.loop(places, step=lanes, name="pixels") as place,
+        ):
+            at = images + (channel * stride + run.offset + place * self._step)
+            pixels = self._load_span(at, run.pixels - place)
+            if self._step > 1:
+                pixels = pixels.shuffle(range(0, pixels.lanes, self._step))
+            self.planes(phase).at(channel, run.place + place).store(pixels)
+
+    def _span(self, at: Pointer, pixels: Value) -> list[tuple[Pointer, Value]]:
+        """The vectors that hold the next `pixels` of a run, and how much is left from each."""
+        left = (pixels - 1) * self._step + 1
+        starts = range(0, self._step * self._lanes, self._lanes)
+        for start in starts:
+            (at + start + self.side.channel_stride * _CHANNELS_AHEAD).prefetch()
+        return [(at + start, (left - start).at_least(0)) for start in starts]
+
+    def _load_span(self, at: Pointer, pixels: Value) -> Value:
+        parts = self._span(at, pixels)
+        return concatenate([part.load_first(left, self._lanes) for part, left in parts])
+
+    def _fill_across(self, phase: Value, images: Pointer, count: Value) -> None:
+        k, group = self.k, panels.GROUP
+        with self._each_run(phase) as (run, places), k.loop(places, step=group) as place:
+            to = self.planes(phase).from_(0, run.place + place)
+            with k.when(place < run.pixels, likely=True):
+                pixels = Matrix(images + run.offset, self.side.pixel_stride)
+                lines = panels.row_pointers(pixels, place, run.pixels, group)
+                for line in lines:
+                    (line + count).prefetch(level=2)
+                present = k.first_lanes(run.pixels - place, group)
+                panels.for_each_column(
+                    k, lines, count, lambda i, vector: to.at(i).store(vector.where(present, 0))
+                )
+            with k.when(place >= run.pixels), k.loop(count, name="clear") as channel:
+                to.at(channel).store(k.constant(0, self._real, group))
+
+    def drain(self, phase: Value, first: Value, count: Value, epilogue: Epilogue) -> None:
+        """Finish the first `count` planes, and write them to the channels from `first`."""
+        drain = self._drain_across if self._step == CHANNELS_LAST else self._drain_along
+        drain(phase, first, count, epilogue)
+
+    def _load_bias(self, bias: Value, lanes: int, load: Callable[[Pointer], Value]) -> Value:
+        loaded = self.k.accumulator(self._real, lanes)
+        with self.k.when(~bias.equals(0)):
+            loaded.set(load(Pointer(bias, self._images.element)))
+        return loaded.get()
+
+    def _drain_along(self, phase: Value, first: Value, count: Value, epilogue: Epilogue) -> None:
+        k, lanes, step = self.k, self._lanes, self._step
+        with k.loop(count, name="drain") as channel:
+            bias = self._load_bias(epilogue.bias, lanes, lambda at: at[first + channel])
+            images = self._images + (first + channel) * self.side.channel_stride
+            with self._each_run(phase, 1) as (run, _), k.loop(run.pixels, step=lanes) as place:
+                sums = self.planes(phase).at(channel, run.place + place).load(lanes) + bias
+                parts = self._span(images + (run.offset + place * step), run.pixels - place)
+                for i, (at, left) in enumerate(parts):
+                    merged = sums
+                    if step > 1:  # the pixels between are another phase's, in the same band
+                        picks = [
+                            lanes + lane if lane % step else (i * lanes + lane) // step
+                            for lane in range(lanes)
+                        ]
+                        merged = sums.shuffle(picks, at.load_first(left, lanes))
+                    at.store_first(left, merged)
+
+    def _drain_across(self, phase: Value, first: Value, count: Value, epilogue: Epilogue) -> None:
+        k, group = self.k, max(self._lanes, 4)
+        with k.loop(count, step=group, name="drain") as channel:
+            start, left = first + channel, count - channel
+            bias = self._load_bias(
+                epilogue.bias, group, lambda at: (at + start).load_first(left, group)
+            )
+            scales = epilogue.scales and (epilogue.scales + start).load_first(left, group)
+            with self._each_run(phase, 1) as (run, _):
+
+                def store(pixel: Value, sums: Value) -> None:
+                    with k.when(pixel < run.pixels, likely=True):
+                        offset = run.offset + pixel * self.side.pixel_stride + start
+                        sums = (sums if scales is None else sums * scales) + bias
+                        if epilogue.residual is not None:
+                            sums = sums + (epilogue.residual + offset).load_first(left, group)
+                        at = self._images + offset
+                        (at + group).prefetch(write=True)
+                        at.store_first(left, ACTIVATIONS[epilogue.activation](sums))
+
+                planes = self.planes(phase).from_(0, run.place)
+                lines = panels.row_pointers(planes, channel, count, group)
+                panels.for_each_column(k, lines, (run.pixels + 3) & -4, store)

@@ -1,107 +1,207 @@
 """A sparse convolution and its gradients, on planes of pixels. See `layout/window.py`.
 
-Nothing is unfolded: a tap is an offset into a plane. A *column* is one input channel of one block,
-and its weights are [tap][output]. Planes have whole blocks of channels, and margins that cover
-every shift and a tile more.
+Nothing is unfolded: a tap is an offset into a plane. A thread takes a band of pixels at a time
+through planes in its own scratch (`pixels.py`), so the images cross memory once. The operand that
+the taps read is *shifted*, and its band has a halo; the other is *level*. The inputs' planes hold
+every channel, and the outputs' only the *sheaf* of strips in hand.
+
+A *column* is one input channel of one block, and its weights are [tap][output].
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, NamedTuple
 
+from blockwright.core.integers import ceil_div
 from blockwright.cpu.common import panels
 from blockwright.cpu.common.matrix import Matrix
 from blockwright.cpu.common.microkernel import TileSums
+from blockwright.cpu.common.tiles import SUMS_IN_FLIGHT
+from blockwright.cpu.conv.pixels import BandCopier, Epilogue, Grid, Side
 from blockwright.cpu.conv.tiles import PlanesTile
 from blockwright.jit.builder import Builder
 from blockwright.jit.call import Field, Ptr, add_task_parameters, read_record
 from blockwright.jit.pointers import Pointer
-from blockwright.jit.scalars import Scalar, i32, i64
-from blockwright.jit.values import Value, concatenate
+from blockwright.jit.scalars import Scalar, i32, i64, q8
+from blockwright.jit.values import Index, Value, concatenate
 
-_RUN_BYTES = 16 << 10  # of a strip's output gradient, which stays in L1
-_NARROW_RUN = 2048  # pixels between sums across the lanes
+_SHEAF_OUTPUTS = 16  # at least, so that a pixel's channels fill a vector
 _NARROW_TILE = 3  # outputs, by as many columns
+_PIXELS_UNROLLED = 4
 
 
-class PlanesCall(NamedTuple, Generic[Field]):
-    pixels: Field
-    task_pixels: Field
+class PlanesPlan(NamedTuple, Generic[Field]):
+    """A `Grid` follows it, then the shifted `Side`, the level one, and `PlanesOperands`."""
+
+    places: Field
+    """Rounded up to whole vectors."""
+    unit: Field
+    """Each band starts at a multiple of this."""
+    bands: Field
+    crews: Field
+    """The shares into which the bands are cut. In the weight gradient each has its own values."""
     parts: Field
-    """The tasks that share a run of pixels, or in the weight gradient a strip."""
+    """The tasks of a crew, which share out the weight."""
+    halo_before: Field
+    halo_after: Field
     strips: Field
-    ins: Field
-    outs: Field
     starts: Ptr[Field]
-    """int64: each strip's first column."""
+    """int64: each strip's first column, and then the number of columns."""
     ends: Ptr[Field]
     """int64: the column after each strip's last that is not padding."""
     channels: Ptr[Field]
     """int32: each column's input."""
+    link_starts: Ptr[Field]
+    """int64: the first link of each level phase, and then the number of links."""
     links: Ptr[Field]
-    """int64 pairs: a tap, and its offset in the planes that are read through it."""
-    link_count: Field
-    inputs: Ptr[Field]
-    inputs_stride: Field
+    """int64 pairs: a tap, and its offset in the shifted planes."""
+    spare_at: Field
+    """In scratch: a strip's widened weights, or its transposed gradient."""
+    scratch_stride: Field
+
+
+class PlanesOperands(NamedTuple, Generic[Field]):
+    scratch: Ptr[Field]
+    shifted: Ptr[Field]
     values: Ptr[Field]
-    outputs: Ptr[Field]
-    outputs_stride: Field
+    level: Ptr[Field]
+    bias: Ptr[Field]
+    scales: Ptr[Field]
+    residual: Ptr[Field]
 
 
 @dataclass(frozen=True)
-class _PlanesKernel:
-    real: Scalar
+class PlanesSpec:
+    dtype: Scalar
     rows: int
     taps: int
+    unrolled: bool
+    """The level side has one phase, and the code names each of its taps."""
+    shifted_step: int
+    level_step: int
+    storage: Scalar | None = None
+    """The values' type, if it is narrower than the sums'. The rest is for the forward pass too."""
+    residual: bool = False
+    activation: str | None = None
+
+    @property
+    def real(self) -> Scalar:
+        return self.dtype.widened
+
+
+def sheaf_strips(rows: int) -> int:
+    return ceil_div(_SHEAF_OUTPUTS, rows)
+
+
+@dataclass(frozen=True)
+class PlanesKernel:
+    spec: PlanesSpec
     tile: PlanesTile
 
     @property
     def name(self) -> str:
-        shape = f"{self.rows}x{self.taps}_tile{self.tile.channels}x{self.tile.width}"
+        shape = f"{self.spec.rows}x{self.spec.taps}_tile{self.tile.channels}x{self.tile.width}"
         conv_pass = type(self).__name__.replace("Conv", "").lower()
-        return f"planes_{conv_pass}_{self.real}_{shape}"
+        return f"planes_{conv_pass}_{self.spec.dtype}_{shape}"
+
+    def emit(self, k: Builder) -> None:
+        ctx = _PlanesContext(k, self.spec)
+        plan = ctx.plan
+        first_band, end_band = _share(plan.bands, ctx.crew, plan.crews)
+        with k.loop(end_band, start=first_band, name="band") as band:
+            units = _share((plan.places + plan.unit - 1) // plan.unit, band, plan.bands)
+            first, end = ((edge * plan.unit).at_most(plan.places) for edge in units)
+            ctx.shifted.find_runs(first - plan.halo_before, end + plan.halo_after)
+            ctx.level.find_runs(first, end)
+            self._emit_band(ctx, end - first)
+
+    def _emit_band(self, ctx: "_PlanesContext", places: Value) -> None:
+        raise NotImplementedError
+
+    def _in_tiles(self, places: Value, emit_tile: Callable[[Value, int], None]) -> None:
+        """Call `emit_tile(first place, vectors)` with whole tiles, and then single vectors."""
+        k, tile = places.k, self.tile
+        whole = places // tile.width * tile.width
+        with k.loop(whole, step=tile.width, name="tile") as place:
+            emit_tile(place, tile.vectors)
+        with k.loop(places, start=whole, step=tile.lanes, name="tail") as place:
+            emit_tile(place, 1)
+
+
+def _share(total: Value, index: Value, count: Value) -> tuple[Value, Value]:
+    return total * index // count, total * (index + 1) // count
 
 
 class _PlanesContext:
-    def __init__(self, k: Builder, kernel: _PlanesKernel) -> None:
-        arguments, self.task, _ = add_task_parameters(k)
-        self.call: PlanesCall[Value] = read_record(PlanesCall, arguments)
-        call, self.k, self._kernel = self.call, k, kernel
-        self.inputs = Matrix(Pointer(call.inputs, kernel.real), call.inputs_stride)
-        self.outputs = Matrix(Pointer(call.outputs, kernel.real), call.outputs_stride)
-        self.channels = Pointer(call.channels, i32)
+    def __init__(self, k: Builder, spec: PlanesSpec) -> None:
+        at, task, member = add_task_parameters(k)
+        records = []
+        for record in (PlanesPlan, Grid, Side, Side, PlanesOperands):
+            records.append(read_record(record, at))
+            at = at + len(record._fields)
+        self.plan: PlanesPlan[Value] = records[0]
+        self.operands: PlanesOperands[Value] = records[4]
+        self.k, self.spec, (grid, shifted, level) = k, spec, records[1:4]
+        self.crew, self.part = task // self.plan.parts, task % self.plan.parts
+        scratch = self.operands.scratch + member * self.plan.scratch_stride
+        self.shifted = BandCopier(
+            grid, shifted, Pointer(self.operands.shifted, spec.dtype), spec.shifted_step, scratch
+        )
+        self.level = BandCopier(
+            grid, level, Pointer(self.operands.level, spec.dtype), spec.level_step, scratch
+        )
+        self.spare = Pointer(scratch + self.plan.spare_at, spec.real)
+        self.values = Pointer(self.operands.values, spec.storage or spec.real)
+        self.starts, self.channels = (
+            Pointer(self.plan.starts, i64),
+            Pointer(self.plan.channels, i32),
+        )
 
-    def pixels(self) -> tuple[Value, Value]:
-        first = self.task // self.call.parts * self.call.task_pixels
-        return first, (first + self.call.task_pixels).at_most(self.call.pixels)
+    def fill_shifted(self, first: Value, count: Value) -> None:
+        with self.k.loop(self.shifted.side.phases, name="phase") as phase:
+            self.shifted.fill(phase, first, count)
 
-    def share(self, first: Value, end: Value, unit: int = 1) -> tuple[Value, Value]:
-        """This task's part of a range, in whole units."""
-        part, units = self.task % self.call.parts, (end - first + (unit - 1)) // unit
-        start, stop = (first + units * (part + i) // self.call.parts * unit for i in (0, 1))
-        return start, stop.at_most(end)
+    @contextmanager
+    def each_sheaf(self, outs: Value, *, shared: bool = False) -> Iterator["_Sheaf"]:
+        """All of them, or if `shared`, this task's part."""
+        size, rows, strips = sheaf_strips(self.spec.rows), self.spec.rows, self.plan.strips
+        count = (strips + (size - 1)) // size
+        first, end = _share(count, self.part, self.plan.parts) if shared else (0, count)
+        with self.k.loop(end, start=first, name="sheaf") as index:
+            strip, out = index * size, index * (size * rows)
+            yield _Sheaf(
+                strip, (strip + size).at_most(strips), out, (outs - out).at_most(size * rows)
+            )
 
-    def columns(self, strip: Value) -> tuple[Value, Value]:
-        return Pointer(self.call.starts, i64)[strip], Pointer(self.call.ends, i64)[strip]
+    @contextmanager
+    def each_strip(self, sheaf: "_Sheaf") -> Iterator["_Strip"]:
+        with self.k.loop(sheaf.end_strip, start=sheaf.first_strip, name="strip") as strip:
+            plane = (strip - sheaf.first_strip) * self.spec.rows
+            outs = (sheaf.outs - plane).at_most(self.spec.rows)
+            yield _Strip(self.starts[strip], Pointer(self.plan.ends, i64)[strip], plane, outs)
 
-    def outs_of(self, strip: Value) -> Value:
-        return (self.call.outs - strip * self._kernel.rows).at_most(self._kernel.rows)
+    def links_of(self, phase: Value) -> tuple[Value, Value]:
+        """The first, and how many."""
+        if self.spec.unrolled:
+            return self.k.index(0), self.k.index(self.spec.taps)
+        starts = Pointer(self.plan.link_starts, i64) + phase
+        return starts[0], starts[1] - starts[0]
 
-    def link(self, index: Value) -> tuple[Value, Value]:
-        at = Pointer(self.call.links, i64) + index * 2
-        return at[0], at[1]
+    def link(self, index: Index) -> tuple[Value, Value]:
+        at = Pointer(self.plan.links, i64) + index * 2
+        return self.k.index(index) if self.spec.unrolled else at[0], at[1]
 
-    def weights(self, column: Value, tap: Value) -> Matrix:
+    def weights(self, values: Pointer, column: Value, tap: Index) -> Matrix:
         """With a row for each column from this one on."""
-        rows, taps = self._kernel.rows, self._kernel.taps
-        start = Pointer(self.call.values, self._kernel.real) + (column * taps + tap) * rows
-        return Matrix(start, rows * taps)
+        rows, taps = self.spec.rows, self.spec.taps
+        return Matrix(values + (column * taps + tap) * rows, rows * taps)
 
     def in_groups(
         self, first: Value, end: Value, size: int, emit_group: Callable[[Value, int], None]
     ) -> None:
-        """Call `emit_group(first column, count)` with groups of `size`, then smaller ones."""
+        """Call `emit_group(first, count)` with groups of `size`, then smaller ones."""
         whole = end - (end - first) % size
         with self.k.loop(whole, start=first, step=size, name="columns") as column:
             emit_group(column, size)
@@ -112,150 +212,259 @@ class _PlanesContext:
                 column += 1 << bit
 
 
+class _Sheaf(NamedTuple):
+    first_strip: Value
+    end_strip: Value
+    first_out: Value
+    outs: Value
+
+
+class _Strip(NamedTuple):
+    first_column: Value
+    end_column: Value
+    plane: Value
+    """Its first output's, among the sheaf's."""
+    outs: Value
+
+
 @dataclass(frozen=True)
-class ConvForward(_PlanesKernel):
-    """Vectors run along the pixels, and weights are broadcast. The outputs are never read."""
+class ConvForward(PlanesKernel):
+    """The inputs are shifted. Vectors run along the pixels, and weights are broadcast."""
 
-    def emit(self, k: Builder) -> None:
-        ctx, tile = _PlanesContext(k, self), self.tile
-        first, end = ctx.pixels()
-        first_strip, end_strip = ctx.share(k.index(0), ctx.call.strips)
-        whole = self.rows // tile.channels * tile.channels
+    def _emit_band(self, ctx: _PlanesContext, places: Value) -> None:
+        k, spec, operands = ctx.k, self.spec, ctx.operands
+        epilogue = Epilogue(
+            operands.bias,
+            Pointer(operands.scales, spec.real) if spec.storage is q8 else None,
+            Pointer(operands.residual, spec.dtype) if spec.residual else None,
+            spec.activation,
+        )
+        ctx.fill_shifted(k.index(0), ctx.shifted.side.channels)
         with (
-            k.loop(end, start=first, step=tile.width, name="tile") as pixel,
-            k.loop(end_strip, start=first_strip, name="strip") as strip,
+            ctx.each_sheaf(ctx.level.side.channels, shared=True) as sheaf,
+            k.loop(ctx.level.side.phases, name="phase") as phase,
         ):
-            with k.loop(whole, step=tile.channels, name="outs") as out:
-                self._emit_tile(ctx, pixel, strip, out, tile.channels)
-            if whole < self.rows:
-                self._emit_tile(ctx, pixel, strip, k.index(whole), self.rows - whole)
+            with ctx.each_strip(sheaf) as strip:
+                values = self._widen_strip(ctx, strip)
+                self._in_tiles(places, partial(self._emit_tiles, ctx, strip, values, phase))
+            ctx.level.drain(phase, sheaf.first_out, sheaf.outs, epilogue)
 
-    def _emit_tile(
-        self, ctx: _PlanesContext, pixel: Value, strip: Value, out: Value, count: int
+    def _widen_strip(self, ctx: _PlanesContext, strip: _Strip) -> Pointer:
+        """Where column 0 would be, for values that can be broadcast as they are."""
+        if self.spec.storage is None:
+            return ctx.values
+        size, lanes = self.spec.rows * self.spec.taps, self.tile.lanes
+        first, end = strip.first_column * size, strip.end_column * size
+        widened = ctx.spare + (0 - first)
+        with ctx.k.loop(end, start=first, step=lanes, name="widen") as i:
+            (widened + i).store((ctx.values + i).load_first(end - i, lanes))
+        return widened
+
+    def _emit_tiles(
+        self,
+        ctx: _PlanesContext,
+        strip: _Strip,
+        values: Pointer,
+        phase: Value,
+        place: Value,
+        vectors: int,
     ) -> None:
-        k, (first, end) = ctx.k, ctx.columns(strip)
-        sums = TileSums(k, self.real, count, self.tile.vectors, self.tile.lanes, 1)
-        with k.loop(end, start=first, name="column") as column:
-            plane = ctx.inputs.at(ctx.channels[column], pixel)
-            with k.loop(ctx.call.link_count, name="inner") as index:
-                tap, offset = ctx.link(index)
-                sums.add(0, plane + offset, ctx.weights(column, tap).at(0, out).__getitem__)
-        sums.store(ctx.outputs.from_(strip * self.rows + out, pixel))
+        k, spec, height = ctx.k, self.spec, self.tile.channels
+        first_link, links = ctx.links_of(phase)
+        offsets = [ctx.link(tap)[1] for tap in range(spec.taps if spec.unrolled else 0)]
+
+        def emit_tile(out: Value, count: int) -> None:
+            sums = TileSums(k, spec.real, count, vectors, self.tile.lanes, 1)
+            with k.loop(strip.end_column, start=strip.first_column, name="column") as column:
+                plane = ctx.shifted.planes().at(ctx.channels[column], place)
+
+                def add(tap: Index, offset: Value) -> None:
+                    sums.add(
+                        0, plane + offset, ctx.weights(values + out, column, tap).start.__getitem__
+                    )
+
+                for tap, offset in enumerate(offsets):
+                    add(tap, offset)
+                if not spec.unrolled:
+                    with k.loop(links, name="inner") as index:
+                        add(*ctx.link(first_link + index))
+            sums.store(ctx.level.planes(phase).from_(strip.plane + out, place))
+
+        whole = spec.rows // height * height
+        with k.loop(whole, step=height, name="outs") as out:
+            emit_tile(out, height)
+        if whole < spec.rows:
+            emit_tile(k.index(whole), spec.rows - whole)
 
 
 @dataclass(frozen=True)
-class ConvInputGrad(_PlanesKernel):
-    """A tile sums a few columns over a strip's outputs and taps, and adds each to its channel."""
+class ConvInputGrad(PlanesKernel):
+    """The outputs are shifted.
 
-    def emit(self, k: Builder) -> None:
-        ctx, tile = _PlanesContext(k, self), self.tile
-        first, end = ctx.pixels()
-        with k.loop(end, start=first, step=tile.width, name="tile") as pixel:
-            with k.loop(ctx.call.ins, name="clear") as channel:
-                ctx.inputs.at(channel, pixel).store(k.constant(0, self.real, tile.width))
-            with k.loop(ctx.call.strips, name="strip") as strip:
-                emit_group = partial(self._emit_tile, ctx, pixel, strip)
-                ctx.in_groups(*ctx.columns(strip), tile.channels, emit_group)
+    A tile sums a few columns over a strip's outputs and taps, and adds each to its channel.
+    """
 
-    def _emit_tile(
-        self, ctx: _PlanesContext, pixel: Value, strip: Value, column: Value, count: int
-    ) -> None:
-        k, tile = ctx.k, self.tile
-        sums = TileSums(k, self.real, count, tile.vectors, tile.lanes, 1)
-        with k.loop(ctx.call.link_count, name="link") as index:
-            tap, offset = ctx.link(index)
-            planes = ctx.outputs.from_(strip * self.rows, pixel + offset)
-            weights = ctx.weights(column, tap)
-            with k.loop(ctx.outs_of(strip), name="inner") as out:
-                sums.add(0, planes.at(out), lambda i: weights.from_(0, out).at(i).load())
-        sums.add_to([ctx.inputs.at(ctx.channels[column + i], pixel) for i in range(count)])
+    def _emit_band(self, ctx: _PlanesContext, places: Value) -> None:
+        k, inputs = ctx.k, ctx.level.side
+        with k.loop(inputs.phases) as phase, k.loop(inputs.channels) as channel:
+            panels.clear(k, ctx.level.planes(phase).at(channel), places, self.tile.lanes)
+        with ctx.each_sheaf(ctx.shifted.side.channels) as sheaf:
+            ctx.fill_shifted(sheaf.first_out, sheaf.outs)
+            with ctx.each_strip(sheaf) as strip, k.loop(inputs.phases, name="phase") as phase:
 
+                def emit_group(column: Value, count: int) -> None:
+                    emit_tile = partial(self._emit_tile, ctx, strip, phase, column, count)
+                    self._in_tiles(places, emit_tile)
 
-@dataclass(frozen=True)
-class ConvWeightGrad(_PlanesKernel):
-    """Adds to the values. Vectors run along a block's outputs, and inputs are broadcast."""
-
-    def emit(self, k: Builder) -> None:
-        ctx, width = _PlanesContext(k, self), self.tile.width
-        strip, run = ctx.task // ctx.call.parts, _RUN_BYTES // (width * self.real.size)
-        first, end = ctx.share(*ctx.columns(strip), self.tile.channels)
-        transposed, outs = Matrix(k.array(self.real, run * width + 4), width), ctx.outs_of(strip)
-        with (
-            k.when(end > first),
-            k.loop(outs, step=width, name="outs") as out,
-            k.loop(ctx.call.pixels, step=run, name="run") as pixel,
-        ):
-            count = (ctx.call.pixels - pixel).at_most(run)
-            source = ctx.outputs.from_(strip * self.rows + out, pixel)
-            panels.transpose(k, source, outs - out, count, transposed, width, zeros=False)
-
-            def emit_group(column: Value, size: int) -> None:
-                planes = [ctx.inputs.at(ctx.channels[column + i], pixel) for i in range(size)]
-                with k.loop(ctx.call.link_count, name="link") as index:
-                    tap, offset = ctx.link(index)
-                    lines = [plane + offset for plane in planes]
-                    totals = self._sum_over_pixels(k, transposed, lines, count)
-                    for i, total in enumerate(totals):
-                        at = ctx.weights(column, tap).at(i, out)
-                        at.store_first(outs - out, at.load_first(outs - out, width) + total)
-
-            ctx.in_groups(first, end, self.tile.channels, emit_group)
-
-    def _sum_over_pixels(
-        self, k: Builder, transposed: Matrix, lines: list[Pointer], count: Value
-    ) -> list[Value]:
-        """`count` is even, as the planes are followed by zeros."""
-        k.require_registers((len(lines) + 1) * self.tile.vectors + 1)
-        totals = [k.accumulator(self.real, self.tile.width) for _ in lines]
-        with k.loop(count, step=2, name="inner") as pixel:
-            for turn in range(2):
-                vector = transposed.from_(pixel).at(turn).load_here(self.tile.width)
-                for total, line in zip(totals, lines, strict=True):
-                    total += vector * (line + pixel)[turn]
-        return [total.get() for total in totals]
-
-
-@dataclass(frozen=True)
-class NarrowConvWeightGrad(_PlanesKernel):
-    """For blocks with few outputs: vectors run along the pixels, and are summed across at last."""
-
-    def emit(self, k: Builder) -> None:
-        ctx = _PlanesContext(k, self)
-        strip = ctx.task // ctx.call.parts
-        first, end = ctx.share(*ctx.columns(strip), _NARROW_TILE)
-        outs = ctx.outs_of(strip)
-        with (
-            k.loop(ctx.call.pixels, step=_NARROW_RUN, name="run") as pixel,
-            k.loop(outs, step=_NARROW_TILE, name="outs") as out,
-        ):
-            planes, count = ctx.outputs.from_(strip * self.rows), min(self.rows, _NARROW_TILE)
-            grads = panels.row_pointers(planes, out, outs, count)
-            emit_group = partial(self._emit_tile, ctx, pixel, grads, out, outs - out)
-            ctx.in_groups(first, end, _NARROW_TILE, emit_group)
+                ctx.in_groups(strip.first_column, strip.end_column, self.tile.channels, emit_group)
+        with k.loop(inputs.phases, name="phase") as phase:
+            ctx.level.drain(phase, k.index(0), inputs.channels, Epilogue(ctx.operands.bias))
 
     def _emit_tile(
         self,
         ctx: _PlanesContext,
-        start: Value,
-        grads: list[Pointer],
-        out: Value,
-        outs: Value,
+        strip: _Strip,
+        phase: Value,
         column: Value,
-        size: int,
+        count: int,
+        place: Value,
+        vectors: int,
+    ) -> None:
+        k, (first_link, links) = ctx.k, ctx.links_of(phase)
+        sums = TileSums(k, self.spec.real, count, vectors, self.tile.lanes, 1)
+        with k.loop(links, name="link") as index:
+            tap, offset = ctx.link(first_link + index)
+            planes = ctx.shifted.planes().from_(strip.plane, place + offset)
+            weights = ctx.weights(ctx.values, column, tap)
+            with k.loop(strip.outs, name="inner") as out:
+                sums.add(0, planes.at(out), lambda i: weights.from_(0, out).at(i).load())
+        inputs = ctx.level.planes(phase)
+        sums.add_to([inputs.at(ctx.channels[column + i], place) for i in range(count)])
+
+
+_Line = tuple[Pointer, Pointer]
+"""What one tap of one column reads, and its weights."""
+_ForLines = Callable[[int, Callable[[list[_Line]], None]], None]
+"""Visits a strip's lines, in groups of at most the given size."""
+
+
+@dataclass(frozen=True)
+class _WeightGrad(PlanesKernel):
+    """Adds to the crew's values. The inputs are shifted."""
+
+    def _emit_band(self, ctx: _PlanesContext, places: Value) -> None:
+        k, spec, columns = ctx.k, self.spec, ctx.starts[ctx.plan.strips]
+        values = ctx.values + ctx.crew * columns * (spec.taps * spec.rows)
+        first, end = _share(columns, ctx.part, ctx.plan.parts)
+        ctx.fill_shifted(k.index(0), ctx.shifted.side.channels)
+        with (
+            ctx.each_sheaf(ctx.level.side.channels) as sheaf,
+            k.when((ctx.starts[sheaf.first_strip] < end) & (ctx.starts[sheaf.end_strip] > first)),
+            k.loop(ctx.level.side.phases, name="phase") as phase,
+        ):
+            ctx.level.fill(phase, sheaf.first_out, sheaf.outs)
+            first_link, links = ctx.links_of(phase)
+
+            def find_line(index: Value) -> _Line:
+                column, (tap, offset) = index // links, ctx.link(first_link + index % links)
+                plane = ctx.shifted.planes().at(ctx.channels[column], offset)
+                return plane, ctx.weights(values, column, tap).start
+
+            with ctx.each_strip(sheaf) as strip:
+                start, stop = strip.first_column.at_least(first), strip.end_column.at_most(end)
+
+                def for_lines(size: int, emit_lines: Callable[[list[_Line]], None]) -> None:
+                    def emit_group(index: Value, count: int) -> None:
+                        emit_lines([find_line(index + i) for i in range(count)])
+
+                    ctx.in_groups(start * links, stop * links, size, emit_group)
+
+                with k.when(stop > start):
+                    grads = ctx.level.planes(phase).from_(strip.plane)
+                    self._emit_strip(ctx, grads, strip.outs, places, for_lines)
+
+    def _emit_strip(
+        self,
+        ctx: _PlanesContext,
+        grads: Matrix,
+        outs: Value,
+        places: Value,
+        for_lines: _ForLines,
+    ) -> None:
+        raise NotImplementedError
+
+
+def _add_first(at: Pointer, count: Value, sums: Value) -> None:
+    at.store_first(count, at.load_first(count, sums.lanes) + sums)
+
+
+@dataclass(frozen=True)
+class ConvWeightGrad(_WeightGrad):
+    """Vectors run along a block's outputs, and inputs are broadcast."""
+
+    def _emit_strip(
+        self,
+        ctx: _PlanesContext,
+        grads: Matrix,
+        outs: Value,
+        places: Value,
+        for_lines: _ForLines,
+    ) -> None:
+        k, width = ctx.k, self.tile.width
+        transposed = Matrix(ctx.spare, width)
+        with k.loop(outs, step=width, name="outs") as out:
+            panels.transpose(
+                k, grads.from_(out), outs - out, places, transposed, width, zeros=False
+            )
+
+            def emit_lines(lines: list[_Line]) -> None:
+                totals = self._sum_over_pixels(k, transposed, [line for line, _ in lines], places)
+                for (_, weights), total in zip(lines, totals, strict=True):
+                    _add_first(weights + out, outs - out, total)
+
+            for_lines(self.tile.channels, emit_lines)
+
+    def _sum_over_pixels(
+        self, k: Builder, transposed: Matrix, lines: list[Pointer], count: Value
+    ) -> list[Value]:
+        vectors, width = self.tile.vectors, self.tile.width
+        ways = min(ceil_div(SUMS_IN_FLIGHT, len(lines) * vectors), _PIXELS_UNROLLED)
+        k.require_registers((ways * len(lines) + 1) * vectors + 1)
+        totals = [[k.accumulator(self.spec.real, width) for _ in range(ways)] for _ in lines]
+        with k.loop(count, step=_PIXELS_UNROLLED, name="inner") as pixel:
+            for turn in range(_PIXELS_UNROLLED):
+                vector = transposed.from_(pixel).at(turn).load_here(width)
+                for turns, line in zip(totals, lines, strict=True):
+                    turns[turn % ways] += vector * (line + pixel)[turn]
+        return [sum(others, first.get()) for first, *others in totals]
+
+
+@dataclass(frozen=True)
+class NarrowConvWeightGrad(_WeightGrad):
+    """For blocks with few outputs: vectors run along the pixels, and are summed across at last."""
+
+    def _emit_strip(
+        self,
+        ctx: _PlanesContext,
+        grads: Matrix,
+        outs: Value,
+        places: Value,
+        for_lines: _ForLines,
     ) -> None:
         k, lanes = ctx.k, self.tile.lanes
-        with k.loop(ctx.call.link_count, name="link") as index:
-            tap, offset = ctx.link(index)
-            lines = [ctx.inputs.at(ctx.channels[column + i], offset) for i in range(size)]
-            totals = [[k.accumulator(self.real, lanes) for _ in grads] for _ in lines]
-            end = (start + _NARROW_RUN).at_most(ctx.call.pixels)
-            with k.loop(end, start=start, step=lanes, name="inner") as pixel:
-                vectors = [(grad + pixel).load_here(lanes) for grad in grads]
-                for line, row in zip(lines, totals, strict=True):
-                    inputs = (line + pixel).load_here(lanes)
-                    for total, vector in zip(row, vectors, strict=True):
-                        total += inputs * vector
-            for i, row in enumerate(totals):
-                at = ctx.weights(column, tap).at(i, out)
-                sums = concatenate([total.fold(1) for total in row])
-                at.store_first(outs, at.load_first(outs, sums.lanes) + sums)
+        with k.loop(outs, step=_NARROW_TILE, name="outs") as out:
+            rows = panels.row_pointers(grads, out, outs, min(self.spec.rows, _NARROW_TILE))
+
+            def emit_lines(lines: list[_Line]) -> None:
+                totals = [[k.accumulator(self.spec.real, lanes) for _ in rows] for _ in lines]
+                with k.loop(places, step=lanes, name="inner") as pixel:
+                    vectors = [(row + pixel).load_here(lanes) for row in rows]
+                    for (line, _), sums in zip(lines, totals, strict=True):
+                        inputs = (line + pixel).load_here(lanes)
+                        for total, vector in zip(sums, vectors, strict=True):
+                            total += inputs * vector
+                for (_, weights), sums in zip(lines, totals, strict=True):
+                    folded = concatenate([total.fold(1) for total in sums])
+                    _add_first(weights + out, outs - out, folded)
+
+            for_lines(_NARROW_TILE, emit_lines)

@@ -1,4 +1,4 @@
-"""How the convolution kernels fill the registers."""
+"""How the convolution kernels fill the registers and the caches."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,9 @@ from blockwright.jit.scalars import Scalar
 from blockwright.jit.target import Target
 
 _MOST_VECTORS = 8
+_LEAST_BAND = 48  # places, over which the reading of the weights is spread
+_BAND_BYTES = 384 << 10  # of the inputs' planes, which stay in L2
+_SHEAF_BYTES = 18 << 10  # of sixteen outputs' planes, which stay in L1
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,11 @@ def outputs_tile(target: Target, real: Scalar, outs: int) -> PlanesTile:
     vectors = min(ceil_div(outs, target.lanes(real)), 4 if target.isa == "neon" else 2)
     channels = min((target.registers - (4 if target.isa == "generic" else 1)) // vectors - 1, 8)
     return PlanesTile(channels, vectors, target.lanes(real))
+
+
+def band_places(real: Scalar, planes: int, halo: int) -> int:
+    """The most places in a band, whose inputs have so many `planes`. Its halo is copied twice."""
+    return max(min(_BAND_BYTES // planes, _SHEAF_BYTES // 16) // real.size, 2 * halo, _LEAST_BAND)
 
 
 def conv_tile(target: Target, real: Scalar, pixels: int) -> DenseTile:

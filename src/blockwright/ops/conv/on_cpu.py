@@ -1,107 +1,110 @@
-"""The convolution on the CPU, where each channel's pixels lie together, in fp32 or fp64."""
+"""The convolution on the CPU. A pointwise one with its channels last is a linear layer."""
 
+import functools
 from collections.abc import Sequence
-from functools import partial
 
 from torch import Tensor
 
-from blockwright.core.integers import round_up
-from blockwright.cpu.conv import launch, pixels
-from blockwright.cpu.conv.launch import MARGIN, PlaneOperands
-from blockwright.layout import Layout
-from blockwright.layout.window import TapShift
-from blockwright.ops import machine
+from blockwright.cpu.common.view import View
+from blockwright.cpu.conv.launch import ConvCall, ConvLaunch, pixel_step
+from blockwright.jit.scratch import prefer_huge_pages
+from blockwright.ops import machine, on_cpu
 from blockwright.ops.checks import SCALARS
-from blockwright.ops.conv import chunks
-from blockwright.ops.conv.chunks import FilledPlanes
-from blockwright.ops.on_cpu import accumulator_dtype
+from blockwright.ops.conv.chunks import ConvSpec, empty_like_images
+from blockwright.ops.signatures import find_or_prepare
+
+# Well below the size at which malloc always maps afresh: it also trims the heap between steps.
+_LARGE_IMAGES = 4 << 20
+
+_prepare = functools.lru_cache(512)(ConvLaunch)
 
 
-def _stride(places: int) -> int:
-    """An odd number of cache lines, which spreads the planes over the cache's sets."""
-    return round_up(places + MARGIN, 32) + 16
+def _view(images: Tensor) -> View:
+    return View(SCALARS[images.dtype], tuple(images.shape), images.stride())
 
 
-def _locate(filled: FilledPlanes) -> tuple[int, int]:
-    planes = filled.planes
-    return planes.data_ptr() + filled.first * planes.itemsize, planes.stride(1)
+def _advise_huge_pages(images: Tensor) -> Tensor:
+    if images.nbytes >= _LARGE_IMAGES:
+        prefer_huge_pages(images.data_ptr(), images.nbytes)
+    return images
 
 
-def _run(
-    conv_pass: launch.Pass,
-    read: FilledPlanes,
-    values: Tensor,
-    layout: Layout,
-    tap_shifts: Sequence[TapShift],
-    operands: PlaneOperands,
+def _walkable(images: Tensor, conv: ConvSpec, *, is_fine: bool, copies: bool = True) -> Tensor:
+    """The images, or else others with their channels last, if the kernels cannot walk these."""
+    if pixel_step(_view(images), conv.window.stride[-1] if is_fine else 1) is not None:
+        return images
+    other = images.new_empty(len(images), *images.shape[2:], images.shape[1]).movedim(-1, 1)
+    return other.copy_(images) if copies else other
+
+
+def _as_rows(conv: ConvSpec, *operands: Tensor) -> list[Tensor] | None:
+    """Both as [pixel, channel], if that makes the convolution a linear layer."""
+    if conv.window.is_pointwise and operands[0].shape[2:] == operands[1].shape[2:]:
+        moved = [images.movedim(1, -1) for images in operands]
+        if all(images.is_contiguous() for images in moved):
+            return [images.flatten(0, -2) for images in moved]
+    return None
+
+
+def _linear(
+    rows: Tensor, values: Tensor, bias: Tensor | None, conv: ConvSpec, to: Tensor, backward: bool
 ) -> None:
-    offsets = [(tap, phase * read.planes.stride(0) + shift) for tap, phase, shift in tap_shifts]
-    real, taps = SCALARS[values.dtype], values.shape[3]
-    launch.run(conv_pass, machine.current(), real, layout, taps, offsets, read.pixels, operands)
+    layout, values = conv.layout, values.mT.contiguous().mT
+    prepare = on_cpu.prepare_transposed if backward else on_cpu.prepare_linear
+    launch = find_or_prepare(
+        prepare, machine.current(), layout, rows, values, None, bias, None
+    ).launch
+    inputs, outputs = (to, rows) if backward else (rows, to)
+    offset = 0 if bias is None else bias.data_ptr()
+    launch.run(inputs.data_ptr(), values.data_ptr(), outputs.data_ptr(), offset)
 
 
-class _CpuConvBackend:
-    chunk_bytes = 16 << 20
+def _fill_with_bias(images: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return images.zero_()
+    return images.copy_(bias.view(-1, *[1] * (images.dim() - 2)))
 
-    def zeros(self, like: Tensor, phases: int, channels: int, places: int) -> Tensor:
-        return like.new_zeros(
-            phases, channels, _stride(places), dtype=accumulator_dtype(like.dtype)
-        )
 
-    def copy(self, to: Tensor, source: Tensor, bias: Tensor | None) -> None:
-        gap = 5 - to.dim()
-        shape, reads, writes = (
-            (*by_axis[:2], *[1] * gap, *by_axis[2:])
-            for by_axis in (to.shape, source.stride(), to.stride())
-        )
-        if reads[4] == writes[4] == 1:
-            axes, transposes = (0, 1, 2, 3, 4), False
-        elif reads[4] == writes[1] == 1:
-            axes, transposes = (0, 2, 3, 1, 4), True
-        elif reads[1] == writes[4] == 1 and bias is None:
-            axes, transposes = (0, 2, 3, 4, 1), True
-        else:
-            return chunks.plain_copy(to, source, bias)
-        if to.numel():
-            dtypes = SCALARS[source.dtype], SCALARS[to.dtype]
-            pixels.run(
-                pixels.CopyPixels(*dtypes, transposes, bias is not None),
-                machine.current(),
-                (source.data_ptr(), to.data_ptr(), 0 if bias is None else bias.data_ptr()),
-                [shape[axis] for axis in axes],
-                [reads[axis] for axis in axes[:4]],
-                [writes[axis] for axis in (*axes[:3], axes[3 + transposes])],
-            )
-        return None
-
-    def product(
-        self,
-        source: FilledPlanes,
-        values: Tensor,
-        layout: Layout,
-        tap_shifts: Sequence[TapShift],
-        backward: bool,
-    ) -> Tensor:
-        stored = values.permute(0, 2, 3, 1).to(source.planes.dtype).contiguous()
-        channels = layout.grid[backward] * layout.block[backward]
-        result = source.planes.new_empty(channels, _stride(source.pixels))
-        sides = _locate(source), (result.data_ptr(), result.stride(0))
-        operands = PlaneOperands(*sides[backward], stored.data_ptr(), *sides[not backward])
-        conv_pass: launch.Pass = "input_grad" if backward else "forward"
-        _run(conv_pass, source, stored.permute(0, 3, 1, 2), layout, tap_shifts, operands)
+def product(
+    source: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    conv: ConvSpec,
+    size: Sequence[int],
+    backward: bool,
+) -> Tensor:
+    """From inputs to outputs of this size, or if `backward`, the adjoint."""
+    result = _advise_huge_pages(empty_like_images(source, conv.layout.shape[backward], size))
+    bias = None if bias is None else bias.contiguous()
+    if not (result.numel() and source.numel() and conv.layout.nnz):
+        return _fill_with_bias(result, bias)
+    if (bias is None or not backward) and (rows := _as_rows(conv, source, result)):
+        _linear(rows[0], values, bias, conv, rows[1], backward)
         return result
+    into_fine = conv.transposed != backward
+    source = _walkable(source, conv, is_fine=not into_fine)
+    target = _walkable(result, conv, is_fine=into_fine, copies=False)
+    call = ConvCall(*conv, *map(_view, (target, source) if backward else (source, target)))
+    launch = _prepare("input_grad" if backward else "forward", call, machine.current())
+    if not launch.covers:
+        _fill_with_bias(target, bias)
+    stored = values.mT.to(on_cpu.accumulator_dtype(values.dtype)).contiguous()
+    offset = 0 if bias is None else bias.data_ptr()
+    launch.run(source.data_ptr(), stored.data_ptr(), target.data_ptr(), offset)
+    return result if target is result else result.copy_(target)
 
-    def add_sampled(
-        self,
-        values: Tensor,
-        dy: FilledPlanes,
-        x: FilledPlanes,
-        layout: Layout,
-        tap_shifts: Sequence[TapShift],
-    ) -> None:
-        operands = PlaneOperands(*_locate(x), values.data_ptr(), *_locate(dy))
-        _run("weight_grad", x, values, layout, tap_shifts, operands)
 
-
-product = partial(chunks.product, _CpuConvBackend())
-sampled = partial(chunks.sampled, _CpuConvBackend())
+def sampled(dy: Tensor, x: Tensor, conv: ConvSpec) -> Tensor:
+    """The weights' gradient."""
+    layout, (rows, cols) = conv.layout, conv.layout.block
+    shape = layout.nnz, cols * conv.window.taps, rows
+    if not (x.numel() and dy.numel() and layout.nnz):
+        return x.new_zeros(shape).mT
+    if pixels := _as_rows(conv, dy, x):
+        return on_cpu.sampled_matmul(pixels[0].T, pixels[1].T, layout, None)
+    x = _walkable(x, conv, is_fine=not conv.transposed)
+    dy = _walkable(dy, conv, is_fine=conv.transposed)
+    launch = _prepare("weight_grad", ConvCall(*conv, _view(x), _view(dy)), machine.current())
+    sums = x.new_zeros(launch.crews, *shape, dtype=on_cpu.accumulator_dtype(x.dtype))
+    launch.run(x.data_ptr(), sums.data_ptr(), dy.data_ptr())
+    return (sums.sum(0) if launch.crews > 1 else sums[0]).to(x.dtype).mT

@@ -26,13 +26,16 @@ def find_end_padding(x: Value, window: Window, counts: Shape) -> Shape:
     )
 
 
-def slice_tap(
-    g: GraphBuilder, x: Value, window: Window, counts: Shape, tap: Sequence[int], skip: Shape = ()
+def as_one_row(window: Window) -> Window:
+    """A window of one axis, for images of one row."""
+    return Window(*((first, *rest) for first, rest in zip((1, 1, 1, 0), window, strict=True)))
+
+
+def _slice_tap(
+    g: GraphBuilder, x: Value, window: Window, counts: Shape, tap: Sequence[int]
 ) -> Value:
-    """What one tap sees of a padded image. `skip` is the pixels to leave out before each axis."""
-    for axis, (index, skipped) in enumerate(itertools.zip_longest(tap, skip, fillvalue=0)):
-        start = index * window.dilation[axis] + skipped
-        x = g.slice(x, axis + 1, start, counts[axis], window.stride[axis])
+    for axis, index in enumerate(tap):
+        x = g.slice(x, axis + 1, index * window.dilation[axis], counts[axis], window.stride[axis])
     return x
 
 
@@ -41,4 +44,4 @@ def slice_taps(g: GraphBuilder, x: Value, window: Window, counts: Shape) -> list
     if window.taps > _MOST_TAPS:
         raise UnsupportedError(f"its window has over {_MOST_TAPS} places")
     taps = itertools.product(*map(range, window.kernel))
-    return [slice_tap(g, x, window, counts, tap) for tap in taps]
+    return [_slice_tap(g, x, window, counts, tap) for tap in taps]

@@ -27,6 +27,7 @@ from blockwright.program.operators.reductions import CumSum as CumSum
 from blockwright.program.operators.reductions import Reduce as Reduce
 from blockwright.program.operators.sources import Iota as Iota
 from blockwright.program.operators.sources import SizeOf as SizeOf
+from blockwright.program.operators.sparse_conv import SparseConv as SparseConv
 from blockwright.program.operators.views import Expand as Expand
 from blockwright.program.operators.views import Reshape as Reshape
 from blockwright.program.operators.views import Slice as Slice

@@ -11,7 +11,7 @@ from blockwright.cpu.common.activations import ACTIVATIONS
 from blockwright.layout import Layout
 from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.graph import Graph, Node, Value, constant
-from blockwright.program.operators import Conv, Elementwise, Linear, MatMul
+from blockwright.program.operators import Conv, Elementwise, Linear, MatMul, SparseConv
 from blockwright.program.passes.rewriting import rewrite_graph
 from blockwright.weights.blocks import STRIP, cut_into_strips, scale_outputs
 
@@ -46,7 +46,7 @@ def _extend_epilogue(
 ) -> Value | None:
     """The product with one more function in its epilogue."""
     op = product.op
-    if not isinstance(op, Linear | Conv) or op.activation or product.node is None:
+    if not isinstance(op, Linear | Conv | SparseConv) or op.activation or product.node is None:
         return None
     x, values, scales, bias, residual = product.operands
     per_output = None if other is None else _per_output(other, product)
@@ -59,7 +59,9 @@ def _extend_epilogue(
         residual = other
     elif function == "mul" and per_output is not None and is_stored and not residual:
         with np.errstate(all="ignore"):
-            values = constant(scale_outputs(values.array, per_output, op.layout))
+            values = constant(
+                scale_outputs(values.array, per_output, op.weight(x, values, None).layout)
+            )
             bias = bias and constant(bias.array * per_output)
         if not np.isfinite(np.asarray(values.array)).all():
             return None

@@ -10,7 +10,14 @@ import numpy as np
 from blockwright.layout import Layout
 from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.graph import Graph, Node, Operator, Value, constant
-from blockwright.program.operators import BFloat16Linear, Conv, Gather, IntegerLinear, Linear
+from blockwright.program.operators import (
+    BFloat16Linear,
+    Conv,
+    Gather,
+    IntegerLinear,
+    Linear,
+    SparseConv,
+)
 from blockwright.program.passes.rewriting import map_nodes, rewrite_graph
 from blockwright.weights.base import StoredWeight, WeightFormat
 from blockwright.weights.blocks import cut_into_strips, divide_inputs
@@ -93,8 +100,8 @@ def store_weights(
                 stored, operands[1:3], operands[5:] = store_linear(operands[1], op.outs, op.layout)
                 cls = _LINEAR_BY_ACTIVATIONS[stored.format.activations]
                 return cls(op.outs, stored.layout, op.activation)
-            if isinstance(op, Conv) and operands[1].array is not None:
-                _, operands[1:3] = store(operands[1], weights, op.outs, None)
+            if isinstance(op, Conv | SparseConv) and operands[1].array is not None:
+                _, operands[1:3] = store(operands[1], weights, op.outs, op.weight(*operands).layout)
             elif isinstance(op, Gather) and op.packed_rows is not None:
                 _, operands[::2] = store(operands[0], weights, op.packed_rows, None)
             elif table is not None and table.size >= _MIN_TABLE_ELEMENTS:
