@@ -7,7 +7,7 @@ Views are [image, channel, ...], and none is empty.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -122,7 +122,7 @@ class _Operand(NamedTuple):
             for image, grid in self.phases
         ]
 
-    def describe(self, places: int, width: int) -> Side[Argument]:
+    def describe(self, places: int, width: int) -> Side[Any]:
         """With planes of so many `places`, which have yet to be given their part of scratch."""
         (_, channels, *_), (image, channel, *axes) = self.images.shape, self.images.strides
         steps = _three_axes([a * b for a, b in zip(axes, self.stride, strict=True)], 0)
@@ -130,9 +130,7 @@ class _Operand(NamedTuple):
         # An odd number of cache lines spreads the planes over the cache's sets.
         planes = 0, phases * phase_stride | 16, phase_stride
         boxes, runs = np.array(self.boxes, np.int64), (0, run_table_size(places, width))
-        return Side[Argument]._make(
-            (channels, channel, image, *steps, phases, boxes, *planes, *runs)
-        )
+        return Side[Any]._make((channels, channel, image, *steps, phases, boxes, *planes, *runs))
 
 
 class _Sharing(NamedTuple):

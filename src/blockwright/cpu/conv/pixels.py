@@ -72,6 +72,10 @@ class _Run(NamedTuple):
     pixels: Value
 
 
+_Span = list[tuple[Pointer, Index]]
+"""The vectors of an image that hold one vector of a run's pixels, and how much of each exists."""
+
+
 class Epilogue(NamedTuple):
     """activation(sums x scales + bias + residual). Only with channels last may it have them all."""
 
@@ -146,30 +150,33 @@ class BandCopier:
         fill = self._fill_across if self._step == CHANNELS_LAST else self._fill_along
         fill(phase, images, count)
 
+    def _walk_run(
+        self, start: Pointer, pixels: Value, places: Value, visit: Callable[[Value, _Span], None]
+    ) -> None:
+        """Call `visit(place, span)` for each vector of `places`, of which `pixels` are a run's."""
+        k, lanes, step = self.k, self._lanes, self._step
+        extent, offsets = (pixels - 1) * step + 1, range(0, step * lanes, lanes)
+        whole = extent.at_least(0) // (step * lanes) * lanes
+        for first, end, is_whole in ((k.index(0), whole, True), (whole, places, False)):
+            with k.loop(end, start=first, step=lanes, name="pixels") as place:
+                span: _Span = []
+                for offset in (place * step + offset for offset in offsets):
+                    (start + offset + self.side.channel_stride * _CHANNELS_AHEAD).prefetch()
+                    span.append(
+                        (start + offset, lanes if is_whole else (extent - offset).at_least(0))
+                    )
+                visit(place, span)
+
     def _fill_along(self, phase: Value, images: Pointer, count: Value) -> None:
-        k, lanes, stride = self.k, self._lanes, self.side.channel_stride
-        with (
-            k.loop(count, name="fill") as channel,
-            self._each_run(phase) as (run, places),
-            k.loop(places, step=lanes, name="pixels") as place,
-        ):
-            at = images + (channel * stride + run.offset + place * self._step)
-            pixels = self._load_span(at, run.pixels - place)
-            if self._step > 1:
-                pixels = pixels.shuffle(range(0, pixels.lanes, self._step))
-            self.planes(phase).at(channel, run.place + place).store(pixels)
+        with self.k.loop(count, name="fill") as channel, self._each_run(phase) as (run, places):
 
-    def _span(self, at: Pointer, pixels: Value) -> list[tuple[Pointer, Value]]:
-        """The vectors that hold the next `pixels` of a run, and how much is left from each."""
-        left = (pixels - 1) * self._step + 1
-        starts = range(0, self._step * self._lanes, self._lanes)
-        for start in starts:
-            (at + start + self.side.channel_stride * _CHANNELS_AHEAD).prefetch()
-        return [(at + start, (left - start).at_least(0)) for start in starts]
+            def copy(place: Value, span: _Span) -> None:
+                pixels = concatenate([at.load_first(left, self._lanes) for at, left in span])
+                kept = pixels.shuffle(range(0, pixels.lanes, self._step))
+                self.planes(phase).at(channel, run.place + place).store(kept)
 
-    def _load_span(self, at: Pointer, pixels: Value) -> Value:
-        parts = self._span(at, pixels)
-        return concatenate([part.load_first(left, self._lanes) for part, left in parts])
+            start = images + (channel * self.side.channel_stride + run.offset)
+            self._walk_run(start, run.pixels, places, copy)
 
     def _fill_across(self, phase: Value, images: Pointer, count: Value) -> None:
         k, group = self.k, panels.GROUP
@@ -203,18 +210,20 @@ class BandCopier:
         with k.loop(count, name="drain") as channel:
             bias = self._load_bias(epilogue.bias, lanes, lambda at: at[first + channel])
             images = self._images + (first + channel) * self.side.channel_stride
-            with self._each_run(phase, 1) as (run, _), k.loop(run.pixels, step=lanes) as place:
-                sums = self.planes(phase).at(channel, run.place + place).load(lanes) + bias
-                parts = self._span(images + (run.offset + place * step), run.pixels - place)
-                for i, (at, left) in enumerate(parts):
-                    merged = sums
-                    if step > 1:  # the pixels between are another phase's, in the same band
+            with self._each_run(phase, 1) as (run, _):
+
+                def copy(place: Value, span: _Span) -> None:
+                    sums = self.planes(phase).at(channel, run.place + place).load(lanes) + bias
+                    for i, (at, left) in enumerate(span):
+                        # The pixels between are another phase's, in the same band.
                         picks = [
                             lanes + lane if lane % step else (i * lanes + lane) // step
                             for lane in range(lanes)
                         ]
-                        merged = sums.shuffle(picks, at.load_first(left, lanes))
-                    at.store_first(left, merged)
+                        between = at.load_first(left, lanes) if step > 1 else None
+                        at.store_first(left, sums.shuffle(picks, between))
+
+                self._walk_run(images + run.offset, run.pixels, run.pixels, copy)
 
     def _drain_across(self, phase: Value, first: Value, count: Value, epilogue: Epilogue) -> None:
         k, group = self.k, max(self._lanes, 4)
@@ -223,7 +232,9 @@ class BandCopier:
             bias = self._load_bias(
                 epilogue.bias, group, lambda at: (at + start).load_first(left, group)
             )
-            scales = epilogue.scales and (epilogue.scales + start).load_first(left, group)
+            scales = None
+            if epilogue.scales is not None:
+                scales = (epilogue.scales + start).load_first(left, group)
             with self._each_run(phase, 1) as (run, _):
 
                 def store(pixel: Value, sums: Value) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from blockwright.core.integers import ceil_div
 from blockwright.cpu.common import panels
@@ -137,7 +137,7 @@ def _share(total: Value, index: Value, count: Value) -> tuple[Value, Value]:
 class _PlanesContext:
     def __init__(self, k: Builder, spec: PlanesSpec) -> None:
         at, task, member = add_task_parameters(k)
-        records = []
+        records: list[Any] = []
         for record in (PlanesPlan, Grid, Side, Side, PlanesOperands):
             records.append(read_record(record, at))
             at = at + len(record._fields)

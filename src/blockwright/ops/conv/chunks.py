@@ -1,4 +1,4 @@
-"""Taking a batch through planes of pixels, a few images at a time. See `layout/window.py`."""
+"""Taking a batch through planes on a GPU, a few images at a time. See `layout/window.py`."""
 
 import functools
 from collections.abc import Sequence
@@ -36,9 +36,6 @@ class ConvBackend(Protocol):
     def zeros(self, like: Tensor, phases: int, channels: int, places: int) -> Tensor:
         """Planes, which may have more places."""
 
-    def copy(self, to: Tensor, source: Tensor, bias: Tensor | None) -> None:
-        """Both are [image, channel, ...]."""
-
     def product(
         self,
         source: FilledPlanes,
@@ -60,7 +57,7 @@ class ConvBackend(Protocol):
         """`dy` has one phase."""
 
 
-def plain_copy(to: Tensor, source: Tensor, bias: Tensor | None) -> None:
+def _copy(to: Tensor, source: Tensor, bias: Tensor | None) -> None:
     to.copy_(source) if bias is None else torch.add(source, bias, out=to)
 
 
@@ -90,7 +87,7 @@ class _PlaneBuffer:
         self._planes = backend.zeros(
             images, len(self._parts), round_up(images.shape[1], side), places
         )
-        self._backend, self._count = backend, count
+        self._count = count
 
     def fill(self, start: int) -> FilledPlanes:
         images, first = self._images[start : start + self._count], self._first
@@ -99,7 +96,7 @@ class _PlaneBuffer:
             self._planes[:, :, first + pixels :] = 0
         for phase, part in zip(self._planes, self._parts, strict=True):
             in_images, in_planes = _view_part(images, phase[:, first:], self._geometry, part)
-            self._backend.copy(in_planes, in_images, None)
+            in_planes.copy_(in_images)
         return FilledPlanes(self._planes, first, pixels)
 
 
@@ -150,7 +147,7 @@ def product(
         filled = buffer.fill(start)
         for part, tap_shifts in zip(parts, planes.tap_shifts_into(fine=into_fine), strict=True):
             sums = backend.product(filled, weights, layout, tap_shifts, backward)
-            backend.copy(*_view_part(result[start : start + count], sums, planes, part), offset)
+            _copy(*_view_part(result[start : start + count], sums, planes, part), offset)
     return result
 
 

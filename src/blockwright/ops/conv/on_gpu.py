@@ -68,7 +68,6 @@ def _rows(source: FilledPlanes, tap_shifts: Sequence[TapShift], width: int) -> T
 
 class _GpuConvBackend:
     chunk_bytes = 512 << 20
-    copy = staticmethod(chunks.plain_copy)
 
     def zeros(self, like: Tensor, phases: int, channels: int, places: int) -> Tensor:
         return like.new_zeros(places, phases, channels).permute(1, 2, 0)
