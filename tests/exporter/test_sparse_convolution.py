@@ -1,12 +1,18 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from guards import guarded, poisoned
 from programs import Lambda, assert_agrees, exported, operators
 from torch import nn
 
 import blockwright as bw
+from blockwright.cpu.common.backend import this_machine
+from blockwright.cpu.common.view import View
+from blockwright.cpu.conv.launch import ConvCall, ConvLaunch
+from blockwright.jit.scalars import f32, q8
 from blockwright.program.summary import summarise_file
 
 
@@ -120,3 +126,27 @@ def test_a_damaged_layer_is_refused(old, new, program_text):
 def program_text(tmp_path_factory):
     folder, x = tmp_path_factory.mktemp("conv"), torch.ones(2, 22, 5, 5)
     return exported(folder, sparse(padding=1), x).disassemble()
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+def test_a_layer_stays_inside_its_operands_whatever_size_it_names(at_end, tmp_path):
+    conv = sparse(block=(7, 3), padding=1)
+    model, (x, skip) = residual_block(conv), inputs_for(conv, 5, 5)
+    graph = exported(tmp_path, model, x, skip, storage="int8")._definition.graph
+    (node,) = (node for node in graph.nodes if node.op.name == "sparse_conv")
+    values, scales, bias = (guarded(value.array, at_end=at_end) for value in node.inputs[1:4])
+    x = guarded(x.movedim(1, -1).numpy(), at_end=at_end)
+    for size in ((5, 5), (2, 9), (11, 1)):
+        op = replace(node.op, size=size)
+        skip = guarded(torch.randn(2, *size, 37).numpy(), at_end=at_end)
+        y = poisoned(skip.shape, np.float32, at_end=at_end)
+        views = (
+            View(f32, z.shape, tuple(n // 4 for n in z.strides))
+            for z in (np.moveaxis(x, -1, 1), np.moveaxis(y, -1, 1))
+        )
+        call = ConvCall(conv.layout, op.geometry, False, *views, q8, True, "relu")
+        launch = ConvLaunch("forward", call, this_machine())
+        memory = poisoned(launch.call.scratch_bytes, np.uint8, at_end=at_end)
+        operands = memory, x, values, y, bias, scales, skip
+        this_machine().pool.run(launch.call.packer()(*(array.ctypes.data for array in operands)))
+        np.testing.assert_allclose(y, op.reference(x, values, scales, bias, skip), atol=1e-5)

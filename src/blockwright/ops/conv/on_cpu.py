@@ -1,12 +1,13 @@
 """The convolution on the CPU. A pointwise one with its channels last is a linear layer."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
+from blockwright.cpu.common.launch import Machine
 from blockwright.cpu.common.view import View
-from blockwright.cpu.conv.launch import ConvCall, ConvLaunch, pixel_step
+from blockwright.cpu.conv.launch import ConvCall, ConvLaunch, Pass, pixel_step
 from blockwright.jit.scratch import prefer_huge_pages
 from blockwright.ops import machine, on_cpu
 from blockwright.ops.checks import SCALARS
@@ -16,7 +17,7 @@ from blockwright.ops.signatures import find_or_prepare
 # Well below the size at which malloc always maps afresh: it also trims the heap between steps.
 _LARGE_IMAGES = 4 << 20
 
-_prepare = functools.lru_cache(512)(ConvLaunch)
+_prepare: Callable[[Pass, ConvCall, Machine], ConvLaunch] = functools.lru_cache(512)(ConvLaunch)
 
 
 def _view(images: Tensor) -> View:
@@ -51,9 +52,8 @@ def _linear(
 ) -> None:
     layout, values = conv.layout, values.mT.contiguous().mT
     prepare = on_cpu.prepare_transposed if backward else on_cpu.prepare_linear
-    launch = find_or_prepare(
-        prepare, machine.current(), layout, rows, values, None, bias, None
-    ).launch
+    state = get_num_threads(), machine.forks
+    launch = find_or_prepare(prepare, state, layout, rows, values, None, bias, None).launch
     inputs, outputs = (to, rows) if backward else (rows, to)
     offset = 0 if bias is None else bias.data_ptr()
     launch.run(inputs.data_ptr(), values.data_ptr(), outputs.data_ptr(), offset)
@@ -84,7 +84,8 @@ def product(
     into_fine = conv.transposed != backward
     source = _walkable(source, conv, is_fine=not into_fine)
     target = _walkable(result, conv, is_fine=into_fine, copies=False)
-    call = ConvCall(*conv, *map(_view, (target, source) if backward else (source, target)))
+    x, y = (target, source) if backward else (source, target)
+    call = ConvCall(*conv, _view(x), _view(y))
     launch = _prepare("input_grad" if backward else "forward", call, machine.current())
     if not launch.covers:
         _fill_with_bias(target, bias)
