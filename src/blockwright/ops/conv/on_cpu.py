@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, get_num_threads
 
-from blockwright.cpu.common.launch import Machine
 from blockwright.cpu.common.view import View
-from blockwright.cpu.conv.launch import ConvCall, ConvLaunch, Pass, pixel_step
+from blockwright.cpu.conv.launch import ConvCall, ConvLaunch, pixel_step
 from blockwright.jit.scratch import prefer_huge_pages
 from blockwright.ops import machine, on_cpu
 from blockwright.ops.checks import SCALARS
@@ -17,7 +16,7 @@ from blockwright.ops.signatures import find_or_prepare
 # Well below the size at which malloc always maps afresh: it also trims the heap between steps.
 _LARGE_IMAGES = 4 << 20
 
-_prepare: Callable[[Pass, ConvCall, Machine], ConvLaunch] = functools.lru_cache(512)(ConvLaunch)
+_prepare: Callable[..., ConvLaunch] = functools.lru_cache(512)(ConvLaunch)
 
 
 def _view(images: Tensor) -> View:
