@@ -8,6 +8,9 @@ _temporary_cache = None
 if "BLOCKWRIGHT_CACHE_DIR" not in os.environ:
     _temporary_cache = os.environ["BLOCKWRIGHT_CACHE_DIR"] = tempfile.mkdtemp(prefix="blockwright-")
 
+# Nor do they start a search in the background, which would outlive them.
+os.environ["BLOCKWRIGHT_AUTOTUNE"] = "0"
+
 # Workers share the cores, and a thread that spins would hold up the one that it waits for.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")

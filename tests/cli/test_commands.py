@@ -24,6 +24,7 @@ def test_doctor(command, monkeypatch, tmp_path):
     facts = json.loads(command("doctor", "--json")[1])
     assert facts["versions"]["torch"] == version("torch")
     assert facts["kernel_cache"]["writable"]
+    assert facts["machine_search"] == {"state": "off", "winners": {}}
 
 
 def test_without_pytorch_doctor_works_and_bench_names_the_extra():

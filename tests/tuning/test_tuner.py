@@ -19,7 +19,7 @@ from blockwright.cpu.sparse.launch import SparseCall, forward_kernel
 from blockwright.jit import target
 from blockwright.jit.kernel import build
 from blockwright.jit.scalars import bf16, f32, q8
-from blockwright.tuning import search, store
+from blockwright.tuning import background, search, store
 from blockwright.tuning.choice import RULE, SETTINGS, Choice
 
 
@@ -31,6 +31,7 @@ def clear_caches():
 @pytest.fixture(autouse=True)
 def store_file(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "path", lambda _: tmp_path / "tuning.json")
+    monkeypatch.setattr(background, "start_once", lambda: None)
     clear_caches()
     yield tmp_path / "tuning.json"
     clear_caches()
@@ -119,6 +120,7 @@ def test_every_tile_on_offer_fits_the_registers(isa):
 
 
 def test_without_the_setting_nothing_is_timed_or_stored(store_file, monkeypatch):
+    monkeypatch.delenv("BLOCKWRIGHT_AUTOTUNE")
     monkeypatch.setattr(tuned, "search", None)
     assert bw.matmul(np.ones((40, 9), "f"), np.ones((9, 40), "f")).sum() == 14400
     assert not store_file.exists()

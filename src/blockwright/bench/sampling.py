@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 from blockwright.bench.results import Result
 from blockwright.core import timing
+from blockwright.tuning import background
 
 Name = TypeVar("Name", bound=Hashable)
 Call = Callable[[], object]
@@ -65,6 +66,7 @@ def measure(
     A contender's pause comes before its turn, and lets another library's threads go to sleep.
     Only what `timer` returns decides when to stop, so ranks that share their times stop together.
     """
+    background.finish()
     for run in (*contenders.values(), *filter(None, [reference])):
         run()  # The very first call may compile.
     samples: dict[Name, list[float]] = {name: [] for name in contenders}

@@ -1,5 +1,6 @@
 """`blockwright tune`"""
 
+from itertools import chain
 from typing import Annotated
 
 from typer import Exit, Option
@@ -40,11 +41,13 @@ def tune(
 ) -> None:
     """Time variants of the kernels on this machine, check their results, and store the fastest.
 
-    Repeat --gemm, --linear or --packed to give several. With none of them, it tunes BERT-sized
-    layers, or on a GPU the products of `bench gemm`. The exit status is 1 if a variant's result is
-    wrong.
+    Repeat --gemm, --linear or --packed to give several. With none of them, it repeats the search
+    for the whole machine and then tunes BERT-sized layers, or on a GPU the products of
+    `bench gemm`. The exit status is 1 if a variant's result is wrong.
     """
     from blockwright.bench.kernels import tuning
+    from blockwright.tuning import background
+    from blockwright.tuning.kinds import KINDS
 
     gemms = [options.parse_gemm_shape(text, "--gemm") for text in gemm or ()]
     linears = [options.parse_sizes(text, "--linear", "16x768x3072") for text in linear or ()]
@@ -59,7 +62,11 @@ def tune(
             storage=storage,
             threads=threads,
         )
-        winners = with_progress(tuning.tune(cases, rounds), len(cases))
+        steps, count = tuning.tune(cases, rounds), len(cases)
+        if gemm or linear or packed:
+            background.finish()
+        else:
+            steps, count = chain(tuning.tune_machine(), steps), len(KINDS) + count
     else:
         if packed:
             raise ValueError("--packed is only for the CPU")
@@ -69,7 +76,7 @@ def tune(
         steps, count = gpu_tuning.tune(
             gemms, linears, options.parse_block(block), density, like, rounds
         )
-        winners = with_progress(steps, count)
+    winners = with_progress(steps, count)
     if as_json:
         print_json(winners)
     else:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from blockwright.cpu.tuned import autotunes, remember_winner, size_classes
+from blockwright.cpu.tuned import remember_winner, size_classes
 from blockwright.gpu.common import device, launch, timing
 from blockwright.gpu.common.tiles import TOLERANCE
 from blockwright.gpu.sparse.tiles import prefers_vendor
@@ -17,6 +17,7 @@ from blockwright.layout import Layout, Mask
 from blockwright.tuning import store
 from blockwright.tuning.choice import RULE, Choice
 from blockwright.tuning.search import SearchResult, search
+from blockwright.tuning.setting import autotunes
 
 Product = Callable[..., Any]
 

@@ -6,10 +6,18 @@ import platform
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal, NamedTuple
 
+from blockwright.core.integers import ceil_div
 from blockwright.jit import arm_features
 from blockwright.jit.binding import llvm
 from blockwright.jit.scalars import Scalar
+
+Core = Literal["folding", "pairing", "prefetching"]
+"""How an AVX-512 core is best fed: as Zen 4 is, as Zen 5 is, or as a Xeon is."""
+
+_CPUS = Path("/sys/devices/system/cpu")
+_CORES_IN_REACH = 8  # whose shares of L3 a few threads can count on, as in one of AMD's dies
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,19 @@ class Target:
     triple: str
     cpu: str
     features: str
+    found_core: Core | None = None
+    """What measuring found, where the name suggests another. It never changes a result's bits."""
+
+    @property
+    def named_core(self) -> Core:
+        """The first guess."""
+        if self.cpu.startswith("znver"):
+            return "folding" if self.cpu == "znver4" else "pairing"
+        return "prefetching"
+
+    def with_core(self, core: Core) -> "Target":
+        is_news = self.isa == "avx512" and core != self.named_core
+        return replace(self, found_core=core if is_news else None)
 
     def lanes(self, scalar: Scalar) -> int:
         return self.vector_bytes // scalar.size
@@ -35,7 +56,7 @@ class Target:
 
         That takes fewest instructions. Zen 4 has the loads for it, with one 512-bit FMA a cycle.
         """
-        return self.cpu == "znver4" and self.isa == "avx512"
+        return self.isa == "avx512" and (self.found_core or self.named_core) == "folding"
 
     @property
     def waits_for_loads(self) -> bool:
@@ -51,7 +72,7 @@ class Target:
 
         What depends on this was tuned on Ice Lake. Zen 5 reaches 83% of its peak without it.
         """
-        return self.waits_for_loads and not self.cpu.startswith("znver")
+        return self.isa == "avx512" and (self.found_core or self.named_core) == "prefetching"
 
     @property
     def dot_product(self) -> str:
@@ -149,16 +170,53 @@ def cpu_model() -> str:
     return platform.processor() or platform.machine()
 
 
+class _Cache(NamedTuple):
+    size: int
+    cpus: int
+    """How many share it."""
+
+
+def _count_cpus(listing: Path) -> int:
+    """In a list such as 0-3,8. One, where the system does not say."""
+    try:
+        ranges = [part.split("-") for part in listing.read_text().split(",")]
+        return max(sum(int(ends[-1]) - int(ends[0]) + 1 for ends in ranges), 1)
+    except (OSError, ValueError):
+        return 1
+
+
 @functools.cache
-def cache_bytes(level: int) -> int:
-    """The size of a data cache of this CPU, or a modest guess where the system does not say."""
-    for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+def _data_cache(level: int) -> _Cache:
+    for folder in sorted((_CPUS / "cpu0/cache").glob("index*")):
         try:
             cache_level, cache_type, size = (
                 (folder / name).read_text().strip() for name in ("level", "type", "size")
             )
             if int(cache_level) == level and cache_type != "Instruction" and int(size[:-1]):
-                return int(size[:-1]) << {"K": 10, "M": 20}[size[-1]]
+                shift = {"K": 10, "M": 20}[size[-1]]
+                return _Cache(int(size[:-1]) << shift, _count_cpus(folder / "shared_cpu_list"))
         except (OSError, ValueError, KeyError):
             continue
-    return {1: 32 << 10, 2: 512 << 10, 3: 32 << 20}[level]
+    return _Cache({1: 32 << 10, 2: 512 << 10, 3: 32 << 20}[level], 1)
+
+
+def cache_bytes(level: int) -> int:
+    """The size of a data cache of this CPU, or a modest guess where the system does not say."""
+    return _data_cache(level).size
+
+
+@functools.cache
+def threads_sharing(level: int, threads: int) -> int:
+    """How many of so many threads meet in one cache, as siblings or in a cluster.
+
+    They are taken to spread over the whole machine, so that affinity never changes a result.
+    """
+    cpus = _data_cache(level).cpus
+    return min(ceil_div(threads * cpus, _count_cpus(_CPUS / "online")), cpus, threads)
+
+
+def reachable_l3_bytes(threads: int) -> int:
+    """The part of L3 that so many threads can count on. Other cores' work fills the rest."""
+    size, cpus = _data_cache(3)
+    cores = max(cpus // _data_cache(1).cpus, 1)
+    return size * min(max(threads, _CORES_IN_REACH), cores) // cores

@@ -1,6 +1,12 @@
 """The ways in which a tuned kernel may depart from the rule."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, get_args
+
+from blockwright.jit.target import Core
+
+Variants = Mapping[str, tuple[str, ...]]
+"""The values that a search tries for each knob."""
 
 
 class Choice(NamedTuple):
@@ -14,6 +20,13 @@ class Choice(NamedTuple):
     """Which activations or operand each thread copies. "all" copies both dense operands."""
     prefetch: Literal["on", "off"] = "on"
     threads: Literal["rule", "half", "all"] = "rule"
+    core: Literal["rule", Core] = "rule"
+    """Whose tile rules to follow, if not those that the CPU's name suggests."""
+    keeps_order: bool = False
+    """The knobs give way wherever they would reorder a sum. This is no knob, and is not stored."""
+
+    def knobs(self) -> dict[str, str]:
+        return {knob: getattr(self, knob) for knob in SETTINGS}
 
     @property
     def cache_scale(self) -> float:
@@ -28,7 +41,7 @@ class Choice(NamedTuple):
     def __str__(self) -> str:
         changes = [
             f"{knob}={value}"
-            for knob, value in self._asdict().items()
+            for knob, value in self.knobs().items()
             if value != getattr(RULE, knob)
         ]
         return " ".join(changes) or "the rule"
@@ -36,5 +49,9 @@ class Choice(NamedTuple):
 
 RULE = Choice()
 SETTINGS: dict[str, tuple[str, ...]] = {
-    knob: literal.__args__ for knob, literal in Choice.__annotations__.items()
+    knob: values for knob, hint in Choice.__annotations__.items() if (values := get_args(hint))
+}
+CORES: tuple[str, ...] = get_args(Core)
+SHAPE_CLASS_VARIANTS: Variants = {
+    knob: values[1:] for knob, values in SETTINGS.items() if knob != "core"
 }

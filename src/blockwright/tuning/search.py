@@ -8,7 +8,7 @@ from typing import Protocol
 
 from blockwright.core import timing
 from blockwright.core.errors import WrongResultError
-from blockwright.tuning.choice import RULE, SETTINGS, Choice
+from blockwright.tuning.choice import RULE, SHAPE_CLASS_VARIANTS, Choice, Variants
 
 _WORTH_A_CHANGE = 1.03  # less than this is noise
 _TURN_SECONDS = 0.004
@@ -52,15 +52,18 @@ def search(
     rounds: int = 3,
     timer: timing.Timer = timing.time_turn,
     unusable: tuple[type[Exception], ...] = (),
+    start: Choice = RULE,
+    variants: Variants = SHAPE_CLASS_VARIANTS,
+    confirmations: int = 1,
 ) -> SearchResult:
-    """A candidate that raises one of the `unusable` errors is passed over."""
-    identity, rule = trial.build(RULE)
+    """`start` serves as the rule. A candidate that raises an `unusable` error is passed over."""
+    identity, rule = trial.build(start)
     if not trial.is_right(rule):
         raise WrongResultError(f"the untuned kernel gave a wrong result: {identity}")
     tried, wrong = [identity], []
-    best, best_run = RULE, rule
-    for knob, settings in SETTINGS.items():
-        for setting in settings[1:]:
+    best, best_run = start, rule
+    for knob, settings in variants.items():
+        for setting in settings:
             choice = best._replace(**{knob: setting})  # type: ignore[arg-type]
             with suppress(*unusable):
                 identity, run = trial.build(choice)
@@ -71,8 +74,10 @@ def search(
                     wrong.append(choice)
                 elif _race(best_run, run, rounds, timer)[1] > _WORTH_A_CHANGE:
                     best, best_run = choice, run
-    # The best of many noisy races flatters itself, so it must beat the rule once more.
-    rule_seconds, gain = _race(rule, best_run, 2 * rounds + 1, timer)
-    if best == RULE or gain < _WORTH_A_CHANGE:
-        best, gain = RULE, 1.0
+    # The best of many noisy races flatters itself, so it must beat the rule again.
+    for _ in range(confirmations):
+        rule_seconds, gain = _race(rule, best_run, 2 * rounds + 1, timer)
+        if best == start or gain < _WORTH_A_CHANGE:
+            best, gain = start, 1.0
+            break
     return SearchResult(best, rule_seconds / gain, rule_seconds, len(tried), tuple(wrong))

@@ -1,4 +1,7 @@
-"""The winners of past searches, in one file for each CPU or GPU model and instruction set."""
+"""The winners of past searches, in one file for each CPU or GPU model and instruction set.
+
+The machine search has a second file of the same form, with a winner for each kind of product.
+"""
 
 import functools
 import hashlib
@@ -12,6 +15,7 @@ from blockwright.jit.binding import LLVM_VERSION
 from blockwright.jit.target import Target, cpu_model
 from blockwright.tuning.choice import SETTINGS, Choice
 from blockwright.tuning.gpu_info import GpuInfo
+from blockwright.tuning.kinds import is_variant
 
 _FORMAT_VERSION = 1
 _LARGEST_FILE = 16 << 20
@@ -25,6 +29,12 @@ def path(target: Target | GpuInfo) -> Path:
     model = target.name if isinstance(target, GpuInfo) else f"{cpu_model()} {target.cpu}"
     machine = hashlib.sha256(model.encode()).hexdigest()[:12]
     return cache.folder() / f"tuning-{target.isa}-{machine}.json"
+
+
+def machine_path(target: Target) -> Path:
+    """Named after all that the result depends on, so that installations never undo each other's."""
+    version = hashlib.sha256(repr((_header(target), target.cpu)).encode()).hexdigest()[:12]
+    return path(target).with_name(f"machine-{target.isa}-{version}.json")
 
 
 def _header(target: Target | GpuInfo) -> dict[str, object]:
@@ -56,7 +66,7 @@ def _read(file: Path, target: Target | GpuInfo) -> dict[str, Choice]:
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise _UnusableError(f"it is damaged ({type(error).__name__}: {error})") from None
     for name, choice in choices.items():
-        for knob, value in choice._asdict().items():
+        for knob, value in choice.knobs().items():
             if value not in SETTINGS[knob]:
                 raise _UnusableError(f"it is damaged: {name!r} has {knob} = {value!r}")
     return choices
@@ -84,8 +94,28 @@ def save(target: Target | GpuInfo, shape_class: str, choice: Choice) -> None:
         known = _read(file, target)
     except _UnusableError:
         known = {}
-    stored = {
-        name: winner._asdict() for name, winner in sorted((known | {shape_class: choice}).items())
-    }
+    _write(file, target, known | {shape_class: choice})
+
+
+def read_machine_winners(target: Target) -> dict[str, Choice]:
+    """The stored choice for each kind of product. What is unusable is simply searched again."""
+    try:
+        stored = _read(machine_path(target), target)
+    except (_UnusableError, OSError, RuntimeError):
+        return {}
+    return {kind: choice for kind, choice in stored.items() if is_variant(kind, choice)}
+
+
+machine_winners = functools.cache(read_machine_winners)
+"""As they were when this process first asked."""
+
+
+def save_machine_winner(target: Target, kind: str, choice: Choice) -> None:
+    _write(machine_path(target), target, read_machine_winners(target) | {kind: choice})
+    machine_winners.cache_clear()
+
+
+def _write(file: Path, target: Target | GpuInfo, choices: dict[str, Choice]) -> None:
+    stored = {name: choice.knobs() for name, choice in sorted(choices.items())}
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     write_bytes(file, json.dumps(_header(target) | {"winners": stored}, indent=1).encode())

@@ -1,20 +1,22 @@
 """Tuning a list of products, and storing the winners."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from blockwright.bench.report.tables import make_table
 from blockwright.core.units import format_seconds
-from blockwright.cpu import tuned
+from blockwright.cpu import machine_search, tuned
 from blockwright.cpu.common import dtypes
 from blockwright.cpu.common.backend import this_machine
 from blockwright.cpu.packed import dense_layout, streams_inputs
 from blockwright.cpu.sparse.launch import SparseCall
+from blockwright.jit import target as targets
 from blockwright.jit.scalars import f32
 from blockwright.jit.target import Target
 from blockwright.layout import patterns
 from blockwright.layout.geometry import Pair
-from blockwright.tuning import store
+from blockwright.tuning import background, store
 from blockwright.tuning.gpu_info import GpuInfo
 from blockwright.tuning.search import SearchResult
 from blockwright.weights.table import parse_storage
@@ -80,6 +82,10 @@ def save_winner(
     target: Target | GpuInfo, shape_class: str, outcome: SearchResult
 ) -> dict[str, Any]:
     store.save(target, shape_class, outcome.winner)
+    return _describe(shape_class, outcome, store.path(target))
+
+
+def _describe(shape_class: str, outcome: SearchResult, file: Path) -> dict[str, Any]:
     return {
         "shape_class": shape_class,
         "winner": str(outcome.winner),
@@ -87,8 +93,15 @@ def save_winner(
         "rule_seconds": outcome.rule_seconds,
         "candidates": outcome.candidates,
         "wrong_candidates": [str(choice) for choice in outcome.wrong],
-        "store": str(store.path(target)),
+        "store": str(file),
     }
+
+
+def tune_machine() -> Iterator[dict[str, Any]]:
+    """The machine search, afresh and in this process."""
+    with background.excluded():
+        for kind, outcome in machine_search.run():
+            yield _describe(f"any {kind}", outcome, store.machine_path(targets.current()))
 
 
 def tune(cases: Sequence[tuned.TuningCase], rounds: int) -> Iterator[dict[str, Any]]:
@@ -107,4 +120,5 @@ def as_tables(winners: Sequence[dict[str, Any]]) -> Iterator[object]:
         for wrong in winner["wrong_candidates"]:
             candidate = f"{winner['shape_class']} with {wrong}"
             yield f"Dropped for a wrong result, which is a bug: {candidate}"
-    yield f"Stored in {winners[0]['store']}"
+    for file in dict.fromkeys(winner["store"] for winner in winners):
+        yield f"Stored in {file}"

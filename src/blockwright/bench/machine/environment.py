@@ -12,11 +12,12 @@ from typing import Any
 
 from blockwright import __version__
 from blockwright.core.units import format_bytes
-from blockwright.cpu.tuned import autotunes
 from blockwright.jit import cache, cgroups, target
 from blockwright.jit.binding import LLVM_VERSION
 from blockwright.jit.compiler import require_executable_memory
 from blockwright.jit.cpus import usable_cpus
+from blockwright.tuning import background, store
+from blockwright.tuning.setting import autotunes
 
 _LIBRARIES = (
     "numpy",
@@ -31,10 +32,17 @@ _LIBRARIES = (
     "mkl",
     "onnxruntime",
 )
+_SEARCH_STATES = {
+    "off": "off, as BLOCKWRIGHT_AUTOTUNE is 0",
+    "unavailable": "cannot start by itself here; `blockwright tune` runs it",
+    "failed": "failed repeatedly; `blockwright tune` runs it again",
+    "not started": "starts in the background with the next kernel",
+}
 
 
 def describe() -> dict[str, Any]:
     current, denial = target.current(), _describe_execution_denial()
+    kernel_cache = _describe_kernel_cache()
     return {
         "cpu": {
             "model": target.cpu_model(),
@@ -55,8 +63,9 @@ def describe() -> dict[str, Any]:
         },
         "cgroup_limits": _describe_cgroup_limits(),
         "execution_denied": denial,
-        "kernel_cache": _describe_kernel_cache(),
+        "kernel_cache": kernel_cache,
         "autotune": autotunes(),
+        "machine_search": _describe_machine_search(can_store=kernel_cache["writable"]),
         "versions": describe_versions(),
     }
 
@@ -98,6 +107,7 @@ def as_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
         ("Execution", facts["execution_denied"] or "generated code is allowed to run"),
         ("Cgroup limits", _format_cgroup_limits(**facts["cgroup_limits"])),
         ("Autotuning", "on" if facts["autotune"] else "off"),
+        ("CPU search", _format_machine_search(**facts["machine_search"])),
         *((name, version or "not installed") for name, version in facts["versions"].items()),
     ]
 
@@ -140,6 +150,19 @@ def _describe_execution_denial() -> str | None:
     except OSError as error:
         return error.strerror
     return None
+
+
+def _describe_machine_search(*, can_store: bool) -> dict[str, Any]:
+    state, winners = background.state(), store.read_machine_winners(target.current())
+    return {
+        "state": "unavailable" if state == "not started" and not can_store else state,
+        "winners": {kind: str(choice) for kind, choice in winners.items()},
+    }
+
+
+def _format_machine_search(state: str, winners: dict[str, str]) -> str:
+    found = (f"{kind}: {choice}" for kind, choice in winners.items())
+    return "; ".join([_SEARCH_STATES.get(state, state), *found])
 
 
 def _describe_cgroup_limits() -> dict[str, float | None]:

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from blockwright.core.integers import ceil_div, round_up
-from blockwright.jit.target import Target, cache_bytes
+from blockwright.jit.target import Target, cache_bytes, reachable_l3_bytes, threads_sharing
 from blockwright.tuning.choice import RULE, Choice
 
 # A thread must bring about 4 us of work to pay for joining in.
@@ -87,7 +87,7 @@ def most_forward_rows(target: Target, problem: ProductSizes, strip: int) -> int:
 
     Short panels gain up to 25 points of peak on Zen 5 and 6 on Zen 4, but read the weights more.
     """
-    is_cached = problem.weights * problem.element_bytes <= cache_bytes(3) // 3
+    is_cached = problem.weights * problem.element_bytes <= reachable_l3_bytes(problem.threads) // 3
     return max(2 * strip, 32) if target.isa == "avx512" and is_cached else _MOST_PANEL_ROWS
 
 
@@ -103,7 +103,8 @@ def panels_and_spans(
     """Each panel reads all the weights again, and each span all the outputs. Balance the two."""
     threads, rows, ins = problem.thread_count(choice), max(problem.rows, 1), max(problem.ins, 1)
     density = max(problem.weights, 1) / (ins * max(problem.outs, 1))
-    budget = int(cache_bytes(2) * _PANEL_SHARE_OF_L2 * choice.cache_scale) // problem.element_bytes
+    l2_bytes = cache_bytes(2) // threads_sharing(2, threads)
+    budget = int(l2_bytes * _PANEL_SHARE_OF_L2 * choice.cache_scale) // problem.element_bytes
 
     # Threads that share rows each copy them, so give each its own where there are enough.
     most_parts = min(rows // _ROWS_PER_THREAD, threads) if split_rows else 1

@@ -10,6 +10,8 @@ from blockwright.jit.kernel import Kernel, load
 from blockwright.jit.scalars import Scalar
 from blockwright.jit.target import Target
 from blockwright.jit.team import Pool
+from blockwright.tuning import background
+from blockwright.tuning.choice import Choice
 
 _AREA_ALIGNMENT = 256
 # A core's stride prefetcher runs several tiles past the end of a panel. Without this gap it stole
@@ -30,7 +32,15 @@ class Machine(NamedTuple):
     def load_kernel(self, kernel: Kernel, tasks: int = 1, threads: int = 1) -> CallHeader[int]:
         """Get a kernel and its threads ready to run `tasks`, and return the call's header."""
         threads = min(threads, tasks) or 1
-        return CallHeader(load(kernel, self.target), tasks, threads, self.pool.reserve(threads))
+        header = CallHeader(load(kernel, self.target), tasks, threads, self.pool.reserve(threads))
+        background.start_once()
+        return header
+
+    def as_chosen(self, choice: Choice) -> "Machine":
+        """With the core that a choice takes it to have."""
+        if choice.core == "rule":
+            return self
+        return self._replace(target=self.target.with_core(choice.core))
 
 
 def lay_out_scratch(sizes: Sequence[int], real: Scalar, threads: int) -> tuple[list[int], int, int]:

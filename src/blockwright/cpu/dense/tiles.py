@@ -1,13 +1,13 @@
 """The dense product's tile, orientation, cache blocking and threads, chosen by rule."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from blockwright.core.integers import ceil_div, round_up
 from blockwright.cpu.common.blocking import useful_threads
 from blockwright.cpu.common.tiles import DenseTile
 from blockwright.jit.scalars import Scalar
-from blockwright.jit.target import Target, cache_bytes
+from blockwright.jit.target import Target, cache_bytes, threads_sharing
 from blockwright.tuning.choice import RULE, Choice
 
 BAND_TILES = 16
@@ -25,6 +25,11 @@ _MOST_TURNS = 4
 _LEAST_TASK_ROWS = 64
 _LEAST_SPLIT_DEPTH = 512
 _SWAP_BELOW = 256  # rows of the result, under which the other operand is streamed
+
+# Rows by vectors, and the alternative. Each row is read in place, and so needs an address register.
+_FOR_32_REGISTERS = (6, 4), (8, 3)
+_FOR_16_REGISTERS = (6, 2), (4, 3)
+_WITHOUT_FMA = (5, 2), (4, 2)
 
 
 @dataclass(frozen=True)
@@ -55,17 +60,33 @@ def streams_b(m: int, n: int, choice: Choice = RULE) -> bool:
     return (m < n and m < _SWAP_BELOW) != (choice.packing == "other")
 
 
+def _reshaped(tile: DenseTile, cols: int, *, other: bool) -> DenseTile:
+    """The tile in the rule's shape for so many columns, or in the other shape of its pair."""
+    for shapes in (_FOR_32_REGISTERS, _FOR_16_REGISTERS, _WITHOUT_FMA):
+        if (tile.height, tile.vectors) in shapes:
+            # A last tile one vector wide is bound by its loads, which shows when there are few.
+            needed, first = ceil_div(cols, tile.lanes), shapes[0][1]
+            leaves_one = needed in (first + 1, 2 * first + 1) and shapes is not _WITHOUT_FMA
+            height, vectors = shapes[other != leaves_one]
+            return replace(tile, height=height, vectors=vectors)
+    return tile
+
+
+def _last_ways(tile: DenseTile, cols: int) -> int:
+    """How many sums take turns in the last tile. Whole tiles have one."""
+    left = (ceil_div(cols, tile.lanes) - 1) % tile.vectors + 1
+    return tile.ways(next(vectors for vectors in tile.widths if vectors >= left))
+
+
 def dense_tile(target: Target, real: Scalar, cols: int, choice: Choice = RULE) -> DenseTile:
-    # Rows are read in place, so each needs an address register.
-    shapes = ((6, 4), (8, 3)) if target.registers >= 32 else ((6, 2), (4, 3))
+    shapes = _FOR_32_REGISTERS if target.registers >= 32 else _FOR_16_REGISTERS
     if target.isa == "generic":
-        shapes = (5, 2), (4, 2)
-    # A last tile one vector wide is bound by its loads, which shows when there are few others.
-    needed = ceil_div(cols, target.lanes(real))
-    leaves_one = needed in (shapes[0][1] + 1, 2 * shapes[0][1] + 1) and target.isa != "generic"
-    height, vectors = shapes[(choice.tile == "other") != leaves_one]
+        shapes = _WITHOUT_FMA
     copies, prefetch = choice.packing == "all", choice.prefetch == "on"
-    return DenseTile(height, vectors, target.lanes(real), choice.unroll_factor(4), copies, prefetch)
+    tile = DenseTile(*shapes[0], target.lanes(real), choice.unroll_factor(4), copies, prefetch)
+    rule, other = (_reshaped(tile, cols, other=flag) for flag in (False, True))
+    is_barred = choice.keeps_order and _last_ways(rule, cols) != _last_ways(other, cols)
+    return other if choice.tile == "other" and not is_barred else rule
 
 
 def gemv_tile(target: Target, real: Scalar, choice: Choice = RULE) -> GemvTile:
@@ -116,11 +137,13 @@ def dense_blocking(
 
     if isinstance(tile, GemvTile):
         # The sums, or else w, are revisited constantly, so they stay in L1.
-        most_rows = int(cache_bytes(1) // 2 * choice.cache_scale) // element
+        l1_bytes = cache_bytes(1) // threads_sharing(1, threads)
+        most_rows = int(l1_bytes // 2 * choice.cache_scale) // element
         task_cols, depth_step = 1, _even_step(depth, most_rows, tile.width)
         granule = tile.width if x_transposed else tile.streams
     else:
-        budget = int(cache_bytes(2) * _PACKED_SHARE_OF_L2 * choice.cache_scale) // element
+        l2_bytes = cache_bytes(2) // threads_sharing(2, threads)
+        budget = int(l2_bytes * _PACKED_SHARE_OF_L2 * choice.cache_scale) // element
         task_cols = _even_step(cols, budget // min(max(depth, 1), _LEAST_DEPTH_STEP), tile.width)
         most_depth = budget // task_cols
         if x_transposed:
@@ -134,6 +157,10 @@ def dense_blocking(
     # With too few rows to go round, a thread would spend its time packing w, not using it.
     spare = threads // (others * ceil_div(max(rows, 1), _LEAST_TASK_ROWS))
     depth_parts = max(min(spare, depth // _LEAST_SPLIT_DEPTH), 1)
+    if choice.keeps_order and isinstance(tile, DenseTile):
+        # A sum is rounded at the end of each step and part.
+        rule = dense_blocking(problem, _reshaped(tile, cols, other=False))
+        depth_step, depth_parts = rule.depth_step, rule.depth_parts
     overhead = _TRANSPOSED_OVERHEAD_ROWS if x_transposed else _OVERHEAD_ROWS
     task_rows = _task_rows(
         rows, others * depth_parts, threads, most=most_rows, granule=granule, overhead=overhead

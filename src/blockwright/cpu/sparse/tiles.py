@@ -190,8 +190,9 @@ def sampled_tile(target: Target, real: Scalar, block: Pair, choice: Choice = RUL
     vectors = _vectors_across(target, lanes, block[0])
     columns = min(_most_rows(target, vectors), 8) - (choice.tile == "other")
     tile = SampledTile(columns, vectors * lanes, 16, lanes, False, prefetch)
-    if target.waits_for_loads:
-        # On Zen 5, pairs gain 9 points of peak, and the other fetch about 4.
-        return replace(tile, paired=vectors == 1, fetches_outputs=True)
-    # On Zen 4 that fetch gains 8% with thin blocks, and loses 2% with square ones.
-    return replace(tile, fetches_outputs=target.folds_broadcasts and block[1] <= 4)
+    # On Zen 5, pairs gain 9 points of peak. They sum even and odd rows apart, which changes the
+    # last bits, so the CPU's name decides them and no measurement does.
+    paired = vectors == 1 and target.with_core(target.named_core).waits_for_loads
+    # This gains 4 points on Zen 5. On Zen 4, thin blocks gain 8% and square ones lose 2%.
+    fetches_outputs = target.waits_for_loads or (target.folds_broadcasts and block[1] <= 4)
+    return replace(tile, paired=paired, fetches_outputs=fetches_outputs)
