@@ -112,6 +112,7 @@ def test_the_gpus_cases_need_only_what_a_pytorch_image_has(tmp_path):
         main()
     """
     environment = {"TRITON_INTERPRET": "1", "PYTHONPATH": ":".join(sys.path)}
+    environment["BLOCKWRIGHT_AUTOTUNE"] = "0"
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True, text=True
     )

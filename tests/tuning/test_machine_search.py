@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import processes
 import pytest
-from commands import command  # noqa: F401
 
 import blockwright as bw
 from blockwright.bench import sampling
@@ -149,11 +148,29 @@ def test_no_search_starts(folder, monkeypatch, obstacle):
     background.finish()
 
 
+def test_a_forked_child_does_not_keep_the_lock(tmp_path):
+    code = """
+        import os
+        from blockwright.tuning import background
+
+        (started, starts), (ended, ends) = os.pipe(), os.pipe()
+        with background.excluded():
+            if not os.fork():
+                os.close(ends), os.write(starts, b"."), os.read(ended, 1), os._exit(0)
+            os.read(started, 1)
+            print(background.state())
+        print(background.state())
+    """
+    assert processes.run(code, BLOCKWRIGHT_CACHE_DIR=tmp_path)[0] == "running\noff\n"
+
+
 @pytest.mark.slow
-def test_the_command_searches_every_kind_and_doctor_shows_it(folder, monkeypatch, command):  # noqa: F811
+def test_the_command_searches_every_kind_and_doctor_shows_it(folder, monkeypatch, command):
     monkeypatch.setattr(machine_search, "_LAYERS", [(40, 64, 64)])
     monkeypatch.setattr(machine_search, "_GEMMS", [(40, 64, 64, "NT")])
     monkeypatch.setattr(machine_search, "_thread_turn", lambda *_: 1.0)
+    for kind in KINDS:
+        monkeypatch.setitem(KINDS, kind, {"prefetch": ["off"]} if kind == "thin forward" else {})
     monkeypatch.setattr(tuning, "make_cases", lambda *_, **__: [])
     status, out, _ = command("tune", "--json")
     assert status == 0

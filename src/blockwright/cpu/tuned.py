@@ -139,9 +139,8 @@ def sparse_case(product: str, call: SparseCall, machine: Machine) -> TuningCase:
     sizes = size_classes(rows=call.rows, ins=ins, outs=outs, density=call.layout.density)
     elements = call.rows * ins, call.rows * outs, call.layout.nnz * spec.size
     name = f"{product} {spec.name} {sizes} threads={machine.threads}"
-    trial = partial(
-        _make_trial, "SparseTrial", product, call, partial(sparse_launch, product, machine)
-    )
+    launcher = partial(sparse_launch, product, machine)
+    trial = partial(_make_trial, "SparseTrial", product, call, launcher)
     return TuningCase(name, machine, elements, trial, _sparse_kind(product, call, machine.target))
 
 

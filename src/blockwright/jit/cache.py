@@ -47,7 +47,7 @@ def sources_digest(*packages: str) -> str:
 def entry_name(symbol: str, specialisation: str, target: Target) -> str:
     """A file name that changes with anything that could change the code."""
     # A program's operators hold the elementwise functions that fused kernels emit.
-    sources = sources_digest(*KERNEL_PACKAGES, "program/operators")
+    sources = sources_digest(*KERNEL_PACKAGES), sources_digest("program/operators")
     key = repr((sources, specialisation, target, LLVM_VERSION))
     return f"{symbol}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
 

@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -47,6 +48,18 @@ from blockwright.cpu import machine_search
 machine_search.complete()
 """
 
+_locks: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
+
+
+def _close_locks() -> None:
+    """A forked child's copy would hold the lock for as long as that child lived."""
+    for lock in list(_locks):
+        lock.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_locks)
+
 
 def _lock_path() -> Path:
     return store.machine_path(target.current()).with_name("search.lock")
@@ -66,7 +79,11 @@ def _take_lock(seconds: float) -> BinaryIO:
     deadline = time.monotonic() + seconds
     _lock_path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with ExitStack() as stack:
-        file = stack.enter_context(_lock_path().open("ab"))
+        with _lock_path().open("ab") as opened:
+            # From 3 on: were a standard stream closed, the search's own would replace the lock.
+            descriptor = fcntl.fcntl(opened, fcntl.F_DUPFD_CLOEXEC, 3)
+        file = stack.enter_context(open(descriptor, "ab", buffering=0))
+        _locks.add(file)
         while True:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -26,7 +26,7 @@ KINDS: dict[str, Variants] = {
 
 
 def is_variant(kind: str, choice: Choice) -> bool:
-    return kind in KINDS and all(
+    return all(
         value == getattr(RULE, knob) or value in KINDS[kind].get(knob, ())
         for knob, value in choice.knobs().items()
     )

@@ -15,7 +15,7 @@ from blockwright.jit.binding import LLVM_VERSION
 from blockwright.jit.target import Target, cpu_model
 from blockwright.tuning.choice import SETTINGS, Choice
 from blockwright.tuning.gpu_info import GpuInfo
-from blockwright.tuning.kinds import is_variant
+from blockwright.tuning.kinds import KINDS, is_variant
 
 _FORMAT_VERSION = 1
 _LARGEST_FILE = 16 << 20
@@ -103,7 +103,9 @@ def read_machine_winners(target: Target) -> dict[str, Choice]:
         stored = _read(machine_path(target), target)
     except (_UnusableError, OSError, RuntimeError):
         return {}
-    return {kind: choice for kind, choice in stored.items() if is_variant(kind, choice)}
+    return {
+        kind: stored[kind] for kind in KINDS if kind in stored and is_variant(kind, stored[kind])
+    }
 
 
 machine_winners = functools.cache(read_machine_winners)

@@ -12,7 +12,6 @@ from blockwright.bench.machine.sensors import compare_health
 from blockwright.bench.results import Finding, MachineResults, Problem
 from blockwright.bench.suite import plan, worker
 from blockwright.core.interrupts import interrupt_on_termination
-from blockwright.tuning import background
 
 _BUSY_SHARE = 0.5
 _SURVEY = BenchmarkJob("survey", "machine.survey:run")
@@ -73,7 +72,6 @@ def run(
             if not (gpus or devices) and list(benchmarks) != ["disk"]:
                 remedy = "run where there is one, with a PyTorch built for it"
                 findings.append(Problem("*", "skipped", "PyTorch sees no GPU", remedy, "gpus"))
-            background.finish()  # here, so that it takes none of a job's time
             total, failed = len(waiting), list[tuple[Any, ...]]()
             while waiting:
                 job, earlier = waiting[0], len(findings)
