@@ -21,15 +21,20 @@ Rounds = Annotated[int, Option(min=1, help="Time each contender in at least this
 
 
 class BenchmarkOutput:
-    """Made before the benchmark runs, to refuse a bad path and to record the load without it."""
+    """Made before the benchmark runs, to refuse a bad path and to record the load without it.
+
+    It also sees the machine search to its end, so that the winners are timed, undisturbed.
+    """
 
     def __init__(self, files: Sequence[Path] | None, as_json: bool) -> None:
         from blockwright.bench import result_files
         from blockwright.bench.machine import topology
+        from blockwright.tuning import background
 
         self._files, self._as_json, self._load = files or (), as_json, topology.load_averages()
         for path in self._files:
             check_writable(path, *result_files.SUFFIXES)
+        background.finish()
 
     def save(self, machine_results: "MachineResults", *, binary: bool = False) -> None:
         from blockwright.bench import result_json

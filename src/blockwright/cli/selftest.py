@@ -29,7 +29,7 @@ def selftest(
     """
     if not 0 < minutes < math.inf:
         raise ValueError(f"--minutes must be above 0, got {minutes:g}")
-    deadline, destination = time.monotonic() + 60 * minutes, BenchmarkOutput([output], as_json)
+    destination, deadline = BenchmarkOutput([output], as_json), time.monotonic() + 60 * minutes
     torch = require("torch", extra="torch", purpose="blockwright selftest")
     from blockwright.bench.kernels.gpu_report import describe_device
     from blockwright.bench.selftest.runner import Selftest, count_workers
