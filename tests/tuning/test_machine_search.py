@@ -169,6 +169,7 @@ def test_the_command_searches_every_kind_and_doctor_shows_it(folder, monkeypatch
     monkeypatch.setattr(machine_search, "_LAYERS", [(40, 64, 64)])
     monkeypatch.setattr(machine_search, "_GEMMS", [(40, 64, 64, "NT")])
     monkeypatch.setattr(machine_search, "_thread_turn", lambda *_: 1.0)
+    monkeypatch.setattr(ports, "broadcasts_per_fma", lambda *_: 1.4)
     for kind in KINDS:
         monkeypatch.setitem(KINDS, kind, {"prefetch": ["off"]} if kind == "thin forward" else {})
     monkeypatch.setattr(tuning, "make_cases", lambda *_, **__: [])
