@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from blockwright.core.integers import round_up
+from blockwright.cpu import tuned
 from blockwright.cpu.common.blocking import threads_for
 from blockwright.cpu.conv.windows import describe_windows
 from blockwright.cpu.integer import launch, quantising
@@ -95,8 +96,9 @@ class IntegerLinear(Linear):
     ) -> Region:
         assert self.layout is not None
         shape = *result.dims[:-1], self.layout.shape[1]
-        stride, machine = 0 if inputs.windows else rows.strides[0], lowering.machine
+        stride = 0 if inputs.windows else rows.strides[0]
         call = self._describe_call(lowering, shape, stride, values, others[2])
+        machine = tuned.integer_machine(call, lowering.machine)
         handover, arguments, writes = (
             plan_handover(lowering, _reads_rounded_rows)
             if launch.has_whole_rows(call, machine)
