@@ -1,9 +1,16 @@
+import ctypes
+
 import numpy as np
 import numpy_products
 import pytest
 from references import ACTIVATIONS
 
 import blockwright as bw
+from blockwright.cpu.common.activations import rough_gelu
+from blockwright.jit import compiler, target
+from blockwright.jit.builder import Builder
+from blockwright.jit.pointers import Pointer
+from blockwright.jit.scalars import f32
 
 NAMES = [name for name in ACTIVATIONS if name]
 
@@ -33,3 +40,17 @@ def test_accuracy_over_the_whole_range(activation, dtype):
 def test_nan_and_huge_values(activation):
     result = apply(activation, np.array([np.nan, np.inf, 3e38, -3e38] * 4, np.float32))
     np.testing.assert_array_equal(result[:4], np.array([np.nan, np.inf, 3e38, 0], np.float32))
+
+
+@pytest.mark.parametrize("isa", sorted({"generic", target.host().isa}))
+def test_the_rough_gelu_keeps_its_bound(isa):
+    z = np.r_[np.linspace(-12, 12, 2**16 - 4), np.nan, np.inf, 3e38, 0].astype(np.float32)
+    k, found = Builder(target.for_this_cpu(isa), "rough"), z.copy()
+    at = Pointer(k.parameter("at"), f32)
+    with k.loop(len(z), step=32) as first:
+        (at + first).store(rough_gelu((at + first).load(32)))
+    entry_point = compiler.link(compiler.to_object(k.finish(), k.target), k.name)
+    ctypes.CFUNCTYPE(None, ctypes.c_int64)(entry_point)(found.ctypes.data)
+    error = abs(found[:-4] - ACTIVATIONS["gelu"](z[:-4].astype(float)))
+    assert (error <= 1e-4 * np.maximum(z[:-4], 1)).all()
+    np.testing.assert_allclose(found[-4:], z[-4:], rtol=1e-4)

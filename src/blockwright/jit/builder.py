@@ -35,6 +35,10 @@ class Builder:
         text = literal(number, scalar)
         return Value(self, scalar, lanes, text if lanes == 1 else f"splat ({scalar.ir} {text})")
 
+    def vector(self, numbers: Sequence[float], scalar: Scalar) -> Value:
+        lanes = ", ".join(f"{scalar.ir} {literal(number, scalar)}" for number in numbers)
+        return Value(self, scalar, len(numbers), f"<{lanes}>")
+
     def index(self, number: Index) -> Value:
         return number if isinstance(number, Value) else self.constant(number, i64)
 
@@ -50,8 +54,7 @@ class Builder:
         return Pointer(Value(self, address, 1, slot), element)
 
     def lane_numbers(self, lanes: int) -> Value:
-        numbers = ", ".join(f"i32 {lane}" for lane in range(lanes))
-        return Value(self, i32, lanes, f"<{numbers}>" if lanes > 1 else "0")
+        return self.vector(range(lanes), i32) if lanes > 1 else self.constant(0, i32)
 
     def first_lanes(self, how_many: Value, lanes: int) -> Value:
         """A mask of the first `how_many` of `lanes`."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from blockwright.jit.scalars import f32, i32, i64
-from blockwright.jit.values import Value
+from blockwright.jit.values import Value, concatenate
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 LN2_HIGH = 0.693359375
@@ -91,8 +91,38 @@ def _rough_fit() -> list[float]:
     return [float(c) for c in Polynomial.fit(z * z, exact, 8, w=z * (z + 1)).convert().coef]
 
 
+_PIECES = 16  # as many as one AVX-512 permutation picks from
+
+
+@functools.cache
+def _piece_fits() -> list[list[float]]:
+    """By power and by piece, quadratics in |z| for gelu(z) - relu(z). The last piece is zero."""
+    width, fits = _ROUGH_REACH / (_PIECES - 1), np.zeros((_PIECES, 3))
+    gap = np.vectorize(lambda size: -size * math.erfc(size / math.sqrt(2)) / 2)
+    for piece in range(1, _PIECES - 1):
+        domain = [(piece - 0.5) * width, (piece + 0.5) * width]
+        fits[piece] = Chebyshev.interpolate(gap, 2, domain).convert(kind=Polynomial).coef
+    fits[0, 1:] = Polynomial.fit(z := np.linspace(1e-3, width / 2), gap(z) / z, 1).convert().coef
+    return fits.T.tolist()  # type: ignore[no-any-return]
+
+
+def _gelu_in_pieces(z: Value) -> Value:
+    """On Zen 4 the look-ups run beside the FMAs, so it takes half the time of one polynomial."""
+    k, size = z.k, abs(z).at_most(_ROUGH_REACH)
+    # The sum is rounded to a whole number, which lies in its low bits.
+    piece = (size * ((_PIECES - 1) / _ROUGH_REACH) + 1.5 * 2**23).cast("bitcast", i32)
+    constant, linear, square = (
+        k.call("llvm.x86.avx512.permvar.sf.512", k.vector(table, f32), piece, returns=z)
+        for table in _piece_fits()
+    )
+    return (square * size + linear) * size + constant + z.at_least(0)
+
+
 def rough_gelu(z: Value) -> Value:
     """Within 1e-4, or that share of z if it is above 1, in a third of the instructions."""
+    if z.k.target.isa == "avx512" and z.k.target.has("avx512f") and z.lanes % _PIECES == 0:
+        vectors = (z.shuffle(range(i, i + _PIECES)) for i in range(0, z.lanes, _PIECES))
+        return concatenate(list(map(_gelu_in_pieces, vectors)))
     raised = z.at_least(-_ROUGH_REACH)
     near = raised.at_most(_ROUGH_REACH)
     return raised * (near * polynomial(near * near, _rough_fit()) + 0.5)
