@@ -155,7 +155,7 @@ def test_handing_over_a_job():
         done = threading.Event()
         on_another_thread(lambda done=done: pools[0].submit(done.set))
         assert done.wait(PATIENCE)
-        assert pools[0]._unfinished <= {done.set}
+        assert pools[0].unfinished <= {done.set}
         pools[0] = WorkerPool(1)
 
 

@@ -7,7 +7,7 @@ only by single calls on a dict, a list or a queue, which are atomic.
 import ctypes
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -62,10 +62,14 @@ class _Workspace:
 
 
 class Engine:
-    """At most `threads` requests run at once, and each kernel also takes the threads left over."""
+    """At most `threads` requests run at once, and each kernel also takes the threads left over.
 
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
+    `jobs` are the requests that have been submitted and are not finished. Each keeps a thread from
+    being left over, or one that spins for a kernel would hold the core that the next job needs.
+    """
+
+    def __init__(self, threads: int, jobs: Sized = ()) -> None:
+        self.threads, self._jobs = threads, jobs
         self._plans: OrderedDict[object, Plan] = OrderedDict()
         self._idle: list[_Workspace] = []
         # In the order of their coming. The first `threads` have a slot, and any others back off.
@@ -110,13 +114,16 @@ class Engine:
         self._count_spare_threads()
 
     def _offer_slot(self) -> None:
-        self._count_spare_threads()
+        self._count_spare_threads(ending_jobs=1)
         if self._wake_ups.qsize() < self.threads:
             self._wake_ups.put(None)
 
-    def _count_spare_threads(self) -> None:
+    def _count_spare_threads(self, ending_jobs: int = 0) -> None:
+        def count() -> int:
+            return max(self.threads - max(len(self._requests), len(self._jobs) - ending_jobs), 0)
+
         # It checks again, since another thread may have stored a newer count meanwhile.
-        while self._spare.value != (spare := max(self.threads - len(self._requests), 0)):
+        while self._spare.value != (spare := count()):
             self._spare.value = spare
 
     def _table_for(self, workspace: _Workspace, plan: Plan) -> StepTable:

@@ -43,8 +43,8 @@ class _ProcessState:
     """What a forked child must make again, since it has none of its parent's threads."""
 
     def __init__(self, threads: int) -> None:
-        self.process, self.engine, self.counter = os.getpid(), Engine(threads), RequestCounter()
-        self.workers = WorkerPool(threads)
+        self.process, self.counter, self.workers = os.getpid(), RequestCounter(), WorkerPool(threads)
+        self.engine = Engine(threads, self.workers.unfinished)
 
 
 class Program:

@@ -25,7 +25,7 @@ class WorkerPool:
     def __init__(self, threads: int) -> None:
         self._jobs = SimpleQueue[Job | None]()
         self._threads, self._started, self._process = threads, 0, os.getpid()
-        self._unfinished = set[Job]()
+        self.unfinished = set[Job]()
         weakref.finalize(self, self._jobs.put, None)
         _pools.append(weakref.ref(self, _pools.remove))
 
@@ -34,14 +34,14 @@ class WorkerPool:
         if _exiting.is_set():
             job()
             return
-        if self._started < min(len(self._unfinished) + 1, self._threads):
-            _thread.start_new_thread(_serve, (self._jobs, self._unfinished))
+        if self._started < min(len(self.unfinished) + 1, self._threads):
+            _thread.start_new_thread(_serve, (self._jobs, self.unfinished))
             self._started += 1
         try:
-            self._unfinished.add(job)
+            self.unfinished.add(job)
             self._jobs.put(job)
         except BaseException:
-            self._unfinished.discard(job)
+            self.unfinished.discard(job)
             raise
 
 
@@ -59,7 +59,7 @@ def _serve(jobs: SimpleQueue[Job | None], unfinished: set[Job]) -> None:
 def _finish_jobs() -> None:
     _exiting.set()
     for pool in filter(None, [reference() for reference in _pools.copy()]):
-        while pool._unfinished and pool._process == os.getpid():
+        while pool.unfinished and pool._process == os.getpid():
             time.sleep(0.005)
 
 
