@@ -11,6 +11,7 @@ from blockwright.core.units import format_quantity
 from blockwright.cpu.common.backend import this_machine
 from blockwright.cpu.probes.memory import StreamArrays
 from blockwright.cpu.probes.peaks import PeakProbe
+from blockwright.tuning import background
 
 ROUNDS = 9
 TURN_SECONDS = 0.5
@@ -55,6 +56,7 @@ def cases(machine):
 
 
 def main():
+    background.finish()
     for threads in sorted({1, this_machine().threads}):
         for name, probe, work, tests, size in cases(this_machine(threads)):
             label, unit = ("MFlops/s", "FLOP/s") if "peak" in name else ("MByte/s", "B/s")

@@ -18,6 +18,7 @@ from blockwright.core.units import format_seconds
 from blockwright.interop import compat
 from blockwright.ops import functional, lstm, repeat
 from blockwright.ops.attention import fused
+from blockwright.tuning import background
 
 ROUTES = "dispatcher", "direct", "repeat"
 ROUNDS = 15
@@ -65,6 +66,7 @@ def new_calls():
 
 
 def main():
+    background.finish()
     calls = {route: new_calls() for route in ROUTES}
     print(f"{'':34}" + "".join(f"{route:>12}" for route in ROUTES))
     for name in calls["direct"]:

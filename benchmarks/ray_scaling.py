@@ -11,6 +11,7 @@ from pathlib import Path
 import ray
 
 import blockwright as bw
+from blockwright.tuning import background
 
 
 def measure_rates(
@@ -36,6 +37,7 @@ if __name__ == "__main__":
     parser.add_argument("--count", type=int, default=8192)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
+    background.finish()
     program = bw.runtime.load(arguments.program)
     texts = (arguments.texts.read_text().splitlines() * arguments.count)[: arguments.count]
     with bw.runtime.local_ray(cpus=2):

@@ -19,6 +19,7 @@ import torch
 
 import blockwright
 from blockwright.core import timing
+from blockwright.tuning import background
 
 SUITE = """
 [linear]
@@ -65,6 +66,7 @@ def run(*arguments, source=None):
 
 
 def main(folder, tries=20):
+    background.finish()
     folder = Path(folder).absolute()
     slowed = folder / "slowed"
     shutil.copytree(Path(blockwright.__file__).parent, slowed / "blockwright")

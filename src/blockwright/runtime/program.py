@@ -43,7 +43,11 @@ class _ProcessState:
     """What a forked child must make again, since it has none of its parent's threads."""
 
     def __init__(self, threads: int) -> None:
-        self.process, self.counter, self.workers = os.getpid(), RequestCounter(), WorkerPool(threads)
+        self.process, self.counter, self.workers = (
+            os.getpid(),
+            RequestCounter(),
+            WorkerPool(threads),
+        )
         self.engine = Engine(threads, self.workers.unfinished)
 
 

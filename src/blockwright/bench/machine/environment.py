@@ -12,6 +12,8 @@ from typing import Any
 
 from blockwright import __version__
 from blockwright.core.units import format_bytes
+from blockwright.cpu.integer.dots import matrix_instruction
+from blockwright.cpu.sparse import amx_forward
 from blockwright.jit import cache, cgroups, target
 from blockwright.jit.binding import LLVM_VERSION
 from blockwright.jit.compiler import require_executable_memory
@@ -57,6 +59,8 @@ def describe() -> dict[str, Any]:
             "triple": current.triple,
         },
         "dot_product": current.dot_product,
+        "int8_matrix_product": matrix_instruction(current),
+        "bfloat16_product": "tdpbf16ps" if amx_forward.is_usable(current) else current.bfloat16_dot,
         "threads": {
             "native": usable_cpus(),
             "torch": None if denial else _describe_torch_threads(),
@@ -92,7 +96,9 @@ def as_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
         (
             "Target",
             f"{current['isa']}{override}: {current['registers']} registers "
-            f"of {8 * current['vector_bytes']} bits; int8 dot products: {facts['dot_product']}",
+            f"of {8 * current['vector_bytes']} bits; "
+            f"int8 products: {facts['int8_matrix_product'] or facts['dot_product']}; "
+            f"bfloat16 products: {facts['bfloat16_product'] or 'in float32'}",
         ),
         (
             "Threads",

@@ -103,7 +103,7 @@ def _piece_fits() -> list[list[float]]:
         domain = [(piece - 0.5) * width, (piece + 0.5) * width]
         fits[piece] = Chebyshev.interpolate(gap, 2, domain).convert(kind=Polynomial).coef
     fits[0, 1:] = Polynomial.fit(z := np.linspace(1e-3, width / 2), gap(z) / z, 1).convert().coef
-    return fits.T.tolist()  # type: ignore[no-any-return]
+    return fits.T.tolist()
 
 
 def _gelu_in_pieces(z: Value) -> Value:

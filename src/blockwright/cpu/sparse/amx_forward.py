@@ -21,7 +21,7 @@ from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
 from blockwright.jit import amx
 from blockwright.jit.builder import Builder
 from blockwright.jit.scalars import bf16, f32, i16, i32
-from blockwright.jit.target import cache_bytes
+from blockwright.jit.target import Target, cache_bytes
 from blockwright.jit.values import Value
 
 _STEP = PAIR * SIDE
@@ -125,6 +125,10 @@ class AmxForward:
         sums.store(to)
 
 
+def is_usable(target: Target) -> bool:
+    return target.has("avx512bf16") and amx.is_usable(target, "amx-bf16")
+
+
 def forward(call: SparseCall, activation: str | None, machine: Machine) -> SparseLaunch | None:
     """The product of float32 inputs and bfloat16 weights, or None where AMX does not suit it."""
     spec, layout, target = call.spec, call.layout, machine.target
@@ -133,7 +137,7 @@ def forward(call: SparseCall, activation: str | None, machine: Machine) -> Spars
     has_steps = spec.cols % _STEP == 0 or layout.nnz == strips * grid_cols
     has_rows = call.batch_invariant or call.rows >= _LEAST_ROWS
     suits = is_plain and has_steps and has_rows and spec.rows % SIDE == 0 and ins > 0
-    if not (suits and target.has("avx512bf16") and amx.is_usable(target, "amx-bf16")):
+    if not (suits and is_usable(target)):
         return None
     problem = call.problem(machine.threads)._replace(element_bytes=bf16.size)
     tiles = int(cache_bytes(2) * _PANEL_SHARE_OF_L2) // (_HEIGHT * ins * bf16.size)
