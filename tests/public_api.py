@@ -15,8 +15,19 @@ from blockwright.prune.report import LayerReport, SparsityReport
 from blockwright.runtime.counters import Counters
 from blockwright.runtime.plan import Timed
 from blockwright.runtime.profile import Profile
+from blockwright.tasks.classifiers import ImageClassifier, TextClassifier
+from blockwright.tasks.embedding import Embedder
+from blockwright.tasks.image_embedding import ImageEmbedder
+from blockwright.tasks.question_answering import QuestionAnswerer
+from blockwright.tasks.token_classification import EntityRecognizer
 
 RETURNED = {
+    "bw.pipeline(...): Embedder": Embedder,
+    "bw.pipeline(...): TextClassifier": TextClassifier,
+    "bw.pipeline(...): EntityRecognizer": EntityRecognizer,
+    "bw.pipeline(...): QuestionAnswerer": QuestionAnswerer,
+    "bw.pipeline(...): ImageClassifier": ImageClassifier,
+    "bw.pipeline(...): ImageEmbedder": ImageEmbedder,
     "bw.export(...)": ExportReport,
     "bw.sparsity_report(...)": SparsityReport,
     "bw.sparsity_report(...).layers[i]": LayerReport,

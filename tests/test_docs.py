@@ -20,9 +20,8 @@ from blockwright import masks, patterns
 from blockwright.cli.app import app
 from blockwright.cpu import c_interface
 from blockwright.cpu.catalog import KernelRequest
-from blockwright.exporter.precision import Precision
 from blockwright.jit import target
-from blockwright.workflows.export import run_export
+from blockwright.workflows.export import ExportSettings, run_export
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -50,7 +49,7 @@ def readers_files(tiny_model, tmp_path_factory):  # noqa: F811
     model = transformers.AutoModelForSequenceClassification.from_pretrained(dense)
     bw.save(bw.sparsify(model, 0.5), f"{folder}/pruned/")
     transformers.AutoTokenizer.from_pretrained(dense).save_pretrained(folder / "pruned")
-    run_export(str(folder / "pruned"), folder / "model.bwx", Precision(), None, print)
+    run_export(ExportSettings(str(folder / "pruned")), folder / "model.bwx", print)
     (folder / "reviews.txt").write_text(REVIEWS)
     return folder
 

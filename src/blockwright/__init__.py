@@ -32,6 +32,7 @@ __all__ = [
     "nn",
     "optim",
     "patterns",
+    "pipeline",
     "prune",
     "quant",
     "runtime",
@@ -62,6 +63,7 @@ if TYPE_CHECKING:
     from blockwright.ops.functional import linear, sampled_matmul
     from blockwright.prune.oneshot import sparsify
     from blockwright.prune.report import sparsity_report
+    from blockwright.tasks.programs import pipeline
 else:
     _HOMES = {
         **dict.fromkeys(("Layout", "Mask", "masks", "patterns"), "layout"),
@@ -78,6 +80,7 @@ else:
         "set_layout": "nn.relayout",
         "load": "nn.io.saving",
         "save": "nn.io.saving",
+        "pipeline": "tasks.programs",
         "sparsify": "prune.oneshot",
         "sparsity_report": "prune.report",
         "to_module": "exporter.module",
@@ -86,7 +89,7 @@ else:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'blockwright' has no attribute {name!r}")
-        if _HOMES.get(name, name) not in ("layout", "cpu.products", "runtime"):
+        if _HOMES.get(name, name) not in ("layout", "cpu.products", "runtime", "tasks.programs"):
             _require("torch", extra="torch", purpose=f"blockwright.{name}")
         if name not in _HOMES:
             return _import_module(f"blockwright.{name}")

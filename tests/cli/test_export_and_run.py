@@ -11,10 +11,9 @@ from torch import nn
 
 import blockwright as bw
 from blockwright.bench.models import builtin as benchmark
-from blockwright.exporter.precision import Precision
 from blockwright.formats import records, tensors
 from blockwright.workflows.demo import read_sentences
-from blockwright.workflows.export import run_export
+from blockwright.workflows.export import ExportSettings, run_export
 
 TEXTS = read_sentences("calibration.txt")[:12]
 LARGE = {"initializer_range": 0.5}
@@ -25,7 +24,7 @@ X = np.random.default_rng(0).normal(size=(70, 2, 3)).astype(np.float32)
 def classifier(tiny_model):
     """Its file, and what a pipeline makes of the texts."""
     folder = tiny_model("BertForSequenceClassification", id2label={0: "[bad]", 1: "good"}, **LARGE)
-    run_export(str(folder), folder / "model.bwx", Precision(), None, print)
+    run_export(ExportSettings(str(folder)), folder / "model.bwx", print)
     pipeline = transformers.pipeline("text-classification", str(folder))
     return folder / "model.bwx", pipeline(TEXTS, truncation=True, max_length=24)
 
@@ -275,7 +274,7 @@ def test_benchmarking_a_users_program(command, classifier, tmp_path):
 
 def test_quality_is_not_measured_on_outputs_that_are_not_finite(command, tiny_model, tmp_path):
     folder = tiny_model("BertForSequenceClassification", num_labels=1)
-    run_export(str(folder), file := tmp_path / "model.bwx", Precision(), None, print)
+    run_export(ExportSettings(str(folder)), file := tmp_path / "model.bwx", print)
     (tmp_path / "dev.tsv").write_text("text\tlabel\na fine film\t1\ndull\t0.5")
     with mock.patch.object(
         bw.runtime.Program, "map", return_value=[{"logits": np.float32([np.nan])}] * 2

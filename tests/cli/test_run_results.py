@@ -13,10 +13,9 @@ import safetensors.numpy
 import torch
 import transformers
 
-from blockwright.exporter.precision import Precision
 from blockwright.formats import btf, records, tensors
 from blockwright.runtime.batching import BatchMapper
-from blockwright.workflows.export import run_export
+from blockwright.workflows.export import ExportSettings, run_export
 
 TEXTS = ["the film", "", "the the end"]
 TABLE = "id,text,note\n007,the film,é\nb,,\nc,the the end,2.50\n"
@@ -27,7 +26,7 @@ ENDINGS = ["jsonl", "csv", "npz", "safetensors", "btf", "tfrecord"]
 @pytest.fixture(scope="module")
 def folder(tiny_model):
     folder = tiny_model("BertForSequenceClassification", initializer_range=0.5)
-    run_export(str(folder), folder / "model.bwx", Precision(), None, print)
+    run_export(ExportSettings(str(folder)), folder / "model.bwx", print)
     return folder
 
 
@@ -114,7 +113,7 @@ def test_a_text_that_makes_no_tokens_keeps_its_place(command, tiny_model, tmp_pa
     tokenizer = json.loads((folder / "tokenizer.json").read_text()) | {"post_processor": None}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-    run_export(str(folder), file := tmp_path / "model.bwx", Precision(), None, lambda *_: None)
+    run_export(ExportSettings(str(folder)), file := tmp_path / "model.bwx", lambda *_: None)
     (tmp_path / "in.csv").write_text(TABLE, encoding="utf-8")
     status, out, err = command("run", file, tmp_path / "in.csv")
     first, blank, last = map(json.loads, out.splitlines())

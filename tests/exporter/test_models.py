@@ -14,7 +14,7 @@ import blockwright as bw
 from blockwright.exporter.precision import Precision
 from blockwright.nn.hf.loading import ModelLoader
 from blockwright.program.printing import print_program
-from blockwright.workflows.export import read_image_size, run_export
+from blockwright.workflows.export import ExportSettings, read_image_size, run_export
 
 pytestmark = pytest.mark.slow
 
@@ -73,7 +73,7 @@ def test_a_saved_dinov2_takes_the_images_of_its_processor(tmp_path):
     bw.save(model, tmp_path)
     settings = {"size": {"shortest_edge": 32}, "crop_size": {"height": 24, "width": 16}}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
-    run_export(str(tmp_path), tmp_path / "model.bwx", Precision(), None, print)
+    run_export(ExportSettings(str(tmp_path)), tmp_path / "model.bwx", print)
     assert_agrees(bw.runtime.load(tmp_path / "model.bwx"), model, torch.randn(3, 3, 24, 16))
 
 

@@ -8,15 +8,14 @@ from commands import command  # noqa: F401
 from tiny_models import tiny_model  # noqa: F401
 
 import blockwright as bw
-from blockwright.exporter.precision import Precision
 from blockwright.runtime.ray_data import _size_pool
-from blockwright.workflows.export import run_export
+from blockwright.workflows.export import ExportSettings, run_export
 
 
 @pytest.fixture(scope="module")
 def file(tiny_model):  # noqa: F811
     folder = tiny_model("BertForSequenceClassification", initializer_range=0.5)
-    run_export(str(folder), folder / "model.bwx", Precision(), None, print)
+    run_export(ExportSettings(str(folder)), folder / "model.bwx", print)
     return folder / "model.bwx"
 
 

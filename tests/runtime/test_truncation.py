@@ -12,12 +12,11 @@ from tiny_models import tiny_model
 from tokenizers import models, pre_tokenizers, processors, trainers
 
 import blockwright as bw
-from blockwright.exporter.precision import Precision
 from blockwright.program.notes import Notes
 from blockwright.runtime import truncation
 from blockwright.runtime.text import Tokenizer
 from blockwright.workflows.demo import read_sentences
-from blockwright.workflows.export import run_export
+from blockwright.workflows.export import ExportSettings, run_export
 
 __all__ = ["tiny_model"]
 
@@ -110,7 +109,7 @@ def test_little_of_a_huge_text_is_tokenised(monkeypatch, side, unit, most_read):
 
 def test_batches_are_bounded_by_tokens(tiny_model, monkeypatch):
     folder = tiny_model("BertForSequenceClassification")
-    run_export(str(folder), folder / "model.bwx", Precision(), None, print)
+    run_export(ExportSettings(str(folder)), folder / "model.bwx", print)
     program, shapes = bw.runtime.load(folder / "model.bwx"), []
     submit = program._submit
     monkeypatch.setattr(

@@ -8,7 +8,7 @@ import pytest
 from blockwright.core import timing
 from blockwright.formats.labels import read_classes
 from blockwright.tasks import TASKS, Task
-from blockwright.tasks.measures import Measure, share_equal
+from blockwright.tasks.measures import Measure, are_equal
 from blockwright.workflows.demo import read_sentences
 from blockwright.workflows.quality import QualityScore
 
@@ -20,11 +20,9 @@ class NextSentenceTask(Task):
     text_heads = ("ForNextSentencePrediction",)
     auto_class = "AutoModelForNextSentencePrediction"
     has_label_columns = True
-    quality = Measure(
-        "error rate", lambda *rows: 1 - share_equal(*rows), is_share=True, lower_is_better=True
-    )
-    agreement = (Measure("same verdict", share_equal),)
-    demo_agreement = Measure("same_verdict", share_equal, wording="{sentences} verdicts compared")
+    quality = (Measure("error rate", np.not_equal, is_share=True, lower_is_better=True),)
+    agreement = (Measure("same verdict", are_equal),)
+    demo_agreement = Measure("same_verdict", are_equal, wording="{sentences} verdicts compared")
 
     def answer(self, output, notes, decode_token):
         return {"verdict": ["yes", "no"][output.argmax()]}
@@ -69,4 +67,6 @@ def test_one_class_and_one_line_add_a_task_to_every_command(
     bench = "bench", "model", file, "--data", data, "--seconds", 0, "--batch-size", 1, "--json"
     result = json.loads(output_of(*bench))["results"][0]
     assert (result["name"], result["value"]) == ("program/error rate", quality["sparse"])
+    (row,) = json.loads(output_of("evaluate", file, "--data", data, "--json"))["quality"]
+    assert row["value"] == quality["sparse"]
     assert "verdicts compared" in output_of("demo", "--model", dense)

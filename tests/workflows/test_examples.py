@@ -3,8 +3,9 @@
 import pytest
 from saved_models import save_embedder
 
-from blockwright.formats.texts import Columns, read_texts
 from blockwright.nn.hf.loading import ModelLoader
+from blockwright.tasks import language_model
+from blockwright.tasks.datasets import DataOptions
 from blockwright.workflows import examples
 from blockwright.workflows.demo import read_sentences
 from blockwright.workflows.text_model import load_text_model
@@ -25,7 +26,9 @@ def make_rows(tmp_path, monkeypatch):
 
         with monkeypatch.context() as patch:
             patch.setattr(type(model.tokenizer), "__call__", call_and_note)
-            made = examples.make_examples(read_texts(file, Columns(), wants_labels=False), model)
+            made = examples.make_examples(
+                model.task.read_dataset(file, model.notes, DataOptions()), model
+            )
         return [row["input_ids"] for row in made.rows], max(sizes)
 
     return make
@@ -42,7 +45,7 @@ def test_texts_get_the_prompt_and_little_of_a_long_one_is_read(tiny_model, make_
 
 
 def test_running_text_is_tokenised_in_pieces(tiny_model, make_rows, monkeypatch):
-    monkeypatch.setattr(examples, "_CHARACTERS_AT_ONCE", 100)
+    monkeypatch.setattr(language_model, "_CHARACTERS_AT_ONCE", 100)
     model = load_text_model(ModelLoader(str(tiny_model("GPT2LMHeadModel"))))
     rows, longest = make_rows(model, SENTENCES)
     whole = model.tokenizer("\n".join(SENTENCES), add_special_tokens=False)["input_ids"]

@@ -17,6 +17,7 @@ from torch import nn
 import blockwright as bw
 from blockwright.nn.hf.loading import ModelLoader
 from blockwright.workflows.demo import read_sentences
+from blockwright.workflows.module_model import ModuleModel
 from blockwright.workflows.text_model import load_text_model
 
 TEXTS = [*read_sentences("calibration.txt")[:5], "", "The FILM", "the " * 30 + "film " * 30]
@@ -54,7 +55,7 @@ def embed(program, texts=TEXTS):
 
 def embed_for_pruning(folder):
     model = load_text_model(ModelLoader(str(folder)))
-    return np.concatenate([row for row, _ in model.run_batch(model.module, model.encode(TEXTS))])
+    return np.stack(list(ModuleModel(model, model.module).first_outputs(TEXTS)))
 
 
 def assert_close(actual, wanted):

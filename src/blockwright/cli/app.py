@@ -13,6 +13,7 @@ from blockwright.cli import (
     compile,
     demo,
     doctor,
+    evaluate,
     export,
     inspect,
     prune,
@@ -39,6 +40,7 @@ app.command()(demo.demo)
 app.command()(prune.prune)
 app.command()(export.export)
 app.command(cls=run.RunCommand)(run.run)
+app.command()(evaluate.evaluate)
 app.command()(compare.compare)
 app.command()(report.report)
 app.command()(doctor.doctor)

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from blockwright.cli.model_options import Revision
+from blockwright.cli.model_options import Prompts, Revision
 from blockwright.cli.output import JsonFlag, errors, print_json, results
 from blockwright.cli.text_options import Delimiter, Encoding, Header, Quotes, TextColumns, announce
 from blockwright.core.extras import require
 from blockwright.core.files import check_writable
 from blockwright.core.units import format_bytes
-from blockwright.formats.texts import Columns, read_texts
+from blockwright.formats.texts import Columns
 from blockwright.weights.table import describe_storages
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def _describe_narrowing(report: "ExportReport") -> str:
 def _describe_calibration(report: "ExportReport") -> str:
     count = report.calibration_items
     return (
-        f"Calibrated on {count} text{'s' * (count != 1)}. Layers smoothed: "
+        f"Calibrated on {count} item{'s' * (count != 1)}. Layers smoothed: "
         f"{len(report.smoothed_layers)}; left in float32: {len(report.float_layers)}."
     )
 
@@ -71,7 +71,7 @@ def export(
     data: Annotated[
         Path | None,
         typer.Option(
-            help="Typical text, to calibrate int8 activations: CSV, TSV, JSON Lines or plain. "
+            help="Typical input, to calibrate int8 activations, in a form that evaluate takes. "
             "It needs no labels."
         ),
     ] = None,
@@ -84,6 +84,7 @@ def export(
         int | None,
         typer.Option(min=1, help="The most tokens in a text.", show_default="the model's limit"),
     ] = None,
+    prompt: Prompts = None,
     revision: Revision = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -97,18 +98,17 @@ def export(
         require(package, extra="hf", purpose="blockwright export")
     from blockwright.exporter.precision import Precision
     from blockwright.exporter.smoothing import MAX_ERROR
-    from blockwright.workflows.export import run_export
+    from blockwright.workflows.export import ExportSettings, run_export
 
     precision = Precision.parse(storage, embeddings, activations, "--")
-    columns, texts = Columns(text_column or (), (), encoding, header, delimiter, quotes), None
+    columns = Columns(tuple(text_column or ()), (), encoding, header, delimiter, quotes)
     if data is not None:
         precision.check_takes_data("--")
-        read = read_texts(data, columns, wants_labels=False)
-        announce(read.summary)
-        texts = read.texts
+        data.stat()
     elif columns != Columns():
         raise ValueError("the options that say how to read a file of texts need --data")
-    report = run_export(model, output, precision, max_length, errors.print, revision, texts)
+    settings = ExportSettings(model, precision, max_length, revision, data, columns, prompt or ())
+    report = run_export(settings, output, announce)
     if names := report.float_layers:
         limit = f", unless their error on the data stays above {MAX_ERROR:.0%}" if data else ""
         rule = (
@@ -123,9 +123,8 @@ def export(
     if _has_changed_much(report):
         advice = " Calibrating with --data FILE may help." * (precision.rounds_inputs and not data)
         errors.print(
-            "The narrow types change some outputs a good deal. On your data, compare the results "
-            "with a float32 export's, or score labels with blockwright bench model FILE --data."
-            + advice,
+            "The narrow types change some outputs a good deal. To see what that costs on your "
+            "data, run blockwright evaluate --against a float32 export." + advice,
             soft_wrap=True,
         )
     if as_json:

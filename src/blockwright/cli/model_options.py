@@ -1,4 +1,4 @@
-"""The options that say which Hugging Face model to load, which several commands share."""
+"""The options that say which model to load and how to prompt it, which several commands share."""
 
 from typing import Annotated
 
@@ -7,4 +7,11 @@ import typer
 Revision = Annotated[
     str | None,
     typer.Option(help="The branch, tag or commit of a model on the hub.", show_default="main"),
+]
+Prompts = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="[NAME=]TEXT",
+        help="A prompt to put before each text, or one by name, as in 'query=query: '.",
+    ),
 ]

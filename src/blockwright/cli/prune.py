@@ -20,7 +20,7 @@ from blockwright.cli.text_options import (
 )
 from blockwright.core.extras import require
 from blockwright.formats import options
-from blockwright.formats.texts import Columns, read_texts
+from blockwright.formats.texts import Columns
 
 
 @contextmanager
@@ -37,14 +37,14 @@ def _explain_how_to_resume(output: Path | None) -> Iterator[None]:
 
 def prune(
     model: Annotated[
-        str, typer.Argument(help="A text model's name on the Hugging Face hub, or its folder.")
+        str, typer.Argument(help="A model's name on the Hugging Face hub, or its folder.")
     ],
     data: Annotated[
         Path | None,
-        typer.Option(help="Typical text: CSV, TSV, JSON Lines or plain. It needs no labels."),
+        typer.Option(help="Typical input, in a form that evaluate takes. It needs no labels."),
     ] = None,
     sparsity: Annotated[
-        str, typer.Option(help="The share of the linear layers' weights to remove: 0.8 or 80%.")
+        str, typer.Option(help="The share of the layers' weights to remove: 0.8 or 80%.")
     ] = "0.5",
     output: Annotated[
         Path | None,
@@ -61,7 +61,7 @@ def prune(
     ] = None,
     evaluation: Annotated[
         Path | None,
-        typer.Option("--eval", help="Text to measure quality on.", show_default="some of --data"),
+        typer.Option("--eval", help="Data to measure quality on.", show_default="some of --data"),
     ] = None,
     max_drop: Annotated[
         str | None,
@@ -88,7 +88,7 @@ def prune(
     revision: Revision = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Prune a classifier, sentence-embedding model or causal language model, and measure it.
+    """Prune a Hugging Face model of texts or of pictures, and measure it.
 
     Run the same command again to resume it. Under torchrun, the ranks share the work.
     The exit status is 1 if nothing meets --max-drop.
@@ -109,18 +109,22 @@ def prune(
     for package in ("torch", "transformers"):
         require(package, extra="hf", purpose="blockwright prune")
     from blockwright.nn.hf.loading import ModelLoader
+    from blockwright.tasks.datasets import DataOptions
     from blockwright.workflows import prune_report
     from blockwright.workflows.dry_run import predict_speed
+    from blockwright.workflows.prunable import PrunableModel
     from blockwright.workflows.prune import PruneSettings, run_prune
 
     with _explain_how_to_resume(output), task_bars() as progress:
         if dry_run:
-            texts = read_texts(data, columns, wants_labels=False) if data else None
-            if texts:
-                announce(texts.summary)
-            predictions = predict_speed(
-                ModelLoader(model, revision), texts, max_length, shape, share, progress
+            source, reading = (
+                PrunableModel(ModelLoader(model, revision)),
+                DataOptions(columns, False),
             )
+            dataset = source.read_dataset(data, reading) if data else None
+            if dataset:
+                announce(dataset.summary)
+            predictions = predict_speed(source, dataset, max_length, shape, share, progress)
             result: dict[str, Any] | None = {"predictions": predictions}
             text = prune_report.predictions_as_text(predictions)
         else:

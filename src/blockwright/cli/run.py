@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ import typer
 from typer.core import TyperCommand
 
 from blockwright.cli import gpu_options
+from blockwright.cli.model_options import Prompts
 from blockwright.cli.output import counter, errors
 from blockwright.cli.text_options import Delimiter, Encoding, Header, Quotes, TextColumns, announce
 from blockwright.core.files import check_writable, refuse_to_replace
@@ -41,7 +43,10 @@ def run(
     file: Annotated[Path, typer.Argument(help="A .bwx program.")],
     input: Annotated[
         Path | None,
-        typer.Argument(help="npz, safetensors, BTF, JSON Lines or TFRecord; or text, CSV or TSV."),
+        typer.Argument(
+            help="Text, CSV, TSV or JSON; a picture or a folder of them; npz, safetensors, BTF or "
+            "TFRecord."
+        ),
     ] = None,
     output: Annotated[
         Path | None,
@@ -61,6 +66,35 @@ def run(
         typer.Option(
             help='Which of the model\'s prompts to put before each text, or "" for none.',
             show_default="the model's default",
+        ),
+    ] = None,
+    prompt: Prompts = None,
+    truncate_dim: Annotated[
+        int | None, typer.Option(min=1, help="Keep only this many numbers of each embedding.")
+    ] = None,
+    top_k: Annotated[
+        int | None, typer.Option(min=1, help="Also give a classifier's best labels, as top.")
+    ] = None,
+    candidate_label: Annotated[
+        list[str] | None,
+        typer.Option(help="A label for an NLI model to choose from. Repeat it for each."),
+    ] = None,
+    hypothesis_template: Annotated[
+        str | None,
+        typer.Option(
+            help="The sentence that stands for a candidate label.",
+            show_default="This example is {}.",
+        ),
+    ] = None,
+    multi_label: Annotated[
+        bool, typer.Option("--multi-label", help="Score each candidate label on its own.")
+    ] = False,
+    aggregation: Annotated[
+        str | None,
+        typer.Option(
+            help="How tokens become entities: simple; first, max or average, for whole words; "
+            "or none.",
+            show_default="simple",
         ),
     ] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="The most records in a request.")] = 32,
@@ -100,10 +134,10 @@ def run(
     ] = None,
     as_json: Annotated[
         bool,
-        typer.Option("--json", help="With --text, print every output, and not only the answer."),
+        typer.Option("--json", help="With --text or pictures, print every output too."),
     ] = False,
 ) -> None:
-    """Run an exported program on a file or on some text. On the CPU it needs no PyTorch.
+    """Run an exported program on a file, pictures or some text. On the CPU it needs no PyTorch.
 
     At a bad record it stops with exit status 2, and keeps the results before it.
     Ctrl-C and SIGTERM keep them too, and exit with 130 and 143.
@@ -112,9 +146,11 @@ def run(
     from blockwright.jit import kernel, target
     from blockwright.runtime import load, ray_cluster, ray_data
     from blockwright.runtime.truncation import describe_cuts
+    from blockwright.tasks.base import RunOptions
     from blockwright.tasks.files import scoring
     from blockwright.tasks.files.inputs import ItemReader
     from blockwright.tasks.files.results import ResultFile
+    from blockwright.tasks.programs import ProgramModel, add_prompts
 
     if (input is None) == (not text):
         raise ValueError("give an INPUT file or --text" + ", and not both" * bool(text))
@@ -146,8 +182,18 @@ def run(
         ResultFile(output, coo),
         load(file, threads=threads, device=device, dtype=dtype),
     )
+    program = add_prompts(program, prompt or ())
     if prompt_name is not None:
         program = program.with_prompt(prompt_name or None)
+
+    def map_on_ray(items: Iterable[Any], size: int) -> Iterator[Any]:
+        return ray_data.map_items(program, items, size, threads or 1)
+
+    model = ProgramModel(program, batch_size, None if ray is None else map_on_ray)
+    options = RunOptions(
+        truncate_dim, top_k, candidate_label, hypothesis_template, multi_label, aggregation
+    )
+    scoring.check_options(model.task, options)
     texts = list(zip(text or (), *[pair] * bool(pair), strict=True))
     reader = ItemReader(program, input or texts, columns, keep or (), announce)
     if ray is not None and (profile or trace or input is None):
@@ -158,21 +204,20 @@ def run(
         if trace:
             timings.save_trace(trace)
     elif texts and output is None and not as_json:
-        for outputs in program.map(reader.items, batch_size=batch_size):
-            answer = program.answer(outputs) or {"first": next(iter(outputs.values()))}
-            first = next(iter(answer.values()))
+        for answer in model.task.answer_items(model, reader.items, options):
+            first = model.task.summarize(answer)
             is_word = isinstance(first, str) and first.isprintable()
             print(first if is_word else json.dumps(records.as_json(first)))
     else:
         with ExitStack() as stack:
             stdout = sys.stdout
-            if ray is None:
-                results = program.map(reader.items, batch_size=batch_size)
-            else:
+            if ray is not None:
                 # Ray prints its notices, such as a worker's death, where the results go.
                 stack.enter_context(redirect_stdout(sys.stderr))
                 stack.enter_context(ray_cluster.connect_quietly(ray))
-                results = ray_data.map_items(program, reader.items, batch_size, threads or 1)
+            results = model.task.answer_items(model, reader.items, options)
+            if output is None and not as_json:
+                results = (scoring.shorten(answer, reader) for answer in results)
             on_result = stack.enter_context(counter("records"))
             count = scoring.write_results(program, reader, results, result_file, on_result, stdout)
         if blank := reader.tokenless_count:

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from blockwright.exporter.checking import MASKED_SCORE
-from blockwright.tasks.base import OtherTask, Task
+from blockwright.tasks.base import Task
 from blockwright.tasks.measures import mean_cosine, share_equal
+from blockwright.tasks.other import OtherTask
 
 
 def _has_rows(output: np.ndarray) -> bool:

@@ -22,6 +22,7 @@ PAIRS = (
     ("premise", "hypothesis"),
     ("question1", "question2"),
     ("question", "sentence"),
+    ("question", "context"),
     ("query", "passage"),
 )
 IN_PAIRS = {name for pair in PAIRS for name in pair}

@@ -1,5 +1,6 @@
 """Turning a file's labels, as names or numbers, into the numbers that a model uses."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -26,10 +27,25 @@ def _parse_number(cell: Any) -> float:
     return number
 
 
-def _parse_class(cell: Any, names: Sequence[str]) -> int:
-    text, folded = str(cell).strip().casefold(), [name.casefold() for name in names]
-    if text in folded:
-        return folded.index(text)
+@functools.lru_cache(4)
+def _classes_by_name(names: tuple[str, ...]) -> dict[str, list[int]]:
+    """ImageNet's names list synonyms, and each of those counts unless it is a whole name."""
+    whole, synonyms = dict[str, list[int]](), dict[str, list[int]]()
+    for number, name in enumerate(names):
+        whole.setdefault(name.casefold(), []).append(number)
+        for synonym in set(name.casefold().split(", ")):
+            synonyms.setdefault(synonym, []).append(number)
+    return synonyms | whole
+
+
+def parse_class(cell: Any, names: Sequence[str]) -> int:
+    text, classes = str(cell).strip(), _classes_by_name(tuple(names))
+    if names.count(text) == 1:
+        return names.index(text)
+    if found := classes.get(text.casefold()) or classes.get(text.casefold().replace("_", " ")):
+        if len(found) > 1:
+            raise ValueError(f"the label {cell!r} may be class {found[0]} or {found[1]}")
+        return found[0]
     try:
         number = _parse_number(cell)
     except ValueError:
@@ -62,7 +78,7 @@ def _check_one_column(texts: Texts) -> None:
 
 def read_classes(texts: Texts, names: Sequence[str]) -> list[int]:
     _check_one_column(texts)
-    return _convert_rows(texts, lambda cells: _parse_class(cells[0], names))
+    return _convert_rows(texts, lambda cells: parse_class(cells[0], names))
 
 
 def read_scores(texts: Texts) -> list[float]:
@@ -102,7 +118,7 @@ def read_class_sets(texts: Texts, names: Sequence[str]) -> list[list[bool]]:
     def parse_classes(cells: list[Any]) -> list[bool]:
         if is_multi_hot:
             return parse_flags(split_list(cells[0]))
-        present = {_parse_class(member, names) for member in split_list(cells[0])}
+        present = {parse_class(member, names) for member in split_list(cells[0])}
         return [i in present for i in range(len(names))]
 
     return _convert_rows(texts, parse_classes)

@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from blockwright.core.errors import FormatError
-from blockwright.formats import columns, tables, tf_example, tfrecord
+from blockwright.formats import columns, pictures, tables, tf_example, tfrecord
 
 LONGEST_LINE = 1 << 28
 SHAPE_SUFFIX = ".shape"
@@ -69,7 +69,10 @@ def _read_lines(file: IO[str], encoding: str) -> Iterator[tuple[int, str]]:
 
 
 def read_example_records(path: Path) -> Iterator[dict[str, Any]]:
-    """A single string becomes text, and an array with a shape beside it takes that shape."""
+    """A single string becomes text, unless it is a picture's bytes.
+
+    An array with a shape beside it takes that shape.
+    """
     with path.open("rb") as file:
         for number, payload in enumerate(tfrecord.read_payloads(file), 1):
             try:
@@ -90,7 +93,8 @@ def read_example_records(path: Path) -> Iterator[dict[str, Any]]:
                     and len(feature) == 1
                     and isinstance(feature[0], bytes)
                 ):
-                    record[name] = feature[0].decode(errors="replace")
+                    is_picture = pictures.has_signature(data := feature[0])
+                    record[name] = data if is_picture else data.decode(errors="replace")
             shapes = {name + SHAPE_SUFFIX for name in record}
             yield {name: feature for name, feature in record.items() if name not in shapes}
 

@@ -57,6 +57,8 @@ class Texts:
     """Whether the file is lines of plain text, and no table."""
     summary: str = ""
     """One line for the user, on how the file was read."""
+    cells: Sequence[Sequence[Any]] = ()
+    """Each text's whole row."""
 
 
 def is_null(cell: Any) -> bool:
@@ -73,13 +75,13 @@ def find_id(names: Sequence[str]) -> list[str]:
     return ["id"] if "id" in names else [name for name in names if fold_name(name) == "id"][:1]
 
 
-def _count(number: int, noun: str) -> str:
+def count_of(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def summarize_reading(path: Path, parts: Sequence[str], records: int, blank: int) -> str:
     without = f" ({blank:,} without text)" * (blank > 0)
-    return f"Read {path}: {', '.join(parts)}, {_count(records, 'record')}{without}"
+    return f"Read {path}: {', '.join(parts)}, {count_of(records, 'record')}{without}"
 
 
 class _ColumnChooser:
@@ -165,13 +167,20 @@ class TextFile:
     """A file read once, which a pipe needs, before it is known whether its labels are wanted."""
 
     def __init__(
-        self, path: Path, columns: Columns, *, may_differ: bool = False, lines: int | None = None
+        self,
+        path: Path,
+        columns: Columns,
+        *,
+        may_differ: bool = False,
+        lines: int | None = None,
+        usual_names: Sequence[str] = (),
     ) -> None:
         """With `may_differ`, the text's columns may have been named for another file.
 
-        With `lines`, only that many are read.
+        With `lines`, only that many are read. A column with one of the folded `usual_names` is the
+        text, unless the user named another.
         """
-        named: Sequence[str] = (*columns.texts, *columns.labels)
+        named: Sequence[str] = (*columns.texts, *columns.labels, *usual_names)
         given = {fold_name(name) for name in named if not name.isdecimal()} - {"", "none"}
         self.table = table = read_table(path, columns.dialect, given, lines)
         self._chooser = chooser = _ColumnChooser(path, table)
@@ -185,6 +194,7 @@ class TextFile:
         is_here = any(name.isdecimal() or fold_name(name) in chooser.keys for name in named)
         if may_differ and not is_here:
             named = ()
+        named = named or [name for name in usual_names if name in chooser.keys][:1]
         self._texts = texts = chooser.find_named(named, "--text-column") or chooser.guess_texts()
         if not named and len(texts) != (len(self._columns.texts) or len(texts)):
             raise chooser.make_error("it is not clear which columns hold the text", "--text-column")
@@ -221,16 +231,20 @@ class TextFile:
         summary = summarize_reading(self._chooser.path, parts, len(table.rows), blank)
         skipped = ", ".join(map(str, table.skipped[:5])) + ", ..." * (len(table.skipped) > 5)
         listed = f" ({skipped})" if skipped else ""
-        return f"{summary}, {_count(len(table.skipped), 'line')} skipped{listed}"
+        return f"{summary}, {count_of(len(table.skipped), 'line')} skipped{listed}"
 
-    def extract_texts(self, *, wants_labels: bool) -> Texts:
+    def extract_texts(self, *, wants_labels: bool, label_names: Sequence[str] = ()) -> Texts:
+        """With `label_names`, no column is guessed to hold labels unless it has one of those."""
         chooser, rows = self._chooser, self.rows
         labels: list[int] = []
         asked = [*map(fold_name, self._columns.labels)]
         is_declined = asked == ["none"] and "none" not in chooser.keys
         if wants_labels and not is_declined:
             labels = chooser.find_named(self._columns.labels, "--label-column")
-            labels = labels or chooser.guess_labels(self._texts)
+            if label_names:
+                labels = labels or [i for i, key in enumerate(chooser.keys) if key in label_names]
+            else:
+                labels = labels or chooser.guess_labels(self._texts)
         has_labels = any(not _is_blank(cells[i]) for _, cells in rows for i in labels)
         return Texts(
             chooser.path,
@@ -240,6 +254,7 @@ class TextFile:
             [chooser.names[i] for i in labels],
             chooser.table.is_plain,
             self.summarize(labels if has_labels else ()),
+            [cells for _, cells in rows],
         )
 
 

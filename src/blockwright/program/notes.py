@@ -1,13 +1,17 @@
 """What a `.bwx` file says of its model, beside the graph."""
 
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+
+from blockwright.formats.preprocessing import Preprocessing
 
 SCORE_ACTIVATIONS: dict[str, Callable[[float], float]] = {
     "sigmoid": lambda logit: math.exp(min(logit, 0)) / (1 + math.exp(-abs(logit))),
     "tanh": math.tanh,
 }
+_DEFAULT_PROMPT = "default"
 
 
 @dataclass(frozen=True)
@@ -34,3 +38,32 @@ class Notes:
     """How embeddings are meant to be compared, in sentence-transformers' words."""
     score_activation: str = ""
     """The name of the one of `SCORE_ACTIVATIONS` that makes a score of a logit, if any does."""
+    pools_prompt: bool = True
+    """Whether a prompt's tokens count in an embedding."""
+    end_token: str = ""
+    """What a language model expects between two documents."""
+    preprocessing: Preprocessing | None = None
+    """What makes a picture into the one input."""
+
+    def choose_prompt(self, name: str | None, text: str | None = None) -> str | None:
+        """The text, or else the prompt of that name. None stands for the default."""
+        if text is not None and not isinstance(text, str):
+            raise TypeError(f"prompt must be a text, got {type(text).__name__}")
+        if text is None and name is not None and name not in self.prompts:
+            known = ", ".join(map(repr, self.prompts)) or "none"
+            raise ValueError(f"this model has no prompt called {name!r}; it has {known}")
+        return self.prompts[name] if text is None and name is not None else text
+
+
+def parse_prompts(given: Iterable[str]) -> tuple[dict[str, str], str | None]:
+    """From flags that are `NAME=TEXT` or a bare text: the prompts, and any new default's name."""
+    prompts = {}
+    for flag in given:
+        named = re.fullmatch(r"([A-Za-z_][\w-]*)=(.*)", flag, re.DOTALL)
+        name, text = named.groups() if named else (_DEFAULT_PROMPT, flag)
+        if name in prompts:
+            raise ValueError(
+                f"--prompt gives {name!r} twice; name each, as in --prompt 'query=query: '"
+            )
+        prompts[name] = text
+    return prompts, _DEFAULT_PROMPT if _DEFAULT_PROMPT in prompts else None

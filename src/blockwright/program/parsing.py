@@ -11,6 +11,7 @@ import numpy as np
 
 from blockwright.core.dtypes import numpy_type
 from blockwright.core.errors import FormatError
+from blockwright.formats.preprocessing import Preprocessing
 from blockwright.layout import Layout, Mask
 from blockwright.program.definition import Condition, Definition, known_tasks
 from blockwright.program.graph import (
@@ -52,6 +53,9 @@ _NOTE_CHECKS: dict[str, Callable[[Any], bool]] = {
     "splits_special_tokens": lambda data: isinstance(data, bool),
     "similarity": lambda data: isinstance(data, str),
     "score_activation": lambda data: data in list(SCORE_ACTIVATIONS),
+    "pools_prompt": lambda data: isinstance(data, bool),
+    "end_token": lambda data: isinstance(data, str),
+    "preprocessing": lambda data: isinstance(data, dict),
 }
 
 
@@ -110,6 +114,7 @@ class _Parser:
                 key, data = line.name(), line.json()
                 is_valid = key in _NOTE_CHECKS and _NOTE_CHECKS[key](data)
                 require(is_valid, f"the note {key[:40]!r} makes no sense")
+                data = Preprocessing.from_note(data) if key == "preprocessing" else data
                 notes[key] = tuple(data) if isinstance(data, list) else data
             elif token == "tokenizer":
                 tensor = header[token] = self._tensor(line)

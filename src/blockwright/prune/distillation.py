@@ -11,7 +11,7 @@ from blockwright.core.arguments import as_number
 _KINDS = ("softmax", "sigmoid", "squared")
 
 
-def _split_output(output: Any) -> tuple[Tensor | None, list[Tensor]]:
+def _split_output(output: Any, mask: Tensor | None) -> tuple[Tensor | None, list[Tensor]]:
     if isinstance(output, Tensor):
         return output, []
     if not hasattr(output, "get"):
@@ -21,6 +21,10 @@ def _split_output(output: Any) -> tuple[Tensor | None, list[Tensor]]:
         )
     last = output.get("last_hidden_state")
     hidden = output.get("hidden_states") or ([] if last is None else [last])
+    if output.get("logits") is None and output.get("start_logits") is not None:
+        ends = torch.stack([output["start_logits"], output["end_logits"]])
+        ends = ends if mask is None else ends.masked_fill(mask.to(ends.device) == 0, -torch.inf)
+        return ends.flatten(0, 1), list(hidden)
     return output.get("logits"), list(hidden)
 
 
@@ -65,7 +69,7 @@ def distillation_loss(
     Args:
         student: The pruned model's output. It is a tensor of logits, or a mapping as transformers'
             models return, with `logits`, `hidden_states` or both. Without `hidden_states`, any
-            `last_hidden_state` is used.
+            `last_hidden_state` is used. A reader's `start_logits` and `end_logits` count as logits.
         teacher: The dense model's output, in the same form. It gets no gradient.
         attention_mask: [batch, tokens], with 0 for padding. Those tokens are left out of every
             three-dimensional tensor.
@@ -87,8 +91,8 @@ def distillation_loss(
         raise ValueError(f"kind must be None or one of {_KINDS}, got {kind!r}")
     if not as_number(temperature, "temperature"):
         raise ValueError("temperature must be positive, got 0")
-    logits, hidden = _split_output(student)
-    teacher_logits, teacher_hidden = _split_output(teacher)
+    logits, hidden = _split_output(student, attention_mask)
+    teacher_logits, teacher_hidden = _split_output(teacher, attention_mask)
     if (logits is None, len(hidden)) != (teacher_logits is None, len(teacher_hidden)):
         raise ValueError("the student and the teacher must both give logits, and as many states")
     terms = []

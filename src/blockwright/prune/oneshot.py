@@ -173,11 +173,11 @@ def prune_once(
         _install(model, editor, selection, {layers[name]: pruned[name] for name in pruned})
 
 
-def prunable_layers(model: nn.Module) -> list[str]:
-    """The names of the linear layers that `sparsify` would prune. It is an error to have none."""
+def prunable_layers(model: nn.Module, *, convolutions: bool = False) -> list[str]:
+    """The names of the layers that `sparsify` would prune. It is an error to have none."""
     editor = ModelEditor(model)
     try:
-        selection = select_layers(model, editor, None, None, convolutions=False)
+        selection = select_layers(model, editor, None, None, convolutions)
         _check_selection(model, selection)
     finally:
         editor.undo()

@@ -3,7 +3,8 @@
 Start with `program.py`, the class that users call. It checks a request's inputs (`arguments.py`),
 makes a plan for their shapes (`plan.py`) and runs that (`engine.py`). A padded batch goes through
 `unpadded.py` first. `batching.py` is `Program.map`, `workers.py` the threads behind `submit`, and
-`text.py` the tokenizer. The `ray_` files share the work out over a cluster.
+`text.py` the tokenizer, over `truncation.py` and `windows.py`. The `ray_` files share the work out
+over a cluster.
 """
 
 from blockwright.core.errors import LayerError

@@ -1,11 +1,13 @@
 """From a call's arguments to the arrays that a program takes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from blockwright.core.dtypes import numpy_type
+from blockwright.formats.preprocessing import PIXEL_VALUES
 from blockwright.program.definition import Definition
 
 
@@ -75,7 +77,36 @@ def as_arrays(definition: Definition, given: Sequence[Any]) -> list[np.ndarray]:
         raise signature_error(type(error), error, definition) from None
 
 
+def are_raw_pixels(definition: Definition, values: Sequence[Any]) -> bool:
+    """Whether an image model from `blockwright export` is given integers, and so a picture."""
+    if definition.input_names != (PIXEL_VALUES,) or not definition.notes.model:
+        return False
+    with suppress(ValueError):  # rows of different lengths
+        return np.asarray(values[0]).dtype.kind in "iu" and bool(np.max(values[0], initial=0) > 1)
+    return False
+
+
+def _check_normalised(definition: Definition, values: Sequence[Any], pixels: np.ndarray) -> None:
+    steps = definition.notes.preprocessing
+    if steps is None:
+        is_raw = are_raw_pixels(definition, values)
+    else:
+        is_raw = pixels.min(initial=0) >= 0 and pixels.max(initial=0) > 8 * steps.largest_value
+    if is_raw:
+        advice = "export the model again" if steps is None else "give pictures, or uint8 pixels"
+        raise ValueError(
+            f"{PIXEL_VALUES} holds raw pixels, up to {pixels.max():g}, but the model takes them "
+            f"resized and normalised; to have that done, {advice}"
+        )
+
+
 def record_as_arrays(definition: Definition, values: Iterable[Any]) -> tuple[np.ndarray, ...]:
     """For numbers from a file or a table, whose types the user did not choose."""
-    inputs = zip(values, definition.input_names, definition.graph.inputs, strict=True)
-    return tuple(as_array(cell, name, value.dtype, is_lenient=True) for cell, name, value in inputs)
+    cells = list(values)
+    inputs = zip(cells, definition.input_names, definition.graph.inputs, strict=True)
+    arrays = tuple(
+        as_array(cell, name, value.dtype, is_lenient=True) for cell, name, value in inputs
+    )
+    if definition.input_names == (PIXEL_VALUES,):
+        _check_normalised(definition, cells, arrays[0])
+    return arrays

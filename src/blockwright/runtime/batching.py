@@ -95,7 +95,8 @@ class BatchMapper:
         )
         self._mixes_lengths = limits.mixes_lengths
         # Where sorting gains little, a short first window sets the threads to work sooner.
-        self._window_batches = 1 if limits.mixes_lengths else _BATCHES_IN_A_WINDOW
+        sorting_pays = definition.notes.preprocessing is None and not limits.mixes_lengths
+        self._window_batches = _BATCHES_IN_A_WINDOW if sorting_pays else 1
         self._fills = [definition.notes.padding.get(name) for name in definition.input_names]
         self._mask = (
             definition.input_names.index(MASK) if MASK in definition.notes.padding else None

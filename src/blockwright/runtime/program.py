@@ -43,11 +43,8 @@ class _ProcessState:
     """What a forked child must make again, since it has none of its parent's threads."""
 
     def __init__(self, threads: int) -> None:
-        self.process, self.counter, self.workers = (
-            os.getpid(),
-            RequestCounter(),
-            WorkerPool(threads),
-        )
+        self.process, self.counter = os.getpid(), RequestCounter()
+        self.workers = WorkerPool(threads)
         self.engine = Engine(threads, self.workers.unfinished)
 
 
@@ -137,10 +134,11 @@ class Program:
         Raises:
             ValueError: If the model has no prompt of this name.
         """
-        if name is not None and name not in self.prompts:
-            known = ", ".join(map(repr, self.prompts)) or "none"
-            raise ValueError(f"this model has no prompt called {name!r}; it has {known}")
-        notes = replace(self._definition.notes, prompt_name=name or "")
+        self._definition.notes.choose_prompt(name)
+        return self._with_notes(prompt_name=name or "")
+
+    def _with_notes(self, **changes: Any) -> "Program":
+        notes = replace(self._definition.notes, **changes)
         other = Program(replace(self._definition, notes=notes), self._asked_threads)
         other.device, other._dtype = self.device, self._dtype
         other._device_engine = self._device_engine
@@ -167,7 +165,13 @@ class Program:
 
     @cached_property
     def _tokenizer(self) -> text.Tokenizer:
-        return text.load_tokenizer(self._definition)
+        definition, known = self._definition, {*text.TOKENIZER_INPUTS, text.POOLING_MASK}
+        if definition.tokenizer is None or not set(definition.input_names) <= known:
+            raise TypeError(
+                f"this program has no tokenizer, so it takes no text, but {definition.signature}"
+            )
+        stored = definition.tokenizer.tobytes()
+        return text.Tokenizer(stored, definition.input_names, definition.notes)
 
     @cached_property
     def _unpadded_runner(self) -> UnpaddedRunner | None:

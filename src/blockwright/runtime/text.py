@@ -1,5 +1,6 @@
 """Texts as a program's inputs, by the tokenizer that it carries."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,9 @@ import numpy as np
 
 from blockwright.core.errors import FormatError, MissingExtraError
 from blockwright.core.extras import require
-from blockwright.program.definition import Definition
 from blockwright.program.notes import Notes
 from blockwright.runtime.truncation import Truncation, encode_whole, encode_within
+from blockwright.runtime.windows import WindowedText, split_into_windows
 
 TOKENIZER_INPUTS = {
     "input_ids": "ids",
@@ -56,12 +57,24 @@ class Tokenizer:
         if (saved := self._inner.truncation) and saved["strategy"] == "longest_first":
             self.truncation = Truncation(saved["max_length"], saved["direction"])
             self._inner.no_truncation()
-        self._prompt, self._prompt_length = notes.prompts.get(notes.prompt_name, ""), 0
-        if self._prompt and POOLING_MASK in input_names:
-            (ids,), _ = self._encode([self._prompt], ["input_ids"])
-            added = self._inner.get_added_tokens_decoder()
-            self._prompt_length = len(ids) - (ids[-1] in added and added[ids[-1]].special)
+        self._prompt, self._pools_prompt = (
+            notes.prompts.get(notes.prompt_name, ""),
+            notes.pools_prompt,
+        )
+        self._unpooled_tokens = functools.lru_cache(64)(self._count_unpooled_tokens)
         self.truncated_texts = 0
+
+    def _count_unpooled_tokens(self, prompt: str) -> int:
+        if prompt and not self._pools_prompt and POOLING_MASK not in self._names:
+            raise ValueError(
+                "this model leaves its prompt out of the pooling, which needs an input that the "
+                "file lacks; export it again with --prompt"
+            )
+        if not prompt or POOLING_MASK not in self._names:
+            return 0
+        (ids,), _ = self._encode([prompt], ["input_ids"])
+        added = self._inner.get_added_tokens_decoder()
+        return len(ids) - int(ids[-1] in added and added[ids[-1]].special)
 
     def _encode(self, parts: Sequence[str], names: Sequence[str]) -> tuple[list[np.ndarray], bool]:
         """With whether anything was cut."""
@@ -76,19 +89,37 @@ class Tokenizer:
             field = TOKENIZER_INPUTS["attention_mask" if name == POOLING_MASK else name]
             array = np.array(getattr(encoding, field), np.int64)
             arrays.append(array if kept is None else array[kept])
-            if name == POOLING_MASK:
-                arrays[-1][: self._prompt_length] = 0
         return arrays, kept is not None
 
-    def encode(self, text: str, *second: str) -> list[np.ndarray]:
-        """The program's inputs for a text or a pair."""
-        arrays, is_cut = self._encode([self._prompt + text, *second], self._names)
-        self.truncated_texts += is_cut
+    def encode(
+        self, text: str, *second: str, prompt: str | None = None, is_counted: bool = True
+    ) -> list[np.ndarray]:
+        """The program's inputs for a text or a pair. `prompt` takes the default's place."""
+        prompt = self._prompt if prompt is None else prompt
+        arrays, is_cut = self._encode([prompt + text, *second], self._names)
+        if unpooled := self._unpooled_tokens(prompt):
+            arrays[self._names.index(POOLING_MASK)][:unpooled] = 0
+        self.truncated_texts += is_cut and is_counted
         return arrays
 
-    def token_ids(self, text: str, *second: str) -> np.ndarray:
-        """As `encode` gives them, without counting the text again."""
-        return self._encode([self._prompt + text, *second], ["input_ids"])[0][0]
+    def split(self, parts: Sequence[str], which: int, length: int, overlap: int) -> WindowedText:
+        """All of `parts[which]`, in windows of `length` tokens that each hold the other part."""
+        fields = {name: TOKENIZER_INPUTS[name] for name in self._names}
+        return split_into_windows(self._inner, parts, which, fields, length, overlap)
+
+    def plain_ids(self, text: str) -> list[int]:
+        """With no prompt, no special tokens and no limit."""
+        return list(encode_whole(self._inner, [text], add_special_tokens=False).ids)
+
+    @property
+    def start_ids(self) -> list[int]:
+        """The special tokens that come before a text."""
+        encoding = self._inner.encode("a")
+        return list(encoding.ids[: [*encoding.sequence_ids, 0].index(0)])
+
+    def join_tokens(self, tokens: Sequence[str]) -> str:
+        decoder = self._inner.decoder
+        return " ".join(tokens) if decoder is None else str(decoder.decode(list(tokens)))
 
     def encode_batch(self, *given: Any) -> list[np.ndarray]:
         """From a text or a list of them, and perhaps as many second texts."""
@@ -107,15 +138,6 @@ class Tokenizer:
 
     def decode_token(self, token_id: int) -> str:
         return str(self._inner.decode([token_id], skip_special_tokens=False))
-
-
-def load_tokenizer(definition: Definition) -> Tokenizer:
-    names = definition.input_names
-    if definition.tokenizer is None or not set(names) <= {*TOKENIZER_INPUTS, POOLING_MASK}:
-        raise TypeError(
-            f"this program has no tokenizer, so it takes no text, but {definition.signature}"
-        )
-    return Tokenizer(definition.tokenizer.tobytes(), names, definition.notes)
 
 
 def pad_to_length(array: np.ndarray, length: int, fill: int, axis: int) -> np.ndarray:

@@ -41,9 +41,9 @@ def keep_enough(text: str, truncation: Truncation, count_tokens: Callable[[str],
     return text
 
 
-def encode_whole(tokenizer: Any, parts: Sequence[str]) -> Any:
+def encode_whole(tokenizer: Any, parts: Sequence[str], **options: bool) -> Any:
     # A lone surrogate, as from a bad byte in an argument, is no UTF-8.
-    return tokenizer.encode(*[part.encode(errors="replace").decode() for part in parts])
+    return tokenizer.encode(*[part.encode(errors="replace").decode() for part in parts], **options)
 
 
 def _share_budget(lengths: Sequence[float], budget: int) -> list[int]:

@@ -1,19 +1,25 @@
 """The kinds of task that a model can have, with no PyTorch. Start with `base.py`.
 
-Each task's file says how it is recognised in a Hugging Face model, how it takes text, what its
-output means, which labels its data has and how its quality is measured. The arithmetic of those
-measures is in `measures.py`, and `files/` runs a program over a user's file.
+Each task's file says how it is recognised in a Hugging Face model, how it takes its input, what its
+output means, which data files it reads and how its quality is measured. It also has the class that
+`bw.pipeline` gives for it. A task runs a `Model` (`model.py`), which is a program (`programs.py`)
+or a module that is being pruned. So one `Dataset` (`datasets.py`) serves `evaluate`, `prune` and
+`bench model`, with the arithmetic in `measures.py` and the intervals in `scores.py`. `files/` runs
+a program over a user's file.
 
 A new task is a subclass of `Task` in a new file, and a line in `TASKS`.
 """
 
 from blockwright.tasks import (
-    base,
     classification,
     embedding,
+    image_embedding,
     language_model,
     multi_label,
+    other,
+    question_answering,
     regression,
+    retrieval,
     token_classification,
 )
 from blockwright.tasks.base import Task
@@ -21,7 +27,7 @@ from blockwright.tasks.measures import Measure
 
 __all__ = ["EMBEDDING", "OTHER", "TASKS", "Task", "measures_by_name"]
 
-OTHER = base.OtherTask()
+OTHER = other.OtherTask()
 EMBEDDING = embedding.EmbeddingTask()
 
 TASKS: dict[str, Task] = {
@@ -31,7 +37,9 @@ TASKS: dict[str, Task] = {
         regression.RegressionTask(),
         classification.ClassificationTask(),
         token_classification.TokenClassificationTask(),
+        question_answering.QuestionAnsweringTask(),
         language_model.LanguageModelTask(),
+        image_embedding.ImageEmbeddingTask(),
         EMBEDDING,
         OTHER,
     )
@@ -41,9 +49,6 @@ TASKS: dict[str, Task] = {
 
 def measures_by_name() -> dict[str, Measure]:
     """For reports, which store only a measure's name."""
-    return {
-        measure.name: measure
-        for task in TASKS.values()
-        for measure in (task.quality, *task.agreement, task.demo_agreement)
-        if measure is not None
-    }
+    listed = [(*task.quality, *task.agreement, task.demo_agreement) for task in TASKS.values()]
+    measures = (measure for row in [*listed, retrieval.QUALITY] for measure in row)
+    return {measure.name: measure for measure in measures if measure is not None}

@@ -10,29 +10,63 @@ _NEIGHBOURS = 10
 _MOST_QUERIES = 2000
 
 
+def _mean(scores: np.ndarray) -> float:
+    return float(scores.mean(dtype=float))
+
+
 @dataclass(frozen=True)
 class Measure:
+    """It has two steps, so that a bootstrap need repeat only the second."""
+
     name: str
     """As reports give it."""
-    compute: Callable[[np.ndarray, Any], float]
-    """Takes a model's rows, and the labels or another model's rows."""
+    score_examples: Callable[[Any, Any], np.ndarray]
+    """From a model's predictions, and the labels or another model's, to a row for each example.
+
+    It gives no rows where the measure does not apply.
+    """
+    total: Callable[[np.ndarray], float] = _mean
     is_share: bool = False
-    """Whether `prune` prints it as a percentage."""
+    """Whether it is printed as a percentage."""
     lower_is_better: bool = False
-    least_rows: int = 1
     wording: str = ""
     """How the demo says it, with `{value}` and `{sentences}`."""
 
+    def compute(self, predictions: Any, wanted: Any) -> float:
+        return self.total(self.score_examples(predictions, wanted))
+
+
+def are_equal(rows: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """For each row, whether all of it is."""
+    return np.asarray((rows == wanted).reshape(len(rows), -1).all(1))
+
 
 def share_equal(rows: np.ndarray, wanted: np.ndarray) -> float:
-    """The share of the rows that are equal throughout. Against labels, that is the accuracy."""
-    return float((rows == wanted).reshape(len(rows), -1).all(1).mean())
+    return _mean(are_equal(rows, wanted))
 
 
-def micro_f1(flags: np.ndarray, wanted: np.ndarray) -> float:
-    """It is 1 if neither has any flag set."""
-    total = int(flags.sum() + wanted.sum())
-    return 2 * int((flags & wanted).sum()) / total if total else 1.0
+def side_by_side(rows: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """For the measures that no single example has."""
+    return np.stack([rows, wanted], 1)
+
+
+def ratio(counts: np.ndarray) -> float:
+    """Of the first column's sum to the second's. It is 1 if both are 0."""
+    part, whole = counts.sum(0, dtype=float)
+    return float(part / whole) if whole else 1.0
+
+
+def count_f1(flags: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The counts whose `ratio` is the micro F1."""
+    return side_by_side(2 * (flags & wanted).sum(1), flags.sum(1) + wanted.sum(1))
+
+
+def macro_f1(pairs: np.ndarray) -> float:
+    """The mean F1 of the classes that either column has."""
+    found, wanted = pairs.T
+    totals = np.bincount(pairs.ravel())
+    hits = np.bincount(found[found == wanted], minlength=len(totals))
+    return _mean(2 * hits[totals > 0] / totals[totals > 0])
 
 
 @np.errstate(all="ignore")
@@ -44,8 +78,22 @@ def correlation(scores: np.ndarray, wanted: np.ndarray) -> float:
     return float(np.corrcoef(both)[0, 1]) if np.ptp(both, axis=1).all() else 0.0
 
 
-def mean_difference(scores: np.ndarray, wanted: np.ndarray) -> float:
-    return float(np.abs(scores - wanted).mean(dtype=float))
+def pearson(pairs: np.ndarray) -> float:
+    return correlation(pairs[:, 0], pairs[:, 1])
+
+
+def _rank(values: np.ndarray) -> np.ndarray:
+    """Equal values share the mean of their ranks."""
+    _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.asarray((counts.cumsum() - (counts - 1) / 2)[groups])
+
+
+def spearman(pairs: np.ndarray) -> float:
+    return correlation(*map(_rank, pairs.T)) if np.isfinite(pairs).all() else np.nan
+
+
+def differences(scores: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    return np.asarray(np.abs(scores - wanted).reshape(len(scores), -1).mean(1, dtype=float))
 
 
 @np.errstate(all="ignore")
@@ -57,8 +105,9 @@ def token_losses(logits: np.ndarray, token_ids: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(over="ignore")
-def perplexity(losses: np.ndarray) -> float:
-    return float(np.exp(losses.sum() / max(len(losses), 1)))
+def perplexity(sums: np.ndarray) -> float:
+    """From each window's sum of losses, and their number."""
+    return float(np.exp(ratio(sums)))
 
 
 def _row_products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -70,9 +119,15 @@ def _norms(vectors: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
+def cosines(vectors: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """A vector of zeros has a cosine of 0 with any other. Vectors of two lengths have none."""
+    if vectors.shape != wanted.shape:
+        return np.empty(0)
+    return np.asarray(_row_products(vectors, wanted) / _norms(vectors) / _norms(wanted))
+
+
 def mean_cosine(vectors: np.ndarray, wanted: np.ndarray) -> float:
-    """A vector of zeros has a cosine of 0 with any other."""
-    return float((_row_products(vectors, wanted) / _norms(vectors) / _norms(wanted)).mean())
+    return _mean(cosines(vectors, wanted))
 
 
 @np.errstate(all="ignore")
@@ -87,8 +142,15 @@ def _nearest_neighbours(vectors: np.ndarray, count: int) -> list[set[int]]:
     return neighbours
 
 
-def neighbour_overlap(vectors: np.ndarray, wanted: np.ndarray) -> float:
-    """The share of each text's ten nearest neighbours that both sets of vectors have."""
-    count = min(_NEIGHBOURS, len(vectors) - 1)
+def neighbour_overlaps(vectors: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The share of each vector's ten nearest neighbours that both sets of vectors have."""
+    if not (count := min(_NEIGHBOURS, len(vectors) - 1)):
+        return np.empty(0)
     pairs = zip(*(_nearest_neighbours(side, count) for side in (vectors, wanted)), strict=True)
-    return float(np.mean([len(ours & theirs) for ours, theirs in pairs]) / count)
+    return np.array([len(ours & theirs) / count for ours, theirs in pairs])
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    """Along the last axis."""
+    odds = np.exp(logits.astype(float) - logits.max(-1, keepdims=True))
+    return np.asarray(odds / odds.sum(-1, keepdims=True))

@@ -11,14 +11,14 @@ from blockwright.formats.texts import Texts
 from blockwright.program.notes import Notes
 from blockwright.tasks.base import TokenDecoder
 from blockwright.tasks.classification import ClassifierTask
-from blockwright.tasks.measures import Measure, micro_f1
+from blockwright.tasks.measures import Measure, count_f1, ratio
 
 
 class MultiLabelTask(ClassifierTask):
     name = "labels"
     has_label_names = True
-    quality = Measure("micro F1", micro_f1)
-    agreement = (Measure("micro F1 with the dense model", micro_f1),)
+    score_function = "sigmoid"
+    quality = agreement = (Measure("micro F1", count_f1, ratio),)
     distillation = "sigmoid"
 
     def matches_config(self, config: Any) -> bool:
@@ -33,6 +33,9 @@ class MultiLabelTask(ClassifierTask):
 
     def read_labels(self, texts: Texts, label_names: Sequence[str]) -> np.ndarray:
         return np.array(read_class_sets(texts, label_names))
+
+    def labels_of_classes(self, classes: Sequence[int], notes: Notes) -> np.ndarray:
+        return np.asarray(np.array(classes)[:, None] == np.arange(len(notes.labels)))
 
     def predict(self, output: np.ndarray) -> np.ndarray:
         return output > 0

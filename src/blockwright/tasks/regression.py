@@ -1,6 +1,7 @@
 """Regression: a score for each text or pair, as a reranker gives."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,19 +9,32 @@ import numpy as np
 from blockwright.formats.labels import read_scores
 from blockwright.formats.texts import Texts
 from blockwright.program.notes import SCORE_ACTIVATIONS, Notes
+from blockwright.tasks import retrieval
 from blockwright.tasks.base import TokenDecoder
 from blockwright.tasks.classification import ClassifierTask
-from blockwright.tasks.measures import Measure, correlation, mean_difference
+from blockwright.tasks.datasets import DataOptions, Dataset
+from blockwright.tasks.measures import Measure, differences, pearson, side_by_side, spearman
+
+
+def _beside_labels(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    if scores.shape[1] > 1:
+        raise ValueError("labels cannot be compared with a model that gives several scores")
+    return side_by_side(scores[:, 0], labels)
 
 
 class RegressionTask(ClassifierTask):
     name = "score"
     has_score = True
-    quality = Measure("correlation", lambda scores, labels: correlation(scores[:, 0], labels))
-    agreement = (Measure("correlation with the dense model", correlation),)
+    run_options = ()
+    score_function = "none"
+    quality = (
+        Measure("correlation", _beside_labels, pearson),
+        Measure("Spearman correlation", _beside_labels, spearman),
+    )
+    agreement = (Measure("correlation", side_by_side, pearson),)
     demo_agreement = Measure(
         "mean_score_difference",
-        mean_difference,
+        differences,
         wording="mean score difference {value:.3g} on {sentences} other sentences",
     )
     distillation = "squared"
@@ -38,3 +52,8 @@ class RegressionTask(ClassifierTask):
         if len(label_names) > 1:
             raise ValueError("labels cannot be compared with a model that gives several scores")
         return np.array(read_scores(texts))
+
+    def read_dataset(self, path: Path, notes: Notes, options: DataOptions) -> Dataset:
+        if path.is_dir() and notes.preprocessing is None:
+            return retrieval.read_for_reranker(path, options)
+        return super().read_dataset(path, notes, options)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from blockwright.core.timing import medians
+from blockwright.formats.preprocessing import PIXEL_VALUES
 from blockwright.prune.report import sparsity_report
 from blockwright.workflows.examples import Examples
 from blockwright.workflows.text_model import Batch
@@ -44,8 +45,9 @@ def typical_batches(examples: Examples) -> list[Batch]:
 
 
 def time_in_turns(batch: Batch, *calls: Callable[[], object], **options: Any) -> list[Any]:
-    """The batch's texts and tokens per text, and then the seconds that each call on it takes."""
-    return [*batch["input_ids"].shape, *medians(dict(enumerate(calls)), **options).values()]
+    """The batch's items and tokens per text, or 0 for pictures; then the seconds of each call."""
+    size = batch["input_ids"].shape if "input_ids" in batch else (len(batch[PIXEL_VALUES]), 0)
+    return [*size, *medians(dict(enumerate(calls)), **options).values()]
 
 
 @torch.inference_mode()

@@ -26,6 +26,7 @@ from blockwright.workflows.demo_result import (
     StoredSize,
 )
 from blockwright.workflows.export import export_text_model
+from blockwright.workflows.module_model import ModuleModel
 from blockwright.workflows.text_model import Batch, TextModel, load_text_model
 
 SPARSITY = 0.5
@@ -40,6 +41,8 @@ def run_demo(
     """Load the model `name` from the hub or a folder, prune a copy, and compare the two."""
     progress(f"Loading {name}")
     text_model = load_text_model(ModelLoader(name))
+    if text_model.task.demo_agreement is None:
+        raise ValueError(f"the demo has no data for the task of model {name!r}; use prune")
     dense = text_model.module
     calibration, unseen = read_sentences("calibration.txt"), read_sentences("comparison.txt")
 
@@ -107,12 +110,12 @@ def _measure_latency(
 
 
 def _measure_agreement(model: TextModel, sparse: nn.Module, sentences: Sequence[str]) -> Agreement:
-    measure, batches = model.task.demo_agreement, model.encode_batches(sentences, _BATCH_SIZE)
-    assert measure is not None, "a task with an auto_class needs a demo_agreement"
+    measure = model.task.demo_agreement
+    assert measure is not None
 
     def predict(module: nn.Module) -> np.ndarray:
-        texts = (text for batch in batches for text in model.run_batch(module, batch))
-        return np.concatenate([model.task.predict(output) for output, _ in texts])
+        outputs = map(np.atleast_2d, ModuleModel(model, module).first_outputs(sentences))
+        return np.concatenate(list(map(model.task.predict, outputs)))
 
     value = measure.compute(predict(sparse), predict(model.module))
     return Agreement(measure.name, value, len(sentences))

@@ -10,34 +10,42 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from blockwright.formats.texts import Texts
+from blockwright.formats.pictures import Picture
 from blockwright.interop import compat
 from blockwright.layout import patterns
 from blockwright.layout.geometry import Pair
 from blockwright.nn import Linear
-from blockwright.nn.hf.loading import ModelLoader
+from blockwright.nn.conv import sparse_class_of
+from blockwright.prune.convolutions import prune_convolution
 from blockwright.prune.editing import replace_forwards
 from blockwright.prune.layers import weight_of
 from blockwright.prune.oneshot import prunable_layers
+from blockwright.tasks.datasets import Dataset
 from blockwright.workflows import costs
-from blockwright.workflows.examples import Examples, make_examples
-from blockwright.workflows.prune import Progress, load_prunable_model
+from blockwright.workflows.examples import Examples, examples_of_items, make_examples
+from blockwright.workflows.image_model import ImageModel
+from blockwright.workflows.prunable import PrunableModel, prunes_convolutions
+from blockwright.workflows.prune import Progress
 from blockwright.workflows.text_model import Batch, TextModel
 
 _SPARSITIES = 0.5, 0.8, 0.9
 _BLOCKS = (16, 1), (32, 32)
 
 
-def _make_up_examples(model: TextModel) -> Examples:
-    """One text of the greatest length. Speed does not depend on the words."""
-    encoded = model.tokenize(["a " * model.max_tokens])
-    return Examples(model.tokenizer, [{name: rows[0] for name, rows in encoded.items()}])
+def _make_up_examples(model: TextModel | ImageModel) -> Examples:
+    """One picture, or one text of the greatest length. Speed does not depend on what they hold."""
+    if isinstance(model, ImageModel):
+        return examples_of_items([Picture("", np.zeros((8, 8), np.uint8))], model)
+    return examples_of_items([("a " * model.max_tokens,)], model)
 
 
-def _make_random_layer(dense: nn.Module, block: Pair, sparsity: float, seed: int) -> Linear:
+def _make_random_layer(dense: nn.Module, block: Pair, sparsity: float, seed: int) -> nn.Module:
+    if sparse_class_of(dense):
+        return prune_convolution("", dense, sparsity, block, None)
     weight = weight_of(dense)
     layout = patterns.random(weight.shape, block, 1 - sparsity, seed=seed)
     return Linear.from_weight(weight, compat.parameters_of(dense).get("bias"), layout)
@@ -72,20 +80,21 @@ class _TimedForward:
 
 
 def predict_speed(
-    loader: ModelLoader,
-    texts: Texts | None,
+    source: PrunableModel,
+    dataset: Dataset | None,
     max_length: int | None,
     asked_block: Pair,
     asked_sparsity: float,
     progress: Progress,
 ) -> list[dict[str, Any]]:
     """A row for each of the usual blocks and sparsities, and for those that the user asked for."""
-    model = load_prunable_model(loader, max_length)
-    examples = make_examples(texts, model) if texts else _make_up_examples(model)
+    model = source.load(max_length)
+    examples = make_examples(dataset, model) if dataset else _make_up_examples(model)
     blocks = dict.fromkeys((asked_block, *_BLOCKS))
     sparsities = sorted({asked_sparsity, *_SPARSITIES})
     module = model.module
-    layers = [module.get_submodule(name) for name in prunable_layers(module)]
+    names = prunable_layers(module, convolutions=prunes_convolutions(model))
+    layers = list(map(module.get_submodule, names))
     other_bytes = costs.stored_bytes(module) - sum(map(costs.stored_bytes, layers))
     cases, rows = [(block, sparsity) for block in blocks for sparsity in sparsities], []
     for number, (block, sparsity) in enumerate(cases):

@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,54 +14,34 @@ import transformers
 from blockwright.core.files import atomic_path
 from blockwright.exporter.exporting import ExportReport, ModelMetadata, export_model
 from blockwright.exporter.precision import Precision
-from blockwright.nn.hf.loading import ModelLoader, architecture_of, label_names
-from blockwright.program.notes import SCORE_ACTIVATIONS, Notes
+from blockwright.formats.preprocessing import PIXEL_VALUES
+from blockwright.formats.texts import Columns
+from blockwright.nn.hf.loading import PROCESSOR_SETTINGS, ModelLoader, architecture_of
+from blockwright.program.notes import Notes, parse_prompts
 from blockwright.runtime.text import POOLING_MASK, TOKENIZER_INPUTS
 from blockwright.tasks import OTHER, Task
-from blockwright.workflows.sentence_setup import (
-    SentenceSetup,
-    find_torch_module,
-    read_sentence_setup,
-)
+from blockwright.tasks.datasets import DataOptions
+from blockwright.workflows.end_token import EndTokenClassifier, reads_end_token
+from blockwright.workflows.image_model import read_preprocessing
+from blockwright.workflows.model_notes import find_score_activation, make_notes
+from blockwright.workflows.sentence_setup import SentenceSetup, read_sentence_setup
 from blockwright.workflows.sentences import SentenceEncoder
 from blockwright.workflows.stored_tokenizer import store_tokenizer
-from blockwright.workflows.text_model import Batch, TextModel, find_model_task, make_text_model
+from blockwright.workflows.text_model import TextModel, find_model_task, make_text_model
 
+_EXPORTING = "Exporting, and checking the result against PyTorch"
 _EXAMPLES = "A fine film, and one that I would see again.", "Dull."
 
 
-def find_score_activation(config: Any, setup: SentenceSetup) -> str:
-    """As a cross-encoder saved it in any of its three places, or else as a pipeline chooses."""
-    path = (
-        setup.score_activation
-        or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
-        or getattr(config, "sbert_ce_default_activation_function", None)
-    )
-    if not path:
-        return "sigmoid" if config.num_labels == 1 and config.problem_type != "regression" else ""
-    name = found.__name__.lower() if (found := find_torch_module(path)) else None
-    if name not in ("identity", *SCORE_ACTIVATIONS):
-        raise ValueError(f"the model's activation_fn, {path}, is not supported")
-    return str(name).removeprefix("identity")
-
-
-def _make_notes(loader: ModelLoader, task: Task, config: Any, setup: SentenceSetup) -> Notes:
-    return Notes(
-        loader.folder.resolve().name if loader.folder else loader.name,
-        task.name,
-        label_names(config) if task.has_label_names else (),
-        commit=loader.commit or "",
-        prompts=setup.prompts,
-        prompt_name=setup.prompt_name,
-        similarity=setup.similarity,
-        score_activation=find_score_activation(config, setup) if task.has_score else "",
+def _add_score_activation(notes: Notes, task: Task, config: Any, setup: SentenceSetup) -> Notes:
+    return replace(
+        notes, score_activation=find_score_activation(config, setup) if task.has_score else ""
     )
 
 
-def _encode_shuffled(model: TextModel, texts: Sequence[tuple[str, ...]]) -> Iterator[Batch]:
+def _shuffle(items: Sequence[Any]) -> Iterator[Any]:
     """Only the first are run, and a file may be sorted by its labels or its topics."""
-    for index in np.random.default_rng(0).permutation(len(texts)):
-        yield model.add_pooling_mask(model.encode(*([text] for text in texts[index])))
+    return (items[index] for index in np.random.default_rng(0).permutation(len(items)))
 
 
 def export_text_model(
@@ -76,22 +56,21 @@ def export_text_model(
     accepted = inspect.signature(module.forward).parameters
     names = [*(name for name in TOKENIZER_INPUTS if name in accepted), POOLING_MASK]
     inputs = {name: encoded[name] for name in names if name in encoded}
-    notes = replace(
-        _make_notes(model.loader, model.task, module.config, setup),
-        splits_special_tokens=bool(model.tokenizer.split_special_tokens),
-    )
+    notes = _add_score_activation(model.notes, model.task, module.config, setup)
     tokenizer = store_tokenizer(model, notes, list(inputs))
     metadata = ModelMetadata(notes, tokenizer, {"length": model.max_tokens})
     module = SentenceEncoder(module, setup.head) if model.task.pools_tokens else module
-    data = None if texts is None else _encode_shuffled(model, texts)
+    if reads_end_token(module.config, type(module).__name__):
+        module = EndTokenClassifier(module)
+    batches = (model.encode(*([text] for text in parts)) for parts in _shuffle(texts or ()))
+    data = None if texts is None else map(model.add_pooling_mask, batches)
     return export_model(module, (), path, inputs, precision, metadata, data=data)
 
 
 def read_image_size(loader: ModelLoader) -> tuple[int, int] | None:
-    """The height and width that the model's image processor gives, if it has one that says."""
-    # Not through AutoImageProcessor, which needs Pillow or torchvision.
+    """The height and width that an image processor gives, even one that cannot be repeated."""
     with loader.explain_errors("its preprocessor_config.json must be sound"):
-        file = loader.find_file("preprocessor_config.json")
+        file = loader.find_file(PROCESSOR_SETTINGS)
         settings = json.loads(file.read_bytes()) if file else {}
         crop = settings.get("do_center_crop", True) and settings.get("crop_size")
         size = crop or (settings.get("do_resize", True) and settings.get("size"))
@@ -106,9 +85,12 @@ def read_image_size(loader: ModelLoader) -> tuple[int, int] | None:
         return height, width
 
 
-def _make_example_images(loader: ModelLoader, config: Any) -> torch.Tensor:
+def _make_example_images(loader: ModelLoader, config: Any, notes: Notes) -> torch.Tensor:
+    steps = notes.preprocessing
     # A config's size may be that of the table of positions, which the model resizes.
-    size: Any = read_image_size(loader) or getattr(config, "image_size", 224)
+    size: Any = (
+        steps.size if steps else read_image_size(loader) or getattr(config, "image_size", 224)
+    )
     sides = size if isinstance(size, list | tuple) else (size, size)
     return torch.randn(2, getattr(config, "num_channels", 3), *sides, generator=torch.Generator())
 
@@ -117,11 +99,11 @@ def _load_module(loader: ModelLoader, setup: SentenceSetup) -> tuple[Any, Task]:
     """In the class that it was saved from, unless that is unknown or it makes embeddings."""
     saved = loader.load_saved()
     config = loader.load_config() if saved is None else saved.config
-    if config.is_encoder_decoder:
+    architecture = architecture_of(config) if saved is None else type(saved).__name__
+    if config.is_encoder_decoder and not reads_end_token(config, architecture):
         raise ValueError(
             f"model {loader.name!r} is an encoder-decoder, which this command cannot export"
         )
-    architecture = architecture_of(config) if saved is None else type(saved).__name__
     named = getattr(transformers, architecture, None) if architecture else None
     is_built_in = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
     task = find_model_task(architecture if is_built_in else "", config, setup) or OTHER
@@ -132,18 +114,53 @@ def _load_module(loader: ModelLoader, setup: SentenceSetup) -> tuple[Any, Task]:
     return loader.load_dense(named if keeps_head else transformers.AutoModel), task
 
 
+@dataclass(frozen=True)
+class ExportSettings:
+    model: str
+    precision: Precision = Precision()  # noqa: RUF009 (it is immutable)
+    max_length: int | None = None
+    revision: str | None = None
+    data: Path | None = None
+    """What calibrates int8 activations."""
+    columns: Columns = Columns()  # noqa: RUF009 (it is frozen)
+    prompts: Sequence[str] = ()
+    """As `--prompt` gives them."""
+
+
+def _read_items(
+    settings: ExportSettings, task: Task, notes: Notes, progress: Callable[[str], object]
+) -> Sequence[Any] | None:
+    if settings.data is None:
+        return None
+    dataset = task.read_dataset(settings.data, notes, DataOptions(settings.columns, False))
+    progress(dataset.summary)
+    return dataset.items
+
+
+def _describe_image_model(
+    loader: ModelLoader, module: Any, task: Task, progress: Callable[[str], object]
+) -> Notes:
+    if task.pools_tokens:
+        raise ValueError(
+            f"model {loader.name!r} pools the states of images, which is not supported"
+        )
+    config, setup = module.config, SentenceSetup()
+    notes = _add_score_activation(make_notes(loader, task, config, setup), task, config, setup)
+    try:
+        return replace(notes, preprocessing=read_preprocessing(loader, config))
+    except ValueError as error:
+        progress(f"The file will take only arrays, and not pictures: {error}.")
+        return notes
+
+
 def run_export(
-    name: str,
-    path: Path,
-    precision: Precision,
-    max_length: int | None,
-    progress: Callable[[str], object],
-    revision: str | None = None,
-    texts: Sequence[tuple[str, ...]] | None = None,
+    settings: ExportSettings, path: Path, progress: Callable[[str], object]
 ) -> ExportReport:
+    name, precision = settings.model, settings.precision
+    prompts, default_prompt = parse_prompts(settings.prompts)
     with atomic_path(path) as temporary:
         progress(f"Loading {name}")
-        loader = ModelLoader(name, revision)
+        loader = ModelLoader(name, settings.revision)
         setup = read_sentence_setup(loader)
         module, task = _load_module(loader, setup)
         if getattr(module.config, "auto_map", None):
@@ -151,22 +168,31 @@ def run_export(
                 "The config's auto_map names code of the model's own, which is never run. "
                 f"This is transformers' {type(module).__name__}, which may compute otherwise."
             )
-        progress("Exporting, and checking the result against PyTorch")
         if module.main_input_name == "input_ids":
-            model = make_text_model(loader, module, task, setup, max_length)
+            if prompts:
+                task.check_takes_prompts()
+                setup.prompts |= prompts
+                setup.prompt_name = default_prompt or setup.prompt_name
+            model = make_text_model(loader, module, task, setup, settings.max_length)
             if not model.tokenizer.is_fast:
                 progress("Its tokenizer exists only in Python, so the file takes ids and not text.")
+            texts = _read_items(settings, task, model.notes, progress)
+            progress(_EXPORTING)
             return export_text_model(model, temporary, precision, texts)
-        if module.main_input_name != "pixel_values":
+        if module.main_input_name != PIXEL_VALUES:
             raise ValueError(
                 f"model {name!r} takes {module.main_input_name}; use bw.export with an example"
             )
-        if texts is not None:
-            raise ValueError(
-                f"--data holds texts, but model {name!r} takes images; use bw.export with data"
-            )
-        if task.pools_tokens:
-            raise ValueError(f"model {name!r} pools the states of images, which is not supported")
-        metadata = ModelMetadata(_make_notes(loader, task, module.config, setup))
-        inputs = {"pixel_values": _make_example_images(loader, module.config)}
-        return export_model(module, (), temporary, inputs, precision, metadata)
+        if prompts:
+            raise ValueError(f"--prompt is for texts, but model {name!r} takes images")
+        notes, data = _describe_image_model(loader, module, task, progress), None
+        if settings.data is not None:
+            if notes.preprocessing is None:
+                raise ValueError(f"--data is of no use to model {name!r}; use bw.export with data")
+            pictures = _read_items(settings, task, notes, progress) or ()
+            data = map(notes.preprocessing.apply, _shuffle(pictures))
+        inputs = {PIXEL_VALUES: _make_example_images(loader, module.config, notes)}
+        progress(_EXPORTING)
+        return export_model(
+            module, (), temporary, inputs, precision, ModelMetadata(notes), data=data
+        )

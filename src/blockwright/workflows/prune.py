@@ -1,9 +1,10 @@
-"""From a Hugging Face model and a file of text to a smaller, faster model in a folder."""
+"""From a Hugging Face model and its data to a smaller, faster model in a folder."""
 
 import copy
 import hashlib
 import math
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -15,22 +16,26 @@ import torch
 from torch import nn
 
 from blockwright.core.errors import CheckFailedError
-from blockwright.formats.texts import Columns, TextFile, Texts, read_texts
+from blockwright.formats.pictures import Picture
+from blockwright.formats.texts import Columns
 from blockwright.interop.ranks import Ranks
 from blockwright.layout.geometry import Pair
 from blockwright.nn.hf.loading import ModelLoader, architecture_of, find_task
 from blockwright.nn.io.saving import FILE_IN_FOLDER, save
-from blockwright.prune.oneshot import prunable_layers, prune_once
+from blockwright.prune.oneshot import prune_once
 from blockwright.prune.report import sparsity_report
 from blockwright.prune.second_order import SparsityTarget
+from blockwright.tasks.datasets import DataOptions, Dataset
 from blockwright.workflows import costs
 from blockwright.workflows.examples import Examples, make_examples
+from blockwright.workflows.image_model import ImageModel
 from blockwright.workflows.launching import join_ranks
 from blockwright.workflows.output_folder import COMMIT, OutputFolder, SharedCheckpoints
+from blockwright.workflows.prunable import PrunableModel, prunes_convolutions
 from blockwright.workflows.quality import QualityEvaluator
 from blockwright.workflows.recovery import Recovery, time_training_step
-from blockwright.workflows.sentence_setup import SentenceSetup, read_sentence_setup
-from blockwright.workflows.text_model import TextModel, load_text_model
+from blockwright.workflows.sentence_setup import SentenceSetup
+from blockwright.workflows.text_model import TextModel
 
 Progress = Callable[[str, float], object]
 """Is told a stage and the share of it that is done."""
@@ -59,22 +64,32 @@ class PruneSettings:
     revision: str | None = None
 
 
-def load_prunable_model(loader: ModelLoader, max_length: int | None) -> TextModel:
-    model = load_text_model(loader, max_length)
-    prunable_layers(model.module)
-    return model
-
-
 def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:16]
+
+
+def _describe_item(item: Any) -> object:
+    if not isinstance(item, Picture):
+        return item
+    data = item.source
+    return (data.name, data.stat().st_size) if isinstance(data, Path) else zlib.crc32(data)
+
+
+def _digest_dataset(dataset: Dataset, *, with_labels: bool) -> str:
+    """A table's digest is as the first release took it, so that its runs resume."""
+    if table := dataset.table:
+        return _digest(table.cells if with_labels else table.texts)
+    labels = [] if dataset.labels is None else dataset.labels
+    rows = (sorted(row) if isinstance(row, set) else str(row) for row in labels)
+    return _digest(*map(_describe_item, dataset.items), *rows)
 
 
 def _identify_job(
     settings: PruneSettings,
     loader: ModelLoader,
     setup: SentenceSetup,
-    data: Texts,
-    evaluation: TextFile | None,
+    data: Dataset,
+    evaluation: Dataset | None,
 ) -> dict[str, Any]:
     """Files count by what they hold, so that a moved one resumes and an edited one does not."""
     files = sorted(loader.folder.iterdir()) if loader.folder else []
@@ -84,8 +99,8 @@ def _identify_job(
         "model": _digest(stamps) if stamps else settings.model,
         COMMIT: loader.commit,
         _SETUP: _digest([(name, file.read_bytes()) for name, file in sorted(setup.files.items())]),
-        "--data": _digest(data.texts),
-        "--eval": evaluation and _digest([cells for _, cells in evaluation.rows]),
+        "--data": _digest_dataset(data, with_labels=False),
+        "--eval": evaluation and _digest_dataset(evaluation, with_labels=True),
         "--text-column": list(settings.columns.texts),
         "--label-column": list(settings.columns.labels),
         "--sparsity": settings.sparsity,
@@ -127,45 +142,46 @@ def _prune_on_ranks(
     device: torch.device,
 ) -> dict[str, Any] | None:
     """All bad input is refused before any long work starts."""
-    columns = settings.columns
-    data = read_texts(settings.data, columns, wants_labels=False)
-    evaluation = TextFile(settings.eval, columns, may_differ=True) if settings.eval else None
-    loader = ModelLoader(settings.model, settings.revision)
-    setup = read_sentence_setup(loader)
+    settings.data.stat()
+    source = PrunableModel(ModelLoader(settings.model, settings.revision))
+    loader, setup, config = source.loader, source.setup, source.config
+    data = source.read_dataset(settings.data, DataOptions(settings.columns, wants_labels=False))
+    options = DataOptions(settings.columns, may_differ=True, window=settings.max_length or 1 << 20)
+    evaluation = source.read_dataset(settings.eval, options) if settings.eval else None
     identity = _identify_job(settings, loader, setup, data, evaluation)
     _check_same_job(identity, ranks)
     folder = ranks.on_first(lambda: OutputFolder(output, identity))
-    if setup.is_embedder and _SETUP in folder.unrecorded:
-        config = loader.load_config()
-        if find_task(architecture_of(config), config):
-            raise ValueError(
-                f"{output} holds a run that took this embedding model for a "
-                f"{architecture_of(config)}; give a new folder"
-            )
+    was_mistaken = setup.is_embedder and find_task(architecture_of(config), config)
+    if was_mistaken and _SETUP in folder.unrecorded:
+        raise ValueError(
+            f"{output} holds a run that took this embedding model for a "
+            f"{architecture_of(config)}; give a new folder"
+        )
     if folder.result is not None:
         ranks.on_first(folder.clear_checkpoints)
         return None if ranks.rank else folder.result
 
     progress(f"Loading {settings.model}", 0)
-    model = load_prunable_model(loader, settings.max_length)
+    model = source.load(settings.max_length)
     announce(data.summary)
     training = make_examples(data, model).shuffle(0)
     if evaluation is not None:
-        texts = evaluation.extract_texts(wants_labels=model.task.has_label_columns)
-        announce(texts.summary)
-        held_out = make_examples(texts, model)
+        announce(evaluation.summary)
+        held_out = make_examples(evaluation, model)
     elif len(training) < 2:
         raise ValueError(f"{settings.data} makes one example; without --eval, one more is held out")
     else:
         most = max(int(_HELD_OUT_SHARE * len(training)), 1)
         held_out = training.select(range(most)).take_tokens(_HELD_OUT_TOKENS)
         training = training.select(range(len(held_out), len(training)))
+        evaluation = model.task.make_dataset(held_out.items)
     progress(f"Loading {settings.model}", 1)
 
     with ExitStack() as stack:
         ranks.on_first(lambda: stack.enter_context(folder.lock()))
         checkpoints = SharedCheckpoints(output, ranks)
-        job = _PruningJob(settings, model, training, held_out, checkpoints, device, progress)
+        examples = training, held_out, evaluation
+        job = _PruningJob(settings, model, *examples, checkpoints, device, progress)
         sparse, recovery = job.prune()
         if ranks.rank:
             return None
@@ -180,9 +196,10 @@ class _PruningJob:
     def __init__(
         self,
         settings: PruneSettings,
-        model: TextModel,
+        model: TextModel | ImageModel,
         training: Examples,
         held_out: Examples,
+        evaluation: Dataset,
         checkpoints: SharedCheckpoints,
         device: torch.device,
         on_progress: Progress,
@@ -190,8 +207,8 @@ class _PruningJob:
         self.settings, self.model = settings, model
         self.training, self.held_out = training, held_out
         self.checkpoints, self.device, self.on_progress = checkpoints, device, on_progress
-        self.evaluator, self.remember = QualityEvaluator(model, held_out), checkpoints.remember
-        self.began = time.monotonic()
+        self.evaluator, self.remember = QualityEvaluator(model, evaluation), checkpoints.remember
+        self.began, self.convolutions = time.monotonic(), prunes_convolutions(model)
         self.calibration = training.take_tokens(settings.calibration_tokens).sort_by_length()
 
     def progress(self, stage: str, done: int, total: int) -> None:
@@ -208,7 +225,8 @@ class _PruningJob:
             for batch in all_batches[ranks.rank :: ranks.size] or all_batches[-1:]
         ]
         goal = SparsityTarget(sparsity, self.settings.block, False)
-        prune_once(module, goal, batches, None, None, None, self, ranks=ranks)
+        options: Any = {"convolutions": self.convolutions, "ranks": ranks}
+        prune_once(module, goal, batches, None, None, None, self, **options)
         self.checkpoints.store_model(name, module.cpu())
         return module
 
@@ -243,6 +261,7 @@ class _PruningJob:
         # With --max-drop the checkpoints are the candidates, so they span more sparsities.
         factor = _DENSITY_BEFORE_RECOVERY if settings.max_drop is None else 2
         first = round(max(1 - factor * (1 - settings.sparsity), 0.75 * settings.sparsity), 4)
+        first = settings.sparsity if self.convolutions else first  # they cannot be pruned gradually
         student = self._prune_one_shot(first).to(self.device)
 
         def offer_checkpoint() -> None:
@@ -295,7 +314,10 @@ class _PruningJob:
             "recovery": recovery,
             "seconds": time.monotonic() - self.began,
             "threads": torch.get_num_threads(),
-            "judged_on": {"examples": len(self.held_out), "held_out_of_data": not settings.eval},
+            "judged_on": {
+                "examples": self.evaluator.examples,
+                "held_out_of_data": not settings.eval,
+            },
             "max_length": self.model.max_tokens,
             "truncated_texts": {
                 "--data": self.training.truncated_texts,

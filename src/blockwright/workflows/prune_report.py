@@ -7,7 +7,14 @@ from rich.table import Table
 
 from blockwright.bench.report.tables import make_table
 from blockwright.core.units import format_bytes, format_seconds
+from blockwright.formats.texts import count_of
 from blockwright.tasks import measures_by_name
+from blockwright.workflows.quality import AGREEMENT_SUFFIX
+
+
+def _describe_batch(row: dict[str, Any], unit: str = "") -> str:
+    count, tokens = row["texts"], row["tokens_per_text"]
+    return f"{count} x {tokens}{unit}" if tokens else count_of(count, "picture")
 
 
 def as_text(result: dict[str, Any]) -> Iterator[Table | str]:
@@ -25,13 +32,13 @@ def as_text(result: dict[str, Any]) -> Iterator[Table | str]:
     table = make_table("", "", "dense", "sparse", "gain")
     shares = {name for name, measure in measures_by_name().items() if measure.is_share}
     for score in result["quality"]:
-        spec = ".1%" if score["measure"] in shares else ".4g"
+        spec = ".1%" if score["measure"].removesuffix(AGREEMENT_SUFFIX) in shares else ".4g"
         table.add_row(
             score["measure"], *(format(score[side], spec) for side in ("dense", "sparse"))
         )
     for timing in result["timings"]:
         dense, sparse = timing["dense_seconds"], timing["sparse_seconds"]
-        title = "{what}, {texts} x {tokens_per_text} tokens".format(**timing)
+        title = f"{timing['what']}, {_describe_batch(timing, ' tokens')}"
         table.add_row(
             title, format_seconds(dense), format_seconds(sparse), f"{dense / sparse:.2f}x"
         )
@@ -50,7 +57,7 @@ def predictions_as_text(predictions: Sequence[dict[str, Any]]) -> Iterator[Table
     table = make_table("Predicted for this machine", *headings)
     for row in sorted(predictions, key=lambda row: row["texts"]):
         table.add_row(
-            "{texts} x {tokens_per_text}".format(**row),
+            _describe_batch(row),
             "{}x{}".format(*row["block"]),
             f"{row['sparsity']:.0%}",
             format_seconds(row["dense_seconds"]),

@@ -3,15 +3,19 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
-import numpy as np
 from torch import nn
 
 from blockwright.tasks import measures_by_name
-from blockwright.workflows.examples import Examples
+from blockwright.tasks.datasets import Dataset
+from blockwright.tasks.scores import score_predictions
+from blockwright.workflows.image_model import ImageModel
+from blockwright.workflows.module_model import ModuleModel
 from blockwright.workflows.text_model import TextModel
 
-_BATCH_TOKENS = 512
+AGREEMENT_SUFFIX = " with the dense model"
+"""Tells a measure of agreement from the same one against labels."""
 
 
 @dataclass(frozen=True)
@@ -23,36 +27,37 @@ class QualityScore:
     @property
     def drop(self) -> float:
         """The measure's fall. Where lower is better, its rise as a share of the dense model's."""
-        drop = self.dense - self.sparse
-        drop = -drop / self.dense if measures_by_name()[self.measure].lower_is_better else drop
+        drop, measure = self.dense - self.sparse, self.measure.removesuffix(AGREEMENT_SUFFIX)
+        drop = -drop / self.dense if measures_by_name()[measure].lower_is_better else drop
         return math.inf if math.isnan(drop) else drop
 
 
 class QualityEvaluator:
-    """Scores pruned copies of a model by its task's measures, on the same examples."""
+    """Scores pruned copies of a model by its task's measures, on the same data."""
 
-    def __init__(self, model: TextModel, examples: Examples) -> None:
-        self._model, self._examples = model, examples.sort_by_length()
-
-    def _compute_rows(self, module: nn.Module) -> np.ndarray:
-        model, batches = self._model, self._examples.batches(_BATCH_TOKENS)
-        texts = (text for batch in batches for text in model.run_batch(module, batch))
-        return np.concatenate([model.task.quality_rows(*text) for text in texts])
+    def __init__(self, model: TextModel | ImageModel, dataset: Dataset) -> None:
+        self._model, self._dataset, self.examples = model, dataset, 0
 
     @cached_property
-    def _dense_rows(self) -> np.ndarray:
-        return self._compute_rows(self._model.module)
+    def _dense(self) -> Any:
+        return self._dataset.predict(ModuleModel(self._model, self._model.module))
 
     def score(self, module: nn.Module) -> list[QualityScore]:
         """The first is the one that counts. Without labels, the dense model is taken as right."""
-        task, labels = self._model.task, self._examples.labels
-        dense, sparse = self._dense_rows, self._compute_rows(module)
+        dataset = self._dataset
+        sparse = dataset.predict(ModuleModel(self._model, module))
+        before, after = (
+            score_predictions(dataset.quality, side, dataset.labels)
+            for side in (self._dense, sparse)
+        )
+        agreement = score_predictions(dataset.agreement, sparse, self._dense)
+        self.examples = len([*after, *agreement][0].examples)
         scores = [
-            QualityScore(measure.name, 1, measure.compute(sparse, dense))
-            for measure in task.agreement
-            if len(dense) >= measure.least_rows
+            QualityScore(dense.measure.name, dense.value, pruned.value)
+            for dense, pruned in zip(before, after, strict=True)
         ]
-        if task.quality and (labels is not None or not task.has_label_columns):
-            values = (task.quality.compute(rows, labels) for rows in (dense, sparse))
-            scores.insert(0, QualityScore(task.quality.name, *values))
+        taken = {measure.name for measure in self._model.task.quality}
+        for score in agreement:
+            name = score.measure.name
+            scores.append(QualityScore(name + AGREEMENT_SUFFIX * (name in taken), 1, score.value))
         return scores

@@ -17,6 +17,7 @@ from blockwright.prune.editing import replace_forwards
 from blockwright.prune.layers import weight_of
 from blockwright.workflows import costs
 from blockwright.workflows.examples import Examples
+from blockwright.workflows.image_model import ImageModel
 from blockwright.workflows.output_folder import SharedCheckpoints
 from blockwright.workflows.text_model import Batch, TextModel
 
@@ -89,13 +90,18 @@ class Recovery:
         self._optimizer = _make_optimizer(student)
         ramp = round(_RAMP * _TICKS)
         start = round(_WARMUP * _TICKS)
-        self.pruner = GradualPruner(student, sparsity, steps=ramp, start=start, every=ramp // 15)
+        self.pruner = None
+        if any(isinstance(layer, Linear) for layer in student.modules()):
+            self.pruner = GradualPruner(
+                student, sparsity, steps=ramp, start=start, every=ramp // 15
+            )
         self.steps = self.tokens = self._batches_done = 0
         self.elapsed = 0.0
         if (state := checkpoints.load("recovery")) is not None:
             student.load_state_dict(state["model"], strict=False)
             self._optimizer.load_state_dict(state["optimizer"])
-            self.pruner.load_state_dict(state["pruner"])
+            if self.pruner:
+                self.pruner.load_state_dict(state["pruner"])
             self.steps, self.tokens, self._batches_done, self.elapsed = state["counts"]
         self._ranks, self._trained = checkpoints.ranks, student
         if self._ranks.size > 1:
@@ -115,7 +121,7 @@ class Recovery:
         state = {
             "model": {name: tensor for name, tensor in tensors.items() if name not in frozen},
             "optimizer": self._optimizer.state_dict(),
-            "pruner": self.pruner.state_dict(),
+            "pruner": self.pruner and self.pruner.state_dict(),
             "counts": (self.steps, self.tokens, self._batches_done, self.elapsed),
         }
         self._checkpoints.store("recovery", state)
@@ -137,18 +143,19 @@ class Recovery:
         rate = _LEARNING_RATE * min((share + 1e-3) / _WARMUP, 1, (1 - share) / (1 - _RAMP))
         self._optimizer.param_groups[0]["lr"] = rate
         output = self._trained(**batch, output_hidden_states=True)
-        mask = batch["attention_mask"]
+        mask = batch.get("attention_mask")
         distillation_loss(output, target, attention_mask=mask, kind=loss_kind).backward()
         parameters = self._optimizer.param_groups[0]["params"]
         if nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).isfinite():
             self._optimizer.step()
-            self.pruner.step(self._optimizer, at=int(share * _TICKS))
+            if self.pruner:
+                self.pruner.step(self._optimizer, at=int(share * _TICKS))
         self.steps, self._batches_done = self.steps + 1, self._batches_done + self._ranks.size
-        self.tokens += int(self._ranks.sums(int(mask.sum()))[0])
+        self.tokens += int(self._ranks.sums(0 if mask is None else int(mask.sum()))[0])
 
     def run(
         self,
-        teacher: TextModel,
+        teacher: TextModel | ImageModel,
         examples: Examples,
         device: torch.device,
         on_progress: Callable[[float], object],
@@ -169,11 +176,12 @@ class Recovery:
                 self._step(batch, teach(batch), teacher.task.distillation)
                 self.elapsed = self._ranks.on_first(lambda: time.monotonic() - began)
                 on_progress(min(self.elapsed / self._seconds, 1))
-                if self.elapsed >= self._seconds:
+                if self.pruner and self.elapsed >= self._seconds:
                     # With very little time, the ramp may not have ended yet.
                     self.pruner.step(self._optimizer, at=_TICKS)
                 if self.elapsed >= min(stored + interval, self._seconds):
-                    self.pruner.finish(self._optimizer)
+                    if self.pruner:
+                        self.pruner.finish(self._optimizer)
                     on_checkpoint()
                     self._store_checkpoint()
                     stored = self.elapsed

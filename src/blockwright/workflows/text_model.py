@@ -1,21 +1,22 @@
 """A Hugging Face text model with its tokenizer and its task, as every command reads it."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tokenizers
 import torch
 import transformers
 from torch import Tensor, nn
 
 from blockwright.nn.hf.loading import ModelLoader, architecture_of, find_task
+from blockwright.program.notes import Notes
 from blockwright.runtime.text import POOLING_MASK
 from blockwright.runtime.truncation import Truncation, keep_enough
 from blockwright.tasks import EMBEDDING, Task
+from blockwright.workflows.model_notes import make_notes
 from blockwright.workflows.sentence_setup import SentenceSetup, read_sentence_setup
 
 Batch = dict[str, Tensor]
@@ -37,6 +38,14 @@ class TextModel:
     """The most tokens of a text that the model reads, by its saved settings."""
     max_tokens: int
     """The most that are read here."""
+
+    @property
+    def notes(self) -> Notes:
+        return replace(
+            make_notes(self.loader, self.task, self.module.config, self.sentence_setup),
+            splits_special_tokens=bool(self.tokenizer.split_special_tokens),
+            end_token=(self.tokenizer.eos_token or "") * self.task.reads_running_text,
+        )
 
     @property
     def prompt(self) -> str:
@@ -85,21 +94,14 @@ class TextModel:
             mask[:, : len(ids) - (ids[-1] in self.tokenizer.all_special_ids)] = 0
         return batch | {POOLING_MASK: mask}
 
-    @torch.no_grad()
-    def run_batch(self, module: nn.Module, batch: Batch) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each text's output and token ids, without padding, as the task's methods take them.
-
-        `module` is this model's, or a pruned copy of it.
-        """
-        result, mask = module(**batch), batch["attention_mask"]
-        if self.task.pools_tokens:
-            pooled = self.add_pooling_mask(batch).get(POOLING_MASK, mask)
-            outputs = self.sentence_setup.head(result[0], pooled)
-        else:
-            outputs = result.logits
-        texts = zip(outputs.numpy(), batch["input_ids"].numpy(), mask.sum(1).tolist(), strict=True)
-        for output, token_ids, length in texts:
-            yield output[:length] if output.ndim == 2 else output[None], token_ids[:length]
+    def make_batch(self, rows: Sequence[Mapping[str, list[int]]]) -> Batch:
+        """From texts' tokens, which are padded."""
+        longest = max(len(row["input_ids"]) for row in rows)
+        fills = dict.fromkeys(rows[0], 0) | {"input_ids": self.tokenizer.pad_token_id}
+        return {
+            name: torch.tensor([row[name] + [fill] * (longest - len(row[name])) for row in rows])
+            for name, fill in fills.items()
+        }
 
     def save_settings(self, folder: Path) -> None:
         """Write all that the model's folder holds, but for the weights of `module`."""
@@ -160,30 +162,30 @@ def find_model_task(architecture: str, config: Any, setup: SentenceSetup) -> Tas
     return task or (EMBEDDING if setup.files else None)
 
 
-def _find_prunable_task(name: str, config: Any, setup: SentenceSetup) -> Task:
+def find_text_task(config: Any, setup: SentenceSetup) -> Task | None:
+    """None unless it is a text model that its task's `auto_class` loads."""
     architecture = architecture_of(config)
     task = find_model_task(architecture, config, setup)
     # Taking only the encoder of these would throw away what they were trained for.
     other_heads = "Classification", "QuestionAnswering", "MultipleChoice"
     if task is None and not architecture.endswith(other_heads):
         task = EMBEDDING
+    if task is None or not task.auto_class or architecture.endswith(task.image_heads):
+        return None
     is_encoder = hasattr(config, "vocab_size") and not config.is_encoder_decoder
-    if (
-        task is None
-        or not task.auto_class
-        or architecture.endswith(task.image_heads)
-        or (task is EMBEDDING and not is_encoder)
-    ):
-        raise ValueError(
-            f"model {name!r} is a {architecture or config.model_type}; "
-            "a text classifier, a text encoder or a causal language model is needed"
-        )
-    return task
+    return None if task is EMBEDDING and not is_encoder else task
+
+
+def unsupported_error(loader: ModelLoader, config: Any, needed: str) -> ValueError:
+    kind = architecture_of(config) or config.model_type
+    return ValueError(f"model {loader.name!r} is a {kind}; {needed} is needed")
 
 
 def load_text_model(loader: ModelLoader, max_tokens: int | None = None) -> TextModel:
     """A dense model in fp32, of a task that can be pruned."""
-    setup = read_sentence_setup(loader)
-    task = _find_prunable_task(loader.name, loader.load_config(), setup)
+    setup, config = read_sentence_setup(loader), loader.load_config()
+    if (task := find_text_task(config, setup)) is None:
+        needed = "a text classifier, a text encoder or a causal language model"
+        raise unsupported_error(loader, config, needed)
     module = loader.load_dense(getattr(transformers, str(task.auto_class)))
     return make_text_model(loader, module, task, setup, max_tokens, _PRUNING_MAX_TOKENS)

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.core.errors import FormatError
 from blockwright.formats.texts import Columns
 from blockwright.runtime import Program
 from blockwright.runtime.text import as_texts, is_text
 from blockwright.runtime.truncation import describe_cuts
-from blockwright.tasks.files.evaluation import Evaluation, evaluate_program, read_evaluation_texts
-from blockwright.tasks.files.inputs import ItemReader
+from blockwright.tasks.datasets import DataOptions
+from blockwright.tasks.files import evaluation
+from blockwright.tasks.programs import ProgramModel
+from blockwright.tasks.scores import Score
 
 _MOST_TIMED_RECORDS = 2048
 _LEAST_SAMPLES = 3
@@ -24,18 +25,18 @@ def _time_requests(
     program: Program, items: Sequence[Any], batch_size: int, seconds: float
 ) -> dict[str, Any]:
     """One batch at a time, of records in the file's order, from text to results."""
-    stream = itertools.cycle(items)
+    stream, model = itertools.cycle(items), ProgramModel(program, batch_size)
     batches: list[list[Any]] = []
     # A first pass plans each new shape, and finds how many batches fit in the time.
     deadline = time.perf_counter() + seconds
     while len(batches) < _LEAST_SAMPLES or time.perf_counter() < deadline:
         batches.append(list(itertools.islice(stream, batch_size)))
         for _ in range(1 if program.device == "cpu" else 2):  # a GPU captures it the second time
-            list(program.map(batches[-1], batch_size=batch_size))
+            list(model.map(batches[-1]))
     samples = []
     for batch in batches:
         start = time.perf_counter()
-        list(program.map(batch, batch_size=batch_size))
+        list(model.map(batch))
         samples.append(time.perf_counter() - start)
     median, p99 = map(float, np.percentile(samples, [50, 99]))
     return {
@@ -59,18 +60,15 @@ def measure(
     seconds: float,
     progress: Callable[[str, float], object],
     announce: Callable[[str], object],
-) -> tuple[Evaluation | None, list[dict[str, Any]]]:
+) -> tuple[Score | None, list[dict[str, Any]]]:
     """The quality, if it can be measured, and a timing for each thread count and batch size."""
-    is_on_cpu, summaries = program.device == "cpu", list[str]()
-    reader = ItemReader(program, data, columns, announce=summaries.append)
-    items = list(itertools.islice(reader.items, _MOST_TIMED_RECORDS))
-    if not items:
-        raise FormatError(f"{data} is empty: it holds no records")
-    texts = read_evaluation_texts(program, data, columns) if is_text(items[0]) else None
-    for summary in [texts.summary] if texts else summaries:
-        announce(summary)
+    is_on_cpu, quality = program.device == "cpu", None
+    dataset = evaluation.read_dataset(program, data, DataOptions(columns))
+    announce(dataset.summary)
+    items = dataset.items[:_MOST_TIMED_RECORDS]
     progress("Scoring", 0)
-    quality = evaluate_program(program, texts) if texts else None
+    if dataset.quality:
+        quality = evaluation.evaluate(program, dataset).quality[0]
     if quality is None:
         for item in filter(is_text, items):
             program._tokenizer.encode(*as_texts(item))

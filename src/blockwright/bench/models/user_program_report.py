@@ -6,17 +6,17 @@ from typing import Any
 from blockwright.bench.report.tables import make_table
 from blockwright.bench.results import Result, format_count
 from blockwright.core.units import format_seconds
-from blockwright.tasks.files.evaluation import Evaluation
+from blockwright.tasks.scores import Score
 
 Timings = Sequence[Mapping[str, Any]]
 
 
 def as_results(
-    quality: Evaluation | None, timings: Timings, device: str, dtype: str
+    quality: Score | None, timings: Timings, device: str, dtype: str
 ) -> Iterator[Result]:
     variant = "" if device == "cpu" else dtype
     if quality:
-        measure, value, records = quality
+        measure, value, records = quality.measure, quality.value, len(quality.examples)
         better: Any = "neither" if value <= 0 else "lower" if measure.lower_is_better else "higher"
         facts = {"records": records}
         yield Result(
@@ -42,12 +42,12 @@ def as_results(
         )
 
 
-def as_tables(quality: Evaluation | None, timings: Timings) -> Iterator[object]:
+def as_tables(quality: Score | None, timings: Timings) -> Iterator[object]:
     if quality:
-        measure, value, records = quality
+        measure, value, records = quality.measure, quality.value, len(quality.examples)
         yield f"Quality: {measure.name} {value:.4g}, on {records:,} records\n"
     else:
-        yield "Quality was not measured: that needs labelled text, or a language model.\n"
+        yield "Quality was not measured: that needs labelled data, or a language model.\n"
     headings = "threads", "batch", "samples", "median", "99th percentile", "requests/s", "records/s"
     table = make_table("One request at a time", *headings)
     for row in timings:

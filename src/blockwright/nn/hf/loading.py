@@ -10,6 +10,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 from transformers.utils.import_utils import is_peft_available
 
+from blockwright.formats.preprocessing import PIXEL_VALUES
 from blockwright.interop import compat
 from blockwright.nn.hf.files import HubFiles, describe_hub_error
 from blockwright.nn.io.architecture import PLAIN_ATTENTION
@@ -19,6 +20,7 @@ from blockwright.tasks import TASKS, Task
 # In a folder that `blockwright prune` writes: its settings and result, and its checkpoints.
 PRUNE_RECORD = "blockwright-prune.json"
 PRUNE_CHECKPOINTS = "unfinished"
+PROCESSOR_SETTINGS = "preprocessor_config.json"
 
 # transformers takes a file that it fails to fetch for one that the model lacks, so these are
 # fetched before it looks for them. It uses the first kind of weights that is there.
@@ -167,6 +169,8 @@ class ModelLoader:
         missing = [key for key in report["missing_keys"] if not (is_bare and "pooler" in key)]
         if missing and not allows_missing:
             raise self._error(f"its weights lack {len(missing)} tensors, such as {min(missing)}")
+        if module.main_input_name == PIXEL_VALUES and len(missing) < len(report["missing_keys"]):
+            module.pooler = None  # its random output would be taken for the picture's vector
         return module.eval()
 
     def load_tokenizer(self, config: Any, options: Mapping[str, Any]) -> Any:
@@ -188,3 +192,10 @@ class ModelLoader:
         if getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = tokenizer.pad_token_id
         return tokenizer
+
+    def load_image_processor(self) -> Any:
+        """The one that resizes with Pillow, as a program does."""
+        if self.find_file(PROCESSOR_SETTINGS) is None:
+            raise ValueError(f"it has no {PROCESSOR_SETTINGS}")
+        with self.explain_errors(f"its {PROCESSOR_SETTINGS} must be sound"):
+            return self._load(transformers.AutoImageProcessor, backend="pil")

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blockwright.core.errors import FormatError
-from blockwright.formats import records, tensors
+from blockwright.formats import picture_sets, pictures, records, squad, tensors
 from blockwright.formats.delimited import BadLineError
+from blockwright.formats.pictures import Picture
+from blockwright.formats.preprocessing import PIXEL_VALUES
 from blockwright.formats.texts import (
     SAMPLE_RECORDS,
     Columns,
@@ -97,9 +99,12 @@ class ItemReader:
         self._definition, self._announce = program._definition, announce
         self._text_keys, self._count, self._blank_count = list[str](), 0, 0
         self._sample: list[Any] = []
+        self._takes_pictures = self._definition.notes.preprocessing is not None
+        self._picture_key: str | None = None
         self.name = str(source) if isinstance(source, Path) else "--text"
         self.is_one_request = False
         """Whether the file's tensors are a single request's inputs, and not rows of them."""
+        self.is_of_picture_files = False
         self.has_gaps = False
         """Whether lines were skipped before a record, so that a result's place is not enough."""
         self.tokenless_count = 0
@@ -116,7 +121,9 @@ class ItemReader:
             raise ValueError(
                 f"--header, --delimiter and --quotes are for CSV, TSV or plain text, not {source}"
             )
-        if self._format in TENSOR_FORMATS:
+        if source.is_dir() or source.name.lower().endswith(pictures.ENDINGS):
+            self.items = self._read_picture_files()
+        elif self._format in TENSOR_FORMATS:
             try:
                 self.items = self._read_tensors(tensors.read(source, self._format))
             except FormatError as error:
@@ -126,6 +133,8 @@ class ItemReader:
             self.items = self._read_records()
         elif self._definition.tokenizer is not None:
             self.items = self._read_table()
+        elif self._takes_pictures:
+            self.items = self._read_listing()
         else:
             raise ValueError(
                 f"{source} must end in .npz, .npy, .safetensors, .btf, .jsonl or .tfrecord, "
@@ -168,6 +177,35 @@ class ItemReader:
         if fault is not None:
             raise fault
 
+    def _check_takes_pictures(self) -> None:
+        if not self._takes_pictures:
+            is_of_images = self._definition.input_names == (PIXEL_VALUES,)
+            cause = (
+                "this file does not say how to prepare them; write it again with blockwright export"
+                if is_of_images
+                else f"this program takes {self._definition.signature}"
+            )
+            raise ValueError(f"{self._path} is read as pictures, but {cause}")
+
+    def _read_picture_files(self) -> Iterator[Any]:
+        self._check_takes_pictures()
+        if self._keep or self._columns != Columns():
+            raise ValueError(f"the options for columns are for tables, and not for {self._path}")
+        self.is_of_picture_files, paths = True, [self._path]
+        if self._path.is_dir():
+            paths, summary = picture_sets.find_pictures(self._path)
+            self._announce(summary)
+        return (self._admit(picture_sets.from_path(path), {"file": str(path)}) for path in paths)
+
+    def _read_listing(self) -> Iterator[Any]:
+        file = picture_sets.open_listing(self._path, self._columns)
+        self._announce(file.summarize())
+        kept, self.is_of_picture_files = file.find_kept(self._keep), True
+        for line, cells in file.rows:
+            name, values = file.texts_in(cells)[0], {k: cells[i] for k, i in kept.items()}
+            picture = picture_sets.from_path(self._path.parent / name)
+            yield self._admit(picture, {"file": name, **values}, line)
+
     def _find_kept(self, names: Sequence[str]) -> list[str]:
         ids = [name for name in find_id(names) if name not in self._definition.inputs]
         return list(dict.fromkeys([*ids, *self._keep]))
@@ -199,7 +237,7 @@ class ItemReader:
             return self._admit(self._as_item(record), kept)
 
         if is_json := self._format == "jsonl":
-            stream = records.read_json_records(self._path, self._columns.encoding)
+            stream = squad.flatten(records.read_json_records(self._path, self._columns.encoding))
         else:
             stream = records.read_example_records(self._path)
         item = None
@@ -227,7 +265,9 @@ class ItemReader:
             for row, item in enumerate(items)
         )
 
-    def _as_arrays(self, values: list[Any]) -> tuple[np.ndarray, ...]:
+    def _as_arrays(self, values: Sequence[Any]) -> tuple[np.ndarray, ...] | Picture:
+        if self._takes_pictures and arguments.are_raw_pixels(self._definition, values):
+            return Picture(f"in record {self._count + 1}", np.asarray(values[0]))
         try:
             return arguments.record_as_arrays(self._definition, values)
         except (TypeError, ValueError) as error:
@@ -271,6 +311,15 @@ class ItemReader:
 
     def _as_item(self, record: Any) -> Any:
         definition = self._definition
+        is_example = self._format == "tfrecord" and not record.keys() & definition.inputs.keys()
+        if is_example and definition.tokenizer is None:
+            self._picture_key = self._picture_key or picture_sets.find_feature(
+                record, self._columns
+            )
+            if self._picture_key:
+                self._check_takes_pictures()
+                name = f"in record {self._count + 1}"
+                return picture_sets.from_feature(record, self._picture_key, name)
         if is_text(record):
             return record
         if definition.tokenizer is not None and is_null(record):
@@ -291,6 +340,6 @@ class ItemReader:
                 raise ValueError(f"it has no text under {' and '.join(map(repr, keys))}")
             return texts
         arrays = self._as_arrays(self._order_inputs(record))
-        if self._format == "tfrecord":
+        if self._format == "tfrecord" and not isinstance(arrays, Picture):
             return tuple(map(_unflatten_feature, arrays, definition.inputs.values()))
         return arrays

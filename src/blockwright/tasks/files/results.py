@@ -17,6 +17,7 @@ LARGEST_TEXT_ARRAY = 1 << 32
 class Result(NamedTuple):
     origin: Origin
     outputs: Outputs
+    fields: dict[str, Any]
 
 
 def _merge(kept: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -104,17 +105,18 @@ class ResultFile:
             return
         if not (results := list(results)):
             return
-        names = {name: None for origin, _ in results for name in origin.kept}
+        origins, output_names = [result.origin for result in results], list(results[0].outputs)
+        names = {name: None for origin in origins for name in origin.kept}
         kept: dict[str, Any]
-        kept = {name: [origin.kept.get(name) for origin, _ in results] for name in names}
+        kept = {name: [origin.kept.get(name) for origin in origins] for name in names}
         if reader.is_one_request:
             kept = {name: values for name, (values,) in kept.items()}
         if reader.has_gaps:
-            kept = _with_line([origin.line for origin, _ in results], kept)
+            kept = _with_line([origin.line for origin in origins], kept)
         stacked: Outputs = {}
-        for name in program.outputs:
-            parts = [outputs.pop(name) for _, outputs in results]  # popped, to free them early
-            free = _free_name(name, kept, program.outputs)
+        for name in output_names:
+            parts = [result.outputs.pop(name) for result in results]  # popped, to free them early
+            free = _free_name(name, kept, output_names)
             stacked |= {free: parts[0]} if reader.is_one_request else _stack_results(free, parts)
         tensors.write(path, self.format, stacked, kept, as_coo=self.as_coo)
 
@@ -122,18 +124,16 @@ class ResultFile:
 def _spell_kept_reals(result: Result) -> Result:
     """A tf.Example would round them to float32."""
     kept = {k: repr(v) if type(v) is float else v for k, v in result.origin.kept.items()}
-    return Result(result.origin._replace(kept=kept), result.outputs)
+    return result._replace(origin=result.origin._replace(kept=kept))
 
 
 def _as_record(program: Program, result: Result, *, is_flat: bool) -> dict[str, Any]:
     """With `is_flat`, a vector whose length is fixed has a field for each of its numbers."""
-    (origin, outputs), types = result, program.outputs
-    is_one_item = all(array.ndim < types[name].rank for name, array in outputs.items())
-    fields = program.answer(outputs) if is_one_item else {}
-    if origin.has_no_tokens:
-        fields = dict.fromkeys(fields)
+    (origin, outputs, answer), types = result, program.outputs
+    fields = dict.fromkeys(answer) if origin.has_no_tokens else dict(answer)
     for name, array in outputs.items():
-        if is_flat and array.ndim == 1 and isinstance(types[name].shape[-1], int):
+        is_vector = is_flat and array.ndim == 1
+        if is_vector and (name not in types or isinstance(types[name].shape[-1], int)):
             fields |= {f"{name}_{index}": number for index, number in enumerate(array.tolist())}
         else:
             fields[name] = array

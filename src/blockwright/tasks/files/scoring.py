@@ -4,6 +4,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
@@ -13,10 +14,25 @@ from blockwright.core.errors import FormatError
 from blockwright.core.files import atomic_path
 from blockwright.core.interrupts import Interrupts
 from blockwright.runtime.profile import Profile
-from blockwright.runtime.program import Outputs, Program
+from blockwright.runtime.program import Program
 from blockwright.runtime.text import is_text
+from blockwright.tasks.base import Answer, RunOptions, Task
 from blockwright.tasks.files.inputs import ItemReader
 from blockwright.tasks.files.results import Result, ResultFile
+from blockwright.tasks.programs import ProgramModel
+
+
+def check_options(task: Task, options: RunOptions) -> None:
+    for name, value in vars(options).items():
+        if value and name not in task.run_options:
+            raise ValueError(
+                f"--{name.replace('_', '-')} does not apply to a model whose task is {task.name}"
+            )
+
+
+def shorten(answer: Answer, reader: ItemReader) -> Answer:
+    """For a terminal, a picture's label comes without its thousand logits."""
+    return answer._replace(outputs={}) if reader.is_of_picture_files and answer.fields else answer
 
 
 def _blank_out(array: np.ndarray) -> np.ndarray:
@@ -29,7 +45,7 @@ class _ResultStream:
     def __init__(
         self,
         reader: ItemReader,
-        results: Iterator[Outputs],
+        results: Iterator[Answer],
         output: ResultFile,
         on_result: Callable[[int], object],
     ) -> None:
@@ -39,24 +55,25 @@ class _ResultStream:
 
     def __iter__(self) -> Iterator[Result]:
         try:
-            for outputs in self._results:
+            for fields, outputs in self._results:
                 origin = self._reader.origins.popleft()
                 self._output.check_fits(origin.kept, self.count + 1)
                 if origin.has_no_tokens:
                     outputs = {name: _blank_out(array) for name, array in outputs.items()}
                 self._on_result(self.count + 1)
                 self.count += 1
-                yield Result(origin, outputs)
+                yield Result(origin, outputs, fields)
         except (Exception, KeyboardInterrupt) as error:
             self.failure = error
 
 
 def profile_first_item(program: Program, reader: ItemReader) -> Profile:
-    item = next(reader.items, None)
+    item = next(iter(ProgramModel(program).prepare(islice(reader.items, 1))), None)
     if item is None:
         raise FormatError(f"{reader.name} is empty: it holds no records")
     if is_text(item):
         return program.profile(*([item] if isinstance(item, str) else item))
+    item = (item,) if isinstance(item, np.ndarray) else item
     batch = (
         np.asarray(array)[None] if np.ndim(array) < input_type.rank else array
         for array, input_type in zip(item, program.inputs.values(), strict=True)
@@ -76,7 +93,7 @@ def _unused_partial_path(path: Path) -> Path:
 def write_results(
     program: Program,
     reader: ItemReader,
-    results: Iterator[Outputs],
+    results: Iterator[Answer],
     output: ResultFile,
     on_result: Callable[[int], object],
     stdout: TextIO,

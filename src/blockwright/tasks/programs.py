@@ -1,0 +1,108 @@
+"""A program as the model of its task, and `bw.pipeline`."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from blockwright.core.arguments import as_int
+from blockwright.core.files import PathLike
+from blockwright.formats.preprocessing import PIXEL_VALUES
+from blockwright.program.definition import LARGEST_SIZE
+from blockwright.program.notes import parse_prompts
+from blockwright.runtime import Program, load
+from blockwright.runtime.text import Tokenizer, as_texts
+from blockwright.tasks import TASKS
+from blockwright.tasks.model import Model, Outputs
+
+Mapper = Callable[[Iterable[Any], int], Iterator[Outputs]]
+"""Takes items and a batch size, as `Program.map` does."""
+
+
+class ProgramModel(Model):
+    def __init__(
+        self, program: Program, batch_size: int = 32, mapper: Mapper | None = None
+    ) -> None:
+        self.program, self.notes = program, program._definition.notes
+        self.task, self._batch_size = TASKS[self.notes.task], batch_size
+        self._mapper = mapper or (lambda items, size: program.map(items, batch_size=size))
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer: Tokenizer = self.program._tokenizer
+        return tokenizer
+
+    @property
+    def max_tokens(self) -> int:
+        return self.tokenizer.truncation.limit if self.tokenizer.truncation else LARGEST_SIZE
+
+    @property
+    def takes_raw_input(self) -> bool:
+        return self.program._definition.tokenizer is not None or bool(self.notes.preprocessing)
+
+    def prepare(self, items: Iterable[Any]) -> Iterable[Any]:
+        """As `Program.map` takes them."""
+        steps = self.notes.preprocessing
+        return steps.apply_ahead(items, self.program.threads) if steps else items
+
+    def map(
+        self, items: Iterable[Any], *, prompt: str | None = None, batch_size: int | None = None
+    ) -> Iterator[Outputs]:
+        size = self._batch_size if batch_size is None else as_int(batch_size, "batch_size", 1)
+        if prompt is not None:
+            items = (tuple(self.tokenizer.encode(*as_texts(x), prompt=prompt)) for x in items)
+        return self._mapper(self.prepare(items), size)
+
+    def answer(self, outputs: Outputs) -> dict[str, Any]:
+        types = self.program.outputs
+        is_one_item = all(array.ndim < types[name].rank for name, array in outputs.items())
+        return dict(self.program.answer(outputs)) if is_one_item else {}
+
+
+def add_prompts(program: Program, flags: Sequence[str]) -> Program:
+    """With the prompts that `--prompt` gives."""
+    if not flags:
+        return program
+    notes, (prompts, default) = program._definition.notes, parse_prompts(flags)
+    TASKS[notes.task].check_takes_prompts()
+    return program._with_notes(
+        prompts={**notes.prompts, **prompts}, prompt_name=default or notes.prompt_name
+    )
+
+
+def pipeline(path: PathLike | Program, *, threads: int | None = None, device: str = "cpu") -> Any:
+    """Open a `.bwx` file as its task, to go from texts or pictures to answers, without PyTorch.
+
+    Calls and results are those of sentence-transformers, or of transformers' pipelines.
+
+    | The file holds | You get |
+    |---|---|
+    | An embedding model | An `Embedder` |
+    | A text classifier, an NLI model or a reranker | A `TextClassifier` |
+    | A token classifier | An `EntityRecognizer` |
+    | An extractive reader | A `QuestionAnswerer` |
+    | An image classifier | An `ImageClassifier` |
+    | A vision model with no head | An `ImageEmbedder` |
+
+    Args:
+        path: A file that `blockwright export` wrote, or a `Program`.
+        threads, device: As `bw.runtime.load` takes them. A `Program` has its own.
+
+    Returns:
+        The pipeline.
+
+    Raises:
+        FormatError: If the file is damaged, or is not a program.
+        ValueError: If the file does not say what its task is, or cannot prepare its own input.
+    """
+    if isinstance(path, Program) and (threads, device) != (None, "cpu"):
+        raise ValueError("a Program has its threads and its device already")
+    program = path if isinstance(path, Program) else load(path, threads=threads, device=device)
+    model, name = ProgramModel(program), "the program" if program is path else path
+    made = model.task.make_pipeline(model) if model.takes_raw_input else None
+    if made is None:
+        lacks = "preprocessing" if PIXEL_VALUES in program.inputs else "tokenizer"
+        cause = "has no task with a pipeline" if model.takes_raw_input else f"carries no {lacks}"
+        raise ValueError(
+            f"{name} {cause}; call it through bw.runtime.load, or if it is from an earlier "
+            "release, write it again with blockwright export"
+        )
+    return made
