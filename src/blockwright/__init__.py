@@ -25,6 +25,7 @@ __all__ = [
     "attention_values",
     "distributed",
     "export",
+    "from_onnx",
     "linear",
     "load",
     "masks",
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     from blockwright.cpu.products import PackedLinear, matmul
     from blockwright.exporter.exporting import export
     from blockwright.exporter.module import to_module
+    from blockwright.importer.importing import from_onnx
     from blockwright.layout import Layout, Mask, masks, patterns
     from blockwright.nn.hf.attention import set_attention
     from blockwright.nn.io.saving import load, save
@@ -68,6 +70,7 @@ else:
     _HOMES = {
         **dict.fromkeys(("Layout", "Mask", "masks", "patterns"), "layout"),
         "export": "exporter.exporting",
+        "from_onnx": "importer.importing",
         "matmul": "cpu.products",
         "PackedLinear": "cpu.products",
         "attention": "ops.attention.fused",
@@ -86,10 +89,12 @@ else:
         "to_module": "exporter.module",
     }
 
+    _WITHOUT_TORCH = "layout", "cpu.products", "runtime", "tasks.programs", "importer.importing"
+
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'blockwright' has no attribute {name!r}")
-        if _HOMES.get(name, name) not in ("layout", "cpu.products", "runtime", "tasks.programs"):
+        if _HOMES.get(name, name) not in _WITHOUT_TORCH:
             _require("torch", extra="torch", purpose=f"blockwright.{name}")
         if name not in _HOMES:
             return _import_module(f"blockwright.{name}")

@@ -7,7 +7,7 @@ from programs import operators
 from torch import nn
 
 import blockwright as bw
-from blockwright.exporter.calibration import MAX_ITEMS, InputSample
+from blockwright.finishing.calibration import MAX_ITEMS, InputSample
 
 INPUTS, OUTLIER = 70, 5
 

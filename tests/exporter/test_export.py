@@ -16,8 +16,8 @@ from torch.export import Dim
 
 import blockwright as bw
 from blockwright.core.errors import CheckFailedError
-from blockwright.exporter.agreement import label_agreement, lowest_cosine
 from blockwright.exporter.translation import RULES
+from blockwright.finishing.agreement import label_agreement, lowest_cosine
 from blockwright.program.definition import known_tasks
 
 

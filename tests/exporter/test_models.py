@@ -11,7 +11,7 @@ from programs import assert_agrees, exported, operators
 from text_models import assert_rows_repeat, tiny, tokens
 
 import blockwright as bw
-from blockwright.exporter.precision import Precision
+from blockwright.finishing.precision import Precision
 from blockwright.nn.hf.loading import ModelLoader
 from blockwright.program.printing import print_program
 from blockwright.workflows.export import ExportSettings, read_image_size, run_export

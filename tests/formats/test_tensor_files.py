@@ -34,7 +34,9 @@ def test_tfrts_files_read_and_write_back_exactly():
         assert [
             (tensor.dtype.name, list(tensor.shape), tensor.ravel().tolist()) for tensor in found
         ] == [(spec["dtype"], spec["shape"], spec["values"]) for spec in expected]
-        assert (btf.encode(found) == path.read_bytes()) != ("unpadded" in path.name)
+        assert (b"".join(btf.encode_in_parts(found)) == path.read_bytes()) != (
+            "unpadded" in path.name
+        )
 
 
 @needs_samples
@@ -73,7 +75,7 @@ def test_examples_agree_with_protobufs_wire_format():
 
 
 def test_coo_is_read_under_either_number_and_checked():
-    data = bytearray(btf.encode([TENSORS["a"]], as_coo=True))
+    data = bytearray(b"".join(btf.encode_in_parts([TENSORS["a"]], as_coo=True)))
     for data[25] in (1, 2):
         assert np.array_equal(*btf.decode(bytes(data)), TENSORS["a"])
     data[64] = 2

@@ -33,6 +33,7 @@ def test_a_version_1_file_gives_what_pytorch_gave_and_holds_every_kind_of_operat
     graphs = (loaded._definition.graph for loaded in (program, in_integers))
     classes = {type(node.op) for graph in graphs for node in graph.all_nodes()}
     newer = "bfloat16_attention bfloat16_linear integer_attention integer_conv sparse_conv unfold"
+    newer += " custom scan scatter sort"
     assert (
         classes
         == set(BY_NAME.values()) - set(map(BY_NAME.get, newer.split()))

@@ -112,7 +112,7 @@ def test_export_stores_prompts_that_the_model_lacks(tiny_model, export):
 
 def test_a_reranker_is_a_cross_encoder(reranker):
     ours, theirs = bw.pipeline(reranker), CrossEncoder(str(reranker.parent), device="cpu")
-    pairs = list(zip(TEXTS, TEXTS[1:], strict=False))
+    pairs = list(zip(TEXTS[:20], TEXTS[20:], strict=True))
     for given in pairs, pairs[0]:
         np.testing.assert_allclose(
             ours.predict(given), theirs.predict(given), atol=1e-4, strict=True

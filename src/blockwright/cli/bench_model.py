@@ -56,7 +56,7 @@ def _load_pipeline(name: str) -> "TextPipeline":
         (loader.folder.resolve() if loader.folder else Path(name)).name,
         task,
         loaded.module,
-        setup.head if task.pools_tokens else None,
+        loaded.head if task.pools_tokens else None,
         loaded.tokenizer,
         loaded.prompt,
         loaded.max_tokens,

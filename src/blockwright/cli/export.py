@@ -7,27 +7,28 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from blockwright.cli.model_options import Prompts, Revision
-from blockwright.cli.output import JsonFlag, errors, print_json, results
+from blockwright.cli.output import JsonFlag, errors, print_json, results, stage_bar
 from blockwright.cli.text_options import Delimiter, Encoding, Header, Quotes, TextColumns, announce
 from blockwright.core.extras import require
 from blockwright.core.files import check_writable
 from blockwright.core.units import format_bytes
+from blockwright.formats import options
 from blockwright.formats.texts import Columns
 from blockwright.weights.table import describe_storages
 
 if TYPE_CHECKING:
-    from blockwright.exporter.exporting import ExportReport
+    from blockwright.finishing.writing import ExportReport
 
 _LOW_COSINE, _LARGE_ERROR = 0.99, 0.25
 
 
-def _describe_narrowing(report: "ExportReport") -> str:
+def _describe_narrowing(report: "ExportReport", source: str) -> str:
     """In the terms in which the results are used. The worst element is only for a lone score."""
     figures = []
     if report.label_agreement is not None:
-        figures.append(f"{report.label_agreement:.0%} of the labels are PyTorch's")
+        figures.append(f"{report.label_agreement:.0%} of the labels are {source}'s")
     if report.cosine is not None:
-        figures.append(f"the cosine similarity with PyTorch's outputs is {report.cosine:.4f}")
+        figures.append(f"the cosine similarity with {source}'s outputs is {report.cosine:.4f}")
     worst = f"the largest difference is {report.stored_error:.2%} of the outputs' magnitude"
     return f"With the narrow types, on two examples, {' and '.join(figures) or worst}."
 
@@ -46,10 +47,21 @@ def _has_changed_much(report: "ExportReport") -> bool:
     return report.cosine < _LOW_COSINE
 
 
+def _is_onnx(model: str, revision: str | None) -> bool:
+    if model.lower().endswith(".onnx") and not Path(model).is_dir():
+        return True
+    require("huggingface_hub", extra="hf", purpose="blockwright export")
+    from blockwright.formats.model_files import ModelFiles
+
+    return ModelFiles(model, revision).has_only_onnx()
+
+
 def export(
     model: Annotated[
         str,
-        typer.Argument(help="A name on the Hugging Face hub, a folder, or the output of prune."),
+        typer.Argument(
+            help="A name on the Hugging Face hub, a folder, prune's output or an .onnx file."
+        ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .bwx file to write.")],
     storage: Annotated[
@@ -86,19 +98,31 @@ def export(
     ] = None,
     prompt: Prompts = None,
     revision: Revision = None,
+    onnx_file: Annotated[
+        str | None,
+        typer.Option(
+            help="Import this ONNX graph of the model, such as onnx/model_quantized.onnx.",
+            show_default="its graph, if it has no other weights",
+        ),
+    ] = None,
+    pooling_from: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Give an ONNX encoder this model's pooling."),
+    ] = None,
+    size: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=N", help="Fix one of an ONNX graph's named sizes."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Export a text or image model to one file that runs without PyTorch.
+    """Export a text or image model, or an ONNX graph, to one file that runs without PyTorch.
 
     The exit status is 1 if its float32 form differs from PyTorch's, and then nothing is written.
     What narrower types cost is printed, and is yours to judge.
     """
     check_writable(output, ".bwx")
-    for package in ("torch", "transformers"):
-        require(package, extra="hf", purpose="blockwright export")
-    from blockwright.exporter.precision import Precision
-    from blockwright.exporter.smoothing import MAX_ERROR
-    from blockwright.workflows.export import ExportSettings, run_export
+    from blockwright.finishing.precision import Precision
+    from blockwright.finishing.smoothing import MAX_ERROR
 
     precision = Precision.parse(storage, embeddings, activations, "--")
     columns = Columns(tuple(text_column or ()), (), encoding, header, delimiter, quotes)
@@ -107,8 +131,29 @@ def export(
         data.stat()
     elif columns != Columns():
         raise ValueError("the options that say how to read a file of texts need --data")
-    settings = ExportSettings(model, precision, max_length, revision, data, columns, prompt or ())
-    report = run_export(settings, output, announce)
+    if is_onnx := onnx_file is not None or _is_onnx(model, revision):
+        from blockwright.importer.command import run_import
+        from blockwright.importer.importing import ImportSettings
+
+        sizes = dict(map(options.parse_named_size, size or ()))
+        graph = onnx_file, revision, sizes, pooling_from, max_length, prompt or ()
+        with stage_bar() as on_stage:
+            report = run_import(
+                ImportSettings(model, precision, *graph), output, data, columns, announce, on_stage
+            )
+    else:
+        if pooling_from or size:
+            raise ValueError("--pooling-from and --size are for ONNX graphs")
+        with stage_bar() as on_stage:
+            on_stage("Loading PyTorch", 0)
+            for package in ("torch", "transformers"):
+                require(package, extra="hf", purpose="blockwright export")
+            from blockwright.workflows.export import ExportSettings, run_export
+
+            settings = ExportSettings(
+                model, precision, max_length, revision, data, columns, prompt or ()
+            )
+            report = run_export(settings, output, announce, on_stage)
     if names := report.float_layers:
         limit = f", unless their error on the data stays above {MAX_ERROR:.0%}" if data else ""
         rule = (
@@ -128,15 +173,16 @@ def export(
             soft_wrap=True,
         )
     if as_json:
-        print_json(asdict(report))
+        print_json(asdict(report) | ({"error": None} if is_onnx else {}))
         return
-    lines = [
-        f"Wrote {output}, {format_bytes(report.file_bytes)}: {report.signature}",
-        f"In float32, the largest difference from PyTorch is {report.error:.1e} of the outputs' "
-        "magnitude.",
-    ]
+    lines = [f"Wrote {output}, {format_bytes(report.file_bytes)}: {report.signature}"]
+    if not is_onnx:
+        lines.append(
+            f"In float32, the largest difference from PyTorch is {report.error:.1e} of the "
+            "outputs' magnitude."
+        )
     if data is not None:
         lines.append(_describe_calibration(report))
     if precision != Precision():
-        lines.append(_describe_narrowing(report))
+        lines.append(_describe_narrowing(report, "float32" if is_onnx else "PyTorch"))
     results.print("\n".join(lines), soft_wrap=True)

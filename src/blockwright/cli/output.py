@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 import typer
 from rich.console import Console
 from rich.markup import escape
-from rich.progress import Progress, TaskID, track
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TimeElapsedColumn, track
 
 StepResult = TypeVar("StepResult")
 
@@ -39,6 +39,21 @@ def task_bars() -> Iterator[Callable[[str, float], None]]:
             bars.update(task, completed=share, refresh=errors.is_terminal)
             if not errors.is_terminal and int(10 * share) != tenths:
                 errors.print(f"{name}: {share:.0%}", soft_wrap=True)
+
+        yield show
+
+
+@contextmanager
+def stage_bar() -> Iterator[Callable[[str, float], None]]:
+    """Yield a function that shows a job's stage and its share done. A log gets a line for each."""
+    columns = SpinnerColumn(), "{task.description}", BarColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task = bar.add_task("", total=1)
+
+        def show(stage: str, share: float) -> None:
+            bar.update(task, description=escape(stage), completed=share)
+            if not errors.is_terminal:
+                errors.print(stage, soft_wrap=True)
 
         yield show
 

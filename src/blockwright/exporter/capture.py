@@ -17,6 +17,7 @@ from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from blockwright.exporter.lines import line_of_error
+from blockwright.exporter.recurrent import WholeRecurrence
 from blockwright.exporter.translation import RULES, operator_name
 from blockwright.interop import compat
 from blockwright.runtime.text import TOKENIZER_INPUTS
@@ -75,6 +76,7 @@ class FlatModel(nn.Module):
         self._paths, self.examples = list(inputs), list(inputs.values())
         self.input_names = tuple("_".join(map(str, path)) for path in self._paths)
         self._outputs: list[str] = []
+        self._has_recurrence = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
         self.call_context: Callable[[], Any] = nullcontext
         """Makes the context in which the model is called."""
         tokens = [
@@ -88,6 +90,10 @@ class FlatModel(nn.Module):
         """As of the last call."""
         return tuple(self._outputs)
 
+    @property
+    def _is_traced_whole(self) -> bool:
+        return self._has_recurrence and torch.compiler.is_exporting()
+
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         # A model only indexes its mask, so nothing else tells the tracer that these are alike.
         shapes = [tensors[number].shape for number in self._token_inputs]
@@ -96,7 +102,7 @@ class FlatModel(nn.Module):
                 compat.check_size(size == first)
         arguments = list(_replace_tensors(self._arguments, iter(tensors)).items())
         args = (argument for _, argument in arguments[: self._positional])
-        with self.call_context():
+        with self.call_context(), WholeRecurrence() if self._is_traced_whole else nullcontext():
             result = self.model(*args, **dict(arguments[self._positional :]))
         if is_dataclass(result) and not isinstance(result, Mapping):
             result = vars(result)

@@ -1,6 +1,6 @@
 """Running a program beside its model, at the example's sizes and at others."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import combinations
 
@@ -9,42 +9,11 @@ import torch
 
 from blockwright.core.errors import CheckFailedError
 from blockwright.exporter.capture import FlatModel
+from blockwright.finishing.trials import Arrays, relative_error, resize_inputs
 from blockwright.program.definition import Definition
 from blockwright.runtime.program import Program
 
-Arrays = Sequence[np.ndarray]
-
 _MOST_COMBINED = 4
-MASKED_SCORE = 1e30  # a masked score is about the lowest number there is, and sets no scale
-
-
-def relative_error(actual: np.ndarray, wanted: np.ndarray) -> float:
-    """The largest difference, as a share of that element's size plus the typical size."""
-    if actual.shape != wanted.shape or actual.dtype != wanted.dtype:
-        return np.inf
-    same = (actual == wanted) | ((actual != actual) & (wanted != wanted))
-    if same.all() or wanted.dtype.kind != "f":
-        return 0.0 if same.all() else np.inf
-    size = np.abs(wanted)
-    typical = size[size < MASKED_SCORE].mean(dtype=float) if (size < MASKED_SCORE).any() else 0
-    with np.errstate(all="ignore"):
-        errors = np.abs(actual[~same].astype(float) - wanted[~same]) / (
-            size[~same] + typical + 1e-3
-        )
-    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
-
-
-def resize_inputs(
-    definition: Definition, arrays: Arrays, sizes: Mapping[str, int]
-) -> list[np.ndarray]:
-    """Cut or repeated to these sizes, so that ids and masks stay valid."""
-    resized = []
-    for array, value in zip(arrays, definition.graph.inputs, strict=True):
-        if (shape := value.type.bind_sizes(sizes).dims) != array.shape:
-            indices = (np.arange(new) % old for new, old in zip(shape, array.shape, strict=True))
-            array = np.array(array[np.ix_(*indices)])
-        resized.append(array)
-    return resized
 
 
 class ProgramChecker:

@@ -1,89 +1,36 @@
 """`bw.export`: trace a model, check its program against it, and write the file."""
 
 import copy
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from blockwright.core.errors import CheckFailedError
 from blockwright.core.files import PathLike, atomic_path
-from blockwright.cpu.common.dtypes import scalar_of
-from blockwright.exporter import batching
-from blockwright.exporter.agreement import label_agreement, lowest_cosine
-from blockwright.exporter.calibration import Calibration, calibrate, check_items
 from blockwright.exporter.capture import FlatModel
-from blockwright.exporter.checking import ProgramChecker, relative_error
+from blockwright.exporter.checking import ProgramChecker
 from blockwright.exporter.defining import define_program
-from blockwright.exporter.precision import Precision
-from blockwright.exporter.smoothing import choose_inputs, smoothed_layers
 from blockwright.exporter.snapshot import ModelSnapshot
+from blockwright.finishing.calibration import check_items
+from blockwright.finishing.precision import Precision
+from blockwright.finishing.writing import (
+    Example,
+    ModelMetadata,
+    OnStage,
+    finish_program,
+    ignore_stage,
+    write_program,
+)
+from blockwright.finishing.writing import ExportReport as ExportReport
 from blockwright.interop import compat
-from blockwright.program import file
-from blockwright.program.definition import Definition, known_tasks
+from blockwright.program.definition import Definition
 from blockwright.program.graph import VALUE_TYPES
-from blockwright.program.notes import Notes
-from blockwright.program.printing import print_program
-from blockwright.runtime.program import assemble
 
 _HALVES = torch.float16, torch.bfloat16
-
-
-@dataclass(frozen=True)
-class ExportReport:
-    """What `bw.export` wrote, and how far its results are from PyTorch's.
-
-    Each error is that of the worst element: its difference from PyTorch's, divided by its size plus
-    the mean size of that output. To judge narrow types, read `cosine` and `label_agreement` first.
-    A row is a vector along an output's last axis.
-
-    Args:
-        signature, file_bytes, error, stored_error, float_layers, cosine, label_agreement: As the
-            attributes.
-        smoothed_layers, calibration_items: As the attributes.
-
-    Attributes:
-        signature: The program's inputs and outputs with their types, and any limits on its sizes.
-        file_bytes: The size of the file.
-        error: The error with float32 weights, over all the sizes that were checked.
-        stored_error: The error of the file as it was written, on the example. It shows what
-            narrower weights and activations cost, and `tolerance` does not apply to it.
-        float_layers: With narrow activations, the names of the layers that still multiply in
-            float32.
-        cosine: The mean cosine similarity between the file's rows and PyTorch's, on the example,
-            for the output where it is lowest. It is None if no row has two or more floats.
-        label_agreement: The share of the first output's rows that give the same label as PyTorch's,
-            on the example. For `bw.export`, a row's label is the position of its largest element.
-            It is None if that output has no such rows, or is known not to hold logits.
-        smoothed_layers: The names of the int8 layers that scale each input before they round it,
-            so that a few large inputs do not drown the rest.
-        calibration_items: How many items of `data` were run.
-    """
-
-    signature: str
-    file_bytes: int
-    error: float
-    stored_error: float
-    float_layers: tuple[str, ...] = ()
-    cosine: float | None = None
-    label_agreement: float | None = None
-    smoothed_layers: tuple[str, ...] = ()
-    calibration_items: int = 0
-
-
-@dataclass(frozen=True)
-class ModelMetadata:
-    """What a workflow knows of a model, besides its graph."""
-
-    notes: Notes = Notes()  # noqa: RUF009 (it is frozen)
-    tokenizer: bytes | None = None
-    size_limits: Mapping[str, int] = field(default_factory=dict)
-    """The most that named sizes may be."""
 
 
 @contextmanager
@@ -141,13 +88,12 @@ def _define_and_check(
     axes: Sequence[Any],
     metadata: ModelMetadata,
     tolerance: float,
+    on_stage: OnStage,
 ) -> ProgramChecker:
-    definition = define_program(flat, arrays, axes)
-    ranges = {
-        name: (low, min(high, metadata.size_limits.get(name, high)))
-        for name, (low, high) in definition.ranges.items()
-    }
-    checker = ProgramChecker(flat, replace(definition, ranges=ranges), arrays, tolerance)
+    on_stage("Tracing the model", 0.2)
+    definition = metadata.limit_sizes(define_program(flat, arrays, axes))
+    on_stage("Checking the program against PyTorch", 0.5)
+    checker = ProgramChecker(flat, definition, arrays, tolerance)
     checker.check()
     return checker
 
@@ -236,6 +182,7 @@ def export_model(
     dynamic_shapes: Any = None,
     tolerance: float = 1e-3,
     data: Iterable[Any] | None = None,
+    on_stage: OnStage = ignore_stage,
 ) -> ExportReport:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -254,46 +201,12 @@ def export_model(
             flat(*map(torch.tensor, arrays))  # so that a wrong example gets the model's message
         finally:
             snapshot.note_first_call()
-        checker = _define_and_check(
-            flat, _double_single_batch(flat, arrays, axes), axes, metadata, tolerance
-        )
-        if not _accepts_shapes(
-            checker.definition, arrays
-        ):  # it behaves otherwise on a batch of one
-            checker = _define_and_check(flat, arrays, axes, metadata, tolerance)
-        definition, arrays = checker.definition, list(checker.example)
+        settings = axes, metadata, tolerance, on_stage
+        checker = _define_and_check(flat, _double_single_batch(flat, arrays, axes), *settings)
+        if not _accepts_shapes(checker.definition, arrays):  # it differs on a batch of one
+            checker = _define_and_check(flat, arrays, *settings)
         pad = getattr(getattr(ready, "config", None), "pad_token_id", None)
-        fills = {"input_ids": pad if isinstance(pad, int) and pad > 0 else 0}
-        batches = batching.can_batch(definition, arrays)
-        padding = batching.find_padding(definition, arrays, fills) if batches else {}
-        notes = replace(metadata.notes, batches=batches, padding=padding)
-        tokenizer = (
-            None if metadata.tokenizer is None else np.frombuffer(metadata.tokenizer, np.uint8)
-        )
-        graph = precision.reshape_layers(definition.graph)
-        definition = replace(definition, graph=graph, notes=notes, tokenizer=tokenizer)
-        calibration = Calibration(0, {}) if data is None else calibrate(definition, data)
-        choices = choose_inputs(definition.graph, calibration.samples, precision.weight_format)
-        graph = precision.store_weights(definition.graph, choices)
-        definition = replace(definition, graph=graph)
-
-        # From the file's text and tensors. Windows cannot rename or delete a file that is mapped.
-        results = assemble(*print_program(definition))(*arrays).values()
-        pairs = list(zip(results, checker.wanted, strict=True))
-        errors = (relative_error(*pair) for pair in pairs if pair[1].dtype.kind == "f")
-        stored_error = max(errors, default=0)
-        if stored_error == np.inf:
-            weights = scalar_of(precision.weight_format)
-            raise CheckFailedError(f"with {weights} weights, the results are no longer finite")
-        file.write(definition, temporary)
-        return ExportReport(
-            definition.signature,
-            os.path.getsize(temporary),
-            checker.error,
-            stored_error,
-            precision.float_layers(graph),
-            lowest_cosine(pairs),
-            label_agreement(known_tasks()[notes.task], *pairs[0]),
-            smoothed_layers(graph),
-            calibration.items,
-        )
+        metadata = replace(metadata, pad_token=pad if isinstance(pad, int) and pad > 0 else 0)
+        example = Example(list(checker.example), checker.wanted, checker.error)
+        finished = finish_program(checker.definition, example, precision, metadata, data, on_stage)
+        return write_program(*finished, temporary)

@@ -28,6 +28,12 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "equal": torch.eq,
 }
 _REDUCTIONS: dict[str, Any] = {"max": torch.amax, "min": torch.amin, "product": torch.prod}
+_SCATTER_REDUCTIONS: dict[Any, str] = {
+    "add": "sum",
+    "mul": "prod",
+    "maximum": "amax",
+    "minimum": "amin",
+}
 
 WeightKeys = dict[Node, tuple[WeightOperands, bool]]
 Observer = Callable[[Node], AbstractContextManager[object]]
@@ -191,16 +197,47 @@ class TorchInterpreter:
             x = self.run(op.step, x) + x[count:]
         return x[:count]
 
-    def _gather(self, op: ops.Gather, table: Tensor, indices: Tensor, *_: None) -> Tensor:
-        rows, given = len(table), indices
-        indices = torch.where(indices < 0, indices + rows, indices) if op.wraps else indices
+    def _scan(self, op: ops.Scan, *x: Tensor) -> tuple[Tensor, ...]:
+        end, steps = op.carried + op.scanned, []
+        states = x[: op.carried]
+        for rows in zip(*x[op.carried : end], strict=True):
+            results = self.run(op.step, (*states, *rows, *x[end:]))
+            states = results[: op.carried]
+            steps.append(results[op.carried :])
+        return *states, *map(torch.stack, zip(*steps, strict=True))
+
+    def _scatter(self, op: ops.Scatter, table: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+        rows, (table, updates) = len(table), map(self._widen, (table, updates))
+        at, updates = (
+            self._check_indices(indices, rows, op.wraps),
+            updates.reshape(-1, *table.shape[1:]),
+        )
+        if reduce := _SCATTER_REDUCTIONS.get(op.combine):
+            spread = at.reshape(-1, *[1] * (table.dim() - 1)).expand_as(updates)
+            return table.scatter_reduce(0, spread, updates, reduce)
+        # PyTorch leaves it open which of several updates of a row stays.
+        order = torch.arange(len(at), device=at.device)
+        last = at.new_zeros(rows).scatter_reduce(0, at, order, "amax")
+        return table.index_put((at,), updates[last[at]])
+
+    def _custom(self, op: ops.Custom, *x: Tensor) -> tuple[Tensor, ...]:
+        arrays = ((y.float() if y.is_floating_point() else y).numpy(force=True) for y in x)
+        return tuple(torch.tensor(y, device=self._like.device) for y in op.reference(*arrays))
+
+    def _check_indices(self, given: Tensor, rows: int, wraps: bool) -> Tensor:
+        """They are flattened, and made safe to use."""
+        indices = torch.where(given < 0, given + rows, given) if wraps else given
         self._check(
             partial(describe_bad_index, rows=rows), (indices < 0) | (indices >= rows), given
         )
-        shape = *indices.shape, *table.shape[1:]
-        if not rows:
-            return table.new_zeros(shape)
-        return table.index_select(0, indices.clamp(0, rows - 1).reshape(-1)).reshape(shape)
+        return indices.clamp(0, rows - 1).reshape(-1)
+
+    def _gather(self, op: ops.Gather, table: Tensor, indices: Tensor, *_: None) -> Tensor:
+        at, shape = (
+            self._check_indices(indices, len(table), op.wraps),
+            (*indices.shape, *table.shape[1:]),
+        )
+        return table.index_select(0, at).reshape(shape) if len(table) else table.new_zeros(shape)
 
     def _product(self, op: Any, weight: Tensor, x: Tensor, *others: Tensor | None) -> Tensor:
         x, bias, residual = map(self.to_module_dtype, (x, *others[-2:]))
@@ -297,6 +334,7 @@ _BY_OPERATOR: dict[type[Operator], Any] = {
     ops.Cond: lambda self, op, flag, *x: self.run(op.then if flag else op.otherwise, x),
     ops.Conv: TorchInterpreter._product,
     ops.CumSum: lambda self, op, x: (rows := self._widen(x)).cumsum(-1, dtype=rows.dtype),
+    ops.Custom: TorchInterpreter._custom,
     ops.Elementwise: TorchInterpreter._elementwise,
     ops.Expand: lambda self, op, x: x.expand(op.shape),
     ops.Fused: lambda self, op, *x: self.run(op.body, x),
@@ -309,8 +347,13 @@ _BY_OPERATOR: dict[type[Operator], Any] = {
     ops.Pad: TorchInterpreter._pad,
     ops.Reduce: TorchInterpreter._reduce,
     ops.Reshape: lambda self, op, x: x.reshape(op.shape),
+    ops.Scan: TorchInterpreter._scan,
+    ops.Scatter: TorchInterpreter._scatter,
     ops.SizeOf: lambda self, op: torch.full((), op.size, device=self._like.device),
     ops.Slice: TorchInterpreter._slice,
+    ops.Sort: lambda self, op, x: tuple(
+        y[..., : op.count] for y in x.sort(stable=True, descending=op.descending)
+    ),
     ops.SparseConv: TorchInterpreter._product,
     ops.Transpose: lambda self, op, x: x.permute(op.axes),
     ops.Unfold: lambda self, op, x: _unfold(op, x),

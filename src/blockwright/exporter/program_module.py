@@ -23,7 +23,7 @@ from blockwright.exporter.in_torch import (
 from blockwright.interop.compat import check_overridable
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Graph, Node, Value
-from blockwright.program.operators import Cond, Gather, While
+from blockwright.program.operators import Cond, Custom, Gather, While
 from blockwright.runtime import arguments
 
 _MAX_CACHED_SHAPES = 64
@@ -36,7 +36,7 @@ _Outcome = tuple[list[Tensor], list[tuple[Check, frozenset[int]]]]
 
 
 def has_control_flow(definition: Definition) -> bool:
-    return any(isinstance(node.op, Cond | While) for node in definition.graph.all_nodes())
+    return any(isinstance(node.op, Cond | While | Custom) for node in definition.graph.all_nodes())
 
 
 def _find_dependent_outputs(graph: Graph) -> dict[Node, frozenset[int]]:

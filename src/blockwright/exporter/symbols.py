@@ -14,6 +14,8 @@ from blockwright.program.build.builder import UnsupportedError
 from blockwright.program.definition import LARGEST_SIZE, Condition
 from blockwright.program.sizes import Size
 
+_FINEST_FACTOR = 1 << 16
+
 
 def _name_from_user(dims: Any, axis: int) -> str | None:
     """The name of an axis's `Dim`, in one tensor's part of `dynamic_shapes`."""
@@ -76,11 +78,8 @@ class Symbols:
                 raise UnsupportedError("a size depends on the data")
             return sizes.size_named(self._names[expression])
         function = type(expression).__name__
-        if (
-            function in ("CeilToInt", "FloorToInt", "TruncToInt")
-            and type(expression.args[0]).__name__ == "IntTrueDiv"
-        ):
-            a, b = map(self._convert, expression.args[0].args)
+        if function in ("CeilToInt", "FloorToInt", "TruncToInt"):
+            a, b = self._as_fraction(expression.args[0])
             return -(-a // b) if function == "CeilToInt" else a // b
         parts = list(map(self._convert, expression.args))
         if function in ("Add", "Identity"):
@@ -96,6 +95,20 @@ class Symbols:
         if function in ("Mod", "PythonMod"):
             return parts[0] - parts[0] // parts[1] * parts[1]
         raise UnsupportedError(f"the size {expression} is not plain arithmetic")
+
+    def _as_fraction(self, real: Any) -> tuple[Size, Size]:
+        """A quotient of sizes, or a size times a factor that floats multiply exactly."""
+        function = type(real).__name__
+        if function == "IntTrueDiv":
+            return self._convert(real.args[0]), self._convert(real.args[1])
+        if function == "ToFloat":
+            return self._convert(real.args[0]), 1
+        if function == "Mul":
+            above, below = zip(*map(self._as_fraction, real.args), strict=True)
+            return sizes.product(above), sizes.product(below)
+        if real.is_Number and (ratio := float(real).as_integer_ratio())[1] <= _FINEST_FACTOR:
+            return ratio
+        raise UnsupportedError(f"the size {real} is not plain arithmetic")
 
     def _margin(self, claim: Any) -> Size:
         """A size that is not negative just when the claim holds."""

@@ -9,8 +9,11 @@ from torch import fx
 
 from blockwright.exporter.lines import line_of
 from blockwright.exporter.symbols import Symbols
+from blockwright.interop import compat
 from blockwright.program.build.builder import GraphBuilder, UnsupportedError
+from blockwright.program.build.custom import apply_custom
 from blockwright.program.graph import VALUE_TYPES, Graph, Type, Value
+from blockwright.program.operators.custom import find_registration
 from blockwright.program.sizes import Shape
 
 RuleT = TypeVar("RuleT", bound=Callable[..., Any])
@@ -148,17 +151,24 @@ class Translation(GraphBuilder):
             if isinstance(example, torch.SymInt) and self.symbols.is_known(example):
                 return self.symbols.size(example)
             has_inputs = all(results[each] is not _UNTRANSLATED for each in node.all_input_nodes)
-            if name not in RULES:
+            rule = RULES.get(name) or (find_registration(name) and Translation._translate_custom)
+            if not rule:
                 is_cause = has_inputs and not self.symbols.has_known_shape(example)
                 raise UnsupportedError("a size depends on the data" if is_cause else "")
             if not has_inputs:
                 return self._make_placeholder(example)
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), results.__getitem__)
-            return RULES[name](self, *args, **kwargs)
+            return rule(self, *args, **kwargs)
         except (UnsupportedError, ValueError) as error:
             cause = f" ({error})" if str(error) else ""
             self.problems[f"{name}{cause}, at {line_of(node)}"] = None
             return self._make_placeholder(example)
+
+    def _translate_custom(self, *args: Any, **kwargs: Any) -> Any:
+        target: Any = self.node.target
+        named = compat.bind_operator_arguments(target, args, kwargs)
+        results = apply_custom(self, operator_name(target), named)
+        return results if isinstance(self.node.meta["val"], list | tuple) else results[0]
 
     def _make_placeholder(self, example: Any) -> Any:
         """A value of the right type for a node that failed, so that its users are still tried."""

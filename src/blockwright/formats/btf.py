@@ -2,13 +2,14 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from blockwright.core.errors import FormatError
+from blockwright.formats.spools import Tensor, chunks_of
 
 LARGEST_COO = 1 << 31
 """In bytes, once it is dense."""
@@ -85,22 +86,39 @@ def decode(data: bytes) -> list[np.ndarray]:
     return tensors
 
 
-def _encode_tensor(tensor: np.ndarray, as_coo: bool) -> bytes:
-    tensor = tensor.astype(np.uint8) if tensor.dtype == bool else tensor
-    if tensor.dtype not in _DTYPES:
-        raise ValueError(f"BTF cannot hold {tensor.dtype}")
-    codes = _DTYPES.index(tensor.dtype), _COO if as_coo else _DENSE
-    parts = [struct.pack(f"<Q2B6x{tensor.ndim}Q", tensor.ndim, *codes, *tensor.shape)]
-    if as_coo:
-        indices = np.argwhere(tensor).astype("<i8")
-        count = struct.pack("<Q", len(indices))
-        parts += [struct.pack("<2Q", *indices.shape), indices.tobytes(), count]
-    record = b"".join([*parts, (tensor[tensor != 0] if as_coo else tensor).tobytes()])
-    return record + bytes(-len(record) % 8)
+def _plan_tensor(tensor: Tensor, as_coo: bool) -> tuple[int, Iterator[bytes]]:
+    """Its record's size, and then its bytes."""
+    dtype = np.dtype(np.uint8) if tensor.dtype == bool else tensor.dtype
+    if dtype not in _DTYPES:
+        raise ValueError(f"BTF cannot hold {dtype}")
+    rank, codes = len(tensor.shape), (_DTYPES.index(dtype), _COO if as_coo else _DENSE)
+    header = struct.pack(f"<Q2B6x{rank}Q", rank, *codes, *tensor.shape)
+    count = sum(map(np.count_nonzero, chunks_of(tensor))) if as_coo else math.prod(tensor.shape)
+    size = len(header) + int(count) * dtype.itemsize + (24 + 8 * rank * int(count)) * as_coo
+
+    def spell() -> Iterator[bytes]:
+        yield header
+        if as_coo:
+            yield struct.pack("<2Q", count, rank)
+            first_row = 0
+            for chunk in chunks_of(tensor):
+                indices = np.argwhere(chunk).astype("<i8")
+                indices[:, :1] += first_row
+                first_row += len(np.atleast_1d(chunk))
+                yield indices.tobytes()
+            yield struct.pack("<Q", count)
+        yield from (
+            (chunk[chunk != 0] if as_coo else chunk).tobytes() for chunk in chunks_of(tensor)
+        )
+        yield bytes(-size % 8)
+
+    return size + -size % 8, spell()
 
 
-def encode(tensors: Sequence[np.ndarray], *, as_coo: bool = False) -> bytes:
+def encode_in_parts(tensors: Sequence[Tensor], *, as_coo: bool = False) -> Iterator[bytes]:
     """Booleans become uint8."""
-    records = [_encode_tensor(tensor, as_coo) for tensor in tensors]
-    *offsets, _ = accumulate(map(len, records), initial=8 + 8 * len(records))
-    return b"".join([struct.pack(f"<{1 + len(offsets)}Q", len(offsets), *offsets), *records])
+    records = [_plan_tensor(tensor, as_coo) for tensor in tensors]
+    *offsets, _ = accumulate((size for size, _ in records), initial=8 + 8 * len(records))
+    yield struct.pack(f"<{1 + len(offsets)}Q", len(offsets), *offsets)
+    for _, parts in records:
+        yield from parts

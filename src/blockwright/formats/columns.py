@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,19 +18,8 @@ def is_int64(value: Any) -> bool:
     return type(value) is int and -(2**63) <= value < 2**63
 
 
-def as_numbers(values: Sequence[Any]) -> np.ndarray | None:
-    """None unless all are of one type that a tensor holds exactly."""
-    if all(map(is_int64, values)) or set(map(type, values)) in ({float}, {bool}):
-        return np.array(values)
-    return None
-
-
-def as_json_bytes(value: Any) -> np.ndarray:
-    return np.frombuffer(json.dumps(value).encode(), np.uint8)
-
-
 def from_json_bytes(tensor: np.ndarray) -> Any:
-    """The list or object that `as_json_bytes` stored, or None if it is any other tensor."""
+    """The list or object whose JSON it holds, or None if it is any other tensor."""
     if tensor.dtype != np.uint8 or tensor.ndim != 1 or tensor[:1].tobytes() not in (b"[", b"{"):
         return None
     try:

@@ -102,15 +102,15 @@ def find_delimiter(text: str, given: Collection[str], *, is_tsv: bool) -> str:
     return NO_DELIMITER
 
 
-def _split_quoted(text: str, delimiter: str) -> list[NumberedRow]:
+def _split_quoted(text: str, delimiter: str, lines_before: int) -> list[NumberedRow]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     unpadded = io.StringIO(_quoted_cells(delimiter).sub(r"\1", text) if '" ' in text else text)
     reader = csv.reader(unpadded, delimiter=delimiter, strict=True, skipinitialspace=True)
-    rows, line = [], 1
+    rows, line = [], lines_before + 1
     try:
         for cells in reader:
             rows.append((line, cells or [""]))
-            line = reader.line_num + 1
+            line = lines_before + reader.line_num + 1
     except csv.Error as error:
         raise BadLineError(
             f"line {line}: a quotation is not closed properly ({error}); "
@@ -120,7 +120,7 @@ def _split_quoted(text: str, delimiter: str) -> list[NumberedRow]:
     return rows
 
 
-def are_quotes_syntax(text: str, delimiter: str) -> bool:
+def are_quotes_syntax(text: str, delimiter: str, lines_before: int = 0) -> bool:
     """Whether quotation marks enclose cells, as a CSV writer's do, or are part of the text.
 
     TSV and single columns are often written with no quoting, so only they are taken as typed.
@@ -145,7 +145,9 @@ def are_quotes_syntax(text: str, delimiter: str) -> bool:
             return False
     elif not swallowing and (has_writer or '"' not in rest):
         return True
-    line = text.count("\n", 0, min(cell.start() for cell in swallowing or quoted)) + 1
+    line = (
+        text.count("\n", 0, min(cell.start() for cell in swallowing or quoted)) + lines_before + 1
+    )
     raise FormatError(
         f"it is not clear whether the quotation marks on line {line} enclose a cell or are part "
         "of the text; give --quotes or --no-quotes"
@@ -163,8 +165,11 @@ def _spans_records(text: str, cell: re.Match[str], delimiter: str) -> bool:
     return all(_separates(line, delimiter) and line.count(delimiter) >= least for line in lines)
 
 
-def split_rows(text: str, delimiter: str, *, quotes: bool) -> list[NumberedRow]:
+def split_rows(text: str, delimiter: str, lines_before: int, *, quotes: bool) -> list[NumberedRow]:
     """A blank line is a row of one cell."""
     if quotes:
-        return _split_quoted(text, delimiter)
-    return [(number, line.split(delimiter)) for number, line in enumerate(text.split("\n"), 1)]
+        return _split_quoted(text, delimiter, lines_before)
+    return [
+        (number, line.split(delimiter))
+        for number, line in enumerate(text.split("\n"), lines_before + 1)
+    ]

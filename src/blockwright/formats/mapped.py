@@ -17,6 +17,7 @@ import numpy as np
 from blockwright.core.dtypes import numpy_type
 from blockwright.core.errors import FormatError
 from blockwright.core.files import PathLike, atomic_path
+from blockwright.formats.spools import Tensor, write_bytes
 
 ALIGNMENT = 64
 LONGEST_HEADER = 100_000_000  # as the official reader's
@@ -34,16 +35,16 @@ _NAMES = {code: name for name, code in _CODES.items()}
 
 def write(
     path: PathLike,
-    tensors: Mapping[str, np.ndarray],
+    tensors: Mapping[str, Tensor],
     metadata: Mapping[str, str],
     *,
     is_aligned: bool = True,
 ) -> None:
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
-    stored: dict[str, np.ndarray] = {}
+    stored: dict[str, Tensor] = {}
     end = 0
     for name, tensor in tensors.items():
-        parts = {name: np.require(tensor, requirements="C")}
+        parts = {name: tensor}
         if is_aligned and end % ALIGNMENT:
             parts = {f"{_FILLER}{len(stored)}": np.zeros(-end % ALIGNMENT, np.uint8), **parts}
         for key, part in parts.items():
@@ -57,7 +58,7 @@ def write(
     with atomic_path(path) as temporary, temporary.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for part in stored.values():
-            file.write(part.reshape(-1).view(np.uint8).data)
+            write_bytes(file, part)
 
 
 def _are_counts(numbers: Any) -> bool:

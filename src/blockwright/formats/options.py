@@ -54,3 +54,10 @@ def parse_gemm_shape(text: str, option: str) -> tuple[int, int, int, str]:
     dimensions, _, transposes = text.partition(":")
     m, n, k = parse_sizes(dimensions, option, "16x3072x768")
     return m, n, k, parse_op(transposes or "NN")
+
+
+def parse_named_size(text: str) -> tuple[str, int]:
+    name, _, number = text.rpartition("=")
+    if not (name and number.isdecimal() and int(number)):
+        raise ValueError(f"--size must be like height=224, got {text!r}")
+    return name, int(number)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from blockwright.core.errors import FormatError
-from blockwright.formats import btf, columns, mapped
+from blockwright.formats import btf, columns, mapped, spools
+from blockwright.formats.spools import ColumnSpool, Tensor
 
 LARGEST_ARCHIVE = 1 << 35
 """In bytes, once it is unpacked."""
@@ -64,38 +65,36 @@ def _list_values(tensor: np.ndarray) -> list[Any]:
     return list(np.atleast_1d(tensor if is_plain else tensor.astype(str)).tolist())
 
 
-def _store_columns(file_format: str, kept: Mapping[str, Sequence[Any]]) -> dict[str, np.ndarray]:
+def _store_columns(file_format: str, kept: Mapping[str, ColumnSpool]) -> dict[str, Tensor]:
     """Only npz has a type for text, and BTF has no names. So the others hold the bytes of JSON."""
     if file_format == "btf":
-        return {min(kept): columns.as_json_bytes(kept)} if kept else {}
-    stored = {}
-    for name, values in kept.items():
-        if (numbers := columns.as_numbers(values)) is not None:
-            stored[name] = numbers
-        elif file_format == "npz":
-            stored[name] = np.array(list(map(columns.as_text, values)))
-        else:
-            stored[name] = columns.as_json_bytes(values)
-    return stored
+        return {min(kept): spools.join_as_json_bytes(kept)} if kept else {}
+    return {
+        name: column.as_numbers()
+        or (column.as_strings() if file_format == "npz" else column.as_json_bytes())
+        for name, column in kept.items()
+    }
 
 
 def write(
     path: Path,
     file_format: str,
-    tensors: Mapping[str, np.ndarray],
-    kept: Mapping[str, Sequence[Any]] | None = None,
+    tensors: Mapping[str, Tensor],
+    kept: Mapping[str, ColumnSpool] | None = None,
     *,
     as_coo: bool,
 ) -> None:
-    """`kept` are columns of any values that JSON has. They follow the tensors."""
+    """The `kept` columns follow the tensors."""
     tensors = {**tensors, **_store_columns(file_format, kept or {})}
     if file_format == "btf":
-        path.write_bytes(btf.encode(list(tensors.values()), as_coo=as_coo))
+        with path.open("wb") as file:
+            file.writelines(btf.encode_in_parts(list(tensors.values()), as_coo=as_coo))
     elif file_format == "safetensors":
         mapped.write(path, tensors, {}, is_aligned=False)
     else:
-        # Not numpy.savez, whose own keywords could be outputs' names.
         with zipfile.ZipFile(path, "w") as archive:
             for name, tensor in tensors.items():
+                header = {"descr": tensor.dtype.str, "fortran_order": False, "shape": tensor.shape}
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, tensor, allow_pickle=False)
+                    np.lib.format.write_array_header_1_0(member, header)
+                    spools.write_bytes(member, tensor)

@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from blockwright.core.errors import FormatError
+from blockwright.formats.delimited import NumberedRow
 from blockwright.formats.headers import (
     IN_PAIRS,
     LABEL_NAMES,
@@ -17,7 +18,7 @@ from blockwright.formats.headers import (
     TEXT_NAMES,
     fold_name,
 )
-from blockwright.formats.tables import Dialect, TextTable, read_table
+from blockwright.formats.tables import Dialect, TextTable, read_pages, read_table
 
 _LABEL_FLAG = "--label-column, which may be none"
 _FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,3}$")
@@ -172,17 +173,18 @@ class TextFile:
         columns: Columns,
         *,
         may_differ: bool = False,
-        lines: int | None = None,
+        in_pages: bool = False,
         usual_names: Sequence[str] = (),
     ) -> None:
         """With `may_differ`, the text's columns may have been named for another file.
 
-        With `lines`, only that many are read. A column with one of the folded `usual_names` is the
-        text, unless the user named another.
+        With `in_pages`, only the start is read, and `stream_rows` gives the rest. A column with one
+        of the folded `usual_names` is the text, unless the user named another.
         """
         named: Sequence[str] = (*columns.texts, *columns.labels, *usual_names)
         given = {fold_name(name) for name in named if not name.isdecimal()} - {"", "none"}
-        self.table = table = read_table(path, columns.dialect, given, lines)
+        self._pages = read_pages(path, columns.dialect, given) if in_pages else iter(())
+        self.table = table = next(self._pages, None) or read_table(path, columns.dialect, given)
         self._chooser = chooser = _ColumnChooser(path, table)
         if len(columns.texts) > 2:
             raise ValueError(
@@ -206,6 +208,28 @@ class TextFile:
         if not self.rows:
             name = chooser.names[texts[0]]
             raise FormatError(f"{path} is empty: the column {name!r} holds no text")
+        self._records, self._blank = len(table.rows), len(table.rows) - len(self.rows)
+        self._skipped, self._first_skipped = len(table.skipped), list(table.skipped[:5])
+
+    def stream_rows(self, announce: Callable[[str], object]) -> Iterator[NumberedRow]:
+        """Every record. `announce` gets the summary as soon as the last page has been read."""
+        rows, fault = self.table.rows, None
+        try:
+            for page in self._pages:
+                yield from rows
+                rows, self._records = page.rows, self._records + len(page.rows)
+                self._blank += sum(not any(self.texts_in(cells)) for _, cells in rows)
+                self._skipped += len(page.skipped)
+                self._first_skipped = [*self._first_skipped, *page.skipped][:5]
+            announce(self.summarize())
+        except FormatError as error:
+            fault = error
+        yield from rows
+        if fault is not None:
+            raise fault
+
+    def has_skipped_before(self, line: int) -> bool:
+        return bool(self._first_skipped) and self._first_skipped[0] < line
 
     def texts_in(self, cells: Sequence[Any]) -> tuple[str, ...]:
         return tuple("" if is_null(cells[i]) else str(cells[i]).strip() for i in self._texts)
@@ -227,11 +251,10 @@ class TextFile:
             listed = " and ".join(repr(names[i]) if table.columns else names[i] for i in columns)
             if listed and not table.is_plain:
                 parts.append(f"{what} in column{'s' * (len(columns) > 1)} {listed}")
-        blank = len(table.rows) - len(self.rows)
-        summary = summarize_reading(self._chooser.path, parts, len(table.rows), blank)
-        skipped = ", ".join(map(str, table.skipped[:5])) + ", ..." * (len(table.skipped) > 5)
+        summary = summarize_reading(self._chooser.path, parts, self._records, self._blank)
+        skipped = ", ".join(map(str, self._first_skipped)) + ", ..." * (self._skipped > 5)
         listed = f" ({skipped})" if skipped else ""
-        return f"{summary}, {count_of(len(table.skipped), 'line')} skipped{listed}"
+        return f"{summary}, {count_of(self._skipped, 'line')} skipped{listed}"
 
     def extract_texts(self, *, wants_labels: bool, label_names: Sequence[str] = ()) -> Texts:
         """With `label_names`, no column is guessed to hold labels unless it has one of those."""

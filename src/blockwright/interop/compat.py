@@ -414,3 +414,13 @@ def _is_fsdp_hook(hook: Any) -> bool:
 def attention_implementation(config: Any) -> str | None:
     """The name of the attention that a model with this configuration uses."""
     return _read(config, "_attn_implementation", "transformers")  # type: ignore[no-any-return]
+
+
+def bind_operator_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """All of a registered operator's arguments by name, with its defaults."""
+    return {
+        argument.name: args[number]
+        if number < len(args)
+        else kwargs.get(argument.name, argument.default_value)
+        for number, argument in enumerate(op._schema.arguments)
+    }

@@ -108,6 +108,18 @@ def is_never_negative(size: Size) -> bool:
     return rises and sum(terms.values()) >= 0 and not any(f.function for fs in terms for f in fs)
 
 
+def _divide_exactly(a: Size, b: Size) -> Size | None:
+    """None unless they are equal, or `b` is one term that divides each of `a`'s."""
+    if a == b or len(_terms(b)) > 1:
+        return 1 if a == b else None
+    ((divisors, divisor),), terms = _terms(b).items(), {}
+    for factors, coeff in _terms(a).items():
+        if coeff % divisor or not Counter(divisors) <= Counter(factors):
+            return None
+        terms[tuple((Counter(factors) - Counter(divisors)).elements())] = coeff // divisor
+    return _from_terms(terms)
+
+
 def call(function: str, a: Size, b: Size) -> Size:
     """min, max, or div, which rounds down."""
     if function not in _FUNCTIONS:
@@ -122,6 +134,8 @@ def call(function: str, a: Size, b: Size) -> Size:
                 return low if function == "min" else high
     elif isinstance(b, int) and all(n % b == 0 for factors, n in _terms(a).items() if factors):
         return _from_terms({factors: coeff // b for factors, coeff in _terms(a).items()})
+    elif (quotient := _divide_exactly(a, b)) is not None:
+        return quotient
     return _from_terms({(_Factor(f"{function}({a}, {b})", function, (a, b)),): 1})
 
 

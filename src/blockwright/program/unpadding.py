@@ -238,7 +238,7 @@ class _Unpadder:
             return self.describe(pooled)
         unpadded = self._within_tokens(node, operands)
         at_padding = follow(op, [x and x.at_padding for x in operands]) if unpadded else None
-        is_layer = isinstance(op, WeightProduct | ops.MatMul | ops.Cond | ops.While)
+        is_layer = isinstance(op, WeightProduct | ops.MatMul | ops.Cond | ops.While | ops.Scan)
         if (is_layer and on_tokens) or not all(x.padded for x in given):
             return tuple(_Forms(y.shape, None, unpadded, None, at_padding) for y in node.outputs)
         first, *others = self.b.add_all(op, *(x and x.padded for x in operands))

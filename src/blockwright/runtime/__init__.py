@@ -8,9 +8,19 @@ over a cluster.
 """
 
 from blockwright.core.errors import LayerError
+from blockwright.program.operators.custom import register_operator
 from blockwright.runtime.futures import ProgramFuture
 from blockwright.runtime.program import Program, assemble, load
 from blockwright.runtime.ray_cluster import local_ray
 from blockwright.runtime.ray_data import map_dataset
 
-__all__ = ["LayerError", "Program", "ProgramFuture", "assemble", "load", "local_ray", "map_dataset"]
+__all__ = [
+    "LayerError",
+    "Program",
+    "ProgramFuture",
+    "assemble",
+    "load",
+    "local_ray",
+    "map_dataset",
+    "register_operator",
+]

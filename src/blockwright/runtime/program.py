@@ -23,7 +23,7 @@ from blockwright.jit.native_pool import MAX_THREADS
 from blockwright.program import file, interpreter, parsing, printing
 from blockwright.program.definition import Definition, known_tasks
 from blockwright.program.graph import Type
-from blockwright.program.operators import While
+from blockwright.program.operators import Custom, While
 from blockwright.program.unpadding import unpad
 from blockwright.runtime import arguments, batching, futures, text
 from blockwright.runtime.counters import Counters, RequestCounter
@@ -86,7 +86,8 @@ class Program:
         self._asked_threads, threads = threads, usable_cpus() if threads is None else threads
         self.threads = as_int(threads, "threads", 1, MAX_THREADS)
         self._definition, self._last_state = definition, _ProcessState(self.threads)
-        self._has_loops = any(isinstance(node.op, While) for node in definition.graph.all_nodes())
+        operators = (node.op for node in definition.graph.all_nodes())
+        self._may_not_end = any(isinstance(op, While | Custom) for op in operators)
         self._dtype, self._device_engine = dtype, _start_device_engine(definition, device, dtype)
         self.device = str(self._device_engine.device) if self._device_engine else "cpu"
 
@@ -236,8 +237,8 @@ class Program:
             LayerError: If a layer fails on these values, as with an index that is out of range.
             ImportError: If texts are given and the `[text]` extra is not installed.
         """
-        if self._has_loops and threading.current_thread() is threading.main_thread():
-            # A loop may never end, and Ctrl-C reaches only a thread that is in Python.
+        if self._may_not_end and threading.current_thread() is threading.main_thread():
+            # Ctrl-C can stop only a thread that waits in Python, and not one in a native call.
             future = self.submit(*arrays, **named)
             try:
                 return future.result()

@@ -10,6 +10,9 @@ a program over a user's file.
 A new task is a subclass of `Task` in a new file, and a line in `TASKS`.
 """
 
+from collections.abc import Callable, Collection
+from typing import Any
+
 from blockwright.tasks import (
     classification,
     embedding,
@@ -25,7 +28,7 @@ from blockwright.tasks import (
 from blockwright.tasks.base import Task
 from blockwright.tasks.measures import Measure
 
-__all__ = ["EMBEDDING", "OTHER", "TASKS", "Task", "measures_by_name"]
+__all__ = ["EMBEDDING", "OTHER", "TASKS", "Task", "measures_by_name", "recognise_task"]
 
 OTHER = other.OtherTask()
 EMBEDDING = embedding.EmbeddingTask()
@@ -45,6 +48,18 @@ TASKS: dict[str, Task] = {
     )
 }
 """By the name that a `.bwx` file stores. A model has the first task that recognises it."""
+
+
+def recognise_task(
+    architecture: str, config: Any, read_table: Callable[[str], Collection[str]] = lambda name: ()
+) -> Task | None:
+    """By the name of a model's class, and its config. `read_table` reads an `architecture_table`."""
+    for task in TASKS.values():
+        listed = read_table(task.architecture_table) if task.architecture_table else ()
+        has_head = architecture.endswith(task.text_heads + task.image_heads)
+        if (has_head or architecture in listed) and task.matches_config(config):
+            return task
+    return None
 
 
 def measures_by_name() -> dict[str, Measure]:

@@ -2,46 +2,36 @@
 
 import inspect
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
 from blockwright.core.files import atomic_path
-from blockwright.exporter.exporting import ExportReport, ModelMetadata, export_model
-from blockwright.exporter.precision import Precision
+from blockwright.exporter.exporting import export_model
+from blockwright.finishing.calibration import shuffle_items
+from blockwright.finishing.precision import Precision
+from blockwright.finishing.writing import ExportReport, ModelMetadata, OnStage, ignore_stage
+from blockwright.formats.model_files import PROCESSOR_SETTINGS
 from blockwright.formats.preprocessing import PIXEL_VALUES
+from blockwright.formats.sentence_setup import SentenceSetup, read_sentence_setup
 from blockwright.formats.texts import Columns
-from blockwright.nn.hf.loading import PROCESSOR_SETTINGS, ModelLoader, architecture_of
+from blockwright.nn.hf.loading import ModelLoader, architecture_of
 from blockwright.program.notes import Notes, parse_prompts
 from blockwright.runtime.text import POOLING_MASK, TOKENIZER_INPUTS
 from blockwright.tasks import OTHER, Task
 from blockwright.tasks.datasets import DataOptions
+from blockwright.tasks.model_notes import add_score_activation, make_notes
 from blockwright.workflows.end_token import EndTokenClassifier, reads_end_token
 from blockwright.workflows.image_model import read_preprocessing
-from blockwright.workflows.model_notes import find_score_activation, make_notes
-from blockwright.workflows.sentence_setup import SentenceSetup, read_sentence_setup
 from blockwright.workflows.sentences import SentenceEncoder
 from blockwright.workflows.stored_tokenizer import store_tokenizer
 from blockwright.workflows.text_model import TextModel, find_model_task, make_text_model
 
-_EXPORTING = "Exporting, and checking the result against PyTorch"
 _EXAMPLES = "A fine film, and one that I would see again.", "Dull."
-
-
-def _add_score_activation(notes: Notes, task: Task, config: Any, setup: SentenceSetup) -> Notes:
-    return replace(
-        notes, score_activation=find_score_activation(config, setup) if task.has_score else ""
-    )
-
-
-def _shuffle(items: Sequence[Any]) -> Iterator[Any]:
-    """Only the first are run, and a file may be sorted by its labels or its topics."""
-    return (items[index] for index in np.random.default_rng(0).permutation(len(items)))
 
 
 def export_text_model(
@@ -49,6 +39,7 @@ def export_text_model(
     path: Path,
     precision: Precision = Precision(),  # noqa: B008 (it is immutable)
     texts: Sequence[tuple[str, ...]] | None = None,
+    on_stage: OnStage = ignore_stage,
 ) -> ExportReport:
     """`texts` calibrate int8 activations. Each is one text, or a pair."""
     module, setup = model.module, model.sentence_setup
@@ -56,15 +47,15 @@ def export_text_model(
     accepted = inspect.signature(module.forward).parameters
     names = [*(name for name in TOKENIZER_INPUTS if name in accepted), POOLING_MASK]
     inputs = {name: encoded[name] for name in names if name in encoded}
-    notes = _add_score_activation(model.notes, model.task, module.config, setup)
+    notes = add_score_activation(model.notes, model.task, module.config, setup)
     tokenizer = store_tokenizer(model, notes, list(inputs))
     metadata = ModelMetadata(notes, tokenizer, {"length": model.max_tokens})
-    module = SentenceEncoder(module, setup.head) if model.task.pools_tokens else module
+    module = SentenceEncoder(module, model.head) if model.task.pools_tokens else module
     if reads_end_token(module.config, type(module).__name__):
         module = EndTokenClassifier(module)
-    batches = (model.encode(*([text] for text in parts)) for parts in _shuffle(texts or ()))
+    batches = (model.encode(*([text] for text in parts)) for parts in shuffle_items(texts or ()))
     data = None if texts is None else map(model.add_pooling_mask, batches)
-    return export_model(module, (), path, inputs, precision, metadata, data=data)
+    return export_model(module, (), path, inputs, precision, metadata, data=data, on_stage=on_stage)
 
 
 def read_image_size(loader: ModelLoader) -> tuple[int, int] | None:
@@ -145,7 +136,7 @@ def _describe_image_model(
             f"model {loader.name!r} pools the states of images, which is not supported"
         )
     config, setup = module.config, SentenceSetup()
-    notes = _add_score_activation(make_notes(loader, task, config, setup), task, config, setup)
+    notes = add_score_activation(make_notes(loader, task, config, setup), task, config, setup)
     try:
         return replace(notes, preprocessing=read_preprocessing(loader, config))
     except ValueError as error:
@@ -154,12 +145,15 @@ def _describe_image_model(
 
 
 def run_export(
-    settings: ExportSettings, path: Path, progress: Callable[[str], object]
+    settings: ExportSettings,
+    path: Path,
+    progress: Callable[[str], object],
+    on_stage: OnStage = ignore_stage,
 ) -> ExportReport:
     name, precision = settings.model, settings.precision
     prompts, default_prompt = parse_prompts(settings.prompts)
     with atomic_path(path) as temporary:
-        progress(f"Loading {name}")
+        on_stage(f"Loading {name}", 0.15)
         loader = ModelLoader(name, settings.revision)
         setup = read_sentence_setup(loader)
         module, task = _load_module(loader, setup)
@@ -177,8 +171,7 @@ def run_export(
             if not model.tokenizer.is_fast:
                 progress("Its tokenizer exists only in Python, so the file takes ids and not text.")
             texts = _read_items(settings, task, model.notes, progress)
-            progress(_EXPORTING)
-            return export_text_model(model, temporary, precision, texts)
+            return export_text_model(model, temporary, precision, texts, on_stage)
         if module.main_input_name != PIXEL_VALUES:
             raise ValueError(
                 f"model {name!r} takes {module.main_input_name}; use bw.export with an example"
@@ -190,9 +183,15 @@ def run_export(
             if notes.preprocessing is None:
                 raise ValueError(f"--data is of no use to model {name!r}; use bw.export with data")
             pictures = _read_items(settings, task, notes, progress) or ()
-            data = map(notes.preprocessing.apply, _shuffle(pictures))
+            data = map(notes.preprocessing.apply, shuffle_items(pictures))
         inputs = {PIXEL_VALUES: _make_example_images(loader, module.config, notes)}
-        progress(_EXPORTING)
         return export_model(
-            module, (), temporary, inputs, precision, ModelMetadata(notes), data=data
+            module,
+            (),
+            temporary,
+            inputs,
+            precision,
+            ModelMetadata(notes),
+            data=data,
+            on_stage=on_stage,
         )

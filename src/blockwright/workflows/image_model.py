@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from blockwright.core.extras import require
+from blockwright.formats.model_files import PROCESSOR_SETTINGS
 from blockwright.formats.pictures import Picture
 from blockwright.formats.preprocessing import PIXEL_VALUES, Preprocessing
-from blockwright.nn.hf.loading import PROCESSOR_SETTINGS, ModelLoader
+from blockwright.nn.hf.loading import ModelLoader
 from blockwright.program.notes import Notes
 from blockwright.tasks import Task
 from blockwright.workflows.text_model import Batch

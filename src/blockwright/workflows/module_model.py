@@ -65,7 +65,7 @@ class ModuleModel(Model):
         result = self._module(**batch)
         if isinstance(source, TextModel) and source.task.pools_tokens:
             pooled = source.add_pooling_mask(batch).get(POOLING_MASK, batch["attention_mask"])
-            result = {"embedding": source.sentence_setup.head(result[0], pooled)}
+            result = {"embedding": source.head(result[0], pooled)}
         arrays = {name: x.numpy() for name, x in result.items() if isinstance(x, Tensor)}
         count = len(next(iter(batch.values())))
         return [{name: array[row] for name, array in arrays.items()} for row in range(count)]

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import transformers
 
+from blockwright.formats.sentence_setup import read_sentence_setup
 from blockwright.nn.hf.loading import ModelLoader, architecture_of, find_task
 from blockwright.prune.oneshot import prunable_layers
 from blockwright.tasks.datasets import DataOptions, Dataset
+from blockwright.tasks.model_notes import make_notes
 from blockwright.workflows.image_model import ImageModel, read_preprocessing
-from blockwright.workflows.model_notes import make_notes
-from blockwright.workflows.sentence_setup import read_sentence_setup
 from blockwright.workflows.text_model import (
     TextModel,
     find_text_task,

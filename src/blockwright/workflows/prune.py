@@ -17,6 +17,7 @@ from torch import nn
 
 from blockwright.core.errors import CheckFailedError
 from blockwright.formats.pictures import Picture
+from blockwright.formats.sentence_setup import SentenceSetup
 from blockwright.formats.texts import Columns
 from blockwright.interop.ranks import Ranks
 from blockwright.layout.geometry import Pair
@@ -34,7 +35,6 @@ from blockwright.workflows.output_folder import COMMIT, OutputFolder, SharedChec
 from blockwright.workflows.prunable import PrunableModel, prunes_convolutions
 from blockwright.workflows.quality import QualityEvaluator
 from blockwright.workflows.recovery import Recovery, time_training_step
-from blockwright.workflows.sentence_setup import SentenceSetup
 from blockwright.workflows.text_model import TextModel
 
 Progress = Callable[[str, float], object]

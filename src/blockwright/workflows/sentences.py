@@ -2,12 +2,13 @@
 
 import inspect
 import math
-from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from blockwright.formats.sentence_setup import Pooling, SavedModule
 from blockwright.runtime.text import POOLING_MASK
 
 _BEYOND_POSITIONS = 1 << 21  # and still exact in float32
@@ -35,10 +36,13 @@ class Dense(nn.Module):
     """Its members have the names under which sentence-transformers saves their weights."""
 
     def __init__(
-        self, inputs: int, outputs: int, has_bias: bool, activation: nn.Module, has_residual: bool
+        self, inputs: int, outputs: int, has_bias: bool, activation: str, has_residual: bool
     ) -> None:
         super().__init__()
-        self.linear, self.activation_function = nn.Linear(inputs, outputs, has_bias), activation
+        function = getattr(nn, activation, None)
+        if not (isinstance(function, type) and issubclass(function, nn.Module)):
+            raise ValueError(f"its activation_function, {activation}, is not supported")
+        self.linear, self.activation_function = nn.Linear(inputs, outputs, has_bias), function()
         self.residual: nn.Module | None = None
         if has_residual:
             is_square = inputs == outputs
@@ -54,14 +58,29 @@ class Normalize(nn.Module):
         return F.normalize(x)
 
 
-class EmbeddingHead(nn.Module):
-    """From the tokens' states to a vector. The defaults are for an encoder that says nothing."""
+def _load_module(saved: SavedModule) -> nn.Module:
+    if saved.weights is None:
+        return Normalize()
+    module: nn.Module = Dense(*saved.settings) if saved.kind == "Dense" else nn.Sequential()
+    if saved.kind == "LayerNorm":
+        module.add_module("norm", nn.LayerNorm(*saved.settings))
+    if saved.weights.suffix == ".safetensors":
+        state = load_file(saved.weights)
+    else:
+        state = torch.load(saved.weights, map_location="cpu", weights_only=True)
+    shapes = [{k: v.shape for k, v in side.items()} for side in (state, module.state_dict())]
+    if shapes[0] != shapes[1]:
+        raise ValueError(f"the weights of its module {saved.folder} do not fit its config.json")
+    module.load_state_dict(state)
+    return module.eval()
 
-    def __init__(self, modes: Sequence[str] = ("mean",), includes_prompt: bool = True) -> None:
+
+class EmbeddingHead(nn.Module):
+    def __init__(self, pooling: Pooling) -> None:
         super().__init__()
-        self.modes, self.includes_prompt = modes, includes_prompt
-        self.after_pooling = nn.Sequential()
-        self.truncate_dim: int | None = None
+        self.modes, self.includes_prompt = pooling.modes, pooling.includes_prompt
+        self.after_pooling = nn.Sequential(*map(_load_module, pooling.modules))
+        self.truncate_dim = pooling.truncate_dim
 
     def forward(self, hidden: Tensor, mask: Tensor) -> Tensor:
         """`mask` marks the tokens to pool."""

@@ -11,13 +11,14 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from blockwright.formats.sentence_setup import SentenceSetup, read_sentence_setup
 from blockwright.nn.hf.loading import ModelLoader, architecture_of, find_task
 from blockwright.program.notes import Notes
 from blockwright.runtime.text import POOLING_MASK
 from blockwright.runtime.truncation import Truncation, keep_enough
 from blockwright.tasks import EMBEDDING, Task
-from blockwright.workflows.model_notes import make_notes
-from blockwright.workflows.sentence_setup import SentenceSetup, read_sentence_setup
+from blockwright.tasks.model_notes import make_notes
+from blockwright.workflows.sentences import EmbeddingHead
 
 Batch = dict[str, Tensor]
 
@@ -31,6 +32,7 @@ class TextModel:
     module: nn.Module
     task: Task
     sentence_setup: SentenceSetup
+    head: EmbeddingHead
     tokenizer: Any
     saved_tokenizer: Any
     """A copy that is never called, since a tokenizer saves the settings of its last call."""
@@ -55,7 +57,7 @@ class TextModel:
     def has_pooling_mask(self) -> bool:
         """Whether a prompt may have to be left out of the pooling."""
         setup = self.sentence_setup
-        return self.task.pools_tokens and bool(setup.prompts) and not setup.head.includes_prompt
+        return self.task.pools_tokens and bool(setup.prompts) and not setup.pooling.includes_prompt
 
     def _count_tokens(self, text: str) -> int:
         return len(self.tokenizer(text, verbose=False)["input_ids"])
@@ -153,7 +155,9 @@ def make_text_model(
     if max_tokens is not None and not least <= max_tokens <= most:
         raise ValueError(f"--max-length must be from {least} to {most} here, got {max_tokens}")
     max_tokens = max_tokens or min(limit, default_max_tokens)
-    return TextModel(loader, module, task, setup, tokenizer, saved, limit, max_tokens)
+    with loader.explain_errors():
+        head = EmbeddingHead(setup.pooling)
+    return TextModel(loader, module, task, setup, head, tokenizer, saved, limit, max_tokens)
 
 
 def find_model_task(architecture: str, config: Any, setup: SentenceSetup) -> Task | None:

@@ -27,9 +27,9 @@ from blockwright.bench.results import Finding, Problem, Result
 from blockwright.bench.sampling import MedianSeconds
 from blockwright.core.errors import WrongResultError
 from blockwright.core.units import format_quantity
-from blockwright.exporter.checking import relative_error
 from blockwright.exporter.exporting import export
 from blockwright.exporter.module import to_module
+from blockwright.finishing.trials import relative_error
 from blockwright.layout import patterns
 from blockwright.nn import Linear
 from blockwright.runtime import load

@@ -15,7 +15,7 @@ from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.results import Finding, Problem
 from blockwright.bench.sampling import as_result
 from blockwright.core.errors import WrongResultError
-from blockwright.exporter.checking import relative_error
+from blockwright.finishing.trials import relative_error
 from blockwright.nn import Linear
 from blockwright.nn.hf.loading import ModelLoader
 from blockwright.prune.oneshot import sparsify

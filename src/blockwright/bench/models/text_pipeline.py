@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from blockwright.bench.models.openvino_peer import Batch, RunBatches
 from blockwright.bench.models.text_samples import Item
-from blockwright.exporter.precision import Precision
+from blockwright.finishing.precision import Precision
 from blockwright.runtime.text import TOKENIZER_INPUTS
 from blockwright.tasks import Task
 

@@ -20,7 +20,7 @@ from blockwright.bench.models.text_pipeline import TextPipeline
 from blockwright.bench.models.text_samples import Item, TextSamples, Workload
 from blockwright.bench.sampling import MedianSeconds
 from blockwright.core.errors import WrongResultError
-from blockwright.exporter.precision import Precision
+from blockwright.finishing.precision import Precision
 from blockwright.layout import patterns
 from blockwright.nn import Linear
 from blockwright.runtime import Program, load

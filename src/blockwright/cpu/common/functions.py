@@ -176,3 +176,19 @@ def convert(x: Value, to: Scalar) -> Value:
     if x.scalar is boolean or to.size > x.scalar.size:
         return x.cast("zext" if is_unsigned else "sext", to)
     return x.cast("trunc" if to.size < x.scalar.size else "bitcast", to)
+
+
+def truncated_remainder(a: Value, b: Value) -> Value:
+    """C's `fmod`, exactly. Each turn takes off 27 bits of the quotient, which fp64 has room for."""
+    is_defined = (abs(a) < math.inf) & (abs(b) > 0)
+    divisor = _widen(abs(b)).where(is_defined, 1)
+    rest = a.k.variable(_widen(abs(a)).where(is_defined, 0))
+    more = a.k.variable((rest >= divisor).any())
+    with a.k.repeat(more):
+        bits, divisor_bits = (x.cast("bitcast", i64) for x in (rest, divisor))
+        excess = ((bits >> 52) - (divisor_bits >> 52) - 27).at_least(0)
+        step = (divisor_bits + (excess << 52)).cast("bitcast", f64)
+        left = rest - (rest / step + 2.0**52 - 2.0**52) * step
+        rest.set((left + step).where(left < 0, left).where(rest >= divisor, rest))
+        more.set((rest >= divisor).any())
+    return _with_sign_of(_narrow(rest.get()), a).where(is_defined, math.nan)

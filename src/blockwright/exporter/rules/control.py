@@ -1,4 +1,4 @@
-"""`torch.cond` and `while_loop`."""
+"""`torch.cond`, `while_loop` and recurrent layers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from blockwright.exporter.translation import Translation, is_computed, translates
+from blockwright.program.build import recurrent
 from blockwright.program.graph import Graph, Node, Value
 from blockwright.program.operators import Cond, Reshape, While
 
@@ -31,3 +32,12 @@ def while_loop(
     condition = Graph(condition.inputs, Node(Reshape(()), condition.outputs).outputs)
     op = While(condition, t.translate_body(step, arguments))
     return t.add_all(op, *starts, *filter(is_computed, others))
+
+
+@translates("blockwright.recurrent")
+def recur(t: Translation, x: Value, states: Any, weights: Any, *options: Any) -> tuple[Value, ...]:
+    kind, has_bias, backwards = options
+    cells = {"lstm": recurrent.lstm_cell, "gru": recurrent.gru_cell(resets_product=True)}
+    ordered = recurrent.CellWeights(*weights[:2], *[None] * 2 * (not has_bias), *weights[2:])
+    cell = cells.get(kind) or recurrent.plain_cell(kind)
+    return recurrent.run_cell(t, cell, x, states, ordered, backwards=backwards)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from blockwright.exporter.translation import Translation, translates
+from blockwright.exporter.translation import Translation, require_size, translates
 from blockwright.program.build import norms, reductions
 from blockwright.program.build.reductions import Axes
 from blockwright.program.graph import Value
@@ -31,6 +31,16 @@ def extreme(t: Translation, x: Value, dim: Any = None, keepdim: bool = False) ->
     if dim is None:
         return values
     return values, t.reshape(reductions.find_extreme(t, t.name, x, dim), t.shape)
+
+
+@translates("sort")
+def sort(t: Translation, x: Value, dim: int = -1, descending: bool = False, **_: Any) -> Any:
+    return reductions.sort(t, x, dim, descending=descending)
+
+
+@translates("topk")
+def top_k(t: Translation, x: Value, k: Any, dim: int = -1, largest: bool = True, *_: Any) -> Any:
+    return reductions.sort(t, x, dim, require_size(k), descending=largest)
 
 
 @translates("var")

@@ -8,10 +8,19 @@ import numpy as np
 
 from blockwright.program.build.simplify import simplify_node
 from blockwright.program.graph import Node, Operator, Value, as_tuple, constant
-from blockwright.program.operators import Elementwise, Expand, Reshape, SizeOf, Slice, Transpose
+from blockwright.program.operators import (
+    Elementwise,
+    Expand,
+    Pad,
+    Reshape,
+    SizeOf,
+    Slice,
+    Transpose,
+)
 from blockwright.program.sizes import Expression, Size
 
 _SMALL = 1 << 12  # elements; a result may outgrow its operands this far and still be stored
+_MOST_PADDING = 8  # so that a weight that is filled out with zeros stays stored
 
 Operand = Value | Size | float
 
@@ -107,6 +116,7 @@ def _fold_constants(node: Node) -> tuple[Value, ...] | None:
     except KeyError:  # it depends on a size
         return None
     largest = max(_SMALL, sum(math.prod(operand.type.dims) for operand in operands))
+    largest *= _MOST_PADDING if isinstance(node.op, Pad) else 1
     if any(math.prod(output.type.dims) > largest for output in node.outputs):
         return None
     try:

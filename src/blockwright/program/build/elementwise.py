@@ -36,9 +36,13 @@ def trunc_divide(g: GraphBuilder, a: Value, b: Value) -> Value:
 
 def remainder(g: GraphBuilder, a: Value, b: Value, division: str = "floor_div") -> Value:
     """It has the sign of `b`, or with "trunc_div" that of `a`."""
-    if a.dtype == "float32":
-        raise UnsupportedError("it takes the remainder of real numbers")
-    return g.apply("sub", a, g.apply("mul", g.apply(division, a, b), b))
+    if a.dtype != "float32":
+        return g.apply("sub", a, g.apply("mul", g.apply(division, a, b), b))
+    rest = g.apply("fmod", a, b)
+    if division == "trunc_div":
+        return rest
+    has_other_sign = g.apply("less", g.apply("mul", rest, sign(g, b)), 0)
+    return g.apply("where", has_other_sign, g.apply("add", rest, b), rest)
 
 
 def power(g: GraphBuilder, base: Value, exponent: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Pooling over the last two axes, of [batch, channel, row, column] or of one such image."""
+"""Pooling over the last axes of [batch, channel, ...], or of one such image."""
 
 import math
 
@@ -13,10 +13,11 @@ from blockwright.program.sizes import Shape, product
 
 def _pool_windows(g: GraphBuilder, function: str, x: Value, window: Window, shape: Shape) -> Value:
     """The "add" or "maximum" of each window, with the channels last."""
-    x = g.move_axis(x if x.type.rank == 4 else g.reshape(x, (1, *x.shape)), 1, -1)
-    after, fill = find_end_padding(x, window, shape[-2:]), 0 if function == "add" else -math.inf
+    counts = shape[-len(window.kernel) :]
+    x = g.move_axis(g.reshape(x, (1, *x.shape)[-len(counts) - 2 :]), 1, -1)
+    after, fill = find_end_padding(x, window, counts), 0 if function == "add" else -math.inf
     x = pad(g, x, (0, *window.padding, 0), (0, *after, 0), fill)
-    return g.combine(function, slice_taps(g, x, window, shape[-2:]))
+    return g.combine(function, slice_taps(g, x, window, counts))
 
 
 def max_pool(g: GraphBuilder, x: Value, window: Window, shape: Shape) -> Value:
@@ -25,17 +26,17 @@ def max_pool(g: GraphBuilder, x: Value, window: Window, shape: Shape) -> Value:
 
 
 def count_pixels(
-    g: GraphBuilder, x: Value, window: Window, shape: Shape, *, with_padding: bool
+    g: GraphBuilder, x: Value, window: Window, shape: Shape, counted_padding: Shape | None
 ) -> Value:
     """How many pixels each window holds, as a divisor for `average_pool`.
 
-    `with_padding` counts the window's padding on both sides, but nothing that lies beyond it.
+    With `counted_padding`, the window's own padding counts too, and so does that much at the end.
     """
-    rows, cols = x.shape[-2:]
-    if with_padding:
-        rows, cols = rows + 2 * window.padding[0], cols + 2 * window.padding[1]
-        window = window._replace(padding=(0, 0))
-    ones = g.move_axis(g.expand(g.as_value(1.0), (1, rows, cols, 1)), -1, 1)
+    sides = x.shape[-len(window.kernel) :]
+    if counted_padding is not None:
+        sides = tuple(map(sum, zip(sides, window.padding, counted_padding, strict=True)))
+        window = window._replace(padding=(0,) * len(sides))
+    ones = g.move_axis(g.expand(g.as_value(1.0), (1, *sides, 1)), -1, 1)
     return _pool_windows(g, "add", ones, window, shape)
 
 

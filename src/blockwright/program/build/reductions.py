@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.build.elementwise import is_nan
 from blockwright.program.graph import NUMBERS, Value
-from blockwright.program.operators import CumSum, Iota, Reduce
-from blockwright.program.sizes import product
+from blockwright.program.operators import CumSum, Iota, Reduce, Sort
+from blockwright.program.sizes import Size, product
 
 Axes = int | Sequence[int] | None
 """None, or an empty sequence, stands for all."""
@@ -80,3 +80,13 @@ def softmax(g: GraphBuilder, x: Value, axis: int, *, log: bool = False) -> Value
     else:
         rows = g.apply("mul", weights, g.apply("div", 1, total))
     return g.move_axis(rows, -1, axis) if x.shape else g.reshape(rows, ())
+
+
+def sort(
+    g: GraphBuilder, x: Value, axis: int, count: Size | None = None, *, descending: bool
+) -> tuple[Value, Value]:
+    """The first `count` elements along an axis, or all, and their indices."""
+    rows = as_rows(g, x, axis)
+    results = g.add_all(Sort(rows.shape[-1] if count is None else count, descending), rows)
+    values, indices = (g.move_axis(y, -1, axis) if x.shape else g.reshape(y, ()) for y in results)
+    return g.cast(values, x.dtype), indices

@@ -14,12 +14,23 @@ AddNode = Callable[..., Value]
 
 _X = "x"
 _CUBIC = "add", _X, ("mul", ("mul", ("mul", _X, _X), _X), 0.044715)
-_GATE = "add", ("tanh", ("mul", _CUBIC, math.sqrt(2 / math.pi))), 1.0
+_TANH_GATE = "add", ("tanh", ("mul", _CUBIC, math.sqrt(2 / math.pi))), 1.0
+_ERF_GATES = [("add", ("erf", z), 1.0) for z in (("div", _X, 2**0.5), ("mul", _X, 0.5**0.5))]
+
+
+def _half_of_product(gate: Any) -> list[Any]:
+    """0.5 x gate, in each order."""
+    return [
+        ("mul", ("mul", a, b), c) for a, b, c in ((_X, 0.5, gate), (_X, gate, 0.5), (gate, 0.5, _X))
+    ]
+
+
 # Activations as models spell them out.
 _ACTIVATION_PATTERNS = {
-    "gelu_tanh": ("mul", ("mul", _X, 0.5), _GATE),
-    "silu": ("mul", _X, ("sigmoid", _X)),
-    "fast_gelu": ("mul", _X, ("sigmoid", ("mul", _X, 1.702))),
+    "gelu": [pattern for gate in _ERF_GATES for pattern in _half_of_product(gate)],
+    "gelu_tanh": _half_of_product(_TANH_GATE),
+    "silu": [("mul", _X, ("sigmoid", _X))],
+    "fast_gelu": [("mul", _X, ("sigmoid", ("mul", _X, 1.702)))],
 }
 
 
@@ -37,10 +48,11 @@ def _matches(value: Value, pattern: Any, x: Value) -> bool:
     if pattern is _X:
         return value is x
     if isinstance(pattern, float):
-        return value.dtype == "float32" and scalar_constant(value) == float(np.float32(pattern))
+        number = scalar_constant(value) if value.dtype == "float32" else None
+        return number is not None and math.isclose(number, pattern, rel_tol=1e-6)
     return value.op == Elementwise(pattern[0]) and any(
         all(_matches(operand, part, x) for operand, part in zip(order, pattern[1:], strict=True))
-        for order in (value.operands, value.operands[::-1])
+        for order in (value.operands, value.operands[::-1])[: 1 + (pattern[0] != "div")]
     )
 
 
@@ -84,8 +96,8 @@ def _simplify_elementwise(add: AddNode, op: Elementwise, result: Value) -> Value
         return add(Expand(result.shape), trivial)
     if op.function == "mul":
         for x in (*operands, *(inner for factor in operands for inner in factor.operands if inner)):
-            for activation, pattern in _ACTIVATION_PATTERNS.items():
-                if _matches(result, pattern, x):
+            for activation, patterns in _ACTIVATION_PATTERNS.items():
+                if any(_matches(result, pattern, x) for pattern in patterns):
                     return add(Elementwise(activation), x)
     return _move_transpose_out(add, op, operands)
 

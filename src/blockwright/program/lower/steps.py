@@ -30,3 +30,8 @@ class Step:
     streams: list[list[Step]] = field(default_factory=list)
     side_by_side: bool = False
     """Whether its streams run at once."""
+    runs_python: bool = False
+
+    @property
+    def needs_gil(self) -> bool:
+        return self.runs_python or any(step.needs_gil for steps in self.streams for step in steps)

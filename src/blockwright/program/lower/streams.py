@@ -74,7 +74,8 @@ def assign_streams(
 ) -> list[Step]:
     """The steps in a new order, where `fork` makes one step of those that run side by side."""
     ordered: list[Step] = []
-    for chains in _find_levels(steps) if threads > 1 else ():
+    may_fork = threads > 1 and not any(step.needs_gil for step in steps)
+    for chains in _find_levels(steps) if may_fork else ():
         streams = _balance_streams(chains, threads)
         ordered += [fork(streams)] if streams else [step for chain in chains for step in chain]
     # The given order keeps fewer values alive.

@@ -12,6 +12,7 @@ from blockwright.program.operators.attention import BFloat16Attention as BFloat1
 from blockwright.program.operators.attention import IntegerAttention as IntegerAttention
 from blockwright.program.operators.control import Cond as Cond
 from blockwright.program.operators.control import While as While
+from blockwright.program.operators.custom import Custom as Custom
 from blockwright.program.operators.elementwise import Elementwise as Elementwise
 from blockwright.program.operators.fused import Fused as Fused
 from blockwright.program.operators.gather import Gather as Gather
@@ -25,6 +26,9 @@ from blockwright.program.operators.products import Conv as Conv
 from blockwright.program.operators.products import Linear as Linear
 from blockwright.program.operators.reductions import CumSum as CumSum
 from blockwright.program.operators.reductions import Reduce as Reduce
+from blockwright.program.operators.scan import Scan as Scan
+from blockwright.program.operators.scatter import Scatter as Scatter
+from blockwright.program.operators.sort import Sort as Sort
 from blockwright.program.operators.sources import Iota as Iota
 from blockwright.program.operators.sources import SizeOf as SizeOf
 from blockwright.program.operators.sparse_conv import SparseConv as SparseConv

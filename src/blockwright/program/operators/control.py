@@ -33,6 +33,15 @@ def _result_types(body: Graph) -> tuple[Type, ...]:
     return tuple(value.type for value in body.outputs)
 
 
+def check_results(step: Graph, carried: Sequence[Type]) -> tuple[Type, ...]:
+    """The types of all that a step gives, of which the first are carried."""
+    results = _result_types(step)
+    _check_types(
+        step.outputs[: len(carried)], carried, "a step must keep the types of what it carries"
+    )
+    return results
+
+
 class _BodyLowering:
     """Lowers the streams of one operator, and then the step that runs them."""
 
@@ -103,8 +112,8 @@ class While(Operator):
         check_arguments(self.test, operands)
         check_arguments(self.step, operands)
         require(_result_types(self.test) == (_FLAG,), "the test must give one bool")
-        carried = operands[: len(_result_types(self.step))]
-        _check_types(self.step.outputs, carried, "a step must keep the types of what it carries")
+        carried = operands[: len(self.step.outputs)]
+        require(len(check_results(self.step, carried)) == len(carried), "a step gives too much")
         return carried
 
     def reference(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -116,10 +125,15 @@ class While(Operator):
     def lower(
         self, lowering: Lowering, result: tuple[Type, ...], *operands: Region
     ) -> tuple[Region, ...]:
-        carried, flag = tuple(map(lowering.clone, operands[: len(result)])), lowering.empty(_FLAG)
-        inputs = carried + operands[len(result) :]
+        carried = tuple(map(lowering.clone, operands[: len(result)]))
+        self.run_in_place(lowering, carried, operands[len(result) :])
+        return carried
+
+    def run_in_place(
+        self, lowering: Lowering, carried: Sequence[Region], others: Sequence[Region]
+    ) -> None:
+        inputs, flag = [*carried, *others], lowering.empty(_FLAG)
         bodies = _BodyLowering(lowering, [*inputs, flag])
         bodies.add(self.test, inputs, [flag])
         bodies.add(self.step, inputs, carried)
         bodies.finish(streams.WhileLoop(), flag, carried)
-        return carried

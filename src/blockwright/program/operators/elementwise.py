@@ -72,6 +72,7 @@ FUNCTIONS: dict[str, ElementRule] = {
     "mul": _shared_rule(2, NUMBERS, operator.mul),
     "div": _shared_rule(2, _REAL, operator.truediv),
     "pow": ElementRule(2, _REAL, np.power, functions.power),
+    "fmod": ElementRule(2, _REAL, np.fmod, functions.truncated_remainder),
     "floor_div": ElementRule(2, INTEGERS, np.floor_divide, functions.floor_quotient, divides=True),
     "trunc_div": ElementRule(2, INTEGERS, _quotient, functions.quotient, divides=True),
     "maximum": ElementRule(2, NUMBERS, np.maximum, functions.maximum),

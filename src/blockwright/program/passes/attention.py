@@ -16,8 +16,12 @@ from blockwright.program.operators import (
     IntegerAttention,
     MatMul,
     Reduce,
+    Reshape,
+    Transpose,
 )
 from blockwright.program.passes.rewriting import rewrite_graph
+
+_ABSORBING = -1e30  # whether this is put in a score's place or added to it, the result is the same
 
 
 def _scores_under_softmax(weights: Value) -> Value | None:
@@ -38,25 +42,58 @@ def _scores_under_softmax(weights: Value) -> Value | None:
     return scores if (top.op, top.operands) == (Reduce("max"), (scores,)) else None
 
 
+def _without_nan_guard(weights: Value) -> Value:
+    """Exporters turn the NaN of a query that sees no key into zeros, as the operator does."""
+    if weights.op != Elementwise("where") or scalar_constant(weights.operands[1]) != 0:
+        return weights
+    is_nan, _, guarded = weights.operands
+    is_number = is_nan.operands[0] if is_nan.op == Elementwise("not") else is_nan
+    tests_it = (is_number.op, is_number.operands) == (Elementwise("equal"), (guarded, guarded))
+    return guarded if tests_it and is_number is not is_nan else weights
+
+
+def _split_scale(b: GraphBuilder, x: Value) -> tuple[Value, float]:
+    """`x` without the numbers that it was last multiplied or divided by, and their product."""
+    if isinstance(x.op, Transpose | Reshape):
+        inner, scale = _split_scale(b, x.operands[0])
+        return b.add(x.op, inner), scale
+    if x.op in (Elementwise("mul"), Elementwise("div")):
+        is_product = x.op == Elementwise("mul")
+        for other, number in (x.operands, x.operands[::-1])[: 1 + is_product]:
+            if factor := scalar_constant(number):
+                inner, scale = _split_scale(b, other)
+                return inner, scale * (factor if is_product else 1 / factor)
+    return x, 1.0
+
+
+def _split_scores(b: GraphBuilder, scores: Value) -> tuple[Value, float, list[Value]] | None:
+    """The product under them, its scale, and what is then added to it."""
+    if scores.op == Elementwise("add"):
+        for inner, addend in (scores.operands, scores.operands[::-1]):
+            if found := _split_scores(b, inner):
+                return found[0], found[1], [*found[2], addend]
+    if scores.op == Elementwise("where"):
+        condition, *sides = scores.operands
+        for inner, fill, terms in ((*sides, (0, sides[1])), (*sides[::-1], (sides[0], 0))):
+            if (scalar_constant(fill) or 0) <= _ABSORBING and (found := _split_scores(b, inner)):
+                return found[0], found[1], [*found[2], b.apply("where", condition, *terms)]
+    product, scale = _split_scale(b, scores)
+    return (product, scale, []) if product.op == MatMul() else None
+
+
 def _as_attention(b: GraphBuilder, weights: Value, v: Value) -> Value | None:
-    scores, addends, scale = _scores_under_softmax(weights), [], 1.0
-    while scores and scores.op == Elementwise("add"):
-        scores, addend = scores.operands
-        addends.append(addend)
-    while scores and scores.op in (Elementwise("mul"), Elementwise("div")):
-        if not (factor := scalar_constant(scores.operands[1])):
-            return None
-        scale *= factor if scores.op == Elementwise("mul") else 1 / factor
-        scores = scores.operands[0]
-    if scores is None or scores.op != MatMul() or scores.shape != weights.shape:
+    scores = _scores_under_softmax(_without_nan_guard(weights))
+    if not (found := scores and _split_scores(b, scores)) or found[0].shape != weights.shape:
         return None
-    q, by_feature = scores.operands
+    product, scale, addends = found
+    (q, q_scale), (by_feature, k_scale) = (_split_scale(b, x) for x in product.operands)
+    scale *= q_scale * k_scale
     are_alike = all(x.type.rank == 4 and x.shape[:2] == q.shape[:2] for x in (q, by_feature, v))
     sizes = q.shape[-1], v.shape[-1]
     fits = all(isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE for size in sizes)
     if not (are_alike and fits and v.shape[2] != 0 and math.isfinite(scale)):
         return None
-    mask = b.combine("add", addends[::-1]) if addends else None
+    mask = b.combine("add", addends) if addends else None
     return b.add(Attention(scale), q, b.move_axis(by_feature, -1, -2), v, mask, None)
 
 

@@ -13,12 +13,19 @@ from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.graph import Graph, Node, Value, constant
 from blockwright.program.operators import Conv, Elementwise, Linear, MatMul, SparseConv
 from blockwright.program.passes.rewriting import rewrite_graph
-from blockwright.weights.blocks import STRIP, cut_into_strips, scale_outputs
+from blockwright.weights.blocks import STRIP, cut_into_strips, order_blocks, scale_outputs
+from blockwright.weights.zero_blocks import cut_into_blocks, find_layout
 
 
 def pack_weights(graph: Graph) -> Graph:
-    """A product with a constant matrix becomes a `linear`."""
-    pack = functools.cache(lambda weight: constant(cut_into_strips(weight.array.T)))
+    """A product with a constant matrix becomes a `linear`, and a sparse one if blocks are zero."""
+
+    @functools.cache
+    def pack(weight: Any) -> tuple[Layout | None, Value]:
+        matrix = weight.array.T
+        if (layout := find_layout(matrix)) is None:
+            return None, constant(cut_into_strips(matrix))
+        return layout, constant(order_blocks(layout, cut_into_blocks(matrix, layout)))
 
     def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> Value | None:
         if not isinstance(node.op, MatMul):
@@ -26,7 +33,8 @@ def pack_weights(graph: Graph) -> Graph:
         x, weight = operands
         if weight.array is None or weight.type.rank != 2 or not weight.array.size:
             return None
-        return b.add(Linear(weight.shape[1]), x, pack(weight), None, None, None)
+        layout, values = pack(weight)
+        return b.add(Linear(weight.shape[1], layout), x, values, None, None, None)
 
     return rewrite_graph(graph, rule)
 

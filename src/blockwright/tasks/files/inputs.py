@@ -11,7 +11,6 @@ import numpy as np
 
 from blockwright.core.errors import FormatError
 from blockwright.formats import picture_sets, pictures, records, squad, tensors
-from blockwright.formats.delimited import BadLineError
 from blockwright.formats.pictures import Picture
 from blockwright.formats.preprocessing import PIXEL_VALUES
 from blockwright.formats.texts import (
@@ -157,25 +156,12 @@ class ItemReader:
 
     def _read_table(self) -> Iterator[Any]:
         """The texts before a bad line come first, and then its error."""
-        fault = None
-        try:
-            file = TextFile(self._path, self._columns)
-            self._announce(file.summarize())
-        except BadLineError as error:
-            if error.line == 1 or not self._path.is_file():
-                raise
-            fault = error
-            try:
-                file = TextFile(self._path, self._columns, lines=max(error.line - 1, 1))
-            except ValueError:
-                raise error from None
-        kept, rows = file.find_kept(self._keep), file.table.rows
-        self.has_gaps = any(line < rows[-1][0] for line in file.table.skipped)
-        for line, cells in rows:
+        file = TextFile(self._path, self._columns, in_pages=True)
+        kept = file.find_kept(self._keep)
+        for line, cells in file.stream_rows(self._announce):
+            self.has_gaps = file.has_skipped_before(line)
             values = {name: cells[column] for name, column in kept.items()}
             yield self._admit(file.texts_in(cells), values, line)
-        if fault is not None:
-            raise fault
 
     def _check_takes_pictures(self) -> None:
         if not self._takes_pictures:

@@ -1,12 +1,13 @@
 """Records' results in the form of each output format, with the columns that they keep."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from tempfile import TemporaryFile
+from typing import IO, Any, NamedTuple
 
 from blockwright.formats import columns, records, tensors
+from blockwright.formats.spools import ArraySpool, ColumnSpool, Tensor
 from blockwright.runtime.program import Outputs, Program
 from blockwright.tasks.files.inputs import TENSOR_FORMATS, ItemReader, Origin, format_of
 
@@ -38,16 +39,32 @@ def _with_line(line: Any, fields: dict[str, Any]) -> dict[str, Any]:
     return fields if line is None else {_free_name("line", fields, (), "input_"): line, **fields}
 
 
-def _stack_results(name: str, parts: list[np.ndarray]) -> Outputs:
-    """Results of different shapes are padded with zeros, and their shapes are given too."""
-    if len({part.shape for part in parts}) == 1:
-        return {name: np.stack(parts)}
-    rank = max(part.ndim for part in parts)
-    shapes = np.array([(1,) * (rank - part.ndim) + part.shape for part in parts], np.int64)
-    padded = np.zeros((len(parts), *shapes.max(0)), parts[0].dtype)
-    for row, part, shape in zip(padded, parts, shapes, strict=True):
-        row[tuple(map(slice, shape))] = part
-    return {name: padded, name + records.SHAPE_SUFFIX: shapes}
+class _SpooledResults:
+    """Each output and each kept column, in a temporary file of its own."""
+
+    def __init__(self, open_file: Callable[[], IO[bytes]]) -> None:
+        self._open_file, self.lines = open_file, ColumnSpool(open_file())
+        self.kept, self.outputs = dict[str, ColumnSpool](), dict[str, ArraySpool]()
+
+    def add(self, kept: Mapping[str, Any], line: int | None, outputs: Outputs) -> None:
+        for name in [name for name in kept if name not in self.kept]:
+            self.kept[name] = ColumnSpool(self._open_file())
+            for _ in range(self.lines.count):
+                self.kept[name].append(None)
+        for name, column in self.kept.items():
+            column.append(kept.get(name))
+        for name, array in outputs.items():
+            if name not in self.outputs:
+                self.outputs[name] = ArraySpool(self._open_file())
+            self.outputs[name].append(array)
+        self.lines.append(line)
+
+    def add_request(self, kept: Mapping[str, Sequence[Any]]) -> None:
+        """The columns of a single request, which are lists."""
+        for name, values in kept.items():
+            self.kept[name] = ColumnSpool(self._open_file())
+            for value in values:
+                self.kept[name].append(value)
 
 
 class ResultFile:
@@ -103,22 +120,22 @@ class ResultFile:
         if self.format not in TENSOR_FORMATS:
             records.write(path, self.encode(program, results), as_gzip=self.is_gzip)
             return
-        if not (results := list(results)):
-            return
-        origins, output_names = [result.origin for result in results], list(results[0].outputs)
-        names = {name: None for origin in origins for name in origin.kept}
-        kept: dict[str, Any]
-        kept = {name: [origin.kept.get(name) for origin in origins] for name in names}
-        if reader.is_one_request:
-            kept = {name: values for name, (values,) in kept.items()}
-        if reader.has_gaps:
-            kept = _with_line([origin.line for origin in origins], kept)
-        stacked: Outputs = {}
-        for name in output_names:
-            parts = [result.outputs.pop(name) for result in results]  # popped, to free them early
-            free = _free_name(name, kept, output_names)
-            stacked |= {free: parts[0]} if reader.is_one_request else _stack_results(free, parts)
-        tensors.write(path, self.format, stacked, kept, as_coo=self.as_coo)
+        with ExitStack() as stack:
+            spooled = _SpooledResults(lambda: stack.enter_context(TemporaryFile(dir=path.parent)))
+            stacked: dict[str, Tensor] = {}
+            for origin, outputs, _ in results:
+                if reader.is_one_request:
+                    spooled.add_request(origin.kept)
+                    stacked = {_free_name(k, spooled.kept, outputs): x for k, x in outputs.items()}
+                else:
+                    spooled.add(origin.kept, origin.line, outputs)
+            kept = _with_line(spooled.lines if reader.has_gaps else None, spooled.kept)
+            for name, rows in spooled.outputs.items():
+                stacked[free := _free_name(name, kept, spooled.outputs)] = rows.stack()
+                if rows.is_ragged:
+                    stacked[free + records.SHAPE_SUFFIX] = rows.stack_shapes()
+            if stacked:
+                tensors.write(path, self.format, stacked, kept, as_coo=self.as_coo)
 
 
 def _spell_kept_reals(result: Result) -> Result:

@@ -1,6 +1,6 @@
 """What the linear layers of a float32 program are given, when it runs on sample items."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -60,6 +60,11 @@ def check_items(data: object) -> None:
         raise TypeError(
             f"data must be a list or other iterable of items, got one {type(data).__name__}"
         )
+
+
+def shuffle_items(items: Sequence[Any]) -> Iterator[Any]:
+    """Only the first are run, and a file may be sorted by its labels or its topics."""
+    return (items[index] for index in np.random.default_rng(0).permutation(len(items)))
 
 
 def _expose(definition: Definition, values: Mapping[str, Any]) -> Program:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from blockwright.exporter.checking import MASKED_SCORE
+from blockwright.finishing.trials import MASKED_SCORE
 from blockwright.tasks.base import Task
 from blockwright.tasks.measures import mean_cosine, share_equal
 from blockwright.tasks.other import OtherTask

@@ -6,10 +6,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from blockwright.exporter.checking import Arrays, relative_error, resize_inputs
+from blockwright.finishing.trials import Arrays, relative_error, resize_inputs
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Node
-from blockwright.program.operators import Attention, Concat, CumSum, MatMul, Pad, Reduce, Slice
+from blockwright.program.operators import (
+    Attention,
+    Concat,
+    CumSum,
+    MatMul,
+    Pad,
+    Reduce,
+    Scan,
+    Slice,
+    Sort,
+)
 from blockwright.program.sizes import Shape, names_in, size_named
 from blockwright.program.unpadding import MASK
 from blockwright.runtime.program import Program
@@ -21,8 +31,10 @@ _TOLERANCE = 2e-4  # other sizes take other kernels, which round differently
 def _mixed_sizes(node: Node) -> Shape:
     """The sizes of the axes along which the node combines or moves elements."""
     op, shapes = node.op, [value.shape for value in node.inputs if value]
-    if isinstance(op, Reduce | CumSum | MatMul):
+    if isinstance(op, Reduce | CumSum | MatMul | Sort):
         return shapes[0][-1:]
+    if isinstance(op, Scan):
+        return shapes[op.carried][:1]
     if isinstance(op, Slice | Concat):
         return tuple(shape[op.axis] for shape in shapes)
     if isinstance(op, Pad):

@@ -2,18 +2,13 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from safetensors.torch import load_file
-from torch import nn
-
-from blockwright.nn.hf.loading import ModelLoader
-from blockwright.workflows.sentences import Dense, EmbeddingHead, Normalize
+from blockwright.formats.model_files import ModelFiles
 
 _POOLING_FLAGS = {
     "cls": "cls_token",
@@ -35,11 +30,32 @@ _TOKENIZER_OPTIONS = (
 )
 
 
+class SavedModule(NamedTuple):
+    """One that follows the pooling."""
+
+    kind: str
+    """Dense, LayerNorm or Normalize."""
+    folder: str = ""
+    settings: tuple[Any, ...] = ()
+    """A `Dense` has its inputs, outputs, bias, activation and residual; a `LayerNorm` its size."""
+    weights: Path | None = None
+
+
+@dataclass
+class Pooling:
+    """From the tokens' states to a vector. The defaults are for an encoder that says nothing."""
+
+    modes: Sequence[str] = ("mean",)
+    includes_prompt: bool = True
+    modules: list[SavedModule] = field(default_factory=list)
+    truncate_dim: int | None = None
+
+
 @dataclass
 class SentenceSetup:
     """The defaults stand for a model that sentence-transformers did not save."""
 
-    head: EmbeddingHead = field(default_factory=EmbeddingHead)
+    pooling: Pooling = field(default_factory=Pooling)
     is_embedder: bool = False
     """Whether modules.json lists a pooling, which outranks the architecture in the config."""
     max_length: int | None = None
@@ -105,14 +121,8 @@ class _Settings:
             raise self.refuse(*next(iter(self._left.items())))
 
 
-def find_torch_module(path: str) -> type[nn.Module] | None:
-    """The class at a path such as "torch.nn.modules.activation.Tanh". Nothing is imported."""
-    found = getattr(nn, path.rpartition(".")[2], None) if path.startswith("torch.") else None
-    return found if isinstance(found, type) and issubclass(found, nn.Module) else None
-
-
 class _SetupReader:
-    def __init__(self, loader: ModelLoader) -> None:
+    def __init__(self, loader: ModelFiles) -> None:
         self._loader, self.setup = loader, SentenceSetup()
 
     def _find_file(self, name: str) -> Path | None:
@@ -162,7 +172,6 @@ class _SetupReader:
         setup, is_reranker = self.setup, self._read_model_type() == "CrossEncoder"
         after_pooling = {
             "Dense": self._read_dense,
-            "Dropout": lambda folder: nn.Identity(),
             "LayerNorm": self._read_layer_norm,
             "Normalize": self._read_normalize,
         }
@@ -178,8 +187,8 @@ class _SetupReader:
                 self._read_pooling(folder)
                 setup.is_embedder = True
             elif setup.is_embedder and name in after_pooling:
-                setup.head.after_pooling.append(after_pooling[name](folder))
-            else:
+                setup.pooling.modules.append(after_pooling[name](folder))
+            elif not (setup.is_embedder and name == "Dropout"):
                 raise ValueError(f"its module {name}, number {place + 1}, is not supported")
         if not (setup.is_embedder or is_reranker):
             raise ValueError("its modules.json lists no Pooling module, so it makes no embedding")
@@ -203,7 +212,7 @@ class _SetupReader:
             if is_reranker:
                 setup.score_activation = settings.take("activation_fn", str)
             else:
-                setup.head.truncate_dim = settings.take("truncate_dim", int)
+                setup.pooling.truncate_dim = settings.take("truncate_dim", int)
                 setup.similarity = settings.take("similarity_fn_name", str, "")
 
     def _read_encoder(self, families: Sequence[str], is_reranker: bool = False) -> None:
@@ -248,7 +257,7 @@ class _SetupReader:
             modes = ([named] if isinstance(named, str) else named) or flagged or ["mean"]
             if not all(mode in list(_POOLING_FLAGS) for mode in modes):
                 raise settings.refuse("pooling_mode", named)
-            self.setup.head = EmbeddingHead(modes, settings.take("include_prompt", bool, True))
+            self.setup.pooling = Pooling(modes, settings.take("include_prompt", bool, True))
 
     def _open_module(self, folder: str, *, is_optional: bool = False) -> _Settings:
         settings = self._open(_in_folder(folder, "config.json"), is_optional=is_optional)
@@ -256,50 +265,41 @@ class _SetupReader:
             settings.take_choice(key, "sentence_embedding")
         return settings
 
-    def _load_weights(self, module: nn.Module, folder: str) -> nn.Module:
-        state: Mapping[str, torch.Tensor]
-        if file := self._find_file(_in_folder(folder, "model.safetensors")):
-            state = load_file(file)
-        elif file := self._find_file(_in_folder(folder, "pytorch_model.bin")):
-            state = torch.load(file, map_location="cpu", weights_only=True)
-        else:
+    def _find_weights(self, folder: str) -> Path:
+        names = (_in_folder(folder, name) for name in ("model.safetensors", "pytorch_model.bin"))
+        if (file := next(filter(None, map(self._find_file, names)), None)) is None:
             raise ValueError(f"its module {folder} has no weights")
-        shapes = [{k: v.shape for k, v in side.items()} for side in (state, module.state_dict())]
-        if shapes[0] != shapes[1]:
-            raise ValueError(f"the weights of its module {folder} do not fit its config.json")
-        module.load_state_dict(state)
-        return module.eval()
+        return file
 
-    def _read_dense(self, folder: str) -> nn.Module:
+    def _read_dense(self, folder: str) -> SavedModule:
         with self._open_module(folder) as settings:
             path = settings.take("activation_function", str, "torch.nn.Tanh")
-            if (activation := find_torch_module(path)) is None:
+            if not path.startswith("torch."):
                 raise settings.refuse("activation_function", path)
-            layer = Dense(
+            arguments = (
                 settings.take("in_features", int, 1),
                 settings.take("out_features", int, 1),
                 settings.take("bias", bool, True),
-                activation(),
+                path.rpartition(".")[2],
                 settings.take("use_residual", bool, False),
             )
-        return self._load_weights(layer, folder)
+        return SavedModule("Dense", folder, arguments, self._find_weights(folder))
 
-    def _read_layer_norm(self, folder: str) -> nn.Module:
+    def _read_layer_norm(self, folder: str) -> SavedModule:
         with self._open_module(folder) as settings:
-            named = nn.Sequential()
-            named.add_module("norm", nn.LayerNorm(settings.take("dimension", int, 1)))
-        return self._load_weights(named, folder)
+            size = settings.take("dimension", int, 1)
+        return SavedModule("LayerNorm", folder, (size,), self._find_weights(folder))
 
-    def _read_normalize(self, folder: str) -> nn.Module:
+    def _read_normalize(self, folder: str) -> SavedModule:
         with self._open_module(folder, is_optional=True):
-            return Normalize()
+            return SavedModule("Normalize")
 
 
 def _in_folder(folder: str, name: str) -> str:
     return str(PurePosixPath(folder, name))
 
 
-def read_sentence_setup(loader: ModelLoader) -> SentenceSetup:
+def read_sentence_setup(loader: ModelFiles) -> SentenceSetup:
     reader = _SetupReader(loader)
     with loader.explain_errors():
         reader.read()

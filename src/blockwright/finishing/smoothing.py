@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from blockwright.cpu.integer import quantising
-from blockwright.exporter.calibration import InputSample, stored_linears
+from blockwright.finishing.calibration import InputSample, stored_linears
 from blockwright.program.graph import Graph, Value
 from blockwright.program.operators import IntegerLinear
 from blockwright.program.passes.convolution import shared_taps

@@ -1,0 +1,29 @@
+"""`blockwright export` for an ONNX graph."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from blockwright.finishing.calibration import shuffle_items
+from blockwright.finishing.writing import ExportReport, OnStage, write_program
+from blockwright.formats.texts import Columns
+from blockwright.importer.importing import ImportSettings, import_model
+from blockwright.runtime import Program
+from blockwright.tasks.datasets import DataOptions
+from blockwright.tasks.files.evaluation import read_dataset
+
+
+def run_import(
+    settings: ImportSettings,
+    path: Path,
+    data: Path | None,
+    columns: Columns,
+    announce: Callable[[str], object],
+    on_stage: OnStage,
+) -> ExportReport:
+    def read_data(program: Program) -> Iterable[Any]:
+        dataset = read_dataset(program, Path(str(data)), DataOptions(columns, wants_labels=False))
+        announce(dataset.summary)
+        return shuffle_items(dataset.items)
+
+    return write_program(*import_model(settings, data and read_data, announce, on_stage), path)
