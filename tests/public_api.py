@@ -9,6 +9,7 @@ import typer
 
 import blockwright as bw
 from blockwright.cli.app import app
+from blockwright.cpu.fused.custom import KernelTensor
 from blockwright.exporter.exporting import ExportReport
 from blockwright.program.graph import Type
 from blockwright.prune.report import LayerReport, SparsityReport
@@ -28,6 +29,7 @@ RETURNED = {
     "bw.pipeline(...): QuestionAnswerer": QuestionAnswerer,
     "bw.pipeline(...): ImageClassifier": ImageClassifier,
     "bw.pipeline(...): ImageEmbedder": ImageEmbedder,
+    "A tensor in a generated kernel": KernelTensor,
     "bw.export(...)": ExportReport,
     "bw.sparsity_report(...)": SparsityReport,
     "bw.sparsity_report(...).layers[i]": LayerReport,

@@ -32,7 +32,7 @@ def _parse(data: bytes, name: str) -> Any:
 
 
 def _open_file(path: Path) -> OnnxSource:
-    """A config.json beside it, or beside its folder called onnx, makes it a Hugging Face model's."""
+    """A config.json beside it, or beside its `onnx` folder, makes it a Hugging Face model's."""
     folder = path.absolute().parent
     homes = [folder, *[folder.parent] * (folder.name == "onnx")]
     home = next((home for home in homes if (home / "config.json").is_file()), None)

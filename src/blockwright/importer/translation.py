@@ -32,7 +32,7 @@ _MOST_CALL_DEPTH = 32
 
 
 def translates(*names: str) -> Callable[[RuleT], RuleT]:
-    """Register the rule for these operators. One outside the default domain has its own in front."""
+    """Register the rule for these operators. A name starts with its domain, if it has one."""
 
     def register(rule: RuleT) -> RuleT:
         RULES.update(dict.fromkeys(names, rule))

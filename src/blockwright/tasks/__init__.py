@@ -53,7 +53,7 @@ TASKS: dict[str, Task] = {
 def recognise_task(
     architecture: str, config: Any, read_table: Callable[[str], Collection[str]] = lambda name: ()
 ) -> Task | None:
-    """By the name of a model's class, and its config. `read_table` reads an `architecture_table`."""
+    """By its class's name and its config. `read_table` reads an `architecture_table`."""
     for task in TASKS.values():
         listed = read_table(task.architecture_table) if task.architecture_table else ()
         has_head = architecture.endswith(task.text_heads + task.image_heads)

@@ -79,7 +79,7 @@ def _round(t: Translation, x: Value, scale: Value, zero: Value | None, dtype: st
 def _keep_folded_relu(
     t: Translation, x: Value, scale: Value, zero: Value | None, dtype: str
 ) -> Value:
-    """Quantisers remove a relu where the range starts at zero, since clipping then does its work."""
+    """Quantisers remove a relu where the range starts at zero, since clipping does its work."""
     limits, source = np.iinfo(dtype), t.frame.producers.get(t.node.input[0])
     offset = require_constant(zero, "zero point") if zero else np.zeros(())
     if not (offset == limits.min).all() or source is None or source.op_type not in _BEFORE_RELU:
