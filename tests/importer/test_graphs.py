@@ -18,17 +18,23 @@ def parse(text, opset=18):
     "body",
     [
         "s = Shape(x) a = Gather(s, one) b = Add(a, one) c = Div(b, two) y = Slice(x, one, c, one)",
-        "s = Shape<start=1>(x) a = Neg(s) b = Mod(a, three) p = Concat<axis=0>(one, one, b, b) y = Pad(x, p)",
+        "s = Shape<start=1>(x) a = Neg(s) b = Mod(a, three)"
+        " p = Concat<axis=0>(one, one, b, b) y = Pad(x, p)",
         'p = Concat<axis=0>(one, one, one, one) y = Pad<mode="edge">(x, p)',
         "s = Shape(x) e = Equal(s, minus) w = Where(e, one, s) y = Expand(half, w)",
         "s = Shape<end=1>(x) p = Concat<axis=0>(minus, s) y = Reshape(x, p)",
-        "s = Shape(x) f = Cast<to=1>(s) h = Mul(f, half) c = Ceil(h) n = Cast<to=7>(c) y = Tile(x, n)",
+        "s = Shape(x) f = Cast<to=1>(s) h = Mul(f, half) c = Ceil(h)"
+        " n = Cast<to=7>(c) y = Tile(x, n)",
         "s = Shape<start=1>(x) l = Less(s, three) k = Where(l, one, two) y, i = TopK(x, k)",
-        "n = Size(x) z = Constant<value_int=1>() t = Constant<value_int=2>() r = Range(z, n, t) y = Cast<to=1>(r)",
+        "n = Size(x) z = Constant<value_int=1>() t = Constant<value_int=2>()"
+        " r = Range(z, n, t) y = Cast<to=1>(r)",
         "b = Constant<value_ints=[-9223372036854775807]>() y = Slice(x, minus, b, one, minus)",
-        "m = ReduceSum(x) c = Less(m, half) y = If(c) <then_branch = a () => (float[n, m] p) { p = Neg(x) },"
-        " else_branch = b () => (float[n, m] q) { s = Shape(x) o = Expand(half, s) q = Add(x, o) }>",
-        "z = ReduceSum<keepdims=0>(x, one) e, y = Scan<num_scan_inputs=1, scan_input_axes=[0], body = b (float[n] s, float[m] r)"
+        "m = ReduceSum(x) c = Less(m, half)"
+        " y = If(c) <then_branch = a () => (float[n, m] p) { p = Neg(x) },"
+        " else_branch = b () => (float[n, m] q) { s = Shape(x) o = Expand(half, s)"
+        " q = Add(x, o) }>",
+        "z = ReduceSum<keepdims=0>(x, one) e, y = Scan<num_scan_inputs=1, scan_input_axes=[0],"
+        " body = b (float[n] s, float[m] r)"
         " => (float[n] t, float[m] o) { q = ReduceSum(r) t = Add(s, q) o = Mul(r, half) }>(z, x)",
     ],
 )
@@ -46,7 +52,8 @@ def test_sizes_that_vary_follow_the_reference(body):
 
 def test_a_loop_ends_by_its_condition():
     body = "b (int64 i, bool c, float s) => (bool d, float t) { t = Add(s, s) d = Less(t, limit) }"
-    graph = f'(float x, float limit) => (float y) <bool go = {{1}}> {{ y = Loop<body = {body}>("", go, x) }}'
+    loop = f'y = Loop<body = {body}>("", go, x)'
+    graph = f"(float x, float limit) => (float y) <bool go = {{1}}> {{ {loop} }}"
     assert bw.from_onnx(parse(graph))(np.float32(3), np.float32(100))["y"] == 192
 
 

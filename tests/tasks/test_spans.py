@@ -8,10 +8,10 @@ import torch
 import transformers
 from answers import assert_same, parse_lines
 from saved_models import LARGE
-from transformers.data.metrics import squad_metrics
+from seqeval import metrics as seqeval
+from torchmetrics.functional.text import squad as score_squad
 
 import blockwright as bw
-from blockwright.tasks.token_classification import group_tags
 from blockwright.workflows.demo import read_sentences
 
 SENTENCES = read_sentences("calibration.txt")
@@ -43,9 +43,8 @@ def reader(tiny_model, export):
 
 def load_source(file, auto_class):
     tokenizer = transformers.AutoTokenizer.from_pretrained(file.parent)
-    return tokenizer, getattr(transformers, auto_class).from_pretrained(file.parent).requires_grad_(
-        False
-    )
+    model = getattr(transformers, auto_class).from_pretrained(file.parent)
+    return tokenizer, model.requires_grad_(False)
 
 
 @pytest.mark.parametrize("strategy", ["simple", "first", "max", "average", "none"])
@@ -85,23 +84,23 @@ def test_run_adds_entities_to_the_labels(tagger, succeed, tmp_path):
 
 def test_entity_f1_reads_conll_and_json(tagger, succeed, fail, tmp_path):
     tokenizer, model = load_source(tagger, "AutoModelForTokenClassification")
-    rng, sentences, counts = np.random.default_rng(0), [], np.zeros(3)
+    rng, sentences, predicted = np.random.default_rng(0), [], []
     for words in map(str.split, SHORT):
         encoded = tokenizer(words, is_split_into_words=True, return_tensors="pt")
         classes = model(**encoded).logits[0].argmax(1).tolist()
         found = [TAGS[classes[encoded.word_ids().index(word)]] for word in range(len(words))]
         wanted = [tag if rng.random() < 0.8 else "O" for tag in found]
-        a, b = ({span for span in group_tags(tags) if span.kind != "O"} for tags in (found, wanted))
-        counts += len(a & b), len(a), len(b)
+        predicted.append(found)
         sentences.append({"tokens": words, "ner_tags": wanted})
     blocks = ("\n".join(map("{} NN {}".format, *row.values())) for row in sentences)
     (tmp_path / "dev.txt").write_text("-DOCSTART- -X- O\n\n" + "\n\n".join(blocks), newline="\r\n")
     (tmp_path / "dev.jsonl").write_text("\n".join(map(json.dumps, sentences)))
-    hits, ours, theirs = counts
+    sides = [row["ner_tags"] for row in sentences], predicted
+    scorers = seqeval.f1_score, seqeval.precision_score, seqeval.recall_score
     for name in "dev.txt", "dev.jsonl":
         result = json.loads(succeed("evaluate", tagger, "--data", tmp_path / name, "--json"))
         values = [row["value"] for row in result["quality"]]
-        assert values == pytest.approx([2 * hits / (ours + theirs), hits / ours, hits / theirs])
+        assert values == pytest.approx([score(*sides) for score in scorers])
     for name, text, message in [
         ("a.conll", "a O\nb c O", "line 2, has 3 columns"),
         ("b.jsonl", '{"tokens": ["a"], "ner_tags": [3]}', "must be named as the model's are"),
@@ -177,15 +176,15 @@ def test_run_and_evaluate_read_squad(reader, squad, succeed, fail):
     whole = bw.runtime.load(reader)("the story", LONG)["start_logits"][0]
     assert (records[-1]["id"], records[-1]["start_logits"]) == ("q12", whole.tolist())
     assert "two texts" in fail("run", reader, "--text", "a")
-    wanted = [
-        np.mean(
-            [
-                max(compute(right["text"], found["answer"]) for right in one["qas"][0]["answers"])
-                for found, one in zip(answers, paragraphs, strict=True)
-            ]
-        )
-        for compute in (squad_metrics.compute_f1, squad_metrics.compute_exact)
-    ]
+    questions = [paragraph["qas"][0] for paragraph in paragraphs]
+    scores = score_squad(
+        [{"id": r["id"], "prediction_text": r["answer"]} for r in records],
+        [
+            {"id": q["id"], "answers": {"text": [a["text"] for a in q["answers"]]}}
+            for q in questions
+        ],
+    )
+    wanted = [float(scores[name]) / 100 for name in ("f1", "exact_match")]
     result = json.loads(succeed("evaluate", reader, "--data", data, "--json"))
     assert [row["value"] for row in result["quality"]] == pytest.approx(wanted)
     assert wanted[0] > 0

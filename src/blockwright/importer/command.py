@@ -26,4 +26,5 @@ def run_import(
         announce(dataset.summary)
         return shuffle_items(dataset.items)
 
-    return write_program(*import_model(settings, data and read_data, announce, on_stage), path)
+    made = import_model(settings, read_data if data else None, announce, on_stage)
+    return write_program(*made, path)

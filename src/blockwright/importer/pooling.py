@@ -67,7 +67,7 @@ def _apply_module(g: GraphBuilder, x: Value, saved: SavedModule) -> Value:
     if activation not in _ACTIVATIONS:
         raise ValueError(f"its activation_function, {activation}, is not supported")
     y = matmul(g, x, g.move_axis(weights["linear.weight"], 0, 1), weights.get("linear.bias"))
-    y = g.apply(function, y) if (function := _ACTIVATIONS[activation]) else y
+    y = g.apply(name, y) if (name := _ACTIVATIONS[activation]) else y
     if projection := weights.get("residual.weight"):
         x = matmul(g, x, g.move_axis(projection, 0, 1))
     return g.apply("add", y, x) if has_residual else y

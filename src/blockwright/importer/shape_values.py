@@ -6,6 +6,7 @@ operators are then applied to sizes in place of numbers.
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,16 +84,18 @@ class ShapeValues:
     def _find_function(self, name: str, dtype: str) -> Callable[..., Any] | None:
         """`dtype` is the last operand's."""
         less = self._is_less
+        functions: dict[str, Callable[..., Any]]
         if dtype == "float32":
-            return {
+            functions = {
                 "mul": lambda a, b: _Fraction(a.above * b.above, a.below * b.below),
                 "div": self._divide,
                 "floor": lambda a: _Fraction(a.above // a.below),
                 "ceil": lambda a: _Fraction(-(-a.above // a.below)),
                 "to_int64": lambda a: self._truncate(a.above, a.below),
                 "to_int32": lambda a: self._truncate(a.above, a.below),
-            }.get(name)
-        shared: dict[str, Callable[..., Any]] = {
+            }
+            return functions.get(name)
+        functions = {
             **dict.fromkeys(("to_int32", "to_int64"), lambda a: a),
             "to_float32": _Fraction,
             "to_bool": lambda a: less(a, 0) + less(0, a),
@@ -100,9 +103,9 @@ class ShapeValues:
             "where": lambda flag, a, b: b + flag * (a - b),
         }
         if dtype == "bool":
-            return {**shared, "not": lambda a: 1 - a, "and": _min, "or": _max}.get(name)
-        return {
-            **shared,
+            functions |= {"not": lambda a: 1 - a, "and": _min, "or": _max}
+            return functions.get(name)
+        functions |= {
             "add": lambda a, b: a + b,
             "sub": lambda a, b: a - b,
             "mul": lambda a, b: a * b,
@@ -114,7 +117,8 @@ class ShapeValues:
             "maximum": _max,
             "less": less,
             "less_equal": lambda a, b: 1 - less(b, a),
-        }.get(name)
+        }
+        return functions.get(name)
 
     def _compute(self, value: Value) -> Any:
         op, given = value.op, [x for x in value.operands if x]
@@ -152,14 +156,9 @@ class ShapeValues:
             is_fixed = all(isinstance(size, int) for size in value.shape)
             found = None
             if is_fixed and math.prod(value.type.dims) <= _MOST_ELEMENTS:
-                try:
+                # Not known, as with a slice that starts at a size.
+                with suppress(_UnknownError, ValueError, TypeError):
                     found = self._compute(value)
-                except (
-                    _UnknownError,
-                    ValueError,
-                    TypeError,
-                ):  # such as a slice that starts at a size
-                    found = None
             self._known[value] = None if found is None else np.asarray(found, object)
         return self._known[value]
 

@@ -41,7 +41,7 @@ def _open_file(path: Path) -> OnnxSource:
         return folder / name if (folder / name).is_file() else None
 
     model = _parse(path.read_bytes(), str(path))
-    return OnnxSource(model, str(path), find_file, home and ModelFiles(str(home)))
+    return OnnxSource(model, str(path), find_file, ModelFiles(str(home)) if home else None)
 
 
 def _open_model(files: ModelFiles, chosen: str | None) -> OnnxSource:

@@ -119,7 +119,8 @@ class Translation(GraphBuilder):
 
     def __init__(self, state: ImportState, outer: "Translation | None" = None) -> None:
         super().__init__()
-        self.state, self._nesting = state, outer._nesting + 1 if outer else 0
+        self.state = state
+        self._nesting: int = outer._nesting + 1 if outer else 0
         self.layer, self._calls = outer.layer if outer else "", list[str]()
         self.captured: dict[Value, Value] = {}
         """In a body, the input that stands for each value of the enclosing graph."""

@@ -228,7 +228,7 @@ class TokenClassificationTask(Task):
         def expand(item: Any) -> tuple[WindowedText | None, Sequence[Any]]:
             if not is_text(item) or len(as_texts(item)) != 1:
                 return None, [item]
-            return (text := _split(model, *as_texts(item))), text.windows
+            return (text := _split(model, as_texts(item)[0])), text.windows
 
         def answer(text: WindowedText | None, results: list[Outputs]) -> Answer:
             fields = model.answer(results[0])

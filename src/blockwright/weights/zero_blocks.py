@@ -16,7 +16,7 @@ def _find_blocks(is_set: np.ndarray, block: tuple[int, int]) -> np.ndarray:
         is_set, [(0, -size % side) for size, side in zip(is_set.shape, block, strict=True)]
     )
     rows = padded.reshape(-1, block[0], padded.shape[1]).any(1)
-    return np.asarray(rows.reshape(len(rows), -1, block[1]).any(2))
+    return np.asarray(rows.reshape(rows.shape[0], -1, block[1]).any(2))
 
 
 def find_layout(weight: np.ndarray) -> Layout | None:

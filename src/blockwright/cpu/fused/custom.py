@@ -121,16 +121,16 @@ _calls: weakref.WeakValueDictionary[int, PythonCall] = weakref.WeakValueDictiona
 _failures: dict[int, str] = {}
 
 
-@KERNEL_TYPE
 def _call_python(arguments: Any, task: int, member: int) -> None:
     try:
         _calls[arguments[1]](arguments)
     except BaseException as error:  # nothing can be raised through native code
         step = (ctypes.c_int64 * len(StepRecord._fields)).from_address(arguments[0])
-        step[:2] = arguments[0], (number := next(_numbers))
+        step[:2] = [arguments[0], (number := next(_numbers))]
         _failures[number] = str(error) or repr(error)
         for old in list(_failures)[:-_KEPT_FAILURES]:
             _failures.pop(old, None)
 
 
-CALL_PYTHON = ctypes.cast(_call_python, ctypes.c_void_p).value or 0
+_callback = KERNEL_TYPE(_call_python)
+CALL_PYTHON = ctypes.cast(_callback, ctypes.c_void_p).value or 0

@@ -90,7 +90,7 @@ def attend_to_parts(
 
 
 def split_projections(t: Translation, x: Value, sizes: Sequence[int] | None) -> list[Value]:
-    counts = sizes or [x.shape[-1] // 3] * 3
+    counts = sizes or t.integers([x.shape[-1] // 3] * 3, "width")
     return [t.slice(x, -1, sum(counts[:i]), count) for i, count in enumerate(counts)]
 
 

@@ -87,10 +87,10 @@ def convolution(
     **options: Any,
 ) -> Value:
     kernel = t.integers(weight.shape[2:], "kernel's size")
-    window, after, counts = _slide(t, x, **options | {"kernel_shape": kernel})
-    x = t.reshape(
-        x, (x.shape[0], weight.shape[1] * group, *x.shape[2:])
-    )  # which fixes the channels
+    options["kernel_shape"] = kernel
+    window, after, counts = _slide(t, x, **options)
+    # This fixes the number of channels.
+    x = t.reshape(x, (x.shape[0], weight.shape[1] * group, *x.shape[2:]))
     if window.padding != after:
         x = t.move_axis(
             shapes.pad(t, t.move_axis(x, 1, -1), (0, *window.padding, 0), (0, *after, 0)), -1, 1

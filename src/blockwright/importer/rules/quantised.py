@@ -199,7 +199,7 @@ def _requantize(t: Translation, y: Value, scale: Value, zero: Value | None, like
 def on_two_quantised(t: Translation, *inputs: Any) -> Value:
     a, b = dequantize(t, *inputs[:3], axis=-2), dequantize(t, *inputs[3:6], axis=-1)
     y = matmul(t, a, b) if t.name == "QLinearMatMul" else t.apply(t.name[7:].lower(), a, b)
-    return _requantize(t, y, *(*inputs, None)[6:8], inputs[0])  # type: ignore[call-arg]
+    return _requantize(t, y, inputs[6], (*inputs, None)[7], inputs[0])
 
 
 @translates("QLinearConv")
@@ -255,9 +255,17 @@ def scaled_matmul(
 
 @translates("com.microsoft.QAttention")
 def quantised_attention(
-    t: Translation, x: Value, weight: Value, bias: Value, *rest: Any, num_heads: int, **options: Any
+    t: Translation,
+    x: Value,
+    weight: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    *rest: Any,
+    num_heads: int,
+    **options: Any,
 ) -> Value:
-    x_scale, weight_scale, padding, x_zero, weight_zero, past = (*rest, *[None] * 4)[:6]
+    padding, x_zero, weight_zero, past = (*rest, *[None] * 4)[:4]
     x, weight = dequantize(t, x, x_scale, x_zero), dequantize(t, weight, weight_scale, weight_zero)
     return attention.with_projections(
         t, x, weight, bias, padding, past, num_heads=num_heads, **options

@@ -131,7 +131,8 @@ def skip_norm(
 def embed_and_norm(
     t: Translation, *inputs: Any, epsilon: float = 1e-12, mask_index_type: int = 1
 ) -> Any:
-    ids, type_ids, words, places, types, scale, shift, mask, positions = (*inputs, None, None)[:9]
+    given: tuple[Any, ...] = (*inputs, None, None)
+    ids, type_ids, words, places, types, scale, shift, mask, positions = given[:9]
     t.assume_at_most(ids.shape[1], places.shape[0])
     positions = positions or arange_on(t, ids.shape[1], 0)
     pairs = (words, ids), (types, type_ids), (places, positions)

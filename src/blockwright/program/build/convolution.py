@@ -90,8 +90,8 @@ def convolve_transposed(
     y = g.reshape(
         y, (shape[0], *(n * stride for n, stride in zip(counts, strides, strict=True)), shape[1])
     )
-    for axis, (before, size) in enumerate(zip(window.padding, shape[2:], strict=True), 1):
-        y = g.slice(y, axis, before, size)
+    for axis, (start, size) in enumerate(zip(window.padding, shape[2:], strict=True), 1):
+        y = g.slice(y, axis, start, size)
     return g.move_axis(y, -1, 1)
 
 

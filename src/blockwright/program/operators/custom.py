@@ -155,7 +155,7 @@ class Custom(Operator):
         tensors = [*map(lowering.contiguous, operands), *results]
         cost = 16 * sum(tensor.size for tensor in tensors)
         if code.kernel:
-            words = (word for tensor in tensors for word in (tensor, *tensor.shape))
+            words: list[Any] = [word for tensor in tensors for word in (tensor, *tensor.shape)]
             header = lowering.machine.load_kernel(self._kernel(code.kernel, tensors))
             lowering.add_step(Call(header, [STEP, *words]), results, cost)
             return results

@@ -33,7 +33,7 @@ class Sort(Operator):
             order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
         else:
             order = np.argsort(x, kind="stable")
-        order = order[..., : self.count].astype(np.int64)  # type: ignore[misc]
+        order = order[..., : self.count].astype(np.int64)
         return np.take_along_axis(x, order, -1), order
 
     def lower(self, lowering: Lowering, result: tuple[Type, Type], x: Region) -> tuple[Region, ...]:

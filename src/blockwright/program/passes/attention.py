@@ -73,8 +73,8 @@ def _split_scores(b: GraphBuilder, scores: Value) -> tuple[Value, float, list[Va
             if found := _split_scores(b, inner):
                 return found[0], found[1], [*found[2], addend]
     if scores.op == Elementwise("where"):
-        condition, *sides = scores.operands
-        for inner, fill, terms in ((*sides, (0, sides[1])), (*sides[::-1], (sides[0], 0))):
+        condition, first, second = scores.operands
+        for inner, fill, terms in ((first, second, (0, second)), (second, first, (first, 0))):
             if (scalar_constant(fill) or 0) <= _ABSORBING and (found := _split_scores(b, inner)):
                 return found[0], found[1], [*found[2], b.apply("where", condition, *terms)]
     product, scale = _split_scale(b, scores)
