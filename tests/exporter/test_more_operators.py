@@ -81,7 +81,7 @@ def test_convolutions_of_one_and_three_axes(check):
 
 @pytest.mark.parametrize("options", [{}, {"ceil_mode": True}, {"dilation": 2}])
 def test_padded_max_pooling_at_any_size(check, options):
-    inputs = images((2, 12, 14), (1, 7, 8), (1, 5, 33), (2, 4, 4))
+    inputs = images((2, 12, 14), (1, 7, 8), (1, 5, 33), (2, 5, 6))
     check(nn.MaxPool2d(3, 2, 1, **options), *inputs, axes=(0, 2, 3))
 
 
@@ -96,7 +96,7 @@ def test_sorting_is_stable(check, dtype, descending):
 
 def test_top_k(check):
     inputs = [(torch.randn(shape),) for shape in ((3, 500), (64, 4001), (1, 5))]
-    check(lambda x: (x.topk(5), x.topk(1, 0, largest=False), x.argsort()), *inputs)
+    check(lambda x: (x.topk(5), x.topk(1, 0, largest=False), x.argsort(stable=True)), *inputs)
 
 
 @pytest.mark.parametrize("reduce", ["sum", "prod", "mean", "amax", "amin"])
@@ -139,7 +139,10 @@ def test_assignment_by_index(check):
 def test_embedding_bags(check, options):
     bag = nn.EmbeddingBag(9, 20, **options)
     cases = (11, [0, 4, 4, 11]), (6, [0, 1, 6])
-    check(bag, *((torch.randint(9, (count,)), torch.tensor(starts)) for count, starts in cases))
+    inputs = [(torch.randint(9, (count,)), torch.tensor(starts)) for count, starts in cases]
+    program = check(bag, *inputs)
+    with pytest.raises(bw.runtime.LayerError, match="out of range"):
+        program(inputs[0][0], torch.tensor([0, 5, 4, 11]))
     check(bag, (torch.randint(9, (3, 5)),), (torch.randint(9, (1, 8)),))
 
 

@@ -1,5 +1,6 @@
 """ONNX's own tests of single operators. Each passes, or is refused by name."""
 
+import re
 import warnings
 
 import numpy as np
@@ -10,8 +11,8 @@ from onnx.backend.test.case import node
 
 import blockwright as bw
 
-LEAST_PASSED = 900
-"""Of the cases as they are. With all inputs but the first stored, a further 250 must."""
+LEAST_PASSED = 1200
+"""Of the cases as they are. With all inputs but the first stored, a further 200 must."""
 HALVES = "float16", "bfloat16"
 
 
@@ -32,10 +33,8 @@ def run_case(case, model, inputs, wanted):
     try:
         program = bw.from_onnx(model)
     except ValueError as error:
-        graph = model.graph
-        names = [n.op_type for n in graph.node] + [
-            repr(x.name) for x in (*graph.input, *graph.output)
-        ]
+        listed = [*model.graph.input, *model.graph.output]
+        names = [*re.findall(r'op_type: "(\w+)"', str(model)), *(repr(x.name) for x in listed)]
         assert any(name in str(error) for name in [*names, "opset"]), error  # noqa: PT017
         return False
     is_half = any(np.asarray(x).dtype.name in HALVES for x in (*inputs, *wanted))
@@ -70,4 +69,4 @@ def test_cases_pass_or_are_refused_by_name():
             wrong[case.name] = f"{type(error).__name__}: {str(error).strip()[:300]}"
     print(f"Of {len(cases)}, {passed} pass, and {passed_stored} more with their inputs stored.")
     assert not wrong
-    assert (passed >= LEAST_PASSED, passed_stored >= 250) == (True, True)
+    assert (passed >= LEAST_PASSED, passed_stored >= 200) == (True, True)

@@ -1,5 +1,6 @@
 """`blockwright export`"""
 
+import gc
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from blockwright.finishing.writing import ExportReport
 
 _LOW_COSINE, _LARGE_ERROR = 0.99, 0.25
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def _describe_narrowing(report: "ExportReport", source: str) -> str:
@@ -121,6 +124,8 @@ def export(
     What narrower types cost is printed, and is yours to judge.
     """
     check_writable(output, ".bwx")
+    # Importing and tracing make millions of lasting objects, which the collector keeps revisiting.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     from blockwright.finishing.precision import Precision
     from blockwright.finishing.smoothing import MAX_ERROR
 

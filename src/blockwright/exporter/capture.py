@@ -150,6 +150,15 @@ def _decompositions() -> Any:
     return table
 
 
+def _has_rule(target: Any) -> bool:
+    """Control flow is always decomposed, and so is what writes to a tensor."""
+    namespace = (name := operator_name(target)).partition(".")[0]
+    is_plain = namespace == "python" or (
+        namespace != "control" and not compat.writes_to_arguments(target)
+    )
+    return is_plain and name in RULES
+
+
 def _explain_failure(error: Exception) -> str:
     # The second is what `torch.equal` and its like raise. Its class is not public.
     if isinstance(error, GuardOnDataDependentSymNode) or "DataDependent" in type(error).__name__:
@@ -188,12 +197,16 @@ def _hold_back_output() -> Iterator[None]:
 
 
 def capture_graph(
-    flat: FlatModel, tensors: Sequence[Tensor], axes: Sequence[Any]
+    flat: FlatModel, tensors: Sequence[Tensor], axes: Sequence[Any], *, always_decomposes: bool
 ) -> ExportedProgram:
+    """Decomposing takes twice as long as tracing, and most transformers have no need of it."""
     try:
         with _hold_back_output():
             shapes = (tuple(axes),) if tensors else None
             traced = torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes, strict=False)
+            calls = {node.target for node in traced.graph.nodes if node.op == "call_function"}
+            if not always_decomposes and all(map(_has_rule, calls)):
+                return traced
             return traced.run_decompositions(_decompositions())  # type: ignore[no-any-return]
     except Exception as error:  # the tracer has dozens of exception classes
         raise ValueError(_explain_failure(error)) from None  # it stays as `__context__`

@@ -16,6 +16,27 @@ from blockwright.runtime.program import Program
 _MOST_COMBINED = 4
 
 
+def _make_plausible(
+    resized: np.ndarray, example: np.ndarray, moved: Mapping[int, int]
+) -> np.ndarray:
+    """Repeats make ties, which a sort may order either way, and they disorder a list of offsets.
+
+    Such a list may end at one of the sizes, whose new values are in `moved`.
+    """
+    if (
+        resized.size > example.size
+        and resized.dtype.kind == "f"
+        and (example != example.round()).any()
+    ):
+        return resized * np.random.default_rng(0).uniform(0.9, 1, resized.shape).astype("f")
+    is_rising = example.ndim == 1 and example.dtype.kind == "i" and (np.diff(example) >= 0).all()
+    if not (is_rising and resized.size):
+        return resized
+    return np.append(np.sort(resized)[:-1], moved.get(example[-1], resized.max())).astype(
+        example.dtype
+    )
+
+
 class ProgramChecker:
     def __init__(
         self, flat: FlatModel, definition: Definition, arrays: Arrays, tolerance: float
@@ -48,6 +69,10 @@ class ProgramChecker:
     def _find_mismatch_at(self, changed: Mapping[str, int]) -> str | None:
         try:
             arrays = resize_inputs(self.definition, self.example, self._sizes | dict(changed))
+            moved = {self._sizes[name]: size for name, size in changed.items()}
+            arrays = [
+                _make_plausible(*pair, moved) for pair in zip(arrays, self.example, strict=True)
+            ]
             self.definition.sizes_for([array.shape for array in arrays])
             wanted = self._run_model(arrays)
         except Exception:  # the model does not take these sizes, or these values at them

@@ -1,7 +1,7 @@
 """From a model and an example to an optimised program, or to all that stands in the way."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import compress
 from typing import Any
 
@@ -67,20 +67,23 @@ def _translate_program(
 
 
 def define_program(flat: FlatModel, arrays: list[np.ndarray], axes: Sequence[Any]) -> Definition:
-    def attempt() -> Definition:
-        return _translate_program(
-            capture_graph(flat, list(map(torch.tensor, arrays)), axes), flat, axes
-        )
+    def attempt(*, always_decomposes: bool) -> Definition:
+        tensors = list(map(torch.tensor, arrays))
+        captured = capture_graph(flat, tensors, axes, always_decomposes=always_decomposes)
+        return _translate_program(captured, flat, axes)
 
     try:
-        return attempt()
+        return attempt(always_decomposes=False)
     except UnsupportedError as error:
         message = str(error)
     # Once more for the exact lines, which is slower, and which some models do not allow.
+    # Decomposing also drops unused operators, and those may have been all that stood in the way.
     flat.call_context = LineRecorder
     try:
         with suppress(ValueError), torch.fx.traceback.preserve_node_meta():
-            attempt()
+            return attempt(always_decomposes=True)
     except UnsupportedError as error:
         message = str(error)
+    finally:
+        flat.call_context = nullcontext
     raise ValueError(message)

@@ -34,14 +34,16 @@ _HALVES = torch.float16, torch.bfloat16
 
 
 @contextmanager
-def _inference_model(model: nn.Module) -> Iterator[tuple[nn.Module, ModelSnapshot]]:
-    """In eval mode, in float32 and on the CPU. The model itself ends as it was."""
+def _inference_model(
+    model: nn.Module, is_disposable: bool
+) -> Iterator[tuple[nn.Module, ModelSnapshot]]:
+    """In eval mode, in float32 and on the CPU. Unless disposable, the model ends as it was."""
     model = compat.unwrap_compiled(model)
     tensors = [*model.parameters(), *model.buffers()]
     if any(tensor.dtype in _HALVES or not tensor.is_cpu for tensor in tensors):
         model = copy.deepcopy(model).float().cpu()
     modes = {module: module.training for module in model.modules()}
-    snapshot = ModelSnapshot(model)
+    snapshot = ModelSnapshot(nn.Module() if is_disposable else model)
     # TransformerEncoder's fast path is not traced, and gives other values at padded places.
     was_fast = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
@@ -183,7 +185,10 @@ def export_model(
     tolerance: float = 1e-3,
     data: Iterable[Any] | None = None,
     on_stage: OnStage = ignore_stage,
+    *,
+    is_disposable: bool = False,
 ) -> ExportReport:
+    """A disposable model loses its weights once the program has them, which saves memory."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if not isinstance(args, Tensor | tuple | list):
@@ -193,7 +198,10 @@ def export_model(
     if data is not None:
         precision.check_takes_data()
         check_items(data)
-    with atomic_path(path) as temporary, _inference_model(model) as (ready, snapshot):
+    with (
+        atomic_path(path) as temporary,
+        _inference_model(model, is_disposable) as (ready, snapshot),
+    ):
         flat = FlatModel(ready, (args,) if isinstance(args, Tensor) else args, kwargs or {})
         arrays = list(map(_example_as_array, flat.examples, flat.input_names))
         axes = flat.axes(dynamic_shapes)
@@ -208,5 +216,7 @@ def export_model(
         pad = getattr(getattr(ready, "config", None), "pad_token_id", None)
         metadata = replace(metadata, pad_token=pad if isinstance(pad, int) and pad > 0 else 0)
         example = Example(list(checker.example), checker.wanted, checker.error)
+        for parameter in ready.parameters() if is_disposable else ():
+            parameter.data = parameter.new_empty(0)
         finished = finish_program(checker.definition, example, precision, metadata, data, on_stage)
         return write_program(*finished, temporary)

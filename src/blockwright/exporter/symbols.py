@@ -119,6 +119,10 @@ class Symbols:
             return functools.reduce(pick, map(self._margin, claim.args))
         if not claim.is_Relational:
             raise UnsupportedError(f"the condition {claim} is not a comparison")
+        if operands := _remainder_beside_zero(claim):
+            a, b = map(self._convert, operands)
+            divides = a // b - (a - 1) // b  # 1 or 0, and far shorter than the remainder
+            return divides - 1 if claim.rel_op == "==" else -divides
         excess = self._convert(claim.lhs) - self._convert(claim.rhs)
         if claim.rel_op in ("==", "!="):
             distance = sizes.call("max", excess, -excess)
@@ -152,8 +156,21 @@ class Symbols:
         return tuple(conditions.values())
 
 
+def _remainder_beside_zero(claim: Any) -> tuple[Any, Any] | None:
+    """The operands, if the claim is that a remainder is zero, or that it is not."""
+    is_test = isinstance(claim, sympy.Eq | sympy.Ne) and claim.rhs == 0
+    return claim.lhs.args if is_test and type(claim.lhs).__name__ == "Mod" else None
+
+
 def _follows_from(claim: Any, ranges: Mapping[sympy.Symbol, Any]) -> bool:
+    """The tracer's reasoning on strides leaves many claims that only factorising proves."""
     try:
-        return compat.bound_sympy(claim, dict(ranges)).lower is sympy.true
+        if compat.bound_sympy(claim, dict(ranges)).lower is sympy.true:
+            return True
+        if isinstance(claim, sympy.Ne) and (operands := _remainder_beside_zero(claim)):
+            a, b = operands
+            return _follows_from(a > 0, ranges) and _follows_from(a < b, ranges)
+        factorised = claim.func(sympy.factor_terms(claim.lhs - claim.rhs), 0)
+        return compat.bound_sympy(factorised, dict(ranges)).lower is sympy.true
     except Exception:  # an expression that it cannot bound; the condition is then kept
         return False

@@ -24,7 +24,8 @@ _LONGEST = 1 << 20
 _POOLED = "sentence_embedding"
 # Their positions are numbered from after the padding's.
 _LIKE_ROBERTA = "roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "data2vec-text"
-# The processors whose steps `Preprocessing` has, and whose filter is bilinear unless they say.
+_VIT_DEFAULTS = {"resample": 2, "image_mean": 0.5, "image_std": 0.5}
+# The processors whose steps `Preprocessing` has.
 _PLAIN_PROCESSORS = (
     "ViT",
     "ConvNext",
@@ -63,9 +64,8 @@ class ModelSettings:
             return None
         kind = str(given.get("image_processor_type") or given.get("feature_extractor_type"))
         try:
-            if not kind.startswith(_PLAIN_PROCESSORS) or not (
-                kind.startswith("ViT") or "resample" in given
-            ):
+            given = _VIT_DEFAULTS | given if kind.startswith(("ViTImage", "ViTFeature")) else given
+            if not (kind.startswith(_PLAIN_PROCESSORS) and "resample" in given):
                 raise ValueError(f"the steps of its {kind} are not known")
             return Preprocessing.from_processor(given, getattr(self._config, "num_channels", 3))
         except (ValueError, TypeError) as error:

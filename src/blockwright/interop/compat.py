@@ -424,3 +424,7 @@ def bind_operator_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
         else kwargs.get(argument.name, argument.default_value)
         for number, argument in enumerate(op._schema.arguments)
     }
+
+
+def writes_to_arguments(op: Any) -> bool:
+    return bool(_read(op, "_schema").is_mutable)

@@ -120,6 +120,16 @@ def _divide_exactly(a: Size, b: Size) -> Size | None:
     return _from_terms(terms)
 
 
+def _as_quotient(size: Size) -> tuple[Size, int] | None:
+    """A quotient plus a number as one quotient, which keeps a deep network's sizes short."""
+    terms = dict(_terms(size))
+    offset = terms.pop((), 0)
+    match list(terms.items()):
+        case [((_Factor(function="div", arguments=(above, int(below))),), 1)] if below > 0:
+            return above + offset * below, below
+    return None
+
+
 def call(function: str, a: Size, b: Size) -> Size:
     """min, max, or div, which rounds down."""
     if function not in _FUNCTIONS:
@@ -136,6 +146,8 @@ def call(function: str, a: Size, b: Size) -> Size:
         return _from_terms({factors: coeff // b for factors, coeff in _terms(a).items()})
     elif (quotient := _divide_exactly(a, b)) is not None:
         return quotient
+    elif isinstance(b, int) and b > 0 and (inner := _as_quotient(a)):
+        return call("div", inner[0], inner[1] * b)
     return _from_terms({(_Factor(f"{function}({a}, {b})", function, (a, b)),): 1})
 
 

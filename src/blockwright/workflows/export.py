@@ -39,9 +39,9 @@ def export_text_model(
     path: Path,
     precision: Precision = Precision(),  # noqa: B008 (it is immutable)
     texts: Sequence[tuple[str, ...]] | None = None,
-    on_stage: OnStage = ignore_stage,
+    **options: Any,
 ) -> ExportReport:
-    """`texts` calibrate int8 activations. Each is one text, or a pair."""
+    """`texts` calibrate int8 activations, and `options` are those of `export_model`."""
     module, setup = model.module, model.sentence_setup
     encoded = model.add_pooling_mask(model.encode(_EXAMPLES))
     accepted = inspect.signature(module.forward).parameters
@@ -55,7 +55,7 @@ def export_text_model(
         module = EndTokenClassifier(module)
     batches = (model.encode(*([text] for text in parts)) for parts in shuffle_items(texts or ()))
     data = None if texts is None else map(model.add_pooling_mask, batches)
-    return export_model(module, (), path, inputs, precision, metadata, data=data, on_stage=on_stage)
+    return export_model(module, (), path, inputs, precision, metadata, data=data, **options)
 
 
 def read_image_size(loader: ModelLoader) -> tuple[int, int] | None:
@@ -152,6 +152,7 @@ def run_export(
 ) -> ExportReport:
     name, precision = settings.model, settings.precision
     prompts, default_prompt = parse_prompts(settings.prompts)
+    options: dict[str, Any] = {"on_stage": on_stage, "is_disposable": True}
     with atomic_path(path) as temporary:
         on_stage(f"Loading {name}", 0.15)
         loader = ModelLoader(name, settings.revision)
@@ -171,7 +172,7 @@ def run_export(
             if not model.tokenizer.is_fast:
                 progress("Its tokenizer exists only in Python, so the file takes ids and not text.")
             texts = _read_items(settings, task, model.notes, progress)
-            return export_text_model(model, temporary, precision, texts, on_stage)
+            return export_text_model(model, temporary, precision, texts, **options)
         if module.main_input_name != PIXEL_VALUES:
             raise ValueError(
                 f"model {name!r} takes {module.main_input_name}; use bw.export with an example"
@@ -185,13 +186,7 @@ def run_export(
             pictures = _read_items(settings, task, notes, progress) or ()
             data = map(notes.preprocessing.apply, shuffle_items(pictures))
         inputs = {PIXEL_VALUES: _make_example_images(loader, module.config, notes)}
+        metadata = ModelMetadata(notes)
         return export_model(
-            module,
-            (),
-            temporary,
-            inputs,
-            precision,
-            ModelMetadata(notes),
-            data=data,
-            on_stage=on_stage,
+            module, (), temporary, inputs, precision, metadata, data=data, **options
         )

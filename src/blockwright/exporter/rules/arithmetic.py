@@ -34,6 +34,7 @@ _ON_TENSORS: dict[str, Computation] = {
 }
 _BITWISE = {f"bitwise_{name}": name for name in ("and", "or", "xor", "not")}
 _BITWISE |= {"and_": "and", "or_": "or", "sym_not": "not", "not_": "not"}
+_BITWISE |= {"__and__": "and", "__or__": "or"}
 
 translates("relu")(elementwise.relu)
 translates("leaky_relu")(elementwise.leaky_relu)
@@ -95,7 +96,8 @@ def round_(t: Translation, x: Any, decimals: int = 0) -> Value:
 
 
 @translates("_to_copy", "scalar_tensor", "python.sym_float", "python.sym_int", "python.float")
-def convert(t: Translation, x: Any, **_: Any) -> Value:
+@translates("to", "type_as")
+def convert(t: Translation, x: Any, *_: Any, **__: Any) -> Value:
     return t.as_value(x, t.dtype)
 
 
@@ -120,7 +122,7 @@ def where(t: Translation, holds: Any, a: Any = None, b: Any = None) -> Value:
     return t.apply("where", t.as_value(holds, "bool"), *(t.as_value(x, t.dtype) for x in (a, b)))
 
 
-@translates("clamp")
+@translates("clamp", "clamp_min")
 def clamp(t: Translation, x: Value, min: Any = None, max: Any = None) -> Value:
     return elementwise.clamp(t, t.cast(x, t.dtype), min, max)
 

@@ -35,9 +35,15 @@ def getitem(t: Translation, results: Sequence[Any], index: int) -> Any:
     return results[index]
 
 
-@translates(
-    "view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "_local_scalar_dense", "item"
-)
+@translates("dropout")
+def dropout(t: Translation, x: Value, p: float, train: bool) -> Value:
+    if train and p:
+        raise UnsupportedError("it is random, since it is in training mode")
+    return x
+
+
+@translates("view", "_unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze")
+@translates("_local_scalar_dense", "item")
 def reshape(t: Translation, x: Value, *_: Any) -> Value:
     if str(t.node.target).endswith(".dtype"):
         raise UnsupportedError("it reads bits as another dtype")
@@ -49,7 +55,14 @@ def permute(t: Translation, x: Value, axes: Sequence[int]) -> Value:
     return t.transpose(x, [axis % x.type.rank for axis in axes])
 
 
-@translates("expand")
+@translates("transpose")
+def transpose(t: Translation, x: Value, first: int, second: int) -> Value:
+    if axes := list(range(x.type.rank)):
+        axes[first], axes[second] = axes[second], axes[first]
+    return t.transpose(x, axes)
+
+
+@translates("expand", "expand_as")
 def expand(t: Translation, x: Value, *_: Any, **__: Any) -> Value:
     return t.expand(x, t.shape)
 
@@ -62,6 +75,11 @@ def fill(t: Translation, _: Any, source: Any, *__: Any, **___: Any) -> Value:
 @translates("empty", "empty_strided", "empty_permuted", "empty_like")
 def empty(t: Translation, *_: Any, **__: Any) -> Value:
     return fill(t, None, 0)
+
+
+@translates("new_ones")
+def ones(t: Translation, *_: Any, **__: Any) -> Value:
+    return fill(t, None, 1)
 
 
 def _resolve_start(start: Any, size: Size) -> Size:
@@ -88,6 +106,11 @@ def select(t: Translation, x: Value, dim: int, index: Any) -> Value:
 @translates("split_with_sizes")
 def split(t: Translation, x: Value, counts: Sequence[Size], dim: int = 0) -> list[Value]:
     return [t.slice(x, dim, sum(counts[:i]), require_size(n)) for i, n in enumerate(counts)]
+
+
+@translates("split")
+def split_evenly(t: Translation, x: Value, _: Any, dim: int = 0) -> list[Value]:
+    return split(t, x, [t.type_of(part).shape[dim] for part in t.node.meta["val"]], dim)
 
 
 @translates("cat")

@@ -7,7 +7,7 @@ from typing import Any
 from blockwright.importer.tensors import dtype_of, type_name
 from blockwright.importer.translation import Translation, translates
 from blockwright.program.build import elementwise
-from blockwright.program.build.builder import GraphBuilder
+from blockwright.program.build.builder import GraphBuilder, UnsupportedError
 from blockwright.program.build.elementwise import Computation, compute_in
 from blockwright.program.graph import Value
 from blockwright.program.operators import Elementwise
@@ -38,7 +38,7 @@ def _atanh(g: GraphBuilder, x: Value) -> Value:
 
 _FUNCTIONS: dict[str, Computation] = {
     **{name: name.lower() for name in ("Add", "Sub", "Mul", "Neg", "Abs", "Sqrt", "Exp", "Log")},
-    **{name: name.lower() for name in ("Sin", "Cos", "Tanh", "Erf", "Sigmoid")},
+    **{name: name.lower() for name in ("Sin", "Cos", "Tanh", "Erf", "Sigmoid", "Log1p", "Expm1")},
     **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor", "Not")},
     "Div": _divide,
     "Sign": elementwise.sign,
@@ -144,6 +144,8 @@ def cast(t: Translation, x: Value, *, to: int, saturate: int = 1, round_mode: st
 
 @translates("CastLike")
 def cast_like(t: Translation, x: Value, like: Value, **_: Any) -> Value:
+    if (stored := t.state.stored_types.get(like)) in ("double", "int4", "uint4"):
+        raise UnsupportedError(f"it computes in {stored}")
     return t.cast(x, like.dtype)
 
 

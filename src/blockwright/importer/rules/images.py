@@ -150,6 +150,9 @@ def average_pool(
     t: Translation, x: Value, *, kernel_shape: Any, count_include_pad: int = 0, **options: Any
 ) -> Value:
     window, after, counts = _slide(t, x, kernel_shape, **options)
+    if options.get("ceil_mode") and count_include_pad and max(window.dilation) > 1:
+        # No source framework writes this form, which would have settled it.
+        raise UnsupportedError("runtimes disagree on its divisor where a window overhangs")
     shape, divisor = (*x.shape[:2], *counts), window.taps
     if options.get("ceil_mode") or (any(window.padding + after) and not count_include_pad):
         counted = pooling.count_pixels(t, x, window, shape, after if count_include_pad else None)

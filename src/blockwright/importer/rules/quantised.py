@@ -5,11 +5,13 @@ program's own int8 takes its place. Rounding to a range that is found at run tim
 out, since it only approximates, and it makes an item's result depend on its batch.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from blockwright.importer.rules import attention, images, products
+from blockwright.importer.rules.reductions import embed_and_norm
 from blockwright.importer.tensors import dtype_of
 from blockwright.importer.translation import Translation, translates
 from blockwright.program.build import reductions
@@ -25,7 +27,8 @@ _BEFORE_RELU = "Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "BatchNormaliza
 _RELU6 = 6.0
 
 
-class _Unrounded(NamedTuple):
+@dataclass(frozen=True)
+class _Unrounded:
     """What a `QuantizeLinear` hands on to the `DequantizeLinear` that undoes it."""
 
     value: Value
@@ -309,3 +312,11 @@ def narrow_matmul(
     centred = levels.astype(np.float32) - offsets[:, : levels.shape[1], None].astype(np.float32)
     weight = (centred * require_constant(scales, "scale").reshape(N, -1, 1)).reshape(N, -1)[:, :K]
     return matmul(t, a, constant(weight.T), bias)
+
+
+@translates("com.microsoft.QEmbedLayerNormalization")
+def quantised_embedding(t: Translation, *inputs: Any, epsilon: float = 1e-12) -> Any:
+    given: tuple[Any, ...] = (*inputs, *[None] * 5)
+    stored = zip(given[2:7], given[8:13], given[13:18], strict=True)
+    weights = (table and dequantize(t, table, scale, zero) for table, scale, zero in stored)
+    return embed_and_norm(t, *given[:2], *weights, given[7], epsilon=epsilon)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from blockwright.program.build.builder import GraphBuilder, UnsupportedError
 from blockwright.program.build.simplify import is_arange
 from blockwright.program.graph import NUMBERS, Value
-from blockwright.program.operators import CumSum, Gather, Iota, Scatter
+from blockwright.program.operators import Concat, CumSum, Gather, Iota, Scatter
 from blockwright.program.sizes import Shape, Size, product
 
 
@@ -132,6 +132,11 @@ def pool_bags(
     `counts` says which rows count, if not all do. An empty bag gives zeros.
     """
     (length, width), one = rows.shape, g.as_value(1)
+    # An offset below the one before it is made an index out of range.
+    offsets = g.cast(offsets, "int64")
+    before = g.add(Concat(0), g.expand(g.as_value(0), (1,)), offsets)
+    rises = g.apply("less_equal", g.slice(before, 0, 0, offsets.shape[0]), offsets)
+    offsets = g.apply("where", rises, offsets, g.as_value(-1))
     starts = update(g, g.expand(g.as_value(0), (length + 1,)), [offsets], one, "add", wraps=False)
     # The rows that do not count go to one more bag, as do any after a closing offset.
     bag = g.apply("sub", g.add(CumSum(), g.slice(starts, 0, 0, length)), 1)

@@ -20,7 +20,7 @@ from blockwright.program.operators import (
 )
 from blockwright.program.passes.rewriting import map_nodes, rewrite_graph
 from blockwright.weights.base import StoredWeight, WeightFormat
-from blockwright.weights.blocks import cut_into_strips, divide_inputs
+from blockwright.weights.blocks import STRIP, cut_into_strips, divide_inputs
 
 _MIN_TABLE_ELEMENTS = 1 << 12  # a smaller table is seldom learned, and narrowing it saves nothing
 _LINEAR_BY_ACTIVATIONS = {cls.activations: cls for cls in (Linear, BFloat16Linear, IntegerLinear)}
@@ -39,6 +39,12 @@ def _float_table(node: Node) -> np.ndarray | None:
     return table.array if table and table.dtype == "float32" and table.type.rank == 2 else None
 
 
+def _holds_table(strips: np.ndarray, table: np.ndarray) -> bool:
+    """Strip by strip, since a table can be a quarter of its model."""
+    parts = (table[first : first + STRIP] for first in range(0, len(table), STRIP))
+    return all(map(np.array_equal, strips[:, None], map(cut_into_strips, parts)))
+
+
 def share_tables(graph: Graph) -> Graph:
     """An embedding that is tied to a dense layer reads that layer's weight."""
     layers: list[Any] = [node for node in graph.nodes if isinstance(node.op, Linear)]
@@ -49,7 +55,7 @@ def share_tables(graph: Graph) -> Graph:
             return None
         for weight in weights:
             is_alike = weight.layout is None and weight.matrix_shape == table.shape
-            if is_alike and np.array_equal(cut_into_strips(table), weight.values.array):
+            if is_alike and _holds_table(weight.values.array, table):
                 return b.add(replace(node.op, packed_rows=len(table)), weight.values, *operands[1:])  # type: ignore[call-arg]
         return None
 
