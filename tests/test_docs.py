@@ -13,6 +13,7 @@ import pytest
 import transformers
 import typer
 from commands import command  # noqa: F401
+from image_models import save_image_model, save_pictures
 from tiny_models import tiny_model  # noqa: F401
 
 import blockwright as bw
@@ -54,6 +55,21 @@ def readers_files(tiny_model, tmp_path_factory):  # noqa: F811
     return folder
 
 
+def write_pipelines_files(tiny_model):  # noqa: F811
+    tags, verdicts = (dict(enumerate(x)) for x in (["O", "B-PER"], ["contradiction", "entailment"]))
+    for name, folder in {
+        "embedder": tiny_model("BertModel"),
+        "reranker": tiny_model("BertForSequenceClassification", num_labels=1),
+        "nli": tiny_model("BertForSequenceClassification", id2label=verdicts),
+        "ner": tiny_model("BertForTokenClassification", id2label=tags),
+        "reader": tiny_model("BertForQuestionAnswering"),
+        "resnet": save_image_model(Path("resnet"), "ResNetForImageClassification"),
+        "dino": save_image_model(Path("dino"), "Dinov2Model"),
+    }.items():
+        run_export(ExportSettings(str(folder)), Path(f"{name}.bwx"), print)
+    save_pictures(Path("photos"), 2)[0].rename("photos/goldfish.jpg")
+
+
 @pytest.fixture
 def as_a_reader(readers_files, tmp_path, monkeypatch):
     shutil.copytree(readers_files, tmp_path, dirs_exist_ok=True)
@@ -68,8 +84,10 @@ def as_a_reader(readers_files, tmp_path, monkeypatch):
         {page for page in PAGES if code_blocks(page, "python")} - {*LAUNCHERS, "CONTRIBUTING.md"}
     ),
 )
-def test_the_examples_run_and_print_what_the_page_shows(page, capsys):
+def test_the_examples_run_and_print_what_the_page_shows(page, capsys, tiny_model):  # noqa: F811
     """A `text` block is the output of the example before it. A `console` one is a real model's."""
+    if page.endswith("use-a-pipeline.md"):
+        write_pipelines_files(tiny_model)
     names = {"__name__": "page"}
     examples = re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", PAGES[page], re.DOTALL)
     for source, shown in examples:

@@ -212,7 +212,7 @@ def test_a_language_model_gives_its_next_token_and_ragged_results_keep_their_sha
         transformers.GPT2LMHeadModel.from_pretrained(folder),
     )
     tokens = tokenizer("the film", return_tensors="pt")
-    output = model(**tokens, labels=tokens["input_ids"])
+    output, running = model(**tokens), tokens["input_ids"][:, :-1]  # running text has no [SEP]
     assert command("run", file, "--text", "the film")[1].strip() == tokenizer.decode(
         output.logits[0, -1].argmax()
     )
@@ -225,7 +225,7 @@ def test_a_language_model_gives_its_next_token_and_ragged_results_keep_their_sha
         "bench", "model", file, "--data", tmp_path / "data.txt", "--seconds", 0, "--json"
     )[1]
     assert json.loads(out)["results"][0]["value"] == pytest.approx(
-        output.loss.exp().item(), rel=1e-3
+        model(running, labels=running).loss.exp().item(), rel=1e-3
     )
 
 

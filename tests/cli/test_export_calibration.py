@@ -26,7 +26,7 @@ def test_it_calibrates_on_a_column_and_says_what_it_chose(export, tmp_path):
     status, out, error = export(table, "--activations", "int8", "--text-column", "second")
     assert status == 0
     assert "text in column 'second', 12 records" in error
-    assert "Calibrated on 12 texts. Layers smoothed: " in out
+    assert "Calibrated on 12 items. Layers smoothed: " in out
     assert np.isfinite(bw.runtime.load(tmp_path / "m.bwx")(TEXTS)["logits"]).all()
 
 
@@ -47,7 +47,7 @@ def test_it_calibrates_on_pairs(export):
         (None, "--activations int8 --text-column 1", "need --data"),
     ],
 )
-def test_unsuitable_data_is_refused_before_the_model_is_loaded(export, content, options, message):
-    status, _, error = export(content, *options.split(), model="absent")
-    assert status == 2
+def test_unsuitable_data_is_refused_before_the_model_is_traced(export, content, options, message):
+    status, _, error = export(content, *options.split())
+    assert (status, "Tracing" in error) == (2, False)
     assert message in " ".join(error.split())

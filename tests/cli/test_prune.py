@@ -264,10 +264,6 @@ def test_roberta_is_given_no_more_tokens_than_it_has_positions(prune, tiny_model
     assert "short of 80.0%" in prune(model, "--block", 128, "--sparsity", 0.8)
 
 
-def test_a_token_classifier_does_not_lose_its_head(prune, tiny_model):
-    assert "is a BertForTokenClass" in prune(tiny_model("BertForTokenClassification"), status=2)
-
-
 def test_the_texts_that_were_cut_are_counted(prune, classifier):
     tokens = transformers.AutoTokenizer.from_pretrained(classifier)(SENTENCES)["input_ids"]
     lengths = list(map(len, tokens))

@@ -23,7 +23,7 @@ from blockwright.program.definition import known_tasks
 
 def test_unsupported_operators_are_all_listed_with_their_lines(tmp_path):
     def model(x):
-        ordered = x.sort().values
+        ordered = x.kthvalue(2, 0, keepdim=True).values
         spectrum = torch.fft.rfft(ordered).abs()
         return spectrum, torch.lgamma(x), x[x > 0]
 
@@ -31,7 +31,7 @@ def test_unsupported_operators_are_all_listed_with_their_lines(tmp_path):
     with pytest.raises(ValueError, match="cannot be exported") as caught:
         exported(tmp_path, model, torch.randn(3, 8))
     for name, line in (
-        ("sort", "x.sort()"),
+        ("kthvalue", "x.kthvalue"),
         ("fft", "fft.rfft"),
         ("lgamma", "lgamma(x)"),
         ("index", "x[x > 0]"),

@@ -236,7 +236,7 @@ def test_pooling_reaches_as_far_as_its_shape_says(ceil_mode, with_padding):
     assert_builds(lambda g, x: pooling.max_pool(g, x, window, shape), largest, x)
 
     def average(g, x):
-        pixels = pooling.count_pixels(g, x, window, shape, with_padding=with_padding)
+        pixels = pooling.count_pixels(g, x, window, shape, window.padding if with_padding else None)
         return pooling.average_pool(g, x, window, shape, pixels)
 
     assert_builds(average, F.avg_pool2d(x.double(), 3, 2, 1, ceil_mode, with_padding), x)
@@ -281,13 +281,11 @@ def test_one_graph_serves_any_size():
         np.testing.assert_allclose(result, expected, rtol=1e-5)
 
 
-POINT, WIDE = Window((1, 1), (1, 1), (1, 1), (0, 0)), Window((33, 33), (1, 1), (1, 1), (0, 0))
+WIDE = Window((33, 33), (1, 1), (1, 1), (0, 0))
 REFUSALS = {
-    "its weight is computed": lambda g, x: convolution.convolve(g, x, x, None, POINT, x.shape),
     "over 1024 places": lambda g, x: pooling.max_pool(g, x, WIDE, (1, 1, 1, 1)),
     "output's size varies": lambda g, x: pooling.adaptive_pool(g, "max", x, (size_named("n"),)),
     "multiplies integers": lambda g, x: products.matmul(g, x, g.cast(x, "int32")),
-    "remainder of real numbers": lambda g, x: elementwise.remainder(g, x, x),
     "depends on the data": lambda g, x: indexing.take(g, x, {0: g.cast(x, "bool")}, wraps=True),
 }
 

@@ -150,7 +150,6 @@ def export(
         if pooling_from or size:
             raise ValueError("--pooling-from and --size are for ONNX graphs")
         with stage_bar() as on_stage:
-            on_stage("Loading PyTorch", 0)
             for package in ("torch", "transformers"):
                 require(package, extra="hf", purpose="blockwright export")
             from blockwright.workflows.export import ExportSettings, run_export

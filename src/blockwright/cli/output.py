@@ -48,7 +48,7 @@ def stage_bar() -> Iterator[Callable[[str, float], None]]:
     """Yield a function that shows a job's stage and its share done. A log gets a line for each."""
     columns = SpinnerColumn(), "{task.description}", BarColumn(), TimeElapsedColumn()
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
-        task = bar.add_task("", total=1)
+        task = bar.add_task("Starting", total=1)
 
         def show(stage: str, share: float) -> None:
             bar.update(task, description=escape(stage), completed=share)

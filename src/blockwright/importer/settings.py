@@ -79,7 +79,8 @@ class ModelSettings:
 
     def _find_original_setup(self) -> SentenceSetup:
         """A conversion on the hub keeps its original's name, but often not its pooling."""
-        name, original = self._files.name, str(getattr(self._config, "_name_or_path", ""))
+        name = self._files.name
+        original = str(self._files.read_json("config.json").get("_name_or_path", ""))
         is_conversion = original != name and original.split("/")[1:] == name.split("/")[1:] != []
         if self._files.folder is None and is_conversion:
             try:
