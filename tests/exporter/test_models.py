@@ -95,7 +95,7 @@ def test_each_way_that_a_processor_gives_its_size(settings, size, tmp_path):
 def test_a_saved_bfloat16_llama_needs_only_its_tokenizer_beside_it(tmp_path):
     model = tiny("LlamaForCausalLM", num_key_value_heads=1, tie_word_embeddings=True).bfloat16()
     bw.save(bw.sparsify(model, 0.5), tmp_path)
-    arguments = str(tmp_path), tmp_path / "model.bwx", Precision(), None, print
+    arguments = ExportSettings(str(tmp_path)), tmp_path / "model.bwx", print
     with pytest.raises(ValueError, match="tokenizer"):
         run_export(*arguments)
     words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "dull"]

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from ops.conftest import _fresh_compiler, case
@@ -56,6 +57,19 @@ def _quicker_interpreter(monkeypatch):
     monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
     monkeypatch.setattr(interpreter, "_patch_lang", once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", afresh)
+
+
+@pytest.fixture(autouse=True)
+def _uniform_dot(monkeypatch):
+    """A GPU sums each element of a product alike. Some of OpenBLAS's kernels do not."""
+    from triton.runtime import interpreter
+
+    def matmul(a, b, dtype=None):
+        if a.dtype.kind != "f":
+            return np.matmul(a, b, dtype=dtype)
+        return np.matmul(a, b, dtype=np.float64).astype(dtype or a.dtype)
+
+    monkeypatch.setattr(interpreter, "np", SimpleNamespace(**vars(np) | {"matmul": matmul}))
 
 
 def _move(tensor, device):

@@ -162,7 +162,8 @@ def start_once() -> None:
 
 def finish() -> None:
     """Return once no search is running, and none is still to start. Call it before timing."""
-    with suppress(OSError, RuntimeError):
+    # A GPU's image may lack llvmlite, and then nothing is searched.
+    with suppress(OSError, RuntimeError, ImportError):
         while _is_wanted() or _lock_path().exists():
             with _take_lock(_MOST_SECONDS) as lock:
                 if not _is_wanted():

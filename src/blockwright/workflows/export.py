@@ -91,12 +91,14 @@ def _load_module(loader: ModelLoader, setup: SentenceSetup) -> tuple[Any, Task]:
     saved = loader.load_saved()
     config = loader.load_config() if saved is None else saved.config
     architecture = architecture_of(config) if saved is None else type(saved).__name__
-    if config.is_encoder_decoder and not reads_end_token(config, architecture):
+    named: Any = getattr(transformers, architecture, None) if architecture else None
+    is_built_in = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
+    # A detector such as DETR counts as one too, but its decoder takes no tokens.
+    decodes = not is_built_in or "decoder_input_ids" in inspect.signature(named.forward).parameters
+    if config.is_encoder_decoder and decodes and not reads_end_token(config, architecture):
         raise ValueError(
             f"model {loader.name!r} is an encoder-decoder, which this command cannot export"
         )
-    named = getattr(transformers, architecture, None) if architecture else None
-    is_built_in = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
     task = find_model_task(architecture if is_built_in else "", config, setup) or OTHER
     if saved is not None:
         saved.config.return_dict = True
