@@ -176,23 +176,24 @@ class Gemm:
                 step(steps, 1, inputs.load_last)
 
     def _band_tile(self, ctx: DenseContext, depth: Range, index: Index) -> Matrix:
+        if self.spec.dots:  # in words it fits L1 as it lies, and so is copied in whole vectors
+            return Matrix(ctx.scratch.copied + index * self.tile.height, self._band)
         return Panel(ctx.k, ctx.scratch.copied, self._pitch, depth.count).tile(index)
 
     def _copy_band(self, ctx: DenseContext, band: Range, depth: Range) -> None:
         k, source, height = ctx.k, ctx.x_from(band.first, depth.first), self.tile.height
+        run, lanes = (_LINE, _LINE) if self.spec.dots else (height, self._pitch)
 
         def copy(first: Value, row: Index, count: Index) -> None:
-            rows = self._load_step(
-                source.from_(first, row), depth.count - first, count, self._pitch
-            )
-            to = self._band_tile(ctx, depth, row // height).at(first // self._step)
+            rows = self._load_step(source.from_(first, row), depth.count - first, count, lanes)
+            to = self._band_tile(ctx, depth, row // height).at(first // self._step, row % height)
             to.to(rows.scalar).store(rows)
 
         with k.when(band.count.equals(self._band), likely=True), self._steps(depth) as first:
-            for start in range(0, self._band, height):
-                copy(first, start, min(self._pitch, self._band - start))
+            for start in range(0, self._band, run):
+                copy(first, start, min(lanes, self._band - start))
         is_short = k.when(band.count < self._band)
-        with is_short, self._steps(depth) as first, k.loop(band.count, step=height) as row:
+        with is_short, self._steps(depth) as first, k.loop(band.count, step=run) as row:
             copy(first, row, band.count - row)
 
     def _from_band(self, ctx: DenseContext, band: Range, row: Value, depth: Range) -> _TileInputs:

@@ -58,7 +58,7 @@ def dense_kernel(spec: GemmSpec, cols: int, target: Target, choice: Choice = RUL
     if cols == 1:
         return Gemv(spec, tiles.gemv_tile(target, spec.real, choice))
     spec = replace(spec, dots=spec.x_type is spec.w_type is bf16 and bool(target.bfloat16_dot))
-    return Gemm(spec, tiles.dense_tile(target, spec.real, cols, choice))
+    return Gemm(spec, tiles.dense_tile(target, spec.real, cols, choice, dots=spec.dots))
 
 
 def _choose_kernel(
