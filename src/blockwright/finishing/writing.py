@@ -150,7 +150,9 @@ def _add_agreement(
     if error == np.inf:
         weights = scalar_of(precision.weight_format)
         raise CheckFailedError(f"with {weights} weights, the results are no longer finite")
-    agreement = label_agreement(TASKS[definition.notes.task], *pairs[0])
+    # An image model's example is noise, whose label the least change can turn.
+    notes = definition.notes
+    agreement = None if notes.preprocessing else label_agreement(TASKS[notes.task], *pairs[0])
     return replace(
         report, stored_error=error, cosine=lowest_cosine(pairs), label_agreement=agreement
     )

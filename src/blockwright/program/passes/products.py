@@ -120,7 +120,13 @@ def merge_siblings(graph: Graph) -> Graph:
     @functools.cache
     def concatenate(parts: tuple[Value, ...]) -> Value:
         """Cached, so that layers that share their weights still do."""
-        return constant(np.concatenate([part.array for part in parts]))
+        arrays: list[Any] = [part.array for part in parts]
+        whole = np.concatenate(arrays)
+        # The old graph lives until the pass ends, and would hold a second copy of most weights.
+        ends = np.cumsum([len(array) for array in arrays])
+        for part, view in zip(parts, np.split(whole, ends[:-1]), strict=True):
+            object.__setattr__(part, "array", view)
+        return constant(whole)
 
     def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> Value | None:
         if node not in family_of:
