@@ -15,6 +15,7 @@ from blockwright.cli import (
     doctor,
     evaluate,
     export,
+    generate,
     inspect,
     prune,
     report,
@@ -40,6 +41,7 @@ app.command()(demo.demo)
 app.command()(prune.prune)
 app.command()(export.export)
 app.command(cls=run.RunCommand)(run.run)
+app.command()(generate.generate)
 app.command()(evaluate.evaluate)
 app.command()(compare.compare)
 app.command()(report.report)

@@ -171,6 +171,11 @@ def export(
             f"Layers that still multiply in float32: {len(names)}, such as {names[0]!r}. {rule}.",
             soft_wrap=True,
         )
+    if report.generation_obstacle:
+        errors.print(
+            f"The file gives logits, but cannot generate: {report.generation_obstacle}.",
+            soft_wrap=True,
+        )
     if _has_changed_much(report):
         advice = " Calibrating with --data FILE may help." * (precision.rounds_inputs and not data)
         errors.print(

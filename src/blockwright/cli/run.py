@@ -97,6 +97,21 @@ def run(
             show_default="simple",
         ),
     ] = None,
+    max_new_tokens: Annotated[
+        int | None,
+        typer.Option(min=1, help="The most tokens that T5 or BART writes.", show_default="256"),
+    ] = None,
+    language: Annotated[
+        str | None,
+        typer.Option(help="The code of a recording's language.", show_default="detected"),
+    ] = None,
+    translate: Annotated[
+        bool, typer.Option("--translate", help="Write a recording down in English.")
+    ] = False,
+    timestamps: Annotated[
+        bool,
+        typer.Option("--timestamps", help="Also give a recording's segments, with their times."),
+    ] = False,
     batch_size: Annotated[int, typer.Option(min=1, help="The most records in a request.")] = 32,
     threads: Annotated[
         int | None,
@@ -191,8 +206,10 @@ def run(
 
     model = ProgramModel(program, batch_size, None if ray is None else map_on_ray)
     options = RunOptions(
-        truncate_dim, top_k, candidate_label, hypothesis_template, multi_label, aggregation
+        *(truncate_dim, top_k, candidate_label, hypothesis_template, multi_label, aggregation),
+        *(max_new_tokens, language, translate, timestamps or result_file.holds_subtitles),
     )
+    scoring.check_output(model, result_file, is_on_ray=ray is not None)
     scoring.check_options(model.task, options)
     texts = list(zip(text or (), *[pair] * bool(pair), strict=True))
     reader = ItemReader(program, input or texts, columns, keep or (), announce)
@@ -203,7 +220,7 @@ def run(
         print(timings.table())
         if trace:
             timings.save_trace(trace)
-    elif texts and output is None and not as_json:
+    elif (texts or (reader.is_one_recording and not timestamps)) and output is None and not as_json:
         for answer in model.task.answer_items(model, reader.items, options):
             first = model.task.summarize(answer)
             is_word = isinstance(first, str) and first.isprintable()

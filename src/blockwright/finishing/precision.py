@@ -45,6 +45,11 @@ class Precision(NamedTuple):
         """Whether linear layers multiply in integers, which is what calibration is for."""
         return self.linear_format.activations == IntegerLinear.activations
 
+    @property
+    def cache_type(self) -> str:
+        """Of a KV cache. A float32 model keeps the very tokens that its source library gives."""
+        return "float32" if self.weight_format is _FLOAT32 else "float16"
+
     def check_takes_data(self, prefix: str = "") -> None:
         if not self.rounds_inputs:
             raise ValueError(

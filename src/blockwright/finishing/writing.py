@@ -10,7 +10,7 @@ import numpy as np
 from blockwright.core.errors import CheckFailedError
 from blockwright.core.files import PathLike
 from blockwright.cpu.common.dtypes import scalar_of
-from blockwright.finishing import batching
+from blockwright.finishing import batching, entries
 from blockwright.finishing.agreement import label_agreement, lowest_cosine
 from blockwright.finishing.calibration import Calibration, calibrate
 from blockwright.finishing.precision import Precision
@@ -38,7 +38,7 @@ class ExportReport:
     Args:
         signature, file_bytes, error, stored_error, float_layers, cosine, label_agreement: As the
             attributes.
-        smoothed_layers, calibration_items: As the attributes.
+        smoothed_layers, calibration_items, generation_obstacle: As the attributes.
 
     Attributes:
         signature: The program's inputs and outputs with their types, and any limits on its sizes.
@@ -56,6 +56,7 @@ class ExportReport:
         smoothed_layers: The names of the int8 layers that scale each input before they round it,
             so that a few large inputs do not drown the rest.
         calibration_items: How many items of `data` were run.
+        generation_obstacle: Why a language model's file gives only logits, and cannot generate.
     """
 
     signature: str
@@ -67,6 +68,7 @@ class ExportReport:
     label_agreement: float | None = None
     smoothed_layers: tuple[str, ...] = ()
     calibration_items: int = 0
+    generation_obstacle: str = ""
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,8 @@ def finish_program(
         if metadata.tokenizer is None
         else np.frombuffer(metadata.tokenizer, np.uint8),
     )
+    if example:
+        definition = entries.note_obstacle(definition, example.inputs)
     calibration = Calibration(0, {})
     if data is not None:
         on_stage("Calibrating", 0.8)
@@ -128,6 +132,7 @@ def finish_program(
     on_stage("Storing the weights", 0.9)
     choices = choose_inputs(definition.graph, calibration.samples, precision.weight_format)
     definition = replace(definition, graph=precision.store_weights(definition.graph, choices))
+    definition = entries.add_entries(definition, precision.cache_type)
     report = ExportReport(
         definition.signature,
         0,
@@ -136,6 +141,7 @@ def finish_program(
         precision.float_layers(definition.graph),
         smoothed_layers=smoothed_layers(definition.graph),
         calibration_items=calibration.items,
+        generation_obstacle=settings.obstacle if (settings := definition.notes.generation) else "",
     )
     return definition, _add_agreement(report, definition, example, precision) if example else report
 

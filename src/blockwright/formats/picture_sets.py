@@ -1,6 +1,5 @@
 """Finding pictures and their labels: in a folder, a table of file names or a TFRecord file."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,11 +8,11 @@ from blockwright.core.errors import FormatError
 from blockwright.formats import records
 from blockwright.formats.headers import fold_name
 from blockwright.formats.labels import parse_class, read_classes
+from blockwright.formats.listings import FileKind, read_listed_files
 from blockwright.formats.pictures import ENDINGS, Picture
-from blockwright.formats.texts import Columns, TextFile, count_of
+from blockwright.formats.texts import Columns, count_of
 
-LABELS_FILE = "labels.csv"
-_FILE_COLUMNS = "file", "filename", "path", "filepath", "image", "imagepath", "picture"
+PICTURES = FileKind("picture", ENDINGS, "labels.csv")
 _IMAGENET_CLASSES = 1000
 
 
@@ -23,39 +22,8 @@ class PictureSet(NamedTuple):
     summary: str
 
 
-def _is_hidden(name: str) -> bool:
-    """As are the resource forks that macOS leaves beside pictures, and in archives."""
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def _fail(error: OSError) -> None:
-    raise error
-
-
-def find_pictures(folder: Path) -> tuple[list[Path], str]:
-    """Those in and below it, sorted, and a line for the user that counts the other files too."""
-    found, others, seen = [], 0, {os.path.realpath(folder)}
-    for parent, folders, names in os.walk(folder, onerror=_fail, followlinks=True):
-        real = {name: os.path.realpath(Path(parent, name)) for name in sorted(folders)}
-        folders[:] = [name for name in real if not _is_hidden(name) and real[name] not in seen]
-        seen.update(real.values())
-        shown = [name for name in names if not _is_hidden(name)]
-        chosen = [Path(parent, name) for name in shown if name.lower().endswith(ENDINGS)]
-        found += chosen
-        others += len(shown) - len(chosen)
-    if not found:
-        raise FormatError(f"{folder} holds no pictures: no name ends in {', '.join(ENDINGS)}")
-    left = f", and left out {count_of(others, 'other file')}" * bool(others)
-    return sorted(found), f"Read {folder}: {count_of(len(found), 'picture')}{left}"
-
-
 def from_path(path: Path) -> Picture:
     return Picture(str(path), path)
-
-
-def open_listing(path: Path, columns: Columns) -> TextFile:
-    """A table whose text is the path of a picture, from the table's own folder."""
-    return TextFile(path, columns, usual_names=_FILE_COLUMNS)
 
 
 def find_feature(record: Mapping[str, Any], columns: Columns) -> str | None:
@@ -103,7 +71,7 @@ def _classes_of_folders(root: Path, folders: Sequence[str], names: Sequence[str]
         if len(distinct) != len(names):
             raise FormatError(
                 f"{root}: WordNet ids give the classes only if all {len(names):,} are there; "
-                f"list the labels in {LABELS_FILE}"
+                f"list the labels in {PICTURES.labels_file}"
             )
         known = {name: number for number, name in enumerate(distinct)}
     for name in [name for name in distinct if name not in known]:
@@ -119,22 +87,14 @@ def _classes_of_folders(root: Path, folders: Sequence[str], names: Sequence[str]
 def read_pictures(path: Path, columns: Columns, label_names: Sequence[str] = ()) -> PictureSet:
     """With `label_names`, their classes too, if there are any."""
     names = () if [*map(fold_name, columns.labels)] == ["none"] else label_names
-    if path.is_dir() and not (names and (path / LABELS_FILE).is_file()):
-        paths, summary = find_pictures(path)
-        parts = (file.relative_to(path).parts for file in paths)
-        folders = [first if below else "" for first, *below in parts]
-        classes = _classes_of_folders(path, folders, names) if names else []
-        summary += ", labelled by their folders" * bool(classes)
-        return PictureSet(list(map(from_path, paths)), classes or None, summary)
-    if ".tfrec" in path.name.lower():
+    if ".tfrec" in path.name.lower() and not path.is_dir():
         return _read_examples(path, columns, names)
-    if path.name.lower().endswith(ENDINGS):
-        return PictureSet([from_path(path)], None, f"Read {path}: 1 picture")
-    table = path / LABELS_FILE if path.is_dir() else path
-    listed = open_listing(table, columns).extract_texts(wants_labels=bool(names))
-    paths = [table.parent / name for name, *_ in listed.texts]
-    for line, file in zip(listed.lines, paths, strict=True):
-        if not file.is_file():
-            raise FormatError(f"{table}, line {line}: there is no picture {file}")
-    listed_classes = read_classes(listed, names) if listed.labels else None
-    return PictureSet(list(map(from_path, paths)), listed_classes, listed.summary)
+    paths, table, summary = read_listed_files(path, PICTURES, columns, None if names else ())
+    classes = read_classes(table, names) if table and table.labels else None
+    if names and table is None and path.is_dir():
+        parts = (file.relative_to(path).parts for file in paths)
+        classes = _classes_of_folders(
+            path, [first if below else "" for first, *below in parts], names
+        )
+        summary += ", labelled by their folders" * bool(classes)
+    return PictureSet(list(map(from_path, paths)), classes or None, summary)

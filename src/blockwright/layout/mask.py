@@ -304,10 +304,14 @@ class Mask(Frozen):
             builder.add_bits(builder.position(plane, rows, cols), bits, self._patterns(batch, head))
         return self._from_builder(builder)
 
+    def _dense_blocks(self, patterns: Any) -> Bools:
+        """[block, query, key]"""
+        bits = with_plain_patterns(self._parts)[patterns].view(np.uint8)
+        return np.unpackbits(bits, axis=-1, count=self.block[0], bitorder="little").view(bool).mT
+
     def _dense_head(self, batch: int, head: int) -> Bools:
-        bits = with_plain_patterns(self._parts)[self._patterns(batch, head)].view(np.uint8)
-        blocks = np.unpackbits(bits, axis=-1, count=self.block[0], bitorder="little")
-        return self.layout(batch=batch, head=head).unpack(blocks.view(bool).mT)
+        blocks = self._dense_blocks(self._patterns(batch, head))
+        return self.layout(batch=batch, head=head).unpack(blocks)
 
     def _picture(self, batch: int, head: int) -> pictures.BlockPicture:
         if self.shape[2] * self.shape[3] <= _DRAWN_IN_DETAIL:

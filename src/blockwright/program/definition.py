@@ -48,13 +48,21 @@ class Definition:
     notes: Notes = field(default_factory=Notes)
     tokenizer: np.ndarray | None = None
     """The bytes of a `tokenizer.json`."""
+    entries: Mapping[str, "Definition"] = field(default_factory=dict)
+    """Further graphs over the same tensors, by name."""
+    state: tuple[str, ...] = ()
+    """The buffers of an entry. They are its last inputs, and their new values its last outputs."""
 
     def __post_init__(self) -> None:
         require(self.output_names, "the program has no outputs")
         for names in (self.input_names, self.output_names):
             require(len(set(names)) == len(names), f"a name comes twice among {', '.join(names)}")
-        for value in self.graph.inputs + self.graph.outputs:
-            require(value.dtype in VALUE_TYPES, f"an input or output cannot be {value.dtype}")
+        self._check_state()
+        for name, given in (*self.inputs.items(), *self.outputs.items()):
+            is_allowed = given.dtype in VALUE_TYPES or (
+                name in self.state and given.dtype == "float16"
+            )
+            require(is_allowed, f"an input or output cannot be {given.dtype}")
         for name, (low, high) in self.ranges.items():
             require(1 <= low <= high <= LARGEST_SIZE, f"{name} must lie from 1 to {LARGEST_SIZE}")
         unknown = set(self.ranges) - {name for *_, name in self._size_sources()}
@@ -69,6 +77,21 @@ class Definition:
             rank = self.inputs[name].rank if name in self.inputs else 0
             require(rank > 1 and self.notes.batches, f"{name!r} cannot be padded")
             require(0 <= fill <= LARGEST_SIZE, f"{fill} is no padding")
+
+    def _check_state(self) -> None:
+        require(not any(entry.entries for entry in self.entries.values()), "entries cannot nest")
+        for names in (self.input_names, self.output_names) if self.state else ():
+            is_last = names[-len(self.state) :] == self.state
+            require(is_last, "the state must be the last inputs and the last outputs, in order")
+        inputs, outputs = self.inputs, self.outputs
+        for name in self.state:
+            require(inputs[name] == outputs[name], f"{name} must stay {inputs[name]}")
+        types: dict[str, Type] = {}
+        for entry in self.entries.values():
+            for name, given in list(entry.inputs.items())[len(entry.inputs) - len(entry.state) :]:
+                require(
+                    types.setdefault(name, given) == given, f"entries disagree on {name}'s type"
+                )
 
     @property
     def inputs(self) -> dict[str, Type]:

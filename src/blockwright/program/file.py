@@ -16,7 +16,12 @@ from blockwright.program.parsing import assemble
 from blockwright.program.printing import print_program
 
 FORMAT = "blockwright-program"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+
+def version_of(definition: Definition) -> int:
+    """Only entries need version 2, so any other file stays open to earlier releases."""
+    return 2 if definition.entries else 1
 
 
 def _crc(tensor: np.ndarray) -> int:
@@ -33,7 +38,7 @@ def write(definition: Definition, path: PathLike) -> None:
     crcs = json.dumps({name: _crc(tensor) for name, tensor in tensors.items()})
     metadata = {
         "format": FORMAT,
-        "format_version": str(FORMAT_VERSION),
+        "format_version": str(version_of(definition)),
         "program": text,
         "crc32": crcs,
         "sha256": _digest(text, crcs, tensors),
@@ -47,7 +52,7 @@ def _verify_text(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str])
         reason = "a saved model; export it first" if is_model else "not a Blockwright program"
         raise FormatError(f"it is a safetensors file, but {reason}")
     version = metadata.get("format_version", "")
-    if version != str(FORMAT_VERSION):
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
         raise FormatError(
             f"it has format version {version[:20]!r}, and this release reads up to "
             f"{FORMAT_VERSION}; a newer Blockwright may read it"

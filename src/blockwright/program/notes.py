@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from blockwright.formats.generation_settings import GenerationSettings
 from blockwright.formats.preprocessing import Preprocessing
 
 SCORE_ACTIVATIONS: dict[str, Callable[[float], float]] = {
@@ -44,6 +45,8 @@ class Notes:
     """What a language model expects between two documents."""
     preprocessing: Preprocessing | None = None
     """What makes a picture into the one input."""
+    generation: GenerationSettings | None = None
+    """How a model that generates is meant to choose its tokens."""
 
     def choose_prompt(self, name: str | None, text: str | None = None) -> str | None:
         """The text, or else the prompt of that name. None stands for the default."""

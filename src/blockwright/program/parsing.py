@@ -4,13 +4,14 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, replace
 from typing import Any
 
 import numpy as np
 
 from blockwright.core.dtypes import numpy_type
 from blockwright.core.errors import FormatError
+from blockwright.formats.generation_settings import GenerationSettings
 from blockwright.formats.preprocessing import Preprocessing
 from blockwright.layout import Layout, Mask
 from blockwright.program.definition import Condition, Definition, known_tasks
@@ -33,6 +34,7 @@ from blockwright.program.tokens import TokenReader
 _MAX_TEXT = 32 << 20
 _MAX_LINE = 4 << 20
 _MAX_SIZES = 64
+_LISTS = "inputs", "outputs", "state"
 
 Scope = dict[str, Value]
 
@@ -56,7 +58,9 @@ _NOTE_CHECKS: dict[str, Callable[[Any], bool]] = {
     "pools_prompt": lambda data: isinstance(data, bool),
     "end_token": lambda data: isinstance(data, str),
     "preprocessing": lambda data: isinstance(data, dict),
+    "generation": lambda data: isinstance(data, dict),
 }
+_NOTE_CLASSES: dict[str, Any] = {"preprocessing": Preprocessing, "generation": GenerationSettings}
 
 
 @functools.cache
@@ -92,7 +96,18 @@ class _Parser:
                 return line
         return TokenReader("", ())
 
-    def definition(self) -> Definition:
+    def program(self) -> Definition:
+        main, entries = self._definition(), {}
+        require(not main.state, "only an entry can have state")
+        while (line := self._next_line()).skip("entry"):
+            name, self._ranges = line.string(), {}
+            line.end()
+            require(name not in entries, f"two entries are called {name[:40]!r}")
+            entries[name] = self._definition()
+        line.end()
+        return replace(main, entries=entries)
+
+    def _definition(self) -> Definition:
         header: dict[str, Any] = {}
         notes: dict[str, Any] = {}
         conditions = []
@@ -114,22 +129,22 @@ class _Parser:
                 key, data = line.name(), line.json()
                 is_valid = key in _NOTE_CHECKS and _NOTE_CHECKS[key](data)
                 require(is_valid, f"the note {key[:40]!r} makes no sense")
-                data = Preprocessing.from_note(data) if key == "preprocessing" else data
+                data = _NOTE_CLASSES[key].from_note(data) if key in _NOTE_CLASSES else data
                 notes[key] = tuple(data) if isinstance(data, list) else data
             elif token == "tokenizer":
                 tensor = header[token] = self._tensor(line)
                 require(tensor.dtype == np.uint8 and tensor.ndim == 1, "it must be bytes")
             else:
-                require(token in ("inputs", "outputs"), f"a line cannot begin with {token[:40]!r}")
+                require(token in _LISTS, f"a line cannot begin with {token[:40]!r}")
                 header[token] = tuple(line.read_bracketed("[]", line.string))
             line.end()
         graph = self._graph("main", line, 0)
-        self._next_line().end()
         names = header.get("inputs", ()), header.get("outputs", ())
         counts = len(graph.inputs), len(graph.outputs)
         require(tuple(map(len, names)) == counts, "each input and output needs one name")
         ranges, tokenizer = self._ranges, header.get("tokenizer")
-        return Definition(graph, *names, ranges, tuple(conditions), Notes(**notes), tokenizer)
+        known = tuple(conditions), Notes(**notes), tokenizer
+        return Definition(graph, *names, ranges, *known, state=header.get("state", ()))
 
     def _tensor(self, line: TokenReader) -> np.ndarray:
         token = line.take()
@@ -264,6 +279,6 @@ def assemble(text: str, tensors: Mapping[str, np.ndarray]) -> Definition:
         raise FormatError(f"the program has too many nodes: the limit is {MAX_NODES:,}")
     parser = _Parser(text, tensors)
     try:
-        return parser.definition()
+        return parser.program()
     except (ValueError, TypeError) as error:  # a layout's own checks raise either
         raise FormatError(f"line {parser.line_number} of the program: {error}") from None

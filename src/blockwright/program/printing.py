@@ -83,8 +83,7 @@ class _Printer:
         self.lines.append(f"{indent}  return {', '.join(map(self._value, graph.outputs))}")
 
 
-def print_program(definition: Definition) -> tuple[str, dict[str, np.ndarray]]:
-    printer = _Printer()
+def _print_definition(printer: _Printer, definition: Definition) -> None:
     lines = printer.lines
     for name, (low, high) in definition.ranges.items():
         lines.append(f"size {name} from {low} to {high}")
@@ -97,5 +96,14 @@ def print_program(definition: Definition) -> tuple[str, dict[str, np.ndarray]]:
         lines.append(f"tokenizer {printer.tensor(definition.tokenizer)}")
     lines.append(f"inputs {json.dumps(definition.input_names)}")
     lines.append(f"outputs {json.dumps(definition.output_names)}")
+    lines += [f"state {json.dumps(definition.state)}"] * bool(definition.state)
     printer.graph("main", definition.graph, "")
-    return "\n".join(lines) + "\n", printer.tensors
+
+
+def print_program(definition: Definition) -> tuple[str, dict[str, np.ndarray]]:
+    printer = _Printer()
+    _print_definition(printer, definition)
+    for name, entry in definition.entries.items():
+        printer.lines.append(f"entry {json.dumps(name)}")
+        _print_definition(printer, entry)
+    return "\n".join(printer.lines) + "\n", printer.tensors

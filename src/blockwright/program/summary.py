@@ -53,7 +53,7 @@ def summarise_file(path: PathLike) -> dict[str, Any]:
     weight_count = sum(math.prod(layer["shape"]) for layer in products)
     absent_count = sum(math.prod(layer["shape"]) * layer["sparsity"] for layer in products)
     return {
-        "format_version": file.FORMAT_VERSION,
+        "format_version": file.version_of(definition),
         "model": definition.notes.model,
         "commit": definition.notes.commit or None,
         "task": definition.notes.task,
@@ -61,6 +61,7 @@ def summarise_file(path: PathLike) -> dict[str, Any]:
         "outputs": {name: _describe_type(type_) for name, type_ in definition.outputs.items()},
         "sizes": {name: list(bounds) for name, bounds in definition.ranges.items()},
         "conditions": [text for _, text in definition.conditions],
+        "entries": list(definition.entries),
         "labels": list(definition.notes.labels),
         "has_tokenizer": definition.tokenizer is not None,
         "prompts": dict(definition.notes.prompts),
@@ -91,6 +92,7 @@ def render_summary(summary: dict[str, Any]) -> Iterator[object]:
     for name, (low, high) in summary["sizes"].items():
         lines.append(f"Size: {name} from {low}" + f" to {high:,}" * (high < LARGEST_SIZE))
     lines += [f"Condition: {condition}" for condition in summary["conditions"]]
+    lines += [f"Entries: {', '.join(summary['entries'])}"] * bool(summary["entries"])
     if labels := summary["labels"]:
         more = f" and {len(labels) - 8} more" if len(labels) > 8 else ""
         lines.append(f"Labels: {', '.join(labels[:8])}{more}")

@@ -88,6 +88,18 @@ class Engine:
 
         return self._find_plan((definition.input_names, shapes), make)
 
+    def entry_plan(self, entry: Definition, shapes: tuple[tuple[int, ...], ...]) -> Plan:
+        """A sequence's results must not depend on which others share its call."""
+
+        def make() -> Plan:
+            graph, machine = (
+                entry.graph.bind_sizes(entry.sizes_for(shapes)),
+                this_machine(self.threads),
+            )
+            return Plan(graph, machine, batch_invariant=True, state=len(entry.state))
+
+        return self._find_plan((entry.graph, shapes), make)
+
     def unpadded_plan(self, graph: Graph, sizes: Mapping[str, int]) -> Plan:
         def make() -> Plan:
             return Plan(graph.bind_sizes(sizes), this_machine(self.threads), batch_invariant=True)
@@ -150,7 +162,8 @@ class Engine:
     ) -> RequestResults:
         """`inputs` are contiguous, and have the types that the plan was made for.
 
-        `scalars` gives each `RuntimeScalar` in the plan its value, by name.
+        `scalars` gives each `RuntimeScalar` in the plan its value, by name. After the outputs come
+        the errors of any buffers of state that could not be written.
         """
         request = object()
         try:
@@ -192,4 +205,5 @@ class Engine:
         failures, timings = table.failures(), table.timings() if timed else []
         self._idle.append(workspace)
         results = [failures.get(number, array) for number, array in enumerate(outputs)]
+        results += [error for number, error in failures.items() if number >= len(outputs)]
         return RequestResults(results, timings)

@@ -51,14 +51,28 @@ class _LinkedStep(NamedTuple):
     stream: int
 
 
-def _lower_program(graph: Graph, lowering: Lowering) -> tuple[list[Step], list[Step | None]]:
+def _write_back(lowering: Lowering, new: Region, old: Region) -> Step | None:
+    """Put a buffer's new value in its place, once all that read the old one have run."""
+    if new != old and old.size:
+        readers = [step for step in lowering.steps if old.buffer in step.buffers]
+        lowering.copy(new, old)
+        lowering.steps[-1].needs += readers
+    return lowering.last_writer.get(old.buffer)
+
+
+def _lower_program(
+    graph: Graph, lowering: Lowering, state: int
+) -> tuple[list[Step], list[Step | None]]:
     """The steps, and the one that finishes each output. An output with no elements has none."""
-    machine = lowering.machine
+    machine, kept = lowering.machine, len(graph.outputs) - state
     inputs = [lowering.empty(value.type) for value in graph.inputs]
     for number, region in enumerate(inputs):
         region.buffer.external = number
+    buffers = graph.inputs[len(inputs) - state :]
+    lowering.expendable = {value for value in buffers if len(graph.users.get(value, ())) == 1}
     writers: list[Step | None] = []
-    for value, region in zip(graph.outputs, lowering.lower_graph(graph, inputs), strict=True):
+    results = lowering.lower_graph(graph, inputs)
+    for value, region in zip(graph.outputs[:kept], results, strict=False):
         buffer = region.buffer
         if not (buffer.is_in_arena and region.is_contiguous and buffer.size == value.type.nbytes):
             lowering.label = Label("copy", value.node.layer if value.node else "")
@@ -66,6 +80,13 @@ def _lower_program(graph: Graph, lowering: Lowering) -> tuple[list[Step], list[S
         # The kernel that makes an output writes straight into the caller's array.
         region.buffer.external = len(inputs) + len(writers)
         writers.append(lowering.last_writer.get(region.buffer))
+    lowering.label, olds = Label("copy", ""), inputs[len(inputs) - state :]
+    # A new value may be a view of any of the old ones.
+    news = [
+        new if new == old or new.buffer.external is None else lowering.clone(new)
+        for new, old in zip(results[kept:], olds, strict=True)
+    ]
+    writers += [_write_back(lowering, *pair) for pair in zip(news, olds, strict=True)]
 
     def fork(chains: list[list[Step]]) -> Step:
         header = machine.load_kernel(streams.RunStream(), len(chains), len(chains))
@@ -80,11 +101,16 @@ class Plan:
 
     The table begins with the `RequestRecord` and the arguments of the root stream. The steps
     follow, as `jit/streams.py` describes.
+
+    The graph's last `state` inputs are overwritten by its last `state` outputs.
     """
 
-    def __init__(self, graph: Graph, machine: Machine, *, batch_invariant: bool = False) -> None:
-        steps, writers = _lower_program(graph, Lowering(machine, batch_invariant=batch_invariant))
-        self.outputs: list[Type] = [value.type for value in graph.outputs]
+    def __init__(
+        self, graph: Graph, machine: Machine, *, batch_invariant: bool = False, state: int = 0
+    ) -> None:
+        lowering = Lowering(machine, batch_invariant=batch_invariant)
+        steps, writers = _lower_program(graph, lowering, state)
+        self.outputs: list[Type] = [y.type for y in graph.outputs[: len(graph.outputs) - state]]
         self._constants: list[np.ndarray] = []  # the table holds their addresses
         self._entry_point = kernel.load(streams.RunStream(), machine.target)
         self._run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(self._entry_point)

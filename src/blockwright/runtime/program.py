@@ -30,6 +30,7 @@ from blockwright.runtime.counters import Counters, RequestCounter
 from blockwright.runtime.engine import Cancellation, Engine, RequestResults
 from blockwright.runtime.futures import ProgramFuture
 from blockwright.runtime.profile import Profile
+from blockwright.runtime.state import State, as_entry
 from blockwright.runtime.unpadded import UnpaddedRunner
 from blockwright.runtime.workers import WorkerPool
 
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
     from blockwright.exporter.on_device import DeviceEngine
 
 Outputs = dict[str, np.ndarray]
+
+_TEXT_INPUTS = {*text.TOKENIZER_INPUTS, text.POOLING_MASK}
 
 
 class _ProcessState:
@@ -121,6 +124,52 @@ class Program:
         """How many of the texts and pairs given to it so far were cut at the length limit."""
         return self._tokenizer.truncated_texts if "_tokenizer" in vars(self) else 0
 
+    @property
+    def entries(self) -> dict[str, str]:
+        """The signature of each of its further entry points, by name. A `State` calls them."""
+        return {name: entry.signature for name, entry in self._definition.entries.items()}
+
+    def with_entry(
+        self, name: str, program: "Program", state: Mapping[str, str] | None = None
+    ) -> "Program":
+        """Make a program that has another as a further entry point.
+
+        A file stores equal tensors once, so entries that come from one model share its weights.
+
+        Args:
+            name: What the entry is called.
+            program: What it computes.
+            state: The inputs of `program` that are buffers, which persist between calls. For each
+                it gives the output that is the buffer's new value. Entries share a buffer by name.
+
+        Returns:
+            The new program, on the CPU.
+
+        Raises:
+            ValueError: If a name is unknown, or a buffer's types differ.
+        """
+        entries = {**self._definition.entries, name: as_entry(program._definition, state or {})}
+        return Program(replace(self._definition, entries=entries), self._asked_threads)
+
+    def new_state(self, **sizes: int) -> State:
+        """Make the buffers that its entries keep for one sequence.
+
+        Args:
+            **sizes: A number for each named size of the buffers.
+
+        Returns:
+            The `State`, through which you call the entries.
+
+        Raises:
+            ValueError: If a size is missing or unknown.
+        """
+        return self._new_state(self._definition.entries, sizes)
+
+    def _new_state(self, entries: Mapping[str, Definition], sizes: Mapping[str, int]) -> State:
+        if self._device_engine is not None:
+            raise ValueError("entries, and so generating, run only on the CPU")
+        return State(entries, lambda: self._state.engine, sizes)
+
     def with_prompt(self, name: str | None) -> "Program":
         """Make a program that puts one of `prompts` in front of each text, and not the default.
 
@@ -166,13 +215,21 @@ class Program:
 
     @cached_property
     def _tokenizer(self) -> text.Tokenizer:
-        definition, known = self._definition, {*text.TOKENIZER_INPUTS, text.POOLING_MASK}
-        if definition.tokenizer is None or not set(definition.input_names) <= known:
-            raise TypeError(
-                f"this program has no tokenizer, so it takes no text, but {definition.signature}"
-            )
-        stored = definition.tokenizer.tobytes()
-        return text.Tokenizer(stored, definition.input_names, definition.notes)
+        definition = self._definition
+        if definition.tokenizer is None or not (self._takes_text or definition.notes.generation):
+            raise self._no_text_error()
+        names = [name for name in definition.input_names if name in _TEXT_INPUTS] or ["input_ids"]
+        return text.Tokenizer(definition.tokenizer.tobytes(), names, definition.notes)
+
+    @property
+    def _takes_text(self) -> bool:
+        return set(self._definition.input_names) <= _TEXT_INPUTS
+
+    def _no_text_error(self) -> TypeError:
+        signature = self._definition.signature
+        if self._definition.tokenizer is not None and self._definition.entries:
+            return TypeError(f"give texts to bw.pipeline; the program itself takes {signature}")
+        return TypeError(f"this program has no tokenizer, so it takes no text, but {signature}")
 
     @cached_property
     def _unpadded_runner(self) -> UnpaddedRunner | None:
@@ -181,6 +238,8 @@ class Program:
 
     def _order_inputs(self, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         if given and not named and all(map(text.is_text, given)):
+            if not self._takes_text:
+                raise self._no_text_error()
             given = self._tokenizer.encode_batch(*given)
         elif given and isinstance(given[0], list | tuple) and str in map(type, given[0]):
             raise TypeError("texts must all be strings, and be given alone")

@@ -107,9 +107,12 @@ class Tokenizer:
         fields = {name: TOKENIZER_INPUTS[name] for name in self._names}
         return split_into_windows(self._inner, parts, which, fields, length, overlap)
 
-    def plain_ids(self, text: str) -> list[int]:
-        """With no prompt, no special tokens and no limit."""
-        return list(encode_whole(self._inner, [text], add_special_tokens=False).ids)
+    def whole_ids(self, text: str, *, adds_special: bool = False) -> list[int]:
+        """With no prompt and no limit."""
+        return list(encode_whole(self._inner, [text], add_special_tokens=adds_special).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._inner.decode(list(ids)))
 
     @property
     def start_ids(self) -> list[int]:

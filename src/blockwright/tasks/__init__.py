@@ -23,6 +23,8 @@ from blockwright.tasks import (
     question_answering,
     regression,
     retrieval,
+    speech,
+    text_to_text,
     token_classification,
 )
 from blockwright.tasks.base import Task
@@ -41,6 +43,8 @@ TASKS: dict[str, Task] = {
         classification.ClassificationTask(),
         token_classification.TokenClassificationTask(),
         question_answering.QuestionAnsweringTask(),
+        speech.SpeechTask(),
+        text_to_text.TextToTextTask(),
         language_model.LanguageModelTask(),
         image_embedding.ImageEmbeddingTask(),
         EMBEDDING,

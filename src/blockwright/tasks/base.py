@@ -28,6 +28,10 @@ class RunOptions:
     hypothesis_template: str | None = None
     multi_label: bool | None = None
     aggregation: str | None = None
+    max_new_tokens: int | None = None
+    language: str | None = None
+    translate: bool | None = None
+    timestamps: bool | None = None
 
 
 class Answer(NamedTuple):
@@ -65,6 +69,8 @@ class Task:
     reads_running_text = False
     """Whether a file's texts are joined, and cut into windows."""
     takes_prompts = False
+    generates = False
+    """Whether export gives it the entries that write one token after another."""
 
     def check_takes_prompts(self) -> None:
         if not self.takes_prompts:

@@ -13,8 +13,10 @@ from blockwright.formats.texts import Texts
 from blockwright.program.notes import Notes
 from blockwright.tasks.base import Task, TokenDecoder
 from blockwright.tasks.datasets import DataOptions, Dataset
+from blockwright.tasks.generator import Generator
 from blockwright.tasks.measures import Measure, are_equal, perplexity, ratio, token_losses
 from blockwright.tasks.model import Model, first_output
+from blockwright.tasks.pipeline import Pipeline
 
 _MOST_CHARACTERS = 50_000_000
 _CHARACTERS_AT_ONCE = 1 << 19  # a tokenizer takes 200 bytes for each
@@ -78,7 +80,7 @@ class LanguageModelTask(Task):
     architecture_table = "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"
     auto_class = "AutoModelForCausalLM"
     truncation_side = "left"  # it goes on from the end of its text, so that is what must stay
-    reads_running_text = True
+    reads_running_text = generates = True
     quality = (Measure("perplexity", _sum_losses, perplexity, lower_is_better=True),)
     agreement = (Measure("same next token", _count_same, ratio, is_share=True),)
     demo_agreement = Measure(
@@ -93,6 +95,9 @@ class LanguageModelTask(Task):
         if output.ndim != 2 or decode_token is None:
             return {}
         return {"next_token": decode_token(int(output[-1].argmax()))}
+
+    def make_pipeline(self, model: Model) -> Pipeline:
+        return Generator(model)
 
     def predict(self, output: np.ndarray) -> np.ndarray:
         return np.asarray(output.argmax(1))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from blockwright.program.notes import Notes
+from blockwright.runtime.generating.scheduler import Scheduler
 from blockwright.runtime.text import Tokenizer
 
 Outputs = dict[str, np.ndarray]
@@ -38,7 +39,14 @@ class Model(ABC):
         return self.tokenizer.start_ids
 
     def plain_ids(self, text: str) -> list[int]:
-        return self.tokenizer.plain_ids(text)
+        return self.tokenizer.whole_ids(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids)
+
+    @property
+    def scheduler(self) -> Scheduler:
+        raise ValueError("only an exported file can generate")
 
     def answer(self, outputs: Outputs) -> dict[str, Any]:
         """As `Program.answer`, but empty for the outputs of several items."""

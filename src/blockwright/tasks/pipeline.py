@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from blockwright.formats import pictures
-from blockwright.formats.picture_sets import find_pictures, from_path
+from blockwright.formats.listings import find_files
+from blockwright.formats.picture_sets import PICTURES, from_path
 from blockwright.formats.pictures import Picture
 from blockwright.tasks.model import Model
 
@@ -56,7 +57,7 @@ def _expand(given: Any, number: int) -> Iterator[Picture]:
     if not (isinstance(given, str) or hasattr(given, "__fspath__")):
         yield Picture(f"number {number}", given)
     elif (path := Path(given)).is_dir():
-        yield from map(from_path, find_pictures(path)[0])
+        yield from map(from_path, find_files(path, PICTURES)[0])
     else:
         yield from_path(path)
 

@@ -1,5 +1,6 @@
 """A program as the model of its task, and `bw.pipeline`."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,10 @@ from blockwright.core.files import PathLike
 from blockwright.formats.preprocessing import PIXEL_VALUES
 from blockwright.program.definition import LARGEST_SIZE
 from blockwright.program.notes import parse_prompts
+from blockwright.program.stepping import STEP
 from blockwright.runtime import Program, load
+from blockwright.runtime.generating.scheduler import Scheduler
+from blockwright.runtime.generating.stepper import Stepper
 from blockwright.runtime.text import Tokenizer, as_texts
 from blockwright.tasks import TASKS
 from blockwright.tasks.model import Model, Outputs
@@ -19,8 +23,14 @@ Mapper = Callable[[Iterable[Any], int], Iterator[Outputs]]
 
 class ProgramModel(Model):
     def __init__(
-        self, program: Program, batch_size: int = 32, mapper: Mapper | None = None
+        self,
+        program: Program,
+        batch_size: int = 32,
+        mapper: Mapper | None = None,
+        cache: str | None = None,
+        cache_tokens: int | None = None,
     ) -> None:
+        self._cache, self._schedulers = (cache, cache_tokens), dict[int, Scheduler]()
         self.program, self.notes = program, program._definition.notes
         self.task, self._batch_size = TASKS[self.notes.task], batch_size
         self._mapper = mapper or (lambda items, size: program.map(items, batch_size=size))
@@ -29,6 +39,23 @@ class ProgramModel(Model):
     def tokenizer(self) -> Tokenizer:
         tokenizer: Tokenizer = self.program._tokenizer
         return tokenizer
+
+    @property
+    def scheduler(self) -> Scheduler:
+        """A forked child gets its own, since its parent's may be in the middle of a step."""
+        if (process := os.getpid()) not in self._schedulers:
+            if STEP not in self.program._definition.entries:
+                obstacle = self.notes.generation and self.notes.generation.obstacle
+                cause = (
+                    obstacle
+                    or "it is from an earlier release; write it again with blockwright export"
+                )
+                raise ValueError(f"this file cannot generate: {cause}")
+            self._schedulers.setdefault(process, Scheduler(Stepper(self.program, *self._cache)))
+        return self._schedulers[process]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "" if self.program._definition.tokenizer is None else super().decode(ids)
 
     @property
     def max_tokens(self) -> int:
@@ -68,8 +95,15 @@ def add_prompts(program: Program, flags: Sequence[str]) -> Program:
     )
 
 
-def pipeline(path: PathLike | Program, *, threads: int | None = None, device: str = "cpu") -> Any:
-    """Open a `.bwx` file as its task, to go from texts or pictures to answers, without PyTorch.
+def pipeline(
+    path: PathLike | Program,
+    *,
+    threads: int | None = None,
+    device: str = "cpu",
+    cache: str | None = None,
+    cache_tokens: int | None = None,
+) -> Any:
+    """Open a `.bwx` file as its task, to go from raw input to answers, without PyTorch.
 
     Calls and results are those of sentence-transformers, or of transformers' pipelines.
 
@@ -81,10 +115,16 @@ def pipeline(path: PathLike | Program, *, threads: int | None = None, device: st
     | An extractive reader | A `QuestionAnswerer` |
     | An image classifier | An `ImageClassifier` |
     | A vision model with no head | An `ImageEmbedder` |
+    | A causal language model, T5 or BART | A `Generator` |
+    | Whisper | A `Transcriber` |
 
     Args:
         path: A file that `blockwright export` wrote, or a `Program`.
         threads, device: As `bw.runtime.load` takes them. A `Program` has its own.
+        cache: The dtype of the KV cache of a model that generates: "float32", "float16" or "int8".
+            The default is float32 if the weights are, and otherwise float16.
+        cache_tokens: How many tokens that cache holds, for all requests together. The default is as
+            many as fit in 2 GiB. Only the part that is in use takes memory.
 
     Returns:
         The pipeline.
@@ -96,8 +136,16 @@ def pipeline(path: PathLike | Program, *, threads: int | None = None, device: st
     if isinstance(path, Program) and (threads, device) != (None, "cpu"):
         raise ValueError("a Program has its threads and its device already")
     program = path if isinstance(path, Program) else load(path, threads=threads, device=device)
-    model, name = ProgramModel(program), "the program" if program is path else path
-    made = model.task.make_pipeline(model) if model.takes_raw_input else None
+    if (cache, cache_tokens) != (None, None) and not program._definition.notes.generation:
+        raise ValueError("cache and cache_tokens are for a model that generates")
+    room = None if cache_tokens is None else as_int(cache_tokens, "cache_tokens", 1)
+    model, name = (
+        ProgramModel(program, 32, None, cache, room),
+        "the program" if program is path else path,
+    )
+    made = (
+        model.task.make_pipeline(model) if model.takes_raw_input or model.notes.generation else None
+    )
     if made is None:
         lacks = "preprocessing" if PIXEL_VALUES in program.inputs else "tokenizer"
         cause = "has no task with a pipeline" if model.takes_raw_input else f"carries no {lacks}"

@@ -9,29 +9,40 @@ from typing import Any
 
 import torch
 import transformers
+from torch.export import Dim
 
 from blockwright.core.files import atomic_path
 from blockwright.exporter.exporting import export_model
 from blockwright.finishing.calibration import shuffle_items
 from blockwright.finishing.precision import Precision
 from blockwright.finishing.writing import ExportReport, ModelMetadata, OnStage, ignore_stage
+from blockwright.formats import sound
+from blockwright.formats.generation_settings import GenerationSettings
 from blockwright.formats.model_files import PROCESSOR_SETTINGS
 from blockwright.formats.preprocessing import PIXEL_VALUES
 from blockwright.formats.sentence_setup import SentenceSetup, read_sentence_setup
 from blockwright.formats.texts import Columns
 from blockwright.nn.hf.loading import ModelLoader, architecture_of
 from blockwright.program.notes import Notes, parse_prompts
+from blockwright.program.stepping import DECODER_IDS
 from blockwright.runtime.text import POOLING_MASK, TOKENIZER_INPUTS
 from blockwright.tasks import OTHER, Task
 from blockwright.tasks.datasets import DataOptions
 from blockwright.tasks.model_notes import add_score_activation, make_notes
 from blockwright.workflows.end_token import EndTokenClassifier, reads_end_token
+from blockwright.workflows.generating_model import (
+    DecoderLogits,
+    freeze_rotary_positions,
+    read_settings,
+)
 from blockwright.workflows.image_model import read_preprocessing
 from blockwright.workflows.sentences import SentenceEncoder
 from blockwright.workflows.stored_tokenizer import store_tokenizer
 from blockwright.workflows.text_model import TextModel, find_model_task, make_text_model
 
 _EXAMPLES = "A fine film, and one that I would see again.", "Dull."
+_DECODER_LENGTH = "length_2"
+_WHISPER_SPECTROGRAM = {"sampling_rate": sound.RATE, "hop_length": sound.HOP, "n_fft": 400}
 
 
 def export_text_model(
@@ -39,6 +50,7 @@ def export_text_model(
     path: Path,
     precision: Precision = Precision(),  # noqa: B008 (it is immutable)
     texts: Sequence[tuple[str, ...]] | None = None,
+    generation: GenerationSettings | None = None,
     **options: Any,
 ) -> ExportReport:
     """`texts` calibrate int8 activations, and `options` are those of `export_model`."""
@@ -49,13 +61,58 @@ def export_text_model(
     inputs = {name: encoded[name] for name in names if name in encoded}
     notes = add_score_activation(model.notes, model.task, module.config, setup)
     tokenizer = store_tokenizer(model, notes, list(inputs))
-    metadata = ModelMetadata(notes, tokenizer, {"length": model.max_tokens})
+    limits = dict.fromkeys(("length", _DECODER_LENGTH), model.max_tokens)
+    metadata = ModelMetadata(replace(notes, generation=generation), tokenizer, limits)
     module = SentenceEncoder(module, model.head) if model.task.pools_tokens else module
     if reads_end_token(module.config, type(module).__name__):
         module = EndTokenClassifier(module)
     batches = (model.encode(*([text] for text in parts)) for parts in shuffle_items(texts or ()))
     data = None if texts is None else map(model.add_pooling_mask, batches)
+    if generation and module.config.is_encoder_decoder:
+        module = DecoderLogits(module, generation)
+        inputs, data = module.with_example_ids(inputs), data and module.with_own_ids(data)
     return export_model(module, (), path, inputs, precision, metadata, data=data, **options)
+
+
+def _export_speech_model(
+    loader: ModelLoader,
+    module: Any,
+    task: Task,
+    settings: "ExportSettings",
+    path: Path,
+    progress: Callable[[str], object],
+    **options: Any,
+) -> ExportReport:
+    config, tokenizer = module.config, loader.load_tokenizer(module.config, {})
+    generation = read_settings(module, tokenizer, progress)
+    extractor = loader.read_json(PROCESSOR_SETTINGS)
+    if any(extractor.get(key, usual) != usual for key, usual in _WHISPER_SPECTROGRAM.items()):
+        raise loader.error(f"its spectrogram must have the settings {_WHISPER_SPECTROGRAM}")
+    if generation.no_timestamps_token_id is None or not generation.eos_token_id:
+        raise loader.error("its generation_config.json must give Whisper's tokens")
+    if not getattr(module.generation_config, "is_multilingual", True):
+        generation = replace(generation, lang_to_id={}, task_to_id={})
+    notes = replace(make_notes(loader, task, config, SentenceSetup()), generation=generation)
+    stored = tokenizer.backend_tokenizer.to_str().encode()
+    metadata = ModelMetadata(notes, stored, {"length": config.max_target_positions})
+    model, shape = (
+        DecoderLogits(module, generation),
+        (config.num_mel_bins, 2 * config.max_source_positions),
+    )
+    recordings = _read_items(settings, task, notes, progress)
+    spectrograms = (
+        sound.log_mel(sound.read_samples(one), *shape) for one in shuffle_items(recordings or ())
+    )
+    data = recordings and model.with_own_ids(
+        {sound.FEATURES: torch.from_numpy(x[None])} for x in spectrograms
+    )
+    inputs = model.with_example_ids(
+        {sound.FEATURES: torch.randn(2, *shape, generator=torch.Generator())}
+    )
+    axes = {sound.FEATURES: {0: Dim.AUTO}, DECODER_IDS: dict.fromkeys((0, 1), Dim.AUTO)}
+    return export_model(
+        model, (), path, inputs, settings.precision, metadata, axes, data=data, **options
+    )
 
 
 def read_image_size(loader: ModelLoader) -> tuple[int, int] | None:
@@ -93,13 +150,15 @@ def _load_module(loader: ModelLoader, setup: SentenceSetup) -> tuple[Any, Task]:
     architecture = architecture_of(config) if saved is None else type(saved).__name__
     named: Any = getattr(transformers, architecture, None) if architecture else None
     is_built_in = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
-    # A detector such as DETR counts as one too, but its decoder takes no tokens.
-    decodes = not is_built_in or "decoder_input_ids" in inspect.signature(named.forward).parameters
-    if config.is_encoder_decoder and decodes and not reads_end_token(config, architecture):
-        raise ValueError(
-            f"model {loader.name!r} is an encoder-decoder, which this command cannot export"
-        )
     task = find_model_task(architecture if is_built_in else "", config, setup) or OTHER
+    # A detector such as DETR counts as an encoder-decoder too, but its decoder takes no tokens.
+    decodes = not is_built_in or DECODER_IDS in inspect.signature(named.forward).parameters
+    is_known = task.generates or reads_end_token(config, architecture)
+    if config.is_encoder_decoder and decodes and not is_known:
+        raise ValueError(
+            f"model {loader.name!r} is an encoder-decoder that this command cannot export; it takes "
+            "those that write a text for a text, Whisper, and BART's classifiers"
+        )
     if saved is not None:
         saved.config.return_dict = True
         return (saved.base_model if task.pools_tokens else saved).float(), task
@@ -165,6 +224,14 @@ def run_export(
                 "The config's auto_map names code of the model's own, which is never run. "
                 f"This is transformers' {type(module).__name__}, which may compute otherwise."
             )
+        if task.generates and module.main_input_name == sound.FEATURES:
+            if prompts or settings.max_length:
+                raise ValueError(
+                    f"--prompt and --max-length are for texts, but {name!r} takes speech"
+                )
+            return _export_speech_model(
+                loader, module, task, settings, temporary, progress, **options
+            )
         if module.main_input_name == "input_ids":
             if prompts:
                 task.check_takes_prompts()
@@ -173,8 +240,16 @@ def run_export(
             model = make_text_model(loader, module, task, setup, settings.max_length)
             if not model.tokenizer.is_fast:
                 progress("Its tokenizer exists only in Python, so the file takes ids and not text.")
+            if (limit := freeze_rotary_positions(module)) and limit < model.max_tokens:
+                progress(
+                    f"Its positions are rescaled past {limit:,} tokens, so the file takes no more."
+                )
+                model = replace(model, max_tokens=limit)
             texts = _read_items(settings, task, model.notes, progress)
-            return export_text_model(model, temporary, precision, texts, **options)
+            generation = (
+                read_settings(module, model.tokenizer, progress) if task.generates else None
+            )
+            return export_text_model(model, temporary, precision, texts, generation, **options)
         if module.main_input_name != PIXEL_VALUES:
             raise ValueError(
                 f"model {name!r} takes {module.main_input_name}; use bw.export with an example"

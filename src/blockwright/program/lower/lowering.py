@@ -10,7 +10,7 @@ from blockwright.cpu.common.launch import Machine
 from blockwright.cpu.fused import rows_launch
 from blockwright.cpu.fused.rows import Instruction
 from blockwright.jit.call import Call
-from blockwright.program.graph import Graph, Node, Type, as_tuple
+from blockwright.program.graph import Graph, Node, Type, Value, as_tuple
 from blockwright.program.lower.regions import Buffer, Region, Windows, row_major
 from blockwright.program.lower.steps import Label, Step
 
@@ -31,6 +31,8 @@ class Lowering:
         """The one that is being lowered."""
         self.handed_over: dict[Node, Region] = {}
         """What an earlier node's kernel has made for a later one, whose operator collects it."""
+        self.expendable: set[Value] = set()
+        """The buffers of state that only one node reads."""
 
     def lower_graph(self, graph: Graph, inputs: Sequence[Region]) -> tuple[Region, ...]:
         def lower_node(node: Node, operands: list[Any]) -> Any:
@@ -91,6 +93,11 @@ class Lowering:
 
     def clone(self, source: Region) -> Region:
         return self.copy(source, self.empty(Type(source.dtype, source.shape)))
+
+    def writable(self, first_operand: Region) -> Region:
+        """For an operator that changes its first operand: that itself if it may, or else a copy."""
+        is_expendable = self.node.inputs[0] in self.expendable
+        return first_operand if is_expendable else self.clone(first_operand)
 
     def copy(self, source: Region, to: Region) -> Region:
         return self.fuse((), [source], to)

@@ -21,6 +21,8 @@ from blockwright.program.operators.integer import IntegerLinear as IntegerLinear
 from blockwright.program.operators.joins import Concat as Concat
 from blockwright.program.operators.joins import Pad as Pad
 from blockwright.program.operators.matmul import MatMul as MatMul
+from blockwright.program.operators.paged import PagedAttention as PagedAttention
+from blockwright.program.operators.paged import StorePages as StorePages
 from blockwright.program.operators.products import BFloat16Linear as BFloat16Linear
 from blockwright.program.operators.products import Conv as Conv
 from blockwright.program.operators.products import Linear as Linear

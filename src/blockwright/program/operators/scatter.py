@@ -48,7 +48,7 @@ class Scatter(Operator):
     def lower(
         self, lowering: Lowering, result: Type, table: Region, indices: Region, updates: Region
     ) -> Region:
-        return self.update(lowering, lowering.clone(table), indices, updates)
+        return self.update(lowering, lowering.writable(table), indices, updates)
 
     def update(self, lowering: Lowering, table: Region, indices: Region, updates: Region) -> Region:
         """In place. The table is contiguous."""

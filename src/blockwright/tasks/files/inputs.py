@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blockwright.core.errors import FormatError
-from blockwright.formats import picture_sets, pictures, records, squad, tensors
+from blockwright.formats import listings, picture_sets, records, sound, squad, tensors
 from blockwright.formats.pictures import Picture
 from blockwright.formats.preprocessing import PIXEL_VALUES
 from blockwright.formats.texts import (
@@ -99,18 +99,23 @@ class ItemReader:
         self._text_keys, self._count, self._blank_count = list[str](), 0, 0
         self._sample: list[Any] = []
         self._takes_pictures = self._definition.notes.preprocessing is not None
+        self._takes_sound = (
+            bool(self._definition.notes.generation) and sound.FEATURES in program.inputs
+        )
+        self._kind = sound.RECORDINGS if self._takes_sound else picture_sets.PICTURES
+        self._as_file: Callable[[Path], Any] = Path if self._takes_sound else picture_sets.from_path
         self._picture_key: str | None = None
         self.name = str(source) if isinstance(source, Path) else "--text"
         self.is_one_request = False
         """Whether the file's tensors are a single request's inputs, and not rows of them."""
-        self.is_of_picture_files = False
+        self.is_of_files = False
         self.has_gaps = False
         """Whether lines were skipped before a record, so that a result's place is not enough."""
         self.tokenless_count = 0
         self.origins: deque[Origin] = deque()
         self.items: Iterator[Any]
         if isinstance(source, list):
-            if self._definition.tokenizer is None:
+            if self._definition.tokenizer is None or self._takes_sound:
                 raise ValueError(f"this program takes no text, but {self._definition.signature}")
             self.origins.extend([Origin({})] * len(source))
             self.items = iter(source)
@@ -120,8 +125,15 @@ class ItemReader:
             raise ValueError(
                 f"--header, --delimiter and --quotes are for CSV, TSV or plain text, not {source}"
             )
-        if source.is_dir() or source.name.lower().endswith(pictures.ENDINGS):
-            self.items = self._read_picture_files()
+        if source.is_dir() or source.name.lower().endswith(self._kind.endings):
+            self.items = self._read_files()
+        elif source.name.lower().endswith(sound.RECORDINGS.endings):
+            raise ValueError(f"{source} is a recording, but this program is no speech model")
+        elif self._takes_sound and source.suffix.lower() not in (".csv", ".tsv", ".txt"):
+            endings = ", ".join(self._kind.endings)
+            raise ValueError(
+                f"{source} must be a recording ({endings}), a folder, or a table of paths"
+            )
         elif self._format in TENSOR_FORMATS:
             try:
                 self.items = self._read_tensors(tensors.read(source, self._format))
@@ -130,15 +142,19 @@ class ItemReader:
         elif self._format is not None:
             source.stat()
             self.items = self._read_records()
+        elif self._takes_pictures or self._takes_sound:
+            self.items = self._read_listing()
         elif self._definition.tokenizer is not None:
             self.items = self._read_table()
-        elif self._takes_pictures:
-            self.items = self._read_listing()
         else:
             raise ValueError(
                 f"{source} must end in .npz, .npy, .safetensors, .btf, .jsonl or .tfrecord, "
                 "since this program takes no text"
             )
+
+    @property
+    def is_one_recording(self) -> bool:
+        return self._takes_sound and self.name.lower().endswith(self._kind.endings)
 
     def _admit(self, item: Any, kept: Mapping[str, Any], line: int | None = None) -> Any:
         has_no_tokens = False
@@ -173,24 +189,26 @@ class ItemReader:
             )
             raise ValueError(f"{self._path} is read as pictures, but {cause}")
 
-    def _read_picture_files(self) -> Iterator[Any]:
-        self._check_takes_pictures()
+    def _read_files(self) -> Iterator[Any]:
+        if not self._takes_sound:
+            self._check_takes_pictures()
         if self._keep or self._columns != Columns():
             raise ValueError(f"the options for columns are for tables, and not for {self._path}")
-        self.is_of_picture_files, paths = True, [self._path]
+        self.is_of_files, paths = True, [self._path]
         if self._path.is_dir():
-            paths, summary = picture_sets.find_pictures(self._path)
+            paths, summary = listings.find_files(self._path, self._kind)
             self._announce(summary)
-        return (self._admit(picture_sets.from_path(path), {"file": str(path)}) for path in paths)
+        return (self._admit(self._as_file(path), {"file": str(path)}) for path in paths)
 
     def _read_listing(self) -> Iterator[Any]:
-        file = picture_sets.open_listing(self._path, self._columns)
+        file = listings.open_listing(self._path, self._columns)
         self._announce(file.summarize())
-        kept, self.is_of_picture_files = file.find_kept(self._keep), True
+        kept, self.is_of_files = file.find_kept(self._keep), True
         for line, cells in file.rows:
             name, values = file.texts_in(cells)[0], {k: cells[i] for k, i in kept.items()}
-            picture = picture_sets.from_path(self._path.parent / name)
-            yield self._admit(picture, {"file": name, **values}, line)
+            yield self._admit(
+                self._as_file(self._path.parent / name), {"file": name, **values}, line
+            )
 
     def _find_kept(self, names: Sequence[str]) -> list[str]:
         ids = [name for name in find_id(names) if name not in self._definition.inputs]

@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
 
-from blockwright.formats import columns, records, tensors
+from blockwright.formats import columns, records, subtitles, tensors
 from blockwright.formats.spools import ArraySpool, ColumnSpool, Tensor
 from blockwright.runtime.program import Outputs, Program
 from blockwright.tasks.files.inputs import TENSOR_FORMATS, ItemReader, Origin, format_of
@@ -72,11 +72,12 @@ class ResultFile:
 
     def __init__(self, path: Path | None, as_coo: bool = False) -> None:
         suffix = "" if path is None else path.suffix.lower()
-        file_format = "jsonl" if path is None else "csv" if suffix == ".csv" else format_of(path)
+        file_format = "jsonl" if path is None else format_of(path)
+        file_format = suffix[1:] if suffix[1:] in ("csv", *subtitles.FORMATS) else file_format
         if file_format is None or suffix in (".npy", ".json"):
             raise ValueError(
                 f"the output, {path}, must end in .jsonl, .csv, .npz, .safetensors, .btf, "
-                ".tfrecord or .tfrecord.gz"
+                ".tfrecord or .tfrecord.gz, or for a recording in .srt or .vtt"
             )
         if as_coo and file_format != "btf":
             raise ValueError("--coo applies only to a .btf output")
@@ -85,10 +86,18 @@ class ResultFile:
         self._first_names: Collection[str] = ()
         self._longest = 0
 
+    @property
+    def holds_subtitles(self) -> bool:
+        return self.format in subtitles.FORMATS
+
     def check_fits(self, kept: Mapping[str, Any], number: int) -> None:
         """Refuse a record that the file could not hold, while those before it can be written."""
         if number == 1:
             self._first_names = kept.keys()
+        elif self.holds_subtitles:
+            raise ValueError(
+                f"a .{self.format} file holds one recording; for several, write .jsonl"
+            )
         if self.format == "csv" and (late := kept.keys() - self._first_names):
             raise ValueError(
                 f"record {number} has {min(late)!r}, but the first has none, so the CSV has no "
@@ -106,6 +115,9 @@ class ResultFile:
 
     def encode(self, program: Program, results: Iterable[Result]) -> Iterator[bytes]:
         """For a format of records: each one's line, kept columns, answer and outputs."""
+        if self.holds_subtitles:
+            chunks = (chunk for result in results for chunk in result.fields["chunks"])
+            return subtitles.encode(chunks, self.format)
         is_csv = self.format == "csv"
         if self.format == "tfrecord":
             results = map(_spell_kept_reals, results)

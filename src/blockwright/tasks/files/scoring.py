@@ -13,11 +13,12 @@ import numpy as np
 from blockwright.core.errors import FormatError
 from blockwright.core.files import atomic_path
 from blockwright.core.interrupts import Interrupts
+from blockwright.program.stepping import ENCODE
 from blockwright.runtime.profile import Profile
 from blockwright.runtime.program import Program
 from blockwright.runtime.text import is_text
 from blockwright.tasks.base import Answer, RunOptions, Task
-from blockwright.tasks.files.inputs import ItemReader
+from blockwright.tasks.files.inputs import TENSOR_FORMATS, ItemReader
 from blockwright.tasks.files.results import Result, ResultFile
 from blockwright.tasks.programs import ProgramModel
 
@@ -30,9 +31,21 @@ def check_options(task: Task, options: RunOptions) -> None:
             )
 
 
+def check_output(model: ProgramModel, output: ResultFile, *, is_on_ray: bool) -> None:
+    writes_text = ENCODE in model.program._definition.entries
+    if output.holds_subtitles and "timestamps" not in model.task.run_options:
+        raise ValueError(f"a .{output.format} file is for a speech model")
+    if writes_text and output.format in TENSOR_FORMATS:
+        raise ValueError(
+            f"this model gives texts, which .{output.format} cannot hold; write .jsonl or .csv"
+        )
+    if writes_text and is_on_ray:
+        raise ValueError("--ray is not for a model that generates")
+
+
 def shorten(answer: Answer, reader: ItemReader) -> Answer:
     """For a terminal, a picture's label comes without its thousand logits."""
-    return answer._replace(outputs={}) if reader.is_of_picture_files and answer.fields else answer
+    return answer._replace(outputs={}) if reader.is_of_files and answer.fields else answer
 
 
 def _blank_out(array: np.ndarray) -> np.ndarray:
