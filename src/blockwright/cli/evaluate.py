@@ -92,9 +92,11 @@ def evaluate(
     from blockwright.tasks.datasets import DataOptions
     from blockwright.tasks.files import evaluation
     from blockwright.tasks.programs import add_prompts
+    from blockwright.tasks.vectors import DOCUMENT_PROMPTS, QUERY_PROMPTS
 
+    used = QUERY_PROMPTS + DOCUMENT_PROMPTS if data.is_dir() else ()
     program, *others = (
-        add_prompts(load(path, threads=threads, device=device, dtype=dtype), prompt or ())
+        add_prompts(load(path, threads=threads, device=device, dtype=dtype), prompt or (), used)
         for path in (file, *filter(None, [against]))
     )
     names = tuple(text_column or ()), tuple(label_column or ())

@@ -1,6 +1,5 @@
 """`blockwright export`"""
 
-import atexit
 import gc
 from dataclasses import asdict
 from pathlib import Path
@@ -127,7 +126,6 @@ def export(
     check_writable(output, ".bwx")
     # Importing and tracing make millions of lasting objects, which the collector keeps revisiting.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)
     from blockwright.finishing.precision import Precision
     from blockwright.finishing.smoothing import MAX_ERROR
 

@@ -182,7 +182,7 @@ def run(
         ResultFile(output, coo),
         load(file, threads=threads, device=device, dtype=dtype),
     )
-    program = add_prompts(program, prompt or ())
+    program = add_prompts(program, prompt or (), [prompt_name or ""])
     if prompt_name is not None:
         program = program.with_prompt(prompt_name or None)
 

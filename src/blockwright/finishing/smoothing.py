@@ -55,8 +55,11 @@ def _choose(
         return np.tile(peaks.reshape(taps, -1).max(0), taps)
 
     def round_rows(factors: np.ndarray | None = None) -> np.ndarray:
-        rows = sample.rows if factors is None else sample.rows * factors
-        return quantising.reference(rows.reshape(1, -1) if taps > 1 else rows).reshape(rows.shape)
+        if taps == 1:
+            return quantising.reference(sample.rows, factors)
+        # An image's range is set by its largest pixel, which the sample has most likely missed.
+        rows = np.vstack([sample.rows, sample.peaks]) * (1 if factors is None else factors)
+        return quantising.reference(rows.reshape(1, -1)).reshape(rows.shape)[:-1]
 
     input_peaks, weight_peaks = by_channel(sample.peaks), by_channel(np.abs(matrix).max(0))
     if len(matrix) > _MEASURED_OUTPUTS:

@@ -22,14 +22,22 @@ class TaggedSentence(NamedTuple):
     line: int
 
 
+def _is_header(cells: list[str]) -> bool:
+    names = [f"{cell.lower().removesuffix('s')}s" for cell in cells]
+    return bool({*names[:-1]} & {*_WORD_KEYS}) and names[-1] in (*_TAG_KEYS, "ners")
+
+
 def _split_columns(path: Path, text: str) -> Iterator[TaggedSentence]:
-    """The word is in the first column, and its tag in the last."""
+    """The word is in the first column, unless that numbers the words. Its tag is in the last."""
     rows: list[list[str]] = []
     width = 0
     for number, line in enumerate([*text.split("\n"), ""], 1):
         if line.startswith("-DOCSTART-") or (not rows and _COMMENT.match(line)):
             line = ""
         if cells := re.findall(r"[^ \t]+", line):
+            if not width and _is_header(cells):
+                width = len(cells)
+                continue
             if len(cells) != (width := width or len(cells)):
                 raise FormatError(
                     f"{path}, line {number}, has {len(cells)} columns, but the first has {width}"
@@ -37,7 +45,9 @@ def _split_columns(path: Path, text: str) -> Iterator[TaggedSentence]:
             rows.append(cells)
         elif rows:
             tags = [cells[-1] for cells in rows] if width > 1 else []
-            yield TaggedSentence([cells[0] for cells in rows], tags, number - len(rows))
+            numbers = [str(n) for n in range(1, len(rows) + 1)]
+            column = int(width > 2 and [cells[0] for cells in rows] == numbers)
+            yield TaggedSentence([cells[column] for cells in rows], tags, number - len(rows))
             rows = []
 
 
@@ -75,3 +85,14 @@ def read_tagged(path: Path, encoding: str | None) -> list[TaggedSentence] | None
     if not (sentences := [sentence for sentence in sentences if sentence.words]):
         raise FormatError(f"{path} is empty: it holds no words")
     return sentences
+
+
+def has_tagged_ending(path: Path) -> bool:
+    return path.suffix.lower() in _ENDINGS
+
+
+def is_sentence(record: dict[str, Any]) -> bool:
+    """Whether a JSON record has words, and no other text."""
+    words = _find_list(record, ("tokens",))
+    has_text = any(isinstance(cell, str) for key, cell in record.items() if "id" not in key.lower())
+    return bool(words) and all(isinstance(word, str) for word in words or ()) and not has_text

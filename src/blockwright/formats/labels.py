@@ -61,7 +61,7 @@ def parse_class(cell: Any, names: Sequence[str]) -> int:
     return numbers.index(number)
 
 
-def _convert_rows(texts: Texts, convert: Callable[[list[Any]], Converted]) -> list[Converted]:
+def convert_rows(texts: Texts, convert: Callable[[list[Any]], Converted]) -> list[Converted]:
     converted = []
     for line, cells in zip(texts.lines, texts.labels or (), strict=True):
         try:
@@ -78,12 +78,17 @@ def _check_one_column(texts: Texts) -> None:
 
 def read_classes(texts: Texts, names: Sequence[str]) -> list[int]:
     _check_one_column(texts)
-    return _convert_rows(texts, lambda cells: parse_class(cells[0], names))
+    return convert_rows(texts, lambda cells: parse_class(cells[0], names))
+
+
+def are_mostly_numbers(texts: Texts) -> bool:
+    cells = [str(cell).strip() for cell, *_ in texts.labels or ()]
+    return 2 * sum(cell[-1:].isdigit() and not cell[:1].isalpha() for cell in cells) > len(cells)
 
 
 def read_scores(texts: Texts) -> list[float]:
     _check_one_column(texts)
-    return _convert_rows(texts, lambda cells: _parse_number(cells[0]))
+    return convert_rows(texts, lambda cells: _parse_number(cells[0]))
 
 
 def read_class_sets(texts: Texts, names: Sequence[str]) -> list[list[bool]]:
@@ -101,7 +106,7 @@ def read_class_sets(texts: Texts, names: Sequence[str]) -> list[list[bool]]:
         folded = [name.casefold() for name in texts.label_names]
         by_name = sorted(folded) == sorted(name.casefold() for name in names)
         order = [folded.index(name.casefold()) if by_name else i for i, name in enumerate(names)]
-        return _convert_rows(texts, lambda cells: parse_flags([cells[i] for i in order]))
+        return convert_rows(texts, lambda cells: parse_flags([cells[i] for i in order]))
 
     def split_list(cell: Any) -> list[Any]:
         if isinstance(cell, list):
@@ -109,7 +114,7 @@ def read_class_sets(texts: Texts, names: Sequence[str]) -> list[list[bool]]:
         parts = re.split("[,;|]", "" if cell is None else str(cell).strip().strip("[]"))
         return [part.strip(" '\"") for part in parts if part.strip()]
 
-    lists = _convert_rows(texts, lambda cells: split_list(cells[0]))
+    lists = convert_rows(texts, lambda cells: split_list(cells[0]))
     is_multi_hot = all(
         len(row) == len(names) and all(re.fullmatch(r"[01](\.0)?", str(flag)) for flag in row)
         for row in lists
@@ -121,4 +126,4 @@ def read_class_sets(texts: Texts, names: Sequence[str]) -> list[list[bool]]:
         present = {parse_class(member, names) for member in split_list(cells[0])}
         return [i in present for i in range(len(names))]
 
-    return _convert_rows(texts, parse_classes)
+    return convert_rows(texts, parse_classes)

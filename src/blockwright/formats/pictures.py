@@ -42,6 +42,8 @@ def is_picture(given: Any) -> bool:
 
 
 def check_pixel_count(width: int, height: int, what: str = "it has") -> None:
+    if not width * height:
+        raise ValueError(f"{what} no pixels")
     if width * height > MOST_PIXELS:
         raise ValueError(f"{what} {width:,} x {height:,} pixels, and the limit is {MOST_PIXELS:,}")
 

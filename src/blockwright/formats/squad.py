@@ -1,11 +1,15 @@
 """Questions on passages: SQuAD's nested JSON, or a record for each question."""
 
+import ast
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from blockwright.core.errors import FormatError
 from blockwright.formats import tables
+from blockwright.formats.labels import convert_rows
+from blockwright.formats.texts import Texts
 
 
 class Question(NamedTuple):
@@ -80,3 +84,24 @@ def read_questions(path: Path, encoding: str | None) -> list[Question]:
     if any(known) and not all(known):
         raise FormatError(f"{path}, question {known.index(False) + 1}: it alone has no 'answers'")
     return questions
+
+
+def _parse_cell(cell: Any) -> list[str]:
+    if not isinstance(cell, str):
+        return (
+            _read_answers({"answers": cell if isinstance(cell, list | dict | None) else str(cell)})
+            or []
+        )
+    if not re.fullmatch(r"""\[\]|(\[?\{|\[)\s*["'].*[\]}]""", cell.strip(), re.DOTALL):
+        return [cell] * bool(cell)
+    try:  # JSON's lists and dicts of texts are Python's too, which is what pandas writes
+        return _read_answers({"answers": ast.literal_eval(cell.strip())}) or []
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise ValueError(
+            f"its answers, {cell[:40]!r}, are no list of texts; give them as JSON"
+        ) from None
+
+
+def read_answer_cells(texts: Texts) -> list[list[str]]:
+    """A table's cell is one answer, or a list or dict of them."""
+    return convert_rows(texts, lambda cells: [text for cell in cells for text in _parse_cell(cell)])

@@ -82,6 +82,8 @@ def _list_problems(problems: Mapping[str, list[str]]) -> ValueError:
     for problem, (first, *others) in problems.items():
         more = f" and {len(others)} more" * bool(others)
         lines.append(f"\n  {problem}" + f", at {first}{more}" * bool(first))
+    if any(word in problem for problem in problems for word in ("varies", "intricate")):
+        lines.append("\nFixing some of its sizes may help, with --size NAME=N or sizes=.")
     return ValueError(f"the graph uses what cannot be imported:{''.join(lines)}")
 
 

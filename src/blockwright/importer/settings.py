@@ -17,11 +17,12 @@ from blockwright.program.graph import Graph, Value
 from blockwright.program.notes import Notes
 from blockwright.program.unpadding import MASK
 from blockwright.runtime.text import POOLING_MASK, TOKENIZER_INPUTS
-from blockwright.tasks import EMBEDDING, OTHER, Task, recognise_task
+from blockwright.tasks import EMBEDDING, OTHER, TASKS, Task, recognise_task
 from blockwright.tasks.model_notes import add_score_activation, make_notes
 
 _LONGEST = 1 << 20
 _POOLED = "sentence_embedding"
+_LANGUAGE_MODELS = "ForCausalLM", "LMHeadModel"
 # Their positions are numbered from after the padding's.
 _LIKE_ROBERTA = "roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "data2vec-text"
 _VIT_DEFAULTS = {"resample": 2, "image_mean": 0.5, "image_std": 0.5}
@@ -36,6 +37,7 @@ _PLAIN_PROCESSORS = (
     "Beit",
     "MobileNet",
     "MobileViT",
+    "Segformer",
 )
 
 
@@ -55,7 +57,11 @@ class ModelSettings:
         self._files, self._announce, self._config = files, announce, _read_config(files)
         self.setup = read_sentence_setup(ModelFiles(pooling_from) if pooling_from else files)
         architecture = str((getattr(self._config, "architectures", None) or [""])[0])
-        task = EMBEDDING if self.setup.is_embedder else recognise_task(architecture, self._config)
+        # transformers' table of language models is not at hand, but their names end alike.
+        is_causal = architecture.endswith(_LANGUAGE_MODELS)
+        tables = {TASKS["next_token"].architecture_table: [architecture] * is_causal}
+        task = recognise_task(architecture, self._config, lambda name: tables.get(name, ()))
+        task = EMBEDDING if self.setup.is_embedder else task
         self.task: Task = task or (EMBEDDING if architecture.endswith("Model") else OTHER)
         self._preprocessing = self._read_preprocessing()
 
@@ -105,7 +111,8 @@ class ModelSettings:
             dict(zip(definition.output_names, outputs, strict=True)),
         )
         if (vector := by_name.get(_POOLED)) is None:
-            if outputs[0].type.rank != 3 or MASK not in names:
+            width = getattr(self._config, "hidden_size", outputs[0].shape[-1])
+            if outputs[0].shape[2:] != (width,) or MASK not in names:
                 return None
             mask = inputs[names.index(MASK)]
             if self.setup.prompts and not self.setup.pooling.includes_prompt:

@@ -81,12 +81,18 @@ class Engine:
     def plans(self) -> int:
         return len(self._plans)
 
-    def plan(self, definition: Definition, shapes: tuple[tuple[int, ...], ...]) -> Plan:
+    def plan(
+        self,
+        definition: Definition,
+        shapes: tuple[tuple[int, ...], ...],
+        *,
+        batch_invariant: bool = False,
+    ) -> Plan:
         def make() -> Plan:
             graph = definition.graph.bind_sizes(definition.sizes_for(shapes))
-            return Plan(graph, this_machine(self.threads))
+            return Plan(graph, this_machine(self.threads), batch_invariant=batch_invariant)
 
-        return self._find_plan((definition.input_names, shapes), make)
+        return self._find_plan((definition.input_names, shapes, batch_invariant), make)
 
     def unpadded_plan(self, graph: Graph, sizes: Mapping[str, int]) -> Plan:
         def make() -> Plan:

@@ -202,8 +202,11 @@ class Program:
             options = {"keeps_padding": keeps_padding, "timed": timed}
             if results := runner.run(engine, arrays, cancellation, **options):
                 return results
+        # Only `map` drops padding, and its caller does not choose the batches.
+        is_batched = definition.notes.batches and not keeps_padding
         try:
-            plan = engine.plan(definition, tuple(array.shape for array in arrays))
+            shapes = tuple(array.shape for array in arrays)
+            plan = engine.plan(definition, shapes, batch_invariant=is_batched)
         except (ValueError, OverflowError) as error:
             raise arguments.signature_error(ValueError, error, definition) from None
         return engine.run(plan, arrays, cancellation, timed=timed)

@@ -10,7 +10,14 @@ from blockwright.program.notes import SCORE_ACTIVATIONS
 from blockwright.tasks import zero_shot
 from blockwright.tasks.measures import softmax
 from blockwright.tasks.model import Model
-from blockwright.tasks.pipeline import Pipeline, as_list, check_pictures, check_texts
+from blockwright.tasks.pipeline import (
+    IN_NUMPY,
+    Pipeline,
+    as_list,
+    check_pictures,
+    check_texts,
+    check_unchanged,
+)
 
 Ranked = list[dict[str, Any]]
 
@@ -77,8 +84,8 @@ class TextClassifier(_Classifier):
         function_to_apply: str | None = None,
         hypothesis_template: str = zero_shot.TEMPLATE,
         multi_label: bool = False,
-        truncation: bool = True,
         batch_size: int | None = None,
+        **options: Any,
     ) -> Any:
         """Classify texts by the model's own labels, or with an NLI model by any that you give.
 
@@ -91,8 +98,9 @@ class TextClassifier(_Classifier):
             hypothesis_template: The sentence that stands for a candidate label, which takes the
                 place of its `{}`.
             multi_label: Whether candidate labels are scored each on its own, and not as rivals.
-            truncation: It must be True, since texts are always cut at the length limit.
             batch_size: The most texts in one request. The default is 32.
+            **options: Those of a tokenizer that change nothing here: `truncation=True`, `padding`,
+                and a `max_length` that is the file's.
 
         Returns:
             A list with `{"label", "score"}` for each text. With `top_k`, each text has a list of
@@ -103,8 +111,8 @@ class TextClassifier(_Classifier):
             TypeError: If an item is not a text.
             ValueError: If `candidate_labels` are given and the model has no label for entailment.
         """
-        if not truncation:
-            raise ValueError("truncation cannot be turned off: the model has a length limit")
+        limits, paddings = (None, self._model.max_tokens), (True, False, "longest", "max_length")
+        check_unchanged(options, truncation=(True,), padding=paddings, max_length=limits)
         if candidate_labels is not None:
             question = zero_shot.ZeroShot(
                 self._model.notes, candidate_labels, hypothesis_template, multi_label
@@ -128,7 +136,7 @@ class TextClassifier(_Classifier):
         prompt: str | None = None,
         apply_softmax: bool = False,
         batch_size: int | None = None,
-        show_progress_bar: bool | None = None,
+        **options: Any,
     ) -> Any:
         """Score pairs of texts, as `CrossEncoder.predict` does.
 
@@ -137,7 +145,7 @@ class TextClassifier(_Classifier):
             prompt_name, prompt: A prompt for the first text, as `Embedder.encode` takes them.
             apply_softmax: Whether the scores of a model with several labels become probabilities.
             batch_size: The most pairs in one request. The default is 32.
-            show_progress_bar: It is ignored.
+            **options: As `Embedder.encode` takes them.
 
         Returns:
             A float32 array with a score for each pair, through the model's saved activation. A
@@ -146,6 +154,7 @@ class TextClassifier(_Classifier):
         Raises:
             TypeError, ValueError: If an item is not a pair of texts.
         """
+        check_unchanged(options, **IN_NUMPY)
         listed = as_list(pairs, "pairs")
         is_one = bool(listed) and isinstance(listed[0], str)
         items = list(map(_as_item, [listed] if is_one else listed))
@@ -154,8 +163,10 @@ class TextClassifier(_Classifier):
         if not items:
             return np.empty(0, np.float32)
         notes = self._model.notes
-        options = {"prompt": notes.choose_prompt(prompt_name, prompt), "batch_size": batch_size}
-        logits = np.stack(list(self._model.first_outputs(items, **options)))
+        chosen = notes.choose_prompt(prompt_name, prompt)
+        logits = np.stack(
+            list(self._model.first_outputs(items, prompt=chosen, batch_size=batch_size))
+        )
         scores = activate(logits, notes.score_activation)
         scores = (
             scores[:, 0] if scores.shape[1] == 1 else softmax(scores) if apply_softmax else scores
@@ -166,7 +177,6 @@ class TextClassifier(_Classifier):
         self,
         query: str,
         documents: Iterable[str],
-        *,
         top_k: int | None = None,
         return_documents: bool = False,
         **options: Any,

@@ -5,22 +5,20 @@ language model.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockwright.core.errors import FormatError
-from blockwright.formats.labels import read_scores
+from blockwright.formats.labels import are_mostly_numbers, read_scores
 from blockwright.program.notes import Notes
 from blockwright.tasks import retrieval, vectors
 from blockwright.tasks.base import Answer, RunOptions, Task
 from blockwright.tasks.datasets import DataOptions, Dataset
 from blockwright.tasks.measures import Measure, cosines, pearson, side_by_side, spearman
 from blockwright.tasks.model import Model
-from blockwright.tasks.pipeline import Pipeline, check_texts
+from blockwright.tasks.pipeline import IN_NUMPY, Pipeline, check_texts, check_unchanged
 
 _SCORE_COLUMNS = "score", "label", "similarity", "similarityscore", "relatednessscore"
 
@@ -41,6 +39,11 @@ class Embedder(vectors.VectorPipeline):
         """The most tokens of a text that it reads."""
         return self._model.max_tokens
 
+    @property
+    def similarity_fn_name(self) -> str:
+        """How `similarity` compares vectors, such as "cosine"."""
+        return self._model.notes.similarity or "cosine"
+
     def get_embedding_dimension(self) -> int:
         """Give the length of its vectors.
 
@@ -60,8 +63,7 @@ class Embedder(vectors.VectorPipeline):
         truncate_dim: int | None = None,
         normalize_embeddings: bool = False,
         batch_size: int | None = None,
-        convert_to_numpy: bool = True,
-        show_progress_bar: bool | None = None,
+        **options: Any,
     ) -> np.ndarray:
         """Make a vector of each text.
 
@@ -72,7 +74,8 @@ class Embedder(vectors.VectorPipeline):
             truncate_dim: How many of each vector's first numbers to keep.
             normalize_embeddings: Whether the vectors are then scaled to a length of 1.
             batch_size: The most texts in one request. The default is 32.
-            convert_to_numpy, show_progress_bar: They are ignored.
+            **options: Those of sentence-transformers that change nothing here, such as
+                `show_progress_bar`, `device="cpu"` and `convert_to_tensor=False`.
 
         Returns:
             A float32 array with a row for each text, or the vector of a single text.
@@ -81,6 +84,7 @@ class Embedder(vectors.VectorPipeline):
             TypeError: If an item is not a text.
             ValueError: If the model has no prompt called `prompt_name`.
         """
+        check_unchanged(options, **IN_NUMPY, precision=("float32", None))
         listed, chosen = (
             check_texts(texts, "texts"),
             self._model.notes.choose_prompt(prompt_name, prompt),
@@ -141,7 +145,7 @@ class EmbeddingTask(Task):
     run_options = ("truncate_dim",)
     quality = (
         Measure("Spearman correlation", _beside_scores, spearman),
-        Measure("correlation", _beside_scores, pearson),
+        Measure("Pearson correlation", _beside_scores, pearson),
     )
     agreement = vectors.AGREEMENT
     demo_agreement = Measure(
@@ -178,10 +182,9 @@ class EmbeddingTask(Task):
         texts = options.choose_texts(file.extract_texts(wants_labels=False))
         if options.wants_labels and len(texts.texts[0]) == 2:
             scored = file.extract_texts(wants_labels=True, label_names=_SCORE_COLUMNS)
-            # Unless they were asked for, labels that are no numbers are another task's.
-            with suppress(*[] if options.columns.labels else [FormatError]):
-                if (scored := options.choose_texts(scored)).labels:
-                    dataset = self._make_scored_pairs(scored.texts, read_scores(scored))
-                    return dataset.with_table(scored)
+            scored = options.choose_texts(scored)
+            # Unless they were asked for, labels that are mostly no numbers are another task's.
+            if scored.labels and (options.columns.labels or are_mostly_numbers(scored)):
+                return self._make_scored_pairs(scored.texts, read_scores(scored)).with_table(scored)
         items = [(text,) for record in texts.texts for text in record if text]
         return replace(self.make_dataset(items).with_table(texts), noun="texts")

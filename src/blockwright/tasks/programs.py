@@ -1,6 +1,7 @@
 """A program as the model of its task, and `bw.pipeline`."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from blockwright.core.arguments import as_int
@@ -57,12 +58,17 @@ class ProgramModel(Model):
         return dict(self.program.answer(outputs)) if is_one_item else {}
 
 
-def add_prompts(program: Program, flags: Sequence[str]) -> Program:
-    """With the prompts that `--prompt` gives."""
+def add_prompts(program: Program, flags: Sequence[str], used: Collection[str]) -> Program:
+    """With the prompts that `--prompt` gives. `used` are the names that will be looked up."""
     if not flags:
         return program
     notes, (prompts, default) = program._definition.notes, parse_prompts(flags)
     TASKS[notes.task].check_takes_prompts()
+    if idle := prompts.keys() - {*used, default or notes.prompt_name}:
+        raise ValueError(
+            f"nothing here would use the prompt called {min(idle)!r}; for every text, give it as "
+            f"--prompt {prompts[min(idle)]!r}, and for a search set, call it query or document"
+        )
     return program._with_notes(
         prompts={**notes.prompts, **prompts}, prompt_name=default or notes.prompt_name
     )
@@ -95,14 +101,16 @@ def pipeline(path: PathLike | Program, *, threads: int | None = None, device: st
     """
     if isinstance(path, Program) and (threads, device) != (None, "cpu"):
         raise ValueError("a Program has its threads and its device already")
+    if isinstance(path, str) and not (path.endswith(".bwx") or os.path.isfile(path)):
+        raise FileNotFoundError(
+            f"{path} is no .bwx file; make one with: blockwright export {path} -o model.bwx"
+        )
     program = path if isinstance(path, Program) else load(path, threads=threads, device=device)
     model, name = ProgramModel(program), "the program" if program is path else path
     made = model.task.make_pipeline(model) if model.takes_raw_input else None
     if made is None:
         lacks = "preprocessing" if PIXEL_VALUES in program.inputs else "tokenizer"
-        cause = "has no task with a pipeline" if model.takes_raw_input else f"carries no {lacks}"
-        raise ValueError(
-            f"{name} {cause}; call it through bw.runtime.load, or if it is from an earlier "
-            "release, write it again with blockwright export"
-        )
+        again = f"carries no {lacks}, which blockwright export adds where it can"
+        cause = "has no task with a pipeline" if model.takes_raw_input else again
+        raise ValueError(f"{name} {cause}; call it through bw.runtime.load")
     return made

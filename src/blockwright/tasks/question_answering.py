@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blockwright.core.arguments import as_int
-from blockwright.formats.squad import read_questions
+from blockwright.formats.squad import read_answer_cells, read_questions
 from blockwright.formats.texts import count_of
 from blockwright.program.notes import Notes
 from blockwright.runtime.text import as_texts, is_text
@@ -231,7 +231,7 @@ class QuestionAnsweringTask(Task):
                 wants_labels=options.wants_labels, label_names=_ANSWER_COLUMNS
             )
             texts = options.choose_texts(texts)
-            labels = texts.labels and [[str(cell) for cell in row if cell] for row in texts.labels]
+            labels = texts.labels and read_answer_cells(texts)
             return self.make_dataset(texts.texts, labels).with_table(texts)
         questions = read_questions(path, options.columns.encoding)
         has_answers = options.wants_labels and questions[0].answers is not None

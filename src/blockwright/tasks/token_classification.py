@@ -112,7 +112,7 @@ class EntityRecognizer(Pipeline):
         self,
         texts: str | Iterable[str],
         *,
-        aggregation_strategy: str = "simple",
+        aggregation_strategy: str | None = "simple",
         ignore_labels: Iterable[str] = (_OUTSIDE,),
         stride: int = _OVERLAP,
         batch_size: int | None = None,
@@ -141,7 +141,10 @@ class EntityRecognizer(Pipeline):
             TypeError: If an item is not a text.
             ValueError: If a text is too long.
         """
-        model, how = self._model, _check_aggregation(aggregation_strategy, "aggregation_strategy")
+        model, how = (
+            self._model,
+            _check_aggregation(str(aggregation_strategy).lower(), "aggregation_strategy"),
+        )
         ignored, overlap = check_texts(ignore_labels, "ignore_labels"), as_int(stride, "stride", 0)
         split = (_split(model, text, overlap) for text in check_texts(texts, "texts"))
         entities = [
@@ -177,12 +180,16 @@ def _counting(name: str, ours: int, theirs: int) -> Measure:
     def count(found: Sequence[set[Span]], wanted: Sequence[set[Span]]) -> np.ndarray:
         return np.array(
             [
-                ((ours + theirs) * len(a & b), ours * len(a) + theirs * len(b))
+                ((ours + theirs) * len(a & b), ours * len(a) + theirs * len(b), len(a | b))
                 for a, b in zip(found, wanted, strict=True)
             ]
         )
 
-    return Measure(name, count, ratio, is_share=True)
+    def total(counts: np.ndarray) -> float:
+        """Where only one side has entities, none is right, whichever side is counted."""
+        return ratio(counts[:, :2]) if counts[:, 1].any() else float(not counts[:, 2].any())
+
+    return Measure(name, count, total, is_share=True)
 
 
 def _check_kinds(path: Path, sentences: Sequence[TaggedSentence], names: Sequence[str]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from blockwright.importer.rules.bags import as_embedding_bags
 from blockwright.importer.translation import Translation, translates
 from blockwright.program.build.builder import UnsupportedError
 from blockwright.program.build.indexing import arange_on
@@ -85,6 +86,8 @@ def _is_true(flag: Value | None) -> bool:
 def loop(
     t: Translation, trips: Value | None = None, starts: Value | None = None, *states: Any, body: Any
 ) -> tuple[Value, ...]:
+    if trips and _is_true(starts) and (bags := as_embedding_bags(t, trips, body)):
+        return (bags,)
     inner, counter, flag = t.make_body(), Value(Type("int64", ())), Value(Type("bool", ()))
     own = _inputs_like(states)
     goes_on, *outputs = _translate_body(inner, body, [counter, t.as_value(True), *own])

@@ -246,6 +246,11 @@ def pad(
 def arange(
     t: Translation, start: Value, limit: Value, delta: Value, *, stash_type: int = 1
 ) -> Value:
+    if delta.array is None and delta.dtype != "float32":
+        (first,), (end,), (stride,) = (t.sizes(x, "range") for x in (start, limit, delta))
+        if t.state.shapes.is_not_negative(stride):
+            steps = sizes.call("max", (end - first + stride - 1) // stride, 0)
+            return shapes.arange(t, t.reshape(start, ()), steps, t.reshape(delta, ()), start.dtype)
     step = require_constant(delta, "step").item()
     if start.array is not None and limit.array is not None:
         count: Size = max(math.ceil((limit.array.item() - start.array.item()) / step), 0)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blockwright.core.errors import FormatError
-from blockwright.formats import picture_sets, pictures, records, squad, tensors
+from blockwright.formats import conll, picture_sets, pictures, records, squad, tensors
 from blockwright.formats.pictures import Picture
 from blockwright.formats.preprocessing import PIXEL_VALUES
 from blockwright.formats.texts import (
@@ -130,6 +130,9 @@ class ItemReader:
         elif self._format is not None:
             source.stat()
             self.items = self._read_records()
+        elif self._definition.tokenizer is not None and conll.has_tagged_ending(source):
+            sentences = conll.read_tagged(source, columns.encoding) or ()
+            self.items = (self._admit(" ".join(words), {}, line) for words, _, line in sentences)
         elif self._definition.tokenizer is not None:
             self.items = self._read_table()
         elif self._takes_pictures:
@@ -308,6 +311,8 @@ class ItemReader:
                 return picture_sets.from_feature(record, self._picture_key, name)
         if is_text(record):
             return record
+        if isinstance(record, dict) and not self._columns.texts and conll.is_sentence(record):
+            return " ".join(record["tokens"])
         if definition.tokenizer is not None and is_null(record):
             return ""
         if definition.tokenizer is not None and not isinstance(record, dict | list):
