@@ -187,3 +187,13 @@ def test_the_factors_are_optional_and_checked(export):
             bw.runtime.assemble(text, tensors | {name: wrong})
     with pytest.raises(bw.FormatError, match="it takes 6 operands"):
         bw.runtime.assemble(text.replace(f", @{name}", ", _, _"), tensors)
+
+
+def test_a_rare_large_pixel_keeps_a_convolution_in_float(export):
+    """It sets the range of its whole image, though few of the sampled patches hold it."""
+    x = torch.randn(4, 16, 64, 64)
+    x[:, :, 9, 9] = 3000
+    program, report = export(model := nn.Sequential(nn.Conv2d(16, 32, 3)), x, iter(x))
+    assert report.float_layers == ("0",)
+    found, wanted = (y[..., 20:, 20:] for y in (program(x)["output_0"], model(x).detach().numpy()))
+    assert np.linalg.norm(found - wanted) < 0.01 * np.linalg.norm(wanted)

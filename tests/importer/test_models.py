@@ -268,3 +268,19 @@ def test_the_command_needs_no_pytorch_and_reads_external_data(bert, tmp_path, co
     assert "weights is truncated" in command("export", path, "-o", out)[2]
     (tmp_path / "weights").unlink()
     assert "weights, which is missing" in command("export", path, "-o", out)[2]
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_an_embedding_bag_of_any_size(tmp_path, mode):
+    def draw(rows, length):
+        return {"input": torch.randint(20, (rows, length))}
+
+    path = write_onnx(nn.EmbeddingBag(20, 6, mode=mode), draw(2, 3), tmp_path / "model.onnx")
+    for inputs in draw(1, 1), draw(4, 7):
+        np.testing.assert_allclose(*run_both(path, inputs), atol=1e-5)
+
+
+def test_a_language_models_folder_is_no_embedder(tiny_model):
+    folder = tiny_model("GPT2LMHeadModel", use_cache=False)
+    converted = as_onnx_folder(folder, transformers.GPT2LMHeadModel, tokens(9, 5))
+    assert bw.from_onnx(converted)._definition.notes.task == "next_token"

@@ -116,3 +116,15 @@ def test_the_results_before_a_bad_item_come_first(program, items, kind, message)
     assert_as_alone(program, [item(3)] * 2, [next(results), next(results)])
     with pytest.raises(kind, match=message):
         next(results)
+
+
+def test_a_result_does_not_depend_on_the_batch_that_map_chose(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(300, 200), nn.ReLU(), nn.Linear(200, 40))
+    program, rows = exported(tmp_path, model, torch.randn(2, 300)), torch.randn(45, 300).numpy()
+    alone, *batched = (
+        np.stack([result["output_0"] for result in program.map(rows, batch_size=size)])
+        for size in (1, 3, 32)
+    )
+    for found in batched:
+        np.testing.assert_array_equal(found, alone)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas
 import pytest
 from answers import assert_same
 from saved_models import LARGE, save_embedder
@@ -88,6 +89,14 @@ def test_mistakes_are_named(file, fail):
     with pytest.raises(ValueError, match="no prompt called 'title'"):
         embedder.encode("a", prompt_name="title")
     assert "--top-k does not apply" in fail("run", file, "--text", "a", "--top-k", 2)
+    assert "nothing here would use" in fail("run", file, "--text", "a", "--prompt", "qeury=q: ")
+    assert embedder.encode("a", device="cpu", convert_to_tensor=False).shape == (32,)
+    with pytest.raises(ValueError, match="convert_to_tensor cannot be True"):
+        embedder.encode("a", convert_to_tensor=True)
+    with pytest.raises(TypeError, match="data frame"):
+        embedder.encode(pandas.DataFrame({"text": ["a"]}))
+    with pytest.raises(FileNotFoundError, match="blockwright export org/name"):
+        bw.pipeline("org/name")
 
 
 def test_it_imports_no_pytorch(file):
@@ -135,6 +144,11 @@ def test_scored_pairs_give_spearmans_correlation(file, source, succeed, tmp_path
     assert spearman["difference"] == {"value": 0, "interval": [0, 0]}
     assert [row["value"] for row in result["agreement"]] == pytest.approx([1, 1])
     assert "20 pairs" in succeed("evaluate", file, "--data", data, "--against", file)
+
+
+def test_a_score_that_is_no_number_is_named(file, fail, tmp_path):
+    (data := tmp_path / "sts.csv").write_text("sentence1,sentence2,score\na,b,1\nc,d,n/a\ne,f,3")
+    assert "line 3" in fail("evaluate", file, "--data", data, "--against", file)
 
 
 def test_texts_alone_need_another_file(file, succeed, fail, tmp_path, reranker):

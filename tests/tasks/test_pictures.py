@@ -119,6 +119,8 @@ def test_a_huge_picture_is_refused_before_it_is_decoded(classifier, monkeypatch)
         ("https://example.com/a.jpg", ValueError, "is a URL"),
         ("missing.jpg", FileNotFoundError, "missing.jpg"),
         ([3], TypeError, "picture 1 must be"),
+        ("", TypeError, "picture 1 must be"),
+        (Image.new("RGB", (0, 0)), bw.FormatError, "no pixels"),
     ],
 )
 def test_what_is_no_picture_is_refused(classifier, given, error, message):
@@ -204,3 +206,14 @@ def test_image_models_are_pruned_calibrated_and_exported(
         "export", folder, "-o", file, "--activations", "int8", *data
     )
     assert len(parse_lines(succeed("run", file, paths[0].parent))) == 7
+
+
+def test_an_open_file_is_a_picture(classifier, paths):
+    with paths[0].open("rb") as opened:
+        assert classifier(opened) == classifier(paths[0])
+
+
+def test_a_folders_unread_photos_are_mentioned(classifier, paths):
+    (paths[0].parent / "IMG_1.HEIC").write_bytes(b"ftypheic")
+    with pytest.warns(UserWarning, match="HEIC is not read"):
+        assert len(classifier(paths[0].parent)) == len(paths)

@@ -1,5 +1,6 @@
 """Named entities and extractive answers, from raw text, beside transformers."""
 
+import csv
 import json
 
 import numpy as np
@@ -95,9 +96,17 @@ def test_entity_f1_reads_conll_and_json(tagger, succeed, fail, tmp_path):
     blocks = ("\n".join(map("{} NN {}".format, *row.values())) for row in sentences)
     (tmp_path / "dev.txt").write_text("-DOCSTART- -X- O\n\n" + "\n\n".join(blocks), newline="\r\n")
     (tmp_path / "dev.jsonl").write_text("\n".join(map(json.dumps, sentences)))
+    numbered = (
+        "\n".join(f"{n}\t{w}\t{t}" for n, (w, t) in enumerate(zip(*row.values(), strict=True), 1))
+        for row in sentences
+    )
+    (tmp_path / "dev.conll").write_text("id\ttoken\ttag\n" + "\n\n".join(numbered))
+    for name in "dev.conll", "dev.jsonl":
+        records = parse_lines(succeed("run", tagger, tmp_path / name))
+        assert_same([record["entities"] for record in records], bw.pipeline(tagger)(SHORT))
     sides = [row["ner_tags"] for row in sentences], predicted
     scorers = seqeval.f1_score, seqeval.precision_score, seqeval.recall_score
-    for name in "dev.txt", "dev.jsonl":
+    for name in "dev.txt", "dev.conll", "dev.jsonl":
         result = json.loads(succeed("evaluate", tagger, "--data", tmp_path / name, "--json"))
         values = [row["value"] for row in result["quality"]]
         assert values == pytest.approx([score(*sides) for score in scorers])
@@ -188,6 +197,16 @@ def test_run_and_evaluate_read_squad(reader, squad, succeed, fail):
     result = json.loads(succeed("evaluate", reader, "--data", data, "--json"))
     assert [row["value"] for row in result["quality"]] == pytest.approx(wanted)
     assert wanted[0] > 0
+
+
+@pytest.mark.parametrize("cell", ["{}", "['other', '{}']", '{{"text": ["{}"]}}'])
+def test_a_tables_cell_holds_one_answer_or_several(reader, succeed, tmp_path, cell):
+    answer = bw.pipeline(reader)(question="the story", context=SHORT[0])["answer"]
+    with (data := tmp_path / "dev.csv").open("w", newline="") as file:
+        rows = ["question", "context", "answers"], ["the story", SHORT[0], cell.format(answer)]
+        csv.writer(file).writerows(rows)
+    result = json.loads(succeed("evaluate", reader, "--data", data, "--json"))
+    assert [row["value"] for row in result["quality"]] == [1, 1]
 
 
 def test_both_are_pruned_and_recover(tagger, reader, squad, succeed, tmp_path):

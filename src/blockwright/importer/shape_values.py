@@ -61,8 +61,11 @@ class ShapeValues:
             return False
         if any(sizes.is_never_negative(size - known) for known in self.dimensions):
             return True
-        arguments = (a for factors in size.terms for factor in factors for a in factor.arguments)
-        return min(size.terms.values()) > 0 and all(map(self.is_not_negative, arguments))
+        return min(size.terms.values()) > 0 and all(
+            (any if factor.function == "max" else all)(map(self.is_not_negative, factor.arguments))
+            for factors in size.terms
+            for factor in factors
+        )
 
     def _is_less(self, a: Size, b: Size) -> Size:
         if self.is_not_negative(b - a - 1) or self.is_not_negative(a - b):

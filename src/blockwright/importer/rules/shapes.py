@@ -122,6 +122,8 @@ def concat(t: Translation, *parts: Value, axis: int) -> Value:
 
 def _resolve_bound(t: Translation, bound: Size, size: Size) -> Size:
     if isinstance(bound, int):
+        if bound >= 0 and t.state.shapes.is_not_negative(size - bound):
+            return bound
         return (
             size if bound >= LARGEST_SIZE else shapes.resolve_bound(max(bound, -LARGEST_SIZE), size)
         )
