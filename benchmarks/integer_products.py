@@ -46,7 +46,9 @@ def prepare(rows, ins, outs, machine):
         cut_into_strips(weight), outs, None
     )
     described = SparseCall(layout, f32, rows, ins, outs, storage=q8)
-    call = launch.forward(described, None, machine, launch.weight_sums(values, layout))
+    call = launch.forward(
+        described, None, machine, formats_for("int8")["int8"].sum_outputs(values, layout)
+    )
     scratch, y = Scratch(call.scratch_bytes), aligned_empty((rows, outs), x.dtype)
     call = call.bind(scratch=scratch.address, inputs=aligned(x), values=aligned(values), outputs=y)
     call = call.bind(scales=scales, bias=None, gate=None, residual=None)

@@ -67,7 +67,7 @@ def test_sums_are_exact_and_stay_inside_their_operands(isa, sizes):
         case.x /= 1 if case.factors is None else case.factors
     for threads, at_end in ((1, True), (3, False), (2, True)):
         machine = Machine(build, native_pool.shared_pool(), threads)
-        sums = launch.weight_sums(case.values, case.layout)
+        sums = formats_for("int8")["int8"].sum_outputs(case.values, case.layout)
         x, values, bias, scales, residual, sums = (
             guarded(array, at_end=at_end)
             for array in (case.x, case.values, case.bias, case.scales, case.residual, sums)
@@ -104,7 +104,7 @@ def test_neon_under_emulation(cpu, sizes, tmp_path, monkeypatch):
     case, build, pool = IntegerCase(*sizes), detect_emulated_host(cpu), native_pool.shared_pool()
     loaded = []
     monkeypatch.setattr("blockwright.cpu.common.launch.load", lambda k, _: loaded.append(k))
-    sums = launch.weight_sums(case.values, case.layout)
+    sums = formats_for("int8")["int8"].sum_outputs(case.values, case.layout)
     inputs = launch.IntegerInputs(factors=case.factors)
     call = launch.forward(case.call, case.activation, Machine(build, pool, 1), sums, inputs)
     y, scratch = np.zeros_like(case.residual), np.zeros(call.scratch_bytes, "B")

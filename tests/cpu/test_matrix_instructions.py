@@ -62,7 +62,10 @@ class WholeNumbers:
         self.x = levels - random.integers(0, 254, (rows, 1))
 
     def prepare(self, build):
-        (outs, ins), sums = self.layout.shape, launch.weight_sums(self.values, self.layout)
+        (outs, ins), sums = (
+            self.layout.shape,
+            formats_for("int8")["int8"].sum_outputs(self.values, self.layout),
+        )
         described = SparseCall(self.layout, f32, len(self.x), ins, outs, storage=q8)
         call = launch.forward(described, None, machine(build), sums)
         return bind(call, self.x.astype("f"), self.values, outs, scales=np.ones(outs, "f"))

@@ -24,6 +24,7 @@ from blockwright.jit.target import Target
 from blockwright.tuning.choice import RULE, Choice
 from blockwright.tuning.search import RunCandidate
 from blockwright.weights.int8_dot import WORD
+from blockwright.weights.table import formats_for
 
 _CHECKED = 4  # rows, or blocks, worked out in float64
 
@@ -155,7 +156,7 @@ class IntegerTrial:
         self._values[...] = np.random.default_rng(2).integers(
             -127, 128, self._values.shape, np.int8
         )
-        self._sums = integer_launch.weight_sums(self._values, layout)
+        self._sums = formats_for("int8")["int8"].sum_outputs(self._values, layout)
         self._x, self._scales = normal((call.rows, ins), f32, 0), normal((outs,), f32, 1)
         self.result = aligned_empty((call.rows, outs), dtype_of(f32))
         self._call, self._machine = call, machine

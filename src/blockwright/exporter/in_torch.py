@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from blockwright.cpu.integer import rotation
 from blockwright.ops.activations import UNFUSED
 from blockwright.ops.attention.fused import attention
 from blockwright.ops.conv.operators import convolve
@@ -72,7 +73,7 @@ def find_weights(graph: Graph) -> WeightKeys:
     return keys
 
 
-def _unpack_weight(weight: WeightOperands) -> np.ndarray:
+def _unpack_weight(weight: WeightOperands, is_table: bool) -> np.ndarray:
     values, scales = weight.values.array, weight.scales.array if weight.scales else None
     if values is None or (weight.scales and scales is None):
         raise ValueError("a module needs each weight to be stored, and this program computes one")
@@ -80,7 +81,9 @@ def _unpack_weight(weight: WeightOperands) -> np.ndarray:
     if weight.outs is None:
         return weight.format.unpack_rows(values, scales)
     blocks = weight.format.unpack(values, scales, weight.layout, np.float32)
-    return blocks if weight.layout else np.ascontiguousarray(join_blocks(blocks, weight.outs, None))
+    if weight.layout and not is_table:
+        return blocks
+    return np.ascontiguousarray(join_blocks(blocks, weight.outs, weight.layout))
 
 
 def _constant_array(value: Value) -> np.ndarray:
@@ -93,7 +96,7 @@ def stored_operands(graph: Graph) -> Iterator[tuple[object, Callable[[], np.ndar
     weights = find_weights(graph)
     for node in graph.all_nodes():
         if key := weights.get(node):
-            yield key, partial(_unpack_weight, key[0])
+            yield key, partial(_unpack_weight, *key)
         used += [value for value in node.inputs if not key or value not in key[0][:2]]
         used += [value for body in node.op.bodies.values() for value in body.outputs]
     for value in used:
@@ -232,12 +235,22 @@ class TorchInterpreter:
         )
         return indices.clamp(0, rows - 1).reshape(-1)
 
-    def _gather(self, op: ops.Gather, table: Tensor, indices: Tensor, *_: None) -> Tensor:
+    def _gather(self, op: ops.Gather, table: Tensor, indices: Tensor, *others: Any) -> Tensor:
         at, shape = (
             self._check_indices(indices, len(table), op.wraps),
             (*indices.shape, *table.shape[1:]),
         )
-        return table.index_select(0, at).reshape(shape) if len(table) else table.new_zeros(shape)
+        rows = table.index_select(0, at).reshape(shape) if len(table) else table.new_zeros(shape)
+        rows, factors = self._rotate(rows, op.rotation), (None, *others)[-1]
+        return rows if factors is None else rows * factors
+
+    def _rotate(self, x: Tensor, size: int) -> Tensor:
+        if not size:
+            return x
+        if (key := ("rotation", size, x.device)) not in self._cache:
+            self._cache[key] = torch.tensor(rotation.matrix(size), device=x.device)
+        x = self._widen(x)
+        return (x.unflatten(-1, (-1, size)) @ self._cache[key].to(x.dtype)).flatten(-2)
 
     def _product(self, op: Any, weight: Tensor, x: Tensor, *others: Tensor | None) -> Tensor:
         x, bias, residual = map(self.to_module_dtype, (x, *others[-2:]))
@@ -258,7 +271,8 @@ class TorchInterpreter:
 
     def _integer_product(self, op: Any, weight: Tensor, x: Tensor, *others: Any) -> Tensor:
         bias, residual, factors = (*others, None)[:3]
-        return self._product(op, weight, x if factors is None else x * factors, bias, residual)
+        x = self._rotate(x if factors is None else x * factors, op.rotation)
+        return self._product(op, weight, x, bias, residual)
 
     def _integer_conv(self, op: Any, weight: Tensor, x: Tensor, *others: Any) -> Tensor:
         bias, residual, factors = (*others, None)[:3]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,9 +21,13 @@ _KEPT_ROWS = 512
 
 
 class InputSample:
-    """The largest size of each input, and a uniform sample of the rows that were added."""
+    """The largest size of each input, and a uniform sample of the rows that were added.
 
-    def __init__(self, inputs: int) -> None:
+    If asked, it also sums the products of each pair of inputs, in `moments`.
+    """
+
+    def __init__(self, inputs: int, *, sums_moments: bool = False) -> None:
+        self.moments = np.zeros((inputs, inputs), np.float32) if sums_moments else None
         self.peaks = np.zeros(inputs, np.float32)
         self.rows_seen = 0
         self._rows = np.empty((_KEPT_ROWS, inputs), np.float32)
@@ -35,6 +39,8 @@ class InputSample:
 
     def add(self, rows: np.ndarray) -> None:
         np.maximum(self.peaks, np.abs(rows).max(0, initial=0), out=self.peaks)
+        if self.moments is not None:
+            self.moments += rows.T @ rows
         # Reservoir sampling: row n takes one of n + 1 places, of which only the first are kept.
         numbers = self.rows_seen + np.arange(len(rows))
         places = np.where(numbers < _KEPT_ROWS, numbers, self._random.integers(numbers + 1))
@@ -47,6 +53,8 @@ class Calibration(NamedTuple):
     items: int
     samples: dict[Value, InputSample]
     """By the layers' weight, so layers that share one are sampled together."""
+    first_items: Sequence[Any] = ()
+    """A few of the items, with about `_KEPT_ROWS` rows together."""
 
 
 def stored_linears(graph: Graph) -> list[Node]:
@@ -67,7 +75,7 @@ def shuffle_items(items: Sequence[Any]) -> Iterator[Any]:
     return (items[index] for index in np.random.default_rng(0).permutation(len(items)))
 
 
-def _expose(definition: Definition, values: Mapping[str, Any]) -> Program:
+def expose(definition: Definition, values: Mapping[str, Any]) -> Program:
     """A program with these outputs. It runs each item alone, so that none is padded."""
     return Program(
         replace(
@@ -85,7 +93,9 @@ def _real_rows(x: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
     return x[mask != 0] if is_masked else x.reshape(-1, x.shape[-1])
 
 
-def calibrate(definition: Definition, items: Iterable[Any]) -> Calibration:
+def calibrate(
+    definition: Definition, items: Iterable[Any], *, sums_moments: bool = False
+) -> Calibration:
     """Run the first items, which are as `Program.map` takes them."""
     layers: dict[str, Any] = {
         f"input_{number}": node for number, node in enumerate(stored_linears(definition.graph))
@@ -96,11 +106,14 @@ def calibrate(definition: Definition, items: Iterable[Any]) -> Calibration:
     if MASK in definition.notes.padding:
         exposed[MASK] = definition.graph.inputs[definition.input_names.index(MASK)]
     samples = {
-        node.inputs[1]: InputSample(node.op.weight(*node.inputs).matrix_shape[1])
+        node.inputs[1]: InputSample(
+            node.op.weight(*node.inputs).matrix_shape[1], sums_moments=sums_moments
+        )
         for node in layers.values()
     }
-    count = 0
-    results: Any = _expose(definition, exposed).map(islice(items, MAX_ITEMS), batch_size=1)
+    count, enough, rest = 0, 0, islice(items, MAX_ITEMS)
+    first_items = list(islice(rest, _LEAST_ITEMS))
+    results: Any = expose(definition, exposed).map(chain(first_items, rest), batch_size=1)
     with closing(results):
         for count, outputs in enumerate(results, 1):
             for name, node in layers.items():
@@ -111,8 +124,10 @@ def calibrate(definition: Definition, items: Iterable[Any]) -> Calibration:
                     )
                 samples[node.inputs[1]].add(rows)
             most_rows = max(sample.rows_seen for sample in samples.values())
+            enough += most_rows <= _KEPT_ROWS
             if count >= _LEAST_ITEMS and most_rows >= _ENOUGH_ROWS:
                 break
     if not count:
         raise ValueError("data is empty, but calibration needs at least one item")
-    return Calibration(count, {key: sample for key, sample in samples.items() if sample.rows_seen})
+    seen = {key: sample for key, sample in samples.items() if sample.rows_seen}
+    return Calibration(count, seen, first_items[: enough or 1])

@@ -10,18 +10,19 @@ from blockwright.program.operators.products import WeightProduct
 from blockwright.program.passes.attention import narrow_attention
 from blockwright.program.passes.convolution import round_images, unfold_convolutions
 from blockwright.program.passes.sparse_convolution import unfold_sparse_convolutions
-from blockwright.program.passes.storage import InputChoice, store_weights
+from blockwright.program.passes.storage import LayerChoice, store_weights
 from blockwright.weights.base import WeightFormat
-from blockwright.weights.table import activation_types, formats_for, parse_storage
+from blockwright.weights.int4_dot import Int4DotFormat
+from blockwright.weights.table import activation_types, formats_for, parse_storage, storage_names
 
-_FLOAT32 = parse_storage("float32")
+_FLOAT32, _INT8 = parse_storage("float32"), parse_storage("int8")
 
 
 class Precision(NamedTuple):
     weight_format: WeightFormat = _FLOAT32
     table_format: WeightFormat = _FLOAT32
     linear_format: WeightFormat = _FLOAT32
-    """It differs from `weight_format` only in the activations that it takes."""
+    """It takes the activations that were asked for, and the other two take float32."""
 
     @classmethod
     def parse(
@@ -29,16 +30,24 @@ class Precision(NamedTuple):
     ) -> "Precision":
         """`storage` defaults to `activations`, and `embeddings` to `storage`.
 
+        int4 is only for linear layers on int8 activations. It implies those, and int8 elsewhere.
         Messages put `prefix` before the name of an argument.
         """
         storage = storage or activations
         activations = parse_dtype_name(activations, activation_types(), f"{prefix}activations")
-        weight_format = parse_storage(storage, f"{prefix}storage")
-        if weight_format.name not in (usable := formats_for(activations)):
+        name = parse_dtype_name(storage, storage_names(), f"{prefix}storage")
+        weight_format = formats_for().get(name, _INT8)
+        if name not in formats_for() and activations == "float32":
+            activations = IntegerLinear.activations
+        if name not in (usable := formats_for(activations)):
             needed = f"{' or '.join(usable)} {prefix}storage"
             raise ValueError(f"{activations} {prefix}activations need {needed}, got {storage!r}")
-        table_format = parse_storage(embeddings or storage, f"{prefix}embeddings")
-        return cls(weight_format, table_format, usable[weight_format.name])
+        table_format = parse_storage(embeddings or weight_format.name, f"{prefix}embeddings")
+        return cls(weight_format, table_format, usable[name])
+
+    @property
+    def has_nibbles(self) -> bool:
+        return isinstance(self.linear_format, Int4DotFormat)
 
     @property
     def rounds_inputs(self) -> bool:
@@ -62,12 +71,12 @@ class Precision(NamedTuple):
         if self.linear_format.activations == "float32":
             return graph
         if self.rounds_inputs:
-            graph = unfold_sparse_convolutions(graph, self.linear_format)
+            graph = unfold_sparse_convolutions(graph, formats_for("int8")["int8"])
         # Winograd's method gains more on a larger window than bfloat16 does.
         return unfold_convolutions(graph, only_pointwise=not self.rounds_inputs)
 
     def store_weights(
-        self, graph: Graph, choices: Mapping[Value, InputChoice] | None = None
+        self, graph: Graph, choices: Mapping[Value, LayerChoice] | None = None
     ) -> Graph:
         if self == Precision():
             return graph

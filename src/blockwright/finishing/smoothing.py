@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.cpu.integer import quantising
+from blockwright.cpu.integer import quantising, rotation
 from blockwright.finishing.calibration import InputSample, stored_linears
 from blockwright.program.graph import Graph, Value
 from blockwright.program.operators import IntegerLinear
 from blockwright.program.passes.convolution import shared_taps
-from blockwright.program.passes.storage import InputChoice
+from blockwright.program.passes.storage import LayerChoice
 from blockwright.weights.base import WeightFormat
 from blockwright.weights.blocks import join_blocks
 
@@ -47,16 +47,19 @@ def _round_weight(matrix: np.ndarray, weight_format: WeightFormat) -> np.ndarray
 
 
 def _choose(
-    matrix: np.ndarray, sample: InputSample, weight_format: WeightFormat, taps: int
-) -> InputChoice:
-    """With several `taps`, the rows are windows of images that are rounded as a whole."""
+    matrix: np.ndarray, sample: InputSample, weight_format: WeightFormat, taps: int, size: int
+) -> LayerChoice:
+    """With several `taps`, the rows are windows of images that are rounded as a whole.
+
+    `size` is the rotation's.
+    """
 
     def by_channel(peaks: np.ndarray) -> np.ndarray:
         return np.tile(peaks.reshape(taps, -1).max(0), taps)
 
     def round_rows(factors: np.ndarray | None = None) -> np.ndarray:
         if taps == 1:
-            return quantising.reference(sample.rows, factors)
+            return quantising.reference(sample.rows, factors, size)
         # An image's range is set by its largest pixel, which the sample has most likely missed.
         rows = np.vstack([sample.rows, sample.peaks]) * (1 if factors is None else factors)
         return quantising.reference(rows.reshape(1, -1)).reshape(rows.shape)[:-1]
@@ -69,7 +72,8 @@ def _choose(
     # Each row counts alike, since a few tokens have products far larger than all the others'.
     sizes = np.maximum(sizes, _typical(sizes))
 
-    def error_of(rows: np.ndarray, weight: np.ndarray) -> float:
+    def error_of(rows: np.ndarray, weight: np.ndarray, size: int = size) -> float:
+        weight = rotation.multiply(weight, size) / (size or 1)
         found = rows.astype(np.float32) @ _round_weight(weight, weight_format).T
         return float(np.sqrt(np.mean((np.linalg.norm(found - exact, axis=1) / sizes) ** 2)))
 
@@ -77,25 +81,33 @@ def _choose(
     errors = [error_of(round_rows(f), matrix / f) for f in candidates]
     plain_error = error_of(round_rows(), matrix)
     error = min(plain_error, *errors)
-    if error > MAX_ERROR and error_of(sample.rows, matrix) < error / 2:
-        return InputChoice(is_float=True)
+    if error > MAX_ERROR and error_of(sample.rows, matrix, 0) < error / 2:
+        return LayerChoice(is_float=True)
     if error < _LEAST_GAIN * plain_error:
-        return InputChoice(factors=candidates[errors.index(error)])
-    return InputChoice()
+        return LayerChoice(candidates[errors.index(error)], rotation=size)
+    return LayerChoice(rotation=size)
 
 
 def choose_inputs(
-    graph: Graph, samples: Mapping[Value, InputSample], weight_format: WeightFormat
-) -> dict[Value, InputChoice]:
-    """By each sampled weight. `weight_format` is how it is rounded."""
+    graph: Graph,
+    samples: Mapping[Value, InputSample],
+    weight_format: WeightFormat,
+    *,
+    rotates: bool,
+) -> dict[Value, LayerChoice]:
+    """By each weight. `weight_format` is how it is rounded. A rotation would fill a sparse one."""
     layers: dict[Any, Any] = {node.inputs[1]: node for node in stored_linears(graph)}
+    windowed = {node.inputs[1] for node in stored_linears(graph) if shared_taps(node.inputs[0]) > 1}
     choices = {}
     for values, layer in layers.items():
+        can_rotate = rotates and layer.op.layout is None and values not in windowed
+        size = rotation.size_for(values.shape[1]) if can_rotate else 0
+        choices[values] = LayerChoice(rotation=size)
         # A weight that is not finite is refused when it is stored, with its layer's name.
         if values in samples and np.isfinite(values.array).all():
             matrix = join_blocks(values.array, layer.op.outs, layer.op.layout)
             taps = shared_taps(layer.inputs[0])
-            choices[values] = _choose(matrix, samples[values], weight_format, taps)
+            choices[values] = _choose(matrix, samples[values], weight_format, taps, size)
     return choices
 
 

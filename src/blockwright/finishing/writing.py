@@ -13,12 +13,15 @@ from blockwright.cpu.common.dtypes import scalar_of
 from blockwright.finishing import batching, entries
 from blockwright.finishing.agreement import label_agreement, lowest_cosine
 from blockwright.finishing.calibration import Calibration, calibrate
+from blockwright.finishing.four_bits import round_layers
 from blockwright.finishing.precision import Precision
 from blockwright.finishing.smoothing import choose_inputs, smoothed_layers
 from blockwright.finishing.trials import Arrays, relative_error
 from blockwright.program import file
 from blockwright.program.definition import Definition
+from blockwright.program.graph import Value
 from blockwright.program.notes import Notes
+from blockwright.program.passes.storage import LayerChoice
 from blockwright.program.printing import print_program
 from blockwright.runtime.program import assemble
 from blockwright.tasks import TASKS
@@ -101,6 +104,24 @@ def ignore_stage(stage: str, share: float) -> None:
     pass
 
 
+def _choose_layers(
+    definition: Definition, calibration: Calibration, precision: Precision, on_stage: OnStage
+) -> dict[Value, LayerChoice]:
+    if not precision.rounds_inputs:
+        return {}
+    # Models that generate have outliers on some tokens only, which smoothing cannot remove.
+    rotates = precision.has_nibbles or definition.notes.generation is not None
+    samples, weight_format = calibration.samples, precision.weight_format
+    choices = choose_inputs(definition.graph, samples, weight_format, rotates=rotates)
+    if not precision.has_nibbles:
+        return choices
+
+    def on_part(stage: str, share: float) -> None:
+        on_stage(stage, 0.8 + 0.15 * share)
+
+    return round_layers(definition, choices, calibration, precision.linear_format, on_part)
+
+
 def finish_program(
     definition: Definition,
     example: Example | None,
@@ -127,10 +148,10 @@ def finish_program(
         definition = entries.note_obstacle(definition, example.inputs)
     calibration = Calibration(0, {})
     if data is not None:
-        on_stage("Calibrating", 0.8)
-        calibration = calibrate(definition, data)
-    on_stage("Storing the weights", 0.9)
-    choices = choose_inputs(definition.graph, calibration.samples, precision.weight_format)
+        on_stage("Calibrating", 0.75)
+        calibration = calibrate(definition, data, sums_moments=precision.has_nibbles)
+    choices = _choose_layers(definition, calibration, precision, on_stage)
+    on_stage("Storing the weights", 0.95)
     definition = replace(definition, graph=precision.store_weights(definition.graph, choices))
     definition = entries.add_entries(definition, precision.cache_type)
     report = ExportReport(

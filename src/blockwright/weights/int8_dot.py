@@ -16,7 +16,7 @@ from blockwright.weights.int8 import Int8Format
 
 WORD = 4
 _BLOCK_HEIGHTS = 16, 32
-_MAX_INPUTS = 1 << 16  # so many products of 254 x 127 still fit in 32 bits
+MAX_INPUTS = 1 << 16  # so many products of 254 x 127 still fit in 32 bits
 # Integers are two to four times as fast, so filling blocks out pays up to twice the weights.
 _MAX_GROWTH = 2
 
@@ -46,9 +46,13 @@ class Int8DotFormat(Int8Format):
 
     def store(self, blocks: Array, outs: int, layout: Layout | None) -> StoredWeight:
         plain = Int8Format(self.name, self.dtype).store(blocks, outs, layout)
-        if (layout or blocks).shape[1] > _MAX_INPUTS:
+        if (layout or blocks).shape[1] > MAX_INPUTS:
             return plain
-        fitted = _reblock(plain.values, layout) if layout else _block_dense(plain.values, outs)
+        fitted = (
+            reblock(plain.values, layout, self._nearest_block(*layout.block))
+            if layout
+            else block_dense(plain.values, outs, WORD)
+        )
         if fitted is None:
             return plain
         return StoredWeight(self, fitted[0], self.to_words(fitted[1]), plain.scales)
@@ -56,10 +60,10 @@ class Int8DotFormat(Int8Format):
     def verify(
         self, values: ArrayType, scales: ArrayType | None, outs: int, layout: Layout | None
     ) -> int:
-        if layout is None or layout.block != _nearest_block(*layout.block):
+        if layout is None or layout.block != self._nearest_block(*layout.block):
             raise ValueError("its blocks must be 16 or 32 outputs by a multiple of 4 inputs")
-        if layout.shape[1] > _MAX_INPUTS:
-            raise ValueError(f"it takes at most {_MAX_INPUTS} inputs")
+        if layout.shape[1] > MAX_INPUTS:
+            raise ValueError(f"it takes at most {MAX_INPUTS} inputs")
         wanted = self.packed_shape((layout.nnz, *layout.block[::-1]))
         if (values.dtype, values.shape) != (self.dtype, wanted):
             raise ValueError(f"the layout needs values of {self.dtype}{list(wanted)}")
@@ -69,21 +73,33 @@ class Int8DotFormat(Int8Format):
         if values.min(initial=0) == -128:
             raise ValueError("a weight is -128, and must be -127 or more")
 
+    def sum_outputs(self, values: Array, layout: Layout) -> Array:
+        """The sum of each output's bytes, for whole strips. They cancel an input's zero point."""
+        words = values.reshape(*values.shape[:2], layout.block[0], WORD)
+        return self._sum_strips(words.sum(1, np.int32).sum(2, np.int32), layout.row_starts)
 
-def _nearest_block(rows: int, cols: int) -> tuple[int, int]:
-    """The block shape nearest to this one that the kernel takes."""
-    return _BLOCK_HEIGHTS[rows % _BLOCK_HEIGHTS[1] == 0], WORD if cols % WORD else cols
+    @staticmethod
+    def _sum_strips(parts: Array, starts: Array) -> Array:
+        running = np.zeros((len(parts) + 1, parts.shape[1]), np.int32)
+        np.cumsum(parts, 0, out=running[1:])
+        return np.diff(running[starts], axis=0)
+
+    @staticmethod
+    def _nearest_block(rows: int, cols: int) -> tuple[int, int]:
+        """The block shape nearest to this one that the kernel takes."""
+        return _BLOCK_HEIGHTS[rows % _BLOCK_HEIGHTS[1] == 0], WORD if cols % WORD else cols
 
 
-def _block_dense(strips: Array, outs: int) -> tuple[Layout, Array]:
-    padded = np.pad(strips, ((0, 0), (0, -strips.shape[1] % WORD), (0, 0)))
-    width = widest_block(padded.shape[1], WORD)
+def block_dense(strips: Array, outs: int, multiple: int) -> tuple[Layout, Array]:
+    """In blocks whose width is a multiple of this."""
+    padded = np.pad(strips, ((0, 0), (0, -strips.shape[1] % multiple), (0, 0)))
+    width = widest_block(padded.shape[1], multiple)
     return patterns.dense((outs, strips.shape[1]), (STRIP, width)), padded.reshape(-1, width, STRIP)
 
 
-def _reblock(blocks: Array, layout: Layout) -> tuple[Layout, Array] | None:
-    """The weight in the nearest block shape, unless that would add too many zeros."""
-    height, width = block = _nearest_block(*layout.block)
+def reblock(blocks: Array, layout: Layout, block: tuple[int, int]) -> tuple[Layout, Array] | None:
+    """The weight in another block shape, unless that would add too many zeros."""
+    height, width = block
     if block == layout.block:
         return layout, blocks
     indices, cols, rows = nonzero = np.nonzero(blocks)
@@ -93,6 +109,6 @@ def _reblock(blocks: Array, layout: Layout) -> tuple[Layout, Array] | None:
     present, places = np.unique(outs // height * grid_cols + ins // width, return_inverse=True)
     if len(present) * height * width > _MAX_GROWTH * blocks.size:
         return None
-    reblocked = np.zeros((len(present), width, height), np.int8)
+    reblocked = np.zeros((len(present), width, height), blocks.dtype)
     reblocked[places, ins % width, outs % height] = blocks[nonzero]
     return Layout.from_indices(*np.divmod(present, grid_cols), layout.shape, block), reblocked

@@ -3,6 +3,7 @@
 from blockwright.core.dtypes import parse_dtype_name
 from blockwright.weights.base import WeightFormat
 from blockwright.weights.floats import FloatFormat
+from blockwright.weights.int4_dot import Int4DotFormat
 from blockwright.weights.int8 import Int8Format
 from blockwright.weights.int8_dot import Int8DotFormat
 
@@ -13,6 +14,7 @@ FORMATS: tuple[WeightFormat, ...] = (
     Int8Format("int8", dtype="int8"),
     FloatFormat("bfloat16", dtype="bfloat16", activations="bfloat16"),
     Int8DotFormat("int8", dtype="int8", activations="int8"),
+    Int4DotFormat("int4", dtype="uint8", activations="int8"),
 )
 """Users choose a row by its name and its activations.
 
@@ -29,6 +31,10 @@ def formats_for(activations: str = "float32") -> dict[str, WeightFormat]:
 
 def activation_types() -> list[str]:
     return list(dict.fromkeys(row.activations for row in FORMATS))
+
+
+def storage_names() -> list[str]:
+    return list(dict.fromkeys(row.name for row in FORMATS))
 
 
 def is_weight_dtype(dtype: str) -> bool:

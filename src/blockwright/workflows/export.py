@@ -4,6 +4,7 @@ import inspect
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.export import Dim
 
 from blockwright.core.files import atomic_path
 from blockwright.exporter.exporting import export_model
-from blockwright.finishing.calibration import shuffle_items
+from blockwright.finishing.calibration import MAX_ITEMS, shuffle_items
 from blockwright.finishing.precision import Precision
 from blockwright.finishing.writing import ExportReport, ModelMetadata, OnStage, ignore_stage
 from blockwright.formats import sound
@@ -25,9 +26,11 @@ from blockwright.formats.texts import Columns
 from blockwright.nn.hf.loading import ModelLoader, architecture_of
 from blockwright.program.notes import Notes, parse_prompts
 from blockwright.program.stepping import DECODER_IDS
+from blockwright.program.unpadding import MASK
 from blockwright.runtime.text import POOLING_MASK, TOKENIZER_INPUTS
 from blockwright.tasks import OTHER, Task
 from blockwright.tasks.datasets import DataOptions
+from blockwright.tasks.language_model import cut_windows
 from blockwright.tasks.model_notes import add_score_activation, make_notes
 from blockwright.workflows.end_token import EndTokenClassifier, reads_end_token
 from blockwright.workflows.generating_model import (
@@ -36,11 +39,13 @@ from blockwright.workflows.generating_model import (
     read_settings,
 )
 from blockwright.workflows.image_model import read_preprocessing
+from blockwright.workflows.module_model import ModuleModel
 from blockwright.workflows.sentences import SentenceEncoder
 from blockwright.workflows.stored_tokenizer import store_tokenizer
 from blockwright.workflows.text_model import TextModel, find_model_task, make_text_model
 
 _EXAMPLES = "A fine film, and one that I would see again.", "Dull."
+_WINDOW_TOKENS = 512
 _DECODER_LENGTH = "length_2"
 _WHISPER_SPECTROGRAM = {"sampling_rate": sound.RATE, "hop_length": sound.HOP, "n_fft": 400}
 
@@ -49,11 +54,14 @@ def export_text_model(
     model: TextModel,
     path: Path,
     precision: Precision = Precision(),  # noqa: B008 (it is immutable)
-    texts: Sequence[tuple[str, ...]] | None = None,
+    items: Sequence[Any] | None = None,
     generation: GenerationSettings | None = None,
     **options: Any,
 ) -> ExportReport:
-    """`texts` calibrate int8 activations, and `options` are those of `export_model`."""
+    """`items` calibrate int8 activations. Each is a tuple of texts, or a window's token ids.
+
+    `options` are those of `export_model`.
+    """
     module, setup = model.module, model.sentence_setup
     encoded = model.add_pooling_mask(model.encode(_EXAMPLES))
     accepted = inspect.signature(module.forward).parameters
@@ -66,8 +74,15 @@ def export_text_model(
     module = SentenceEncoder(module, model.head) if model.task.pools_tokens else module
     if reads_end_token(module.config, type(module).__name__):
         module = EndTokenClassifier(module)
-    batches = (model.encode(*([text] for text in parts)) for parts in shuffle_items(texts or ()))
-    data = None if texts is None else map(model.add_pooling_mask, batches)
+
+    def encode(item: Any) -> Any:
+        if not model.task.reads_running_text:
+            return model.add_pooling_mask(model.encode(*([text] for text in item)))
+        ids = torch.tensor([item])
+        others = {MASK: torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
+        return {name: others.get(name, ids) for name in inputs}
+
+    data = None if items is None else map(encode, shuffle_items(items))
     if generation and module.config.is_encoder_decoder:
         module = DecoderLogits(module, generation)
         inputs, data = module.with_example_ids(inputs), data and module.with_own_ids(data)
@@ -180,13 +195,23 @@ class ExportSettings:
 
 
 def _read_items(
-    settings: ExportSettings, task: Task, notes: Notes, progress: Callable[[str], object]
+    settings: ExportSettings,
+    task: Task,
+    notes: Notes,
+    progress: Callable[[str], object],
+    model: TextModel | None = None,
 ) -> Sequence[Any] | None:
     if settings.data is None:
         return None
     dataset = task.read_dataset(settings.data, notes, DataOptions(settings.columns, False))
     progress(dataset.summary)
-    return dataset.items
+    if model is None or not task.reads_running_text:
+        return dataset.items
+    # Long windows reach later positions than single lines would, and share one plan.
+    assert dataset.table is not None
+    length = min(model.max_tokens, _WINDOW_TOKENS)
+    windows = cut_windows(dataset.table, ModuleModel(model, model.module), length)
+    return list(islice(windows, MAX_ITEMS))
 
 
 def _describe_image_model(
@@ -245,11 +270,11 @@ def run_export(
                     f"Its positions are rescaled past {limit:,} tokens, so the file takes no more."
                 )
                 model = replace(model, max_tokens=limit)
-            texts = _read_items(settings, task, model.notes, progress)
+            items = _read_items(settings, task, model.notes, progress, model)
             generation = (
                 read_settings(module, model.tokenizer, progress) if task.generates else None
             )
-            return export_text_model(model, temporary, precision, texts, generation, **options)
+            return export_text_model(model, temporary, precision, items, generation, **options)
         if module.main_input_name != PIXEL_VALUES:
             raise ValueError(
                 f"model {name!r} takes {module.main_input_name}; use bw.export with an example"

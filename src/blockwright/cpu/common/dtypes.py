@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from blockwright.core.dtypes import numpy_type, parse_dtype_name
-from blockwright.jit.scalars import Scalar, bf16, f16, f32, f64, q8
+from blockwright.jit.scalars import Scalar, bf16, f16, f32, f64, q8, u8
 from blockwright.weights.base import WeightFormat
 
-NAMES = {f32: "float32", f64: "float64", f16: "float16", bf16: "bfloat16", q8: "int8"}
+NAMES = {f32: "float32", f64: "float64", f16: "float16", bf16: "bfloat16", q8: "int8", u8: "uint8"}
 SCALARS = {NAMES[scalar]: scalar for scalar in (f32, f64, f16, bf16)}
 """The types that activations may have."""
 _BY_DTYPE = {name: scalar for scalar, name in NAMES.items()}

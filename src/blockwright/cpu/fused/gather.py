@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
+from blockwright.cpu.integer.rotation import rotate
 from blockwright.jit import streams
 from blockwright.jit.builder import Builder
 from blockwright.jit.call import Field, Ptr, add_task_parameters, read_record
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import Scalar, f32, q8
 from blockwright.jit.values import Value
+from blockwright.weights.int8_dot import WORD
 
 
 class GatherCall(NamedTuple, Generic[Field]):
@@ -22,6 +24,8 @@ class GatherCall(NamedTuple, Generic[Field]):
     """One for each row of an int8 table."""
     indices: Ptr[Field]
     result: Ptr[Field]
+    factors: Ptr[Field]
+    """Null, or one for each column of a table in words."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,9 @@ class GatherRows:
     """A negative index counts from the end."""
     strip: int
     """The table is [rows / strip, width, strip], as a dense weight is. Plain tables have 1."""
+    in_words: bool = False
+    """Then it is [rows / strip, width / 4, strip, 4], as an integer layer's weight is."""
+    rotation: int = 0
 
     @property
     def name(self) -> str:
@@ -48,7 +55,20 @@ class GatherRows:
             with k.when(~is_inside, likely=False):
                 streams.fail(call.step, index)
             with k.when(is_inside, likely=True):
-                self._copy(k, call, row, Pointer(call.result, self.stored.widened) + i * call.width)
+                copy = self._restore if self.in_words else self._copy
+                copy(k, call, row, Pointer(call.result, self.stored.widened) + i * call.width)
+
+    def _restore(self, k: Builder, call: GatherCall[Value], row: Value, to: Pointer) -> None:
+        """Undo what was done to the weight to match its layer's rotation and smoothing."""
+        start = row // self.strip * (call.width * self.strip) + row % self.strip * WORD
+        source, scale = Pointer(call.table, self.stored) + start, Pointer(call.scales, f32)[row]
+        with k.loop(call.width, step=self.rotation or WORD, name="run") as col:
+            places = [col + offset for offset in range(0, self.rotation or WORD, WORD)]
+            words = [(source + place * self.strip).load(WORD) for place in places]
+            for place, word in zip(places, rotate(words) if self.rotation else words, strict=True):
+                (to + place).store(word * scale)
+        with k.when(~call.factors.equals(0)), k.loop(call.width, step=WORD, name="factor") as col:
+            (to + col).store((to + col).load(WORD) * (Pointer(call.factors, f32) + col).load(WORD))
 
     def _copy(self, k: Builder, call: GatherCall[Value], row: Value, to: Pointer) -> None:
         start = row // self.strip * (call.width * self.strip) + row % self.strip

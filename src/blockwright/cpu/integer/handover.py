@@ -41,6 +41,7 @@ class Handover:
     smoothed: bool = False
     stores_results: bool = True
     stores_normalised: bool = True
+    rotation: int = 0
 
     @property
     def name(self) -> str:
@@ -76,5 +77,6 @@ class Handover:
                 rows.count,
                 to,
                 factors if self.smoothed else None,
+                self.rotation,
             ) as (row, rounding):
                 rounding.store(to.at(row + 1, -2), to.at(row + 1, -1))

@@ -33,6 +33,7 @@ class InputForm:
     rounded: bool = False
     """They are bytes already: rounded rows, or images followed by `SLACK` bytes."""
     smoothed: bool = False
+    rotation: int = 0
 
     @property
     def name(self) -> str:
@@ -76,7 +77,10 @@ class InputForm:
                 yield Run(start, first, windows.contiguous)
 
         factors = Pointer(arguments.factors, f32) if self.smoothed else None
-        with quantising.quantise(k, runs, rows.count, staged, factors) as (row, rounding):
+        with quantising.quantise(k, runs, rows.count, staged, factors, self.rotation) as (
+            row,
+            rounding,
+        ):
             rounding.store(steps.at(0, row), steps.at(1, row))
         return staged
 

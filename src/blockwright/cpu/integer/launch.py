@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from blockwright.core.integers import ceil_div
 from blockwright.cpu.common.blocking import Blocking
 from blockwright.cpu.common.launch import Machine
@@ -17,21 +15,10 @@ from blockwright.cpu.integer.product import IntegerArguments, IntegerForward
 from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
 from blockwright.cpu.sparse.tiles import ForwardTile
 from blockwright.jit.call import Argument, Call
+from blockwright.jit.scalars import u8
 from blockwright.jit.target import cache_bytes
-from blockwright.layout import Layout
-from blockwright.weights.int8_dot import WORD
 
 _LEAST_WAITING_TILES = 6  # with fewer, reading the weights again costs more than L2 saves
-
-
-def weight_sums(values: np.ndarray, layout: Layout) -> np.ndarray:
-    """The sum of each output's weights, for whole strips. They cancel an input's zero point."""
-    by_block = (
-        values.reshape(*values.shape[:2], layout.block[0], WORD).sum(1, np.int32).sum(2, np.int32)
-    )
-    running = np.zeros((layout.nnz + 1, layout.block[0]), np.int32)
-    np.cumsum(by_block, 0, out=running[1:])
-    return np.diff(running[layout.row_starts], axis=0)
 
 
 class IntegerInputs(NamedTuple):
@@ -41,11 +28,12 @@ class IntegerInputs(NamedTuple):
     rounded: bool = False
     factors: Argument = None
     roundings: Argument = None
+    rotation: int = 0
 
 
 def _choose_tile_and_blocking(call: SparseCall, machine: Machine) -> tuple[ForwardTile, Blocking]:
     strip, block_cols = call.layout.block
-    tile = tiles.tile(machine.target, strip, call.rows, block_cols)
+    tile = tiles.tile(machine.target, strip, call.rows, block_cols, nibbles=call.storage is u8)
     return tile, tiles.choose_blocking(call.problem(machine.threads), tile.height)
 
 
@@ -71,9 +59,11 @@ def forward(
     handover: Handover = Handover(),  # noqa: B008
     handover_arguments: Sequence[Argument] = (),
 ) -> Call:
-    """A call whose `SparseOperands` are still to be bound. `sums` are the `weight_sums`."""
+    """A call whose `SparseOperands` are still to be bound. `sums` are of each output's bytes."""
     (tile, blocking), strips = _choose_tile_and_blocking(call, machine), call.layout.grid[0]
-    form = InputForm(inputs.windows is not None, inputs.rounded, inputs.factors is not None)
+    form = InputForm(
+        inputs.windows is not None, inputs.rounded, inputs.factors is not None, inputs.rotation
+    )
     kernel = IntegerForward(call.spec, activation, tile, form, handover)
     strips_together = tiles.strips_in_cache(call.problem(machine.threads), strips)
     if handover.needs_whole_rows and strips_together < strips:

@@ -1,8 +1,8 @@
 """outputs = activation(quantised inputs @ int8 W.T x scales + bias + residual)
 
 Four bytes of neighbouring inputs make a *word*, so a 16x4 block runs as a 16x1 block of words does
-in `SparseForward`. `values` is [block][word][output][4], with zeros past the matrix's edges. There
-is one span.
+in `SparseForward`. `values` is [block][word][output][4], with zeros past the matrix's edges, or if
+it is uint8, groups of nibbles that stand for those bytes. There is one span.
 
 Nothing should wait for L3. A tile's rows are packed just before their first use, and are fetched
 during the tile before. The weights of each group of strips are fetched during the group before.
@@ -127,7 +127,7 @@ class IntegerForward:
         start = start.where(start < task.end_strip, task.first_strip)
         last = (start + _read_arguments(ctx).strips_together).at_most(task.end_strip) - 1
         first, end = ctx.bounds(span, start)[0], ctx.bounds(span, last)[1]
-        size = self.spec.size
+        size = sums.block_bytes(self.spec)
         return Prefetcher(ctx.values + first * size, (end - first) * size, steps, level=2)
 
 

@@ -4,7 +4,8 @@ The row's range, with 0 in it, is cut into 253 steps, so that rounding both ends
 stays within [-127, 127]. A row that holds NaN or infinity has a step of NaN.
 
 With `factors`, the row is first multiplied by them, in fp32. That *smooths* it: an input that is
-always far larger than the others no longer sets their step.
+always far larger than the others no longer sets their step. With a `rotation`, it is then mixed as
+`rotation.py` says, which does the same for inputs that are large only now and then.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,10 +16,12 @@ import numpy as np
 
 from blockwright.cpu.common.matrix import Matrix
 from blockwright.cpu.integer.dots import input_offset
+from blockwright.cpu.integer.rotation import reference as rotated
+from blockwright.cpu.integer.rotation import rotate
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import f32, i8, i32
-from blockwright.jit.values import Index, Value
+from blockwright.jit.values import Index, Value, concatenate
 from blockwright.weights.int8_dot import WORD
 
 _SHARE = float(np.float32(1 / 253))
@@ -41,18 +44,29 @@ class Run(NamedTuple):
 
 
 def for_each_vector(
-    run: Run, factors: Pointer | None, visit: Callable[[Value, Index, Value], None]
+    run: Run,
+    factors: Pointer | None,
+    visit: Callable[[Value, Index, Value], None],
+    rotation: int = 0,
 ) -> None:
     """Call `visit(place in the row, elements present, smoothed vector)`. Spare lanes are zeros."""
     (start, first, length), k = run, run.start.k
     lanes = _VECTORS * k.target.lanes(f32)
 
-    def read(col: Value, present: Index) -> None:
-        x = (start + col).load_first(present, lanes)
-        if factors is not None:
-            x = x * (factors + first + col).load_first(present, lanes)
-        visit(col + first, present, x)
+    def load(col: Value, present: Index, count: int) -> Value:
+        x = (start + col).load_first(present, count)
+        return x if factors is None else x * (factors + first + col).load_first(present, count)
 
+    def read(col: Value, present: Index) -> None:
+        visit(col + first, present, load(col, present, lanes))
+
+    if rotation:
+        with k.loop(length, step=rotation, name="rotate") as col:
+            one = lanes // _VECTORS
+            mixed = rotate([load(col + i, one, one) for i in range(0, rotation, one)])
+            for i in range(0, len(mixed), _VECTORS):
+                visit(col + first + i * one, lanes, concatenate(mixed[i : i + _VECTORS]))
+        return
     whole = length // lanes * lanes
     with k.loop(whole, step=lanes, name="quantise") as col:
         read(col, lanes)
@@ -112,6 +126,7 @@ def quantise(
     count: Value,
     to: Matrix,
     factors: Pointer | None = None,
+    rotation: int = 0,
 ) -> Iterator[tuple[Value, Rounding]]:
     """Write the bytes of `count` rows, and run the block with each one's number and rounding.
 
@@ -124,14 +139,16 @@ def quantise(
         with k.when(row < count):
             finder = BoundsFinder(k)
             with runs(row) as run:
-                for_each_vector(run, factors, lambda _, __, x: finder.add(x))
+                for_each_vector(run, factors, lambda _, __, x: finder.add(x), rotation)
             rounding = Rounding.within(finder.result())
             for field, value in zip(kept, rounding, strict=True):
                 field.set(value)
             yield row, rounding
         with k.when(row > 0), runs(row - 1) as run:
             line = to.at(row - 1).to(i8)
-            for_each_vector(run, factors, lambda col, _, x: (line + col).store(last.to_bytes(x)))
+            for_each_vector(
+                run, factors, lambda col, _, x: (line + col).store(last.to_bytes(x)), rotation
+            )
 
 
 def rounded_stride(ins: _Size) -> _Size:
@@ -139,10 +156,10 @@ def rounded_stride(ins: _Size) -> _Size:
     return (ins + (SLACK - 1)) // SLACK * (SLACK // WORD) + SLACK // WORD
 
 
-def reference(x: np.ndarray, factors: np.ndarray | None = None) -> np.ndarray:
+def reference(x: np.ndarray, factors: np.ndarray | None = None, rotation: int = 0) -> np.ndarray:
     """What the bytes of each row stand for, in float64."""
     with np.errstate(all="ignore"):
-        x = x if factors is None else x * factors
+        x = rotated(x if factors is None else x * factors, rotation)
         least, most = (pick(x, -1, keepdims=True, initial=0) for pick in (np.min, np.max))
         step = np.maximum((most * 0.5 - least * 0.5) * (2 * _SHARE), _LEAST_STEP)
         inverse = (1 / step).astype(float)

@@ -1,5 +1,6 @@
 """The inner loops of the integer product: a tile of rounded rows times some strips of weights."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -7,19 +8,22 @@ from typing import NamedTuple
 
 from blockwright.core.integers import ceil_div
 from blockwright.cpu.common import pairing, tile_registers
+from blockwright.cpu.common.dtypes import NAMES
 from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.panels import Panel, row_pointers
 from blockwright.cpu.common.prefetch import Prefetcher, fetch_stream
+from blockwright.cpu.integer import nibbles
 from blockwright.cpu.integer.dots import dot_with, smmla
 from blockwright.cpu.integer.tiles import MatrixTile
-from blockwright.cpu.sparse.arguments import SparseContext
+from blockwright.cpu.sparse.arguments import SparseContext, SparseSpec
 from blockwright.cpu.sparse.segments import Column, Segment
 from blockwright.cpu.sparse.tiles import ForwardTile
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
-from blockwright.jit.scalars import f32, i32
+from blockwright.jit.scalars import f32, i32, u8
 from blockwright.jit.values import Value, Variable, concatenate
 from blockwright.weights.int8_dot import WORD
+from blockwright.weights.table import stored_format
 
 
 class RoundedTile(NamedTuple):
@@ -28,6 +32,11 @@ class RoundedTile(NamedTuple):
     height: int
     zeros: Pointer
     """int32: each row's zero, negated."""
+
+
+def block_bytes(spec: SparseSpec) -> int:
+    row = stored_format(NAMES[spec.stored], "int8")
+    return math.prod(row.packed_shape((1, spec.cols, spec.rows)))
 
 
 def prepared(k: Builder, tile: ForwardTile) -> AbstractContextManager[None]:
@@ -69,14 +78,16 @@ def add_up(
     with k.loop(strips.count, name="strip") as place:
         strip = strips.first + place
         first, end = ctx.bounds(span, strip)
-        weights = (ctx.values + first * spec.size).to(i32)
-        segment = Segment(words, weights, spec.rows, ctx.block_cols + first, end - first)
+        weights = (ctx.values + first * block_bytes(spec)).to(i32)
+        stride = block_bytes(spec) // spec.cols
+        segment = Segment(words, weights, stride, ctx.block_cols + first, end - first)
         with k.loop(spec.rows, step=tile.width, name="part") as col:
             totals, sink = (
                 weight_sums + (strip * spec.rows + col),
                 to.from_(0, place * spec.rows + col),
             )
-            multiply(tile, rows, segment.from_output(col), totals, sink, ahead)
+            options = {"first_output": col} if spec.stored is u8 else {}
+            multiply(tile, rows, segment.from_output(col), totals, sink, ahead, **options)
 
 
 def _multiply(
@@ -86,7 +97,9 @@ def _multiply(
     weight_sums: Pointer,
     to: Matrix,
     ahead: Sequence[Prefetcher],
+    first_output: Value | None = None,
 ) -> None:
+    """Weights are nibbles if it is given the tile's `first_output` in their strip."""
     k, height = weight_sums.k, rows.height
     k.require_registers(tile.ways(height) * height * tile.vectors + tile.vectors + 1)
     ways = [[list(map(k.variable, row)) for row in _start_sums(tile, rows, weight_sums)]]
@@ -98,7 +111,16 @@ def _multiply(
         for turn, column in enumerate(columns):
             _add(tile, ways[turn % len(ways)], weights.at(turn), column.of(rows.words).to(i32))
 
-    segment.walk(tile.unroll, step, rows.words if tile.fetches_inputs else None)
+    def step_in_nibbles(columns: Sequence[Column], weights: Matrix) -> None:
+        assert first_output is not None
+        if len(columns) == tile.unroll:  # a strip has only whole groups
+            _fetch(tile, weights, len(columns), ahead)
+            words = nibbles.read_group(tile, weights.start, segment.spec.rows, first_output)
+            for turn, (column, word) in enumerate(zip(columns, words, strict=True)):
+                _add_vectors(ways[turn % len(ways)], word, column.of(rows.words).to(i32))
+
+    fetched = rows.words if tile.fetches_inputs else None
+    segment.walk(tile.unroll, step if first_output is None else step_in_nibbles, fetched)
     exchange = pairing.exchange_pairs if tile.paired else list
     for number in range(tile.vectors):
         by_row = ([way[row][number].get() for way in ways] for row in range(height))
@@ -220,8 +242,12 @@ def _add(tile: ForwardTile, rows: list[list[Variable]], weights: Pointer, inputs
                 for total, dot in zip(sums, dots, strict=True):
                     total.set(dot(total.get(), pair))
         return
-    dots = [dot_with((weights + offset).load_here(lanes)) for offset in offsets]
+    _add_vectors(rows, [(weights + offset).load_here(lanes) for offset in offsets], inputs)
+
+
+def _add_vectors(rows: list[list[Variable]], weights: list[Value], inputs: Pointer) -> None:
+    dots = list(map(dot_with, weights))
     for row, sums in enumerate(rows):
-        x = (inputs + row).load().splat(lanes)
+        x = (inputs + row).load().splat(weights[0].lanes)
         for total, dot in zip(sums, dots, strict=True):
             total.set(dot(total.get(), x))

@@ -8,6 +8,7 @@ from blockwright.cpu.common.tile_registers import SIDE
 from blockwright.cpu.integer.dots import dot_lanes, matrix_instruction
 from blockwright.cpu.sparse.tiles import ForwardTile
 from blockwright.jit.target import Target, cache_bytes, threads_sharing
+from blockwright.weights.int4_levels import GROUP
 from blockwright.weights.int8_dot import WORD
 
 _SPEED = 3  # against fp32's, for deciding how many threads pay
@@ -39,19 +40,28 @@ def _matrix_tile(target: Target, strip: int, words: int) -> MatrixTile | None:
     return MatrixTile(heights, strip // SIDE, SIDE, depth, instruction=instruction, depth=depth)
 
 
-def tile(target: Target, strip: int, rows: int, block_cols: int = WORD) -> ForwardTile:
-    if rows >= _LEAST_MATRIX_ROWS and (found := _matrix_tile(target, strip, block_cols // WORD)):
+def tile(
+    target: Target, strip: int, rows: int, block_cols: int = WORD, *, nibbles: bool = False
+) -> ForwardTile:
+    """With `nibbles` it is for int4, whose bytes are made in registers, a group at a time."""
+    is_matrix = rows >= _LEAST_MATRIX_ROWS and not nibbles
+    if is_matrix and (found := _matrix_tile(target, strip, block_cols // WORD)):
         return found
     dot_product, lanes = target.dot_product, dot_lanes(target)
     # A masked subtraction overwrites its input, so a second vector would cost a copy.
     vectors = min(strip // lanes, {"sdot": 4, "avx512": 1}.get(dot_product, 2))
+    if nibbles:
+        vectors = min(vectors, target.registers // 16)
     # Besides the sums, a single instruction needs a vector of weights, and the others two.
     spare = vectors + 1 if dot_product in ("vnni", "sdot") else 2 * vectors + 4
+    spare += (3 * vectors + 1) * nibbles
     most = min((target.registers - spare) // vectors, 16 if vectors == 1 else 8)
     heights: tuple[int, ...]
     heights = (8, 12, 16) if most == 16 else (4, 6, 8) if most == 8 else (most - 2, most - 1, most)
     if rows <= 2 or rows <= 4 < heights[0]:
         heights = (rows if rows <= 2 else 4,)
+    if nibbles:
+        return ForwardTile(heights, vectors, lanes, GROUP // WORD)
     # Unrolled, the longer sequences spill.
     unroll = 1 if dot_product in ("avx512", "avx2", "portable") else 4 if heights[-1] < 8 else 2
     paired = target.waits_for_loads and dot_product == "vnni" and rows > 4

@@ -42,6 +42,10 @@ def _factors_of(layer: Node) -> Value | None:
     return layer.inputs[5] if len(layer.inputs) > 5 else None
 
 
+def _rotation_of(layer: Node) -> int:
+    return int(layer.op.attributes["rotation"])
+
+
 def plan_handover(lowering: Lowering, reads_bytes: Callable[[Node], bool]) -> PlannedHandover:
     """For the node being lowered. The nodes whose work it takes over find that in `handed_over`.
 
@@ -57,7 +61,12 @@ def plan_handover(lowering: Lowering, reads_bytes: Callable[[Node], bool]) -> Pl
     ]
     factors = _factors_of(readers[0]) if readers else None
     is_stored = factors is None or factors.array is not None
-    readers = [reader for reader in readers if _factors_of(reader) is factors and is_stored]
+    rotation = _rotation_of(readers[0]) if readers else 0
+    readers = [
+        reader
+        for reader in readers
+        if _factors_of(reader) is factors and _rotation_of(reader) == rotation and is_stored
+    ]
     stores_x = len(readers) < len(users[x])
 
     chain, place, operands, normalised, rounded = None, 0, list[Argument](), None, None
@@ -77,7 +86,13 @@ def plan_handover(lowering: Lowering, reads_bytes: Callable[[Node], bool]) -> Pl
     stores_results = len(users[results]) > 1 if norm else stores_x
     return PlannedHandover(
         Handover(
-            chain, place, bool(readers), bool(smoothing), stores_results, stores_x or not norm
+            chain,
+            place,
+            bool(readers),
+            bool(smoothing),
+            stores_results,
+            stores_x or not norm,
+            rotation,
         ),
         (*HandoverArguments[Argument](normalised, rounded, smoothing), *operands),
         tuple(region for region in (normalised, rounded) if region),

@@ -1,7 +1,7 @@
 """Linear layers and convolutions in integer arithmetic."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -20,8 +20,9 @@ from blockwright.program.lower.lowering import Lowering
 from blockwright.program.lower.regions import Region, Windows, row_major
 from blockwright.program.operators.handover import PlannedHandover, plan_handover
 from blockwright.program.operators.products import Linear, OptionalArray
+from blockwright.program.operators.weights import check_rotation
 from blockwright.program.operators.windows import Unfold
-from blockwright.weights.int8_dot import WORD
+from blockwright.weights.int8_dot import WORD, Int8DotFormat
 
 _ROUNDING_COST = 8  # of one number, in multiplications
 
@@ -39,11 +40,13 @@ class IntegerLinear(Linear):
     """Each row of `x` is rounded to bytes first.
 
     An optional sixth operand has a factor for each input, by which `x` is multiplied before that.
+    A `rotation` comes between the two, and is the length of the runs that it mixes.
     """
 
     name = "integer_linear"
     activations = "int8"
     reads_windows = True
+    rotation: int = field(default=0, kw_only=True)
 
     def infer(
         self,
@@ -55,12 +58,14 @@ class IntegerLinear(Linear):
         factors: Type | None = None,
     ) -> Type:
         result = super().infer(x, values, scales, bias, residual)
-        wanted = Type("float32", (self._verify_weight(values, scales),))
+        wanted = Type("float32", (ins := self._verify_weight(values, scales),))
+        check_rotation(self.rotation, ins)
         require(factors in (None, wanted), f"the inputs' factors must be {wanted}")
         return result
 
     def reference(self, x: np.ndarray, values: np.ndarray, *others: OptionalArray) -> np.ndarray:
-        return self._multiply_rounded(quantising.reference(x, *others[3:]), values, *others[:3])
+        rounded = quantising.reference(x, (*others, None)[3], self.rotation)
+        return self._multiply_rounded(rounded, values, *others[:3])
 
     def _multiply_rounded(
         self, rounded: np.ndarray, values: np.ndarray, *others: OptionalArray
@@ -79,10 +84,12 @@ class IntegerLinear(Linear):
         factors = others[3] and lowering.contiguous(others[3]) if len(others) > 3 else None
         if rounded := lowering.handed_over.pop(lowering.node, None):
             rows, inputs = rounded, IntegerInputs(rounded=True)
-        elif isinstance(x, Windows):
+        elif isinstance(x, Windows) and not self.rotation:
             rows, inputs = x.region, IntegerInputs(describe_windows(x.region.view), factors=factors)
         else:
-            rows, inputs = self._as_rows(lowering, x), IntegerInputs(factors=factors)
+            x = lowering.reshape(x.region, x.shape) if isinstance(x, Windows) else x
+            rows = self._as_rows(lowering, x)
+            inputs = IntegerInputs(factors=factors, rotation=self.rotation)
         return self._multiply(lowering, result, inputs, rows, values, *others[:3])
 
     def _multiply(
@@ -116,8 +123,10 @@ class IntegerLinear(Linear):
             raise ValueError("its weight must be stored, and not computed")
 
         def verify_and_sum() -> np.ndarray:
-            self.weight_format(values.dtype).verify_values(stored)
-            return launch.weight_sums(stored, layout)
+            weight_format = self.weight_format(values.dtype)
+            assert isinstance(weight_format, Int8DotFormat)
+            weight_format.verify_values(stored)
+            return weight_format.sum_outputs(stored, layout)
 
         return derive(stored, layout, verify_and_sum)
 
@@ -148,6 +157,7 @@ class IntegerConv(IntegerLinear):
         factors: Type | None = None,
     ) -> Type:
         result = super().infer(self.unfold.infer(x), values, scales, bias, residual)
+        require(not self.rotation, "an image cannot be rotated")
         wanted = Type("float32", x.shape[3:])
         require(factors in (None, wanted), f"the channels' factors must be {wanted}")
         return result

@@ -3,8 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
+from blockwright.cpu.integer import rotation
 from blockwright.layout import Layout
-from blockwright.program.graph import Operator, Value
+from blockwright.program.graph import Operator, Value, require
 from blockwright.weights.base import WeightFormat
 
 
@@ -31,3 +32,8 @@ class WeightOperator(Operator):
     def weight(self, *operands: Any, **_: Any) -> WeightOperands:
         """Pick the weight out of a node's operands."""
         raise NotImplementedError
+
+
+def check_rotation(size: int, inputs: int) -> None:
+    fits = not size or (size in rotation.SIZES and inputs % size == 0)
+    require(fits, f"a rotation must be one of {rotation.SIZES}, and divide the inputs")

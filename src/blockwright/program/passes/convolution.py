@@ -39,6 +39,7 @@ def round_images(graph: Graph) -> Graph:
     def change(node: Node, operands: list[Any]) -> Operator:
         if not isinstance(op := node.op, IntegerLinear) or (taps := shared_taps(operands[0])) == 1:
             return op
+        assert not op.rotation
         if any(operands[5:]):
             by_tap = operands[5].array.reshape(taps, -1)
             if (by_tap != by_tap[0]).any():

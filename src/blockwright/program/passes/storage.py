@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from blockwright.cpu.integer import rotation
 from blockwright.layout import Layout
 from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.graph import Graph, Node, Operator, Value, constant
@@ -21,17 +22,36 @@ from blockwright.program.operators import (
 from blockwright.program.passes.rewriting import map_nodes, rewrite_graph
 from blockwright.weights.base import StoredWeight, WeightFormat
 from blockwright.weights.blocks import STRIP, cut_into_strips, divide_inputs
+from blockwright.weights.int8_dot import WORD
 
 _MIN_TABLE_ELEMENTS = 1 << 12  # a smaller table is seldom learned, and narrowing it saves nothing
 _LINEAR_BY_ACTIVATIONS = {cls.activations: cls for cls in (Linear, BFloat16Linear, IntegerLinear)}
 
 
-class InputChoice(NamedTuple):
-    """How the layers with some weight take their inputs, where integers were asked for."""
+class LayerChoice(NamedTuple):
+    """How the layers with some weight multiply, where integers were asked for."""
 
     factors: np.ndarray | None = None
     """What each input is multiplied by before it is rounded."""
     is_float: bool = False
+    rotation: int = 0
+    """Only for a dense weight."""
+    stored: StoredWeight | None = None
+    """The weight, if it has been transformed and rounded already."""
+
+    def transform(self, blocks: np.ndarray, layout: Layout | None) -> np.ndarray:
+        """The weight that gives the same products from smoothed and rotated inputs."""
+        blocks = blocks if self.factors is None else divide_inputs(blocks, self.factors, layout)
+        return _mix_inputs(blocks, self.rotation) / self.rotation if self.rotation else blocks
+
+    def restore(self, blocks: np.ndarray, layout: Layout | None) -> np.ndarray:
+        blocks = _mix_inputs(blocks, self.rotation) if self.rotation else blocks
+        return blocks if self.factors is None else divide_inputs(blocks, 1 / self.factors, layout)
+
+
+def _mix_inputs(strips: np.ndarray, size: int) -> np.ndarray:
+    with np.errstate(all="ignore"):  # what is not finite is refused when it is rounded
+        return (rotation.matrix(size) @ strips.reshape(-1, size, STRIP)).reshape(strips.shape)
 
 
 def _float_table(node: Node) -> np.ndarray | None:
@@ -71,12 +91,12 @@ def store_weights(
     weights: WeightFormat,
     tables: WeightFormat,
     linears: WeightFormat,
-    choices: Mapping[Value, InputChoice],
+    choices: Mapping[Value, LayerChoice],
 ) -> Graph:
     """Put float32 weights in these formats.
 
     `linears` is for linear layers, `tables` for lookup tables, and `weights` for convolutions and
-    for tables that are tied to a layer. `choices` are by a linear layer's float32 values.
+    for layers that stay in float. `choices` are by a linear layer's float32 values.
     """
 
     @functools.cache  # so that layers that share their weights still do
@@ -92,24 +112,45 @@ def store_weights(
     @functools.cache
     def store_linear(values: Any, outs: int, layout: Layout | None) -> Any:
         """As `store` gives them, and then the operands that follow a `Linear`'s."""
-        factors, is_float = choices.get(values, InputChoice())
-        if factors is not None:
-            stored = linears.store(divide_inputs(values.array, factors, layout), outs, layout)
-            if stored.format is linears:  # or else its blocks do not suit integers
-                return stored, _as_operands(stored), [constant(factors)]
-        return *store(values, weights if is_float else linears, outs, layout), []
+        choice = choices.get(values, LayerChoice())
+        if choice.factors is None and not choice.rotation and not choice.stored:
+            return *store(values, weights if choice.is_float else linears, outs, layout), []
+        stored = choice.stored or linears.store(
+            choice.transform(values.array, layout), outs, layout
+        )
+        if stored.format.activations != linears.activations:  # its blocks do not suit integers
+            return *store(values, weights, outs, layout), []
+        return (
+            stored,
+            _as_operands(stored),
+            [] if choice.factors is None else [constant(choice.factors)],
+        )
+
+    def store_tied(op: Gather, operands: list[Any], outs: int) -> Gather:
+        """It reads its layer's bytes, if that has any."""
+        values = operands[0]
+        if linears.activations == IntegerLinear.activations and values.shape[1] % WORD == 0:
+            stored, table, factors = store_linear(values, outs, None)
+            if stored.layout and stored.format.dtype == "int8":
+                operands[::2], operands[3:] = table, factors
+                size = choices.get(values, LayerChoice()).rotation
+                return replace(op, layout=stored.layout, rotation=size)
+        _, operands[::2] = store(values, weights, outs, None)
+        return op
 
     def change(node: Node, operands: list[Any]) -> Operator:
         op, table = node.op, _float_table(node)
         try:
             if isinstance(op, Linear) and operands[1].array is not None:
+                size = choices.get(operands[1], LayerChoice()).rotation
                 stored, operands[1:3], operands[5:] = store_linear(operands[1], op.outs, op.layout)
                 cls = _LINEAR_BY_ACTIVATIONS[stored.format.activations]
-                return cls(op.outs, stored.layout, op.activation)
+                op = cls(op.outs, stored.layout, op.activation)
+                return replace(op, rotation=size) if isinstance(op, IntegerLinear) else op
             if isinstance(op, Conv | SparseConv) and operands[1].array is not None:
                 _, operands[1:3] = store(operands[1], weights, op.outs, op.weight(*operands).layout)
             elif isinstance(op, Gather) and op.packed_rows is not None:
-                _, operands[::2] = store(operands[0], weights, op.packed_rows, None)
+                return store_tied(op, operands, op.packed_rows)
             elif table is not None and table.size >= _MIN_TABLE_ELEMENTS:
                 _, operands[::2] = store(operands[0], tables, None, None)
         except ValueError as error:
