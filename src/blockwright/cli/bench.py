@@ -5,7 +5,14 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from blockwright.cli import bench_attention, bench_gemm, bench_linear, bench_model, bench_suite
+from blockwright.cli import (
+    bench_attention,
+    bench_gemm,
+    bench_linear,
+    bench_llm,
+    bench_model,
+    bench_suite,
+)
 
 
 class _SuiteByDefault(TyperGroup):
@@ -17,16 +24,20 @@ class _SuiteByDefault(TyperGroup):
         is_subcommand = first in (*self.commands, *ctx.help_option_names) and not is_list
         # Of the other subcommands, only gemm takes --full.
         is_subcommand &= first in ("suite", "gemm") or "--full" not in args
+        if first == "llm":
+            is_subcommand = any(arg.endswith(".bwx") or arg == "--help" for arg in args)
         return super().parse_args(ctx, args if is_subcommand else ["suite", *args])
 
 
 app = typer.Typer(
     cls=_SuiteByDefault,
     help="Measure this machine, as `bench [NAMES] [OPTIONS]`: see `bench suite --help`. "
-    "If linear, gemm, attention or model is named alone, it runs in depth, with other options.",
+    "If linear, gemm, attention or model is named alone, it runs in depth, with other options. "
+    "So does llm, if it is given a .bwx file.",
 )
 app.command()(bench_suite.suite)
 app.command()(bench_model.model)
 app.command()(bench_linear.linear)
 app.command()(bench_gemm.gemm)
 app.command()(bench_attention.attention)
+app.command()(bench_llm.llm)

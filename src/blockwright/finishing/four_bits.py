@@ -17,7 +17,7 @@ from blockwright.weights.blocks import cut_into_strips, join_blocks
 from blockwright.weights.int4_dot import Int4DotFormat
 from blockwright.weights.table import formats_for
 
-WIDER_SHARE = 0.025
+WIDER_SHARE = 0.015
 """Of the weights: those that gain most from eight bits get them."""
 
 _INT8 = formats_for("int8")["int8"]

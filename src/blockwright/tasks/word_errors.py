@@ -40,6 +40,10 @@ def _rate(counts: np.ndarray) -> float:
     return ratio(counts) if counts[:, 1].any() else float(counts[:, 0].any())
 
 
+def word_error_rate(found: Sequence[str], wanted: Sequence[str]) -> float:
+    return _rate(_count_errors(found, wanted))
+
+
 WORD_ERROR_RATE = Measure(
     "word error rate", _count_errors, _rate, is_share=True, lower_is_better=True
 )
