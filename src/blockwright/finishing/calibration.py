@@ -40,7 +40,8 @@ class InputSample:
     def add(self, rows: np.ndarray) -> None:
         np.maximum(self.peaks, np.abs(rows).max(0, initial=0), out=self.peaks)
         if self.moments is not None:
-            self.moments += rows.T @ rows
+            # Given one array twice, NumPy works out half, and is very slow to mirror that.
+            self.moments += rows.T @ rows.copy()
         # Reservoir sampling: row n takes one of n + 1 places, of which only the first are kept.
         numbers = self.rows_seen + np.arange(len(rows))
         places = np.where(numbers < _KEPT_ROWS, numbers, self._random.integers(numbers + 1))

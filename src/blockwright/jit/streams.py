@@ -21,7 +21,7 @@ from blockwright.jit.call import (
     read_record,
 )
 from blockwright.jit.native_pool import address_of
-from blockwright.jit.pointers import Pointer
+from blockwright.jit.pointers import CACHE_LINE, Pointer
 from blockwright.jit.scalars import i8, i32, i64
 from blockwright.jit.values import Value
 
@@ -30,6 +30,7 @@ STEP = NamedAddress("step")
 REQUEST = NamedAddress("request")
 """The `RequestRecord`."""
 
+_USUAL_STEP_BYTES = 512  # a large model's weights push the steps out of every cache
 _CLOCK_WRITES = sys.version_info >= (3, 13)
 
 
@@ -103,6 +104,8 @@ class RunStream:
         with k.repeat(more):
             at = Pointer(current.get(), i64)
             step: StepRecord[Value] = read_record(StepRecord, at)
+            for line in range(0, _USUAL_STEP_BYTES, CACHE_LINE):
+                (Pointer(step.following, i8) + line).prefetch()
             needs, failure = at + len(StepRecord._fields), k.variable(0)
             with k.loop(step.needs, name="needs") as i:
                 failure.set(Pointer(needs[i], i64)[_FAILURE].where(failure.equals(0), failure))

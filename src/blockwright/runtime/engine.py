@@ -165,16 +165,18 @@ class Engine:
         *,
         scalars: Mapping[str, float] | None = None,
         timed: bool = False,
+        state: Sequence[int] = (),
     ) -> RequestResults:
         """`inputs` are contiguous, and have the types that the plan was made for.
 
+        `state` has the addresses of the buffers that follow them.
         `scalars` gives each `RuntimeScalar` in the plan its value, by name. After the outputs come
         the errors of any buffers of state that could not be written.
         """
         request = object()
         try:
             self._take_slot(request)
-            results = self._run_in_slot(plan, inputs, cancellation, scalars, timed)
+            results = self._run_in_slot(plan, inputs, cancellation, scalars, timed, state)
             del self._requests[request]
         except BaseException:
             # It comes first, since even a second Ctrl-C is not seen until a call has returned.
@@ -191,6 +193,7 @@ class Engine:
         cancellation: Cancellation | None,
         scalars: Mapping[str, float] | None,
         timed: bool,
+        state: Sequence[int],
     ) -> RequestResults:
         """After an exception its workspace is dropped, since a late `cancel` may still reach it."""
         try:
@@ -199,7 +202,8 @@ class Engine:
             workspace = _Workspace()
         outputs = [np.empty(output.dims, output.dtype) for output in plan.outputs]
         table = self._table_for(workspace, plan)
-        table.prepare([array.ctypes.data for array in (*inputs, *outputs)], scalars, timed=timed)
+        given, made = ([array.ctypes.data for array in side] for side in (inputs, outputs))
+        table.prepare([*given, *state, *made], scalars, timed=timed)
         if cancellation is None:
             table.run()
         else:

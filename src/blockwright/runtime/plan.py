@@ -121,10 +121,11 @@ class Plan:
         self._in_table: list[int] = []
         self._in_arena: list[int] = []
         self._in_scratch: list[tuple[int, int]] = []
-        self._in_arrays: list[tuple[int, int, int]] = []
+        self._in_arrays: dict[int, list[tuple[int, int]]] = {}
         self._scalars: list[tuple[int, RuntimeScalar]] = []
         self._scratch: dict[int, int] = {}
         self._positions: dict[Step, int] = {}
+        self._by_content: dict[object, np.ndarray] = {}
         self._linked: dict[int, _LinkedStep] = {}
         self._append_pointer(0)
         self._append_pointer(_ANY_FAILURE)
@@ -134,7 +135,7 @@ class Plan:
             number: self._positions[step] for number, step in enumerate(writers) if step
         }
         self._finish_table()
-        del self._positions, self._offsets, self._words
+        del self._positions, self._by_content, self._offsets, self._words
         needed = self.workspace_bytes + sum(output.nbytes for output in self.outputs)
         require(
             needed <= MAX_ARENA_BYTES,
@@ -176,9 +177,9 @@ class Plan:
                 raise TypeError(f"the scalar {argument.name!r} has no bounds to check requests by")
             self._scalars.append((position, argument))
         elif not isinstance(argument, Address):
-            word = encode_constant(argument)
-            if isinstance(argument, np.ndarray):
-                self._constants.append(argument)
+            word = encode_constant(
+                self._keep(argument) if isinstance(argument, np.ndarray) else argument
+            )
         elif argument == SCRATCH:
             self._in_scratch.append((position, stream))
         elif argument in (streams.STEP, streams.REQUEST):
@@ -188,6 +189,13 @@ class Plan:
             raise TypeError(f"{argument} is not bound to a region")
         self._words.append(word)
 
+    def _keep(self, array: np.ndarray) -> np.ndarray:
+        """Layers of one shape then share their small tables, which so stay in the cache."""
+        if array.nbytes <= _PAGE:
+            array = self._by_content.setdefault((array.dtype, array.tobytes()), array)
+        self._constants.append(array)
+        return array
+
     def _locate(self, region: Region, position: int) -> int:
         """The word for a region's address. What must be added to it later is recorded."""
         buffer = region.buffer
@@ -195,7 +203,7 @@ class Plan:
             self._constants.append(buffer.array)
             return buffer.array.ctypes.data + region.offset
         if buffer.external is not None:
-            self._in_arrays.append((position, buffer.external, region.offset))
+            self._in_arrays.setdefault(buffer.external, []).append((position, region.offset))
             return 0
         self._in_arena.append(position)
         return self._offsets[buffer] + region.offset
@@ -225,6 +233,8 @@ class StepTable:
         words[plan._in_arena + [position for position, _ in plan._in_scratch]] += workspace
         words[_REQUEST.spare_threads] = spare_threads
         self._words = words.data
+        self._addresses: dict[int, int] = {}
+        """Those of the last request's arrays. A state's do not change."""
 
     def prepare(
         self, addresses: Sequence[int], scalars: Mapping[str, float] | None, *, timed: bool
@@ -234,8 +244,11 @@ class StepTable:
         if self._plan._scalars:
             for position, scalar in self._plan._scalars:
                 words[position] = scalar.encode(scalars or {})
-        for position, number, offset in self._plan._in_arrays:
-            words[position] = addresses[number] + offset
+        for number, places in self._plan._in_arrays.items():
+            if (address := addresses[number]) != self._addresses.get(number):
+                self._addresses[number] = address
+                for position, offset in places:
+                    words[position] = address + offset
         words[_REQUEST.cancelled] = words[_ANY_FAILURE] = 0
         words[_REQUEST.clock] = streams.clock_address() if timed else 0
         for at in self._plan._linked if timed else ():

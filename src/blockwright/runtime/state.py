@@ -3,7 +3,7 @@
 import math
 import mmap
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -68,6 +68,14 @@ class State:
         self._buffers = {
             name: _make_zeros(given.bind_sizes(known)) for name, given in types.items()
         }
+        used = {name: [self._buffers[x] for x in entry.state] for name, entry in entries.items()}
+        self._places = {
+            name: (tuple(x.shape for x in arrays), [x.ctypes.data for x in arrays])
+            for name, arrays in used.items()
+        }
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a State cannot be copied; make a new one, and copy the buffers into it")
 
     @property
     def buffers(self) -> dict[str, np.ndarray]:
@@ -104,9 +112,9 @@ class State:
     def _run(self, entry: str, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The arrays are contiguous, and of the entry's types."""
         definition, engine = self._entries[entry], self._engine()
-        inputs = [*arrays, *map(self._buffers.__getitem__, definition.state)]
-        plan = engine.entry_plan(definition, tuple(array.shape for array in inputs))
-        results: list[Any] = engine.run(plan, inputs).results
+        shapes, addresses = self._places[entry]
+        plan = engine.entry_plan(definition, tuple([array.shape for array in arrays]) + shapes)
+        results: list[Any] = engine.run(plan, arrays, state=addresses).results
         for result in results:
             if isinstance(result, LayerError):
                 raise result

@@ -21,6 +21,11 @@ def fetch_stream(start: Pointer, count: int) -> None:
         (start.to(i8) + (_STREAM_BYTES_AHEAD + line)).prefetch()
 
 
+def start_stream(start: Pointer) -> None:
+    """Prefetch the beginning, which `fetch_stream` is already past."""
+    fetch_row(start.to(i8), _STREAM_BYTES_AHEAD)
+
+
 class Prefetcher:
     """Fetches `count` consecutive elements a little at a time, in about `fetches` prefetches."""
 

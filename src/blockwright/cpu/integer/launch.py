@@ -64,8 +64,9 @@ def forward(
     form = InputForm(
         inputs.windows is not None, inputs.rounded, inputs.factors is not None, inputs.rotation
     )
-    kernel = IntegerForward(call.spec, activation, tile, form, handover)
+    kernel = IntegerForward(call.spec, activation, tile, form, handover, call.rows <= tile.height)
     strips_together = tiles.strips_in_cache(call.problem(machine.threads), strips)
+    strips_together = strips if kernel.streams else strips_together
     if handover.needs_whole_rows and strips_together < strips:
         blocking = _keep_results_in_cache(blocking, call.layout.shape[0], tile.height)
     sparse = SparseLaunch(kernel, call, blocking, machine, by_columns=False).call

@@ -16,7 +16,7 @@ from blockwright.core.integers import ceil_div
 from blockwright.cpu.common.activations import ACTIVATIONS, rough_gelu
 from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.panels import Panel
-from blockwright.cpu.common.prefetch import Prefetcher
+from blockwright.cpu.common.prefetch import Prefetcher, fetch_row, start_stream
 from blockwright.cpu.conv.windows import WindowGeometry
 from blockwright.cpu.integer import quantising, sums
 from blockwright.cpu.integer.handover import ROW_GAP, Handover
@@ -54,6 +54,12 @@ def _read_arguments(ctx: SparseContext) -> IntegerArguments[Value]:
     return read_record(IntegerArguments, ctx.extra_arguments)
 
 
+def _fetch_chunk(ctx: SparseContext, strip: Value) -> None:
+    """Prefetch the sums and the scales of the chunk that begins with this strip."""
+    for address in _read_arguments(ctx).weight_sums, ctx.operands.scales:
+        fetch_row(Pointer(address, f32) + strip * ctx.spec.rows, _CHUNK)
+
+
 @dataclass(frozen=True)
 class IntegerForward:
     spec: SparseSpec
@@ -61,6 +67,8 @@ class IntegerForward:
     tile: ForwardTile
     inputs: InputForm = InputForm()  # noqa: RUF009 (it is frozen)
     handover: Handover = Handover()  # noqa: RUF009
+    streams: bool = False
+    """There is one tile of rows, so each weight is used once, as it comes from memory."""
 
     @property
     def name(self) -> str:
@@ -104,10 +112,22 @@ class IntegerForward:
                 with k.loop(tiles.count, name="tile") as index:
                     row_tile = _RowTile(self, ctx, rows, tiles, index, panel)
                     with k.when(is_first):
+                        if self.streams:
+                            weights = ctx.values + ctx.bounds(span, start)[0] * sums.block_bytes(
+                                self.spec
+                            )
+                            start_stream(weights)
+                            _fetch_chunk(ctx, start)
                         row_tile.fill()
-                    ahead = [next_weights, row_tile.prefetch_next(is_first, steps)]
+                    ahead = (
+                        []
+                        if self.streams
+                        else [next_weights, row_tile.prefetch_next(is_first, steps)]
+                    )
                     with k.loop(group_end, start=start, step=per_chunk, name="chunk") as first:
                         end = (first + per_chunk).at_most(group_end)
+                        if self.streams:
+                            _fetch_chunk(ctx, end)
                         for height in self.tile.heights:
                             with k.when(row_tile.height.equals(height)):
                                 strips = Range(first, first, end - first)

@@ -127,8 +127,8 @@ class StorePages(Operator):
     def lower(
         self, lowering: Lowering, result: Type, cache: Region, k: Region, v: Region, *tables: Region
     ) -> Region:
-        cache, tokens, cost = lowering.writable(cache), k.shape[2], 64 * (k.size + v.size)
-        threads = threads_for(cost, lowering.machine.threads)
+        cache, tokens, cost = lowering.writable(cache), k.shape[2], 256 * (k.size + v.size)
+        threads = min(threads_for(cost, lowering.machine.threads), tokens)
         kernel = StoreInPages(PageFormat(CACHE_TYPES[cache.dtype], k.shape[3], v.shape[3]))
         heads = *_describe_heads(lowering, k), *_describe_heads(lowering, v)
         arguments = *_describe_tables(lowering, cache, *tables), *heads, ceil_div(tokens, threads)

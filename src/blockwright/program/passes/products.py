@@ -105,7 +105,10 @@ def _stack_layouts(layouts: list[Layout]) -> Layout:
 
 
 def merge_siblings(graph: Graph) -> Graph:
-    """Layers with one input become one layer, whose result is sliced."""
+    """Layers with one input become one layer, whose result is sliced.
+
+    If their activations differ, as in a gated layer, each is applied to its own slice.
+    """
     families: dict[object, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if isinstance(op := node.op, Linear):
@@ -113,7 +116,7 @@ def merge_siblings(graph: Graph) -> Graph:
             block = op.layout and op.layout.block
             is_stored = all(value is None or value.array is not None for value in (values, bias))
             if is_stored and not residual and op.outs % (block[0] if block else STRIP) == 0:
-                families[x, block, op.activation].append(node)
+                families[x, block].append(node)
     family_of = {node: nodes for nodes in families.values() if len(nodes) > 1 for node in nodes}
     merged: dict[Node, Value] = {}
 
@@ -133,9 +136,10 @@ def merge_siblings(graph: Graph) -> Graph:
             return None
         family: list[Any] = family_of[node]
         ops = [sibling.op for sibling in family]
+        differ = len({op.activation for op in ops}) > 1
         if family[0] not in merged:
             layout = ops[0].layout and _stack_layouts([op.layout for op in ops])
-            op = Linear(sum(op.outs for op in ops), layout, ops[0].activation)
+            op = Linear(sum(op.outs for op in ops), layout, None if differ else ops[0].activation)
             biases = [sibling.inputs[3] for sibling in family]
             zeros = (constant(np.zeros(op.outs), "float32") for op in ops)
             filled = tuple(bias or zero for bias, zero in zip(biases, zeros, strict=True))
@@ -145,6 +149,7 @@ def merge_siblings(graph: Graph) -> Graph:
             values = concatenate(tuple(sibling.inputs[1] for sibling in family))
             merged[family[0]] = b.add(op, operands[0], values, None, bias, None)
         index = family.index(node)
-        return b.slice(merged[family[0]], -1, sum(op.outs for op in ops[:index]), ops[index].outs)
+        own = b.slice(merged[family[0]], -1, sum(op.outs for op in ops[:index]), ops[index].outs)
+        return b.apply(ops[index].activation, own) if differ and ops[index].activation else own
 
     return rewrite_graph(graph, rule)

@@ -6,6 +6,7 @@ call. A filler token belongs to no sequence.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -160,4 +161,5 @@ class Stepper:
         picked = np.array(wanted + [0] * (_round_count(len(wanted) or 1) - len(wanted)), np.int64)
         inputs = [ids, positions, owners, table, self._find_visible(parts, count), picked]
         (logits,) = self._state._run(stepping.STEP, inputs + [sources, ends] * bool(self._encode))
-        return np.split(logits, np.cumsum([part.wanted for part in parts]))[:-1]
+        edges = accumulate((part.wanted for part in parts), initial=0)
+        return [logits[first:end] for first, end in pairwise(edges)]
