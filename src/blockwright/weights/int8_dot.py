@@ -19,6 +19,7 @@ _BLOCK_HEIGHTS = 16, 32
 MAX_INPUTS = 1 << 16  # so many products of 254 x 127 still fit in 32 bits
 # Integers are two to four times as fast, so filling blocks out pays up to twice the weights.
 _MAX_GROWTH = 2
+_BLOCKS_AT_ONCE = 1024
 
 
 class Int8DotFormat(Int8Format):
@@ -76,7 +77,9 @@ class Int8DotFormat(Int8Format):
     def sum_outputs(self, values: Array, layout: Layout) -> Array:
         """The sum of each output's bytes, for whole strips. They cancel an input's zero point."""
         words = values.reshape(*values.shape[:2], layout.block[0], WORD)
-        return self._sum_strips(words.sum(1, np.int32).sum(2, np.int32), layout.row_starts)
+        parts = np.split(words, range(_BLOCKS_AT_ONCE, len(words), _BLOCKS_AT_ONCE))
+        by_block = np.concatenate([part.sum(1, np.int32).sum(2, np.int32) for part in parts])
+        return self._sum_strips(by_block, layout.row_starts)
 
     @staticmethod
     def _sum_strips(parts: Array, starts: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from blockwright.cpu.attention.arguments import MAX_HEAD_SIZE
 from blockwright.program.build.builder import GraphBuilder
@@ -66,26 +66,39 @@ def _split_scale(b: GraphBuilder, x: Value) -> tuple[Value, float]:
     return x, 1.0
 
 
-def _split_scores(b: GraphBuilder, scores: Value) -> tuple[Value, float, list[Value]] | None:
-    """The product under them, its scale, and what is then added to it."""
+class _Scores(NamedTuple):
+    product: Value
+    scale: float
+    softcap: float | None = None
+    addends: tuple[Value, ...] = ()
+
+    def plus(self, addend: Value) -> "_Scores":
+        return self._replace(addends=(*self.addends, addend))
+
+
+def _split_scores(b: GraphBuilder, scores: Value) -> _Scores | None:
     if scores.op == Elementwise("add"):
         for inner, addend in (scores.operands, scores.operands[::-1]):
             if found := _split_scores(b, inner):
-                return found[0], found[1], [*found[2], addend]
+                return found.plus(addend)
     if scores.op == Elementwise("where"):
         condition, first, second = scores.operands
         for inner, fill, terms in ((first, second, (0, second)), (second, first, (first, 0))):
             if (scalar_constant(fill) or 0) <= _ABSORBING and (found := _split_scores(b, inner)):
-                return found[0], found[1], [*found[2], b.apply("where", condition, *terms)]
+                return found.plus(b.apply("where", condition, *terms))
     product, scale = _split_scale(b, scores)
-    return (product, scale, []) if product.op == MatMul() else None
+    softcap = None
+    if product.op == Elementwise("tanh") and 0 < scale < math.inf:
+        softcap, (product, inner) = scale, _split_scale(b, product.operands[0])
+        scale = softcap * inner
+    return _Scores(product, scale, softcap) if product.op == MatMul() else None
 
 
 def _as_attention(b: GraphBuilder, weights: Value, v: Value) -> Value | None:
     scores = _scores_under_softmax(_without_nan_guard(weights))
     if not (found := scores and _split_scores(b, scores)) or found[0].shape != weights.shape:
         return None
-    product, scale, addends = found
+    product, scale, softcap, addends = found
     (q, q_scale), (by_feature, k_scale) = (_split_scale(b, x) for x in product.operands)
     scale *= q_scale * k_scale
     are_alike = all(x.type.rank == 4 and x.shape[:2] == q.shape[:2] for x in (q, by_feature, v))
@@ -94,7 +107,7 @@ def _as_attention(b: GraphBuilder, weights: Value, v: Value) -> Value | None:
     if not (are_alike and fits and v.shape[2] != 0 and math.isfinite(scale)):
         return None
     mask = b.combine("add", addends) if addends else None
-    return b.add(Attention(scale), q, b.move_axis(by_feature, -1, -2), v, mask, None)
+    return b.add(Attention(scale, softcap=softcap), q, b.move_axis(by_feature, -1, -2), v, mask, None)
 
 
 def fuse_attention(graph: Graph) -> Graph:
