@@ -16,10 +16,13 @@ from blockwright.prune.report import LayerReport, SparsityReport
 from blockwright.runtime.counters import Counters
 from blockwright.runtime.plan import Timed
 from blockwright.runtime.profile import Profile
+from blockwright.runtime.state import State
 from blockwright.tasks.classifiers import ImageClassifier, TextClassifier
 from blockwright.tasks.embedding import Embedder
+from blockwright.tasks.generator import Generation, Generator
 from blockwright.tasks.image_embedding import ImageEmbedder
 from blockwright.tasks.question_answering import QuestionAnswerer
+from blockwright.tasks.speech import Transcriber
 from blockwright.tasks.token_classification import EntityRecognizer
 
 RETURNED = {
@@ -29,6 +32,10 @@ RETURNED = {
     "bw.pipeline(...): QuestionAnswerer": QuestionAnswerer,
     "bw.pipeline(...): ImageClassifier": ImageClassifier,
     "bw.pipeline(...): ImageEmbedder": ImageEmbedder,
+    "bw.pipeline(...): Generator": Generator,
+    "bw.pipeline(...): Transcriber": Transcriber,
+    "generator.generate(...)": Generation,
+    "program.new_state(...)": State,
     "A tensor in a generated kernel": KernelTensor,
     "bw.export(...)": ExportReport,
     "bw.sparsity_report(...)": SparsityReport,

@@ -1,10 +1,11 @@
 import pytest
 from commands import command
+from generating_models import generator_file
 from tiny_models import tiny_model
 
 from blockwright.workflows.export import ExportSettings, run_export
 
-__all__ = ["command", "tiny_model"]
+__all__ = ["command", "generator_file", "tiny_model"]
 
 
 @pytest.fixture(scope="session")

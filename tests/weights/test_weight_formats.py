@@ -16,7 +16,7 @@ from blockwright.weights.blocks import cut_into_strips, join_blocks
 from blockwright.weights.int8 import Int8Format
 
 # The largest error in a weight, as a share of its output's largest. A new format needs a line.
-ERRORS = {"float32": 0, "float16": 2**-11, "bfloat16": 2**-8, "int8": 1 / 254}
+ERRORS = {"float32": 0, "float16": 2**-11, "bfloat16": 2**-8, "int8": 1 / 254, "int4": 1 / 6}
 SHAPE = 50, 70
 
 every_format = pytest.mark.parametrize(
@@ -61,7 +61,10 @@ def test_a_stored_weight_is_read_back_within_its_rounding(row, block):
 @every_format
 def test_packing_in_chunks_gives_what_storing_gives(row, monkeypatch):
     matrix, layout, blocks = make_weight((16, 4))
-    stored, starts = row.store(blocks, SHAPE[0], layout), layout.row_starts
+    stored = row.store(blocks, SHAPE[0], layout)
+    if stored.layout != layout:  # int4 fills its strips out
+        layout, blocks = stored.layout, stored.layout.pack(matrix).mT
+    starts = layout.row_starts
     monkeypatch.setattr("blockwright.weights.base._CHUNK_ELEMENTS", 1)
     values, scales = row.pack(layout, lambda first, end: blocks[starts[first] : starts[end]])
     np.testing.assert_array_equal(values, stored.values, strict=True)
@@ -134,5 +137,15 @@ def test_a_new_format_is_exported_and_loaded(tmp_path):
     values[...] = layout.pack(round_to_four_bits(layout.unpack(values)))
     assert_agrees(program, model, *inputs)
 
-    with pytest.raises(ValueError, match="int8 activations need int8 storage, got 'q4'"):
+    with pytest.raises(ValueError, match="int8 activations need int8 or int4 storage, got 'q4'"):
         exported(tmp_path, model, *inputs, storage="q4", activations="int8")
+
+
+@pytest.mark.parametrize(("step", "base"), [(17, -127), (16, -112), (1, -128)])
+def test_an_int4_group_whose_bytes_would_overflow_is_refused(step, base):
+    row, _, values, _ = table.formats_for("int8")["int4"].store(
+        make_weight(None)[2], SHAPE[0], None
+    )
+    values.reshape(-1)[-2:] = step, base % 256
+    with pytest.raises(ValueError, match="pass 127"):
+        row.verify_values(values)

@@ -24,7 +24,7 @@ from blockwright.jit.target import Target
 from blockwright.tuning.choice import RULE, Choice
 from blockwright.tuning.search import RunCandidate
 from blockwright.weights.int8_dot import WORD
-from blockwright.weights.table import formats_for
+from blockwright.weights.table import INT8_DOT
 
 _CHECKED = 4  # rows, or blocks, worked out in float64
 
@@ -156,7 +156,7 @@ class IntegerTrial:
         self._values[...] = np.random.default_rng(2).integers(
             -127, 128, self._values.shape, np.int8
         )
-        self._sums = formats_for("int8")["int8"].sum_outputs(self._values, layout)
+        self._sums = INT8_DOT.sum_outputs(self._values, layout)
         self._x, self._scales = normal((call.rows, ins), f32, 0), normal((outs,), f32, 1)
         self.result = aligned_empty((call.rows, outs), dtype_of(f32))
         self._call, self._machine = call, machine

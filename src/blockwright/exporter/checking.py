@@ -28,7 +28,8 @@ def _make_plausible(
         and resized.dtype.kind == "f"
         and (example != example.round()).any()
     ):
-        return resized * np.random.default_rng(0).uniform(0.9, 1, resized.shape).astype("f")
+        factors = np.random.default_rng(0).uniform(0.9, 1, resized.shape).astype("f")
+        return np.asarray(resized * factors)
     is_rising = example.ndim == 1 and example.dtype.kind == "i" and (np.diff(example) >= 0).all()
     if not (is_rising and resized.size):
         return resized

@@ -250,7 +250,8 @@ class TorchInterpreter:
         if (key := ("rotation", size, x.device)) not in self._cache:
             self._cache[key] = torch.tensor(rotation.matrix(size), device=x.device)
         x = self._widen(x)
-        return (x.unflatten(-1, (-1, size)) @ self._cache[key].to(x.dtype)).flatten(-2)
+        mixing: Tensor = self._cache[key]
+        return torch.matmul(x.unflatten(-1, (-1, size)), mixing.to(x.dtype)).flatten(-2)
 
     def _product(self, op: Any, weight: Tensor, x: Tensor, *others: Tensor | None) -> Tensor:
         x, bias, residual = map(self.to_module_dtype, (x, *others[-2:]))

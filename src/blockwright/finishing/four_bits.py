@@ -15,12 +15,10 @@ from blockwright.program.passes.storage import LayerChoice
 from blockwright.weights.base import StoredWeight, WeightFormat
 from blockwright.weights.blocks import cut_into_strips, join_blocks
 from blockwright.weights.int4_dot import Int4DotFormat
-from blockwright.weights.table import formats_for
+from blockwright.weights.table import INT8_DOT
 
 WIDER_SHARE = 0.015
 """Of the weights: those that gain most from eight bits get them."""
-
-_INT8 = formats_for("int8")["int8"]
 
 
 def _outer_weights(graph: Graph) -> set[Value | None]:
@@ -71,7 +69,7 @@ def _rounded_in_place(layer: Any, choice: LayerChoice) -> Iterator[None]:
 
 
 def _divergence_from(wanted: np.ndarray, *, are_logits: bool) -> Callable[[np.ndarray], float]:
-    """For logits it is Kullback and Leibler's, to the second order, and otherwise a squared error."""
+    """For logits it is the KL divergence, to the second order, and otherwise a squared error."""
     if not are_logits:
         return lambda found: float(np.square(found - wanted).sum())
     odds = np.exp(wanted - wanted.max(-1, keepdims=True))
@@ -122,7 +120,7 @@ def round_layers(
     row: WeightFormat,
     on_stage: Callable[[str, float], object],
 ) -> dict[Value, LayerChoice]:
-    """The choices with their stored weights. `on_stage` is told the share of this work that is done."""
+    """The choices with their stored weights. `on_stage` is told the share of this work."""
     choices, outer = dict(given), _outer_weights(definition.graph)
     layers: dict[Any, Any] = {node.inputs[1]: node for node in stored_linears(definition.graph)}
     layers = {values: node for values, node in layers.items() if not choices[values].is_float}
@@ -138,6 +136,6 @@ def round_layers(
 
     sensitive = _find_sensitive(definition, inner, choices, calibration, on_layer)
     for values in [*sensitive, *(values for values in layers if values not in inner)]:
-        stored = _store(layers[values], choices[values], _INT8)
+        stored = _store(layers[values], choices[values], INT8_DOT)
         choices[values] = choices[values]._replace(stored=stored)
     return choices

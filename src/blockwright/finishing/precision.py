@@ -13,7 +13,13 @@ from blockwright.program.passes.sparse_convolution import unfold_sparse_convolut
 from blockwright.program.passes.storage import LayerChoice, store_weights
 from blockwright.weights.base import WeightFormat
 from blockwright.weights.int4_dot import Int4DotFormat
-from blockwright.weights.table import activation_types, formats_for, parse_storage, storage_names
+from blockwright.weights.table import (
+    INT8_DOT,
+    activation_types,
+    formats_for,
+    parse_storage,
+    storage_names,
+)
 
 _FLOAT32, _INT8 = parse_storage("float32"), parse_storage("int8")
 
@@ -71,7 +77,7 @@ class Precision(NamedTuple):
         if self.linear_format.activations == "float32":
             return graph
         if self.rounds_inputs:
-            graph = unfold_sparse_convolutions(graph, formats_for("int8")["int8"])
+            graph = unfold_sparse_convolutions(graph, INT8_DOT)
         # Winograd's method gains more on a larger window than bfloat16 does.
         return unfold_convolutions(graph, only_pointwise=not self.rounds_inputs)
 

@@ -96,8 +96,9 @@ def choose_inputs(
     rotates: bool,
 ) -> dict[Value, LayerChoice]:
     """By each weight. `weight_format` is how it is rounded. A rotation would fill a sparse one."""
-    layers: dict[Any, Any] = {node.inputs[1]: node for node in stored_linears(graph)}
-    windowed = {node.inputs[1] for node in stored_linears(graph) if shared_taps(node.inputs[0]) > 1}
+    nodes: list[Any] = stored_linears(graph)
+    layers = {node.inputs[1]: node for node in nodes}
+    windowed = {node.inputs[1] for node in nodes if shared_taps(node.inputs[0]) > 1}
     choices = {}
     for values, layer in layers.items():
         can_rotate = rotates and layer.op.layout is None and values not in windowed

@@ -143,8 +143,8 @@ class _Parser:
         counts = len(graph.inputs), len(graph.outputs)
         require(tuple(map(len, names)) == counts, "each input and output needs one name")
         ranges, tokenizer = self._ranges, header.get("tokenizer")
-        known = tuple(conditions), Notes(**notes), tokenizer
-        return Definition(graph, *names, ranges, *known, state=header.get("state", ()))
+        known = ranges, tuple(conditions), Notes(**notes), tokenizer
+        return Definition(graph, names[0], names[1], *known, state=header.get("state", ()))
 
     def _tensor(self, line: TokenReader) -> np.ndarray:
         token = line.take()

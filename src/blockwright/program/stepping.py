@@ -131,9 +131,9 @@ class _Deriver:
             )
             cache = self._add_cache(*sides)
             self.caches[name], self.sources[name] = (cache, cache), (sides[0], sides[1])
-            tables = given["source_table"], given["owners"], given["source_ends"], None, None
+            source = given["source_table"], given["owners"], given["source_ends"], None, None
             return self.b.add(
-                ops.PagedAttention(op.scale, old[2].shape[3], None, op.softcap), q, cache, *tables
+                ops.PagedAttention(op.scale, old[2].shape[3], None, op.softcap), q, cache, *source
             )
         if k is None or v is None:
             raise ValueError(self.obstacles[old[1 if k is None else 2]])
@@ -190,7 +190,7 @@ class _Deriver:
         return b.add_all(op, *operands)
 
     def _keep_wanted(self, y: Value) -> Value:
-        """`y` for the wanted tokens. They are picked before the last linear layer, if it is near."""
+        """`y` for the wanted tokens. They are picked before the last linear layer, if near."""
         b, node = self.b, y.node
         varying = [x for x in y.operands if x and self._token_axes(x.shape)]
         is_local = isinstance(y.op, ops.Linear | ops.Elementwise | ops.Fused)
@@ -206,10 +206,8 @@ class _Deriver:
             if isinstance(y.op, ops.Linear)
             else self._keep_wanted(varying[0])
         )
-        b.layer, op = (
-            node.layer,
-            node.op.bind_sizes(self.at_one | {str(self.length): size_named("rows")}),
-        )
+        sizes: dict[str, Any] = self.at_one | {str(self.length): size_named("rows")}
+        b.layer, op = node.layer, node.op.bind_sizes(sizes)
         return b.add(op, *(x if one is varying[0] else one for one in node.inputs))
 
     def _pick(self, x: Value) -> Value:
@@ -272,7 +270,7 @@ def derive_entries(definition: Definition, cache: str) -> dict[str, Definition]:
 def with_cache_type(entries: Mapping[str, Definition], dtype: str) -> dict[str, Definition]:
     """The same entries, on caches of another dtype."""
     step, types = entries[STEP], {}
-    names = dict(
+    names: dict[Value | None, str] = dict(
         zip(
             step.graph.inputs + step.graph.outputs,
             step.input_names + step.output_names,

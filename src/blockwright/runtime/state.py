@@ -23,7 +23,7 @@ def _make_zeros(wanted: Type) -> np.ndarray:
 
 
 def as_entry(definition: Definition, state: Mapping[str, str]) -> Definition:
-    """`state` has the output that gives each buffer's new value, by the input that is that buffer."""
+    """`state` has the output that gives each buffer's new value, by the buffer's input."""
     inputs = dict(zip(definition.input_names, definition.graph.inputs, strict=True))
     outputs = dict(zip(definition.output_names, definition.graph.outputs, strict=True))
     for name, source in state.items():

@@ -177,13 +177,13 @@ class Generator(Pipeline):
 
     def _encode(self, prompt: Any, limit: int) -> tuple[list[int], bool]:
         """Its tokens, and whether the new text continues it."""
-        given = [prompt] if isinstance(prompt, str) else as_list(prompt, "the prompt")
+        given: list[Any] = [prompt] if isinstance(prompt, str) else as_list(prompt, "the prompt")
         is_chat = bool(given) and isinstance(given[0], Mapping)
         if is_chat or isinstance(prompt, str):
             text = render_chat(self._settings, given) if is_chat else prompt
             if len(text) > _MOST_CHARACTERS_A_TOKEN * (limit + 1):
                 raise PromptTooLongError(
-                    f"the prompt has {len(text):,} characters, far past the model's {limit:,} tokens"
+                    f"the prompt has {len(text):,} characters, far past {limit:,} tokens"
                 )
             given = self._model.tokenizer.whole_ids(text, adds_special=not is_chat)
         elif given and isinstance(given[0], str):

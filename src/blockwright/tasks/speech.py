@@ -43,7 +43,8 @@ class Transcriber(Pipeline):
     def _find_openings(self, language: str | None, task: str) -> list[list[int]]:
         if language is not None and language not in self.languages:
             raise ValueError(
-                f"language must be a code such as 'en', got {language!r}; this model has {', '.join(self.languages)}"
+                f"language must be a code such as 'en', got {language!r}; "
+                f"this model has {', '.join(self.languages)}"
             )
         if task not in (tasks := self._settings.task_to_id or ["transcribe"]):
             raise ValueError(f"task must be {' or '.join(map(repr, tasks))} here, got {task!r}")
@@ -194,5 +195,6 @@ class SpeechTask(Task):
     def read_dataset(self, path: Path, notes: Notes, options: DataOptions) -> Dataset:
         names = _TRANSCRIPT_COLUMNS if options.wants_labels else ()
         paths, table, summary = read_listed_files(path, sound.RECORDINGS, options.columns, names)
-        texts = table and table.labels and options.choose([str(cell) for cell, *_ in table.labels])
-        return replace(self.make_dataset(options.choose(paths), texts or None), summary=summary)
+        rows = (table.labels or []) if table else []
+        texts = options.choose([str(cell) for cell, *_ in rows]) if rows else None
+        return replace(self.make_dataset(options.choose(paths), texts), summary=summary)

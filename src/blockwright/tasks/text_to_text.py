@@ -73,5 +73,5 @@ class TextToTextTask(Task):
         table = options.open_table(path)
         texts = table.extract_texts(wants_labels=options.wants_labels, label_names=_TARGET_COLUMNS)
         texts = options.choose_texts(texts)
-        targets = texts.labels and [str(cell) for cell, *_ in texts.labels]
+        targets = [str(cell) for cell, *_ in texts.labels or ()]
         return self.make_dataset(texts.texts, targets or None).with_table(texts)

@@ -25,7 +25,7 @@ def language_of(name: str) -> str:
 
 @dataclass(frozen=True)
 class WhisperRules:
-    """Each of the first new tokens is one of a list of `openings`, so one pass finds the language."""
+    """Each of the first new tokens is from a list in `openings`, so one pass finds the language."""
 
     settings: GenerationSettings
     openings: Sequence[Sequence[int]]
@@ -66,7 +66,7 @@ class WhisperRules:
             scores[:first] = -np.inf
 
     def split(self, new: Sequence[int]) -> tuple[list[Segment], int | None]:
-        """The finished segments, and the tick at which the next window starts, if within this one."""
+        """The finished segments, and the tick where the next window starts, if within this one."""
         segments, start, words = list[Segment](), 0, list[int]()
         tokens = [t for t in new[len(self.openings) :] if t not in self.settings.eos_token_id]
         for token in tokens:

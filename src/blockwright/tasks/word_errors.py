@@ -1,4 +1,4 @@
-"""The word error rate: the words that must be changed, added or dropped, as a share of the truth's."""
+"""The word error rate: the words to change, add or drop, as a share of the true words."""
 
 import re
 import unicodedata

@@ -6,6 +6,7 @@ nibbles, and then [row, 2] with a step and a base. The values have the shape [bl
 which only shares those bytes out evenly.
 """
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -84,7 +85,7 @@ class Int4DotFormat(Int8DotFormat):
         pairs, steps, bases = _split(values)
         # Sixteen nibbles add up to less than a byte holds.
         low, high = (
-            sum(np.moveaxis(sum(half.swapaxes(0, 1)), 2, 0))
+            reduce(np.add, np.moveaxis(half.sum(1, np.uint8), 2, 0))
             for half in (pairs & LARGEST_NIBBLE, pairs >> 4)
         )
         by_group = (np.int32(0) + low + high) * steps + np.int32(GROUP) * bases

@@ -37,7 +37,8 @@ def _allow(bases: Array, steps: Array, has_zero: Array) -> Array:
     multiples = np.rint(bases / steps).clip(
         -np.minimum(LARGEST_BYTE // steps, LARGEST_NIBBLE), np.minimum(highest // steps, 0)
     )
-    return np.where(has_zero, multiples * steps, np.rint(bases).clip(-LARGEST_BYTE, highest))
+    free = np.rint(bases).clip(-LARGEST_BYTE, highest)
+    return np.asarray(np.where(has_zero, multiples * steps, free))
 
 
 def _choose_grids(groups: Array, has_zero: Array) -> tuple[Array, Array]:

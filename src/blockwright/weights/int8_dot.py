@@ -85,7 +85,7 @@ class Int8DotFormat(Int8Format):
     def _sum_strips(parts: Array, starts: Array) -> Array:
         running = np.zeros((len(parts) + 1, parts.shape[1]), np.int32)
         np.cumsum(parts, 0, out=running[1:])
-        return np.diff(running[starts], axis=0)
+        return np.asarray(np.diff(running[starts], axis=0))
 
     @staticmethod
     def _nearest_block(rows: int, cols: int) -> tuple[int, int]:

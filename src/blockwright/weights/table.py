@@ -7,13 +7,14 @@ from blockwright.weights.int4_dot import Int4DotFormat
 from blockwright.weights.int8 import Int8Format
 from blockwright.weights.int8_dot import Int8DotFormat
 
+INT8_DOT = Int8DotFormat("int8", dtype="int8", activations="int8")
 FORMATS: tuple[WeightFormat, ...] = (
     FloatFormat("float32", dtype="float32"),
     FloatFormat("float16", dtype="float16"),
     FloatFormat("bfloat16", dtype="bfloat16"),
     Int8Format("int8", dtype="int8"),
     FloatFormat("bfloat16", dtype="bfloat16", activations="bfloat16"),
-    Int8DotFormat("int8", dtype="int8", activations="int8"),
+    INT8_DOT,
     Int4DotFormat("int4", dtype="uint8", activations="int8"),
 )
 """Users choose a row by its name and its activations.

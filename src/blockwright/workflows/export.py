@@ -62,7 +62,8 @@ def export_text_model(
 
     `options` are those of `export_model`.
     """
-    module, setup = model.module, model.sentence_setup
+    module: Any = model.module
+    setup = model.sentence_setup
     encoded = model.add_pooling_mask(model.encode(_EXAMPLES))
     accepted = inspect.signature(module.forward).parameters
     names = [*(name for name in TOKENIZER_INPUTS if name in accepted), POOLING_MASK]
@@ -82,7 +83,7 @@ def export_text_model(
         others = {MASK: torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
         return {name: others.get(name, ids) for name in inputs}
 
-    data = None if items is None else map(encode, shuffle_items(items))
+    data: Any = None if items is None else map(encode, shuffle_items(items))
     if generation and module.config.is_encoder_decoder:
         module = DecoderLogits(module, generation)
         inputs, data = module.with_example_ids(inputs), data and module.with_own_ids(data)
@@ -171,8 +172,8 @@ def _load_module(loader: ModelLoader, setup: SentenceSetup) -> tuple[Any, Task]:
     is_known = task.generates or reads_end_token(config, architecture)
     if config.is_encoder_decoder and decodes and not is_known:
         raise ValueError(
-            f"model {loader.name!r} is an encoder-decoder that this command cannot export; it takes "
-            "those that write a text for a text, Whisper, and BART's classifiers"
+            f"model {loader.name!r} is an encoder-decoder that this command cannot export; "
+            "it takes those that write a text for a text, Whisper, and BART's classifiers"
         )
     if saved is not None:
         saved.config.return_dict = True

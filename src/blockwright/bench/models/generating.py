@@ -68,7 +68,7 @@ class OurGenerator:
         return times
 
     def time(self, prompt: int, new: int, depth: int, sequences: int = 1) -> float:
-        """A prompt is new each time. The tokens before `depth` are not timed, so they are reused."""
+        """A prompt is new each time. The first `depth` tokens are not timed, and are reused."""
         if prompt:
             start, end = self._generate([self._draw(prompt)], 1)
             return end - start
@@ -77,7 +77,7 @@ class OurGenerator:
         return times[-1] - times[sequences]
 
     def perplexity(self, text: Path, window: int, windows: int) -> float:
-        """As llama.cpp takes it: on the second half of each window. The cache is as in generating."""
+        """As llama.cpp takes it: on the second half of each window, through the cache."""
         ids = self.model.plain_ids(text.read_text("utf-8-sig"))
         ids, start, losses = self.model.start_ids + ids, self.model.start_ids, []
         if len(ids) < window * windows:
@@ -147,7 +147,7 @@ def _time_case(
     for (one, role), seconds in times.items():
         if not role:
             result = sampling.as_result(f"llm/{one.name}/{case}", seconds, tokens, "tokens/s")
-            facts = dict(zip(Lengths._fields, sizes, strict=False))
+            facts: dict[str, float] = dict(zip(Lengths._fields, sizes, strict=False))
             if alone := times.get((one, "alone")):
                 facts["over_one_sequence"] = SEQUENCES * alone / seconds
             if read := times.get((one, "read")):

@@ -60,7 +60,7 @@ class PagedCall(NamedTuple, Generic[Field]):
 
 
 def state_size(target: Target, value_size: int) -> int:
-    """A softmax's weighted sum of values, and then a vector each of its weights' sum and its peak."""
+    """A softmax's weighted sum of values, then a vector each of its weights' sum and peak."""
     return round_up(value_size, target.lanes(f32)) + 2 * target.lanes(f32)
 
 

@@ -97,7 +97,7 @@ def row_of(heads: Heads[Value], head: Value, token: Value) -> Pointer:
 
 @dataclass(frozen=True)
 class StoreInPages:
-    """Its arguments are the `PageTables`, the keys' and the values' `Heads`, and a task's tokens."""
+    """Its arguments are the `PageTables`, the keys' and values' `Heads`, and a task's tokens."""
 
     format: PageFormat
 

@@ -4,7 +4,7 @@ It only adds and subtracts, and doing it twice multiplies by the run's length. S
 weights were transformed, and divided by that length, gives the same products as before.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,8 @@ def size_for(inputs: int) -> int:
     return next((size for size in SIZES if inputs % size == 0), 0)
 
 
-def _mix(parts: Sequence[Any]) -> list[Any]:
-    parts, gap = list(parts), 1
+def _mix(given: Iterable[Any]) -> list[Any]:
+    parts, gap = list(given), 1
     while gap < len(parts):
         parts = [
             parts[i ^ gap] - parts[i] if i & gap else parts[i] + parts[i ^ gap]

@@ -107,7 +107,9 @@ def _as_attention(b: GraphBuilder, weights: Value, v: Value) -> Value | None:
     if not (are_alike and fits and v.shape[2] != 0 and math.isfinite(scale)):
         return None
     mask = b.combine("add", addends) if addends else None
-    return b.add(Attention(scale, softcap=softcap), q, b.move_axis(by_feature, -1, -2), v, mask, None)
+    return b.add(
+        Attention(scale, softcap=softcap), q, b.move_axis(by_feature, -1, -2), v, mask, None
+    )
 
 
 def fuse_attention(graph: Graph) -> Graph:

@@ -51,7 +51,7 @@ class LayerChoice(NamedTuple):
 
 def _mix_inputs(strips: np.ndarray, size: int) -> np.ndarray:
     with np.errstate(all="ignore"):  # what is not finite is refused when it is rounded
-        return (rotation.matrix(size) @ strips.reshape(-1, size, STRIP)).reshape(strips.shape)
+        return np.reshape(rotation.matrix(size) @ strips.reshape(-1, size, STRIP), strips.shape)
 
 
 def _float_table(node: Node) -> np.ndarray | None:

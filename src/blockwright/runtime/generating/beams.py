@@ -1,4 +1,4 @@
-"""Beam search, step for step as transformers does it. Beams share the pages of their common past."""
+"""Beam search, step for step as transformers does it. Beams share the pages of their past."""
 
 from collections.abc import Callable, Mapping
 
@@ -7,6 +7,7 @@ import numpy as np
 from blockwright.runtime.generating.choosing import Sampler, TokenRules, log_softmax
 from blockwright.runtime.generating.decoding import Decoding, Forker
 from blockwright.runtime.generating.page_masks import PageMask
+from blockwright.runtime.generating.stepper import TokenSequence
 
 
 class BeamSearch(Decoding):
@@ -49,7 +50,7 @@ class BeamSearch(Decoding):
     def advance(self, forker: Forker) -> None:
         rules, old, candidates = self.rules, self.sequences, self._find_candidates()
         length = len(old[0].tokens) + 1 - rules.prompt_length
-        beams, scores = [], []
+        beams, scores = list[TokenSequence](), list[float]()
         for rank, (score, beam, token) in enumerate(candidates):
             if token in rules.settings.eos_token_id or length == rules.most_new:
                 tokens = [*old[beam].tokens[rules.prompt_length :], token]

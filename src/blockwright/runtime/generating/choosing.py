@@ -1,4 +1,4 @@
-"""From logits to a token: what a model's settings rule out, and sampling. Both are transformers'."""
+"""From logits to a token: what a model's settings rule out, and sampling. As in transformers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
