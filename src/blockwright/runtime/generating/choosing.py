@@ -1,5 +1,6 @@
 """From logits to a token: what a model's settings rule out, and sampling. As in transformers."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -40,7 +41,7 @@ class TokenRules:
     def apply(self, scores: np.ndarray, tokens: Sequence[int]) -> np.ndarray:
         """In place. `tokens` are the sequence's, with its prompt."""
         settings, new = self.settings, len(tokens) - self.prompt_length
-        if not np.isfinite(scores.max()):
+        if not math.isfinite(scores[scores.argmax()]):  # a NaN counts as the largest
             raise ValueError("the model's logits are not finite")
         if (penalty := settings.repetition_penalty) != 1:
             seen = scores[places := np.array(tokens)]
