@@ -9,7 +9,10 @@ from pathlib import Path
 
 import api_reference
 import isolation
+import numpy as np
 import pytest
+import soundfile
+from generating_models import export_folder, save_generator, save_whisper
 import transformers
 import typer
 from commands import command  # noqa: F401
@@ -70,6 +73,14 @@ def write_pipelines_files(tiny_model):  # noqa: F811
     save_pictures(Path("photos"), 2)[0].rename("photos/goldfish.jpg")
 
 
+def write_generators_files(page):
+    if page.endswith("generate-text.md"):
+        export_folder(save_generator(Path("chat"), "LlamaForCausalLM")).rename("chat.bwx")
+    if page.endswith("transcribe-speech.md"):
+        export_folder(save_whisper(Path("whisper"))).rename("whisper.bwx")
+        soundfile.write("talk.wav", np.sin(np.arange(9000)), 8000)
+
+
 @pytest.fixture
 def as_a_reader(readers_files, tmp_path, monkeypatch):
     shutil.copytree(readers_files, tmp_path, dirs_exist_ok=True)
@@ -88,6 +99,7 @@ def test_the_examples_run_and_print_what_the_page_shows(page, capsys, tiny_model
     """A `text` block is the output of the example before it. A `console` one is a real model's."""
     if page.endswith("use-a-pipeline.md"):
         write_pipelines_files(tiny_model)
+    write_generators_files(page)
     names = {"__name__": "page"}
     examples = re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", PAGES[page], re.DOTALL)
     for source, shown in examples:

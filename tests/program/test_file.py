@@ -1,4 +1,4 @@
-"""The .bwx file and the text form. `version_1.bwx` must open in every later release."""
+"""The .bwx file and the text form. The stored files must open in every later release."""
 
 import contextlib
 import random
@@ -17,6 +17,7 @@ from blockwright.program import file
 from blockwright.program.operators import BY_NAME, Elementwise, Reduce
 
 STORED = Path(__file__).with_name("version_1.bwx")
+WITH_ENTRIES = STORED.with_name("version_2.bwx")
 EXPECTED = dict(np.load(STORED.with_suffix(".npz")))
 INPUTS = EXPECTED.pop("ids"), EXPECTED.pop("image")
 
@@ -30,7 +31,8 @@ def test_a_version_1_file_gives_what_pytorch_gave_and_holds_every_kind_of_operat
     known = np.load(STORED.with_name("version_1_int8.npz"))
     for run in (in_integers, in_integers.interpret):
         np.testing.assert_allclose(run(known["x"])["output_0"], known["y"], atol=0.01)
-    graphs = (loaded._definition.graph for loaded in (program, in_integers))
+    definitions = program._definition, in_integers._definition
+    graphs = (one.graph for one in (*definitions, *bw.runtime.load(WITH_ENTRIES)._definition.entries.values()))
     classes = {type(node.op) for graph in graphs for node in graph.all_nodes()}
     newer = "bfloat16_attention bfloat16_linear integer_attention integer_conv sparse_conv unfold"
     newer += " custom scan scatter sort"
@@ -39,6 +41,15 @@ def test_a_version_1_file_gives_what_pytorch_gave_and_holds_every_kind_of_operat
         == set(BY_NAME.values()) - set(map(BY_NAME.get, newer.split()))
         >= {Elementwise, Reduce}
     )
+
+
+def test_a_version_2_file_in_int4_generates_what_it_did():
+    """It is a tiny Llama with a tied table. `logits` are those of transformers, in float32."""
+    known, generator = np.load(WITH_ENTRIES.with_suffix(".npz")), bw.pipeline(WITH_ENTRIES)
+    found = generator.generate([{"role": "user", "content": "Hi"}], max_new_tokens=6)
+    assert found.token_ids == known["new_ids"].tolist()
+    logits = generator.program(known["ids"], np.ones_like(known["ids"]))["logits"]
+    assert np.linalg.norm(logits - known["logits"]) < 0.1 * np.linalg.norm(known["logits"])
 
 
 def test_the_official_reader_opens_it_and_weights_are_aligned_and_used_in_place():
@@ -67,7 +78,7 @@ def test_the_text_assembles_back_to_the_same_file(tmp_path):
         (lambda data: data + b"x", "after its last tensor"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "tensor .* does not match its checksum"),
         (lambda data: data.replace(b"add(", b"sub(", 1), "program does not match its checksum"),
-        (lambda data: data.replace(b'version":"1"', b'version":"2"'), "a newer Blockwright"),
+        (lambda data: data.replace(b'version":"1"', b'version":"3"'), "a newer Blockwright"),
         (lambda data: b"PK\x03\x04" + data, "not a safetensors file"),
         (lambda data: (STORED.parents[1] / "nn/version_1.safetensors").read_bytes(), "export it"),
     ],

@@ -70,14 +70,14 @@ def export(
     storage: Annotated[
         str | None,
         typer.Option(
-            help=f"Store weights as {describe_storages()}.",
+            help=f"Store weights as {describe_storages()}, or with int8 activations as int4.",
             show_default="as --activations",
         ),
     ] = None,
     embeddings: Annotated[
         str | None,
         typer.Option(
-            help="Store embedding tables as one of the same types.", show_default="as --storage"
+            help="Store embedding tables as one of the first four.", show_default="as --storage"
         ),
     ] = None,
     activations: Annotated[
@@ -86,7 +86,7 @@ def export(
     data: Annotated[
         Path | None,
         typer.Option(
-            help="Typical input, to calibrate int8 activations, in a form that evaluate takes. "
+            help="Typical input, to calibrate int8 activations and int4, in a form that evaluate takes. "
             "It needs no labels."
         ),
     ] = None,
@@ -118,7 +118,7 @@ def export(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Export a text or image model, or an ONNX graph, to one file that runs without PyTorch.
+    """Export a text, image or speech model, or an ONNX graph, to a file that needs no PyTorch.
 
     The exit status is 1 if its float32 form differs from PyTorch's, and then nothing is written.
     What narrower types cost is printed, and is yours to judge.
@@ -174,7 +174,9 @@ def export(
             f"The file gives logits, but cannot generate: {report.generation_obstacle}.",
             soft_wrap=True,
         )
-    if _has_changed_much(report):
+    if precision.has_nibbles and data is None:
+        errors.print("Without --data FILE, int4 loses much more than it need.", soft_wrap=True)
+    elif _has_changed_much(report):
         advice = " Calibrating with --data FILE may help." * (precision.rounds_inputs and not data)
         errors.print(
             "The narrow types change some outputs a good deal. To see what that costs on your "

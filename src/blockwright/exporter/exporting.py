@@ -142,10 +142,11 @@ def export(
         dynamic_shapes: Which sizes may vary, as `torch.export.export` takes it. By default the
             first axis of each input may, and so may the second axis of an input with two or three,
             unless the model fixes it. In the example, a second axis that varies must be 2 or more.
-        storage: The type of the layers' weights: "float32", "float16", "bfloat16", or "int8" with a
-            scale for each output. The default is the type given as `activations`.
-        embeddings: The type of the embedding tables, one of the same four. The default is the type
-            of the weights.
+        storage: The type of the layers' weights: "float32", "float16", "bfloat16", "int8" with a
+            scale for each output, or "int4", which implies int8 activations. The default is the
+            type given as `activations`.
+        embeddings: The type of the embedding tables, one of the first four. The default is the type
+            of the weights, or int8 beside int4.
         activations: The type in which linear layers, convolutions and attention multiply:
             "float32", "bfloat16" or "int8". The last two need `storage` of the same type.
         data: Sample inputs that calibrate int8 activations, as items that `Program.map` takes. Each
