@@ -32,7 +32,10 @@ def test_a_version_1_file_gives_what_pytorch_gave_and_holds_every_kind_of_operat
     for run in (in_integers, in_integers.interpret):
         np.testing.assert_allclose(run(known["x"])["output_0"], known["y"], atol=0.01)
     definitions = program._definition, in_integers._definition
-    graphs = (one.graph for one in (*definitions, *bw.runtime.load(WITH_ENTRIES)._definition.entries.values()))
+    graphs = (
+        one.graph
+        for one in (*definitions, *bw.runtime.load(WITH_ENTRIES)._definition.entries.values())
+    )
     classes = {type(node.op) for graph in graphs for node in graph.all_nodes()}
     newer = "bfloat16_attention bfloat16_linear integer_attention integer_conv sparse_conv unfold"
     newer += " custom scan scatter sort"

@@ -8,6 +8,8 @@ tokens, the parts are separate tasks. A row's bits are the same either way, and 
 there are, so a token that is checked in a batch gets the result that it would get alone.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
@@ -121,10 +123,23 @@ class PagedForward:
     def emit(self, k: Builder) -> None:
         arguments, task, _ = add_task_parameters(k)
         run = _Run(self, arguments)
-        tables, owners = run.tables, Pointer(run.tables.owners, i64)
-        first, turn = k.variable(0), k.variable(0)
-        more = k.variable(first < tables.tokens)
-        with k.repeat(more):
+        turn = k.variable(0)
+        # Parts go outermost, since short sequences have pages only in the first.
+        with (
+            k.loop(PARTS if self.splits else 1, name="part") as part,
+            self._runs(run.tables) as (owner, first, count),
+            k.loop(run.tables.key_heads, name="head") as head,
+        ):
+            with k.when(turn.equals(task)):
+                run.attend(owner, first, count, head, part)
+            turn.set((turn + 1).where(turn + 1 < run.call.tasks, 0))
+
+    @contextmanager
+    def _runs(self, tables: PageTables[Value]) -> Iterator[tuple[Value, Value, Value]]:
+        """Loop over each run's owner, first token and number of tokens."""
+        k, owners = tables.tokens.k, Pointer(tables.owners, i64)
+        first = k.variable(0)
+        with k.repeat(more := k.variable(first < tables.tokens)):
             owner, count = owners[first], k.variable(1)
 
             def continues() -> Value:
@@ -135,10 +150,7 @@ class PagedForward:
             with k.repeat(grows := k.variable(continues())):
                 count += 1
                 grows.set(continues())
-            with k.loop(PARTS if self.splits else 1) as part, k.loop(tables.key_heads) as head:
-                with k.when(turn.equals(task)):
-                    run.attend(owner, first.get(), count.get(), head, part)
-                turn.set((turn + 1).where(turn + 1 < run.call.tasks, 0))
+            yield owner, first.get(), count.get()
             first += count
             more.set(first < tables.tokens)
 
@@ -218,7 +230,7 @@ class _Run:
             height = k.index(heights[0]).where(rows - row <= heights[0], _TILE_ROWS)
             for option in heights:
                 with k.when(height.equals(option)):
-                    self._score(page, following, self.queries.from_(row), option, present)
+                    self._score(page, self.queries.from_(row), option, present)
             with k.loop(height, name="softmax") as i:
                 self._weigh(page, place, row + i, i, states.at(row + i, self.sums_at))
             for option in heights:
@@ -234,7 +246,10 @@ class _Run:
         depth: Index,
         cols: int,
     ) -> None:
-        """Add `factors` @ `rows`, which have `cols` columns."""
+        """Add `factors` @ `rows`, which have `cols` columns.
+
+        `ahead` is what will be read next: a page's values after its keys, and then the next keys.
+        """
         k, lanes = self.k, self.lanes
         k.require_registers((len(sums) + 1) * len(sums[0]) + 1)
         with k.loop(depth, name="inner") as step:
@@ -248,15 +263,13 @@ class _Run:
                 for total, vector in zip(totals, line, strict=True):
                     total += vector * factor
 
-    def _score(
-        self, page: Page, following: Page, queries: Matrix, height: int, present: Value
-    ) -> None:
+    def _score(self, page: Page, queries: Matrix, height: int, present: Value) -> None:
         k, width = self.k, self.vectors * self.lanes
         with k.loop(present, step=width, name="keys") as col:
             sums = [
                 [k.accumulator(f32, self.lanes) for _ in range(self.vectors)] for _ in range(height)
             ]
-            keys, ahead = page.keys.from_(0, col), following.keys.from_(0, col)
+            keys, ahead = page.keys.from_(0, col), Matrix(page.values.start + col, PAGE_TOKENS)
             self._multiply(sums, queries, keys, ahead, self.format.key_size, width)
             for row, totals in enumerate(sums):
                 for number, total in enumerate(totals):
@@ -315,7 +328,7 @@ class _Run:
                 ]
                 for row in range(height)
             ]
-            values, ahead = page.values.from_(0, first), following.values.from_(0, first)
+            values, ahead = page.values.from_(0, first), Matrix(following.keys.start + first, size)
             self._multiply(sums, self.weights, values, ahead, present, cols.stop - first)
             for row, totals in enumerate(sums):
                 for col, total in zip(cols, totals, strict=True):

@@ -15,15 +15,10 @@ def fetch_row(start: Pointer, count: int, level: int = 1) -> None:
         (start + first).prefetch(level=level)
 
 
-def fetch_stream(start: Pointer, count: int) -> None:
+def fetch_stream(start: Pointer, count: int, bytes_ahead: int = _STREAM_BYTES_AHEAD) -> None:
     """Keep ahead of a loop that reads `count` consecutive elements a step."""
     for line in range(0, count * start.element.size, CACHE_LINE):
-        (start.to(i8) + (_STREAM_BYTES_AHEAD + line)).prefetch()
-
-
-def start_stream(start: Pointer) -> None:
-    """Prefetch the beginning, which `fetch_stream` is already past."""
-    fetch_row(start.to(i8), _STREAM_BYTES_AHEAD)
+        (start.to(i8) + (bytes_ahead + line)).prefetch()
 
 
 class Prefetcher:

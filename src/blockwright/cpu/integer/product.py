@@ -16,7 +16,7 @@ from blockwright.core.integers import ceil_div
 from blockwright.cpu.common.activations import ACTIVATIONS, rough_gelu
 from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.panels import Panel
-from blockwright.cpu.common.prefetch import Prefetcher, fetch_row, start_stream
+from blockwright.cpu.common.prefetch import Prefetcher, fetch_row
 from blockwright.cpu.conv.windows import WindowGeometry
 from blockwright.cpu.integer import quantising, sums
 from blockwright.cpu.integer.handover import ROW_GAP, Handover
@@ -29,7 +29,7 @@ from blockwright.cpu.sparse.tiles import ForwardTile
 from blockwright.jit.builder import Builder
 from blockwright.jit.call import Field, Ptr, read_record
 from blockwright.jit.pointers import Pointer
-from blockwright.jit.scalars import f32, i32
+from blockwright.jit.scalars import f32, i8, i32
 from blockwright.jit.values import Index, Value
 from blockwright.weights.int8_dot import WORD
 
@@ -116,7 +116,7 @@ class IntegerForward:
                             weights = ctx.values + ctx.bounds(span, start)[0] * sums.block_bytes(
                                 self.spec
                             )
-                            start_stream(weights)
+                            fetch_row(weights.to(i8), sums.LONE_STREAM_BYTES_AHEAD)
                             _fetch_chunk(ctx, start)
                         row_tile.fill()
                     ahead = (

@@ -25,6 +25,9 @@ from blockwright.jit.values import Value, Variable, concatenate
 from blockwright.weights.int8_dot import WORD
 from blockwright.weights.table import stored_format
 
+LONE_STREAM_BYTES_AHEAD = 6144
+"""Where nothing else fetches the weights. On Zen 5, 3,072 decodes 4% slower."""
+
 
 class RoundedTile(NamedTuple):
     words: Matrix
@@ -210,7 +213,8 @@ _MULTIPLIERS: dict[str, Callable[..., None]] = {
 def _fetch(tile: ForwardTile, weights: Matrix, words: int, ahead: Sequence[Prefetcher]) -> None:
     """The prefetches of a step of so many words."""
     assert isinstance(weights.stride, int)
-    fetch_stream(weights.start, words * weights.stride)
+    distance = {} if ahead else {"bytes_ahead": LONE_STREAM_BYTES_AHEAD}
+    fetch_stream(weights.start, words * weights.stride, **distance)
     for prefetcher in ahead:
         prefetcher.fetch(ceil_div(words, tile.vectors))
 
