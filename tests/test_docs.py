@@ -12,10 +12,10 @@ import isolation
 import numpy as np
 import pytest
 import soundfile
-from generating_models import export_folder, save_generator, save_whisper
 import transformers
 import typer
 from commands import command  # noqa: F401
+from generating_models import export_folder, save_generator, save_whisper
 from image_models import save_image_model, save_pictures
 from tiny_models import tiny_model  # noqa: F401
 
