@@ -47,12 +47,12 @@ def test_a_version_1_file_gives_what_pytorch_gave_and_holds_every_kind_of_operat
 
 
 def test_a_version_2_file_in_int4_generates_what_it_did():
-    """It is a tiny Llama with a tied table. `logits` are those of transformers, in float32."""
+    """It is a tiny Llama with a tied table. `logits` are PyTorch's, from its rounded weights."""
     known, generator = np.load(WITH_ENTRIES.with_suffix(".npz")), bw.pipeline(WITH_ENTRIES)
     found = generator.generate([{"role": "user", "content": "Hi"}], max_new_tokens=6)
     assert found.token_ids == known["new_ids"].tolist()
     logits = generator.program(known["ids"], np.ones_like(known["ids"]))["logits"]
-    assert np.linalg.norm(logits - known["logits"]) < 0.1 * np.linalg.norm(known["logits"])
+    assert np.linalg.norm(logits - known["logits"]) < 0.05 * np.linalg.norm(known["logits"])
 
 
 def test_the_official_reader_opens_it_and_weights_are_aligned_and_used_in_place():

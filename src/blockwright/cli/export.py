@@ -86,7 +86,7 @@ def export(
     data: Annotated[
         Path | None,
         typer.Option(
-            help="Typical input, to calibrate int8 activations and int4, in a form that evaluate takes. "
+            help="Typical input, to calibrate int8 or int4, in a form that evaluate takes. "
             "It needs no labels."
         ),
     ] = None,
