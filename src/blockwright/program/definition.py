@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,18 +10,7 @@ from blockwright.program.graph import VALUE_TYPES, Graph, Type, Value, require
 from blockwright.program.notes import Notes
 from blockwright.program.sizes import Size, evaluate, names_in
 
-if TYPE_CHECKING:
-    from blockwright.tasks import Task
-
 LARGEST_SIZE = 2**31 - 1
-
-
-@cache
-def known_tasks() -> Mapping[str, "Task"]:
-    """The table of tasks, to check the name that a file stores and to answer by it."""
-    from blockwright.tasks import TASKS  # on use, since that package stands above this one
-
-    return TASKS
 
 
 class Condition(NamedTuple):

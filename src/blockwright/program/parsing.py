@@ -14,7 +14,7 @@ from blockwright.core.errors import FormatError
 from blockwright.formats.generation_settings import GenerationSettings
 from blockwright.formats.preprocessing import Preprocessing
 from blockwright.layout import Layout, Mask
-from blockwright.program.definition import Condition, Definition, known_tasks
+from blockwright.program.definition import Condition, Definition
 from blockwright.program.graph import (
     MAX_NESTING,
     MAX_NODES,
@@ -26,6 +26,7 @@ from blockwright.program.graph import (
     constant,
     require,
 )
+from blockwright.program.known_tasks import known_tasks
 from blockwright.program.notes import SCORE_ACTIVATIONS, Notes
 from blockwright.program.operators import BY_NAME
 from blockwright.program.sizes import Shape, Size

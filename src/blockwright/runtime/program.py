@@ -21,8 +21,9 @@ from blockwright.core.files import PathLike
 from blockwright.jit.cpus import usable_cpus
 from blockwright.jit.native_pool import MAX_THREADS
 from blockwright.program import file, interpreter, parsing, printing
-from blockwright.program.definition import Definition, known_tasks
+from blockwright.program.definition import Definition
 from blockwright.program.graph import Type
+from blockwright.program.known_tasks import known_tasks
 from blockwright.program.operators import Custom, While
 from blockwright.program.unpadding import unpad
 from blockwright.runtime import arguments, batching, futures, text

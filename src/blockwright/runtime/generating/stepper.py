@@ -7,7 +7,7 @@ call. A filler token belongs to no sequence.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from blockwright.program.definition import Definition
 from blockwright.program.operators import PagedAttention
 from blockwright.program.unpadding import MASK
 from blockwright.runtime.generating.page_masks import PageMask
-from blockwright.runtime.program import Program
+from blockwright.runtime.state import State
 
 STEP_TOKENS = 256
 """The most in one call. More would read the weights less often, but push activations out of L2."""
@@ -28,6 +28,14 @@ MOST_SEQUENCES = 64
 _USUAL_CACHE_BYTES = 1 << 31
 _ALL_VISIBLE = np.full((1, 1), -1, np.int64)
 _SOURCE_STEP = 16
+
+
+class StatefulProgram(Protocol):
+    """What is needed of a `Program`, which cannot be imported here, since it looks up its task."""
+
+    @property
+    def _definition(self) -> Definition: ...
+    def _new_state(self, entries: Mapping[str, Definition], sizes: Mapping[str, int]) -> State: ...
 
 
 class Source(NamedTuple):
@@ -73,7 +81,7 @@ class Stepper:
     """`cache` is a dtype in place of the file's, and `cache_tokens` the room for all sequences."""
 
     def __init__(
-        self, program: Program, cache: str | None = None, cache_tokens: int | None = None
+        self, program: StatefulProgram, cache: str | None = None, cache_tokens: int | None = None
     ) -> None:
         definition, entries = program._definition, program._definition.entries
         try:
