@@ -73,6 +73,9 @@ def save_generator(folder, name, generation=None, **changes):
     model = model_class(model_class.config_class(**FAMILIES.get(name, _SIZES) | ids | changes))
     if name.startswith("T5"):  # or each token's own embedding would make it repeat that token
         model.shared.weight.data /= 20
+        for layer in model.decoder.block:
+            layer.layer[-1].DenseReluDense.wo.weight.data *= 4
+            layer.layer[0].SelfAttention.o.weight.data *= 4
     model.generation_config.update(**generation or {})
     tokenizer.chat_template = None if model.config.is_encoder_decoder else TEMPLATE
     model.save_pretrained(folder)

@@ -17,6 +17,7 @@ import typer
 from commands import command  # noqa: F401
 from generating_models import export_folder, save_generator, save_whisper
 from image_models import save_image_model, save_pictures
+from saved_models import save_embedder
 from tiny_models import tiny_model  # noqa: F401
 
 import blockwright as bw
@@ -61,7 +62,7 @@ def readers_files(tiny_model, tmp_path_factory):  # noqa: F811
 def write_pipelines_files(tiny_model):  # noqa: F811
     tags, verdicts = (dict(enumerate(x)) for x in (["O", "B-PER"], ["contradiction", "entailment"]))
     for name, folder in {
-        "embedder": tiny_model("BertModel"),
+        "embedder": save_embedder(tiny_model("BertModel")),
         "reranker": tiny_model("BertForSequenceClassification", num_labels=1),
         "nli": tiny_model("BertForSequenceClassification", id2label=verdicts),
         "ner": tiny_model("BertForTokenClassification", id2label=tags),

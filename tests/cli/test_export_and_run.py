@@ -225,7 +225,7 @@ def test_a_language_model_gives_its_next_token_and_ragged_results_keep_their_sha
         "bench", "model", file, "--data", tmp_path / "data.txt", "--seconds", 0, "--json"
     )[1]
     assert json.loads(out)["results"][0]["value"] == pytest.approx(
-        model(running, labels=running).loss.exp().item(), rel=1e-3
+        model(running, token_type_ids=0 * running, labels=running).loss.exp().item(), rel=1e-3
     )
 
 

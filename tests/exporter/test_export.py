@@ -18,7 +18,7 @@ import blockwright as bw
 from blockwright.core.errors import CheckFailedError
 from blockwright.exporter.translation import RULES
 from blockwright.finishing.agreement import label_agreement, lowest_cosine
-from blockwright.program.definition import known_tasks
+from blockwright.program.known_tasks import known_tasks
 
 
 def test_unsupported_operators_are_all_listed_with_their_lines(tmp_path):
@@ -119,7 +119,7 @@ class Counting(nn.Module):
         (Lambda(lambda x: x if x.sum() > 0 else -x), {}, "cannot trace"),
         (Lambda(lambda x: x.double().sum()), {}, "computes in float64"),
         (Lambda(lambda x: 3), {}, "must return tensors"),
-        (nn.ReLU(), {"storage": "int4"}, "storage must be one of"),
+        (nn.ReLU(), {"storage": "int2"}, "storage must be one of"),
         (nn.ReLU(), {"dynamic_shapes": {"y": None}}, "names 'y'"),
     ],
 )

@@ -60,7 +60,7 @@ def test_a_row_that_is_not_finite_spoils_only_itself(export):
 
 
 def test_what_integers_cannot_do_is_refused(export):
-    with pytest.raises(ValueError, match="need int8 storage"):
+    with pytest.raises(ValueError, match="need int8 or int4 storage"):
         export(nn.Linear(4, 4), torch.ones(2, 4), storage="float16")
     program, report = export(nn.Linear(70_000, 2), torch.ones(2, 70_000))
     assert (operators(program), len(report.float_layers)) == (["linear"], 1)

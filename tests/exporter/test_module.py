@@ -56,7 +56,8 @@ def test_half_leaves_constants_that_are_not_weights_whole(tmp_path):
 
 
 def test_an_operator_without_a_pytorch_version_is_refused_by_name(monkeypatch):
-    assert set(in_torch._BY_OPERATOR) == set(operators.BY_NAME.values())
+    only_in_entries = {operators.StorePages, operators.PagedAttention}
+    assert set(in_torch._BY_OPERATOR) == set(operators.BY_NAME.values()) - only_in_entries
     monkeypatch.delitem(in_torch._BY_OPERATOR, operators.CumSum)
     with pytest.raises(ValueError, match="the operator 'cumsum' has no PyTorch version"):
         bw.to_module(assembled(["%x: float32[3]"], ["%y = cumsum(%x)"], ["%y"]))

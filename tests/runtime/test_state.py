@@ -55,7 +55,11 @@ def test_mistakes_are_named(file):
         program.new_state()
     with pytest.raises(ValueError, match="no output 'y'"):
         program.with_entry("other", program, {[*program.inputs][1]: "y"})
+    with pytest.raises(TypeError, match="a loaded Program"):
+        program.with_entry("other", file)
     state = program.new_state(batch=3)
+    with pytest.raises(TypeError, match="item assignment"):
+        state.buffers["h"] = 0
     with pytest.raises(ValueError, match="no entry 'main'"):
         state.run("main")
     with pytest.raises(ValueError, match="batch"):

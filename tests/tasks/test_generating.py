@@ -76,7 +76,7 @@ def test_greedy_and_beam_search_give_the_tokens_of_transformers(generator_file, 
         assert (found.token_ids, found.prompt_tokens) == (wanted, len(ids))
         assert found.finish_reason == ("stop" if wanted[-1] == 2 else "length")
         assert len(set(wanted)) > 2
-    assert ours.cached_tokens == 0
+    assert ours.tokens_in_use == 0
 
 
 @pytest.mark.slow
@@ -166,9 +166,9 @@ def test_a_stream_gives_the_text_and_stops_before_a_stop_string(generator):
 def test_cancelling_frees_the_pages(generator):
     stream = generator.stream(draw_ids(150), min_new_tokens=200)
     next(stream)
-    assert generator.cached_tokens == 192
+    assert generator.tokens_in_use == 192
     stream.close()
-    assert generator.cached_tokens == 0
+    assert generator.tokens_in_use == 0
 
 
 def test_decoding_makes_no_plan_and_loads_no_kernel(program, generator):
@@ -195,7 +195,7 @@ def test_sequences_join_and_leave_a_batch_and_wait_for_room(program, generator):
     with ThreadPoolExecutor(4) as pool:
         found = pool.map(lambda prompt: tight.generate(prompt, **NEVER_ENDS).token_ids, prompts)
         assert list(found) == alone
-    assert tight.cached_tokens == 0
+    assert tight.tokens_in_use == 0
     with pytest.raises(ValueError, match="raise cache_tokens"):
         bw.pipeline(program, cache_tokens=64).generate(prompts[1])
 
@@ -213,7 +213,7 @@ def test_an_interrupted_step_harms_no_other_request(generator, monkeypatch):
         patch.setattr(Stepper, "step", interrupt)
         generator.generate("Another")
     assert first + "".join(stream) == wanted
-    assert generator.cached_tokens == 0
+    assert generator.tokens_in_use == 0
 
 
 def test_drafts_save_steps_and_change_no_token(generator, monkeypatch):
@@ -235,7 +235,7 @@ def test_a_window_with_sinks_is_obeyed_and_frees_pages(program, source):
     options = {"mask": bw.Mask.from_dense(allowed, block=64), **NEVER_ENDS}
     stream = generator.stream(ids, **options)
     next(stream)
-    assert generator.cached_tokens <= 192
+    assert generator.tokens_in_use <= 192
     stream.close()
     found = generator.generate(ids, **options).token_ids
     given = torch.tensor(allowed[None, None, :320, :320])
@@ -292,10 +292,40 @@ def test_the_command_answers_and_chats(file, generator, succeed, fail, monkeypat
     assert "a cache must be" in fail(*command, "--prompt", "Hi", "--cache", "int4")
 
 
-def test_a_long_chat_forgets_its_oldest_messages(file, command, monkeypatch):
+def test_a_long_chat_forgets_its_oldest_messages_and_leaves_room_to_answer(
+    file, command, monkeypatch
+):
     monkeypatch.setattr(sys, "stdin", io.StringIO(f"{LONG}\n" * 4))
-    status, _, err = command("generate", file, "--max-new-tokens", 5)
+    status, _, err = command("generate", file, "--max-new-tokens", 60)
     assert (status, "oldest messages are forgotten" in err) == (0, True)
+    assert "cut at --max-new-tokens" in err
+    assert "the end of the context" not in err
+
+
+def test_a_message_that_is_too_long_is_left_out_of_the_chat(file, command, monkeypatch):
+    answers = []
+    for lines in "Hi\nAnd?", f"Hi\n{LONG * 5}\nAnd?":
+        monkeypatch.setattr(sys, "stdin", io.StringIO(lines))
+        answers.append(command("generate", file, "--max-new-tokens", 5))
+    assert answers[0][:2] == answers[1][:2]
+    assert "left out" in answers[1][2]
+    assert "forgotten" not in answers[1][2]
+
+
+def test_spaces_are_cleaned_up_as_transformers_does_it(source):
+    tokenizer, text = source[0], "It is n't 5 € , it 's ' more ' . No"
+    stream = TextStream(tokenizer.decode, [], [], cleans=True)
+    assert not any(map(stream.add, tokenizer(text).input_ids))
+    stream.finish()
+    assert "".join(stream.pieces) == tokenizer.clean_up_tokenization(text) != text
+
+
+def test_sampling_is_among_the_50_likeliest_unless_told_otherwise(generator, source):
+    likeliest = set(source[1](torch.tensor([[5]])).logits[0, 0].topk(50).indices.tolist())
+    for top_k, is_within in (None, True), (0, False):
+        options = {"max_new_tokens": 1, "temperature": 9, "top_k": top_k}
+        found = {generator.generate([5], seed=n, **options).token_ids[0] for n in range(20)}
+        assert (found <= likeliest) == is_within
 
 
 def test_it_imports_no_pytorch(file):
@@ -322,11 +352,17 @@ def test_an_encoder_decoder_runs_on_a_file_and_is_evaluated(
 def test_narrow_weights_generate_as_their_whole_graph_does(tmp_path, storage, most):
     """With smaller weights than the others have, whose attention is so sharp that errors grow."""
     folder = save_generator(tmp_path / "model", LLAMA, initializer_range=0.05)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.model.norm.weight.data[5] = 30  # an outlier, so that the tied layer is smoothed
+    model.model.embed_tokens.weight.data[:, 5] /= 5
+    model.save_pretrained(folder)
     (data := tmp_path / "texts.txt").write_text("\n".join(TEXTS))
     program = bw.runtime.load(path := export_folder(folder, storage, "int8", data=data))
     source = load_source(path)
     tensors = program.disassemble()[1].values()
     assert sum(tensor.size == 320 * 64 for tensor in tensors) == 1, "the tied table"
+    lookups = [node for node in program._definition.graph.nodes if node.op.name == "gather"]
+    assert any(len(node.inputs) == 4 and node.op.rotation for node in lookups)
     assert path.stat().st_size < (folder / "model.safetensors").stat().st_size / 2
     ids = source[0](LONG).input_ids
     found = bw.pipeline(program, cache="float32").generate(ids, max_new_tokens=8).token_ids

@@ -3,7 +3,10 @@
 import json
 import os
 import re
+import warnings
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,8 +21,10 @@ from torchmetrics.functional.text import word_error_rate as score_words
 
 import blockwright as bw
 from blockwright.formats import sound, subtitles
+from blockwright.formats.generation_settings import GenerationSettings
 from blockwright.tasks.word_errors import word_error_rate
 from blockwright.workflows.export import ExportSettings, run_export
+from blockwright.workflows.generating_model import add_speech_defaults
 
 
 @pytest.fixture(scope="module")
@@ -88,11 +93,50 @@ def test_a_long_recording_gets_times_in_order_and_subtitles(file, transcriber, s
         assert [float(".".join(cue)) for cue in cues] == spoken
 
 
+def test_speech_after_the_last_whole_segment_is_heard_again(transcriber, monkeypatch):
+    decode, heard = transcriber._decode_window, []
+
+    def stop_early(samples, openings, **options):
+        rules, tokens = decode(samples, openings, **options)
+        heard.append(len(samples))
+        start, end = rules.first_time, rules.first_time + 50
+        return rules, [*tokens[:2], start, 70, end, *[end] * (len(heard) == 1)]
+
+    monkeypatch.setattr(transcriber, "_decode_window", stop_early)
+    chunks = transcriber(chirp(1.5), return_timestamps=True)["chunks"]
+    assert (heard, [chunk["timestamp"] for chunk in chunks]) == ([24_000, 8000], [(0, 1), (1, 1.5)])
+
+
 def test_a_text_cannot_break_out_of_its_cue():
     chunks = [{"timestamp": (3661.5, 3662), "text": " a\n\n<b> --> c"}]
     wanted = b"WEBVTT\n\n1\n01:01:01.500 --> 01:01:02.000\na &lt;b&gt; --&gt; c\n\n"
     assert b"".join(subtitles.encode(chunks, "vtt")) == wanted
     assert b"".join(subtitles.encode(chunks, "srt")).count(b"-->") == 1
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [{"language": "German", "task": "translate"}, {"forced_decoder_ids": [[1, 8], [2, 9]]}],
+    ids=str,
+)
+def test_a_fine_tuned_models_language_and_task_are_the_defaults(file, transcriber, saved):
+    tables = {"lang_to_id": {"<|en|>": 7, "<|de|>": 8}, "task_to_id": {"translate": 9}}
+    read = add_speech_defaults(GenerationSettings(**tables), SimpleNamespace(**saved))
+    defaults = {"default_language": read.default_language, "default_task": read.default_task}
+    settings = replace(transcriber._settings, **defaults)
+    tuned = bw.pipeline(transcriber.program._with_notes(generation=settings))
+    wanted = transcriber(chirp(1), language="de", task="translate", return_language=True)
+    assert tuned(chirp(1), return_language=True) == wanted
+
+
+@pytest.mark.parametrize("ending", ["wav", "ogg"])
+def test_a_recording_that_is_cut_short_is_mentioned(tmp_path, ending):
+    soundfile.write(path := tmp_path / f"a.{ending}", chirp(20), 16_000)
+    with path.open("rb") as opened, warnings.catch_warnings(action="error"):
+        assert len(sound.read_samples(opened)) == 320_000
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    with pytest.warns(UserWarning, match=f"a.{ending} seems to be cut short"):
+        assert 0 < len(sound.read_samples(path)) < 300_000
 
 
 def test_silence_has_no_words(transcriber):
@@ -127,7 +171,7 @@ def test_run_and_evaluate_read_a_folder(file, transcriber, succeed, fail, tmp_pa
         (np.full(9, 3000.0), "reach 3000"),
         (np.full(9, np.nan), "NaN"),
         ({"raw": np.zeros(9), "sampling_rate": 3}, "rate is 3 Hz"),
-        (b"RIFF", "no sound WAV"),
+        (b"RIFF", "is no WAV"),
     ],
 )
 def test_what_is_no_recording_is_refused(transcriber, recording, message):

@@ -175,7 +175,7 @@ def export(
             soft_wrap=True,
         )
     if precision.has_nibbles and data is None:
-        errors.print("Without --data FILE, int4 loses much more than it need.", soft_wrap=True)
+        errors.print("int4 loses far less quality if you give it --data FILE.", soft_wrap=True)
     elif _has_changed_much(report):
         advice = " Calibrating with --data FILE may help." * (precision.rounds_inputs and not data)
         errors.print(

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from blockwright.cli.output import JsonFlag, errors, print_json
+from blockwright.cli.text_options import announce
 
 
 def _show(piece: str) -> None:
@@ -91,6 +92,7 @@ def generate(
     """
     from blockwright.runtime import load
     from blockwright.tasks.conversation import Conversation
+    from blockwright.tasks.generator import PromptTooLongError
     from blockwright.tasks.programs import pipeline
 
     program = load(file, threads=threads)
@@ -113,17 +115,16 @@ def generate(
         if as_json:
             print_json(asdict(conversation.answer_once(prompt)))
         else:
-            conversation.answer(prompt, _show)
-            print()
+            conversation.answer(prompt, _show, announce)
         return
     if as_json:
         raise ValueError("--json needs --prompt")
     while (message := _ask()) is not None:
         try:
             if message.strip():
-                conversation.answer(message, _show, errors.print)
-                print()
+                conversation.answer(message, _show, announce)
+        except PromptTooLongError as error:
+            announce(f"That message was left out: {error}.")
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
-            print()

@@ -17,6 +17,10 @@ _UNSUPPORTED: dict[str, Any] = {
     "encoder_repetition_penalty": 1,
     "encoder_no_repeat_ngram_size": 0,
     "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "top_h": None,
+    "stop_strings": None,
     "guidance_scale": 1,
 }
 
@@ -47,7 +51,7 @@ class GenerationSettings:
     repetition_penalty: float = 1.0
     do_sample: bool = False
     temperature: float = 1.0
-    top_k: int = 0
+    top_k: int = 50
     top_p: float = 1.0
     num_beams: int = 1
     length_penalty: float = 1.0
@@ -57,7 +61,10 @@ class GenerationSettings:
     task_to_id: dict[str, int] = field(default_factory=dict)
     no_timestamps_token_id: int | None = None
     max_initial_timestamp_index: int | None = None
+    default_language: str | None = None
+    default_task: str = "transcribe"
     # The tokenizer's
+    clean_up_tokenization_spaces: bool = False
     chat_template: str = ""
     special_tokens: dict[str, str] = field(default_factory=dict)
     """The variables that the template gets, such as `bos_token`."""

@@ -3,6 +3,8 @@
 import functools
 import io
 import os
+import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -23,6 +25,8 @@ MOST_HOURS = 6
 
 _FRAME = 400
 _BLOCK_FRAMES = 1 << 18
+# In libsndfile's log. A WAV that was written to a pipe claims about 2 or 4 GB, and is whole.
+_CUT_SHORT = re.compile(r"^data : \d{1,9} \(should be|lacks an end-of-stream", re.MULTILINE)
 _RATES = range(1000, 768_001)
 # Slaney's scale is linear up to this frequency, which is this many mels, and logarithmic above.
 _KNEE_HERTZ, _KNEE_MELS, _LOG_STEP = 1000, 15, np.log(6.4) / 27
@@ -30,7 +34,9 @@ _KNEE_HERTZ, _KNEE_MELS, _LOG_STEP = 1000, 15, np.log(6.4) / 27
 
 def _check_length(frames: int, rate: int) -> None:
     if rate not in _RATES:
-        raise ValueError(f"its rate is {rate} Hz, and must be from {_RATES[0]:,} to {_RATES[-1]:,}")
+        raise ValueError(
+            f"its rate is {rate!r} Hz, and must be from {_RATES[0]:,} to {_RATES[-1]:,}"
+        )
     if frames > MOST_HOURS * 3600 * rate:
         raise ValueError(
             f"it lasts {frames / rate / 3600:.1f} hours, and the limit is {MOST_HOURS}"
@@ -70,10 +76,14 @@ def _read_file(source: Any) -> np.ndarray:
         try:
             file = stack.enter_context(soundfile.SoundFile(opened))
             _check_length(0, file.samplerate)
-            return _resample(_read_blocks(file), file.samplerate)
+            samples = _resample(_read_blocks(file), file.samplerate)
+            if _CUT_SHORT.search(file.extra_info):
+                name, seconds = source if is_path else "a recording", len(samples) / RATE
+                warnings.warn(f"{name} seems to be cut short, at {seconds:.1f} s", stacklevel=2)
+            return samples
         except soundfile.LibsndfileError as error:
             raise ValueError(
-                f"it is no sound WAV, FLAC, MP3 or OGG file ({error.error_string})"
+                f"it is damaged, or is no WAV, FLAC, MP3 or OGG file ({error.error_string})"
             ) from None
 
 
@@ -87,7 +97,7 @@ def _read_array(samples: Any, rate: Any) -> np.ndarray:
 
 
 def is_recording(given: Any) -> bool:
-    return isinstance(given, str | bytes | os.PathLike | np.ndarray | Mapping)
+    return isinstance(given, str | bytes | os.PathLike | np.ndarray | Mapping | io.IOBase)
 
 
 def read_samples(source: Any) -> np.ndarray:
@@ -96,6 +106,7 @@ def read_samples(source: Any) -> np.ndarray:
         raise TypeError(
             f"a recording must be a path, bytes, an array or a dict, got {type(source).__name__}"
         )
+    source = source.read() if isinstance(source, io.IOBase) else source
     try:
         if isinstance(source, Mapping):
             return _read_array(source.get("raw", source.get("array")), source.get("sampling_rate"))

@@ -73,7 +73,10 @@ class Definition:
             require(is_last, "the state must be the last inputs and the last outputs, in order")
         inputs, outputs = self.inputs, self.outputs
         for name in self.state:
-            require(inputs[name] == outputs[name], f"{name} must stay {inputs[name]}")
+            require(
+                inputs[name] == outputs[name],
+                f"the buffer {name} is {inputs[name]}, but its new value is {outputs[name]}",
+            )
         types: dict[str, Type] = {}
         for entry in self.entries.values():
             for name, given in list(entry.inputs.items())[len(entry.inputs) - len(entry.state) :]:

@@ -152,8 +152,8 @@ class _Unpadder:
         if isinstance(op, ops.Gather):
             if _names(operands[0].shape) or not operands[1].unpadded:
                 return None
-            table, scales = operands[0].padded, operands[2] and operands[2].padded
-            return table and self.b.add(op, table, operands[1].unpadded, scales)
+            table, _, *others = (x and x.padded for x in operands)
+            return table and self.b.add(op, table, operands[1].unpadded, *others)
         if isinstance(op, ops.Reshape | ops.Transpose):
             (first,) = given
             old = self.token_axis(first.shape)

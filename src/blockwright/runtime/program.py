@@ -148,7 +148,14 @@ class Program:
 
         Raises:
             ValueError: If a name is unknown, or a buffer's types differ.
+            TypeError: If an argument has another type.
         """
+        if not (
+            isinstance(name, str)
+            and isinstance(program, Program)
+            and isinstance(state or {}, Mapping)
+        ):
+            raise TypeError("with_entry takes a name, a loaded Program, and a dict for its state")
         entries = {**self._definition.entries, name: as_entry(program._definition, state or {})}
         return Program(replace(self._definition, entries=entries), self._asked_threads)
 

@@ -3,6 +3,7 @@
 import math
 import mmap
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -46,8 +47,8 @@ class State:
     A program serves any number of states at once, but each is for one thread at a time.
 
     Attributes:
-        buffers: The arrays, by name. They begin as zeros, and you may read and write them between
-            calls.
+        buffers: The arrays, by name. They begin as zeros, and between calls you may read them, or
+            write into them, as in `buffers[name][:] = 0`.
     """
 
     def __init__(
@@ -78,8 +79,8 @@ class State:
         raise TypeError("a State cannot be copied; make a new one, and copy the buffers into it")
 
     @property
-    def buffers(self) -> dict[str, np.ndarray]:
-        return dict(self._buffers)
+    def buffers(self) -> Mapping[str, np.ndarray]:
+        return MappingProxyType(self._buffers)
 
     def run(self, entry: str, /, *arrays: Any, **named: Any) -> dict[str, np.ndarray]:
         """Call an entry, which reads these buffers and writes them in place.

@@ -1,12 +1,18 @@
 """What `blockwright generate` does: a user's messages, answered in turn."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
 from typing import Any
 
 from blockwright.runtime import Program
 from blockwright.tasks import TASKS
-from blockwright.tasks.generator import Generation, Generator, PromptTooLongError
+from blockwright.tasks.generator import (
+    Generation,
+    GenerationRequest,
+    Generator,
+    PromptTooLongError,
+    read_options,
+)
 
 
 class Conversation:
@@ -39,37 +45,48 @@ class Conversation:
                 f"{name} is no language model, since its task is {task.name}; use blockwright run"
             )
 
-    def _prompt(self, message: str) -> Any:
-        return (
-            [*self._opening, *self._turns, {"role": "user", "content": message}]
-            if self._is_chat
-            else message
-        )
+    def _prompt(self, message: str, forgotten: int = 0) -> Any:
+        if not self._is_chat:
+            return message
+        return [*self._opening, *self._turns[forgotten:], {"role": "user", "content": message}]
 
     def answer_once(self, message: str) -> Generation:
         return self._generator.generate(self._prompt(message), **self._options)
 
-    def _start(self, message: str, announce: Callable[[str], object]) -> Iterator[str]:
-        while True:
-            try:
-                return self._generator.stream(self._prompt(message), **self._options)
-            except PromptTooLongError:
-                if not self._turns:
-                    raise
-                # Half at once, since each cut means reading all the rest again.
-                del self._turns[: max(len(self._turns) // 4 * 2, 2)]
-                announce("The context is full, so the oldest messages are forgotten.")
+    def _prepare(self, message: str, announce: Callable[[str], object]) -> GenerationRequest:
+        """A message that is too long by itself raises, and then nothing has been forgotten."""
+        options, forgotten = read_options(self._options), 0
+        wanted = min(options.max_new_tokens, self._generator.context_length // 4)
+        while forgotten < len(self._turns):
+            with suppress(PromptTooLongError):
+                if (
+                    self._generator._prepare(self._prompt(message, forgotten), options).most_new
+                    >= wanted
+                ):
+                    break
+            # Half at once, since each cut means reading all the rest again.
+            forgotten += max((len(self._turns) - forgotten) // 4 * 2, 2)
+        request = self._generator._prepare(self._prompt(message, forgotten), options)
+        if forgotten:
+            del self._turns[:forgotten]
+            announce("The context is full, so the oldest messages are forgotten.")
+        return request
 
     def answer(
-        self, message: str, show: Callable[[str], object], announce: Callable[[str], object] = print
+        self, message: str, show: Callable[[str], object], announce: Callable[[str], object]
     ) -> None:
         """An answer that is interrupted is remembered as far as it came."""
-        pieces: list[str] = []
-        with closing(self._start(message, announce)) as stream:  # type: ignore[type-var]
+        pieces, request = list[str](), self._prepare(message, announce)
+        with closing(request):
             try:
-                for piece in stream:
+                for piece in request.pieces():
                     pieces.append(piece)
                     show(piece)
             finally:
                 turn = {"user": message, "assistant": "".join(pieces)} if self._is_chat else {}
                 self._turns += [{"role": role, "content": text} for role, text in turn.items()]
+                show("\n")
+        if request.result().finish_reason == "length":
+            is_asked = request.most_new == self._options["max_new_tokens"]
+            limit = "--max-new-tokens" if is_asked else "the end of the context"
+            announce(f"The answer was cut at {limit}, after {request.most_new:,} tokens.")

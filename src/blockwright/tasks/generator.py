@@ -113,14 +113,19 @@ class _Options:
         return stops
 
 
-class _Request:
+class GenerationRequest:
     def __init__(
         self, scheduler: Scheduler, decoding: Decoding, text: TextStream, prompt_tokens: int
     ) -> None:
         self._scheduler, self._decoding, self._text = scheduler, decoding, text
         self._prompt_tokens = prompt_tokens
 
-    def start(self) -> "_Request":
+    @property
+    def most_new(self) -> int:
+        """As was asked, or what the context has room for."""
+        return self._decoding.rules.most_new
+
+    def start(self) -> "GenerationRequest":
         self._scheduler.submit(self._decoding)
         return self
 
@@ -171,8 +176,8 @@ class Generator(Pipeline):
         return bool(self._settings.chat_template)
 
     @property
-    def cached_tokens(self) -> int:
-        """The room in the cache that running requests now take up, in tokens."""
+    def tokens_in_use(self) -> int:
+        """How much of `cache_tokens` the running requests now take up."""
         return self._model.scheduler.tokens_in_use
 
     def _encode(self, prompt: Any, limit: int) -> tuple[list[int], bool]:
@@ -199,7 +204,7 @@ class Generator(Pipeline):
         most = self._stepper.vocabulary - 1
         return [as_int(token, "a token's id", 0, most) for token in given], not is_chat
 
-    def _prepare(self, prompt: Any, options: _Options) -> _Request:
+    def _prepare(self, prompt: Any, options: _Options) -> GenerationRequest:
         stepper, sampler = self._stepper, options.make_sampler(self._settings)
         settings, mask = (
             options.override(self._settings),
@@ -213,26 +218,31 @@ class Generator(Pipeline):
         most = min(as_int(options.max_new_tokens, "max_new_tokens", 1), context - len(start))
         rules = TokenRules(settings, len(start), most)
         text = TextStream(
-            self._model.decode, ids if continues and not source else (), options.stops
+            self._model.decode,
+            ids if continues and not source else (),
+            options.stops,
+            cleans=settings.clean_up_tokenization_spaces,
         )
         decoding = (
             BeamSearch(start, rules, text.add, source, mask)
             if settings.num_beams > 1
-            else Decoding(start, rules, sampler, text.add, source, mask, drafts=options.drafts)
+            else Decoding(
+                start, rules, sampler, text.add, source, mask, drafts=bool(options.drafts)
+            )
         )
-        return _Request(self._model.scheduler, decoding, text, len(ids))
+        return GenerationRequest(self._model.scheduler, decoding, text, len(ids))
 
     def generate(self, prompt: Prompt, **options: Any) -> Generation:
         """Continue a text, answer a chat, or give an encoder-decoder's output for a text.
 
         The model's generation config applies, as in transformers, except that the likeliest token
-        is taken unless you give a `temperature`.
+        is taken unless you give a `temperature`, and that its limits on length do not count.
 
         | Option | Default | Meaning |
         |---|---|---|
         | `max_new_tokens` | 256 | The most tokens to write |
         | `temperature` | 0.0 | Above 0, tokens are sampled, and more freely the higher it is |
-        | `top_k` | The model's | Sample among only so many of the likeliest. 0 is no limit. |
+        | `top_k` | The model's, or 50 | Sample among only so many tokens. 0 is no limit. |
         | `top_p` | The model's | Sample among the likeliest that have this share together |
         | `seed` | None | The same seed gives the same sample |
         | `stop` | None | A text, or a list of them, before which the output ends |
@@ -266,7 +276,7 @@ class Generator(Pipeline):
         Returns:
             A `Generation` for each, the same as `generate` would give.
         """
-        chosen = _read_options(options)
+        chosen = read_options(options)
         requests = [self._prepare(prompt, chosen) for prompt in as_list(prompts, "prompts")]
         with ExitStack() as stack:
             for request in requests:
@@ -285,10 +295,10 @@ class Generator(Pipeline):
             An iterator of pieces, which together are the `text` that `generate` gives. No piece
             ends within a character.
         """
-        return self._prepare(prompt, _read_options(options)).pieces()
+        return self._prepare(prompt, read_options(options)).pieces()
 
 
-def _read_options(given: Mapping[str, Any]) -> _Options:
+def read_options(given: Mapping[str, Any]) -> _Options:
     if unknown := given.keys() - (known := _Options.__annotations__.keys()):
         raise TypeError(f"there is no option {min(unknown)!r}; there are {', '.join(known)}")
     return _Options(**given)

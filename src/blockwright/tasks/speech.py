@@ -80,8 +80,10 @@ class Transcriber(Pipeline):
         return whole, known + decoding.new_tokens
 
     def _transcribe(
-        self, recording: Any, language: str | None, task: str, *, is_timed: bool
+        self, recording: Any, language: str | None, task: str | None, *, is_timed: bool
     ) -> dict[str, Any]:
+        language = self._settings.default_language if language is None else language
+        task = self._settings.default_task if task is None else task
         openings, window = self._find_openings(language, task), self._frames * sound.HOP
         samples, first, chunks = sound.read_samples(recording), 0, []
         # A long recording is cut where a segment ends, so it needs their times.
@@ -93,8 +95,6 @@ class Transcriber(Pipeline):
             rules, tokens = self._decode_window(heard, openings, is_timed=is_timed)
             openings = [[token] for token in tokens[: len(openings)]]
             segments, resumed = rules.split(tokens)
-            if first + window >= len(samples):
-                resumed = None
             for start, end, words in segments:
                 if end is not None or resumed is None:
                     ends = (
@@ -117,19 +117,19 @@ class Transcriber(Pipeline):
         recordings: Any,
         *,
         language: str | None = None,
-        task: str = "transcribe",
+        task: str | None = None,
         return_timestamps: bool = False,
         return_language: bool = False,
     ) -> Any:
         """Write down what is said in a recording of up to six hours.
 
         Args:
-            recordings: The path or the bytes of a WAV, FLAC, MP3 or OGG file; an array of samples
-                at 16 kHz; a dict with such an array as `raw`, and its `sampling_rate`; or a list of
-                any of those.
+            recordings: A WAV, FLAC, MP3 or OGG file, as a path, open or as bytes; an array of
+                samples at 16 kHz; a dict with an array as `raw`, and its `sampling_rate`; or a list
+                of any of those.
             language: The code of the language that is spoken, such as "de". The default is the one
-                that the model hears at the start.
-            task: "transcribe", or "translate" for a text in English.
+                that the model's config names, or else the one that it hears at the start.
+            task: "transcribe", or "translate" for a text in English. The default is the config's.
             return_timestamps: Whether the result has `chunks`: a list of `{"timestamp", "text"}`,
                 each with its start and end in seconds.
             return_language: Whether the result has the `language`.
@@ -138,7 +138,7 @@ class Transcriber(Pipeline):
             A dict with the `text`, or a list of those. As in transformers, it begins with a space.
 
         Raises:
-            FormatError: If a recording is damaged, or too long. It is named.
+            FormatError: If a recording cannot be read, or is too long. It is named.
             ValueError: If the model does not have the language or the task.
             ImportError: If the `[audio]` extra is not installed.
         """
@@ -176,7 +176,7 @@ class SpeechTask(Task):
             found = transcriber(
                 item,
                 language=options.language,
-                task="translate" if options.translate else "transcribe",
+                task="translate" if options.translate else None,
                 return_timestamps=bool(options.timestamps),
                 return_language=True,
             )
@@ -195,6 +195,8 @@ class SpeechTask(Task):
     def read_dataset(self, path: Path, notes: Notes, options: DataOptions) -> Dataset:
         names = _TRANSCRIPT_COLUMNS if options.wants_labels else ()
         paths, table, summary = read_listed_files(path, sound.RECORDINGS, options.columns, names)
+        if options.wants_labels and table is None and path.is_dir():
+            summary += f"; it has no {sound.RECORDINGS.labels_file}"
         rows = (table.labels or []) if table else []
         texts = options.choose([str(cell) for cell, *_ in rows]) if rows else None
         return replace(self.make_dataset(options.choose(paths), texts), summary=summary)

@@ -35,6 +35,7 @@ from blockwright.tasks.model_notes import add_score_activation, make_notes
 from blockwright.workflows.end_token import EndTokenClassifier, reads_end_token
 from blockwright.workflows.generating_model import (
     DecoderLogits,
+    add_speech_defaults,
     freeze_rotary_positions,
     read_settings,
 )
@@ -106,8 +107,7 @@ def _export_speech_model(
         raise loader.error(f"its spectrogram must have the settings {_WHISPER_SPECTROGRAM}")
     if generation.no_timestamps_token_id is None or not generation.eos_token_id:
         raise loader.error("its generation_config.json must give Whisper's tokens")
-    if not getattr(module.generation_config, "is_multilingual", True):
-        generation = replace(generation, lang_to_id={}, task_to_id={})
+    generation = add_speech_defaults(generation, module.generation_config)
     notes = replace(make_notes(loader, task, config, SentenceSetup()), generation=generation)
     stored = tokenizer.backend_tokenizer.to_str().encode()
     metadata = ModelMetadata(notes, stored, {"length": config.max_target_positions})

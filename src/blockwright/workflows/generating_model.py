@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from blockwright.formats.generation_settings import GenerationSettings, unsupported_settings
 from blockwright.interop import compat
 from blockwright.program.stepping import DECODER_IDS
+from blockwright.tasks.whisper_tokens import language_of
 
 _EXAMPLE_TOKENS = 9
 _CALIBRATED_TOKENS = 64
@@ -34,7 +36,33 @@ def read_settings(
     tokens = {
         name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)
     }
-    return replace(settings, chat_template=template, special_tokens=tokens if template else {})
+    # transformers does not clean up after a BPE model, whatever its tokenizer says.
+    cleans = tokenizer.is_fast and type(tokenizer.backend_tokenizer.model).__name__ != "BPE"
+    return replace(
+        settings,
+        chat_template=template,
+        special_tokens=tokens if template else {},
+        clean_up_tokenization_spaces=bool(cleans and tokenizer.clean_up_tokenization_spaces),
+    )
+
+
+def add_speech_defaults(settings: GenerationSettings, config: Any) -> GenerationSettings:
+    """The language and the task that a fine-tuned Whisper names, or else forces as tokens."""
+    if not getattr(config, "is_multilingual", True):
+        return replace(settings, lang_to_id={}, task_to_id={})
+    language, task = getattr(config, "language", None), getattr(config, "task", None)
+    if language is None and task is None:
+        forced = [token for _, token in getattr(config, "forced_decoder_ids", None) or ()]
+        language, task = (
+            next((name for name, token in table.items() if token in forced), None)
+            for table in (settings.lang_to_id, settings.task_to_id)
+        )
+    if language is not None:
+        name = language_of(str(language).lower())
+        language = TO_LANGUAGE_CODE.get(name, name)
+        if f"<|{language}|>" not in settings.lang_to_id:
+            raise ValueError(f"the model's generation config has the unknown language {name!r}")
+    return replace(settings, default_language=language, default_task=task or settings.default_task)
 
 
 def freeze_rotary_positions(module: nn.Module) -> int | None:
