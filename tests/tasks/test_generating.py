@@ -375,3 +375,15 @@ def test_narrow_weights_generate_as_their_whole_graph_does(tmp_path, storage, mo
     in_torch = bw.to_module(program)(given, torch.ones_like(given))["logits"].numpy()
     for one in logits, in_torch, program.interpret(given, torch.ones_like(given))["logits"]:
         assert np.linalg.norm(one - exact) < most * np.linalg.norm(exact)
+
+
+@pytest.mark.slow
+def test_an_encoder_decoder_is_calibrated_on_what_it_writes(generator_file, succeed, tmp_path):
+    (data := tmp_path / "texts.txt").write_text("\n".join(TEXTS[:3]))
+    source, options = generator_file(T5), ("--activations", "int8", "--data", data, "--json")
+    report = json.loads(
+        succeed("export", source.parent, "-o", file := tmp_path / "a.bwx", *options)
+    )
+    assert report["calibration_items"] == 3
+    found, wanted = (bw.pipeline(f).generate(TEXTS[5], max_new_tokens=2) for f in (file, source))
+    assert found == wanted

@@ -207,3 +207,14 @@ def test_whisper_tiny_writes_what_the_pipeline_does(tmp_path):
     assert found["chunks"][-1]["timestamp"][1] > 35
     assert found["chunks"][:3] == wanted["chunks"][:3]
     assert word_error_rate([found["text"]], [wanted["text"]]) < 0.03
+
+
+@pytest.mark.slow
+def test_it_is_calibrated_on_recordings(file, transcriber, succeed, tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", chirp(1), 16_000)
+    options = "-o", tmp_path / "a.bwx", "--activations", "int8", "--data", tmp_path, "--json"
+    assert json.loads(succeed("export", file.parent, *options))["calibration_items"] == 1
+    found, wanted = (
+        one(path, return_language=True) for one in (bw.pipeline(options[1]), transcriber)
+    )
+    assert found["language"] == wanted["language"]

@@ -76,7 +76,9 @@ def to_assembly(ir: str, target: Target) -> str:
 
 @functools.cache
 def _linker() -> Any:
-    _initialise()
+    # Setting up every target would read megabytes of the library, though all kernels are cached.
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     # ORC raises on a bad object, where MCJIT would crash.
     # Its older linker maps code and constants apart, and aborts if they land 2 GB from each other.
     return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")

@@ -1,6 +1,8 @@
 """Texts as a program's inputs, by the tokenizer that it carries."""
 
+import ctypes
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,6 +36,12 @@ def as_texts(given: Any) -> list[str]:
     return [str(given)] if isinstance(given, str) else list(map(str, given))
 
 
+def _return_freed_memory() -> None:
+    """Parsing a tokenizer frees over half as much memory as it keeps, and glibc would hold that."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 class Tokenizer:
     """It adds the prompt, and cuts a text at the length limit that was stored with it."""
 
@@ -51,6 +59,7 @@ class Tokenizer:
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
             raise FormatError(f"the program's tokenizer is damaged: {error}") from None
+        _return_freed_memory()
         self._inner.no_padding()
         self._inner.encode_special_tokens = notes.splits_special_tokens
         self.truncation: Truncation | None = None

@@ -47,6 +47,7 @@ from blockwright.workflows.text_model import TextModel, find_model_task, make_te
 
 _EXAMPLES = "A fine film, and one that I would see again.", "Dull."
 _WINDOW_TOKENS = 512
+_WRITTEN_TEXTS, _WRITTEN_RECORDINGS = 128, 16  # PyTorch must generate for each, to calibrate
 _DECODER_LENGTH = "length_2"
 _WHISPER_SPECTROGRAM = {"sampling_rate": sound.RATE, "hop_length": sound.HOP, "n_fft": 400}
 
@@ -87,7 +88,10 @@ def export_text_model(
     data: Any = None if items is None else map(encode, shuffle_items(items))
     if generation and module.config.is_encoder_decoder:
         module = DecoderLogits(module, generation)
-        inputs, data = module.with_example_ids(inputs), data and module.with_own_ids(data)
+        inputs, data = (
+            module.with_example_ids(inputs),
+            data and module.with_own_ids(data, _WRITTEN_TEXTS, model.max_tokens),
+        )
     return export_model(module, (), path, inputs, precision, metadata, data=data, **options)
 
 
@@ -120,7 +124,9 @@ def _export_speech_model(
         sound.log_mel(sound.read_samples(one), *shape) for one in shuffle_items(recordings or ())
     )
     data = recordings and model.with_own_ids(
-        {sound.FEATURES: torch.from_numpy(x[None])} for x in spectrograms
+        ({sound.FEATURES: torch.from_numpy(x[None])} for x in spectrograms),
+        _WRITTEN_RECORDINGS,
+        config.max_target_positions,
     )
     inputs = model.with_example_ids(
         {sound.FEATURES: torch.randn(2, *shape, generator=torch.Generator())}

@@ -1,7 +1,8 @@
 """Making a Hugging Face model that generates ready for tracing, and reading how it generates."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -107,12 +108,20 @@ class DecoderLogits(nn.Module):
         )
         return {**inputs, DECODER_IDS: ids.index_fill(1, torch.tensor(0), self._start)}
 
-    def with_own_ids(self, items: Iterable[Mapping[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-        """Each item with what the model writes for it, which calibrates the decoder."""
-        for inputs in items:
-            options = {
-                "max_new_tokens": _CALIBRATED_TOKENS,
-                "num_beams": 1,
-                "return_dict_in_generate": True,
-            }
-            yield {**inputs, DECODER_IDS: self.model.generate(**inputs, **options).sequences}
+    def with_own_ids(
+        self, items: Iterable[Mapping[str, Tensor]], most: int, longest: int
+    ) -> list[dict[str, Tensor]]:
+        """The first items, with what the model writes for each, which calibrates the decoder.
+
+        They are made now, since export empties the model before it calibrates. `longest` is the
+        most tokens that the decoder takes.
+        """
+        options = {
+            "max_new_tokens": min(_CALIBRATED_TOKENS, longest // 2),
+            "num_beams": 1,
+            "return_dict_in_generate": True,
+        }
+        return [
+            {**inputs, DECODER_IDS: self.model.generate(**inputs, **options).sequences}
+            for inputs in islice(items, most)
+        ]
