@@ -27,5 +27,9 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Five minutes of making a reranker faster, with the paragraphs of our manual as its documents.
 demo: setup
-	$(BIN)/blockwright demo
+	mkdir -p build/demo
+	awk -v RS= '/^[A-Z`]/ && NF > 20 { $$1 = $$1; print }' docs/*.md docs/*/*.md > build/demo/manual.txt
+	$(BIN)/blockwright optimize cross-encoder/ms-marco-MiniLM-L6-v2 --data build/demo/manual.txt \
+		--time 5m --report build/demo/report.html -o build/demo/model.bwx

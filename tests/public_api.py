@@ -24,6 +24,7 @@ from blockwright.tasks.image_embedding import ImageEmbedder
 from blockwright.tasks.question_answering import QuestionAnswerer
 from blockwright.tasks.speech import Transcriber
 from blockwright.tasks.token_classification import EntityRecognizer
+from blockwright.workflows.optimizing.report import Candidate, OptimizeReport, Quality
 
 RETURNED = {
     "bw.pipeline(...): Embedder": Embedder,
@@ -37,6 +38,9 @@ RETURNED = {
     "generator.generate(...)": Generation,
     "program.new_state(...)": State,
     "A tensor in a generated kernel": KernelTensor,
+    "bw.optimize(...)": OptimizeReport,
+    "bw.optimize(...).candidates[i]": Candidate,
+    "bw.optimize(...).quality": Quality,
     "bw.export(...)": ExportReport,
     "bw.sparsity_report(...)": SparsityReport,
     "bw.sparsity_report(...).layers[i]": LayerReport,

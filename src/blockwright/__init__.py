@@ -32,6 +32,7 @@ __all__ = [
     "matmul",
     "nn",
     "optim",
+    "optimize",
     "patterns",
     "pipeline",
     "prune",
@@ -66,6 +67,7 @@ if TYPE_CHECKING:
     from blockwright.prune.oneshot import sparsify
     from blockwright.prune.report import sparsity_report
     from blockwright.tasks.programs import pipeline
+    from blockwright.workflows.optimizing.call import optimize
 else:
     _HOMES = {
         **dict.fromkeys(("Layout", "Mask", "masks", "patterns"), "layout"),
@@ -83,6 +85,7 @@ else:
         "set_layout": "nn.relayout",
         "load": "nn.io.saving",
         "save": "nn.io.saving",
+        "optimize": "workflows.optimizing.call",
         "pipeline": "tasks.programs",
         "sparsify": "prune.oneshot",
         "sparsity_report": "prune.report",

@@ -188,9 +188,20 @@ def test_max_drop_gives_the_sparsest_within_it(prune, classifier, monkeypatch, o
     assert low < prune(classifier, "--sparsity", 0.8, *options, "--json")["sparsity"] <= high
 
 
+@pytest.mark.usefixtures("_a_second_a_step")
+def test_structured_pruning_recovers_and_exports(prune, command, classifier, tmp_path):
+    assert "neither --block" in prune(classifier, "--structured", "--block", "16x4", status=2)
+    result = prune(classifier, "--structured", "--recover", "10s", "--json")
+    assert (result["block"], result["sparsity"] > 0.35) == (None, True)
+    assert "by heads and neurons" in prune(classifier, "--structured", "--recover", "10s")
+    assert command("export", tmp_path / "out", "-o", tmp_path / "model.bwx")[0] == 0
+
+
 def test_an_impossible_max_drop_fails_and_writes_no_model(prune, tiny_model, tmp_path):
     model = tiny_model("BertModel", **LARGE)
-    assert "no model of 5%" in prune(model, "--max-drop", 0, "--sparsity", 0.2, status=1)
+    message = prune(model, "--max-drop", 0, "--sparsity", 0.2, status=1)
+    assert "no model of 5%" in message
+    assert "20% lost 0." in message
     assert not (tmp_path / "out" / "blockwright.safetensors").exists()
 
 

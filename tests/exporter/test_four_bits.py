@@ -7,7 +7,7 @@ from programs import exported
 from torch import nn
 
 import blockwright as bw
-from blockwright.finishing import four_bits
+from blockwright.finishing.precision import Precision
 from blockwright.program.summary import summarise_file
 
 INPUTS = 128
@@ -66,7 +66,8 @@ class Branches(nn.Module):
 
 
 def test_the_last_layer_and_the_most_sensitive_keep_eight_bits(tmp_path, monkeypatch):
-    monkeypatch.setattr(four_bits, "WIDER_SHARE", 0.3)
+    parse = Precision.parse
+    monkeypatch.setattr(Precision, "parse", lambda *names: parse(*names)._replace(wider_share=0.3))
     model, x = Branches(), torch.randn(300, INPUTS)
     program = exported(tmp_path, model, x[:3], storage="int4", data=iter(x))
     assert storages(tmp_path) == ["int4", "int4", "int8", "int4", "int8"]

@@ -17,6 +17,7 @@ from blockwright.cli import (
     export,
     generate,
     inspect,
+    optimize,
     prune,
     report,
     run,
@@ -38,6 +39,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(demo.demo)
+app.command()(optimize.optimize)
 app.command()(prune.prune)
 app.command()(export.export)
 app.command(cls=run.RunCommand)(run.run)

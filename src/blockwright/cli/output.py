@@ -51,8 +51,9 @@ def stage_bar() -> Iterator[Callable[[str, float], None]]:
         task = bar.add_task("Starting", total=1)
 
         def show(stage: str, share: float) -> None:
+            is_new = bar.tasks[0].description != escape(stage)
             bar.update(task, description=escape(stage), completed=share)
-            if not errors.is_terminal:
+            if is_new and not errors.is_terminal:
                 errors.print(stage, soft_wrap=True)
 
         yield show

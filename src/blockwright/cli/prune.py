@@ -56,6 +56,10 @@ def prune(
             help="The block shape, as OUTPUTSxINPUTS.", show_default="16x1; with a GPU, 64x64"
         ),
     ] = None,
+    structured: Annotated[
+        bool,
+        typer.Option("--structured", help="Remove whole heads and neurons, in place of blocks."),
+    ] = False,
     recover: Annotated[
         str | None, typer.Option(help="Then train for this long, such as 90s, 30m or 2h.")
     ] = None,
@@ -80,8 +84,13 @@ def prune(
         int | None, typer.Option(min=1, help="The most tokens in a text.", show_default="128")
     ] = None,
     calibration_tokens: Annotated[
-        int, typer.Option(min=1, help="How many tokens of --data the one-shot step uses.")
-    ] = 12_000,
+        int | None,
+        typer.Option(
+            min=1,
+            help="How many tokens of --data the one-shot step uses.",
+            show_default="12000; with --structured, 64000",
+        ),
+    ] = None,
     device: Annotated[
         str, typer.Option(help="Where pruning and training run. Measuring is on the CPU.")
     ] = "cpu",
@@ -93,7 +102,10 @@ def prune(
     Run the same command again to resume it. Under torchrun, the ranks share the work.
     The exit status is 1 if nothing meets --max-drop.
     """
-    if block is None and device.startswith("cuda"):
+    if structured and (block or dry_run):
+        raise ValueError("--structured goes with neither --block nor --dry-run")
+    calibration_tokens = calibration_tokens or (64_000 if structured else 12_000)
+    if block is None and device.startswith("cuda") and not structured:
         block = "64x64"
         announce(
             "Using blocks of 64x64, for a GPU. For a model that a CPU will run, give --block 16x1"
@@ -130,7 +142,7 @@ def prune(
         else:
             assert data is not None and output is not None  # noqa: PT018
             rest = calibration_tokens, seconds, evaluation, drop, max_length, columns, device
-            settings = PruneSettings(model, data, share, shape, *rest, revision)
+            settings = PruneSettings(model, data, share, shape, *rest, revision, structured)
             if (result := run_prune(settings, output, progress, announce)) is None:
                 return  # only the first rank reports
             text = prune_report.as_text(result)

@@ -8,6 +8,7 @@ import numpy as np
 
 from blockwright.cpu.integer import rotation
 from blockwright.finishing.calibration import Calibration, expose, stored_linears
+from blockwright.finishing.precision import Precision
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Graph, Value
 from blockwright.program.operators import Gather, Linear
@@ -16,9 +17,6 @@ from blockwright.weights.base import StoredWeight, WeightFormat
 from blockwright.weights.blocks import cut_into_strips, join_blocks
 from blockwright.weights.int4_dot import Int4DotFormat
 from blockwright.weights.table import INT8_DOT
-
-WIDER_SHARE = 0.015
-"""Of the weights: those that gain most from eight bits get them."""
 
 
 def _outer_weights(graph: Graph) -> set[Value | None]:
@@ -88,10 +86,11 @@ def _find_sensitive(
     layers: Mapping[Value, Any],
     choices: Mapping[Value, LayerChoice],
     calibration: Calibration,
+    share: float,
     on_layer: Callable[[float], object],
 ) -> Iterator[Value]:
     """Each layer is tried in int4 alone. Those that do most harm for their size come first."""
-    room = WIDER_SHARE * sum(values.type.nbytes for values in layers)
+    room = share * sum(values.type.nbytes for values in layers)
     fitting = [values for values in layers if 0 < values.type.nbytes <= room]
     output = definition.graph.outputs[0]
     if not (fitting and calibration.first_items and output.dtype == "float32"):
@@ -117,7 +116,7 @@ def round_layers(
     definition: Definition,
     given: Mapping[Value, LayerChoice],
     calibration: Calibration,
-    row: WeightFormat,
+    precision: Precision,
     on_stage: Callable[[str, float], object],
 ) -> dict[Value, LayerChoice]:
     """The choices with their stored weights. `on_stage` is told the share of this work."""
@@ -128,13 +127,15 @@ def round_layers(
     for number, (values, layer) in enumerate(inner.items()):
         on_stage("Rounding to int4", number / len(inner) / 3)
         sample = calibration.samples.get(values)
-        stored = _store(layer, choices[values], row, sample and sample.moments)
+        stored = _store(layer, choices[values], precision.linear_format, sample and sample.moments)
         choices[values] = choices[values]._replace(stored=stored)
 
     def on_layer(share: float) -> None:
         on_stage("Finding the sensitive layers", (1 + 2 * share) / 3)
 
-    sensitive = _find_sensitive(definition, inner, choices, calibration, on_layer)
+    sensitive = _find_sensitive(
+        definition, inner, choices, calibration, precision.wider_share, on_layer
+    )
     for values in [*sensitive, *(values for values in layers if values not in inner)]:
         stored = _store(layers[values], choices[values], INT8_DOT)
         choices[values] = choices[values]._replace(stored=stored)

@@ -29,6 +29,8 @@ class Precision(NamedTuple):
     table_format: WeightFormat = _FLOAT32
     linear_format: WeightFormat = _FLOAT32
     """It takes the activations that were asked for, and the other two take float32."""
+    wider_share: float = 0.015
+    """Of int4's weights: those that gain most from eight bits get them."""
 
     @classmethod
     def parse(
@@ -87,7 +89,8 @@ class Precision(NamedTuple):
         if self == Precision():
             return graph
         graph = narrow_attention(graph, self.linear_format.activations)
-        return round_images(store_weights(graph, *self, choices or {}))
+        formats = self.weight_format, self.table_format, self.linear_format
+        return round_images(store_weights(graph, *formats, choices or {}))
 
     def float_layers(self, graph: Graph) -> tuple[str, ...]:
         """The layers of a stored graph that do not multiply in the type that was asked for."""

@@ -119,7 +119,7 @@ def _choose_layers(
     def on_part(stage: str, share: float) -> None:
         on_stage(stage, 0.8 + 0.15 * share)
 
-    return round_layers(definition, choices, calibration, precision.linear_format, on_part)
+    return round_layers(definition, choices, calibration, precision, on_part)
 
 
 def finish_program(

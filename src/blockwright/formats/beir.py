@@ -67,6 +67,12 @@ def _read_grades(path: Path, encoding: str | None) -> dict[str, dict[str, int]]:
     return grades
 
 
+def read_documents(folder: Path, encoding: str | None) -> dict[str, str]:
+    if not (folder / _CORPUS).is_file():
+        raise FormatError(f"{folder} is a folder, but not a search set: it has no {_CORPUS}")
+    return _read_texts(folder / _CORPUS, encoding)
+
+
 def read_search_set(
     folder: Path, split: str | None, encoding: str | None, *, wants_grades: bool
 ) -> SearchSet:

@@ -1,12 +1,14 @@
 """Allocating a model's sparsity to its layers."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 # The costs are those of small changes, one layer at a time, and say little about emptying a layer.
 MIN_SHARE_OF_MEAN_DENSITY = 0.1
+_STRIP = 16
 
 
 def allocate_blocks(
@@ -32,3 +34,29 @@ def allocate_blocks(
     for name, won in zip(costs, wins, strict=True):
         kept[name] += int(won)
     return kept
+
+
+def allocate_units(
+    costs: Sequence[Tensor], prices: Sequence[Tensor], units: Sequence[int], budget: float
+) -> list[int]:
+    """How many units each branch keeps, for the least cost at a total price within `budget`.
+
+    Costs and prices have an entry for each number from 0. A price may be a time, or a count of
+    weights. `units` are their sizes in channels, which kernels take in strips.
+    """
+    menus = []
+    for cost, price, unit in zip(costs, prices, units, strict=True):
+        counts = torch.tensor([*range(0, len(cost) - 1, _STRIP if unit == 1 else 1), len(cost) - 1])
+        menus.append((counts, cost[counts], price[counts]))
+
+    def choose(rate: float) -> list[int]:
+        return [int(n[(cost + rate * price).argmin()]) for n, cost, price in menus]
+
+    def total(counts: Sequence[int]) -> float:
+        return sum(float(price[n]) for price, n in zip(prices, counts, strict=True))
+
+    low, high = -100.0, 100.0
+    for _ in range(48):
+        middle = (low + high) / 2
+        low, high = (middle, high) if total(choose(math.exp(middle))) > budget else (low, middle)
+    return choose(math.exp(high))

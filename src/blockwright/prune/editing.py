@@ -9,6 +9,7 @@ from torch import nn
 from blockwright.interop import compat
 from blockwright.nn.hooks import tracking
 from blockwright.nn.layer import SparseLayer
+from blockwright.nn.narrowing import inherit_sizes
 
 
 class ModelEditor:
@@ -34,6 +35,7 @@ class ModelEditor:
 
         The model itself has no parent to edit, so it trades classes and contents with `new`.
         """
+        inherit_sizes(old, new)
         self._swap(old, new)
         placed, removed = (old, new) if old is self._model else (new, old)
         self._originals[placed] = removed

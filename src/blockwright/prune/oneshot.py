@@ -40,10 +40,11 @@ from blockwright.prune.second_order import (
 )
 from blockwright.prune.selection import LayerSelection, Patterns, select_layers
 from blockwright.prune.statistics import InputStatistics
+from blockwright.prune.structured import prune_structured
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_METHODS = ("magnitude", "least_squares", "second_order")
+_METHODS = ("magnitude", "least_squares", "second_order", "structured")
 
 
 def sparsify(
@@ -65,7 +66,7 @@ def sparsify(
     mode. Its parameters are new, so make the optimiser afterwards. `sparsity_report` says what
     happened to each layer. After an error, the model is as it was.
 
-    There are three methods:
+    There are four methods:
 
     - `"magnitude"` keeps each layer's blocks with the largest sums of squares, unchanged.
     - `"least_squares"` scores each weight by its size times the standard deviation of its input,
@@ -75,6 +76,10 @@ def sparsify(
       It takes more from the layers that matter less, and fits each layer to make up for the errors
       of those before it. It may reorder the hidden units of a feed-forward network, which a hook
       would see. Convolutions get `"least_squares"` under this method.
+    - `"structured"` removes whole heads and neurons from a transformer, by the same second-order
+      measure, and leaves smaller dense layers. At equal speed it loses far less than blocks do.
+      `sparsity` is then a share of the transformer layers' weights. It ignores `block`, and takes
+      neither `uniform` nor `group`. Give it 50,000 tokens or more.
 
     Without `include`, these layers stay dense: output heads, layers with tied weights, and
     convolutions with fewer than 8 input channels. A layer that cannot be replaced safely, such as
@@ -92,7 +97,7 @@ def sparsify(
             model runs them in eval mode. Rows that hold NaN or infinity are left out, and so are
             tokens that a two-dimensional `attention_mask`, `decoder_attention_mask` or one of
             PyTorch's `key_padding_mask` arguments marks as padding.
-        method: `"magnitude"`, `"least_squares"` or `"second_order"`. The default is
+        method: `"magnitude"`, `"least_squares"`, `"second_order"` or `"structured"`. The default is
             `"second_order"` with `calibration`, and `"magnitude"` without.
         include: A shell-style pattern, or several. Only the layers that match are pruned, even if
             they would stay dense by default. A pattern must match the whole name of a layer, or of
@@ -148,6 +153,12 @@ def prune_once(
         _check_same_weights(selection, ranks)
         _check_selection(model, selection)
         chosen = selection.chosen
+        if method == "structured":
+            if target.uniform or ranks.size > 1:
+                raise ValueError("structured pruning is never uniform, and runs in one process")
+            check_not_empty(len(batches := list(calibration or ())), ranks)
+            prune_structured(model, editor, chosen, batches, target.sparsity, monitor)
+            return
         convs = {name: layer for name, layer in chosen.items() if sparse_class_of(layer)}
         layers = {name: layer for name, layer in chosen.items() if name not in convs}
         pruned: dict[str, SparseLayer] = {}

@@ -1,7 +1,7 @@
 """What `sparsify` changed in a model, what it left, and why."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from blockwright.layout import Layout
 from blockwright.nn.conv import sparse_class_of
 from blockwright.nn.io.saving import require_module
 from blockwright.nn.layer import SparseLayer
+from blockwright.nn.narrowing import ConstantOutput, changed_sizes, full_weights
 from blockwright.prune.layers import find_layers, find_obstacle
 
 # Kept on each layer, so that it follows the layer into copies and into other models.
@@ -32,7 +33,8 @@ class LayerReport:
     Attributes:
         name: The layer's first name in the model. It is empty if the layer is the model itself.
         block: The block shape as (outputs, inputs), or None for a dense layer.
-        weights: The number of weights in the layer's dense form, without the bias.
+        weights: The number of weights in the layer's dense form, without the bias, and before any
+            heads or neurons were removed.
         kept_weights: How many of those are present. Padding in edge blocks does not count.
         note: How the layer was pruned, or why it was not.
         sparsity: The share of `weights` that is gone.
@@ -87,7 +89,7 @@ class SparsityReport:
             f"{name:<{names}}  {count:>{counts}}  {block:>7}  {sparsity:>8}  {note}"
             for name, count, block, sparsity, note in rows
         ]
-        sparse = sum(layer.block is not None for layer in self.layers)
+        sparse = sum(layer.block is not None or layer.sparsity > 0 for layer in self.layers)
         lines.append(
             f"{sparse} of {len(self.layers)} layers are sparse; "
             f"{self.sparsity:.1%} of their weights are gone"
@@ -108,12 +110,27 @@ def sparsity_report(model: nn.Module) -> SparsityReport:
         TypeError: `model` is not a `torch.nn.Module`.
     """
     require_module(model)
+    layers = find_layers(model)
     return SparsityReport(
-        tuple(_describe(names[0], layer) for layer, names in find_layers(model).items())
+        tuple(
+            _describe(name, layer)
+            for name, layer in model.named_modules()
+            if layer in layers or isinstance(layer, ConstantOutput)
+        )
     )
 
 
 def _describe(name: str, layer: nn.Module) -> LayerReport:
+    if (weights := full_weights(layer)) is None:
+        return _describe_as_it_is(name, layer)
+    if isinstance(layer, ConstantOutput):
+        return LayerReport(name, None, weights, 0, "removed")
+    report, sizes = _describe_as_it_is(name, layer), changed_sizes(layer)
+    note = "narrowed to {out_features}x{in_features}".format(**sizes)
+    return replace(report, weights=weights, note=f"{note}; {report.note}" if report.block else note)
+
+
+def _describe_as_it_is(name: str, layer: nn.Module) -> LayerReport:
     note = note_of(layer) or find_obstacle(layer) or "not pruned"
     if isinstance(layer, SparseLayer):
         layout = layer.layout

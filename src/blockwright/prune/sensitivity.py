@@ -67,7 +67,19 @@ def result_tensors(output: Any) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
 
-def _random_objective(
+def project_randomly(
+    result: Tensor, *, are_logits: bool, generator: torch.Generator | None = None
+) -> Tensor:
+    """Logits matter as they move their distribution, so they get the Fisher matrix."""
+    direction = torch.randn(result.shape, generator=generator).to(result.device)
+    if are_logits:
+        probabilities = result.detach().float().softmax(-1)
+        direction = direction * probabilities.sqrt()
+        direction = direction - probabilities * direction.sum(-1, keepdim=True)
+    return (result * direction).sum()
+
+
+def random_objective(
     output: Any, real_rows: Callable[[Tensor], Tensor], generator: torch.Generator
 ) -> Tensor | None:
     terms = []
@@ -76,13 +88,7 @@ def _random_objective(
             continue
         by_token = result.dim() == 3 and isinstance(output, Mapping) and "logits" in output
         result = real_rows(result) if result.dim() == 3 else result
-        direction = torch.randn(result.shape, generator=generator).to(result.device)
-        if by_token:
-            # A token's logits matter as they move its distribution: the Fisher matrix.
-            probabilities = result.detach().float().softmax(-1)
-            direction = direction * probabilities.sqrt()
-            direction = direction - probabilities * direction.sum(-1, keepdim=True)
-        terms.append((result * direction).sum())
+        terms.append(project_randomly(result, are_logits=by_token, generator=generator))
     return torch.stack(terms).sum() if terms else None
 
 
@@ -111,7 +117,7 @@ class _SensitivityMeter:
             last = self.sensitivity.stages[-1][-1] if self.sensitivity.stages else ""
             padding = PaddingFilter(self._runner.model, last)
             real_rows = partial(padding.real_rows, arguments=arguments)
-            objective = _random_objective(output, real_rows, torch.Generator().manual_seed(number))
+            objective = random_objective(output, real_rows, torch.Generator().manual_seed(number))
             if objective is not None:
                 torch.autograd.grad(objective, probe, allow_unused=True)
         self._called_once -= {

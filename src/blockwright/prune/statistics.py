@@ -3,9 +3,15 @@
 import torch
 from torch import Tensor
 
+from blockwright.cpu.products import matmul
 from blockwright.interop.ranks import Ranks
 
 _PANEL = 384  # the scatter matrix is symmetric, so only panels of its lower half are summed
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """On AMD's CPUs, PyTorch's own product takes twice as long."""
+    matmul(a.detach(), b.detach(), out=total, beta=1.0)
 
 
 class InputStatistics:
@@ -55,7 +61,8 @@ class InputStatistics:
         centred = torch.cat([(rows - batch_mean).mul_(weights.sqrt()), gap_row[None]])
         for start in range(0, len(self.mean), _PANEL):
             stop = start + _PANEL
-            self._scatter[start:stop, :stop].addmm_(centred[:, start:stop].T, centred[:, :stop])
+            panel = self._scatter[start:stop, :stop]
+            _add_product(panel, centred[:, start:stop].T, centred[:, :stop])
         self.mean += gap * (batch_weight / total)
         self.rows, self._weight = self.rows + len(rows), total
         self._squared_weights += float(weights.square().sum())
@@ -66,7 +73,7 @@ class InputStatistics:
                 self._residual = rows.new_zeros(outputs), rows.new_zeros(outputs, len(self.mean))
                 self._origin = batch_mean
             self._residual[0].add_(weighted.sum(0))
-            self._residual[1].addmm_(weighted.T, rows - self._origin)
+            _add_product(self._residual[1], weighted.T, rows - self._origin)
 
     def sum_over(self, ranks: Ranks) -> None:
         """Become the statistics of all these ranks' rows."""

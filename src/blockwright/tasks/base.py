@@ -1,5 +1,6 @@
 """What every task defines. The commands read these members, and never ask which task they have."""
 
+import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from blockwright.formats.picture_sets import read_pictures
 from blockwright.formats.texts import Texts
 from blockwright.program.notes import Notes
 from blockwright.tasks.datasets import DataOptions, Dataset
+from blockwright.tasks.excerpts import Item, vary_texts
 from blockwright.tasks.measures import Measure
 from blockwright.tasks.model import Model, Outputs
 from blockwright.tasks.pipeline import Pipeline
@@ -137,6 +139,17 @@ class Task:
 
         quality = () if labels is None else self.quality
         return Dataset(items, predict, quality, self.agreement, labels)
+
+    def make_proxy(self, items: Sequence[Any], others: Sequence[Any]) -> Dataset:
+        """Stands in for labels. Its first measure, against the original model, falls as `quality`.
+
+        `others` are further items, which may serve as distractors.
+        """
+        return self.make_dataset(items)
+
+    def vary_texts(self, items: Sequence[Item], count: int, rng: random.Random) -> list[Item]:
+        """New items like these, on which a pruned model can learn from the original."""
+        return vary_texts(items, count, rng)
 
     def read_dataset(self, path: Path, notes: Notes, options: DataOptions) -> Dataset:
         """By default it is a file of texts, or the pictures of a model that takes those."""

@@ -11,7 +11,8 @@ from blockwright.program.notes import Notes
 from blockwright.runtime.text import as_texts, is_text
 from blockwright.tasks.base import Answer, RunOptions, Task, TokenDecoder
 from blockwright.tasks.classifiers import ImageClassifier, TextClassifier, rank_labels
-from blockwright.tasks.measures import Measure, are_equal, macro_f1, side_by_side
+from blockwright.tasks.datasets import Dataset
+from blockwright.tasks.measures import Measure, are_equal, calibrate_logits, macro_f1, side_by_side
 from blockwright.tasks.model import Model, first_output
 from blockwright.tasks.pipeline import Pipeline
 from blockwright.tasks.zero_shot import TEMPLATE, ZeroShot
@@ -53,6 +54,14 @@ class ClassifierTask(Task):
     def make_pipeline(self, model: Model) -> Pipeline:
         takes_pictures = model.notes.preprocessing is not None
         return (ImageClassifier if takes_pictures else TextClassifier)(model, self.score_function)
+
+
+def make_logits_dataset(items: Sequence[Any], measure: Measure) -> Dataset:
+    return Dataset(items, lambda model: np.stack(list(model.first_outputs(items))), (), (measure,))
+
+
+def _chances_of_being_right(logits: np.ndarray, original: np.ndarray) -> np.ndarray:
+    return np.asarray(calibrate_logits(original)[np.arange(len(logits)), logits.argmax(1)])
 
 
 def _as_premise(item: Any) -> str:
@@ -105,3 +114,7 @@ class ClassificationTask(ClassifierTask):
 
     def predict(self, output: np.ndarray) -> np.ndarray:
         return np.asarray(output.argmax(1))
+
+    def make_proxy(self, items: Sequence[Any], others: Sequence[Any]) -> Dataset:
+        measure = Measure("expected accuracy", _chances_of_being_right, is_share=True)
+        return make_logits_dataset(items, measure)

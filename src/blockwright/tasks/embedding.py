@@ -13,7 +13,7 @@ import numpy as np
 
 from blockwright.formats.labels import are_mostly_numbers, read_scores
 from blockwright.program.notes import Notes
-from blockwright.tasks import retrieval, vectors
+from blockwright.tasks import retrieval, search_proxy, vectors
 from blockwright.tasks.base import Answer, RunOptions, Task
 from blockwright.tasks.datasets import DataOptions, Dataset
 from blockwright.tasks.measures import Measure, cosines, pearson, side_by_side, spearman
@@ -143,6 +143,7 @@ class EmbeddingTask(Task):
     auto_class = "AutoModel"
     pools_tokens = takes_prompts = True
     run_options = ("truncate_dim",)
+    distillation = "squared"
     quality = (
         Measure("Spearman correlation", _beside_scores, spearman),
         Measure("Pearson correlation", _beside_scores, pearson),
@@ -162,6 +163,9 @@ class EmbeddingTask(Task):
 
     def make_pipeline(self, model: Model) -> Pipeline:
         return Embedder(model)
+
+    def make_proxy(self, items: Sequence[Any], others: Sequence[Any]) -> Dataset:
+        return search_proxy.for_embedder(items)
 
     def _make_scored_pairs(self, pairs: Sequence[tuple[str, ...]], scores: Any) -> Dataset:
         items = [(text,) for pair in pairs for text in pair]

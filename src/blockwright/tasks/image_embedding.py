@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from blockwright.formats.pictures import Picture
-from blockwright.tasks import vectors
+from blockwright.tasks import search_proxy, vectors
 from blockwright.tasks.base import Answer, RunOptions, Task
 from blockwright.tasks.datasets import Dataset
 from blockwright.tasks.model import Model, Outputs
@@ -92,6 +92,7 @@ class ImageEmbeddingTask(Task):
     image_auto_class = "AutoModel"
     run_options = ("truncate_dim",)
     agreement = vectors.AGREEMENT
+    distillation = "squared"
 
     def matches_config(self, config: Any) -> bool:
         is_of_images = hasattr(config, "num_channels") and not hasattr(config, "vocab_size")
@@ -118,3 +119,6 @@ class ImageEmbeddingTask(Task):
             return np.stack(list(map(_choose_vector, model.map(items))))
 
         return Dataset(items, predict, (), self.agreement)
+
+    def make_proxy(self, items: Sequence[Any], others: Sequence[Any]) -> Dataset:
+        return search_proxy.among_halves(self.make_dataset(items))

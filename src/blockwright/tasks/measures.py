@@ -61,6 +61,14 @@ def count_f1(flags: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     return side_by_side(2 * (flags & wanted).sum(1), flags.sum(1) + wanted.sum(1))
 
 
+def count_expected_f1(hits: np.ndarray, found: np.ndarray, original: np.ndarray) -> np.ndarray:
+    """As `count_f1`, from each example's expected hits and two models' numbers of findings.
+
+    It is linear about the original's, so a finding gains only if it is likelier right than wrong.
+    """
+    return side_by_side(2 * hits + original - found, 2 * original)
+
+
 def macro_f1(pairs: np.ndarray) -> float:
     """The mean F1 of the classes that either column has."""
     found, wanted = pairs.T
@@ -148,6 +156,26 @@ def neighbour_overlaps(vectors: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         return np.empty(0)
     pairs = zip(*(_nearest_neighbours(side, count) for side in (vectors, wanted)), strict=True)
     return np.array([len(ours & theirs) / count for ours, theirs in pairs])
+
+
+def find_sharpness(scores: np.ndarray, sureness: float) -> float:
+    """The factor of these rows with which their softmax gives the best this much, on average."""
+    best = -np.sort(-scores, 1)[:, :100]
+    low, high = np.array([-10.0, 10.0]) - np.log(best.std() + 1e-30)
+    for _ in range(24):
+        middle = (low + high) / 2
+        is_flat = softmax(best * np.exp(middle))[:, 0].mean() < sureness
+        low, high = (middle, high) if is_flat else (low, middle)
+    return float(np.exp(low))
+
+
+def calibrate_logits(logits: np.ndarray) -> np.ndarray:
+    """How likely each class, on the last axis, is to be right.
+
+    Fine-tuning makes logits about twice too large. Label smoothing makes them too small, which
+    would hide a loss, so the model is taken to be right at least nine times in ten.
+    """
+    return softmax(logits * max(find_sharpness(logits.reshape(-1, logits.shape[-1]), 0.9), 0.5))
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

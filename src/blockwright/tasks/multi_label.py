@@ -10,8 +10,15 @@ from blockwright.formats.labels import read_class_sets
 from blockwright.formats.texts import Texts
 from blockwright.program.notes import Notes
 from blockwright.tasks.base import TokenDecoder
-from blockwright.tasks.classification import ClassifierTask
-from blockwright.tasks.measures import Measure, count_f1, ratio
+from blockwright.tasks.classification import ClassifierTask, make_logits_dataset
+from blockwright.tasks.datasets import Dataset
+from blockwright.tasks.measures import Measure, calibrate_logits, count_expected_f1, count_f1, ratio
+
+
+def _count_expected_f1(logits: np.ndarray, original: np.ndarray) -> np.ndarray:
+    chances = calibrate_logits(np.stack([original, np.zeros_like(original)], -1))[..., 0]
+    hits = np.where(logits > 0, chances, 0).sum(1)
+    return count_expected_f1(hits, (logits > 0).sum(1), (original > 0).sum(1))
 
 
 class MultiLabelTask(ClassifierTask):
@@ -39,3 +46,6 @@ class MultiLabelTask(ClassifierTask):
 
     def predict(self, output: np.ndarray) -> np.ndarray:
         return output > 0
+
+    def make_proxy(self, items: Sequence[Any], others: Sequence[Any]) -> Dataset:
+        return make_logits_dataset(items, Measure("expected micro F1", _count_expected_f1, ratio))

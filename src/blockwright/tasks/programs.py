@@ -41,10 +41,14 @@ class ProgramModel(Model):
         return tokenizer
 
     @property
+    def can_generate(self) -> bool:
+        return STEP in self.program._definition.entries
+
+    @property
     def scheduler(self) -> Scheduler:
         """A forked child gets its own, since its parent's may be in the middle of a step."""
         if (process := os.getpid()) not in self._schedulers:
-            if STEP not in self.program._definition.entries:
+            if not self.can_generate:
                 obstacle = self.notes.generation and self.notes.generation.obstacle
                 cause = (
                     obstacle

@@ -178,6 +178,15 @@ def _against_best(name: str, compare: Callable[[list[str], list[str]], float]) -
     return Measure(name, score, is_share=True)
 
 
+def _expected_f1s(ours: Sequence[Any], theirs: Sequence[Any]) -> np.ndarray:
+    """Each has a question's likeliest answers. A square root tempers their probabilities."""
+    scores = []
+    for (best, *_), answers in zip(ours, theirs, strict=True):
+        f1s = [_word_f1(_normalise(best["answer"]), _normalise(a["answer"])) for a in answers]
+        scores.append(np.average(f1s, weights=[a["score"] ** 0.5 + 1e-12 for a in answers]))
+    return np.array(scores)
+
+
 class QuestionAnsweringTask(Task):
     name = "span"
     text_heads = ("ForQuestionAnswering", "ForQuestionAnsweringSimple")
@@ -224,6 +233,14 @@ class QuestionAnsweringTask(Task):
 
         quality = () if labels is None else self.quality
         return Dataset(items, predict, quality, self.agreement, labels, noun="questions")
+
+    def make_proxy(self, items: Sequence[Any], others: Sequence[Any]) -> Dataset:
+        search, measure = _Search(top_k=5), Measure("expected F1", _expected_f1s, is_share=True)
+        return replace(
+            self.make_dataset(items),
+            predict=lambda model: list(search.run(model, items)),
+            agreement=(measure,),
+        )
 
     def read_dataset(self, path: Path, notes: Notes, options: DataOptions) -> Dataset:
         if path.suffix.lower() not in (".json", ".jsonl", ".ndjson") or options.columns.texts:

@@ -1,5 +1,6 @@
 """Regression: a score for each text or pair, as a reranker gives."""
 
+import random
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,11 @@ import numpy as np
 from blockwright.formats.labels import read_scores
 from blockwright.formats.texts import Texts
 from blockwright.program.notes import SCORE_ACTIVATIONS, Notes
-from blockwright.tasks import retrieval
+from blockwright.tasks import retrieval, search_proxy
 from blockwright.tasks.base import TokenDecoder
 from blockwright.tasks.classification import ClassifierTask
 from blockwright.tasks.datasets import DataOptions, Dataset
+from blockwright.tasks.excerpts import Item
 from blockwright.tasks.measures import Measure, differences, pearson, side_by_side, spearman
 
 
@@ -20,6 +22,10 @@ def _beside_labels(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     if scores.shape[1] > 1:
         raise ValueError("labels cannot be compared with a model that gives several scores")
     return side_by_side(scores[:, 0], labels)
+
+
+def _are_pairs(items: Sequence[Any]) -> bool:
+    return isinstance(items[0], tuple) and len(items[0]) == 2 and isinstance(items[0][0], str)
 
 
 class RegressionTask(ClassifierTask):
@@ -57,3 +63,12 @@ class RegressionTask(ClassifierTask):
         if path.is_dir() and notes.preprocessing is None:
             return retrieval.read_for_reranker(path, options)
         return super().read_dataset(path, notes, options)
+
+    def make_proxy(self, items: Sequence[Any], others: Sequence[Any]) -> Dataset:
+        if not _are_pairs(items):
+            return super().make_proxy(items, others)
+        return search_proxy.for_reranker(items, others)
+
+    def vary_texts(self, items: Sequence[Item], count: int, rng: random.Random) -> list[Item]:
+        vary = search_proxy.vary_pairs if _are_pairs(items) else super().vary_texts
+        return vary(items, count, rng)

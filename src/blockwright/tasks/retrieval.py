@@ -19,13 +19,13 @@ Rankings = Sequence[Sequence[str]]
 Grades = Sequence[Mapping[str, int]]
 
 _DEPTH = 10
-_DISCOUNTS = 1 / np.log2(np.arange(2, _DEPTH + 2))
+DISCOUNTS = 1 / np.log2(np.arange(2, _DEPTH + 2))
 _DOCUMENTS_AT_ONCE = 1024
 _BM25_K1, _BM25_B = 1.2, 0.75
 
 
 def _discounted_gain(grades: Iterable[int]) -> float:
-    return float(sum(max(g, 0) * d for g, d in zip(grades, _DISCOUNTS, strict=False)))
+    return float(sum(max(g, 0) * d for g, d in zip(grades, DISCOUNTS, strict=False)))
 
 
 def _ndcgs(rankings: Rankings, grades: Grades) -> np.ndarray:
@@ -75,7 +75,7 @@ def _check_finite(scores: np.ndarray) -> np.ndarray:
     return scores
 
 
-def _best_first(scores: np.ndarray, count: int) -> np.ndarray:
+def best_first(scores: np.ndarray, count: int) -> np.ndarray:
     return np.argsort(-scores, kind="stable")[..., :count]
 
 
@@ -91,7 +91,7 @@ def _search(model: Model, found: SearchSet) -> Rankings:
         new = _check_finite(compare(queries, documents, notes.similarity))
         numbers = np.broadcast_to(first + np.arange(len(documents)), new.shape)
         scores, best = np.hstack([scores, new]), np.hstack([best, numbers])
-        order = _best_first(scores, _DEPTH + 1)
+        order = best_first(scores, _DEPTH + 1)
         scores, best = (np.take_along_axis(side, order, 1) for side in (scores, best))
     # Some sets have their queries among the documents, and BEIR does not count such a match.
     return [
@@ -128,7 +128,7 @@ def find_candidates(found: SearchSet, count: int) -> list[list[str]]:
         for numbers, counts in (arrays[word] for word in words if word in arrays):
             rarity = np.log1p((len(names) - len(numbers) + 0.5) / (len(numbers) + 0.5))
             scores[numbers] += rarity * counts / (counts + damping[numbers])
-        best = (names[number] for number in _best_first(scores, count + 1))
+        best = (names[number] for number in best_first(scores, count + 1))
         candidates.append([name for name in best if name != query][:count])
     return candidates
 
@@ -145,7 +145,7 @@ def read_for_reranker(folder: Path, options: DataOptions) -> Dataset:
         rankings = []
         for names, results in model.map_groups(groups):
             scores = _check_finite(np.array([next(iter(one.values()))[0] for one in results]))
-            rankings.append([names[number] for number in _best_first(scores, _DEPTH)])
+            rankings.append([names[number] for number in best_first(scores, _DEPTH)])
         return rankings
 
     note = f"; each query's {options.candidates} best by BM25 are reranked"

@@ -1,5 +1,6 @@
 """Token classification: a label for each token, which named entities are made of."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from blockwright.runtime.windows import WindowedText
 from blockwright.tasks.base import Answer, RunOptions, Task, TokenDecoder
 from blockwright.tasks.classification import SAME_LABEL
 from blockwright.tasks.datasets import DataOptions, Dataset
-from blockwright.tasks.measures import Measure, ratio, softmax
+from blockwright.tasks.measures import Measure, calibrate_logits, count_expected_f1, ratio, softmax
 from blockwright.tasks.model import Model, Outputs, first_output
 from blockwright.tasks.pipeline import Pipeline, check_texts
 
@@ -30,6 +31,18 @@ class Span(NamedTuple):
     kind: str
     start: int
     end: int
+
+
+class _Sentence(tuple[str]):
+    """An item that keeps the words which its labels count."""
+
+    words: Sequence[str]
+
+    @classmethod
+    def of(cls, words: Sequence[str]) -> "_Sentence":
+        sentence = cls([" ".join(words)])
+        sentence.words = words
+        return sentence
 
 
 def _split_tag(tag: str) -> tuple[str, str]:
@@ -55,21 +68,21 @@ def _split(model: Model, text: str, overlap: int = _OVERLAP) -> WindowedText:
 
 
 def _merge_windows(text: WindowedText, results: Sequence[Outputs], labels: int) -> np.ndarray:
-    """Each token's probabilities, from the window in which it is farthest from an edge."""
+    """Each token's logits, from the window in which it is farthest from an edge."""
     logits, first = np.zeros((len(text.tokens), labels), np.float32), 0
     for number, (part, outputs) in enumerate(zip(text.ranges, results, strict=True)):
         if number:
             first = (part.start + text.ranges[number - 1].stop) // 2
         rows = first_output(outputs)[text.first_position :][: len(part)]
         logits[first : part.stop] = rows[first - part.start :]
-    return softmax(logits)
+    return logits
 
 
 def _find_entities(
     model: Model, text: WindowedText, results: Sequence[Outputs], how: str, ignored: Sequence[str]
 ) -> list[dict[str, Any]]:
     names, join = model.notes.labels, model.tokenizer.join_tokens
-    odds, pieces = _merge_windows(text, results, len(names)), text.tokens
+    odds, pieces = softmax(_merge_windows(text, results, len(names))), text.tokens
     firsts = lasts = np.arange(len(odds))
     if how not in ("simple", "none") and len(odds):
         firsts = np.flatnonzero(np.diff(text.words, prepend=-1))
@@ -158,20 +171,50 @@ def _entities_of(tags: Sequence[str]) -> set[Span]:
     return {span for span in group_tags(tags) if span.kind != _OUTSIDE}
 
 
-def _tag_words(model: Model, sentences: Sequence[Sequence[str]]) -> list[set[Span]]:
-    """A word has its first token's tag, as such models are trained."""
+def _score_words(model: Model, sentences: Sequence[Sequence[str]]) -> list[np.ndarray]:
+    """A word has its first token's logits, as such models are trained. With no token, it is "O"."""
     names, found = model.notes.labels, []
+    outside = np.where(np.array(names) == _OUTSIDE, 0, -1e4)
     split = (_split(model, " ".join(words)) for words in sentences)
     groups = model.map_groups((text, text.windows) for text in split)
     for words, (text, results) in zip(sentences, groups, strict=True):
-        classes = _merge_windows(text, results, len(names)).argmax(1)
         ends = np.cumsum([len(word) + 1 for word in words])
         owners, firsts = np.unique(np.searchsorted(ends, text.offsets[:, 1] - 1, "right"), True)
-        tags = dict(zip(owners.tolist(), classes[firsts], strict=True))
-        found.append(
-            _entities_of([names[tags[i]] if i in tags else _OUTSIDE for i in range(len(words))])
-        )
+        logits, is_word = np.tile(outside, (len(words), 1)), owners < len(words)
+        logits[owners[is_word]] = _merge_windows(text, results, len(names))[firsts[is_word]]
+        found.append(logits)
     return found
+
+
+def _likeliest_entities(logits: np.ndarray, names: Sequence[str]) -> set[Span]:
+    return _entities_of([names[index] for index in logits.argmax(1)])
+
+
+def _chance_of(entity: Span, chances: np.ndarray, names: Sequence[str]) -> float:
+    """That of its least likely word or edge, since a model's doubts about them go together."""
+    is_kind = np.array([_split_tag(name)[1] == entity.kind for name in names])
+    goes_on = is_kind & [_split_tag(name)[0] in "IEL" for name in names]
+    before, (first, *rest), after = np.split(chances, entity[1:])
+    joins_before = min(before[-1] @ is_kind, first @ goes_on) if len(before) else 0
+    joins_after = after[0] @ goes_on if len(after) else 0
+    inside = (row @ goes_on for row in rest)
+    return float(min(first @ is_kind, 1 - joins_before, 1 - joins_after, *inside))
+
+
+class _ScoredWords(NamedTuple):
+    logits: Sequence[np.ndarray]
+    """For each sentence."""
+    names: Sequence[str]
+
+
+def _count_expected_f1(ours: _ScoredWords, original: _ScoredWords) -> np.ndarray:
+    ends, rows = np.cumsum(list(map(len, original.logits))), []
+    by_sentence = np.split(calibrate_logits(np.concatenate(original.logits)), ends[:-1])
+    for logits, chances in zip(ours.logits, by_sentence, strict=True):
+        found, wanted = (_likeliest_entities(side, ours.names) for side in (logits, chances))
+        hits = sum(_chance_of(entity, chances, ours.names) for entity in found)
+        rows.append((hits, len(found), len(wanted)))
+    return count_expected_f1(*np.array(rows).T)
 
 
 def _counting(name: str, ours: int, theirs: int) -> Measure:
@@ -254,7 +297,27 @@ class TokenClassificationTask(Task):
     def predict(self, output: np.ndarray) -> np.ndarray:
         return np.asarray(output.argmax(1))
 
+    def _of_sentences(self, sentences: Sequence[Sequence[str]], labels: Any) -> Dataset:
+        def predict(model: Model) -> list[set[Span]]:
+            scored = _score_words(model, sentences)
+            return [_likeliest_entities(logits, model.notes.labels) for logits in scored]
+
+        items, quality = list(map(_Sentence.of, sentences)), self.quality * bool(labels)
+        return Dataset(items, predict, quality, self.agreement, labels, noun="sentences")
+
+    def make_proxy(self, items: Sequence[Any], others: Sequence[Any]) -> Dataset:
+        sentences = [re.findall(r"\w{1,32}|\S", " ".join(item)) or ["."] for item in items]
+
+        def predict(model: Model) -> _ScoredWords:
+            return _ScoredWords(_score_words(model, sentences), model.notes.labels)
+
+        measure = Measure("expected entity F1", _count_expected_f1, ratio, is_share=True)
+        return Dataset(items, predict, (), (measure,), noun="texts")
+
     def make_dataset(self, items: Sequence[Any], labels: Any = None) -> Dataset:
+        if labels is not None:
+            return self._of_sentences([item.words for item in items], labels)
+
         def predict(model: Model) -> list[set[Span]]:
             found = EntityRecognizer(model)(map(" ".join, items), aggregation_strategy="first")
             return [{Span(e["entity_group"], e["start"], e["end"]) for e in row} for row in found]
@@ -269,13 +332,5 @@ class TokenClassificationTask(Task):
         if options.wants_labels and all(sentence.tags for sentence in sentences):
             summary += " with tags" + _check_kinds(path, sentences, notes.labels)
             labels = [_entities_of(sentence.tags) for sentence in sentences]
-        words = [sentence.words for sentence in sentences]
-        return Dataset(
-            [(" ".join(row),) for row in words],
-            lambda model: _tag_words(model, words),
-            self.quality if labels else (),
-            self.agreement,
-            labels,
-            summary,
-            "sentences",
-        )
+        dataset = self._of_sentences([sentence.words for sentence in sentences], labels)
+        return replace(dataset, summary=summary)

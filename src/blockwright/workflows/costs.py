@@ -11,6 +11,7 @@ from torch import nn
 from blockwright.core.timing import medians
 from blockwright.formats.preprocessing import PIXEL_VALUES
 from blockwright.prune.report import sparsity_report
+from blockwright.prune.runner import transformer_layer_of
 from blockwright.workflows.examples import Examples
 from blockwright.workflows.text_model import Batch
 
@@ -33,7 +34,11 @@ def stored_bytes(module: nn.Module) -> int:
 
 
 def sparsity_of_pruned_layers(module: nn.Module) -> float:
-    layers = [layer for layer in sparsity_report(module).layers if layer.block is not None]
+    """Of the sparse layers, or else of all those in the transformer layers, which were narrowed."""
+    every = sparsity_report(module).layers
+    layers = [layer for layer in every if layer.block is not None] or [
+        layer for layer in every if transformer_layer_of(module, layer.name) is not None
+    ]
     return 1 - sum(layer.kept_weights for layer in layers) / sum(layer.weights for layer in layers)
 
 

@@ -29,7 +29,7 @@ from blockwright.program.stepping import DECODER_IDS
 from blockwright.program.unpadding import MASK
 from blockwright.runtime.text import POOLING_MASK, TOKENIZER_INPUTS
 from blockwright.tasks import OTHER, Task
-from blockwright.tasks.datasets import DataOptions
+from blockwright.tasks.datasets import DataOptions, Dataset
 from blockwright.tasks.language_model import cut_windows
 from blockwright.tasks.model_notes import add_score_activation, make_notes
 from blockwright.workflows.end_token import EndTokenClassifier, reads_end_token
@@ -39,7 +39,7 @@ from blockwright.workflows.generating_model import (
     freeze_rotary_positions,
     read_settings,
 )
-from blockwright.workflows.image_model import read_preprocessing
+from blockwright.workflows.image_model import ImageModel, read_preprocessing
 from blockwright.workflows.module_model import ModuleModel
 from blockwright.workflows.sentences import SentenceEncoder
 from blockwright.workflows.stored_tokenizer import store_tokenizer
@@ -95,15 +95,35 @@ def export_text_model(
     return export_model(module, (), path, inputs, precision, metadata, data=data, **options)
 
 
-def _export_speech_model(
-    loader: ModelLoader,
-    module: Any,
-    task: Task,
-    settings: "ExportSettings",
-    path: Path,
-    progress: Callable[[str], object],
-    **options: Any,
-) -> ExportReport:
+@dataclass(frozen=True)
+class ExportSource:
+    """A loaded model, which can be exported more than once."""
+
+    loader: ModelLoader
+    module: Any
+    task: Task
+    notes: Notes
+    write: Callable[..., ExportReport]
+    """Takes `module` or a pruned copy, a path, a precision, items or None, and any options."""
+    model: TextModel | ImageModel | None = None
+
+    def read_dataset(self, path: Path, options: DataOptions) -> Dataset:
+        return self.task.read_dataset(path, self.notes, options)
+
+    def items_of(self, dataset: Dataset) -> Sequence[Any]:
+        """As `write` and the task's `make_dataset` take them."""
+        if not (isinstance(model := self.model, TextModel) and self.task.reads_running_text):
+            return dataset.items
+        # Long windows reach later positions than single lines would, and share one plan.
+        assert dataset.table is not None
+        length = min(model.max_tokens, _WINDOW_TOKENS)
+        windows = cut_windows(dataset.table, ModuleModel(model, model.module), length)
+        return list(islice(windows, MAX_ITEMS))
+
+
+def _load_speech_source(
+    loader: ModelLoader, module: Any, task: Task, progress: Callable[[str], object]
+) -> ExportSource:
     config, tokenizer = module.config, loader.load_tokenizer(module.config, {})
     generation = read_settings(module, tokenizer, progress)
     extractor = loader.read_json(PROCESSOR_SETTINGS)
@@ -115,26 +135,27 @@ def _export_speech_model(
     notes = replace(make_notes(loader, task, config, SentenceSetup()), generation=generation)
     stored = tokenizer.backend_tokenizer.to_str().encode()
     metadata = ModelMetadata(notes, stored, {"length": config.max_target_positions})
-    model, shape = (
-        DecoderLogits(module, generation),
-        (config.num_mel_bins, 2 * config.max_source_positions),
-    )
-    recordings = _read_items(settings, task, notes, progress)
-    spectrograms = (
-        sound.log_mel(sound.read_samples(one), *shape) for one in shuffle_items(recordings or ())
-    )
-    data = recordings and model.with_own_ids(
-        ({sound.FEATURES: torch.from_numpy(x[None])} for x in spectrograms),
-        _WRITTEN_RECORDINGS,
-        config.max_target_positions,
-    )
-    inputs = model.with_example_ids(
-        {sound.FEATURES: torch.randn(2, *shape, generator=torch.Generator())}
-    )
-    axes = {sound.FEATURES: {0: Dim.AUTO}, DECODER_IDS: dict.fromkeys((0, 1), Dim.AUTO)}
-    return export_model(
-        model, (), path, inputs, settings.precision, metadata, axes, data=data, **options
-    )
+    shape = config.num_mel_bins, 2 * config.max_source_positions
+
+    def write(module: Any, path: Path, precision: Precision, items: Any, **options: Any) -> Any:
+        model = DecoderLogits(module, generation)
+        spectrograms = (
+            sound.log_mel(sound.read_samples(one), *shape) for one in shuffle_items(items or ())
+        )
+        data = items and model.with_own_ids(
+            ({sound.FEATURES: torch.from_numpy(x[None])} for x in spectrograms),
+            _WRITTEN_RECORDINGS,
+            config.max_target_positions,
+        )
+        inputs = model.with_example_ids(
+            {sound.FEATURES: torch.randn(2, *shape, generator=torch.Generator())}
+        )
+        axes = {sound.FEATURES: {0: Dim.AUTO}, DECODER_IDS: dict.fromkeys((0, 1), Dim.AUTO)}
+        return export_model(
+            model, (), path, inputs, precision, metadata, axes, data=data, **options
+        )
+
+    return ExportSource(loader, module, task, notes, write)
 
 
 def read_image_size(loader: ModelLoader) -> tuple[int, int] | None:
@@ -201,29 +222,25 @@ class ExportSettings:
     """As `--prompt` gives them."""
 
 
-def _read_items(
-    settings: ExportSettings,
-    task: Task,
-    notes: Notes,
-    progress: Callable[[str], object],
-    model: TextModel | None = None,
-) -> Sequence[Any] | None:
-    if settings.data is None:
-        return None
-    dataset = task.read_dataset(settings.data, notes, DataOptions(settings.columns, False))
-    progress(dataset.summary)
-    if model is None or not task.reads_running_text:
-        return dataset.items
-    # Long windows reach later positions than single lines would, and share one plan.
-    assert dataset.table is not None
-    length = min(model.max_tokens, _WINDOW_TOKENS)
-    windows = cut_windows(dataset.table, ModuleModel(model, model.module), length)
-    return list(islice(windows, MAX_ITEMS))
+def _load_text_source(model: TextModel, progress: Callable[[str], object]) -> ExportSource:
+    module, task = model.module, model.task
+    if not model.tokenizer.is_fast:
+        progress("Its tokenizer exists only in Python, so the file takes ids and not text.")
+    if (limit := freeze_rotary_positions(module)) and limit < model.max_tokens:
+        progress(f"Its positions are rescaled past {limit:,} tokens, so the file takes no more.")
+        model = replace(model, max_tokens=limit)
+    generation = read_settings(module, model.tokenizer, progress) if task.generates else None
+
+    def write(module: Any, path: Path, precision: Precision, items: Any, **options: Any) -> Any:
+        given = replace(model, module=module)
+        return export_text_model(given, path, precision, items, generation, **options)
+
+    return ExportSource(model.loader, module, task, model.notes, write, model)
 
 
-def _describe_image_model(
+def _load_image_source(
     loader: ModelLoader, module: Any, task: Task, progress: Callable[[str], object]
-) -> Notes:
+) -> ExportSource:
     if task.pools_tokens:
         raise ValueError(
             f"model {loader.name!r} pools the states of images, which is not supported"
@@ -231,10 +248,52 @@ def _describe_image_model(
     config, setup = module.config, SentenceSetup()
     notes = add_score_activation(make_notes(loader, task, config, setup), task, config, setup)
     try:
-        return replace(notes, preprocessing=read_preprocessing(loader, config))
+        notes = replace(notes, preprocessing=read_preprocessing(loader, config))
     except ValueError as error:
         progress(f"The file will take only arrays, and not pictures: {error}.")
-        return notes
+    steps = notes.preprocessing
+
+    def write(module: Any, path: Path, precision: Precision, items: Any, **options: Any) -> Any:
+        data = None if items is None or steps is None else map(steps.apply, shuffle_items(items))
+        inputs = {PIXEL_VALUES: _make_example_images(loader, config, notes)}
+        metadata = ModelMetadata(notes)
+        return export_model(module, (), path, inputs, precision, metadata, data=data, **options)
+
+    model = None if steps is None else ImageModel(loader, module, task, notes, steps)
+    return ExportSource(loader, module, task, notes, write, model)
+
+
+def load_source(settings: ExportSettings, progress: Callable[[str], object]) -> ExportSource:
+    name, (prompts, default_prompt) = settings.model, parse_prompts(settings.prompts)
+    loader = ModelLoader(name, settings.revision)
+    setup = read_sentence_setup(loader)
+    module, task = _load_module(loader, setup)
+    if getattr(module.config, "auto_map", None):
+        progress(
+            "The config's auto_map names code of the model's own, which is never run. "
+            f"This is transformers' {type(module).__name__}, which may compute otherwise."
+        )
+    if task.generates and module.main_input_name == sound.FEATURES:
+        if prompts or settings.max_length:
+            raise ValueError(f"--prompt and --max-length are for texts, but {name!r} takes speech")
+        return _load_speech_source(loader, module, task, progress)
+    if module.main_input_name == "input_ids":
+        if prompts:
+            task.check_takes_prompts()
+            setup.prompts |= prompts
+            setup.prompt_name = default_prompt or setup.prompt_name
+        model = make_text_model(loader, module, task, setup, settings.max_length)
+        return _load_text_source(model, progress)
+    if module.main_input_name != PIXEL_VALUES:
+        raise ValueError(
+            f"model {name!r} takes {module.main_input_name}; use bw.export with an example"
+        )
+    if prompts:
+        raise ValueError(f"--prompt is for texts, but model {name!r} takes images")
+    source = _load_image_source(loader, module, task, progress)
+    if settings.data is not None and source.model is None:
+        raise ValueError(f"--data is of no use to model {name!r}; use bw.export with data")
+    return source
 
 
 def run_export(
@@ -243,59 +302,12 @@ def run_export(
     progress: Callable[[str], object],
     on_stage: OnStage = ignore_stage,
 ) -> ExportReport:
-    name, precision = settings.model, settings.precision
-    prompts, default_prompt = parse_prompts(settings.prompts)
-    options: dict[str, Any] = {"on_stage": on_stage, "is_disposable": True}
     with atomic_path(path) as temporary:
-        on_stage(f"Loading {name}", 0.15)
-        loader = ModelLoader(name, settings.revision)
-        setup = read_sentence_setup(loader)
-        module, task = _load_module(loader, setup)
-        if getattr(module.config, "auto_map", None):
-            progress(
-                "The config's auto_map names code of the model's own, which is never run. "
-                f"This is transformers' {type(module).__name__}, which may compute otherwise."
-            )
-        if task.generates and module.main_input_name == sound.FEATURES:
-            if prompts or settings.max_length:
-                raise ValueError(
-                    f"--prompt and --max-length are for texts, but {name!r} takes speech"
-                )
-            return _export_speech_model(
-                loader, module, task, settings, temporary, progress, **options
-            )
-        if module.main_input_name == "input_ids":
-            if prompts:
-                task.check_takes_prompts()
-                setup.prompts |= prompts
-                setup.prompt_name = default_prompt or setup.prompt_name
-            model = make_text_model(loader, module, task, setup, settings.max_length)
-            if not model.tokenizer.is_fast:
-                progress("Its tokenizer exists only in Python, so the file takes ids and not text.")
-            if (limit := freeze_rotary_positions(module)) and limit < model.max_tokens:
-                progress(
-                    f"Its positions are rescaled past {limit:,} tokens, so the file takes no more."
-                )
-                model = replace(model, max_tokens=limit)
-            items = _read_items(settings, task, model.notes, progress, model)
-            generation = (
-                read_settings(module, model.tokenizer, progress) if task.generates else None
-            )
-            return export_text_model(model, temporary, precision, items, generation, **options)
-        if module.main_input_name != PIXEL_VALUES:
-            raise ValueError(
-                f"model {name!r} takes {module.main_input_name}; use bw.export with an example"
-            )
-        if prompts:
-            raise ValueError(f"--prompt is for texts, but model {name!r} takes images")
-        notes, data = _describe_image_model(loader, module, task, progress), None
+        on_stage(f"Loading {settings.model}", 0.15)
+        source, items = load_source(settings, progress), None
         if settings.data is not None:
-            if notes.preprocessing is None:
-                raise ValueError(f"--data is of no use to model {name!r}; use bw.export with data")
-            pictures = _read_items(settings, task, notes, progress) or ()
-            data = map(notes.preprocessing.apply, shuffle_items(pictures))
-        inputs = {PIXEL_VALUES: _make_example_images(loader, module.config, notes)}
-        metadata = ModelMetadata(notes)
-        return export_model(
-            module, (), temporary, inputs, precision, metadata, data=data, **options
-        )
+            dataset = source.read_dataset(settings.data, DataOptions(settings.columns, False))
+            progress(dataset.summary)
+            items = source.items_of(dataset)
+        options = {"on_stage": on_stage, "is_disposable": True}
+        return source.write(source.module, temporary, settings.precision, items, **options)

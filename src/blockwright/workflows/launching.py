@@ -12,7 +12,7 @@ from blockwright.interop.ranks import ALONE, Ranks
 _TORCHRUN_VARIABLES = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
 
 
-def _select_device(name: str, local_rank: int | None) -> torch.device:
+def select_device(name: str, local_rank: int | None) -> torch.device:
     try:
         device = torch.device(name)
         if device.type == "cuda" and device.index is None and local_rank is not None:
@@ -28,9 +28,9 @@ def _select_device(name: str, local_rank: int | None) -> torch.device:
 def join_ranks(device_name: str) -> Iterator[tuple[Ranks, torch.device]]:
     """The ranks, and this one's device. Outside torchrun it is the only rank."""
     if not all(map(os.environ.get, _TORCHRUN_VARIABLES)) or os.environ["WORLD_SIZE"] == "1":
-        yield ALONE, _select_device(device_name, None)
+        yield ALONE, select_device(device_name, None)
         return
-    device = _select_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
+    device = select_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
         yield Ranks.of(None), device

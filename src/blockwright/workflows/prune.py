@@ -1,10 +1,8 @@
 """From a Hugging Face model and its data to a smaller, faster model in a folder."""
 
 import copy
-import hashlib
 import math
 import time
-import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -16,7 +14,6 @@ import torch
 from torch import nn
 
 from blockwright.core.errors import CheckFailedError
-from blockwright.formats.pictures import Picture
 from blockwright.formats.sentence_setup import SentenceSetup
 from blockwright.formats.texts import Columns
 from blockwright.interop.ranks import Ranks
@@ -28,6 +25,7 @@ from blockwright.prune.report import sparsity_report
 from blockwright.prune.second_order import SparsityTarget
 from blockwright.tasks.datasets import DataOptions, Dataset
 from blockwright.workflows import costs
+from blockwright.workflows.digests import digest, digest_dataset, digest_model
 from blockwright.workflows.examples import Examples, make_examples
 from blockwright.workflows.image_model import ImageModel
 from blockwright.workflows.launching import join_ranks
@@ -62,26 +60,7 @@ class PruneSettings:
     columns: Columns = Columns()  # noqa: RUF009 (it is frozen)
     device: str = "cpu"
     revision: str | None = None
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:16]
-
-
-def _describe_item(item: Any) -> object:
-    if not isinstance(item, Picture):
-        return item
-    data = item.source
-    return (data.name, data.stat().st_size) if isinstance(data, Path) else zlib.crc32(data)
-
-
-def _digest_dataset(dataset: Dataset, *, with_labels: bool) -> str:
-    """A table's digest is as the first release took it, so that its runs resume."""
-    if table := dataset.table:
-        return _digest(table.cells if with_labels else table.texts)
-    labels = [] if dataset.labels is None else dataset.labels
-    rows = (sorted(row) if isinstance(row, set) else str(row) for row in labels)
-    return _digest(*map(_describe_item, dataset.items), *rows)
+    is_structured: bool = False
 
 
 def _identify_job(
@@ -91,20 +70,17 @@ def _identify_job(
     data: Dataset,
     evaluation: Dataset | None,
 ) -> dict[str, Any]:
-    """Files count by what they hold, so that a moved one resumes and an edited one does not."""
-    files = sorted(loader.folder.iterdir()) if loader.folder else []
-    stats = {file.name: file.stat() for file in files if file.is_file()}
-    stamps = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
     return {
-        "model": _digest(stamps) if stamps else settings.model,
+        "model": digest_model(loader),
         COMMIT: loader.commit,
-        _SETUP: _digest([(name, file.read_bytes()) for name, file in sorted(setup.files.items())]),
-        "--data": _digest_dataset(data, with_labels=False),
-        "--eval": evaluation and _digest_dataset(evaluation, with_labels=True),
+        _SETUP: digest([(name, file.read_bytes()) for name, file in sorted(setup.files.items())]),
+        "--data": digest_dataset(data, with_labels=False),
+        "--eval": evaluation and digest_dataset(evaluation, with_labels=True),
         "--text-column": list(settings.columns.texts),
         "--label-column": list(settings.columns.labels),
         "--sparsity": settings.sparsity,
         "--block": settings.block,
+        "--structured": settings.is_structured,
         "--calibration-tokens": settings.calibration_tokens,
         "--recover": settings.recover_seconds,
         "--max-drop": settings.max_drop,
@@ -208,6 +184,7 @@ class _PruningJob:
         self.training, self.held_out = training, held_out
         self.checkpoints, self.device, self.on_progress = checkpoints, device, on_progress
         self.evaluator, self.remember = QualityEvaluator(model, evaluation), checkpoints.remember
+        self.tried: list[str] = []
         self.began, self.convolutions = time.monotonic(), prunes_convolutions(model)
         self.calibration = training.take_tokens(settings.calibration_tokens).sort_by_length()
 
@@ -226,7 +203,8 @@ class _PruningJob:
         ]
         goal = SparsityTarget(sparsity, self.settings.block, False)
         options: Any = {"convolutions": self.convolutions, "ranks": ranks}
-        prune_once(module, goal, batches, None, None, None, self, **options)
+        method = "structured" if self.settings.is_structured else None
+        prune_once(module, goal, batches, method, None, None, self, **options)
         self.checkpoints.store_model(name, module.cpu())
         return module
 
@@ -236,6 +214,7 @@ class _PruningJob:
             return True
         drop = self.checkpoints.ranks.on_first(lambda: self.evaluator.score(module)[0].drop)
         if drop > self.settings.max_drop + 1e-9:
+            self.tried.append(f"{costs.sparsity_of_pruned_layers(module):.0%} lost {drop:.3g}")
             return False
         self.checkpoints.store_model("best", module)
         return True
@@ -261,7 +240,8 @@ class _PruningJob:
         # With --max-drop the checkpoints are the candidates, so they span more sparsities.
         factor = _DENSITY_BEFORE_RECOVERY if settings.max_drop is None else 2
         first = round(max(1 - factor * (1 - settings.sparsity), 0.75 * settings.sparsity), 4)
-        first = settings.sparsity if self.convolutions else first  # they cannot be pruned gradually
+        if self.convolutions or settings.is_structured:  # neither can be pruned gradually
+            first = settings.sparsity
         student = self._prune_one_shot(first).to(self.device)
 
         def offer_checkpoint() -> None:
@@ -285,8 +265,8 @@ class _PruningJob:
         if sparse is None:
             raise CheckFailedError(
                 f"no model of {_SEARCH_STEP:.0%} sparsity or more stays within --max-drop "
-                f"{settings.max_drop:g}; allow a larger drop, or a longer --recover, "
-                "in a new folder"
+                f"{settings.max_drop:g} ({', '.join(self.tried)}); allow a larger drop or a longer "
+                "--recover, in a new folder, or let blockwright optimize choose"
             )
         return sparse, recovery
 
@@ -309,7 +289,7 @@ class _PruningJob:
             "commit": self.model.loader.commit,
             "sparsity": costs.sparsity_of_pruned_layers(sparse),
             "asked_sparsity": settings.sparsity,
-            "block": list(settings.block),
+            "block": None if settings.is_structured else list(settings.block),
             "calibration_tokens": sum(self.calibration.lengths),
             "recovery": recovery,
             "seconds": time.monotonic() - self.began,

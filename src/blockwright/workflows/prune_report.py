@@ -19,7 +19,10 @@ def _describe_batch(row: dict[str, Any], unit: str = "") -> str:
 
 def as_text(result: dict[str, Any]) -> Iterator[Table | str]:
     held_out, recovery = result["judged_on"], result["recovery"]
-    summary = "{model}: {sparsity:.1%} sparse in {block[0]}x{block[1]} blocks".format(**result)
+    grain = (
+        "in {}x{} blocks".format(*result["block"]) if result["block"] else "by heads and neurons"
+    )
+    summary = f"{result['model']}: {result['sparsity']:.1%} sparse {grain}"
     summary += f", calibrated on {result['calibration_tokens']:,} tokens"
     if recovery:
         summary += f", then recovered for {recovery['steps']:,} steps"

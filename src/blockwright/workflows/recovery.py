@@ -1,5 +1,6 @@
 """Pruning the last of the way gradually, while the dense model teaches, within a time limit."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ from blockwright.nn import Linear
 from blockwright.prune import GradualPruner, distillation_loss
 from blockwright.prune.editing import replace_forwards
 from blockwright.prune.layers import weight_of
+from blockwright.prune.mixed_precision import freeze_tables, make_adamw
+from blockwright.prune.step_size import NoiseLimitedRate
 from blockwright.workflows import costs
 from blockwright.workflows.examples import Examples
 from blockwright.workflows.image_model import ImageModel
@@ -22,7 +25,6 @@ from blockwright.workflows.output_folder import SharedCheckpoints
 from blockwright.workflows.text_model import Batch, TextModel
 
 _BATCH_TOKENS = 384
-_LEARNING_RATE = 3e-4
 _WARMUP = 0.03  # of the time, as is the next
 _RAMP = 0.3
 _TICKS = 1000  # the pruner's schedule counts time in so many steps
@@ -31,12 +33,7 @@ _LEAST_CHECKPOINTS = 8
 
 
 def _make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
-    """Embedding tables are frozen: a step touches few of their rows, yet Adam would update all."""
-    tables = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
-    for parameter in model.parameters():
-        parameter.requires_grad_(id(parameter) not in tables)
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return torch.optim.AdamW(trainable, 0.0, (0.9, 0.99), weight_decay=0.0, fused=True)
+    return make_adamw(freeze_tables(model))
 
 
 def time_training_step(dense: nn.Module, sparse: nn.Module, examples: Examples) -> costs.Timing:
@@ -88,6 +85,7 @@ class Recovery:
     ) -> None:
         self.student, self._seconds, self._checkpoints = student, seconds, checkpoints
         self._optimizer = _make_optimizer(student)
+        self._rate = NoiseLimitedRate(self._optimizer)
         ramp = round(_RAMP * _TICKS)
         start = round(_WARMUP * _TICKS)
         self.pruner = None
@@ -103,6 +101,7 @@ class Recovery:
             if self.pruner:
                 self.pruner.load_state_dict(state["pruner"])
             self.steps, self.tokens, self._batches_done, self.elapsed = state["counts"]
+            self._rate.state = state.get("rate", self._rate.state)  # the first release had none
         self._ranks, self._trained = checkpoints.ranks, student
         if self._ranks.size > 1:
             from blockwright.distributed import DataParallel
@@ -122,6 +121,7 @@ class Recovery:
             "model": {name: tensor for name, tensor in tensors.items() if name not in frozen},
             "optimizer": self._optimizer.state_dict(),
             "pruner": self.pruner and self.pruner.state_dict(),
+            "rate": self._rate.state,
             "counts": (self.steps, self.tokens, self._batches_done, self.elapsed),
         }
         self._checkpoints.store("recovery", state)
@@ -140,18 +140,21 @@ class Recovery:
 
     def _step(self, batch: Batch, target: Any, loss_kind: str | None) -> None:
         share = self.elapsed / self._seconds
-        rate = _LEARNING_RATE * min((share + 1e-3) / _WARMUP, 1, (1 - share) / (1 - _RAMP))
-        self._optimizer.param_groups[0]["lr"] = rate
+        pace = min((share + 1e-3) / _WARMUP, 1, (1 - share) / (1 - _RAMP))
         output = self._trained(**batch, output_hidden_states=True)
         mask = batch.get("attention_mask")
-        distillation_loss(output, target, attention_mask=mask, kind=loss_kind).backward()
+        loss = distillation_loss(output, target, attention_mask=mask, kind=loss_kind)
+        loss.backward()
+        losses, tokens = self._ranks.sums(loss.item(), 0 if mask is None else int(mask.sum()))
         parameters = self._optimizer.param_groups[0]["params"]
-        if nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).isfinite():
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if math.isfinite(losses) and nn.utils.get_total_norm(gradients, foreach=True).isfinite():
+            self._rate.set(losses / self._ranks.size, pace)
             self._optimizer.step()
             if self.pruner:
                 self.pruner.step(self._optimizer, at=int(share * _TICKS))
         self.steps, self._batches_done = self.steps + 1, self._batches_done + self._ranks.size
-        self.tokens += int(self._ranks.sums(0 if mask is None else int(mask.sum()))[0])
+        self.tokens += int(tokens)
 
     def run(
         self,

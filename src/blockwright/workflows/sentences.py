@@ -20,7 +20,7 @@ def _pool_tokens(hidden: Tensor, mask: Tensor, mode: str, includes_prompt: bool)
         return hidden[:, 0]
     if mode == "max":
         return hidden.masked_fill(is_token == 0, -math.inf).amax(1)
-    places = torch.arange(1, hidden.shape[1] + 1)[:, None]
+    places = torch.arange(1, hidden.shape[1] + 1, device=hidden.device)[:, None]
     positions = places * is_token
     if mode == "cls":  # the first token after the prompt, if there is one
         priority = is_token * _BEYOND_POSITIONS - places

@@ -38,7 +38,7 @@ class Lengths(NamedTuple):
 class OurGenerator:
     """It takes the likeliest token, never stops early, and makes no drafts."""
 
-    def __init__(self, file: Path, threads: int | None, cache: str | None) -> None:
+    def __init__(self, file: Path, threads: int | None = None, cache: str | None = None) -> None:
         self.name, self.file_bytes = file.name, file.stat().st_size
         self.model = ProgramModel(load(file, threads=threads), cache=cache)
         self._arguments, self._random = (str(file), threads, cache), np.random.default_rng(0)

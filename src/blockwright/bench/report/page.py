@@ -120,30 +120,36 @@ def _save_plots(sections: Sequence[_HostSection], folder: Path) -> None:
             write_bytes(folder / f"{name}.svg", plot.svg)
 
 
-def write(
-    files: Sequence[MachineResults], path: Path, plot_folder: Path | None, *, binary: bool
-) -> None:
-    files = label_variants(files)
-    by_host = group_by(files, lambda file: ", ".join(file.hosts))
-    sections = [_make_section(host, group, binary) for host, group in by_host.items()]
+def render_page(template: str, **values: object) -> bytes:
+    """The template may use `frame.html.in` and `table.html.in`."""
     templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    page = templates.from_string((resources.files(__package__) / "page.html.in").read_text("utf-8"))
-    text = page.render(
+    # Plots are images, so that no text in one can be markup.
+    templates.globals |= {"encode": lambda svg: base64.b64encode(svg).decode()}
+    templates.globals |= {"most_rows": _MOST_ROWS}
+    return templates.from_string(template).render(values).encode()
+
+
+def write(
+    files: Sequence[MachineResults], path: Path, plot_folder: Path | None, *, binary: bool
+) -> None:
+    files = label_variants(files)
+    by_host = group_by(files, lambda file: ", ".join(file.hosts))
+    sections = [_make_section(host, group, binary) for host, group in by_host.items()]
+    page = render_page(
+        (resources.files(__package__) / "page.html.in").read_text("utf-8"),
         sections=sections,
         hosts=[section.host for section in sections],
-        # As images, so that no text in a plot can be markup.
-        encode=lambda svg: base64.b64encode(svg).decode(),
         heat_maps=list(_heat_maps(files)),
-        most_rows=_MOST_ROWS,
         published=published.as_table(binary=binary),
         credit=published.CREDIT,
     )
-    write_bytes(path, text.encode())
+    write_bytes(path, page)
     if plot_folder is not None:
         _save_plots(sections, plot_folder)

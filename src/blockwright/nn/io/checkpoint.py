@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from torch import Tensor
 from blockwright.core.errors import FormatError
 from blockwright.core.files import atomic_path
 
-VERSION = 1
+VERSION = 2
+"""It adds `sizes`. A model that has none is written as version 1, which older releases read."""
 _METADATA_KEY = "blockwright"
 _MANIFEST_TYPES = {"layers": dict, "attention": list, "tied": dict, "checksums": dict}
 _OTHER_FORMATS = {
@@ -33,6 +34,8 @@ class Checkpoint:
     """The names of the modules that are our MultiheadAttention."""
     architecture: dict[str, Any] | None
     """How to rebuild the model, if it is one of transformers' own."""
+    sizes: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By module, the attributes that changed when heads or neurons were removed."""
 
 
 def tied_names(tensors: dict[str, Tensor]) -> dict[str, str]:
@@ -52,7 +55,9 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
         "checksums": {name: tensor_checksum(tensor) for name, tensor in stored.items()},
         "transformers": checkpoint.architecture,
     }
-    header = {"version": VERSION, "checksum": _json_checksum(manifest), "manifest": manifest}
+    manifest |= {"sizes": checkpoint.sizes} if checkpoint.sizes else {}
+    version = VERSION if checkpoint.sizes else 1
+    header = {"version": version, "checksum": _json_checksum(manifest), "manifest": manifest}
     with atomic_path(path) as temporary:
         try:
             # One key only: the writer orders several at random, and equal models should give
@@ -90,7 +95,8 @@ def read(path: Path) -> Checkpoint:
             )
         tensors[name] = tensors[first]
     layers = {name: layer.get("activation") for name, layer in manifest["layers"].items()}
-    return Checkpoint(tensors, layers, manifest["attention"], manifest.get("transformers"))
+    architecture, sizes = manifest.get("transformers"), manifest.get("sizes", {})
+    return Checkpoint(tensors, layers, manifest["attention"], architecture, sizes)
 
 
 def _parse_manifest(metadata: dict[str, str]) -> dict[str, Any]:
@@ -101,17 +107,23 @@ def _parse_manifest(metadata: dict[str, str]) -> dict[str, Any]:
         version = header["version"]
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise FormatError(f"it is damaged: its manifest cannot be read ({error!r})") from None
-    if version != VERSION:
+    if version not in (1, VERSION):
         raise FormatError(
-            f"it has format version {version!r}, and this release reads version {VERSION}; "
+            f"it has format version {version!r}, and this release reads up to {VERSION}; "
             "a newer Blockwright may read it"
         )
     manifest = header.get("manifest")
     if not isinstance(manifest, dict) or header.get("checksum") != _json_checksum(manifest):
         raise FormatError("it is damaged: its manifest fails its checksum")
-    for field, field_type in _MANIFEST_TYPES.items():
-        if not isinstance(manifest.get(field), field_type):
-            raise FormatError(f"its manifest needs a {field_type.__name__} under {field!r}")
+    for key, key_type in _MANIFEST_TYPES.items():
+        if not isinstance(manifest.get(key), key_type):
+            raise FormatError(f"its manifest needs a {key_type.__name__} under {key!r}")
+    sizes = manifest.get("sizes", {})
+    if not isinstance(sizes, dict) or not all(
+        isinstance(row, dict) and all(type(size) is int and size >= 0 for size in row.values())
+        for row in sizes.values()
+    ):
+        raise FormatError("its manifest needs whole numbers for each module under 'sizes'")
     if not all(isinstance(layer, dict) for layer in manifest["layers"].values()):
         raise FormatError("its manifest needs a dict for each of its 'layers'")
     if not all(isinstance(name, str) for name in manifest["attention"]):

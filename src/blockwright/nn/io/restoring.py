@@ -17,15 +17,18 @@ from blockwright.nn.layer import SparseLayer
 from blockwright.nn.layer_state import stored_layout
 from blockwright.nn.linear import Linear
 from blockwright.nn.multihead import MultiheadAttention
+from blockwright.nn.narrowing import inherit_sizes, narrow_linear, set_sizes
 from blockwright.ops.activations import check_activation
 
 
 def restore(model: nn.Module, checkpoint: Checkpoint) -> nn.Module:
-    """Make the model's layers sparse where the checkpoint's are, and load it."""
+    """Make the model's layers sparse or narrower where the checkpoint's are, and load it."""
     with ExitStack() as undo:
         editor = _UndoableEditor(model, undo)
         for name in checkpoint.attention:
             _convert_attention(editor, name)
+        for name, sizes in checkpoint.sizes.items():
+            _narrow_module(editor, name, sizes)
         for name in checkpoint.layers:
             _convert_layer(editor, name, checkpoint)
         model = editor.model
@@ -59,6 +62,7 @@ class _UndoableEditor:
     def replace(self, name: str, module: nn.Module) -> nn.Module:
         old = self.find(name)
         module = self._replacements.setdefault(old, module.train(old.training))
+        inherit_sizes(old, module)
         if name:
             parent, _, child = name.rpartition(".")
             self.set(self.find(parent), child, module)
@@ -69,6 +73,28 @@ class _UndoableEditor:
     def set(self, owner: nn.Module, attribute: str, value: object) -> None:
         self._undo.callback(setattr, owner, attribute, getattr(owner, attribute))
         setattr(owner, attribute, value)
+
+    def set_sizes(self, owner: nn.Module, sizes: dict[str, int]) -> None:
+        self._undo.callback(setattr, owner, "__dict__", dict(vars(owner)))
+        set_sizes(owner, sizes)
+
+
+def _narrow_module(editor: _UndoableEditor, name: str, sizes: dict[str, int]) -> None:
+    module = editor.find(name)
+    for key, size in sizes.items():
+        if type(own := getattr(module, key, None)) is not int or size > own:
+            raise FormatError(f"its {name!r} has {key} {size}, but the model's has {own!r}")
+    if all(getattr(module, key) == size for key, size in sizes.items()):
+        return
+    if isinstance(module, nn.Linear):
+        shape = [sizes.get(key, getattr(module, key)) for key in ("out_features", "in_features")]
+        weight = module.weight.new_empty(shape)
+        bias = None if module.bias is None else module.bias.new_empty(shape[0])
+        editor.replace(name, narrow_linear(module, weight, bias))
+    elif isinstance(module, SparseLayer):
+        raise FormatError(f"its {name!r} is narrower than the model's, which is already sparse")
+    else:
+        editor.set_sizes(module, sizes)
 
 
 def _convert_attention(editor: _UndoableEditor, name: str) -> None:

@@ -15,6 +15,7 @@ from blockwright.nn.io import architecture, checkpoint
 from blockwright.nn.io.restoring import restore
 from blockwright.nn.layer import SparseLayer
 from blockwright.nn.multihead import MultiheadAttention
+from blockwright.nn.narrowing import changed_sizes
 
 # Not model.safetensors: transformers would load that, and fill the sparse layers at random.
 FILE_IN_FOLDER = "blockwright.safetensors"
@@ -55,7 +56,9 @@ def save(model: nn.Module, path: PathLike) -> None:
             raise TypeError(f"only dense tensors can be saved, but {name!r} is a {actual}")
         if tensor.is_meta:
             raise ValueError(f"{name!r} is on the meta device, so it has no numbers to save")
-    contents = checkpoint.Checkpoint(tensors, *describe_layers(model), architecture.describe(model))
+    sizes = {name: row for name, module in model.named_modules() if (row := changed_sizes(module))}
+    described = *describe_layers(model), architecture.describe(model), sizes
+    contents = checkpoint.Checkpoint(tensors, *described)
     file = Path(path)
     if file.is_dir() or os.fspath(path).endswith(("/", os.sep)):
         file.mkdir(parents=True, exist_ok=True)
@@ -75,8 +78,9 @@ def describe_layers(model: nn.Module) -> tuple[dict[str, str | None], list[str]]
 def load(path: PathLike, *, model: nn.Module | None = None) -> nn.Module:
     """Read a model that `bw.save` wrote. Code that a file names is never imported.
 
-    Layouts, fused activations, weight normalisation and ties between weights come from the file.
-    Make the optimiser afterwards, since a dense layer that becomes sparse has new parameters.
+    Layouts, the numbers of heads and neurons, fused activations, weight normalisation and ties
+    between weights come from the file. Make the optimiser afterwards, since a dense layer that
+    becomes sparse or narrower has new parameters.
 
     Args:
         path: The file, or the folder that holds `blockwright.safetensors`.

@@ -1,0 +1,157 @@
+"""The candidate files: each is exported, measured and stored, and the best is the output."""
+
+import copy
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from blockwright.core.files import atomic_path
+from blockwright.finishing.calibration import MAX_ITEMS
+from blockwright.finishing.precision import Precision
+from blockwright.nn.io import saving
+from blockwright.runtime import load
+from blockwright.tasks.programs import ProgramModel
+from blockwright.workflows.export import ExportSource
+from blockwright.workflows.optimizing.data import UserData
+from blockwright.workflows.optimizing.judge import Judge, guard_drop
+from blockwright.workflows.optimizing.report import Candidate, describe_candidate
+from blockwright.workflows.optimizing.settings import OptimizeSettings
+from blockwright.workflows.optimizing.speed import Speed, Stopwatch, seconds_for_each
+from blockwright.workflows.optimizing.work_folder import WorkFolder
+
+Progress = Callable[[str, float], object]
+"""Is told a stage, and the share of the whole time that has passed."""
+
+FLOAT32, INT8 = 0, 1
+"""The numbers of the first two candidates."""
+_CHOOSING_SHARE, _CHOOSING_SECONDS = 0.04, 45  # the most that the original may take on that part
+_INT8 = Precision.parse(None, None, "int8")
+_LEAST_HELD_OUT = 8
+_LEAST_GAIN = 1.03  # timings differ by so much by chance
+
+
+def name_precision(precision: Precision) -> str:
+    name = precision.linear_format.name
+    return name + f" with {precision.wider_share:.1%} int8" * precision.has_nibbles
+
+
+class Contest:
+    def __init__(
+        self,
+        settings: OptimizeSettings,
+        source: ExportSource,
+        data: UserData,
+        folder: WorkFolder,
+        began: float,
+        progress: Progress,
+        announce: Callable[[str], object],
+    ) -> None:
+        """It leaves a valid output: the first two candidates are made here, unless they exist."""
+        self.settings, self.source, self.folder = settings, source, folder
+        self.candidates, self._began = folder.candidates, began - folder.seconds
+        self._progress, self._announce, entered = progress, announce, time.monotonic()
+        if self.candidates:
+            announce(f"Resuming after {len(self.candidates)} candidates")
+            self._deliver(self.find_best())
+        else:
+            self._export(FLOAT32, source.module, Precision())
+        self.original = load(folder.program_file(FLOAT32))
+        self.show("Measuring the original")
+        folder.held_out = folder.held_out or self._count_held_out(data)
+        self.parts = data.split(folder.held_out)
+        self.judge = Judge(self.parts.choosing, self.original)
+        known, items = None, self.parts.choosing.items
+        if self.candidates:
+            known = Speed(self.candidates[INT8].latency, self.candidates[INT8].throughput)
+        else:
+            self._deliver(FLOAT32)
+            self._export(INT8, source.module, _INT8)
+        self.stopwatch = Stopwatch(folder.program_file(INT8), items, known)
+        if not self.candidates:
+            self._record(self._measure(FLOAT32, Precision()), self._measure(INT8, _INT8))
+        self.dense_seconds = time.monotonic() - entered
+        """About what two candidates take to export and to measure."""
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began
+
+    def show(self, stage: str) -> None:
+        self._progress(stage, min(self.elapsed / self.settings.seconds, 1))
+
+    def find_best(self, *, is_dense: bool = False) -> int:
+        """The fastest within the budget. Of two with the same layers, the more accurate."""
+        best = FLOAT32
+        for number, new in enumerate(self.candidates):
+            old = self.candidates[best]
+            is_better = new.throughput > _LEAST_GAIN * old.throughput
+            if new.layers and new.layers == old.layers:
+                is_better = new.quality.drop < old.quality.drop
+            if new.is_within_budget and is_better and not (is_dense and new.layers):
+                best = number
+        return best
+
+    def load_module(self, number: int) -> nn.Module:
+        """A candidate's PyTorch model, to change at will."""
+        if self.candidates[number].layers:
+            return saving.load(self.folder.model_file(number))
+        return copy.deepcopy(self.source.module)  # type: ignore[no-any-return]
+
+    def _count_held_out(self, data: UserData) -> int:
+        def prepare(count: int) -> Callable[[], object]:
+            return partial(data.select(0, count).predict, ProgramModel(self.original))
+
+        seconds = min(_CHOOSING_SHARE * self.settings.seconds, _CHOOSING_SECONDS)
+        count = round(seconds / seconds_for_each(prepare, data.most_held_out))
+        return min(max(count, _LEAST_HELD_OUT), data.most_held_out)
+
+    def _export(self, number: int, module: Any, precision: Precision) -> None:
+        self.show(f"Exporting candidate {number + 1}, in {name_precision(precision)}")
+        items = None
+        if precision.rounds_inputs:
+            items = [*self.parts.training[:MAX_ITEMS], *self.parts.extra[:MAX_ITEMS]][:MAX_ITEMS]
+        self.source.write(module, self.folder.program_file(number), precision, items)
+
+    def _measure(self, number: int, precision: Precision) -> Candidate:
+        self.show(f"Measuring candidate {number + 1}")
+        judge, file = self.judge, self.folder.program_file(number)
+        is_original = number == FLOAT32
+        quality = judge.judge(
+            judge.original_predictions if is_original else judge.predict(load(file))
+        )
+        speed = self.stopwatch.speed if number == INT8 else self.stopwatch.measure(file)
+        is_within = guard_drop(quality) <= self.settings.max_drop
+        name, size = name_precision(precision), file.stat().st_size
+        return Candidate(name, (), quality, is_within, *speed, size)
+
+    def _deliver(self, number: int) -> None:
+        with atomic_path(self.settings.output) as temporary:
+            shutil.copyfile(self.folder.program_file(number), temporary)
+
+    def _record(self, *candidates: Candidate) -> None:
+        before = self.find_best()
+        self.candidates.extend(candidates)
+        self.folder.seconds = self.elapsed
+        self.folder.store()
+        if self.find_best() != before:
+            self._deliver(self.find_best())
+        for number, new in enumerate(candidates, len(self.candidates) - len(candidates) + 1):
+            self._announce(f"{number}. {describe_candidate(new)}")
+
+    def enter(
+        self, module: nn.Module, precision: Precision, layers: Any = (), trained: float = 0.0
+    ) -> Candidate:
+        """`layers` and the seconds `trained` are those of a pruned model."""
+        number = len(self.candidates)
+        if layers:
+            saving.save(module, self.folder.model_file(number))
+        self._export(number, module, precision)
+        self._record(
+            replace(self._measure(number, precision), layers=layers, training_seconds=trained)
+        )
+        return self.candidates[number]

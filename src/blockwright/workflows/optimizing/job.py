@@ -1,0 +1,245 @@
+"""From a model and its data to the fastest file within a quality budget."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import torch
+
+from blockwright.core.units import format_seconds
+from blockwright.finishing.precision import Precision
+from blockwright.nn.io import saving
+from blockwright.runtime import load
+from blockwright.tasks.programs import ProgramModel
+from blockwright.tasks.search_proxy import EmbeddedSearch
+from blockwright.workflows.digests import describe_item, digest, digest_dataset, digest_model
+from blockwright.workflows.export import ExportSettings, ExportSource, load_source
+from blockwright.workflows.launching import select_device
+from blockwright.workflows.optimizing.contest import (
+    FLOAT32,
+    INT8,
+    Contest,
+    Progress,
+    name_precision,
+)
+from blockwright.workflows.optimizing.data import UserData, fit_evaluation, read_data
+from blockwright.workflows.optimizing.judge import Judge, guard_drop
+from blockwright.workflows.optimizing.report import OptimizeReport
+from blockwright.workflows.optimizing.rounds import PruningRounds
+from blockwright.workflows.optimizing.settings import OptimizeSettings
+from blockwright.workflows.optimizing.speed import seconds_for_each
+from blockwright.workflows.optimizing.work_folder import open_work_folder
+
+_REPORTING_SHARE, _MOST_REPORTING_SHARE = 0.12, 0.6  # of the time, for the original on --eval
+_WIDER_SHARES = 0.015, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.7
+_LEARNT_BY_HEART = 0.98
+
+
+def _identify_job(
+    settings: OptimizeSettings, source: ExportSource, data: UserData
+) -> dict[str, Any]:
+    labels = [
+        sorted(x) if isinstance(x, set) else str(x)
+        for x in (() if data.labels is None else data.labels)
+    ]
+    return {
+        "model": [digest_model(source.loader), source.loader.commit],
+        "--data": digest(*map(describe_item, [*data.items, *data.extra]), labels),
+        "--eval": data.evaluation and digest_dataset(data.evaluation, with_labels=True),
+        "--max-drop": settings.max_drop,
+        "--max-length": settings.max_length,
+        "--prompt": settings.prompts,
+    }
+
+
+class _OptimizeJob:
+    def __init__(self, contest: Contest, data: UserData, device: torch.device) -> None:
+        self._contest, self._data, self._device = contest, data, device
+        self._settings, self._source = contest.settings, contest.source
+        self._notes: list[str] = []
+        self._reserve = 0.0
+
+    def _seconds_left(self) -> float:
+        return self._settings.seconds - self._contest.elapsed - self._reserve
+
+    def _prepare_report(self) -> Judge:
+        """The original goes first, so that it is known how much time the end needs."""
+        contest, settings, dataset = self._contest, self._settings, self._contest.parts.reporting
+        contest.show("Measuring the original on the data that reports")
+        if self._data.evaluation is not None:
+            items, model = self._source.items_of(dataset), ProgramModel(contest.original)
+            make = self._source.task.make_dataset
+
+            def prepare(count: int) -> Callable[[], object]:
+                return partial(make(items[:: len(items) // count][:count]).predict, model)
+
+            affordable = settings.seconds / seconds_for_each(prepare, len(items))
+            dataset = fit_evaluation(self._source, settings, dataset, _REPORTING_SHARE * affordable)
+            if dataset is not contest.parts.reporting:
+                self._notes.append(
+                    "Only a sample of --eval was scored. blockwright evaluate scores all."
+                )
+            elif len(items) > _MOST_REPORTING_SHARE * affordable:
+                needed = format_seconds(len(items) / affordable * settings.seconds)
+                raise ValueError(
+                    f"the original alone would take {needed} on --eval; give a longer --time, or "
+                    f"delete {contest.folder.path} and give a smaller --eval"
+                )
+        began = contest.elapsed
+        judge = Judge(dataset, contest.original)
+        gain = contest.candidates[contest.find_best()].throughput / contest.candidates[0].throughput
+        is_mixed = isinstance(contest.judge.original_predictions, EmbeddedSearch)
+        self._reserve = (contest.elapsed - began) / gain * (1.2 + 0.5 * is_mixed) + 3
+        return judge
+
+    def _enter_dense(self, precision: Precision) -> bool:
+        """Whether it is within the budget. An interrupted run may have found that out."""
+        contest, name = self._contest, name_precision(precision)
+        known = (one for one in contest.candidates if one.precision == name and not one.layers)
+        return (next(known, None) or contest.enter(self._source.module, precision)).is_within_budget
+
+    def _search_int4(self) -> None:
+        """For the least share of its weights that must keep eight bits, by bisection."""
+        int4, failing, passing, cost = (
+            Precision.parse("int4", None, "int8"),
+            -1,
+            len(_WIDER_SHARES),
+            0.0,
+        )
+        while passing - failing > 1:
+            if self._seconds_left() < (cost or 3 * self._contest.dense_seconds):
+                self._notes.append("With more --time, it could search further in int4.")
+                return
+            middle, began = (failing + passing) // 2 if failing >= 0 else 0, monotonic()
+            is_within = self._enter_dense(int4._replace(wider_share=_WIDER_SHARES[middle]))
+            failing, passing = (failing, middle) if is_within else (middle, passing)
+            cost = max(cost, 1.3 * (monotonic() - began))
+
+    def _prune(self, precision: Precision) -> str:
+        """Why it did not, if so."""
+        contest, model, budget = self._contest, self._source.model, self._settings.max_drop
+        examples = len(contest.judge.original.examples)
+        if self._data.is_built_in:
+            return "that needs --data"
+        if not budget:
+            return "--max-drop is 0"
+        if examples * budget < 1:
+            cure = (
+                "more --data"
+                if contest.folder.held_out == self._data.most_held_out
+                else "more --time"
+            )
+            return f"{examples:,} held-out examples cannot show a drop so small; give {cure}"
+        if model is None or not (rounds := PruningRounds(contest, model, self._device)).branches:
+            return "the model has no heads or neurons that can be removed"
+        if self._seconds_left() > 0:
+            rounds.run(precision, self._seconds_left)
+        return "" if any(one.layers for one in contest.candidates) else "--time was too short"
+
+    def _choose_precision(self) -> Precision:
+        """That of the fastest dense file within the budget, which pruned ones then have too."""
+        contest, bfloat16 = self._contest, Precision.parse(None, None, "bfloat16")
+        if contest.candidates[INT8].is_within_budget:
+            return Precision.parse(None, None, "int8")
+        self._enter_dense(bfloat16)
+        return Precision() if contest.find_best(is_dense=True) == FLOAT32 else bfloat16
+
+    def _search(self, precision: Precision) -> None:
+        if self._source.task.generates:
+            if precision.rounds_inputs and not self._data.is_built_in:
+                self._search_int4()
+        elif cause := self._prune(precision):
+            self._notes.append(f"Nothing was pruned: {cause}.")
+
+    def _can_mix_vectors(self) -> bool | None:
+        judge, old = self._contest.judge, self._contest.judge.original_predictions
+        if not isinstance(old, EmbeddedSearch):
+            return None
+        mixtures = judge.predict(
+            load(self._contest.folder.program_file(self._contest.find_best()))
+        ).mix_with(old)
+        return all(guard_drop(judge.judge(one)) <= self._settings.max_drop for one in mixtures)
+
+    def _keep_model(self, folder: Path) -> None:
+        contest, model = self._contest, self._source.model
+        assert model is not None
+        saving.save(contest.load_module(contest.find_best()), f"{folder}{os.sep}")
+        model.save_settings(folder)
+
+    def _remark(self) -> Iterator[str]:
+        contest, judge = self._contest, self._contest.judge
+        if self._data.is_built_in:
+            yield "Without --data, it was judged on a few English sentences of our own."
+        is_labelled = judge.dataset.labels is not None and not judge.measure.lower_is_better
+        if is_labelled and judge.original.value >= _LEARNT_BY_HEART:
+            yield (
+                "The original is nearly always right on --data, as if it had been trained on it. "
+                "That overstates each drop, so data that it has not seen would let it go further."
+            )
+        if contest.elapsed > 1.02 * self._settings.seconds:
+            yield f"It took {format_seconds(contest.elapsed)}, which is more than --time."
+
+    def run(self) -> OptimizeReport:
+        contest, settings = self._contest, self._settings
+        precision = self._choose_precision()
+        judge = self._prepare_report()
+        self._search(precision)
+        contest.show("Measuring the result")
+        quality = judge.judge(judge.predict(load(contest.folder.program_file(contest.find_best()))))
+        can_mix = self._can_mix_vectors()
+        if settings.keep:
+            self._keep_model(settings.keep)
+        return OptimizeReport(
+            settings.model,
+            str(settings.output),
+            settings.max_drop,
+            contest.elapsed,
+            contest.original.threads,
+            "tokens" if contest.stopwatch.decodes else "items",
+            tuple(contest.candidates),
+            contest.candidates[contest.find_best()],
+            quality,
+            can_mix,
+            (*self._notes, *self._remark()),
+        )
+
+
+def run_optimize(
+    settings: OptimizeSettings,
+    began: float,
+    progress: Progress = lambda stage, share: None,
+    announce: Callable[[str], object] = lambda line: None,
+) -> OptimizeReport:
+    """`began` is on the clock of `time.monotonic`. Bad input is refused before any long work."""
+    settings.check()
+    device = select_device(
+        settings.device or ("cuda" if torch.cuda.is_available() else "cpu"), None
+    )
+    progress(f"Loading {settings.model}", 0)
+    first = settings.data[0] if settings.data else None
+    source = load_source(
+        ExportSettings(
+            settings.model,
+            Precision(),
+            settings.max_length,
+            settings.revision,
+            first,
+            prompts=settings.prompts,
+        ),
+        announce,
+    )
+    if settings.keep and (source.model is None or source.task.generates):
+        raise ValueError("--keep saves a pruned model, and this kind is only given narrower types")
+    if (data := read_data(source, settings, announce)) is None:
+        source.write(source.module, settings.output, Precision(), None)
+        note = f"Wrote {settings.output} in float32. To measure anything narrower, give --data."
+        seconds, threads = monotonic() - began, torch.get_num_threads()
+        return OptimizeReport(
+            settings.model, str(settings.output), settings.max_drop, seconds, threads, notes=(note,)
+        )
+    with open_work_folder(settings.output, _identify_job(settings, source, data)) as folder:
+        contest = Contest(settings, source, data, folder, began, progress, announce)
+        return _OptimizeJob(contest, data, device).run()

@@ -1,0 +1,101 @@
+"""Pruning in rounds, each of which narrows a model, trains it, and enters it as a candidate."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import nn
+
+from blockwright.finishing.precision import Precision
+from blockwright.prune.branches import Branch, find_branches
+from blockwright.runtime import load
+from blockwright.runtime.text import POOLING_MASK
+from blockwright.workflows.image_model import ImageModel
+from blockwright.workflows.optimizing import schedule
+from blockwright.workflows.optimizing.batches import make_even_batches, stream_batches
+from blockwright.workflows.optimizing.contest import Contest
+from blockwright.workflows.optimizing.judge import guard_drop
+from blockwright.workflows.optimizing.readout import find_readout
+from blockwright.workflows.optimizing.speed import time_branches
+from blockwright.workflows.optimizing.student import Student
+from blockwright.workflows.optimizing.teacher import make_teacher
+from blockwright.workflows.text_model import TextModel
+
+# These are shares of the whole time.
+_FIRST_TRAINING, _TRAINING, _LEAST_TRAINING = 0.015, 0.08, 0.02
+_RANKING = 0.025
+_TIMED_TEXTS, _TIMED_BATCHES = 512, 5
+
+
+class PruningRounds:
+    def __init__(
+        self, contest: Contest, model: TextModel | ImageModel, device: torch.device
+    ) -> None:
+        self._contest, self._model, self._device = contest, model, device
+        self._candidates, parts = contest.candidates, contest.parts
+        self._batches = stream_batches(model, parts.training, parts.extra, len(self._candidates))
+        count = _TIMED_TEXTS if isinstance(model, TextModel) else _TIMED_BATCHES
+        by_length = make_even_batches(model, parts.training[:count])
+        self._timed = by_length[:: math.ceil(len(by_length) / _TIMED_BATCHES)]
+        self._probe = {name: x[:1] for name, x in by_length[len(by_length) // 2].items()}
+        inputs = {name: x for name, x in self._probe.items() if name != POOLING_MASK}
+        self.branches = find_branches(model.module, partial(model.module, **inputs))
+
+    def _describe_layers(self, pruned: nn.Module) -> tuple[tuple[str, str, int, int], ...]:
+        def describe(branch: Branch) -> tuple[str, str, int, int]:
+            counts = branch.count_units(pruned), branch.count_units(self._model.module)
+            return branch.reader, "heads" if branch.is_attention else "neurons", *counts
+
+        return tuple(map(describe, self.branches))
+
+    def _plan(self, seconds: float, seconds_left: float) -> tuple[int, float]:
+        """The number of the candidate to go on from, and the speed-up to aim for."""
+        candidates, budget = self._candidates, self._contest.settings.max_drop
+        dense = self._contest.find_best(is_dense=True)
+        pruned = [number for number, one in enumerate(candidates) if one.layers]
+        rounds = [
+            schedule.Round(
+                one.throughput / candidates[dense].throughput,
+                guard_drop(one.quality) / budget,
+                one.training_seconds,
+            )
+            for one in map(candidates.__getitem__, pruned)
+        ]
+        start, speed_up = schedule.plan_step(rounds, seconds, seconds_left)
+        return dense if start is None else pruned[start], speed_up
+
+    def _narrow(self, student: Student, start: int, speed_up: float) -> None:
+        contest = self._contest
+        contest.show(f"Pruning candidate {len(self._candidates) + 1}")
+        arrays = ({name: x.numpy() for name, x in batch.items()} for batch in self._timed)
+        shares = time_branches(load(contest.folder.program_file(start)), self.branches, arrays)
+        student.narrow(speed_up, shares, self._batches, _RANKING * contest.settings.seconds)
+
+    def run(self, precision: Precision, seconds_left: Callable[[], float]) -> None:
+        """`precision` is that of the fastest dense candidate within the budget."""
+        contest, model, total = self._contest, self._model, self._contest.settings.seconds
+        contest.show("Exporting the teacher")
+        readout = find_readout(model, self.branches[-1].reader, self._probe)
+        file = contest.folder.path / "teacher.bwx"
+        teacher = make_teacher(model, readout, self._batches, precision, file, self._device)
+        pruning, entering = 2 * _RANKING * total, contest.dense_seconds / 2
+        while (spare := seconds_left() - pruning - entering) > _LEAST_TRAINING * total:
+            is_first = not any(one.layers for one in self._candidates)
+            seconds = min((_FIRST_TRAINING if is_first else _TRAINING) * total, spare)
+            (start, speed_up), began = self._plan(seconds, spare), contest.elapsed
+            module = contest.load_module(start).to(self._device)
+            if not any(branch.count_units(module) for branch in self.branches):
+                return
+            student = Student(module, self.branches, readout.to(self._device), model.task)
+            if speed_up > 1:
+                self._narrow(student, start, speed_up)
+                pruning = contest.elapsed - began
+            spare = max(seconds_left() - entering, 1e-3)
+            is_last = spare - seconds < pruning + entering + 0.5 * _TRAINING * total
+            seconds = spare if is_last else seconds
+            stage = f"Training candidate {len(self._candidates) + 1}"
+            student.train(teacher, seconds, partial(contest.show, stage))
+            began, trained = contest.elapsed, self._candidates[start].training_seconds + seconds
+            contest.enter(module.cpu(), precision, self._describe_layers(module), trained)
+            entering = 1.15 * (contest.elapsed - began)

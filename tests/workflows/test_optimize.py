@@ -1,0 +1,285 @@
+"""`optimize` on tiny models, with a clock and speeds that do not depend on the machine."""
+
+import itertools
+import json
+import random
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import transformers
+from generating_models import save_generator, save_whisper
+from image_models import save_image_model, save_pictures
+from saved_models import save_embedder
+
+import blockwright as bw
+from blockwright.cli import optimize as cli
+from blockwright.core import timing
+from blockwright.workflows.demo import read_sentences
+from blockwright.workflows.optimizing import call, contest, job, speed, student, teacher
+from blockwright.workflows.optimizing.data import read_data
+from blockwright.workflows.optimizing.judge import guard_drop
+from blockwright.workflows.optimizing.settings import OptimizeSettings
+
+WORDS = sorted(set(re.findall(r"\w+", " ".join(read_sentences("calibration.txt")).lower())))
+WIDE = {"initializer_range": 0.1}
+
+
+def make_texts(count, seed=0):
+    rng = random.Random(seed)
+    return [" ".join(rng.choices(WORDS[:40], k=rng.randint(4, 9))) for _ in range(count)]
+
+
+def write_lines(path, lines):
+    path.write_text("\n".join(lines) + "\n")
+    return path
+
+
+@pytest.fixture(autouse=True)
+def _machine(monkeypatch):
+    """A look at the clock takes a second. A file's speed goes by its layers' bytes."""
+    clock = SimpleNamespace(monotonic=itertools.count().__next__)
+    for module in (cli, contest, student, teacher):
+        monkeypatch.setattr(module, "time", clock)
+    for module in (call, job):
+        monkeypatch.setattr(module, "monotonic", clock.monotonic)
+    for module in (contest, job, speed):
+        monkeypatch.setattr(module, "seconds_for_each", lambda prepare, most: 0.05)
+    monkeypatch.setattr(speed, "_ROUNDS", 1)
+    monkeypatch.setattr(timing, "sample", lambda run, seconds: [(run() and 1.0) or 1.0])
+    measure = speed.Stopwatch.measure
+
+    def by_bytes(stopwatch, file):
+        measure(stopwatch, file)
+        nodes = (bw.runtime.load(x)._definition.graph.nodes for x in (file.with_stem("1"), file))
+        dense, ours = (
+            2000 + sum(node.inputs[1].type.nbytes for node in graph if "linear" in node.op.name)
+            for graph in nodes
+        )
+        return speed.Speed(ours / dense, stopwatch.speed.throughput * dense / ours)
+
+    monkeypatch.setattr(speed.Stopwatch, "measure", by_bytes)
+
+
+@pytest.fixture(scope="module")
+def classifier(tiny_model):
+    folder = tiny_model("BertForSequenceClassification", 2, **WIDE)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    encoded = transformers.AutoTokenizer.from_pretrained(folder)(
+        make_texts(200), padding=True, return_tensors="pt"
+    )
+    with torch.no_grad():  # so that it gives both labels, and surely
+        model.classifier.weight *= 100
+        model.classifier.bias -= model(**encoded).logits.mean(0)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def texts(tmp_path):
+    return write_lines(tmp_path / "data.txt", make_texts(300))
+
+
+def label_texts(model, texts, path):
+    labels = [
+        row["label"] for row in transformers.pipeline("text-classification", str(model))(texts)
+    ]
+    return write_lines(path, ["text,label", *map(",".join, zip(texts, labels, strict=True))])
+
+
+def test_the_file_is_the_fastest_within_the_budget_and_scores_as_reported(
+    command, classifier, tmp_path
+):
+    texts = label_texts(classifier, make_texts(700), tmp_path / "train.csv")
+    held_back = label_texts(classifier, make_texts(200, 1), tmp_path / "dev.csv")
+    output, kept, page = tmp_path / "model.bwx", tmp_path / "kept", tmp_path / "page.html"
+    status, out, err = command(
+        *("optimize", classifier, "--data", texts, "--eval", held_back, "-o", output, "--json"),
+        *("--max-drop", "12%", "--time", "300s", "--keep", kept, "--report", page),
+    )
+    assert status == 0, err
+    report = json.loads(out)
+    candidates, chosen = report["candidates"], report["chosen"]
+    assert [one["precision"] for one in candidates[:3]] == ["float32", "int8", "int8"]
+    assert chosen["layers"]
+    assert chosen["file_bytes"] == output.stat().st_size
+    within = [one["throughput"] for one in candidates if one["is_within_budget"]]
+    assert chosen["is_within_budget"]
+    assert 1.03 * chosen["throughput"] >= max(within)
+    assert report["seconds"] <= 510
+    assert not list(tmp_path.glob("*unfinished"))
+
+    measured = json.loads(command("evaluate", output, "--data", held_back, "--json")[1])
+    assert report["quality"]["original"] == 1
+    assert report["quality"]["value"] == measured["quality"][0]["value"]
+    assert report["quality"]["interval"][0] <= 0.12
+    assert page.read_text().count("data:image/svg+xml") == 2
+
+    in_torch = transformers.pipeline("text-classification", bw.load(kept), tokenizer=str(kept))
+    both = ([row["label"] for row in f(make_texts(50))] for f in (in_torch, bw.pipeline(output)))
+    assert np.equal(*both).mean() > 0.9
+    assert command("export", kept, "-o", tmp_path / "again.bwx")[0] == 0
+
+
+def test_an_interrupted_run_leaves_a_valid_file_and_resumes(
+    command, classifier, texts, tmp_path, monkeypatch
+):
+    output, train, calls = tmp_path / "model.bwx", student.Student.train, itertools.count(1)
+
+    def interrupt_the_second(*arguments):
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        train(*arguments)
+
+    monkeypatch.setattr(student.Student, "train", interrupt_the_second)
+    arguments = "optimize", classifier, "--data", texts, "-o", output, "--time", "300s"
+    status, _, first = command(*arguments, "--max-drop", "40%")
+    assert (status, "Repeat the command" in first) == (130, True)
+    assert output.read_bytes() == (tmp_path / "model.bwx.unfinished/2.bwx").read_bytes()
+    status, _, err = command(*arguments, "--max-drop", "9%")
+    assert (status, "another --max-drop" in err) == (2, True)
+    status, out, err = command(*arguments, "--max-drop", "40%")
+    assert (status, "Resuming after 3 candidates" in err) == (0, True)
+    assert re.findall(r"Exporting candidate (\d+)", err)[0] == "4"
+    assert "as fast as dense int8" in out
+
+
+def test_when_pruning_loses_too_much_it_delivers_int8(classifier, texts, tmp_path, monkeypatch):
+    def ruin(self, *arguments):
+        self.model.classifier.weight.data *= -1
+
+    monkeypatch.setattr(student.Student, "train", ruin)
+    monkeypatch.setattr("blockwright.workflows.optimizing.rounds._LEAST_TRAINING", 0.75)
+    report = bw.optimize(classifier, texts, tmp_path / "model.bwx", max_drop=0.1, time=400)
+    assert report.chosen is report.candidates[1]
+    assert not any(one.is_within_budget for one in report.candidates[2:])
+    assert len(report.candidates) > 2
+    assert "Nothing beat dense int8" in str(report)
+
+
+def test_when_int8_loses_too_much_the_file_is_wider(tiny_model, texts, tmp_path):
+    model = tiny_model("BertModel", initializer_range=0.5)
+    report = bw.optimize(model, texts, path := tmp_path / "model.bwx", max_drop=0, time=300)
+    assert [one.precision for one in report.candidates] == ["float32", "int8", "bfloat16"]
+    assert report.chosen.precision != "int8"
+    assert guard_drop(report.chosen.quality) == 0
+    assert path.stat().st_size == report.chosen.file_bytes
+
+
+def _make_case(name, tiny_model, folder):
+    lines, others = make_texts(90), make_texts(90, 1)
+    texts = write_lines(folder / "data.txt", lines)
+    pairs = ["question,context", *map(",".join, zip(lines, others, strict=True))]
+    if name == "embedder":
+        prompts = {"query": "a film ", "document": "the story of "}
+        return save_embedder(tiny_model("BertModel"), prompts=prompts, include_prompt=False), texts
+    if name == "reranker":
+        records = (json.dumps({"_id": n, "text": text}) for n, text in enumerate(lines))
+        write_lines(folder / "corpus.jsonl", records)
+        return tiny_model("BertForSequenceClassification", num_labels=1, **WIDE), folder
+    if name == "entities":
+        tags = dict(enumerate(["O", "B-PER", "I-PER"]))
+        extra = write_lines(folder / "extra.txt", others)
+        return tiny_model("BertForTokenClassification", id2label=tags), [texts, extra]
+    if name == "reader":
+        return tiny_model("BertForQuestionAnswering"), write_lines(folder / "pairs.csv", pairs)
+    if name == "labels":
+        options = {"problem_type": "multi_label_classification", "num_labels": 3}
+        return tiny_model("RobertaForSequenceClassification", **options, **WIDE), texts
+    save_pictures(folder / "photos", 40)
+    return save_image_model(folder / "model", name), folder / "photos"
+
+
+@pytest.mark.parametrize(
+    ("name", "measure"),
+    [
+        ("embedder", "expected nDCG@10"),
+        ("reranker", "expected nDCG@10"),
+        pytest.param("entities", "expected entity F1", marks=pytest.mark.slow),
+        pytest.param("reader", "expected F1", marks=pytest.mark.slow),
+        pytest.param("labels", "expected micro F1", marks=pytest.mark.slow),
+        pytest.param("ViTForImageClassification", "expected accuracy", marks=pytest.mark.slow),
+        pytest.param("Dinov2Model", "expected nDCG@10", marks=pytest.mark.slow),
+    ],
+)
+def test_every_encoder_is_pruned_without_labels(tiny_model, tmp_path, monkeypatch, name, measure):
+    monkeypatch.setattr("blockwright.workflows.optimizing.rounds._TRAINING", 0.9)
+    model, data = _make_case(name, tiny_model, tmp_path)
+    report = bw.optimize(model, data, path := tmp_path / "model.bwx", max_drop="90%", time=200)
+    assert report.quality.measure == measure
+    assert sum(kept < had for _, _, kept, had in report.chosen.layers)
+    assert (report.can_mix_vectors is None) == (name not in ("embedder", "Dinov2Model"))
+    assert bw.pipeline(path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "T5ForConditionalGeneration", "whisper"])
+def test_a_model_that_generates_gets_narrower_types(tmp_path, name):
+    folder, data = tmp_path / "model", tmp_path / "data.txt"
+    if name == "whisper":
+        save_whisper(folder)
+        (data := tmp_path / "talks").mkdir()
+        for number in range(1, 5):
+            soundfile.write(data / f"{number}.wav", np.sin(number * np.arange(9000)), 8000)
+    else:
+        save_generator(folder, name)
+        write_lines(data, make_texts(500 if name.startswith("Llama") else 6))
+    report = bw.optimize(folder, data, tmp_path / "model.bwx", max_drop="99%", time=900)
+    assert report.unit == ("tokens" if name.startswith("Llama") else "items")
+    # With random weights, one changed token changes the rest of a text, so int8 may not pass.
+    is_int4_tried = report.candidates[2].precision.startswith("int4")
+    assert is_int4_tried == report.candidates[1].is_within_budget
+    assert report.chosen.precision.startswith("int4") or not name.startswith("Llama")
+    assert report.quality.is_relative == name.startswith("Llama")
+
+
+def test_without_data_nothing_is_pruned(classifier, tmp_path):
+    report = bw.optimize(classifier, None, tmp_path / "text.bwx", max_drop="5%")
+    assert report.chosen.precision == "int8"
+    assert "Nothing was pruned: that needs --data." in report.notes
+    resnet = save_image_model(tmp_path / "resnet", "ResNetForImageClassification")
+    report = bw.optimize(resnet, None, path := tmp_path / "picture.bwx")
+    assert (report.chosen, "in float32" in str(report)) == (None, True)
+    report.save_html(tmp_path / "page.html")
+    assert bw.pipeline(path)
+
+
+def test_no_text_is_in_two_parts(classifier, tmp_path):
+    lines = make_texts(900)
+    first = label_texts(classifier, lines[:700] + lines[:100], tmp_path / "train.csv")
+    extra = write_lines(tmp_path / "extra.txt", lines[300:])
+    reported = write_lines(tmp_path / "dev.txt", lines[650:750])
+    settings = OptimizeSettings(str(classifier), [first, extra], tmp_path, 0.01, 1, reported)
+    source = job.load_source(job.ExportSettings(str(classifier)), print)
+    parts = read_data(source, settings, print).split(250)
+    sides = parts.training + parts.extra, parts.choosing.items, parts.reporting.items
+    assert sum(len(set(side)) for side in sides) == len(set().union(*sides)) == 900
+    original = transformers.pipeline("text-classification", str(classifier))
+    found = [row["label"] for row in original([text for (text,) in parts.choosing.items])]
+    assert found == [f"LABEL_{label}" for label in parts.choosing.labels]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--max-drop", "1"], "--max-drop must be in [0, 1)"),
+        (["--time", "30"], "with its unit"),
+        (["--time", "0s"], "more than 0"),
+        (["--eval", "absent.csv"], "absent.csv"),
+        (["--eval", "data.txt"], "not in --eval"),
+        (["--keep", "."], "new or empty folder"),
+        (["--report", "page.txt"], "must end in .html"),
+        (["--split", "train"], "BEIR folder"),
+        (["--device", "nowhere"], "cannot be used"),
+    ],
+)
+def test_bad_input_is_refused_and_writes_nothing(
+    command, classifier, texts, tmp_path, monkeypatch, options, message
+):
+    monkeypatch.chdir(tmp_path)
+    status, _, err = command("optimize", classifier, "--data", texts, "-o", "a.bwx", *options)
+    assert (status, message in err) == (2, True), err
+    assert [file.name for file in tmp_path.iterdir()] == ["data.txt"]
