@@ -18,8 +18,8 @@ from blockwright.runtime import Program, load
 from blockwright.tasks.programs import ProgramModel
 
 _SAMPLE_SECONDS = 0.3
-_DECODED_TOKENS = 32
-_ROUNDS = 5
+_DECODED_TOKENS = 64
+_ROUNDS = 7
 
 
 class Speed(NamedTuple):
