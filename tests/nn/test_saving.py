@@ -239,7 +239,7 @@ def test_damaged_and_foreign_files(damage, message, path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header, _: header.update(version=2), "format version 2"),
+        (lambda header, _: header.update(version=3), "format version 3"),
         (lambda _, tensors: tensors["2.block_cols"].add_(99), "layer '2'.*outside the range"),
         (lambda _, tensors: tensors.pop("1.norm1.bias"), "lacks '1.norm1.bias'"),
         (lambda _, tensors: tensors.update(more=torch.ones(1)), "holds 'more'"),

@@ -15,7 +15,8 @@ import blockwright as bw
 from blockwright.nn.io import checkpoint
 from blockwright.prune.allocation import allocate_units
 from blockwright.prune.branches import find_branches, narrow_branch
-from blockwright.prune.mixed_precision import MixedPrecisionAdamW, make_working_copy
+from blockwright.prune.mixed_precision import MixedPrecisionAdamW, make_adamw, make_working_copy
+from blockwright.prune.step_size import NoiseLimitedRate
 
 SIZES = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 64}
 SIZES |= {"num_hidden_layers": 2, "vocab_size": 50, "initializer_range": 0.3, "pad_token_id": 0}
@@ -179,3 +180,13 @@ def test_mixed_precision_distils_with_no_rate_given(narrowed):
         loss.backward()
         optimizer.step(loss.item(), 1 - step / 150)
     assert error(student, dense) < 0.8 * before
+
+
+def test_a_loss_that_no_gradient_can_lower_leaves_the_weights_alone():
+    weight = nn.Parameter(torch.zeros(4))
+    rate = NoiseLimitedRate(optimizer := make_adamw([weight]))
+    for _ in range(20):
+        weight.grad = torch.full((4,), 1e-7)
+        rate.set(1.0, 1.0)
+        optimizer.step()
+    assert weight.abs().max() < 0.05

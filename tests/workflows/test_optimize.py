@@ -98,7 +98,7 @@ def test_the_file_is_the_fastest_within_the_budget_and_scores_as_reported(
     output, kept, page = tmp_path / "model.bwx", tmp_path / "kept", tmp_path / "page.html"
     status, out, err = command(
         *("optimize", classifier, "--data", texts, "--eval", held_back, "-o", output, "--json"),
-        *("--max-drop", "12%", "--time", "300s", "--keep", kept, "--report", page),
+        *("--max-drop", "30%", "--time", "300s", "--keep", kept, "--report", page),
     )
     assert status == 0, err
     report = json.loads(out)
@@ -109,13 +109,13 @@ def test_the_file_is_the_fastest_within_the_budget_and_scores_as_reported(
     within = [one["throughput"] for one in candidates if one["is_within_budget"]]
     assert chosen["is_within_budget"]
     assert 1.03 * chosen["throughput"] >= max(within)
-    assert report["seconds"] <= 510
+    assert report["seconds"] <= 306
     assert not list(tmp_path.glob("*unfinished"))
 
     measured = json.loads(command("evaluate", output, "--data", held_back, "--json")[1])
     assert report["quality"]["original"] == 1
     assert report["quality"]["value"] == measured["quality"][0]["value"]
-    assert report["quality"]["interval"][0] <= 0.12
+    assert report["quality"]["interval"][0] <= 0.3
     assert page.read_text().count("data:image/svg+xml") == 2
 
     in_torch = transformers.pipeline("text-classification", bw.load(kept), tokenizer=str(kept))

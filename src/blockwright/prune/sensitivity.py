@@ -67,9 +67,7 @@ def result_tensors(output: Any) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
 
-def project_randomly(
-    result: Tensor, *, are_logits: bool, generator: torch.Generator | None = None
-) -> Tensor:
+def project_randomly(result: Tensor, *, are_logits: bool, generator: torch.Generator) -> Tensor:
     """Logits matter as they move their distribution, so they get the Fisher matrix."""
     direction = torch.randn(result.shape, generator=generator).to(result.device)
     if are_logits:

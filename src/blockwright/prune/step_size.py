@@ -10,6 +10,7 @@ import math
 import torch
 
 _NOISE_SHARE = 0.35
+_MOST_RATE = 1e-3  # where the gradients vanish but the loss does not, the rule has no bound
 _AVERAGED_LOSSES = 50
 _STEPS_BETWEEN_SUMS = 12
 
@@ -37,9 +38,9 @@ class NoiseLimitedRate:
 
     def set(self, loss: float, pace: float) -> None:
         """Before each step. `pace` is the schedule's factor, from 0 to 1."""
-        if not self._sizes or not self._steps % _STEPS_BETWEEN_SUMS:
+        if self._steps < _STEPS_BETWEEN_SUMS or not self._steps % _STEPS_BETWEEN_SUMS:
             self._sizes = self._sum_gradient_sizes()
         self._steps += 1
         self._loss += (loss - self._loss) / min(self._steps, _AVERAGED_LOSSES)
         rate = 4 * _NOISE_SHARE * max(self._loss, 0) / (self._sizes or math.inf)
-        self._optimizer.param_groups[0]["lr"] = pace * rate
+        self._optimizer.param_groups[0]["lr"] = pace * min(rate, _MOST_RATE)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from blockwright.formats.preprocessing import PIXEL_VALUES
 from blockwright.program.unpadding import MASK
 from blockwright.prune.runner import transformer_layer_of
-from blockwright.prune.sensitivity import result_tensors
+from blockwright.prune.sensitivity import project_randomly, result_tensors
 from blockwright.runtime.text import POOLING_MASK
 from blockwright.workflows.image_model import ImageModel
 from blockwright.workflows.text_model import Batch, TextModel
@@ -55,5 +55,6 @@ def find_readout(model: TextModel | ImageModel, last_reader: str, batch: Batch) 
     pooling = model.head if isinstance(model, TextModel) and model.task.pools_tokens else None
     with torch.enable_grad():
         result, states = Readout(name, pooling)(module, batch).values()
-        (gradient,) = torch.autograd.grad((result * torch.rand_like(result)).sum(), states)
+        projected = project_randomly(result, are_logits=False, generator=torch.Generator())
+        (gradient,) = torch.autograd.grad(projected, states)
     return Readout(name, pooling, reads_first_token=not gradient[:, 1:].any())

@@ -40,12 +40,16 @@ class Student:
     ) -> None:
         self.model, self._branches, self._readout = model, branches, readout
         self._kind, self._scale = task.distillation or "softmax", 0.0
+        self._random = torch.Generator().manual_seed(0)
 
     def _project(self, working: nn.Module, batch: Batch) -> Tensor:
         result = self._readout(working, batch)["result"].float()
         if self._kind == "sigmoid":
             result = F.pad(result[..., None], (0, 1))
-        return project_randomly(result / _TEMPERATURE, are_logits=self._kind != "squared")
+        are_logits = self._kind != "squared"
+        return project_randomly(
+            result / _TEMPERATURE, are_logits=are_logits, generator=self._random
+        )
 
     def _objectives(
         self, working: nn.Module, batches: Iterator[Batch], seconds: float
