@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from blockwright.cli.model_options import Prompts, Revision
+from blockwright.cli.model_options import MaxLength, Prompts, Revision
 from blockwright.cli.output import JsonFlag, errors, print_json, results, stage_bar
 from blockwright.cli.text_options import Delimiter, Encoding, Header, Quotes, TextColumns, announce
 from blockwright.core.extras import require
@@ -95,10 +95,7 @@ def export(
     header: Header = None,
     delimiter: Delimiter = None,
     quotes: Quotes = None,
-    max_length: Annotated[
-        int | None,
-        typer.Option(min=1, help="The most tokens in a text.", show_default="the model's limit"),
-    ] = None,
+    max_length: MaxLength = None,
     prompt: Prompts = None,
     revision: Revision = None,
     onnx_file: Annotated[

@@ -15,3 +15,7 @@ Prompts = Annotated[
         help="A prompt to put before each text, or one by name, as in 'query=query: '.",
     ),
 ]
+MaxLength = Annotated[
+    int | None,
+    typer.Option(min=1, help="The most tokens in a text.", show_default="the model's limit"),
+]

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from blockwright.cli.model_options import Prompts, Revision
+from blockwright.cli.model_options import MaxLength, Prompts, Revision
 from blockwright.cli.output import JsonFlag, print_json, print_lines, stage_bar
 from blockwright.cli.text_options import (
     Delimiter,
@@ -77,10 +77,7 @@ def optimize(
     candidates: Annotated[
         int, typer.Option(min=1, help="How many of BM25's documents a reranker orders in --eval.")
     ] = 100,
-    max_length: Annotated[
-        int | None,
-        typer.Option(min=1, help="The most tokens in a text.", show_default="the model's limit"),
-    ] = None,
+    max_length: MaxLength = None,
     prompt: Prompts = None,
     device: Annotated[
         str | None,

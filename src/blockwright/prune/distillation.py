@@ -40,6 +40,10 @@ def _drop_padding(student: Tensor, teacher: Tensor, mask: Tensor | None) -> tupl
     return student.reshape(-1, student.shape[-1]), teacher.reshape(-1, student.shape[-1])
 
 
+def relative_squared_error(student: Tensor, teacher: Tensor) -> Tensor:
+    return F.mse_loss(student, teacher) / teacher.square().mean().clamp_min(1e-12)
+
+
 def _logit_loss(student: Tensor, teacher: Tensor, kind: str, temperature: float) -> Tensor:
     if kind == "squared":
         return F.mse_loss(student, teacher)
@@ -105,8 +109,7 @@ def distillation_loss(
         )
     if as_number(hidden_weight, "hidden_weight"):
         for states in zip(hidden, teacher_hidden, strict=True):
-            rows, target = _drop_padding(*states, attention_mask)
-            error = F.mse_loss(rows, target) / target.square().mean().clamp_min(1e-12)
+            error = relative_squared_error(*_drop_padding(*states, attention_mask))
             terms.append(error * (hidden_weight / len(hidden)))
     if not terms:
         raise ValueError("the outputs hold neither logits nor hidden states to compare")

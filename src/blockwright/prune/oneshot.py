@@ -77,7 +77,7 @@ def sparsify(
       of those before it. It may reorder the hidden units of a feed-forward network, which a hook
       would see. Convolutions get `"least_squares"` under this method.
     - `"structured"` removes whole heads and neurons from a transformer, by the same second-order
-      measure, and leaves smaller dense layers. At equal speed it loses far less than blocks do.
+      measure, and leaves smaller dense layers. Try it first for an encoder on a CPU.
       `sparsity` is then a share of the transformer layers' weights. It ignores `block`, and takes
       neither `uniform` nor `group`. Give it 50,000 tokens or more.
 

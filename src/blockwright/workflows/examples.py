@@ -68,7 +68,7 @@ class Examples:
         return rng.sample(batches, len(batches))
 
 
-def _tokenize(texts: Sequence[Sequence[str]], model: TextModel) -> list[dict[str, list[int]]]:
+def tokenize_rows(texts: Sequence[Sequence[str]], model: TextModel) -> list[dict[str, list[int]]]:
     rows = []
     for first in range(0, len(texts), _TEXTS_AT_ONCE):
         encoded = model.tokenize(
@@ -85,12 +85,12 @@ def examples_of_items(items: Sequence[Any], model: TextModel | ImageModel) -> Ex
     chosen = DataOptions(limit=_MOST_TEXTS).choose(items)
     if isinstance(model, ImageModel):
         return Examples(model.make_batch, chosen, [model.max_tokens] * len(chosen), chosen)
-    rows = _tokenize(chosen, model)
+    rows = tokenize_rows(chosen, model)
     lengths = [len(row["input_ids"]) for row in rows]
     full = [
         item for item, length in zip(chosen, lengths, strict=True) if length == model.max_tokens
     ]
-    longer = _tokenize(full, replace(model, max_tokens=model.max_tokens + 1))
+    longer = tokenize_rows(full, replace(model, max_tokens=model.max_tokens + 1))
     truncated = sum(len(row["input_ids"]) > model.max_tokens for row in longer)
     examples = Examples(model.make_batch, rows, lengths, chosen, truncated)
     return examples.select([index for index, length in enumerate(lengths) if length])

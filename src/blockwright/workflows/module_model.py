@@ -1,7 +1,6 @@
 """A PyTorch module as the model of its task, so that it is scored just as a program is."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -95,7 +94,6 @@ class ModuleModel(Model):
                 yield from self._run(source, source.make_batch(pictures))
             return
         if prompt is not None:
-            setup = replace(source.sentence_setup, prompts={"": prompt}, prompt_name="")
-            source = replace(source, sentence_setup=setup)
+            source = source.with_prompt(prompt)
         while chunk := list(islice(stream, _SORTED_TOGETHER)):
             yield from self._map_texts(source, chunk)

@@ -59,6 +59,11 @@ class TextModel:
         setup = self.sentence_setup
         return self.task.pools_tokens and bool(setup.prompts) and not setup.pooling.includes_prompt
 
+    def with_prompt(self, prompt: str) -> "TextModel":
+        """With this one in place of its default."""
+        setup = replace(self.sentence_setup, prompts={"": prompt}, prompt_name="")
+        return replace(self, sentence_setup=setup)
+
     def _count_tokens(self, text: str) -> int:
         return len(self.tokenizer(text, verbose=False)["input_ids"])
 

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from blockwright.formats.preprocessing import PIXEL_VALUES
 from blockwright.tasks.excerpts import QUERY_WORDS, Item, count_words, take_sentences
 from blockwright.tasks.vectors import DOCUMENT_PROMPTS, QUERY_PROMPTS, find_prompt
+from blockwright.workflows.examples import tokenize_rows
 from blockwright.workflows.image_model import ImageModel
 from blockwright.workflows.text_model import Batch, TextModel
 
@@ -23,8 +23,7 @@ def make_even_batches(model: TextModel | ImageModel, items: Sequence[Any]) -> li
     if isinstance(model, ImageModel):
         size = max(BATCH_TOKENS // model.max_tokens, 1)
         return [model.make_batch(items[at : at + size]) for at in range(0, len(items), size)]
-    encoded = model.tokenize(*map(list, zip(*items, strict=True)))
-    rows = [dict(zip(encoded, row, strict=True)) for row in zip(*encoded.values(), strict=True)]
+    rows = tokenize_rows(items, model)
     rows = sorted((row for row in rows if row["input_ids"]), key=lambda row: len(row["input_ids"]))
     batches, first = [], 0
     while first < len(rows):
@@ -45,8 +44,7 @@ def _with_prompts(model: TextModel, items: Sequence[Item]) -> Iterator[Batch]:
 
     notes = model.notes
     for prompt, group in groupby(sorted(items, key=prompt_of), prompt_of):
-        setup = replace(model.sentence_setup, prompts={"": prompt}, prompt_name="")
-        prompted = replace(model, sentence_setup=setup) if notes.prompts else model
+        prompted = model.with_prompt(prompt) if notes.prompts else model
         yield from make_even_batches(prompted, list(group))
 
 

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from blockwright.prune import distillation_loss
 from blockwright.prune.branches import Branch
+from blockwright.prune.distillation import distillation_loss, relative_squared_error
 from blockwright.prune.mixed_precision import MixedPrecisionAdamW, make_working_copy
 from blockwright.prune.sensitivity import project_randomly
 from blockwright.prune.unit_removal import Objective, keep_cheapest, rank_units
@@ -26,12 +26,6 @@ _WARMUP_STEPS = 20
 _DECAY = 0.7  # of a round
 _LEAST_BATCHES, _MOST_BATCHES = 4, 96  # in each pass that ranks the units
 _FIXED_CHANNELS = 48  # what rounding a branch's input and normalising its output take, as a width
-
-
-def _relative_error(found: Tensor, wanted: Tensor) -> Tensor:
-    return F.mse_loss(found.float(), wanted.float()) / wanted.float().square().mean().clamp_min(
-        1e-12
-    )
 
 
 class Student:
@@ -95,7 +89,7 @@ class Student:
             found = self._readout(working, inputs)
             result, states = (answers[name].to(found[name].device) for name in ("result", "states"))
             loss = self._result_loss(found["result"], result)
-            loss = loss + _relative_error(found["states"], states)
+            loss = loss + relative_squared_error(found["states"].float(), states.float())
             if math.isfinite(loss.item()):
                 loss.backward()
                 steps += 1
