@@ -6,6 +6,7 @@ import transformers
 
 import blockwright as bw
 from blockwright.core import timing
+from blockwright.nn.hf.loading import PRUNE_RECORD
 from blockwright.prune import second_order
 from blockwright.workflows import quality, recovery
 from blockwright.workflows.demo import read_sentences
@@ -195,6 +196,17 @@ def test_structured_pruning_recovers_and_exports(prune, command, classifier, tmp
     assert (result["block"], result["sparsity"] > 0.35) == (None, True)
     assert "by heads and neurons" in prune(classifier, "--structured", "--recover", "10s")
     assert command("export", tmp_path / "out", "-o", tmp_path / "model.bwx")[0] == 0
+
+
+def test_a_folder_of_the_first_release_is_not_taken_for_a_structured_one(
+    prune, classifier, tmp_path
+):
+    prune(classifier, options := "--calibration-tokens=500")
+    record = json.loads((file := tmp_path / "out" / PRUNE_RECORD).read_text())
+    del record["settings"]["--structured"]
+    file.write_text(json.dumps(record))
+    assert "another --structured" in prune(classifier, options, "--structured", status=2)
+    prune(classifier, options)
 
 
 def test_an_impossible_max_drop_fails_and_writes_no_model(prune, tiny_model, tmp_path):

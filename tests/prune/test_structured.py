@@ -3,6 +3,7 @@
 import copy
 import json
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from blockwright.prune.allocation import allocate_units
 from blockwright.prune.branches import find_branches, narrow_branch
 from blockwright.prune.mixed_precision import MixedPrecisionAdamW, make_adamw, make_working_copy
 from blockwright.prune.step_size import NoiseLimitedRate
+from blockwright.prune.unit_removal import keep_cheapest
 
 SIZES = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 64}
 SIZES |= {"num_hidden_layers": 2, "vocab_size": 50, "initializer_range": 0.3, "pad_token_id": 0}
@@ -152,6 +154,31 @@ def test_export_drops_a_branch_that_is_gone(narrowed, tmp_path):
     layers = [kernel.layer for kernel in program.profile(**arrays).kernels]
     assert not any("layer.0.attention.self" in name for name in layers)
     assert any("layer.1.attention.self" in name for name in layers)
+
+
+def test_an_interrupted_call_leaves_the_model_whole(monkeypatch):
+    def interrupt_at_the_end(*arguments):
+        keep_cheapest(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("blockwright.prune.structured.keep_cheapest", interrupt_at_the_end)
+    with pytest.raises(KeyboardInterrupt):
+        bw.sparsify(model := make(), 0.7, method="structured", calibration=batches(8))
+    assert error(model, make()) == 0
+    for ours, whole in zip(model.modules(), make().modules(), strict=True):
+        assert vars(ours).keys() == vars(whole).keys()
+        assert getattr(ours, "num_attention_heads", 4) == 4
+
+
+def test_a_version_2_file_still_opens():
+    """The file must never be regenerated: it stands for those that users have stored."""
+    stored = Path(__file__).parents[1] / "nn/version_2.safetensors"
+    model = bw.load(stored)
+    first, second = model.encoder.layer
+    assert (first.attention.self.num_attention_heads, first.output.dense.in_features) == (1, 3)
+    assert second.attention.output.dense.in_features == 0
+    found = model(torch.tensor([[1, 2, 3]]))[0][0, 0]
+    assert found.tolist() == pytest.approx([-0.3161, -0.7979, 1.7066, -0.5926], abs=1e-4)
 
 
 def test_what_it_cannot_do_is_refused():

@@ -19,9 +19,9 @@ import blockwright as bw
 from blockwright.cli import optimize as cli
 from blockwright.core import timing
 from blockwright.workflows.demo import read_sentences
-from blockwright.workflows.optimizing import call, contest, job, speed, student, teacher
+from blockwright.workflows.optimizing import call, candidates, job, speed, student, teacher
 from blockwright.workflows.optimizing.data import read_data
-from blockwright.workflows.optimizing.judge import guard_drop
+from blockwright.workflows.optimizing.quality import QualityMeter, guard_drop
 from blockwright.workflows.optimizing.settings import OptimizeSettings
 
 WORDS = sorted(set(re.findall(r"\w+", " ".join(read_sentences("calibration.txt")).lower())))
@@ -42,26 +42,26 @@ def write_lines(path, lines):
 def _machine(monkeypatch):
     """A look at the clock takes a second. A file's speed goes by its layers' bytes."""
     clock = SimpleNamespace(monotonic=itertools.count().__next__)
-    for module in (cli, contest, student, teacher):
+    for module in (cli, candidates, student, teacher):
         monkeypatch.setattr(module, "time", clock)
     for module in (call, job):
         monkeypatch.setattr(module, "monotonic", clock.monotonic)
-    for module in (contest, job, speed):
+    for module in (candidates, job, speed):
         monkeypatch.setattr(module, "seconds_for_each", lambda prepare, most: 0.05)
     monkeypatch.setattr(speed, "_ROUNDS", 1)
     monkeypatch.setattr(timing, "sample", lambda run, seconds: [(run() and 1.0) or 1.0])
-    measure = speed.Stopwatch.measure
+    measure = speed.SpeedMeter.measure
 
-    def by_bytes(stopwatch, file):
-        measure(stopwatch, file)
+    def by_bytes(speed_meter, file):
+        measure(speed_meter, file)
         nodes = (bw.runtime.load(x)._definition.graph.nodes for x in (file.with_stem("1"), file))
         dense, ours = (
             2000 + sum(node.inputs[1].type.nbytes for node in graph if "linear" in node.op.name)
             for graph in nodes
         )
-        return speed.Speed(ours / dense, stopwatch.speed.throughput * dense / ours)
+        return speed.Speed(ours / dense, speed_meter.speed.throughput * dense / ours)
 
-    monkeypatch.setattr(speed.Stopwatch, "measure", by_bytes)
+    monkeypatch.setattr(speed.SpeedMeter, "measure", by_bytes)
 
 
 @pytest.fixture(scope="module")
@@ -102,11 +102,11 @@ def test_the_file_is_the_fastest_within_the_budget_and_scores_as_reported(
     )
     assert status == 0, err
     report = json.loads(out)
-    candidates, chosen = report["candidates"], report["chosen"]
-    assert [one["precision"] for one in candidates[:3]] == ["float32", "int8", "int8"]
+    rows, chosen = report["candidates"], report["chosen"]
+    assert [one["precision"] for one in rows[:3]] == ["float32", "int8", "int8"]
     assert chosen["layers"]
     assert chosen["file_bytes"] == output.stat().st_size
-    within = [one["throughput"] for one in candidates if one["is_within_budget"]]
+    within = [one["throughput"] for one in rows if one["is_within_budget"]]
     assert chosen["is_within_budget"]
     assert 1.03 * chosen["throughput"] >= max(within)
     assert report["seconds"] <= 306
@@ -158,6 +158,18 @@ def test_when_pruning_loses_too_much_it_delivers_int8(classifier, texts, tmp_pat
     assert not any(one.is_within_budget for one in report.candidates[2:])
     assert len(report.candidates) > 2
     assert "Nothing beat dense int8" in str(report)
+
+
+def test_a_candidate_whose_outputs_are_not_finite_has_lost_everything(classifier, tmp_path):
+    source = job.load_source(job.ExportSettings(str(classifier)), print)
+    source.write(source.module, original := tmp_path / "original.bwx", job.Precision(), None)
+    source.module.classifier.bias.data[:] = torch.nan
+    source.write(source.module, broken := tmp_path / "broken.bwx", job.Precision(), None)
+    dataset = source.task.make_dataset([(text,) for text in make_texts(9)], np.zeros(9, int))
+    meter = QualityMeter(dataset, bw.runtime.load(original))
+    assert meter.measure_program(bw.runtime.load(broken)).drop == 1
+    with pytest.raises(ValueError, match="not finite"):
+        QualityMeter(dataset, bw.runtime.load(broken))
 
 
 def test_when_int8_loses_too_much_the_file_is_wider(tiny_model, texts, tmp_path):

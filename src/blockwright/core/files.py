@@ -94,6 +94,19 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         temporary.replace(final)
 
 
+@contextmanager
+def lock_output(lock: Path, output: PathLike) -> Iterator[None]:
+    """Keep other runs from writing `output`, for as long as this one holds the file `lock`."""
+    import filelock
+
+    try:
+        held = filelock.FileLock(lock).acquire(blocking=False)
+    except filelock.Timeout:
+        raise ValueError(f"another run is writing to {os.fspath(output)}") from None
+    with held:
+        yield
+
+
 def refuse_to_replace(source: PathLike | None, *outputs: PathLike | None) -> None:
     """Raise if any of `outputs` is the file `source`, by whatever name."""
     if source is None or not Path(source).is_file():

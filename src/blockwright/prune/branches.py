@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from blockwright.nn.narrowing import narrow_linear, set_sizes
+from blockwright.nn.narrowing import narrow_linear
 from blockwright.prune.editing import ModelEditor, replace_forwards
 from blockwright.prune.layers import bias_of, find_obstacle, weight_of
 from blockwright.prune.runner import transformer_layer_of
@@ -76,7 +76,7 @@ def narrow_branch(
         editor.replace(layer, narrow_linear(layer, *kept))
     attention = model.get_submodule(branch.writers[0].rpartition(".")[0])
     if branch.is_attention and (sizes := _head_sizes(attention, branch.unit, before, len(units))):
-        set_sizes(attention, sizes)
+        editor.set_sizes(attention, sizes)
 
 
 def _find_stages(model: nn.Module, run: Callable[[], Any]) -> list[list[str]]:
@@ -113,8 +113,7 @@ def _can_narrow(model: nn.Module, branch: Branch, run: Callable[[], Any]) -> boo
 
     with replace_forwards({reader: read}):
         wanted = result_tensors(run())
-    parent = model.get_submodule(branch.writers[0].rpartition(".")[0])
-    editor, attributes, channels = ModelEditor(model), dict(vars(parent)), branch.channels_of(units)
+    editor, channels = ModelEditor(model), branch.channels_of(units)
     try:
         narrow_branch(model, branch, units, weight[:, channels], bias, editor)
         narrowed = model.get_submodule(branch.reader)
@@ -126,8 +125,6 @@ def _can_narrow(model: nn.Module, branch: Branch, run: Callable[[], Any]) -> boo
         return False
     finally:
         editor.undo()
-        vars(parent).clear()
-        vars(parent).update(attributes)
 
 
 @torch.no_grad()

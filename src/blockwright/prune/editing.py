@@ -9,7 +9,7 @@ from torch import nn
 from blockwright.interop import compat
 from blockwright.nn.hooks import tracking
 from blockwright.nn.layer import SparseLayer
-from blockwright.nn.narrowing import inherit_sizes
+from blockwright.nn.narrowing import inherit_sizes, set_sizes
 
 
 class ModelEditor:
@@ -18,6 +18,7 @@ class ModelEditor:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._originals: dict[nn.Module, nn.Module] = {}
+        self._attributes: dict[nn.Module, dict[str, Any]] = {}
 
     def __enter__(self) -> "ModelEditor":
         return self
@@ -29,6 +30,14 @@ class ModelEditor:
     def undo(self) -> None:
         for module in reversed(list(self._originals)):
             self.restore(module)
+        while self._attributes:
+            module, attributes = self._attributes.popitem()
+            vars(module).clear()
+            vars(module).update(attributes)
+
+    def set_sizes(self, module: nn.Module, sizes: Mapping[str, int]) -> None:
+        self._attributes.setdefault(module, dict(vars(module)))
+        set_sizes(module, sizes)
 
     def replace(self, old: nn.Module, new: nn.Module) -> nn.Module:
         """Put `new` wherever `old` is, and return the module that is now in that place.

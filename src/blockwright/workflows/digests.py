@@ -5,6 +5,7 @@ Files count by what they hold, so that a moved one resumes and an edited one doe
 
 import hashlib
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +18,23 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:16]
 
 
-def describe_item(item: Any) -> object:
+def _describe_item(item: Any) -> object:
     data = item.source if isinstance(item, Picture) else item
     if isinstance(data, Path):
         return data.name, data.stat().st_size
     return zlib.crc32(data) if isinstance(item, Picture) else item
 
 
+def digest_items(items: Iterable[Any], labels: Any) -> str:
+    rows = () if labels is None else (sorted(x) if isinstance(x, set) else str(x) for x in labels)
+    return digest(*map(_describe_item, items), *rows)
+
+
 def digest_dataset(dataset: Dataset, *, with_labels: bool) -> str:
     """A table's digest is as the first release took it, so that its runs resume."""
     if table := dataset.table:
         return digest(table.cells if with_labels else table.texts)
-    labels = [] if dataset.labels is None else dataset.labels
-    rows = (sorted(row) if isinstance(row, set) else str(row) for row in labels)
-    return digest(*map(describe_item, dataset.items), *rows)
+    return digest_items(dataset.items, dataset.labels)
 
 
 def digest_model(files: ModelFiles) -> str:

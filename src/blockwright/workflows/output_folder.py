@@ -9,18 +9,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 from torch import nn
 
 from blockwright.core.errors import FormatError
-from blockwright.core.files import atomic_path, write_bytes
+from blockwright.core.files import atomic_path, lock_output, write_bytes
 from blockwright.interop.ranks import Ranks
 from blockwright.nn.hf.loading import PRUNE_CHECKPOINTS, PRUNE_RECORD
 from blockwright.nn.io import saving
 
 FORMAT_VERSION = 1
-COMMIT = "commit"
+COMMIT, STRUCTURED = "commit", "--structured"
 
 
 class OutputFolder:
@@ -56,6 +55,7 @@ class OutputFolder:
         except (ValueError, KeyError, TypeError) as error:
             raise FormatError(f"{self.path / PRUNE_RECORD} is damaged ({error!r})") from None
         self.unrecorded = self._settings.keys() - settings.keys()
+        settings.setdefault(STRUCTURED, False)  # the first release could only prune blocks
         changed = [
             key for key, value in self._settings.items() if settings.get(key, value) != value
         ]
@@ -77,11 +77,7 @@ class OutputFolder:
         if self.unrecorded or not (self.path / PRUNE_RECORD).exists():
             self._write_record(None)
         self._checkpoints.mkdir(exist_ok=True)
-        try:
-            held = filelock.FileLock(self._checkpoints / "lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise ValueError(f"another run is writing to {self.path}") from None
-        with held:
+        with lock_output(self._checkpoints / "lock", self.path):
             yield
         if self.result is not None:  # only now, since Windows cannot delete an open lock file
             self.clear_checkpoints()

@@ -29,7 +29,7 @@ from blockwright.workflows.digests import digest, digest_dataset, digest_model
 from blockwright.workflows.examples import Examples, make_examples
 from blockwright.workflows.image_model import ImageModel
 from blockwright.workflows.launching import join_ranks
-from blockwright.workflows.output_folder import COMMIT, OutputFolder, SharedCheckpoints
+from blockwright.workflows.output_folder import COMMIT, STRUCTURED, OutputFolder, SharedCheckpoints
 from blockwright.workflows.prunable import PrunableModel, prunes_convolutions
 from blockwright.workflows.quality import QualityEvaluator
 from blockwright.workflows.recovery import Recovery, time_training_step
@@ -80,7 +80,7 @@ def _identify_job(
         "--label-column": list(settings.columns.labels),
         "--sparsity": settings.sparsity,
         "--block": settings.block,
-        "--structured": settings.is_structured,
+        STRUCTURED: settings.is_structured,
         "--calibration-tokens": settings.calibration_tokens,
         "--recover": settings.recover_seconds,
         "--max-drop": settings.max_drop,

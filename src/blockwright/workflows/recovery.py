@@ -148,6 +148,7 @@ class Recovery:
         losses, tokens = self._ranks.sums(loss.item(), 0 if mask is None else int(mask.sum()))
         parameters = self._optimizer.param_groups[0]["params"]
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        # No clipping: the rate is set from the gradients' true sizes, and Adam bounds each step.
         if math.isfinite(losses) and nn.utils.get_total_norm(gradients, foreach=True).isfinite():
             self._rate.set(losses / self._ranks.size, pace)
             self._optimizer.step()

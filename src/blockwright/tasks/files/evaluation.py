@@ -64,14 +64,20 @@ def read_dataset(program: Program, path: Path, options: DataOptions) -> Dataset:
     return replace(OTHER.make_dataset(items), summary=f"Read {path}: {len(items):,} records")
 
 
-def _predict(program: Program, dataset: Dataset, on_result: OnResult) -> Any:
+class NotFiniteError(ValueError):
+    """Of NaN logits, the first would count as the answer."""
+
+
+def predict_finite(
+    program: Program, dataset: Dataset, on_result: OnResult = lambda count: None
+) -> Any:
     count = 0
 
     def run_and_check(items: Iterable[Any], batch_size: int) -> Iterator[Outputs]:
         nonlocal count
         for outputs in program.map(items, batch_size=batch_size):
             if any(np.isnan(array).any() or np.isposinf(array).any() for array in outputs.values()):
-                raise ValueError(
+                raise NotFiniteError(
                     "the quality cannot be measured, because the program's outputs are not finite"
                 )
             on_result(count := count + 1)
@@ -98,10 +104,10 @@ def evaluate(
 ) -> Evaluation:
     if other is not None:
         _check_comparable(program, other)
-    ours = _predict(program, dataset, on_result)
+    ours = predict_finite(program, dataset, on_result)
     evaluation = Evaluation(dataset, score_predictions(dataset.quality, ours, dataset.labels))
     if other is not None:
-        theirs = _predict(other, dataset, on_result)
+        theirs = predict_finite(other, dataset, on_result)
         try:
             agreement = score_predictions(dataset.agreement, ours, theirs)
         except ValueError as error:

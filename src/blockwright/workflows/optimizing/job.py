@@ -13,20 +13,21 @@ from blockwright.core.units import format_seconds
 from blockwright.finishing.precision import Precision
 from blockwright.nn.io import saving
 from blockwright.runtime import load
+from blockwright.tasks.files.evaluation import predict_finite
 from blockwright.tasks.programs import ProgramModel
 from blockwright.tasks.search_proxy import EmbeddedSearch
-from blockwright.workflows.digests import describe_item, digest, digest_dataset, digest_model
+from blockwright.workflows.digests import digest_dataset, digest_items, digest_model
 from blockwright.workflows.export import ExportSettings, ExportSource, load_source
 from blockwright.workflows.launching import select_device
-from blockwright.workflows.optimizing.contest import (
+from blockwright.workflows.optimizing.candidates import (
     FLOAT32,
     INT8,
-    Contest,
+    CandidatePool,
     Progress,
     name_precision,
 )
 from blockwright.workflows.optimizing.data import UserData, fit_evaluation, read_data
-from blockwright.workflows.optimizing.judge import Judge, guard_drop
+from blockwright.workflows.optimizing.quality import QualityMeter, guard_drop
 from blockwright.workflows.optimizing.report import OptimizeReport
 from blockwright.workflows.optimizing.rounds import PruningRounds
 from blockwright.workflows.optimizing.settings import OptimizeSettings
@@ -41,13 +42,9 @@ _LEARNT_BY_HEART = 0.98
 def _identify_job(
     settings: OptimizeSettings, source: ExportSource, data: UserData
 ) -> dict[str, Any]:
-    labels = [
-        sorted(x) if isinstance(x, set) else str(x)
-        for x in (() if data.labels is None else data.labels)
-    ]
     return {
         "model": [digest_model(source.loader), source.loader.commit],
-        "--data": digest(*map(describe_item, [*data.items, *data.extra]), labels),
+        "--data": digest_items([*data.items, *data.extra], data.labels),
         "--eval": data.evaluation and digest_dataset(data.evaluation, with_labels=True),
         "--max-drop": settings.max_drop,
         "--max-length": settings.max_length,
@@ -56,21 +53,21 @@ def _identify_job(
 
 
 class _OptimizeJob:
-    def __init__(self, contest: Contest, data: UserData, device: torch.device) -> None:
-        self._contest, self._data, self._device = contest, data, device
-        self._settings, self._source = contest.settings, contest.source
+    def __init__(self, pool: CandidatePool, data: UserData, device: torch.device) -> None:
+        self._pool, self._data, self._device = pool, data, device
+        self._settings, self._source = pool.settings, pool.source
         self._notes: list[str] = []
         self._reserve = 0.0
 
     def _seconds_left(self) -> float:
-        return self._settings.seconds - self._contest.elapsed - self._reserve
+        return self._settings.seconds - self._pool.elapsed - self._reserve
 
-    def _prepare_report(self) -> Judge:
+    def _prepare_report(self) -> QualityMeter:
         """The original goes first, so that it is known how much time the end needs."""
-        contest, settings, dataset = self._contest, self._settings, self._contest.parts.reporting
-        contest.show("Measuring the original on the data that reports")
+        pool, settings, dataset = self._pool, self._settings, self._pool.parts.reporting
+        pool.show("Measuring the original on the data that reports")
         if self._data.evaluation is not None:
-            items, model = self._source.items_of(dataset), ProgramModel(contest.original)
+            items, model = self._source.items_of(dataset), ProgramModel(pool.original)
             make = self._source.task.make_dataset
 
             def prepare(count: int) -> Callable[[], object]:
@@ -78,7 +75,7 @@ class _OptimizeJob:
 
             affordable = settings.seconds / seconds_for_each(prepare, len(items))
             dataset = fit_evaluation(self._source, settings, dataset, _REPORTING_SHARE * affordable)
-            if dataset is not contest.parts.reporting:
+            if dataset is not pool.parts.reporting:
                 self._notes.append(
                     "Only a sample of --eval was scored. blockwright evaluate scores all."
                 )
@@ -86,20 +83,20 @@ class _OptimizeJob:
                 needed = format_seconds(len(items) / affordable * settings.seconds)
                 raise ValueError(
                     f"the original alone would take {needed} on --eval; give a longer --time, or "
-                    f"delete {contest.folder.path} and give a smaller --eval"
+                    f"delete {pool.folder.path} and give a smaller --eval"
                 )
-        began = contest.elapsed
-        judge = Judge(dataset, contest.original)
-        gain = contest.candidates[contest.find_best()].throughput / contest.candidates[0].throughput
-        is_mixed = isinstance(contest.judge.original_predictions, EmbeddedSearch)
-        self._reserve = (contest.elapsed - began) / gain * (1.2 + 0.5 * is_mixed) + 3
-        return judge
+        began = pool.elapsed
+        quality_meter = QualityMeter(dataset, pool.original)
+        gain = pool.candidates[pool.find_best()].throughput / pool.candidates[0].throughput
+        is_mixed = isinstance(pool.quality_meter.original_predictions, EmbeddedSearch)
+        self._reserve = (pool.elapsed - began) / gain * (1.2 + 0.5 * is_mixed) + 3
+        return quality_meter
 
     def _enter_dense(self, precision: Precision) -> bool:
         """Whether it is within the budget. An interrupted run may have found that out."""
-        contest, name = self._contest, name_precision(precision)
-        known = (one for one in contest.candidates if one.precision == name and not one.layers)
-        return (next(known, None) or contest.enter(self._source.module, precision)).is_within_budget
+        pool, name = self._pool, name_precision(precision)
+        known = (one for one in pool.candidates if one.precision == name and not one.layers)
+        return (next(known, None) or pool.enter(self._source.module, precision)).is_within_budget
 
     def _search_int4(self) -> None:
         """For the least share of its weights that must keep eight bits, by bisection."""
@@ -110,7 +107,7 @@ class _OptimizeJob:
             0.0,
         )
         while passing - failing > 1:
-            if self._seconds_left() < (cost or 3 * self._contest.dense_seconds):
+            if self._seconds_left() < (cost or 3 * self._pool.dense_seconds):
                 self._notes.append("With more --time, it could search further in int4.")
                 return
             middle, began = (failing + passing) // 2 if failing >= 0 else 0, monotonic()
@@ -120,32 +117,30 @@ class _OptimizeJob:
 
     def _prune(self, precision: Precision) -> str:
         """Why it did not, if so."""
-        contest, model, budget = self._contest, self._source.model, self._settings.max_drop
-        examples = len(contest.judge.original.examples)
+        pool, model, budget = self._pool, self._source.model, self._settings.max_drop
+        examples = len(pool.quality_meter.original.examples)
         if self._data.is_built_in:
             return "that needs --data"
         if not budget:
             return "--max-drop is 0"
         if examples * budget < 1:
             cure = (
-                "more --data"
-                if contest.folder.held_out == self._data.most_held_out
-                else "more --time"
+                "more --data" if pool.folder.held_out == self._data.most_held_out else "more --time"
             )
             return f"{examples:,} held-out examples cannot show a drop so small; give {cure}"
-        if model is None or not (rounds := PruningRounds(contest, model, self._device)).branches:
+        if model is None or not (rounds := PruningRounds(pool, model, self._device)).branches:
             return "the model has no heads or neurons that can be removed"
         if self._seconds_left() > 0:
             rounds.run(precision, self._seconds_left)
-        return "" if any(one.layers for one in contest.candidates) else "--time was too short"
+        return "" if any(one.layers for one in pool.candidates) else "--time was too short"
 
     def _choose_precision(self) -> Precision:
         """That of the fastest dense file within the budget, which pruned ones then have too."""
-        contest, bfloat16 = self._contest, Precision.parse(None, None, "bfloat16")
-        if contest.candidates[INT8].is_within_budget:
+        pool, bfloat16 = self._pool, Precision.parse(None, None, "bfloat16")
+        if pool.candidates[INT8].is_within_budget:
             return Precision.parse(None, None, "int8")
         self._enter_dense(bfloat16)
-        return Precision() if contest.find_best(is_dense=True) == FLOAT32 else bfloat16
+        return Precision() if pool.find_best(is_dense=True) == FLOAT32 else bfloat16
 
     def _search(self, precision: Precision) -> None:
         if self._source.task.generates:
@@ -155,40 +150,41 @@ class _OptimizeJob:
             self._notes.append(f"Nothing was pruned: {cause}.")
 
     def _can_mix_vectors(self) -> bool | None:
-        judge, old = self._contest.judge, self._contest.judge.original_predictions
-        if not isinstance(old, EmbeddedSearch):
+        meter, best = self._pool.quality_meter, self._pool.find_best()
+        if not isinstance(old := meter.original_predictions, EmbeddedSearch):
             return None
-        mixtures = judge.predict(
-            load(self._contest.folder.program_file(self._contest.find_best()))
-        ).mix_with(old)
-        return all(guard_drop(judge.judge(one)) <= self._settings.max_drop for one in mixtures)
+        new = predict_finite(load(self._pool.folder.program_file(best)), meter.dataset)
+        drops = (guard_drop(meter.compare(mixture)) for mixture in new.mix_with(old))
+        return max(drops) <= self._settings.max_drop
 
     def _keep_model(self, folder: Path) -> None:
-        contest, model = self._contest, self._source.model
+        pool, model = self._pool, self._source.model
         assert model is not None
-        saving.save(contest.load_module(contest.find_best()), f"{folder}{os.sep}")
+        saving.save(pool.load_module(pool.find_best()), f"{folder}{os.sep}")
         model.save_settings(folder)
 
     def _remark(self) -> Iterator[str]:
-        contest, judge = self._contest, self._contest.judge
+        pool, quality_meter = self._pool, self._pool.quality_meter
         if self._data.is_built_in:
             yield "Without --data, it was judged on a few English sentences of our own."
-        is_labelled = judge.dataset.labels is not None and not judge.measure.lower_is_better
-        if is_labelled and judge.original.value >= _LEARNT_BY_HEART:
+        is_labelled = (
+            quality_meter.dataset.labels is not None and not quality_meter.measure.lower_is_better
+        )
+        if is_labelled and quality_meter.original.value >= _LEARNT_BY_HEART:
             yield (
                 "The original is nearly always right on --data, as if it had been trained on it. "
                 "That overstates each drop, so data that it has not seen would let it go further."
             )
-        if contest.elapsed > 1.02 * self._settings.seconds:
-            yield f"It took {format_seconds(contest.elapsed)}, which is more than --time."
+        if pool.elapsed > 1.02 * self._settings.seconds:
+            yield f"It took {format_seconds(pool.elapsed)}, which is more than --time."
 
     def run(self) -> OptimizeReport:
-        contest, settings = self._contest, self._settings
+        pool, settings = self._pool, self._settings
         precision = self._choose_precision()
-        judge = self._prepare_report()
+        quality_meter = self._prepare_report()
         self._search(precision)
-        contest.show("Measuring the result")
-        quality = judge.judge(judge.predict(load(contest.folder.program_file(contest.find_best()))))
+        pool.show("Measuring the result")
+        quality = quality_meter.measure_program(load(pool.folder.program_file(pool.find_best())))
         can_mix = self._can_mix_vectors()
         if settings.keep:
             self._keep_model(settings.keep)
@@ -196,11 +192,11 @@ class _OptimizeJob:
             settings.model,
             str(settings.output),
             settings.max_drop,
-            contest.elapsed,
-            contest.original.threads,
-            "tokens" if contest.stopwatch.decodes else "items",
-            tuple(contest.candidates),
-            contest.candidates[contest.find_best()],
+            pool.elapsed,
+            pool.original.threads,
+            "tokens" if pool.speed_meter.decodes else "items",
+            tuple(pool.candidates),
+            pool.candidates[pool.find_best()],
             quality,
             can_mix,
             (*self._notes, *self._remark()),
@@ -241,5 +237,5 @@ def run_optimize(
             settings.model, str(settings.output), settings.max_drop, seconds, threads, notes=(note,)
         )
     with open_work_folder(settings.output, _identify_job(settings, source, data)) as folder:
-        contest = Contest(settings, source, data, folder, began, progress, announce)
-        return _OptimizeJob(contest, data, device).run()
+        pool = CandidatePool(settings, source, data, folder, began, progress, announce)
+        return _OptimizeJob(pool, data, device).run()

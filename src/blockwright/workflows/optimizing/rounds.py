@@ -14,8 +14,8 @@ from blockwright.runtime.text import POOLING_MASK
 from blockwright.workflows.image_model import ImageModel
 from blockwright.workflows.optimizing import schedule
 from blockwright.workflows.optimizing.batches import make_even_batches, stream_batches
-from blockwright.workflows.optimizing.contest import Contest
-from blockwright.workflows.optimizing.judge import guard_drop
+from blockwright.workflows.optimizing.candidates import CandidatePool
+from blockwright.workflows.optimizing.quality import guard_drop
 from blockwright.workflows.optimizing.readout import find_readout
 from blockwright.workflows.optimizing.speed import time_branches
 from blockwright.workflows.optimizing.student import Student
@@ -30,10 +30,10 @@ _TIMED_TEXTS, _TIMED_BATCHES = 512, 5
 
 class PruningRounds:
     def __init__(
-        self, contest: Contest, model: TextModel | ImageModel, device: torch.device
+        self, pool: CandidatePool, model: TextModel | ImageModel, device: torch.device
     ) -> None:
-        self._contest, self._model, self._device = contest, model, device
-        self._candidates, parts = contest.candidates, contest.parts
+        self._pool, self._model, self._device = pool, model, device
+        self._candidates, parts = pool.candidates, pool.parts
         self._batches = stream_batches(model, parts.training, parts.extra, len(self._candidates))
         count = _TIMED_TEXTS if isinstance(model, TextModel) else _TIMED_BATCHES
         by_length = make_even_batches(model, parts.training[:count])
@@ -51,8 +51,8 @@ class PruningRounds:
 
     def _plan(self, seconds: float, seconds_left: float) -> tuple[int, float]:
         """The number of the candidate to go on from, and the speed-up to aim for."""
-        candidates, budget = self._candidates, self._contest.settings.max_drop
-        dense = self._contest.find_best(is_dense=True)
+        candidates, budget = self._candidates, self._pool.settings.max_drop
+        dense = self._pool.find_best(is_dense=True)
         pruned = [number for number, one in enumerate(candidates) if one.layers]
         rounds = [
             schedule.Round(
@@ -66,36 +66,36 @@ class PruningRounds:
         return dense if start is None else pruned[start], speed_up
 
     def _narrow(self, student: Student, start: int, speed_up: float) -> None:
-        contest = self._contest
-        contest.show(f"Pruning candidate {len(self._candidates) + 1}")
+        pool = self._pool
+        pool.show(f"Pruning candidate {len(self._candidates) + 1}")
         arrays = ({name: x.numpy() for name, x in batch.items()} for batch in self._timed)
-        shares = time_branches(load(contest.folder.program_file(start)), self.branches, arrays)
-        student.narrow(speed_up, shares, self._batches, _RANKING * contest.settings.seconds)
+        shares = time_branches(load(pool.folder.program_file(start)), self.branches, arrays)
+        student.narrow(speed_up, shares, self._batches, _RANKING * pool.settings.seconds)
 
     def run(self, precision: Precision, seconds_left: Callable[[], float]) -> None:
         """`precision` is that of the fastest dense candidate within the budget."""
-        contest, model, total = self._contest, self._model, self._contest.settings.seconds
-        contest.show("Exporting the teacher")
+        pool, model, total = self._pool, self._model, self._pool.settings.seconds
+        pool.show("Exporting the teacher")
         readout = find_readout(model, self.branches[-1].reader, self._probe)
-        file = contest.folder.path / "teacher.bwx"
+        file = pool.folder.path / "teacher.bwx"
         teacher = make_teacher(model, readout, self._batches, precision, file, self._device)
-        pruning, entering = 2 * _RANKING * total, contest.dense_seconds / 2
+        pruning, entering = 2 * _RANKING * total, pool.dense_seconds / 2
         while (spare := seconds_left() - pruning - entering) > _LEAST_TRAINING * total:
             is_first = not any(one.layers for one in self._candidates)
             seconds = min((_FIRST_TRAINING if is_first else _TRAINING) * total, spare)
-            (start, speed_up), began = self._plan(seconds, spare), contest.elapsed
-            module = contest.load_module(start).to(self._device)
+            (start, speed_up), began = self._plan(seconds, spare), pool.elapsed
+            module = pool.load_module(start).to(self._device)
             if not any(branch.count_units(module) for branch in self.branches):
                 return
             student = Student(module, self.branches, readout.to(self._device), model.task)
             if speed_up > 1:
                 self._narrow(student, start, speed_up)
-                pruning = contest.elapsed - began
+                pruning = pool.elapsed - began
             spare = max(seconds_left() - entering, 1e-3)
             is_last = spare - seconds < pruning + entering + 0.5 * _TRAINING * total
             seconds = spare if is_last else seconds
             stage = f"Training candidate {len(self._candidates) + 1}"
-            student.train(teacher, seconds, partial(contest.show, stage))
-            began, trained = contest.elapsed, self._candidates[start].training_seconds + seconds
-            contest.enter(module.cpu(), precision, self._describe_layers(module), trained)
-            entering = 1.15 * (contest.elapsed - began)
+            student.train(teacher, seconds, partial(pool.show, stage))
+            began, trained = pool.elapsed, self._candidates[start].training_seconds + seconds
+            pool.enter(module.cpu(), precision, self._describe_layers(module), trained)
+            entering = 1.15 * (pool.elapsed - began)

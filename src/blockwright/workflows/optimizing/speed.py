@@ -49,7 +49,7 @@ def seconds_for_each(prepare: Callable[[int], Callable[[], object]], most: int) 
         count *= 4
 
 
-class Stopwatch:
+class SpeedMeter:
     """The machine's speed drifts, so every file is timed in turns with one and the same."""
 
     def __init__(self, baseline: Path, items: Sequence[Any], speed: Speed | None) -> None:

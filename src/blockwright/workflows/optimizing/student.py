@@ -85,7 +85,7 @@ class Student:
         optimizer, began, steps = MixedPrecisionAdamW(self.model, working), time.monotonic(), 0
         while (share := (time.monotonic() - began) / seconds) < 1:
             on_step()
-            inputs, answers = teacher.next_lesson()
+            inputs, answers = teacher.next_batch()
             found = self._readout(working, inputs)
             result, states = (answers[name].to(found[name].device) for name in ("result", "states"))
             loss = self._result_loss(found["result"], result)

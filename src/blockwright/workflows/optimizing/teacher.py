@@ -59,7 +59,7 @@ def _export_teacher(
     return answer
 
 
-class Lesson(NamedTuple):
+class AnsweredBatch(NamedTuple):
     inputs: Batch
     answers: Answers
 
@@ -69,11 +69,15 @@ class Lesson(NamedTuple):
 
 
 class Teacher:
-    """It answers each batch once. Lessons are repeated whenever new ones would take too long."""
+    """It answers each batch once. Batches are repeated whenever new ones would take too long."""
 
     def __init__(self, answer: Callable[[Batch], Answers], batches: Iterator[Batch]) -> None:
         self._answer, self._batches, self._random = answer, batches, random.Random(0)
-        self._new, self._cache, self._cached_bytes = deque[Lesson](), deque[Lesson](), 0
+        self._new, self._cache, self._cached_bytes = (
+            deque[AnsweredBatch](),
+            deque[AnsweredBatch](),
+            0,
+        )
         self._began, self._seconds = time.monotonic(), 0.0
 
     def _teach(self) -> None:
@@ -81,20 +85,20 @@ class Teacher:
         for batch in islice(self._batches, _BATCHES_AT_ONCE):
             answers = self._answer(batch)
             kept = {"result": answers["result"].float(), "states": answers["states"].bfloat16()}
-            self._new.append(Lesson(batch, {name: x.cpu() for name, x in kept.items()}))
+            self._new.append(AnsweredBatch(batch, {name: x.cpu() for name, x in kept.items()}))
         self._seconds += time.monotonic() - began
 
-    def next_lesson(self) -> Lesson:
+    def next_batch(self) -> AnsweredBatch:
         has_time = self._seconds <= _TEACHING_SHARE * (time.monotonic() - self._began)
         if not self._new and (has_time or not self._cache):
             self._teach()
         if not self._new:
             return self._random.choice(self._cache)
-        self._cache.append(lesson := self._new.popleft())
-        self._cached_bytes += lesson.bytes
+        self._cache.append(answered := self._new.popleft())
+        self._cached_bytes += answered.bytes
         while self._cached_bytes > _CACHE_BYTES:
             self._cached_bytes -= self._cache.popleft().bytes
-        return lesson
+        return answered
 
 
 def make_teacher(

@@ -9,10 +9,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from blockwright.core.errors import FormatError
-from blockwright.core.files import write_bytes
+from blockwright.core.files import lock_output, write_bytes
 from blockwright.workflows.optimizing.report import Candidate, candidate_from_dict
 
 _FORMAT_VERSION = 1
@@ -67,13 +65,9 @@ def open_work_folder(output: Path, job: dict[str, Any]) -> Iterator[WorkFolder]:
     if folder.path.is_file() or (names and _RECORD not in names):
         raise ValueError(f"optimize needs the name {folder.path}, which holds something else")
     folder.path.mkdir(exist_ok=True)
-    try:
-        held = filelock.FileLock(folder.path / _LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise ValueError(f"another run is writing to {output}") from None
     is_ours = is_finished = False
     try:
-        with held:
+        with lock_output(folder.path / _LOCK, output):
             folder.restore() if (folder.path / _RECORD).exists() else folder.store()
             is_ours = True
             yield folder

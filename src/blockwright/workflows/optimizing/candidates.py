@@ -18,10 +18,10 @@ from blockwright.runtime import load
 from blockwright.tasks.programs import ProgramModel
 from blockwright.workflows.export import ExportSource
 from blockwright.workflows.optimizing.data import UserData
-from blockwright.workflows.optimizing.judge import Judge, guard_drop
+from blockwright.workflows.optimizing.quality import QualityMeter, guard_drop
 from blockwright.workflows.optimizing.report import Candidate, describe_candidate
 from blockwright.workflows.optimizing.settings import OptimizeSettings
-from blockwright.workflows.optimizing.speed import Speed, Stopwatch, seconds_for_each
+from blockwright.workflows.optimizing.speed import Speed, SpeedMeter, seconds_for_each
 from blockwright.workflows.optimizing.work_folder import WorkFolder
 
 Progress = Callable[[str, float], object]
@@ -40,7 +40,7 @@ def name_precision(precision: Precision) -> str:
     return name + f" with {precision.wider_share:.1%} int8" * precision.has_nibbles
 
 
-class Contest:
+class CandidatePool:
     def __init__(
         self,
         settings: OptimizeSettings,
@@ -64,14 +64,14 @@ class Contest:
         self.show("Measuring the original")
         folder.held_out = folder.held_out or self._count_held_out(data)
         self.parts = data.split(folder.held_out)
-        self.judge = Judge(self.parts.choosing, self.original)
+        self.quality_meter = QualityMeter(self.parts.choosing, self.original)
         known, items = None, self.parts.choosing.items
         if self.candidates:
             known = Speed(self.candidates[INT8].latency, self.candidates[INT8].throughput)
         else:
             self._deliver(FLOAT32)
             self._export(INT8, source.module, _INT8)
-        self.stopwatch = Stopwatch(folder.program_file(INT8), items, known)
+        self.speed_meter = SpeedMeter(folder.program_file(INT8), items, known)
         if not self.candidates:
             self._record(self._measure(FLOAT32, Precision()), self._measure(INT8, _INT8))
         self.dense_seconds = time.monotonic() - entered
@@ -119,12 +119,12 @@ class Contest:
 
     def _measure(self, number: int, precision: Precision) -> Candidate:
         self.show(f"Measuring candidate {number + 1}")
-        judge, file = self.judge, self.folder.program_file(number)
-        is_original = number == FLOAT32
-        quality = judge.judge(
-            judge.original_predictions if is_original else judge.predict(load(file))
-        )
-        speed = self.stopwatch.speed if number == INT8 else self.stopwatch.measure(file)
+        meter, file = self.quality_meter, self.folder.program_file(number)
+        if number == FLOAT32:
+            quality = meter.compare(meter.original_predictions)
+        else:
+            quality = meter.measure_program(load(file))
+        speed = self.speed_meter.speed if number == INT8 else self.speed_meter.measure(file)
         is_within = guard_drop(quality) <= self.settings.max_drop
         name, size = name_precision(precision), file.stat().st_size
         return Candidate(name, (), quality, is_within, *speed, size)

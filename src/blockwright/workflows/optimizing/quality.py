@@ -1,12 +1,13 @@
 """How much quality a candidate file loses, beside the original model's float32 file."""
 
 import math
+from collections.abc import Sequence
 from statistics import NormalDist
 from typing import Any
 
 from blockwright.runtime import Program
 from blockwright.tasks.datasets import Dataset
-from blockwright.tasks.programs import ProgramModel
+from blockwright.tasks.files.evaluation import NotFiniteError, predict_finite
 from blockwright.tasks.scores import CONFIDENCE, Score
 from blockwright.workflows.optimizing.report import Quality
 
@@ -21,32 +22,43 @@ def guard_drop(quality: Quality) -> float:
     return (quality.drop + error) * (_ON_OTHER_TEXT if quality.is_relative else 1)
 
 
-class Judge:
+class QualityMeter:
     """By the data's labels, or else by its first measure of agreement with the original."""
 
     def __init__(self, dataset: Dataset, original: Program) -> None:
         self.dataset, self.measure = dataset, (dataset.quality or dataset.agreement)[0]
-        self.original_predictions = self.predict(original)
+        self._is_relative = self.measure.lower_is_better and not self.measure.is_share
+        self.original_predictions = predict_finite(original, dataset)
         self._wanted = dataset.labels if dataset.quality else self.original_predictions
         self.original = self._score(self.original_predictions)
         if not len(self.original.examples) or not math.isfinite(self.original.value):
             raise ValueError(f"the original model has no {self.measure.name} on this data")
 
-    def predict(self, program: Program) -> Any:
-        return self.dataset.predict(ProgramModel(program))
-
     def _score(self, predictions: Any) -> Score:
         return Score(self.measure, self.measure.score_examples(predictions, self._wanted))
 
-    def judge(self, predictions: Any) -> Quality:
-        measure, score, original = self.measure, self._score(predictions), self.original
-        is_relative = measure.lower_is_better and not measure.is_share
-        scale = (1 if measure.lower_is_better else -1) / (original.value if is_relative else 1)
-        changes = score.value - original.value, *score.difference_interval(original)
-        # A file whose results are not finite has lost everything. Adding 0 turns -0 into 0.
-        drop, *ends = (scale * x + 0.0 if math.isfinite(x) else 1.0 for x in changes)
+    def _describe(self, value: float, drop: float, ends: Sequence[float]) -> Quality:
         return Quality(
-            *(measure.name, len(score.examples), self.dataset.noun, original.value),
-            *(score.value if math.isfinite(score.value) else 0.0, drop, (min(ends), max(ends))),
-            *(measure.is_share, is_relative),
+            *(self.measure.name, len(self.original.examples), self.dataset.noun),
+            *(self.original.value, value, drop, (min(ends), max(ends))),
+            *(self.measure.is_share, self._is_relative),
         )
+
+    def _describe_total_loss(self) -> Quality:
+        return self._describe(0.0, 1.0, [1.0])
+
+    def compare(self, predictions: Any) -> Quality:
+        score, original = self._score(predictions), self.original
+        scale = 1.0 if self.measure.lower_is_better else -1.0
+        scale /= original.value if self._is_relative else 1
+        changes = score.value - original.value, *score.difference_interval(original)
+        if not all(map(math.isfinite, changes)):
+            return self._describe_total_loss()
+        drop, *ends = (scale * x + 0.0 for x in changes)  # adding 0 turns -0 into 0
+        return self._describe(score.value, drop, ends)
+
+    def measure_program(self, program: Program) -> Quality:
+        try:
+            return self.compare(predict_finite(program, self.dataset))
+        except NotFiniteError:
+            return self._describe_total_loss()
