@@ -106,6 +106,13 @@ def narrowed():
     return bw.sparsify(model, 0.5, method="structured", calibration=batches(8))
 
 
+def test_a_narrowed_attention_can_lose_more_heads():
+    branch = branches_of(model := make())[0]
+    reader = model.get_submodule(branch.reader)
+    narrow_branch(model, branch, torch.arange(3), reader.weight[:, :24], reader.bias)
+    assert branches_of(model)[0] == branch
+
+
 def test_the_report_counts_what_is_gone(narrowed):
     layers = [layer for layer in bw.sparsity_report(narrowed).layers if "encoder" in layer.name]
     assert sum(layer.weights for layer in layers) == 2 * (4 * 32 * 32 + 2 * 32 * 64)

@@ -21,7 +21,7 @@ from blockwright.core import timing
 from blockwright.workflows.demo import read_sentences
 from blockwright.workflows.optimizing import call, candidates, job, speed, student, teacher
 from blockwright.workflows.optimizing.data import read_data
-from blockwright.workflows.optimizing.quality import QualityMeter, guard_drop
+from blockwright.workflows.optimizing.quality import QualityMeter, drop_with_margin
 from blockwright.workflows.optimizing.settings import OptimizeSettings
 
 WORDS = sorted(set(re.findall(r"\w+", " ".join(read_sentences("calibration.txt")).lower())))
@@ -177,7 +177,7 @@ def test_when_int8_loses_too_much_the_file_is_wider(tiny_model, texts, tmp_path)
     report = bw.optimize(model, texts, path := tmp_path / "model.bwx", max_drop=0, time=300)
     assert [one.precision for one in report.candidates] == ["float32", "int8", "bfloat16"]
     assert report.chosen.precision != "int8"
-    assert guard_drop(report.chosen.quality) == 0
+    assert drop_with_margin(report.chosen.quality) == 0
     assert path.stat().st_size == report.chosen.file_bytes
 
 
@@ -267,11 +267,52 @@ def test_no_text_is_in_two_parts(classifier, tmp_path):
     settings = OptimizeSettings(str(classifier), [first, extra], tmp_path, 0.01, 1, reported)
     source = job.load_source(job.ExportSettings(str(classifier)), print)
     parts = read_data(source, settings, print).split(250)
-    sides = parts.training + parts.extra, parts.choosing.items, parts.reporting.items
+    sides = parts.training + parts.extra, parts.validation.items, parts.test.items
     assert sum(len(set(side)) for side in sides) == len(set().union(*sides)) == 900
     original = transformers.pipeline("text-classification", str(classifier))
-    found = [row["label"] for row in original([text for (text,) in parts.choosing.items])]
-    assert found == [f"LABEL_{label}" for label in parts.choosing.labels]
+    found = [row["label"] for row in original([text for (text,) in parts.validation.items])]
+    assert found == [f"LABEL_{label}" for label in parts.validation.labels]
+
+
+def read_parts(model, data, held_out, evaluation=None):
+    settings = OptimizeSettings(str(model), [data], data.parent, 0.01, 1, evaluation)
+    source = job.load_source(job.ExportSettings(str(model)), print)
+    return read_data(source, settings, print).split(held_out)
+
+
+def test_no_query_is_in_two_parts(tiny_model, tmp_path):
+    rows = map(",".join, zip(make_texts(12) * 20, make_texts(240, 1), strict=True))
+    pairs = write_lines(tmp_path / "pairs.csv", ["question,context", *rows])
+    parts = read_parts(tiny_model("BertForSequenceClassification", num_labels=1), pairs, 3)
+    sides = parts.training, parts.validation.items, parts.test.items
+    queries = [{query for query, _ in side} for side in sides]
+    assert (list(map(len, queries)), len(set().union(*queries))) == ([6, 3, 3], 12)
+    assert list(map(len, sides)) == [6 * 20, 3 * 8, 3 * 8]
+
+
+def test_a_language_model_is_not_calibrated_on_its_test_set(tmp_path):
+    model = save_generator(tmp_path / "model", "LlamaForCausalLM")
+    data = write_lines(tmp_path / "data.txt", make_texts(300))
+    with pytest.raises(ValueError, match="apart from what is in --eval"):
+        read_parts(model, data, 1, data)
+
+
+def test_an_earlier_output_is_kept(classifier, tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    (output := tmp_path / "model.bwx").write_bytes(b"the work of hours")
+    data = write_lines(tmp_path / "data.txt", make_texts(9))
+    with monkeypatch.context() as patch:
+        patch.setattr(candidates.CandidatePool, "_measure", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            bw.optimize(classifier, data, output)
+    assert output.read_bytes() == b"the work of hours"
+    report = bw.optimize(classifier, data, output, max_length=9, keep=tmp_path / "kept")
+    assert (tmp_path / "model.previous.bwx").read_bytes() == b"the work of hours"
+    assert output.stat().st_size == report.chosen.file_bytes
+    assert "so few examples (3)" in str(report)
+    assert "give --prompt and --max-length again" in str(report)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from blockwright.nn.narrowing import narrow_linear
+from blockwright.nn.narrowing import full_weights, narrow_linear
 from blockwright.prune.editing import ModelEditor, replace_forwards
 from blockwright.prune.layers import bias_of, find_obstacle, weight_of
 from blockwright.prune.runner import transformer_layer_of
@@ -141,7 +141,8 @@ def find_branches(model: nn.Module, run: Callable[[], Any]) -> list[Branch]:
         if others or is_taken or not (is_together and fits):
             continue
         is_attention = sum(outs for outs, _ in shapes) == 3 * width
-        unit = width // heads if is_attention and isinstance(heads, int) else 1
+        full_width = (full_weights(model.get_submodule(reader)) or outputs * width) // outputs
+        unit = full_width // heads if is_attention and isinstance(heads, int) else 1
         branch = Branch(tuple(writers), reader, unit)
         if (
             unit in (0, width)

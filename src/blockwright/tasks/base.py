@@ -1,7 +1,7 @@
 """What every task defines. The commands read these members, and never ask which task they have."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -146,6 +146,10 @@ class Task:
         `others` are further items, which may serve as distractors.
         """
         return self.make_dataset(items)
+
+    def group_of(self, item: Any) -> Hashable:
+        """Items of one group are not independent, so no two parts of a split may share one."""
+        return tuple(item) if isinstance(item, list | tuple) else getattr(item, "source", item)
 
     def vary_texts(self, items: Sequence[Item], count: int, rng: random.Random) -> list[Item]:
         """New items like these, on which a pruned model can learn from the original."""

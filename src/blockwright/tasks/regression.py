@@ -1,7 +1,7 @@
 """Regression: a score for each text or pair, as a reranker gives."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ def _beside_labels(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _are_pairs(items: Sequence[Any]) -> bool:
-    return isinstance(items[0], tuple) and len(items[0]) == 2 and isinstance(items[0][0], str)
+    return isinstance(items[0], tuple) and len(items[0]) == 2 and isinstance(items[0][1], str)
 
 
 class RegressionTask(ClassifierTask):
@@ -68,6 +68,10 @@ class RegressionTask(ClassifierTask):
         if not _are_pairs(items):
             return super().make_proxy(items, others)
         return search_proxy.for_reranker(items, others)
+
+    def group_of(self, item: Any) -> Hashable:
+        """A pair's is its query."""
+        return item[0] if _are_pairs([item]) else super().group_of(item)
 
     def vary_texts(self, items: Sequence[Item], count: int, rng: random.Random) -> list[Item]:
         vary = search_proxy.vary_pairs if _are_pairs(items) else super().vary_texts

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from time import monotonic
 
-from blockwright.core.arguments import as_number
+from blockwright.core.arguments import as_int, as_number
 from blockwright.core.extras import require
 from blockwright.core.files import PathLike
 from blockwright.formats import options
@@ -25,6 +25,10 @@ def optimize(
     keep: PathLike | None = None,
     text_columns: Sequence[str] = (),
     label_columns: Sequence[str] = (),
+    encoding: str | None = None,
+    split: str | None = None,
+    candidates: int = 100,
+    prompts: Sequence[str] = (),
     max_length: int | None = None,
     revision: str | None = None,
     device: str | None = None,
@@ -38,23 +42,27 @@ def optimize(
 
     Args:
         model: A model's name on the Hugging Face hub, or its folder.
-        data: Typical input, in any form that `blockwright evaluate` reads. It needs no labels. In a
-            list, the first is the typical input and the others only train. With None, nothing is
-            pruned.
+        data: A file or folder of typical input, in any form that `blockwright evaluate` reads. It
+            needs no labels. In a list of them, those after the first only train. With None, nothing
+            is pruned.
         path: The `.bwx` file to write.
         max_drop: The most quality to lose, such as "1%" or 0.01. That is one point of an accuracy,
             an F1 or an nDCG@10, and one hundredth of a perplexity.
         time: The whole wall time, such as "30m", or a number of seconds.
-        eval: The data that the result is reported on. The default is a held-out part of `data`.
+        eval: The test set, for the final figure. The default is a held-out part of `data`.
         keep: A new folder, in which to save the PyTorch model too. `bw.load` reads it.
         text_columns, label_columns: The names of a table's columns, if they are not detected.
+        encoding: That of the files of text, if it is not UTF-8.
+        split, candidates: For a BEIR folder as `eval`, which judgements count, and how many of
+            BM25's documents a reranker orders for each query.
+        prompts: What goes before each text, as `--prompt` takes them.
         max_length: The most tokens in a text. The default is the model's limit.
         revision: The branch, tag or commit of a model on the hub.
         device: Where pruning and training run. The default is a GPU if there is one. Files are
             always measured on the CPU.
 
     Returns:
-        A report of every candidate, and of the chosen one's quality on data that chose nothing.
+        A report of every candidate, and of the chosen one's quality on the test set.
 
     Raises:
         TypeError: If an argument has the wrong type.
@@ -68,8 +76,10 @@ def optimize(
             f"model must be a name or a folder, got {type(model).__name__}; save it first"
         )
     files = [data] if isinstance(data, str | os.PathLike) else data or ()
-    if isinstance(text_columns, str) or isinstance(label_columns, str):
-        raise TypeError("text_columns and label_columns must be lists of names, got one text")
+    if any(isinstance(given, str) for given in (text_columns, label_columns, prompts)):
+        raise TypeError("text_columns, label_columns and prompts must be lists, got one text")
+    if absent := [os.fspath(file) for file in files if not os.path.exists(file)]:
+        raise FileNotFoundError(f"data must name files or folders, and {absent[0][:80]!r} is none")
     seconds = (
         options.parse_duration(time, "time") if isinstance(time, str) else as_number(time, "time")
     )
@@ -81,7 +91,10 @@ def optimize(
         seconds,
         None if eval is None else Path(eval),
         None if keep is None else Path(keep),
-        Columns(tuple(text_columns), tuple(label_columns)),
+        Columns(tuple(text_columns), tuple(label_columns), encoding),
+        split,
+        as_int(candidates, "candidates", 1),
+        prompts=tuple(prompts),
         max_length=max_length,
         revision=revision,
         device=device,

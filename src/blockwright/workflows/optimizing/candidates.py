@@ -18,7 +18,7 @@ from blockwright.runtime import load
 from blockwright.tasks.programs import ProgramModel
 from blockwright.workflows.export import ExportSource
 from blockwright.workflows.optimizing.data import UserData
-from blockwright.workflows.optimizing.quality import QualityMeter, guard_drop
+from blockwright.workflows.optimizing.quality import QualityMeter, drop_with_margin
 from blockwright.workflows.optimizing.report import Candidate, describe_candidate
 from blockwright.workflows.optimizing.settings import OptimizeSettings
 from blockwright.workflows.optimizing.speed import Speed, SpeedMeter, seconds_for_each
@@ -29,7 +29,10 @@ Progress = Callable[[str, float], object]
 
 FLOAT32, INT8 = 0, 1
 """The numbers of the first two candidates."""
-_CHOOSING_SHARE, _CHOOSING_SECONDS = 0.04, 45  # the most that the original may take on that part
+_VALIDATION_SHARE, _VALIDATION_SECONDS = (
+    0.04,
+    45,
+)  # the most that the original may take on that part
 _INT8 = Precision.parse(None, None, "int8")
 _LEAST_HELD_OUT = 8
 _LEAST_GAIN = 1.03  # timings differ by so much by chance
@@ -54,7 +57,8 @@ class CandidatePool:
         """It leaves a valid output: the first two candidates are made here, unless they exist."""
         self.settings, self.source, self.folder = settings, source, folder
         self.candidates, self._began = folder.candidates, began - folder.seconds
-        self._progress, self._announce, entered = progress, announce, time.monotonic()
+        self._progress, self._announce, started = progress, announce, time.monotonic()
+        self._has_earlier_output = settings.output.exists() and not self.candidates
         if self.candidates:
             announce(f"Resuming after {len(self.candidates)} candidates")
             self._deliver(self.find_best())
@@ -64,17 +68,18 @@ class CandidatePool:
         self.show("Measuring the original")
         folder.held_out = folder.held_out or self._count_held_out(data)
         self.parts = data.split(folder.held_out)
-        self.quality_meter = QualityMeter(self.parts.choosing, self.original)
-        known, items = None, self.parts.choosing.items
+        self.quality_meter = QualityMeter(self.parts.validation, self.original)
+        known, items = None, self.parts.validation.items
         if self.candidates:
             known = Speed(self.candidates[INT8].latency, self.candidates[INT8].throughput)
         else:
-            self._deliver(FLOAT32)
+            if not self._has_earlier_output:
+                self._deliver(FLOAT32)
             self._export(INT8, source.module, _INT8)
         self.speed_meter = SpeedMeter(folder.program_file(INT8), items, known)
         if not self.candidates:
             self._record(self._measure(FLOAT32, Precision()), self._measure(INT8, _INT8))
-        self.dense_seconds = time.monotonic() - entered
+        self.dense_seconds = time.monotonic() - started
         """About what two candidates take to export and to measure."""
 
     @property
@@ -106,7 +111,7 @@ class CandidatePool:
         def prepare(count: int) -> Callable[[], object]:
             return partial(data.select(0, count).predict, ProgramModel(self.original))
 
-        seconds = min(_CHOOSING_SHARE * self.settings.seconds, _CHOOSING_SECONDS)
+        seconds = min(_VALIDATION_SHARE * self.settings.seconds, _VALIDATION_SECONDS)
         count = round(seconds / seconds_for_each(prepare, data.most_held_out))
         return min(max(count, _LEAST_HELD_OUT), data.most_held_out)
 
@@ -125,7 +130,7 @@ class CandidatePool:
         else:
             quality = meter.measure_program(load(file))
         speed = self.speed_meter.speed if number == INT8 else self.speed_meter.measure(file)
-        is_within = guard_drop(quality) <= self.settings.max_drop
+        is_within = drop_with_margin(quality) <= self.settings.max_drop
         name, size = name_precision(precision), file.stat().st_size
         return Candidate(name, (), quality, is_within, *speed, size)
 
@@ -133,8 +138,17 @@ class CandidatePool:
         with atomic_path(self.settings.output) as temporary:
             shutil.copyfile(self.folder.program_file(number), temporary)
 
+    def _keep_earlier_output(self) -> None:
+        """It may well be better than this run's first candidates."""
+        kept = self.settings.output.with_suffix(".previous.bwx")
+        with atomic_path(kept) as temporary:
+            shutil.copyfile(self.settings.output, temporary)
+        self._announce(f"What {self.settings.output} held before is kept as {kept}")
+
     def _record(self, *candidates: Candidate) -> None:
-        before = self.find_best()
+        before = self.find_best() if self.candidates else None
+        if self._has_earlier_output and before is None:
+            self._keep_earlier_output()
         self.candidates.extend(candidates)
         self.folder.seconds = self.elapsed
         self.folder.store()
@@ -143,7 +157,7 @@ class CandidatePool:
         for number, new in enumerate(candidates, len(self.candidates) - len(candidates) + 1):
             self._announce(f"{number}. {describe_candidate(new)}")
 
-    def enter(
+    def add(
         self, module: nn.Module, precision: Precision, layers: Any = (), trained: float = 0.0
     ) -> Candidate:
         """`layers` and the seconds `trained` are those of a pruned model."""

@@ -1,7 +1,7 @@
-"""The user's data, in the parts that train, that choose among the candidates, and that report."""
+"""The user's data, as a training set, a validation set and a test set."""
 
 import random
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from blockwright.finishing.calibration import MAX_ITEMS
 from blockwright.formats.beir import read_documents
 from blockwright.tasks import Task, search_proxy
 from blockwright.tasks.datasets import DataOptions, Dataset
@@ -25,12 +26,8 @@ class Parts(NamedTuple):
     training: list[Any]
     extra: list[Any]
     """From the files after the first."""
-    choosing: Dataset
-    reporting: Dataset
-
-
-def _as_key(item: Any) -> Hashable:
-    return tuple(item) if isinstance(item, list | tuple) else getattr(item, "source", item)
+    validation: Dataset
+    test: Dataset
 
 
 def _is_cross_encoder(model: TextModel) -> bool:
@@ -39,8 +36,13 @@ def _is_cross_encoder(model: TextModel) -> bool:
     return bool(is_saved)
 
 
-def _read_file(source: ExportSource, path: Path, options: DataOptions) -> Dataset:
-    """Of a search set, only the documents. A reranker's documents are given made-up queries."""
+def _read_file(
+    source: ExportSource, path: Path, options: DataOptions, reported: Container[Any] = ()
+) -> Dataset:
+    """Of a search set, only the documents. A reranker's documents are given made-up queries.
+
+    Running text loses the `reported` texts here, since afterwards it is in windows.
+    """
     task, model = source.task, source.model
     scores_texts = isinstance(model, TextModel) and task.has_score and not task.has_label_names
     if path.is_dir() and (task.pools_tokens or scores_texts):
@@ -50,9 +52,14 @@ def _read_file(source: ExportSource, path: Path, options: DataOptions) -> Datase
     else:
         wants_labels = options.wants_labels and not task.pools_tokens
         dataset = source.read_dataset(path, replace(options, wants_labels=wants_labels))
+    if task.reads_running_text and (table := dataset.table):
+        kept = [number for number, text in enumerate(table.texts) if text not in reported]
+        rows = {name: [getattr(table, name)[n] for n in kept] for name in ("texts", "lines")}
+        dataset = replace(dataset, table=replace(table, **rows))  # type: ignore[arg-type]
     items = source.items_of(dataset)
     if not len(items):
-        raise ValueError(f"{path} is empty: its text makes too few tokens")
+        beside = ", apart from what is in --eval" * bool(reported)
+        raise ValueError(f"{path} is empty: its text makes too few tokens{beside}")
     if scores_texts and len(items[0]) == 1 and (path.is_dir() or _is_cross_encoder(model)):  # type: ignore[arg-type]
         return replace(dataset, items=search_proxy.pair_with_queries(items), labels=None)
     return replace(dataset, items=items)
@@ -60,11 +67,13 @@ def _read_file(source: ExportSource, path: Path, options: DataOptions) -> Datase
 
 @dataclass(frozen=True)
 class UserData:
-    """The first file's items come in a seeded random order, and each only once."""
+    """The first file's items come in a seeded random order, with one for each group."""
 
     task: Task
     items: list[Any]
     labels: Any
+    siblings: list[Any]
+    """The groups' other items, such as a query's further documents."""
     extra: list[Any]
     evaluation: Dataset | None
     is_built_in: bool = False
@@ -73,7 +82,8 @@ class UserData:
         """With their labels if there are enough, and otherwise as the task's proxy."""
         if self.labels is not None and end - first >= _LEAST_LABELS:
             return self.task.make_dataset(self.items[first:end], self.labels[first:end])
-        return self.task.make_proxy(self.items[first:end], self.items[end:] + self.items[:first])
+        others = self.items[end:] + self.items[:first] + self.siblings
+        return self.task.make_proxy(self.items[first:end], others)
 
     @property
     def most_held_out(self) -> int:
@@ -85,10 +95,13 @@ class UserData:
 
     def split(self, held_out: int) -> Parts:
         end = held_out if self.evaluation else 2 * held_out
-        reporting = self.evaluation or self.select(held_out, end)
-        seen = set(map(_as_key, self.items[:end]))
-        extra = [item for item in self.extra if _as_key(item) not in seen]
-        return Parts(self.items[end:], extra, self.select(0, held_out), reporting)
+        test = self.evaluation or self.select(held_out, end)
+        seen = set(map(self.task.group_of, self.items[:end]))
+        siblings, extra = (
+            [item for item in side if self.task.group_of(item) not in seen]
+            for side in (self.siblings, self.extra)
+        )
+        return Parts(self.items[end:] + siblings, extra, self.select(0, held_out), test)
 
 
 def read_evaluation(
@@ -113,32 +126,39 @@ def read_data(
 ) -> UserData | None:
     """Without files, it is our own few sentences. It is None for a model that cannot take those."""
     options = DataOptions(settings.columns, limit=_MOST_ITEMS, may_differ=len(settings.data) > 1)
+    evaluation, group_of = read_evaluation(source, settings), source.task.group_of
+    # The documents that a search is evaluated on are the user's corpus, which it may learn from.
+    is_corpus = settings.eval is not None and settings.eval.is_dir() and source.task.pools_tokens
+    reported = {*map(group_of, evaluation.items)} if evaluation and not is_corpus else set()
     files = [
-        _read_file(source, path, replace(options, wants_labels=not number))
+        _read_file(source, path, replace(options, wants_labels=not number), reported)
         for number, path in enumerate(settings.data)
     ]
-    evaluation = read_evaluation(source, settings)
     for dataset in filter(None, [*files, evaluation]):
         announce(dataset.summary)
     if (first := files[0] if files else _read_built_in(source)) is None:
         return None
-    # The documents that a search is evaluated on are the user's corpus, which it may learn from.
-    is_corpus = settings.eval is not None and settings.eval.is_dir() and source.task.pools_tokens
-    reported = {*map(_as_key, evaluation.items)} if evaluation and not is_corpus else set()
-    places = {_as_key(item): place for place, item in enumerate(first.items)}
-    order = [place for key, place in places.items() if key not in reported]
+    places = {group_of(item): place for place, item in enumerate(first.items)}
+    order = [place for group, place in places.items() if group not in reported]
     random.Random(0).shuffle(order)
     if len(order) < 3:
         beside = " that are not in --eval" * bool(reported)
-        raise ValueError(f"--data needs 3 or more different examples{beside}, and has {len(order)}")
+        raise ValueError(
+            f"--data needs 3 or more different examples or queries{beside}, and has {len(order)}"
+        )
     labels = first.labels
     if labels is not None:
         labels = labels[order] if isinstance(labels, np.ndarray) else [labels[i] for i in order]
-    extra = [item for file in files[1:] for item in file.items if _as_key(item) not in reported]
+    extra = [item for file in files[1:] for item in file.items if group_of(item) not in reported]
     if isinstance(first.items[0], tuple) and {len(item) for item in extra} - {len(first.items[0])}:
         raise ValueError("the --data files must all hold single texts, or all hold pairs")
     items = [first.items[place] for place in order]
-    return UserData(source.task, items, labels, extra, evaluation, not files)
+    siblings = [
+        item
+        for item in first.items
+        if group_of(item) not in reported and item != first.items[places[group_of(item)]]
+    ]
+    return UserData(source.task, items, labels, siblings, extra, evaluation, not files)
 
 
 def fit_evaluation(
@@ -146,7 +166,8 @@ def fit_evaluation(
 ) -> Dataset:
     """A sample of its examples, if it has too many items. An embedder keeps all the documents."""
     items = len(source.items_of(whole))
-    if items <= most_items and not source.task.reads_running_text:
+    is_all = items < MAX_ITEMS or not source.task.reads_running_text
+    if items <= most_items and is_all:
         return whole
     examples = items if whole.labels is None else len(whole.labels)
     limit = max(round(examples * min(most_items / items, 1)), 2)

@@ -1,6 +1,7 @@
 """From a model and its data to the fastest file within a quality budget."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -27,16 +28,17 @@ from blockwright.workflows.optimizing.candidates import (
     name_precision,
 )
 from blockwright.workflows.optimizing.data import UserData, fit_evaluation, read_data
-from blockwright.workflows.optimizing.quality import QualityMeter, guard_drop
-from blockwright.workflows.optimizing.report import OptimizeReport
+from blockwright.workflows.optimizing.quality import QualityMeter, drop_with_margin
+from blockwright.workflows.optimizing.report import OptimizeReport, Quality
 from blockwright.workflows.optimizing.rounds import PruningRounds
 from blockwright.workflows.optimizing.settings import OptimizeSettings
 from blockwright.workflows.optimizing.speed import seconds_for_each
 from blockwright.workflows.optimizing.work_folder import open_work_folder
 
-_REPORTING_SHARE, _MOST_REPORTING_SHARE = 0.12, 0.6  # of the time, for the original on --eval
+_TEST_SHARE, _MOST_TEST_SHARE = 0.12, 0.6  # of the time, for the original on --eval
 _WIDER_SHARES = 0.015, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.7
 _LEARNT_BY_HEART = 0.98
+_FEW_EXAMPLES = 20
 
 
 def _identify_job(
@@ -44,7 +46,7 @@ def _identify_job(
 ) -> dict[str, Any]:
     return {
         "model": [digest_model(source.loader), source.loader.commit],
-        "--data": digest_items([*data.items, *data.extra], data.labels),
+        "--data": digest_items([*data.items, *data.siblings, *data.extra], data.labels),
         "--eval": data.evaluation and digest_dataset(data.evaluation, with_labels=True),
         "--max-drop": settings.max_drop,
         "--max-length": settings.max_length,
@@ -64,8 +66,8 @@ class _OptimizeJob:
 
     def _prepare_report(self) -> QualityMeter:
         """The original goes first, so that it is known how much time the end needs."""
-        pool, settings, dataset = self._pool, self._settings, self._pool.parts.reporting
-        pool.show("Measuring the original on the data that reports")
+        pool, settings, dataset = self._pool, self._settings, self._pool.parts.test
+        pool.show("Measuring the original on the test set")
         if self._data.evaluation is not None:
             items, model = self._source.items_of(dataset), ProgramModel(pool.original)
             make = self._source.task.make_dataset
@@ -74,12 +76,12 @@ class _OptimizeJob:
                 return partial(make(items[:: len(items) // count][:count]).predict, model)
 
             affordable = settings.seconds / seconds_for_each(prepare, len(items))
-            dataset = fit_evaluation(self._source, settings, dataset, _REPORTING_SHARE * affordable)
-            if dataset is not pool.parts.reporting:
+            dataset = fit_evaluation(self._source, settings, dataset, _TEST_SHARE * affordable)
+            if dataset is not pool.parts.test:
                 self._notes.append(
                     "Only a sample of --eval was scored. blockwright evaluate scores all."
                 )
-            elif len(items) > _MOST_REPORTING_SHARE * affordable:
+            elif len(items) > _MOST_TEST_SHARE * affordable:
                 needed = format_seconds(len(items) / affordable * settings.seconds)
                 raise ValueError(
                     f"the original alone would take {needed} on --eval; give a longer --time, or "
@@ -92,30 +94,26 @@ class _OptimizeJob:
         self._reserve = (pool.elapsed - began) / gain * (1.2 + 0.5 * is_mixed) + 3
         return quality_meter
 
-    def _enter_dense(self, precision: Precision) -> bool:
+    def _try_dense(self, precision: Precision) -> bool:
         """Whether it is within the budget. An interrupted run may have found that out."""
         pool, name = self._pool, name_precision(precision)
         known = (one for one in pool.candidates if one.precision == name and not one.layers)
-        return (next(known, None) or pool.enter(self._source.module, precision)).is_within_budget
+        return (next(known, None) or pool.add(self._source.module, precision)).is_within_budget
 
     def _search_int4(self) -> None:
         """For the least share of its weights that must keep eight bits, by bisection."""
-        int4, failing, passing, cost = (
-            Precision.parse("int4", None, "int8"),
-            -1,
-            len(_WIDER_SHARES),
-            0.0,
-        )
+        int4 = Precision.parse("int4", None, "int8")
+        failing, passing, cost = -1, len(_WIDER_SHARES), 0.0
         while passing - failing > 1:
             if self._seconds_left() < (cost or 3 * self._pool.dense_seconds):
                 self._notes.append("With more --time, it could search further in int4.")
                 return
             middle, began = (failing + passing) // 2 if failing >= 0 else 0, monotonic()
-            is_within = self._enter_dense(int4._replace(wider_share=_WIDER_SHARES[middle]))
+            is_within = self._try_dense(int4._replace(wider_share=_WIDER_SHARES[middle]))
             failing, passing = (failing, middle) if is_within else (middle, passing)
             cost = max(cost, 1.3 * (monotonic() - began))
 
-    def _prune(self, precision: Precision) -> str:
+    def _prune_or_explain(self, precision: Precision) -> str:
         """Why it did not, if so."""
         pool, model, budget = self._pool, self._source.model, self._settings.max_drop
         examples = len(pool.quality_meter.original.examples)
@@ -130,8 +128,7 @@ class _OptimizeJob:
             return f"{examples:,} held-out examples cannot show a drop so small; give {cure}"
         if model is None or not (rounds := PruningRounds(pool, model, self._device)).branches:
             return "the model has no heads or neurons that can be removed"
-        if self._seconds_left() > 0:
-            rounds.run(precision, self._seconds_left)
+        rounds.run(precision, self._seconds_left)
         return "" if any(one.layers for one in pool.candidates) else "--time was too short"
 
     def _choose_precision(self) -> Precision:
@@ -139,32 +136,40 @@ class _OptimizeJob:
         pool, bfloat16 = self._pool, Precision.parse(None, None, "bfloat16")
         if pool.candidates[INT8].is_within_budget:
             return Precision.parse(None, None, "int8")
-        self._enter_dense(bfloat16)
+        self._try_dense(bfloat16)
         return Precision() if pool.find_best(is_dense=True) == FLOAT32 else bfloat16
 
     def _search(self, precision: Precision) -> None:
         if self._source.task.generates:
             if precision.rounds_inputs and not self._data.is_built_in:
                 self._search_int4()
-        elif cause := self._prune(precision):
+        elif cause := self._prune_or_explain(precision):
             self._notes.append(f"Nothing was pruned: {cause}.")
 
     def _can_mix_vectors(self) -> bool | None:
         meter, best = self._pool.quality_meter, self._pool.find_best()
-        if not isinstance(old := meter.original_predictions, EmbeddedSearch):
+        old = meter.original_predictions
+        if not isinstance(old, EmbeddedSearch) or len(old.documents) < _FEW_EXAMPLES:
             return None
         new = predict_finite(load(self._pool.folder.program_file(best)), meter.dataset)
-        drops = (guard_drop(meter.compare(mixture)) for mixture in new.mix_with(old))
+        drops = (drop_with_margin(meter.compare(mixture)) for mixture in new.mix_with(old))
         return max(drops) <= self._settings.max_drop
 
     def _keep_model(self, folder: Path) -> None:
         pool, model = self._pool, self._source.model
         assert model is not None
-        saving.save(pool.load_module(pool.find_best()), f"{folder}{os.sep}")
-        model.save_settings(folder)
+        # A folder that is half written would stop the same command from resuming.
+        shutil.rmtree(written := pool.folder.path / "kept", ignore_errors=True)
+        saving.save(pool.load_module(pool.find_best()), f"{written}{os.sep}")
+        model.save_settings(written)
+        shutil.copytree(written, folder, copy_function=shutil.move, dirs_exist_ok=True)
+        if self._settings.prompts or self._settings.max_length:
+            self._notes.append(f"When you export {folder}, give --prompt and --max-length again.")
 
-    def _remark(self) -> Iterator[str]:
+    def _remark(self, reported: Quality) -> Iterator[str]:
         pool, quality_meter = self._pool, self._pool.quality_meter
+        if (count := min(reported.examples, pool.candidates[0].quality.examples)) < _FEW_EXAMPLES:
+            yield f"A figure from so few examples ({count}) says little, whatever its interval."
         if self._data.is_built_in:
             yield "Without --data, it was judged on a few English sentences of our own."
         is_labelled = (
@@ -199,7 +204,7 @@ class _OptimizeJob:
             pool.candidates[pool.find_best()],
             quality,
             can_mix,
-            (*self._notes, *self._remark()),
+            (*self._notes, *self._remark(quality)),
         )
 
 
@@ -230,6 +235,8 @@ def run_optimize(
     if settings.keep and (source.model is None or source.task.generates):
         raise ValueError("--keep saves a pruned model, and this kind is only given narrower types")
     if (data := read_data(source, settings, announce)) is None:
+        if settings.keep or settings.eval:
+            raise ValueError("for this kind of model, --keep and --eval need --data")
         source.write(source.module, settings.output, Precision(), None)
         note = f"Wrote {settings.output} in float32. To measure anything narrower, give --data."
         seconds, threads = monotonic() - began, torch.get_num_threads()

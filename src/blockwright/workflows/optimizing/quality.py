@@ -16,7 +16,7 @@ _ERRORS_IN_AN_INTERVAL = 2 * NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 _ON_OTHER_TEXT = 1.4
 
 
-def guard_drop(quality: Quality) -> float:
+def drop_with_margin(quality: Quality) -> float:
     """With a margin of one standard error. This is what must stay within the budget."""
     error = (quality.interval[1] - quality.interval[0]) / _ERRORS_IN_AN_INTERVAL
     return (quality.drop + error) * (_ON_OTHER_TEXT if quality.is_relative else 1)
@@ -39,9 +39,15 @@ class QualityMeter:
 
     def _describe(self, value: float, drop: float, ends: Sequence[float]) -> Quality:
         return Quality(
-            *(self.measure.name, len(self.original.examples), self.dataset.noun),
-            *(self.original.value, value, drop, (min(ends), max(ends))),
-            *(self.measure.is_share, self._is_relative),
+            self.measure.name,
+            len(self.original.examples),
+            self.dataset.noun,
+            self.original.value,
+            value,
+            drop,
+            (min(ends), max(ends)),
+            self.measure.is_share,
+            self._is_relative,
         )
 
     def _describe_total_loss(self) -> Quality:

@@ -51,7 +51,7 @@ class Candidate:
         precision: The type in which its layers multiply, such as "int8".
         layers: For each attention and feed-forward network in order: its last layer's name,
             "heads" or "neurons", how many it has, and how many it had. It is empty unless pruned.
-        quality: On the part of the data that chooses.
+        quality: On the validation set.
         is_within_budget: Whether that drop and its margin are within `max_drop`.
         latency: The seconds for one typical item, or for a language model to decode one token.
         throughput: Items a second in batches, or a language model's tokens a second.
@@ -77,11 +77,11 @@ def candidate_from_dict(stored: dict[str, Any]) -> Candidate:
 
 def describe_removed(candidate: Candidate) -> str:
     parts = []
-    for units, whole in (("heads", "attention"), ("neurons", "feed-forward")):
+    for units, whole in (("heads", "attention layer"), ("neurons", "feed-forward layer")):
         rows = [(kept, had) for _, kind, kept, had in candidate.layers if kind == units]
         if gone := sum(had - kept for kept, had in rows):
             emptied = sum(not kept for kept, _ in rows)
-            layers = f" ({emptied} whole {whole})" * bool(emptied)
+            layers = f" ({emptied} whole {whole}{'s' * (emptied > 1)})" * bool(emptied)
             parts.append(f"{gone / sum(had for _, had in rows):.0%} of {units}{layers}")
     return ", ".join(parts) or "nothing"
 
@@ -96,9 +96,10 @@ def _format_drop(quality: Quality) -> str:
 
 
 def describe_candidate(candidate: Candidate) -> str:
+    removed = f", {describe_removed(candidate)} removed" * bool(candidate.layers)
     verdict = "within" if candidate.is_within_budget else "over"
     return (
-        f"{candidate.precision}, {describe_removed(candidate)} removed: "
+        f"{candidate.precision}{removed}: "
         f"{candidate.throughput:,.1f} a second, drop {_format_drop(candidate.quality)}, "
         f"{verdict} the budget"
     )
@@ -120,7 +121,7 @@ class OptimizeReport:
         candidates: Every file that was measured, in order. The first is the original in float32.
             There are none if there was no data to measure on.
         chosen: The candidate that is at `path`, or None if there are none.
-        quality: That file's, on data that had no part in choosing it, or None likewise.
+        quality: That file's on the test set, or None likewise.
         can_mix_vectors: For an embedder, whether search stays within the budget if new vectors are
             used beside the original model's. Otherwise it is None.
         notes: Sentences on anything else that the user should know.
@@ -184,23 +185,23 @@ class OptimizeReport:
             *("latency", f"{self.unit}/s", "speed", "size"),
         )
         title = (
-            f"The candidates, on {first.quality.examples:,} held-out {first.quality.unit} and "
-            f"{self.threads} threads. The one with a star was chosen."
+            f"The candidates, on a validation set of {first.quality.examples:,} "
+            f"{first.quality.unit} and {self.threads} threads. The one with a star was chosen."
         )
         return [ReportTable(title, headings, rows, (0, 1, 2))]
 
     def _conclude(self) -> Iterator[str]:
         if (chosen := self.chosen) and (quality := self.quality):
             first, int8 = (chosen.throughput / one.throughput for one in self.candidates[:2])
-            gain = f"{first:.2f}x as fast as float32"
+            gain = f"{chosen.precision}, {first:.2f}x as fast as float32"
             gain += f" and {int8:.2f}x as fast as dense int8" * (chosen is not self.candidates[1])
             gain = "the original in float32" if chosen is self.candidates[0] else gain
             yield f"Wrote {self.path}, {format_bytes(chosen.file_bytes)}: {gain}."
-            if chosen is self.candidates[1]:
+            if chosen is self.candidates[1] and len(self.candidates) > 2:
                 yield "Nothing beat dense int8 within the budget, so that is what it holds."
             before, after = (_format_value(quality, x) for x in (quality.original, quality.value))
             yield (
-                f"On {quality.examples:,} {quality.unit} that chose nothing, {quality.measure} "
+                f"On a test set of {quality.examples:,} {quality.unit}, {quality.measure} "
                 f"goes from {before} to {after}: a drop of {_format_drop(quality)}."
             )
             if quality.interval[0] > self.max_drop:

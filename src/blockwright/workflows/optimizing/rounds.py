@@ -1,4 +1,4 @@
-"""Pruning in rounds, each of which narrows a model, trains it, and enters it as a candidate."""
+"""Pruning in rounds, each of which narrows a model, trains it, and adds it to the candidates."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from blockwright.workflows.image_model import ImageModel
 from blockwright.workflows.optimizing import schedule
 from blockwright.workflows.optimizing.batches import make_even_batches, stream_batches
 from blockwright.workflows.optimizing.candidates import CandidatePool
-from blockwright.workflows.optimizing.quality import guard_drop
+from blockwright.workflows.optimizing.quality import drop_with_margin
 from blockwright.workflows.optimizing.readout import find_readout
 from blockwright.workflows.optimizing.speed import time_branches
 from blockwright.workflows.optimizing.student import Student
@@ -57,7 +57,7 @@ class PruningRounds:
         rounds = [
             schedule.Round(
                 one.throughput / candidates[dense].throughput,
-                guard_drop(one.quality) / budget,
+                drop_with_margin(one.quality) / budget,
                 one.training_seconds,
             )
             for one in map(candidates.__getitem__, pruned)
@@ -75,12 +75,14 @@ class PruningRounds:
     def run(self, precision: Precision, seconds_left: Callable[[], float]) -> None:
         """`precision` is that of the fastest dense candidate within the budget."""
         pool, model, total = self._pool, self._model, self._pool.settings.seconds
+        pruning, measuring = 2 * _RANKING * total, pool.dense_seconds / 2
+        if seconds_left() - pruning - measuring <= _LEAST_TRAINING * total:
+            return
         pool.show("Exporting the teacher")
         readout = find_readout(model, self.branches[-1].reader, self._probe)
         file = pool.folder.path / "teacher.bwx"
         teacher = make_teacher(model, readout, self._batches, precision, file, self._device)
-        pruning, entering = 2 * _RANKING * total, pool.dense_seconds / 2
-        while (spare := seconds_left() - pruning - entering) > _LEAST_TRAINING * total:
+        while (spare := seconds_left() - pruning - measuring) > _LEAST_TRAINING * total:
             is_first = not any(one.layers for one in self._candidates)
             seconds = min((_FIRST_TRAINING if is_first else _TRAINING) * total, spare)
             (start, speed_up), began = self._plan(seconds, spare), pool.elapsed
@@ -91,11 +93,11 @@ class PruningRounds:
             if speed_up > 1:
                 self._narrow(student, start, speed_up)
                 pruning = pool.elapsed - began
-            spare = max(seconds_left() - entering, 1e-3)
-            is_last = spare - seconds < pruning + entering + 0.5 * _TRAINING * total
+            spare = max(seconds_left() - measuring, 1e-3)
+            is_last = spare - seconds < pruning + measuring + 0.5 * _TRAINING * total
             seconds = spare if is_last else seconds
             stage = f"Training candidate {len(self._candidates) + 1}"
             student.train(teacher, seconds, partial(pool.show, stage))
             began, trained = pool.elapsed, self._candidates[start].training_seconds + seconds
-            pool.enter(module.cpu(), precision, self._describe_layers(module), trained)
-            entering = 1.15 * (pool.elapsed - began)
+            pool.add(module.cpu(), precision, self._describe_layers(module), trained)
+            measuring = 1.15 * (pool.elapsed - began)

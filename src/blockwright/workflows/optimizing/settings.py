@@ -35,6 +35,8 @@ class OptimizeSettings:
             refuse_to_replace(path, self.output)
         if self.split is not None and not (self.eval and self.eval.is_dir()):
             raise ValueError("--split is for a BEIR folder as --eval")
+        if self.keep and self.output.resolve().is_relative_to(self.keep.resolve()):
+            raise ValueError("--keep needs a new or empty folder, so the output cannot be in it")
         if self.keep and self.keep.exists() and (self.keep.is_file() or any(self.keep.iterdir())):
             raise ValueError(f"--keep needs a new or empty folder, and {self.keep} is not one")
         if self.keep:
