@@ -248,6 +248,11 @@ def test_a_model_that_generates_gets_narrower_types(tmp_path, name):
     assert report.quality.is_relative == name.startswith("Llama")
 
 
+def test_the_validation_set_is_stretched_to_see_the_budget(classifier, texts, tmp_path):
+    report = bw.optimize(classifier, texts, tmp_path / "model.bwx", max_drop="10%", time=10)
+    assert report.chosen.quality.examples == 10  # its share of the time has room for 8
+
+
 def test_without_data_nothing_is_pruned(classifier, tmp_path):
     report = bw.optimize(classifier, None, tmp_path / "text.bwx", max_drop="5%")
     assert report.chosen.precision == "int8"

@@ -1,6 +1,7 @@
 """The candidate files: each is exported, measured and stored, and the best is the output."""
 
 import copy
+import math
 import shutil
 import time
 from collections.abc import Callable
@@ -34,7 +35,7 @@ _VALIDATION_SHARE, _VALIDATION_SECONDS = (
     45,
 )  # the most that the original may take on that part
 _INT8 = Precision.parse(None, None, "int8")
-_LEAST_HELD_OUT = 8
+_LEAST_HELD_OUT, _MOST_STRETCH = 8, 3
 _LEAST_GAIN = 1.03  # timings differ by so much by chance
 
 
@@ -113,6 +114,9 @@ class CandidatePool:
 
         seconds = min(_VALIDATION_SHARE * self.settings.seconds, _VALIDATION_SECONDS)
         count = round(seconds / seconds_for_each(prepare, data.most_held_out))
+        # With fewer than this nothing is pruned, so they are worth some more time.
+        needed = math.ceil(1 / self.settings.max_drop) if self.settings.max_drop else 0
+        count = needed if count < needed <= _MOST_STRETCH * count else count
         return min(max(count, _LEAST_HELD_OUT), data.most_held_out)
 
     def _export(self, number: int, module: Any, precision: Precision) -> None:
