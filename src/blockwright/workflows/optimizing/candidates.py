@@ -30,10 +30,8 @@ Progress = Callable[[str, float], object]
 
 FLOAT32, INT8 = 0, 1
 """The numbers of the first two candidates."""
-_VALIDATION_SHARE, _VALIDATION_SECONDS = (
-    0.04,
-    45,
-)  # the most that the original may take on that part
+# The most that the original may take on the validation set.
+_VALIDATION_SHARE, _VALIDATION_SECONDS = 0.04, 45
 _INT8 = Precision.parse(None, None, "int8")
 _LEAST_HELD_OUT, _MOST_STRETCH = 8, 3
 _LEAST_GAIN = 1.03  # timings differ by so much by chance
