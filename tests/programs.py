@@ -8,6 +8,13 @@ from torch import nn
 
 import blockwright as bw
 
+COUNT_DOWN = [
+    '%left = while(%n) in "loop"',
+    *["test(%i: int64[])", "%is = equal(%i, int64(0))", "%more = not(%is)", "return %more"],
+    *["step(%i: int64[])", "%less = sub(%i, int64(1))", "return %less"],
+]
+"""From a negative number, it never ends."""
+
 
 class Lambda(nn.Module):
     def __init__(self, function, **parts):

@@ -51,7 +51,7 @@ def test_text_models_run_at_any_batch_and_length(name, sparsity, options, tmp_pa
     for graph in (program._definition.graph, in_bytes) if program.skips_padding else ():
         rounded = bw.runtime.assemble(*print_program(replace(program._definition, graph=graph)))
         # To give the padded places of a per-token output, a call may need the padded graph.
-        in_a_call = "Classif" in name or rounded._unpadded_runner.unpadded.can_give_padding
+        in_a_call = "Classif" in name or rounded._requests.unpadded_runner.unpadded.can_give_padding
         assert_rows_repeat(rounded, tokens(70, 3, 40, 1, 17, 64, 65), in_a_call=in_a_call)
 
 

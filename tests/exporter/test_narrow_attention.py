@@ -22,7 +22,7 @@ def test_a_rows_result_does_not_depend_on_its_batch(name, options, tmp_path):
     program = bw.runtime.Program(replace(definition, graph=graph))
     assert (operators(program).count("bfloat16_attention"), program.skips_padding) == (2, True)
     assert_agrees(program, model, tolerance=2**-6, **tokens(70, 3, 40))
-    in_a_call = program._unpadded_runner.unpadded.can_give_padding
+    in_a_call = program._requests.unpadded_runner.unpadded.can_give_padding
     assert_rows_repeat(program, tokens(70, 3, 40, 1, 17, 64, 65), in_a_call=in_a_call)
 
 

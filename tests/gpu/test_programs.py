@@ -68,7 +68,7 @@ def test_calls_futures_threads_and_pickles_give_the_cpus_results(dtype, toleranc
     )
     for found in results:
         assert_same(found, wanted, tolerance)
-    assert (program.counters.requests, program._state.engine.plans) == (7, 0)
+    assert (program.counters.requests, program._requests.state.engine.plans) == (7, 0)
 
 
 @pytest.mark.parametrize(

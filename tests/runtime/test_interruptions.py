@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import processes
 import pytest
-from programs import assembled
-from runtime.test_program import COUNT_DOWN, lookup
+from programs import COUNT_DOWN, assembled
+from runtime.test_program import lookup
 
 from blockwright.runtime import engine, futures
 from blockwright.runtime.workers import WorkerPool
@@ -65,7 +65,7 @@ def on_another_thread(call):
 def assert_still_works(program):
     outputs = on_another_thread(lambda: program([3, 1], [4]))
     assert [output.tolist() for output in outputs.values()] == [[[30], [12]], [8]]
-    assert program._state.engine._spare.value == program.threads
+    assert program._requests.state.engine._spare.value == program.threads
 
 
 def test_a_call():
@@ -86,7 +86,7 @@ def test_a_call_that_makes_a_plan_and_drops_another(monkeypatch):
 def test_a_running_request_keeps_its_slot_and_its_workspace(monkeypatch):
     program = assembled(["%n: int64[]"], COUNT_DOWN, ["%left"], threads=1)
     assert program(3)["left"] == 0
-    shared, entered, run = program._state.engine, [], engine.StepTable.run
+    shared, entered, run = program._requests.state.engine, [], engine.StepTable.run
     plan, is_running = shared.plan(program._definition, ((),)), threading.Event()
 
     def watched(table):
@@ -126,7 +126,7 @@ def test_a_late_cancellation_does_not_stop_the_next_request(monkeypatch):
 
     monkeypatch.setattr(engine.StepTable, "run", cancelled_as_it_ends)
     with pytest.raises(engine.CancelledError):
-        program._run(program._definition, [[0, 2], [1]], cancellation)
+        program._requests.run(program._definition, [[0, 2], [1]], cancellation)
     monkeypatch.setattr(engine.StepTable, "run", lambda table: (late[0](), run(table)))
     assert_still_works(program)
 

@@ -42,11 +42,13 @@ def assert_as_alone(program, items, results):
 
 
 def test_items_are_grouped_by_length_and_come_back_in_order_without_padding(program, monkeypatch):
-    monkeypatch.setattr(program, "_unpadded_runner", None)  # as if its layers needed the padding
-    items, shapes, submit = [item(n) for n in [3, 60, 4, 61] * 50], [], program._submit
     monkeypatch.setattr(
-        program,
-        "_submit",
+        program._requests, "unpadded_runner", None
+    )  # as if its layers needed the padding
+    items, shapes, submit = [item(n) for n in [3, 60, 4, 61] * 50], [], program._requests.start
+    monkeypatch.setattr(
+        program._requests,
+        "start",
         lambda arrays, **more: shapes.append(arrays[0].shape) or submit(arrays, **more),
     )
     assert_as_alone(program, items, list(program.map(items, batch_size=8)))

@@ -6,7 +6,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 import numpy as np
 import processes
 import pytest
-from programs import assembled
+from programs import COUNT_DOWN, assembled
 
 import blockwright as bw
 from blockwright.runtime import LayerError, engine
@@ -16,11 +16,6 @@ LOOKUP = [
     '%rows = gather(@table, %ids, _) in "words"',
     "%total = sum(%rows)",
     "%twice = add(%x, %x)",
-]
-COUNT_DOWN = [
-    '%left = while(%n) in "loop"',
-    *["test(%i: int64[])", "%is = equal(%i, int64(0))", "%more = not(%is)", "return %more"],
-    *["step(%i: int64[])", "%less = sub(%i, int64(1))", "return %less"],
 ]
 
 
@@ -113,7 +108,7 @@ def test_running_and_waiting_requests_can_be_cancelled():
     program = assembled(["%n: int64[]"], COUNT_DOWN, ["%left"], threads=1)
     assert program(1000)["left"] == 0
     endless, waiting, after = map(program.submit, (-1, -1, 3))
-    while program._state.engine._spare.value:
+    while program._requests.state.engine._spare.value:
         time.sleep(0.001)
     assert waiting.cancel()
     assert endless["left"].cancel()  # its only output
@@ -122,6 +117,17 @@ def test_running_and_waiting_requests_can_be_cancelled():
     with pytest.raises(CancelledError):
         endless.result()
     assert program.counters[:3] == (4, 0, 2)
+
+
+def test_a_timeout_stops_a_request():
+    program = assembled(["%n: int64[]"], COUNT_DOWN, ["%left"], threads=1)
+    with pytest.raises(TimeoutError, match=r"0\.05 s"):
+        program(-1, timeout=0.05)
+    assert isinstance(program.submit(n=-1, timeout=0)["left"].exception(60), TimeoutError)
+    assert program(3, timeout=60)["left"] == program(3, timeout=None)["left"] == 0
+    with pytest.raises(ValueError, match="timeout must be"):
+        program(3, timeout=-1)
+    assert assembled(["%timeout: int64[]"], [], ["%timeout"])(timeout=7) == {"timeout": 7}
 
 
 def test_a_callback_may_call_the_program():
@@ -139,7 +145,7 @@ def test_many_threads_share_a_program_and_its_budget(monkeypatch):
     program, running, run = lookup(threads=2), [], engine.StepTable.run
 
     def watched(table):
-        running.append(2 - program._state.engine._spare.value)
+        running.append(2 - program._requests.state.engine._spare.value)
         run(table)
 
     def request(size):
@@ -151,7 +157,7 @@ def test_many_threads_share_a_program_and_its_budget(monkeypatch):
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(request, [*range(1, 100)] * 4))
     assert set(running) <= {1, 2}
-    assert program._state.engine.plans == 8
+    assert program._requests.state.engine.plans == 8
 
 
 def branches(length, threads):
@@ -173,7 +179,9 @@ def test_branches_run_side_by_side_only_where_that_pays(length, threads, streams
 
 def test_buffers_share_the_arena():
     program = branches(60, 1)
-    assert program._state.engine.plan(program._definition, ((1024,),)).arena_bytes == 3 * 4096
+    assert (
+        program._requests.state.engine.plan(program._definition, ((1024,),)).arena_bytes == 3 * 4096
+    )
 
 
 def test_profiles_and_the_interpreters_trace(tmp_path):

@@ -37,7 +37,7 @@ def test_each_state_is_one_sequence_over_the_same_weights(cell, file):
             hidden[number] = cell(steps[number, turn], hidden[number]).detach()
     for state, wanted in zip(states, hidden, strict=True):
         np.testing.assert_allclose(*state.buffers.values(), wanted, atol=1e-5)
-    assert program._state.engine.plans == 1
+    assert program._requests.state.engine.plans == 1
 
 
 def test_buffers_may_take_each_others_values():

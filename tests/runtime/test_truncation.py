@@ -111,16 +111,18 @@ def test_batches_are_bounded_by_tokens(tiny_model, monkeypatch):
     folder = tiny_model("BertForSequenceClassification")
     run_export(ExportSettings(str(folder)), folder / "model.bwx", print)
     program, shapes = bw.runtime.load(folder / "model.bwx"), []
-    submit = program._submit
+    submit = program._requests.start
     monkeypatch.setattr(
-        program, "_submit", lambda a, **k: shapes.append(a[0].shape) or submit(a, **k)
+        program._requests, "start", lambda a, **k: shapes.append(a[0].shape) or submit(a, **k)
     )
     texts = ["a film"] * 1000 + ["the " * 99] * 1000
     assert len(list(program.map(texts, batch_size=1000))) == len(texts)
     assert program.truncated_texts == 1000
-    assert shapes[0] == (program._unpadded_runner.tokens_in_cache // 4, 4)
+    assert shapes[0] == (program._requests.unpadded_runner.tokens_in_cache // 4, 4)
     shapes.clear()
-    monkeypatch.setattr(program, "_unpadded_runner", None)  # as if its layers needed the padding
+    monkeypatch.setattr(
+        program._requests, "unpadded_runner", None
+    )  # as if its layers needed the padding
     assert len(list(program.map(texts, batch_size=1000))) == len(texts)
     assert shapes[0] == (1000, 4)
     assert 8000 < max(map(np.prod, shapes)) <= 8192

@@ -171,12 +171,21 @@ def test_cancelling_frees_the_pages(generator):
     assert generator.tokens_in_use == 0
 
 
+def test_a_timeout_stops_it(generator):
+    with pytest.raises(TimeoutError, match="timeout of 0 s"):
+        generator.generate(TEXTS[0], timeout=0)
+    with pytest.raises(TimeoutError):
+        list(generator.stream(TEXTS[0], timeout=0))
+    assert not generator.tokens_in_use
+    assert generator.generate(TEXTS[0], max_new_tokens=2, timeout=60).token_ids
+
+
 def test_decoding_makes_no_plan_and_loads_no_kernel(program, generator):
     generator.generate([5], max_new_tokens=2)
-    before = program._state.engine.plans, len(kernel.load_seconds())
+    before = program._requests.state.engine.plans, len(kernel.load_seconds())
     found = generator.generate([5], max_new_tokens=1000, min_new_tokens=1000, drafts=False)
     assert (len(found.token_ids), found.finish_reason) == (CONTEXT - 1, "length")
-    assert (program._state.engine.plans, len(kernel.load_seconds())) == before
+    assert (program._requests.state.engine.plans, len(kernel.load_seconds())) == before
 
 
 def test_a_shared_beginning_is_read_once(program, generator):

@@ -329,6 +329,8 @@ def test_an_earlier_output_is_kept(classifier, tmp_path, monkeypatch):
         (["--eval", "absent.csv"], "absent.csv"),
         (["--eval", "data.txt"], "not in --eval"),
         (["--keep", "."], "new or empty folder"),
+        (["--keep", "a.bwx"], "the output cannot be in it"),
+        (["--data", "a text " * 99], "must be a file or a folder"),
         (["--report", "page.txt"], "must end in .html"),
         (["--split", "train"], "BEIR folder"),
         (["--device", "nowhere"], "cannot be used"),
@@ -341,3 +343,12 @@ def test_bad_input_is_refused_and_writes_nothing(
     status, _, err = command("optimize", classifier, "--data", texts, "-o", "a.bwx", *options)
     assert (status, message in err) == (2, True), err
     assert [file.name for file in tmp_path.iterdir()] == ["data.txt"]
+
+
+@pytest.mark.parametrize("option", ["keep", "eval"])
+def test_pictures_need_data_for_what_is_measured_or_kept(tiny_model, tmp_path, option):
+    model, photos = _make_case("ViTForImageClassification", tiny_model, tmp_path)
+    given = {"keep": tmp_path / "kept", "eval": photos}[option]
+    with pytest.raises(ValueError, match="need --data"):
+        bw.optimize(model, None, tmp_path / "a.bwx", **{option: given})
+    assert not (tmp_path / "a.bwx").exists()

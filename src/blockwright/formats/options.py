@@ -1,7 +1,9 @@
 """Reading the sizes, shares and durations that commands take."""
 
 import re
+from contextlib import suppress
 
+from blockwright.core.units import parse_quantity
 from blockwright.layout.geometry import as_block
 
 _OPS = ("NN", "NT", "TN", "TT")
@@ -41,6 +43,14 @@ def parse_duration(text: str, option: str) -> float:
         )
     seconds = {"h": 3600, "m": 60, "s": 1}
     return sum(float(count) * seconds[unit] for count, unit in re.findall(part, given))
+
+
+def parse_bytes(text: str, option: str) -> int:
+    with suppress(ValueError):
+        count, unit = parse_quantity(text)
+        if unit == "B" and count >= 1:
+            return int(count)
+    raise ValueError(f"{option} takes a size with its unit, such as 500kB or 2MiB, got {text!r}")
 
 
 def parse_op(text: str) -> str:

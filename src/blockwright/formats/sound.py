@@ -32,14 +32,14 @@ _RATES = range(1000, 768_001)
 _KNEE_HERTZ, _KNEE_MELS, _LOG_STEP = 1000, 15, np.log(6.4) / 27
 
 
-def _check_length(frames: int, rate: int) -> None:
+def _check_length(frames: int, rate: int, most_hours: int) -> None:
     if rate not in _RATES:
         raise ValueError(
             f"its rate is {rate!r} Hz, and must be from {_RATES[0]:,} to {_RATES[-1]:,}"
         )
-    if frames > MOST_HOURS * 3600 * rate:
+    if frames > most_hours * 3600 * rate:
         raise ValueError(
-            f"it lasts {frames / rate / 3600:.1f} hours, and the limit is {MOST_HOURS}"
+            f"it lasts {frames / rate / 3600:.1f} hours, and the limit is {most_hours}"
         )
 
 
@@ -60,23 +60,23 @@ def _resample(blocks: Iterable[np.ndarray], rate: int) -> np.ndarray:
     return samples
 
 
-def _read_blocks(file: Any) -> Iterator[np.ndarray]:
+def _read_blocks(file: Any, most_hours: int) -> Iterator[np.ndarray]:
     """A file's header may give any length, so the blocks are counted too."""
     frames = 0
     while len(block := file.read(_BLOCK_FRAMES, "float32", always_2d=True)):
-        _check_length(frames := frames + len(block), file.samplerate)
+        _check_length(frames := frames + len(block), file.samplerate, most_hours)
         yield block
 
 
-def _read_file(source: Any) -> np.ndarray:
+def _read_file(source: Any, most_hours: int) -> np.ndarray:
     soundfile = require("soundfile", extra="audio", purpose="reading sound")
     with ExitStack() as stack:
         is_path = isinstance(source, str | os.PathLike)
         opened = stack.enter_context(open(source, "rb")) if is_path else io.BytesIO(source)
         try:
             file = stack.enter_context(soundfile.SoundFile(opened))
-            _check_length(0, file.samplerate)
-            samples = _resample(_read_blocks(file), file.samplerate)
+            _check_length(0, file.samplerate, most_hours)
+            samples = _resample(_read_blocks(file, most_hours), file.samplerate)
             if _CUT_SHORT.search(file.extra_info):
                 name, seconds = source if is_path else "a recording", len(samples) / RATE
                 warnings.warn(f"{name} seems to be cut short, at {seconds:.1f} s", stacklevel=2)
@@ -90,7 +90,7 @@ def _read_file(source: Any) -> np.ndarray:
 def _read_array(samples: Any, rate: Any) -> np.ndarray:
     if not isinstance(samples, np.ndarray) or samples.dtype.kind != "f" or samples.ndim != 1:
         raise ValueError("an array of samples must be one channel of floats from -1 to 1")
-    _check_length(len(samples), rate)
+    _check_length(len(samples), rate, MOST_HOURS)
     if np.abs(samples).max(initial=0) > 8:
         raise ValueError(f"its samples must be from -1 to 1, but reach {np.abs(samples).max():g}")
     return _resample([samples[:, None]], rate)
@@ -100,7 +100,7 @@ def is_recording(given: Any) -> bool:
     return isinstance(given, str | bytes | os.PathLike | np.ndarray | Mapping | io.IOBase)
 
 
-def read_samples(source: Any) -> np.ndarray:
+def read_samples(source: Any, most_hours: int = MOST_HOURS) -> np.ndarray:
     """From a path, a file's bytes, an array at 16 kHz, or a dict with an array and its rate."""
     if not is_recording(source):
         raise TypeError(
@@ -110,7 +110,11 @@ def read_samples(source: Any) -> np.ndarray:
     try:
         if isinstance(source, Mapping):
             return _read_array(source.get("raw", source.get("array")), source.get("sampling_rate"))
-        return _read_array(source, RATE) if isinstance(source, np.ndarray) else _read_file(source)
+        return (
+            _read_array(source, RATE)
+            if isinstance(source, np.ndarray)
+            else _read_file(source, most_hours)
+        )
     except ValueError as error:
         name = f" {os.fspath(source)}" if isinstance(source, str | os.PathLike) else ""
         raise FormatError(f"cannot read the recording{name}: {error}") from None

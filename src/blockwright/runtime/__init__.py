@@ -1,10 +1,10 @@
 """Loading and running a program. It needs neither PyTorch nor a compiler.
 
-Start with `program.py`, the class that users call. It checks a request's inputs (`arguments.py`),
-makes a plan for their shapes (`plan.py`) and runs that (`engine.py`). A padded batch goes through
-`unpadded.py` first. `batching.py` is `Program.map`, `workers.py` the threads behind `submit`, and
-`text.py` the tokenizer, over `truncation.py` and `windows.py`. The `ray_` files share the work out
-over a cluster.
+Start with `program.py`, the class that users call. For each call, `requests.py` checks the inputs
+(`arguments.py`), makes a plan for their shapes (`plan.py`) and runs that (`engine.py`). A padded
+batch goes through `unpadded.py` first. `batching.py` is `Program.map`, `batch_queue.py` the same
+for many callers, `workers.py` the threads behind `submit`, and `text.py` the tokenizer, over
+`truncation.py` and `windows.py`. The `ray_` files share the work out over a cluster.
 """
 
 from blockwright.core.errors import LayerError

@@ -39,7 +39,7 @@ class _ItemSizes(NamedTuple):
 
 
 @dataclass(eq=False)
-class _QueuedItem:
+class QueuedItem:
     number: int
     arrays: list[np.ndarray]
     """Its inputs, with a batch axis."""
@@ -52,11 +52,11 @@ class _QueuedItem:
 
 @dataclass
 class _Batch:
-    items: list[_QueuedItem]
+    items: list[QueuedItem]
     rows: int = 0
     tokens: int = 0
 
-    def add(self, item: _QueuedItem) -> None:
+    def add(self, item: QueuedItem) -> None:
         self.items.append(item)
         self.rows += item.sizes.rows
         self.tokens += item.sizes.rows * item.sizes.length
@@ -70,7 +70,7 @@ class BatchLimits(NamedTuple):
     """Whether padding costs nothing at all. A mask for each pair of tokens still has it."""
 
 
-def _add_item_number(error: Exception, number: int) -> Exception:
+def add_item_number(error: Exception, number: int) -> Exception:
     if isinstance(error, LayerError):
         error = LayerError(error.layer, f"{error.cause}, in item {number}")
     elif type(error) in (ValueError, TypeError):
@@ -89,10 +89,8 @@ class BatchMapper:
     ) -> None:
         self._definition, self._submit, self._tokenizer = definition, submit, tokenizer
         self._can_batch = definition.notes.batches
-        self._batch_size, self._most_tokens = (
-            limits.rows if self._can_batch else 1,
-            limits.real_tokens,
-        )
+        self.batch_size = limits.rows if self._can_batch else 1
+        self.most_tokens = limits.real_tokens
         self._mixes_lengths = limits.mixes_lengths
         # Where sorting gains little, a short first window sets the threads to work sooner.
         sorting_pays = definition.notes.preprocessing is None and not limits.mixes_lengths
@@ -142,19 +140,19 @@ class BatchMapper:
             definition, item if isinstance(item, tuple) or is_listed else [item], {}
         )
 
-    def _prepare_item(self, given: Any) -> _QueuedItem:
+    def prepare_item(self, given: Any) -> QueuedItem:
         arrays = arguments.as_arrays(self._definition, self._order_inputs(given))
         is_bare = [array.ndim + 1 for array in arrays] == self._ranks and bool(arrays)
         # Copied, since an iterator may fill one array again and again.
         arrays = [(array[None] if is_bare else array).copy() for array in arrays]
         sizes = self._sizes_of(tuple(array.shape for array in arrays))
-        return _QueuedItem(self._items_read, arrays, is_bare, sizes)
+        return QueuedItem(self._items_read, arrays, is_bare, sizes)
 
-    def _start_window(self, items: Iterator[Any]) -> tuple[list[_QueuedItem], Exception | None]:
+    def _start_window(self, items: Iterator[Any]) -> tuple[list[QueuedItem], Exception | None]:
         """The next items, already submitted, and whatever ended the stream after them."""
-        window: list[_QueuedItem] = []
+        window: list[QueuedItem] = []
         size, end = 0, None
-        most_items = self._window_batches * self._batch_size
+        most_items = self._window_batches * self.batch_size
         self._window_batches = min(2 * self._window_batches, _BATCHES_IN_A_WINDOW)
         while len(window) < most_items and size < _WINDOW_BYTES:
             try:
@@ -164,30 +162,30 @@ class BatchMapper:
                 break
             self._items_read += 1
             try:
-                item = self._prepare_item(given)
+                item = self.prepare_item(given)
             except (ValueError, TypeError) as error:
-                end = _add_item_number(error, self._items_read)
+                end = add_item_number(error, self._items_read)
                 break
             window.append(item)
             size += item.sizes.nbytes
-        for batch in self._group_into_batches(window):
-            self._submit_batch(batch)
+        for batch in self.group_into_batches(window):
+            self.submit_batch(batch)
         return window, end
 
-    def _most_rows(self, longest: _QueuedItem) -> int:
+    def _most_rows(self, longest: QueuedItem) -> int:
         is_tokenized = self._definition.tokenizer is not None and longest.arrays[0].ndim > 1
         length = longest.arrays[0].shape[1] if is_tokenized else longest.sizes.length
-        return min(self._batch_size, _BATCH_TOKENS // length) if length else self._batch_size
+        return min(self.batch_size, _BATCH_TOKENS // length) if length else self.batch_size
 
-    def _has_room(self, batch: _Batch, longest: _QueuedItem) -> bool:
+    def _has_room(self, batch: _Batch, longest: QueuedItem) -> bool:
         rows, length = longest.sizes[:2]
         if batch.rows + rows > self._most_rows(longest):
             return False
-        if self._most_tokens and batch.tokens + rows * length > self._most_tokens:
+        if self.most_tokens and batch.tokens + rows * length > self.most_tokens:
             return False
         return self._mixes_lengths or length <= _MOST_PADDING * batch.items[0].sizes.length + 4
 
-    def _group_into_batches(self, window: list[_QueuedItem]) -> list[list[_QueuedItem]]:
+    def group_into_batches(self, window: list[QueuedItem]) -> list[list[QueuedItem]]:
         if not self._can_batch:
             return [[item] for item in window]
         by_shape: dict[Shapes, list[_Batch]] = defaultdict(list)
@@ -199,7 +197,7 @@ class BatchMapper:
         groups = [batch.items for batches in by_shape.values() for batch in batches]
         return sorted(groups, key=lambda group: min(item.number for item in group))
 
-    def _submit_batch(self, batch: list[_QueuedItem]) -> None:
+    def submit_batch(self, batch: list[QueuedItem]) -> ProgramFuture:
         """Its items are sorted by length."""
         rows = 0
         for item in batch:
@@ -216,15 +214,22 @@ class BatchMapper:
         future = self._submit(arrays, keeps_padding=came_padded)
         for item in batch:
             item.future = future
+        return future
 
-    def _take_result(self, item: _QueuedItem) -> dict[str, np.ndarray]:
+    def _take_result(self, item: QueuedItem) -> dict[str, np.ndarray]:
         assert item.future is not None
         if item.future.exception() is not None:
-            self._submit_batch([item])  # alone, since the fault may be another's
+            self.submit_batch([item])  # alone, since the fault may be another's
         try:
             outputs = item.future.result()
         except Exception as error:
-            raise _add_item_number(error, item.number) from None
+            raise add_item_number(error, item.number) from None
+        return self.cut_result(item, outputs)
+
+    def cut_result(
+        self, item: QueuedItem, outputs: Mapping[str, np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        """The item's own part of its batch's outputs."""
         results = {}
         for (name, output), shape in zip(outputs.items(), item.sizes.result_shapes, strict=True):
             rows = output[item.first_row :][tuple(map(slice, shape))] if self._can_batch else output
@@ -234,7 +239,7 @@ class BatchMapper:
 
     def run(self, items: Iterator[Any]) -> Iterator[dict[str, np.ndarray]]:
         current, end = self._start_window(items)
-        following: list[_QueuedItem] = []
+        following: list[QueuedItem] = []
         try:
             while current:
                 following, end = self._start_window(items) if end is None else ([], end)

@@ -70,6 +70,8 @@ class Engine:
 
     def __init__(self, threads: int, jobs: Sized = ()) -> None:
         self.threads, self._jobs = threads, jobs
+        self.reserved_threads = 0
+        """Kernels leave so many to the caller's own work. Requests may still take them."""
         self._plans: OrderedDict[object, Plan] = OrderedDict()
         self._idle: list[_Workspace] = []
         # In the order of their coming. The first `threads` have a slot, and any others back off.
@@ -138,7 +140,8 @@ class Engine:
 
     def _count_spare_threads(self, ending_jobs: int = 0) -> None:
         def count() -> int:
-            return max(self.threads - max(len(self._requests), len(self._jobs) - ending_jobs), 0)
+            busy = max(len(self._requests), len(self._jobs) - ending_jobs)
+            return max(self.threads - self.reserved_threads - busy, 0)
 
         # It checks again, since another thread may have stored a newer count meanwhile.
         while self._spare.value != (spare := count()):

@@ -1,5 +1,6 @@
 """The futures of a request and of its outputs. They work with threads and with asyncio."""
 
+import threading
 import weakref
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, InvalidStateError
@@ -104,6 +105,17 @@ class ProgramFuture(_AwaitableFuture[dict[str, np.ndarray]]):
             self._cancellation.set()
             for output in self._outputs.values():
                 output.cancel()
+
+    def _expire_after(self, seconds: float) -> None:
+        def expire() -> None:
+            error = TimeoutError(f"the request took longer than its timeout of {seconds:g} s")
+            self._finish([error] * len(self._outputs))
+            self._cancellation.set()
+
+        timer = threading.Timer(seconds, expire)
+        timer.daemon = True
+        self.add_done_callback(lambda _: timer.cancel())
+        timer.start()
 
     def _finish(self, results: Sequence[np.ndarray | BaseException]) -> None:
         for output, result in zip(self._outputs.values(), results, strict=True):

@@ -9,7 +9,7 @@ import numpy as np
 from blockwright.core.errors import LayerError
 from blockwright.core.integers import round_up
 from blockwright.cpu.common.launch import Machine
-from blockwright.jit import kernel, native_pool, streams
+from blockwright.jit import native_pool, streams
 from blockwright.jit.call import SCRATCH, Address, Argument, Call, RuntimeScalar, encode_constant
 from blockwright.jit.scalars import f64
 from blockwright.program.graph import MAX_ARENA_BYTES, Graph, Type, require
@@ -19,10 +19,10 @@ from blockwright.program.lower.regions import Region
 from blockwright.program.lower.steps import Label, Step
 from blockwright.program.lower.streams import assign_streams
 
-_REQUEST = streams.RequestRecord(*range(len(streams.RequestRecord._fields)))
+REQUEST_WORDS = streams.RequestRecord(*range(len(streams.RequestRecord._fields)))
 _STEP = streams.StepRecord(*range(len(streams.StepRecord._fields)))
-_ROOT = len(_REQUEST)
-_ANY_FAILURE = _ROOT + 4  # after the root's arguments, standing for its owner
+ROOT = len(REQUEST_WORDS)
+ANY_FAILURE = ROOT + 4  # after the root's arguments, standing for its owner
 _PAGE = 4096
 
 
@@ -44,6 +44,19 @@ class Timed(NamedTuple):
     stream: int
     started: float
     ended: float
+
+
+class Relocations(NamedTuple):
+    """The positions of a template's words that hold addresses, by what those point into."""
+
+    table: list[int]
+    workspace: list[int]
+    """These two are offsets, to which the start must be added."""
+    arrays: dict[int, list[tuple[int, int]]]
+    """By the number of a request's array: each position, with its offset."""
+    constants: list[tuple[int, np.ndarray]]
+    calls: list[int]
+    """Where each `CallHeader` begins."""
 
 
 class _LinkedStep(NamedTuple):
@@ -111,26 +124,22 @@ class Plan:
         lowering = Lowering(machine, batch_invariant=batch_invariant)
         steps, writers = _lower_program(graph, lowering, state)
         self.outputs: list[Type] = [y.type for y in graph.outputs[: len(graph.outputs) - state]]
-        self._constants: list[np.ndarray] = []  # the table holds their addresses
-        self._entry_point = kernel.load(streams.RunStream(), machine.target)
+        self._entry_point = machine.load_kernel(streams.RunStream()).kernel
         self._run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(self._entry_point)
         self._offsets, self.arena_bytes = arena.place_buffers(steps)
 
-        self._words: list[int] = [0] * _ROOT
-        # The positions of words that each workspace, or each request, must fill in.
-        self._in_table: list[int] = []
-        self._in_arena: list[int] = []
+        self._words: list[int] = [0] * ROOT
+        self.relocations = Relocations([], [], {}, [], [])
         self._in_scratch: list[tuple[int, int]] = []
-        self._in_arrays: dict[int, list[tuple[int, int]]] = {}
         self._scalars: list[tuple[int, RuntimeScalar]] = []
         self._scratch: dict[int, int] = {}
         self._positions: dict[Step, int] = {}
         self._by_content: dict[object, np.ndarray] = {}
         self._linked: dict[int, _LinkedStep] = {}
         self._append_pointer(0)
-        self._append_pointer(_ANY_FAILURE)
+        self._append_pointer(ANY_FAILURE)
         self._words += [0, 0, 0]
-        self._link(steps, _ROOT + 3, 0)
+        self._link(steps, ROOT + 3, 0)
         self._writers = {
             number: self._positions[step] for number, step in enumerate(writers) if step
         }
@@ -143,7 +152,7 @@ class Plan:
         )
 
     def _append_pointer(self, target: int) -> None:
-        self._in_table.append(len(self._words))
+        self.relocations.table.append(len(self._words))
         self._words.append(8 * target)
 
     def _link(self, steps: Sequence[Step], pointer: int, stream: int) -> None:
@@ -153,11 +162,12 @@ class Plan:
             at = self._positions[step] = len(words)
             self._linked[at] = _LinkedStep(step.label, stream)
             self._scratch[stream] = max(self._scratch.get(stream, 0), step.call.scratch_bytes)
-            self._in_table.append(pointer)
+            self.relocations.table.append(pointer)
             words[pointer], pointer = 8 * at, at + _STEP.following
             words += streams.StepRecord(0, 0, 0, 0, 0, step.call.header.threads, len(step.needs))
             for needed in step.needs:
                 self._append_pointer(self._positions[needed])
+            self.relocations.calls.append(len(words))
             words += step.call.header
             for argument in step.call.arguments:
                 self._append(argument, at, stream)
@@ -178,34 +188,36 @@ class Plan:
             self._scalars.append((position, argument))
         elif not isinstance(argument, Address):
             word = encode_constant(
-                self._keep(argument) if isinstance(argument, np.ndarray) else argument
+                self._keep(argument, position) if isinstance(argument, np.ndarray) else argument
             )
         elif argument == SCRATCH:
             self._in_scratch.append((position, stream))
         elif argument in (streams.STEP, streams.REQUEST):
-            self._in_table.append(position)
+            self.relocations.table.append(position)
             word = 8 * step if argument == streams.STEP else 0
         else:
             raise TypeError(f"{argument} is not bound to a region")
         self._words.append(word)
 
-    def _keep(self, array: np.ndarray) -> np.ndarray:
+    def _keep(self, array: np.ndarray, position: int) -> np.ndarray:
         """Layers of one shape then share their small tables, which so stay in the cache."""
         if array.nbytes <= _PAGE:
             array = self._by_content.setdefault((array.dtype, array.tobytes()), array)
-        self._constants.append(array)
+        self.relocations.constants.append((position, array))
         return array
 
     def _locate(self, region: Region, position: int) -> int:
         """The word for a region's address. What must be added to it later is recorded."""
         buffer = region.buffer
         if buffer.array is not None:
-            self._constants.append(buffer.array)
+            self.relocations.constants.append((position, buffer.array))
             return buffer.array.ctypes.data + region.offset
         if buffer.external is not None:
-            self._in_arrays.setdefault(buffer.external, []).append((position, region.offset))
+            self.relocations.arrays.setdefault(buffer.external, []).append(
+                (position, region.offset)
+            )
             return 0
-        self._in_arena.append(position)
+        self.relocations.workspace.append(position)
         return self._offsets[buffer] + region.offset
 
     def _finish_table(self) -> None:
@@ -215,11 +227,11 @@ class Plan:
             starts[stream], end = end, end + round_up(size, _PAGE)
         self.workspace_bytes = end + self.arena_bytes
         self.template = np.array(self._words, np.int64)
-        self.template[self._in_arena] += end
+        self.template[self.relocations.workspace] += end
         for position, stream in self._in_scratch:
             self.template[position] = starts[stream]
-        self.template[_REQUEST.pool_run] = native_pool.shared_pool().entry_point
-        self.template[_REQUEST.run_stream] = self._entry_point
+            self.relocations.workspace.append(position)
+        self.template[REQUEST_WORDS.run_stream] = self._entry_point
 
 
 class StepTable:
@@ -229,9 +241,10 @@ class StepTable:
         self._plan, self.workspace = plan, workspace
         self._array = words = plan.template.copy()
         self._address = words.ctypes.data
-        words[plan._in_table] += self._address
-        words[plan._in_arena + [position for position, _ in plan._in_scratch]] += workspace
-        words[_REQUEST.spare_threads] = spare_threads
+        words[plan.relocations.table] += self._address
+        words[plan.relocations.workspace] += workspace
+        words[REQUEST_WORDS.spare_threads] = spare_threads
+        words[REQUEST_WORDS.pool_run] = native_pool.shared_pool().entry_point
         self._words = words.data
         self._addresses: dict[int, int] = {}
         """Those of the last request's arrays. A state's do not change."""
@@ -244,26 +257,26 @@ class StepTable:
         if self._plan._scalars:
             for position, scalar in self._plan._scalars:
                 words[position] = scalar.encode(scalars or {})
-        for number, places in self._plan._in_arrays.items():
+        for number, places in self._plan.relocations.arrays.items():
             if (address := addresses[number]) != self._addresses.get(number):
                 self._addresses[number] = address
                 for position, offset in places:
                     words[position] = address + offset
-        words[_REQUEST.cancelled] = words[_ANY_FAILURE] = 0
-        words[_REQUEST.clock] = streams.clock_address() if timed else 0
+        words[REQUEST_WORDS.cancelled] = words[ANY_FAILURE] = 0
+        words[REQUEST_WORDS.clock] = streams.clock_address() if timed else 0
         for at in self._plan._linked if timed else ():
             words[at + _STEP.ended] = 0
 
     def run(self) -> None:
-        self._plan._run(self._address + 8 * _ROOT, 0, 0)
+        self._plan._run(self._address + 8 * ROOT, 0, 0)
 
     def cancel(self) -> None:
-        self._words[_REQUEST.cancelled] = 1
+        self._words[REQUEST_WORDS.cancelled] = 1
 
     def failures(self) -> Mapping[int, LayerError]:
         """By output number."""
         errors: dict[int, LayerError] = {}
-        for number, at in self._plan._writers.items() if self._words[_ANY_FAILURE] else ():
+        for number, at in self._plan._writers.items() if self._words[ANY_FAILURE] else ():
             if failed := self._words[at + _STEP.failure]:
                 origin = (failed - self._address) // 8
                 _, layer, explain = self._plan._linked[origin].label

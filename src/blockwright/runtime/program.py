@@ -1,11 +1,7 @@
 """A loaded program, as users call it."""
 
-import copy
-import os
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from blockwright.core.arguments import as_int
+from blockwright.core.arguments import as_int, as_number
 from blockwright.core.caching import cached_property
 from blockwright.core.errors import LayerError
 from blockwright.core.extras import require
@@ -25,31 +21,17 @@ from blockwright.program.definition import Definition
 from blockwright.program.graph import Type
 from blockwright.program.known_tasks import known_tasks
 from blockwright.program.operators import Custom, While
-from blockwright.program.unpadding import unpad
-from blockwright.runtime import arguments, batching, futures, text
-from blockwright.runtime.counters import Counters, RequestCounter
-from blockwright.runtime.engine import Cancellation, Engine, RequestResults
+from blockwright.runtime import arguments, batching, text
+from blockwright.runtime.counters import Counters
 from blockwright.runtime.futures import ProgramFuture
 from blockwright.runtime.profile import Profile
+from blockwright.runtime.requests import Outputs, RequestRunner
 from blockwright.runtime.state import State, as_entry
-from blockwright.runtime.unpadded import UnpaddedRunner
-from blockwright.runtime.workers import WorkerPool
 
 if TYPE_CHECKING:
     from blockwright.exporter.on_device import DeviceEngine
 
-Outputs = dict[str, np.ndarray]
-
 _TEXT_INPUTS = {*text.TOKENIZER_INPUTS, text.POOLING_MASK}
-
-
-class _ProcessState:
-    """What a forked child must make again, since it has none of its parent's threads."""
-
-    def __init__(self, threads: int) -> None:
-        self.process, self.counter = os.getpid(), RequestCounter()
-        self.workers = WorkerPool(threads)
-        self.engine = Engine(threads, self.workers.unfinished)
 
 
 class Program:
@@ -89,11 +71,12 @@ class Program:
             raise TypeError("get a Program from bw.runtime.load(path) or bw.runtime.assemble(text)")
         self._asked_threads, threads = threads, usable_cpus() if threads is None else threads
         self.threads = as_int(threads, "threads", 1, MAX_THREADS)
-        self._definition, self._last_state = definition, _ProcessState(self.threads)
+        self._definition, self._dtype = definition, dtype
         operators = (node.op for node in definition.graph.all_nodes())
         self._may_not_end = any(isinstance(op, While | Custom) for op in operators)
-        self._dtype, self._device_engine = dtype, _start_device_engine(definition, device, dtype)
-        self.device = str(self._device_engine.device) if self._device_engine else "cpu"
+        device_engine = _start_device_engine(definition, device, dtype)
+        self._requests = RequestRunner(definition, self.threads, device_engine)
+        self.device = str(device_engine.device) if device_engine else "cpu"
 
     @property
     def inputs(self) -> dict[str, Type]:
@@ -118,7 +101,7 @@ class Program:
     @property
     def skips_padding(self) -> bool:
         """Whether it computes only a batch's real tokens, so that `map` repeats in any batch."""
-        return self._unpadded_runner is not None
+        return self._requests.unpadded_runner is not None
 
     @property
     def truncated_texts(self) -> int:
@@ -174,9 +157,9 @@ class Program:
         return self._new_state(self._definition.entries, sizes)
 
     def _new_state(self, entries: Mapping[str, Definition], sizes: Mapping[str, int]) -> State:
-        if self._device_engine is not None:
+        if self._requests.device_engine is not None:
             raise ValueError("entries, and so generating, run only on the CPU")
-        return State(entries, lambda: self._state.engine, sizes)
+        return State(entries, lambda: self._requests.state.engine, sizes)
 
     def with_prompt(self, name: str | None) -> "Program":
         """Make a program that puts one of `prompts` in front of each text, and not the default.
@@ -199,13 +182,13 @@ class Program:
         notes = replace(self._definition.notes, **changes)
         other = Program(replace(self._definition, notes=notes), self._asked_threads)
         other.device, other._dtype = self.device, self._dtype
-        other._device_engine = self._device_engine
+        other._requests.device_engine = self._requests.device_engine
         return other
 
     @property
     def counters(self) -> Counters:
         """The requests that it has served in this process so far, and their times."""
-        return self._state.counter.read()
+        return self._requests.state.counter.read()
 
     def __repr__(self) -> str:
         return f"Program{self._definition.signature}"
@@ -214,12 +197,6 @@ class Program:
         """The weights travel too, so the receiver needs no file. It compiles the kernels."""
         options: Any = {"threads": self._asked_threads, "device": self.device, "dtype": self._dtype}
         return partial(assemble, **options), self.disassemble()
-
-    @property
-    def _state(self) -> _ProcessState:
-        if self._last_state.process != os.getpid():
-            self._last_state = _ProcessState(self.threads)
-        return self._last_state
 
     @cached_property
     def _tokenizer(self) -> text.Tokenizer:
@@ -239,11 +216,6 @@ class Program:
             return TypeError(f"give texts to bw.pipeline; the program itself takes {signature}")
         return TypeError(f"this program has no tokenizer, so it takes no text, but {signature}")
 
-    @cached_property
-    def _unpadded_runner(self) -> UnpaddedRunner | None:
-        unpadded = None if self._device_engine else unpad(self._definition)
-        return UnpaddedRunner(self._definition, unpadded) if unpadded else None
-
     def _order_inputs(self, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         if given and not named and all(map(text.is_text, given)):
             if not self._takes_text:
@@ -252,37 +224,6 @@ class Program:
         elif given and isinstance(given[0], list | tuple) and str in map(type, given[0]):
             raise TypeError("texts must all be strings, and be given alone")
         return arguments.order_arguments(self._definition, given, named)
-
-    def _run(
-        self,
-        definition: Definition,
-        given: Sequence[Any],
-        cancellation: Cancellation | None = None,
-        *,
-        keeps_padding: bool = True,
-        timed: bool = False,
-    ) -> RequestResults:
-        arrays, engine = arguments.as_arrays(definition, given), self._state.engine
-        if self._device_engine is not None:
-            return self._device_engine.run(definition, arrays, cancellation, timed=timed)
-        if definition is self._definition and (runner := self._unpadded_runner):
-            options = {"keeps_padding": keeps_padding, "timed": timed}
-            if results := runner.run(engine, arrays, cancellation, **options):
-                return results
-        # Only `map` drops padding, and its caller does not choose the batches.
-        is_batched = definition.notes.batches and not keeps_padding
-        try:
-            shapes = tuple(array.shape for array in arrays)
-            plan = engine.plan(definition, shapes, batch_invariant=is_batched)
-        except (ValueError, OverflowError) as error:
-            raise arguments.signature_error(ValueError, error, definition) from None
-        return engine.run(plan, arrays, cancellation, timed=timed)
-
-    def _name_outputs(self, results: Sequence[np.ndarray | LayerError]) -> Outputs:
-        for result in results:
-            if isinstance(result, LayerError):
-                raise result
-        return dict(zip(self._definition.output_names, results, strict=True))  # type: ignore[arg-type]
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Outputs:
         """Run one request, and wait for its outputs.
@@ -295,7 +236,8 @@ class Program:
 
         Args:
             *arrays: The inputs in the order of `inputs`, or the texts.
-            **named: The remaining inputs, by name.
+            **named: The remaining inputs, by name. Unless an input has that name, `timeout` is the
+                seconds after which the request is stopped.
 
         Returns:
             A dict of new arrays, with the names and the order of `outputs`.
@@ -306,29 +248,17 @@ class Program:
             ValueError: If an input has a shape or a number that the program cannot take.
             LayerError: If a layer fails on these values, as with an index that is out of range.
             ImportError: If texts are given and the `[text]` extra is not installed.
+            TimeoutError: If the `timeout` has passed.
         """
-        if self._may_not_end and threading.current_thread() is threading.main_thread():
+        is_endless = self._may_not_end and threading.current_thread() is threading.main_thread()
+        if is_endless or self._has_timeout(named):
             # Ctrl-C can stop only a thread that waits in Python, and not one in a native call.
             future = self.submit(*arrays, **named)
             try:
                 return future.result()
             finally:
                 future.cancel()
-        start, counter = time.perf_counter(), self._state.counter
-        try:
-            pairs = zip(
-                self._order_inputs(arrays, named), self._definition.input_names, strict=True
-            )
-            given = [
-                futures.as_input(value, name).result() if isinstance(value, Future) else value
-                for value, name in pairs
-            ]
-            outputs = self._name_outputs(self._run(self._definition, given).results)
-        except Exception:
-            counter.add("failed", 0)
-            raise
-        counter.add("served", time.perf_counter() - start)
-        return outputs
+        return self._requests.call(partial(self._order_inputs, arrays, named))
 
     def submit(self, /, *arrays: Any, **named: Any) -> ProgramFuture:
         """Start a request in the background, and return at once.
@@ -339,7 +269,7 @@ class Program:
         is. If an input's future fails, only the outputs that depend on it fail.
 
         Args:
-            *arrays, **named: The inputs, as a call takes them.
+            *arrays, **named: The inputs and any `timeout`, as a call takes them.
 
         Returns:
             The request's `ProgramFuture`, through which any failure but those below arrives.
@@ -349,49 +279,15 @@ class Program:
                 of another request is meant.
             ValueError: If texts cannot be made into one batch.
         """
-        return self._submit(arrays, named, keeps_padding=True)
-
-    def _submit(
-        self, arrays: Sequence[Any], named: Mapping[str, Any], *, keeps_padding: bool
-    ) -> ProgramFuture:
-        start, state, names = time.perf_counter(), self._state, self._definition.input_names
-        try:
-            given = list(map(_snapshot_input, self._order_inputs(arrays, named), names))
-        except Exception:
-            state.counter.add("failed", 0)
-            raise
-        future = ProgramFuture(self._definition.output_names)
-
-        def serve() -> None:
-            run = partial(self._run, cancellation=future._cancellation, keeps_padding=keeps_padding)
-            results = [] if future.cancelled() else self._run_partially(given, run)
-            has_failed = any(isinstance(result, BaseException) for result in results)
-            outcome: Any = (
-                "cancelled" if future.cancelled() else "failed" if has_failed else "served"
-            )
-            state.counter.add(outcome, time.perf_counter() - start)
-            if results:
-                future._finish(results)
-
-        queue = partial(state.workers.submit, serve)
-        futures.call_when_done([value for value in given if isinstance(value, Future)], queue)
+        given = named.pop("timeout") if self._has_timeout(named) else None
+        seconds = None if given is None else as_number(given, "timeout", 0, threading.TIMEOUT_MAX)
+        future = self._requests.submit(partial(self._order_inputs, arrays, named))
+        if seconds is not None:
+            future._expire_after(seconds)
         return future
 
-    def _run_partially(self, given: list[Any], run: Callable[..., RequestResults]) -> list[Any]:
-        """An array or an error for each output. A failed input fails only those that need it."""
-        whole, values, failed = self._definition, [], dict[str, BaseException]()
-        for name, value in zip(whole.input_names, given, strict=True):
-            try:
-                values.append(value.result() if isinstance(value, Future) else value)
-            except (Exception, CancelledError) as error:
-                failed[name] = error
-        try:
-            part = whole.drop_inputs(failed) if failed else whole
-            results = run(part, values).results
-        except Exception as error:
-            return [next(iter(failed.values()), error)] * len(whole.output_names)
-        outputs = dict(zip(part.output_names, results, strict=True))
-        return [outputs.get(name, next(iter(failed.values()), None)) for name in whole.output_names]
+    def _has_timeout(self, named: Mapping[str, Any]) -> bool:
+        return "timeout" in named and "timeout" not in self._definition.input_names
 
     def map(self, items: Iterable[Any], *, batch_size: int = 32) -> Iterator[Outputs]:
         """Run a stream of items in batches, and yield each one's outputs in order.
@@ -427,15 +323,17 @@ class Program:
 
     def _map(self, items: Iterable[Any], batch_size: int, items_before: int) -> Iterator[Outputs]:
         """Errors number the items as if `items_before` had come first."""
-        submit, runner = partial(self._submit, named={}), self._unpadded_runner
+        return self._make_mapper(batch_size, items_before).run(iter(items))
+
+    def _make_mapper(self, batch_size: int, items_before: int = 0) -> batching.BatchMapper:
+        submit, runner = self._requests.start, self._requests.unpadded_runner
         limits = batching.BatchLimits(batch_size)
         if runner:
             mixes_lengths = not runner.unpadded.needs_exact_length
             limits = batching.BatchLimits(batch_size, runner.tokens_in_cache, mixes_lengths)
-        mapper = batching.BatchMapper(
+        return batching.BatchMapper(
             self._definition, submit, lambda: self._tokenizer, limits, items_before
         )
-        return mapper.run(iter(items))
 
     def answer(self, outputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
         """Say what one item's outputs mean, by the task that `blockwright export` stored.
@@ -482,9 +380,9 @@ class Program:
         Returns:
             The times, which print as a table and can be saved as a Chrome trace.
         """
-        given = self._order_inputs(arrays, named)
-        self._name_outputs(self._run(self._definition, given).results)
-        return Profile(self._run(self._definition, given, timed=True).timings)
+        run = partial(self._requests.run, self._definition, self._order_inputs(arrays, named))
+        self._requests.name_outputs(run().results)
+        return Profile(run(timed=True).timings)
 
     def interpret(self, /, *arrays: Any, **named: Any) -> Outputs:
         """Compute the outputs slowly in plain NumPy, with sums in float64, to check the kernels.
@@ -528,7 +426,7 @@ class Program:
             )
         except ValueError as error:
             raise arguments.signature_error(ValueError, error, definition) from None
-        outputs = self._name_outputs(interpreter.run(graph, arrays, observe))
+        outputs = self._requests.name_outputs(interpreter.run(graph, arrays, observe))
         return {name: np.array(array) for name, array in outputs.items()}
 
     def disassemble(self) -> tuple[str, Outputs]:
@@ -560,15 +458,6 @@ def _start_device_engine(definition: Definition, device: str, dtype: str) -> "De
     from blockwright.exporter.on_device import DeviceEngine
 
     return DeviceEngine(definition, device, dtype)
-
-
-def _snapshot_input(given: Any, name: str) -> Any:
-    """A copy of an input, which the caller can no longer change."""
-    if isinstance(given, Future):
-        return futures.as_input(given, name)
-    if hasattr(given, "detach"):
-        return given.detach().clone()
-    return given.copy() if isinstance(given, np.ndarray) else copy.deepcopy(given)
 
 
 def load(

@@ -12,8 +12,9 @@ import numpy as np
 
 from blockwright.core.arguments import as_int
 from blockwright.runtime import arguments
-from blockwright.runtime.program import Outputs, Program, assemble
+from blockwright.runtime.program import Program, assemble
 from blockwright.runtime.ray_cluster import import_ray
+from blockwright.runtime.requests import Outputs
 
 _BATCHES_IN_A_TASK = 8  # enough to sort by length, and few enough to share out
 _TASK_BYTES = 16 << 20

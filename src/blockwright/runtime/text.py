@@ -85,12 +85,15 @@ class Tokenizer:
         added = self._inner.get_added_tokens_decoder()
         return len(ids) - int(ids[-1] in added and added[ids[-1]].special)
 
-    def _encode(self, parts: Sequence[str], names: Sequence[str]) -> tuple[list[np.ndarray], bool]:
+    def _encode(
+        self, parts: Sequence[str], names: Sequence[str], side: str | None = None
+    ) -> tuple[list[np.ndarray], bool]:
         """With whether anything was cut."""
         if self.truncation is None:
             encoding, kept = encode_whole(self._inner, parts), None
         else:
-            encoding, kept = encode_within(self._inner, parts, self.truncation)
+            truncation = self.truncation._replace(side=side) if side else self.truncation
+            encoding, kept = encode_within(self._inner, parts, truncation)
         if not len(encoding):
             raise ValueError(f"the text {parts[0][:40]!r} makes no tokens")
         arrays = []
@@ -104,12 +107,27 @@ class Tokenizer:
         self, text: str, *second: str, prompt: str | None = None, is_counted: bool = True
     ) -> list[np.ndarray]:
         """The program's inputs for a text or a pair. `prompt` takes the default's place."""
-        prompt = self._prompt if prompt is None else prompt
-        arrays, is_cut = self._encode([prompt + text, *second], self._names)
-        if unpooled := self._unpooled_tokens(prompt):
-            arrays[self._names.index(POOLING_MASK)][:unpooled] = 0
+        arrays, is_cut = self.encode_and_cut([text, *second], prompt)
         self.truncated_texts += is_cut and is_counted
         return arrays
+
+    def encode_and_cut(
+        self, parts: Sequence[str], prompt: str | None, side: str | None = None
+    ) -> tuple[list[np.ndarray], bool]:
+        """With whether tokens were lost. `side` is where, in place of the stored one."""
+        prompt = self._prompt if prompt is None else prompt
+        arrays, is_cut = self._encode([prompt + parts[0], *parts[1:]], self._names, side)
+        if unpooled := self._unpooled_tokens(prompt):
+            arrays[self._names.index(POOLING_MASK)][:unpooled] = 0
+        return arrays, is_cut
+
+    def inputs_for_ids(self, ids: Sequence[int]) -> list[np.ndarray]:
+        """The program's inputs for exactly these tokens."""
+        size = self._inner.get_vocab_size()
+        if not ids or min(ids) < 0 or max(ids) >= size:
+            raise ValueError(f"token ids must be this model's, which are from 0 to {size - 1}")
+        fills = {"input_ids": ids, "token_type_ids": 0}
+        return [np.full(len(ids), fills.get(name, 1), np.int64) for name in self._names]
 
     def split(self, parts: Sequence[str], which: int, length: int, overlap: int) -> WindowedText:
         """All of `parts[which]`, in windows of `length` tokens that each hold the other part."""

@@ -18,15 +18,17 @@ from blockwright.program.operators import Linear
 from blockwright.program.unpadding import MASK, TOKENS, TokenTables, UnpaddedGraph
 from blockwright.runtime.engine import Cancellation, Engine, RequestResults
 
-_LEAST_LENGTH = 16
+# Rows, length and step of tokens. A server's batches are of every size, and a plan takes 15 ms.
+_LEAST_ALONE, _LEAST_TOGETHER = (1, 16, 2), (16, 64, 8)
 # In tokens. Each batch reads all the weights, and costs about a millisecond of Python.
 _LEAST_BATCH, _MOST_BATCH = 384, 2048
 _L2S_IN_A_BATCH = 3  # beyond the first, activations wait in L3, from where the kernels prefetch
 _COUNTS_IN_A_DOUBLING = 16  # so under 3% of the tokens are filler, on average
 
 
-def _round_tokens(tokens: int) -> int:
-    return round_up(tokens, max(next_power_of_two(tokens) // (2 * _COUNTS_IN_A_DOUBLING), 2))
+def round_tokens(tokens: int, least_step: int = 2) -> int:
+    step = next_power_of_two(tokens) // (2 * _COUNTS_IN_A_DOUBLING)
+    return round_up(tokens, max(step, least_step))
 
 
 def _count_tokens_in_cache(graph: Graph) -> int:
@@ -94,10 +96,11 @@ class UnpaddedRunner:
                 return None
             wanted = np.full(rows, given_length)
         batch, length = rows, given_length
+        least_rows, least_length, least_step = _LEAST_ALONE if rows == 1 else _LEAST_TOGETHER
         if not unpadded.needs_exact_length:
-            batch = min(next_power_of_two(rows), self._most_rows)
-            length = min(max(next_power_of_two(int(wanted.max())), _LEAST_LENGTH), self._longest)
-        tables = _make_tables(real, wanted, batch, length)
+            batch = min(max(next_power_of_two(rows), least_rows), self._most_rows)
+            length = min(max(next_power_of_two(int(wanted.max())), least_length), self._longest)
+        tables = _make_tables(real, wanted, batch, length, least_step)
         sizes = sizes | {unpadded.batch: batch, unpadded.length: length, TOKENS: len(tables.rows)}
         try:
             plan = engine.unpadded_plan(unpadded.graph, sizes)
@@ -119,10 +122,10 @@ class UnpaddedRunner:
 
 
 def _make_tables(
-    real: np.ndarray, wanted: np.ndarray, batch: int, length: int
+    real: np.ndarray, wanted: np.ndarray, batch: int, length: int, least_step: int
 ) -> TokenTables[np.ndarray]:
     counts, tokens = wanted.tolist(), int(wanted.sum())
-    spare = _round_tokens(tokens) - tokens
+    spare = round_tokens(tokens, least_step) - tokens
     for row in reversed(range(len(counts))):
         added = min(spare, length - counts[row])
         counts[row], spare = counts[row] + added, spare - added

@@ -1,7 +1,8 @@
 """The pipeline of the models that write text: causal language models and encoder-decoders."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.core.arguments import as_int
+from blockwright.core.arguments import as_int, as_number
 from blockwright.formats.generation_settings import GenerationSettings
 from blockwright.layout import Mask
 from blockwright.runtime.generating.beams import BeamSearch
@@ -78,6 +79,7 @@ class _Options:
     num_beams: int | None = None
     mask: Mask | None = None
     drafts: bool = True
+    timeout: float | None = None
 
     def make_sampler(self, settings: GenerationSettings) -> Sampler:
         top_p = settings.top_p if self.top_p is None else self.top_p
@@ -115,10 +117,21 @@ class _Options:
 
 class GenerationRequest:
     def __init__(
-        self, scheduler: Scheduler, decoding: Decoding, text: TextStream, prompt_tokens: int
+        self,
+        scheduler: Scheduler,
+        decoding: Decoding,
+        text: TextStream,
+        prompt_tokens: int,
+        timeout: float | None,
     ) -> None:
         self._scheduler, self._decoding, self._text = scheduler, decoding, text
-        self._prompt_tokens = prompt_tokens
+        self.prompt_tokens, self._pieces_taken = prompt_tokens, 0
+        self._timeout = math.inf if timeout is None else as_number(timeout, "timeout")
+        self._deadline = time.monotonic() + self._timeout
+
+    @property
+    def has_ended(self) -> bool:
+        return self._decoding.has_ended
 
     @property
     def most_new(self) -> int:
@@ -132,26 +145,37 @@ class GenerationRequest:
     def close(self) -> None:
         self._scheduler.cancel(self._decoding)
 
+    def _run_until(self, is_ready: Callable[[], object]) -> None:
+        self._scheduler.run_until(
+            lambda: self.has_ended or is_ready() or time.monotonic() > self._deadline
+        )
+        if not self.has_ended and time.monotonic() > self._deadline:
+            raise TimeoutError(f"generating took longer than its timeout of {self._timeout:g} s")
+
     def result(self) -> Generation:
         decoding = self._decoding
-        self._scheduler.run_until(lambda: decoding.has_ended)
+        self._run_until(lambda: False)
         if decoding.error:
             raise decoding.error
         self._text.finish()
-        counts = self._prompt_tokens, decoding.reused_tokens
+        counts = self.prompt_tokens, decoding.reused_tokens
         return Generation(
             "".join(self._text.pieces), decoding.new_tokens, str(decoding.finish_reason), *counts
         )
 
+    def take_pieces(self) -> list[str]:
+        """Those that have come since it was last asked. The last come with `result`."""
+        new = self._text.pieces[self._pieces_taken :]
+        self._pieces_taken += len(new)
+        return new
+
     def pieces(self) -> Iterator[str]:
-        pieces, given = self._text.pieces, 0
         with closing(self.start()):
-            while not self._decoding.has_ended:
-                self._scheduler.run_until(lambda: len(pieces) > given or self._decoding.has_ended)
-                while given < len(pieces):
-                    yield pieces[(given := given + 1) - 1]
+            while not self.has_ended:
+                self._run_until(lambda: len(self._text.pieces) > self._pieces_taken)
+                yield from self.take_pieces()
             self.result()
-            yield from pieces[given:]
+            yield from self.take_pieces()
 
 
 class Generator(Pipeline):
@@ -230,7 +254,7 @@ class Generator(Pipeline):
                 start, rules, sampler, text.add, source, mask, drafts=bool(options.drafts)
             )
         )
-        return GenerationRequest(self._model.scheduler, decoding, text, len(ids))
+        return GenerationRequest(self._model.scheduler, decoding, text, len(ids), options.timeout)
 
     def generate(self, prompt: Prompt, **options: Any) -> Generation:
         """Continue a text, answer a chat, or give an encoder-decoder's output for a text.
@@ -251,6 +275,7 @@ class Generator(Pipeline):
         | `num_beams` | The model's | Above 1, beam search takes the place of the likeliest token |
         | `mask` | None | A `bw.Mask` that limits which earlier tokens each token sees |
         | `drafts` | True | Whether to guess ahead where the text repeats. It changes only speed. |
+        | `timeout` | None | The seconds after which it stops, and raises `TimeoutError` |
 
         Args:
             prompt: A text, which is taken as it is; a list of `{"role", "content"}`, which goes

@@ -48,6 +48,9 @@ class Model(ABC):
     def scheduler(self) -> Scheduler:
         raise ValueError("only an exported file can generate")
 
+    def check_still_wanted(self) -> None:  # noqa: B027
+        """Long work calls this now and then. It raises if whoever asked has gone."""
+
     def answer(self, outputs: Outputs) -> dict[str, Any]:
         """As `Program.answer`, but empty for the outputs of several items."""
         return {}

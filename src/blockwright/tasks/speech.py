@@ -72,7 +72,9 @@ class Transcriber(Pipeline):
         source = {sound.FEATURES: sound.log_mel(samples, self._filters, self._frames)}
         scheduler.submit(decoding := Decoding(prompt, rules, Sampler(), source=source))
         try:
-            scheduler.run_until(lambda: decoding.has_ended)
+            while not decoding.has_ended:
+                self._model.check_still_wanted()
+                scheduler.step_or_wait(lambda: decoding.has_ended)
         finally:
             scheduler.cancel(decoding)
         if decoding.error:

@@ -69,10 +69,13 @@ class Scheduler:
 
     def run_until(self, is_done: Callable[[], object]) -> None:
         while not is_done():
-            if not self._try(self._step):
-                with self._changed:
-                    if self._stepping.locked() and not is_done():
-                        self._changed.wait(_RECHECK_SECONDS)
+            self.step_or_wait(is_done)
+
+    def step_or_wait(self, is_done: Callable[[], object] = lambda: False) -> None:
+        if not self._try(self._step):
+            with self._changed:
+                if self._stepping.locked() and not is_done():
+                    self._changed.wait(_RECHECK_SECONDS)
 
     def cancel(self, request: Decoding) -> None:
         """Its pages are freed now, or else after the step that is running."""
@@ -193,14 +196,14 @@ class Scheduler:
             self._waiting.popleft()
 
     def _choose_parts(self) -> list[Part]:
-        """Sequences that are decoding go first, so a long prompt only fills what is left."""
+        """Those with the least to read go first, so a long prompt only fills what is left."""
         pending = [
             (request, sequence)
             for request in self._running
             for sequence in request.sequences
             if sequence.logits is None and not request.has_ended
         ]
-        pending.sort(key=lambda pair: len(pair[1].tokens) - pair[1].cached > 1)
+        pending.sort(key=lambda pair: len(pair[1].tokens) - pair[1].cached)
         parts, room = [], STEP_TOKENS
         for request, sequence in pending:
             if tokens := sequence.tokens[sequence.cached : sequence.cached + room]:

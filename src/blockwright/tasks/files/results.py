@@ -8,7 +8,8 @@ from typing import IO, Any, NamedTuple
 
 from blockwright.formats import columns, records, subtitles, tensors
 from blockwright.formats.spools import ArraySpool, ColumnSpool, Tensor
-from blockwright.runtime.program import Outputs, Program
+from blockwright.runtime.program import Program
+from blockwright.runtime.requests import Outputs
 from blockwright.tasks.files.inputs import TENSOR_FORMATS, ItemReader, Origin, format_of
 
 LARGEST_TEXT_ARRAY = 1 << 32

@@ -78,8 +78,6 @@ def optimize(
     files = [data] if isinstance(data, str | os.PathLike) else data or ()
     if any(isinstance(given, str) for given in (text_columns, label_columns, prompts)):
         raise TypeError("text_columns, label_columns and prompts must be lists, got one text")
-    if absent := [os.fspath(file) for file in files if not os.path.exists(file)]:
-        raise FileNotFoundError(f"data must name files or folders, and {absent[0][:80]!r} is none")
     seconds = (
         options.parse_duration(time, "time") if isinstance(time, str) else as_number(time, "time")
     )

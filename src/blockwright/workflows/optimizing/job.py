@@ -162,7 +162,12 @@ class _OptimizeJob:
         shutil.rmtree(written := pool.folder.path / "kept", ignore_errors=True)
         saving.save(pool.load_module(pool.find_best()), f"{written}{os.sep}")
         model.save_settings(written)
-        shutil.copytree(written, folder, copy_function=shutil.move, dirs_exist_ok=True)
+        move = partial(shutil.copytree, copy_function=shutil.move, dirs_exist_ok=True)
+        try:
+            move(written, folder)
+        except KeyboardInterrupt:
+            move(written, folder)
+            raise
         if self._settings.prompts or self._settings.max_length:
             self._notes.append(f"When you export {folder}, give --prompt and --max-length again.")
 

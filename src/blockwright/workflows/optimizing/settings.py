@@ -1,5 +1,6 @@
 """What `optimize` is asked to do."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +32,10 @@ class OptimizeSettings:
             raise ValueError("--time must be more than 0")
         check_writable(self.output, ".bwx")
         for path in filter(None, [*self.data, self.eval]):
-            path.stat()
+            if not os.path.exists(path):  # it may be a text, which is too long for a name
+                raise FileNotFoundError(
+                    f"data must be a file or a folder; {str(path)[-80:]!r} is none"
+                )
             refuse_to_replace(path, self.output)
         if self.split is not None and not (self.eval and self.eval.is_dir()):
             raise ValueError("--split is for a BEIR folder as --eval")
