@@ -165,6 +165,19 @@ def test_the_c_example_runs(tmp_path):
     assert subprocess.run([tmp_path / "a.out"]).returncode == 0
 
 
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+@pytest.mark.usefixtures("as_a_reader")
+def test_the_c_library_example_runs(command):  # noqa: F811
+    page = "docs/guides/call-a-model-from-c.md"
+    compiling, building = code_blocks(page, "sh")[0].splitlines()
+    assert command(*compiling.split()[1:])[0] == 0
+    Path("own.c").write_text(*code_blocks(page, "c"))
+    assert b"out_logits: " in subprocess.check_output(building, shell=True)
+    found = subprocess.check_output(building.replace("lib/example.c", "own.c"), shell=True)
+    wanted = bw.runtime.load("model.bwx")([[2, 9, 8, 3]], [[1] * 4])["logits"][0]
+    np.testing.assert_allclose(list(map(float, found.split())), wanted, 1e-5)
+
+
 @pytest.mark.usefixtures("as_a_reader")
 def test_the_json_examples_are_records_that_run_reads(command):  # noqa: F811
     (records,) = code_blocks("docs/reference/data-files.md", "json")

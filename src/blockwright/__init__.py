@@ -40,6 +40,7 @@ __all__ = [
     "runtime",
     "sampled_matmul",
     "save",
+    "serving",
     "set_attention",
     "set_layout",
     "sparsify",
@@ -48,7 +49,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from blockwright import distributed, nn, optim, prune, quant, runtime
+    from blockwright import distributed, nn, optim, prune, quant, runtime, serving
     from blockwright.cpu.products import PackedLinear, matmul
     from blockwright.exporter.exporting import export
     from blockwright.exporter.module import to_module
@@ -92,7 +93,14 @@ else:
         "to_module": "exporter.module",
     }
 
-    _WITHOUT_TORCH = "layout", "cpu.products", "runtime", "tasks.programs", "importer.importing"
+    _WITHOUT_TORCH = (
+        "layout",
+        "cpu.products",
+        "runtime",
+        "serving",
+        "tasks.programs",
+        "importer.importing",
+    )
 
     def __getattr__(name):
         if name not in __all__:

@@ -4,9 +4,8 @@ import ipaddress
 import json
 import runpy
 import socket
+import subprocess
 import sys
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -124,26 +123,38 @@ def command():
 
 
 def serving():
+    sys.path.append(str(Path(__file__).parents[1]))
+    from servers import Client
+
     def ask(body):
-        try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                "http://127.0.0.1:8000", body.encode(), 60
-            ) as reply:
-                return json.load(reply)
-        except urllib.error.HTTPError as error:
-            return error.code
+        return Client(8000).ask("/predict", body)
 
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/serve.py"))
     with bw.runtime.local_ray(cpus=1), ThreadPoolExecutor(16) as clients:
         example["start"](FILE, 8000, 1, 1)
-        bodies = ["{", '{"text": 1}', *(json.dumps({"text": text}) for text in TEXTS[:40])]
+        bodies = [b"{", {"inputs": 1}, *({"inputs": text} for text in TEXTS[:40])]
         replies = list(clients.map(ask, bodies))
         assert_only_loopback()
-    assert replies == [
-        400,
-        400,
-        *(pytest.approx(PROGRAM.answer(outputs), abs=1e-4) for outputs in WANTED[:40]),
-    ]
+    assert [status for status, _ in replies] == [422, 422, *[200] * 40]
+    for (_, ranked), outputs in zip(replies[2:], WANTED, strict=False):
+        assert ranked[0] == pytest.approx(PROGRAM.answer(outputs), abs=1e-4)
+
+
+def serve_command():
+    sys.path.append(str(Path(__file__).parents[1]))
+    from servers import Client
+
+    command = [sys.executable, "-m", "blockwright", "serve", FILE, "--ray", "local"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            next(line for line in process.stderr if line.startswith("Ready at"))
+            ranked = Client(8000).ask("/predict", {"inputs": TEXTS[0]})[1]
+            assert_only_loopback()
+        finally:
+            process.terminate()
+        process.communicate(timeout=120)
+    assert process.returncode == 0
+    assert ranked[0] == pytest.approx(PROGRAM.answer(WANTED[0]), abs=1e-4)
 
 
 assert [name for _, name in socket.if_nameindex()] == ["lo"]

@@ -47,7 +47,7 @@ def test_the_workers_that_ray_must_start_leave_a_cpu(nodes, threads, workers, le
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("check", ["dataset", "files", "command", "serving"])
+@pytest.mark.parametrize("check", ["dataset", "files", "command", "serving", "serve_command"])
 def test_on_a_real_ray(check, file, tmp_path):
     pytest.importorskip("ray")
     isolation.run_python(Path(__file__).with_name("on_ray.py"), check, file, tmp_path)

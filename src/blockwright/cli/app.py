@@ -22,6 +22,7 @@ from blockwright.cli import (
     report,
     run,
     selftest,
+    serve,
     tune,
 )
 from blockwright.cli.output import errors
@@ -44,6 +45,7 @@ app.command()(prune.prune)
 app.command()(export.export)
 app.command(cls=run.RunCommand)(run.run)
 app.command()(generate.generate)
+app.command()(serve.serve)
 app.command()(evaluate.evaluate)
 app.command()(compare.compare)
 app.command()(report.report)

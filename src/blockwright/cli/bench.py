@@ -11,6 +11,7 @@ from blockwright.cli import (
     bench_linear,
     bench_llm,
     bench_model,
+    bench_serve,
     bench_suite,
 )
 
@@ -33,7 +34,7 @@ app = typer.Typer(
     cls=_SuiteByDefault,
     help="Measure this machine, as `bench [NAMES] [OPTIONS]`: see `bench suite --help`. "
     "If linear, gemm, attention or model is named alone, it runs in depth, with other options. "
-    "So does llm, if it is given a .bwx file.",
+    "So does llm, if it is given a .bwx file. serve loads an HTTP server.",
 )
 app.command()(bench_suite.suite)
 app.command()(bench_model.model)
@@ -41,3 +42,4 @@ app.command()(bench_linear.linear)
 app.command()(bench_gemm.gemm)
 app.command()(bench_attention.attention)
 app.command()(bench_llm.llm)
+app.command()(bench_serve.serve)

@@ -125,11 +125,8 @@ def write(request: KernelRequest, stem: Path) -> tuple[Path, Path]:
     kernel, target = request.kernel(any_size=True), request.target
     fields = (_dense_fields if request.kind == "gemm" else _sparse_fields)(request, kernel)
     template = Template((resources.files(__package__) / f"{request.kind}.h.in").read_text())
-    needs = f"the {target.cpu} that it was built on"
-    if target.cpu in ("x86-64", "generic"):
-        needs = f"{target.triple.partition('-')[0]} ({target.isa})"
     names = {"name": stem.name, "NAME": stem.name.upper(), "kernel": kernel.name}
-    header = template.substitute(fields | names, needs=needs, dtype=request.dtype)
+    header = template.substitute(fields | names, needs=target.description, dtype=request.dtype)
     machine_code = compiler.to_object(generate(kernel, target, f"{stem.name}_kernel"), target)
     paths = stem.with_suffix(".o"), stem.with_suffix(".h")
     # Neither replaces an old file unless both could be written.

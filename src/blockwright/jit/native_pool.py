@@ -24,6 +24,9 @@ _SPINS = 40_000
 _ROW = 16
 _ACQUIRE, _RELEASE, _WORKERS, _BUSY = range(4)
 _SIGNAL, _LOCK, _TEAM, _NUMBER = range(4)
+STATE_LAYOUT = {"row": _ROW, "acquire": _ACQUIRE, "release": _RELEASE, "workers": _WORKERS}
+STATE_LAYOUT |= {"signal": _SIGNAL, "lock": _LOCK, "number": _NUMBER}
+"""For whoever else sets up a pool."""
 
 
 def _mailbox(pool: Pointer, member: Index) -> Pointer:
@@ -48,14 +51,15 @@ def _wait(k: Builder, pool: Pointer, mailbox: Pointer) -> None:
 
 
 @dataclass(frozen=True)
-class _PoolWorker:
+class PoolWorker:
     name = "pool_worker"
 
     def emit(self, k: Builder) -> None:
         mailbox = Pointer(k.parameter("mailbox"), i64)
         number = mailbox[_NUMBER]
         pool = mailbox + (number + 1) * -_ROW
-        with k.repeat(k.variable(number > 0)):
+        is_wanted = k.variable(number > 0)
+        with k.repeat(is_wanted):
             _wait(k, pool, mailbox)
             invitation = k.atomic("xchg", mailbox + _TEAM, 0)
             with k.when(~invitation.equals(0)):
@@ -63,10 +67,12 @@ class _PoolWorker:
                 team.work(number, team.size[0])
                 with k.when(k.atomic("sub", team.unfinished, 1).equals(1)):
                     _post(k, pool, _mailbox(pool, 0))
+            # A C library ends its threads by clearing their numbers.
+            is_wanted.set(k.atomic_load(mailbox + _NUMBER) > 0)
 
 
 @dataclass(frozen=True)
-class _PoolDispatch:
+class PoolDispatch:
     name = "pool_run"
 
     def emit(self, k: Builder) -> None:
@@ -113,7 +119,7 @@ class NativePool:
     """Starts its threads as calls first need them. A process has one: use `shared_pool`."""
 
     def __init__(self) -> None:
-        self.entry_point = kernel.load(_PoolDispatch(), target.host())
+        self.entry_point = kernel.load(PoolDispatch(), target.host())
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.entry_point)
         self._state = (ctypes.c_int64 * (_ROW * (MAX_THREADS + 1)))()
         # The threads outlive the interpreter's objects, so their state is never freed.
@@ -142,7 +148,7 @@ class NativePool:
     def reserve(self, threads: int) -> int:
         """Start threads until there are enough, or the system refuses. Return the pool's state."""
         if threads > self._state[_WORKERS] + 1:
-            worker = kernel.load(_PoolWorker(), target.host())
+            worker = kernel.load(PoolWorker(), target.host())
             start = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)(
                 ("PyThread_start_new_thread", ctypes.pythonapi)
             )

@@ -97,6 +97,13 @@ class Target:
         return "vdpbf16ps" if is_fast else None
 
     @property
+    def description(self) -> str:
+        """For whoever gets its code."""
+        if self.cpu in ("x86-64", "generic"):
+            return f"{self.triple.partition('-')[0]} ({self.isa})"
+        return f"the {self.cpu} that it was built on"
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

@@ -12,7 +12,7 @@ from rich.text import Text
 from blockwright.core.files import PathLike
 from blockwright.core.units import format_bytes
 from blockwright.program import file
-from blockwright.program.definition import LARGEST_SIZE
+from blockwright.program.definition import LARGEST_SIZE, Definition
 from blockwright.program.graph import Node, Type
 from blockwright.program.operators.products import WeightProduct
 from blockwright.program.operators.weights import WeightOperator
@@ -46,9 +46,13 @@ def _describe_type(value_type: Type) -> dict[str, Any]:
     return {"dtype": value_type.dtype, "shape": shape}
 
 
+def describe_layers(definition: Definition) -> list[dict[str, Any]]:
+    return list(filter(None, map(_describe_layer, definition.graph.all_nodes())))
+
+
 def summarise_file(path: PathLike) -> dict[str, Any]:
     definition = file.read(path)
-    layers = list(filter(None, map(_describe_layer, definition.graph.all_nodes())))
+    layers = describe_layers(definition)
     products = [layer for layer in layers if layer["operator"] != "gather"]
     weight_count = sum(math.prod(layer["shape"]) for layer in products)
     absent_count = sum(math.prod(layer["shape"]) * layer["sparsity"] for layer in products)

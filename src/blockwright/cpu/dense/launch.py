@@ -144,7 +144,8 @@ class DenseLaunch:
         self._product = _DenseStage(self.kernel, (x, w, part_sums), self.blocking, machine, items)
 
         *leading, width = stored.shape
-        self._ones_address = _ones(parts, real.size).ctypes.data
+        self._ones = _ones(parts, real.size)
+        self._ones_address = self._ones.ctypes.data
         ones = View(real, (1, parts), (parts, 1))
         sums = View(real, (*leading, parts, width), (*strides[:-1], size, 1))
         lines = View(result.dtype, (*leading, 1, width), (*stored.strides[:-1], 1, 1))
@@ -177,7 +178,13 @@ class DenseLaunch:
         """
         stages = self._stages(memory, a, b, c, alpha, 0.0, 0, 0)
         calls = [stage.call.bind(**DenseOperands._make(words)._asdict()) for stage, words in stages]
-        return calls if self._total is None else [replace(call, scratch_bytes=0) for call in calls]
+        if self._total is None:
+            return calls
+        # As an array and not as its address, so that a C library can take it along.
+        calls[1] = self._total.call.bind(
+            **DenseOperands._make(stages[1][1])._replace(x=self._ones)._asdict()
+        )
+        return [replace(call, scratch_bytes=0) for call in calls]
 
     def _stages(
         self, memory: Any, a: Any, b: Any, c: Any, alpha: Any, beta: float, bias: int, scales: int

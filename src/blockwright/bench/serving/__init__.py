@@ -1,0 +1,1 @@
+"""`blockwright bench serve`: `load.py` is the clients, and `measuring.py` what they measure."""
