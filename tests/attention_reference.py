@@ -13,13 +13,17 @@ def dense_attention(
     *,
     scale=None,
     key_mask=None,
+    bias=None,
     alibi_slopes=None,
     softcap=None,
     q_offset=None,
     kv_offset=None,
     kept=1,
 ):
-    """The output and the log-sum-exp. `kept` multiplies the weights, as dropout does."""
+    """The output and the log-sum-exp. `kept` multiplies the weights, as dropout does.
+
+    `bias` is a table by distance, or is dense over the whole mask.
+    """
     q, k, v = q.double(), k.double(), v.double()
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     rows = torch.arange(q.shape[2])[:, None] + (q_offset or 0)
@@ -32,6 +36,11 @@ def dense_attention(
         scores = softcap * torch.tanh(scores / softcap)
     if alibi_slopes is not None:
         scores = scores - alibi_slopes.double()[..., None, None] * (rows - cols).abs()
+    if bias is not None and bias.dim() == 2:
+        reach = bias.shape[1] // 2
+        scores = scores + bias.double()[:, (cols - rows).clamp(-reach, reach) + reach]
+    elif bias is not None:
+        scores = scores + bias.double()[..., rows, cols]
     sees_any = allowed.any(-1, keepdim=True)
     scores = scores.masked_fill(~allowed & sees_any, -math.inf)
     out = (scores.softmax(-1) * sees_any * kept) @ v
@@ -67,3 +76,14 @@ def assert_all_close(got, expected, dtype):
 
 def heads(batch, count, length, size, dtype=torch.float32):
     return torch.randn(batch, count, length, size, dtype=dtype, requires_grad=True)
+
+
+def spread_blocks(blocks, mask):
+    """[batch, heads, queries, keys], from a number for each pair in the mask's present blocks."""
+
+    def unpack(item, head):
+        layout = mask.layout(batch=item % mask.shape[0], head=head % mask.shape[1])
+        return layout.unpack(blocks[item % len(blocks), head % blocks.shape[1], : layout.nnz])
+
+    items, count = (range(max(sizes)) for sizes in zip(blocks.shape, mask.shape[:2], strict=False))
+    return torch.stack([torch.stack([unpack(item, head) for head in count]) for item in items])

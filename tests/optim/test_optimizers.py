@@ -214,3 +214,26 @@ def test_huge_gradients_are_clipped_and_what_would_be_ignored_is_refused():
         bw.optim.clipped_step(optimizer, 1, closure=lambda: 0)
     with pytest.raises(ValueError, match="maximize"):
         bw.optim.AdamW([{"params": [parameter], "maximize": True}]).step()
+
+
+def test_adamw_sees_whatever_changes_between_steps():
+    """A step like the last one skips most checks."""
+    torch.manual_seed(0)
+    ours, theirs = ([nn.Parameter(torch.ones(4, size)) for size in (3, 4, 50)] for _ in range(2))
+    optimizers = bw.optim.AdamW(ours, 0.1), torch.optim.AdamW(theirs, 0.1)
+    changes = {
+        2: lambda ps, optimizer: optimizer.param_groups[0].update(lr=0.03),
+        4: lambda ps, optimizer: setattr(ps[1], "grad", ps[1].grad.T.contiguous().T),
+        7: lambda ps, optimizer: setattr(ps[0], "data", ps[0].data * 2),
+        9: lambda ps, optimizer: optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict())),
+        12: lambda ps, optimizer: optimizer.state.clear(),
+        15: lambda ps, optimizer: setattr(ps[2], "grad", None),
+    }
+    for step in range(19):
+        grads = [torch.randn_like(p) for p in ours]
+        for parameters, optimizer in zip((ours, theirs), optimizers, strict=True):
+            for parameter, grad in zip(parameters, grads, strict=True):
+                parameter.grad = grad.clone()
+            changes.get(step, lambda *_: None)(parameters, optimizer)
+            optimizer.step()
+        assert_close(ours, theirs)

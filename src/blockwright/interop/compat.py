@@ -416,6 +416,23 @@ def attention_implementation(config: Any) -> str | None:
     return _read(config, "_attn_implementation", "transformers")  # type: ignore[no-any-return]
 
 
+def swap_experts_implementation(config: Any, name: str | None) -> str | None:
+    """Set it for this configuration alone, and return what it was."""
+    before = _read(config, "_experts_implementation_internal", "transformers")
+    config._experts_implementation_internal = name
+    return before  # type: ignore[no-any-return]
+
+
+def apply_gate(experts: Any, sums: Tensor) -> Tensor:
+    return _read(experts, "_apply_gate", "transformers")(sums)  # type: ignore[no-any-return]
+
+
+def has_usual_gate(experts: Any) -> bool:
+    """Whether the first half of the sums is activated, and multiplies the second."""
+    usual = _find("transformers.integrations.moe:_default_apply_gate", object())
+    return getattr(type(experts), "_apply_gate", None) is usual
+
+
 def bind_operator_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     """All of a registered operator's arguments by name, with its defaults."""
     return {

@@ -7,6 +7,7 @@ A call takes one of three routes to the same kernels, which `on_cpu.py` and `on_
 2. A *direct* call (`eager.py`) skips the dispatcher, where `compat.is_unobserved` allows that.
 3. A *repeated* call (`repeat.py`) also skips the checks, if `signatures.py` has seen its like.
 
-`benchmarks/eager_routes.py` measures what the last two gain. `dense.py`, `lstm.py`, `attention/`
-and `conv/` hold the other operators, and `gradients.py` the formulas that all routes share.
+`benchmarks/eager_routes.py` measures what the last two gain. `dense.py`, `lstm.py`, `norm.py`,
+`attention/`, `conv/` and `grouped/` hold the other operators, and `gradients.py` the formulas that
+all routes share.
 """

@@ -24,6 +24,13 @@ def define(schema: str) -> Callable[..., Tensor]:
     return getattr(torch.ops.blockwright, name).default  # type: ignore[no-any-return]
 
 
+def define_composite(schema: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An operator that is made of others. Export keeps it whole."""
+    operator = define(schema)
+    _library.impl(schema.partition("(")[0], function, "CompositeImplicitAutograd")
+    return operator
+
+
 linear = define(
     f"linear(Tensor x, Tensor values, {_INDICES}, SymInt[] shape, Tensor? bias, str? activation, "
     "Tensor? gate) -> Tensor"

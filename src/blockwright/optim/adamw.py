@@ -2,8 +2,11 @@
 
 import math
 from collections import defaultdict
-from typing import Any
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -11,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 from blockwright.core.arguments import as_number
 from blockwright.cpu.fused import adamw
 from blockwright.cpu.fused.adamw import StepSettings, TensorEntry
-from blockwright.interop import shards
+from blockwright.interop import compat, shards
 from blockwright.interop.compat import PLAIN_TYPES
 from blockwright.ops import machine
 from blockwright.ops.checks import SCALARS
@@ -47,6 +50,8 @@ class AdamW(BlockOptimizer):
         TypeError: A setting is not a number.
         ValueError: A setting is out of range.
     """
+
+    _repeated: "_RepeatedStep | None" = None
 
     def __init__(
         self,
@@ -100,6 +105,9 @@ class AdamW(BlockOptimizer):
         if any(group.get("amsgrad") or group.get("maximize") for group in self.param_groups):
             raise ValueError("this AdamW has no amsgrad and no maximize; use PyTorch's")
         loss, scales = run_closure(closure), self._scales(gates, rates)
+        is_plain = not (scales or torch.compiler.is_compiling())
+        if is_plain and self._repeated is not None and self._repeated.try_step(self):
+            return loss
         fused: dict[Any, list[Operands]] = defaultdict(list)
         others, groups = [], {id(group): group for group in self.param_groups}
         pending = [(*triple, self._state_of(*triple[:2])) for triple in self._with_gradients()]
@@ -117,6 +125,8 @@ class AdamW(BlockOptimizer):
             _step_fused(_step_settings(groups[key], step), step, batch)
         for arguments in others:
             _step_composed(*arguments)
+        if is_plain:
+            self._repeated = None if others else _RepeatedStep.remember(self, fused)
         return loss
 
     def _scales(self, gates: PerBlock, rates: PerBlock) -> dict[Tensor, Tensor]:
@@ -147,6 +157,76 @@ class AdamW(BlockOptimizer):
                 raise ValueError(f"{name} has shape {shape}, and its parameter {needed}")
             state[name] = torch.empty_like(values, dtype=dtype).copy_(moment)
         return state
+
+
+class _RepeatedStep:
+    """A step like the last one, whose tensors are checked together and not one by one in Python."""
+
+    def __init__(self, optimizer: AdamW) -> None:
+        states, tensors, self._groups = self._gather(optimizer)
+        self._guard, self._count = compat.guard_tensors(*tensors), len(states)
+        self._bytes = np.array([tensor.nbytes for tensor in tensors])
+        self._itemsizes = np.array([tensor.itemsize for tensor in tensors])
+        self._sizes = [[0, values.numel(), adamw.PLAIN_BLOCK] for values in tensors[: len(states)]]
+
+    @classmethod
+    def remember(cls, optimizer: AdamW, batches: Mapping[Any, list[Operands]]) -> Self | None:
+        """Each group must have been one kernel call, on its tensors as they are."""
+        every = [operands for batch in batches.values() for operands in batch]
+        is_in_place = all(
+            values in optimizer.state
+            and (grad.dtype, grad.stride()) == (values.dtype, values.stride())
+            for values, grad, *_ in every
+        )
+        is_by_groups = len({key[0] for key in batches}) == len(batches)
+        return (
+            cls(optimizer) if compat.HAS_GUARDS and every and is_in_place and is_by_groups else None
+        )
+
+    @staticmethod
+    def _gather(optimizer: AdamW) -> tuple[list[Any], list[Any], list[tuple[int, bool]]]:
+        """The states; the values, gradients and moments; and each group's count and narrowness."""
+        values, groups = list[Tensor](), []
+        for group in optimizer.param_groups:
+            values += (trained := [p for p in group["params"] if p.grad is not None])
+            groups.append((len(trained), bool(group.get("narrow_moments"))))
+        states = [optimizer.state.get(p) or {} for p in values]
+        moments = [state.get(name) for name in _MOMENTS for state in states]
+        return states, [*values, *(p.grad for p in values), *moments], groups
+
+    def _are_stored(self, tensors: list[Tensor], addresses: np.ndarray) -> bool:
+        offsets = np.array(list(map(Tensor.storage_offset, tensors))) * self._itemsizes
+        stored = list(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
+        return bool((offsets + self._bytes <= stored).all() and addresses.all())
+
+    def try_step(self, optimizer: AdamW) -> bool:
+        states, tensors, groups = self._gather(optimizer)
+        if groups != self._groups or not self._guard(*tensors):
+            return False
+        addresses = np.array(list(map(Tensor.data_ptr, tensors)))
+        edges, steps = (
+            [0, *accumulate(count for count, _ in groups)],
+            [state["step"] for state in states],
+        )
+        spans = [
+            (group, *span)
+            for group, span in zip(optimizer.param_groups, pairwise(edges), strict=True)
+            if span[0] < span[1]
+        ]
+        if any(len(set(steps[first:end])) > 1 for _, first, end in spans) or not self._are_stored(
+            tensors, addresses
+        ):
+            return False
+        table = np.concatenate([addresses.reshape(4, -1).T, self._sizes], 1)
+        for group, first, end in spans:
+            settings = _step_settings(group, step := int(steps[first]) + 1)
+            for state in states[first:end]:
+                state["step"] = step
+            dtypes = SCALARS[tensors[first].dtype], SCALARS[tensors[2 * self._count + first].dtype]
+            kernel = adamw.AdamWStep(*dtypes, settings.sigmas > 0)
+            adamw.run(kernel, machine.current(), table[first:end], settings, step)
+        torch.autograd.graph.increment_version(tensors[: self._count])
+        return True
 
 
 def _step_settings(group: ParamGroup, step: int) -> StepSettings[float]:

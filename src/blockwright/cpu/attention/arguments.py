@@ -1,7 +1,7 @@
 """The arguments that the attention kernels take, and the walk over a mask that they share."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -18,7 +18,12 @@ from blockwright.jit.scalars import Scalar, f32, i8, i32, i64
 from blockwright.jit.values import Index, Value
 
 MAX_HEAD_SIZE = 256
-_OPTIONS = "alibi", "softcap", "dropout", "bias", "unpadded", "dots"
+_OPTIONS = (
+    *("alibi", "softcap", "dropout", "bias", "unpadded", "dots"),
+    *("distance_bias", "block_bias", "bias_grad", "slopes_grad"),
+)
+BIAS_MARGIN = 32
+"""How often a table by distance repeats each of its ends, so that it is read in whole chunks."""
 
 Count = TypeVar("Count", int, Value)
 
@@ -43,6 +48,15 @@ class AttentionSpec:
     """
     dots: bool = False
     """`Attend` or `AttendGrad` multiplies with the target's bfloat16 dot product."""
+    distance_bias: bool = False
+    block_bias: bool = False
+    """The two kinds of learned bias, which `BiasArguments` describes."""
+    bias_grad: bool = False
+    slopes_grad: bool = False
+
+    @property
+    def has_bias_arguments(self) -> bool:
+        return self.distance_bias or self.block_bias or self.slopes_grad
 
     @property
     def rounds(self) -> bool:
@@ -117,6 +131,23 @@ class CallArguments(NamedTuple, Generic[Field]):
     seed: Field
 
 
+class BiasArguments(NamedTuple, Generic[Field]):
+    """All their arrays are in the type of the arithmetic. Gradients are added to theirs."""
+
+    bias: Ptr[Field]
+    """For one head: a table by query less key, with its margins, or [block][key][query]."""
+    bias_batch: Field
+    bias_head: Field
+    bias_size: Field
+    """The elements for one head."""
+    bias_grad: Ptr[Field]
+    """A table for each [batch x share, head], or the blocks of each [batch / batch_run, head]."""
+    slopes_grad: Ptr[Field]
+    """[batch x share, head, BIAS_MARGIN], still to be summed."""
+    batch_run: Field
+    """How many batch items a task of the backward pass takes in turn."""
+
+
 class Strided(NamedTuple, Generic[Field]):
     """[batch, heads, rows, features], with contiguous features. Strides count elements."""
 
@@ -168,7 +199,7 @@ class AttentionContext:
 
     The arguments are a `AttentionPlan`, the offsets of the scratch areas, the scratch's address,
     the `CallArguments`, and a `Strided` for each tensor. If any is unpadded, the address of a
-    `SequenceRecord` for each batch item comes before those.
+    `SequenceRecord` for each batch item comes before those, and so do any `BiasArguments`.
     """
 
     def __init__(self, k: Builder, spec: AttentionSpec) -> None:
@@ -182,6 +213,9 @@ class AttentionContext:
         self._tensors = rest + (1 + len(CallArguments._fields))
         if spec.unpadded:
             self._sequences, self._tensors = Pointer(self._tensors[0], i64), self._tensors + 1
+        if spec.has_bias_arguments:
+            self.learned: BiasArguments[Value] = read_record(BiasArguments, self._tensors)
+            self._tensors += len(BiasArguments._fields)
         self.ones = k.array(i64, 1)
         self.ones[0] = -1
 
@@ -241,13 +275,20 @@ class AttentionContext:
         """
         k, plan, real = self.k, self.plan, self.spec.real
         part, key_heads = self.task % plan.share, plan.heads // plan.group
-        batch, key_head = self.task // plan.share // key_heads, self.task // plan.share % key_heads
-        parts = [self.matrix(i, Head(batch * plan.share + part, key_head), real) for i in sums]
-        for matrix in parts:
-            panels.clear(k, matrix.start, self.call.kv_len * matrix.stride, k.target.lanes(real))
-        # Parts take rows in turn, since neighbouring rows are alike in length.
-        with k.loop(plan.group * plan.rows, start=part, step=plan.share, name="row") as index:
-            yield Head(batch, key_head * plan.group + index // plan.rows), index % plan.rows, parts
+        run, key_head = self.task // plan.share // key_heads, self.task // plan.share % key_heads
+        items: AbstractContextManager[Value] = nullcontext(run)
+        if self.spec.block_bias:
+            items = k.loop((run + 1) * self.learned.batch_run, start=run * self.learned.batch_run)
+        with items as batch:
+            parts = [self.matrix(i, Head(batch * plan.share + part, key_head), real) for i in sums]
+            for matrix in parts:
+                panels.clear(
+                    k, matrix.start, self.call.kv_len * matrix.stride, k.target.lanes(real)
+                )
+            # Parts take rows in turn, since neighbouring rows are alike in length.
+            with k.loop(plan.group * plan.rows, start=part, step=plan.share, name="row") as index:
+                head = Head(batch, key_head * plan.group + index // plan.rows)
+                yield head, index % plan.rows, parts
 
     def row_start(self, head: Head, row: Index) -> Value:
         """The first block of one of the mask's block rows."""

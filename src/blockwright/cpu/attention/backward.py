@@ -184,8 +184,9 @@ class _BackwardBlockRow(BlockRow):
         maximum = k.variable(before)
         for masked, applies in visible.cases():
             with k.when(applies), k.loop(visible.end, start=visible.first, name="maximum") as key:
-                distance = chunk.position - keys.position - key
-                score = self.modifiers.apply(scores.at(key).load(width), distance).score
+                score = self.modifiers.apply_to_chunk(
+                    scores.at(key).load(width), keys, chunk, key
+                ).score
                 if masked:
                     score = score.where(visible.lanes(key, width), MINUS_INFINITY)
                 scores.at(key).store(score)
@@ -248,17 +249,24 @@ class _BackwardBlockRow(BlockRow):
         """From scores and the weights' gradients, to weights and the scores' gradients."""
         k, width, chunk = self.k, self.tile.width, self.queries.part(start, self.tile.width)
         shift, factor, centre = self._load_statistics(start)
+        is_present = k.first_lanes(chunk.count, width)
+        if self.ctx.spec.has_bias_arguments:  # a bias of minus infinity may hide every key
+            shift = shift.at_least(lowest(shift.scalar))
         dropout = AttentionDropout(self.ctx, self.head, chunk, width)
         for masked, applies in visible.cases():
             with k.when(applies), k.loop(visible.end, start=visible.first, name="softmax") as key:
-                distance = chunk.position - keys.position - key
-                score, derivative = self.modifiers.apply(weights.at(key).load(width), distance)
+                score = weights.at(key).load(width)
+                score, derivative = self.modifiers.apply_to_chunk(score, keys, chunk, key)
                 # The forward pass may have been another kernel, which rounded otherwise.
                 # Clamping first also keeps the subtraction from fusing with an unrounded product.
                 weight = exp(score.at_most(shift) - shift) * factor
                 kept, grad = dropout.apply(
                     keys.position + key, weight, d_scores.at(key).load(width)
                 )
+                if self.ctx.spec.bias_grad or self.ctx.spec.slopes_grad:
+                    is_seen = visible.lanes(key, width) if masked else is_present
+                    d_modified = ((grad - centre) * weight).where(is_seen, 0)
+                    self.modifiers.add_gradients(d_modified, keys, chunk, key)
                 grad = (grad - centre) * (weight if derivative is None else weight * derivative)
                 for to, value in ((weights, kept), (d_scores, grad)):
                     value = value.where(visible.lanes(key, width), 0) if masked else value

@@ -181,8 +181,8 @@ class _ForwardBlockRow(BlockRow):
         maximum = k.variable(before)
         for masked, applies in cases:
             with k.when(applies), k.loop(visible.end, start=visible.first, name="maximum") as key:
-                distance = chunk.position - keys.position - key
-                score = self.modifiers.apply(self.scores.at(key).load(width), distance).score
+                score = self.scores.at(key).load(width)
+                score = self.modifiers.apply_to_chunk(score, keys, chunk, key).score
                 if self.ctx.spec.bias:
                     score = score + self._load_bias(keys, key, start)
                 if masked:

@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 
 from blockwright.core.integers import ceil_div
 from blockwright.cpu.attention import tiles as rules
-from blockwright.cpu.attention.arguments import AttentionPlan, AttentionSpec, CallArguments, Strided
+from blockwright.cpu.attention.arguments import (
+    AttentionPlan,
+    AttentionSpec,
+    BiasArguments,
+    CallArguments,
+    Strided,
+)
 from blockwright.cpu.attention.backward import AttendGrad
 from blockwright.cpu.attention.block_row import Q
 from blockwright.cpu.attention.decode import Decode
@@ -49,6 +55,8 @@ class AttentionCall(NamedTuple):
     scale: float
     softcap: float = 1.0
     dropout_p: float = 0.0
+    batch_run: int = 1
+    """As in `BiasArguments`."""
 
     @property
     def group(self) -> int:
@@ -108,13 +116,14 @@ class AttentionLaunch:
         )
         arguments = [*plan, *offsets, SCRATCH, *runtime_arguments(CallArguments)]
         arguments += [NamedAddress("sequences")] * bool(call.spec.unpadded)
+        arguments += runtime_arguments(BiasArguments) * call.spec.has_bias_arguments
         for number in range(tensors):
             arguments += runtime_arguments(Strided, str(number))
         self.call = Call(machine.load_kernel(kernel, tasks, threads), arguments, self.scratch_bytes)
         self._pack, self._run, self.share = self.call.packer(), machine.pool.run, share
 
     def run(self, arguments: CallArguments[int], tensors: Sequence[int]) -> None:
-        """`tensors` holds the fields of each one's `Strided`."""
+        """`tensors` holds any `BiasArguments`, and then the fields of each one's `Strided`."""
         memory = scratch.borrow(self.scratch_bytes)
         self._run(self._pack(memory.address, *arguments, *tensors))
 
@@ -123,6 +132,7 @@ class AttentionLaunch:
         arguments: CallArguments[Argument],
         tensors: Sequence[Strided[Any]],
         sequences: Argument = None,
+        learned: BiasArguments[Argument] | None = None,
     ) -> Call:
         """The call for a program."""
         fields = {
@@ -132,7 +142,9 @@ class AttentionLaunch:
         }
         if sequences is not None:
             fields["sequences"] = sequences
-        return self.call.bind(**arguments._asdict(), **fields)
+        return self.call.bind(
+            **arguments._asdict(), **fields, **learned._asdict() if learned else {}
+        )
 
 
 def _by_rows(
@@ -147,7 +159,7 @@ def _by_rows(
 def _by_key_heads(
     kernel: AttendGrad | WeightedSumTransposed, call: AttentionCall, machine: Machine, tensors: int
 ) -> AttentionLaunch:
-    key_heads, rows = call.batch * call.key_heads, call.group * len(call.rows)
+    key_heads, rows = call.batch // call.batch_run * call.key_heads, call.group * len(call.rows)
     parts = rules.parts_of_head(key_heads, rows, call.threads(machine))
     areas, tasks = kernel.scratch(call.mask.block), key_heads * parts
     return AttentionLaunch(kernel, call, areas, machine, tensors=tensors, tasks=tasks, share=parts)
@@ -165,6 +177,7 @@ def forward_kernel(
     if (
         spec.dropout
         or spec.bias
+        or spec.block_bias
         or Q in spec.unpadded  # its count of queries is not fixed
         or q_len > rules.most_queries_decoded(target, spec.real)
     ):

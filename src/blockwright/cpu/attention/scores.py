@@ -1,11 +1,11 @@
-"""What happens to a score between the two products: the mask, the cap, ALiBi and dropout."""
+"""What happens to a score between the two products: the mask, the cap, biases and dropout."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from blockwright.cpu.attention.arguments import AttentionContext, Head, Keys, Queries
+from blockwright.cpu.attention.arguments import BIAS_MARGIN, AttentionContext, Head, Keys, Queries
 from blockwright.cpu.common.exponential import tanh
 from blockwright.cpu.common.hashing import scramble
 from blockwright.cpu.common.matrix import Matrix
@@ -66,11 +66,16 @@ class ModifiedScore(NamedTuple):
 
 
 class ScoreModifiers:
-    """The soft cap, and then ALiBi."""
+    """The soft cap, and then ALiBi and any learned bias."""
 
     def __init__(self, ctx: AttentionContext, head: Head) -> None:
-        self._spec, plan = ctx.spec, ctx.plan
-        self.is_identity = not (ctx.spec.softcap or ctx.spec.alibi)
+        self._ctx, self._head, self._spec, plan = ctx, head, ctx.spec, ctx.plan
+        is_learned = ctx.spec.distance_bias or ctx.spec.block_bias
+        self.is_identity = not (ctx.spec.softcap or ctx.spec.alibi or is_learned)
+        if is_learned:
+            learned = ctx.learned
+            first = head.batch * learned.bias_batch + head.number * learned.bias_head
+            self._bias = Pointer(learned.bias, ctx.spec.real) + first
         self._cap = decode_double(plan.softcap, ctx.spec.real)
         self._per_cap = 1 / self._cap
         if ctx.spec.alibi:
@@ -84,10 +89,60 @@ class ScoreModifiers:
             squashed = tanh(score * self._per_cap)
             score, derivative = squashed * self._cap, 1 - squashed * squashed
         if self._spec.alibi:
-            lanes, start = score.k.lane_numbers(score.lanes), distance.cast("trunc", i32)
-            distances = start - lanes if along_keys else start + lanes
-            score = score - abs(distances.cast("sitofp", score.scalar)) * self._slope
+            score = score - _absolute_distances(distance, score, along_keys) * self._slope
+        if self._spec.distance_bias and along_keys:
+            rising = (self._bias + self._table_place(distance - (score.lanes - 1))).load(
+                score.lanes
+            )
+            score = score + rising.shuffle(range(score.lanes)[::-1])
+        elif self._spec.distance_bias:
+            score = score + (self._bias + self._table_place(distance)).load(score.lanes)
         return ModifiedScore(score, derivative)
+
+    def apply_to_chunk(self, score: Value, keys: Keys, chunk: Queries, key: Value) -> ModifiedScore:
+        """For one of a block's keys."""
+        modified = self.apply(score, chunk.position - keys.position - key)
+        if not self._spec.block_bias:
+            return modified
+        row = self._bias + self._block_place(keys, chunk, key)
+        return modified._replace(score=modified.score + row.load_first(chunk.count, score.lanes))
+
+    def _table_place(self, distance: Value) -> Value:
+        size = self._ctx.learned.bias_size
+        return (distance + size // 2).at_least(0).at_most(size - BIAS_MARGIN)
+
+    def _block_place(self, keys: Keys, chunk: Queries, key: Value) -> Value:
+        plan, block = self._ctx.plan, keys.number - self._ctx.row_start(self._head, 0)
+        return (block * plan.block_keys + keys.in_block + key) * plan.block_queries + chunk.in_block
+
+    def add_gradients(self, grad: Value, keys: Keys, chunk: Queries, key: Value) -> None:
+        """`grad` is that of the modified scores, with zeros for the queries that are not there."""
+        ctx, (batch, head), spec = self._ctx, self._head, self._spec
+        learned, distance = ctx.learned, chunk.position - keys.position - key
+        own = (batch * ctx.plan.share + ctx.task % ctx.plan.share) * ctx.plan.heads + head
+        if spec.slopes_grad:
+            to = Pointer(learned.slopes_grad, spec.real) + own * BIAS_MARGIN
+            to.store(to.load(grad.lanes) - grad * _absolute_distances(distance, grad, False))
+        if spec.bias_grad and spec.distance_bias:
+            place = own * learned.bias_size + self._table_place(distance)
+            to = Pointer(learned.bias_grad, spec.real) + place
+            to.store(to.load(grad.lanes) + grad)
+        elif spec.bias_grad:
+            first = (batch // learned.batch_run * ctx.plan.heads + head) * learned.bias_size
+            to = Pointer(learned.bias_grad, spec.real) + (
+                first + self._block_place(keys, chunk, key)
+            )
+            to.store_first(chunk.count, to.load_first(chunk.count, grad.lanes) + grad)
+
+
+def _absolute_distances(first: Value, like: Value, along_keys: bool) -> Value:
+    lanes, start = like.k.lane_numbers(like.lanes), first.cast("trunc", i32)
+    return abs((start - lanes if along_keys else start + lanes).cast("sitofp", like.scalar))
+
+
+def table_places(size: int) -> np.ndarray:
+    """For each element of the kernels' table, its place in a user's, which is by key less query."""
+    return np.arange(size + BIAS_MARGIN - 1, -BIAS_MARGIN - 1, -1).clip(0, size - 1)
 
 
 class AttentionDropout:

@@ -6,7 +6,7 @@ launcher decides which operand plays which part, so the result may be stored tra
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple
 
 from blockwright.cpu.common import panels
@@ -35,6 +35,8 @@ class GemmSpec:
     activation: str | None = None
     dots: bool = False
     """Both operands are bfloat16, and are multiplied by the target's dot product."""
+    grouped: bool = False
+    """Each `BatchItem` is followed by its own rows and columns, and the plan has the most."""
 
     @property
     def real(self) -> Scalar:
@@ -46,7 +48,9 @@ class GemmSpec:
         transposes = self.x_transposed, self.w_transposed, self.result_transposed
         orders = "".join("nt"[transposed] for transposed in transposes)
         epilogue = [self.activation or "plain"] * self.has_epilogue
-        return "_".join([*types, orders, *epilogue, *["dots"] * self.dots])
+        return "_".join(
+            [*types, orders, *epilogue, *["dots"] * self.dots, *["grouped"] * self.grouped]
+        )
 
 
 class DenseAreas(NamedTuple, Generic[Field]):
@@ -108,7 +112,11 @@ class DenseContext:
 
         self.cols, task = _split_task(task, plan.cols, plan.task_cols)
         self.rows, task = _split_task(task, plan.rows, plan.task_rows)
-        product: BatchItem[Value] = read_record(BatchItem, Pointer(plan.items, i64), task)
+        words = len(BatchItem._fields)
+        item = Pointer(plan.items, i64) + task * (words + 2 * spec.grouped)
+        product: BatchItem[Value] = read_record(BatchItem, item)
+        if spec.grouped:
+            self.rows, self.cols = _clip((self.rows, item[words]), (self.cols, item[words + 1]))
         self._depth, self._depth_step = product.depth, plan.depth_step
         self._x = Matrix(Pointer(self._operands.x, spec.x_type) + product.x, plan.x_stride)
         self._w = Matrix(Pointer(self._operands.w, spec.w_type) + product.w, plan.w_stride)
@@ -187,3 +195,12 @@ def _split_task(task: Value, size: Value, step: Value) -> tuple[Range, Value]:
     parts = (size + step - 1) // step
     first = task % parts * step
     return Range(task % parts, first, (size - first).at_most(step)), task // parts
+
+
+def _clip(*sides: tuple[Range, Value]) -> list[Range]:
+    """Each range within its size. If either is outside, both are empty."""
+    rows, cols = counts = [(size - run.first).at_most(run.count) for run, size in sides]
+    return [
+        replace(run, count=count.where((rows > 0) & (cols > 0), 0))
+        for (run, _), count in zip(sides, counts, strict=True)
+    ]

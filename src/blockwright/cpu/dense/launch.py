@@ -39,7 +39,7 @@ class _DenseStage:
         machine: Machine,
         items: np.ndarray | None = None,
     ) -> None:
-        items = _batch_items(*views) if items is None else items.reshape(-1, 4)
+        items = _batch_items(*views) if items is None else items.reshape(-1, items.shape[-1])
         rows, cols = views[2].shape[-2:]
         tasks = len(items) * ceil_div(rows, blocking.task_rows) * ceil_div(cols, blocking.task_cols)
         threads = max(min(blocking.threads, tasks), 1)
@@ -198,3 +198,21 @@ class DenseLaunch:
             (self._product, (private, x, w, memory, 0, 0, 1.0, 0.0)),
             (self._total, (private, self._ones_address, memory, c, bias, scales, alpha, beta)),
         ]
+
+
+def multiply_groups(
+    views: Views, addresses: tuple[int, int, int], items: np.ndarray, machine: Machine
+) -> None:
+    """c = a @ b for products of different sizes, in one call. The views are of the largest.
+
+    Each row of `items` has a product's offsets in a, b and c, its inner size, and c's two sizes.
+    """
+    (a, b, c), (a_at, b_at, c_at) = views, addresses
+    if tiles.streams_b(*c.shape):
+        a, b, c, a_at, b_at, items = b.T, a.T, c.T, b_at, a_at, items[:, [1, 0, 2, 3, 5, 4]]
+    c = View(c.dtype, (len(items), *c.shape), (0, *c.strides))
+    kernel, blocking = _choose_kernel(a, b, c, None, machine, RULE)
+    kernel = replace(kernel, spec=replace(kernel.spec, grouped=True))
+    stage = _DenseStage(kernel, (a, b, c), blocking, machine, items)
+    memory = scratch.borrow(stage.call.scratch_bytes)
+    machine.pool.run(stage.pack(memory.address, a_at, b_at, c_at, 0, 0, 1.0, 0.0))

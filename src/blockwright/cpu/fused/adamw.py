@@ -146,12 +146,13 @@ class AdamWStep:
 def run(
     kernel: AdamWStep,
     machine: Machine,
-    tensors: Sequence[TensorEntry[int]],
+    tensors: Sequence[TensorEntry[int]] | np.ndarray,
     settings: StepSettings[float],
     step: int,
 ) -> None:
     """The caller vouches for the addresses."""
-    table = np.array(tensors, np.int64)
-    threads = threads_for(sum(tensor.size for tensor in tensors) * _WORK_PER_VALUE, machine.threads)
+    table = np.ascontiguousarray(tensors, np.int64).reshape(-1, len(TensorEntry._fields))
+    values = int(table[:, TensorEntry._fields.index("size")].sum())
+    threads = threads_for(values * _WORK_PER_VALUE, machine.threads)
     header = machine.load_kernel(kernel, threads, threads)
     machine.pool.run(_pack(*header, threads, len(tensors), table.ctypes.data, step, *settings))

@@ -64,6 +64,7 @@ class Gates:
     """From two terms of the gates and the cell, to the activated gates, the output and the cell."""
 
     dtype: Scalar
+    reads_second: bool = True
     operands = "first", "second", "cell", "gates", "output", "new_cell"
     pack = staticmethod(make_call_packer(*_SIZES, *map(NamedAddress, operands)))
 
@@ -75,7 +76,10 @@ class Gates:
         with _for_each_vector(k, self.dtype, self.operands) as units:
             activated = []
             for gate, function in enumerate((_sigmoid, _sigmoid, tanh, _sigmoid)):
-                activated.append(function(units.load("first", gate) + units.load("second", gate)))
+                total = units.load("first", gate)
+                activated.append(
+                    function(total + units.load("second", gate) if self.reads_second else total)
+                )
                 units.store(activated[-1], "gates", gate)
             input_gate, forget, update, output_gate = activated
             new_cell = forget * units.load("cell") + input_gate * update

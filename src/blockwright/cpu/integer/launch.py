@@ -60,7 +60,8 @@ def forward(
     handover_arguments: Sequence[Argument] = (),
 ) -> Call:
     """A call whose `SparseOperands` are still to be bound. `sums` are of each output's bytes."""
-    (tile, blocking), strips = _choose_tile_and_blocking(call, machine), call.layout.grid[0]
+    tile, blocking = _choose_tile_and_blocking(call, machine)
+    strips = call.groups.strips if call.groups else call.layout.grid[0]
     form = InputForm(
         inputs.windows is not None, inputs.rounded, inputs.factors is not None, inputs.rotation
     )

@@ -33,6 +33,8 @@ class SparseSpec:
     """A matrix like the outputs is added before the activation."""
     dots: bool = False
     """Both operands are rounded to bfloat16, and multiplied by the target's dot product."""
+    grouped: bool = False
+    """The weight is a stack, as `groups.py` describes. A row has only its own group's outputs."""
 
     @property
     def stored(self) -> Scalar:
@@ -51,7 +53,7 @@ class SparseSpec:
     def name(self) -> str:
         types = self.dtype if self.storage is None else f"{self.dtype}_{self.storage}"
         options = "_gated" * self.gated + "_plus" * self.residual + "_dots" * self.dots
-        return f"{types}_{self.rows}x{self.cols}{options}"
+        return f"{types}_{self.rows}x{self.cols}{options}" + "_grouped" * self.grouped
 
 
 class SparseAreas(NamedTuple, Generic[Field]):
@@ -138,6 +140,9 @@ class SparseContext:
         self.scratch = SparseAreas[Pointer](*((scratch + at).to(spec.real) for at in offsets))
         self.inputs = Matrix(Pointer(self.operands.inputs, spec.dtype), self.plan.inputs_stride)
         self.outputs = Matrix(Pointer(self.operands.outputs, spec.dtype), self.plan.outputs_stride)
+        if spec.grouped:  # its rows are contiguous
+            first, outs = self.task.first_strip * spec.rows, self.plan.outputs_stride
+            self.outputs = self.outputs.from_(0, first % outs - first)
         self.values = Pointer(self.operands.values, spec.stored)
         self.gate = Pointer(self.operands.gate, spec.real)
         self.block_cols = Pointer(self.plan.block_cols, i32)

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from blockwright.core.integers import ceil_div
 from blockwright.cpu.common import blocking as rules
 from blockwright.cpu.common.bfloat16 import PAIR
 from blockwright.cpu.common.blocking import Blocking, ProductSizes
@@ -23,12 +24,13 @@ from blockwright.cpu.sparse.arguments import (
     SparseSpec,
 )
 from blockwright.cpu.sparse.forward import SparseForward
+from blockwright.cpu.sparse.groups import Groups
 from blockwright.cpu.sparse.input_grad import SparseInputGrad
 from blockwright.cpu.sparse.matvec import Matvec
 from blockwright.cpu.sparse.narrow_forward import NarrowForward
 from blockwright.cpu.sparse.sampled import Sampled
 from blockwright.jit import scratch
-from blockwright.jit.call import Argument, Call, runtime_arguments
+from blockwright.jit.call import Argument, Call, NamedAddress, runtime_arguments
 from blockwright.jit.kernel import Kernel
 from blockwright.jit.scalars import Scalar, bf16
 from blockwright.jit.target import Target
@@ -60,6 +62,8 @@ class SparseCall(NamedTuple):
     """A row's forward result must have the same bits whatever the number of rows."""
     rounds_inputs: bool = False
     """Inputs of float32 may be rounded to bfloat16, which the weights are."""
+    groups: Groups | None = None
+    """With these, `rows` are their usual rows, and the address of their `tasks` is an operand."""
 
     @property
     def spec(self) -> SparseSpec:
@@ -67,11 +71,14 @@ class SparseCall(NamedTuple):
         row_major = self.row_major and rows > 1 and cols > 1
         ragged_outs, ragged_ins = outs % rows > 0, ins % cols > 0
         flags = self.gated, row_major, ragged_outs, ragged_ins
-        return SparseSpec(self.dtype, rows, cols, *flags, self.storage, self.residual)
+        options = self.storage, self.residual
+        return SparseSpec(self.dtype, rows, cols, *flags, *options, grouped=bool(self.groups))
 
     def problem(self, threads: int) -> ProductSizes:
         (outs, ins), (rows, cols) = self.layout.shape, self.layout.block
         weights = self.layout.nnz * rows * cols
+        if self.groups:  # one of them, on one thread
+            outs, weights, threads = outs // self.groups.weights, weights // self.groups.weights, 1
         return ProductSizes(self.rows, ins, outs, weights, self.dtype.widened.size, threads)
 
 
@@ -89,18 +96,28 @@ class SparseLaunch:
     ) -> None:
         layout = call.layout
         partition = schedule.partition_weight(layout, blocking, by_columns=by_columns)
-        tasks = np.array(schedule.make_tasks(partition, blocking), np.int64)
-        threads = max(min(blocking.threads, len(tasks)), 1)
-        sizes = kernel.scratch(schedule.largest_extents(layout, partition, blocking))
+        extents = schedule.largest_extents(layout, partition, blocking)
+        self.spans = len(partition.span_edges) - 1
+        tasks: Argument
+        if groups := call.groups:
+            tasks, count, threads = NamedAddress("tasks"), groups.most_tasks, groups.threads
+            extents = extents._replace(
+                spans=self.spans, strips=ceil_div(groups.strips, groups.parts)
+            )
+        else:
+            tasks = np.array(schedule.make_tasks(partition, blocking), np.int64)
+            count, threads = len(tasks), blocking.threads
+        threads, sizes = max(min(threads, count), 1), kernel.scratch(extents)
         offsets, stride, self.scratch_bytes = lay_out_scratch(sizes, kernel.spec.real, threads)
         (outs, ins), strips = layout.shape, layout.grid[0]
         strides = call.inputs_stride, call.outputs_stride, stride
         tables = layout.block_cols, partition.span_edges, partition.bounds, tasks
         plan = SparsePlan[Argument](ins, outs, strips, blocking.panel_rows, *strides, *tables)
-        header = machine.load_kernel(kernel, len(tasks), threads)
+        header = machine.load_kernel(kernel, count, threads)
         arguments = *plan, *offsets, *runtime_arguments(SparseOperands)
         self.call = Call(header, arguments, self.scratch_bytes)
-        self._pack, self._run = self.call.packer(), machine.pool.run
+        if not groups:
+            self._pack, self._run = self.call.packer(), machine.pool.run
         self.kernel, self.blocking, self.by_columns = kernel, blocking, by_columns
 
     def run(
@@ -169,7 +186,8 @@ def forward(
     if isinstance(kernel, Matvec):
         blocking = rules.one_row_at_a_time(problem, choice)
     else:
-        most_rows = rules.most_forward_rows(machine.target, problem, call.layout.block[0])
+        whole = call._replace(groups=None).problem(machine.threads)
+        most_rows = rules.most_forward_rows(machine.target, whole, call.layout.block[0])
         height = kernel.tile.height
         blocking = rules.panels_and_spans(
             problem, height, split_rows=True, by_columns=False, choice=choice, most_rows=most_rows

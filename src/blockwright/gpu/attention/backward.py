@@ -12,6 +12,7 @@ from blockwright.gpu.attention import masks, tokens
 from blockwright.gpu.attention.scoring import (
     LOG2_E,
     LOWEST,
+    add_bias,
     advance_softmax,
     compute_scores,
     draw_dropout,
@@ -65,6 +66,9 @@ def prepare_statistics(
             )
             k_rows = load_rows(k_head, keys, is_loaded, SHAPE.head_dim, SHAPE.padded_head)
             scores = compute_scores(q_rows, k_rows, queries, keys, flat_head, scoring, SHAPE)[0]
+            scores = add_bias(
+                scores, queries, keys, step, flat_head, mask, scoring, sizes, SHAPE, False
+            )
             weights, decay, maximum, total = advance_softmax(
                 scores, is_allowed, maximum, total, scoring.unit
             )
@@ -82,7 +86,7 @@ def prepare_statistics(
 
 
 @triton.jit
-def _load_statistics(statistics, queries, exists, flat_head, sizes, AXIS: tl.constexpr):
+def load_statistics(statistics, queries, exists, flat_head, sizes, AXIS: tl.constexpr):
     """Each with a new `AXIS`, for the keys."""
     offsets = tokens.locate_statistics(queries, flat_head, sizes)
     return (
@@ -93,7 +97,7 @@ def _load_statistics(statistics, queries, exists, flat_head, sizes, AXIS: tl.con
 
 
 @triton.jit
-def _differentiate_scores(scored, d_weights, statistics, is_allowed, positions, flat_head, scoring):
+def differentiate_scores(scored, d_weights, statistics, is_allowed, positions, flat_head, scoring):
     """The weights after dropout, and the gradient of the scaled scores."""
     scores, derivative = scored
     shift, log_factor, delta = statistics
@@ -119,10 +123,16 @@ def _add_query_gradient(
         )
         k_rows = load_rows(k_head, keys, is_loaded, SHAPE.head_dim, SHAPE.padded_head)
         v_rows = load_rows(v_head, keys, is_loaded, SHAPE.value_dim, SHAPE.padded_value)
-        scored = compute_scores(q_rows, k_rows, queries, keys, flat_head, scoring, SHAPE)
+        scores, derivative = compute_scores(
+            q_rows, k_rows, queries, keys, flat_head, scoring, SHAPE
+        )
+        scores = add_bias(
+            scores, queries, keys, step, flat_head, mask, scoring, sizes, SHAPE, False
+        )
+        scored = scores, derivative
         d_weights = tl.dot(d_out_rows, tl.trans(v_rows), input_precision=SHAPE.precision)
         positions = queries.in_mask[:, None], keys.in_mask[None, :]
-        d_scores = _differentiate_scores(
+        d_scores = differentiate_scores(
             scored, d_weights, statistics, is_allowed, positions, flat_head, scoring
         )[1]
         sums = tl.dot(d_scores.to(k_rows.dtype), k_rows, sums, input_precision=SHAPE.precision)
@@ -141,7 +151,7 @@ def query_gradient(statistics, q, k, v, d_out, dq, mask, scoring, sizes, SHAPE: 
         load_rows(
             select_head(d_out, batch, head), queries, exists, SHAPE.value_dim, SHAPE.padded_value
         ),
-        _load_statistics(statistics, queries, exists, flat_head, sizes, 1),
+        load_statistics(statistics, queries, exists, flat_head, sizes, 1),
         select_head(k, batch, kv_head),
         select_head(v, batch, kv_head),
     )
@@ -169,11 +179,15 @@ def _add_key_gradients(
             is_allowed = is_allowed & masks.read_pattern(mask, entry, keys, queries, SHAPE)
         q_rows = load_rows(q_head, queries, exists, SHAPE.head_dim, SHAPE.padded_head)
         d_out_rows = load_rows(d_out_head, queries, exists, SHAPE.value_dim, SHAPE.padded_value)
-        of_queries = _load_statistics(statistics, queries, exists, flat_head, sizes, 0)
-        scored = compute_scores(k_rows, q_rows, keys, queries, flat_head, scoring, SHAPE)
+        of_queries = load_statistics(statistics, queries, exists, flat_head, sizes, 0)
+        scores, derivative = compute_scores(
+            k_rows, q_rows, keys, queries, flat_head, scoring, SHAPE
+        )
+        scores = add_bias(scores, queries, keys, step, flat_head, mask, scoring, sizes, SHAPE, True)
+        scored = scores, derivative
         d_weights = tl.dot(v_rows, tl.trans(d_out_rows), input_precision=SHAPE.precision)
         positions = queries.in_mask[None, :], keys.in_mask[:, None]
-        weights, d_scores = _differentiate_scores(
+        weights, d_scores = differentiate_scores(
             scored, d_weights, of_queries, is_allowed, positions, flat_head, scoring
         )
         weights, d_scores = weights.to(q_rows.dtype), d_scores.to(q_rows.dtype)

@@ -6,6 +6,7 @@ import triton.language as tl
 from blockwright.gpu.attention import masks, tokens
 from blockwright.gpu.attention.scoring import (
     LOWEST,
+    add_bias,
     advance_softmax,
     compute_scores,
     draw_dropout,
@@ -33,6 +34,9 @@ def _attend_to(
         )
         k_rows = load_rows(k_head, keys, is_loaded, SHAPE.head_dim, SHAPE.padded_head)
         scores = compute_scores(q_rows, k_rows, queries, keys, flat_head, scoring, SHAPE)[0]
+        scores = add_bias(
+            scores, queries, keys, step, flat_head, mask, scoring, sizes, SHAPE, False
+        )
         weights, decay, maximum, total = advance_softmax(
             scores, is_allowed, maximum, total, scoring.unit
         )

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from blockwright.core.integers import ceil_div
+from blockwright.cpu.attention.launch import block_rows_touched
 from blockwright.cpu.attention.tiles import largest_trusted_lse
 from blockwright.gpu.attention.backward import key_gradients, prepare_statistics, query_gradient
+from blockwright.gpu.attention.bias_gradients import bias_gradients
 from blockwright.gpu.attention.forward import attend
 from blockwright.gpu.attention.masks import copy_mask
 from blockwright.gpu.attention.scoring import ScoreOptions
@@ -18,7 +21,7 @@ from blockwright.gpu.common import device
 from blockwright.gpu.common.launch import Launcher
 from blockwright.gpu.common.specialising import Varying
 from blockwright.gpu.common.splitting import PartBuffers
-from blockwright.gpu.common.tiles import ALIGNMENT, pad_side
+from blockwright.gpu.common.tiles import ALIGNMENT, MIN_SIDE, pad_side
 from blockwright.layout import Mask
 from blockwright.layout.geometry import MAX_BLOCK, Pair
 from blockwright.tuning.choice import RULE, Choice
@@ -41,11 +44,14 @@ class GpuAttentionCall(NamedTuple):
     dropout_p: float
     q_offset: int
     kv_offset: int
+    bias: Tensor | None = None
+    """fp32 [batch, heads, ...], contiguous for each head: a table by distance, or blocks."""
 
 
 def _describe_scoring(call: GpuAttentionCall) -> ScoreOptions:
     least, most = _SCALES_APPLIED_LATE
-    is_late = call.softcap is None and call.slopes is None and least < call.scale < most
+    bias, is_plain = call.bias, call.softcap is None and call.slopes is None and call.bias is None
+    is_late, is_table = is_plain and least < call.scale < most, bias is not None and bias.dim() == 3
     return ScoreOptions(
         call.key_mask,
         call.slopes,
@@ -56,6 +62,11 @@ def _describe_scoring(call: GpuAttentionCall) -> ScoreOptions:
         softcap=call.softcap,
         dropout_threshold=Varying(round(call.dropout_p * _DROPOUT_STEPS) - 1),
         dropout_scale=1 / (1 - call.dropout_p) if call.dropout_p < 1 else 0.0,
+        distance_bias=bias if is_table else None,
+        block_bias=None if is_table else bias,
+        bias_batch=Varying(0 if bias is None else bias.stride(0)),
+        bias_head=Varying(0 if bias is None else bias.stride(1)),
+        bias_reach=Varying(0 if bias is None else bias.shape[2] // 2),
     )
 
 
@@ -72,15 +83,16 @@ def _prepare(
     is_few: bool,
 ) -> tuple[Launcher, KernelShape]:
     """`block` is (own, others)."""
-    name = "query_gradient" if kernel is prepare_statistics else kernel.__name__
+    is_seldom = kernel in (prepare_statistics, bias_gradients)
+    name = "query_gradient" if is_seldom else kernel.__name__
     tile = attention_tile(gpu, name, block, is_few, max(head_dims), itemsize, choice)
-    if kernel is prepare_statistics:  # its loop seldom runs, and should take little memory
+    if is_seldom:  # it should take little memory
         tile = tile._replace(stages=1)
     shape = KernelShape(
         *(*block, tile.rows, tile.cols),
         *(head_dims[0], pad_side(head_dims[0]), head_dims[1], pad_side(head_dims[1])),
         *(precision, index),
-        has_full_loop=not (is_few or kernel is prepare_statistics or block[1] % tile.cols),
+        has_full_loop=not (is_few or is_seldom or block[1] % tile.cols),
     )
     return Launcher(kernel, tile, SHAPE=shape), shape
 
@@ -91,7 +103,7 @@ def _variant_key(call: GpuAttentionCall, scoring: ScoreOptions, views: Sequence[
     for tensor, *steps in views:
         addresses |= tensor.data_ptr()
         strides |= steps[0] | steps[1] | steps[2]
-    if addresses % 16 or strides % ALIGNMENT or strides >= 2**31:
+    if addresses % 16 or strides % ALIGNMENT or strides >= 2**31 or call.bias is not None:
         return None
     q, optional = views[0][0], (call.key_mask, call.slopes, call.seed)
     offsets = [None if tensor is None else tensor.data_ptr() % 16 for tensor in optional]
@@ -129,7 +141,8 @@ def _start(
         leading = *leading, None, None, 1
     tables, scoring = copy_mask(mask, q.device, by_keys=by_keys), _describe_scoring(call)
     arguments = *leading, *views, tables, scoring, sizes
-    launcher.start(programs, arguments, _variant_key(call, scoring, views))
+    key = None if kernel is bias_gradients else _variant_key(call, scoring, views)
+    launcher.start(programs, arguments, key)
 
 
 def forward(
@@ -166,3 +179,26 @@ def differentiate(
     """`operands` are q, k, v and d_out. `grads` are to hold that of q, or those of k and v."""
     kernel = query_gradient if len(grads) == 1 else key_gradients
     _start(kernel, call, choice, [statistics], [*operands, *grads])
+
+
+def differentiate_biases(
+    call: GpuAttentionCall,
+    statistics: tuple[Tensor, ...],
+    operands: Sequence[Tensor],
+    wants_slopes: bool,
+    wants_bias: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of the slopes, for each [batch, head], and of the bias, for each head."""
+    like, bias, d_bias = statistics[0], call.bias, None
+    d_slopes = torch.zeros_like(like) if wants_slopes else None
+    if wants_bias and bias is not None:
+        # Enough for the smallest tiles, with blocks that the queries meet only in part.
+        rows = len(block_rows_touched(call.mask, call.q_offset, like.shape[2]))
+        tiles = [rows * ceil_div(call.mask.block[0], MIN_SIDE)] * (bias.dim() == 3)
+        d_bias = like.new_zeros(*like.shape[:2], *tiles, *bias.shape[2:])
+    if wants_slopes or wants_bias:
+        head_size = Varying(0 if d_bias is None else d_bias[0, 0].numel())
+        _start(bias_gradients, call, RULE, [statistics, d_slopes, d_bias, head_size], operands)
+    if d_bias is not None and d_bias.dim() == 4:
+        d_bias = d_bias.sum((0, 2))
+    return None if d_slopes is None else d_slopes.sum(2), d_bias

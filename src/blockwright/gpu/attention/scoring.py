@@ -1,4 +1,4 @@
-"""From queries and keys to weights: the scale, the soft cap, ALiBi, the softmax and dropout."""
+"""From queries and keys to weights: the scale, the soft cap, biases, the softmax and dropout."""
 
 from typing import NamedTuple
 
@@ -30,6 +30,13 @@ class ScoreOptions(NamedTuple):
     dropout_threshold: int
     """A weight is kept if its 31-bit draw is above this."""
     dropout_scale: float
+    distance_bias: Tensor | None
+    """For each [batch, head], a table by key less query."""
+    block_bias: Tensor | None
+    """For each [batch, head], contiguous [block, query, key]."""
+    bias_batch: int
+    bias_head: int
+    bias_reach: int
 
 
 @triton.jit
@@ -46,6 +53,48 @@ def compute_scores(own_rows, other_rows, own, others, flat_head, scoring, SHAPE:
         distance = tl.abs(own.in_mask[:, None] - others.in_mask[None, :]).to(tl.float32)
         scores -= distance * tl.load(scoring.slopes + flat_head)
     return scores, derivative
+
+
+@triton.jit
+def locate_in_blocks(queries, keys, step, mask, SHAPE: tl.constexpr, BY_KEYS: tl.constexpr):
+    """[own, other]: each pair's place among its head's blocks."""
+    PARTS: tl.constexpr = (SHAPE.other_block + SHAPE.step - 1) // SHAPE.step
+    first = tl.load(mask.places + step // PARTS).to(tl.int64) * (
+        SHAPE.own_block * SHAPE.other_block
+    )
+    if BY_KEYS:
+        return first + queries.in_block[None, :] * SHAPE.own_block + keys.in_block[:, None]
+    return first + queries.in_block[:, None] * SHAPE.other_block + keys.in_block[None, :]
+
+
+@triton.jit
+def add_bias(
+    scores,
+    queries,
+    keys,
+    step,
+    flat_head,
+    mask,
+    scoring,
+    sizes,
+    SHAPE: tl.constexpr,
+    BY_KEYS: tl.constexpr,
+):
+    """The scores are [key, query] if `BY_KEYS`, and otherwise [query, key]."""
+    batch, head = flat_head // sizes.heads, flat_head % sizes.heads
+    first = batch.to(tl.int64) * scoring.bias_batch + head.to(tl.int64) * scoring.bias_head
+    QUERIES: tl.constexpr = 0 if BY_KEYS else 1
+    if scoring.distance_bias is not None:
+        distance = tl.expand_dims(keys.in_mask, 1 - QUERIES) - tl.expand_dims(
+            queries.in_mask, QUERIES
+        )
+        place = tl.minimum(tl.maximum(distance + scoring.bias_reach, 0), 2 * scoring.bias_reach)
+        scores += tl.load(scoring.distance_bias + first + place)
+    if scoring.block_bias is not None:
+        exists = tl.expand_dims(keys.exists, 1 - QUERIES) & tl.expand_dims(queries.exists, QUERIES)
+        places = locate_in_blocks(queries, keys, step, mask, SHAPE, BY_KEYS)
+        scores += tl.load(scoring.block_bias + first + places, exists, 0.0)
+    return scores
 
 
 @triton.jit

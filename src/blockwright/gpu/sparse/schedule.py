@@ -26,24 +26,31 @@ class TiledLayout(NamedTuple):
     """[entry, strip]: a block's number, or -1."""
 
 
-def tile_layout(layout: Layout, tables: DeviceTables, *, transposed: bool) -> TiledLayout:
+def tile_layout(
+    layout: Layout, tables: DeviceTables, *, transposed: bool, groups: int = 1
+) -> TiledLayout:
+    """If it is a stack of several `groups`, each has whole tiles, and is transposed alone."""
+
     def make() -> TiledLayout:
-        axes = slice(None, None, -1 if transposed else 1)
+        axes, group_strips = slice(None, None, -1 if transposed else 1), layout.grid[0] // groups
         height, width = list(layout.block)[axes]
-        grid_rows, grid_cols = list(layout.grid)[axes]
-        rows, cols = (layout.block_rows.astype(np.int64), layout.block_cols.astype(np.int64))[axes]
+        grid_rows, grid_cols = [group_strips, layout.grid[1]][axes]
+        group, within = np.divmod(layout.block_rows.astype(np.int64), max(group_strips, 1))
+        rows, cols = (within, layout.block_cols.astype(np.int64))[axes]
         strips, pitch = strips_per_tile(height), max(grid_cols, 1)
-        positions, entries = np.unique(rows // strips * pitch + cols, return_inverse=True)
+        group_tiles = ceil_div(grid_rows, strips)
+        tiles = group * group_tiles + rows // strips
+        positions, entries = np.unique(tiles * pitch + cols, return_inverse=True)
         if len(positions) * max(strips, width) >= 2**31:
             raise ValueError(f"{layout} has too many blocks of this shape for the GPU kernels")
         blocks = np.full((len(positions), strips), -1)
         blocks[entries, rows % strips] = np.arange(layout.nnz)
-        starts = np.searchsorted(positions // pitch, np.arange(ceil_div(grid_rows, strips) + 1))
+        starts = np.searchsorted(positions // pitch, np.arange(groups * group_tiles + 1))
         return TiledLayout(
             (height, width), strips, starts, *tables.upload(positions % pitch, blocks)
         )
 
-    return tables.get_or_make((TiledLayout, transposed), make)
+    return tables.get_or_make((TiledLayout, transposed, groups), make)
 
 
 class ForwardTasks(NamedTuple):
@@ -79,14 +86,18 @@ def plan_forward(
     return tables.get_or_make((ForwardTasks, transposed, longest), make)
 
 
-def plan_sampled(layout: Layout, tables: DeviceTables, width: int) -> tuple[Tensor, int]:
+def plan_sampled(
+    layout: Layout, tables: DeviceTables, width: int, groups: int = 1
+) -> tuple[Tensor, int]:
     """A table of (tile, first, end) for each `width` columns of a tile's blocks, and its length."""
 
     def make() -> tuple[Tensor, int]:
-        edges = tile_layout(layout, tables, transposed=False).starts * layout.block[1]
+        edges = (
+            tile_layout(layout, tables, transposed=False, groups=groups).starts * layout.block[1]
+        )
         counts = -(-np.diff(edges) // width)
         tiles = np.repeat(np.arange(len(counts)), counts)
         firsts = edges[tiles] + concatenate_ranges(0 * counts, counts) * width
         return tables.upload(np.stack([tiles, firsts, edges[tiles + 1]], 1))[0], len(tiles)
 
-    return tables.get_or_make((plan_sampled, width), make)
+    return tables.get_or_make((plan_sampled, width, groups), make)

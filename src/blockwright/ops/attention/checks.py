@@ -86,6 +86,27 @@ def check_operands(
     return dtype
 
 
+def check_bias(bias: Tensor, q: Tensor, mask: Mask | None = None) -> None:
+    """It has two axes or five. Without the `mask`, any blocks will do."""
+    check_are_tensors(bias=bias)
+    if bias.device != q.device:
+        raise ValueError(f"bias is on {bias.device} but q is on {q.device}")
+    if not bias.is_floating_point():
+        raise TypeError(f"bias has dtype {bias.dtype}, but must be floating-point")
+    blocks = tuple(bias.shape[2:]) if mask is None else (mask.blocks_per_head, *mask.block)
+    if bias.dim() == 2:
+        fits = bias.shape[0] in (1, q.shape[1]) and bias.shape[1] % 2 == 1
+    else:
+        fits = bias.dim() == 5 and tuple(bias.shape[2:]) == blocks
+        fits = fits and bias.shape[0] in (1, q.shape[0]) and bias.shape[1] in (1, q.shape[1])
+    if not fits:
+        raise ValueError(
+            f"bias has shape {tuple(bias.shape)}, but needs [heads, 2 x reach + 1] to go by "
+            "distance, or [batch, heads, mask.blocks_per_head, block queries, block keys], "
+            f"for {q.shape[1]} heads"
+        )
+
+
 def check_key_mask(key_mask: Tensor, q: Tensor, keys: int) -> None:
     _check_batch_vector("key_mask", key_mask, q, keys, "keys")
     if key_mask.is_floating_point() or key_mask.is_complex():

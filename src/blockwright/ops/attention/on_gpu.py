@@ -12,7 +12,9 @@ from blockwright.gpu.attention import launch
 from blockwright.gpu.attention.tiles import FEW_QUERIES
 from blockwright.layout import Mask
 from blockwright.ops.attention.on_cpu import (
+    NO_BIAS_GRADIENTS,
     AttentionOptions,
+    BiasGradients,
     check_call,
     check_results,
     check_seed,
@@ -39,7 +41,12 @@ def _describe_call(
     check_seed(options)
     if q.dtype is torch.float64:
         raise TypeError("q has dtype float64, but attention on a GPU takes float32 or 16 bits")
-    key_mask, slopes, seed, scale, softcap, dropout_p, q_offset, kv_offset = options
+    key_mask, slopes, seed, scale, softcap, dropout_p, q_offset, kv_offset, bias = options
+    if bias is not None:
+        bias = detach_checked(bias).float().contiguous()
+        bias = (bias[None] if bias.dim() == 2 else bias).expand(
+            *q.shape[:2], *bias.shape[-3 if bias.dim() > 2 else -1 :]
+        )
     if key_mask is not None:
         key_mask = detach_checked(key_mask).bool().expand(len(q), -1).contiguous().view(torch.uint8)
     if slopes is not None:
@@ -54,6 +61,7 @@ def _describe_call(
         dropout_p,
         q_offset or 0,
         kv_offset or 0,
+        bias,
     )
 
 
@@ -87,12 +95,19 @@ def backward(
     v: Tensor,
     mask: Mask,
     options: AttentionOptions,
-) -> tuple[Tensor, Tensor, Tensor]:
+    wanted: BiasGradients = NO_BIAS_GRADIENTS,
+) -> tuple[Tensor | None, ...]:
     call = _describe_call(q, k, v, mask, options)
     check_results(results, q, v)
     out, lse, d_out, d_lse = map(detach_checked, results)
     if not q.numel():
-        return empty_like_queries(q, q.shape[3]), k.new_zeros(k.shape), v.new_zeros(v.shape)
+        return (
+            empty_like_queries(q, q.shape[3]),
+            k.new_zeros(k.shape),
+            v.new_zeros(v.shape),
+            None,
+            None,
+        )
     operands = [*map(as_rows, (q, k, v, d_out, out))]
     statistics = launch.find_statistics(call, operands, lse, d_lse)
 
@@ -106,4 +121,4 @@ def backward(
 
     (dq,) = _run_tuned("attention_query_grad", partial(differentiate, by_keys=False), q, v, mask)
     dk, dv = _run_tuned("attention_key_grads", partial(differentiate, by_keys=True), q, v, mask)
-    return dq, dk, dv
+    return dq, dk, dv, *launch.differentiate_biases(call, statistics, operands[:4], *wanted)
