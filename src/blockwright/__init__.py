@@ -42,6 +42,7 @@ __all__ = [
     "save",
     "serving",
     "set_attention",
+    "set_experts",
     "set_layout",
     "sparsify",
     "sparsity_report",
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from blockwright.importer.importing import from_onnx
     from blockwright.layout import Layout, Mask, masks, patterns
     from blockwright.nn.hf.attention import set_attention
+    from blockwright.nn.hf.experts import set_experts
     from blockwright.nn.io.saving import load, save
     from blockwright.nn.relayout import set_layout
     from blockwright.ops.attention.fused import attention
@@ -83,6 +85,7 @@ else:
         "linear": "ops.functional",
         "sampled_matmul": "ops.functional",
         "set_attention": "nn.hf.attention",
+        "set_experts": "nn.hf.experts",
         "set_layout": "nn.relayout",
         "load": "nn.io.saving",
         "save": "nn.io.saving",

@@ -130,3 +130,36 @@ def test_the_command_shows_it(tmp_path):
     out, _ = processes.run(code, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path)
     shown = "forward, for sm_90", "of 227 KiB", "Spills               0 B", "0 loads of 2 bytes"
     assert all(text in out for text in shown)
+
+
+def test_grouped_products_and_biased_attention_compile_and_fit(tmp_path):
+    code = """
+        import torch
+        from blockwright import masks, patterns
+        from blockwright.gpu.common import launch
+        from blockwright.gpu.common.tiles import KNOWN_GPUS
+        from blockwright.gpu.compiling import compile_launch
+        from blockwright.gpu.sparse import grouped
+        from blockwright.ops.attention import on_gpu
+        from blockwright.ops.attention.on_cpu import AttentionOptions, BiasGradients
+
+        def new(*shape, dtype=torch.bfloat16):
+            return torch.empty(shape, dtype=dtype, device="meta")
+
+        gpu, x, offsets = KNOWN_GPUS["sm_90"], new(4096, 512), new(9, dtype=torch.int64)
+        q, lse, mask = new(2, 8, 512, 64), new(2, 8, 512, dtype=torch.float32), masks.causal(512)
+        with launch.record_launches(gpu) as launches:
+            for layout in None, patterns.random((8 * 512, 512), 64, 0.2, seed=0):
+                weight = new(8, 512, 512) if layout is None else new(layout.nnz, 64, 64).mT
+                grouped.multiply(x, weight, offsets, layout, 512, False)
+                grouped.sample(x, x, offsets, layout)
+            for bias in new(8, 257), new(1, 8, mask.blocks_per_head, 64, 64):
+                options = AttentionOptions(None, new(8), None, None, None, 0.0, 0, 0, bias)
+                on_gpu.forward(q, q, q, mask, options)
+                on_gpu.backward((q, lse, q, lse), q, q, q, mask, options, BiasGradients(True, True))
+        for kernel in (compile_launch(recorded, gpu) for recorded in launches):
+            assert kernel.matrix_instructions and kernel.shared_bytes <= gpu.shared_bytes
+            print(kernel.name)
+    """
+    out, _ = processes.run(code, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path)
+    assert {"grouped_forward", "grouped_sampled", "bias_gradients"} <= set(out.split())

@@ -176,3 +176,44 @@ def test_what_cannot_be_honoured_is_refused():
         bw.set_attention(hf.BloomModel(hf.BloomConfig(**SMALL)))
     with pytest.raises(TypeError, match="transformers model, got Linear"):
         bw.set_attention(torch.nn.Linear(1, 1), MASK)
+
+
+def make_t5():
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+    bias = {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}
+    config = hf.T5Config(vocab_size=99, decoder_start_token_id=0, **sizes, **bias)
+    model = hf.T5ForConditionalGeneration(config).eval()
+    for stack in model.encoder, model.decoder:
+        stack.block[0].layer[0].SelfAttention.relative_attention_bias.weight.data.normal_()
+    return model
+
+
+def test_t5_keeps_its_logits_gradients_and_generation(monkeypatch):
+    dense, ids, labels = make_t5(), tokens(2, 45), tokens(2, 30)
+    padding = (torch.arange(45) < torch.tensor([[45], [20]])).long()
+    ours, results, calls = bw.set_attention(copy.deepcopy(dense)), [], []
+    monkeypatch.setattr(
+        "blockwright.nn.hf.attention.attention",
+        lambda *given, **options: calls.append(1) or bw.attention(*given, **options),
+    )
+    for model in ours, dense:
+        output = model(ids, padding, labels=labels)
+        output.loss.backward()
+        written = model.generate(
+            ids,
+            attention_mask=padding,
+            max_new_tokens=20,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        results.append([output.logits, *written.logits, *(p.grad for p in model.parameters())])
+    close(*results)
+    assert len(calls) >= 6
+
+
+def test_t5s_encoder_takes_a_mask():
+    dense, ids = make_t5(), tokens(2, 50)
+    ours, allowed = bw.set_attention(copy.deepcopy(dense), MASK), torch.tensor(MASK.to_dense())
+    hidden = torch.zeros(2, 1, 50, 50).masked_fill(~allowed[..., :50, :50], -1e9)
+    close(ours.encoder(ids)[0], dense.encoder(ids, attention_mask=hidden)[0])

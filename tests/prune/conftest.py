@@ -1,5 +1,8 @@
 import pytest
 import torch
+from commands import command
+
+__all__ = ["command"]
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,7 @@ from saved_models import save_embedder
 import blockwright as bw
 from blockwright.cli import optimize as cli
 from blockwright.core import timing
+from blockwright.program.operators.products import WeightProduct
 from blockwright.workflows.demo import read_sentences
 from blockwright.workflows.optimizing import call, candidates, job, speed, student, teacher
 from blockwright.workflows.optimizing.data import read_data
@@ -56,7 +57,10 @@ def _machine(monkeypatch):
         measure(speed_meter, file)
         nodes = (bw.runtime.load(x)._definition.graph.nodes for x in (file.with_stem("1"), file))
         dense, ours = (
-            2000 + sum(node.inputs[1].type.nbytes for node in graph if "linear" in node.op.name)
+            2000
+            + sum(
+                node.inputs[1].type.nbytes for node in graph if isinstance(node.op, WeightProduct)
+            )
             for graph in nodes
         )
         return speed.Speed(ours / dense, speed_meter.speed.throughput * dense / ours)
@@ -214,6 +218,7 @@ def _make_case(name, tiny_model, folder):
         pytest.param("reader", "expected F1", marks=pytest.mark.slow),
         pytest.param("labels", "expected micro F1", marks=pytest.mark.slow),
         pytest.param("ViTForImageClassification", "expected accuracy", marks=pytest.mark.slow),
+        pytest.param("ResNetForImageClassification", "expected accuracy", marks=pytest.mark.slow),
         pytest.param("Dinov2Model", "expected nDCG@10", marks=pytest.mark.slow),
     ],
 )

@@ -20,6 +20,7 @@ from blockwright.exporter.lines import line_of_error
 from blockwright.exporter.recurrent import WholeRecurrence
 from blockwright.exporter.translation import RULES, operator_name
 from blockwright.interop import compat
+from blockwright.nn.hf.experts import on_grouped_products
 from blockwright.runtime.text import TOKENIZER_INPUTS
 
 _MOST_LINES_OF_CAUSE = 6
@@ -201,7 +202,7 @@ def capture_graph(
 ) -> ExportedProgram:
     """Decomposing takes twice as long as tracing, and most transformers have no need of it."""
     try:
-        with _hold_back_output():
+        with _hold_back_output(), on_grouped_products(flat):
             shapes = (tuple(axes),) if tensors else None
             traced = torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes, strict=False)
             calls = {node.target for node in traced.graph.nodes if node.op == "call_function"}

@@ -16,9 +16,12 @@ from blockwright.ops.activations import UNFUSED
 from blockwright.ops.attention.fused import attention
 from blockwright.ops.conv.operators import convolve
 from blockwright.ops.functional import linear
+from blockwright.ops.grouped.operators import GroupedWeight
+from blockwright.ops.grouped.routing import ExpertLayer, routed_linear
 from blockwright.program import operators as ops
 from blockwright.program.graph import VALUE_TYPES, Graph, Node, Operator, Value
 from blockwright.program.operators.gather import describe_bad_index
+from blockwright.program.operators.routed import describe_bad_choice
 from blockwright.program.operators.weights import WeightOperands, WeightOperator
 from blockwright.weights.blocks import join_blocks
 
@@ -275,6 +278,21 @@ class TorchInterpreter:
         x = self._rotate(x if factors is None else x * factors, op.rotation)
         return self._product(op, weight, x, bias, residual)
 
+    def _routed(self, op: Any, weight: Tensor, x: Tensor, *others: Any) -> Tensor:
+        is_integer = isinstance(op, ops.IntegerLinear)
+        bias, choices, factors = (*others, None)[:3] if is_integer else (*others[-2:], None)
+        is_outside = (choices < 0) | (choices >= op.experts)
+        self._check(partial(describe_bad_choice, experts=op.experts), is_outside, choices)
+        x = self._rotate(x if factors is None else x * factors, op.attributes.get("rotation", 0))
+        shape, chosen = (op.experts, op.outs // op.experts, x.shape[2]), choices[..., 0]
+        if op.layout is None:
+            stack = GroupedWeight(weight.view(shape), None, None, shape)
+        else:
+            stack = GroupedWeight(weight.mT, *op.layout._index_tensors, shape)
+        layer = ExpertLayer(stack, None if bias is None else bias.view(shape[:2]), shape[1])
+        y = layer.finish(routed_linear(self.to_module_dtype(x), stack, chosen), chosen)
+        return UNFUSED[op.activation](y) if op.activation else y
+
     def _integer_conv(self, op: Any, weight: Tensor, x: Tensor, *others: Any) -> Tensor:
         bias, residual, factors = (*others, None)[:3]
         windows = _unfold(op.unfold, x if factors is None else x * factors)
@@ -298,6 +316,19 @@ class TorchInterpreter:
             out = attention(q, k, v, op.pattern, key_mask=key_mask, alibi_slopes=slopes, **options)
             return out, None
         return self._unfused_attention(op, mask, slopes, *map(self._widen, (q, k, v)))
+
+    def _biased_attention(self, op: Any, *operands: Any) -> tuple[Tensor, Tensor]:
+        """A greatest score that is the log-sum-exp, with a sum of 1, says the same."""
+        (q, k, v), (mask, slopes, bias) = map(self.to_module_dtype, operands[:3]), operands[3:]
+        options = {
+            name: getattr(op, name) for name in ("scale", "softcap", "q_offset", "kv_offset")
+        }
+        options["key_mask"] = (
+            None if mask is None else mask.expand(len(q), 1, 1, k.shape[2])[:, 0, 0]
+        )
+        options |= {"alibi_slopes": slopes, "bias": bias if bias.dim() == 2 else bias.mT}
+        out, lse = attention(q, k, v, op.pattern, return_lse=True, **options)
+        return out, torch.stack([lse, torch.ones_like(lse)], 2)
 
     def _unfused_attention(
         self, op: Any, mask: Tensor | None, slopes: Tensor | None, q: Tensor, k: Tensor, v: Tensor
@@ -345,6 +376,7 @@ _BY_OPERATOR: dict[type[Operator], Any] = {
     ops.IntegerAttention: lambda *given: TorchInterpreter._attention(*given)[0],
     ops.BFloat16Attention: TorchInterpreter._attention,
     ops.BFloat16Linear: TorchInterpreter._product,
+    ops.BiasedAttention: TorchInterpreter._biased_attention,
     ops.Concat: lambda self, op, *parts: torch.cat(parts, op.axis),
     ops.Cond: lambda self, op, flag, *x: self.run(op.then if flag else op.otherwise, x),
     ops.Conv: TorchInterpreter._product,
@@ -362,6 +394,9 @@ _BY_OPERATOR: dict[type[Operator], Any] = {
     ops.Pad: TorchInterpreter._pad,
     ops.Reduce: TorchInterpreter._reduce,
     ops.Reshape: lambda self, op, x: x.reshape(op.shape),
+    ops.RoutedBFloat16Linear: TorchInterpreter._routed,
+    ops.RoutedIntegerLinear: TorchInterpreter._routed,
+    ops.RoutedLinear: TorchInterpreter._routed,
     ops.Scan: TorchInterpreter._scan,
     ops.Scatter: TorchInterpreter._scatter,
     ops.SizeOf: lambda self, op: torch.full((), op.size, device=self._like.device),

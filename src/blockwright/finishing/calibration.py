@@ -10,7 +10,7 @@ import numpy as np
 
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Graph, Node, Value
-from blockwright.program.operators import Linear
+from blockwright.program.operators import Linear, RoutedLinear
 from blockwright.program.unpadding import MASK
 from blockwright.runtime.program import Program
 
@@ -94,6 +94,12 @@ def _real_rows(x: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
     return x[mask != 0] if is_masked else x.reshape(-1, x.shape[-1])
 
 
+def _rows_for_a_token(layer: Any) -> int:
+    """Several, for experts' hidden units. Each expert has its own, so their moments say nothing."""
+    count = layer.inputs[0].shape[1] if isinstance(layer.op, RoutedLinear) else 1
+    return count if isinstance(count, int) else 1
+
+
 def calibrate(
     definition: Definition, items: Iterable[Any], *, sums_moments: bool = False
 ) -> Calibration:
@@ -108,7 +114,8 @@ def calibrate(
         exposed[MASK] = definition.graph.inputs[definition.input_names.index(MASK)]
     samples = {
         node.inputs[1]: InputSample(
-            node.op.weight(*node.inputs).matrix_shape[1], sums_moments=sums_moments
+            node.op.weight(*node.inputs).matrix_shape[1],
+            sums_moments=sums_moments and _rows_for_a_token(node) == 1,
         )
         for node in layers.values()
     }
@@ -124,7 +131,10 @@ def calibrate(
                         f"item {count} of the data gives NaN or infinity to layer {node.layer!r}"
                     )
                 samples[node.inputs[1]].add(rows)
-            most_rows = max(sample.rows_seen for sample in samples.values())
+            most_rows = max(
+                samples[node.inputs[1]].rows_seen // _rows_for_a_token(node)
+                for node in layers.values()
+            )
             enough += most_rows <= _KEPT_ROWS
             if count >= _LEAST_ITEMS and most_rows >= _ENOUGH_ROWS:
                 break

@@ -12,7 +12,7 @@ import numpy as np
 from blockwright.cpu.integer import quantising, rotation
 from blockwright.finishing.calibration import InputSample, stored_linears
 from blockwright.program.graph import Graph, Value
-from blockwright.program.operators import IntegerLinear
+from blockwright.program.operators import IntegerLinear, Linear, RoutedLinear
 from blockwright.program.passes.convolution import shared_taps
 from blockwright.program.passes.storage import LayerChoice
 from blockwright.weights.base import WeightFormat
@@ -88,6 +88,19 @@ def _choose(
     return LayerChoice(rotation=size)
 
 
+def _find_routers(graph: Graph) -> set[Value | None]:
+    """The weights of the last layers before each choice of experts."""
+    found, choosing = set[Value | None](), set[Value | None]()
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, RoutedLinear):
+            choosing.add(node.inputs[4])
+        elif not choosing.isdisjoint(node.outputs):
+            found.add(node.inputs[1]) if isinstance(node.op, Linear) else choosing.update(
+                node.inputs
+            )
+    return found
+
+
 def choose_inputs(
     graph: Graph,
     samples: Mapping[Value, InputSample],
@@ -99,8 +112,11 @@ def choose_inputs(
     nodes: list[Any] = stored_linears(graph)
     layers = {node.inputs[1]: node for node in nodes}
     windowed = {node.inputs[1] for node in nodes if shared_taps(node.inputs[0]) > 1}
-    choices = {}
+    choices, routers = {}, _find_routers(graph)
     for values, layer in layers.items():
+        if values in routers:  # it is small, and a slight error there changes a token's experts
+            choices[values] = LayerChoice(is_float=True)
+            continue
         can_rotate = rotates and layer.op.layout is None and values not in windowed
         size = rotation.size_for(values.shape[1]) if can_rotate else 0
         choices[values] = LayerChoice(rotation=size)

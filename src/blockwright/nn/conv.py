@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from blockwright.core.arguments import as_int
+from blockwright.cpu.common.checks import check_gate
 from blockwright.layout import Layout
 from blockwright.layout.arrays import input_major
 from blockwright.layout.geometry import MAX_SIDE
@@ -255,7 +256,9 @@ class Convolution(SparseLayer):
             return (outputs - shifts) // stride, (outputs - shifts) % stride > 0
         return outputs * stride + shifts, False
 
-    def forward(self, x: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, output_size: Sequence[int] | None = None, *, gate: Tensor | None = None
+    ) -> Tensor:
         """Apply the convolution.
 
         It has gradients of every order, and works under autocast and `torch.compile`, but not
@@ -265,17 +268,20 @@ class Convolution(SparseLayer):
             x: The input, `[batch, in_channels, ...]` or `[in_channels, ...]`.
             output_size: Only for a transposed convolution: which of the possible sizes to give the
                 output. It takes the place of `output_padding`.
+            gate: A factor for each block, `[nnz]`, or None. A block whose gate is zero is still
+                multiplied, as zeros, until `bw.set_layout` removes it.
 
         Returns:
             The output, in the memory format of `x`.
 
         Raises:
             TypeError: `x` is not a tensor or, outside autocast, has another dtype than the layer.
-            ValueError: `x` has the wrong shape or is too small, or `output_size` is impossible.
+            ValueError: `x` has the wrong shape or is too small, `output_size` is impossible, or
+                `gate` has the wrong shape.
         """
-        check_are_tensors(x=x)
+        check_are_tensors(x=x, gate=gate)
         if x.dim() == self._axes + 1 and x.shape[0] == self.in_channels:
-            return self.forward(x[None], output_size)[0]
+            return self.forward(x[None], output_size, gate=gate)[0]
         if x.dim() != self._axes + 2 or x.shape[1] != self.in_channels:
             raise ValueError(
                 f"x has shape {tuple(x.shape)}, but needs [batch, {self.in_channels}] "
@@ -289,7 +295,15 @@ class Convolution(SparseLayer):
         x, before = self._pad_input(x)
         window = Window(self.kernel_size, self.stride, self.dilation, before).numbers
         matrix = self.row_starts, self.block_cols, self._shape, window, self.transposed
-        return convolve(x, self._effective_values(), self.bias, *matrix, size, False)
+        values = self._effective_values()
+        if gate is not None:
+            check_gate(gate.shape, values.shape[0])
+            factors = gate[:, None, None]
+            # A closed gate passes no NaN. Finite weights stay, for the gate's own gradient.
+            values = (values.masked_fill((factors == 0) & ~values.isfinite(), 0) * factors).to(
+                values.dtype
+            )
+        return convolve(x, values, self.bias, *matrix, size, False)
 
     def extra_repr(self) -> str:
         names = "kernel_size", "stride", "padding", "dilation"

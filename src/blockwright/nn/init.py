@@ -109,7 +109,8 @@ def orthogonal_(
 def _check_layer(layer: SparseLayer, *, takes_convolutions: bool = False) -> None:
     # Not by its class, since a compiled layer forwards its attributes.
     is_sparse = isinstance(getattr(layer, "layout", None), Layout)
-    if not is_sparse or (layer._taps > 1 and not takes_convolutions):
+    is_one_matrix = is_sparse and layer._taps == 1 and not hasattr(layer, "experts")
+    if not (is_one_matrix or (is_sparse and takes_convolutions)):
         raise TypeError(f"layer must be a blockwright.nn.Linear, got {type(layer).__name__}")
 
 

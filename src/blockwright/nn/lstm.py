@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from blockwright.layout import Layout, patterns
 from blockwright.layout.geometry import BlockLike, Pair
 from blockwright.nn.dense import copy_parameter, dense_linear
-from blockwright.nn.functional import segmented_layer_norm
 from blockwright.nn.layer import Device
 from blockwright.nn.linear import Linear
 from blockwright.nn.recurrent import Recurrent, State, StepFunction
 from blockwright.nn.reuse import Reused
 from blockwright.ops import lstm
+from blockwright.ops.norm import NormOptions, fused_norm
 
 
 class GateNorm(nn.Module):
@@ -26,10 +26,11 @@ class GateNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros_like(self.weight))
         self.bias.detach()[width : 2 * width] = 1
 
-    def forward(self, sums: Tensor, cell: Tensor) -> State:
-        """The output and the new cell."""
-        scaled = segmented_layer_norm(sums, 4, self.weight)
-        return lstm.gates(scaled, self.bias.expand_as(scaled), cell)
+    def forward(self, sums: Tensor, cell: Tensor, zeros: Tensor | None = None) -> State:
+        """The output and the new cell. `zeros` is as `fused_norm` takes it."""
+        return lstm.gates(
+            fused_norm(sums, self.weight, self.bias, NormOptions(4), zeros=zeros), None, cell
+        )
 
 
 class Cell(nn.Module):

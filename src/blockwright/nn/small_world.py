@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from blockwright.core.arguments import as_int
+from blockwright.interop import compat
 from blockwright.layout import Layout
 from blockwright.nn import init
 from blockwright.nn.layer import Device, require_layout
@@ -14,6 +15,22 @@ from blockwright.nn.linear import Linear
 from blockwright.nn.lstm import GateNorm
 from blockwright.nn.recurrent import Recurrent, State, StepFunction
 from blockwright.nn.reuse import Reused
+from blockwright.ops.norm import NormOptions, fused_norm
+
+
+def _normalise(
+    norm: nn.Module, x: Tensor, zeros: Tensor | None, other: Tensor | None, depth: int
+) -> Tensor:
+    """The first layer's result is multiplied by `other`. Later ones add any, and end in a relu."""
+    if type(norm) is nn.LayerNorm and norm.bias is not None and not compat.has_hooks(norm):
+        join = None if other is None else "add" if depth else "mul"
+        return fused_norm(
+            x, norm.weight, norm.bias, NormOptions(1, join, depth > 0, norm.eps), other, zeros
+        )
+    y: Tensor = norm(x if zeros is None else x + zeros.to(x.dtype))
+    if other is not None:
+        y = y + other if depth else y * other
+    return y.relu() if depth else y
 
 
 class _SmallWorldCell(nn.Module):
@@ -46,13 +63,13 @@ class _SmallWorldCell(nn.Module):
         layers, gates = [Reused(layer, rows) for layer in self.layers], Reused(self.gates, rows)
 
         def step(time: int, h: Tensor, c: Tensor) -> State:
-            for depth, (layer, norm) in enumerate(zip(layers, self.norms, strict=True)):
-                h = norm(layer(time, h))
-                if depth == 0:
-                    h = h * factors[time]
-                else:
-                    h = (h + terms[time] if depth == 1 else h).relu()
-            return self.gate_norm(gates(time, h), c)  # type: ignore[no-any-return]
+            others = factors[time], terms[time], *[None] * (len(layers) - 2)
+            for depth, (layer, norm, other) in enumerate(
+                zip(layers, self.norms, others, strict=True)
+            ):
+                h = _normalise(norm, *layer._product_and_term(time, h), other, depth)
+            sums, zeros = gates._product_and_term(time, h)
+            return self.gate_norm(sums, c, zeros)  # type: ignore[no-any-return]
 
         return step
 

@@ -15,6 +15,7 @@ from blockwright.program import file
 from blockwright.program.definition import LARGEST_SIZE, Definition
 from blockwright.program.graph import Node, Type
 from blockwright.program.operators.products import WeightProduct
+from blockwright.program.operators.routed import RoutedLinear
 from blockwright.program.operators.weights import WeightOperator
 
 _COLUMNS = "layer", "operator", "out x in", "block", "sparsity", "storage", "fused", "size"
@@ -28,7 +29,10 @@ def _describe_layer(node: Node) -> dict[str, Any] | None:
     values, layout = weight.values, weight.layout
     if values.array is None or values.type.rank < 2 or values.dtype in ("int64", "bool"):
         return None
-    fused = [node.inputs[4] and "residual", op.activation] if isinstance(op, WeightProduct) else []
+    last_operand = f"{op.experts} experts" if isinstance(op, RoutedLinear) else "residual"
+    fused = (
+        [node.inputs[4] and last_operand, op.activation] if isinstance(op, WeightProduct) else []
+    )
     return {
         "name": node.layer,
         "operator": op.name,

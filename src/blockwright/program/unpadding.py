@@ -177,8 +177,10 @@ class _Unpadder:
         return self.b.add(self._unpad_sizes(op), *new)
 
     def _attend(self, node: Node, operands: list[Any]) -> _Forms:
-        op, shape, (q, k, v, mask, slopes) = node.op, node.outputs[0].shape, operands
+        op, shape, (q, k, v, mask, slopes, *bias) = node.op, node.outputs[0].shape, operands
         assert isinstance(op, ops.Attention)
+        if bias:
+            return _Forms(shape, None)
         holds_queries = self.has_length(q.shape)
         tokens = [q, k, v][not holds_queries :]
         are_tokens = all(x.unpadded and x.shape[::2] == (self.batch, self.length) for x in tokens)

@@ -3,6 +3,7 @@
 - In one step: start with `oneshot.py`, which is `bw.sparsify`. `selection.py` chooses the layers,
   `calibration.py` gathers the statistics of their inputs, and `refit.py` refits the kept weights.
   `second_order.py` is the default method with calibration, and `report.py` describes the result.
+  `rows.py` makes a convolution look like a linear layer, and `experts.py` prunes a mixture's.
 - By heads and neurons: `structured.py`, with `branches.py` and `unit_removal.py`.
 - While training: `gradual.py`, `regrow.py` (SET and RigL) and `concrete.py` (hard-concrete gates),
   which share `training.py`. `distillation.py` has a loss for them, and `callback.py` runs the

@@ -12,24 +12,30 @@ _STRIP = 16
 
 
 def allocate_blocks(
-    blocks: Mapping[str, int], costs: Mapping[str, Tensor], sparsity: float
+    blocks: Mapping[str, int],
+    costs: Mapping[str, Tensor],
+    sparsity: float,
+    sizes: Mapping[str, int] | None = None,
 ) -> dict[str, int]:
     """How many of its `blocks` each layer keeps, so that the cheapest of the whole model go.
 
     `costs` are those of a sample of each layer's blocks. A layer without them has `sparsity`.
+    `sizes` say how much each layer's blocks count, where those differ.
     """
     kept = {name: max(round((1 - sparsity) * count), 1) for name, count in blocks.items()}
     if not costs:
         return kept
-    budget = round((1 - sparsity) * sum(blocks[name] for name in costs))
+    size_of = {name: (sizes or {}).get(name, 1) for name in costs}
+    budget = round((1 - sparsity) * sum(blocks[name] * size_of[name] for name in costs))
     contested = []
     for name, sample in costs.items():
         kept[name] = max(round(MIN_SHARE_OF_MEAN_DENSITY * kept[name]), 1)
         ranks = torch.arange(kept[name], blocks[name]) * len(sample) // blocks[name]
-        contested.append(sample.cpu().sort(descending=True).values[ranks])
+        contested.append(sample.cpu().sort(descending=True).values[ranks] / size_of[name])
     layer_of_block = torch.repeat_interleave(torch.tensor([len(sample) for sample in contested]))
-    spare = max(budget - sum(kept[name] for name in costs), 0)
-    winners = torch.cat(contested).argsort(descending=True, stable=True)[:spare]
+    spare = budget - sum(kept[name] * size_of[name] for name in costs)
+    order = torch.cat(contested).argsort(descending=True, stable=True)
+    winners = order[torch.tensor([*size_of.values()])[layer_of_block[order]].cumsum(0) <= spare]
     wins = layer_of_block[winners].bincount(minlength=len(costs))
     for name, won in zip(costs, wins, strict=True):
         kept[name] += int(won)

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from blockwright.interop.ranks import ALONE, Ranks
-from blockwright.nn.conv import sparse_class_of
-from blockwright.prune.convolutions import sample_patches
 from blockwright.prune.editing import eval_mode
 from blockwright.prune.layers import input_of, weight_of, working_dtype
-from blockwright.prune.padding import PaddingFilter, named_arguments
+from blockwright.prune.padding import named_arguments
+from blockwright.prune.rows import LayerRows
 from blockwright.prune.statistics import InputStatistics
 
 Batch = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
@@ -76,24 +75,17 @@ def _run_batches(
     statistics = {name: empty_statistics(layer) for name, layer in layers.items()}
     arguments: dict[str, Any] = {}
 
-    def make_hook(name: str, layer: nn.Module, weight: Tensor) -> Callable[..., None]:
-        padding = PaddingFilter(model, name)
-
-        def record(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-            x = input_of(args, kwargs)
-            features, is_conv = weight.shape[1], sparse_class_of(layer) is not None
-            x = sample_patches(layer, x) if is_conv else x
-            if x.ndim == 0 or x.size(-1) != features:
-                return  # the layer is about to raise an error itself
-            statistics[name].add(x if is_conv else padding.real_rows(x, arguments))
-
-        return record
+    def make_hook(name: str, layer: nn.Module) -> Callable[..., None]:
+        rows = LayerRows(model, name, layer)
+        return lambda _, args, kwargs, y: statistics[name].add(
+            rows.inputs(input_of(args, kwargs), y, arguments)
+        )
 
     with ExitStack() as stack:
         stack.enter_context(eval_mode(model))
         for name, layer in layers.items():
-            record = make_hook(name, layer, weight_of(layer))
-            stack.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
+            record = make_hook(name, layer)
+            stack.enter_context(layer.register_forward_hook(record, with_kwargs=True))
         index = -1
         for index, batch in enumerate(batches):
             args, kwargs = as_call(batch, index)

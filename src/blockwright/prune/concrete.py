@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from blockwright.core.arguments import as_number
 from blockwright.interop import shards
 from blockwright.layout.geometry import BlockLike
-from blockwright.nn import Linear
 from blockwright.nn.hooks import replicas
+from blockwright.nn.layer import SparseLayer
 from blockwright.prune.report import set_note
 from blockwright.prune.selection import Patterns
 from blockwright.prune.training import keep_blocks, prepare_sparse_layers, scale_blocks, with_gate
@@ -21,7 +21,7 @@ _LOW, _HIGH = -0.1, 1.1
 _LOGIT_EPS = 1e-6
 
 
-def _average_over_ranks(layer: Linear, grad: Tensor) -> Tensor:
+def _average_over_ranks(layer: SparseLayer, grad: Tensor) -> Tensor:
     """The gates are outside the model, so its data-parallel wrapper does not see them."""
     ranks = replicas.ranks_of(layer)
     return grad if ranks.size == 1 else ranks.sum(grad / ranks.size)
@@ -36,8 +36,8 @@ class HardConcreteGates(nn.Module):
     while its layer is in training mode, and is deterministic in eval mode.
 
     The gates are not in the model's `state_dict`. A layer whose layout changes before `finish`
-    raises `RuntimeError` when it is called. A model with no `bw.nn.Linear` has its linear layers
-    replaced by sparse ones with every block present, so make the optimiser afterwards.
+    raises `RuntimeError` when it is called. Dense linear layers and convolutions are replaced as
+    `GradualPruner` replaces them, so make the optimiser afterwards.
 
     Args:
         model: The module whose layers get gates.
@@ -93,8 +93,8 @@ class HardConcreteGates(nn.Module):
             logits = (logits + torch.rand_like(logits).logit(_LOGIT_EPS)) / self.temperature
         return (torch.sigmoid(logits) * (_HIGH - _LOW) + _LOW).clamp(0, 1)
 
-    def _add_gate(self, index: int, layer: Linear, args: Any, kwargs: Any) -> Any:
-        return with_gate(args, kwargs, self._gate(index, random=layer.training))
+    def _add_gate(self, index: int, layer: SparseLayer, args: Any, kwargs: Any) -> Any:
+        return with_gate(layer, args, kwargs, self._gate(index, random=layer.training))
 
     def expected_density(self) -> Tensor:
         """Compute the penalty to add to the loss.
@@ -104,9 +104,10 @@ class HardConcreteGates(nn.Module):
             are open.
         """
         shift, open_weights, weights = self.temperature * math.log(-_LOW / _HIGH), [], 0
-        for layout, logits in zip(self._layouts, self.log_alphas, strict=True):
-            open_weights.append(torch.sigmoid(logits - shift).sum() * math.prod(layout.block))
-            weights += math.prod(layout.grid + layout.block)
+        for layer, layout, logits in zip(self._layers, self._layouts, self.log_alphas, strict=True):
+            size = math.prod(layout.block) * layer._taps
+            open_weights.append(torch.sigmoid(logits - shift).sum() * size)
+            weights += math.prod(layout.grid) * size
         return torch.stack(open_weights).sum() / weights
 
     def finish(self, *optimizers: Optimizer) -> None:

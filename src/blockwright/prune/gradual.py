@@ -11,13 +11,15 @@ from torch.utils.hooks import RemovableHandle
 from blockwright.core.arguments import as_int, as_number
 from blockwright.interop import shards
 from blockwright.layout.geometry import BlockLike
-from blockwright.nn import Linear
+from blockwright.nn.conv import Convolution
 from blockwright.nn.hooks import replicas
-from blockwright.nn.linear import require_linear
+from blockwright.nn.layer import SparseLayer, require_sparse
+from blockwright.nn.stacked import StackedLinear
 from blockwright.prune.allocation import MIN_SHARE_OF_MEAN_DENSITY
 from blockwright.prune.report import set_note
 from blockwright.prune.selection import Patterns
 from blockwright.prune.training import (
+    block_size,
     block_sums,
     check_optimizers,
     keep_blocks,
@@ -31,24 +33,24 @@ _SCORE_DECAY = 0.98  # of the gradient score's moving average
 _PRUNINGS = 40  # over the schedule, by default
 
 
-def group_lasso_(layer: Linear, rate: float) -> Linear:
+def group_lasso_(layer: SparseLayer, rate: float) -> SparseLayer:
     """Take one proximal step of the group lasso on a sparse layer's blocks, in place.
 
     Each block is scaled so that its L2 norm falls by `rate`, but not below zero. Small blocks thus
     reach zero first. The layout does not change.
 
     Args:
-        layer: A `bw.nn.Linear`.
+        layer: A `bw.nn.Linear` or a sparse convolution.
         rate: What to subtract from each block's norm. It must not be negative.
 
     Returns:
         `layer` itself.
 
     Raises:
-        TypeError: `layer` is not a `bw.nn.Linear`, or `rate` is not a number.
+        TypeError: `layer` is not a sparse layer, or `rate` is not a number.
         ValueError: `rate` is negative or not finite.
     """
-    require_linear(layer, "layer")
+    require_sparse(layer, "layer")
     norms = (block_sums(layer, layer.values, layer.values) + 1e-12).sqrt()
     scale_blocks(layer, (1 - as_number(rate, "rate") / norms).clamp_min(0))
     return layer
@@ -57,7 +59,7 @@ def group_lasso_(layer: Linear, rate: float) -> Linear:
 class _LayerScores:
     """One layer's scores and gate. Pruned blocks are zeros too, so the model needs no gate."""
 
-    def __init__(self, layer: Linear) -> None:
+    def __init__(self, layer: SparseLayer) -> None:
         self.layer = layer
         self._hook: RemovableHandle | None = None
         self.reset()
@@ -80,10 +82,10 @@ class _LayerScores:
             self._hook.remove()
             self._hook = None
 
-    def _add_gate(self, layer: Linear, args: Any, kwargs: Any) -> Any:
+    def _add_gate(self, layer: SparseLayer, args: Any, kwargs: Any) -> Any:
         # A checkpoint may have been loaded since, with a pattern that the gate is not for.
         if torch.compiler.is_compiling() or layer.layout == self.layout:
-            return with_gate(args, kwargs, self._gate.to(layer.values.device))
+            return with_gate(layer, args, kwargs, self._gate.to(layer.values.device))
         return None
 
     def hold_dead_at_zero(self) -> None:
@@ -113,8 +115,9 @@ class GradualPruner:
     block is set to zero and gated off, and never comes back. It leaves memory later, and the
     optimiser's state follows.
 
-    A model that has `bw.nn.Linear` layers is pruned in those alone. Any other model has its linear
-    layers replaced by sparse ones with every block present, so make the optimiser afterwards.
+    A model that has `bw.nn.Linear` layers is pruned in its sparse layers alone. Any other has its
+    linear layers replaced by sparse ones with every block present, so make the optimiser
+    afterwards. If it has no sparse layer at all, its convolutions and experts are replaced too.
 
     Args:
         model: The module to prune, in place.
@@ -166,7 +169,7 @@ class GradualPruner:
         self._score, self._uniform = score, uniform
         self._compact_at = as_number(compact_at, "compact_at")
         self._group_lasso = as_number(group_lasso, "group_lasso")
-        layers = prepare_sparse_layers(model, block, include, exclude)
+        layers = prepare_sparse_layers(model, block, include, exclude, takes_experts=True)
         self._layers = {name: _LayerScores(layer) for name, layer in layers.items()}
         self._initial = {name: 1 - layer.layout.density for name, layer in layers.items()}
         self._done = 0
@@ -242,8 +245,15 @@ class GradualPruner:
         """
         self._follow_layouts()
         stored = {name: len(scores) for name, (scores, _) in state["layers"].items()}
-        if stored != {name: t.layout.nnz for name, t in self._layers.items()}:
+        # A state from the first release has no convolutions, which then stay as they are.
+        kept = {
+            name: tracked
+            for name, tracked in self._layers.items()
+            if name in stored or not isinstance(tracked.layer, Convolution)
+        }
+        if stored != {name: t.layout.nnz for name, t in kept.items()}:
             raise ValueError("this state is for other layers or patterns; load the model's first")
+        self._layers = kept
         self._done, self._initial = state["done"], dict(state["initial"])
         for name, (scores, alive) in state["layers"].items():
             tracked = self._layers[name]
@@ -304,16 +314,22 @@ class GradualPruner:
         """Higher is kept. The best few of a layer are infinite, so that no layer empties."""
         layer = tracked.layer
         energies = block_sums(layer, layer.values, layer.values).float()
-        # A layer that no gradient has reached has nothing else to go by.
-        ranks = (tracked.scores if tracked.scores.any() else energies).clone()
-        ranks[~tracked.alive | (energies == 0)] = -torch.inf
-        protected = max(round(MIN_SHARE_OF_MEAN_DENSITY * density * tracked.grid_blocks), 1)
-        ranks[ranks.topk(min(protected, int(tracked.alive.sum()))).indices] = torch.inf
+        scores, ranks = tracked.scores, torch.empty_like(energies)
+        # Each of a stack's experts counts as a layer.
+        count = layer.experts if isinstance(layer, StackedLinear) else 1
+        edges = tracked.layout.row_starts[:: max(tracked.layout.grid[0] // count, 1)].tolist()
+        protected = max(round(MIN_SHARE_OF_MEAN_DENSITY * density * tracked.grid_blocks / count), 1)
+        for part in map(slice, edges, edges[1:]):
+            # A layer that no gradient has reached has nothing else to go by.
+            own = (scores[part] if scores[part].any() else energies[part]) / layer._taps
+            own[~tracked.alive[part] | (energies[part] == 0)] = -torch.inf
+            own[own.topk(min(protected, int(tracked.alive[part].sum()))).indices] = torch.inf
+            ranks[part] = own
         return ranks.cpu()
 
 
 def _block_size(tracked: _LayerScores) -> int:
-    return tracked.layout.block[0] * tracked.layout.block[1]
+    return block_size(tracked.layer)
 
 
 def _count_weights(*layers: _LayerScores) -> int:

@@ -1,5 +1,6 @@
 """Finding a model's linear layers and convolutions, and telling which can safely be replaced."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -10,6 +11,7 @@ from torch.nn.utils import parametrize
 from blockwright.interop import compat
 from blockwright.nn.conv import sparse_class_of, weight_by_tap
 from blockwright.nn.dense import dense_weight
+from blockwright.nn.hf.experts import find_replacement_obstacle, is_dense_experts
 from blockwright.nn.layer import SparseLayer
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -24,17 +26,24 @@ _ATTENTION_PARAMETERS = {
     "out_proj.weight",
     "out_proj.bias",
 }
+_EXPERTS_PARAMETERS = {
+    f"{layer}_proj{part}" for layer in ("gate_up", "up", "down") for part in ("", "_bias")
+}
 
 
 def find_layers(model: nn.Module) -> dict[nn.Module, list[str]]:
     """Every linear layer and convolution, dense or sparse, with all its names in `model`.
 
-    An `nn.MultiheadAttention` counts as one layer: it never calls its `out_proj`.
+    An `nn.MultiheadAttention` counts as one layer: it never calls its `out_proj`. So do the experts
+    of a transformers model.
     """
     layers: dict[nn.Module, list[str]] = defaultdict(list)
     inner: set[nn.Module] = set()
     for name, module in model.named_modules(remove_duplicate=False):
-        if module not in inner and (isinstance(module, SparseLayer) or _dense_class(module)):
+        is_layer = (
+            isinstance(module, SparseLayer) or _dense_class(module) or is_dense_experts(module)
+        )
+        if is_layer and module not in inner:
             layers[module].append(name)
             if isinstance(module, nn.MultiheadAttention):
                 inner.update(module.children())
@@ -60,6 +69,11 @@ def weight_of(layer: nn.Module) -> Tensor:
     return weight
 
 
+def taps_of(layer: nn.Module) -> int:
+    """How many columns of `weight_of` each input has."""
+    return math.prod(vars(layer)["kernel_size"]) if sparse_class_of(layer) else 1
+
+
 def bias_of(layer: nn.Module) -> Tensor | None:
     return compat.parameters_of(layer).get("bias")
 
@@ -75,7 +89,7 @@ def working_dtype(weight: Tensor) -> torch.dtype:
 
 def find_obstacle(layer: nn.Module) -> str | None:
     """Why replacing `layer` would lose something or fail, or None if it would not."""
-    dense_class = _dense_class(layer)
+    dense_class = type(layer) if is_dense_experts(layer) else _dense_class(layer)
     if dense_class is None:
         return "already sparse"
     if any(map(parametrize.is_parametrized, layer.modules())):
@@ -95,9 +109,13 @@ def find_obstacle(layer: nn.Module) -> str | None:
     if any(map(compat.has_gradient_hooks, parameters.values())):
         return "has hooks"
     usual = _ATTENTION_PARAMETERS if dense_class is nn.MultiheadAttention else {"weight", "bias"}
+    if is_dense_experts(layer):
+        if obstacle := find_replacement_obstacle(layer):
+            return obstacle
+        usual = _EXPERTS_PARAMETERS
     if parameters.keys() - usual or next(layer.buffers(), None) is not None:
         return "holds other tensors than a weight and a bias"
-    if dense_class is not nn.MultiheadAttention and "weight" not in parameters:
+    if "weight" in usual - parameters.keys():
         return "has a weight that is not a parameter"
     for parameter in parameters.values():
         if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
@@ -118,3 +136,15 @@ def tied_layers(model: nn.Module) -> set[nn.Module]:
             address = parameter.data_ptr() if plain else 0
             users[(parameter.device, address) if address else id(parameter)].add(module)
     return {module for sharers in users.values() if len(sharers) > 1 for module in sharers}
+
+
+def find_routers(model: nn.Module) -> set[nn.Module]:
+    """The modules that choose among experts, going by their usual names."""
+    families = (compat.children_of(module) for module in model.modules())
+    return {
+        module
+        for children in families
+        if "experts" in children
+        for name in children.keys() & {"router", "gate"}
+        for module in children[name].modules()
+    }

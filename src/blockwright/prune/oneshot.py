@@ -2,7 +2,7 @@
 
 import numbers
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,7 +11,6 @@ from torch import nn
 
 from blockwright.interop.ranks import ALONE, Ranks
 from blockwright.layout.geometry import BlockLike, as_block
-from blockwright.nn.conv import sparse_class_of
 from blockwright.nn.io.checkpoint import tensor_checksum
 from blockwright.nn.io.saving import require_module
 from blockwright.nn.layer import SparseLayer
@@ -21,11 +20,12 @@ from blockwright.prune.calibration import (
     check_not_empty,
     collect_statistics,
 )
-from blockwright.prune.convolutions import prune_convolution
 from blockwright.prune.editing import ModelEditor
+from blockwright.prune.experts import prune_experts
 from blockwright.prune.replacing import (
     NOT_REACHED,
     build_least_squares,
+    channel_scores,
     make_sparse_layer,
     refit_layer,
     working_parameters,
@@ -47,6 +47,10 @@ Model = TypeVar("Model", bound=nn.Module)
 _METHODS = ("magnitude", "least_squares", "second_order", "structured")
 
 
+class NothingToPruneError(ValueError):
+    pass
+
+
 def sparsify(
     model: Model,
     sparsity: float,
@@ -57,14 +61,15 @@ def sparsify(
     include: Patterns = None,
     exclude: Patterns = None,
     uniform: bool = False,
+    drop_unused_experts: bool = False,
     group: Any = None,
 ) -> Model:
     """Prune a trained model in one step, replacing its layers with block-sparse ones in place.
 
     It handles `nn.Linear`, transformers' `Conv1D`, the four projections of `nn.MultiheadAttention`,
-    and convolutions. A pruned layer keeps its dtype, its `requires_grad` and its train or eval
-    mode. Its parameters are new, so make the optimiser afterwards. `sparsity_report` says what
-    happened to each layer. After an error, the model is as it was.
+    convolutions, and the experts of a mixture. A pruned layer keeps its dtype, its `requires_grad`
+    and its train or eval mode. Its parameters are new, so make the optimiser afterwards.
+    `sparsity_report` says what happened to each layer. After an error, the model is as it was.
 
     There are four methods:
 
@@ -75,16 +80,19 @@ def sparsify(
     - `"second_order"` is Optimal Brain Surgeon by blocks. It is the most accurate and the slowest.
       It takes more from the layers that matter less, and fits each layer to make up for the errors
       of those before it. It may reorder the hidden units of a feed-forward network, which a hook
-      would see. Convolutions get `"least_squares"` under this method.
+      would see.
     - `"structured"` removes whole heads and neurons from a transformer, by the same second-order
       measure, and leaves smaller dense layers. Try it first for an encoder on a CPU.
       `sparsity` is then a share of the transformer layers' weights. It ignores `block`, and takes
       neither `uniform` nor `group`. Give it 50,000 tokens or more.
 
-    Without `include`, these layers stay dense: output heads, layers with tied weights, and
+    Each expert is calibrated on the tokens that are routed to it, and one that gets none is pruned
+    by magnitude. Under `"second_order"`, the experts of a layer compete for its blocks.
+
+    Without `include`, these layers stay dense: output heads, routers, layers with tied weights, and
     convolutions with fewer than 8 input channels. A layer that cannot be replaced safely, such as
-    one with hooks or a custom `forward`, always stays dense. So does one that a calibrated method
-    never sees called.
+    one with hooks or a custom `forward`, always stays dense. So does a linear layer or
+    convolution that a calibrated method never sees called.
 
     Args:
         model: The module to prune. It may be a single layer.
@@ -105,6 +113,8 @@ def sparsify(
         exclude: Patterns of the same form, for layers to leave dense. It wins over `include`.
         uniform: Give every layer the same sparsity under `"second_order"`. The other methods
             always do.
+        drop_unused_experts: Remove all the weights of an expert that no calibration token chose.
+            The router stays as it is, so a token that chooses it later gets nothing from it.
         group: A `torch.distributed` process group. Every rank passes the same model and its share
             of the batches, and all end with the same layers.
 
@@ -119,7 +129,11 @@ def sparsify(
             overflows; or the ranks' models differ.
     """
     _check_arguments(model, sparsity, calibration, method)
-    target = SparsityTarget(float(sparsity), as_block(block), bool(uniform))
+    if drop_unused_experts and (calibration is None or method in ("magnitude", "structured")):
+        raise ValueError("drop_unused_experts needs calibration, and a method that refits blocks")
+    target = SparsityTarget(
+        float(sparsity), as_block(block), bool(uniform), bool(drop_unused_experts)
+    )
     monitor, ranks = NullMonitor(), Ranks(group)
     prune_once(
         model,
@@ -145,11 +159,13 @@ def prune_once(
     monitor: PruningMonitor,
     *,
     convolutions: bool = False,
+    experts: bool = True,
     ranks: Ranks = ALONE,
 ) -> None:
     """`sparsify` for arguments that have been checked."""
     with torch.inference_mode(False), ModelEditor(model) as editor:
         selection = select_layers(model, editor, include, exclude, convolutions)
+        selection.experts = selection.experts if experts else {}
         _check_same_weights(selection, ranks)
         _check_selection(model, selection)
         chosen = selection.chosen
@@ -158,41 +174,53 @@ def prune_once(
                 raise ValueError("structured pruning is never uniform, and runs in one process")
             check_not_empty(len(batches := list(calibration or ())), ranks)
             prune_structured(model, editor, chosen, batches, target.sparsity, monitor)
+            for module in selection.experts.values():
+                set_note(module, "structured pruning does not reach experts")
             return
-        convs = {name: layer for name, layer in chosen.items() if sparse_class_of(layer)}
-        layers = {name: layer for name, layer in chosen.items() if name not in convs}
+        is_calibrated = calibration is not None and method != "magnitude"
+        if (
+            calibration is not None
+            and is_calibrated
+            and (selection.experts or method != "least_squares")
+        ):
+            check_not_empty(len(calibration := list(calibration)), ranks)
+        kept_batches: Any = calibration if is_calibrated else None
+        new_experts, layers = dict[nn.Module, nn.Module](), dict(chosen)
+        if selection.experts:
+            new_experts = prune_experts(
+                model, selection.experts, kept_batches, target, method, monitor, ranks
+            )
         pruned: dict[str, SparseLayer] = {}
-        if calibration is None or method == "magnitude":
+        if not is_calibrated:
             for name, layer in chosen.items():
-                pruned[name] = ranks.on_first(partial(_prune_by_magnitude, name, layer, target))
+                pruned[name] = ranks.on_first(partial(_prune_by_magnitude, layer, target))
         elif method == "least_squares":
-            pruned |= _prune_by_least_squares(model, chosen, target, calibration, ranks)
-        else:
-            batches = list(calibration)
-            check_not_empty(len(batches), ranks)
-            pruned |= _prune_by_least_squares(model, convs, target, batches, ranks)
-            if layers:
-                pruned |= prune_second_order(model, editor, layers, batches, target, monitor, ranks)
-        layers |= convs
-        if not pruned:
+            pruned |= _prune_by_least_squares(model, chosen, target, kept_batches, ranks)
+        elif layers:
+            pruned |= prune_second_order(
+                model, editor, layers, kept_batches, target, monitor, ranks, new_experts
+            )
+        if not (pruned or new_experts):
             raise ValueError(
                 f"the calibration batches reached none of the {len(layers)} layers to prune; "
                 "they must hold tokens that are not padding, and make the model call those layers"
             )
         # Their parents may read their weights instead, and nothing says which blocks matter.
         selection.skipped |= {layers[name]: NOT_REACHED for name in layers.keys() - pruned.keys()}
-        _install(model, editor, selection, {layers[name]: pruned[name] for name in pruned})
+        _install(
+            model, editor, selection, {layers[name]: pruned[name] for name in pruned} | new_experts
+        )
 
 
 def prunable_layers(model: nn.Module, *, convolutions: bool = False) -> list[str]:
-    """The names of the layers that `sparsify` would prune. It is an error to have none."""
+    """The names of the layers and experts that `sparsify` would prune. Having none is an error."""
     editor = ModelEditor(model)
     try:
         selection = select_layers(model, editor, None, None, convolutions)
         _check_selection(model, selection)
     finally:
         editor.undo()
-    return list(selection.chosen)
+    return [*selection.chosen, *selection.experts]
 
 
 def _check_arguments(model: object, sparsity: object, calibration: object, method: object) -> None:
@@ -210,16 +238,16 @@ def _check_arguments(model: object, sparsity: object, calibration: object, metho
 
 
 def _check_selection(model: nn.Module, selection: LayerSelection) -> None:
-    if not selection.chosen:
+    if not (selection.chosen or selection.experts):
         reasons = Counter(selection.skipped.values())
         counts = ", ".join(f"{reason}: {count}" for reason, count in reasons.items())
         advice = "; name heads and tied layers in sparsify's include to prune them"
-        raise ValueError(
+        raise NothingToPruneError(
             f"{type(model).__name__} has nothing to prune "
             f"({counts or 'no nn.Linear, Conv1D, nn.MultiheadAttention or convolution'})"
             + (advice if reasons.keys() & {"output head", "tied weights"} else "")
         )
-    for name, layer in selection.chosen.items():
+    for name, layer in (selection.chosen | selection.experts).items():
         for part, parameter in layer.named_parameters():
             if not parameter.isfinite().all():
                 raise ValueError(
@@ -232,7 +260,7 @@ def _check_same_weights(selection: LayerSelection, ranks: Ranks) -> None:
         return
     checksums = {
         name: [tensor_checksum(parameter) for parameter in layer.parameters()]
-        for name, layer in selection.chosen.items()
+        for name, layer in (selection.chosen | selection.experts).items()
     }
     if difference := ranks.first_difference(checksums, absent=None):
         name, rank, *_ = difference
@@ -242,11 +270,10 @@ def _check_same_weights(selection: LayerSelection, ranks: Ranks) -> None:
         )
 
 
-def _prune_by_magnitude(name: str, layer: nn.Module, target: SparsityTarget) -> SparseLayer:
-    if sparse_class_of(layer):
-        return prune_convolution(name, layer, target.sparsity, target.block, None)
+def _prune_by_magnitude(layer: nn.Module, target: SparsityTarget) -> SparseLayer:
     weight, bias = working_parameters(layer)
-    layout = strongest_blocks(weight, target.block, target.sparsity, balanced=False)
+    scores = channel_scores(layer, weight)
+    layout = strongest_blocks(scores, target.block, target.sparsity, balanced=False)
     return make_sparse_layer(layer, weight, bias, layout, "pruned by magnitude")
 
 
@@ -268,11 +295,10 @@ def _prune_by_least_squares(
 def _prune_layer(
     name: str, layer: nn.Module, target: SparsityTarget, inputs: InputStatistics
 ) -> SparseLayer:
-    if sparse_class_of(layer):
-        return prune_convolution(name, layer, target.sparsity, target.block, inputs)
     problem = build_least_squares(name, layer, inputs)
+    scores = channel_scores(layer, problem.importance())
     # On DistilBERT at 50%, balancing raised held-out accuracy from 91.3% to 95.3%.
-    layout = strongest_blocks(problem.importance(), target.block, target.sparsity, balanced=True)
+    layout = strongest_blocks(scores, target.block, target.sparsity, balanced=True)
     return refit_layer(name, layer, problem, layout)
 
 
@@ -280,7 +306,7 @@ def _install(
     model: nn.Module,
     editor: ModelEditor,
     selection: LayerSelection,
-    pruned: dict[nn.Module, SparseLayer],
+    pruned: Mapping[nn.Module, nn.Module],
 ) -> None:
     skipped = dict(selection.skipped)
     for attention in selection.split_attention:

@@ -53,11 +53,11 @@ class LeastSquaresProblem:
         """
         return self._system.diagonal_scatter(self._evenly_damped)
 
-    def solve(self, layout: Layout) -> tuple[Tensor, Tensor | None]:
-        """The best [out, in] weight that is zero outside `layout`, and the best bias."""
+    def solve(self, layout: Layout, taps: int = 1) -> tuple[Tensor, Tensor | None]:
+        """The best [out, in x taps] weight that is zero outside `layout`, and the best bias."""
         height, width = layout.block
         scaled = self.importance()
-        present = np.repeat(layout.to_mask(), width, axis=1)[:, : layout.shape[1]]
+        present = np.repeat(layout.to_mask(), width * taps, axis=1)[:, : scaled.shape[1]]
         fitted = torch.zeros_like(self._weight)
         # The outputs of one block row keep the same inputs, so they share one factorisation.
         for block_row, is_kept in enumerate(torch.from_numpy(present).to(scaled.device)):

@@ -13,10 +13,12 @@ from torch.optim import Optimizer
 from blockwright.core.arguments import as_int, as_number
 from blockwright.interop.ranks import ALONE, Ranks
 from blockwright.layout import Layout
-from blockwright.nn import Linear
+from blockwright.nn.conv import Convolution
 from blockwright.nn.hooks import replicas
+from blockwright.nn.layer import SparseLayer
 from blockwright.nn.relayout import flat_block_indices, set_layout
 from blockwright.ops import activations
+from blockwright.prune.rows import PatchSampler
 from blockwright.prune.selection import Patterns
 from blockwright.prune.training import block_sums, check_optimizers, prepare_sparse_layers
 
@@ -38,12 +40,14 @@ class GrowthScores:
     them to a norm, as openai/blocksparse does, which gives an upper bound that ignores cancelling.
     """
 
-    def __init__(self, layout: Layout, growth: str, rng: np.random.Generator) -> None:
-        self._block, self._kind = layout.block, growth
-        count = min(_SKETCHES, max(layout.block[0] * layout.block[1] // 4, 1))
+    def __init__(
+        self, layout: Layout, growth: str, rng: np.random.Generator, taps: int = 1
+    ) -> None:
+        self._block, self._kind = (layout.block[0], layout.block[1] * taps), growth
+        count = min(_SKETCHES, max(math.prod(self._block) // 4, 1))
         self._signs = [
             torch.from_numpy(rng.choice([-1, 1], (count, blocks, side))).float()
-            for blocks, side in zip(layout.grid, layout.block, strict=True)
+            for blocks, side in zip(layout.grid, self._block, strict=True)
         ]
         self._sums: Tensor | None = None
 
@@ -71,9 +75,9 @@ class GrowthScores:
 class Regrower:
     """Trains at a fixed sparsity while the pattern changes, by RigL or SET.
 
-    Every `every` steps, each `bw.nn.Linear` drops its smallest blocks and grows as many in places
-    that were absent. New blocks start at zero. Call `step(optimizer)` after each
-    `optimizer.step()`. No dense gradient is ever formed.
+    Every `every` steps, each sparse linear layer and convolution drops its smallest blocks, and
+    grows as many in places that were absent. New blocks start at zero. Call `step(optimizer)` after
+    each `optimizer.step()`. No dense gradient is ever formed. Experts keep their pattern.
 
     Args:
         model: A module that already has sparse layers, for example from `bw.sparsify`.
@@ -118,7 +122,7 @@ class Regrower:
             raise ValueError(f"growth must be one of {_GROWTHS}, got {growth!r}")
         self._method, self._growth = method, growth
         self._layers = list(prepare_sparse_layers(model, None, include, exclude).values())
-        self._watching: dict[Linear, tuple[GrowthScores, Any]] = {}
+        self._watching: dict[SparseLayer, tuple[GrowthScores, Any]] = {}
         self._set_step(0)
 
     def step(self, *optimizers: Optimizer, at: int | None = None) -> None:
@@ -182,11 +186,11 @@ class Regrower:
         if self._method == "rigl" and self._is_due(done + 1):
             rng = np.random.default_rng([self._seed, done])
             for layer in self._layers:
-                scores = GrowthScores(layer.layout, self._growth, rng)
+                scores = GrowthScores(layer.layout, self._growth, rng, layer._taps)
                 hook = layer.register_forward_hook(partial(_watch, scores), with_kwargs=True)
                 self._watching[layer] = scores, hook
 
-    def _move_blocks(self, layer: Linear, share: float, rng: np.random.Generator) -> Layout:
+    def _move_blocks(self, layer: SparseLayer, share: float, rng: np.random.Generator) -> Layout:
         old = layer.layout
         grid_blocks = old.grid[0] * old.grid[1]
         present = flat_block_indices(old)
@@ -207,10 +211,14 @@ class Regrower:
         return Layout.from_indices(rows, cols, old.shape, old.block)
 
 
-def _watch(scores: GrowthScores, layer: Linear, args: Any, kwargs: Any, y: Tensor) -> None:
+def _watch(scores: GrowthScores, layer: Any, args: Any, kwargs: Any, y: Tensor) -> None:
     x = (args[0] if args else kwargs["x"]).detach()
 
     def on_gradient(dy: Tensor) -> None:
+        if isinstance(layer, Convolution):
+            patches = PatchSampler(layer)
+            scores.add(patches.inputs(x, dy), patches.outputs(dy))
+            return
         if layer.activation is not None:
             z = layer._multiply(x, layer.bias, None, None).detach()
             dy = activations.gradient(layer.activation, dy, z.to(dy.dtype))

@@ -10,6 +10,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from blockwright.nn.conv import sparse_class_of
 from blockwright.prune.editing import replace_forwards
 from blockwright.prune.layers import bias_of, weight_of
 from blockwright.prune.runner import CalibrationRunner
@@ -29,6 +30,7 @@ def find_hidden_units(
             size = weight_of(layers[reader]).shape[1]
             if (
                 not others
+                and not any(sparse_class_of(layers[name]) for name in (*writers, reader))
                 and all(weight_of(layers[name]).shape[0] == size for name in writers)
                 and all(name in sensitivity.called_once for name in (*writers, reader))
                 and all(name in sensitivity.outputs for name in writers)

@@ -9,13 +9,16 @@ from torch import nn
 
 from blockwright.layout import Layout
 from blockwright.nn.conv import sparse_class_of
+from blockwright.nn.hf.experts import is_dense_experts
 from blockwright.nn.io.saving import require_module
 from blockwright.nn.layer import SparseLayer
 from blockwright.nn.narrowing import ConstantOutput, changed_sizes, full_weights
-from blockwright.prune.layers import find_layers, find_obstacle
+from blockwright.nn.stacked import StackedLinear
+from blockwright.prune.layers import find_layers, find_obstacle, find_routers
 
 # Kept on each layer, so that it follows the layer into copies and into other models.
 _NOTE = "_blockwright_note"
+_LARGE_SHARE, _LARGE_VECTOR = 0.001, 1 << 16
 
 
 def set_note(layer: nn.Module, note: str) -> None:
@@ -53,13 +56,25 @@ class LayerReport:
 
 @dataclass(frozen=True, repr=False)
 class SparsityReport:
-    """How sparse each of a model's linear layers and convolutions is. It prints as a table.
+    """How sparse a model is, layer by layer and as a whole. It prints as a table.
 
     Attributes:
-        layers: A tuple with one report for each layer, in the model's order.
+        layers: A tuple with one report for each linear layer, convolution and set of experts, in
+            the model's order.
+        other_parameters: A report for each large parameter outside those, such as an embedding
+            table. They stay dense. Large means a thousandth of the model or more.
+        model_weights: The number of all the model's parameters, as if none had been pruned.
     """
 
     layers: tuple[LayerReport, ...]
+    other_parameters: tuple[LayerReport, ...] = ()
+    model_weights: int = 0
+
+    @property
+    def model_sparsity(self) -> float:
+        """The share of all the model's weights that is gone."""
+        gone = sum(layer.weights - layer.kept_weights for layer in self.layers)
+        return gone / self.model_weights if self.model_weights else self.sparsity
 
     @property
     def sparsity(self) -> float:
@@ -73,14 +88,22 @@ class SparsityReport:
         """Convert the report to plain data, ready for JSON.
 
         Returns:
-            A dict with `sparsity` and `layers`, which has a dict of each layer's attributes.
+            A dict with `sparsity`, `model_sparsity`, `model_weights`, `layers` and
+            `other_parameters`. The last two have a dict of each row's attributes.
         """
-        layers = [{**asdict(layer), "sparsity": layer.sparsity} for layer in self.layers]
-        return {"sparsity": self.sparsity, "layers": layers}
+        shares = {"sparsity": self.sparsity, "model_sparsity": self.model_sparsity}
+        tables = {
+            key: [{**asdict(row), "sparsity": row.sparsity} for row in rows]
+            for key, rows in {
+                "layers": self.layers,
+                "other_parameters": self.other_parameters,
+            }.items()
+        }
+        return {**shares, "model_weights": self.model_weights, **tables}
 
     def __repr__(self) -> str:
         rows = [("layer", "weights", "block", "sparsity", "note")]
-        for layer in self.layers:
+        for layer in self.layers + self.other_parameters:
             block = "dense" if layer.block is None else "{}x{}".format(*layer.block)
             name = layer.name or "(the model)"
             rows.append((name, f"{layer.weights:,}", block, f"{layer.sparsity:.1%}", layer.note))
@@ -92,32 +115,61 @@ class SparsityReport:
         sparse = sum(layer.block is not None or layer.sparsity > 0 for layer in self.layers)
         lines.append(
             f"{sparse} of {len(self.layers)} layers are sparse; "
-            f"{self.sparsity:.1%} of their weights are gone"
+            f"{self.sparsity:.1%} of their weights are gone, "
+            f"which is {self.model_sparsity:.1%} of the model's {self.model_weights:,}"
         )
         return "\n".join(lines)
 
 
 def sparsity_report(model: nn.Module) -> SparsityReport:
-    """Describe each linear layer and convolution: how sparse it is, or why it was left dense.
+    """Describe each layer and large parameter: how sparse it is, or why it was left dense.
 
     Args:
         model: Any module, pruned or not.
 
     Returns:
-        A report that prints as a table, and has `layers`, `sparsity` and `to_dict()`.
+        A report that prints as a table, and has `layers`, `model_sparsity` and `to_dict()`.
 
     Raises:
         TypeError: `model` is not a `torch.nn.Module`.
     """
     require_module(model)
     layers = find_layers(model)
-    return SparsityReport(
-        tuple(
-            _describe(name, layer)
-            for name, layer in model.named_modules()
-            if layer in layers or isinstance(layer, ConstantOutput)
+    reports = {
+        layer: _describe(name, layer)
+        for name, layer in model.named_modules()
+        if layer in layers or isinstance(layer, ConstantOutput)
+    }
+    parameters = {
+        parameter: name
+        for name, parameter in model.named_parameters()
+        if not nn.parameter.is_lazy(parameter)
+    }
+    # A sparse layer's values may hold padding, so it counts by its row.
+    sizes = {parameter: parameter.numel() for parameter in parameters}
+    sizes |= {
+        one.values: row.kept_weights for one, row in reports.items() if isinstance(one, SparseLayer)
+    }
+    total = sum(sizes.values()) + sum(row.weights - row.kept_weights for row in reports.values())
+    described, routers = {p for layer in reports for p in layer.parameters()}, find_routers(model)
+    others = []
+    for parameter, name in parameters.items():
+        is_large = sizes[parameter] >= max(
+            total * _LARGE_SHARE, _LARGE_VECTOR * (parameter.dim() < 2)
         )
-    )
+        if is_large and parameter not in described:
+            owner = model.get_submodule(name.rpartition(".")[0])
+            note = "router" if owner in routers else _explain_parameter(owner)
+            others.append(LayerReport(name, None, sizes[parameter], sizes[parameter], note))
+    return SparsityReport(tuple(reports.values()), tuple(others), total)
+
+
+def _explain_parameter(owner: nn.Module) -> str:
+    if isinstance(owner, nn.Embedding | nn.EmbeddingBag):
+        return "lookup table"
+    if isinstance(owner, nn.LSTM):
+        return "inside an nn.LSTM; see bw.nn.LSTM.from_dense"
+    return f"belongs to a {type(owner).__name__}, which is no linear layer or convolution"
 
 
 def _describe(name: str, layer: nn.Module) -> LayerReport:
@@ -132,6 +184,11 @@ def _describe(name: str, layer: nn.Module) -> LayerReport:
 
 def _describe_as_it_is(name: str, layer: nn.Module) -> LayerReport:
     note = note_of(layer) or find_obstacle(layer) or "not pruned"
+    if isinstance(layer, StackedLinear):
+        layout, sides = layer.layout, (layer.out_features, layer.in_features)
+        note = note_of(layer) or ("not pruned" if layout.density == 1 else note)
+        kept = _present_weights(layout, layer.experts, sides[0])
+        return LayerReport(name, layout.block, layer.experts * math.prod(sides), kept, note)
     if isinstance(layer, SparseLayer):
         layout = layer.layout
         weights = layout.shape[0] * layout.shape[1] * layer._taps
@@ -139,7 +196,9 @@ def _describe_as_it_is(name: str, layer: nn.Module) -> LayerReport:
             name, layout.block, weights, _present_weights(layout) * layer._taps, note
         )
     sizes = vars(layer)
-    if isinstance(layer, nn.MultiheadAttention):
+    if is_dense_experts(layer):
+        weights = sum(parameter.numel() for parameter in layer.parameters() if parameter.dim() > 2)
+    elif isinstance(layer, nn.MultiheadAttention):
         weights = layer.embed_dim * (2 * layer.embed_dim + layer.kdim + layer.vdim)
     elif isinstance(layer, nn.Linear):
         weights = layer.out_features * layer.in_features
@@ -151,10 +210,11 @@ def _describe_as_it_is(name: str, layer: nn.Module) -> LayerReport:
     return LayerReport(name, None, weights, weights, note)
 
 
-def _present_weights(layout: Layout) -> int:
-    """The weights in present blocks, without the padding at the matrix's edges."""
-    (rows, cols), (height, width) = layout.shape, layout.block
-    heights = np.minimum(height, rows - layout.block_rows.astype(np.int64) * height)
+def _present_weights(layout: Layout, stacked: int = 1, rows: int | None = None) -> int:
+    """The weights in present blocks, without the padding at the edges of each matrix of `rows`."""
+    (rows, cols), (height, width) = (rows or layout.shape[0], layout.shape[1]), layout.block
+    strips = layout.block_rows.astype(np.int64) % max(layout.grid[0] // stacked, 1)
+    heights = np.minimum(height, rows - strips * height)
     widths = np.minimum(width, cols - layout.block_cols.astype(np.int64) * width)
     return int(heights @ widths)
 

@@ -17,6 +17,7 @@ from blockwright.prune.calibration import Batch, as_call, note_batch_on_error
 from blockwright.prune.editing import replace_forwards
 from blockwright.prune.layers import input_of
 from blockwright.prune.padding import PaddingFilter, named_arguments
+from blockwright.prune.rows import LayerRows
 
 _REPLAY_BYTES = 2**31
 
@@ -97,11 +98,11 @@ class CalibrationRunner:
         arguments, can_stop = self.arguments(batch), all(name in called_once for name in layers)
 
         def make_hook(name: str) -> Callable[..., None]:
-            padding = PaddingFilter(self.model, name)
+            rows = LayerRows(self.model, name, layers[name])
 
             def record(_: nn.Module, args: Any, kwargs: Any, y: Tensor) -> None:
-                rows = (padding.real_rows(t, arguments) for t in (input_of(args, kwargs), y))
-                recorded[name].append(LayerCall(*(t.clone() for t in rows)))
+                x = rows.inputs(input_of(args, kwargs), y, arguments)
+                recorded[name].append(LayerCall(x.clone(), rows.outputs(y, arguments).clone()))
                 if can_stop and all(recorded.values()):
                     raise _StopForward
 
@@ -112,3 +113,20 @@ class CalibrationRunner:
                 stack.enter_context(layer.register_forward_hook(make_hook(name), with_kwargs=True))
             self.run(batch)
         return recorded
+
+    def record_arguments(
+        self, batch: int, name: str, *, is_called_once: bool
+    ) -> list[list[Tensor]]:
+        """The real tokens' rows of every argument, for each of this module's calls in one batch."""
+        padding, arguments, calls = PaddingFilter(self.model, name), self.arguments(batch), []
+
+        def record(module: nn.Module, args: Any, kwargs: Any) -> None:
+            given = named_arguments(module, args, kwargs).values()
+            calls.append([padding.real_rows(tensor, arguments).clone() for tensor in given])
+            if is_called_once:
+                raise _StopForward
+
+        hook = self.model.get_submodule(name).register_forward_pre_hook(record, with_kwargs=True)
+        with hook, torch.no_grad(), suppress(_StopForward):
+            self.run(batch)
+        return calls

@@ -17,14 +17,20 @@ from blockwright.interop.ranks import Ranks
 from blockwright.layout import Layout
 from blockwright.layout.geometry import Pair, grid_of
 from blockwright.nn import Linear
+from blockwright.nn.layer import SparseLayer
 from blockwright.prune import reordering
 from blockwright.prune.allocation import allocate_blocks
 from blockwright.prune.calibration import Batch, empty_statistics
 from blockwright.prune.editing import ModelEditor, eval_mode
-from blockwright.prune.layers import weight_of
+from blockwright.prune.layers import taps_of, weight_of
 from blockwright.prune.optimal_brain_surgeon import removal_costs
 from blockwright.prune.refit import LeastSquaresProblem
-from blockwright.prune.replacing import build_least_squares, make_sparse_layer, refit_layer
+from blockwright.prune.replacing import (
+    block_of_taps,
+    build_least_squares,
+    make_sparse_layer,
+    refit_layer,
+)
 from blockwright.prune.report import note_of
 from blockwright.prune.runner import CalibrationRunner, transformer_layer_of
 from blockwright.prune.scores import safe_scale
@@ -57,6 +63,7 @@ class SparsityTarget(NamedTuple):
     sparsity: float
     block: Pair
     uniform: bool
+    drops_unused_experts: bool = False
 
 
 def prune_second_order(
@@ -67,15 +74,19 @@ def prune_second_order(
     target: SparsityTarget,
     monitor: PruningMonitor,
     ranks: Ranks,
-) -> dict[str, Linear]:
-    """The sparse layers, for those that the batches reach. Reordered copies replace `layers`."""
+    pruned_before: Mapping[nn.Module, nn.Module],
+) -> dict[str, SparseLayer]:
+    """The sparse layers, for those that the batches reach. Reordered copies replace `layers`.
+
+    They also make up for the errors of the modules that are to replace those in `pruned_before`.
+    """
     modes = {name: layer.training for name, layer in layers.items()}
     device = weight_of(next(iter(layers.values()))).device
     with eval_mode(model), torch.autocast(device.type, enabled=False):
         pruner = _SecondOrderPruner(model, layers, batches, target, monitor, ranks)
         if target.sparsity:
             pruner.reorder(editor)
-        pruned = pruner.prune(pruner.allocate())
+        pruned = pruner.prune(pruner.allocate(), pruned_before)
     return {name: layer.train(modes[name]) for name, layer in pruned.items()}
 
 
@@ -184,11 +195,12 @@ class _SecondOrderPruner:
             quantiles = ((torch.arange(count) + 0.5) * len(strips) / count).long()
             weight = strips[strips.square().sum((1, 2)).argsort()[quantiles]].flatten(0, 1)
         largest = safe_scale(weight)
-        rows, cols = grid_of(weight.shape, self.target.block)  # type: ignore[arg-type]
+        block = block_of_taps(self.layers[name], self.target.block)
+        rows, cols = grid_of(weight.shape, block)  # type: ignore[arg-type]
         first, end = (rows * n // self.ranks.size for n in (self.ranks.rank, self.ranks.rank + 1))
         costs = weight.new_zeros(rows, cols)
         if end > first:
-            share, block = slice(first, end), self.target.block
+            share = slice(first, end)
             costs[share] = removal_costs(weight / largest, problem.hessian(), block, share)
         self.ranks.sum(costs)
         return costs.double() * largest.double() ** 2
@@ -202,26 +214,39 @@ class _SecondOrderPruner:
             if name in self.sensitivity.outputs
         }
 
+    def _shape_of(self, name: str) -> Pair:
+        """That of its layout."""
+        outs, columns = weight_of(self.layers[name]).shape
+        return outs, columns // taps_of(self.layers[name])
+
     def allocate(self) -> dict[str, int]:
         """How many blocks each layer keeps."""
         grids = {
-            name: grid_of(weight_of(self.layers[name]).shape, self.target.block)  # type: ignore[arg-type]
+            name: grid_of(self._shape_of(name), self.target.block)
             for stage in self.sensitivity.stages
             for name in stage
         }
         needs_costs = self.target.sparsity and not self.target.uniform and len(grids) > 1
         costs = self.monitor.remember("costs", self._sample_costs) if needs_costs else {}
         blocks = {name: rows * cols for name, (rows, cols) in grids.items()}
-        return self.ranks.on_first(lambda: allocate_blocks(blocks, costs, self.target.sparsity))
+        sizes = {name: taps_of(self.layers[name]) for name in grids}
+        return self.ranks.on_first(
+            lambda: allocate_blocks(blocks, costs, self.target.sparsity, sizes)
+        )
 
-    def prune(self, kept: Mapping[str, int]) -> dict[str, Linear]:
+    def prune(
+        self, kept: Mapping[str, int], pruned_before: Mapping[nn.Module, nn.Module]
+    ) -> dict[str, SparseLayer]:
         dense = CalibrationRunner(self.model, self.batches)
         sparse = CalibrationRunner(self.model, self.batches)
-        pruned: dict[str, Linear] = {}
+        sparse.forwards |= {old: new.forward for old, new in pruned_before.items()}
+        pruned: dict[str, SparseLayer] = {}
 
         def fit(stage: list[str]) -> dict[str, Any]:
             results = {}
-            for name, problem in self._build_problems(stage, sparse, dense if pruned else None):
+            for name, problem in self._build_problems(
+                stage, sparse, dense if sparse.forwards else None
+            ):
                 layer, layout = self.layers[name], self._choose_layout(name, problem, kept[name])
                 fitted = self.ranks.on_first(partial(refit_layer, name, layer, problem, layout))
                 remark = "" if name in self.sensitivity.outputs else "; no gradient reaches it"
@@ -239,18 +264,21 @@ class _SecondOrderPruner:
     def _choose_layout(self, name: str, problem: LeastSquaresProblem, kept: int) -> Layout:
         costs = self._estimate_costs(name, problem, sampled=False)
         best = costs.flatten().argsort(descending=True, stable=True)[:kept]
-        shape, cols = weight_of(self.layers[name]).shape, costs.shape[1]
+        shape, cols = self._shape_of(name), costs.shape[1]
         return Layout.from_indices(best // cols, best % cols, shape, self.target.block)
 
-    def _restore_layer(self, name: str, state: dict[str, Tensor], note: str) -> Linear:
-        layer = self.layers[name]
-        indices = state["row_starts"], state["block_cols"]
-        layout = Layout.from_compressed(*indices, weight_of(layer).shape, self.target.block)
-        weight = layout.unpack(state["values"])
+    def _restore_layer(self, name: str, state: dict[str, Tensor], note: str) -> SparseLayer:
+        layer, indices = self.layers[name], (state["row_starts"], state["block_cols"])
+        layout = Layout.from_compressed(*indices, self._shape_of(name), self.target.block)
+        taps = torch.unflatten(state["values"], 2, (-1, taps_of(layer))).unbind(3)
+        weight = torch.stack([layout.unpack(tap) for tap in taps], 2).flatten(1)
         return make_sparse_layer(layer, weight, state.get("bias"), layout, note)
 
 
-def _forward_of(layer: Linear) -> Callable[..., Tensor]:
+def _forward_of(layer: SparseLayer) -> Callable[..., Tensor]:
+    if not isinstance(layer, Linear):
+        return layer.to_dense().forward  # type: ignore[operator,no-any-return]
+
     def forward(*args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = *args, *kwargs.values()
         if x.is_cpu:

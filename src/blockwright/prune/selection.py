@@ -2,16 +2,17 @@
 
 import difflib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from torch import nn
 
-from blockwright.nn import MultiheadAttention
+from blockwright.nn import Experts, MultiheadAttention
 from blockwright.nn.conv import sparse_class_of
+from blockwright.nn.hf.experts import is_dense_experts
 from blockwright.prune.editing import ModelEditor
 from blockwright.prune.heads import output_heads
-from blockwright.prune.layers import find_layers, find_obstacle, tied_layers
+from blockwright.prune.layers import find_layers, find_obstacle, find_routers, tied_layers
 
 _MIN_CHANNELS = 8  # with fewer, such as an image's colours, losing one loses too much
 
@@ -25,6 +26,8 @@ class LayerSelection:
     """The reason for each layer that is not chosen."""
     split_attention: list[nn.Module]
     """Attention modules that were replaced by ones whose projections are linear layers."""
+    experts: dict[str, nn.Module] = field(default_factory=dict)
+    """The chosen modules that hold a mixture's experts: transformers', or dense ones of ours."""
 
 
 def select_layers(
@@ -48,8 +51,9 @@ def select_layers(
     excluded = match_layers(layers, excludes, "exclude")
     heads = output_heads(model)
     selection = LayerSelection({}, {}, split_attention)
+    owners, routers = _find_dense_stacks(model), find_routers(model)
     for layer, names in layers.items():
-        if reason := find_obstacle(layer):
+        if layer not in owners and (reason := find_obstacle(layer)):
             selection.skipped[layer] = reason
         elif sparse_class_of(layer) and not convolutions:
             selection.skipped[layer] = "convolution"
@@ -61,11 +65,31 @@ def select_layers(
             selection.skipped[layer] = "tied weights"
         elif not includes and vars(layer).get("in_channels", _MIN_CHANNELS) < _MIN_CHANNELS:
             selection.skipped[layer] = "few input channels"
+        elif not includes and layer in routers:
+            selection.skipped[layer] = "router"
+        elif layer in owners:
+            selection.experts[names[0].rpartition(".")[0]] = owners[layer]
+        elif is_dense_experts(layer):
+            selection.experts[names[0]] = layer
         elif not includes and layer in heads:
             selection.skipped[layer] = "output head"
         else:
             selection.chosen[names[0]] = layer
+    # An expert's two layers are pruned together, or not at all.
+    left = {owners[layer] for layer in selection.skipped if layer in owners}
+    selection.experts = {name: one for name, one in selection.experts.items() if one not in left}
     return selection
+
+
+def _find_dense_stacks(model: nn.Module) -> dict[nn.Module, nn.Module]:
+    """The layers of our `Experts` that have all their blocks, each with its holder."""
+    return {
+        layer: module
+        for module in model.modules()
+        if isinstance(module, Experts)
+        and module.up.layout.density == module.down.layout.density == 1
+        for layer in (module.up, module.down)
+    }
 
 
 def _as_patterns(patterns: Patterns, argument: str) -> list[str]:

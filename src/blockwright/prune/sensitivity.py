@@ -18,6 +18,7 @@ from blockwright.interop import compat
 from blockwright.interop.ranks import ALONE, Ranks
 from blockwright.prune.layers import input_of, weight_of, working_dtype
 from blockwright.prune.padding import PaddingFilter
+from blockwright.prune.rows import LayerRows
 from blockwright.prune.runner import CalibrationRunner, transformer_layer_of
 
 
@@ -128,7 +129,10 @@ class _SensitivityMeter:
     def _make_hook(
         self, name: str, batch: int, arguments: Any, calls: Counter[object], probe: Tensor
     ) -> Callable[..., Tensor]:
-        padding, sensitivity = PaddingFilter(self._runner.model, name), self.sensitivity
+        as_rows, sensitivity = (
+            LayerRows(self._runner.model, name, self._layers[name]),
+            self.sensitivity,
+        )
         dtype = working_dtype(weight_of(self._layers[name]))
 
         def on_call(_: nn.Module, args: Any, kwargs: Any, y: Tensor) -> Tensor:
@@ -139,15 +143,17 @@ class _SensitivityMeter:
                     sensitivity.stages.append([])
                 sensitivity.stages[-1].append(name)
             self._last_input = x
-            rows = padding.real_rows(x.detach(), arguments).to(dtype).nan_to_num(0, 0, 0)
+            rows = as_rows.inputs(x.detach(), y, arguments).to(dtype).nan_to_num(0, 0, 0)
             sums = rows.new_full(rows.shape[1:], len(rows)), rows.sum(0), rows.square().sum(0)
             sensitivity.moments[name] = sensitivity.moments.get(name, 0) + torch.stack(sums)
             if not torch.is_grad_enabled() or y.is_nested:
                 return y
 
             def on_gradient(grad: Tensor) -> None:
-                squares = padding.real_rows(grad, arguments).to(dtype).square().nan_to_num(0, 0)
-                sensitivity.outputs[name] = sensitivity.outputs.get(name, 0) + squares.sum(0)
+                squares = as_rows.outputs(grad, arguments).to(dtype).square().nan_to_num(0, 0)
+                sensitivity.outputs[name] = sensitivity.outputs.get(name, 0) + squares.sum(0) * (
+                    as_rows.outputs_for_a_row(grad, len(squares))
+                )
                 sensitivity.tokens[name][batch, call] = squares.sum(1)
 
             y = y + probe

@@ -30,6 +30,10 @@ class InputStatistics:
         self._origin = self.mean.clone()  # near the mean, so that this sum does not cancel
 
     @property
+    def total_weight(self) -> float:
+        return self._weight
+
+    @property
     def effective_rows(self) -> float:
         """The effective sample size: how many rows of equal weight would say as much."""
         return self._weight**2 / self._squared_weights

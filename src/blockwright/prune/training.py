@@ -1,6 +1,8 @@
 """What the methods that change a pattern during training share."""
 
+import math
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,27 +13,50 @@ from torch.optim import Optimizer
 from blockwright.interop import shards
 from blockwright.layout import Layout
 from blockwright.layout.geometry import BlockLike, as_block
-from blockwright.nn import Linear, blocks
+from blockwright.nn import Linear, StackedLinear, blocks
 from blockwright.nn.io.saving import require_module
+from blockwright.nn.layer import SparseLayer
 from blockwright.nn.relayout import set_layout
 from blockwright.prune.layers import find_layers
-from blockwright.prune.oneshot import prune_once
+from blockwright.prune.oneshot import NothingToPruneError, prune_once
+from blockwright.prune.report import note_of
 from blockwright.prune.second_order import NullMonitor, SparsityTarget
 from blockwright.prune.selection import Patterns, match_layers
 
 
+def _is_sparse(module: nn.Module) -> bool:
+    """A mixture of ours is a stack of blocks even before it is pruned."""
+    if isinstance(module, StackedLinear):
+        return module.layout.density < 1 or note_of(module) is not None
+    return isinstance(module, SparseLayer)
+
+
+def block_size(layer: SparseLayer) -> int:
+    return math.prod(layer.values.shape[1:])
+
+
 def prepare_sparse_layers(
-    model: nn.Module, block: BlockLike | None, include: Patterns, exclude: Patterns
-) -> dict[str, Linear]:
+    model: nn.Module,
+    block: BlockLike | None,
+    include: Patterns,
+    exclude: Patterns,
+    *,
+    takes_experts: bool = False,
+) -> dict[str, SparseLayer]:
     """The sparse layers that the patterns choose, by name.
 
-    Given a `block`, a model with none first has its linear layers replaced by sparse ones with
-    every block present.
+    Given a `block`, a model with no `Linear` first gets those, with every block present. With no
+    sparse layer at all, it also gets sparse convolutions and experts.
     """
     require_module(model)
     if block is not None and not any(isinstance(module, Linear) for module in model.modules()):
-        target = SparsityTarget(0, as_block(block), False)
-        prune_once(model, target, None, None, include, exclude, NullMonitor())
+        target, is_dense = (
+            SparsityTarget(0, as_block(block), False),
+            not any(map(_is_sparse, model.modules())),
+        )
+        kinds = {"convolutions": is_dense, "experts": is_dense and takes_experts}
+        with suppress(*[NothingToPruneError] * (not is_dense)):
+            prune_once(model, target, None, None, include, exclude, NullMonitor(), **kinds)  # type: ignore[arg-type]
     layers = find_layers(model)
     chosen = set(layers) if include is None else match_layers(layers, include, "include")
     chosen -= match_layers(layers, exclude, "exclude")
@@ -39,14 +64,16 @@ def prepare_sparse_layers(
     by_values = {
         id(layer.values): (names[0], layer)
         for layer, names in layers.items()
-        if layer in chosen and isinstance(layer, Linear)
+        if layer in chosen
+        and isinstance(layer, SparseLayer)
+        and (takes_experts or not isinstance(layer, StackedLinear))
     }
     if not by_values:
         raise ValueError(f"{type(model).__name__} has no sparse layer to work on; use bw.sparsify")
     return dict(by_values.values())
 
 
-def check_optimizers(layers: Iterable[Linear], optimizers: Iterable[Optimizer]) -> None:
+def check_optimizers(layers: Iterable[SparseLayer], optimizers: Iterable[Optimizer]) -> None:
     for optimizer in optimizers:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"expected a torch.optim.Optimizer, got {type(optimizer).__name__}")
@@ -58,7 +85,7 @@ def check_optimizers(layers: Iterable[Linear], optimizers: Iterable[Optimizer]) 
         )
 
 
-def block_sums(layer: Linear, first: Tensor, second: Tensor) -> Tensor:
+def block_sums(layer: SparseLayer, first: Tensor, second: Tensor) -> Tensor:
     """Each block's sum of products, in fp32 or wider, without the padding."""
     dtype = torch.promote_types(first.dtype, torch.float32)
     products = shards.local(first).detach().to(dtype) * shards.local(second).detach()
@@ -66,23 +93,27 @@ def block_sums(layer: Linear, first: Tensor, second: Tensor) -> Tensor:
     if layout.shape[0] % layout.block[0] or layout.shape[1] % layout.block[1]:
         coordinates = blocks.block_rows_of(layer.row_starts, layout.nnz), layer.block_cols
         rows, cols = (shards.local_rows(indices, first) for indices in coordinates)
-        products = blocks.without_padding(products, rows, cols, layout.shape)
+        products = blocks.without_padding(products, rows, cols, layer._structure()[2])
     return shards.gather_whole(shards.from_parts(products.sum((1, 2)), first))
 
 
-def scale_blocks(layer: Linear, factors: Tensor) -> None:
+def scale_blocks(layer: SparseLayer, factors: Tensor) -> None:
     values = layer.values
     shards.local(values).detach().mul_(shards.local_rows(factors, values)[:, None, None])
 
 
-def keep_blocks(layer: Linear, kept: Tensor, optimizers: Iterable[Optimizer]) -> None:
+def keep_blocks(layer: SparseLayer, kept: Tensor, optimizers: Iterable[Optimizer]) -> None:
     old, is_kept = layer.layout, kept.numpy(force=True)
     starts = np.concatenate([[0], is_kept.cumsum()])[old.row_starts]
     layout = Layout.from_compressed(starts, old.block_cols[is_kept], old.shape, old.block)
     set_layout(layer, layout, optimizers=optimizers)
 
 
-def with_gate(args: tuple[Any, ...], kwargs: dict[str, Any], gate: Tensor) -> Any:
+def with_gate(
+    layer: SparseLayer, args: tuple[Any, ...], kwargs: dict[str, Any], gate: Tensor
+) -> Any:
     """The arguments of a layer's call, with any gate of the caller's multiplied by this one."""
-    callers_gate = args[1] if len(args) > 1 else kwargs.get("gate")
-    return args[:1], {**kwargs, "gate": gate if callers_gate is None else gate * callers_gate}
+    callers_gate = kwargs.get("gate")
+    if isinstance(layer, Linear) and len(args) > 1:
+        args, callers_gate = args[:1], args[1]
+    return args, {**kwargs, "gate": gate if callers_gate is None else gate * callers_gate}

@@ -14,7 +14,7 @@ from blockwright.core.integers import next_power_of_two, round_up
 from blockwright.jit.target import cache_bytes
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Graph
-from blockwright.program.operators import Linear
+from blockwright.program.operators import Linear, RoutedLinear
 from blockwright.program.unpadding import MASK, TOKENS, TokenTables, UnpaddedGraph
 from blockwright.runtime.engine import Cancellation, Engine, RequestResults
 
@@ -34,6 +34,8 @@ def round_tokens(tokens: int, least_step: int = 2) -> int:
 def _count_tokens_in_cache(graph: Graph) -> int:
     """How many tokens make the best batch, by the inputs and results of the widest layer."""
     layers = [node for node in graph.nodes if isinstance(node.op, Linear)]
+    if any(isinstance(node.op, RoutedLinear) for node in layers):
+        return _MOST_BATCH  # each expert sees only a few of them
     widths = [sum(node.op.weight(*node.inputs).matrix_shape) for node in layers]  # type: ignore[attr-defined]
     tokens = _L2S_IN_A_BATCH * cache_bytes(2) // (4 * max(widths, default=1))
     return min(max(tokens, _LEAST_BATCH), _MOST_BATCH)

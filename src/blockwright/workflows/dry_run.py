@@ -15,15 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from blockwright.formats.pictures import Picture
-from blockwright.interop import compat
 from blockwright.layout import patterns
 from blockwright.layout.geometry import Pair
-from blockwright.nn import Linear
-from blockwright.nn.conv import sparse_class_of
-from blockwright.prune.convolutions import prune_convolution
+from blockwright.nn.hf.experts import is_dense_experts
 from blockwright.prune.editing import replace_forwards
-from blockwright.prune.layers import weight_of
+from blockwright.prune.experts import prune_experts_at_random
+from blockwright.prune.layers import bias_of, taps_of, weight_of
 from blockwright.prune.oneshot import prunable_layers
+from blockwright.prune.replacing import make_sparse_layer
 from blockwright.tasks.datasets import Dataset
 from blockwright.workflows import costs
 from blockwright.workflows.examples import Examples, examples_of_items, make_examples
@@ -44,11 +43,12 @@ def _make_up_examples(model: TextModel | ImageModel) -> Examples:
 
 
 def _make_random_layer(dense: nn.Module, block: Pair, sparsity: float, seed: int) -> nn.Module:
-    if sparse_class_of(dense):
-        return prune_convolution("", dense, sparsity, block, None)
-    weight = weight_of(dense)
-    layout = patterns.random(weight.shape, block, 1 - sparsity, seed=seed)
-    return Linear.from_weight(weight, compat.parameters_of(dense).get("bias"), layout)
+    if is_dense_experts(dense):
+        return prune_experts_at_random(dense, block, sparsity, seed)
+    weight = weight_of(dense).detach()
+    shape = len(weight), weight.shape[1] // taps_of(dense)
+    layout = patterns.random(shape, block, 1 - sparsity, seed=seed)
+    return make_sparse_layer(dense, weight, bias_of(dense), layout, "at random")
 
 
 class _TimedForward:
@@ -62,9 +62,9 @@ class _TimedForward:
         self._layer_seconds = 0.0
         self._shares: list[float] = []
 
-    def _time_layer(self, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def _time_layer(self, forward: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         start = time.perf_counter()
-        y = forward(x)
+        y = forward(*inputs)
         self._layer_seconds += time.perf_counter() - start
         return y
 

@@ -240,7 +240,7 @@ class _PruningJob:
         # With --max-drop the checkpoints are the candidates, so they span more sparsities.
         factor = _DENSITY_BEFORE_RECOVERY if settings.max_drop is None else 2
         first = round(max(1 - factor * (1 - settings.sparsity), 0.75 * settings.sparsity), 4)
-        if self.convolutions or settings.is_structured:  # neither can be pruned gradually
+        if self.convolutions or settings.is_structured:  # these only train
             first = settings.sparsity
         student = self._prune_one_shot(first).to(self.device)
 
@@ -309,5 +309,9 @@ class _PruningJob:
                 "dense_bytes": costs.stored_bytes(dense),
                 "sparse_bytes": costs.stored_bytes(sparse),
             },
-            "layers": sparsity_report(sparse).to_dict()["layers"],
+            **{
+                key: value
+                for key, value in sparsity_report(sparse).to_dict().items()
+                if key != "sparsity"
+            },
         }

@@ -11,6 +11,8 @@ from blockwright.formats.texts import count_of
 from blockwright.tasks import measures_by_name
 from blockwright.workflows.quality import AGREEMENT_SUFFIX
 
+_MOST_NAMED = 3
+
 
 def _describe_batch(row: dict[str, Any], unit: str = "") -> str:
     count, tokens = row["texts"], row["tokens_per_text"]
@@ -27,6 +29,17 @@ def as_text(result: dict[str, Any]) -> Iterator[Table | str]:
     if recovery:
         summary += f", then recovered for {recovery['steps']:,} steps"
     yield summary
+    if "model_sparsity" in result:  # a folder from the first release lacks it
+        rows = [*result["layers"], *result["other_parameters"]]
+        dense_rows = (
+            row for row in rows if row["weights"] == row["kept_weights"] and not row["block"]
+        )
+        largest = sorted(dense_rows, key=lambda row: -row["weights"])[:_MOST_NAMED]
+        named = ", ".join(f"{row['name']} ({row['note']})" for row in largest)
+        yield (
+            f"That is {result['model_sparsity']:.1%} of all its weights."
+            + f" The largest dense ones are in {named}." * bool(named)
+        )
     if result["sparsity"] < result["asked_sparsity"] - 0.01:
         yield (
             f"That is short of {result['asked_sparsity']:.1%}: either --max-drop stopped it, "

@@ -27,13 +27,13 @@ def dense(
     return attend(t, q, k, v, attn_mask, bool(is_causal), scale, t.shape)
 
 
-@translates("blockwright.attention")
+@translates("blockwright.attention", "blockwright.attention_biased")
 def sparse(t: Translation, q: Value, k: Value, v: Value, table: Value, *options: Any) -> Any:
-    key_mask, slopes, _, scale, softcap, dropout_p, q_offset, kv_offset = options
+    key_mask, slopes, _, scale, softcap, dropout_p, q_offset, kv_offset, *bias = options
     if dropout_p:
         raise UnsupportedError("it uses dropout")
     pattern = Mask._from_table(require_constant(table, "mask").tobytes())
     q, scale = resolve_scale(t, q, scale)
     offsets = require_size(q_offset or 0), require_size(kv_offset or 0)
     op = Attention(scale, False, pattern, *offsets, softcap and float(softcap))
-    return attend_sparse(t, op, q, k, v, key_mask, slopes)
+    return attend_sparse(t, op, q, k, v, key_mask, slopes, *bias)

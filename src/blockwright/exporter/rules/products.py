@@ -38,3 +38,12 @@ def sparse_linear(t: Translation, x: Value, values: Value, *options: Any) -> Val
     y = products.sparse_linear(t, x, layout, values, gate)
     y = y if bias is None else t.apply("add", y, bias)
     return y if activation is None else t.apply(activation, y)
+
+
+@translates("blockwright.routed_linear")
+def routed_linear(t: Translation, x: Value, values: Value, choices: Value, *matrix: Any) -> Value:
+    row_starts, block_cols, (experts, outs, ins) = matrix
+    layout = None
+    if row_starts is not None:
+        layout = read_layout(row_starts, block_cols, (experts * outs, ins), values.shape[1:])
+    return products.routed_linear(t, x, values, choices, experts, layout)

@@ -27,6 +27,7 @@ Model = TypeVar("Model", bound=nn.Module)
 NAME = "blockwright"
 _MASKS_ATTRIBUTE = "_blockwright_masks"
 _POSITIONS_KEYWORD = "blockwright_position_ids"
+_CROSS_KEYWORD = "blockwright_is_cross_attention"
 _UNSUPPORTED_OPTIONS = (
     "output_attentions",
     "head_mask",
@@ -85,6 +86,28 @@ class _PassPositions:
             model.register_forward_pre_hook(hook, with_kwargs=True)
 
 
+def _pass_bias_table(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A hook on T5's attention, which would otherwise spread its table over every query and key.
+
+    The model hands the first layer's bias on to the later ones.
+    """
+    if attention_implementation(module.config) != NAME:
+        return None
+    if kwargs.get("position_bias") is None:
+        reach, table = module.relative_attention_max_distance, args[0].new_zeros(1, 1)
+        if module.has_relative_attention_bias:
+            table = module.compute_bias(1, 2 * reach + 1, past_seen_tokens=reach)[0, :, 0]
+        kwargs = {**kwargs, "position_bias": table}
+    return args, {**kwargs, _CROSS_KEYWORD: kwargs.get("key_value_states") is not None}
+
+
+def _attend_across(q: Tensor, k: Tensor, v: Tensor, request: MaskRequest, **options: Any) -> Tensor:
+    """The decoder sees all of the encoder's tokens."""
+    mask = MaskRequest().build_mask(None, max(q.shape[2], k.shape[2]))
+    key_mask = None if request.is_token is None else request.is_token[:, : k.shape[2]]
+    return attention(q, k, v, mask, key_mask=key_mask, q_offset=0, **options).transpose(1, 2)
+
+
 def _resolve_request(module: nn.Module, mask: Any, options: dict[str, Any]) -> MaskRequest:
     for name, value in options.items():
         is_bias = isinstance(value, Tensor) and value.dim() > 3
@@ -116,7 +139,10 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if options.get("position_ids") is None:
         options["position_ids"] = options.get(_POSITIONS_KEYWORD)
+    bias = options.pop("position_bias") if _CROSS_KEYWORD in options else None
     request = _resolve_request(module, attention_mask, options)
+    if options.get(_CROSS_KEYWORD):
+        return _attend_across(query, key, value, request, scale=scaling, dropout_p=dropout), None
     batch, heads, queries, _ = query.shape
     if attention_mask is None:
         request = replace(request, q_offset=max(key.shape[2] - queries, 0))
@@ -142,6 +168,7 @@ def _attend(
             scale=scaling,
             dropout_p=dropout,
             key_mask=key_mask,
+            bias=bias,
             softcap=options.get("softcap"),
             q_offset=max(q_offset - span.start, 0),
             kv_offset=first_key - span.start,
@@ -193,12 +220,16 @@ def set_attention(model: Model, mask: Mask | Sequence[Mask | None] | None = None
     alone: the mask starts at its first token. A model that was trained with dense attention loses
     quality under a sparse mask, so measure it.
 
+    T5's relative bias stays a table, and learns. Its encoder and decoder both take `mask`, and the
+    decoder sees all of the encoder's tokens.
+
     Neither `save_pretrained` nor `bw.save` stores the mask, so call this again after loading.
     `model.set_attn_implementation("sdpa")` goes back. It needs the `[hf]` extra.
 
     Later calls of the model raise `ValueError` for what this attention cannot do:
-    `output_attentions`, head masks, position biases, learned sinks, 4-D attention masks, a rule of
-    the model's that is not causal, sliding or full, and a sequence that is longer than `mask`.
+    `output_attentions`, head masks, position biases other than T5's, learned sinks, 4-D attention
+    masks, a rule of the model's that is not causal, sliding or full, and a sequence that is longer
+    than `mask`.
 
     Args:
         model: A transformers model that uses `AttentionInterface`.
@@ -212,7 +243,8 @@ def set_attention(model: Model, mask: Mask | Sequence[Mask | None] | None = None
     Raises:
         TypeError: `model` is not a transformers model, or a mask is not a `bw.Mask`.
         ValueError: A mask does not fit the model, or the list is empty; or the model has
-            cross-attention, is made of several models, or computes its attention itself.
+            cross-attention and is no T5, is made of several models, or computes its attention
+            itself.
     """
     target: Any = model
     if not hasattr(target, "set_attn_implementation"):
@@ -238,6 +270,8 @@ def set_attention(model: Model, mask: Mask | Sequence[Mask | None] | None = None
         is_new = not hasattr(module, _MASKS_ATTRIBUTE)
         if is_new and isinstance(module, _transformers.PreTrainedModel):
             _PassPositions.add_to(module)
+        if is_new and masks.is_t5(target.config) and hasattr(module, "has_relative_attention_bias"):
+            module.register_forward_pre_hook(_pass_bias_table, with_kwargs=True)
         setattr(module, _MASKS_ATTRIBUTE, _LayerMasks(by_layer))
     return model
 

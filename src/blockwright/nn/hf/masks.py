@@ -139,10 +139,17 @@ def _build_model_mask(causal: bool, window: int | None, length: int, block: int)
     return (masks.causal if causal else masks.full)(length, block=block)
 
 
+def is_t5(config: Any) -> bool:
+    return getattr(config, "model_type", None) in ("t5", "mt5")
+
+
 def check_model(config: Any) -> None:
-    if any(getattr(config, name, False) for name in ("is_encoder_decoder", "add_cross_attention")):
+    has_cross = any(
+        getattr(config, name, False) for name in ("is_encoder_decoder", "add_cross_attention")
+    )
+    if has_cross and not is_t5(config):
         raise ValueError(
-            "Blockwright's attention serves self-attention only, and this model has cross-attention"
+            "this model has cross-attention, which Blockwright serves only in T5 and mT5"
         )
 
 
@@ -150,6 +157,7 @@ def make_mask_request(
     *,
     q_length: int,
     mask_function: Callable[..., Any],
+    kv_length: int = 0,
     q_offset: int = 0,
     kv_offset: int = 0,
     attention_mask: Any = None,
@@ -164,6 +172,8 @@ def make_mask_request(
     request.add_mask_function(mask_function)
     if attention_mask is not None:
         slots = request.q_offset + q_length
+        if not request.causal and is_t5(config):
+            slots = kv_length  # the keys may be the encoder's
         if attention_mask.dim() != 2 or attention_mask.shape[1] < slots:
             raise ValueError(
                 f"attention_mask has shape {tuple(attention_mask.shape)}, but needs "

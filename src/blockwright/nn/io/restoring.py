@@ -12,12 +12,15 @@ from blockwright.core.errors import FormatError
 from blockwright.layout import Layout
 from blockwright.nn.conv import Convolution, check_kernel, sparse_class_of
 from blockwright.nn.dense import dense_weight
+from blockwright.nn.experts import Experts
+from blockwright.nn.hf.experts import dense_layers, find_replacement_obstacle, is_dense_experts
 from blockwright.nn.io.checkpoint import Checkpoint, tied_names
 from blockwright.nn.layer import SparseLayer
 from blockwright.nn.layer_state import stored_layout
 from blockwright.nn.linear import Linear
 from blockwright.nn.multihead import MultiheadAttention
 from blockwright.nn.narrowing import inherit_sizes, narrow_linear, set_sizes
+from blockwright.nn.stacked import StackedLinear, stacked_shape
 from blockwright.ops.activations import check_activation
 
 
@@ -30,6 +33,7 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> nn.Module:
         for name, sizes in checkpoint.sizes.items():
             _narrow_module(editor, name, sizes)
         for name in checkpoint.layers:
+            _convert_experts(editor, name)
             _convert_layer(editor, name, checkpoint)
         model = editor.model
         targets = model.state_dict(keep_vars=True)
@@ -107,8 +111,57 @@ def _convert_attention(editor: _UndoableEditor, name: str) -> None:
         )
 
 
+def _convert_experts(editor: _UndoableEditor, layer_name: str) -> None:
+    """If the layer belongs to transformers' experts, make those ours, with no blocks yet."""
+    name, _, leaf = layer_name.rpartition(".")
+    dense: Any = editor.find(name)
+    if leaf not in ("up", "down") or not is_dense_experts(dense):
+        return
+    if obstacle := find_replacement_obstacle(dense):
+        raise FormatError(f"its {name!r} are sparse experts, but the model's {obstacle}")
+    up, down = (_make_empty_stack(*layer, None) for layer in dense_layers(dense))
+    editor.replace(name, Experts(up, down, dense.act_fn))
+
+
+def _make_empty_stack(weight: Tensor, bias: Tensor | None, layout: Layout | None) -> StackedLinear:
+    experts, outs, ins = weight.shape
+    if layout is None:
+        layout = Layout.from_indices([], [], (experts * outs, ins), 1)
+    layer = StackedLinear(
+        experts, ins, outs, layout, bias is not None, device="meta", dtype=weight.dtype
+    )
+    return layer.to_empty(device=weight.device).requires_grad_(weight.requires_grad)
+
+
+def _convert_stack(editor: _UndoableEditor, name: str, checkpoint: Checkpoint) -> None:
+    """How far each expert's outputs are rounded up depends on the stored block."""
+    layer: Any = editor.find(name)
+    prefix, sizes = f"{name}." * bool(name), (layer.experts, layer.out_features, layer.in_features)
+    values = checkpoint.tensors.get(prefix + "values")
+    height = values.shape[1] if values is not None and values.dim() == 3 else 1
+    try:
+        layout = stored_layout(checkpoint.tensors, prefix, stacked_shape(*sizes, max(height, 1)))
+    except (ValueError, TypeError) as error:
+        raise FormatError(f"in layer {name!r}, {error}") from None
+    if layout.shape != layer.layout.shape:
+        like = layer.values.new_empty(()).expand(sizes).requires_grad_(layer.values.requires_grad)
+        layer = editor.replace(name, _make_empty_stack(like, layer.bias, layout))
+    _match_gain(editor, layer, prefix + "gain" in checkpoint.tensors)
+
+
+def _match_gain(editor: _UndoableEditor, layer: Any, is_stored: bool) -> None:
+    if not is_stored:
+        editor.set(layer, "gain", None)
+    elif layer.gain is None:
+        gain = layer.values.new_empty(layer.layout.shape[0])
+        editor.set(layer, "gain", nn.Parameter(gain, layer.values.requires_grad))
+
+
 def _convert_layer(editor: _UndoableEditor, name: str, checkpoint: Checkpoint) -> None:
     layer: Any = editor.find(name)
+    if isinstance(layer, StackedLinear):
+        _convert_stack(editor, name, checkpoint)
+        return
     is_conv = isinstance(layer, Convolution) or sparse_class_of(layer) is not None
     weight = layer.weight if is_conv or isinstance(layer, Linear) else dense_weight(layer)
     if weight is None:
@@ -133,11 +186,7 @@ def _convert_layer(editor: _UndoableEditor, name: str, checkpoint: Checkpoint) -
         layer = editor.replace(name, _make_empty_layer(layer, weight, layout))
     if not is_conv:
         editor.set(layer, "activation", checkpoint.layers[name])
-    if prefix + "gain" not in checkpoint.tensors:
-        editor.set(layer, "gain", None)
-    elif layer.gain is None:
-        gain = torch.empty(layout.shape[0], dtype=weight.dtype, device=weight.device)
-        editor.set(layer, "gain", nn.Parameter(gain, weight.requires_grad))
+    _match_gain(editor, layer, prefix + "gain" in checkpoint.tensors)
 
 
 def _make_empty_layer(dense: Any, weight: Tensor, layout: Layout) -> SparseLayer:

@@ -9,7 +9,7 @@ from blockwright.cpu.attention.arguments import MAX_HEAD_SIZE
 from blockwright.program.build.builder import GraphBuilder, Operand
 from blockwright.program.build.reductions import softmax
 from blockwright.program.graph import Value
-from blockwright.program.operators import Attention, Iota, MatMul, Reduce
+from blockwright.program.operators import Attention, BiasedAttention, Iota, MatMul, Reduce
 from blockwright.program.sizes import Shape, Size, product
 
 
@@ -88,6 +88,7 @@ def attend_sparse(
     v: Value,
     key_mask: Value | None = None,
     slopes: Value | None = None,
+    bias: Value | None = None,
 ) -> tuple[Value, Value]:
     """`bw.attention` on four axes: its result, and each query's log-sum-exp.
 
@@ -96,6 +97,10 @@ def attend_sparse(
     if key_mask is not None:
         shape = product(key_mask.shape[:-1]), 1, 1, key_mask.shape[-1]
         key_mask = g.reshape(g.cast(key_mask, "bool"), shape)
-    out, statistics = g.add_all(op, q, k, v, key_mask, slopes and g.expand(slopes, q.shape[:2]))
+    operands = [q, k, v, key_mask, slopes and g.expand(slopes, q.shape[:2])]
+    if bias is not None:
+        op = BiasedAttention(**op.attributes)
+        operands.append(bias if bias.type.rank == 2 else g.move_axis(bias, -1, -2))
+    out, statistics = g.add_all(op, *operands)
     top_score, total = (g.slice(statistics, 2, row, 1) for row in (0, 1))
     return out, g.reshape(g.apply("add", top_score, g.apply("log", total)), q.shape[:3])

@@ -1,11 +1,16 @@
 """Dense and sparse matrix products. A pass later packs a dense operand that is constant."""
 
+import math
+
+import numpy as np
+
+from blockwright.core.integers import round_up
 from blockwright.layout import Layout
 from blockwright.program.build.builder import GraphBuilder, UnsupportedError, require_constant
 from blockwright.program.graph import Value, constant
-from blockwright.program.operators import Linear, MatMul, Reshape
+from blockwright.program.operators import Linear, MatMul, Reshape, RoutedLinear
 from blockwright.program.sizes import Shape, broadcast
-from blockwright.weights.blocks import order_blocks
+from blockwright.weights.blocks import STRIP, cut_into_strips, order_blocks
 
 
 def _require_real(*values: Value) -> None:
@@ -61,3 +66,33 @@ def sparse_linear(
         blocks = blocks[kept] * factors[kept, None, None]
     weight = g.packed_weights.setdefault(key, constant(order_blocks(layout, blocks)))
     return g.add(Linear(layout.shape[0], layout), x, weight, None, None, None)
+
+
+def _pad_experts(layout: Layout, experts: int, outs: int) -> Layout:
+    """The same blocks, in a stack whose experts each have `outs` outputs."""
+    expert, strip = np.divmod(layout.block_rows, layout.grid[0] // experts)
+    rows, shape = expert * (outs // layout.block[0]) + strip, (experts * outs, layout.shape[1])
+    return Layout.from_indices(rows, layout.block_cols, shape, layout.block)
+
+
+def routed_linear(
+    g: GraphBuilder, x: Value, values: Value, choices: Value, experts: int, layout: Layout | None
+) -> Value:
+    """As `RoutedLinear`, for choices of [tokens, top_k], and the PyTorch operator's weight."""
+    _require_real(x)
+    array = require_constant(values, "weight")
+    outs = array.shape[1] if layout is None else layout.shape[0] // experts
+    if layout is not None and layout.density == 1:
+        array, layout = layout.unpack(array).reshape(experts, outs, -1), None
+    # In whole strips, for any block that the weight may later be stored in.
+    padded = round_up(outs, STRIP if layout is None else math.lcm(layout.block[0], STRIP // 2))
+    if (key := (values, layout, RoutedLinear)) not in g.packed_weights:
+        g.packed_weights[key] = constant(
+            np.concatenate([cut_into_strips(matrix) for matrix in array])
+            if layout is None
+            else order_blocks(layout, array)
+        )
+    layout = layout and _pad_experts(layout, experts, padded)
+    chosen = g.reshape(g.cast(choices, "int64"), (*choices.shape, 1))
+    op = RoutedLinear(experts * padded, layout, experts=experts)
+    return g.slice(g.add(op, x, g.packed_weights[key], None, None, chosen), -1, 0, outs)

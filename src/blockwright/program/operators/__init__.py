@@ -10,6 +10,7 @@ from blockwright.program.graph import Operator
 from blockwright.program.operators.attention import Attention as Attention
 from blockwright.program.operators.attention import BFloat16Attention as BFloat16Attention
 from blockwright.program.operators.attention import IntegerAttention as IntegerAttention
+from blockwright.program.operators.biased_attention import BiasedAttention as BiasedAttention
 from blockwright.program.operators.control import Cond as Cond
 from blockwright.program.operators.control import While as While
 from blockwright.program.operators.custom import Custom as Custom
@@ -28,6 +29,9 @@ from blockwright.program.operators.products import Conv as Conv
 from blockwright.program.operators.products import Linear as Linear
 from blockwright.program.operators.reductions import CumSum as CumSum
 from blockwright.program.operators.reductions import Reduce as Reduce
+from blockwright.program.operators.routed import RoutedBFloat16Linear as RoutedBFloat16Linear
+from blockwright.program.operators.routed import RoutedIntegerLinear as RoutedIntegerLinear
+from blockwright.program.operators.routed import RoutedLinear as RoutedLinear
 from blockwright.program.operators.scan import Scan as Scan
 from blockwright.program.operators.scatter import Scatter as Scatter
 from blockwright.program.operators.sort import Sort as Sort

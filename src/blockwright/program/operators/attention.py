@@ -9,7 +9,13 @@ import numpy as np
 
 from blockwright.core.integers import next_power_of_two
 from blockwright.cpu.attention import integer, launch
-from blockwright.cpu.attention.arguments import MAX_HEAD_SIZE, AttentionSpec, CallArguments, Strided
+from blockwright.cpu.attention.arguments import (
+    MAX_HEAD_SIZE,
+    AttentionSpec,
+    BiasArguments,
+    CallArguments,
+    Strided,
+)
 from blockwright.cpu.attention.block_row import OUT, K, Q, V
 from blockwright.cpu.attention.forward import STATISTICS
 from blockwright.jit.call import Argument, Call
@@ -46,6 +52,8 @@ class AttentionOperands(NamedTuple):
     mask: Region | None
     slopes: Region | None
     sequences: Sequences | None = None
+    learned: Region | None = None
+    """A learned bias as the kernel reads it: [batch, heads, table], or blocks."""
 
     @property
     def scores_shape(self) -> tuple[int, int, int, int]:
@@ -85,7 +93,10 @@ class AttentionOperands(NamedTuple):
             if number < len(tensors):
                 token_stride = tensors[number].strides[3 if number == STATISTICS else 2]
                 strided[number] = strided[number]._replace(batch=token_stride)
-        return prepared.bind(arguments, strided, self.sequences and self.sequences.table)
+        learned = (bias := self.learned) and BiasArguments[Argument](
+            bias, *bias.strides[:2], math.prod(bias.shape[2:]), None, None, 1
+        )
+        return prepared.bind(arguments, strided, self.sequences and self.sequences.table, learned)
 
 
 @dataclass(frozen=True)
@@ -190,7 +201,7 @@ class Attention(Operator):
         return self.lower_call(lowering, AttentionOperands(q, k, v, mask, slopes))
 
     def lower_call(self, lowering: Lowering, operands: AttentionOperands) -> tuple[Region, Region]:
-        q, _, v, mask, slopes, _ = operands
+        q, _, v, mask, slopes, _, learned = operands
         batch, heads, queries, keys = operands.scores_shape
         out = operands.empty_result(lowering)
         statistics = lowering.empty(Type("float32", (*q.shape[:2], 2, q.shape[2])))
@@ -208,6 +219,10 @@ class Attention(Operator):
 
         sizes = q.shape[3], v.shape[3]
         spec = AttentionSpec(f32, *sizes, bool(slopes), bool(self.softcap), bias=len(tensors) > 5)
+        if learned is not None:
+            spec = replace(
+                spec, distance_bias=len(learned.shape) == 3, block_bias=len(learned.shape) == 5
+            )
         call = self._describe_call(replace(spec, dots=self.rounds_to_bfloat16), operands)
         slopes = slopes and lowering.contiguous(slopes)
         offsets: Any = self.q_offset, self.kv_offset

@@ -149,7 +149,7 @@ class Linear(WeightProduct):
         out = lowering.empty(result)
         call = call.bind(inputs=x, values=values, outputs=out if stores else None, gate=None)
         call = call.bind(bias=bias, scales=scales, residual=residual)
-        cost = work_of(values.size, out.size // self.outs, x.size + out.size)
+        cost = work_of(values.size, max(out.size // self.outs, 1), x.size + out.size)
         lowering.add_step(call, [*[out] * stores, *also_writes], cost)
         return out
 

@@ -134,7 +134,7 @@ def drop_open_masks(graph: Graph) -> Graph:
             return None
         mask = _unexpanded(operands[3]).array
         is_open = mask is not None and (mask.all() if mask.dtype == bool else not mask.any())
-        return b.add_all(node.op, *operands[:3], None, operands[4]) if is_open else None
+        return b.add_all(node.op, *operands[:3], None, *operands[4:]) if is_open else None
 
     return rewrite_graph(graph, rule)
 

@@ -54,7 +54,8 @@ def _can_compute_slice(node: Node, part: _AxisSlice) -> bool:
         return part.axis == -2 and not (op.causal or op.pattern or node.inputs[4])
     sizes = {arg.shape[part.axis] for arg in node.inputs if arg and arg.type.rank >= -part.axis}
     is_by_rows = isinstance(op, ops.Elementwise | ops.Reduce) and sizes <= {1, size}
-    return (is_by_rows or isinstance(op, ops.Linear)) and part.axis != -1
+    is_layer = isinstance(op, ops.Linear) and not isinstance(op, ops.RoutedLinear)
+    return (is_by_rows or is_layer) and part.axis != -1
 
 
 def _find_slices(graph: Graph) -> dict[Node, _AxisSlice]:

@@ -11,7 +11,14 @@ from blockwright.cpu.common.activations import ACTIVATIONS
 from blockwright.layout import Layout
 from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.graph import Graph, Node, Value, constant
-from blockwright.program.operators import Conv, Elementwise, Linear, MatMul, SparseConv
+from blockwright.program.operators import (
+    Conv,
+    Elementwise,
+    Linear,
+    MatMul,
+    RoutedLinear,
+    SparseConv,
+)
 from blockwright.program.passes.rewriting import rewrite_graph
 from blockwright.weights.blocks import STRIP, cut_into_strips, order_blocks, scale_outputs
 from blockwright.weights.zero_blocks import cut_into_blocks, find_layout
@@ -55,6 +62,8 @@ def _extend_epilogue(
     """The product with one more function in its epilogue."""
     op = product.op
     if not isinstance(op, Linear | Conv | SparseConv) or op.activation or product.node is None:
+        return None
+    if isinstance(op, RoutedLinear) and other is not None:  # its outputs are many experts'
         return None
     x, values, scales, bias, residual = product.operands
     per_output = None if other is None else _per_output(other, product)

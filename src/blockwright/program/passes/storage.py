@@ -17,6 +17,9 @@ from blockwright.program.operators import (
     Gather,
     IntegerLinear,
     Linear,
+    RoutedBFloat16Linear,
+    RoutedIntegerLinear,
+    RoutedLinear,
     SparseConv,
 )
 from blockwright.program.passes.rewriting import map_nodes, rewrite_graph
@@ -26,6 +29,9 @@ from blockwright.weights.int8_dot import WORD
 
 _MIN_TABLE_ELEMENTS = 1 << 12  # a smaller table is seldom learned, and narrowing it saves nothing
 _LINEAR_BY_ACTIVATIONS = {cls.activations: cls for cls in (Linear, BFloat16Linear, IntegerLinear)}
+_ROUTED_BY_ACTIVATIONS = {
+    cls.activations: cls for cls in (RoutedLinear, RoutedBFloat16Linear, RoutedIntegerLinear)
+}
 
 
 class LayerChoice(NamedTuple):
@@ -144,8 +150,14 @@ def store_weights(
             if isinstance(op, Linear) and operands[1].array is not None:
                 size = choices.get(operands[1], LayerChoice()).rotation
                 stored, operands[1:3], operands[5:] = store_linear(operands[1], op.outs, op.layout)
-                cls = _LINEAR_BY_ACTIVATIONS[stored.format.activations]
-                op = cls(op.outs, stored.layout, op.activation)
+                kind, attributes = (
+                    stored.format.activations,
+                    (op.outs, stored.layout, op.activation),
+                )
+                if isinstance(op, RoutedLinear):
+                    op = _ROUTED_BY_ACTIVATIONS[kind](*attributes, experts=op.experts)
+                else:
+                    op = _LINEAR_BY_ACTIVATIONS[kind](*attributes)
                 return replace(op, rotation=size) if isinstance(op, IntegerLinear) else op
             if isinstance(op, Conv | SparseConv) and operands[1].array is not None:
                 _, operands[1:3] = store(operands[1], weights, op.outs, op.weight(*operands).layout)

@@ -19,7 +19,9 @@ from blockwright.tasks.programs import ProgramModel
 from blockwright.tasks.search_proxy import EmbeddedSearch
 from blockwright.workflows.digests import digest_dataset, digest_items, digest_model
 from blockwright.workflows.export import ExportSettings, ExportSource, load_source
+from blockwright.workflows.image_model import ImageModel
 from blockwright.workflows.launching import select_device
+from blockwright.workflows.optimizing.block_rounds import BlockRounds, has_convolutions_to_prune
 from blockwright.workflows.optimizing.candidates import (
     FLOAT32,
     INT8,
@@ -126,9 +128,12 @@ class _OptimizeJob:
                 "more --data" if pool.folder.held_out == self._data.most_held_out else "more --time"
             )
             return f"{examples:,} held-out examples cannot show a drop so small; give {cure}"
-        if model is None or not (rounds := PruningRounds(pool, model, self._device)).branches:
-            return "the model has no heads or neurons that can be removed"
-        rounds.run(precision, self._seconds_left)
+        if model is not None and (rounds := PruningRounds(pool, model, self._device)).branches:
+            rounds.run(precision, self._seconds_left)
+        elif isinstance(model, ImageModel) and has_convolutions_to_prune(model.module):
+            BlockRounds(pool, model, self._device).run(precision, self._seconds_left)
+        else:
+            return "the model has no heads, neurons or convolutions that can be pruned"
         return "" if any(one.layers for one in pool.candidates) else "--time was too short"
 
     def _choose_precision(self) -> Precision:

@@ -30,15 +30,20 @@ def _plot_candidates(report: Any) -> Plot:
 
 def _plot_layers(layers: Sequence[tuple[str, str, int, int]]) -> Plot:
     axes = new_axes("Layer", "Share that is left, %")
-    for side, (units, colour) in enumerate(zip(("heads", "neurons"), COLOURS, strict=False)):
-        rows = [(kept, had) for _, kind, kept, had in layers if kind == units]
-        places = [number + 0.4 * side - 0.2 for number in range(1, len(rows) + 1)]
+    kinds = sorted({kind for _, kind, *_ in layers})
+    for side, (units, colour) in enumerate(zip(kinds, COLOURS, strict=False)):
+        rows, width = (
+            [(kept, had) for _, kind, kept, had in layers if kind == units],
+            0.8 / len(kinds),
+        )
+        places = [number + width * (side + 0.5) - 0.4 for number in range(1, len(rows) + 1)]
         shares = [100 * kept / had for kept, had in rows]
-        bars = axes.bar(places, shares, 0.38, color=colour, label=units.capitalize())
-        axes.bar_label(bars, [kept for kept, _ in rows], fontsize=8, rotation=90, padding=3)
+        bars = axes.bar(places, shares, 0.95 * width, color=colour, label=units.capitalize())
+        if units != "weights":
+            axes.bar_label(bars, [kept for kept, _ in rows], fontsize=8, rotation=90, padding=3)
     axes.set(ylim=(0, 115), yticks=range(0, 101, 25))
     axes.xaxis.get_major_locator().set_params(integer=True)
-    caption = "The numbers count the heads and the neurons of the chosen file."
+    caption = f"The bars show the {' and the '.join(kinds)} of the chosen file."
     return render_plot(axes, "layers", "What is left of each layer", caption)
 
 

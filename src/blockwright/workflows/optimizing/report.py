@@ -50,7 +50,8 @@ class Candidate:
     Attributes:
         precision: The type in which its layers multiply, such as "int8".
         layers: For each attention and feed-forward network in order: its last layer's name,
-            "heads" or "neurons", how many it has, and how many it had. It is empty unless pruned.
+            "heads" or "neurons", how many it has, and how many it had. For a convolutional
+            network, each row counts a layer's "weights". It is empty unless pruned.
         quality: On the validation set.
         is_within_budget: Whether that drop and its margin are within `max_drop`.
         latency: The seconds for one typical item, or for a language model to decode one token.
@@ -77,7 +78,11 @@ def candidate_from_dict(stored: dict[str, Any]) -> Candidate:
 
 def describe_removed(candidate: Candidate) -> str:
     parts = []
-    for units, whole in (("heads", "attention layer"), ("neurons", "feed-forward layer")):
+    for units, whole in (
+        ("heads", "attention layer"),
+        ("neurons", "feed-forward layer"),
+        ("weights", "layer"),
+    ):
         rows = [(kept, had) for _, kind, kept, had in candidate.layers if kind == units]
         if gone := sum(had - kept for kept, had in rows):
             emptied = sum(not kept for kept, _ in rows)
