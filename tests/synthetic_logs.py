@@ -169,6 +169,77 @@ def gbench(name="BM_Copy/8", times=(2.0, 2.1, 1.9)):
     return json.dumps({"context": {"host_name": "box"}, "benchmarks": entries}, indent=2) + "\n"
 
 
+def multichase():
+    settings = "nr_threads = 1\npage_size = 4096 bytes\ntotal_memory = 1073741824 (1024.0 MiB)\n"
+    settings += "stride = 512\ntlb_locality = 262144\nchase = simple\n"
+    settings += "samples (one column per thread, one row per sample):\n"
+    return (
+        settings + "".join(f" {t}  avg={t}\n" for t in ("101.5", "97.125", "98.500")) + "97.125\n"
+    )
+
+
+def flash_attention():
+    row = "{} fwd: {:.2f} TFLOPs/s, bwd: {:.2f} TFLOPs/s, fwd + bwd: {:.2f} TFLOPs/s\n"
+    return "".join(
+        f"### causal={causal}, headdim=128, batch_size=2, seqlen=8192 ###\n"
+        + row.format("Flash2", 360 - 40 * causal, 300, 315.25 - 20 * causal)
+        + row.format("Pytorch", 120, 150, 140.5)
+        for causal in (False, True)
+    )
+
+
+def osu():
+    lines = ["# OSU MPI-CUDA Bandwidth Test v7.4", "# Datatype: MPI_CHAR."]
+    lines += ["# Size      Bandwidth (MB/s)", *(f"{n:<10}{n / 3.2:20.2f}" for n in SIZES[:3]), ""]
+    lines += ["# OSU MPI Allreduce Latency Test v7.4"]
+    lines += ["# Size       Avg Latency(us)   Min Latency(us)   Max Latency(us)  Iterations"]
+    lines += [f"{n:<10}{n + 2.25:20.2f}{1:18.2f}{99:18.2f}{1000:12}" for n in (4, 8)]
+    return "\n".join([*lines, "# OSU MPI Barrier Latency Test", "# Avg Latency(us)", "  13.57\n"])
+
+
+def hipblaslt():
+    """With a search among two algorithms."""
+    header = "[{}]:transA,transB,batch_count,m,n,k,a_type,d_type,hipblaslt-Gflops,us\n"
+    tried = [
+        header.format(n)
+        + f"    T,N,1,8192,8192,8192,f8_fnuz_r,f16_r,{2 * 8192**3 / us / 1e3:g},{us}\n"
+        for n, us in enumerate((1000.5, 1250.5))
+    ]
+    start = "hipBLASLt version: 1000\nIs supported 2 / Total solutions: 2\n"
+    return "".join([start, *tried, "Winner: \n", tried[0]])
+
+
+NEWER = {
+    "multichase": multichase(),
+    "multichase-table": " CPU   NODE0   NODE1\n   0   101.5   188.2\n  64   187.9    99.8\n",
+    "flash-attention": flash_attention(),
+    "osu": osu(),
+    "hipblaslt": hipblaslt(),
+    "transferbench": """TransferBench v1.62.00
+Test 1:
+ Executor: GPU 00 |   96.000 GB/s |    2.000 ms |    192000000 bytes | 98.526  GB/s (sum)
+     Transfer 00  |   48.000 GB/s |    2.000 ms |     96000000 bytes | G0 -> G000:004 -> G1
+     Transfer 01  |   50.526 GB/s |    1.900 ms |     96000000 bytes | G0 -> G000:004 -> G2
+ Aggregate (CPU)  |   80.000 GB/s |    2.400 ms |    192000000 bytes | Overhead: 0.400 ms
+""",
+    "vllm": """============ Serving Benchmark Result ============
+Successful requests:                     100
+Total input tokens:                      12800
+Request throughput (req/s):              10.00
+Output token throughput (tok/s):         1280.00
+Peak output token throughput (tok/s):    9999.00
+Total Token throughput (tok/s):          2560.00
+---------------Time to First Token----------------
+Mean TTFT (ms):                          70.25
+Median TTFT (ms):                        60.25
+Median TPOT (ms):                        7.50
+==================================================
+Throughput: 3.50 requests/s, 1792.25 tokens/s
+Avg latency: 1.25 seconds
+""",
+}
+"""Any of these can be cut between two lines and still be a log."""
+
 ALL = {
     "nccl": nccl(),
     **{f"rocshmem-{layout}": rocshmem(layout) for layout in range(5)},

@@ -1,6 +1,9 @@
 import os
 import random
 import re
+import shutil
+import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -246,3 +249,118 @@ def test_real_logs(file, name, variant, value):
     assert not parsed.problems
     warnings = [note for note in parsed.notes if "does not name its collective" not in note]
     assert ["size is in MiB" in note for note in warnings] == [True] * ("k40c" in file)
+
+
+REAL_TOOLS = {
+    "cublaslt-gemm": {("compute/gemm", "2208x2048x5608"): 141.598150e12},
+    "cublaslt-gemm-ncu": {("compute/gemm", "2208x2048x5608"): 141.598150e12},
+    "hipblaslt-bench-v600": {("compute/gemm", ""): 58624.5e9},
+    "hipblaslt-bench-v1500": {
+        ("compute/float16", ""): 678209e9,
+        ("hipblaslt/float16/bandwidth", ""): 462.62 * 2**30,
+    },
+    "fio-read": {
+        ("disk/read/read/bandwidth", ""): 549e6,
+        ("disk/read/read/requests", ""): 523,
+        ("disk/read/read/latency", ""): 1820.84e-6,
+        ("disk/read/read/latency_p99", ""): 9896e-6,
+    },
+    "fio-write": {("disk/write/write/bandwidth", ""): 488e6},
+    "llama-bench-m2-ultra": {
+        ("throughput/gpt-oss 20B MXFP4 MoE/2048 in, 0 out/input tokens", ""): 2713.40,
+        ("throughput/gpt-oss 20B MXFP4 MoE/0 in, 32 out, after 32768/output tokens", ""): 98.25,
+    },
+    "transferbench-htod-csv": {("transferbench/copy", "P0 -> D0:1 -> G0"): 0.535e9},
+    "transferbench-p2p-mi300x": {
+        ("transferbench/one_way", "GPU 7 -> CPU 1"): 55.34e9,
+        ("transferbench/both_ways", "CPU 1 <-> GPU 7"): 90.78e9,
+        ("transferbench/both_ways", "GPU 0 <- GPU 1"): 46.21e9,
+    },
+    "trtllm-bench-0.17": {
+        ("throughput/Llama-3.1-8B/128 in, 128 out/output tokens", "TP=1"): 20685.5510,
+        ("throughput/Llama-3.1-8B/128 in, 128 out/requests", "TP=1"): 161.6059,
+    },
+    "trtllm-bench-multimodal": {
+        ("throughput/trtllm-bench/412 in, 129 out/output tokens", "TP=1"): 185.8351,
+        ("throughput/trtllm-bench/412 in, 129 out/total tokens", "TP=1"): 780.1607,
+    },
+    "vllm-throughput-instructcoder": {("throughput/vllm/offline/output tokens", ""): 10477.10},
+    "vllm-throughput-sonnet": {
+        ("throughput/vllm/offline/total tokens", ""): 4656.00,
+        ("throughput/vllm/offline/output tokens", ""): 1072.15,
+    },
+}
+WRITTEN_TOOLS = {
+    "multichase": {("latency/chase", ""): 97.125e-9},
+    "multichase-table": {("latency/numa", "node 0 to CPU 64"): 187.9e-9},
+    "flash-attention": {
+        ("dense_attention/flash/both", "batch 2, head size 128"): 315.25e12,
+        ("dense_attention/flash/forward", "batch 2, head size 128, causal"): 320e12,
+    },
+    "osu": {("osu/allreduce latency", "MPI"): 10.25e-6, ("osu/barrier latency", "MPI"): 13.57e-6},
+    "hipblaslt": {("compute/float8", ""): 1.09896e15},
+    "transferbench": {
+        ("transferbench/copy", "G0 -> G000:004 -> G2"): 50.526e9,
+        ("transferbench/total", "G0 -> G000:004 -> G1 and 1 more"): 80e9,
+    },
+    "vllm": {
+        ("throughput/vllm/serving/output tokens", ""): 1280,
+        ("throughput/vllm/serving/first token", ""): 60.25e-3,
+        ("throughput/vllm/offline/total tokens", ""): 1792.25,
+        ("throughput/vllm/offline/latency", ""): 1.25,
+    },
+}
+
+
+@pytest.fixture(
+    params=[*WRITTEN_TOOLS, *(pytest.param(x, marks=needs_samples) for x in REAL_TOOLS)]
+)
+def tool_log(request):
+    """Its text, and some of its figures."""
+    if (name := request.param) in WRITTEN_TOOLS:
+        return synthetic.NEWER[name], WRITTEN_TOOLS[name]
+    return Path(SAMPLES, "tools", f"{name}.log").read_text("utf-8"), REAL_TOOLS[name]
+
+
+def test_figures_are_as_printed_however_the_log_was_saved(read, tool_log):
+    text, wanted = tool_log
+    clean = values(parsed := read(text))
+    found = {key[:2]: value for key, value in clean.items()}
+    assert {key: found.get(key) for key in wanted} == pytest.approx(wanted, rel=1e-12)
+    assert parsed.problems + parsed.notes == []
+    for name, mess in MESSES.items():
+        assert values(read(mess(text))) == clean, name
+    assert values(read(text, "utf-16")) == values(read(text, "cp1252")) == clean
+    assert values(read(text.replace("\n", "\n2 warnings: node:12 [0] is old\n"))) == clean
+
+
+def test_a_cut_or_damaged_log_gives_no_wrong_figure(read, tool_log):
+    text, draw = tool_log[0][:6100], random.Random(0)
+    whole, words = values(read(text)), re.split(r"([\s,]+)", text)
+    for end in range(0, len(text), 1 + len(text) // 1500):
+        with suppress(FormatError):
+            assert values(read(text[:end])).items() <= whole.items(), end
+    for _ in range(100):
+        damaged = list(words)
+        damaged[draw.randrange(len(words))] = draw.choice(["", "0", "-1", "nan", "1e99", "9" * 30])
+        with suppress(FormatError):
+            assert all(0 < one.value < float("inf") for one in read("".join(damaged)).results)
+
+
+@pytest.mark.skipif(not shutil.which("fio"), reason="fio is not installed")
+def test_fios_text_agrees_with_its_json(read, tmp_path):
+    options = "--name=a", "--size=2m", "--rw=randrw", "--bs=4k,8k", "--numjobs=2", "--thread"
+    options += "--rate=20m", "--output-format=normal,json"
+    output = subprocess.run(
+        ["fio", *options], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    text = re.sub(r"(?ms)^\{$.*^\}$", "", output.stdout)
+    assert values(read(text)) == pytest.approx(values(read(output.stdout)), rel=0.02)
+
+
+@needs_samples
+def test_only_the_last_of_fios_interim_reports_counts(read):
+    text = Path(SAMPLES, "tools", "fio-read.log").read_text("utf-8")
+    report = text[re.search(r"(?m)^.*\(groupid=", text).start() :]
+    for log, rates in {text + report: [549e6], text + text: [549e6] * 2}.items():
+        assert list(read(log).results[0].samples) == rates

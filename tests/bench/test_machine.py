@@ -12,7 +12,14 @@ from cgroup_trees import write_tree
 
 from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.kernels import jobs, training
-from blockwright.bench.machine import accelerator, cpu, sensors, sustained, topology
+from blockwright.bench.machine import (
+    accelerator,
+    cpu,
+    dense_attention,
+    sensors,
+    sustained,
+    topology,
+)
 from blockwright.bench.machine.bus_bandwidth import bus_factor
 from blockwright.bench.models import builtin, llm
 from blockwright.bench.results import MachineResults
@@ -252,3 +259,44 @@ def test_the_catalogue_names_functions_that_exist(benchmark):
 def test_the_training_jobs(name, settings, count):
     results = findings(getattr(training, f"measure_{name}"), name, **settings).results
     assert (len(results), results[0].facts["gain"] > 0) == (count, True)
+
+
+def test_a_chase_stays_in_each_window_until_it_has_read_every_stride():
+    probe = memory.ChaseProbe(this_machine(), 512 * 64, steps=1, stride=512, window=512 * 8)
+    visited = []
+    for _ in range(64):
+        visited.append(int(probe.results.view("i8")[0, 0]))
+        probe()
+    strides = [(address - min(probe._cycle) // 64 * 64 + 448) // 512 for address in visited]
+    assert (len(set(visited)), probe.wrong_values()) == (64, 0)
+    assert all(max(strides[n : n + 8]) - min(strides[n : n + 8]) <= 8 for n in range(0, 64, 8))
+
+
+def test_products_of_any_shape_and_dense_attention_count_their_work():
+    products = findings(cpu.measure_compute, "compute", shapes=[(32, 21, 16), (16, 16, 16)])
+    shaped = [(one.variant, one.size, one.work) for one in products.results[1:3]]
+    assert shaped == [("32x21x16", None, 2 * 32 * 21 * 16), ("", 16, 2 * 16**3)]
+    sizes = {"lengths": [70], "width": 32, "head_dims": [16]}
+    attended = findings(dense_attention.run, "dense_attention", **sizes)
+    assert {one.work for one in attended.results} == {3.5 * 4 * 2 * 70**2 * 32}
+    assert (len(attended.results), products.wrong + attended.wrong) == (3, [])
+
+
+def test_the_preset_is_the_guides_on_gpus_and_says_where_it_is_scaled_down(tmp_path):
+    chosen = plan.choose_benchmarks([], full=False, flags={"path": str(tmp_path)}, preset="azure")
+    for devices, size in (["cpu"], 2**28), (["cpu", "cuda:0", "cuda:1"], 10 * 2**30):
+        jobs, remarks = plan.make_jobs(chosen, devices)
+        by_place = {(job.name, job.device): job for job in jobs}
+        assert (by_place["disk", "disk"]["size"], by_place["disk", "disk"]["depth"]) == (size, 255)
+        assert by_place["dense_attention", "cpu"]["lengths"] == [1024]
+        assert (
+            "On the CPU, dense_attention is scaled down to attention over 1,024 tokens." in remarks
+        )
+    assert by_place["dense_attention", "cuda:1"]["lengths"] == [8192]
+    assert (802816, 192, 768) in by_place["compute", "cuda:0"]["shapes"]
+    assert [job.environment["NCCL_ALGO"] for job in jobs if job.environment] == [
+        "Tree",
+        "Ring",
+        "NVLS",
+        "NVLSTree",
+    ]

@@ -54,20 +54,22 @@ def test_the_page_has_every_part_needs_nothing_else_and_keeps_names_as_text(comm
     assert command("report", *inputs, "-o", tmp_path / "a.html", "--plots", tmp_path / "p")[0] == 0
     page = Page(tmp_path / "a.html")
     assert sorted(file.stem for file in (tmp_path / "p").iterdir()) == [
-        "collectives", "memory", "roofline-cpu", "speed-up-cpu", "staircase", "sustained",
+        "collectives", "compared-1-bandwidth", "compared-2-latency", "memory", "roofline-cpu",
+        "speed-up-cpu", "staircase", "sustained",
     ]  # fmt: skip
     images = [
         attributes["src"]
         for tag, attributes in page.tags
         if "src" in attributes or "href" in attributes
     ]
-    assert len(images) == 6
+    assert len(images) == 8
     for image in images:
         svg = base64.b64decode(image.removeprefix("data:image/svg+xml;base64,"), validate=True)
         assert not [node for node in ElementTree.fromstring(svg).iter() if "script" in node.tag]
     assert "script" not in dict(page.tags)
     assert sum(attributes.get("class") == "tile slower" for _, attributes in page.tags) == 1 + 3
-    assert all(text in page.text for text in (NASTY, "+50%", "Azure", "H200", "4.15 TB/s"))
+    assert all(text in page.text for text in (NASTY, "+50%"))
+    assert "Azure" not in page.text
 
 
 def test_odd_facts_and_a_lone_log_still_give_a_page(command, tmp_path):

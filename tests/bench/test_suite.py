@@ -15,7 +15,7 @@ import pytest
 from blockwright.bench import result_files
 from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.machine import disk
-from blockwright.bench.suite import plan
+from blockwright.bench.suite import plan, runner
 
 pytestmark = pytest.mark.slow
 
@@ -131,7 +131,9 @@ def test_disk_uses_a_new_file(command, toml, tmp_path):
 
 @needs_fio
 def test_disk_checks_free_space_first(tmp_path):
-    job = BenchmarkJob("disk", "", {"size": 2**60, "path": "here"}, scratch=str(tmp_path))
+    job = BenchmarkJob(
+        "disk", "", {"size": 2**60, "jobs": 1, "path": "here"}, scratch=str(tmp_path)
+    )
     (problem,) = disk.run(job)
     assert (problem.kind, "is needed" in problem.reason, list(tmp_path.iterdir())) == (
         "skipped",
@@ -214,3 +216,38 @@ def test_bad_input_is_refused_before_anything_runs(command, toml, arguments, tex
     status, out, err = command("bench", *arguments, *([] if text is None else [toml(text)]))
     assert (status, out, "[1/" in err) == (2, "", False)
     assert message in err
+
+
+def test_an_interrupted_full_run_goes_on_where_it_stopped(command, toml, tmp_path, monkeypatch):
+    suite, output = toml("[compute]\nprocesses = 1\n[transfer]\nprocesses = 2"), tmp_path / "a.json"
+    started, collect = [], runner._collect
+
+    def interrupt_the_second_transfer(job, *rest):
+        started.append(job.name)
+        if started.count("transfer") == 2 and job.name == "transfer":
+            raise KeyboardInterrupt
+        return collect(job, *rest)
+
+    monkeypatch.setattr(runner, "_collect", interrupt_the_second_transfer)
+    monkeypatch.setattr(runner, "_LONG_SECONDS", 0)
+    status, _, err = command("bench", suite, "--full", "-o", output)
+    assert (status, "should take about" in err, "Repeat the command" in err) == (130, True, True)
+    status, _, err = command("bench", suite, "--full", "-o", output)
+    assert (status, "2 of 3 jobs are from a run at" in err) == (0, True)
+    assert started[4:] == ["survey", "transfer"]
+    assert len(result_files.read(output).results[-1].processes) == 2
+    assert not (tmp_path / "a.json.unfinished").exists()
+
+
+@needs_fio
+def test_several_disk_jobs_with_patterns_of_our_choice(command, toml, tmp_path):
+    table = (
+        '[disk]\nprocesses = 1\njobs = 2\nsize = "2 MiB"\nseconds = 0.1\npatterns = "read 8 KiB"'
+    )
+    stored = json.loads(command("bench", toml(table), "--path", tmp_path, "--json")[1])
+    rates = [one for one in stored["results"] if one["name"].endswith("bandwidth")]
+    if not stored["problems"]:  # the folder may have no direct I/O
+        assert [(one["size"], one["facts"]["settings"]["numjobs"]) for one in rates] == [
+            (2**20, "2"),
+            (8192, "2"),
+        ]

@@ -8,10 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from commands import command
 from mutations import mutated
 
 from blockwright import FormatError
 from blockwright.formats import btf, records, tensors, tf_example, tfrecord
+
+__all__ = ["command"]
 
 SAMPLES = os.environ.get("BLOCKWRIGHT_TEST_SAMPLES")
 needs_samples = pytest.mark.skipif(not SAMPLES, reason="BLOCKWRIGHT_TEST_SAMPLES is not set")
@@ -114,3 +117,28 @@ def test_a_pickle_is_never_loaded(tmp_path):
     np.savez(tmp_path / "t.npz", x=np.array([{}]))
     with pytest.raises(FormatError, match="Python objects"):
         tensors.read(tmp_path / "t.npz", "npz")
+
+
+def inspect(command, path):
+    status, out, err = command("inspect", path, "--json")
+    assert (status, command("inspect", path)[0]) == (0, 0), err
+    return json.loads(out)
+
+
+@needs_samples
+def test_inspect_lists_what_real_files_hold(command):
+    for path, held in samples("btf"):
+        listed = [(one["dtype"], one["shape"]) for one in inspect(command, path)["tensors"]]
+        assert listed == [(one["dtype"], one["shape"]) for one in held]
+    for path, held in samples("tfrecord"):
+        assert inspect(command, path)["records"] == len(held)
+
+
+def test_inspect_counts_each_feature(command, tmp_path):
+    examples = {"x": np.ones(3, np.float32), "id": [b"a"]}, {"x": np.ones(5, np.float32)}
+    data = b"".join(tfrecord.frame_payload(tf_example.encode(one)) for one in examples)
+    (path := tmp_path / "a.tfrecord").write_bytes(data)
+    rows = [tuple(row.values()) for row in inspect(command, path)["features"]]
+    assert rows == [("id", "bytes", 1, 1, 1), ("x", "float32", 2, 3, 5)]
+    path.write_bytes(data[:-1])
+    assert "record 2: the file is truncated" in command("inspect", path)[2]

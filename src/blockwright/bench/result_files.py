@@ -17,7 +17,7 @@ from blockwright.core.errors import FormatError
 from blockwright.core.files import write_bytes
 
 SUFFIXES = ".json", ".csv", ".md"
-_NOT_RESULTS = ".csv", ".md", ".html", ".svg", ".png", ".toml"
+_NOT_RESULTS = ".html", ".svg", ".png", ".toml", ".unfinished"
 
 
 def write(machine_results: MachineResults, path: Path, *, binary: bool = False) -> None:
@@ -31,6 +31,11 @@ def write(machine_results: MachineResults, path: Path, *, binary: bool = False) 
     write_bytes(path, text.encode(errors="replace"))
 
 
+def _should_be_result(file: Path) -> bool:
+    suffix = file.suffix.lower()
+    return readers.is_table_log(file) if suffix in (".csv", ".md") else suffix not in _NOT_RESULTS
+
+
 def _read_each(path: Path) -> list[MachineResults]:
     """A file, or each file at any depth of a folder."""
     if not path.is_dir():
@@ -38,7 +43,7 @@ def _read_each(path: Path) -> list[MachineResults]:
     per_file = []
     for file in sorted(path.rglob("*")):
         is_hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-        if file.is_file() and not is_hidden and file.suffix.lower() not in _NOT_RESULTS:
+        if file.is_file() and not is_hidden and _should_be_result(file):
             try:
                 per_file.append(readers.read(file))
             except UnknownLogError as error:
@@ -81,6 +86,22 @@ def read(path: Path, *, one_machine: bool = False) -> MachineResults:
             "name one machine's files, or give the folder to `blockwright compare`"
         )
     return files[0] if len(files) == 1 else _merge(files, path)
+
+
+def split_name(word: Path) -> tuple[str, Path]:
+    """From NAME=PATH. A path that is there, or that has no such beginning, has no name."""
+    name, _, rest = str(word).partition("=")
+    return (name, Path(rest)) if name and rest and not word.exists() else ("", word)
+
+
+def read_variants(words: Sequence[Path], *, one_machine: bool = False) -> list[MachineResults]:
+    """Each path, or each NAME=PATH. Paths with one name count as repeats, and go by that name."""
+    named = [(*split_name(word), number) for number, word in enumerate(words)]
+    variants = []
+    for group in group_by(named, lambda one: one[0] or one[2]).values():
+        files = [read(path, one_machine=one_machine) for _, path, _ in group]
+        variants.append(_merge(files, Path(group[0][0])) if group[0][0] else files[0])
+    return variants
 
 
 def describe_mixed_hosts(machine_results: MachineResults) -> Iterator[str]:

@@ -78,6 +78,11 @@ class Result:
     def seconds(self) -> float | None:
         return self._median if self.work is not None or self.unit == "s" else None
 
+    @property
+    def is_one_call(self) -> bool:
+        """Whether its time is a latency. A sample of memory is of many passes."""
+        return self.seconds is not None and not self.name.startswith("memory/")
+
     @cached_property
     def spread(self) -> float | None:
         """The distance between the quartiles, as a share of the median."""

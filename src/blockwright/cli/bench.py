@@ -25,6 +25,7 @@ class _SuiteByDefault(TyperGroup):
         is_subcommand = first in (*self.commands, *ctx.help_option_names) and not is_list
         # Of the other subcommands, only gemm takes --full.
         is_subcommand &= first in ("suite", "gemm") or "--full" not in args
+        is_subcommand &= first == "suite" or not any(arg.startswith("--preset") for arg in args)
         if first == "llm":
             is_subcommand = any(arg.endswith(".bwx") or arg == "--help" for arg in args)
         return super().parse_args(ctx, args if is_subcommand else ["suite", *args])

@@ -7,7 +7,22 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from blockwright.cli.output import BinaryFlag, JsonFlag, errors, print_json, print_lines
+from blockwright.core import extras
+from blockwright.core.files import check_writable, refuse_to_replace, write_bytes
 from blockwright.formats import options
+
+
+def _write_requirements(paths: list[Path], output: Path, threshold: float) -> None:
+    from blockwright.bench import result_files
+    from blockwright.bench.comparing import baselines
+    from blockwright.bench.comparing.settings import label_variants
+    from blockwright.bench.report.tables import printable
+
+    check_writable(output, ".toml")
+    machines = label_variants([one for path in paths for one in result_files.read_machines(path)])
+    text, summary = baselines.format_requirements(machines, threshold)
+    write_bytes(output, text.encode())
+    errors.print(f"Wrote {output}. {printable(summary)}", soft_wrap=True)
 
 
 def compare(
@@ -15,7 +30,7 @@ def compare(
         list[Path],
         Argument(
             metavar="BASE [NEW]...",
-            help="Compare these results of `bench -o`, or logs of other tools.",
+            help="Compare these results of `bench -o`, or other tools' logs. NAME=PATH names one.",
         ),
     ],
     threshold: Annotated[str, Option(help="Count a smaller change than this as none.")] = "10%",
@@ -29,6 +44,14 @@ def compare(
             "result that most machines have.",
         ),
     ] = False,
+    output: Annotated[
+        list[Path] | None,
+        Option("--output", "-o", help="Also write a .md, .csv or .html file. Repeat it for more."),
+    ] = None,
+    write_requirements: Annotated[
+        Path | None,
+        Option(help="Compare nothing, but write a .toml file for --require from these results."),
+    ] = None,
     binary: BinaryFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -38,6 +61,7 @@ def compare(
     a folder, it holds a fleet of machines, whose outliers are named. With --require, each NEW, or
     the only path, must also meet the limits.
     """
+    from blockwright.bench.comparing import verdict_files
     from blockwright.bench.comparing.paths import compare_paths
     from blockwright.bench.comparing.verdicts import as_data, as_parts, describe_missing
     from blockwright.bench.report.tables import as_lines, printable
@@ -45,15 +69,33 @@ def compare(
     def warn(note: str) -> None:
         errors.print(f"warning: {printable(note)}", soft_wrap=True)
 
+    share = options.parse_share(threshold, "--threshold")
+    if write_requirements:
+        if require or output or as_json:
+            raise ValueError("--write-requirements takes none of --require, --output and --json")
+        _write_requirements(paths, write_requirements, share)
+        return
+    for path in output or ():
+        check_writable(path, *verdict_files.SUFFIXES)
+        for source in paths:
+            refuse_to_replace(source, path)
+        if path.suffix.lower() != ".md" and len(paths) < 2:
+            raise ValueError(
+                f"{path} needs a BASE and a NEW; a fleet's verdict can be .md or --json"
+            )
+        for package in ("matplotlib", "jinja2") * (path.suffix.lower() == ".html"):
+            extras.require(package, extra="report", purpose="a page of comparisons")
     verdicts = compare_paths(
         paths,
         require,
         warn,
-        threshold=options.parse_share(threshold, "--threshold"),
+        threshold=share,
         normalise=not raw,
         fail_on_missing=fail_on_missing,
         binary=binary,
     )
+    for path in output or ():
+        verdict_files.write(verdicts, path, binary=binary)
     if as_json:
         print_json([as_data(verdict) for verdict in verdicts])
     else:

@@ -8,7 +8,8 @@ from typer.core import TyperGroup
 
 from blockwright.cli import kernel_options as shared
 from blockwright.cli.gpu_options import DEFAULT_DTYPES
-from blockwright.cli.output import JsonFlag, errors, print_json, print_wide
+from blockwright.cli.output import JsonFlag, errors, print_json, print_lines, print_wide
+from blockwright.core.errors import FormatError
 from blockwright.core.extras import require
 from blockwright.formats import options
 from blockwright.gpu.common.tiles import KNOWN_GPUS
@@ -24,26 +25,57 @@ class _FileByDefault(TyperGroup):
 
 app = Typer(
     cls=_FileByDefault,
-    help="Look inside a program, as `inspect FILE`, or inside a kernel.",
+    help="Look inside a program or a file of tensors, as `inspect FILE`, or inside a kernel.",
     no_args_is_help=True,
 )
 
 
+def _show_data_file(file: Path, file_format: str, *, as_json: bool) -> None:
+    from blockwright.bench.report.tables import ReportTable, as_lines
+    from blockwright.formats import contents
+
+    try:
+        summary = (contents.summarise_btf if file_format == "btf" else contents.summarise_tfrecord)(
+            file
+        )
+    except FormatError as error:
+        raise FormatError(f"{file}: {error}") from None
+    if as_json:
+        print_json(summary)
+        return
+    if file_format == "btf":
+        rows = [{"tensor": number, **row} for number, row in enumerate(summary["tensors"], 1)]
+        title = f"Tensors: {len(rows):,}"
+    else:
+        rows, title = summary["features"], f"Records: {summary['records']:,}"
+        title += f", of which {summary['not_examples']:,} are no tf.Example" * bool(
+            summary["not_examples"]
+        )
+    cells = [list(map(str, row.values())) for row in rows]
+    print_lines(as_lines([ReportTable(title, list(rows[0]), cells, (0, 1)) if rows else title]))
+
+
 @app.command()
 def file(
-    file: Annotated[Path, Argument(help="Inspect this .bwx program.")],
+    file: Annotated[Path, Argument(help="Inspect this .bwx program, .btf file or TFRecord.")],
     disassemble: Annotated[
         bool, Option("--disassemble", help="Print the program's text form.")
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Verify a program, and show its inputs, outputs, layers, sparsity and sizes."""
+    """Verify a program, and show its inputs, outputs, layers, sparsity and sizes.
+
+    Of a BTF file it lists the tensors, and of a TFRecord the features.
+    """
     from blockwright.program import summary
     from blockwright.runtime import load
+    from blockwright.tasks.files.inputs import format_of
 
     if disassemble and as_json:
         raise ValueError("give --disassemble or --json, and not both")
-    if disassemble:
+    if (file_format := format_of(file)) in ("btf", "tfrecord") and not disassemble:
+        _show_data_file(file, file_format, as_json=as_json)
+    elif disassemble:
         print(load(file).disassemble()[0], end="")
     elif as_json:
         print_json(summary.summarise_file(file))

@@ -14,7 +14,10 @@ _OUTPUT = Path("report.html")
 
 def report(
     paths: Annotated[
-        list[Path], Argument(help="Show these results of `bench -o`, or logs of other tools.")
+        list[Path],
+        Argument(
+            help="Show these results of `bench -o`, or logs of other tools. NAME=PATH names one."
+        ),
     ],
     output: Annotated[Path, Option("--output", "-o", help="Write this .html file.")] = _OUTPUT,
     plots: Annotated[
@@ -25,7 +28,7 @@ def report(
     """Plot benchmark results on one HTML page, which needs no other file and no network.
 
     Each path must hold one machine's results. Each host gets a section of its own, with the last
-    figure for each of its results. A heat map shows the changes from the first path.
+    figure for each of its results. A heat map and plots show the changes from the first path.
     """
     for package in ("matplotlib", "jinja2"):
         require(package, extra="report", purpose="blockwright report")
@@ -34,7 +37,7 @@ def report(
     from blockwright.bench.report.tables import printable
 
     check_writable(output, ".html", ".htm")
-    files = [result_files.read(path, one_machine=True) for path in paths]
+    files = result_files.read_variants(paths, one_machine=True)
     for file in files:
         for note in result_files.describe_mixed_hosts(file):
             errors.print(f"warning: {printable(note)}", soft_wrap=True)

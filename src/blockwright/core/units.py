@@ -66,7 +66,7 @@ def parse_quantity(text: str) -> tuple[float, str]:
 
 _LABELS = {
     prefix + unit: (divisor, unit)
-    for unit in ("s", "B", "B/s", *_PREFIXED, "tokens/s", "records/s")
+    for unit in ("s", "B", "B/s", *_PREFIXED, "tokens/s", "records/s", "requests/s")
     for binary in (False, True)
     for divisor, prefix in _prefixes(unit, binary)
 } | {"\N{MICRO SIGN}s": (1e-6, "s"), "TFLOPS": (1e12, "FLOP/s"), "GFLOPS": (1e9, "FLOP/s")}

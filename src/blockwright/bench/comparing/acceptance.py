@@ -87,7 +87,7 @@ def _parse_amount(value: Any) -> Amount:
     return (float(value), "") if is_number(value) else parse_quantity(str(value))
 
 
-def _parse_requirement(table: Any) -> Requirement:
+def parse_requirement(table: Any) -> Requirement:
     if not isinstance(table, dict) or "name" not in table:
         raise ValueError("it needs a name")
     for key, value in table.items():
@@ -106,7 +106,7 @@ def read_requirements(path: Path) -> list[Requirement]:
         raise FormatError(f"{path} must hold [[require]] tables, and nothing else")
     for number, table in enumerate(required, 1):
         try:
-            requirements.append(_parse_requirement(table))
+            requirements.append(parse_requirement(table))
         except ValueError as error:
             raise FormatError(f"{path}, requirement {number}: {error}") from None
     return requirements

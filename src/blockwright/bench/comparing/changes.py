@@ -103,10 +103,7 @@ def _compare_sweeps(pairs: Sequence[ResultPair]) -> list[SweepChange]:
     for group in group_by(rates, lambda pair: pair[0].key[:3]).values():
         if len(group) >= _MIN_SWEEP_SIZES:
             old, new = zip(*sorted(group, key=lambda pair: pair[0].size or 0), strict=True)
-            # A sample of memory is of many passes, so its time is no latency.
-            is_one_call = (
-                old[0].seconds and new[0].seconds and not old[0].name.startswith("memory/")
-            )
+            is_one_call = old[0].is_one_call and new[0].is_one_call
             latency = (old[0].seconds, new[0].seconds) if is_one_call else None
             peak = max(result.value for result in old), max(result.value for result in new)
             sweeps.append(SweepChange(old[0], len(group), latency, peak, (_area(old), _area(new))))

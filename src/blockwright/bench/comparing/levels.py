@@ -14,6 +14,7 @@ from blockwright.bench.results import Result
 from blockwright.bench.sampling import error_of_median
 
 _PRIOR_PROCESSES = 4
+_FENCED_REPEATS = 4
 
 
 class TimeLevel(NamedTuple):
@@ -39,6 +40,12 @@ def level_of(result: Result, *, normalised: bool = False) -> TimeLevel:
     parts = [logs[start:end] for start, end in pairwise(ends)]
     errors = [error_of_median(part) ** 2 for part in parts if len(part) > 1]
     medians = [statistics.median(part) for part in parts]
+    if (
+        len(medians) >= _FENCED_REPEATS and not errors
+    ):  # another tool's logs, as rocSHMEM reads them
+        low, _, high = statistics.quantiles(medians, method="inclusive")
+        reach = 1.5 * (high - low)
+        medians = [median for median in medians if low - reach <= median <= high + reach]
     return TimeLevel(medians, statistics.fmean(errors) if errors else None)
 
 

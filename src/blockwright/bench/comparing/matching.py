@@ -9,6 +9,13 @@ ResultPair = tuple[Result, Result]
 
 # Only the newer logs of rocSHMEM name its back end, and one is often compared with another.
 _BACK_END = re.compile(r"^B=\S+ ")
+_SHAPE = re.compile(r"\d+x\d+x\d+|batch \d+|head size \d+|causal")
+
+
+def _describe_work(result: Result) -> Hashable:
+    """Products or attention of other shapes are other work, however loosely they are matched."""
+    has_shape = result.name.startswith(("compute/", "hipblaslt/", "dense_attention/"))
+    return result.name, result.unit, *_SHAPE.findall(result.variant * has_shape)
 
 
 def _without_back_end(result: Result) -> str:
@@ -19,9 +26,9 @@ def _without_back_end(result: Result) -> str:
 _FROM_STRICT_TO_LOOSE: Sequence[Callable[[Result], Hashable]] = (
     lambda r: (r.name, r.unit, r.device, r.variant),
     lambda r: (r.name, r.unit, r.device, _without_back_end(r)),
-    lambda r: (r.name, r.unit, r.device),
+    lambda r: (_describe_work(r), r.device),
     lambda r: (r.name, r.unit, device_class(r.device), r.variant),
-    lambda r: (r.name, r.unit, device_class(r.device)),
+    lambda r: (_describe_work(r), device_class(r.device)),
 )
 
 

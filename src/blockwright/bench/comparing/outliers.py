@@ -51,10 +51,17 @@ def _find_in_group(members: Sequence[tuple[str, Result]], threshold: float) -> I
             yield Outlier(host, result, typical, math.expm1(shift))
 
 
-def _comparable_key(result: Result) -> Hashable:
-    # The links from each GPU to the others should all be alike.
-    is_link = result.name.startswith(("transfer/device_to_device", "nvbandwidth/"))
-    variant = "" if is_link else result.variant
+def is_link(result: Result) -> bool:
+    """The links from each GPU to the others should all be alike."""
+    return result.name.startswith(
+        ("transfer/device_to_device", "transfer/device_both", "nvbandwidth/")
+    )
+
+
+def comparable_key(result: Result) -> Hashable:
+    # TransferBench's matrices mix links of several kinds, so each cell stands alone.
+    is_alone = result.name.startswith("transferbench/")
+    variant = "" if is_link(result) else result.variant + result.device * is_alone
     return result.name, variant, device_class(result.device), result.size, result.unit
 
 
@@ -63,7 +70,7 @@ def _find_outliers(
 ) -> list[Outlier]:
     directed = [(host, result) for host, result in members if result.direction != "neither"]
     outliers: list[Outlier] = []
-    for group in group_by(directed, lambda member: _comparable_key(member[1])).values():
+    for group in group_by(directed, lambda member: comparable_key(member[1])).values():
         if len(group) >= least:
             outliers += _find_in_group(group, threshold)
     return sorted(outliers, key=lambda outlier: -outlier.slowdown)

@@ -30,7 +30,7 @@ def _compare_with_base(
 
 
 def compare_paths(
-    paths: Sequence[Path],
+    words: Sequence[Path],
     limits: Path | None,
     warn: Callable[[str], object],
     *,
@@ -40,11 +40,14 @@ def compare_paths(
     binary: bool,
 ) -> list[Verdict]:
     """The limits apply to each path after the first, or to the only one."""
+    paths = [result_files.split_name(word)[1] for word in words]
     requirements = acceptance.read_requirements(limits) if limits else []
     if len(paths) == 1 and not (requirements or paths[0].is_dir()):
         result_files.read(paths[0])
         raise ValueError("give a second file to compare with, a folder of machines, or --require")
-    sides = label_variants([result_files.read(path) for path in paths]) if len(paths) > 1 else []
+    sides = label_variants(result_files.read_variants(words)) if len(words) > 1 else []
+    if len(sides) == 1:
+        raise ValueError(f"every path is named {sides[0].source}; give another variant")
     verdicts: list[Verdict] = [
         _compare_with_base(sides[0], new, threshold, normalise, fail_on_missing)
         for new in sides[1:]

@@ -111,6 +111,12 @@ class Log:
                 number = self.text.count("\n", 0, start) + 1
                 yield Problem(name, kind, f"{self.name}, line {number}: {line}", device=device)
 
+    def read_figure(self, line: int, word: str, decimals: int = 0) -> float:
+        """A number that its tool prints with so many decimals. With fewer, it was cut."""
+        if not is_number(word) or count_decimals(word) < decimals:
+            raise self.error(line, f"{word[:40]!r} is cut short, or is no number")
+        return float(word)
+
     @property
     def last_line(self) -> int:
         return self.text.rstrip().count("\n") + 1

@@ -63,6 +63,13 @@ class RateChecker:
         self._unexplained.append(line)
         return printed.times(scale_of(meant or label)[0])
 
+    def check_flops(self, line: int, rate: PrintedNumber, implied: PrintedNumber) -> float:
+        if not rate.value:
+            raise self._log.error(line, "the rate is zero")
+        if not rate.agrees_with(implied):
+            self._unexplained.append(line)
+        return rate.value
+
     def warnings(self) -> Iterator[str]:
         for label, line in self._mislabelled.items():
             yield (

@@ -27,12 +27,31 @@ _READERS = {
     "rocshmem": "rocSHMEM",
     "stream": "STREAM, BabelStream",
     "nvbandwidth": "nvbandwidth",
-    "fio": "fio (--output-format=json)",
+    "transferbench": "TransferBench",
+    "multichase": "multichase (-v, or its table by node)",
+    "osu": "the OSU micro-benchmarks",
+    "cublaslt": "cublaslt_gemm",
+    "hipblaslt": "hipblaslt-bench",
+    "flash_attention": "FlashAttention's benchmark",
+    "trtllm": "trtllm-bench",
+    "vllm": "vLLM's benchmarks",
+    "llama_bench": "llama-bench (Markdown)",
+    "fio_text": "fio",
+    "fio": "fio's JSON",
     "gbench": "Google Benchmark (--benchmark_format=json)",
 }
 _MODULES = [import_module(f"{__package__}.{name}") for name in _READERS]
 _JSON_READERS = [module for module in _MODULES if hasattr(module, "JSON_KEY")]
 _TEXT_READERS = [module for module in _MODULES if module not in _JSON_READERS]
+_TABLE_READERS = [
+    import_module(f"{__package__}.{name}") for name in ("llama_bench", "transferbench", "hipblaslt")
+]
+
+
+def is_table_log(path: Path) -> bool:
+    """Whether it is from one of the tools that print Markdown or CSV."""
+    text = Log.read(path).text
+    return any(reader.MARK.search(text) for reader in _TABLE_READERS)
 
 
 def _read_json(log: Log, machine_results: MachineResults) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """The collectives of torch.distributed, timed and checked as nccl-tests does it."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -19,10 +20,12 @@ from torch import Tensor
 from blockwright.bench import gpu_timing
 from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.machine.bus_bandwidth import collective_result
+from blockwright.bench.machine.cpu import skip_for_memory
 from blockwright.bench.results import Finding, Problem
 from blockwright.bench.sampling import Call, measure
 
 _MAX_CALLS = 200
+_BUFFERS = 7  # as large as the message, with those that check it
 _RECORDED_PREFIXES = "NCCL_", "RCCL_", "GLOO_"
 
 
@@ -120,6 +123,11 @@ def _run_rank(job: BenchmarkJob, rank: int, ranks: int) -> Iterator[Finding]:
         powers = range(3 if job["full"] else 6, 31 if is_gpu else 25, 1 if job["full"] else 6)
         sizes = job["sizes"] or [2**power for power in powers]
         counts = sorted({max(size // 4 // ranks, 1) * ranks for size in sizes})
+        # Every rank must decide alike, so this goes by the memory that a GPU has in all.
+        room = torch.cuda.get_device_properties(device).total_memory if is_gpu else math.inf
+        for count in [count for count in counts if _BUFFERS * 4 * count > room]:
+            counts.remove(count)
+            yield skip_for_memory("collectives", _BUFFERS * 4 * count, "gpus")
         algorithm = job.environment.get("NCCL_ALGO")
         # NCCL's algorithms other than the ring are for all-reduce alone.
         for name in ["all_reduce"] if algorithm else job["operations"]:
@@ -148,6 +156,10 @@ def _run_rank(job: BenchmarkJob, rank: int, ranks: int) -> Iterator[Finding]:
 
 def run(job: BenchmarkJob) -> Iterator[Finding]:
     """This process is rank 0, unless a launcher says otherwise."""
+    algorithm = job.environment.get("NCCL_ALGO", "")
+    if "NVLS" in algorithm and (torch.version.hip or torch.cuda.get_device_capability() < (9, 0)):
+        yield f"All-reduce by {algorithm} was left out, since it needs an H100 or a later GPU."
+        return
     ranks = (job["ranks"] or 2) if job.device == "cpu" else job["ranks"] or len(job.devices)
     if job["launched_job"]:
         yield from _run_rank(job, 0, 0)

@@ -1,4 +1,4 @@
-"""The CPU's arithmetic, bandwidth and latency. These need no PyTorch."""
+"""The CPU's arithmetic, bandwidth and latency. Only dense products need PyTorch."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,13 +8,14 @@ import numpy as np
 
 from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.machine import topology
-from blockwright.bench.results import Finding, Problem, Result, format_count
+from blockwright.bench.results import Finding, Problem, Result, format_count, settings_as_facts
 from blockwright.bench.sampling import Call, as_result, measure
 from blockwright.core.integers import next_power_of_two
 from blockwright.core.units import format_bytes
 from blockwright.cpu.common.backend import this_machine
 from blockwright.cpu.probes.memory import ARRAYS_MOVED, ChaseProbe, StreamArrays
 from blockwright.cpu.probes.peaks import PeakProbe
+from blockwright.jit.pointers import CACHE_LINE
 from blockwright.jit.target import cache_bytes
 
 Allocation = TypeVar("Allocation")
@@ -50,6 +51,10 @@ def measure_compute(job: BenchmarkJob) -> Iterator[Finding]:
     seconds = measure({"all": peak}, rounds=3 * job["rounds"])["all"]
     variant, wrong = format_count(machine.threads, "thread"), peak.wrong_values()
     yield as_result("compute/float32", seconds, peak.flops, "FLOP/s", variant=variant, wrong=wrong)
+    if job["shapes"]:
+        from blockwright.bench.machine.accelerator import measure_products
+
+        yield from measure_products(job, job["shapes"], ["float32"])
     if not topology.can_pin:
         yield Problem("compute/core", "skipped", "this system cannot pin threads", "use Linux")
         return
@@ -100,13 +105,15 @@ def measure_memory(job: BenchmarkJob) -> Iterator[Finding]:
 
 
 def _measure_chase(
-    probe: ChaseProbe, name: str, size: int, rounds: int, variant: str = ""
+    job: BenchmarkJob, probe: ChaseProbe, name: str, size: int, variant: str = ""
 ) -> Result:
     for _ in range(min(size, 2 * cache_bytes(3)) // 64 // probe.steps):
         probe()  # A whole lap, so that what can be cached is.
-    seconds = measure({name: probe}, rounds=rounds, seconds=0.006)[name]
-    samples = [sample / probe.steps for sample in seconds.samples]
-    return Result(name, "s", samples, variant=variant, size=size, wrong=probe.wrong_values())
+    seconds = measure({name: probe}, rounds=job["rounds"], seconds=0.006)[name]
+    samples, wrong = [sample / probe.steps for sample in seconds.samples], probe.wrong_values()
+    stride = job["stride"] * (job["stride"] != CACHE_LINE)
+    facts = settings_as_facts({"stride": stride, "window": job["window"]})
+    return Result(name, "s", samples, variant=variant, size=size, wrong=wrong, facts=facts)
 
 
 def _visit_nodes(
@@ -124,19 +131,20 @@ def _visit_nodes(
 
 
 def measure_latency(job: BenchmarkJob) -> Iterator[Finding]:
-    machine, largest = this_machine(1), size_beyond_caches()
+    largest = job["numa_size"] or size_beyond_caches()
+    make_probe = partial(ChaseProbe, this_machine(1), stride=job["stride"], window=job["window"])
     halves = [2**power * half // 2 for power in range(12, 40) for half in (2, 3)]
     for size in _choose_sizes(job, halves if job["full"] else halves[::2]):
         if not topology.has_memory_for(2 * size):
             yield skip_for_memory("latency/chase", 2 * size)
             continue
         with topology.pin_to(topology.cpus()[0]):
-            yield _measure_chase(ChaseProbe(machine, size), "latency/chase", size, job["rounds"])
+            yield _measure_chase(job, make_probe(size), "latency/chase", size)
     if not topology.has_memory_for(3 * largest):
         yield skip_for_memory("latency/numa", 3 * largest)
         return
-    for variant, probe in _visit_nodes(partial(ChaseProbe, machine, largest), job["full"]):
-        yield _measure_chase(probe, "latency/numa", largest, job["rounds"], variant)
+    for variant, probe in _visit_nodes(partial(make_probe, largest), job["full"]):
+        yield _measure_chase(job, probe, "latency/numa", largest, variant)
 
 
 def measure_transfer(job: BenchmarkJob) -> Iterator[Finding]:

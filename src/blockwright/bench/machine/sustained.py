@@ -32,7 +32,7 @@ def _load_device(job: BenchmarkJob, start: threading.Barrier, name: str) -> Iter
         is_cpu, sensors = device.type == "cpu", Sensors.for_device(name)
         side, dtype = (1024, torch.float32) if is_cpu else (8192, torch.bfloat16)
         side = job["side"] or side
-        a, b = (draw_exact_matrix(side, device, seed).to(dtype) for seed in (0, 1))
+        a, b = (draw_exact_matrix(side, side, device, seed).to(dtype) for seed in (0, 1))
         first, out = matmul(a, b), torch.empty_like(a)
         wrong = torch.tensor(count_wrong_products(first, a, b), device=device)
     except BaseException:

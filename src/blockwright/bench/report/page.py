@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import jinja2
 
-from blockwright.bench.comparing.changes import Change, compare
+from blockwright.bench.comparing.changes import BaselineComparison, Change, compare
 from blockwright.bench.comparing.settings import label_variants
 from blockwright.bench.machine import environment
-from blockwright.bench.report import plots, published, result_tables
+from blockwright.bench.report import plots, published, result_tables, variant_plots
 from blockwright.bench.report.drawing import Plot
 from blockwright.bench.report.tables import ReportTable, printable
 from blockwright.bench.results import MachineResults, Result, group_by, join_labels
@@ -49,6 +49,7 @@ class _HostSection(NamedTuple):
     plots: list[Plot]
     machine: Sequence[Sequence[str]]
     tables: list[ReportTable]
+    published: ReportTable
 
 
 def _name_file(file: MachineResults) -> str:
@@ -64,17 +65,17 @@ def _make_cell(change: Change) -> _HeatMapCell:
 
 
 def _heat_maps(
-    files: Sequence[MachineResults],
+    comparisons: Sequence[BaselineComparison],
 ) -> Iterator[tuple[str, dict[str, dict[str, list[_HeatMapCell]]]]]:
-    """For each file after the first: its families, their rows and their cells."""
-    for new in files[1:]:
+    """For each: its title, and its families with their rows and cells."""
+    for comparison in comparisons:
         families: dict[str, dict[str, list[_HeatMapCell]]] = {}
-        for change in compare(files[0], new).changes[:_MOST_ROWS]:
+        for change in comparison.changes[:_MOST_ROWS]:
             family, _, rest = change.base.name.partition("/")
             row = join_labels(rest, change.base.variant, change.base.device.replace("cpu", ""))
             families.setdefault(family, {}).setdefault(row, []).append(_make_cell(change))
         if families:
-            yield f"{_name_file(new)} against {_name_file(files[0])}", families
+            yield f"{_name_file(comparison.new)} against {_name_file(comparison.base)}", families
 
 
 def _headlines(results: Sequence[Result], binary: bool) -> Iterator[tuple[str, str, str]]:
@@ -106,6 +107,7 @@ def _make_section(host: str, files: Sequence[MachineResults], binary: bool) -> _
         plots=plots.draw(latest, binary=binary),
         machine=environment.stored_machine_as_rows(latest.machine),
         tables=result_tables.tabulate_results(latest.results, binary=binary),
+        published=published.compare_with(latest, binary=binary),
     )
 
 
@@ -137,19 +139,32 @@ def render_page(template: str, **values: object) -> bytes:
 
 
 def write(
-    files: Sequence[MachineResults], path: Path, plot_folder: Path | None, *, binary: bool
+    files: Sequence[MachineResults],
+    path: Path,
+    plot_folder: Path | None,
+    *,
+    binary: bool,
+    comparisons: Sequence[BaselineComparison] = (),
+    outcome: str = "",
 ) -> None:
+    """By default, each later file is compared with the first."""
     files = label_variants(files)
+    comparisons = comparisons or [compare(files[0], new) for new in files[1:]]
+    sweeps, undrawn = variant_plots.draw(comparisons, binary=binary)
     by_host = group_by(files, lambda file: ", ".join(file.hosts))
     sections = [_make_section(host, group, binary) for host, group in by_host.items()]
     page = render_page(
         (resources.files(__package__) / "page.html.in").read_text("utf-8"),
         sections=sections,
         hosts=[section.host for section in sections],
-        heat_maps=list(_heat_maps(files)),
-        published=published.as_table(binary=binary),
+        heat_maps=list(_heat_maps(comparisons)),
+        sweeps=sweeps,
+        undrawn=undrawn,
+        outcome=outcome,
         credit=published.CREDIT,
     )
     write_bytes(path, page)
     if plot_folder is not None:
         _save_plots(sections, plot_folder)
+        for plot in sweeps:
+            write_bytes(plot_folder / f"{plot.name}.svg", plot.svg)

@@ -52,6 +52,7 @@ class Answer(NamedTuple):
     """Texts embedded, or tokens written."""
     first_byte: float | None = None
     """When a stream's first text came, on the clock of `time.perf_counter`."""
+    prompt_tokens: int | None = None
 
 
 Ask = Callable[[Connection, str], Answer]
@@ -62,24 +63,45 @@ def ask_embedding(connection: Connection, text: str, *, model: str) -> Answer:
     return Answer(len(json.load(connection.ask("/v1/embeddings", body))["data"]))
 
 
-def ask_chat(
-    connection: Connection, text: str, *, model: str, tokens: int, is_exact: bool = True
-) -> Answer:
-    """Tokens are as the server counts them. One that knows `min_tokens` writes exactly so many."""
-    body = {"model": model, "messages": [{"role": "user", "content": text}], "temperature": 0}
-    body |= {"max_tokens": tokens} | ({"min_tokens": tokens} if is_exact else {})
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
+def _ask_for_stream(connection: Connection, route: str, body: dict[str, Any]) -> Answer:
+    """Tokens are as the server counts them."""
+    body = body | {"stream": True, "stream_options": {"include_usage": True}}
     first, usage = None, None
-    for line in connection.ask("/v1/chat/completions", body):
+    for line in connection.ask(route, body):
         if line.startswith(b"data:") and b"[DONE]" not in line[:13]:
             if "error" in (event := json.loads(line[5:])):
                 raise ServerError(200, line)
-            if any(choice["delta"].get("content") for choice in event.get("choices") or ()):
-                first = first or time.perf_counter()
+            for choice in event.get("choices") or ():
+                if choice.get("text") or choice.get("delta", {}).get("content"):
+                    first = first or time.perf_counter()
             usage = event.get("usage") or usage
     if usage is None:
         raise ServerError(200, b"a stream that does not say its usage")
-    return Answer(usage["completion_tokens"], first)
+    return Answer(usage["completion_tokens"], first, usage.get("prompt_tokens"))
+
+
+def ask_chat(
+    connection: Connection, text: str, *, model: str, tokens: int, is_exact: bool = True
+) -> Answer:
+    body: dict[str, Any] = {
+        "model": model,
+        "messages": [{"role": "user", "content": text}],
+        "temperature": 0,
+    }
+    body |= {"max_tokens": tokens} | ({"min_tokens": tokens} if is_exact else {})
+    return _ask_for_stream(connection, "/v1/chat/completions", body)
+
+
+def ask_completion(
+    connection: Connection, ids: list[int], *, model: str, tokens: int, fields: Sequence[str]
+) -> Answer:
+    """`fields` are those by which this server is kept from stopping early.
+
+    It samples, since greedy text repeats itself, which a server can foresee.
+    """
+    body = {"model": model, "prompt": ids, "temperature": 1, "max_tokens": tokens}
+    values = {"min_tokens": tokens, "ignore_eos": True}
+    return _ask_for_stream(connection, "/v1/completions", body | {x: values[x] for x in fields})
 
 
 @dataclass

@@ -48,12 +48,15 @@ class Server(NamedTuple):
             return float(found[1]) if found else None
         return None
 
+    def read_first_model(self, option: str = "--model") -> str:
+        try:
+            return str(json.loads(self.read("/v1/models"))["data"][0]["id"])
+        except (ValueError, LookupError, TypeError):
+            raise ValueError(f"{self.url} lists no models at /v1/models; give {option}") from None
+
     def choose_request(self, model: str | None, route: str | None, tokens: int) -> tuple[str, Ask]:
         """Unless they are given, the first model, and whichever route it answers."""
-        try:
-            model = model or json.loads(self.read("/v1/models"))["data"][0]["id"]
-        except (ValueError, LookupError, TypeError):
-            raise ValueError(f"{self.url} lists no models at /v1/models; give --model") from None
+        model = model or self.read_first_model()
         chat = partial(ask_chat, model=model, tokens=tokens)
         asks: dict[str, list[Ask]] = {
             "embeddings": [partial(ask_embedding, model=model)],

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, NamedTuple
 
+from blockwright.bench.machine.cases import TOKEN_LENGTHS
 from blockwright.bench.models import BUILTIN_CASES
 from blockwright.bench.suite import settings as readers
 from blockwright.bench.suite.settings import SettingReader, count, one_of, several
@@ -27,6 +28,8 @@ class SuiteBenchmark(NamedTuple):
     """Otherwise it runs only by name, or with --full."""
     gpu_function: str = ""
     """If it differs."""
+    seconds: tuple[float, float] = (10, 10)
+    """About what one process takes on two cores, and with --full."""
 
 
 _DTYPES = "bfloat16", "float16", "tf32", "float32", "float64", "float8"
@@ -51,23 +54,41 @@ def _repeat_settings(rounds: int, processes: int, full_processes: int = 3) -> di
     }
 
 
-def _machine_benchmark(name: str, **settings: Setting) -> SuiteBenchmark:
+def _machine_benchmark(
+    name: str, seconds: tuple[float, float], **settings: Setting
+) -> SuiteBenchmark:
     on_cpu, on_gpu = f"machine.cpu:{name}", f"machine.accelerator:{name}"
-    return SuiteBenchmark(on_cpu, settings, gpu_function=on_gpu)
+    return SuiteBenchmark(on_cpu, settings, gpu_function=on_gpu, seconds=seconds)
 
 
 CATALOG = {
     "compute": _machine_benchmark(
         "measure_compute",
+        (1, 1),
+        shapes=Setting(several(readers.product_shape), []),
         **_repeat_settings(4, 3),
         sides=Setting(several(count(16, 2**15)), [8192], [1024, 4096, 8192, 16384]),
         dtypes=Setting(several(one_of(*_DTYPES)), _DTYPES),
     ),
     "memory": _machine_benchmark(
-        "measure_memory", **_repeat_settings(3, 2), sizes=_SIZES, threads=Setting(_COUNTS, [])
+        "measure_memory",
+        (3, 30),
+        **_repeat_settings(3, 2),
+        sizes=_SIZES,
+        threads=Setting(_COUNTS, []),
     ),
-    "latency": _machine_benchmark("measure_latency", **_repeat_settings(3, 2), sizes=_SIZES),
-    "transfer": _machine_benchmark("measure_transfer", **_repeat_settings(4, 2), sizes=_SIZES),
+    "latency": _machine_benchmark(
+        "measure_latency",
+        (5, 15),
+        **_repeat_settings(3, 2),
+        sizes=_SIZES,
+        stride=Setting(readers.stride, 64),
+        window=Setting(readers.byte_count, 0),
+        numa_size=Setting(readers.byte_count, 0),
+    ),
+    "transfer": _machine_benchmark(
+        "measure_transfer", (1, 1), **_repeat_settings(4, 2), sizes=_SIZES
+    ),
     "gemm": SuiteBenchmark(
         "kernels.jobs:measure_gemm",
         {
@@ -101,6 +122,18 @@ CATALOG = {
             "flex": Setting(readers.flag, False, True),
         },
         "torch",
+    ),
+    "dense_attention": SuiteBenchmark(
+        "machine.dense_attention:run",
+        {
+            **_repeat_settings(3, 1, 1),
+            "lengths": Setting(_COUNTS, []),
+            "batch": Setting(count(1, 1024), 2),
+            "width": Setting(count(1, 2**15), 2048),
+            "head_dims": Setting(several(count(8, 256)), [64, 128]),
+        },
+        "torch",
+        is_quick=False,
     ),
     "model": SuiteBenchmark(
         "models.builtin:run",
@@ -170,6 +203,12 @@ CATALOG = {
             "size": Setting(partial(readers.byte_count, least=2**20), 2**28, 2**32),
             "seconds": Setting(readers.duration, 1, 20),
             "depth": Setting(count(1, 1024), 32),
+            "jobs": Setting(count(1, 256), 1),
+            "time_based": Setting(readers.flag, True),
+            "patterns": Setting(
+                several(readers.disk_pattern),
+                [("read", 2**20), ("randread", 4096), ("randwrite", 4096)],
+            ),
             "engine": Setting(one_of("libaio", "io_uring", "posixaio", "psync"), "libaio"),
         },
     ),
@@ -184,5 +223,17 @@ CATALOG = {
             "outputs": Setting(_COUNTS, [4], [8, 64]),
         },
         "hf",
+    ),
+    "throughput": SuiteBenchmark(
+        "serving.throughput:run",
+        {
+            "processes": Setting(count(1, 100), 1),
+            "generator": Setting(readers.text, ""),
+            "served_model": Setting(readers.text, ""),
+            "lengths": Setting(several(readers.token_lengths), TOKEN_LENGTHS),
+            "clients": Setting(count(1, 4096), 0),
+            "requests": Setting(count(1, 2**20), 0),
+        },
+        is_quick=False,
     ),
 }

@@ -9,6 +9,7 @@ from typing import Any
 
 from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.results import Problem
+from blockwright.bench.suite import presets
 from blockwright.bench.suite import settings as readers
 from blockwright.bench.suite.catalog import CATALOG
 from blockwright.formats import toml
@@ -17,7 +18,8 @@ SettingsByBenchmark = dict[str, dict[str, Any]]
 """The settings of each benchmark to run."""
 
 _PACKAGES = {"": [], "torch": ["torch"], "hf": ["torch", "transformers"], "gpu": ["triton"]}
-_NEED_TRITON = "gemm", "linear", "attention", "model", "conv", "lstm", "llm"
+_PACKAGES["serve"] = ["fastapi", "uvicorn"]
+_NEED_TRITON = "gemm", "linear", "attention", "dense_attention", "model", "conv", "lstm", "llm"
 
 
 def launched_rank() -> int | None:
@@ -54,11 +56,15 @@ def _read_settings_file(path: Path) -> SettingsByBenchmark:
 
 
 def choose_benchmarks(
-    words: Sequence[str], *, full: bool, flags: Mapping[str, Any]
+    words: Sequence[str], *, full: bool, flags: Mapping[str, Any], preset: str | None = None
 ) -> SettingsByBenchmark:
-    """`words` are names and TOML files. `flags` override settings of the same name."""
+    """`words` are names and TOML files. Those override the preset, and `flags` override all."""
     requested: SettingsByBenchmark = {}
-    for word in words or [name for name, spec in CATALOG.items() if full or spec.is_quick]:
+    preset_settings = presets.settings_of(preset) if preset else {}
+    usual = list(preset_settings) or [
+        name for name, spec in CATALOG.items() if full or spec.is_quick
+    ]
+    for word in words or usual:
         if word.lower().endswith(".toml"):
             for name, settings in _read_settings_file(Path(word)).items():
                 requested.setdefault(name, {}).update(settings)
@@ -71,13 +77,18 @@ def choose_benchmarks(
             key: s.full if is_full and s.full is not None else s.quick for key, s in known.items()
         }
         flagged = {key: value for key, value in flags.items() if key in known and value is not None}
-        chosen[name] = defaults | settings | flagged | {"full": is_full}
+        chosen[name] = (
+            defaults | preset_settings.get(name, {}) | settings | flagged | {"full": is_full}
+        )
     for key, value in flags.items():
         if value is not None and not any(key in settings for settings in chosen.values()):
             raise ValueError(f"--{key} applies to none of {', '.join(chosen)}")
     path = chosen.get("disk", {}).get("path")
     if path and not (os.path.isdir(path) and os.access(path, os.W_OK | os.X_OK)):
         raise ValueError(f"the disk's path must be a folder that can be written to, got {path!r}")
+    generator = chosen.get("throughput", {}).get("generator")
+    if generator and "://" not in generator and not os.path.isfile(generator):
+        raise ValueError(f"the generator must be a .bwx file or an address, got {generator!r}")
     if launched_rank() is not None and list(chosen) != ["collectives"]:
         raise ValueError("under a launcher such as torchrun, name collectives and nothing else")
     return chosen
@@ -108,16 +119,31 @@ def _skip_if_missing(job: BenchmarkJob, *extras: str) -> BenchmarkJob | Problem:
 
 def _make_jobs_for(
     name: str, settings: dict[str, Any], devices: Sequence[str]
-) -> Iterator[BenchmarkJob | Problem]:
+) -> Iterator[BenchmarkJob | Problem | str]:
     benchmark, gpus = CATALOG[name], tuple(device for device in devices if device != "cpu")
-    job = BenchmarkJob(name, benchmark.function, settings)
+    smaller, how = presets.scale_down(name, settings)
+    job = BenchmarkJob(name, benchmark.function, smaller)
     if name == "disk":
         remedy = "give a folder on it as --path"
         skipped = Problem(name, "skipped", "no disk was chosen", remedy, "disk")
-        yield replace(job, devices=("disk",)) if settings["path"] else skipped
+        job = replace(job, settings=settings if gpus else smaller, devices=("disk",))
+        yield job if settings["path"] else skipped
+        if how and settings["path"] and not gpus:
+            yield f"With no GPU, disk is scaled down to {how}."
+        return
+    if name == "throughput":
+        if not settings["generator"]:
+            remedy = "give a .bwx file or a server's address as --generator"
+            yield Problem(name, "skipped", "no model was chosen", remedy)
+        elif "://" in settings["generator"]:
+            yield replace(job, devices=("server",))
+        else:
+            yield _skip_if_missing(job, "serve")
         return
     if "cpu" in devices:
-        yield _skip_if_missing(job, benchmark.extra)
+        yield _skip_if_missing(job, benchmark.extra, "torch" * bool(settings.get("shapes")))
+        if how:
+            yield f"On the CPU, {name} is scaled down to {how}."
     if settings.get("algorithms") and not gpus:
         reason = "gloo has no choice of algorithm"
         yield Problem("collectives/algorithms", "skipped", reason, "run on GPUs")
@@ -132,12 +158,12 @@ def _make_jobs_for(
 
 def make_jobs(
     benchmarks: SettingsByBenchmark, devices: Sequence[str]
-) -> tuple[list[BenchmarkJob], list[Problem]]:
-    """The jobs in order, and what must be skipped.
+) -> tuple[list[BenchmarkJob], list[Problem | str]]:
+    """The jobs in order, and what must be skipped or scaled down.
 
     Repeats come after all the first tries, so that they meet the machine in another state.
     """
-    planned: list[BenchmarkJob | Problem] = []
+    planned: list[BenchmarkJob | Problem | str] = []
     for name, settings in benchmarks.items():
         planned += _make_jobs_for(name, settings, devices)
     first_tries = [job for job in planned if isinstance(job, BenchmarkJob)]
@@ -150,4 +176,10 @@ def make_jobs(
                 # Under a launcher, the job's number names the process group that it forms.
                 changes["launched_job"] = 0 if launched_rank() is None else len(jobs) + 1
                 jobs.append(replace(job, settings=job.settings | changes))
-    return jobs, [problem for problem in planned if isinstance(problem, Problem)]
+    return jobs, [remark for remark in planned if not isinstance(remark, BenchmarkJob)]
+
+
+def estimate_seconds(job: BenchmarkJob) -> float:
+    """From what the usual settings take on two cores, and from any duration that it has."""
+    timed = job.settings.get("seconds", 0) * len(job.settings.get("patterns", [job]))
+    return float(CATALOG[job.name].seconds[job["full"] or "preset" in job.settings] + timed)

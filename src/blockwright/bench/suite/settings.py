@@ -1,6 +1,7 @@
 """Readers for the values that a TOML file may give a benchmark. Each names what it refuses."""
 
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -55,6 +56,29 @@ def density(value: Any, name: str) -> float:
 
 def pair(value: Any, name: str) -> tuple[int, ...]:
     return options.parse_sizes(str(value), name, "16x1")
+
+
+def product_shape(value: Any, name: str) -> tuple[int, ...]:
+    return options.parse_sizes(str(value), name, "1024x2145x1024")
+
+
+def token_lengths(value: Any, name: str) -> tuple[int, ...]:
+    if not (match := re.fullmatch(r"([1-9]\d{0,6})/([1-9]\d{0,6})", str(value))):
+        raise ValueError(f'{name} must be tokens in and out, as "128/1024", got {value!r}')
+    return tuple(map(int, match.groups()))
+
+
+def stride(value: Any, name: str) -> int:
+    if (size := byte_count(value, name, 64)) % 64:
+        raise ValueError(f"{name} must be a multiple of 64 bytes, got {value!r}")
+    return size
+
+
+def disk_pattern(value: Any, name: str) -> tuple[str, int]:
+    pattern, _, size = text(value, name).partition(" ")
+    if pattern not in ("read", "write", "randread", "randwrite"):
+        raise ValueError(f'{name} must be as "read 1 MiB" or "randwrite 4 KiB", got {value!r}')
+    return pattern, byte_count(size, name, 512)
 
 
 def flag(value: Any, name: str) -> bool:

@@ -110,14 +110,32 @@ class ChaseKernel:
 
 
 class ChaseProbe(Probe):
-    """Each call makes `steps` dependent loads, on this thread, round a shuffled cycle of lines."""
+    """Each call makes `steps` dependent loads, on this thread, round a shuffled cycle.
 
-    def __init__(self, machine: Machine, size: int, steps: int = 20_000) -> None:
-        lines = aligned_empty((max(size // CACHE_LINE, 2), CACHE_LINE // 8), np.dtype(np.int64))
-        order = np.random.default_rng(0).permutation(len(lines))
-        self._cycle, self.steps, self._taken = lines.ctypes.data + CACHE_LINE * order, steps, 0
-        lines[order, 0] = np.roll(self._cycle, -1)
-        super().__init__(ChaseKernel(), lines, steps, machine._replace(threads=1))
+    It reads one line in each `stride` bytes. As multichase does, it visits all those of a `window`
+    before it goes to another, so that few loads miss the TLB. By default, that is all the memory.
+    """
+
+    def __init__(
+        self,
+        machine: Machine,
+        size: int,
+        steps: int = 20_000,
+        *,
+        stride: int = CACHE_LINE,
+        window: int = 0,
+    ) -> None:
+        rng, count = np.random.default_rng(0), max(size // stride, 2)
+        in_window = min(max(window // stride, 1), count) if window else count
+        by_window = np.arange(count - count % in_window).reshape(-1, in_window)
+        order = rng.permuted(rng.permutation(by_window), axis=1).ravel()
+        # Any of a stride's lines, or only a few of each cache's sets would be used.
+        lines = stride // CACHE_LINE
+        words = (order * lines + rng.integers(lines, size=len(order))) * (CACHE_LINE // 8)
+        memory = aligned_empty((count * stride // 8,), np.dtype(np.int64))
+        self._cycle, self.steps, self._taken = memory.ctypes.data + 8 * words, steps, 0
+        memory[words] = np.roll(self._cycle, -1)
+        super().__init__(ChaseKernel(), memory, steps, machine._replace(threads=1))
         self.results.view(np.int64)[0, 0] = self._cycle[0]
 
     def __call__(self) -> None:
