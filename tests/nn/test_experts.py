@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch._dynamo.testing
 from attention_reference import assert_all_close, results_and_gradients
 from expert_models import EXPERTS, apply_every_expert, make_mixture
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
@@ -91,7 +92,7 @@ def test_it_is_copied_saved_and_loaded_with_its_pattern(tmp_path):
     layer, x = bw.nn.MixtureOfExperts(20, 36, 5, density=0.3, block=(16, 1)), torch.randn(9, 20)
     wanted = layer(x)
     bw.save(layer, tmp_path / "layer.safetensors")
-    loaded = bw.load(tmp_path / "layer.safetensors", bw.nn.MixtureOfExperts(20, 36, 5))
+    loaded = bw.load(tmp_path / "layer.safetensors", model=bw.nn.MixtureOfExperts(20, 36, 5))
     assert all(torch.equal(other(x), wanted) for other in (copy.deepcopy(layer), loaded))
 
 

@@ -41,9 +41,15 @@ def check(operands, mask, bias=None, **options):
     )
 
 
-@pytest.mark.parametrize("shape", [(2, 1), (1, 9), (2, 75), (2, 301)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 3), (1, 9), (2, 75), (2, 301)], ids=str)
 def test_a_table_by_distance(shape):
     check(qkv(), masks.full(70, block=32), learned(*shape))
+
+
+def test_a_table_of_one_column():
+    """In float64, since its gradient is a sum of ten thousand terms that cancel."""
+    table = torch.randn(2, 1, dtype=torch.float64, requires_grad=True)
+    check(qkv(dtype=torch.float64), masks.full(70, block=32), table)
 
 
 @pytest.mark.parametrize("leading", [(1, 1), (1, 2), (2, 2)], ids=str)

@@ -35,7 +35,7 @@ def test_pruned_experts_compute_what_transformers_does_with_their_weights(name, 
     wanted = with_pruned_weights(source, pruned)(ids).logits
     torch.testing.assert_close(pruned(ids).logits, wanted, rtol=1e-4, atol=1e-4)
     bw.save(pruned, path := tmp_path / "model.safetensors")
-    assert torch.equal(bw.load(path, make_mixture(name))(ids).logits, pruned(ids).logits)
+    assert torch.equal(bw.load(path, model=make_mixture(name))(ids).logits, pruned(ids).logits)
 
 
 def test_the_report_counts_the_whole_model():

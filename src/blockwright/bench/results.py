@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from blockwright.core.units import format_quantity
+from blockwright.core.units import format_bytes, format_quantity
 
 NOISY_SPREAD = 0.15
 _MAX_NAMED = 8
@@ -231,6 +231,11 @@ def group_by(
     for member in members:
         groups.setdefault(key(member), []).append(member)
     return groups
+
+
+def skip_for_memory(name: str, size: int, device: str = "cpu") -> Problem:
+    reason = f"{format_bytes(size, binary=True)} of memory is not free"
+    return Problem(name, "skipped", reason, "choose smaller sizes in a TOML file", device)
 
 
 def first_line(error: Exception) -> str:

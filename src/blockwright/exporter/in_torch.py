@@ -280,7 +280,8 @@ class TorchInterpreter:
 
     def _routed(self, op: Any, weight: Tensor, x: Tensor, *others: Any) -> Tensor:
         is_integer = isinstance(op, ops.IntegerLinear)
-        bias, choices, factors = (*others, None)[:3] if is_integer else (*others[-2:], None)
+        operands: tuple[Any, ...] = (*others, None)[:3] if is_integer else (*others[-2:], None)
+        bias, choices, factors = operands
         is_outside = (choices < 0) | (choices >= op.experts)
         self._check(partial(describe_bad_choice, experts=op.experts), is_outside, choices)
         x = self._rotate(x if factors is None else x * factors, op.attributes.get("rotation", 0))
@@ -288,7 +289,8 @@ class TorchInterpreter:
         if op.layout is None:
             stack = GroupedWeight(weight.view(shape), None, None, shape)
         else:
-            stack = GroupedWeight(weight.mT, *op.layout._index_tensors, shape)
+            row_starts, block_cols = op.layout._index_tensors
+            stack = GroupedWeight(weight.mT, row_starts, block_cols, shape)
         layer = ExpertLayer(stack, None if bias is None else bias.view(shape[:2]), shape[1])
         y = layer.finish(routed_linear(self.to_module_dtype(x), stack, chosen), chosen)
         return UNFUSED[op.activation](y) if op.activation else y

@@ -24,7 +24,7 @@ def summarise_btf(path: Path) -> dict[str, Any]:
 
 def _name_type(feature: Any) -> str:
     if isinstance(feature, np.ndarray):
-        return feature.dtype.name
+        return str(feature.dtype)
     is_sequence = feature and not isinstance(feature[0], bytes)
     return f"sequence of {_name_type(feature[0])}" if is_sequence else "bytes"
 

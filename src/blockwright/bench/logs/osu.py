@@ -22,6 +22,12 @@ def find_faults(log: Log) -> Iterator[Problem]:
     return log.find_faults("osu", "cpu", wrong=wrong, failed="^This test requires ")
 
 
+def _is_row(words: list[str]) -> bool:
+    """With validation, a row ends in its verdict."""
+    figures = [word for word in words if word not in ("Pass", "Fail")]
+    return bool(figures) and all(map(is_number, figures[:2]))
+
+
 def read(log: Log, machine_results: MachineResults) -> Iterator[Finding]:
     title, header, settings, awaited_since = None, None, dict[str, str](), 0
     for number, line in log.lines():
@@ -32,7 +38,7 @@ def read(log: Log, machine_results: MachineResults) -> Iterator[Finding]:
             header = _HEADER.match(line) or header
             notes = ((name, pattern.match(line)) for name, pattern in _NOTES.items())
             settings |= {name: " ".join(note.groups()) for name, note in notes if note}
-        elif title and header and words and all(map(is_number, words[: 1 + bool(header[1])])):
+        elif title and header and _is_row(words):
             size = int(log.read_figure(number, words.pop(0))) if header[1] else None
             is_rate, is_oldest = header[2] == "MB/s", "(Version" in title.string
             decimals = 6 if is_rate and is_oldest else 2

@@ -13,8 +13,7 @@ from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.kernels.common import rows_to_check
 from blockwright.bench.machine import topology
 from blockwright.bench.machine.cases import describe_product
-from blockwright.bench.machine.cpu import skip_for_memory
-from blockwright.bench.results import Finding, Problem, first_line
+from blockwright.bench.results import Finding, Problem, first_line, skip_for_memory
 from blockwright.bench.sampling import Call, as_result, measure
 from blockwright.cpu.probes.memory import ARRAYS_MOVED, SCALAR
 from blockwright.interop import compat
@@ -158,7 +157,7 @@ def _measure_both_ways(
     """The sum of two copies at once. Each has streams of its own, so the host times them."""
     targets = [torch.empty_like(one, pin_memory=one.is_pinned()).fill_(-1) for one in (there, here)]
     copies = list(zip((here, there), targets, strict=True))
-    streams = [[torch.cuda.Stream(one.device) for one in pair if one.is_cuda] for pair in copies]  # type: ignore[no-untyped-call]
+    streams = [[torch.cuda.Stream(one.device) for one in pair if one.is_cuda] for pair in copies]
 
     def wait() -> None:
         for tensor in (here, there):

@@ -20,8 +20,7 @@ from torch import Tensor
 from blockwright.bench import gpu_timing
 from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.machine.bus_bandwidth import collective_result
-from blockwright.bench.machine.cpu import skip_for_memory
-from blockwright.bench.results import Finding, Problem
+from blockwright.bench.results import Finding, Problem, skip_for_memory
 from blockwright.bench.sampling import Call, measure
 
 _MAX_CALLS = 200

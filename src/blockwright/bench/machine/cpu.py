@@ -8,10 +8,16 @@ import numpy as np
 
 from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.machine import topology
-from blockwright.bench.results import Finding, Problem, Result, format_count, settings_as_facts
+from blockwright.bench.results import (
+    Finding,
+    Problem,
+    Result,
+    format_count,
+    settings_as_facts,
+    skip_for_memory,
+)
 from blockwright.bench.sampling import Call, as_result, measure
 from blockwright.core.integers import next_power_of_two
-from blockwright.core.units import format_bytes
 from blockwright.cpu.common.backend import this_machine
 from blockwright.cpu.probes.memory import ARRAYS_MOVED, ChaseProbe, StreamArrays
 from blockwright.cpu.probes.peaks import PeakProbe
@@ -25,11 +31,6 @@ def size_beyond_caches() -> int:
     """Four times the last level of cache, as STREAM asks. A large CPU has one for 16 threads."""
     total = cache_bytes(3) * -(-len(topology.cpus()) // 16)
     return next_power_of_two(4 * total)
-
-
-def skip_for_memory(name: str, size: int, device: str = "cpu") -> Problem:
-    reason = f"{format_bytes(size, binary=True)} of memory is not free"
-    return Problem(name, "skipped", reason, "choose smaller sizes in a TOML file", device)
 
 
 def _choose_sizes(job: BenchmarkJob, usual: list[int]) -> list[int]:

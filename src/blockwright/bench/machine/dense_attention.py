@@ -14,8 +14,7 @@ from blockwright.bench import gpu_timing
 from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.machine.accelerator import has_memory_for
 from blockwright.bench.machine.cases import describe_attention
-from blockwright.bench.machine.cpu import skip_for_memory
-from blockwright.bench.results import Finding
+from blockwright.bench.results import Finding, skip_for_memory
 from blockwright.bench.sampling import as_result, measure
 from blockwright.layout import masks
 from blockwright.ops.attention.fused import attention
@@ -24,7 +23,7 @@ _PLAIN_MATRICES = 5  # of scores, that the two passes hold at once
 
 
 def _attend_plainly(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return (q * q.shape[-1] ** -0.5 @ k.mT).softmax(-1) @ v
+    return torch.softmax(q * q.shape[-1] ** -0.5 @ k.mT, -1) @ v
 
 
 def _attend_by_flash(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

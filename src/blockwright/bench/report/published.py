@@ -133,6 +133,7 @@ def _may_be_fp8(settings: Mapping[str, str]) -> bool:
 
 
 def _list_cases() -> Iterator[_Case]:
+    rates: tuple[float, ...]
     for shape, (first, *others) in _PRODUCTS.items():
         title, variant, size = (
             (f"{shape} cubed", "", shape) if isinstance(shape, int) else (shape, shape, None)

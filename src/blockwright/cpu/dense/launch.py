@@ -181,9 +181,8 @@ class DenseLaunch:
         if self._total is None:
             return calls
         # As an array and not as its address, so that a C library can take it along.
-        calls[1] = self._total.call.bind(
-            **DenseOperands._make(stages[1][1])._replace(x=self._ones)._asdict()
-        )
+        operands = DenseOperands._make(stages[1][1])._asdict() | {"x": self._ones}
+        calls[1] = self._total.call.bind(**operands)
         return [replace(call, scratch_bytes=0) for call in calls]
 
     def _stages(
@@ -208,7 +207,7 @@ def multiply_groups(
     Each row of `items` has a product's offsets in a, b and c, its inner size, and c's two sizes.
     """
     (a, b, c), (a_at, b_at, c_at) = views, addresses
-    if tiles.streams_b(*c.shape):
+    if tiles.streams_b(c.shape[0], c.shape[1]):
         a, b, c, a_at, b_at, items = b.T, a.T, c.T, b_at, a_at, items[:, [1, 0, 2, 3, 5, 4]]
     c = View(c.dtype, (len(items), *c.shape), (0, *c.strides))
     kernel, blocking = _choose_kernel(a, b, c, None, machine, RULE)

@@ -90,10 +90,11 @@ class GroupTasks:
             k.loop(given.parts, name="part") as part,
         ):
             end = (first + given.task_rows).at_most(offsets[group + 1])
-            edges = [
+            first_strip, end_strip = (
                 group * given.strips + given.strips * (part + i) // given.parts for i in (0, 1)
-            ]
-            for field, word in enumerate(SparseTask(first, end, *edges, k.index(0), given.spans)):
+            )
+            task = SparseTask(first, end, first_strip, end_strip, k.index(0), given.spans)
+            for field, word in enumerate(task):
                 table[used + field] = word
             used += TASK_WORDS
         with k.loop(given.most_tasks * TASK_WORDS, start=used.get(), name="rest") as word_number:

@@ -105,7 +105,8 @@ def _attend_across(q: Tensor, k: Tensor, v: Tensor, request: MaskRequest, **opti
     """The decoder sees all of the encoder's tokens."""
     mask = MaskRequest().build_mask(None, max(q.shape[2], k.shape[2]))
     key_mask = None if request.is_token is None else request.is_token[:, : k.shape[2]]
-    return attention(q, k, v, mask, key_mask=key_mask, q_offset=0, **options).transpose(1, 2)
+    out: Tensor = attention(q, k, v, mask, key_mask=key_mask, q_offset=0, **options)
+    return out.transpose(1, 2)
 
 
 def _resolve_request(module: nn.Module, mask: Any, options: dict[str, Any]) -> MaskRequest:

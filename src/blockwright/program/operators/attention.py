@@ -93,9 +93,10 @@ class AttentionOperands(NamedTuple):
             if number < len(tensors):
                 token_stride = tensors[number].strides[3 if number == STATISTICS else 2]
                 strided[number] = strided[number]._replace(batch=token_stride)
-        learned = (bias := self.learned) and BiasArguments[Argument](
-            bias, *bias.strides[:2], math.prod(bias.shape[2:]), None, None, 1
-        )
+        learned = None
+        if (bias := self.learned) is not None:
+            (batch, head), size = bias.strides[:2], math.prod(bias.shape[2:])
+            learned = BiasArguments[Argument](bias, batch, head, size, None, None, 1)
         return prepared.bind(arguments, strided, self.sequences and self.sequences.table, learned)
 
 

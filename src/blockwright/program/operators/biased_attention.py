@@ -62,7 +62,7 @@ class BiasedAttention(Attention):
             ].mT
         return dense.reshape(batch, heads, pattern.grid[0] * height, -1)
 
-    def reference(self, *operands: Any) -> tuple[np.ndarray, np.ndarray]:  # type: ignore[override]
+    def reference(self, *operands: Any) -> tuple[np.ndarray, np.ndarray]:
         q, k, v, mask, slopes, bias = operands
         rows = np.arange(q.shape[2])[:, None] + np.array(self.q_offset)
         cols = np.arange(k.shape[2]) + np.array(self.kv_offset)
@@ -74,7 +74,7 @@ class BiasedAttention(Attention):
             q, k, v, added if mask is None else np.where(mask, added, -np.inf), slopes
         )
 
-    def lower(self, lowering: Lowering, result: Any, *operands: Any) -> tuple[Region, Region]:  # type: ignore[override]
+    def lower(self, lowering: Lowering, result: Any, *operands: Any) -> tuple[Region, Region]:
         *usual, bias = operands
         if len(bias.shape) == 2:
             places = lowering.constant(table_places(bias.shape[1]))

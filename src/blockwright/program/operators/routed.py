@@ -123,7 +123,7 @@ class RoutedBFloat16Linear(RoutedLinear, BFloat16Linear):
 
 
 @dataclass(frozen=True)
-class RoutedIntegerLinear(RoutedLinear, IntegerLinear):
+class RoutedIntegerLinear(RoutedLinear, IntegerLinear):  # type: ignore[misc]
     """All the experts share any factors, and the rotation."""
 
     name = "routed_integer_linear"

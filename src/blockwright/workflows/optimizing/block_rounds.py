@@ -71,7 +71,7 @@ class BlockRounds:
         """The most that kept the budget so far, and the least that did not."""
         low, high = 0.0, _MOST_SPARSITY
         for tried in filter(lambda one: one.layers, self._pool.candidates):
-            kept, had = (sum(row[column] for row in tried.layers) for column in (2, 3))
+            kept, had = sum(row[2] for row in tried.layers), sum(row[3] for row in tried.layers)
             if tried.is_within_budget:
                 low = max(low, 1 - kept / had)
             else:
