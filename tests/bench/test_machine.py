@@ -121,12 +121,8 @@ def test_the_gpus_code_on_the_cpu():
         name: findings(getattr(accelerator, f"measure_{name}"), name, **small)
         for name in ("compute", "memory", "latency", "transfer")
     }
-    assert [len(measured.results + measured.problems) for measured in by_name.values()] == [
-        6,
-        5,
-        2,
-        3,
-    ]
+    counts = [len(measured.results + measured.problems) for measured in by_name.values()]
+    assert counts == [6, 5, 2, 5]
     assert not any(measured.wrong for measured in by_name.values())
     assert by_name["compute"].results[0].work == 2 * 32**3
 

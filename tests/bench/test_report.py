@@ -69,7 +69,8 @@ def test_the_page_has_every_part_needs_nothing_else_and_keeps_names_as_text(comm
     assert "script" not in dict(page.tags)
     assert sum(attributes.get("class") == "tile slower" for _, attributes in page.tags) == 1 + 3
     assert all(text in page.text for text in (NASTY, "+50%"))
-    assert "Azure" not in page.text
+    assert "All-reduce on 4 GPUs" in page.text
+    assert "GPU memory" not in page.text  # a CPU's triad is other work
 
 
 def test_odd_facts_and_a_lone_log_still_give_a_page(command, tmp_path):

@@ -36,7 +36,10 @@ def test_a_layer_or_program_gives_the_result_that_it_gave(name):
 @pytest.mark.parametrize("name", [name for name in CASES if isinstance(CASES[name][1], str)])
 def test_a_value_holds_what_it_held(name):
     _, method, expected = CASES[name]
-    np.testing.assert_equal(getattr(unpickle(name), method)(), expected)
+    found = getattr(unpickle(name), method)()
+    # A later release may add keys.
+    found = {key: found[key] for key in expected} if isinstance(expected, dict) else found
+    np.testing.assert_equal(found, expected)
 
 
 def test_a_sparse_layer_trains_and_changes_its_layout():

@@ -24,6 +24,7 @@ SOURCE = Path(bw.__file__).parent
 LIBRARIES = ("torch", "transformers")
 NAMED_TUPLE_MEMBERS = {"_asdict", "_fields", "_field_defaults", "_make", "_replace"}
 STANDARD_LIBRARY_MEMBERS = {*NAMED_TUPLE_MEMBERS, "_condition"}  # the last is a Future's
+RAY_MEMBERS = {"_get_global_client"}  # tests/runtime/test_ray.py would show its loss
 TORCH_MEMBERS = {*dir(torch.Tensor), *dir(nn.Module())}
 
 
@@ -34,7 +35,7 @@ def is_private(name):
 def defined_names(tree):
     for node in ast.walk(tree):
         match node:
-            case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
                 yield name
             case ast.Name(name, ast.Store()) | ast.Attribute(ast.Name("self"), name, ast.Store()):
                 yield name
@@ -62,7 +63,7 @@ def private_uses(tree, ours, in_package):
             return libraries[root_name(owner)] in LIBRARIES
         if name in TORCH_MEMBERS:  # a subclass may use what it defines or overrides
             return not (ast.unparse(owner) in ("self", "super()") and name in in_package)
-        return name not in ours | STANDARD_LIBRARY_MEMBERS
+        return name not in ours | STANDARD_LIBRARY_MEMBERS | RAY_MEMBERS
 
     for node in ast.walk(tree):
         match node:

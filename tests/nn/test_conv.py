@@ -226,7 +226,10 @@ def test_sparsify_refits_saves_and_loads(method, tmp_path):
     plain = bw.sparsify(copy.deepcopy(dense), 0.5, block=(8, 1))
     fitted = bw.sparsify(copy.deepcopy(dense), 0.5, block=(8, 1), calibration=[x], method=method)
     report = bw.sparsity_report(fitted).layers
-    assert [layer.sparsity for layer in report] == [0, 0.5, 0, 0.5, 0.5, 0]
+    pruned = [layer for layer in report if layer.block]
+    assert [layer.name for layer in pruned] == ["1", "5", "8"]
+    assert 2 * sum(one.kept_weights for one in pruned) == sum(one.weights for one in pruned)
+    assert (method == "least_squares") == all(layer.sparsity == 0.5 for layer in pruned)
     assert (report[0].note, report[2].note) == ("few input channels", "has groups")
     for count in (2, 6):
         errors = [(model[:count](x) - dense[:count](x)).norm() for model in (fitted, plain)]

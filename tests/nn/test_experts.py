@@ -23,7 +23,7 @@ OPTIONS = [
 
 def check(layer, x, run=None, dtype=torch.float32):
     leaves = [x.requires_grad_(), *layer.parameters()]
-    results = (run or layer)(x), apply_every_expert(layer, x)
+    results = (layer if run is None else run)(x), apply_every_expert(layer, x)
     assert_all_close(*(results_and_gradients([y], leaves) for y in results), dtype)
 
 

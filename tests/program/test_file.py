@@ -39,6 +39,7 @@ def test_a_version_1_file_gives_what_pytorch_gave_and_holds_every_kind_of_operat
     classes = {type(node.op) for graph in graphs for node in graph.all_nodes()}
     newer = "bfloat16_attention bfloat16_linear integer_attention integer_conv sparse_conv unfold"
     newer += " custom scan scatter sort"
+    newer += " biased_attention routed_linear routed_bfloat16_linear routed_integer_linear"
     assert (
         classes
         == set(BY_NAME.values()) - set(map(BY_NAME.get, newer.split()))

@@ -179,6 +179,8 @@ def test_the_report_counts_weights_and_not_edge_padding():
 
 
 def test_the_report_takes_any_module_and_nothing_else():
-    assert bw.sparsity_report(nn.ReLU()).to_dict() == {"sparsity": 0, "layers": []}
+    shares, rows = ("sparsity", "model_sparsity", "model_weights"), ("layers", "other_parameters")
+    empty = dict.fromkeys(shares, 0) | {name: [] for name in rows}
+    assert bw.sparsity_report(nn.ReLU()).to_dict() == empty
     with pytest.raises(TypeError, match="got str"):
         bw.sparsity_report("model")

@@ -35,8 +35,13 @@ def allocate_blocks(
     layer_of_block = torch.repeat_interleave(torch.tensor([len(sample) for sample in contested]))
     spare = budget - sum(kept[name] * size_of[name] for name in costs)
     order = torch.cat(contested).argsort(descending=True, stable=True)
-    winners = order[torch.tensor([*size_of.values()])[layer_of_block[order]].cumsum(0) <= spare]
-    wins = layer_of_block[winners].bincount(minlength=len(costs))
+    waiting, block_sizes = layer_of_block[order], torch.tensor([*size_of.values()])
+    wins = torch.zeros(len(costs), dtype=torch.int64)
+    # Smaller blocks fill the room that the next large one does not fit.
+    while len(waiting := waiting[block_sizes[waiting] <= spare]):
+        fits = block_sizes[waiting].cumsum(0) <= spare
+        wins += waiting[fits].bincount(minlength=len(costs))
+        spare, waiting = spare - int(block_sizes[waiting[fits]].sum()), waiting[~fits]
     for name, won in zip(costs, wins, strict=True):
         kept[name] += int(won)
     return kept
