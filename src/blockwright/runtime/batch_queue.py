@@ -20,8 +20,8 @@ from blockwright.runtime.futures import ProgramFuture
 
 _PADDED_BATCH_TOKENS = 1024
 _BYTES_IN_A_TOKEN = 4096  # for items that have no tokens, such as pictures
-# With requests that run quicker, reading and answering them keeps a core busy.
-_QUICK_REQUEST_SECONDS = 0.001
+# With requests that run quicker, reading and answering them keeps much of a core busy.
+_QUICK_REQUEST_SECONDS = 0.003
 
 
 def count_tokens(item: QueuedItem) -> int:

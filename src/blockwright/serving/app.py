@@ -25,6 +25,7 @@ from blockwright.serving.routes import (
     openai_embeddings,
     tei,
 )
+from blockwright.serving.shortcut import JsonShortcut
 
 # FastAPI's own would record messages that quote a request, and can send them elsewhere.
 _NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
@@ -74,9 +75,13 @@ def build_app(
         exception_handlers={RequestValidationError: _refuse_fields, HTTPException: _refuse_route},
     )
     app.state.catalog, app.state.metrics = catalog, measures
-    for routes in (openai_embeddings, tei, openai_completions, openai_audio, any_task):
-        app.include_router(routes.router)
+    routers = [
+        one.router for one in (openai_embeddings, tei, openai_completions, openai_audio, any_task)
+    ]
+    for router in routers:
+        app.include_router(router)
     app.include_router(tei.router, prefix="/models/{name}", include_in_schema=False)
     app.include_router(_operations)
+    app.add_middleware(JsonShortcut, routers)
     app.add_middleware(Admission, limits, api_key, measures, catalog.check_ready)
     return app
