@@ -42,6 +42,13 @@ def test_one_expert_may_get_every_token(tokens):
     check(layer, torch.rand(tokens, 20) + 1)
 
 
+@pytest.mark.parametrize("options", [{"bias": True}, {"density": 0.4, "block": (16, 1)}], ids=str)
+@torch.no_grad()
+def test_inference_on_thousands_of_rows(options):
+    layer, x = bw.nn.MixtureOfExperts(20, 36, 21, top_k=3, **options), torch.randn(1500, 20)
+    assert_all_close([layer(x)], [apply_every_expert(layer, x)], torch.float32)
+
+
 def test_second_derivatives():
     layer = bw.nn.MixtureOfExperts(4, 3, 3, bias=True, dtype=torch.float64)
     x = torch.randn(5, 4, dtype=torch.float64, requires_grad=True)

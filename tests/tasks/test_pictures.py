@@ -187,18 +187,18 @@ def test_top_1_by_a_table_or_by_folders(file, classifier, paths, succeed, fail, 
 
 
 @pytest.mark.parametrize(
-    ("name", "measure"),
+    ("name", "measure", "block"),
     [
-        ("ViTForImageClassification", "agreement"),
-        ("ResNetForImageClassification", "agreement"),
-        ("Dinov2Model", "cosine similarity"),
+        ("ViTForImageClassification", "agreement", "16x4"),
+        ("ResNetForImageClassification", "agreement", "16x1"),  # one of 16x4 is 3% of its weights
+        ("Dinov2Model", "cosine similarity", "16x4"),
     ],
 )
 def test_image_models_are_pruned_calibrated_and_exported(
-    save, paths, succeed, tmp_path, name, measure
+    save, paths, succeed, tmp_path, name, measure, block
 ):
     data, folder, file = ("--data", paths[0].parent), tmp_path / "out", tmp_path / "model.bwx"
-    options = "--block", "16x4", "--recover", "0.2s", "--json"
+    options = "--block", block, "--recover", "0.2s", "--json"
     result = json.loads(succeed("prune", save(name), *data, "-o", folder, *options))
     assert result["quality"][0]["measure"] == measure
     assert result["sparsity"] == pytest.approx(0.5, abs=0.01)

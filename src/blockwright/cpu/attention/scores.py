@@ -9,6 +9,7 @@ from blockwright.cpu.attention.arguments import BIAS_MARGIN, AttentionContext, H
 from blockwright.cpu.common.exponential import tanh
 from blockwright.cpu.common.hashing import scramble
 from blockwright.cpu.common.matrix import Matrix
+from blockwright.cpu.common.prefetch import fetch_row
 from blockwright.jit.call import decode_double
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.scalars import Scalar, i8, i32, i64
@@ -105,7 +106,13 @@ class ScoreModifiers:
         if not self._spec.block_bias:
             return modified
         row = self._bias + self._block_place(keys, chunk, key)
+        self._fetch_next_block(row, score.lanes)
         return modified._replace(score=modified.score + row.load_first(chunk.count, score.lanes))
+
+    def _fetch_next_block(self, row: Pointer, lanes: int) -> None:
+        """Each value is read once, so it comes from memory."""
+        plan = self._ctx.plan
+        fetch_row(row + plan.block_keys * plan.block_queries, lanes, level=2)
 
     def _table_place(self, distance: Value) -> Value:
         size = self._ctx.learned.bias_size
@@ -132,6 +139,7 @@ class ScoreModifiers:
             to = Pointer(learned.bias_grad, spec.real) + (
                 first + self._block_place(keys, chunk, key)
             )
+            self._fetch_next_block(to, grad.lanes)
             to.store_first(chunk.count, to.load_first(chunk.count, grad.lanes) + grad)
 
 

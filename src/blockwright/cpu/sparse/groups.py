@@ -46,11 +46,15 @@ def plan_groups(
     threads: int,
     *,
     most_rows: int | None = None,
+    most_used: int | None = None,
     splits_rows: bool = True,
     splits_strips: bool = True,
 ) -> Groups:
-    """`most_rows` is what the caller expects of the largest group. Any number is safe."""
-    strips, active = layout.grid[0] // weights, max(min(weights, rows), 1)
+    """`most_rows` is what the caller expects of the largest group. Any number is safe.
+
+    `most_used` must be no less than the number of groups that have rows.
+    """
+    strips, active = layout.grid[0] // weights, max(min(weights, most_used or weights, rows), 1)
     mean = ceil_div(max(rows, 1), active)
     usual = max(min(mean + mean // 2 + 3, most_rows or rows), 1)
     size = layout.nnz * math.prod(layout.block) * active // weights

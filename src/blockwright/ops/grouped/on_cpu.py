@@ -5,6 +5,7 @@ import functools
 import numpy as np
 from torch import Tensor
 
+from blockwright.core.integers import round_up
 from blockwright.cpu.common.launch import Machine
 from blockwright.cpu.common.view import View
 from blockwright.cpu.dense.launch import multiply_groups
@@ -18,6 +19,7 @@ from blockwright.ops import machine, on_cpu
 from blockwright.ops.checks import SCALARS
 
 _LAUNCHES_KEPT = 64
+_USED_GROUPS_STEP = 8  # so that a few launches serve all routes
 
 
 def _read_offsets(offsets: Tensor, rows: int) -> np.ndarray:
@@ -29,27 +31,27 @@ def _read_offsets(offsets: Tensor, rows: int) -> np.ndarray:
 
 
 def _prepare(
-    product: str, layout: Layout, dtype: Scalar, sizes: tuple[int, int, int], where: Machine
+    product: str, layout: Layout, dtype: Scalar, sizes: tuple[int, int, int, int], where: Machine
 ) -> tuple[SparseLaunch, sparse_groups.Groups]:
-    (count, rows, stride), is_sampled = sizes, product == "sampled"
+    (count, used, rows, stride), is_sampled = sizes, product == "sampled"
     splits = {"splits_rows": not is_sampled, "splits_strips": product != "input_grad"}
-    groups = sparse_groups.plan_groups(layout, count, rows, where.threads, most_rows=rows, **splits)
+    groups = sparse_groups.plan_groups(layout, count, rows, where.threads, most_used=used, **splits)
     outs = layout.shape[0] // count
     call = SparseCall(layout, dtype, groups.usual_rows, stride, outs, groups=groups)
     if is_sampled:
         return launch.sampled(
             call, where, inputs_transposed=False, outputs_transposed=False
         ), groups
-    is_forward = product == "forward"
-    return launch.forward(call, None, where) if is_forward else launch.input_grad(
-        call, where
-    ), groups
+    if product == "forward":
+        return launch.forward(call, None, where), groups
+    return launch.input_grad(call, where), groups
 
 
 def _run_sparse(
     product: str, layout: Layout, edges: np.ndarray, inputs: Tensor, values: Tensor, outputs: Tensor
 ) -> None:
-    where, sizes = machine.current(), (len(edges) - 1, len(inputs), inputs.stride(0))
+    used = round_up(int(np.count_nonzero(np.diff(edges))), _USED_GROUPS_STEP)
+    where, sizes = machine.current(), (len(edges) - 1, used, len(inputs), inputs.stride(0))
     known = layout._derived.setdefault(_prepare, {})
     key = (product, inputs.dtype, sizes, where, machine.forks)
     if (found := known.get(key)) is None:

@@ -10,6 +10,14 @@ from torch import Tensor
 from blockwright.ops import library
 from blockwright.ops.grouped.operators import INDICES, GroupedWeight, grouped_linear
 
+# Inference takes so many rows at a time. The system would zero the pages of larger results anew on
+# each call: that costs 64 experts of 512 x 1024 a fifth of their speed on Zen 5.
+_ROWS_AT_ONCE = 2048
+
+
+def _is_cpu_inference(x: Tensor) -> bool:
+    return x.is_cpu and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+
 
 class Routes(NamedTuple):
     """A batch's choices, [tokens, top_k], in the order of their experts."""
@@ -35,8 +43,7 @@ class Routes(NamedTuple):
 
     def mix(self, rows: Tensor, weights: Tensor) -> Tensor:
         """Each token's rows, summed with these weights."""
-        is_plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-        if is_plain and rows.is_cpu and rows.dtype == weights.dtype == torch.float32:
+        if _is_cpu_inference(rows) and rows.dtype == weights.dtype == torch.float32:
             return F.embedding_bag(self.places, rows, mode="sum", per_sample_weights=weights)
         return _sum_choices(self.unsort(rows), weights)
 
@@ -109,7 +116,16 @@ def run_experts(
         return _sum_choices(results, weights)
     routes = find_routes(choices, up.weight.shape[0])
 
-    def apply(layer: ExpertLayer, rows: Tensor) -> Tensor:
-        return layer.finish(grouped_linear(rows, layer.weight, routes.offsets), routes.experts)
+    def apply_both(rows: Tensor, experts: Tensor, offsets: Tensor) -> Tensor:
+        hidden = activate(up.finish(grouped_linear(rows, up.weight, offsets), experts))
+        return down.finish(grouped_linear(hidden, down.weight, offsets), experts)
 
-    return routes.mix(apply(down, activate(apply(up, routes.sort(x[:, None])))), weights)
+    rows = routes.sort(x[:, None])
+    if not _is_cpu_inference(x) or len(rows) <= _ROWS_AT_ONCE:
+        return routes.mix(apply_both(rows, routes.experts, routes.offsets), weights)
+    parts = zip(rows.split(_ROWS_AT_ONCE), routes.experts.split(_ROWS_AT_ONCE), strict=True)
+    results = [
+        apply_both(part, experts, (routes.offsets - number * _ROWS_AT_ONCE).clamp(0, len(part)))
+        for number, (part, experts) in enumerate(parts)
+    ]
+    return routes.mix(torch.cat(results), weights)
