@@ -1,6 +1,7 @@
 """Kernels that measure memory: STREAM's, and a chase of pointers."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +17,15 @@ ARRAYS_MOVED = {"copy": 2, "scale": 2, "add": 3, "triad": 3, "dot": 2}
 SCALAR = 3.0
 
 _STEP = 64  # elements; a multiple of every target's step
-_GAP = 168  # elements between arrays, so that equal indices fall in different cache sets
+# Arrays start a whole number of 4 KiB pages apart, so that no load seems to alias a recent store,
+# and not a power of two, so that they use different banks of the memory.
+_PAGE = 512  # elements
 _LEAST_PER_CALL = 2**20  # elements for each thread, beside which starting it costs nothing
+
+
+def _stride_of(count: Any) -> Any:
+    """Of an int, or of a kernel's value."""
+    return (count // _PAGE + 1) * _PAGE
 
 
 @dataclass(frozen=True)
@@ -32,13 +40,13 @@ class StreamKernel:
     def emit(self, k: Builder) -> None:
         data, count, result, task = read_arguments(k)
         lanes = 2 if self.is_narrow else k.target.lanes(f64)
-        a, b, c = (data.to(f64) + (task * 3 + i) * (count + _GAP) for i in range(3))
+        a, b, c = (data.to(f64) + (task * 3 + i) * _stride_of(count) for i in range(3))
         totals = [k.accumulator(f64, lanes) for _ in range(8 if self.operation == "dot" else 4)]
         passes = (k.index(_LEAST_PER_CALL) // count).at_least(1)
         with k.loop(passes), k.loop(count, step=len(totals) * lanes, name="inner") as i:
-            for place, total in enumerate(totals):
-                at = i + place * lanes
-                x, y = (a + at).load(lanes), (b + at).load(lanes)
+            places = [i + place * lanes for place in range(len(totals))]
+            loaded = [((a + at).load(lanes), (b + at).load(lanes)) for at in places]
+            for at, (x, y), total in zip(places, loaded, totals, strict=True):
                 if self.operation == "dot":
                     total += x * y
                 elif self.operation == "touch":
@@ -60,7 +68,8 @@ class StreamArrays:
     def __init__(self, machine: Machine, size: int) -> None:
         self._machine, self._count = machine, max(size // (8 * _STEP * machine.threads), 1) * _STEP
         self._passes = max(_LEAST_PER_CALL // self._count, 1)
-        self._data = aligned_empty((machine.threads, 3, self._count + _GAP), np.dtype(np.float64))
+        shape = machine.threads, 3, _stride_of(self._count)
+        self._data = aligned_empty(shape, np.dtype(np.float64))
         self.probe("touch")()  # A page goes to the NUMA node of the thread that first writes it.
         self._a, self._b, self._c = (self._data[:, i, : self._count] for i in range(3))
         self.size = 8 * self._a.size
