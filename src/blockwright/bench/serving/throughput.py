@@ -19,6 +19,7 @@ from blockwright.bench.serving.measuring import Server, start_server
 
 _ORDINARY_IDS = 20, 250  # any vocabulary has them, and few are special
 _ON_A_CPU, _ON_A_SERVER = (8, 8), (256, 1000)  # clients, and requests
+_WARM_UP_TOKENS = 8  # for every client at once, since a server prepares for each size of batch
 _BAD_REQUEST = 400
 _LENGTH_FIELDS = ("min_tokens", "ignore_eos"), ("min_tokens",), ("ignore_eos",)
 
@@ -58,14 +59,14 @@ def _measure_lengths(
     (clients, requests), (inputs, outputs), rows = load, lengths, []
     stem = cases.name_throughput(model, cases.name_lengths(inputs, outputs))
     # Unseeded, so that no prefix cache has seen them.
-    spare, *prompts = (
-        np.random.default_rng().integers(*_ORDINARY_IDS, (1 + requests, inputs)).tolist()
+    prompts = (
+        np.random.default_rng().integers(*_ORDINARY_IDS, (clients + requests, inputs)).tolist()
     )
     try:
-        ask(2, spare)
-        began = time.perf_counter()
         with ThreadPoolExecutor(clients) as pool:
-            for row in pool.map(partial(ask, outputs), prompts):
+            list(pool.map(partial(ask, min(outputs, _WARM_UP_TOKENS)), prompts[:clients]))
+            began = time.perf_counter()
+            for row in pool.map(partial(ask, outputs), prompts[clients:]):
                 rows.append(row)
                 yield {}
         seconds = time.perf_counter() - began

@@ -16,6 +16,14 @@ class Setting(NamedTuple):
     """If it differs."""
 
 
+class Estimate(NamedTuple):
+    """The seconds that one process takes on two Zen 5 cores, apart from any that it is told to."""
+
+    quick: float = 10
+    full: float = 10
+    preset: float = 10
+
+
 class SuiteBenchmark(NamedTuple):
     function: str
     """Within `blockwright.bench`, as module:name. It takes a job, and yields findings."""
@@ -28,8 +36,7 @@ class SuiteBenchmark(NamedTuple):
     """Otherwise it runs only by name, or with --full."""
     gpu_function: str = ""
     """If it differs."""
-    seconds: tuple[float, float] = (10, 10)
-    """About what one process takes on two cores, and with --full."""
+    seconds: Estimate = Estimate()
 
 
 _DTYPES = "bfloat16", "float16", "tf32", "float32", "float64", "float8"
@@ -54,9 +61,7 @@ def _repeat_settings(rounds: int, processes: int, full_processes: int = 3) -> di
     }
 
 
-def _machine_benchmark(
-    name: str, seconds: tuple[float, float], **settings: Setting
-) -> SuiteBenchmark:
+def _machine_benchmark(name: str, seconds: Estimate, **settings: Setting) -> SuiteBenchmark:
     on_cpu, on_gpu = f"machine.cpu:{name}", f"machine.accelerator:{name}"
     return SuiteBenchmark(on_cpu, settings, gpu_function=on_gpu, seconds=seconds)
 
@@ -64,7 +69,7 @@ def _machine_benchmark(
 CATALOG = {
     "compute": _machine_benchmark(
         "measure_compute",
-        (1, 1),
+        Estimate(1, 1, 10),
         shapes=Setting(several(readers.product_shape), []),
         **_repeat_settings(4, 3),
         sides=Setting(several(count(16, 2**15)), [8192], [1024, 4096, 8192, 16384]),
@@ -72,14 +77,14 @@ CATALOG = {
     ),
     "memory": _machine_benchmark(
         "measure_memory",
-        (3, 30),
+        Estimate(3, 25, 40),
         **_repeat_settings(3, 2),
         sizes=_SIZES,
         threads=Setting(_COUNTS, []),
     ),
     "latency": _machine_benchmark(
         "measure_latency",
-        (5, 15),
+        Estimate(4, 4, 4),
         **_repeat_settings(3, 2),
         sizes=_SIZES,
         stride=Setting(readers.stride, 64),
@@ -87,7 +92,7 @@ CATALOG = {
         numa_size=Setting(readers.byte_count, 0),
     ),
     "transfer": _machine_benchmark(
-        "measure_transfer", (1, 1), **_repeat_settings(4, 2), sizes=_SIZES
+        "measure_transfer", Estimate(1, 1, 1), **_repeat_settings(4, 2), sizes=_SIZES
     ),
     "gemm": SuiteBenchmark(
         "kernels.jobs:measure_gemm",
@@ -97,6 +102,7 @@ CATALOG = {
             "fixed": Setting(count(1, 2**15), 0),
         },
         "torch",
+        seconds=Estimate(full=250, preset=40),
     ),
     "linear": SuiteBenchmark(
         "kernels.jobs:measure_linear",
@@ -111,6 +117,7 @@ CATALOG = {
             "peers": Setting(readers.flag, True),
         },
         "torch",
+        seconds=Estimate(full=110),
     ),
     "attention": SuiteBenchmark(
         "kernels.jobs:measure_attention",
@@ -122,6 +129,7 @@ CATALOG = {
             "flex": Setting(readers.flag, False, True),
         },
         "torch",
+        seconds=Estimate(full=35),
     ),
     "dense_attention": SuiteBenchmark(
         "machine.dense_attention:run",
@@ -134,6 +142,7 @@ CATALOG = {
         },
         "torch",
         is_quick=False,
+        seconds=Estimate(30, 30, 30),
     ),
     "model": SuiteBenchmark(
         "models.builtin:run",
@@ -142,6 +151,7 @@ CATALOG = {
             "cases": Setting(several(one_of(*BUILTIN_CASES)), ["eager"], BUILTIN_CASES),
         },
         "hf",
+        seconds=Estimate(full=210),
     ),
     "conv": SuiteBenchmark(
         "kernels.training:measure_conv",
@@ -154,6 +164,7 @@ CATALOG = {
         },
         "torch",
         is_quick=False,
+        seconds=Estimate(15, 40),
     ),
     "lstm": SuiteBenchmark(
         "kernels.training:measure_lstm",
@@ -166,6 +177,7 @@ CATALOG = {
         },
         "torch",
         is_quick=False,
+        seconds=Estimate(25, 25),
     ),
     "adamw": SuiteBenchmark(
         "kernels.training:measure_adamw",
@@ -182,6 +194,7 @@ CATALOG = {
         {"seconds": Setting(readers.duration, 3, 120), "side": Setting(count(16, 2**15), 0)},
         "torch",
         shares_gpus=True,
+        seconds=Estimate(2, 2, 2),
     ),
     "collectives": SuiteBenchmark(
         "machine.collectives:run",
@@ -194,6 +207,7 @@ CATALOG = {
         },
         "torch",
         shares_gpus=True,
+        seconds=Estimate(full=50),
     ),
     "disk": SuiteBenchmark(
         "machine.disk:run",
@@ -211,6 +225,7 @@ CATALOG = {
             ),
             "engine": Setting(one_of("libaio", "io_uring", "posixaio", "psync"), "libaio"),
         },
+        seconds=Estimate(2, 4, 2),
     ),
     "llm": SuiteBenchmark(
         "models.llm:run",
@@ -223,6 +238,7 @@ CATALOG = {
             "outputs": Setting(_COUNTS, [4], [8, 64]),
         },
         "hf",
+        seconds=Estimate(full=490),
     ),
     "throughput": SuiteBenchmark(
         "serving.throughput:run",
@@ -235,5 +251,6 @@ CATALOG = {
             "requests": Setting(count(1, 2**20), 0),
         },
         is_quick=False,
+        seconds=Estimate(160, 160, 160),
     ),
 }

@@ -182,4 +182,5 @@ def make_jobs(
 def estimate_seconds(job: BenchmarkJob) -> float:
     """From what the usual settings take on two cores, and from any duration that it has."""
     timed = job.settings.get("seconds", 0) * len(job.settings.get("patterns", [job]))
-    return float(CATALOG[job.name].seconds[job["full"] or "preset" in job.settings] + timed)
+    quick, full, preset = CATALOG[job.name].seconds
+    return float(timed + (preset if "preset" in job.settings else full if job["full"] else quick))
