@@ -13,6 +13,7 @@ import random
 import re
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -56,9 +57,9 @@ async def measure_capacity(port, bodies, seconds=5):
     return sum(await asyncio.gather(*(client(end) for _ in range(4)))) / seconds
 
 
-def probe(server, end):
-    """In a thread, so that the clients' own loop does not delay it."""
-    waits, memory = [], []
+def probe(url, seconds):
+    """In a process of its own, so that the clients' loop and garbage collector do not delay it."""
+    server, end, waits, memory = Server(url, None), time.perf_counter() + seconds, [], []
     while (began := time.perf_counter()) < end:
         server.read("/health")
         waits.append(time.perf_counter() - began)
@@ -71,7 +72,7 @@ def probe(server, end):
     return np.array(waits) * 1e3, memory
 
 
-async def overload(url, bodies, seconds):
+async def overload(url, bodies, seconds, prober):
     port, outcomes = urlsplit(url).port, Counter()
     await measure_capacity(port, bodies)
     rate = OVERLOAD * await measure_capacity(port, bodies)
@@ -80,7 +81,7 @@ async def overload(url, bodies, seconds):
         outcomes[kind, await send(port, "/v1/embeddings", body, hang_up_after)] += 1
 
     began, sent = time.perf_counter(), 0
-    probing = asyncio.create_task(asyncio.to_thread(probe, Server(url, None), began + seconds))
+    probing = asyncio.wrap_future(prober.submit(probe, url, seconds))
     async with asyncio.TaskGroup() as group:
         for sent in range(1, round(rate * seconds)):
             await asyncio.sleep(max(began + sent / rate - time.perf_counter(), 0))
@@ -107,8 +108,9 @@ def main() -> None:
     texts = list(filter(None, options.texts.read_text("utf-8").splitlines()))
     requests = ({"input": random.choices(texts, k=TEXTS)} for _ in range(500))
     bodies = [json.dumps(one | {"encoding_format": "base64"}).encode() for one in requests]
-    with start_server(options.file, None) as (url, _):
-        asyncio.run(overload(url, bodies, parse_duration(options.time, "--time")))
+    with start_server(options.file, None) as (url, _), ProcessPoolExecutor(1) as prober:
+        prober.submit(int).result()  # starts it before there are any clients' sockets to inherit
+        asyncio.run(overload(url, bodies, parse_duration(options.time, "--time"), prober))
 
 
 if __name__ == "__main__":
