@@ -63,7 +63,7 @@ def probe(url, seconds):
     while (began := time.perf_counter()) < end:
         server.read("/health")
         waits.append(time.perf_counter() - began)
-        if len(waits) % 20 == 1:
+        if len(waits) % 10 == 1:
             found = re.search(
                 rb"^process_resident_memory_bytes (\S+)", server.read("/metrics"), re.M
             )

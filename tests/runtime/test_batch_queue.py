@@ -46,9 +46,17 @@ def test_an_idle_queue_starts_at_once_and_a_short_request_passes_a_long_one(tabl
     short, left, other = held.submit(1), held.submit(2), held.submit(3, 4)
     assert left.cancel()
     held.run(long, short, other)
-    assert held.batches[1:] == [[14, 1, 3, 15], [4, 16, 17, 18], [19, 20, 21]]
+    assert held.batches[1:] == [[14, 15, 1, 16], [3, 17, 18, 19], [4, 20, 21]]
     found = [next(iter(outputs.values()))[0] for outputs in long.result()]
     np.testing.assert_array_equal(found, table[0].weight[10:22].detach())
+
+
+def test_requests_of_one_size_do_not_all_end_together(table):
+    held = HeldQueue(table[1])
+    held.run(held.submit(0), *(held.submit(*[number] * 8) for number in range(1, 7)))
+    last_batches = {one: number for number, batch in enumerate(held.batches) for one in batch}
+    assert last_batches[1] <= 4
+    assert len(set(last_batches.values())) >= 6
 
 
 def test_a_second_batch_starts_when_half_of_it_has_come_or_the_first_ends(table):
@@ -65,7 +73,7 @@ def test_a_bad_item_fails_only_its_own_request(table):
     held = HeldQueue(table[1])
     first, good, bad = held.submit(1), held.submit(2, 3), held.submit(4, 99)
     held.run(first, good, bad)
-    assert held.batches[1] == [2, 4, 3, 99]
+    assert held.batches[1] == [2, 3, 4, 99]
     assert len(good.result()) == 2
     with pytest.raises(bw.runtime.LayerError, match="in item 2"):
         bad.result()

@@ -1,7 +1,8 @@
 """Batching the items of many callers at once, as a server must.
 
 An idle queue starts a batch at once. Requests take turns to fill one, an item each, so a short
-request gets in beside a long one.
+request gets in beside a long one. Every other place goes to the oldest request. By turns alone,
+requests of one size would all end together, and answering them would stall the server.
 """
 
 import threading
@@ -39,6 +40,9 @@ class QueuedRequest(Future[list[dict[str, np.ndarray]]]):
         for number, item in enumerate(items, 1):
             item.number = number
 
+    def wants_turn(self) -> bool:
+        return bool(self.waiting) and not self.done()
+
     def finish_item(self, item: QueuedItem, outcome: dict[str, np.ndarray] | Exception) -> None:
         with suppress(InvalidStateError):  # it was cancelled, or another item failed
             if isinstance(outcome, Exception):
@@ -67,6 +71,7 @@ class BatchQueue:
         self.mapper, self._engine, self._on_batch = mapper, engine, on_batch
         self.batch_tokens = mapper.most_tokens or _PADDED_BATCH_TOKENS
         self._lock, self._turns = threading.RLock(), deque[QueuedRequest]()
+        self._by_arrival: dict[QueuedRequest, None] = {}
         self._running: dict[ProgramFuture, _Batch] = {}
 
     def submit(self, items: Sequence[QueuedItem]) -> QueuedRequest:
@@ -77,19 +82,23 @@ class BatchQueue:
         request.add_done_callback(self._stop_unwanted)
         with self._lock:
             self._turns.append(request)
+            self._by_arrival[request] = None
             self._start_batches()
         return request
 
     def _take_turns(self) -> _Batch:
         taken, room = dict[QueuedItem, QueuedRequest](), self.batch_tokens
         while self._turns and len(taken) < self.mapper.batch_size:
-            if (request := self._turns[0]).done() or not request.waiting:
-                self._turns.popleft()
+            if not (request := self._turns[0]).wants_turn():
+                del self._by_arrival[self._turns.popleft()]
                 continue
+            if is_for_oldest := len(taken) % 2:
+                request = next(filter(QueuedRequest.wants_turn, self._by_arrival), request)
             if (room := room - count_tokens(request.waiting[0])) < 0 and taken:
                 break
             taken[request.waiting.popleft()] = request
-            self._turns.rotate(-1)
+            if not is_for_oldest:
+                self._turns.rotate(-1)
         return taken
 
     def _is_worth_starting(self) -> bool:

@@ -62,6 +62,7 @@ class ServedModel:
         # Large bodies have workers of their own, so that they hold up no small ones.
         self._for_small = Workers(_FEW_WORKERS if self.takes_files else _MANY_WORKERS)
         self._for_large = Workers(_FEW_WORKERS)
+        self._for_tokenising = Workers(1)  # more would only keep the GIL from the event loop
         if isinstance(self.pipeline, Generator):
             self.generation_loop = GenerationLoop(model.scheduler, self._count_generated)
 
@@ -138,19 +139,24 @@ class ServedModel:
         if size < _QUICK_CHARACTERS:
             prepared = list(preparing)
         else:
-            prepared = await self.run_blocking(lambda model: model.collect(preparing), size)
+            prepared = await self.run_blocking(
+                lambda model: model.collect(preparing), size, only_tokenises=True
+            )
         outputs = await asyncio.wrap_future(self.queue.submit(prepared))
         rows = np.array(list(map(first_output, outputs)))
         if not np.isfinite(rows).all():
             raise RefusalError(Cause.FAILED, "the model's outputs are not finite")
         return rows, sum(map(count_tokens, prepared))
 
-    async def run_blocking(self, work: Callable[["QueuedModel"], Result], size: int) -> Result:
+    async def run_blocking(
+        self, work: Callable[["QueuedModel"], Result], size: int, *, only_tokenises: bool = False
+    ) -> Result:
         """In a thread, for a body of `size` bytes. Its model stops if this is cancelled."""
         is_large = size > (_LARGE_FILE_BYTES if self.takes_files else _LARGE_TEXT_BYTES)
+        for_small = self._for_tokenising if only_tokenises else self._for_small
         model = QueuedModel(self)
         try:
-            return await (self._for_large if is_large else self._for_small).run(lambda: work(model))
+            return await (self._for_large if is_large else for_small).run(lambda: work(model))
         finally:
             model.cancel()
 
