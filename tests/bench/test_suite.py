@@ -189,7 +189,7 @@ def test_without_an_extra_its_benchmarks_are_skipped(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     jobs, skipped = plan.make_jobs(plan.choose_benchmarks([], full=True, flags={}), ["cpu"])
     assert {job.name for job in jobs} == {"compute", "memory", "latency", "transfer"}
-    assert "Install Blockwright's [torch] extra" in str(skipped[0])
+    assert 'pip install "blockwright[torch]"' in str(skipped[0])
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -33,28 +33,36 @@ _CLOSED_PIPE = 141
 
 app = typer.Typer(
     help="Block-sparse neural networks that are actually faster.",
-    epilog="The exit status is 2 for bad input, and 1 if a check of the result fails.",
+    epilog="`blockwright COMMAND --help` ends with an example. "
+    "The exit status is 2 for bad input, and 1 if a check of the result fails.",
     context_settings={"help_option_names": ["--help", "-h"]},
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-app.command()(demo.demo)
-app.command()(optimize.optimize)
-app.command()(prune.prune)
-app.command()(export.export)
-app.command(cls=run.RunCommand)(run.run)
-app.command()(generate.generate)
-app.command()(serve.serve)
-app.command()(evaluate.evaluate)
-app.command()(compare.compare)
-app.command()(report.report)
-app.command()(doctor.doctor)
-app.command()(selftest.selftest)
-app.command()(tune.tune)
-app.command()(compile.compile)
-app.add_typer(inspect.app, name="inspect")
-app.add_typer(bench.app, name="bench")
+_MAKE, _RUN, _MEASURE, _LOOK = "Make a file", "Run it", "Measure", "Check and tune this machine"
+
+
+def _place(job: str, example: str) -> dict[str, Any]:
+    return {"rich_help_panel": job, "epilog": f"Example: blockwright {example}"}
+
+
+app.command(**_place(_MAKE, "optimize MODEL --data texts.csv -o model.bwx"))(optimize.optimize)
+app.command(**_place(_MAKE, "export MODEL --activations int8 -o model.bwx"))(export.export)
+app.command(**_place(_MAKE, "prune MODEL --data texts.csv --sparsity 0.8 -o pruned"))(prune.prune)
+app.command(**_place(_MAKE, "demo -o model.bwx"))(demo.demo)
+app.command(**_place(_RUN, "run model.bwx texts.csv -o results.jsonl"), cls=run.RunCommand)(run.run)
+app.command(**_place(_RUN, 'generate chat.bwx --prompt "Hello"'))(generate.generate)
+app.command(**_place(_RUN, "serve embedder.bwx chat.bwx"))(serve.serve)
+app.command(**_place(_RUN, "compile program model.bwx --shape 1x128 -o library"))(compile.compile)
+app.command(**_place(_MEASURE, "evaluate model.bwx --data labelled.csv"))(evaluate.evaluate)
+app.add_typer(bench.app, name="bench", **_place(_MEASURE, "bench -o today.json"))
+app.command(**_place(_MEASURE, "compare before.json today.json"))(compare.compare)
+app.command(**_place(_MEASURE, "report today.json -o report.html"))(report.report)
+app.add_typer(inspect.app, name="inspect", **_place(_MEASURE, "inspect model.bwx"))
+app.command(**_place(_LOOK, "doctor"))(doctor.doctor)
+app.command(**_place(_LOOK, "selftest --device cuda"))(selftest.selftest)
+app.command(**_place(_LOOK, "tune"))(tune.tune)
 
 
 def _print_version(is_asked: bool) -> None:

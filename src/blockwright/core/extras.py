@@ -6,6 +6,11 @@ from types import ModuleType
 from blockwright.core.errors import MissingExtraError
 
 
+def install_advice(extra: str) -> str:
+    """pip keeps the Blockwright that is installed, and adds only what the extra lists."""
+    return f'add the [{extra}] extra with `python -m pip install "blockwright[{extra}]"`'
+
+
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:
     """Import `module`, which the package's `extra` installs and `purpose` needs."""
     try:
@@ -15,6 +20,5 @@ def require(module: str, *, extra: str, purpose: str) -> ModuleType:
         if (error.name or "").partition(".")[0] != package:
             raise
         raise MissingExtraError(
-            f"{purpose} needs {package}, which is not installed; "
-            f"install Blockwright with its [{extra}] extra"
+            f"{purpose} needs {package}, which is not installed; {install_advice(extra)}"
         ) from error

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from blockwright.core.errors import FormatError, MissingExtraError
-from blockwright.core.extras import require
+from blockwright.core.extras import install_advice, require
 from blockwright.program.notes import Notes
 from blockwright.runtime.truncation import Truncation, encode_whole, encode_within
 from blockwright.runtime.windows import WindowedText, split_into_windows
@@ -50,7 +50,7 @@ class Tokenizer:
         if not tokenizers.__version__.startswith("0."):
             raise MissingExtraError(
                 "running a program on text needs tokenizers below version 1, and this is "
-                f"{tokenizers.__version__}; install Blockwright with its [text] extra"
+                f"{tokenizers.__version__}; {install_advice('text')}"
             )
         self._names, self._padding = input_names, notes.padding
         try:

@@ -12,6 +12,7 @@ from blockwright.bench.machine import environment
 from blockwright.bench.report.tables import make_table
 from blockwright.bench.results import Finding, Problem, Result, format_count, group_by
 from blockwright.bench.sampling import as_result
+from blockwright.core.extras import install_advice
 from blockwright.core.units import format_bytes, format_flop_rate, format_seconds
 
 _COLUMNS = {
@@ -50,7 +51,7 @@ def as_results(case: LinearCaseTimes) -> Iterator[Result]:
 
 
 def report_missing_peers() -> Iterator[Problem]:
-    reason, remedy = "it is not installed", "install the [peers] extra"
+    reason, remedy = "it is not installed", install_advice("peers")
     for name in sparse_peers.missing_peers():
         yield Problem(f"linear/{name}", "skipped", reason, remedy)
 

@@ -14,6 +14,7 @@ from blockwright.bench.job import BenchmarkJob
 from blockwright.bench.machine.accelerator import count_wrong_products, draw_exact_matrix
 from blockwright.bench.machine.sensors import Sensors
 from blockwright.bench.results import Finding, Problem, Result
+from blockwright.core.extras import install_advice
 from blockwright.cpu.products import matmul
 
 _WINDOWS = 12
@@ -22,7 +23,7 @@ _BURST_SECONDS = 0.02
 _NOTABLE_FALL = 0.1
 _REMEDIES = {
     "cpu": "run on the machine itself, with its cpufreq and hwmon drivers",
-    "cuda": "install the [gpu] extra, or ROCm's amdsmi",
+    "cuda": f"{install_advice('gpu')}, or install ROCm's amdsmi",
 }
 
 

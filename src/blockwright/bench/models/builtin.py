@@ -26,6 +26,7 @@ from blockwright.bench.report.tables import make_table
 from blockwright.bench.results import Finding, Problem, Result
 from blockwright.bench.sampling import MedianSeconds
 from blockwright.core.errors import WrongResultError
+from blockwright.core.extras import install_advice
 from blockwright.core.units import format_quantity
 from blockwright.exporter.exporting import export
 from blockwright.exporter.module import to_module
@@ -250,7 +251,7 @@ def run(job: BenchmarkJob) -> Iterator[Finding]:
         return
     for case in job["cases"]:
         if case in ("distilbert", "resnet", "start") and not onnx_peer.is_installed():
-            reason, remedy = "ONNX Runtime is not installed", "install the [peers] extra"
+            reason, remedy = "ONNX Runtime is not installed", install_advice("peers")
             yield Problem(f"model/{case}", "skipped", reason, remedy)
         else:
             yield from as_results(getattr(model_cases, f"measure_{case}")())

@@ -12,6 +12,7 @@ from blockwright.bench.results import Problem
 from blockwright.bench.suite import presets
 from blockwright.bench.suite import settings as readers
 from blockwright.bench.suite.catalog import CATALOG
+from blockwright.core.extras import install_advice
 from blockwright.formats import toml
 
 SettingsByBenchmark = dict[str, dict[str, Any]]
@@ -110,7 +111,7 @@ def _skip_if_missing(job: BenchmarkJob, *extras: str) -> BenchmarkJob | Problem:
     for extra in extras:
         for package in _PACKAGES[extra]:
             if find_spec(package) is None:
-                remedy = f"install Blockwright's [{extra}] extra"
+                remedy = install_advice(extra)
                 return Problem(
                     job.name, "skipped", f"{package} is not installed", remedy, job.device
                 )

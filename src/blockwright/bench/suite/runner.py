@@ -12,6 +12,7 @@ from blockwright.bench.machine.sensors import compare_health
 from blockwright.bench.results import Finding, MachineResults, Problem
 from blockwright.bench.suite import plan, worker
 from blockwright.bench.suite.journal import Journal
+from blockwright.core.extras import install_advice
 from blockwright.core.interrupts import interrupt_on_termination
 
 Announce = Callable[[str], object]
@@ -46,7 +47,7 @@ def _check_health(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> 
     for gpu in before:
         device = gpu["device"]
         if gpu["unreadable"]:
-            remedy = "install the [gpu] extra, or ROCm's amdsmi"
+            remedy = f"{install_advice('gpu')}, or install ROCm's amdsmi"
             yield Problem("health", "skipped", gpu["unreadable"], remedy, device)
         if device not in later:
             yield Problem("health", "failed", "it could not be seen after the run", device=device)
