@@ -124,8 +124,8 @@ def run_experts(
     if not _is_cpu_inference(x) or len(rows) <= _ROWS_AT_ONCE:
         return routes.mix(apply_both(rows, routes.experts, routes.offsets), weights)
     parts = zip(rows.split(_ROWS_AT_ONCE), routes.experts.split(_ROWS_AT_ONCE), strict=True)
-    results = [
+    outputs = [
         apply_both(part, experts, (routes.offsets - number * _ROWS_AT_ONCE).clamp(0, len(part)))
         for number, (part, experts) in enumerate(parts)
     ]
-    return routes.mix(torch.cat(results), weights)
+    return routes.mix(torch.cat(outputs), weights)
