@@ -297,7 +297,11 @@ WRITTEN_TOOLS = {
         ("dense_attention/flash/both", "batch 2, head size 128"): 315.25e12,
         ("dense_attention/flash/forward", "batch 2, head size 128, causal"): 320e12,
     },
-    "osu": {("osu/allreduce latency", "MPI"): 10.25e-6, ("osu/barrier latency", "MPI"): 13.57e-6},
+    "osu": {
+        ("osu/bandwidth", "MPI-CUDA"): round(synthetic.SIZES[2] / 3.2, 2) * 1e6,
+        ("osu/allreduce latency", "MPI"): 10.25e-6,
+        ("osu/barrier latency", "MPI"): 13.57e-6,
+    },
     "hipblaslt": {("compute/float8", ""): 1.09896e15},
     "transferbench": {
         ("transferbench/copy", "G0 -> G000:004 -> G2"): 50.526e9,
@@ -331,7 +335,16 @@ def test_figures_are_as_printed_however_the_log_was_saved(read, tool_log):
     for name, mess in MESSES.items():
         assert values(read(mess(text))) == clean, name
     assert values(read(text, "utf-16")) == values(read(text, "cp1252")) == clean
+    with_host = read(prefixed("node01: ")(text))
+    assert [one.settings for one in with_host.results] == [one.settings for one in parsed.results]
     assert values(read(text.replace("\n", "\n2 warnings: node:12 [0] is old\n"))) == clean
+
+
+def test_the_interleaved_lines_of_several_hosts_are_read_apart(read):
+    lines = synthetic.NEWER["osu"].splitlines()
+    both = read("".join(f"n1: {line}\nn2: {line.replace('13.57', '20.00')}\n" for line in lines))
+    (barrier,) = (one for one in both.results if "barrier" in one.name)
+    assert (both.hosts, barrier.value) == (["n1", "n2"], pytest.approx(16.785e-6))
 
 
 def test_a_cut_or_damaged_log_gives_no_wrong_figure(read, tool_log):

@@ -149,3 +149,11 @@ def test_the_example_learns_with_equal_arithmetic(tmp_path, monkeypatch, capsys)
     # Knowing only each byte's frequency would cost 2.7 bits.
     assert max(float(mixture[1]), float(dense[1])) < 2
     assert int(mixture[-2]) > 1.5 * int(dense[-2])
+
+
+def test_every_expert_layer_that_stays_dense_has_its_reason():
+    layer = bw.sparsify(bw.nn.MixtureOfExperts(32, 48, 4, shared=16), 0.5, exclude="*s.down")
+    rows = {row.name: row for row in bw.sparsity_report(layer).layers}
+    assert rows["experts.down"].note == "excluded"
+    assert "other layer" in rows["experts.up"].note
+    assert rows["shared_down"].sparsity == 0.5

@@ -295,3 +295,17 @@ def test_the_bare_address_does_the_models_own_task(embedder_file):
 def test_what_would_be_misread_or_too_large_is_refused(server, route, fields, words):
     status, answer = server.ask(f"/models/{route}", {"inputs": "AAAA"} | fields)
     assert (status in (413, 422), words in answer["error"]) == (True, True), answer
+
+
+def test_a_chat_with_no_length_gets_what_its_prompt_leaves_of_the_cache(files):
+    with serving({"chat": files["chat"]}, cache_tokens=128, api_key="k") as small:
+        chat = bw.pipeline(files["chat"])
+        prompts = ([{"role": "user", "content": "story " * count}] for count in range(30, 128))
+        messages = next(
+            x for x in prompts if chat.generate(x, max_new_tokens=1).prompt_tokens > 110
+        )
+        answer = small.openai("k").chat.completions.create(
+            model="chat", messages=messages, extra_body={"repetition_penalty": 1e-38}
+        )
+        assert 110 < answer.usage.prompt_tokens < answer.usage.total_tokens <= 128
+        assert small.ask("/openapi.json")[1]["security"] == [{"key": []}]

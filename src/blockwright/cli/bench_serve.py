@@ -67,6 +67,8 @@ def serve(
     findings: list[Finding] = []
     with ExitStack() as stack:
         url, is_file = target, "://" not in target
+        if is_file and ":" in target and not Path(target).exists():
+            raise ValueError(f"there is no file {target}; an address begins with http://")
         if is_file:
             url, ready = stack.enter_context(measuring.start_server(Path(target), threads))
             findings.append(Result("serve/start to ready", "s", [ready]))

@@ -19,6 +19,9 @@ def _write_requirements(paths: list[Path], output: Path, threshold: float) -> No
     from blockwright.bench.report.tables import printable
 
     check_writable(output, ".toml")
+    paths = [result_files.split_name(path)[1] for path in paths]
+    for path in paths:
+        refuse_to_replace(path, output)
     machines = label_variants([one for path in paths for one in result_files.read_machines(path)])
     text, summary = baselines.format_requirements(machines, threshold)
     write_bytes(output, text.encode())
@@ -69,6 +72,8 @@ def compare(
     def warn(note: str) -> None:
         errors.print(f"warning: {printable(note)}", soft_wrap=True)
 
+    from blockwright.bench.result_files import split_name
+
     share = options.parse_share(threshold, "--threshold")
     if write_requirements:
         if require or output or as_json:
@@ -78,7 +83,7 @@ def compare(
     for path in output or ():
         check_writable(path, *verdict_files.SUFFIXES)
         for source in paths:
-            refuse_to_replace(source, path)
+            refuse_to_replace(split_name(source)[1], path)
         if path.suffix.lower() != ".md" and len(paths) < 2:
             raise ValueError(
                 f"{path} needs a BASE and a NEW; a fleet's verdict can be .md or --json"

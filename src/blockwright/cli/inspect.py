@@ -48,7 +48,7 @@ def _show_data_file(file: Path, file_format: str, *, as_json: bool) -> None:
         title = f"Tensors: {len(rows):,}"
     else:
         rows, title = summary["features"], f"Records: {summary['records']:,}"
-        title += f", of which {summary['not_examples']:,} are no tf.Example" * bool(
+        title += f", of which {summary['not_examples']:,} are not tf.Examples" * bool(
             summary["not_examples"]
         )
     cells = [list(map(str, row.values())) for row in rows]

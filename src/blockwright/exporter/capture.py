@@ -176,6 +176,16 @@ def _explain_failure(error: Exception) -> str:
     return f"torch.export cannot trace the model: {cause}" + (f"\n  at {line}" if line else "")
 
 
+def _advise_on_attention(model: nn.Module) -> str:
+    configs = [one.config for one in model.modules() if hasattr(one, "set_attn_implementation")]
+    if all(compat.attention_implementation(config) != "blockwright" for config in configs):
+        return ""
+    return (
+        "\nThe cause may be bw.set_attention, which reads the padding's values. "
+        'model.set_attn_implementation("sdpa") undoes that, and drops its mask.'
+    )
+
+
 @contextmanager
 def _hold_back_output() -> Iterator[None]:
     """A tracer that fails prints the whole graph so far. That becomes a note on its error."""
@@ -210,4 +220,5 @@ def capture_graph(
                 return traced
             return traced.run_decompositions(_decompositions())  # type: ignore[no-any-return]
     except Exception as error:  # the tracer has dozens of exception classes
-        raise ValueError(_explain_failure(error)) from None  # it stays as `__context__`
+        message = _explain_failure(error) + _advise_on_attention(flat)
+        raise ValueError(message) from None  # it stays as `__context__`

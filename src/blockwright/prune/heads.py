@@ -3,10 +3,11 @@
 from torch import nn
 
 from blockwright.interop import compat
+from blockwright.nn import MixtureOfExperts
 from blockwright.nn.recurrent import Recurrent
 
 _HEAD_NAMES = {"classifier", "head", "heads", "lm_head", "pooler"}
-_BODIES = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, Recurrent)
+_BODIES = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, Recurrent, MixtureOfExperts)
 
 
 def output_heads(model: nn.Module) -> set[nn.Module]:

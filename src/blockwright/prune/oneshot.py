@@ -14,6 +14,7 @@ from blockwright.layout.geometry import BlockLike, as_block
 from blockwright.nn.io.checkpoint import tensor_checksum
 from blockwright.nn.io.saving import require_module
 from blockwright.nn.layer import SparseLayer
+from blockwright.nn.stacked import StackedLinear
 from blockwright.prune.calibration import (
     Batch,
     check_calibration,
@@ -165,7 +166,8 @@ def prune_once(
     """`sparsify` for arguments that have been checked."""
     with torch.inference_mode(False), ModelEditor(model) as editor:
         selection = select_layers(model, editor, include, exclude, convolutions)
-        selection.experts = selection.experts if experts else {}
+        if method == "structured" or not experts:
+            selection.skip_experts("this method does not prune experts")
         _check_same_weights(selection, ranks)
         _check_selection(model, selection)
         chosen = selection.chosen
@@ -174,8 +176,7 @@ def prune_once(
                 raise ValueError("structured pruning is never uniform, and runs in one process")
             check_not_empty(len(batches := list(calibration or ())), ranks)
             prune_structured(model, editor, chosen, batches, target.sparsity, monitor)
-            for module in selection.experts.values():
-                set_note(module, "structured pruning does not reach experts")
+            _note_reasons(selection.skipped)
             return
         is_calibrated = calibration is not None and method != "magnitude"
         if (
@@ -316,6 +317,11 @@ def _install(
             skipped[editor.restore(attention)] = reason
     for layer, sparse in pruned.items():
         editor.replace(layer, sparse)
+    _note_reasons(skipped)
+
+
+def _note_reasons(skipped: Mapping[nn.Module, str]) -> None:
     for layer, reason in skipped.items():
-        if not isinstance(layer, SparseLayer):
+        is_dense_stack = isinstance(layer, StackedLinear) and layer.layout.density == 1
+        if is_dense_stack or not isinstance(layer, SparseLayer):
             set_note(layer, reason)

@@ -112,10 +112,10 @@ class SparsityReport:
             f"{name:<{names}}  {count:>{counts}}  {block:>7}  {sparsity:>8}  {note}"
             for name, count, block, sparsity, note in rows
         ]
-        sparse = sum(layer.block is not None or layer.sparsity > 0 for layer in self.layers)
+        sparse = sum(layer.sparsity > 0 for layer in self.layers)
         lines.append(
             f"{sparse} of {len(self.layers)} layers are sparse; "
-            f"{self.sparsity:.1%} of their weights are gone, "
+            f"{self.sparsity:.1%} of all the layers' weights are gone, "
             f"which is {self.model_sparsity:.1%} of the model's {self.model_weights:,}"
         )
         return "\n".join(lines)

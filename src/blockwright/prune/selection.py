@@ -29,6 +29,12 @@ class LayerSelection:
     experts: dict[str, nn.Module] = field(default_factory=dict)
     """The chosen modules that hold a mixture's experts: transformers', or dense ones of ours."""
 
+    def skip_experts(self, reason: str) -> None:
+        for module in self.experts.values():
+            layers = (module.up, module.down) if isinstance(module, Experts) else (module,)
+            self.skipped |= dict.fromkeys(layers, reason)
+        self.experts = {}
+
 
 def select_layers(
     model: nn.Module, editor: ModelEditor, include: Patterns, exclude: Patterns, convolutions: bool
@@ -77,6 +83,9 @@ def select_layers(
             selection.chosen[names[0]] = layer
     # An expert's two layers are pruned together, or not at all.
     left = {owners[layer] for layer in selection.skipped if layer in owners}
+    for layer, owner in owners.items():
+        if owner in left:
+            selection.skipped.setdefault(layer, "the experts' other layer is not chosen")
     selection.experts = {name: one for name, one in selection.experts.items() if one not in left}
     return selection
 

@@ -69,7 +69,9 @@ def prepare_sparse_layers(
         and (takes_experts or not isinstance(layer, StackedLinear))
     }
     if not by_values:
-        raise ValueError(f"{type(model).__name__} has no sparse layer to work on; use bw.sparsify")
+        has_experts = any(isinstance(layer, StackedLinear) for layer in layers)
+        advice = "this does not reach experts" if has_experts else "use bw.sparsify"
+        raise ValueError(f"{type(model).__name__} has no sparse layer to work on; {advice}")
     return dict(by_values.values())
 
 

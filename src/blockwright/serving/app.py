@@ -33,6 +33,7 @@ _NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configur
 _operations = APIRouter(tags=["Operations"])
 
 
+@_operations.head("/health", include_in_schema=False)
 @_operations.get("/health")
 async def health(request: Request) -> Response:
     """Status 200 once every model has warmed up, and 503 before."""
@@ -55,6 +56,18 @@ async def _refuse_route(request: Request, error: Any) -> Response:
     cause = {404: Cause.NO_ROUTE, 405: Cause.WRONG_METHOD}.get(error.status_code, Cause.INVALID)
     message = f"{error.detail}; /docs lists the routes and their fields"
     return RefusalError(cause, message).as_response(route_path(request.scope))
+
+
+def _declare_key(app: FastAPI) -> None:
+    """So that the page of routes can send it. `Admission` is what checks it."""
+    describe = app.openapi
+
+    def describe_with_key() -> dict[str, Any]:
+        schema = describe()
+        schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        return schema | {"security": [{"key": []}]}
+
+    app.openapi = describe_with_key  # type: ignore[method-assign]
 
 
 def build_app(
@@ -82,6 +95,8 @@ def build_app(
         app.include_router(router)
     app.include_router(tei.router, prefix="/models/{name}", include_in_schema=False)
     app.include_router(_operations)
+    if api_key:
+        _declare_key(app)
     app.add_middleware(JsonShortcut, routers)
     app.add_middleware(Admission, limits, api_key, measures, catalog.check_ready)
     return app

@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from blockwright.serving.models import ModelCatalog
 from blockwright.serving.refusals import Cause, RefusalError
 
+_TEXTS = "str", "constrained-str"  # as pydantic names them
+
 Element = TypeVar("Element")
 ListOf = Annotated[list[Element], Field(fail_fast=True)]
 Inputs = str | ListOf[str] | ListOf[int] | ListOf[ListOf[int]]
@@ -52,9 +54,10 @@ def explain_errors(errors: Sequence[Any]) -> RefusalError:
     place = [part for part in error["loc"] if part != "body"]
     if error["type"] == "json_invalid" or not place:
         message = "the body must be a JSON object, sent with 'Content-Type: application/json'"
-        return RefusalError(Cause.INVALID, message)
+        reason = error["type"] == "json_invalid" and error.get("ctx", {}).get("error")
+        return RefusalError(Cause.INVALID, message + f" ({reason})" * bool(reason))
     # The other parts name a union's alternatives.
-    names = [str(part)[:80] for part in place if "[" not in str(part) and part != "str"]
+    names = [str(part)[:80] for part in place if "[" not in str(part) and part not in _TEXTS]
     field = ".".join(names)
     if error["type"] == "extra_forbidden":
         return RefusalError(

@@ -24,10 +24,10 @@ def name_files(paths: Paths | Iterable[tuple[str, PathLike]]) -> dict[str, str]:
     pairs = [one if isinstance(one, tuple) else (Path(one).stem, one) for one in listed]
     names = [name for name, _ in pairs]
     for name in names:
-        if names.count(name) > 1 or not name or "/" in name:
+        if (is_repeated := names.count(name) > 1) or not name or "/" in name:
+            fault = "is given twice" if is_repeated else "is empty or has a slash"
             raise ValueError(
-                f"each model needs a name of its own with no slash, but got {name!r}; "
-                "give one as NAME=FILE"
+                f"each model needs a name of its own, but {name!r} {fault}; give one as NAME=FILE"
             )
     if not names:
         raise ValueError("there is no file to serve")

@@ -35,6 +35,9 @@ _ITEM_CHARACTERS = 200  # what an item takes beside its text, in those terms
 _MANY_WORKERS, _FEW_WORKERS = 32, 4
 _LARGE_TEXT_BYTES, _LARGE_FILE_BYTES = 64 << 10, 2 << 20
 _WARM_UP_WORDS = (4,), (24,), (8, 24, 48), (12,) * 16, (400,)
+_HOW_TO_TRUNCATE = (
+    '; shorten it, or start the server with --truncate, or send "truncate": true on TEI\'s routes'
+)
 _UNNAMED = None, "", "dummy", "tgi"  # huggingface_hub's client sends those for an address
 
 
@@ -112,7 +115,7 @@ class ServedModel:
             truncates = self.truncates if options.truncates is None else options.truncates
             is_refused = is_cut and not truncates
         if is_refused:
-            cure = "; shorten it, or start the server with --truncate" * is_text(item)
+            cure = _HOW_TO_TRUNCATE if is_text(item) else "; token ids are never truncated"
             message = f"item {number} has more than the {most:,} tokens that this model reads{cure}"
             raise RefusalError(Cause.TOO_LONG, message)
         return tuple(arrays)

@@ -44,8 +44,8 @@ def _select_family(machine: MachineResults, name: str) -> MachineResults:
 def format_requirements(machines: Sequence[MachineResults], threshold: float) -> tuple[str, str]:
     """The text of a file for --require, and what it has and lacks.
 
-    Each limit is the median, less the threshold. One that most of the machines would fail is left
-    out, as for a noisy result.
+    Each limit allows the threshold's share more time than the median. One that most of the machines
+    would fail is left out.
     """
     good = [machine for machine in machines if not machine.faults]
     if 2 * len(good) <= len(machines):
@@ -53,7 +53,7 @@ def format_requirements(machines: Sequence[MachineResults], threshold: float) ->
         raise ValueError(f"{broken.host} is not known to be good: {broken.faults[0]}")
     results = [one for machine in good for one in machine.results if one.direction != "neither"]
     lines, left_out = (
-        [f"# The median of {format_count(len(good), 'machine')}, within {threshold:.0%}."],
+        [f"# The median of {format_count(len(good), 'machine')}, within {100 * threshold:g}%."],
         [],
     )
     for name, named in group_by(results, lambda result: result.name).items():
@@ -66,5 +66,6 @@ def format_requirements(machines: Sequence[MachineResults], threshold: float) ->
                 left_out.append(alike[0].title)
     if not (count := lines.count("[[require]]")):
         raise ValueError("no result is steady enough to be required")
-    lacking = f" Left out, as noisy, skipped or unlike: {join_first(left_out)}." * bool(left_out)
+    reason = "These have no limit, since they were noisy, skipped or not alike"
+    lacking = f" {reason}: {join_first(left_out)}." * bool(left_out)
     return "\n".join(lines) + "\n", f"It has {format_count(count, 'requirement')}.{lacking}"

@@ -51,7 +51,8 @@ def _to_csv(comparisons: Sequence[BaselineComparison]) -> str:
 def write(verdicts: Sequence[Verdict], path: Path, *, binary: bool) -> None:
     comparisons = [one for one in verdicts if isinstance(one, BaselineComparison)]
     has_passed = all(verdict.has_passed for verdict in verdicts)
-    outcome = f"The check {'passed' if has_passed else 'FAILED'}."
+    failed = ", ".join(Path(one.new.source).name for one in comparisons if not one.has_passed)
+    outcome = f"The check {'passed' if has_passed else 'FAILED'}{f' for {failed}' * bool(failed)}."
     if (suffix := path.suffix.lower()) == ".html":
         from blockwright.bench.report import page
 

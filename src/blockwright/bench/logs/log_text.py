@@ -50,19 +50,27 @@ def count_decimals(word: str) -> int:
     return len(word.partition(".")[2])
 
 
-def _strip_hosts(text: str) -> str:
+def _split_by_host(text: str) -> dict[str, str]:
     """pdsh starts every line with "host: ". A tool starts only a few with any one word."""
-    counts = Counter(_HOST.findall(text))
-    hosts = {word for word, count in counts.items() if count >= 4}
-    if 2 * sum(counts[word] for word in hosts) <= text.count("\n"):
-        return text
-    return _HOST.sub(lambda match: "" if match[1] in hosts else match[0], text)
+    counts, lines = Counter(_HOST.findall(text)), text.split("\n")
+    least = max(min(4, sum(map(bool, lines))), 2)
+    by_host: dict[str, list[str]] = {word: [] for word, count in counts.items() if count >= least}
+    if 2 * sum(counts[word] for word in by_host) <= text.count("\n"):
+        return {"": text}
+    current = next(iter(by_host.values()), [])
+    for line in lines:
+        if (match := _HOST.match(line)) and match[1] in by_host:
+            current, line = by_host[match[1]], line[match.end() :]
+        current.append(line)
+    return {word.strip("[]:"): "\n".join(own) for word, own in by_host.items()} or {"": text}
 
 
 @dataclass(frozen=True)
 class Log:
     name: str
     text: str
+    hosts: tuple[str, ...] = ()
+    """If several wrote it. Their lines are then in `text` one host after another."""
 
     @classmethod
     def read(cls, path: Path) -> "Log":
@@ -75,7 +83,8 @@ class Log:
             raise FormatError(f"{path} is compressed; unpack it first")
         text = data.decode(json.detect_encoding(data), "replace").lstrip("\ufeff").rstrip("\x1a")
         text = re.sub(r"\r{1,9}\n|\r", "\n", _COLOUR.sub("", text)).replace("\xa0", " ")
-        return cls(str(path), _strip_hosts(_PREFIX.sub("", text)))
+        by_host = _split_by_host(_PREFIX.sub("", text))
+        return cls(str(path), "\n".join(by_host.values()), tuple(by_host) * (len(by_host) > 1))
 
     def lines(self) -> Iterator[tuple[int, str]]:
         return enumerate(map(str.strip, self.text.split("\n")), 1)

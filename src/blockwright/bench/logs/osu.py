@@ -9,7 +9,7 @@ from blockwright.bench.results import Finding, MachineResults, Problem, Result, 
 TOOL = "OSU micro-benchmarks"
 MARK = re.compile(r"# OSU (\S{1,40}) ([^\n]{1,99}?) Test\b")
 
-_HEADER = re.compile(r"#\s{1,9}(Size)?\s{0,99}[A-Za-z/ .-]{0,40}?(\(us\)|MB/s)")
+_HEADER = re.compile(r"#\s{1,9}(Size)?\s{0,99}[A-Za-z/ .(-]{0,40}?(\(us\)|MB/s)")
 _NOTES = {
     "buffers": re.compile(r"# Send Buffer on \w{1,20} \((\w{1,9})\) .{0,40}\((\w{1,9})\)"),
     "pairs": re.compile(r"# \[ pairs: (\d{1,9}) \]"),
@@ -28,11 +28,17 @@ def _is_row(words: list[str]) -> bool:
     return bool(figures) and all(map(is_number, figures[:2]))
 
 
+def _check_has_rows(log: Log, awaited_since: int) -> None:
+    if awaited_since:
+        raise log.error(awaited_since, "this test has no rows in us or MB/s, or is cut short")
+
+
 def read(log: Log, machine_results: MachineResults) -> Iterator[Finding]:
     title, header, settings, awaited_since = None, None, dict[str, str](), 0
     for number, line in log.lines():
         words = line.split()
         if found := MARK.search(line[:300]):
+            _check_has_rows(log, awaited_since)
             title, header, settings, awaited_since = found, None, {}, number
         elif title and line.startswith("#"):
             header = _HEADER.match(line) or header
@@ -52,5 +58,4 @@ def read(log: Log, machine_results: MachineResults) -> Iterator[Finding]:
             unit, value = ("B/s", figure * 1e6) if is_rate else ("s", figure * 1e-6)
             if value:
                 yield Result(name, unit, [value], None, device, title[1], size, facts=facts)
-    if awaited_since:
-        raise log.error(awaited_since, "this test has no rows in us or MB/s, or is cut short")
+    _check_has_rows(log, awaited_since)

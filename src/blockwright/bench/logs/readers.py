@@ -103,6 +103,8 @@ def _unknown_log_error(log: Log) -> UnknownLogError:
 
 def read(path: Path) -> MachineResults:
     log, machine_results = Log.read(path), MachineResults(tool="", source=str(path))
+    for host in log.hosts:
+        machine_results.add_host(host)
     is_ours = f'"{result_json.FORMAT}"' in log.text
     has_json = is_ours or any(reader.MARK.search(log.text) for reader in _JSON_READERS)
     findings = list(_read_json(log, machine_results)) if has_json else []

@@ -51,7 +51,7 @@ def find_faults(log: Log) -> Iterator[Problem]:
 
 def _find_figures(log: Log) -> Iterator[tuple[str, str, str, float, dict[str, str]]]:
     """Each one's benchmark, name, unit, value and settings. Some of those follow the figure."""
-    settings = dict[str, str]()
+    settings, whole_lines = dict[str, str](), log.text.count("\n")  # a count may be cut short
     for number, line in log.lines():
         label, _, text = (part.strip() for part in line.lower().partition(":"))
         if "Throughput: " in line and " requests/s" in line:
@@ -64,7 +64,7 @@ def _find_figures(log: Log) -> Iterator[tuple[str, str, str, float, dict[str, st
             yield "offline", "latency", "s", log.read_figure(number, row[1]), {}
         elif "Serving Benchmark Result" in line:
             settings = {}
-        elif label in _SETTINGS:
+        elif label in _SETTINGS and number <= whole_lines:
             settings[_SETTINGS[label]] = text
         elif label in _SERVING:
             figure, unit, scale = _SERVING[label]

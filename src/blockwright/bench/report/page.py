@@ -83,7 +83,8 @@ def _headlines(results: Sequence[Result], binary: bool) -> Iterator[tuple[str, s
         matching = [result for result in results if result.name.startswith(prefix)]
         for group in group_by(matching, lambda result: result.device == "cpu").values():
             largest = max(result.size or 0 for result in group)
-            headline = best((r for r in group if (r.size or 0) == largest), key=lambda r: r.value)
+            of_largest = [result for result in group if (result.size or 0) == largest]
+            headline = best(group if prefix == "compute/" else of_largest, key=lambda r: r.value)
             figure = format_quantity(headline.value, headline.unit, binary=binary)
             yield title, figure, headline.conditions
 
@@ -97,14 +98,16 @@ def _merge_latest(files: Sequence[MachineResults]) -> MachineResults:
     return latest.add([*results.values(), *remarks])
 
 
-def _make_section(host: str, files: Sequence[MachineResults], binary: bool) -> _HostSection:
+def _make_section(
+    host: str, files: Sequence[MachineResults], binary: bool, has_plots: bool
+) -> _HostSection:
     latest = _merge_latest(files)
     return _HostSection(
         host,
         latest,
         sources=[f"{Path(file.source).name} ({file.tool})" for file in files],
         headlines=list(_headlines(latest.results, binary)),
-        plots=plots.draw(latest, binary=binary),
+        plots=plots.draw(latest, binary=binary) if has_plots else [],
         machine=environment.stored_machine_as_rows(latest.machine),
         tables=result_tables.tabulate_results(latest.results, binary=binary),
         published=published.compare_with(latest, binary=binary),
@@ -152,7 +155,8 @@ def write(
     comparisons = comparisons or [compare(files[0], new) for new in files[1:]]
     sweeps, undrawn = variant_plots.draw(comparisons, binary=binary)
     by_host = group_by(files, lambda file: ", ".join(file.hosts))
-    sections = [_make_section(host, group, binary) for host, group in by_host.items()]
+    # A host's plots have its last figures, which would mix the variants of a comparison.
+    sections = [_make_section(host, group, binary, not outcome) for host, group in by_host.items()]
     page = render_page(
         (resources.files(__package__) / "page.html.in").read_text("utf-8"),
         sections=sections,

@@ -122,6 +122,7 @@ def _draw_curves(
     for curve in curves[:MOST_SERIES]:
         first, step = curve[0], math.ceil(len(curve) / _MOST_POINTS)
         name = first.name.removeprefix(prefix).strip("/").replace("_", " ")
+        name = re.sub(r" others (\d+)/(.*)", r"\2, with the other sides \1", name)
         label = clean_label(join_labels(name, first.variant, first.device * has_devices))
         points = sorted((result.size, result.value) for result in curve)[::step]
         axes.plot(*zip(*points, strict=True), marker="o", label=label)

@@ -22,6 +22,7 @@ _DATES = {
     **dict.fromkeys(("MI300X", "GB200"), "July 2025"),
 }
 _KIB, _MIB, _GIB = 2**10, 2**20, 2**30
+_SATURATING_CLIENTS = 256
 
 
 class _Case(NamedTuple):
@@ -127,9 +128,8 @@ def _is_guides_fio_job(way: str, settings: Mapping[str, str]) -> bool:
     return is_alike and {"rw": way, "iodepth": "255", "numjobs": "4"}.items() <= settings.items()
 
 
-def _may_be_fp8(settings: Mapping[str, str]) -> bool:
-    """trtllm-bench tells the types, and a server does not."""
-    return "Dtype" not in settings or settings.get("Quantization") == "FP8"
+def _is_fp8_split_by_tensor(settings: Mapping[str, str]) -> bool:
+    return settings.get("Quantization") == "FP8" and "PP Size" not in settings
 
 
 def _list_cases() -> Iterator[_Case]:
@@ -172,9 +172,13 @@ def _list_cases() -> Iterator[_Case]:
     for (version, weights, gpus), rates in _LLAMA_IN_FP8.items():
         for lengths, rate in zip(cases.TOKEN_LENGTHS, rates, strict=True):
             model, case = re.escape(f"llama-{version}-{weights}"), cases.name_lengths(*lengths)
-            pattern = f"(?i)throughput/[^/]*{model}[^/]*/{case}/output tokens:(TP={gpus})?"
-            title = f"Llama {version} {weights} in FP8 on {format_count(gpus, 'GPU')}, {case}"
-            yield _Case(title, pattern, None, 1, (0, 0, 0, 0, rate), _may_be_fp8)
+            pattern = f"(?i)throughput/[^/]*{model}[^/]*/{case}/output tokens:"
+            name, setup = f"Llama {version} {weights}", f"in FP8 on {format_count(gpus, 'GPU')}"
+            title, rates = f"{name} {setup}, {case}", (0, 0, 0, 0, rate)
+            yield _Case(title, f"{pattern}TP={gpus}", None, 1, rates, _is_fp8_split_by_tensor)
+            # A server tells neither its types nor its GPUs.
+            title = f"{name}, {case}; alike only if the server ran it {setup}"
+            yield _Case(title, pattern, range(_SATURATING_CLIENTS, 2**63), 1, rates)
 
 
 def compare_with(machine: MachineResults, *, binary: bool) -> ReportTable:

@@ -47,7 +47,9 @@ def _draw_sweep(number: int, lines: Sequence[_Line], binary: bool) -> Iterator[P
             drawing.format_ticks(axes.yaxis, unit, binary=binary)
         left_out = f"the first {MOST_SERIES} of {len(lines)} runs" * (len(lines) > MOST_SERIES)
         name = f"compared-{number}-{title.lower()}"
-        caption = join_labels(first.variant, first.device, left_out)
+        is_per_message = unit == "s" and first.name.startswith("rocshmem/")
+        remark = "for one message, and not for a pass over the volume" * is_per_message
+        caption = join_labels(first.variant, first.device, remark, left_out)
         yield render_plot(axes, name, f"{title} of {first.name}", caption)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from blockwright.core.extras import require
 from blockwright.interop import compat
+from blockwright.nn.stacked import StackedLinear
 from blockwright.ops.grouped.operators import GroupedWeight
 from blockwright.ops.grouped.routing import ExpertLayer, run_experts
 
@@ -77,7 +78,7 @@ def set_experts(model: Model) -> Model:
         ValueError: It has no such experts.
     """
     found: list[Any] = [module for module in model.modules() if is_dense_experts(module)]
-    if not found:
+    if not (found or any(isinstance(module, StackedLinear) for module in model.modules())):
         raise ValueError(f"{type(model).__name__} has no experts with transformers' interface")
     _register()
     for experts in found:

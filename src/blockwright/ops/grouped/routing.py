@@ -102,13 +102,15 @@ def run_experts(
     activate: Callable[[Tensor], Tensor],
 ) -> Tensor:
     """For `x` of [tokens, features], and its choices of experts with their weights."""
+    if not all(isinstance(one, Tensor) for one in (x, choices, weights)):
+        raise TypeError("the experts take x, choices and weights as tensors")
     (up, down), is_matrix = layers, x.dim() == choices.dim() == 2
     if not is_matrix or weights.shape != choices.shape or choices.shape[0] != x.shape[0]:
         raise ValueError(
             "the experts take x of [tokens, features], and choices and weights of [tokens, top_k]; "
             f"got {tuple(x.shape)}, {tuple(choices.shape)} and {tuple(weights.shape)}"
         )
-    if choices.is_floating_point():
+    if choices.is_floating_point() or choices.dtype == torch.bool:
         raise TypeError(f"choices must be the numbers of experts, got {choices.dtype}")
     if torch.compiler.is_exporting():  # a program needs to see that each token is treated alone
         hidden = activate(up.finish(routed_linear(x[:, None], up.weight, choices), choices))

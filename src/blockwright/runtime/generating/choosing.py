@@ -44,8 +44,12 @@ class TokenRules:
         if not math.isfinite(scores[scores.argmax()]):  # a NaN counts as the largest
             raise ValueError("the model's logits are not finite")
         if (penalty := settings.repetition_penalty) != 1:
-            seen = scores[places := np.array(tokens)]
-            scores[places] = np.where(seen < 0, seen * penalty, seen / penalty)
+            seen, most = scores[places := np.array(tokens)], np.finfo(scores.dtype).max / 2
+            with np.errstate(all="ignore"):  # an extreme penalty would make them infinite
+                changed = np.where(seen < 0, seen * penalty, seen / penalty)
+            scores[places] = np.where(
+                np.isfinite(seen), np.nan_to_num(changed).clip(-most, most), seen
+            )
         if settings.no_repeat_ngram_size:
             scores[_repeating_tokens(tokens, settings.no_repeat_ngram_size)] = -np.inf
         is_early = len(tokens) < settings.min_length or new < settings.min_new_tokens

@@ -63,7 +63,8 @@ class Scheduler:
         if (needed := self._pages_needed(request)) > self.stepper.pages:
             raise ValueError(
                 f"this needs room for {needed * PAGE_TOKENS:,} tokens, but the cache holds "
-                f"{self.stepper.pages * PAGE_TOKENS:,}; ask for fewer, or raise cache_tokens"
+                f"{self.stepper.pages * PAGE_TOKENS:,}; ask for fewer, or raise cache_tokens "
+                "(--cache-tokens in a command)"
             )
         self._waiting.append(request)
 

@@ -75,8 +75,8 @@ class _GeneratingRequest(Body):
             raise RefusalError(Cause.TOO_MANY, message, "n")
         options = self.model_dump(include={"temperature", "stop", "repetition_penalty"})
         options |= {"top_k": max(self.top_k, 0), "top_p": max(self.top_p, 1e-9)}
-        most_new = most_new or min(_CHAT_TOKENS, model.scheduler.stepper.pages * PAGE_TOKENS // 4)
-        options |= {"max_new_tokens": most_new, "min_new_tokens": self.min_tokens}
+        options["min_new_tokens"] = self.min_tokens
+        options["max_new_tokens"] = most_new or _default_length(served, model, prompts[0])
         seeds = [None if self.seed is None else (self.seed + n) % 2**64 for n in range(self.n)]
         requests = model.collect(
             served.pipeline._prepare(prompt, read_options(options | {"seed": seed}))
@@ -85,6 +85,16 @@ class _GeneratingRequest(Body):
         )
         served.check_tokens(sum(request.prompt_tokens for request in requests))
         return requests
+
+
+def _default_length(served: ServedModel, model: QueuedModel, messages: Any) -> int:
+    """A quarter of the cache at most, and what it has left after the prompt."""
+    stepper = model.scheduler.stepper
+    room = stepper.pages * PAGE_TOKENS
+    read = (
+        0 if stepper.window else served.pipeline._prepare(messages, read_options({})).prompt_tokens
+    )
+    return max(min(_CHAT_TOKENS, room // 4, room - read), 1)
 
 
 class TextPart(Body):
