@@ -29,7 +29,11 @@ def test_named_variants_as_markdown_csv_and_a_page(command, variants, tmp_path):
     outputs = [word for end in ("md", "csv", "html") for word in ("-o", tmp_path / f"a.{end}")]
     status, out, _ = command("compare", *variants, *outputs)
     assert (status, "fast against base" in out) == (1, True)
-    assert (tmp_path / "a.md").read_text().startswith("The check FAILED.\n\n## fast against base")
+    assert (
+        (tmp_path / "a.md")
+        .read_text()
+        .startswith("The check FAILED for \\@slow\\|.\n\n## fast against base")
+    )
     rows = list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines()))
     for name, slowdown in {"fast": -0.5, "'@slow|": 1}.items():
         own = [row for row in rows if row["new_source"] == name]
@@ -73,7 +77,7 @@ def test_requirements_accept_their_source_and_reject_a_slower_machine(command, t
         status, _, err = command(
             "compare", source, "--write-requirements", spec := tmp_path / "a.toml"
         )
-        assert (status, "3 requirements" in err, "unlike: noisy" in err) == (0, True, True), err
+        assert (status, "3 requirements" in err, "not alike: noisy" in err) == (0, True, True), err
         tables = tomllib.loads(spec.read_text())["require"]
         assert [table.get("min") or table["max"] for table in tables] == [
             "2.73 TB/s",

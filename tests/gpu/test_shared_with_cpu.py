@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_gpu_kernels")]
 _LEFT_OUT = {"test_opcheck", "test_new_masks_recompile_once"}
 # To see them, the host would have to wait. The kernels keep them within the rows instead.
 _LEFT_OUT |= {"test_offsets_outside_the_rows_are_refused"}
+_LEFT_OUT |= {"test_a_table_of_one_column"}  # it needs float64, which only the CPU takes
 _TOO_MUCH_FOR_THE_INTERPRETER = {
     "test_16_bit_sums_are_kept_in_fp32",
     "test_autocast_checkpointing_and_transforms",

@@ -228,7 +228,8 @@ def test_every_encoder_is_pruned_without_labels(tiny_model, tmp_path, monkeypatc
     report = bw.optimize(model, data, path := tmp_path / "model.bwx", max_drop="90%", time=200)
     assert report.quality.measure == measure
     assert sum(kept < had for _, _, kept, had in report.chosen.layers)
-    assert (report.can_mix_vectors is None) == (name not in ("embedder", "Dinov2Model"))
+    # Dinov2's seven pictures are too few for a verdict.
+    assert (report.can_mix_vectors is None) == (name != "embedder")
     assert bw.pipeline(path)
 
 

@@ -57,7 +57,7 @@ def read(log: Log, machine_results: MachineResults) -> Iterator[Finding]:
     rates, columns, run, contenders = RateChecker(log), list[str](), 0, 1
     rows: list[tuple[int, list[Result]]] = []
     for number, line in log.lines():
-        cells = [cell.strip() for cell in re.sub(r"^\[\d{1,9}\]:", "", line).split(",")]
+        cells = [cell.strip() for cell in re.sub(r"^\[\d{1,9}\]:?", "", line).split(",")]
         if supported := re.match(r"Is supported (\d{1,9})", line):
             run, contenders = run + 1, int(supported[1])
         elif line.startswith("Winner"):

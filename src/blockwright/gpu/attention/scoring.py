@@ -63,8 +63,10 @@ def locate_in_blocks(queries, keys, step, mask, SHAPE: tl.constexpr, BY_KEYS: tl
         SHAPE.own_block * SHAPE.other_block
     )
     if BY_KEYS:
-        return first + queries.in_block[None, :] * SHAPE.own_block + keys.in_block[:, None]
-    return first + queries.in_block[:, None] * SHAPE.other_block + keys.in_block[None, :]
+        inside = queries.in_block[None, :] * SHAPE.own_block + keys.in_block[:, None]
+    else:
+        inside = queries.in_block[:, None] * SHAPE.other_block + keys.in_block[None, :]
+    return first + inside
 
 
 @triton.jit
