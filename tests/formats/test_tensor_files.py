@@ -140,5 +140,7 @@ def test_inspect_counts_each_feature(command, tmp_path):
     (path := tmp_path / "a.tfrecord").write_bytes(data)
     rows = [tuple(row.values()) for row in inspect(command, path)["features"]]
     assert rows == [("id", "bytes", 1, 1, 1), ("x", "float32", 2, 3, 5)]
+    (shard := tmp_path / "train-00000-of-00010").write_bytes(data)
+    assert inspect(command, shard)["records"] == 2
     path.write_bytes(data[:-1])
     assert "record 2: the file is truncated" in command("inspect", path)[2]

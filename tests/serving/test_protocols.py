@@ -13,7 +13,7 @@ import transformers
 from generating_models import export_folder, generate_with_source, load_source, save_whisper
 from huggingface_hub import InferenceClient
 from image_models import save_image_model, save_pictures
-from saved_models import LARGE
+from saved_models import LARGE, modules, save_embedder
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from servers import serving
 
@@ -309,3 +309,12 @@ def test_a_chat_with_no_length_gets_what_its_prompt_leaves_of_the_cache(files):
         )
         assert 110 < answer.usage.prompt_tokens < answer.usage.total_tokens <= 128
         assert small.ask("/openapi.json")[1]["security"] == [{"key": []}]
+
+
+def test_fields_that_would_have_no_effect_are_refused(server, tiny_model):
+    body = {"model": "chat", "prompt": "a", "min_tokens": 9, "stop": " "}
+    assert server.ask("/v1/completions", body)[1]["error"]["param"] == "min_tokens"
+    assert server.ask("/embed", {"inputs": {"a": 1}})[1]["error"].startswith("inputs: ")
+    folder = save_embedder(tiny_model("BertModel"), modules.Normalize())
+    with serving(export_folder(folder)) as scaling:
+        assert "length 1" in scaling.ask("/embed", {"inputs": "a", "normalize": False})[1]["error"]

@@ -1,5 +1,6 @@
 """`blockwright inspect`"""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -73,7 +74,11 @@ def file(
 
     if disassemble and as_json:
         raise ValueError("give --disassemble or --json, and not both")
-    if (file_format := format_of(file)) in ("btf", "tfrecord") and not disassemble:
+    is_shard = re.fullmatch(r"[^.]*-\d+-of-\d+", file.name)  # as TensorFlow names a TFRecord's
+    if (file_format := "tfrecord" if is_shard else format_of(file)) in (
+        "btf",
+        "tfrecord",
+    ) and not disassemble:
         _show_data_file(file, file_format, as_json=as_json)
     elif disassemble:
         print(load(file).disassemble()[0], end="")

@@ -73,6 +73,9 @@ class _GeneratingRequest(Body):
         if count > _MOST_CHOICES:
             message = f"the request asks for {count:,} choices, and the limit is {_MOST_CHOICES}"
             raise RefusalError(Cause.TOO_MANY, message, "n")
+        if self.min_tokens and self.stop:
+            message = "min_tokens is not supported with stop, which could end the text sooner"
+            raise RefusalError(Cause.INVALID, message, "min_tokens")
         options = self.model_dump(include={"temperature", "stop", "repetition_penalty"})
         options |= {"top_k": max(self.top_k, 0), "top_p": max(self.top_p, 1e-9)}
         options["min_new_tokens"] = self.min_tokens

@@ -25,7 +25,12 @@ class EmbeddingRequest(Body):
 
 
 async def embed(
-    served: ServedModel, inputs: Inputs, dimensions: int | None, options: TextOptions
+    served: ServedModel,
+    inputs: Inputs,
+    dimensions: int | None,
+    options: TextOptions,
+    *,
+    wants_unscaled: bool = False,
 ) -> tuple[np.ndarray, int]:
     """The vectors as the model gives them, and the number of tokens."""
     if (dimensions or 0) > (most := served.pipeline.get_embedding_dimension()):
@@ -33,6 +38,9 @@ async def embed(
     if "" in (items := list_inputs(inputs)):
         raise RefusalError(Cause.EMPTY, f"item {items.index('') + 1} is an empty text")
     vectors, tokens = await served.run_texts(items, options)
+    if wants_unscaled and np.allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-4):
+        message = "normalize cannot be false, since this model scales its vectors to length 1"
+        raise RefusalError(Cause.INVALID, message, "normalize")
     return vectors[:, :dimensions], tokens
 
 

@@ -75,7 +75,9 @@ async def embed(body: EmbedRequest, request: Request) -> Response:
     if body.prompt_name and not all(isinstance(one, str) for one in list_inputs(body.inputs)):
         raise ValueError("prompt_name is for texts; token ids must hold their own prompt")
     options = body.text_options(served.model.notes.choose_prompt(body.prompt_name))
-    vectors, _ = await openai_embeddings.embed(served, body.inputs, body.dimensions, options)
+    vectors, _ = await openai_embeddings.embed(
+        served, body.inputs, body.dimensions, options, wants_unscaled=not body.normalize
+    )
     return respond((normalize(vectors) if body.normalize else vectors).tolist())
 
 

@@ -40,6 +40,7 @@ from blockwright.workflows.optimizing.work_folder import open_work_folder
 _TEST_SHARE, _MOST_TEST_SHARE = 0.12, 0.6  # of the time, for the original on --eval
 _WIDER_SHARES = 0.015, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.7
 _LEARNT_BY_HEART = 0.98
+_UNSEEN_CHANGES = 3  # the rule of three: the 95% bound when none was seen
 _FEW_EXAMPLES = 20
 
 
@@ -180,6 +181,11 @@ class _OptimizeJob:
         pool, quality_meter = self._pool, self._pool.quality_meter
         if (count := min(reported.examples, pool.candidates[0].quality.examples)) < _FEW_EXAMPLES:
             yield f"A figure from so few examples ({count}) says little, whatever its interval."
+        elif reported.interval[0] == reported.interval[1] and pool.find_best() != FLOAT32:
+            yield (
+                "No test example changed, so the interval has no width. Up to "
+                f"{_UNSEEN_CHANGES / reported.examples:.1%} of other examples still may."
+            )
         if self._data.is_built_in:
             yield "Without --data, it was judged on a few English sentences of our own."
         is_labelled = (
