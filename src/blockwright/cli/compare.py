@@ -68,11 +68,10 @@ def compare(
     from blockwright.bench.comparing.paths import compare_paths
     from blockwright.bench.comparing.verdicts import as_data, as_parts, describe_missing
     from blockwright.bench.report.tables import as_lines, printable
+    from blockwright.bench.result_files import split_name
 
     def warn(note: str) -> None:
         errors.print(f"warning: {printable(note)}", soft_wrap=True)
-
-    from blockwright.bench.result_files import split_name
 
     share = options.parse_share(threshold, "--threshold")
     if write_requirements:

@@ -75,10 +75,8 @@ def file(
     if disassemble and as_json:
         raise ValueError("give --disassemble or --json, and not both")
     is_shard = re.fullmatch(r"[^.]*-\d+-of-\d+", file.name)  # as TensorFlow names a TFRecord's
-    if (file_format := "tfrecord" if is_shard else format_of(file)) in (
-        "btf",
-        "tfrecord",
-    ) and not disassemble:
+    file_format = "tfrecord" if is_shard else format_of(file)
+    if file_format in ("btf", "tfrecord") and not disassemble:
         _show_data_file(file, file_format, as_json=as_json)
     elif disassemble:
         print(load(file).disassemble()[0], end="")

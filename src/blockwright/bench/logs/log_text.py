@@ -57,12 +57,12 @@ def _split_by_host(text: str) -> dict[str, str]:
     by_host: dict[str, list[str]] = {word: [] for word, count in counts.items() if count >= least}
     if 2 * sum(counts[word] for word in by_host) <= text.count("\n"):
         return {"": text}
-    current = next(iter(by_host.values()), [])
+    current = next(iter(by_host.values()))
     for line in lines:
         if (match := _HOST.match(line)) and match[1] in by_host:
             current, line = by_host[match[1]], line[match.end() :]
         current.append(line)
-    return {word.strip("[]:"): "\n".join(own) for word, own in by_host.items()} or {"": text}
+    return {word.strip("[]:"): "\n".join(own) for word, own in by_host.items()}
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from blockwright.bench.results import join_labels
 
 INPUT_TOKENS, OUTPUT_TOKENS, TOTAL_TOKENS = "input tokens", "output tokens", "total tokens"
 FIRST_TOKEN, BETWEEN_TOKENS = "first token", "between tokens"
+SATURATING_CLIENTS = 256
 TOKEN_LENGTHS = (128, 128), (128, 1024), (128, 2048), (500, 2000), (1024, 1024), (2048, 2048)
 
 

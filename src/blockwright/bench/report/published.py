@@ -22,7 +22,6 @@ _DATES = {
     **dict.fromkeys(("MI300X", "GB200"), "July 2025"),
 }
 _KIB, _MIB, _GIB = 2**10, 2**20, 2**30
-_SATURATING_CLIENTS = 256
 
 
 class _Case(NamedTuple):
@@ -178,7 +177,7 @@ def _list_cases() -> Iterator[_Case]:
             yield _Case(title, f"{pattern}TP={gpus}", None, 1, rates, _is_fp8_split_by_tensor)
             # A server tells neither its types nor its GPUs.
             title = f"{name}, {case}; alike only if the server ran it {setup}"
-            yield _Case(title, pattern, range(_SATURATING_CLIENTS, 2**63), 1, rates)
+            yield _Case(title, pattern, range(cases.SATURATING_CLIENTS, 2**63), 1, rates)
 
 
 def compare_with(machine: MachineResults, *, binary: bool) -> ReportTable:

@@ -18,7 +18,7 @@ from blockwright.bench.serving.load import Connection, ServerError, ask_completi
 from blockwright.bench.serving.measuring import Server, start_server
 
 _ORDINARY_IDS = 20, 250  # any vocabulary has them, and few are special
-_ON_A_CPU, _ON_A_SERVER = (8, 8), (256, 1000)  # clients, and requests
+_ON_A_CPU, _ON_A_SERVER = (8, 8), (cases.SATURATING_CLIENTS, 1000)  # clients, and requests
 _WARM_UP_TOKENS = 8  # for every client at once, since a server prepares for each size of batch
 _BAD_REQUEST = 400
 _LENGTH_FIELDS = ("min_tokens", "ignore_eos"), ("min_tokens",), ("ignore_eos",)
