@@ -65,6 +65,10 @@ def optimize(
     keep: Annotated[
         Path | None, typer.Option(help="Also save the PyTorch model in this new folder.")
     ] = None,
+    cascade: Annotated[
+        bool,
+        typer.Option(help="Let a small classifier answer, and defer to a larger one when unsure."),
+    ] = True,
     text_column: TextColumns = None,
     label_column: Annotated[list[str] | None, label_option("--data and --eval")] = None,
     encoding: Encoding = None,
@@ -102,7 +106,7 @@ def optimize(
     from blockwright.workflows.optimizing.settings import OptimizeSettings
 
     rest = evaluation, keep, columns, split, candidates, max_length, prompt or (), revision, device
-    settings = OptimizeSettings(model, data or (), output, drop, seconds, *rest)
+    settings = OptimizeSettings(model, data or (), output, drop, seconds, *rest, cascade)
     settings.check()
     if report is not None:
         check_writable(report, ".html", ".htm")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from blockwright.program.graph import VALUE_TYPES, Graph, Type, Value, require
-from blockwright.program.notes import Notes
+from blockwright.program.notes import FIRST_STAGE, Notes
 from blockwright.program.sizes import Size, evaluate, names_in
 
 LARGEST_SIZE = 2**31 - 1
@@ -65,6 +65,23 @@ class Definition:
             rank = self.inputs[name].rank if name in self.inputs else 0
             require(rank > 1 and self.notes.batches, f"{name!r} cannot be padded")
             require(0 <= fill <= LARGEST_SIZE, f"{fill} is no padding")
+        if self.notes.defers_below:
+            self._check_cascade()
+
+    def _check_cascade(self) -> None:
+        first, logits = self.entries.get(FIRST_STAGE), self.graph.outputs[0].type
+        require(first, f"a cascade needs an entry called {FIRST_STAGE}")
+        assert first is not None
+        require(
+            first.signature == self.signature and not first.state,
+            f"the first stage of a cascade must be {self.signature}, and is {first.signature}",
+        )
+        require(self.notes.batches and first.notes.batches, "a cascade's stages must batch")
+        has_labels = isinstance(logits.shape[-1], int) and logits.shape[-1] > 1
+        require(
+            logits.dtype == "float32" and logits.rank in (2, 3) and has_labels,
+            f"a cascade's first output must hold logits, and is {logits}",
+        )
 
     def _check_state(self) -> None:
         require(not any(entry.entries for entry in self.entries.values()), "entries cannot nest")

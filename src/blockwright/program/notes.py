@@ -12,6 +12,8 @@ SCORE_ACTIVATIONS: dict[str, Callable[[float], float]] = {
     "sigmoid": lambda logit: math.exp(min(logit, 0)) / (1 + math.exp(-abs(logit))),
     "tanh": math.tanh,
 }
+FIRST_STAGE = "first_stage"
+"""The entry of a cascade that sees every item."""
 _DEFAULT_PROMPT = "default"
 
 
@@ -47,6 +49,8 @@ class Notes:
     """What makes a picture into the one input."""
     generation: GenerationSettings | None = None
     """How a model that generates is meant to choose its tokens."""
+    defers_below: float = 0.0
+    """Above 0 it is a cascade: the main graph answers where `FIRST_STAGE` has less confidence."""
 
     def choose_prompt(self, name: str | None, text: str | None = None) -> str | None:
         """The text, or else the prompt of that name. None stands for the default."""

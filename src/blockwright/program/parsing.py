@@ -4,7 +4,7 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, fields, replace
+from dataclasses import MISSING, fields
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,7 @@ _NOTE_CHECKS: dict[str, Callable[[Any], bool]] = {
     "end_token": lambda data: isinstance(data, str),
     "preprocessing": lambda data: isinstance(data, dict),
     "generation": lambda data: isinstance(data, dict),
+    "defers_below": lambda data: isinstance(data, float) and 0 < data <= 1,
 }
 _NOTE_CLASSES: dict[str, Any] = {"preprocessing": Preprocessing, "generation": GenerationSettings}
 
@@ -99,16 +100,17 @@ class _Parser:
 
     def program(self) -> Definition:
         main, entries = self._definition(), {}
-        require(not main.state, "only an entry can have state")
         while (line := self._next_line()).skip("entry"):
             name, self._ranges = line.string(), {}
             line.end()
             require(name not in entries, f"two entries are called {name[:40]!r}")
-            entries[name] = self._definition()
+            entries[name] = self._definition()()
         line.end()
-        return replace(main, entries=entries)
+        require(not (whole := main(entries=entries)).state, "only an entry can have state")
+        return whole
 
-    def _definition(self) -> Definition:
+    def _definition(self) -> Callable[..., Definition]:
+        """It is verified once it is called, with any entries."""
         header: dict[str, Any] = {}
         notes: dict[str, Any] = {}
         conditions = []
@@ -145,7 +147,7 @@ class _Parser:
         require(tuple(map(len, names)) == counts, "each input and output needs one name")
         ranges, tokenizer = self._ranges, header.get("tokenizer")
         known = ranges, tuple(conditions), Notes(**notes), tokenizer
-        return Definition(graph, names[0], names[1], *known, state=header.get("state", ()))
+        return functools.partial(Definition, graph, *names, *known, state=header.get("state", ()))
 
     def _tensor(self, line: TokenReader) -> np.ndarray:
         token = line.take()

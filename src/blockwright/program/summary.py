@@ -70,6 +70,7 @@ def summarise_file(path: PathLike) -> dict[str, Any]:
         "sizes": {name: list(bounds) for name, bounds in definition.ranges.items()},
         "conditions": [text for _, text in definition.conditions],
         "entries": list(definition.entries),
+        "defers_below": definition.notes.defers_below or None,
         "labels": list(definition.notes.labels),
         "has_tokenizer": definition.tokenizer is not None,
         "prompts": dict(definition.notes.prompts),
@@ -101,6 +102,11 @@ def render_summary(summary: dict[str, Any]) -> Iterator[object]:
         lines.append(f"Size: {name} from {low}" + f" to {high:,}" * (high < LARGEST_SIZE))
     lines += [f"Condition: {condition}" for condition in summary["conditions"]]
     lines += [f"Entries: {', '.join(summary['entries'])}"] * bool(summary["entries"])
+    if threshold := summary["defers_below"]:
+        lines.append(
+            f"Cascade: the layers below answer where the first stage's confidence is under "
+            f"{threshold:.6g}"
+        )
     if labels := summary["labels"]:
         more = f" and {len(labels) - 8} more" if len(labels) > 8 else ""
         lines.append(f"Labels: {', '.join(labels[:8])}{more}")

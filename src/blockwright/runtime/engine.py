@@ -89,12 +89,15 @@ class Engine:
         shapes: tuple[tuple[int, ...], ...],
         *,
         batch_invariant: bool = False,
+        entry: str | None = None,
     ) -> Plan:
+        """`entry` names a definition that has the same inputs as the main one."""
+
         def make() -> Plan:
             graph = definition.graph.bind_sizes(definition.sizes_for(shapes))
             return Plan(graph, this_machine(self.threads), batch_invariant=batch_invariant)
 
-        return self._find_plan((definition.input_names, shapes, batch_invariant), make)
+        return self._find_plan((entry, definition.input_names, shapes, batch_invariant), make)
 
     def entry_plan(self, entry: Definition, shapes: tuple[tuple[int, ...], ...]) -> Plan:
         """A sequence's results must not depend on which others share its call."""

@@ -22,6 +22,7 @@ from blockwright.program.graph import Type
 from blockwright.program.known_tasks import known_tasks
 from blockwright.program.operators import Custom, While
 from blockwright.runtime import arguments, batching, text
+from blockwright.runtime.cascade import run_stages
 from blockwright.runtime.counters import Counters
 from blockwright.runtime.futures import ProgramFuture
 from blockwright.runtime.profile import Profile
@@ -326,7 +327,7 @@ class Program:
         return self._make_mapper(batch_size, items_before).run(iter(items))
 
     def _make_mapper(self, batch_size: int, items_before: int = 0) -> batching.BatchMapper:
-        submit, runner = self._requests.start, self._requests.unpadded_runner
+        submit, runner = self._requests.start, self._requests.first_stage_runner
         limits = batching.BatchLimits(batch_size)
         if runner:
             mixes_lengths = not runner.unpadded.needs_exact_length
@@ -420,13 +421,15 @@ class Program:
     ) -> Outputs:
         definition = self._definition
         arrays = arguments.as_arrays(definition, self._order_inputs(given, named))
-        try:
-            graph = definition.graph.bind_sizes(
-                definition.sizes_for([array.shape for array in arrays])
-            )
-        except ValueError as error:
-            raise arguments.signature_error(ValueError, error, definition) from None
-        outputs = self._requests.name_outputs(interpreter.run(graph, arrays, observe))
+
+        def run_stage(stage: Definition, inputs: Sequence[np.ndarray]) -> Any:
+            try:
+                graph = stage.graph.bind_sizes(stage.sizes_for([array.shape for array in inputs]))
+            except ValueError as error:
+                raise arguments.signature_error(ValueError, error, definition) from None
+            return interpreter.run(graph, inputs, observe)
+
+        outputs = self._requests.name_outputs(run_stages(definition, arrays, run_stage))
         return {name: np.array(array) for name, array in outputs.items()}
 
     def disassemble(self) -> tuple[str, Outputs]:

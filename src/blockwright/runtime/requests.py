@@ -13,11 +13,14 @@ import numpy as np
 from blockwright.core.caching import cached_property
 from blockwright.core.errors import LayerError
 from blockwright.program.definition import Definition
+from blockwright.program.notes import FIRST_STAGE
 from blockwright.program.unpadding import unpad
 from blockwright.runtime import arguments, futures
+from blockwright.runtime.cascade import run_stages
 from blockwright.runtime.counters import RequestCounter
-from blockwright.runtime.engine import Cancellation, Engine, RequestResults
+from blockwright.runtime.engine import Cancellation, Engine, RequestResults, Results
 from blockwright.runtime.futures import ProgramFuture
+from blockwright.runtime.plan import Timed
 from blockwright.runtime.unpadded import UnpaddedRunner
 from blockwright.runtime.workers import WorkerPool
 
@@ -51,10 +54,20 @@ class RequestRunner:
             self._last_state = _ProcessState(self._last_state.engine.threads)
         return self._last_state
 
+    def _unpad(self, definition: Definition) -> UnpaddedRunner | None:
+        unpadded = None if self.device_engine else unpad(definition)
+        return UnpaddedRunner(definition, unpadded) if unpadded else None
+
     @cached_property
     def unpadded_runner(self) -> UnpaddedRunner | None:
-        unpadded = None if self.device_engine else unpad(self._definition)
-        return UnpaddedRunner(self._definition, unpadded) if unpadded else None
+        return self._unpad(self._definition)
+
+    @cached_property
+    def first_stage_runner(self) -> UnpaddedRunner | None:
+        """That of the graph which every item goes through."""
+        if self._definition.notes.defers_below:
+            return self._unpad(self._definition.entries[FIRST_STAGE])
+        return self.unpadded_runner
 
     def run(
         self,
@@ -66,18 +79,38 @@ class RequestRunner:
         timed: bool = False,
     ) -> RequestResults:
         """`definition` is the program's, or the part of it that some inputs suffice for."""
-        arrays, engine = arguments.as_arrays(definition, given), self.state.engine
+        arrays, timings = arguments.as_arrays(definition, given), list[Timed]()
         if self.device_engine is not None:
             return self.device_engine.run(definition, arrays, cancellation, timed=timed)
-        if definition is self._definition and (runner := self.unpadded_runner):
-            options = {"keeps_padding": keeps_padding, "timed": timed}
-            if results := runner.run(engine, arrays, cancellation, **options):
-                return results
+
+        def run_stage(stage: Definition, inputs: Sequence[np.ndarray]) -> Results:
+            done = self._run_graph(stage, inputs, cancellation, keeps_padding, timed)
+            timings.extend(done.timings)
+            return done.results
+
+        return RequestResults(run_stages(definition, arrays, run_stage), timings)
+
+    def _run_graph(
+        self,
+        definition: Definition,
+        arrays: Sequence[np.ndarray],
+        cancellation: Cancellation | None,
+        keeps_padding: bool,
+        timed: bool,
+    ) -> RequestResults:
+        engine, options = self.state.engine, {"keeps_padding": keeps_padding, "timed": timed}
+        runner, entry = None, None
+        if definition is self._definition:
+            runner = self.unpadded_runner
+        elif definition is self._definition.entries.get(FIRST_STAGE):
+            runner, entry = self.first_stage_runner, FIRST_STAGE
+        if runner and (results := runner.run(engine, arrays, cancellation, **options)):
+            return results
         # Only `map` drops padding, and its caller does not choose the batches.
         is_batched = definition.notes.batches and not keeps_padding
         try:
             shapes = tuple(array.shape for array in arrays)
-            plan = engine.plan(definition, shapes, batch_invariant=is_batched)
+            plan = engine.plan(definition, shapes, batch_invariant=is_batched, entry=entry)
         except (ValueError, OverflowError) as error:
             raise arguments.signature_error(ValueError, error, definition) from None
         return engine.run(plan, arrays, cancellation, timed=timed)

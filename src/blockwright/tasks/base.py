@@ -84,6 +84,8 @@ class Task:
     """Whether the output is made from an encoder's states, as sentence-transformers does."""
     has_label_names = False
     """Whether the output's last axis has an entry for each of the model's labels."""
+    has_exclusive_labels = False
+    """Whether a softmax of those gives the model's confidence, which a cascade needs."""
     has_batch_axis = True
     """Whether the output is known to have a row for each item."""
     has_score = False

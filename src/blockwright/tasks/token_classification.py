@@ -252,7 +252,7 @@ class TokenClassificationTask(Task):
     name = "tokens"
     text_heads = ("ForTokenClassification",)
     auto_class = "AutoModelForTokenClassification"
-    has_label_names = True
+    has_label_names = has_exclusive_labels = True
     run_options = ("aggregation",)
     quality = _counting("entity F1", 1, 1), _counting("precision", 1, 0), _counting("recall", 0, 1)
     agreement = quality[:1]

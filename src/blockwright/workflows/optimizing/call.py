@@ -32,6 +32,7 @@ def optimize(
     max_length: int | None = None,
     revision: str | None = None,
     device: str | None = None,
+    cascade: bool = True,
 ) -> OptimizeReport:
     """Write the fastest `.bwx` file of a Hugging Face model that stays within a quality budget.
 
@@ -60,6 +61,8 @@ def optimize(
         revision: The branch, tag or commit of a model on the hub.
         device: Where pruning and training run. The default is a GPU if there is one. Files are
             always measured on the CPU.
+        cascade: Whether a classifier's or a tagger's file may hold a small model, and a larger one
+            for the items that the first is not sure of. With `keep`, it never does.
 
     Returns:
         A report of every candidate, and of the chosen one's quality on the test set.
@@ -96,6 +99,7 @@ def optimize(
         max_length=max_length,
         revision=revision,
         device=device,
+        cascade=cascade,
     )
     require("transformers", extra="hf", purpose="blockwright.optimize")
     from blockwright.workflows.optimizing.job import run_optimize

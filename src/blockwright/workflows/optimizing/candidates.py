@@ -15,12 +15,14 @@ from blockwright.core.files import atomic_path
 from blockwright.finishing.calibration import MAX_ITEMS
 from blockwright.finishing.precision import Precision
 from blockwright.nn.io import saving
+from blockwright.program import file
 from blockwright.runtime import load
+from blockwright.runtime.cascade import join_stages
 from blockwright.tasks.programs import ProgramModel
 from blockwright.workflows.export import ExportSource
 from blockwright.workflows.optimizing.data import UserData
 from blockwright.workflows.optimizing.quality import QualityMeter, drop_with_margin
-from blockwright.workflows.optimizing.report import Candidate, describe_candidate
+from blockwright.workflows.optimizing.report import Candidate, Cascade, describe_candidate
 from blockwright.workflows.optimizing.settings import OptimizeSettings
 from blockwright.workflows.optimizing.speed import Speed, SpeedMeter, seconds_for_each
 from blockwright.workflows.optimizing.work_folder import WorkFolder
@@ -96,7 +98,11 @@ class CandidatePool:
             is_better = new.throughput > _LEAST_GAIN * old.throughput
             if new.layers and new.layers == old.layers:
                 is_better = new.quality.drop < old.quality.drop
-            if new.is_within_budget and is_better and not (is_dense and new.layers):
+            if (
+                new.is_within_budget
+                and is_better
+                and not (is_dense and (new.layers or new.cascade))
+            ):
                 best = number
         return best
 
@@ -126,14 +132,14 @@ class CandidatePool:
 
     def _measure(self, number: int, precision: Precision) -> Candidate:
         self.show(f"Measuring candidate {number + 1}")
-        meter, file = self.quality_meter, self.folder.program_file(number)
+        meter, path = self.quality_meter, self.folder.program_file(number)
         if number == FLOAT32:
             quality = meter.compare(meter.original_predictions)
         else:
-            quality = meter.measure_program(load(file))
-        speed = self.speed_meter.speed if number == INT8 else self.speed_meter.measure(file)
+            quality = meter.measure_program(load(path))
+        speed = self.speed_meter.speed if number == INT8 else self.speed_meter.measure(path)
         is_within = drop_with_margin(quality) <= self.settings.max_drop
-        name, size = name_precision(precision), file.stat().st_size
+        name, size = name_precision(precision), path.stat().st_size
         return Candidate(name, (), quality, is_within, *speed, size)
 
     def _deliver(self, number: int) -> None:
@@ -171,3 +177,9 @@ class CandidatePool:
             replace(self._measure(number, precision), layers=layers, training_seconds=trained)
         )
         return self.candidates[number]
+
+    def add_cascade(self, cascade: Cascade, precision: Precision) -> None:
+        number, path_of = len(self.candidates), self.folder.program_file
+        stages = (file.read(path_of(stage)) for stage in (cascade.first, cascade.second))
+        file.write(join_stages(*stages, defers_below=cascade.defers_below), path_of(number))
+        self._record(replace(self._measure(number, precision), cascade=cascade))

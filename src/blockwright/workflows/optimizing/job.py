@@ -54,6 +54,7 @@ def _identify_job(
         "--max-drop": settings.max_drop,
         "--max-length": settings.max_length,
         "--prompt": settings.prompts,
+        "--no-cascade or --keep": not settings.may_cascade,
     }
 
 

@@ -28,7 +28,7 @@ def _plot_candidates(report: Any) -> Plot:
     return render_plot(axes, "candidates", "Speed against quality", caption)
 
 
-def _plot_layers(layers: Sequence[tuple[str, str, int, int]]) -> Plot:
+def _plot_layers(layers: Sequence[tuple[str, str, int, int]], whose: str) -> Plot:
     axes = new_axes("Layer", "Share that is left, %")
     kinds = sorted({kind for _, kind, *_ in layers})
     for side, (units, colour) in enumerate(zip(kinds, COLOURS, strict=False)):
@@ -43,7 +43,7 @@ def _plot_layers(layers: Sequence[tuple[str, str, int, int]]) -> Plot:
             axes.bar_label(bars, [kept for kept, _ in rows], fontsize=8, rotation=90, padding=3)
     axes.set(ylim=(0, 115), yticks=range(0, 101, 25))
     axes.xaxis.get_major_locator().set_params(integer=True)
-    caption = f"The bars show the {' and the '.join(kinds)} of the chosen file."
+    caption = f"The bars show the {' and the '.join(kinds)} of the chosen {whose}."
     return render_plot(axes, "layers", "What is left of each layer", caption)
 
 
@@ -51,8 +51,10 @@ def _draw(report: Any) -> Iterator[Plot]:
     with plot_style():
         if report.chosen:
             yield _plot_candidates(report)
-        if report.chosen and report.chosen.layers:
-            yield _plot_layers(report.chosen.layers)
+            if cascade := report.chosen.cascade:
+                yield _plot_layers(report.candidates[cascade.first].layers, "file's first stage")
+            elif report.chosen.layers:
+                yield _plot_layers(report.chosen.layers, "file")
 
 
 def write_page(

@@ -30,11 +30,11 @@ class QualityMeter:
         self._is_relative = self.measure.lower_is_better and not self.measure.is_share
         self.original_predictions = predict_finite(original, dataset)
         self._wanted = dataset.labels if dataset.quality else self.original_predictions
-        self.original = self._score(self.original_predictions)
+        self.original = self.score(self.original_predictions)
         if not len(self.original.examples) or not math.isfinite(self.original.value):
             raise ValueError(f"the original model has no {self.measure.name} on this data")
 
-    def _score(self, predictions: Any) -> Score:
+    def score(self, predictions: Any) -> Score:
         return Score(self.measure, self.measure.score_examples(predictions, self._wanted))
 
     def _describe(self, value: float, drop: float, ends: Sequence[float]) -> Quality:
@@ -53,15 +53,20 @@ class QualityMeter:
     def _describe_total_loss(self) -> Quality:
         return self._describe(0.0, 1.0, [1.0])
 
-    def compare(self, predictions: Any) -> Quality:
-        score, original = self._score(predictions), self.original
+    def as_drop(self, change: float) -> float:
         scale = 1.0 if self.measure.lower_is_better else -1.0
-        scale /= original.value if self._is_relative else 1
-        changes = score.value - original.value, *score.difference_interval(original)
+        scale /= self.original.value if self._is_relative else 1
+        return scale * change + 0.0  # adding 0 turns -0 into 0
+
+    def compare_score(self, score: Score) -> Quality:
+        changes = score.value - self.original.value, *score.difference_interval(self.original)
         if not all(map(math.isfinite, changes)):
             return self._describe_total_loss()
-        drop, *ends = (scale * x + 0.0 for x in changes)  # adding 0 turns -0 into 0
+        drop, *ends = map(self.as_drop, changes)
         return self._describe(score.value, drop, ends)
+
+    def compare(self, predictions: Any) -> Quality:
+        return self.compare_score(self.score(predictions))
 
     def measure_program(self, program: Program) -> Quality:
         try:

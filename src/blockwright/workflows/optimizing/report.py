@@ -40,24 +40,45 @@ class Quality:
 
 
 @dataclass(frozen=True)
+class Cascade:
+    """Two candidates in one file. The first answers where it is confident, and defers the rest.
+
+    Args:
+        first, second, defers_below, deferred: As the attributes.
+
+    Attributes:
+        first, second: The stages, as indices into the report's `candidates`.
+        defers_below: The least probability of its own answer with which the first stage keeps it.
+        deferred: The share of the validation set that went on to the second stage.
+    """
+
+    first: int
+    second: int
+    defers_below: float
+    deferred: float
+
+
+@dataclass(frozen=True)
 class Candidate:
     """One file that `optimize` made and measured.
 
     Args:
         precision, layers, quality, is_within_budget, latency, throughput: As the attributes.
-        file_bytes, training_seconds: As the attributes.
+        file_bytes, training_seconds, cascade: As the attributes.
 
     Attributes:
         precision: The type in which its layers multiply, such as "int8".
         layers: For each attention and feed-forward network in order: its last layer's name,
             "heads" or "neurons", how many it has, and how many it had. For a convolutional
-            network, each row counts a layer's "weights". It is empty unless pruned.
+            network, each row counts a layer's "weights". It is empty unless pruned, and for a
+            cascade.
         quality: On the validation set.
         is_within_budget: Whether that drop and its margin are within `max_drop`.
-        latency: The seconds for one typical item, or for a language model to decode one token.
+        latency: The mean seconds for one item alone, or for a language model to decode one token.
         throughput: Items a second in batches, or a language model's tokens a second.
         file_bytes: The size of the file.
         training_seconds: How long it was trained, with the candidates that it came from.
+        cascade: What it is made of, if it is a cascade of two others.
     """
 
     precision: str
@@ -68,15 +89,20 @@ class Candidate:
     throughput: float
     file_bytes: int
     training_seconds: float = 0.0
+    cascade: Cascade | None = None
 
 
 def candidate_from_dict(stored: dict[str, Any]) -> Candidate:
     quality = Quality(**stored["quality"] | {"interval": tuple(stored["quality"]["interval"])})
     stored = stored | {"quality": quality, "layers": tuple(map(tuple, stored["layers"]))}
-    return Candidate(**stored)
+    return Candidate(**stored | {"cascade": stored["cascade"] and Cascade(**stored["cascade"])})
 
 
-def describe_removed(candidate: Candidate) -> str:
+def describe_model(candidate: Candidate) -> str:
+    if cascade := candidate.cascade:
+        return (
+            f"cascade of {cascade.first + 1}, then {cascade.second + 1} for {cascade.deferred:.0%}"
+        )
     parts = []
     for units, whole in (
         ("heads", "attention layer"),
@@ -88,7 +114,7 @@ def describe_removed(candidate: Candidate) -> str:
             emptied = sum(not kept for kept, _ in rows)
             layers = f" ({emptied} whole {whole}{'s' * (emptied > 1)})" * bool(emptied)
             parts.append(f"{gone / sum(had for _, had in rows):.0%} of {units}{layers}")
-    return ", ".join(parts) or "nothing"
+    return f"without {', '.join(parts)}" if parts else "whole"
 
 
 def _format_value(quality: Quality, value: float) -> str:
@@ -101,10 +127,9 @@ def _format_drop(quality: Quality) -> str:
 
 
 def describe_candidate(candidate: Candidate) -> str:
-    removed = f", {describe_removed(candidate)} removed" * bool(candidate.layers)
     verdict = "within" if candidate.is_within_budget else "over"
     return (
-        f"{candidate.precision}{removed}: "
+        f"{candidate.precision}, {describe_model(candidate)}: "
         f"{candidate.throughput:,.1f} a second, drop {_format_drop(candidate.quality)}, "
         f"{verdict} the budget"
     )
@@ -174,7 +199,7 @@ class OptimizeReport:
             (
                 f"{number}{' *' * (candidate is self.chosen)}",
                 candidate.precision,
-                describe_removed(candidate),
+                describe_model(candidate),
                 _format_value(candidate.quality, candidate.quality.value),
                 _format_drop(candidate.quality),
                 "yes" if candidate.is_within_budget else "no",
@@ -186,7 +211,7 @@ class OptimizeReport:
             for number, candidate in enumerate(self.candidates, 1)
         ]
         headings = (
-            *("", "type", "removed", first.quality.measure, "drop (95% interval)", "in budget"),
+            *("", "type", "model", first.quality.measure, "drop (95% interval)", "in budget"),
             *("latency", f"{self.unit}/s", "speed", "size"),
         )
         title = (
@@ -202,6 +227,11 @@ class OptimizeReport:
             gain += f" and {int8:.2f}x as fast as dense int8" * (chosen is not self.candidates[1])
             gain = "the original in float32" if chosen is self.candidates[0] else gain
             yield f"Wrote {self.path}, {format_bytes(chosen.file_bytes)}: {gain}."
+            if cascade := chosen.cascade:
+                yield (
+                    f"It is a cascade: a small model answers, and defers {cascade.deferred:.0%} of "
+                    "such items to a larger one. Harder input is deferred more, and takes longer."
+                )
             if chosen is self.candidates[1] and len(self.candidates) > 2:
                 yield "Nothing beat dense int8 within the budget, so that is what it holds."
             before, after = (_format_value(quality, x) for x in (quality.original, quality.value))

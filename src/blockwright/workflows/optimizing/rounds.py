@@ -15,6 +15,7 @@ from blockwright.workflows.image_model import ImageModel
 from blockwright.workflows.optimizing import schedule
 from blockwright.workflows.optimizing.batches import make_even_batches, stream_batches
 from blockwright.workflows.optimizing.candidates import CandidatePool
+from blockwright.workflows.optimizing.cascades import CascadeSearch
 from blockwright.workflows.optimizing.quality import drop_with_margin
 from blockwright.workflows.optimizing.readout import find_readout
 from blockwright.workflows.optimizing.speed import time_branches
@@ -41,6 +42,8 @@ class PruningRounds:
         self._probe = {name: x[:1] for name, x in by_length[len(by_length) // 2].items()}
         inputs = {name: x for name, x in self._probe.items() if name != POOLING_MASK}
         self.branches = find_branches(model.module, partial(model.module, **inputs))
+        can_cascade = model.task.has_exclusive_labels and pool.original._definition.notes.batches
+        self._cascades = CascadeSearch(pool) if can_cascade and pool.settings.may_cascade else None
 
     def _describe_layers(self, pruned: nn.Module) -> tuple[tuple[str, str, int, int], ...]:
         def describe(branch: Branch) -> tuple[str, str, int, int]:
@@ -54,6 +57,17 @@ class PruningRounds:
         candidates, budget = self._candidates, self._pool.settings.max_drop
         dense = self._pool.find_best(is_dense=True)
         pruned = [number for number, one in enumerate(candidates) if one.layers]
+        if self._cascades and pruned:
+            if candidates[pruned[-1]].is_within_budget:
+                return pruned[-1], schedule.plan_first_stage(1, 0)
+            found = self._cascades.find_fastest(pruned[-1])
+            alone = max(
+                one.throughput for one in candidates if one.is_within_budget and not one.cascade
+            )
+            if found and found.throughput > alone:
+                return pruned[-1], schedule.plan_first_stage(
+                    found.first_seconds, found.second_seconds
+                )
         rounds = [
             schedule.Round(
                 one.throughput / candidates[dense].throughput,
@@ -71,6 +85,11 @@ class PruningRounds:
         arrays = ({name: x.numpy() for name, x in batch.items()} for batch in self._timed)
         shares = time_branches(load(pool.folder.program_file(start)), self.branches, arrays)
         student.narrow(speed_up, shares, self._batches, _RANKING * pool.settings.seconds)
+
+    def _try_as_first_stage(self, number: int, precision: Precision) -> None:
+        pool, found = self._pool, self._cascades and self._cascades.find_fastest(number)
+        if found and found.throughput > self._candidates[pool.find_best()].throughput:
+            pool.add_cascade(found.cascade, precision)
 
     def run(self, precision: Precision, seconds_left: Callable[[], float]) -> None:
         """`precision` is that of the fastest dense candidate within the budget."""
@@ -99,5 +118,7 @@ class PruningRounds:
             stage = f"Training candidate {len(self._candidates) + 1}"
             student.train(teacher, seconds, partial(pool.show, stage))
             began, trained = pool.elapsed, self._candidates[start].training_seconds + seconds
-            pool.add(module.cpu(), precision, self._describe_layers(module), trained)
+            added = pool.add(module.cpu(), precision, self._describe_layers(module), trained)
+            if not added.is_within_budget:
+                self._try_as_first_stage(len(self._candidates) - 1, precision)
             measuring = 1.15 * (pool.elapsed - began)

@@ -6,6 +6,9 @@ from typing import NamedTuple
 _FIRST_SPEED_UP, _MOST_STEP, _LEAST_STEP = 1.3, 1.4, 1.05
 # On the models tried, the drop grows as this power of the speed gained, and falls as that of time.
 _SPEED_POWER, _TIME_POWER = 1.8, 0.3
+# A first stage may lose too much, so it goes faster. What it defers grows as a power of its speed,
+# and the cascade is fastest when it takes about twice the second stage's time.
+_CASCADE_STEP, _LEAST_CASCADE_STEP, _DEFERRING_POWER, _BALANCE = 1.5, 1.1, 1.35, 2.0
 
 
 class Round(NamedTuple):
@@ -50,3 +53,10 @@ def plan_step(rounds: Sequence[Round], seconds: float, seconds_left: float) -> S
     reached = 1.0 if start is None else rounds[start].speed_up
     halfway = (last.speed_up / reached) ** 0.5
     return Step(start, max(min(target / reached, halfway), _LEAST_STEP))
+
+
+def plan_first_stage(first_seconds: float, second_seconds: float) -> float:
+    """The speed-up of a cascade's first stage, from what each stage takes of an average item."""
+    imbalance = first_seconds / max(_BALANCE * second_seconds, 1e-3 * first_seconds)
+    speed_up = min(float(imbalance ** (1 / (1 + _DEFERRING_POWER))), _CASCADE_STEP)
+    return speed_up if speed_up > _LEAST_CASCADE_STEP else 1.0

@@ -26,6 +26,12 @@ class OptimizeSettings:
     prompts: Sequence[str] = ()
     revision: str | None = None
     device: str | None = None
+    cascade: bool = True
+
+    @property
+    def may_cascade(self) -> bool:
+        """What `keep` saves is one model."""
+        return self.cascade and self.keep is None
 
     def check(self) -> None:
         if not self.seconds > 0:
