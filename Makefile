@@ -1,15 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+TORCH := $(shell grep '^torch==' constraints.txt)
 
 .PHONY: setup test test-slow check-wheel lint demo
 
-setup: .venv/installed
-
-.venv/installed: pyproject.toml constraints.txt
+# On Linux, the usual PyTorch brings gigabytes of CUDA. Without a GPU this takes the CPU build: from
+# pip's own sources if they have it, and otherwise from PyTorch's.
+.venv/torch-installed: constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1 && [ ! -e /dev/kfd ]; then \
+		$(INSTALL) --no-deps $(TORCH)+cpu 2>/dev/null || \
+		$(INSTALL) --no-deps $(TORCH) --index-url https://download.pytorch.org/whl/cpu; \
+	fi
 	touch $@
+
+.venv/installed: pyproject.toml .venv/torch-installed
+	$(INSTALL) --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv/demo-installed: pyproject.toml .venv/torch-installed
+	$(INSTALL) --constraint constraints.txt --editable '.[hf,report]'
+	touch $@
+
+setup: .venv/installed
 
 test: setup
 	$(PYTEST) -m "not slow and not gpu"
@@ -28,7 +43,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 # Five minutes of making a reranker faster, with the paragraphs of our manual as its documents.
-demo: setup
+demo: .venv/demo-installed
 	mkdir -p build/demo
 	awk -v RS= '/^[A-Z`]/ && NF > 20 { $$1 = $$1; print }' docs/*.md docs/*/*.md > build/demo/manual.txt
 	$(BIN)/blockwright optimize cross-encoder/ms-marco-MiniLM-L6-v2 --data build/demo/manual.txt \

@@ -24,7 +24,7 @@ from blockwright.tasks.image_embedding import ImageEmbedder
 from blockwright.tasks.question_answering import QuestionAnswerer
 from blockwright.tasks.speech import Transcriber
 from blockwright.tasks.token_classification import EntityRecognizer
-from blockwright.workflows.optimizing.report import Candidate, OptimizeReport, Quality
+from blockwright.workflows.optimizing.report import Candidate, Cascade, OptimizeReport, Quality
 
 RETURNED = {
     "bw.pipeline(...): Embedder": Embedder,
@@ -40,6 +40,7 @@ RETURNED = {
     "A tensor in a generated kernel": KernelTensor,
     "bw.optimize(...)": OptimizeReport,
     "bw.optimize(...).candidates[i]": Candidate,
+    "bw.optimize(...).candidates[i].cascade": Cascade,
     "bw.optimize(...).quality": Quality,
     "bw.export(...)": ExportReport,
     "bw.sparsity_report(...)": SparsityReport,

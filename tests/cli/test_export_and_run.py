@@ -41,13 +41,6 @@ def doubler(tmp_path_factory):
     return folder / "model.bwx"
 
 
-def test_a_newer_tokenizers_is_not_taken_for_damage(command, classifier, monkeypatch):
-    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
-    status, _, error = command("run", classifier[0], "--text", "a film")
-    assert (status, "damaged" in error) == (2, False)
-    assert "tokenizers below version 1, and this is 1.0.1" in error
-
-
 def test_text_gives_the_label_with_no_pytorch(classifier):
     file, wanted = classifier
     arguments = [

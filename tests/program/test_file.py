@@ -21,8 +21,10 @@ WITH_ENTRIES = STORED.with_name("version_2.bwx")
 EXPECTED = dict(np.load(STORED.with_suffix(".npz")))
 INPUTS = EXPECTED.pop("ids"), EXPECTED.pop("image")
 
+bw.runtime.register_operator("acme.doubled", lambda x: [("float32", x.shape)], lambda x: (2 * x,))
 
-def test_a_version_1_file_gives_what_pytorch_gave_and_holds_every_kind_of_operator():
+
+def test_a_version_1_file_gives_what_pytorch_gave():
     program = bw.runtime.load(STORED)
     for run in (program, program.interpret):
         for name, found in run(*INPUTS).items():
@@ -31,20 +33,32 @@ def test_a_version_1_file_gives_what_pytorch_gave_and_holds_every_kind_of_operat
     known = np.load(STORED.with_name("version_1_int8.npz"))
     for run in (in_integers, in_integers.interpret):
         np.testing.assert_allclose(run(known["x"])["output_0"], known["y"], atol=0.01)
-    definitions = program._definition, in_integers._definition
-    graphs = (
-        one.graph
-        for one in (*definitions, *bw.runtime.load(WITH_ENTRIES)._definition.entries.values())
-    )
-    classes = {type(node.op) for graph in graphs for node in graph.all_nodes()}
-    newer = "bfloat16_attention bfloat16_linear integer_attention integer_conv sparse_conv unfold"
-    newer += " custom scan scatter sort"
-    newer += " biased_attention routed_linear routed_bfloat16_linear routed_integer_linear"
-    assert (
-        classes
-        == set(BY_NAME.values()) - set(map(BY_NAME.get, newer.split()))
-        >= {Elementwise, Reduce}
-    )
+
+
+@pytest.mark.parametrize(
+    ("name", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.01), ("int8", 0.03)]
+)
+def test_a_file_of_the_second_release_gives_what_pytorch_gave(name, tolerance):
+    """It has the operators that the first release lacked."""
+    known = np.load(STORED.with_name("release_2.npz"))
+    program = bw.runtime.load(STORED.with_name(f"release_2_{name}.bwx"))
+    for run in (program, program.interpret):
+        for output, found in run(known["x"], known["image"]).items():
+            error = np.linalg.norm(found - known[output]) / np.linalg.norm(known[output])
+            assert error < tolerance, output
+
+
+def test_every_kind_of_operator_is_in_a_stored_file():
+    mains = [file.read(path) for path in STORED.parent.glob("*.bwx")]
+    definitions = [one for main in mains for one in (main, *main.entries.values())]
+    classes = {type(node.op) for one in definitions for node in one.graph.all_nodes()}
+    assert classes == set(BY_NAME.values()) >= {Elementwise, Reduce}
+
+
+def test_a_stored_cascade_gives_what_pytorch_gave():
+    known = np.load(STORED.with_name("version_2_cascade.npz"))
+    (found,) = bw.runtime.load(STORED.with_name("version_2_cascade.bwx"))(known["x"]).values()
+    np.testing.assert_allclose(found, known["y"], atol=1e-5)
 
 
 def test_a_version_2_file_in_int4_generates_what_it_did():

@@ -1,64 +1,24 @@
 """Long texts get the tokens that `tokenizers` gives them, though only one end is tokenised."""
 
-import functools
 import random
 
 import numpy as np
 import pytest
-import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import tiny_model
-from tokenizers import models, pre_tokenizers, processors, trainers
+from trained_tokenizers import KINDS, SENTENCES, train
 
 import blockwright as bw
 from blockwright.program.notes import Notes
 from blockwright.runtime import truncation
 from blockwright.runtime.text import Tokenizer
-from blockwright.workflows.demo import read_sentences
 from blockwright.workflows.export import ExportSettings, run_export
 
 __all__ = ["tiny_model"]
 
-SENTENCES = read_sentences("calibration.txt")
 WORDS = [*" ".join(SENTENCES).split(), "x" * 150, " " * 300, "東京", "\n", "[SEP]"]
-SPECIAL = ["[UNK]", "[CLS]", "[SEP]"]
 NAMES = "input_ids", "attention_mask", "token_type_ids"
-KINDS = {
-    "wordpiece": lambda: (
-        models.WordPiece(),
-        pre_tokenizers.BertPreTokenizer(),
-        trainers.WordPieceTrainer,
-        processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1)),
-    ),
-    "bytes": lambda: (
-        models.BPE(),
-        pre_tokenizers.ByteLevel(),
-        trainers.BpeTrainer,
-        processors.RobertaProcessing(("[SEP]", 2), ("[CLS]", 1)),
-    ),
-    "bare": lambda: (models.BPE(), pre_tokenizers.ByteLevel(), trainers.BpeTrainer, None),
-    "unigram": lambda: (
-        models.Unigram(),
-        pre_tokenizers.Metaspace(),
-        functools.partial(trainers.UnigramTrainer, unk_token="[UNK]"),
-        processors.TemplateProcessing(
-            "$A [SEP]", "$A [SEP] $B:1 [CLS]:1", [("[CLS]", 1), ("[SEP]", 2)]
-        ),
-    ),
-}
-
-
-@functools.cache
-def train(kind):
-    model, splitter, trainer, processor = KINDS[kind]()
-    tokenizer = tokenizers.Tokenizer(model)
-    tokenizer.pre_tokenizer = splitter
-    options = {"vocab_size": 400, "special_tokens": SPECIAL, "show_progress": False}
-    tokenizer.train_from_iterator(SENTENCES, trainer(**options))
-    if processor:
-        tokenizer.post_processor = processor
-    return tokenizer
 
 
 def make_both(kind, limit, side):

@@ -23,6 +23,7 @@ from blockwright.workflows.demo import read_sentences
 from blockwright.workflows.optimizing import call, candidates, job, speed, student, teacher
 from blockwright.workflows.optimizing.data import read_data
 from blockwright.workflows.optimizing.quality import QualityMeter, drop_with_margin
+from blockwright.workflows.optimizing.resemblance import weigh_by_resemblance
 from blockwright.workflows.optimizing.settings import OptimizeSettings
 
 WORDS = sorted(set(re.findall(r"\w+", " ".join(read_sentences("calibration.txt")).lower())))
@@ -41,7 +42,7 @@ def write_lines(path, lines):
 
 @pytest.fixture(autouse=True)
 def _machine(monkeypatch):
-    """A look at the clock takes a second. A file's speed goes by its layers' bytes."""
+    """A look at the clock takes a second. A file's speed goes by its first stage's bytes."""
     clock = SimpleNamespace(monotonic=itertools.count().__next__)
     for module in (cli, candidates, student, teacher):
         monkeypatch.setattr(module, "time", clock)
@@ -55,7 +56,8 @@ def _machine(monkeypatch):
 
     def by_bytes(speed_meter, file):
         measure(speed_meter, file)
-        nodes = (bw.runtime.load(x)._definition.graph.nodes for x in (file.with_stem("1"), file))
+        files = (bw.runtime.load(x)._definition for x in (file.with_stem("1"), file))
+        nodes = (one.entries.get("first_stage", one).graph.nodes for one in files)
         dense, ours = (
             2000
             + sum(
@@ -149,6 +151,22 @@ def test_an_interrupted_run_leaves_a_valid_file_and_resumes(
     assert (status, "Resuming after 3 candidates" in err) == (0, True)
     assert re.findall(r"Exporting candidate (\d+)", err)[0] == "4"
     assert "as fast as dense int8" in out
+
+
+def test_a_model_that_loses_too_much_alone_serves_as_a_first_stage(command, classifier, tmp_path):
+    texts = label_texts(classifier, make_texts(2000), tmp_path / "train.csv")
+    held_back = label_texts(classifier, make_texts(300, 1), tmp_path / "dev.csv")
+    output = tmp_path / "model.bwx"
+    report = bw.optimize(classifier, texts, output, max_drop=0.1, time=200, eval=held_back)
+    cascade, rows = report.chosen.cascade, report.candidates
+    assert [rows[n].is_within_budget for n in (cascade.first, cascade.second)] == [False, True]
+    assert 0 < cascade.deferred <= 0.6
+    assert report.quality.interval[0] <= 0.1
+    measured = json.loads(command("evaluate", output, "--data", held_back, "--json")[1])
+    assert report.quality.value == measured["quality"][0]["value"]
+    assert "It is a cascade" in str(report)
+    report.save_html(tmp_path / "page.html")
+    assert "first stage" in (tmp_path / "page.html").read_text()
 
 
 def test_when_pruning_loses_too_much_it_delivers_int8(classifier, texts, tmp_path, monkeypatch):
@@ -358,3 +376,12 @@ def test_pictures_need_data_for_what_is_measured_or_kept(tiny_model, tmp_path, o
     with pytest.raises(ValueError, match="need --data"):
         bw.optimize(model, None, tmp_path / "a.bwx", **{option: given})
     assert not (tmp_path / "a.bwx").exists()
+
+
+def test_further_texts_are_drawn_more_if_they_are_like_the_data():
+    own = [f"In {1900 + n} Anna Berg met Carl in Oslo." for n in range(30)]
+    like, unlike = "By 1850 Dora Eck had left Rome.", "is it going to be any good at all"
+    weights = weigh_by_resemblance([like, unlike, "", *make_texts(400)], own)
+    assert weights[0] > weights[1]
+    assert weights[0] > 3 * np.median(weights)
+    assert (weights > 0).all()

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from typing import Annotated, Any
 
 import typer
@@ -117,6 +118,7 @@ def _flush() -> None:
 
 def run_command() -> None:
     """Bad input ends in one message and exit status 2."""
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         _run()
     except BrokenPipeError:

@@ -1,5 +1,6 @@
 """A Hugging Face model's tokenizer, task and preprocessing, read without transformers."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from blockwright.program.graph import Graph, Value
 from blockwright.program.notes import Notes
 from blockwright.program.unpadding import MASK
 from blockwright.runtime.text import POOLING_MASK, TOKENIZER_INPUTS
+from blockwright.runtime.tokenizing.opening import open_tokenizer
 from blockwright.tasks import EMBEDDING, OTHER, TASKS, Task, recognise_task
 from blockwright.tasks.model_notes import add_score_activation, make_notes
 
@@ -135,18 +137,21 @@ class ModelSettings:
         )
 
     def _store_tokenizer(self, settings: Mapping[str, Any], limit: int) -> bytes:
-        tokenizers = require("tokenizers", extra="onnx", purpose="storing a model's tokenizer")
+        """It is edited as JSON, since `tokenizers` 1 writes what earlier ones cannot read."""
+        require("tokenizers", extra="onnx", purpose="storing a model's tokenizer")
         with self._files.explain_errors("its tokenizer.json must be sound"):
             if options := self.setup.tokenizer_options:
                 raise self._files.error(f"its tokenizer's {min(options)} needs transformers")
-            tokenizer = tokenizers.Tokenizer.from_file(str(self._files.find_file("tokenizer.json")))
-        if self.setup.lowers_case:
-            steps = [tokenizers.normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])]
-            tokenizer.normalizer = tokenizers.normalizers.Sequence(steps)
-        tokenizer.no_padding()
-        side = self.task.truncation_side or settings.get("truncation_side", "right")
-        tokenizer.enable_truncation(limit, direction=side)
-        return str(tokenizer.to_str()).encode()
+            saved = self._files.read_json("tokenizer.json")
+            if self.setup.lowers_case:
+                steps = [{"type": "Lowercase"}, *filter(None, [saved.get("normalizer")])]
+                saved["normalizer"] = {"type": "Sequence", "normalizers": steps}
+            side = self.task.truncation_side or settings.get("truncation_side", "right")
+            cutting = {"max_length": limit, "strategy": "LongestFirst", "stride": 0}
+            saved |= {"padding": None, "truncation": cutting | {"direction": side.capitalize()}}
+            stored = json.dumps(saved, ensure_ascii=False, separators=(",", ":")).encode()
+            open_tokenizer(stored, splits_special_tokens=False)
+        return stored
 
     def _make_notes(self, definition: Definition) -> Notes:
         last_size = definition.graph.outputs[0].shape[-1:]

@@ -1,5 +1,6 @@
 """A cascade: a small model answers where it is confident, and defers the other rows."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -57,3 +58,13 @@ def run_stages(
             answers[number] = merged = outputs[number].copy()
             merged[rows] = result
     return answers
+
+
+def warn_of_second_stage(definition: Definition, runner: str) -> None:
+    """For whatever runs only a program's main graph."""
+    if definition.notes.defers_below:
+        warnings.warn(
+            f"this program is a cascade, and {runner} runs only its larger stage, for every item; "
+            "blockwright optimize --no-cascade makes a file of one model",
+            stacklevel=3,
+        )

@@ -22,7 +22,7 @@ from blockwright.program.graph import Type
 from blockwright.program.known_tasks import known_tasks
 from blockwright.program.operators import Custom, While
 from blockwright.runtime import arguments, batching, text
-from blockwright.runtime.cascade import run_stages
+from blockwright.runtime.cascade import run_stages, warn_of_second_stage
 from blockwright.runtime.counters import Counters
 from blockwright.runtime.futures import ProgramFuture
 from blockwright.runtime.profile import Profile
@@ -331,7 +331,9 @@ class Program:
         limits = batching.BatchLimits(batch_size)
         if runner:
             mixes_lengths = not runner.unpadded.needs_exact_length
-            limits = batching.BatchLimits(batch_size, runner.tokens_in_cache, mixes_lengths)
+            # A cascade's second stage reads all its weights for the few rows that are deferred.
+            tokens = runner.tokens_in_cache * (2 if self._definition.notes.defers_below else 1)
+            limits = batching.BatchLimits(batch_size, tokens, mixes_lengths)
         return batching.BatchMapper(
             self._definition, submit, lambda: self._tokenizer, limits, items_before
         )
@@ -422,12 +424,12 @@ class Program:
         definition = self._definition
         arrays = arguments.as_arrays(definition, self._order_inputs(given, named))
 
-        def run_stage(stage: Definition, inputs: Sequence[np.ndarray]) -> Any:
+        def run_stage(stage: Definition, inputs: Sequence[np.ndarray]) -> list[Any]:
             try:
                 graph = stage.graph.bind_sizes(stage.sizes_for([array.shape for array in inputs]))
             except ValueError as error:
                 raise arguments.signature_error(ValueError, error, definition) from None
-            return interpreter.run(graph, inputs, observe)
+            return list(interpreter.run(graph, inputs, observe))
 
         outputs = self._requests.name_outputs(run_stages(definition, arrays, run_stage))
         return {name: np.array(array) for name, array in outputs.items()}
@@ -460,6 +462,7 @@ def _start_device_engine(definition: Definition, device: str, dtype: str) -> "De
     require("torch", extra="gpu", purpose=f"a program on {device}")
     from blockwright.exporter.on_device import DeviceEngine
 
+    warn_of_second_stage(definition, "a GPU")
     return DeviceEngine(definition, device, dtype)
 
 

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.core.errors import FormatError, MissingExtraError
-from blockwright.core.extras import install_advice, require
 from blockwright.program.notes import Notes
-from blockwright.runtime.truncation import Truncation, encode_whole, encode_within
+from blockwright.runtime.tokenizing.opening import open_tokenizer
+from blockwright.runtime.truncation import encode_whole, encode_within
 from blockwright.runtime.windows import WindowedText, split_into_windows
 
 TOKENIZER_INPUTS = {
@@ -46,26 +45,11 @@ class Tokenizer:
     """It adds the prompt, and cuts a text at the length limit that was stored with it."""
 
     def __init__(self, stored: bytes, input_names: Sequence[str], notes: Notes) -> None:
-        tokenizers = require("tokenizers", extra="text", purpose="running a program on text")
-        if not tokenizers.__version__.startswith("0."):
-            raise MissingExtraError(
-                "running a program on text needs tokenizers below version 1, and this is "
-                f"{tokenizers.__version__}; {install_advice('text')}"
-            )
         self._names, self._padding = input_names, notes.padding
-        try:
-            self._inner = tokenizers.Tokenizer.from_buffer(stored)
-        except BaseException as error:  # a panic in Rust is no Exception
-            if isinstance(error, KeyboardInterrupt | SystemExit):
-                raise
-            raise FormatError(f"the program's tokenizer is damaged: {error}") from None
+        self._inner, self.truncation = open_tokenizer(
+            stored, splits_special_tokens=notes.splits_special_tokens
+        )
         _return_freed_memory()
-        self._inner.no_padding()
-        self._inner.encode_special_tokens = notes.splits_special_tokens
-        self.truncation: Truncation | None = None
-        if (saved := self._inner.truncation) and saved["strategy"] == "longest_first":
-            self.truncation = Truncation(saved["max_length"], saved["direction"])
-            self._inner.no_truncation()
         self._prompt, self._pools_prompt = (
             notes.prompts.get(notes.prompt_name, ""),
             notes.pools_prompt,

@@ -12,6 +12,7 @@ from blockwright.tasks.excerpts import QUERY_WORDS, Item, count_words, take_sent
 from blockwright.tasks.vectors import DOCUMENT_PROMPTS, QUERY_PROMPTS, find_prompt
 from blockwright.workflows.examples import tokenize_rows
 from blockwright.workflows.image_model import ImageModel
+from blockwright.workflows.optimizing.resemblance import weigh_by_resemblance
 from blockwright.workflows.text_model import Batch, TextModel
 
 BATCH_TOKENS = 1024
@@ -62,8 +63,13 @@ def _stream_texts(
     """Equal parts of the items, until each has come once; of extra ones; and of variations."""
 
     def draw_extra() -> Iterator[Item]:
+        texts = ([item[-1] for item in side] for side in (extra, items))
+        totals = weigh_by_resemblance(*texts).cumsum().tolist() if extra else []
         while extra:
-            (*firsts, last), typical = rng.choice(extra), rng.choice(items)[-1]
+            (*firsts, last), typical = (
+                rng.choices(extra, cum_weights=totals)[0],
+                rng.choice(items)[-1],
+            )
             yield *firsts, take_sentences(last, count_words(typical), rng)
 
     def draw_variations() -> Iterator[Item]:

@@ -22,6 +22,7 @@ from blockwright.workflows.optimizing.teacher import Teacher
 from blockwright.workflows.text_model import Batch
 
 _TEMPERATURE = 2.0
+_STATES_BESIDE_LABELS = 0.25  # most of what the states hold does not bear on a label
 _WARMUP_STEPS = 20
 _DECAY = 0.7  # of a round
 _LEAST_BATCHES, _MOST_BATCHES = 4, 96  # in each pass that ranks the units
@@ -34,6 +35,7 @@ class Student:
     ) -> None:
         self.model, self._branches, self._readout = model, branches, readout
         self._kind, self._scale = task.distillation or "softmax", 0.0
+        self._states_weight = _STATES_BESIDE_LABELS if task.has_exclusive_labels else 1.0
         self._random = torch.Generator().manual_seed(0)
 
     def _project(self, working: nn.Module, batch: Batch) -> Tensor:
@@ -88,8 +90,8 @@ class Student:
             inputs, answers = teacher.next_batch()
             found = self._readout(working, inputs)
             result, states = (answers[name].to(found[name].device) for name in ("result", "states"))
-            loss = self._result_loss(found["result"], result)
-            loss = loss + relative_squared_error(found["states"].float(), states.float())
+            error = relative_squared_error(found["states"].float(), states.float())
+            loss = self._result_loss(found["result"], result) + self._states_weight * error
             if math.isfinite(loss.item()):
                 loss.backward()
                 steps += 1

@@ -1,0 +1,97 @@
+"""A cascade answers as its first stage where that is confident, and otherwise as its second."""
+
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from commands import command
+from tiny_models import tiny_model
+
+import blockwright as bw
+from blockwright.program import file
+from blockwright.runtime.cascade import join_stages
+from blockwright.workflows.demo import read_sentences
+from blockwright.workflows.export import ExportSettings, run_export
+
+__all__ = ["command", "tiny_model"]
+
+TEXTS = [
+    text[:length]
+    for text, length in zip(read_sentences("comparison.txt"), range(5, 65), strict=False)
+]
+
+
+def source_logits(folder, architecture):
+    model = getattr(transformers, architecture).from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    with torch.no_grad():
+        return [
+            model(**tokenizer(text, return_tensors="pt", truncation=True)).logits[0]
+            for text in TEXTS
+        ]
+
+
+@pytest.fixture(
+    scope="module", params=["BertForSequenceClassification", "BertForTokenClassification"]
+)
+def cascade(request, tiny_model, tmp_path_factory):
+    """Its file, and what transformers' two models give when a third of the texts are deferred."""
+    folder, stages, logits = tmp_path_factory.mktemp("cascade"), [], []
+    for layers in 1, 2:
+        model = tiny_model(request.param, layers, initializer_range=0.2 * layers)
+        run_export(ExportSettings(str(model)), folder / f"{layers}.bwx", print)
+        stages.append(file.read(folder / f"{layers}.bwx"))
+        logits.append(source_logits(model, request.param))
+    confidences = np.array([rows.double().softmax(-1).amax(-1).mean() for rows in logits[0]])
+    threshold = float(np.quantile(confidences, 1 / 3, method="midpoint"))
+    file.write(join_stages(*stages, defers_below=threshold), folder / "model.bwx")
+    wanted = [logits[int(sure < threshold)][n].numpy() for n, sure in enumerate(confidences)]
+    return folder / "model.bwx", wanted
+
+
+def test_every_way_of_calling_it_gives_the_right_stage(cascade):
+    path, wanted = cascade
+    program = pickle.loads(pickle.dumps(bw.runtime.load(path)))
+    calls = program, program.interpret, lambda texts: program.submit(texts).result()
+    ways = [call(TEXTS)["logits"] for call in calls]
+    ways.append([outputs["logits"] for outputs in program.map(TEXTS, batch_size=7)])
+    ways.append([program(text)["logits"][0] for text in TEXTS])
+    for found in ways:
+        for ours, theirs in zip(found, wanted, strict=True):
+            np.testing.assert_allclose(ours[: len(theirs)], theirs, atol=2e-4)
+
+
+def test_stages_that_compute_padding_do_not_share_a_plan(cascade, monkeypatch):
+    path, wanted = cascade
+    program = bw.runtime.load(path)
+    for name in "unpadded_runner", "first_stage_runner":
+        monkeypatch.setattr(program._requests, name, None)
+    for text, theirs in zip(TEXTS[:20], wanted, strict=False):
+        np.testing.assert_allclose(program(text)["logits"][0], theirs, atol=2e-4)
+
+
+def test_what_runs_only_the_second_stage_says_so(cascade, command, tmp_path):
+    path, _ = cascade
+    with pytest.warns(UserWarning, match="a module runs only its larger stage"):
+        bw.to_module(path)
+    with pytest.warns(UserWarning, match="a C library runs only its larger stage"):
+        assert command("compile", "program", path, "--shape", "1x8", "-o", tmp_path)[0] == 0
+    assert "Cascade:" in command("inspect", path)[1]
+
+
+def test_a_file_whose_stages_do_not_fit_is_refused(cascade):
+    program = bw.runtime.load(cascade[0])
+    text, tensors = program.disassemble()
+    for wrong, message in (
+        (text.replace('entry "first_stage"', 'entry "other"'), "needs an entry called first_stage"),
+        (text.replace("note defers_below 0.", "note defers_below 7."), "makes no sense"),
+        (text.replace('outputs ["logits"]', 'outputs ["scores"]', 1), "first stage of a cascade"),
+    ):
+        with pytest.raises(bw.FormatError, match=message):
+            bw.runtime.assemble(wrong, tensors)
+    first = program._definition.entries["first_stage"]
+    with pytest.raises(ValueError, match="must batch"):
+        join_stages(replace(first, notes=type(first.notes)()), program._definition, 0.5)
