@@ -4,7 +4,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist lo
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-.PHONY: setup test test-slow check-wheel lint demo
+.PHONY: setup test test-slow test-arm check-wheel lint demo
 
 # On Linux, the usual PyTorch brings gigabytes of CUDA. Without a GPU this takes the CPU build: from
 # pip's own sources if they have it, and otherwise from PyTorch's.
@@ -32,6 +32,10 @@ test: setup
 # Several ranks, Ray, whole architectures, the benchmarks, and the GPU kernels.
 test-slow: setup
 	$(PYTEST) -m "slow or gpu"
+
+# The runtime's tests on AArch64, under qemu.
+test-arm: setup
+	tests/run_on_arm.sh
 
 check-wheel: setup
 	.ci/check-wheel

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -27,6 +28,11 @@ def pytest_configure():
     # Triton reads this when it is first imported, which PyTorch may do at any time.
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_finish():
+    """Each collection would otherwise walk through all of PyTorch's and transformers' objects."""
+    gc.freeze()
 
 
 def pytest_ignore_collect(collection_path, config):

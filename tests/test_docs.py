@@ -88,6 +88,7 @@ def as_a_reader(readers_files, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
 @pytest.mark.usefixtures("as_a_reader")
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from blockwright.core import old_paths as _old_paths
 from blockwright.core.errors import FormatError
 from blockwright.core.extras import require as _require
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _old_paths.install()
 

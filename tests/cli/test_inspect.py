@@ -19,6 +19,7 @@ KERNELS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", BASELINES)
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_any_kernel_for_any_target_and_its_schedule_reads_back(command, kernel, target, tmp_path):

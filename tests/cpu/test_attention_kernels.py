@@ -9,6 +9,7 @@ from assembly import innermost_loops
 from attention_reference import assert_all_close, dense_attention, results_and_gradients
 from elf import undefined_symbols
 from guards import guarded_scratch, poisoned
+from instruction_sets import slow_unless_native
 
 import blockwright as bw
 from blockwright.cpu.attention.arguments import AttentionSpec
@@ -32,7 +33,7 @@ def guarded_empty(shape, dtype, at_end):
     return torch.from_numpy(memory).view(dtype)[..., 0]
 
 
-@pytest.fixture(params=target.BASELINES)
+@pytest.fixture(params=[slow_unless_native(isa, isa) for isa in target.BASELINES])
 def guard(request):
     """Runs a function on three threads, and makes its inputs, with either end guarded."""
     test_machine = this_machine(3)._replace(target=target.for_this_cpu(request.param))

@@ -12,6 +12,7 @@ import pytest
 from guards import guarded, guarded_scratch, poisoned
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from instruction_sets import slow_unless_native
 from layout_cases import reference_pack
 from references import ACTIVATIONS, assert_close
 
@@ -153,7 +154,7 @@ def hostile_memory(case):
     return stack
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@pytest.mark.parametrize("variant", [slow_unless_native(x, x.isa) for x in VARIANTS], ids=str)
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(data=st.data())
 def test_all_three_products_equal_dense(variant, data):

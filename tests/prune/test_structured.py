@@ -204,6 +204,7 @@ def test_units_go_where_they_save_the_most_for_their_cost():
     assert allocate_units([costs, 100 * costs], [prices, prices], [8, 8], 4) == [0, 4]
 
 
+@pytest.mark.slow
 def test_mixed_precision_distils_with_no_rate_given(narrowed):
     dense, student = make(), copy.deepcopy(narrowed)
     dense.bert.encoder.layer[0].attention.output.dense.weight.data *= 1e-4

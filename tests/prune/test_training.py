@@ -172,6 +172,7 @@ def test_the_distillation_loss_against_float64():
     assert distillation_loss(student[:, :1], teacher[:, :1]) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
 @pytest.mark.parametrize("pruner_class", [GradualPruner, Regrower])
 def test_the_trainer_prunes_and_resumes(tmp_path, pruner_class):

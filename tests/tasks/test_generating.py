@@ -357,6 +357,7 @@ def test_an_encoder_decoder_runs_on_a_file_and_is_evaluated(
     assert "gives texts" in fail("run", file, data, "-o", tmp_path / "out.npz")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("storage", "most"), [("int8", 0.03), ("int4", 0.25)])
 def test_narrow_weights_generate_as_their_whole_graph_does(tmp_path, storage, most):
     """With smaller weights than the others have, whose attention is so sharp that errors grow."""

@@ -186,6 +186,7 @@ def test_top_1_by_a_table_or_by_folders(file, classifier, paths, succeed, fail, 
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "measure", "block"),
     [

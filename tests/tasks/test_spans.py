@@ -209,6 +209,7 @@ def test_a_tables_cell_holds_one_answer_or_several(reader, succeed, tmp_path, ce
     assert [row["value"] for row in result["quality"]] == [1, 1]
 
 
+@pytest.mark.slow
 def test_both_are_pruned_and_recover(tagger, reader, squad, succeed, tmp_path):
     (texts := tmp_path / "texts.txt").write_text("\n".join(SENTENCES[:30]))
     for file, data, measure in [

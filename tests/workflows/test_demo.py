@@ -38,6 +38,7 @@ MODELS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("class_name", "options", "measure", "layers", "perfect"), MODELS)
 def test_each_kind_of_model_is_measured(
     command, tiny_model, monkeypatch, class_name, options, measure, layers, perfect

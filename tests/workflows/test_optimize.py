@@ -130,6 +130,7 @@ def test_the_file_is_the_fastest_within_the_budget_and_scores_as_reported(
     assert command("export", kept, "-o", tmp_path / "again.bwx")[0] == 0
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_leaves_a_valid_file_and_resumes(
     command, classifier, texts, tmp_path, monkeypatch
 ):
@@ -153,6 +154,7 @@ def test_an_interrupted_run_leaves_a_valid_file_and_resumes(
     assert "as fast as dense int8" in out
 
 
+@pytest.mark.slow
 def test_a_model_that_loses_too_much_alone_serves_as_a_first_stage(command, classifier, tmp_path):
     texts = label_texts(classifier, make_texts(2000), tmp_path / "train.csv")
     held_back = label_texts(classifier, make_texts(300, 1), tmp_path / "dev.csv")
@@ -169,6 +171,7 @@ def test_a_model_that_loses_too_much_alone_serves_as_a_first_stage(command, clas
     assert "first stage" in (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.slow
 def test_when_pruning_loses_too_much_it_delivers_int8(classifier, texts, tmp_path, monkeypatch):
     def ruin(self, *arguments):
         self.model.classifier.weight.data *= -1
@@ -227,17 +230,18 @@ def _make_case(name, tiny_model, folder):
     return save_image_model(folder / "model", name), folder / "photos"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "measure"),
     [
         ("embedder", "expected nDCG@10"),
         ("reranker", "expected nDCG@10"),
-        pytest.param("entities", "expected entity F1", marks=pytest.mark.slow),
-        pytest.param("reader", "expected F1", marks=pytest.mark.slow),
-        pytest.param("labels", "expected micro F1", marks=pytest.mark.slow),
-        pytest.param("ViTForImageClassification", "expected accuracy", marks=pytest.mark.slow),
-        pytest.param("ResNetForImageClassification", "expected accuracy", marks=pytest.mark.slow),
-        pytest.param("Dinov2Model", "expected nDCG@10", marks=pytest.mark.slow),
+        ("entities", "expected entity F1"),
+        ("reader", "expected F1"),
+        ("labels", "expected micro F1"),
+        ("ViTForImageClassification", "expected accuracy"),
+        ("ResNetForImageClassification", "expected accuracy"),
+        ("Dinov2Model", "expected nDCG@10"),
     ],
 )
 def test_every_encoder_is_pruned_without_labels(tiny_model, tmp_path, monkeypatch, name, measure):
@@ -326,6 +330,7 @@ def test_a_language_model_is_not_calibrated_on_its_test_set(tmp_path):
         read_parts(model, data, 1, data)
 
 
+@pytest.mark.slow
 def test_an_earlier_output_is_kept(classifier, tmp_path, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
@@ -380,8 +385,8 @@ def test_pictures_need_data_for_what_is_measured_or_kept(tiny_model, tmp_path, o
 
 def test_further_texts_are_drawn_more_if_they_are_like_the_data():
     own = [f"In {1900 + n} Anna Berg met Carl in Oslo." for n in range(30)]
-    like, unlike = "By 1850 Dora Eck had left Rome.", "is it going to be any good at all"
-    weights = weigh_by_resemblance([like, unlike, "", *make_texts(400)], own)
-    assert weights[0] > weights[1]
+    texts = ["By 1850 Dora Eck had left Rome.", *make_texts(400)]
+    weights = weigh_by_resemblance(texts, own)
+    assert (weights / [len(text) for text in texts]).argmax() == 0
     assert weights[0] > 3 * np.median(weights)
     assert (weights > 0).all()

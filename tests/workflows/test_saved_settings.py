@@ -134,6 +134,7 @@ def test_narrow_embeddings_are_judged_by_their_cosine(command, tiny_model, tmp_p
     assert ("labels" in out, "a good deal" in err) == (False, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [make_prompted, make_decoder])
 def test_pruning_keeps_every_setting(command, export, tiny_model, tmp_path, make):
     folder, pruned = make(tiny_model), tmp_path / "pruned"

@@ -327,15 +327,14 @@ class Program:
         return self._make_mapper(batch_size, items_before).run(iter(items))
 
     def _make_mapper(self, batch_size: int, items_before: int = 0) -> batching.BatchMapper:
-        submit, runner = self._requests.start, self._requests.first_stage_runner
-        limits = batching.BatchLimits(batch_size)
-        if runner:
-            mixes_lengths = not runner.unpadded.needs_exact_length
+        requests, limits = self._requests, batching.BatchLimits(batch_size)
+        if runner := requests.first_stage_runner or requests.unpadded_runner:
             # A cascade's second stage reads all its weights for the few rows that are deferred.
-            tokens = runner.tokens_in_cache * (2 if self._definition.notes.defers_below else 1)
+            tokens = runner.tokens_in_cache * (2 if requests.first_stage_runner else 1)
+            mixes_lengths = not runner.unpadded.needs_exact_length
             limits = batching.BatchLimits(batch_size, tokens, mixes_lengths)
         return batching.BatchMapper(
-            self._definition, submit, lambda: self._tokenizer, limits, items_before
+            self._definition, requests.start, lambda: self._tokenizer, limits, items_before
         )
 
     def answer(self, outputs: Mapping[str, np.ndarray]) -> dict[str, Any]:

@@ -64,10 +64,11 @@ class RequestRunner:
 
     @cached_property
     def first_stage_runner(self) -> UnpaddedRunner | None:
-        """That of the graph which every item goes through."""
-        if self._definition.notes.defers_below:
-            return self._unpad(self._definition.entries[FIRST_STAGE])
-        return self.unpadded_runner
+        """None unless the program is a cascade."""
+        definition = self._definition
+        return (
+            self._unpad(definition.entries[FIRST_STAGE]) if definition.notes.defers_below else None
+        )
 
     def run(
         self,
