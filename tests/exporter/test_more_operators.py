@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.export import Dim
+from versions import needs_torch_2_13
 
 import blockwright as bw
 
@@ -80,6 +81,7 @@ def test_convolutions_of_one_and_three_axes(check):
 
 
 @pytest.mark.parametrize("options", [{}, {"ceil_mode": True}, {"dilation": 2}])
+@needs_torch_2_13
 def test_padded_max_pooling_at_any_size(check, options):
     inputs = images((2, 12, 14), (1, 7, 8), (1, 5, 33), (2, 5, 6))
     check(nn.MaxPool2d(3, 2, 1, **options), *inputs, axes=(0, 2, 3))

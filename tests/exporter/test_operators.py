@@ -7,6 +7,7 @@ from programs import Lambda, assert_agrees, exported, operators
 from torch import nn
 from torch._higher_order_ops import while_loop
 from torch.export import Dim
+from versions import needs_torch_2_13
 
 import blockwright as bw
 
@@ -123,6 +124,7 @@ def test_images(name, tmp_path):
         assert operators(program) == ["transpose", "pad", "conv", "transpose"]
 
 
+@needs_torch_2_13
 def test_an_image_may_vary_in_size(tmp_path):
     model = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1))
     sides = [{2: Dim.DYNAMIC, 3: Dim.DYNAMIC}]

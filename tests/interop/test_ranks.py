@@ -27,6 +27,8 @@ def test_numbers_are_summed_on_a_device_that_the_group_serves(
         patch.setattr(torch._C, "_get_accelerator", lambda: torch.device(accelerator))
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     try:
+        if backend is None and accelerator != "cpu" and "cpu" in dist.get_backend_config():
+            pytest.skip("this PyTorch lets its default group serve the CPU too")
         ranks, moves = Ranks.of(None), []
         ranks.size = 2
         monkeypatch.setattr(torch.Tensor, "to", lambda x, to: moves.append(to) or x.clone())

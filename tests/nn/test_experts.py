@@ -9,6 +9,7 @@ import torch._dynamo.testing
 from attention_reference import assert_all_close, results_and_gradients
 from expert_models import EXPERTS, apply_every_expert, make_mixture
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+from versions import needs_torch_2_13
 
 import blockwright as bw
 
@@ -64,6 +65,7 @@ def test_autocast():
 
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@needs_torch_2_13
 def test_it_compiles_as_one_graph_whatever_the_routes(backend):
     layer = bw.nn.MixtureOfExperts(20, 36, 5, density=0.5, block=4)
     counter = torch._dynamo.testing.CompileCounterWithBackend(backend)

@@ -1,4 +1,4 @@
-"""`tokenizers` 1 gives what the installed one does. transformers needs the older, so it is apart."""
+"""`tokenizers` 1 gives what the installed one does. It lies apart, as transformers refuses it."""
 
 import json
 import os

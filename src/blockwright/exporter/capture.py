@@ -115,7 +115,8 @@ class FlatModel(nn.Module):
             "_".join(map(str, path)) if path and isinstance(path[0], str) else f"output_{number}"
             for number, path in enumerate(outputs)
         )
-        return tuple(outputs.values())
+        # Of an output that is a view, PyTorch 2.16 would assume that its sizes differ.
+        return tuple(y.clone() if torch.compiler.is_exporting() else y for y in outputs.values())
 
     def axes(self, dynamic_shapes: Any) -> list[Any]:
         """`torch.export`'s `dynamic_shapes`, as one entry for each tensor."""

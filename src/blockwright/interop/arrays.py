@@ -27,7 +27,8 @@ class TorchOps:
         return array.numpy(force=True)
 
     def index(self, indices: NDArray[Any], like: Tensor) -> Tensor:
-        return torch.tensor(indices, dtype=torch.int64, device=like.device)
+        tensor = torch.tensor(indices, dtype=torch.int64, device=like.device)
+        return tensor if tensor.numel() else tensor.new_empty(tensor.shape)  # with a stride of 1
 
     def zeros(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
         return like.new_zeros(shape)

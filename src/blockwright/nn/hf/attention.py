@@ -262,7 +262,8 @@ def set_attention(model: Model, mask: Mask | Sequence[Mask | None] | None = None
             f"{type(model).__name__} is made of several models; pass the one that takes the mask"
         )
     target.set_attn_implementation(NAME)
-    if attention_implementation(target.config) != NAME:
+    parts = (part for part in model.modules() if isinstance(part, _transformers.PreTrainedModel))
+    if any(attention_implementation(part.config) != NAME for part in parts):
         raise ValueError(
             f"{type(model).__name__} computes attention itself, not through transformers' "
             "AttentionInterface, so it cannot take another implementation"

@@ -166,7 +166,7 @@ class Aligner:
     def _number_words(
         self, text: str, tokens: Sequence[str], offsets: Sequence[tuple[int, int]]
     ) -> Iterator[int]:
-        """A word begins where cutting the text in two makes no more words. So does an added token."""
+        """A word begins where a cut would make no more words. An added token is one."""
         word, word_start, last_end = -1, 0, 0
         are_added = [x.strip() in self._added and x != self.unknown_token for x in tokens]
         are_added = [True, *are_added, True]

@@ -1,7 +1,8 @@
 """A tokenizer of `tokenizers` 1, with those members of the earlier interface that we use."""
 
-import os
+import operator
 from collections.abc import Sequence
+from itertools import takewhile
 from types import SimpleNamespace
 from typing import Any
 
@@ -67,7 +68,8 @@ class Encoding:
 
 
 def _count_shared(first: Sequence[int], second: Sequence[int]) -> int:
-    return len(os.path.commonprefix([first, second]))  # type: ignore[list-item]
+    """At their starts."""
+    return sum(1 for _ in takewhile(bool, map(operator.eq, first, second)))
 
 
 class CompiledTokenizer:
