@@ -147,7 +147,8 @@ class _Parser:
         require(tuple(map(len, names)) == counts, "each input and output needs one name")
         ranges, tokenizer = self._ranges, header.get("tokenizer")
         known = ranges, tuple(conditions), Notes(**notes), tokenizer
-        return functools.partial(Definition, graph, *names, *known, state=header.get("state", ()))
+        state = header.get("state", ())
+        return functools.partial(Definition, graph, names[0], names[1], *known, state=state)
 
     def _tensor(self, line: TokenReader) -> np.ndarray:
         token = line.take()

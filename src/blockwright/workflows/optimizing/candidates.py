@@ -180,6 +180,6 @@ class CandidatePool:
 
     def add_cascade(self, cascade: Cascade, precision: Precision) -> None:
         number, path_of = len(self.candidates), self.folder.program_file
-        stages = (file.read(path_of(stage)) for stage in (cascade.first, cascade.second))
-        file.write(join_stages(*stages, defers_below=cascade.defers_below), path_of(number))
+        first, second = (file.read(path_of(stage)) for stage in (cascade.first, cascade.second))
+        file.write(join_stages(first, second, cascade.defers_below), path_of(number))
         self._record(replace(self._measure(number, precision), cascade=cascade))

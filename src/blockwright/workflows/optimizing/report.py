@@ -95,7 +95,8 @@ class Candidate:
 def candidate_from_dict(stored: dict[str, Any]) -> Candidate:
     quality = Quality(**stored["quality"] | {"interval": tuple(stored["quality"]["interval"])})
     stored = stored | {"quality": quality, "layers": tuple(map(tuple, stored["layers"]))}
-    return Candidate(**stored | {"cascade": stored["cascade"] and Cascade(**stored["cascade"])})
+    stored["cascade"] = stored["cascade"] and Cascade(**stored["cascade"])
+    return Candidate(**stored)
 
 
 def describe_model(candidate: Candidate) -> str:
