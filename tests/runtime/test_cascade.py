@@ -12,7 +12,9 @@ from tiny_models import tiny_model
 
 import blockwright as bw
 from blockwright.program import file
-from blockwright.runtime.cascade import join_stages
+from blockwright.program.notes import Notes
+from blockwright.runtime.cascade import join_stages, measure_confidence
+from blockwright.tasks import TASKS
 from blockwright.workflows.demo import read_sentences
 from blockwright.workflows.export import ExportSettings, run_export
 
@@ -45,7 +47,8 @@ def cascade(request, tiny_model, tmp_path_factory):
         run_export(ExportSettings(str(model)), folder / f"{layers}.bwx", print)
         stages.append(file.read(folder / f"{layers}.bwx"))
         logits.append(source_logits(model, request.param))
-    confidences = np.array([rows.double().softmax(-1).amax(-1).mean() for rows in logits[0]])
+    highest = [torch.atleast_1d(rows.double().softmax(-1).amax(-1)) for rows in logits[0]]
+    confidences = np.array([x.unfold(0, min(len(x), 32), 1).mean(1).min() for x in highest])
     threshold = float(np.quantile(confidences, 1 / 3, method="midpoint"))
     file.write(join_stages(*stages, defers_below=threshold), folder / "model.bwx")
     wanted = [logits[int(sure < threshold)][n].numpy() for n, sure in enumerate(confidences)]
@@ -75,11 +78,25 @@ def test_stages_that_compute_padding_do_not_share_a_plan(cascade, monkeypatch):
 
 def test_what_runs_only_the_second_stage_says_so(cascade, command, tmp_path):
     path, _ = cascade
-    with pytest.warns(UserWarning, match="a module runs only its larger stage"):
+    with pytest.warns(UserWarning, match="a module runs only its larger model"):
         bw.to_module(path)
-    with pytest.warns(UserWarning, match="a C library runs only its larger stage"):
+    with pytest.warns(UserWarning, match="a C library runs only its larger model"):
         assert command("compile", "program", path, "--shape", "1x8", "-o", tmp_path)[0] == 0
-    assert "Cascade:" in command("inspect", path)[1]
+    with pytest.warns(UserWarning, match="an entry runs only its larger model"):
+        (program := bw.runtime.load(path)).with_entry("again", program)
+    shown = command("inspect", path)[1]
+    assert ("Cascade:" in shown, "first_stage: " in shown) == (True, True)
+
+
+def test_one_doubtful_stretch_defers_a_long_text():
+    logits, is_real = np.tile(np.float32([0, 30]), (2, 500, 1)), np.arange(500) < [[500], [40]]
+    logits[:, 100:116] = 0
+    np.testing.assert_allclose(measure_confidence(logits, is_real), [0.75, 1])
+
+
+def test_an_nli_model_gets_no_cascade():
+    notes = (Notes(labels=labels) for labels in (("no", "yes"), ("neutral", "ENTAILMENT")))
+    assert list(map(TASKS["label"].suits_cascade, notes)) == [True, False]
 
 
 def test_a_file_whose_stages_do_not_fit_is_refused(cascade):
@@ -94,4 +111,4 @@ def test_a_file_whose_stages_do_not_fit_is_refused(cascade):
             bw.runtime.assemble(wrong, tensors)
     first = program._definition.entries["first_stage"]
     with pytest.raises(ValueError, match="must batch"):
-        join_stages(replace(first, notes=type(first.notes)()), program._definition, 0.5)
+        join_stages(replace(first, notes=Notes()), program._definition, 0.5)

@@ -29,7 +29,14 @@ ODD = [
     "don't",
     "[SEP]",
 ]
-ODD += ["ab\N{SNOWMAN}cd", "x" * 150, "a\N{NO-BREAK SPACE}b", "한국어"]
+ODD += [
+    "ab\N{SNOWMAN}cd",
+    "x" * 150,
+    "a\N{NO-BREAK SPACE}b",
+    "한국어",
+    "\N{SNOWMAN}\x85so",
+    "\u201cAda\u201d's",
+]
 DECODERS = {"wordpiece": decoders.WordPiece(), "unigram": decoders.Metaspace()}
 
 

@@ -38,6 +38,7 @@ app = typer.Typer(
     "The exit status is 2 for bad input, and 1 if a check of the result fails.",
     context_settings={"help_option_names": ["--help", "-h"]},
     add_completion=False,
+    rich_markup_mode="markdown",  # which joins a docstring's lines
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )

@@ -33,9 +33,10 @@ class _SuiteByDefault(TyperGroup):
 
 app = typer.Typer(
     cls=_SuiteByDefault,
-    help="Measure this machine, as `bench [NAMES] [OPTIONS]`: see `bench suite --help`. "
-    "If linear, gemm, attention or model is named alone, it runs in depth, with other options. "
-    "So does llm, if it is given a .bwx file. serve loads an HTTP server.",
+    help="Measure this machine, or the speed of a file.\n\n"
+    "`bench` alone runs the quick suite, and `bench compute memory -o today.json` runs some of it. "
+    "`bench suite --help` lists its benchmarks and options. Each of the other commands below "
+    "measures one thing in depth.",
 )
 app.command()(bench_suite.suite)
 app.command()(bench_model.model)

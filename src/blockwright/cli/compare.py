@@ -58,7 +58,7 @@ def compare(
     binary: BinaryFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compare benchmark results, and exit with 1 on a regression or a wrong value.
+    """Compare results of `bench`, and exit with 1 on a regression or a wrong value.
 
     Each NEW is compared with BASE, and the files in a folder count as repeats. If the only path is
     a folder, it holds a fleet of machines, whose outliers are named. With --require, each NEW, or
@@ -66,7 +66,7 @@ def compare(
     """
     from blockwright.bench.comparing import verdict_files
     from blockwright.bench.comparing.paths import compare_paths
-    from blockwright.bench.comparing.verdicts import as_data, as_parts, describe_missing
+    from blockwright.bench.comparing.verdicts import as_data, as_parts, describe_unjudged
     from blockwright.bench.report.tables import as_lines, printable
     from blockwright.bench.result_files import split_name
 
@@ -108,6 +108,6 @@ def compare(
         )
     sys.stdout.flush()  # So that the warnings come last where both streams go to one file.
     for verdict in verdicts:
-        for note in describe_missing(verdict):
+        for note in describe_unjudged(verdict):
             warn(note)
     raise Exit(0 if all(verdict.has_passed for verdict in verdicts) else 1)

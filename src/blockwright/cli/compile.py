@@ -59,6 +59,8 @@ def compile(
             raise ValueError("a program takes only --shape, --target and --threads")
         cpu = find_target(target)
         paths: Any = write_library(file, shape or (), output, cpu, threads or usable_cpus())
+    elif kind.endswith(".bwx"):
+        raise ValueError(f"say what it is: blockwright compile program {kind} --shape ...")
     else:
         from blockwright.cpu import c_interface
 

@@ -16,6 +16,6 @@ def doctor(as_json: JsonFlag = False) -> None:
         print_json(facts)
     else:
         for heading, text in environment.as_rows(facts):
-            results.print(f"{heading:<14}{text}", soft_wrap=True)
+            results.print(f"{heading:<13} {text}", soft_wrap=True)
     if facts["execution_denied"]:
         raise CheckFailedError("no CPU kernel can run here, as executable memory is denied")

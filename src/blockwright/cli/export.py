@@ -10,6 +10,7 @@ import typer
 from blockwright.cli.model_options import MaxLength, Prompts, Revision
 from blockwright.cli.output import JsonFlag, errors, print_json, results, stage_bar
 from blockwright.cli.text_options import Delimiter, Encoding, Header, Quotes, TextColumns, announce
+from blockwright.core.errors import MissingExtraError
 from blockwright.core.extras import require
 from blockwright.core.files import check_writable
 from blockwright.core.units import format_bytes
@@ -53,7 +54,15 @@ def _has_changed_much(report: "ExportReport") -> bool:
 def _is_onnx(model: str, revision: str | None) -> bool:
     if model.lower().endswith(".onnx") and not Path(model).is_dir():
         return True
-    require("huggingface_hub", extra="hf", purpose="blockwright export")
+    if model.lower().endswith(".safetensors") and Path(model).is_file():
+        raise ValueError(
+            f"{model} is only weights; give a Hugging Face model's folder, or in Python, "
+            "load the model and call bw.export"
+        )
+    try:
+        require("huggingface_hub", extra="hf", purpose="blockwright export")
+    except MissingExtraError as error:
+        raise MissingExtraError(f"{error}. For a model in ONNX, [onnx] is enough") from None
     from blockwright.formats.model_files import ModelFiles
 
     return ModelFiles(model, revision).has_only_onnx()
@@ -77,7 +86,7 @@ def export(
     embeddings: Annotated[
         str | None,
         typer.Option(
-            help="Store embedding tables as one of the first four.", show_default="as --storage"
+            help=f"Store embedding tables as {describe_storages()}.", show_default="as --storage"
         ),
     ] = None,
     activations: Annotated[
@@ -117,7 +126,7 @@ def export(
 ) -> None:
     """Export a text, image or speech model, or an ONNX graph, to a file that needs no PyTorch.
 
-    The exit status is 1 if its float32 form differs from PyTorch's, and then nothing is written.
+    If a PyTorch model's float32 file differs from it, nothing is written, and the exit status is 1.
     What narrower types cost is printed, and is yours to judge.
     """
     check_writable(output, ".bwx")

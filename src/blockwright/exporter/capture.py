@@ -179,7 +179,7 @@ def _explain_failure(error: Exception) -> str:
 
 def _advise_on_attention(model: nn.Module) -> str:
     configs = [one.config for one in model.modules() if hasattr(one, "set_attn_implementation")]
-    if all(compat.attention_implementation(config) != "blockwright" for config in configs):
+    if all(compat.attention_implementation(config) != compat.IMPLEMENTATION for config in configs):
         return ""
     return (
         "\nThe cause may be bw.set_attention, which reads the padding's values. "

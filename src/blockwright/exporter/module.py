@@ -5,7 +5,7 @@ from torch import nn
 from blockwright.core.files import PathLike
 from blockwright.exporter.program_module import ProgramModule
 from blockwright.runtime import Program, load
-from blockwright.runtime.cascade import warn_of_second_stage
+from blockwright.runtime.cascade import warn_of_skipped_stage
 
 
 def to_module(program: Program | PathLike, *, cuda_graphs: bool = False) -> nn.Module:
@@ -17,7 +17,7 @@ def to_module(program: Program | PathLike, *, cuda_graphs: bool = False) -> nn.M
 
     Weights and embedding tables are unpacked to float32, and then follow `.cuda()`, `.half()` and
     the like. Other constants stay float32. A layer that was exported with int8 activations has the
-    same weights here, but does not round its inputs. Of a cascade, it runs only the larger stage,
+    same weights here, but does not round its inputs. Of a cascade, it runs only the larger model,
     and warns of that.
 
     A call raises `bw.runtime.LayerError` if an index is out of range or an integer is divided by
@@ -39,5 +39,5 @@ def to_module(program: Program | PathLike, *, cuda_graphs: bool = False) -> nn.M
             is set and the program has a branch or a loop.
     """
     loaded = program if isinstance(program, Program) else load(program)
-    warn_of_second_stage(loaded._definition, "a module")
+    warn_of_skipped_stage(loaded._definition, "a module")
     return ProgramModule(loaded._definition, cuda_graphs)

@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from blockwright.cpu.integer import rotation
 from blockwright.finishing.calibration import Calibration, expose, stored_linears
 from blockwright.finishing.precision import Precision
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Graph, Value
 from blockwright.program.operators import Gather, Linear
-from blockwright.program.passes.storage import LayerChoice
+from blockwright.program.passes.storage import LayerChoice, naming_layer
 from blockwright.weights.base import StoredWeight, WeightFormat
 from blockwright.weights.blocks import cut_into_strips, join_blocks
-from blockwright.weights.int4_dot import Int4DotFormat
 from blockwright.weights.table import INT8_DOT
 
 
@@ -31,22 +29,9 @@ def _outer_weights(graph: Graph) -> set[Value | None]:
     return found
 
 
-def _transform_moments(moments: np.ndarray, choice: LayerChoice) -> np.ndarray:
-    for _ in range(2):
-        smoothed = moments if choice.factors is None else moments * choice.factors
-        moments = rotation.multiply(smoothed, choice.rotation).T
-    return moments
-
-
 def _store(layer: Any, choice: LayerChoice, row: WeightFormat, moments: Any = None) -> StoredWeight:
-    op = layer.op
-    blocks = choice.transform(layer.inputs[1].array, op.layout)
-    try:
-        if isinstance(row, Int4DotFormat) and moments is not None:
-            return row.store(blocks, op.outs, op.layout, _transform_moments(moments, choice))
-        return row.store(blocks, op.outs, op.layout)
-    except ValueError as error:
-        raise ValueError(f"layer {layer.layer!r} cannot be stored so: {error}") from None
+    with naming_layer(layer):
+        return choice.store(row, layer.inputs[1].array, layer.op.outs, layer.op.layout, moments)
 
 
 @contextmanager

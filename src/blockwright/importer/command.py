@@ -1,6 +1,7 @@
 """`blockwright export` for an ONNX graph."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from blockwright.finishing.writing import ExportReport, OnStage, write_program
 from blockwright.formats.texts import Columns
 from blockwright.importer.importing import ImportSettings, import_model
 from blockwright.runtime import Program
+from blockwright.tasks import OTHER
 from blockwright.tasks.datasets import DataOptions
 from blockwright.tasks.files.evaluation import read_dataset
 
@@ -26,5 +28,7 @@ def run_import(
         announce(dataset.summary)
         return shuffle_items(dataset.items)
 
-    made = import_model(settings, read_data if data else None, announce, on_stage)
-    return write_program(*made, path)
+    definition, report = import_model(settings, read_data if data else None, announce, on_stage)
+    if definition.notes.task == OTHER.name:  # its output may be no logits
+        report = replace(report, label_agreement=None)
+    return write_program(definition, report, path)

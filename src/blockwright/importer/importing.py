@@ -11,6 +11,7 @@ from blockwright.core.arguments import as_int
 from blockwright.core.errors import FormatError
 from blockwright.core.extras import require
 from blockwright.core.files import PathLike
+from blockwright.finishing.batching import can_batch
 from blockwright.finishing.calibration import check_items
 from blockwright.finishing.precision import Precision
 from blockwright.finishing.writing import (
@@ -117,13 +118,20 @@ def import_model(
     if metadata.tokenizer is None and (
         settings.prompts or settings.max_length or settings.pooling_from
     ):
-        raise ValueError("--prompt, --max-length and --pooling-from need a model with a tokenizer")
+        raise ValueError(
+            "--prompt, --max-length and --pooling-from need a model with a tokenizer; put its "
+            "config.json and tokenizer.json beside the graph"
+        )
     on_stage("Optimising", 0.4)
     definition = metadata.limit_sizes(replace(definition, graph=run_passes(definition.graph)))
     tokenizer = None if metadata.tokenizer is None else np.frombuffer(metadata.tokenizer, np.uint8)
     plain = Program(replace(definition, notes=metadata.notes, tokenizer=tokenizer))
-    data = read_data and ProgramModel(plain).prepare(read_data(plain))
-    return finish_program(definition, _make_example(plain), precision, metadata, data, on_stage)
+    example, data = _make_example(plain), None
+    if read_data:
+        # A file of tensors has a record in each row only if the program is known to batch.
+        reader = plain._with_notes(batches=bool(example and can_batch(definition, example.inputs)))
+        data = ProgramModel(reader).prepare(read_data(reader))
+    return finish_program(definition, example, precision, metadata, data, on_stage)
 
 
 def from_onnx(

@@ -411,6 +411,10 @@ def _is_fsdp_hook(hook: Any) -> bool:
 # transformers
 
 
+IMPLEMENTATION = "blockwright"
+"""The name under which transformers knows our attention, and our experts."""
+
+
 def attention_implementation(config: Any) -> str | None:
     """The name of the attention that a model with this configuration uses."""
     return _read(config, "_attn_implementation", "transformers")  # type: ignore[no-any-return]

@@ -65,7 +65,7 @@ class Definition:
             rank = self.inputs[name].rank if name in self.inputs else 0
             require(rank > 1 and self.notes.batches, f"{name!r} cannot be padded")
             require(0 <= fill <= LARGEST_SIZE, f"{fill} is no padding")
-        if self.notes.defers_below:
+        if self.notes.is_cascade:
             self._check_cascade()
 
     def _check_cascade(self) -> None:

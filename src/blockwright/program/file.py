@@ -49,7 +49,9 @@ def write(definition: Definition, path: PathLike) -> None:
 def _verify_text(tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> str:
     if metadata.get("format") != FORMAT:
         is_model = any("blockwright" in text for pair in metadata.items() for text in pair)
-        reason = "a saved model; export it first" if is_model else "not a Blockwright program"
+        reason = (
+            "a saved model; export it with bw.export" if is_model else "not a Blockwright program"
+        )
         raise FormatError(f"it is a safetensors file, but {reason}")
     version = metadata.get("format_version", "")
     if version not in map(str, range(1, FORMAT_VERSION + 1)):
@@ -79,7 +81,9 @@ def read_text(path: PathLike) -> tuple[str, dict[str, np.ndarray]]:
         return _verify_text(tensors, metadata), tensors
     except FormatError as error:
         hint = "; a program's name ends in .bwx" * (not os.fspath(path).endswith(".bwx"))
-        hint += ", and blockwright export makes one of this" * os.fspath(path).endswith(".onnx")
+        hint += ", and blockwright export converts an ONNX graph" * os.fspath(path).endswith(
+            ".onnx"
+        )
         raise FormatError(f"cannot load {os.fspath(path)}: {error}{hint}") from None
 
 

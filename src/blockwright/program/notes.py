@@ -50,7 +50,11 @@ class Notes:
     generation: GenerationSettings | None = None
     """How a model that generates is meant to choose its tokens."""
     defers_below: float = 0.0
-    """Above 0 it is a cascade: the main graph answers where `FIRST_STAGE` has less confidence."""
+    """In a cascade, the main graph answers where `FIRST_STAGE` has less confidence than this."""
+
+    @property
+    def is_cascade(self) -> bool:
+        return self.defers_below > 0
 
     def choose_prompt(self, name: str | None, text: str | None = None) -> str | None:
         """The text, or else the prompt of that name. None stands for the default."""

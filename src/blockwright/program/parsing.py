@@ -99,18 +99,19 @@ class _Parser:
         return TokenReader("", ())
 
     def program(self) -> Definition:
-        main, entries = self._definition(), {}
+        make_main, entries = self._read_definition(), {}
         while (line := self._next_line()).skip("entry"):
             name, self._ranges = line.string(), {}
             line.end()
             require(name not in entries, f"two entries are called {name[:40]!r}")
-            entries[name] = self._definition()()
+            make_entry = self._read_definition()
+            entries[name] = make_entry()
         line.end()
-        require(not (whole := main(entries=entries)).state, "only an entry can have state")
-        return whole
+        require(not (main := make_main(entries=entries)).state, "only an entry can have state")
+        return main
 
-    def _definition(self) -> Callable[..., Definition]:
-        """It is verified once it is called, with any entries."""
+    def _read_definition(self) -> Callable[..., Definition]:
+        """What makes and verifies it. The main one needs its entries for that, which come later."""
         header: dict[str, Any] = {}
         notes: dict[str, Any] = {}
         conditions = []

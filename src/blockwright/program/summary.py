@@ -14,6 +14,7 @@ from blockwright.core.units import format_bytes
 from blockwright.program import file
 from blockwright.program.definition import LARGEST_SIZE, Definition
 from blockwright.program.graph import Node, Type
+from blockwright.program.notes import FIRST_STAGE
 from blockwright.program.operators.products import WeightProduct
 from blockwright.program.operators.routed import RoutedLinear
 from blockwright.program.operators.weights import WeightOperator
@@ -57,6 +58,9 @@ def describe_layers(definition: Definition) -> list[dict[str, Any]]:
 def summarise_file(path: PathLike) -> dict[str, Any]:
     definition = file.read(path)
     layers = describe_layers(definition)
+    if definition.notes.is_cascade:
+        first = describe_layers(definition.entries[FIRST_STAGE])
+        layers = [layer | {"name": f"{FIRST_STAGE}: {layer['name']}"} for layer in first] + layers
     products = [layer for layer in layers if layer["operator"] != "gather"]
     weight_count = sum(math.prod(layer["shape"]) for layer in products)
     absent_count = sum(math.prod(layer["shape"]) * layer["sparsity"] for layer in products)
@@ -103,10 +107,7 @@ def render_summary(summary: dict[str, Any]) -> Iterator[object]:
     lines += [f"Condition: {condition}" for condition in summary["conditions"]]
     lines += [f"Entries: {', '.join(summary['entries'])}"] * bool(summary["entries"])
     if threshold := summary["defers_below"]:
-        lines.append(
-            f"Cascade: the layers below answer where the first stage's confidence is under "
-            f"{threshold:.6g}"
-        )
+        lines.append(f"Cascade: the first stage defers if its confidence is under {threshold:.6g}")
     if labels := summary["labels"]:
         more = f" and {len(labels) - 8} more" if len(labels) > 8 else ""
         lines.append(f"Labels: {', '.join(labels[:8])}{more}")

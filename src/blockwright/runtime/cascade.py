@@ -12,16 +12,24 @@ from blockwright.program.notes import FIRST_STAGE, Notes
 from blockwright.program.unpadding import MASK
 from blockwright.runtime.engine import Results
 
+_STRETCH = 32  # tokens
+
 
 def measure_confidence(logits: np.ndarray, is_real: np.ndarray | None = None) -> np.ndarray:
-    """Each row's probability of its likeliest label, or the mean of that over its real tokens."""
+    """Each row's probability of its likeliest label.
+
+    With a label for each token, it is the mean of that over the row's least sure stretch. A mean
+    over a whole document would hide its hard sentences.
+    """
     with np.errstate(all="ignore"):
         gaps = logits.astype(float) - logits.max(-1, keepdims=True)
         highest: np.ndarray = 1 / np.exp(gaps).sum(-1)
         if highest.ndim == 1:
             return highest
         is_real = np.ones(highest.shape, bool) if is_real is None else is_real
-        return np.asarray(np.where(is_real, highest, 0).sum(1) / is_real.sum(1))
+        doubts = np.where(is_real, 1 - highest, 0).cumsum(1)
+        doubts[:, _STRETCH:] -= doubts[:, :-_STRETCH].copy()
+        return np.asarray(1 - doubts.max(1) / np.minimum(is_real.sum(1), _STRETCH))
 
 
 def join_stages(first: Definition, second: Definition, defers_below: float) -> Definition:
@@ -39,7 +47,7 @@ def run_stages(
     run: Callable[[Definition, Sequence[np.ndarray]], Results],
 ) -> Results:
     """`run` computes one graph. A program that is no cascade has only its main one."""
-    if not definition.notes.defers_below:
+    if not definition.notes.is_cascade:
         return run(definition, arrays)
     answers = run(definition.entries[FIRST_STAGE], arrays)
     outputs = [answer for answer in answers if not isinstance(answer, LayerError)]
@@ -60,11 +68,11 @@ def run_stages(
     return answers
 
 
-def warn_of_second_stage(definition: Definition, runner: str) -> None:
-    """For whatever runs only a program's main graph."""
-    if definition.notes.defers_below:
+def warn_of_skipped_stage(definition: Definition, runner: str) -> None:
+    """For whatever runs only a program's main graph, which is a cascade's second stage."""
+    if definition.notes.is_cascade:
         warnings.warn(
-            f"this program is a cascade, and {runner} runs only its larger stage, for every item; "
+            f"this program is a cascade, and {runner} runs only its larger model, for every item; "
             "blockwright optimize --no-cascade makes a file of one model",
             stacklevel=3,
         )

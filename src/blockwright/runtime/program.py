@@ -22,7 +22,7 @@ from blockwright.program.graph import Type
 from blockwright.program.known_tasks import known_tasks
 from blockwright.program.operators import Custom, While
 from blockwright.runtime import arguments, batching, text
-from blockwright.runtime.cascade import run_stages, warn_of_second_stage
+from blockwright.runtime.cascade import run_stages, warn_of_skipped_stage
 from blockwright.runtime.counters import Counters
 from blockwright.runtime.futures import ProgramFuture
 from blockwright.runtime.profile import Profile
@@ -140,6 +140,7 @@ class Program:
             and isinstance(state or {}, Mapping)
         ):
             raise TypeError("with_entry takes a name, a loaded Program, and a dict for its state")
+        warn_of_skipped_stage(program._definition, "an entry")
         entries = {**self._definition.entries, name: as_entry(program._definition, state or {})}
         return Program(replace(self._definition, entries=entries), self._asked_threads)
 
@@ -461,7 +462,7 @@ def _start_device_engine(definition: Definition, device: str, dtype: str) -> "De
     require("torch", extra="gpu", purpose=f"a program on {device}")
     from blockwright.exporter.on_device import DeviceEngine
 
-    warn_of_second_stage(definition, "a GPU")
+    warn_of_skipped_stage(definition, "a GPU")
     return DeviceEngine(definition, device, dtype)
 
 

@@ -66,9 +66,7 @@ class RequestRunner:
     def first_stage_runner(self) -> UnpaddedRunner | None:
         """None unless the program is a cascade."""
         definition = self._definition
-        return (
-            self._unpad(definition.entries[FIRST_STAGE]) if definition.notes.defers_below else None
-        )
+        return self._unpad(definition.entries[FIRST_STAGE]) if definition.notes.is_cascade else None
 
     def run(
         self,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -87,8 +88,11 @@ class ServedModel:
         elif self.model.notes.preprocessing:
             list(self.model.map([Picture("of grey", np.full((64, 64, 3), 128, np.uint8))]))
         elif self.pipeline is not None:
-            for counts in _WARM_UP_WORDS:
-                list(self.model.map("a " * count for count in counts))
+            programs = [self.model.program]
+            if self.model.notes.is_cascade:  # whose first stage may defer none of these
+                programs.append(self.model.program._with_notes(defers_below=0.0))
+            for program, counts in product(programs, _WARM_UP_WORDS):
+                list(program.map("a " * count for count in counts))
         elif not (program := self.model.program)._may_not_end:
             sizes = {name: max(least, 1) for name, (least, _) in program._definition.ranges.items()}
             types = [given.bind_sizes(sizes) for given in program.inputs.values()]

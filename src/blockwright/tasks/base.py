@@ -85,7 +85,7 @@ class Task:
     has_label_names = False
     """Whether the output's last axis has an entry for each of the model's labels."""
     has_exclusive_labels = False
-    """Whether a softmax of those gives the model's confidence, which a cascade needs."""
+    """Whether a softmax of those gives their probabilities."""
     has_batch_axis = True
     """Whether the output is known to have a row for each item."""
     has_score = False
@@ -148,6 +148,10 @@ class Task:
         `others` are further items, which may serve as distractors.
         """
         return self.make_dataset(items)
+
+    def suits_cascade(self, notes: Notes) -> bool:
+        """Whether the model has a confidence, and each item may come from another model."""
+        return self.has_exclusive_labels
 
     def group_of(self, item: Any) -> Hashable:
         """Items of one group are not independent, so no two parts of a split may share one."""

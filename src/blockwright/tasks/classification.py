@@ -15,7 +15,7 @@ from blockwright.tasks.datasets import Dataset
 from blockwright.tasks.measures import Measure, are_equal, calibrate_logits, macro_f1, side_by_side
 from blockwright.tasks.model import Model, first_output
 from blockwright.tasks.pipeline import Pipeline
-from blockwright.tasks.zero_shot import TEMPLATE, ZeroShot
+from blockwright.tasks.zero_shot import TEMPLATE, ZeroShot, find_entailment
 
 SAME_LABEL = Measure(
     "same_label", are_equal, wording="same label for {value:.1%} of {sentences} other sentences"
@@ -114,6 +114,10 @@ class ClassificationTask(ClassifierTask):
 
     def predict(self, output: np.ndarray) -> np.ndarray:
         return np.asarray(output.argmax(1))
+
+    def suits_cascade(self, notes: Notes) -> bool:
+        """Zero-shot classification compares the logits of several items."""
+        return find_entailment(notes) is None
 
     def make_proxy(self, items: Sequence[Any], others: Sequence[Any]) -> Dataset:
         measure = Measure("expected accuracy", _chances_of_being_right, is_share=True)

@@ -228,7 +228,10 @@ class Generator(Pipeline):
         most = self._stepper.vocabulary - 1
         return [as_int(token, "a token's id", 0, most) for token in given], not is_chat
 
-    def _prepare(self, prompt: Any, options: _Options) -> GenerationRequest:
+    def _prepare(
+        self, prompt: Any, options: _Options, room: int | None = None
+    ) -> GenerationRequest:
+        """With `room`, it writes no more tokens than the prompt leaves of so many."""
         stepper, sampler = self._stepper, options.make_sampler(self._settings)
         settings, mask = (
             options.override(self._settings),
@@ -240,6 +243,7 @@ class Generator(Pipeline):
         if stepper.source_limit:
             start, source = [settings.decoder_start_token_id or 0], {"input_ids": np.array(ids)}
         most = min(as_int(options.max_new_tokens, "max_new_tokens", 1), context - len(start))
+        most = most if room is None else max(min(most, room - len(ids)), 1)
         rules = TokenRules(settings, len(start), most)
         text = TextStream(
             self._model.decode,

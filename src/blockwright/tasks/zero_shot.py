@@ -18,6 +18,11 @@ def _find_label(notes: Notes, *beginnings: str) -> int | None:
     return next(found, None)
 
 
+def find_entailment(notes: Notes) -> int | None:
+    """That label's number, if the model is an NLI model."""
+    return _find_label(notes, "entail")
+
+
 class ZeroShot:
     def __init__(
         self, notes: Notes, labels: str | Iterable[str], template: str, is_multi_label: bool
@@ -29,7 +34,7 @@ class ZeroShot:
             raise ValueError("zero-shot classification needs at least one candidate label")
         if "{}" not in template:
             raise ValueError(f"the hypothesis template needs {{}} for the label, got {template!r}")
-        if (entailment := _find_label(notes, "entail")) is None:
+        if (entailment := find_entailment(notes)) is None:
             raise ValueError(
                 "zero-shot classification needs an NLI model, with a label for entailment; this "
                 f"one has {', '.join(map(repr, notes.labels[:20])) or 'no labels'}"

@@ -102,8 +102,13 @@ class WeightFormat:
             scales.append(chunk_scales)
         return values, None if scales[0] is None else np.concatenate(scales)
 
-    def store(self, blocks: Array, outs: int, layout: Layout | None) -> StoredWeight:
-        """Pack a weight for a file. A format may answer with another layout, or another format."""
+    def store(
+        self, blocks: Array, outs: int, layout: Layout | None, moments: Array | None = None
+    ) -> StoredWeight:
+        """Pack a weight for a file. A format may answer with another layout, or another format.
+
+        It may use the second `moments` of the inputs to make the products' error smaller.
+        """
         packing = layout or strip_layout(outs, *blocks.shape[1:])
         source, starts = blocks.reshape(packing.nnz, *packing.block[::-1]), packing.row_starts
         values, scales = self.pack(packing, lambda first, end: source[starts[first] : starts[end]])

@@ -94,7 +94,6 @@ class Int4DotFormat(Int8DotFormat):
     def store(
         self, blocks: Array, outs: int, layout: Layout | None, moments: Array | None = None
     ) -> StoredWeight:
-        """With the second `moments` of its inputs, it minimises the error of the products."""
         _, _, plain, _ = FloatFormat("float32", "float32").store(blocks, outs, layout)
         fitted = None
         if layout is None:

@@ -45,7 +45,9 @@ class Int8DotFormat(Int8Format):
         blocks = values.reshape(count, cols // WORD, rows, WORD).mT.reshape(shape)
         return super().unpack(blocks, scales, layout, dtype)
 
-    def store(self, blocks: Array, outs: int, layout: Layout | None) -> StoredWeight:
+    def store(
+        self, blocks: Array, outs: int, layout: Layout | None, moments: Array | None = None
+    ) -> StoredWeight:
         plain = Int8Format(self.name, self.dtype).store(blocks, outs, layout)
         if (layout or blocks).shape[1] > MAX_INPUTS:
             return plain

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from blockwright.bench.comparing.changes import BaselineComparison
-from blockwright.bench.comparing.verdicts import Verdict, as_parts, describe_missing
+from blockwright.bench.comparing.verdicts import Verdict, as_parts, describe_unjudged
 from blockwright.bench.report.tables import as_markdown, for_spreadsheet
 from blockwright.bench.results import Result
 from blockwright.core.files import write_bytes
@@ -61,6 +61,6 @@ def write(verdicts: Sequence[Verdict], path: Path, *, binary: bool) -> None:
         return
     parts: list[Any] = [outcome]
     for verdict in verdicts:
-        parts += [*as_parts(verdict, binary=binary), *describe_missing(verdict)]
+        parts += [*as_parts(verdict, binary=binary), *describe_unjudged(verdict)]
     text = _to_csv(comparisons) if suffix == ".csv" else as_markdown(parts)
     write_bytes(path, text.encode(errors="replace"))

@@ -41,6 +41,12 @@ def _change_row(change: Change, binary: bool) -> Sequence[str]:
     )
 
 
+def _differs_from_medians(change: Change) -> bool:
+    ratio = change.new.value / change.base.value
+    ratio = 1 / ratio if change.base.direction == "higher" else ratio
+    return not change.is_normalised and abs(ratio / (1 + change.slowdown) - 1) > 0.05
+
+
 def _sweep_row(sweep: SweepChange, binary: bool) -> Sequence[str]:
     def cell(pair: tuple[float, float] | None, unit: str) -> str:
         if pair is None:
@@ -83,6 +89,11 @@ def _comparison_parts(comparison: BaselineComparison, binary: bool) -> Iterator[
     yield from _unmatched_table(comparison.new, comparison.only_in_new)
     if any(change.is_normalised for change in comparison.changes):
         yield "* Relative to the reference kernel, timed in between. --raw turns this off."
+    if any(map(_differs_from_medians, comparison.changes)):
+        yield (
+            "Base and new are medians of all samples. The change counts each process alike, so "
+            "in noise it differs from their ratio."
+        )
     differences = (pair for change in comparison.changes for pair in _describe_differences(change))
     for old, new in dict.fromkeys(differences):
         yield f"The settings differ: {new!r} was compared with {old!r}."
@@ -128,8 +139,14 @@ def as_parts(verdict: Verdict, *, binary: bool) -> Iterator[ReportTable | str]:
     return _acceptance_parts(verdict)
 
 
-def describe_missing(verdict: Verdict) -> Iterator[str]:
-    """A warning for the end of the output, where it is not lost among the tables."""
+def describe_unjudged(verdict: Verdict) -> Iterator[str]:
+    """Warnings for the end of the output, where they are not lost among the tables."""
+    changes = verdict.changes if isinstance(verdict, BaselineComparison) else []
+    if 2 * (noisy := sum(change.verdict == "too noisy" for change in changes)) > len(changes):
+        yield (
+            f"{noisy} of {format_count(len(changes), 'result')} could not be judged, so a "
+            "regression may have passed. Run on a quieter machine, or with more processes."
+        )
     if isinstance(verdict, BaselineComparison) and (lacking := verdict.only_in_base):
         names = list(dict.fromkeys(join_labels(result.name, result.variant) for result in lacking))
         text = (

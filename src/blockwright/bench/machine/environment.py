@@ -112,7 +112,7 @@ def as_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
         ),
         ("Execution", facts["execution_denied"] or "generated code is allowed to run"),
         ("Cgroup limits", _format_cgroup_limits(**facts["cgroup_limits"])),
-        ("Tuning on first use", "on" if facts["autotune"] else "off"),
+        ("Autotuning", "on" if facts["autotune"] else "off"),
         ("CPU search", _format_machine_search(**facts["machine_search"])),
         *((name, version or "not installed") for name, version in facts["versions"].items()),
     ]

@@ -4,6 +4,7 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from datetime import UTC, datetime
+from importlib.util import find_spec
 from typing import Any
 
 from blockwright.bench.comparing.outliers import report_lagging_gpus
@@ -91,8 +92,9 @@ def run(
             jobs, remarks = plan.make_jobs(benchmarks, chosen)
             findings += remarks
             if not (gpus or devices) and benchmarks.keys() - {"disk", "throughput"}:
+                cause = "PyTorch sees no GPU" if find_spec("torch") else "they need PyTorch"
                 remedy = "run where there is one, with a PyTorch built for it"
-                findings.append(Problem("*", "skipped", "PyTorch sees no GPU", remedy, "gpus"))
+                findings.append(Problem("*", "skipped", cause, remedy, "gpus"))
             waiting, failed = _resume(jobs, journal, findings, announce), list[tuple[Any, ...]]()
             for number, job in list(waiting.items()):
                 # A repeat would only hang again.

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from blockwright.core.extras import require
-from blockwright.interop.compat import attention_implementation
+from blockwright.interop.compat import IMPLEMENTATION, attention_implementation
 from blockwright.layout import Mask
 from blockwright.nn.hf import masks
 from blockwright.nn.hf.masks import MaskRequest
@@ -24,7 +24,6 @@ from blockwright.ops.attention.fused import attention
 
 Model = TypeVar("Model", bound=nn.Module)
 
-NAME = "blockwright"
 _MASKS_ATTRIBUTE = "_blockwright_masks"
 _POSITIONS_KEYWORD = "blockwright_position_ids"
 _CROSS_KEYWORD = "blockwright_is_cross_attention"
@@ -70,7 +69,7 @@ class _PassPositions:
 
     def __call__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ids = args[self.place] if self.place < len(args) else kwargs.get("position_ids")
-        if ids is None or attention_implementation(model.config) != NAME:
+        if ids is None or attention_implementation(model.config) != IMPLEMENTATION:
             return None
         return args, {**kwargs, _POSITIONS_KEYWORD: ids}
 
@@ -91,7 +90,7 @@ def _pass_bias_table(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
     The model hands the first layer's bias on to the later ones.
     """
-    if attention_implementation(module.config) != NAME:
+    if attention_implementation(module.config) != IMPLEMENTATION:
         return None
     if kwargs.get("position_bias") is None:
         reach, table = module.relative_attention_max_distance, args[0].new_zeros(1, 1)
@@ -209,8 +208,10 @@ def _concatenate(parts: list[Tensor], axis: int) -> Tensor:
 
 _transformers = require("transformers", extra="hf", purpose="blockwright.set_attention")
 # Both read the padding's values, which a graph cannot.
-_transformers.AttentionInterface.register(NAME, torch.compiler.disable(_attend))
-_transformers.AttentionMaskInterface.register(NAME, torch.compiler.disable(masks.make_mask_request))
+_transformers.AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(_attend))
+_transformers.AttentionMaskInterface.register(
+    IMPLEMENTATION, torch.compiler.disable(masks.make_mask_request)
+)
 
 
 def set_attention(model: Model, mask: Mask | Sequence[Mask | None] | None = None) -> Model:
@@ -261,9 +262,9 @@ def set_attention(model: Model, mask: Mask | Sequence[Mask | None] | None = None
         raise ValueError(
             f"{type(model).__name__} is made of several models; pass the one that takes the mask"
         )
-    target.set_attn_implementation(NAME)
+    target.set_attn_implementation(IMPLEMENTATION)
     parts = (part for part in model.modules() if isinstance(part, _transformers.PreTrainedModel))
-    if any(attention_implementation(part.config) != NAME for part in parts):
+    if any(attention_implementation(part.config) != IMPLEMENTATION for part in parts):
         raise ValueError(
             f"{type(model).__name__} computes attention itself, not through transformers' "
             "AttentionInterface, so it cannot take another implementation"

@@ -15,7 +15,6 @@ from blockwright.ops.grouped.routing import ExpertLayer, run_experts
 
 Model = TypeVar("Model", bound=nn.Module)
 
-IMPLEMENTATION = "blockwright"
 _MARKS = {"config", "has_gate", "has_bias", "is_transposed", "is_concatenated"}
 
 
@@ -58,7 +57,7 @@ def _run_dense(
 
 def _register() -> None:
     interface = require("transformers.integrations.moe", extra="hf", purpose="set_experts")
-    interface.ExpertsInterface.register(IMPLEMENTATION, _run_dense)
+    interface.ExpertsInterface.register(compat.IMPLEMENTATION, _run_dense)
 
 
 def set_experts(model: Model) -> Model:
@@ -82,7 +81,7 @@ def set_experts(model: Model) -> Model:
         raise ValueError(f"{type(model).__name__} has no experts with transformers' interface")
     _register()
     for experts in found:
-        compat.swap_experts_implementation(experts.config, IMPLEMENTATION)
+        compat.swap_experts_implementation(experts.config, compat.IMPLEMENTATION)
     return model
 
 
@@ -93,7 +92,9 @@ def on_grouped_products(model: nn.Module) -> Iterator[None]:
     configs = {id(experts.config): experts.config for experts in found}.values()
     if configs:
         _register()
-    before = [compat.swap_experts_implementation(config, IMPLEMENTATION) for config in configs]
+    before = [
+        compat.swap_experts_implementation(config, compat.IMPLEMENTATION) for config in configs
+    ]
     try:
         yield
     finally:

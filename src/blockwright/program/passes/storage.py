@@ -1,7 +1,8 @@
 """Passes on what is stored: tied tables, and the formats of weights."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -45,12 +46,25 @@ class LayerChoice(NamedTuple):
     stored: StoredWeight | None = None
     """The weight, if it has been transformed and rounded already."""
 
-    def transform(self, blocks: np.ndarray, layout: Layout | None) -> np.ndarray:
+    def store(
+        self,
+        wanted: WeightFormat,
+        blocks: np.ndarray,
+        outs: int,
+        layout: Layout | None,
+        moments: np.ndarray | None = None,
+    ) -> StoredWeight:
         """The weight that gives the same products from smoothed and rotated inputs."""
         blocks = blocks if self.factors is None else divide_inputs(blocks, self.factors, layout)
-        return _mix_inputs(blocks, self.rotation) / self.rotation if self.rotation else blocks
+        blocks = _mix_inputs(blocks, self.rotation) / self.rotation if self.rotation else blocks
+        if moments is not None:
+            for _ in range(2):  # along both axes
+                smoothed = moments if self.factors is None else moments * self.factors
+                moments = rotation.multiply(smoothed, self.rotation).T
+        return wanted.store(blocks, outs, layout, moments)
 
     def restore(self, blocks: np.ndarray, layout: Layout | None) -> np.ndarray:
+        """The weight for plain inputs, from the blocks of a stored one."""
         blocks = _mix_inputs(blocks, self.rotation) if self.rotation else blocks
         return blocks if self.factors is None else divide_inputs(blocks, 1 / self.factors, layout)
 
@@ -88,6 +102,15 @@ def share_tables(graph: Graph) -> Graph:
     return rewrite_graph(graph, rule)
 
 
+@contextmanager
+def naming_layer(node: Node) -> Iterator[None]:
+    """For storing its weight."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"layer {node.layer!r} cannot be stored so: {error}") from None
+
+
 def _as_operands(stored: StoredWeight) -> tuple[Value, Value | None]:
     return constant(stored.values), None if stored.scales is None else constant(stored.scales)
 
@@ -121,9 +144,7 @@ def store_weights(
         choice = choices.get(values, LayerChoice())
         if choice.factors is None and not choice.rotation and not choice.stored:
             return *store(values, weights if choice.is_float else linears, outs, layout), []
-        stored = choice.stored or linears.store(
-            choice.transform(values.array, layout), outs, layout
-        )
+        stored = choice.stored or choice.store(linears, values.array, outs, layout)
         if stored.format.activations != linears.activations:  # its blocks do not suit integers
             return *store(values, weights, outs, layout), []
         return (
@@ -146,7 +167,7 @@ def store_weights(
 
     def change(node: Node, operands: list[Any]) -> Operator:
         op, table = node.op, _float_table(node)
-        try:
+        with naming_layer(node):
             if isinstance(op, Linear) and operands[1].array is not None:
                 size = choices.get(operands[1], LayerChoice()).rotation
                 stored, operands[1:3], operands[5:] = store_linear(operands[1], op.outs, op.layout)
@@ -165,8 +186,6 @@ def store_weights(
                 return store_tied(op, operands, op.packed_rows)
             elif table is not None and table.size >= _MIN_TABLE_ELEMENTS:
                 _, operands[::2] = store(operands[0], tables, None, None)
-        except ValueError as error:
-            raise ValueError(f"layer {node.layer!r} cannot be stored so: {error}") from None
         return op
 
     return map_nodes(graph, change)

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 _MARKED_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _SPACE = ord(" ")
-_SHOWN = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # A byte-level vocabulary spells these bytes as themselves, and the others from U+0100 on.
-_BYTE_OF = {chr(byte): byte for byte in _SHOWN} | {
-    chr(number): byte for number, byte in enumerate(sorted({*range(256)} - {*_SHOWN}), 256)
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
+    chr(number): byte
+    for number, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE_BYTES}), 256)
 }
 _JOINING = re.compile("[\u1160-\u11ff\uff9e\uff9f]")  # Hangul's later letters, and kana's voicing
 _SPACES = re.compile(rb"(?:\s|\xc2[\x85\xa0]|\xe2\x80[\x80-\x8a\xa8\xa9\xaf]|\xe3\x80\x80)*")
@@ -54,7 +55,7 @@ class Aligner:
         if type(settings.piece_normalizer).__name__ == "Metaspace":  # and not an added space
             counter.piece_normalizer = settings.piece_normalizer
         counter.pre_tokenizer = settings.pre_tokenizer
-        self._normaliser, self._counter, self._spelt = (
+        self._normaliser, self._counter, self._byte_tokens = (
             normaliser.compile(),
             counter.compile(),
             spelt,
@@ -93,24 +94,25 @@ class Aligner:
             return (
                 token.encode() if token in self._added else bytes(map(_BYTE_OF.__getitem__, token))
             )
-        if token in self._spelt:
-            return bytes([self._spelt[token]])
+        if token in self._byte_tokens:
+            return bytes([self._byte_tokens[token]])
         bare = (token if is_first else token.removeprefix(self._prefix)).removesuffix(self._suffix)
         return (bare or token).replace(_MARKED_SPACE, " ").encode()
 
     def _find_word_end(self, text: str, start: int) -> int:
+        """Where the next word begins."""
+
         def is_past(end: int) -> bool:
-            return text[end - 1].isspace() or self._count_words(text[start:end]) > 1
+            return self._count_words(text[start:end]) > 1
 
         end = start + 1
         while end < len(text) and not is_past(end):
             end = min(start + 2 * (end - start), len(text))
-        word = text[start:end].split()[0]
-        return start + bisect.bisect(range(start + 1, start + len(word) + 1), False, key=is_past)
+        return start + bisect.bisect(range(start + 1, end + 1), False, key=is_past)
 
     def _normalise_text(self, text: str) -> tuple[bytes, list[tuple[int, int]]]:
         """With the characters that each byte came from."""
-        normal, owners = bytearray(), list[tuple[int, int]]()
+        normal, origins = bytearray(), list[tuple[int, int]]()
         for start, end in _split_into_clusters(text):
             whole, apart = (
                 self._normalise(text[start:end]),
@@ -118,10 +120,10 @@ class Aligner:
             )
             normal += whole
             if whole == b"".join(apart):
-                owners += [(i, i + 1) for i, piece in enumerate(apart, start) for _ in piece]
+                origins += [(i, i + 1) for i, piece in enumerate(apart, start) for _ in piece]
             else:
-                owners += [(start, end)] * len(whole)
-        return bytes(normal), [*owners, (len(text), len(text))]
+                origins += [(start, end)] * len(whole)
+        return bytes(normal), [*origins, (len(text), len(text))]
 
     def _match(self, token: str, normal: bytes, at: int) -> tuple[int, int] | None:
         """The bytes that it covers. A space that a splitter added covers none."""
@@ -136,21 +138,23 @@ class Aligner:
     def _skip_unknown(self, normal: bytes, at: int, following: str | None) -> int:
         """Unknown characters in a row are one token, unless the following one is unknown too."""
         while (at := _end_of(_CHARACTER, normal, at)) < len(normal) and normal[at] != _SPACE:
-            if following == self.unknown_token:
+            is_space = self._drops_spaces and _end_of(_SPACES, normal, at) > at
+            if is_space or following == self.unknown_token:
                 break
             if following and normal.startswith(self._spell(following, False), at):
                 break
         return at
 
     def _find_offsets(self, text: str, tokens: Sequence[str]) -> Iterator[tuple[int, int]]:
-        (normal, owners), at = self._normalise_text(text), 0
+        (normal, origins), at = self._normalise_text(text), 0
         for token, following in zip(tokens, [*tokens[1:], None], strict=False):
-            start = owners[first := _end_of(_SPACES, normal, at)][0]
+            start = origins[first := _end_of(_SPACES, normal, at)][0]
             is_unknown = token == self.unknown_token and at < len(normal)
             if token in self._added and text.startswith(token, start):
-                at = bisect.bisect_left(owners, (start + len(token), 0), first)
+                at = bisect.bisect_left(origins, (start + len(token), 0), first)
             elif is_unknown and self._loses_whole_words:
-                at = bisect.bisect_left(owners, (self._find_word_end(text, start), 0), first)
+                at = bisect.bisect_left(origins, (self._find_word_end(text, start), 0), first)
+                at = first + len(normal[first:at].rstrip())
             elif is_unknown:
                 first = first if self._drops_spaces or normal[at] == _SPACE else at
                 at = self._skip_unknown(normal, first, following)
@@ -161,22 +165,27 @@ class Aligner:
                     f"cannot find where the token {token!r} lies in {text[start:][:40]!r}; an "
                     "older library says so itself: pip install 'tokenizers<1'"
                 )
-            yield owners[first][0], owners[max(at - 1, first)][1]
+            yield origins[first][0], origins[max(at - 1, first)][1]
 
     def _number_words(
         self, text: str, tokens: Sequence[str], offsets: Sequence[tuple[int, int]]
     ) -> Iterator[int]:
         """A word begins where a cut would make no more words. An added token is one."""
         word, word_start, last_end = -1, 0, 0
-        are_added = [x.strip() in self._added and x != self.unknown_token for x in tokens]
-        are_added = [True, *are_added, True]
+        are_added = [
+            token.strip() in self._added and token.strip() == text[start:end].strip()
+            for token, (start, end) in zip(tokens, offsets, strict=True)
+        ]
+        are_added, marks_words = [True, *are_added, True], self._count_words("a a") > 1
         for number, (start, end) in enumerate(offsets):
-            was_added, is_added, is_last = are_added[number : number + 3]
+            was_added, is_added, ends_piece = are_added[number : number + 3]
             before = text[max(word_start, start - _WORD_CONTEXT) : start]
-            after = text[start : end + (not is_last)]  # a splitter may look one character ahead
+            # A splitter leaves the last of some spaces to what follows them.
+            after = text[start : end + (text[start:end].isspace() and not ends_piece)]
             apart = self._count_words(before) + self._count_words(after)
             is_cut = start >= last_end and self._count_words(before + after) >= apart
-            if is_added or was_added or is_cut:
+            is_marked = marks_words and tokens[number].startswith(_MARKED_SPACE)
+            if is_added or was_added or is_cut or is_marked:
                 word, word_start = word + 1, start
             last_end = end
             yield word

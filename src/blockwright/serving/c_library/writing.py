@@ -22,7 +22,7 @@ from blockwright.program.definition import Definition
 from blockwright.program.graph import Type
 from blockwright.program.operators import Custom
 from blockwright.program.unpadding import MASK, UnpaddedGraph, unpad
-from blockwright.runtime.cascade import warn_of_second_stage
+from blockwright.runtime.cascade import warn_of_skipped_stage
 from blockwright.runtime.plan import ANY_FAILURE, ROOT
 from blockwright.serving.c_library.cpu_check import write_cpu_check
 from blockwright.serving.c_library.linking import Base, Linker
@@ -206,7 +206,7 @@ def write_library(
     """The object, the header and the example. The file's stem begins every C name."""
     definition, kernels = file.read(path), KernelList()
     _check_portable(definition, target)
-    warn_of_second_stage(definition, "a C library")
+    warn_of_skipped_stage(definition, "a C library")
     declared, unpadded = read_shapes(shape_flags, definition), unpad(definition)
     (name,) = _make_identifiers("" if re.match("[A-Za-z]", path.stem) else "model_", [path.stem])
     machine = ListingMachine(target, kernels, threads)

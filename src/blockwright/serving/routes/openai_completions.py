@@ -79,25 +79,18 @@ class _GeneratingRequest(Body):
         options = self.model_dump(include={"temperature", "stop", "repetition_penalty"})
         options |= {"top_k": max(self.top_k, 0), "top_p": max(self.top_p, 1e-9)}
         options["min_new_tokens"] = self.min_tokens
-        options["max_new_tokens"] = most_new or _default_length(served, model, prompts[0])
+        stepper = model.scheduler.stepper
+        room = stepper.pages * PAGE_TOKENS
+        options["max_new_tokens"] = most_new or max(min(_CHAT_TOKENS, room // 4), 1)
+        most_in_all = None if most_new or stepper.window else room
         seeds = [None if self.seed is None else (self.seed + n) % 2**64 for n in range(self.n)]
         requests = model.collect(
-            served.pipeline._prepare(prompt, read_options(options | {"seed": seed}))
+            served.pipeline._prepare(prompt, read_options(options | {"seed": seed}), most_in_all)
             for prompt in prompts
             for seed in seeds
         )
         served.check_tokens(sum(request.prompt_tokens for request in requests))
         return requests
-
-
-def _default_length(served: ServedModel, model: QueuedModel, messages: Any) -> int:
-    """A quarter of the cache at most, and what it has left after the prompt."""
-    stepper = model.scheduler.stepper
-    room = stepper.pages * PAGE_TOKENS
-    read = (
-        0 if stepper.window else served.pipeline._prepare(messages, read_options({})).prompt_tokens
-    )
-    return max(min(_CHAT_TOKENS, room // 4, room - read), 1)
 
 
 class TextPart(Body):

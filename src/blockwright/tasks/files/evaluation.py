@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blockwright.core.errors import FormatError
+from blockwright.formats.texts import count_of
 from blockwright.runtime import Program
 from blockwright.tasks import OTHER
 from blockwright.tasks.datasets import DataOptions, Dataset
@@ -61,7 +62,8 @@ def read_dataset(program: Program, path: Path, options: DataOptions) -> Dataset:
     items = list(islice(ItemReader(program, path, options.columns).items, options.limit))
     if not items:
         raise FormatError(f"{path} is empty: it holds no records")
-    return replace(OTHER.make_dataset(items), summary=f"Read {path}: {len(items):,} records")
+    summary = f"Read {path}: {count_of(len(items), 'record')}"
+    return replace(OTHER.make_dataset(items), summary=summary)
 
 
 class NotFiniteError(ValueError):

@@ -116,7 +116,11 @@ class ItemReader:
         self.items: Iterator[Any]
         if isinstance(source, list):
             if self._definition.tokenizer is None or self._takes_sound:
-                raise ValueError(f"this program takes no text, but {self._definition.signature}")
+                advice = "; for text, export it with its config.json and tokenizer.json beside it"
+                raise ValueError(
+                    f"this program takes no text, but {self._definition.signature}"
+                    + advice * ("input_ids" in program.inputs)
+                )
             self.origins.extend([Origin({})] * len(source))
             self.items = iter(source)
             return

@@ -1,8 +1,9 @@
 """Finding the fastest cascade of a model that loses too much, and one that does not."""
 
-from collections.abc import Iterator
+import random
+from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from blockwright.runtime.cascade import measure_confidence
 from blockwright.tasks.files.evaluation import NotFiniteError, predict_finite
 from blockwright.tasks.programs import ProgramModel
 from blockwright.tasks.scores import Score
-from blockwright.workflows.optimizing.candidates import CandidatePool
+from blockwright.workflows.optimizing.candidates import INT8, CandidatePool
 from blockwright.workflows.optimizing.quality import drop_with_margin
 from blockwright.workflows.optimizing.report import Cascade
+from blockwright.workflows.optimizing.speed import SpeedMeter
 
 _DEFERRED_SHARES = np.geomspace(0.6, 0.01, 30)
 
@@ -28,6 +30,26 @@ class CascadeEstimate(NamedTuple):
     @property
     def throughput(self) -> float:
         return 1 / (self.first_seconds + self.second_seconds)
+
+
+def _measure_confidences(pool: CandidatePool, number: int, items: Sequence[Any]) -> np.ndarray:
+    outputs = ProgramModel(load(pool.folder.program_file(number))).first_outputs(items)
+    return np.concatenate([measure_confidence(logits[None]) for logits in outputs])
+
+
+def describe_cascade(pool: CandidatePool, items: Sequence[Any]) -> Iterator[str]:
+    """How the chosen file, if it is one, fares on the test set. Its speed depends on the items."""
+    if (cascade := pool.candidates[best := pool.find_best()].cascade) is None:
+        return
+    deferred = np.mean(_measure_confidences(pool, cascade.first, items) < cascade.defers_below)
+    meter = SpeedMeter(
+        pool.folder.program_file(INT8), random.Random(0).sample(items, len(items)), None
+    )
+    gain = meter.measure(pool.folder.program_file(best)).throughput / meter.speed.throughput
+    yield (
+        f"It is a cascade, whose small model defers the hard items to a larger one. Of the test "
+        f"set it defers {deferred:.0%}, and there it is {gain:.2f}x as fast as dense int8."
+    )
 
 
 class CascadeSearch:
@@ -63,13 +85,12 @@ class CascadeSearch:
 
     def _find_fastest(self, first: int) -> CascadeEstimate | None:
         """Among those within the budget that have this candidate as their first stage."""
-        pool, stage = self._pool, load(self._pool.folder.program_file(first))
+        pool = self._pool
         try:
             self._score(first)
         except NotFiniteError:
             return None
-        outputs = ProgramModel(stage).first_outputs(self._meter.dataset.items)
-        confidences = np.concatenate([measure_confidence(logits[None]) for logits in outputs])
+        confidences = _measure_confidences(pool, first, self._meter.dataset.items)
         estimates = [
             estimate
             for second, candidate in enumerate(pool.candidates[:first])

@@ -29,6 +29,7 @@ from blockwright.workflows.optimizing.candidates import (
     Progress,
     name_precision,
 )
+from blockwright.workflows.optimizing.cascades import describe_cascade
 from blockwright.workflows.optimizing.data import UserData, fit_evaluation, read_data
 from blockwright.workflows.optimizing.quality import QualityMeter, drop_with_margin
 from blockwright.workflows.optimizing.report import OptimizeReport, Quality
@@ -42,6 +43,7 @@ _WIDER_SHARES = 0.015, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.7
 _LEARNT_BY_HEART = 0.98
 _UNSEEN_CHANGES = 3  # the rule of three: the 95% bound when none was seen
 _FEW_EXAMPLES = 20
+_CASCADE_SECONDS = 10  # for timing one on the test set
 
 
 def _identify_job(
@@ -54,7 +56,8 @@ def _identify_job(
         "--max-drop": settings.max_drop,
         "--max-length": settings.max_length,
         "--prompt": settings.prompts,
-        "--no-cascade or --keep": not settings.may_cascade,
+        "choice of --no-cascade or --keep": source.task.has_exclusive_labels
+        and settings.allows_cascade,
     }
 
 
@@ -96,6 +99,7 @@ class _OptimizeJob:
         gain = pool.candidates[pool.find_best()].throughput / pool.candidates[0].throughput
         is_mixed = isinstance(pool.quality_meter.original_predictions, EmbeddedSearch)
         self._reserve = (pool.elapsed - began) / gain * (1.2 + 0.5 * is_mixed) + 3
+        self._reserve += _CASCADE_SECONDS * self._source.task.has_exclusive_labels
         return quality_meter
 
     def _try_dense(self, precision: Precision) -> bool:
@@ -208,6 +212,7 @@ class _OptimizeJob:
         pool.show("Measuring the result")
         quality = quality_meter.measure_program(load(pool.folder.program_file(pool.find_best())))
         can_mix = self._can_mix_vectors()
+        self._notes[:0] = describe_cascade(pool, quality_meter.dataset.items)
         if settings.keep:
             self._keep_model(settings.keep)
         return OptimizeReport(

@@ -228,11 +228,6 @@ class OptimizeReport:
             gain += f" and {int8:.2f}x as fast as dense int8" * (chosen is not self.candidates[1])
             gain = "the original in float32" if chosen is self.candidates[0] else gain
             yield f"Wrote {self.path}, {format_bytes(chosen.file_bytes)}: {gain}."
-            if cascade := chosen.cascade:
-                yield (
-                    f"It is a cascade: a small model answers, and defers {cascade.deferred:.0%} of "
-                    "such items to a larger one. Harder input is deferred more, and takes longer."
-                )
             if chosen is self.candidates[1] and len(self.candidates) > 2:
                 yield "Nothing beat dense int8 within the budget, so that is what it holds."
             before, after = (_format_value(quality, x) for x in (quality.original, quality.value))

@@ -33,10 +33,10 @@ def weigh_by_resemblance(texts: Sequence[str], own: Sequence[str]) -> np.ndarray
             word if word in common else (word[0].isupper(), word[0].isdigit()) for word in words
         ]
 
-    theirs, ours = (Counter(x for text in side for x in read_kinds(text)) for side in samples)
-    shares = {kind: count / theirs.total() for kind, count in theirs.items()}
+    further, users = (Counter(x for text in side for x in read_kinds(text)) for side in samples)
+    shares = {kind: count / further.total() for kind, count in further.items()}
     gains = {
-        kind: math.log((ours[kind] / share + _PRIOR_WORDS) / (ours.total() + _PRIOR_WORDS))
+        kind: math.log((users[kind] / share + _PRIOR_WORDS) / (users.total() + _PRIOR_WORDS))
         for kind, share in shares.items()
     }
     scores = [

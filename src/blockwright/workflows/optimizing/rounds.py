@@ -42,8 +42,9 @@ class PruningRounds:
         self._probe = {name: x[:1] for name, x in by_length[len(by_length) // 2].items()}
         inputs = {name: x for name, x in self._probe.items() if name != POOLING_MASK}
         self.branches = find_branches(model.module, partial(model.module, **inputs))
-        can_cascade = model.task.has_exclusive_labels and pool.original._definition.notes.batches
-        self._cascades = CascadeSearch(pool) if can_cascade and pool.settings.may_cascade else None
+        notes = pool.original._definition.notes
+        is_suited = model.task.suits_cascade(notes) and notes.batches
+        self._cascades = CascadeSearch(pool) if is_suited and pool.settings.allows_cascade else None
 
     def _describe_layers(self, pruned: nn.Module) -> tuple[tuple[str, str, int, int], ...]:
         def describe(branch: Branch) -> tuple[str, str, int, int]:
@@ -52,22 +53,28 @@ class PruningRounds:
 
         return tuple(map(describe, self.branches))
 
+    def _plan_first_stage(self, pruned: list[int]) -> float | None:
+        """The last model's next speed-up, unless a cascade is ruled out or has not paid."""
+        candidates = self._candidates
+        if self._cascades is None:
+            return None
+        if candidates[pruned[-1]].is_within_budget:
+            has_failed = not all(candidates[number].is_within_budget for number in pruned)
+            pays = not has_failed or candidates[self._pool.find_best()].cascade
+            return schedule.MOST_FIRST_STAGE_STEP if pays else None
+        found = self._cascades.find_fastest(pruned[-1])
+        singles = (one for one in candidates if one.is_within_budget and not one.cascade)
+        if found is None or found.throughput <= max(one.throughput for one in singles):
+            return None
+        return schedule.plan_first_stage(found.first_seconds, found.second_seconds)
+
     def _plan(self, seconds: float, seconds_left: float) -> tuple[int, float]:
         """The number of the candidate to go on from, and the speed-up to aim for."""
         candidates, budget = self._candidates, self._pool.settings.max_drop
         dense = self._pool.find_best(is_dense=True)
         pruned = [number for number, one in enumerate(candidates) if one.layers]
-        if self._cascades and pruned:
-            if candidates[pruned[-1]].is_within_budget:
-                return pruned[-1], schedule.plan_first_stage(1, 0)
-            found = self._cascades.find_fastest(pruned[-1])
-            alone = max(
-                one.throughput for one in candidates if one.is_within_budget and not one.cascade
-            )
-            if found and found.throughput > alone:
-                return pruned[-1], schedule.plan_first_stage(
-                    found.first_seconds, found.second_seconds
-                )
+        if pruned and (speed_up := self._plan_first_stage(pruned)):
+            return pruned[-1], speed_up
         rounds = [
             schedule.Round(
                 one.throughput / candidates[dense].throughput,

@@ -6,9 +6,10 @@ from typing import NamedTuple
 _FIRST_SPEED_UP, _MOST_STEP, _LEAST_STEP = 1.3, 1.4, 1.05
 # On the models tried, the drop grows as this power of the speed gained, and falls as that of time.
 _SPEED_POWER, _TIME_POWER = 1.8, 0.3
-# A first stage may lose too much, so it goes faster. What it defers grows as a power of its speed,
-# and the cascade is fastest when it takes about twice the second stage's time.
-_CASCADE_STEP, _LEAST_CASCADE_STEP, _DEFERRING_POWER, _BALANCE = 1.5, 1.1, 1.35, 2.0
+# A first stage may lose too much, so it takes longer steps.
+MOST_FIRST_STAGE_STEP, _LEAST_FIRST_STAGE_STEP = 1.5, 1.1
+_DEFERRING_POWER = 1.35  # the share that it defers grows as this power of its speed
+_BEST_TIME_RATIO = 2.0  # of the first stage to the second
 
 
 class Round(NamedTuple):
@@ -57,6 +58,6 @@ def plan_step(rounds: Sequence[Round], seconds: float, seconds_left: float) -> S
 
 def plan_first_stage(first_seconds: float, second_seconds: float) -> float:
     """The speed-up of a cascade's first stage, from what each stage takes of an average item."""
-    imbalance = first_seconds / max(_BALANCE * second_seconds, 1e-3 * first_seconds)
-    speed_up = min(float(imbalance ** (1 / (1 + _DEFERRING_POWER))), _CASCADE_STEP)
-    return speed_up if speed_up > _LEAST_CASCADE_STEP else 1.0
+    imbalance = first_seconds / max(_BEST_TIME_RATIO * second_seconds, 1e-3 * first_seconds)
+    speed_up = min(float(imbalance ** (1 / (1 + _DEFERRING_POWER))), MOST_FIRST_STAGE_STEP)
+    return speed_up if speed_up > _LEAST_FIRST_STAGE_STEP else 1.0

@@ -29,7 +29,7 @@ class OptimizeSettings:
     cascade: bool = True
 
     @property
-    def may_cascade(self) -> bool:
+    def allows_cascade(self) -> bool:
         """What `keep` saves is one model."""
         return self.cascade and self.keep is None
 

@@ -56,11 +56,11 @@ class SpeedMeter:
         """`speed` is the baseline's, if an interrupted run has measured it."""
         model = ProgramModel(load(baseline))
         self.decodes = model.task.reads_running_text and model.can_generate
-        self._items, self._alone = items[:1], items[:1]
+        self._items, self._singles = items[:1], items[:1]
         if not self.decodes:
             each = seconds_for_each(lambda n: partial(_run_items, model, items[:n]), len(items))
             self._items = items[: math.ceil(_SAMPLE_SECONDS / each)]
-            self._alone = self._items[: math.ceil(len(self._items) / 4)]
+            self._singles = self._items[: math.ceil(len(self._items) / 4)]
         self._baseline = self._make_calls(baseline)
         self.speed = speed or self._as_speed(
             statistics.median(interleave({0: call}, rounds=_ROUNDS)[0]) for call in self._baseline
@@ -72,7 +72,7 @@ class SpeedMeter:
         model = ProgramModel(load(file))
 
         def run_each_alone() -> None:
-            for item in self._alone:
+            for item in self._singles:
                 _run_items(model, [item])
 
         return [run_each_alone, partial(_run_items, model, self._items)]
@@ -81,7 +81,7 @@ class SpeedMeter:
         first, *others = seconds
         if self.decodes:
             return Speed(first / _DECODED_TOKENS, _DECODED_TOKENS / first)
-        return Speed(first / len(self._alone), len(self._items) / others[0])
+        return Speed(first / len(self._singles), len(self._items) / others[0])
 
     def measure(self, file: Path) -> Speed:
         gains = []

@@ -22,7 +22,7 @@ from blockwright.workflows.optimizing.teacher import Teacher
 from blockwright.workflows.text_model import Batch
 
 _TEMPERATURE = 2.0
-_STATES_BESIDE_LABELS = 0.25  # most of what the states hold does not bear on a label
+_CLASSIFIER_STATES_WEIGHT = 0.25  # most of what the states hold does not bear on a label
 _WARMUP_STEPS = 20
 _DECAY = 0.7  # of a round
 _LEAST_BATCHES, _MOST_BATCHES = 4, 96  # in each pass that ranks the units
@@ -35,7 +35,7 @@ class Student:
     ) -> None:
         self.model, self._branches, self._readout = model, branches, readout
         self._kind, self._scale = task.distillation or "softmax", 0.0
-        self._states_weight = _STATES_BESIDE_LABELS if task.has_exclusive_labels else 1.0
+        self._states_weight = _CLASSIFIER_STATES_WEIGHT if task.has_exclusive_labels else 1.0
         self._random = torch.Generator().manual_seed(0)
 
     def _project(self, working: nn.Module, batch: Batch) -> Tensor:
