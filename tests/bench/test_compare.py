@@ -8,6 +8,7 @@ import synthetic_logs as synthetic
 from blockwright.bench import result_files
 from blockwright.bench.comparing.changes import compare
 from blockwright.bench.comparing.outliers import report_lagging_gpus
+from blockwright.bench.comparing.verdicts import describe_unjudged
 from blockwright.bench.results import MachineResults, Problem, Result
 
 MACHINE = {"cpu": {"model": "a"}, "reference_kernel": 1}
@@ -50,6 +51,7 @@ def test_each_unit_has_its_better_direction():
 def test_a_change_within_the_noise_is_too_noisy():
     base, new = (results_of(rate(value, scatter=0.15)) for value in (100, 80))
     assert verdicts(base, new) == ["too noisy"]
+    assert "a regression may have passed" in next(describe_unjudged(compare(base, new)))
 
 
 def test_differences_between_processes_are_not_taken_for_regressions():

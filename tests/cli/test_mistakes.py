@@ -97,7 +97,7 @@ def test_a_mistake_names_its_cause(refusal, line, cause):
 )
 def test_a_missing_extra_is_named(refusal, monkeypatch, package, line, extra):
     monkeypatch.setitem(sys.modules, package, None)
-    assert f'python -m pip install "blockwright[{extra}]"' in refusal(line)
+    assert f'{sys.executable} -m pip install "blockwright[{extra}]"' in refusal(line)
 
 
 def test_a_bad_variable_is_not_blamed_on_the_input(refusal, monkeypatch):

@@ -270,6 +270,15 @@ def test_the_command_needs_no_pytorch_and_reads_external_data(bert, tmp_path, co
     assert "weights, which is missing" in command("export", path, "-o", out)[2]
 
 
+def test_each_row_of_a_tensor_file_calibrates_as_an_item(bert, tmp_path, command):
+    np.savez(
+        data := tmp_path / "rows.npz", **{name: x.numpy() for name, x in tokens(*[6] * 9).items()}
+    )
+    options = "--activations", "int8", "--data", data, "-o", tmp_path / "model.bwx"
+    status, out, err = command("export", bert, *options)
+    assert (status, "9 records" in err, "Calibrated on 9 items" in out) == (0, True, True)
+
+
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_an_embedding_bag_of_any_size(tmp_path, mode):
     def draw(rows, length):

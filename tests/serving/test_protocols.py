@@ -80,7 +80,7 @@ def test_models_are_listed_and_an_unknown_one_is_refused(server, files):
     client = server.openai()
     assert [model.id for model in client.models.list()] == list(files)
     assert client.models.retrieve("chat").id == "chat"
-    with pytest.raises(openai.NotFoundError, match="there are classifier") as raised:
+    with pytest.raises(openai.NotFoundError, match="server has classifier") as raised:
         client.embeddings.create(model="text-embedding-3-small", input="a")
     assert (raised.value.code, raised.value.param) == ("model_not_found", "model")
     with pytest.raises(openai.BadRequestError, match="needs an embedding model"):

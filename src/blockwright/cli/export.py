@@ -30,7 +30,7 @@ def _describe_narrowing(report: "ExportReport", source: str) -> str:
     """In the terms in which the results are used. The worst element is only for a lone score."""
     figures = []
     if report.label_agreement is not None:
-        figures.append(f"{report.label_agreement:.0%} of the labels are {source}'s")
+        figures.append(f"{report.label_agreement:.0%} of the labels or tokens are {source}'s")
     if report.cosine is not None:
         figures.append(f"the cosine similarity with {source}'s outputs is {report.cosine:.4f}")
     worst = f"the largest difference is {report.stored_error:.2%} of the outputs' magnitude"
@@ -142,6 +142,8 @@ def export(
         data.stat()
     elif columns != Columns():
         raise ValueError("the options that say how to read a file of texts need --data")
+    if precision.has_nibbles and data is None:
+        announce("int4 loses far less quality if you give it --data FILE.")
     if is_onnx := onnx_file is not None or _is_onnx(model, revision):
         from blockwright.importer.command import run_import
         from blockwright.importer.importing import ImportSettings
@@ -180,9 +182,7 @@ def export(
             f"The file gives logits, but cannot generate: {report.generation_obstacle}.",
             soft_wrap=True,
         )
-    if precision.has_nibbles and data is None:
-        errors.print("int4 loses far less quality if you give it --data FILE.", soft_wrap=True)
-    elif _has_changed_much(report):
+    if _has_changed_much(report):
         advice = " Calibrating with --data FILE may help." * (precision.rounds_inputs and not data)
         errors.print(
             "The narrow types change some outputs a good deal. To see what that costs on your "

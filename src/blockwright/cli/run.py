@@ -44,8 +44,8 @@ def run(
     input: Annotated[
         Path | None,
         typer.Argument(
-            help="Text, CSV, TSV or JSON; a picture or a folder of them; npz, safetensors, BTF or "
-            "TFRecord."
+            help="Text, CSV, TSV or JSON; a picture, a recording, or one folder of them; npz, "
+            "safetensors, BTF or TFRecord."
         ),
     ] = None,
     output: Annotated[
@@ -53,7 +53,8 @@ def run(
         typer.Option(
             "--output",
             "-o",
-            help="A .jsonl, .csv, .npz, .safetensors, .btf, .tfrecord or .tfrecord.gz file.",
+            help="A .jsonl, .csv, .npz, .safetensors, .btf, .tfrecord or .tfrecord.gz file. "
+            "For a recording, also .srt or .vtt.",
             show_default="JSON Lines, printed",
         ),
     ] = None,
@@ -138,6 +139,10 @@ def run(
     header: Header = None,
     delimiter: Delimiter = None,
     quotes: Quotes = None,
+    answers_only: Annotated[
+        bool,
+        typer.Option("--answers-only", help="Give labels, scores or entities without the logits."),
+    ] = False,
     coo: Annotated[
         bool, typer.Option("--coo", help="Write a .btf output in its sparse form, as coordinates.")
     ] = False,
@@ -210,6 +215,8 @@ def run(
         *(max_new_tokens, language, translate, timestamps or result_file.holds_subtitles),
     )
     scoring.check_output(model, result_file, is_on_ray=ray is not None)
+    if answers_only and result_file.format not in ("jsonl", "csv"):
+        raise ValueError("--answers-only is for a .jsonl or .csv output")
     scoring.check_options(model.task, options)
     texts = list(zip(text or (), *[pair] * bool(pair), strict=True))
     reader = ItemReader(program, input or texts, columns, keep or (), announce)
@@ -233,8 +240,9 @@ def run(
                 stack.enter_context(redirect_stdout(sys.stderr))
                 stack.enter_context(ray_cluster.connect_quietly(ray))
             results = model.task.answer_items(model, reader.items, options)
-            if output is None and not as_json:
-                results = (scoring.shorten(answer, reader) for answer in results)
+            # In a terminal, a picture's label would be lost among its thousand logits.
+            if answers_only or (reader.is_of_files and output is None and not as_json):
+                results = map(scoring.drop_outputs, results)
             on_result = stack.enter_context(counter("records"))
             count = scoring.write_results(program, reader, results, result_file, on_result, stdout)
         if blank := reader.tokenless_count:

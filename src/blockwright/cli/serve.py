@@ -68,8 +68,8 @@ def serve(
     app = create_app(named, threads=threads, **settings)  # on Ray too, to refuse a bad file at once
     if api_key is None and not server.is_loopback(host):
         announce(f"warning: with no --api-key, anyone who can reach {host} can use these models")
-    for name, served in app.state.catalog.models.items():
-        announce(f"Serving {name} ({served.model.task.name})")
+    for name in app.state.catalog.models:
+        announce(f"Serving {name}")
     if ray:
         del app
         application = ray_application(named, replicas=replicas, threads=threads or 1, **settings)

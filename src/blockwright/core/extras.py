@@ -1,5 +1,6 @@
 """Importing optional dependencies, with an error that says how to get them."""
 
+import sys
 from importlib import import_module
 from types import ModuleType
 
@@ -8,7 +9,8 @@ from blockwright.core.errors import MissingExtraError
 
 def install_advice(extra: str) -> str:
     """pip keeps the Blockwright that is installed, and adds only what the extra lists."""
-    return f'add the [{extra}] extra with `python -m pip install "blockwright[{extra}]"`'
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    return f'add the [{extra}] extra with `{python} -m pip install "blockwright[{extra}]"`'
 
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:

@@ -81,9 +81,7 @@ def read_text(path: PathLike) -> tuple[str, dict[str, np.ndarray]]:
         return _verify_text(tensors, metadata), tensors
     except FormatError as error:
         hint = "; a program's name ends in .bwx" * (not os.fspath(path).endswith(".bwx"))
-        hint += ", and blockwright export converts an ONNX graph" * os.fspath(path).endswith(
-            ".onnx"
-        )
+        hint += ", and blockwright export converts ONNX" * os.fspath(path).endswith(".onnx")
         raise FormatError(f"cannot load {os.fspath(path)}: {error}{hint}") from None
 
 

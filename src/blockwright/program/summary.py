@@ -128,4 +128,5 @@ def render_summary(summary: dict[str, Any]) -> Iterator[object]:
     if summary["layers"]:
         yield table
     size = format_bytes(summary["file_bytes"])
-    yield Text(f"\n{summary['sparsity']:.1%} sparse over all products; {size} in all.")
+    sparsity = f"{summary['sparsity']:.1%} sparse over all products; " * (summary["sparsity"] > 0)
+    yield Text(f"\n{sparsity}{size} in all.")

@@ -234,7 +234,7 @@ class ModelCatalog:
             return self.models[name]
         on_hub = [one for one in self.models.values() if one.model.notes.model == name]
         if len(on_hub) != 1:
-            message = f"there is no model {name[:80]!r}; there are {', '.join(self.models)}"
+            message = f"there is no model {name[:80]!r}; this server has {', '.join(self.models)}"
             raise RefusalError(Cause.NO_MODEL, message, "model")
         return on_hub[0]
 

@@ -43,9 +43,9 @@ def check_output(model: ProgramModel, output: ResultFile, *, is_on_ray: bool) ->
         raise ValueError("--ray is not for a model that generates")
 
 
-def shorten(answer: Answer, reader: ItemReader) -> Answer:
-    """For a terminal, a picture's label comes without its thousand logits."""
-    return answer._replace(outputs={}) if reader.is_of_files and answer.fields else answer
+def drop_outputs(answer: Answer) -> Answer:
+    """Unless they are all that it has, as an embedder's are."""
+    return answer._replace(outputs={}) if answer.fields else answer
 
 
 def _blank_out(array: np.ndarray) -> np.ndarray:

@@ -163,7 +163,7 @@ class CandidatePool:
         if self.find_best() != before:
             self._deliver(self.find_best())
         for number, new in enumerate(candidates, len(self.candidates) - len(candidates) + 1):
-            self._announce(f"{number}. {describe_candidate(new)}")
+            self._announce(f"{number}. {describe_candidate(new, self.speed_meter.unit)}")
 
     def add(
         self, module: nn.Module, precision: Precision, layers: Any = (), trained: float = 0.0

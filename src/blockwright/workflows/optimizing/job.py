@@ -191,6 +191,9 @@ class _OptimizeJob:
                 "No test example changed, so the interval has no width. Up to "
                 f"{_UNSEEN_CHANGES / reported.examples:.1%} of other examples still may."
             )
+        if pool.original.truncated_texts:
+            limit = ProgramModel(pool.original).max_tokens
+            yield f"Texts are cut at {limit:,} tokens, and some of these were."
         if self._data.is_built_in:
             yield "Without --data, it was judged on a few English sentences of our own."
         is_labelled = (
@@ -221,7 +224,7 @@ class _OptimizeJob:
             settings.max_drop,
             pool.elapsed,
             pool.original.threads,
-            "tokens" if pool.speed_meter.decodes else "items",
+            pool.speed_meter.unit,
             tuple(pool.candidates),
             pool.candidates[pool.find_best()],
             quality,

@@ -127,11 +127,11 @@ def _format_drop(quality: Quality) -> str:
     return f"{100 * quality.drop:.2f}{'%' * quality.is_relative} ({low:.2f} to {high:.2f})"
 
 
-def describe_candidate(candidate: Candidate) -> str:
+def describe_candidate(candidate: Candidate, unit: str) -> str:
     verdict = "within" if candidate.is_within_budget else "over"
     return (
         f"{candidate.precision}, {describe_model(candidate)}: "
-        f"{candidate.throughput:,.1f} a second, drop {_format_drop(candidate.quality)}, "
+        f"{candidate.throughput:,.1f} {unit} a second, drop {_format_drop(candidate.quality)}, "
         f"{verdict} the budget"
     )
 

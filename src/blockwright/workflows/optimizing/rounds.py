@@ -104,7 +104,7 @@ class PruningRounds:
         pruning, measuring = 2 * _RANKING * total, pool.dense_seconds / 2
         if seconds_left() - pruning - measuring <= _LEAST_TRAINING * total:
             return
-        pool.show("Exporting the teacher")
+        pool.show("Exporting the original, to learn from")
         readout = find_readout(model, self.branches[-1].reader, self._probe)
         file = pool.folder.path / "teacher.bwx"
         teacher = make_teacher(model, readout, self._batches, precision, file, self._device)

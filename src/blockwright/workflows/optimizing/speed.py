@@ -56,6 +56,7 @@ class SpeedMeter:
         """`speed` is the baseline's, if an interrupted run has measured it."""
         model = ProgramModel(load(baseline))
         self.decodes = model.task.reads_running_text and model.can_generate
+        self.unit = "tokens" if self.decodes else "items"
         self._items, self._singles = items[:1], items[:1]
         if not self.decodes:
             each = seconds_for_each(lambda n: partial(_run_items, model, items[:n]), len(items))
