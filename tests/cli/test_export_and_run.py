@@ -41,6 +41,13 @@ def doubler(tmp_path_factory):
     return folder / "model.bwx"
 
 
+def test_answers_may_come_without_their_logits(command, classifier, tmp_path):
+    run = "run", classifier[0], "--text", "a film", "--answers-only", "-o"
+    assert command(*run, tmp_path / "out.jsonl")[0] == 0
+    assert list(json.loads((tmp_path / "out.jsonl").read_text())) == ["label", "score"]
+    assert "is for a .jsonl or .csv" in command(*run, tmp_path / "out.npz")[2]
+
+
 def test_text_gives_the_label_with_no_pytorch(classifier):
     file, wanted = classifier
     arguments = [

@@ -15,9 +15,10 @@ from blockwright.tasks.scores import Score
 from blockwright.workflows.optimizing.candidates import INT8, CandidatePool
 from blockwright.workflows.optimizing.quality import drop_with_margin
 from blockwright.workflows.optimizing.report import Cascade
-from blockwright.workflows.optimizing.speed import SpeedMeter
+from blockwright.workflows.optimizing.speed import compare_throughput
 
 _DEFERRED_SHARES = np.geomspace(0.6, 0.01, 30)
+_LEAST_GAIN = 1.1  # less does not pay for a larger file, and may be luck in choosing among so many
 
 
 class CascadeEstimate(NamedTuple):
@@ -42,10 +43,8 @@ def describe_cascade(pool: CandidatePool, items: Sequence[Any]) -> Iterator[str]
     if (cascade := pool.candidates[best := pool.find_best()].cascade) is None:
         return
     deferred = np.mean(_measure_confidences(pool, cascade.first, items) < cascade.defers_below)
-    meter = SpeedMeter(
-        pool.folder.program_file(INT8), random.Random(0).sample(items, len(items)), None
-    )
-    gain = meter.measure(pool.folder.program_file(best)).throughput / meter.speed.throughput
+    baseline, chosen = map(pool.folder.program_file, (INT8, best))
+    gain = compare_throughput(baseline, chosen, random.Random(0).sample(items, len(items)))
     yield (
         f"It is a cascade, whose small model defers the hard items to a larger one. Of the test "
         f"set it defers {deferred:.0%}, and there it is {gain:.2f}x as fast as dense int8."
@@ -84,19 +83,25 @@ class CascadeSearch:
             )
 
     def _find_fastest(self, first: int) -> CascadeEstimate | None:
-        """Among those within the budget that have this candidate as their first stage."""
+        """With this first stage. It must keep the budget, and beat every single model that does."""
         pool = self._pool
         try:
             self._score(first)
         except NotFiniteError:
             return None
         confidences = _measure_confidences(pool, first, self._meter.dataset.items)
+        singles = {
+            number: candidate
+            for number, candidate in enumerate(pool.candidates[:first])
+            if candidate.is_within_budget and not candidate.cascade
+        }
+        least = _LEAST_GAIN * max(candidate.throughput for candidate in singles.values())
         estimates = [
             estimate
-            for second, candidate in enumerate(pool.candidates[:first])
-            if candidate.is_within_budget and not candidate.cascade
+            for second, candidate in singles.items()
             if candidate.precision == pool.candidates[first].precision
             for estimate in self._estimate(first, second, confidences)
+            if estimate.throughput > least
         ]
         for estimate in sorted(estimates, key=lambda one: -one.throughput):
             if (

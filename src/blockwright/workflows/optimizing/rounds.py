@@ -63,10 +63,7 @@ class PruningRounds:
             pays = not has_failed or candidates[self._pool.find_best()].cascade
             return schedule.MOST_FIRST_STAGE_STEP if pays else None
         found = self._cascades.find_fastest(pruned[-1])
-        singles = (one for one in candidates if one.is_within_budget and not one.cascade)
-        if found is None or found.throughput <= max(one.throughput for one in singles):
-            return None
-        return schedule.plan_first_stage(found.first_seconds, found.second_seconds)
+        return found and schedule.plan_first_stage(found.first_seconds, found.second_seconds)
 
     def _plan(self, seconds: float, seconds_left: float) -> tuple[int, float]:
         """The number of the candidate to go on from, and the speed-up to aim for."""

@@ -49,6 +49,24 @@ def seconds_for_each(prepare: Callable[[int], Callable[[], object]], most: int) 
         count *= 4
 
 
+def _take_sample(model: ProgramModel, items: Sequence[Any]) -> Sequence[Any]:
+    each = seconds_for_each(lambda n: partial(_run_items, model, items[:n]), len(items))
+    return items[: math.ceil(_SAMPLE_SECONDS / each)]
+
+
+def _time_gain(*calls: Callable[[], object]) -> float:
+    """How many times as fast the second is as the first."""
+    base, new = interleave(dict(enumerate(calls)), rounds=_ROUNDS, pause=0.01).values()
+    return float(np.median(np.divide(base, new)))
+
+
+def compare_throughput(baseline: Path, file: Path, items: Sequence[Any]) -> float:
+    """How many times as fast `file` is on the first of these items."""
+    models = [ProgramModel(load(path)) for path in (baseline, file)]
+    sample = _take_sample(models[0], items)
+    return _time_gain(*(partial(_run_items, model, sample) for model in models))
+
+
 class SpeedMeter:
     """The machine's speed drifts, so every file is timed in turns with one and the same."""
 
@@ -59,8 +77,7 @@ class SpeedMeter:
         self.unit = "tokens" if self.decodes else "items"
         self._items, self._singles = items[:1], items[:1]
         if not self.decodes:
-            each = seconds_for_each(lambda n: partial(_run_items, model, items[:n]), len(items))
-            self._items = items[: math.ceil(_SAMPLE_SECONDS / each)]
+            self._items = _take_sample(model, items)
             self._singles = self._items[: math.ceil(len(self._items) / 4)]
         self._baseline = self._make_calls(baseline)
         self.speed = speed or self._as_speed(
@@ -85,10 +102,7 @@ class SpeedMeter:
         return Speed(first / len(self._singles), len(self._items) / others[0])
 
     def measure(self, file: Path) -> Speed:
-        gains = []
-        for calls in zip(self._baseline, self._make_calls(file), strict=True):
-            base, new = interleave(dict(enumerate(calls)), rounds=_ROUNDS, pause=0.01).values()
-            gains.append(float(np.median(np.divide(base, new))))
+        gains = list(map(_time_gain, self._baseline, self._make_calls(file)))
         return Speed(self.speed.latency / gains[0], self.speed.throughput * gains[-1])
 
 

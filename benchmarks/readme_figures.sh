@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Measure every figure of the README, in about two and a half hours. Run nothing else meanwhile.
+#     benchmarks/readme_figures.sh DATA GGUFS LLAMA_CPP OUT
+# DATA holds the sets that docs/performance.md names. GGUFS has SmolLM2-135M-Instruct in llama.cpp's
+# types, and LLAMA_CPP that program's binaries. Each step leaves OUT/NAME.txt, and is not run again.
+set -euo pipefail
+data="$1" ggufs="$2" llama_cpp="$3" out="$4"
+here="$(dirname "$0")"
+mkdir -p "$out"
+
+step() {
+    local result="$out/$1.txt"
+    [ -e "$result" ] && return
+    # Status 1 is a figure too: the file is over its budget.
+    "${@:2}" >"$result.part" 2>"$out/$1.log" || [ $? = 1 ]
+    mv "$result.part" "$result"
+}
+
+# NAME MODEL EVAL, and then the options of optimize
+encoder() {
+    step "$1" blockwright optimize "$2" --eval "$3" -o "$out/$1.bwx" "${@:4}"
+    step "$1-peers" python "$here/optimized_against_peers.py" "$2" "$out/$1.bwx" --eval "$3" \
+        --datasets "$data" --peer-files "$out/peers"
+}
+
+text="$data/calibration/mixed.txt" search="$data/scifact" wiki="$data/wikitext-2/test.txt"
+{ cat "$data/ner/train.conll"; echo; cat "$data/ner/dev.conll"; } >"$out/tagged.conll"
+encoder classifier distilbert/distilbert-base-uncased-finetuned-sst-2-english "$data/sst2/dev.tsv" \
+    --data "$data/sst2/train.tsv"
+encoder embedder sentence-transformers/all-MiniLM-L6-v2 "$search" --data "$search"
+encoder reranker cross-encoder/ms-marco-MiniLM-L6-v2 "$search" --data "$search" --candidates 10 --time 5m
+encoder tagger dslim/bert-base-NER "$data/ner/test.conll" --data "$out/tagged.conll" --data "$text"
+
+chat=HuggingFaceTB/SmolLM2-135M-Instruct
+step chat blockwright optimize $chat --data "$text" --eval "$wiki" --max-drop 5% -o "$out/chat.bwx"
+peers=()
+for file in "$ggufs"/*.gguf; do peers+=(--gguf "$file"); done
+step chat-peers blockwright bench llm "$out/chat.bwx" "${peers[@]}" --llama-cpp "$llama_cpp" --data "$wiki"
+
+step texts blockwright bench model --case texts --datasets "$data" --activations int8 --peer-files "$out/peers"
+step linear blockwright bench linear
+step attention blockwright bench attention
