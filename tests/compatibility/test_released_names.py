@@ -1,4 +1,7 @@
-"""Every name, signature and flag that commit 07480e3 listed as public is still there."""
+"""Every name, signature and flag that a release listed as public is still there.
+
+At a release, run this file with `tests` on the path, and store what it prints beside the others.
+"""
 
 import ast
 import inspect
@@ -9,6 +12,8 @@ import public_api
 
 def _released():
     """Each as (its namespace, class or command; its spelling)."""
+    for path in Path(__file__).parent.glob("release_*_api.tsv"):
+        yield from (line.split("\t") for line in path.read_text("utf-8").splitlines())
     section = owner = ""
     for line in Path(__file__).with_name("release_1_api.txt").read_text().splitlines():
         if line.startswith("## "):
@@ -63,3 +68,7 @@ def test_nothing_that_was_released_is_gone_or_changed():
     )
     assert len(released) > 1000
     assert released - current == set()
+
+
+if __name__ == "__main__":
+    print(*map("\t".join, _current()), sep="\n")
