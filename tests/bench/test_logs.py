@@ -347,6 +347,7 @@ def test_the_interleaved_lines_of_several_hosts_are_read_apart(read):
     assert (both.hosts, barrier.value) == (["n1", "n2"], pytest.approx(16.785e-6))
 
 
+@pytest.mark.slow
 def test_a_cut_or_damaged_log_gives_no_wrong_figure(read, tool_log):
     text, draw = tool_log[0][:6100], random.Random(0)
     whole, words = values(read(text)), re.split(r"([\s,]+)", text)

@@ -62,6 +62,7 @@ def build(request, command, tmp_path):
     return compile_kernel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "hint", "schedule"),
     [
@@ -92,6 +93,7 @@ def test_dense(build, dtype, hint, schedule):
     assert (run((2, 2, 2, 2, 2, 1), ones, ones, ones) is None) == one_row
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("block", "rows", "dtype", "storage", "activation", "schedule"),
     [

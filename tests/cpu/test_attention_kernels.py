@@ -152,6 +152,7 @@ def test_the_products_do_not_spill(isa, kernel_type):
     assert [loop.spills for loop in whole] == [0] * (2 if kernel_type is Attend else 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("isa", "dtype"), [("avx512", f16), ("avx2", f64), ("neon", bf16), ("generic", f16)]
 )

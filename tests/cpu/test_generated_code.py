@@ -32,6 +32,7 @@ def kernels(target, spec, activation=None):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", ["avx512", "avx2", "neon"])
 @pytest.mark.parametrize(
     "spec",
@@ -56,6 +57,7 @@ def test_inner_loops_are_full_width_fmas_without_spills(isa, spec):
             assert len(fmas) >= kernel.tile.height * kernel.tile.vectors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", BASELINES)
 @pytest.mark.parametrize(
     ("spec", "activation"),
@@ -72,6 +74,7 @@ def test_objects_call_no_library(isa, spec, activation):
         assert undefined_symbols(compiler.to_object(generate(kernel, target), target)) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", BASELINES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize(

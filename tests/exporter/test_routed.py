@@ -30,6 +30,7 @@ def test_any_number_of_tokens_gives_pytorchs_result(options, tmp_path):
         assert_agrees(program, layer, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparse", [{}, SPARSE], ids=["dense", "sparse"])
 @pytest.mark.parametrize(
     ("options", "operator", "error"),

@@ -249,6 +249,7 @@ def test_the_steps_match_their_dense_forms():
     )
 
 
+@pytest.mark.slow
 def test_the_steps_have_second_derivatives_and_the_fused_call_says_it_has_none():
     mask = bw.Mask.stack([masks.causal(18, block=16), masks.full(18, block=16)], along="heads")
     leaves = heads(1, 2, 18, 3, torch.float64), *(heads(1, 1, 18, 3, torch.float64) for _ in "kv")

@@ -17,6 +17,7 @@ from blockwright.jit import kernel
 from blockwright.ops import library, machine
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("extras", [False, True])
 def test_opcheck(case, dtype, extras):

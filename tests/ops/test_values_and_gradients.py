@@ -80,6 +80,7 @@ def restrided(tensor, how):
 STRIDES = st.sampled_from(["same", "contiguous", "reversed", "spread", "sliced", "negated"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(

@@ -74,6 +74,7 @@ def make_tokens(length, *real):
     return np.random.default_rng(0).integers(5, 99, mask.shape) * mask, mask, mask * 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "activations", "target"),
     [

@@ -83,6 +83,7 @@ def cases():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", cases(), ids=lambda case: case.shape_class)
 def test_every_candidate_is_right_and_a_wrong_one_would_be_caught(case):
     result = case.tune(rounds=1)

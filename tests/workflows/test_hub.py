@@ -58,6 +58,7 @@ def refusal(hub, file, *options):
     return err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

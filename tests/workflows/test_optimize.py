@@ -197,6 +197,7 @@ def test_a_candidate_whose_outputs_are_not_finite_has_lost_everything(classifier
         QualityMeter(dataset, bw.runtime.load(broken))
 
 
+@pytest.mark.slow
 def test_when_int8_loses_too_much_the_file_is_wider(tiny_model, texts, tmp_path):
     model = tiny_model("BertModel", initializer_range=0.5)
     report = bw.optimize(model, texts, path := tmp_path / "model.bwx", max_drop=0, time=300)
