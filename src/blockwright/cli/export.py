@@ -183,7 +183,8 @@ def export(
             soft_wrap=True,
         )
     if _has_changed_much(report):
-        advice = " Calibrating with --data FILE may help." * (precision.rounds_inputs and not data)
+        needs_advice = precision.rounds_inputs and not data and not precision.has_nibbles
+        advice = " Calibrating with --data FILE may help." * needs_advice
         errors.print(
             "The narrow types change some outputs a good deal. To see what that costs on your "
             "data, run blockwright evaluate --against a float32 export." + advice,

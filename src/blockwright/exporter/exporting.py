@@ -219,5 +219,6 @@ def export_model(
         example = Example(list(checker.example), checker.wanted, checker.error)
         for parameter in ready.parameters() if is_disposable else ():
             parameter.data = parameter.new_empty(0)
-        finished = finish_program(checker.definition, example, precision, metadata, data, on_stage)
+        read = None if data is None else lambda _: data
+        finished = finish_program(checker.definition, example, precision, metadata, read, on_stage)
         return write_program(*finished, temporary)

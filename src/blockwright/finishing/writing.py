@@ -127,7 +127,7 @@ def finish_program(
     example: Example | None,
     precision: Precision,
     metadata: ModelMetadata,
-    data: Iterable[Any] | None,
+    read_data: Callable[[Notes], Iterable[Any]] | None,
     on_stage: OnStage,
 ) -> tuple[Definition, ExportReport]:
     """With no example, nothing is tried, so items run one at a time. The report has no size yet."""
@@ -147,7 +147,8 @@ def finish_program(
     if example:
         definition = entries.note_obstacle(definition, example.inputs)
     calibration = Calibration(0, {})
-    if data is not None:
+    if read_data:
+        data = read_data(definition.notes)
         on_stage("Calibrating", 0.75)
         calibration = calibrate(definition, data, sums_moments=precision.has_nibbles)
     choices = _choose_layers(definition, calibration, precision, on_stage)

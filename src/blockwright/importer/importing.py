@@ -11,7 +11,6 @@ from blockwright.core.arguments import as_int
 from blockwright.core.errors import FormatError
 from blockwright.core.extras import require
 from blockwright.core.files import PathLike
-from blockwright.finishing.batching import can_batch
 from blockwright.finishing.calibration import check_items
 from blockwright.finishing.precision import Precision
 from blockwright.finishing.writing import (
@@ -24,7 +23,7 @@ from blockwright.finishing.writing import (
 )
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Type
-from blockwright.program.notes import parse_prompts
+from blockwright.program.notes import Notes, parse_prompts
 from blockwright.program.passes import run_passes
 from blockwright.program.printing import print_program
 from blockwright.runtime import Program, assemble
@@ -126,12 +125,15 @@ def import_model(
     definition = metadata.limit_sizes(replace(definition, graph=run_passes(definition.graph)))
     tokenizer = None if metadata.tokenizer is None else np.frombuffer(metadata.tokenizer, np.uint8)
     plain = Program(replace(definition, notes=metadata.notes, tokenizer=tokenizer))
-    example, data = _make_example(plain), None
-    if read_data:
+
+    def read_items(notes: Notes) -> Iterable[Any]:
+        assert read_data
         # A file of tensors has a record in each row only if the program is known to batch.
-        reader = plain._with_notes(batches=bool(example and can_batch(definition, example.inputs)))
-        data = ProgramModel(reader).prepare(read_data(reader))
-    return finish_program(definition, example, precision, metadata, data, on_stage)
+        reader = plain._with_notes(batches=notes.batches)
+        return ProgramModel(reader).prepare(read_data(reader))
+
+    example, read = _make_example(plain), read_items if read_data else None
+    return finish_program(definition, example, precision, metadata, read, on_stage)
 
 
 def from_onnx(

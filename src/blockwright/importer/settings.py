@@ -1,6 +1,5 @@
 """A Hugging Face model's tokenizer, task and preprocessing, read without transformers."""
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import SimpleNamespace
@@ -18,7 +17,7 @@ from blockwright.program.graph import Graph, Value
 from blockwright.program.notes import Notes
 from blockwright.program.unpadding import MASK
 from blockwright.runtime.text import POOLING_MASK, TOKENIZER_INPUTS
-from blockwright.runtime.tokenizing.opening import open_tokenizer
+from blockwright.runtime.tokenizing.opening import open_tokenizer, store_with_limit
 from blockwright.tasks import EMBEDDING, OTHER, TASKS, Task, recognise_task
 from blockwright.tasks.model_notes import add_score_activation, make_notes
 
@@ -137,7 +136,6 @@ class ModelSettings:
         )
 
     def _store_tokenizer(self, settings: Mapping[str, Any], limit: int) -> bytes:
-        """It is edited as JSON, since `tokenizers` 1 writes what earlier ones cannot read."""
         require("tokenizers", extra="onnx", purpose="storing a model's tokenizer")
         with self._files.explain_errors("its tokenizer.json must be sound"):
             if options := self.setup.tokenizer_options:
@@ -147,9 +145,7 @@ class ModelSettings:
                 steps = [{"type": "Lowercase"}, *filter(None, [saved.get("normalizer")])]
                 saved["normalizer"] = {"type": "Sequence", "normalizers": steps}
             side = self.task.truncation_side or settings.get("truncation_side", "right")
-            cutting = {"max_length": limit, "strategy": "LongestFirst", "stride": 0}
-            saved |= {"padding": None, "truncation": cutting | {"direction": side.capitalize()}}
-            stored = json.dumps(saved, ensure_ascii=False, separators=(",", ":")).encode()
+            stored = store_with_limit(saved, limit, side)
             open_tokenizer(stored, splits_special_tokens=False)
         return stored
 

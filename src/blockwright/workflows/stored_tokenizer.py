@@ -1,13 +1,13 @@
 """The tokenizer that a program carries, checked from raw text against transformers' own."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-
-import tokenizers
 
 from blockwright.core.errors import CheckFailedError
 from blockwright.program.notes import Notes
 from blockwright.runtime.text import Tokenizer
+from blockwright.runtime.tokenizing.opening import store_with_limit
 from blockwright.workflows.text_model import TextModel
 
 _MOST_PROBED_TOKENS = 8192
@@ -41,10 +41,8 @@ def store_tokenizer(model: TextModel, notes: Notes, input_names: Sequence[str]) 
     """With the length limit in it. None for a tokenizer that exists only in Python."""
     if (backend := getattr(model.tokenizer, "backend_tokenizer", None)) is None:
         return None
-    copy = tokenizers.Tokenizer.from_str(backend.to_str())
-    copy.no_padding()
-    copy.enable_truncation(model.max_tokens, direction=model.tokenizer.truncation_side)
-    stored = str(copy.to_str()).encode()
+    saved = json.loads(backend.to_str())
+    stored = store_with_limit(saved, model.max_tokens, model.tokenizer.truncation_side)
     for name in dict.fromkeys([notes.prompt_name, *notes.prompts]):
         prompted = replace(model, sentence_setup=replace(model.sentence_setup, prompt_name=name))
         tokenizer = Tokenizer(stored, input_names, replace(notes, prompt_name=name))

@@ -33,7 +33,7 @@ class Encoding:
     @cached_property
     def _places(self) -> list[range]:
         """Of each text's tokens."""
-        before, between, after = self._owner.count_special_tokens(len(self._parts))
+        before, between, after = self._owner.special_counts[len(self._parts)]
         end = len(self) - after
         if len(self._parts) == 1:
             return [range(before, end)]
@@ -90,8 +90,12 @@ class CompiledTokenizer:
         )
         return Encoding(self, parts, encoded)
 
-    def count_special_tokens(self, texts: int) -> tuple[int, int, int]:
-        """Before, between and after so many texts."""
+    @cached_property
+    def special_counts(self) -> dict[int, tuple[int, int, int]]:
+        """The special tokens before, between and after one text, and two."""
+        return {texts: self._count_special_tokens(texts) for texts in (1, 2)}
+
+    def _count_special_tokens(self, texts: int) -> tuple[int, int, int]:
         blanks = [""] * (texts - 1)
         bare, first, last = (
             self.encode(*parts).ids for parts in (["", *blanks], ["a", *blanks], [*blanks, "a"])

@@ -1,5 +1,6 @@
 """A stored `tokenizer.json` as a tokenizer that neither pads nor cuts."""
 
+import json
 from typing import Any
 
 from blockwright.core.errors import FormatError
@@ -8,6 +9,13 @@ from blockwright.runtime.tokenizing.compiled import CompiledTokenizer
 from blockwright.runtime.truncation import Truncation
 
 _OUR_STRATEGY = "longest_first"  # any other is left to the library
+
+
+def store_with_limit(saved: dict[str, Any], max_tokens: int, side: str) -> bytes:
+    """It is edited as JSON, since `tokenizers` 1 writes what earlier ones cannot read."""
+    cutting = {"max_length": max_tokens, "strategy": "LongestFirst", "stride": 0}
+    limited = saved | {"padding": None, "truncation": cutting | {"direction": side.capitalize()}}
+    return json.dumps(limited, ensure_ascii=False, separators=(",", ":")).encode()
 
 
 def _open_version_0(library: Any, stored: bytes, splits: bool) -> tuple[Any, Truncation | None]:

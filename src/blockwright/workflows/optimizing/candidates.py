@@ -19,6 +19,7 @@ from blockwright.program import file
 from blockwright.runtime import load
 from blockwright.runtime.cascade import join_stages
 from blockwright.tasks.programs import ProgramModel
+from blockwright.tasks.scores import Score
 from blockwright.workflows.export import ExportSource
 from blockwright.workflows.optimizing.data import UserData
 from blockwright.workflows.optimizing.quality import QualityMeter, drop_with_margin
@@ -70,6 +71,7 @@ class CandidatePool:
         folder.held_out = folder.held_out or self._count_held_out(data)
         self.parts = data.split(folder.held_out)
         self.quality_meter = QualityMeter(self.parts.validation, self.original)
+        self._scores: dict[int, Score | None] = {FLOAT32: self.quality_meter.original}
         known, items = None, self.parts.validation.items
         if self.candidates:
             known = Speed(self.candidates[INT8].latency, self.candidates[INT8].throughput)
@@ -106,6 +108,13 @@ class CandidatePool:
                 best = number
         return best
 
+    def score(self, number: int) -> Score | None:
+        """On the validation set. None if the candidate's outputs are not finite."""
+        if number not in self._scores:
+            program = load(self.folder.program_file(number))
+            self._scores[number] = self.quality_meter.score_program(program)
+        return self._scores[number]
+
     def load_module(self, number: int) -> nn.Module:
         """A candidate's PyTorch model, to change at will."""
         if self.candidates[number].layers:
@@ -132,11 +141,8 @@ class CandidatePool:
 
     def _measure(self, number: int, precision: Precision) -> Candidate:
         self.show(f"Measuring candidate {number + 1}")
-        meter, path = self.quality_meter, self.folder.program_file(number)
-        if number == FLOAT32:
-            quality = meter.compare(meter.original_predictions)
-        else:
-            quality = meter.measure_program(load(path))
+        path = self.folder.program_file(number)
+        quality = self.quality_meter.compare_score(self.score(number))
         speed = self.speed_meter.speed if number == INT8 else self.speed_meter.measure(path)
         is_within = drop_with_margin(quality) <= self.settings.max_drop
         name, size = name_precision(precision), path.stat().st_size

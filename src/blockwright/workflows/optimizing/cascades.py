@@ -9,7 +9,6 @@ import numpy as np
 
 from blockwright.runtime import load
 from blockwright.runtime.cascade import measure_confidence
-from blockwright.tasks.files.evaluation import NotFiniteError, predict_finite
 from blockwright.tasks.programs import ProgramModel
 from blockwright.tasks.scores import Score
 from blockwright.workflows.optimizing.candidates import INT8, CandidatePool
@@ -57,21 +56,19 @@ class CascadeSearch:
     def __init__(self, pool: CandidatePool) -> None:
         self._pool, self._meter = pool, pool.quality_meter
         self._sizes = np.array([len(str(item)) for item in self._meter.dataset.items])
-        self._score = cache(self._score_candidate)
         self.find_fastest = cache(self._find_fastest)
-
-    def _score_candidate(self, number: int) -> Score:
-        program = load(self._pool.folder.program_file(number))
-        return self._meter.score(predict_finite(program, self._meter.dataset))
 
     def _estimate(
         self, first: int, second: int, confidences: np.ndarray
     ) -> Iterator[CascadeEstimate]:
         """It defers ever fewer, and stops at the first failure: a later pass would be luck."""
         meter, candidates = self._meter, self._pool.candidates
+        first_score, second_score = self._pool.score(first), self._pool.score(second)
+        assert first_score is not None
+        assert second_score is not None
         for threshold in np.quantile(confidences, _DEFERRED_SHARES, method="midpoint"):
-            is_deferred, examples = confidences < threshold, self._score(first).examples.copy()
-            examples[is_deferred] = self._score(second).examples[is_deferred]
+            is_deferred, examples = confidences < threshold, first_score.examples.copy()
+            examples[is_deferred] = second_score.examples[is_deferred]
             score = Score(meter.measure, examples)
             if meter.as_drop(score.value - meter.original.value) > self._pool.settings.max_drop:
                 return
@@ -85,9 +82,7 @@ class CascadeSearch:
     def _find_fastest(self, first: int) -> CascadeEstimate | None:
         """With this first stage. It must keep the budget, and beat every single model that does."""
         pool = self._pool
-        try:
-            self._score(first)
-        except NotFiniteError:
+        if pool.score(first) is None:
             return None
         confidences = _measure_confidences(pool, first, self._meter.dataset.items)
         singles = {

@@ -58,7 +58,9 @@ class QualityMeter:
         scale /= self.original.value if self._is_relative else 1
         return scale * change + 0.0  # adding 0 turns -0 into 0
 
-    def compare_score(self, score: Score) -> Quality:
+    def compare_score(self, score: Score | None) -> Quality:
+        if score is None:
+            return self._describe_total_loss()
         changes = score.value - self.original.value, *score.difference_interval(self.original)
         if not all(map(math.isfinite, changes)):
             return self._describe_total_loss()
@@ -68,8 +70,12 @@ class QualityMeter:
     def compare(self, predictions: Any) -> Quality:
         return self.compare_score(self.score(predictions))
 
-    def measure_program(self, program: Program) -> Quality:
+    def score_program(self, program: Program) -> Score | None:
+        """None if its outputs are not finite."""
         try:
-            return self.compare(predict_finite(program, self.dataset))
+            return self.score(predict_finite(program, self.dataset))
         except NotFiniteError:
-            return self._describe_total_loss()
+            return None
+
+    def measure_program(self, program: Program) -> Quality:
+        return self.compare_score(self.score_program(program))
