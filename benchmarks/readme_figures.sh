@@ -9,10 +9,15 @@ here="$(dirname "$0")"
 mkdir -p "$out"
 
 step() {
-    local result="$out/$1.txt"
+    local result="$out/$1.txt" status=0
     [ -e "$result" ] && return
-    # Status 1 is a figure too: the file is over its budget.
-    "${@:2}" >"$result.part" 2>"$out/$1.log" || [ $? = 1 ]
+    echo "$(date +%T) $1"
+    "${@:2}" >"$result.part" 2>"$out/$1.log" || status=$?
+    # A file that is over its budget is a figure too: optimize then reports, and ends with 1.
+    if [[ $status != 0 && ! ($status == 1 && $3 == optimize && -s $result.part) ]]; then
+        echo "$1 failed; see $out/$1.log" >&2
+        exit $status
+    fi
     mv "$result.part" "$result"
 }
 
@@ -24,10 +29,10 @@ encoder() {
 }
 
 text="$data/calibration/mixed.txt" search="$data/scifact" wiki="$data/wikitext-2/test.txt"
+classifier=distilbert/distilbert-base-uncased-finetuned-sst-2-english
 { cat "$data/ner/train.conll"; echo; cat "$data/ner/dev.conll"; } >"$out/tagged.conll"
-encoder classifier distilbert/distilbert-base-uncased-finetuned-sst-2-english "$data/sst2/dev.tsv" \
-    --data "$data/sst2/train.tsv"
-encoder embedder sentence-transformers/all-MiniLM-L6-v2 "$search" --data "$search"
+encoder classifier $classifier "$data/sst2/dev.tsv" --data "$data/sst2/train.tsv" --time 20m
+encoder embedder sentence-transformers/all-MiniLM-L6-v2 "$search" --data "$search" --time 20m
 encoder reranker cross-encoder/ms-marco-MiniLM-L6-v2 "$search" --data "$search" --candidates 10 --time 5m
 encoder tagger dslim/bert-base-NER "$data/ner/test.conll" --data "$out/tagged.conll" --data "$text"
 
@@ -40,3 +45,10 @@ step chat-peers blockwright bench llm "$out/chat.bwx" "${peers[@]}" --llama-cpp 
 step texts blockwright bench model --case texts --datasets "$data" --activations int8 --peer-files "$out/peers"
 step linear blockwright bench linear
 step attention blockwright bench attention
+step convolution python "$here/sparse_convolution.py"
+step lstm blockwright bench lstm --full
+step sweep blockwright bench suite linear -o "$out/sweep.json"
+step plot blockwright report "$out/sweep.json" -o "$out/sweep.html" --plots "$out/plots"
+step exported blockwright bench model --case distilbert
+step pruned blockwright prune $classifier --data "$data/sst2/train.tsv" --eval "$data/sst2/dev.tsv" \
+    --sparsity 0.5 --block 16x1 -o "$out/pruned"
