@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Measure every figure of the README, in about two and a half hours. Run nothing else meanwhile.
+# Measure every figure of the README, in about two hours. Run nothing else meanwhile.
 #     benchmarks/readme_figures.sh DATA GGUFS LLAMA_CPP OUT
 # DATA holds the sets that docs/performance.md names. GGUFS has SmolLM2-135M-Instruct in llama.cpp's
 # types, and LLAMA_CPP that program's binaries. Each step leaves OUT/NAME.txt, and is not run again.
@@ -29,12 +29,12 @@ encoder() {
 }
 
 text="$data/calibration/mixed.txt" search="$data/scifact" wiki="$data/wikitext-2/test.txt"
-classifier=distilbert/distilbert-base-uncased-finetuned-sst-2-english
 { cat "$data/ner/train.conll"; echo; cat "$data/ner/dev.conll"; } >"$out/tagged.conll"
-encoder classifier $classifier "$data/sst2/dev.tsv" --data "$data/sst2/train.tsv" --time 20m
+encoder classifier distilbert/distilbert-base-uncased-finetuned-sst-2-english "$data/sst2/dev.tsv" \
+    --data "$data/sst2/train.tsv" --time 20m
 encoder embedder sentence-transformers/all-MiniLM-L6-v2 "$search" --data "$search" --time 20m
 encoder reranker cross-encoder/ms-marco-MiniLM-L6-v2 "$search" --data "$search" --candidates 10 --time 5m
-encoder tagger dslim/bert-base-NER "$data/ner/test.conll" --data "$out/tagged.conll" --data "$text"
+encoder tagger dslim/bert-base-NER "$data/ner/test.conll" --data "$out/tagged.conll" --data "$text" --time 20m
 
 chat=HuggingFaceTB/SmolLM2-135M-Instruct
 step chat blockwright optimize $chat --data "$text" --eval "$wiki" --max-drop 5% -o "$out/chat.bwx"
@@ -50,5 +50,3 @@ step lstm blockwright bench lstm --full
 step sweep blockwright bench suite linear -o "$out/sweep.json"
 step plot blockwright report "$out/sweep.json" -o "$out/sweep.html" --plots "$out/plots"
 step exported blockwright bench model --case distilbert
-step pruned blockwright prune $classifier --data "$data/sst2/train.tsv" --eval "$data/sst2/dev.tsv" \
-    --sparsity 0.5 --block 16x1 -o "$out/pruned"

@@ -300,7 +300,7 @@ def test_no_text_is_in_two_parts(classifier, tmp_path):
     reported = write_lines(tmp_path / "dev.txt", lines[650:750])
     settings = OptimizeSettings(str(classifier), [first, extra], tmp_path, 0.01, 1, reported)
     source = job.load_source(job.ExportSettings(str(classifier)), print)
-    parts = read_data(source, settings, print).split(250)
+    parts = read_data(source, settings, print).split(250, 0.1)
     sides = parts.training + parts.extra, parts.validation.items, parts.test.items
     assert sum(len(set(side)) for side in sides) == len(set().union(*sides)) == 900
     original = transformers.pipeline("text-classification", str(classifier))
@@ -308,10 +308,25 @@ def test_no_text_is_in_two_parts(classifier, tmp_path):
     assert found == [f"LABEL_{label}" for label in parts.validation.labels]
 
 
+@pytest.mark.parametrize(
+    ("max_drop", "measure"),
+    [(0.08, "accuracy"), (0.07, "expected accuracy"), (0, "expected accuracy")],
+)
+def test_labels_that_are_too_few_to_show_the_budget_only_report(
+    classifier, tmp_path, max_drop, measure
+):
+    data = label_texts(classifier, make_texts(900), tmp_path / "train.csv")
+    settings = OptimizeSettings(str(classifier), [data], tmp_path, max_drop, 1)
+    source = job.load_source(job.ExportSettings(str(classifier)), print)
+    parts = read_data(source, settings, print).split(250, max_drop)
+    assert (parts.validation.quality or parts.validation.agreement)[0].name == measure
+    assert parts.test.quality[0].name == "accuracy"
+
+
 def read_parts(model, data, held_out, evaluation=None):
     settings = OptimizeSettings(str(model), [data], data.parent, 0.01, 1, evaluation)
     source = job.load_source(job.ExportSettings(str(model)), print)
-    return read_data(source, settings, print).split(held_out)
+    return read_data(source, settings, print).split(held_out, 0.01)
 
 
 def test_no_query_is_in_two_parts(tiny_model, tmp_path):

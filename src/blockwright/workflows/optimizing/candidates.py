@@ -69,7 +69,7 @@ class CandidatePool:
         self.original = load(folder.program_file(FLOAT32))
         self.show("Measuring the original")
         folder.held_out = folder.held_out or self._count_held_out(data)
-        self.parts = data.split(folder.held_out)
+        self.parts = data.split(folder.held_out, settings.max_drop)
         self.quality_meter = QualityMeter(self.parts.validation, self.original)
         self._scores: dict[int, Score | None] = {FLOAT32: self.quality_meter.original}
         known, items = None, self.parts.validation.items

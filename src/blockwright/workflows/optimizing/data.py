@@ -19,6 +19,9 @@ from blockwright.workflows.text_model import TextModel
 
 _MOST_ITEMS, _MOST_HELD_OUT = 500_000, 6000
 _LEAST_LABELS = 200  # fewer say less than the original model's own probabilities do
+# To choose by labels, the budget must be worth so many of them. With fewer, their standard error is
+# most of it, and of many candidates the luckiest passes.
+_LEAST_LABELS_IN_BUDGET = 20
 _BUILT_IN = "calibration.txt", "comparison.txt"
 
 
@@ -78,9 +81,11 @@ class UserData:
     evaluation: Dataset | None
     is_built_in: bool = False
 
-    def select(self, first: int, end: int) -> Dataset:
-        """With their labels if there are enough, and otherwise as the task's proxy."""
-        if self.labels is not None and end - first >= _LEAST_LABELS:
+    def select(self, first: int, end: int, max_drop: float = 1.0) -> Dataset:
+        """With their labels if enough can show that drop, and otherwise as the task's proxy."""
+        count = end - first
+        are_enough = count >= _LEAST_LABELS and count * max_drop >= _LEAST_LABELS_IN_BUDGET
+        if self.labels is not None and are_enough:
             return self.task.make_dataset(self.items[first:end], self.labels[first:end])
         others = self.items[end:] + self.items[:first] + self.siblings
         return self.task.make_proxy(self.items[first:end], others)
@@ -93,7 +98,7 @@ class UserData:
             return min(max(9 * count // (10 * parts), 1), _MOST_HELD_OUT)
         return min(max(15 * count // 100, min(count // 3, 300)), _MOST_HELD_OUT)
 
-    def split(self, held_out: int) -> Parts:
+    def split(self, held_out: int, max_drop: float) -> Parts:
         end = held_out if self.evaluation else 2 * held_out
         test = self.evaluation or self.select(held_out, end)
         seen = set(map(self.task.group_of, self.items[:end]))
@@ -101,7 +106,7 @@ class UserData:
             [item for item in side if self.task.group_of(item) not in seen]
             for side in (self.siblings, self.extra)
         )
-        return Parts(self.items[end:] + siblings, extra, self.select(0, held_out), test)
+        return Parts(self.items[end:] + siblings, extra, self.select(0, held_out, max_drop), test)
 
 
 def read_evaluation(
