@@ -19,9 +19,10 @@ import blockwright as bw
 from blockwright.cli import optimize as cli
 from blockwright.core import timing
 from blockwright.program.operators.products import WeightProduct
+from blockwright.tasks.regression import RegressionTask
 from blockwright.workflows.demo import read_sentences
 from blockwright.workflows.optimizing import call, candidates, job, speed, student, teacher
-from blockwright.workflows.optimizing.data import read_data
+from blockwright.workflows.optimizing.data import UserData, read_data
 from blockwright.workflows.optimizing.quality import QualityMeter, drop_with_margin
 from blockwright.workflows.optimizing.resemblance import weigh_by_resemblance
 from blockwright.workflows.optimizing.settings import OptimizeSettings
@@ -167,6 +168,7 @@ def test_a_model_that_loses_too_much_alone_serves_as_a_first_stage(command, clas
     measured = json.loads(command("evaluate", output, "--data", held_back, "--json")[1])
     assert report.quality.value == measured["quality"][0]["value"]
     assert "It is a cascade" in str(report)
+    assert "too few labels" not in str(report)
     report.save_html(tmp_path / "page.html")
     assert "first stage" in (tmp_path / "page.html").read_text()
 
@@ -321,6 +323,19 @@ def test_labels_that_are_too_few_to_show_the_budget_only_report(
     parts = read_data(source, settings, print).split(250, max_drop)
     assert (parts.validation.quality or parts.validation.agreement)[0].name == measure
     assert parts.test.quality[0].name == "accuracy"
+
+
+@pytest.mark.slow
+def test_the_report_says_when_labels_were_set_aside(classifier, tmp_path):
+    texts = label_texts(classifier, make_texts(60), tmp_path / "train.csv")
+    report = bw.optimize(classifier, texts, tmp_path / "model.bwx", time=60)
+    assert "judged by expected accuracy, which needs none" in str(report)
+
+
+def test_scored_pairs_keep_their_labels_since_their_proxy_is_another_measure():
+    pairs = list(zip(make_texts(500), make_texts(500, 1), strict=True))
+    data = UserData(RegressionTask(), pairs, np.linspace(0, 5, 500), [], [], None)
+    assert data.split(250, 0.01).validation.labels.tolist() == data.labels[:250].tolist()
 
 
 def read_parts(model, data, held_out, evaluation=None):

@@ -119,6 +119,8 @@ class Task:
     quality: tuple[Measure, ...] = ()
     agreement: tuple[Measure, ...] = ()
     """These two list every measure that its data sets may have."""
+    has_expected_quality = False
+    """Whether its proxy is the first of `quality`, as the original model's probabilities expect."""
     demo_agreement: Measure | None = None
     """The demo's one figure, of what the two models `predict`."""
     distillation: str | None = None

@@ -72,6 +72,7 @@ def _as_premise(item: Any) -> str:
 
 class ClassificationTask(ClassifierTask):
     name = "label"
+    has_expected_quality = True
     has_label_names = has_exclusive_labels = has_score = True
     run_options = "top_k", "candidate_label", "hypothesis_template", "multi_label"
     score_function = "softmax"

@@ -23,6 +23,7 @@ def _count_expected_f1(logits: np.ndarray, original: np.ndarray) -> np.ndarray:
 
 class MultiLabelTask(ClassifierTask):
     name = "labels"
+    has_expected_quality = True
     has_label_names = True
     score_function = "sigmoid"
     quality = agreement = (Measure("micro F1", count_f1, ratio),)

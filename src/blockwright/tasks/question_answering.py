@@ -189,6 +189,7 @@ def _expected_f1s(ours: Sequence[Any], theirs: Sequence[Any]) -> np.ndarray:
 
 class QuestionAnsweringTask(Task):
     name = "span"
+    has_expected_quality = True
     text_heads = ("ForQuestionAnswering", "ForQuestionAnsweringSimple")
     auto_class = "AutoModelForQuestionAnswering"
     has_batch_axis = False

@@ -250,6 +250,7 @@ def _check_kinds(path: Path, sentences: Sequence[TaggedSentence], names: Sequenc
 
 class TokenClassificationTask(Task):
     name = "tokens"
+    has_expected_quality = True
     text_heads = ("ForTokenClassification",)
     auto_class = "AutoModelForTokenClassification"
     has_label_names = has_exclusive_labels = True

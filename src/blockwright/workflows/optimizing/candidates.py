@@ -123,7 +123,8 @@ class CandidatePool:
 
     def _count_held_out(self, data: UserData) -> int:
         def prepare(count: int) -> Callable[[], object]:
-            return partial(data.select(0, count).predict, ProgramModel(self.original))
+            held_out = data.select(0, count, self.settings.max_drop)
+            return partial(held_out.predict, ProgramModel(self.original))
 
         seconds = min(_VALIDATION_SHARE * self.settings.seconds, _VALIDATION_SECONDS)
         count = round(seconds / seconds_for_each(prepare, data.most_held_out))

@@ -84,8 +84,10 @@ class UserData:
     def select(self, first: int, end: int, max_drop: float = 1.0) -> Dataset:
         """With their labels if enough can show that drop, and otherwise as the task's proxy."""
         count = end - first
-        are_enough = count >= _LEAST_LABELS and count * max_drop >= _LEAST_LABELS_IN_BUDGET
-        if self.labels is not None and are_enough:
+        is_proxy_surer = (
+            self.task.has_expected_quality and count * max_drop < _LEAST_LABELS_IN_BUDGET
+        )
+        if self.labels is not None and count >= _LEAST_LABELS and not is_proxy_surer:
             return self.task.make_dataset(self.items[first:end], self.labels[first:end])
         others = self.items[end:] + self.items[:first] + self.siblings
         return self.task.make_proxy(self.items[first:end], others)

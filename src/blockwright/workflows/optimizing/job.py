@@ -196,6 +196,11 @@ class _OptimizeJob:
             yield f"Texts are cut at {limit:,} tokens, and some of these were."
         if self._data.is_built_in:
             yield "Without --data, it was judged on a few English sentences of our own."
+        if self._data.labels is not None and quality_meter.dataset.labels is None:
+            yield (
+                "The validation set has too few labels for this --max-drop, so the candidates were "
+                f"judged by {quality_meter.measure.name}, which needs none."
+            )
         is_labelled = (
             quality_meter.dataset.labels is not None and not quality_meter.measure.lower_is_better
         )
