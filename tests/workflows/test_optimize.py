@@ -168,7 +168,6 @@ def test_a_model_that_loses_too_much_alone_serves_as_a_first_stage(command, clas
     measured = json.loads(command("evaluate", output, "--data", held_back, "--json")[1])
     assert report.quality.value == measured["quality"][0]["value"]
     assert "It is a cascade" in str(report)
-    assert "too few labels" not in str(report)
     report.save_html(tmp_path / "page.html")
     assert "first stage" in (tmp_path / "page.html").read_text()
 
@@ -326,10 +325,14 @@ def test_labels_that_are_too_few_to_show_the_budget_only_report(
 
 
 @pytest.mark.slow
-def test_the_report_says_when_labels_were_set_aside(classifier, tmp_path):
-    texts = label_texts(classifier, make_texts(60), tmp_path / "train.csv")
+@pytest.mark.parametrize("has_labels", [True, False])
+def test_the_report_says_when_labels_were_set_aside(classifier, tmp_path, has_labels):
+    if has_labels:
+        texts = label_texts(classifier, make_texts(60), tmp_path / "train.csv")
+    else:
+        texts = write_lines(tmp_path / "train.txt", make_texts(60))
     report = bw.optimize(classifier, texts, tmp_path / "model.bwx", time=60)
-    assert "judged by expected accuracy, which needs none" in str(report)
+    assert ("judged by expected accuracy, which needs none" in str(report)) == has_labels
 
 
 def test_scored_pairs_keep_their_labels_since_their_proxy_is_another_measure():

@@ -198,7 +198,7 @@ class _OptimizeJob:
             yield "Without --data, it was judged on a few English sentences of our own."
         if self._data.labels is not None and quality_meter.dataset.labels is None:
             yield (
-                "The validation set has too few labels for this --max-drop, so the candidates were "
+                "The validation set has too few labels to choose by, so the candidates were "
                 f"judged by {quality_meter.measure.name}, which needs none."
             )
         is_labelled = (
