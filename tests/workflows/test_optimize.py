@@ -317,9 +317,7 @@ def test_labels_that_are_too_few_to_show_the_budget_only_report(
     classifier, tmp_path, max_drop, measure
 ):
     data = label_texts(classifier, make_texts(900), tmp_path / "train.csv")
-    settings = OptimizeSettings(str(classifier), [data], tmp_path, max_drop, 1)
-    source = job.load_source(job.ExportSettings(str(classifier)), print)
-    parts = read_data(source, settings, print).split(250, max_drop)
+    parts = read_parts(classifier, data, 250, max_drop=max_drop)
     assert (parts.validation.quality or parts.validation.agreement)[0].name == measure
     assert parts.test.quality[0].name == "accuracy"
 
@@ -341,10 +339,10 @@ def test_scored_pairs_keep_their_labels_since_their_proxy_is_another_measure():
     assert data.split(250, 0.01).validation.labels.tolist() == data.labels[:250].tolist()
 
 
-def read_parts(model, data, held_out, evaluation=None):
-    settings = OptimizeSettings(str(model), [data], data.parent, 0.01, 1, evaluation)
+def read_parts(model, data, held_out, evaluation=None, max_drop=0.01):
+    settings = OptimizeSettings(str(model), [data], data.parent, max_drop, 1, evaluation)
     source = job.load_source(job.ExportSettings(str(model)), print)
-    return read_data(source, settings, print).split(held_out, 0.01)
+    return read_data(source, settings, print).split(held_out, max_drop)
 
 
 def test_no_query_is_in_two_parts(tiny_model, tmp_path):
