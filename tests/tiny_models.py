@@ -13,7 +13,7 @@ def tiny_model(tmp_path_factory):
     words = sorted(set(re.findall(r"\w+", " ".join(read_sentences("calibration.txt")).lower())))
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
 
-    def make(class_name, num_hidden_layers=1, **options):
+    def make(class_name, num_hidden_layers=1, max_position_embeddings=24, **options):
         torch.manual_seed(0)
         folder = tmp_path_factory.mktemp(class_name)
         model_class = getattr(transformers, class_name)
@@ -23,7 +23,7 @@ def tiny_model(tmp_path_factory):
             num_hidden_layers=num_hidden_layers,
             num_attention_heads=2,
             intermediate_size=64,
-            max_position_embeddings=24,
+            max_position_embeddings=max_position_embeddings,
             **options,
         )
         model_class(config).save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""A cascade answers as its first stage where that is confident, and otherwise as its second."""
+"""A cascade answers as its second stage where a text is doubtful or short, or else as its first."""
 
 import pickle
 from dataclasses import replace
@@ -8,6 +8,8 @@ import pytest
 import torch
 import transformers
 from commands import command
+from saved_models import save_embedder
+from sentence_transformers import SentenceTransformer
 from tiny_models import tiny_model
 
 import blockwright as bw
@@ -86,6 +88,52 @@ def test_what_runs_only_the_second_stage_says_so(cascade, command, tmp_path):
         (program := bw.runtime.load(path)).with_entry("again", program)
     shown = command("inspect", path)[1]
     assert ("Cascade:" in shown, "first_stage: " in shown) == (True, True)
+
+
+@pytest.fixture(scope="module")
+def by_length(tiny_model, tmp_path_factory):
+    """Its file, and what sentence-transformers gives with the model that each text's length picks."""
+    folder, stages, models = tmp_path_factory.mktemp("by_length"), [], []
+    for layers in 1, 2:
+        saved = save_embedder(tiny_model("BertModel", layers, initializer_range=0.2 * layers))
+        run_export(ExportSettings(str(saved)), folder / f"{layers}.bwx", print)
+        stages.append(file.read(folder / f"{layers}.bwx"))
+        models.append(SentenceTransformer(str(saved), device="cpu"))
+    lengths = np.array([len(ids) for ids in models[0].tokenizer(TEXTS)["input_ids"]])
+    tokens = int(np.sort(lengths)[len(TEXTS) // 2])
+    assert lengths.min() < tokens
+    file.write(join_stages(*stages, defers_shorter_than=tokens), folder / "model.bwx")
+    first, second = (model.encode(TEXTS) for model in models)
+    return folder / "model.bwx", np.where(lengths[:, None] < tokens, second, first)
+
+
+def test_an_embedders_short_texts_go_to_the_second_stage(by_length, command):
+    path, wanted = by_length
+    program = pickle.loads(pickle.dumps(bw.runtime.load(path)))
+    calls = program, program.interpret, lambda texts: program.submit(texts).result()
+    ways = [call(TEXTS)["embedding"] for call in calls]
+    ways.append(bw.pipeline(path).encode(TEXTS))
+    ways.append([program(text)["embedding"][0] for text in TEXTS])
+    for found in ways:
+        np.testing.assert_allclose(found, wanted, atol=2e-4)
+    assert "defers texts of under" in command("inspect", path)[1]
+
+
+def test_a_cascade_by_length_refuses_what_any_program_would(by_length):
+    program = bw.runtime.load(by_length[0])
+    inputs = dict(zip(program.inputs, program._tokenizer.encode_batch(TEXTS), strict=True))
+    with pytest.raises(ValueError, match="batch"):
+        program(**inputs | {"input_ids": inputs["input_ids"][1:]})
+    for row in 0, -1:
+        ids = inputs["input_ids"].copy()
+        ids[row, 1] = 1 << 30
+        with pytest.raises(bw.runtime.LayerError, match="word_embeddings"):
+            program(**inputs | {"input_ids": ids})
+    first = program._definition.entries["first_stage"]
+    with pytest.raises(ValueError, match="by confidence or by length"):
+        join_stages(first, program._definition, 0.5, 8)
+    with pytest.raises(ValueError, match="needs a padded attention_mask"):
+        join_stages(first, replace(first, notes=Notes(batches=True)), defers_shorter_than=8)
 
 
 def test_one_doubtful_stretch_defers_a_long_text():

@@ -14,6 +14,7 @@ import transformers
 from generating_models import save_generator, save_whisper
 from image_models import save_image_model, save_pictures
 from saved_models import save_embedder
+from sentence_transformers import SentenceTransformer
 
 import blockwright as bw
 from blockwright.cli import optimize as cli
@@ -170,6 +171,25 @@ def test_a_model_that_loses_too_much_alone_serves_as_a_first_stage(command, clas
     assert "It is a cascade" in str(report)
     report.save_html(tmp_path / "page.html")
     assert "first stage" in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.slow
+def test_an_embedder_of_long_texts_keeps_the_whole_model_for_queries(
+    tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(student.Student, "train", lambda *arguments: None)
+    monkeypatch.setattr("blockwright.workflows.optimizing.rounds._LEAST_TRAINING", 0.75)
+    model = save_embedder(tiny_model("BertModel", 2, max_position_embeddings=256, **WIDE))
+    documents = [". ".join(make_texts(16, seed)) for seed in range(300)]
+    data, output = write_lines(tmp_path / "data.txt", documents), tmp_path / "model.bwx"
+    report = bw.optimize(model, data, output, max_drop=0.1, time=400)
+    cascade, rows = report.chosen.cascade, report.candidates
+    assert [rows[n].is_within_budget for n in (cascade.first, cascade.second)] == [False, True]
+    assert (cascade.second, cascade.deferred) == (1, 0)
+    assert "go to the unpruned model" in str(report)
+    texts = [make_texts(1)[0], documents[0]]
+    errors = bw.pipeline(output).encode(texts) - SentenceTransformer(str(model)).encode(texts)
+    assert 3 * np.linalg.norm(errors[0]) < np.linalg.norm(errors[1])
 
 
 @pytest.mark.slow

@@ -67,7 +67,7 @@ def optimize(
     ] = None,
     cascade: Annotated[
         bool,
-        typer.Option(help="Let a small classifier answer, and defer to a larger one when unsure."),
+        typer.Option(help="Let a small model defer doubtful items, or queries, to a larger one."),
     ] = True,
     text_column: TextColumns = None,
     label_column: Annotated[list[str] | None, label_option("--data and --eval")] = None,

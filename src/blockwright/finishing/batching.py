@@ -9,6 +9,7 @@ import numpy as np
 from blockwright.finishing.trials import Arrays, relative_error, resize_inputs
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Node
+from blockwright.program.notes import MASK
 from blockwright.program.operators import (
     Attention,
     Concat,
@@ -21,7 +22,6 @@ from blockwright.program.operators import (
     Sort,
 )
 from blockwright.program.sizes import Shape, names_in, size_named
-from blockwright.program.unpadding import MASK
 from blockwright.runtime.program import Program
 from blockwright.runtime.text import pad_to_length
 

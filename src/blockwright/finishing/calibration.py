@@ -10,8 +10,8 @@ import numpy as np
 
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Graph, Node, Value
+from blockwright.program.notes import MASK
 from blockwright.program.operators import Linear, RoutedLinear
-from blockwright.program.unpadding import MASK
 from blockwright.runtime.program import Program
 
 MAX_ITEMS = 512

@@ -8,8 +8,8 @@ from blockwright.core.integers import ceil_div
 from blockwright.cpu.attention.pages import PAGE_TOKENS
 from blockwright.finishing.trials import Arrays, relative_error
 from blockwright.program.definition import Definition
+from blockwright.program.notes import MASK
 from blockwright.program.stepping import DECODER_IDS, derive_entries
-from blockwright.program.unpadding import MASK
 from blockwright.runtime.generating.stepper import Part, Source, Stepper, TokenSequence
 from blockwright.runtime.program import Program
 

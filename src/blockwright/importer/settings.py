@@ -14,8 +14,7 @@ from blockwright.importer.defining import KnownShapes
 from blockwright.importer.pooling import pool
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Graph, Value
-from blockwright.program.notes import Notes
-from blockwright.program.unpadding import MASK
+from blockwright.program.notes import MASK, Notes
 from blockwright.runtime.text import POOLING_MASK, TOKENIZER_INPUTS
 from blockwright.runtime.tokenizing.opening import open_tokenizer, store_with_limit
 from blockwright.tasks import EMBEDDING, OTHER, TASKS, Task, recognise_task

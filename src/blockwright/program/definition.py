@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from blockwright.program.graph import VALUE_TYPES, Graph, Type, Value, require
-from blockwright.program.notes import FIRST_STAGE, Notes
+from blockwright.program.notes import FIRST_STAGE, MASK, Notes
 from blockwright.program.sizes import Size, evaluate, names_in
 
 LARGEST_SIZE = 2**31 - 1
@@ -77,6 +77,10 @@ class Definition:
             f"the first stage of a cascade must be {self.signature}, and is {first.signature}",
         )
         require(self.notes.batches and first.notes.batches, "a cascade's stages must batch")
+        if self.notes.defers_shorter_than:
+            require(not self.notes.defers_below, "a cascade defers by confidence or by length")
+            require(MASK in self.notes.padding, f"a cascade by length needs a padded {MASK}")
+            return
         has_labels = isinstance(logits.shape[-1], int) and logits.shape[-1] > 1
         require(
             logits.dtype == "float32" and logits.rank in (2, 3) and has_labels,

@@ -12,8 +12,9 @@ SCORE_ACTIVATIONS: dict[str, Callable[[float], float]] = {
     "sigmoid": lambda logit: math.exp(min(logit, 0)) / (1 + math.exp(-abs(logit))),
     "tanh": math.tanh,
 }
+MASK = "attention_mask"
 FIRST_STAGE = "first_stage"
-"""The entry of a cascade that sees every item."""
+"""The entry that holds a cascade's small model."""
 _DEFAULT_PROMPT = "default"
 
 
@@ -51,10 +52,12 @@ class Notes:
     """How a model that generates is meant to choose its tokens."""
     defers_below: float = 0.0
     """In a cascade, the main graph answers where `FIRST_STAGE` has less confidence than this."""
+    defers_shorter_than: int = 0
+    """In a cascade by length, the main graph answers the rows that have fewer tokens than this."""
 
     @property
     def is_cascade(self) -> bool:
-        return self.defers_below > 0
+        return self.defers_below > 0 or self.defers_shorter_than > 0
 
     def choose_prompt(self, name: str | None, text: str | None = None) -> str | None:
         """The text, or else the prompt of that name. None stands for the default."""

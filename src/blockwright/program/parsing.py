@@ -61,6 +61,7 @@ _NOTE_CHECKS: dict[str, Callable[[Any], bool]] = {
     "preprocessing": lambda data: isinstance(data, dict),
     "generation": lambda data: isinstance(data, dict),
     "defers_below": lambda data: isinstance(data, float) and 0 < data <= 1,
+    "defers_shorter_than": lambda data: type(data) is int and data > 0,
 }
 _NOTE_CLASSES: dict[str, Any] = {"preprocessing": Preprocessing, "generation": GenerationSettings}
 

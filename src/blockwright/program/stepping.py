@@ -20,11 +20,11 @@ from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.definition import LARGEST_SIZE, Definition
 from blockwright.program.graph import Graph, Node, Operator, Type, Value, constant, require
 from blockwright.program.mask_reading import compute_scores_added, read_relative, sample_rows
+from blockwright.program.notes import MASK
 from blockwright.program.operators.paged import cache_type
 from blockwright.program.passes.rewriting import rewrite_graph
 from blockwright.program.sizes import Shape, evaluate, names_in, product, size_named
 from blockwright.program.uniform import reduces
-from blockwright.program.unpadding import MASK
 
 STEP, ENCODE = "step", "encode"
 DECODER_IDS = "decoder_input_ids"

@@ -75,6 +75,7 @@ def summarise_file(path: PathLike) -> dict[str, Any]:
         "conditions": [text for _, text in definition.conditions],
         "entries": list(definition.entries),
         "defers_below": definition.notes.defers_below or None,
+        "defers_shorter_than": definition.notes.defers_shorter_than or None,
         "labels": list(definition.notes.labels),
         "has_tokenizer": definition.tokenizer is not None,
         "prompts": dict(definition.notes.prompts),
@@ -108,6 +109,8 @@ def render_summary(summary: dict[str, Any]) -> Iterator[object]:
     lines += [f"Entries: {', '.join(summary['entries'])}"] * bool(summary["entries"])
     if threshold := summary["defers_below"]:
         lines.append(f"Cascade: the first stage defers if its confidence is under {threshold:.6g}")
+    if tokens := summary["defers_shorter_than"]:
+        lines.append(f"Cascade: the first stage defers texts of under {tokens} tokens")
     if labels := summary["labels"]:
         more = f" and {len(labels) - 8} more" if len(labels) > 8 else ""
         lines.append(f"Labels: {', '.join(labels[:8])}{more}")

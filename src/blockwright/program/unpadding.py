@@ -20,13 +20,13 @@ from blockwright.program import operators as ops
 from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Graph, Node, Operator, Type, Value
+from blockwright.program.notes import MASK
 from blockwright.program.operators.products import WeightProduct
 from blockwright.program.operators.sequences import PoolSequences, UnpaddedAttention
 from blockwright.program.passes.attention import is_key_mask
 from blockwright.program.sizes import Shape, names_in, product, size_named
 from blockwright.program.uniform import Known, follow, is_neutral, reduces
 
-MASK = "attention_mask"
 TOKENS = "all tokens"
 """The name of the new size. No program's text can hold it."""
 

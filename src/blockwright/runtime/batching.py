@@ -14,7 +14,7 @@ import numpy as np
 
 from blockwright.core.errors import LayerError
 from blockwright.program.definition import Definition
-from blockwright.program.unpadding import MASK
+from blockwright.program.notes import MASK
 from blockwright.runtime import arguments
 from blockwright.runtime.futures import ProgramFuture
 from blockwright.runtime.text import Tokenizer, as_texts, is_text

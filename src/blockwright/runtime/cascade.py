@@ -1,4 +1,4 @@
-"""A cascade: a small model answers where it is confident, and defers the other rows."""
+"""A cascade: a small model answers some rows, and defers those that are doubtful or short."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -8,11 +8,13 @@ import numpy as np
 
 from blockwright.core.errors import LayerError
 from blockwright.program.definition import Definition
-from blockwright.program.notes import FIRST_STAGE, Notes
-from blockwright.program.unpadding import MASK
+from blockwright.program.notes import FIRST_STAGE, MASK, Notes
 from blockwright.runtime.engine import Results
 
 _STRETCH = 32  # tokens
+
+Run = Callable[[Definition, Sequence[np.ndarray]], Results]
+"""It computes one graph."""
 
 
 def measure_confidence(logits: np.ndarray, is_real: np.ndarray | None = None) -> np.ndarray:
@@ -32,23 +34,32 @@ def measure_confidence(logits: np.ndarray, is_real: np.ndarray | None = None) ->
         return np.asarray(1 - doubts.max(1) / np.minimum(is_real.sum(1), _STRETCH))
 
 
-def join_stages(first: Definition, second: Definition, defers_below: float) -> Definition:
+def join_stages(
+    first: Definition, second: Definition, defers_below: float = 0.0, defers_shorter_than: int = 0
+) -> Definition:
     notes = Notes(batches=first.notes.batches, padding=first.notes.padding)
     return replace(
         second,
-        notes=replace(second.notes, defers_below=defers_below),
+        notes=replace(
+            second.notes, defers_below=defers_below, defers_shorter_than=defers_shorter_than
+        ),
         entries={FIRST_STAGE: replace(first, notes=notes, tokenizer=None)},
     )
 
 
-def run_stages(
-    definition: Definition,
-    arrays: Sequence[np.ndarray],
-    run: Callable[[Definition, Sequence[np.ndarray]], Results],
-) -> Results:
-    """`run` computes one graph. A program that is no cascade has only its main one."""
-    if not definition.notes.is_cascade:
-        return run(definition, arrays)
+def _merge_rows(kept: Results, deferred: Results, is_deferred: np.ndarray) -> Results:
+    """`kept` has only the rows that are not deferred."""
+    merged = Results()
+    for first, second in zip(kept, deferred, strict=True):
+        if isinstance(first, LayerError) or isinstance(second, LayerError):
+            merged.append(first if isinstance(first, LayerError) else second)
+        else:
+            merged.append(rows := np.empty((len(is_deferred), *first.shape[1:]), first.dtype))
+            rows[~is_deferred], rows[is_deferred] = first, second
+    return merged
+
+
+def _run_by_confidence(definition: Definition, arrays: Sequence[np.ndarray], run: Run) -> Results:
     answers = run(definition.entries[FIRST_STAGE], arrays)
     outputs = [answer for answer in answers if not isinstance(answer, LayerError)]
     if len(outputs) < len(answers):
@@ -57,15 +68,30 @@ def run_stages(
     is_real = mask != 0 if mask is not None and mask.shape == outputs[0].shape[:-1] else None
     # A confidence of NaN defers too.
     is_sure = measure_confidence(outputs[0], is_real) >= definition.notes.defers_below
-    if not len(rows := np.flatnonzero(~is_sure)):
+    if is_sure.all():
         return answers
-    for number, result in enumerate(run(definition, [array[rows] for array in arrays])):
-        if isinstance(result, LayerError):
-            answers[number] = result
-        else:
-            answers[number] = merged = outputs[number].copy()
-            merged[rows] = result
-    return answers
+    deferred = run(definition, [array[~is_sure] for array in arrays])
+    return _merge_rows([output[is_sure] for output in outputs], deferred, ~is_sure)
+
+
+def _run_by_length(definition: Definition, arrays: Sequence[np.ndarray], run: Run) -> Results:
+    first, mask = definition.entries[FIRST_STAGE], arrays[definition.input_names.index(MASK)]
+    if mask.ndim != 2 or any(array.shape[:1] != mask.shape[:1] for array in arrays):
+        return run(definition, arrays)  # which says what is wrong with the shapes
+    is_short = np.count_nonzero(mask, axis=1) < definition.notes.defers_shorter_than
+    if is_short.all() or not is_short.any():
+        return run(definition if is_short.all() else first, arrays)
+    kept = run(first, [array[~is_short] for array in arrays])
+    return _merge_rows(kept, run(definition, [array[is_short] for array in arrays]), is_short)
+
+
+def run_stages(definition: Definition, arrays: Sequence[np.ndarray], run: Run) -> Results:
+    """A program that is no cascade has only its main graph."""
+    if definition.notes.defers_shorter_than:
+        return _run_by_length(definition, arrays, run)
+    if definition.notes.defers_below:
+        return _run_by_confidence(definition, arrays, run)
+    return run(definition, arrays)
 
 
 def warn_of_skipped_stage(definition: Definition, runner: str) -> None:

@@ -331,7 +331,7 @@ class Program:
         requests, limits = self._requests, batching.BatchLimits(batch_size)
         if runner := requests.first_stage_runner or requests.unpadded_runner:
             # A cascade's second stage reads all its weights for the few rows that are deferred.
-            tokens = runner.tokens_in_cache * (2 if requests.first_stage_runner else 1)
+            tokens = runner.tokens_in_cache * (2 if self._definition.notes.defers_below else 1)
             mixes_lengths = not runner.unpadded.needs_exact_length
             limits = batching.BatchLimits(batch_size, tokens, mixes_lengths)
         return batching.BatchMapper(

@@ -41,9 +41,15 @@ def keep_enough(text: str, truncation: Truncation, count_tokens: Callable[[str],
     return text
 
 
-def encode_whole(tokenizer: Any, parts: Sequence[str], **options: bool) -> Any:
+def encode_whole(
+    tokenizer: Any, parts: Sequence[str], *, needs_offsets: bool = False, **options: bool
+) -> Any:
+    """As a batch of one, since `encode` holds the GIL, which the threads that run batches need."""
     # A lone surrogate, as from a bad byte in an argument, is no UTF-8.
-    return tokenizer.encode(*[part.encode(errors="replace").decode() for part in parts], **options)
+    first, *second = (part.encode(errors="replace").decode() for part in parts)
+    # The fast one leaves out offsets, and a pair's type ids unless a post-processor sets them.
+    encode = tokenizer.encode_batch if needs_offsets or second else tokenizer.encode_batch_fast
+    return encode([(first, *second) if second else first], **options)[0]
 
 
 def _share_budget(lengths: Sequence[float], budget: int) -> list[int]:

@@ -14,8 +14,9 @@ from blockwright.core.integers import next_power_of_two, round_up
 from blockwright.jit.target import cache_bytes
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Graph
+from blockwright.program.notes import MASK
 from blockwright.program.operators import Linear, RoutedLinear
-from blockwright.program.unpadding import MASK, TOKENS, TokenTables, UnpaddedGraph
+from blockwright.program.unpadding import TOKENS, TokenTables, UnpaddedGraph
 from blockwright.runtime.engine import Cancellation, Engine, RequestResults
 
 # Rows, length and step of tokens. A server's batches are of every size, and a plan takes 15 ms.

@@ -39,7 +39,7 @@ def split_into_windows(
     """`fields` has the encoding's name for each input."""
     if (longest := max(map(len, parts))) > MOST_CHARACTERS:
         raise ValueError(f"a text has {longest:,} characters, and the limit is {MOST_CHARACTERS:,}")
-    encoding = encode_whole(tokenizer, parts)
+    encoding = encode_whole(tokenizer, parts, needs_offsets=True)
     places = np.flatnonzero([owner == which for owner in encoding.sequence_ids])
     count, first = len(places), int(places[0]) if len(places) else len(encoding)
     if (room := length - (len(encoding) - count)) < 1:

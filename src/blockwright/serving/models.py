@@ -89,7 +89,7 @@ class ServedModel:
             list(self.model.map([Picture("of grey", np.full((64, 64, 3), 128, np.uint8))]))
         elif self.pipeline is not None:
             programs = [self.model.program]
-            if self.model.notes.is_cascade:  # whose first stage may defer none of these
+            if self.model.notes.defers_below:  # whose first stage may defer none of these
                 programs.append(self.model.program._with_notes(defers_below=0.0))
             for program, counts in product(programs, _WARM_UP_WORDS):
                 list(program.map("a " * count for count in counts))

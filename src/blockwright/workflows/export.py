@@ -24,9 +24,8 @@ from blockwright.formats.preprocessing import PIXEL_VALUES
 from blockwright.formats.sentence_setup import SentenceSetup, read_sentence_setup
 from blockwright.formats.texts import Columns
 from blockwright.nn.hf.loading import ModelLoader, architecture_of
-from blockwright.program.notes import Notes, parse_prompts
+from blockwright.program.notes import MASK, Notes, parse_prompts
 from blockwright.program.stepping import DECODER_IDS
-from blockwright.program.unpadding import MASK
 from blockwright.runtime.text import POOLING_MASK, TOKENIZER_INPUTS
 from blockwright.tasks import OTHER, Task
 from blockwright.tasks.datasets import DataOptions, Dataset

@@ -16,8 +16,8 @@ from blockwright.core.integers import ceil_div, next_power_of_two, round_up
 from blockwright.cpu.attention.pages import PAGE_TOKENS
 from blockwright.program import stepping
 from blockwright.program.definition import Definition
+from blockwright.program.notes import MASK
 from blockwright.program.operators import PagedAttention
-from blockwright.program.unpadding import MASK
 from blockwright.runtime.generating.page_masks import PageMask
 from blockwright.runtime.state import State
 

@@ -90,6 +90,11 @@ class CompiledTokenizer:
         )
         return Encoding(self, parts, encoded)
 
+    def encode_batch(self, items: Sequence[Any], **options: bool) -> list[Encoding]:
+        return [self.encode(*([x] if isinstance(x, str) else x), **options) for x in items]
+
+    encode_batch_fast = encode_batch
+
     @cached_property
     def special_counts(self) -> dict[int, tuple[int, int, int]]:
         """The special tokens before, between and after one text, and two."""

@@ -20,8 +20,9 @@ from blockwright.jit.target import Target
 from blockwright.program import file
 from blockwright.program.definition import Definition
 from blockwright.program.graph import Type
+from blockwright.program.notes import MASK
 from blockwright.program.operators import Custom
-from blockwright.program.unpadding import MASK, UnpaddedGraph, unpad
+from blockwright.program.unpadding import UnpaddedGraph, unpad
 from blockwright.runtime.cascade import warn_of_skipped_stage
 from blockwright.runtime.plan import ANY_FAILURE, ROOT
 from blockwright.serving.c_library.cpu_check import write_cpu_check

@@ -61,8 +61,9 @@ def optimize(
         revision: The branch, tag or commit of a model on the hub.
         device: Where pruning and training run. The default is a GPU if there is one. Files are
             always measured on the CPU.
-        cascade: Whether a classifier's or a tagger's file may hold a small model, and a larger one
-            for the items that the first is not sure of. With `keep`, it never does.
+        cascade: Whether the file may hold a small model, and a larger one for the items that a
+            classifier or a tagger is not sure of, or for an embedder's queries. With `keep`, it
+            never does.
 
     Returns:
         A report of every candidate, and of the chosen one's quality on the test set.

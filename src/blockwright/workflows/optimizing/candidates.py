@@ -38,6 +38,7 @@ _VALIDATION_SHARE, _VALIDATION_SECONDS = 0.04, 45
 _INT8 = Precision.parse(None, None, "int8")
 _LEAST_HELD_OUT, _MOST_STRETCH = 8, 3
 _LEAST_GAIN = 1.03  # timings differ by so much by chance
+LEAST_CASCADE_GAIN = 1.1  # less does not pay for a larger file
 
 
 def name_precision(precision: Precision) -> str:
@@ -97,7 +98,10 @@ class CandidatePool:
         best = FLOAT32
         for number, new in enumerate(self.candidates):
             old = self.candidates[best]
-            is_better = new.throughput > _LEAST_GAIN * old.throughput
+            least = _LEAST_GAIN
+            if bool(new.cascade) != bool(old.cascade):
+                least = LEAST_CASCADE_GAIN if new.cascade else 1 / LEAST_CASCADE_GAIN
+            is_better = new.throughput > least * old.throughput
             if new.layers and new.layers == old.layers:
                 is_better = new.quality.drop < old.quality.drop
             if (
@@ -188,5 +192,6 @@ class CandidatePool:
     def add_cascade(self, cascade: Cascade, precision: Precision) -> None:
         number, path_of = len(self.candidates), self.folder.program_file
         first, second = (file.read(path_of(stage)) for stage in (cascade.first, cascade.second))
-        file.write(join_stages(first, second, cascade.defers_below), path_of(number))
+        joined = join_stages(first, second, cascade.defers_below, cascade.defers_shorter_than)
+        file.write(joined, path_of(number))
         self._record(replace(self._measure(number, precision), cascade=cascade))

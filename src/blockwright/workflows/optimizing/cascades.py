@@ -1,23 +1,26 @@
 """Finding the fastest cascade of a model that loses too much, and one that does not."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from blockwright.program.notes import MASK
 from blockwright.runtime import load
 from blockwright.runtime.cascade import measure_confidence
 from blockwright.tasks.programs import ProgramModel
 from blockwright.tasks.scores import Score
-from blockwright.workflows.optimizing.candidates import INT8, CandidatePool
+from blockwright.tasks.search_proxy import EmbeddedSearch
+from blockwright.workflows.optimizing.candidates import INT8, LEAST_CASCADE_GAIN, CandidatePool
 from blockwright.workflows.optimizing.quality import drop_with_margin
 from blockwright.workflows.optimizing.report import Cascade
 from blockwright.workflows.optimizing.speed import compare_throughput
 
 _DEFERRED_SHARES = np.geomspace(0.6, 0.01, 30)
-_LEAST_GAIN = 1.1  # less does not pay for a larger file, and may be luck in choosing among so many
+_QUERY_TOKENS = 32, 64  # the least and the most that the threshold of length may be
+_SHORTEST_DOCUMENTS = 0.1
 
 
 class CascadeEstimate(NamedTuple):
@@ -37,9 +40,37 @@ def _measure_confidences(pool: CandidatePool, number: int, items: Sequence[Any])
     return np.concatenate([measure_confidence(logits[None]) for logits in outputs])
 
 
+def plan_length_cascade(pool: CandidatePool) -> Callable[[int], Cascade] | None:
+    """For an embedder of long documents, what makes a cascade of a first stage's number.
+
+    Queries are a small part of the work, and the errors in their vectors are half of the drop.
+    """
+    model, meter = ProgramModel(pool.original), pool.quality_meter
+    if (
+        not isinstance(meter.original_predictions, EmbeddedSearch)
+        or MASK not in model.notes.padding
+    ):
+        return None
+    encoded = (model.tokenizer.encode(*item, is_counted=False) for item in meter.dataset.items)
+    lengths = np.array([len(inputs[0]) for inputs in encoded])
+    # The proxy takes up to half of a document for queries, and must not have the rest deferred.
+    tokens = min(int(np.quantile(lengths, _SHORTEST_DOCUMENTS)) // 2, _QUERY_TOKENS[1])
+    if tokens < _QUERY_TOKENS[0]:
+        return None
+    dense, deferred = pool.find_best(is_dense=True), float(np.mean(lengths < tokens))
+    return lambda first: Cascade(first, dense, 0.0, deferred, tokens)
+
+
 def describe_cascade(pool: CandidatePool, items: Sequence[Any]) -> Iterator[str]:
     """How the chosen file, if it is one, fares on the test set. Its speed depends on the items."""
     if (cascade := pool.candidates[best := pool.find_best()].cascade) is None:
+        return
+    if tokens := cascade.defers_shorter_than:
+        yield (
+            f"It is a cascade: texts of under {tokens} tokens, such as queries, go to the unpruned "
+            "model, and only longer ones gain speed. Its quality is that of searching with short "
+            "queries. To compare long texts with each other, run it again with --no-cascade."
+        )
         return
     deferred = np.mean(_measure_confidences(pool, cascade.first, items) < cascade.defers_below)
     baseline, chosen = map(pool.folder.program_file, (INT8, best))
@@ -51,7 +82,7 @@ def describe_cascade(pool: CandidatePool, items: Sequence[Any]) -> Iterator[str]
 
 
 class CascadeSearch:
-    """It mixes the stages' scores on the validation set, which has an example for each item."""
+    """By confidence. It mixes the stages' scores, which have an example for each item."""
 
     def __init__(self, pool: CandidatePool) -> None:
         self._pool, self._meter = pool, pool.quality_meter
@@ -90,7 +121,7 @@ class CascadeSearch:
             for number, candidate in enumerate(pool.candidates[:first])
             if candidate.is_within_budget and not candidate.cascade
         }
-        least = _LEAST_GAIN * max(candidate.throughput for candidate in singles.values())
+        least = LEAST_CASCADE_GAIN * max(candidate.throughput for candidate in singles.values())
         estimates = [
             estimate
             for second, candidate in singles.items()

@@ -56,8 +56,8 @@ def _identify_job(
         "--max-drop": settings.max_drop,
         "--max-length": settings.max_length,
         "--prompt": settings.prompts,
-        "choice of --no-cascade or --keep": source.task.has_exclusive_labels
-        and settings.allows_cascade,
+        "choice of --no-cascade or --keep": settings.allows_cascade
+        and (source.task.has_exclusive_labels or source.task.pools_tokens),
     }
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from blockwright.formats.preprocessing import PIXEL_VALUES
-from blockwright.program.unpadding import MASK
+from blockwright.program.notes import MASK
 from blockwright.prune.runner import transformer_layer_of
 from blockwright.prune.sensitivity import project_randomly, result_tensors
 from blockwright.runtime.text import POOLING_MASK

@@ -41,21 +41,26 @@ class Quality:
 
 @dataclass(frozen=True)
 class Cascade:
-    """Two candidates in one file. The first answers where it is confident, and defers the rest.
+    """Two candidates in one file. The first defers doubtful items to the second, or short ones.
 
     Args:
-        first, second, defers_below, deferred: As the attributes.
+        first, second, defers_below, deferred, defers_shorter_than: As the attributes.
 
     Attributes:
         first, second: The stages, as indices into the report's `candidates`.
         defers_below: The least probability of its own answer with which the first stage keeps it.
-        deferred: The share of the validation set that went on to the second stage.
+            It is 0 for an embedder.
+        deferred: The share of the validation set's items that go to the second stage. An
+            embedder's made-up queries do not count.
+        defers_shorter_than: An embedder's texts of fewer tokens go to the second stage. It is 0
+            for any other model.
     """
 
     first: int
     second: int
     defers_below: float
     deferred: float
+    defers_shorter_than: int = 0
 
 
 @dataclass(frozen=True)
@@ -101,9 +106,9 @@ def candidate_from_dict(stored: dict[str, Any]) -> Candidate:
 
 def describe_model(candidate: Candidate) -> str:
     if cascade := candidate.cascade:
-        return (
-            f"cascade of {cascade.first + 1}, then {cascade.second + 1} for {cascade.deferred:.0%}"
-        )
+        tokens, share = cascade.defers_shorter_than, f"{cascade.deferred:.0%}"
+        deferred = f"texts under {tokens} tokens" if tokens else share
+        return f"cascade of {cascade.first + 1}, then {cascade.second + 1} for {deferred}"
     parts = []
     for units, whole in (
         ("heads", "attention layer"),

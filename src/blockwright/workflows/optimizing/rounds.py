@@ -15,7 +15,7 @@ from blockwright.workflows.image_model import ImageModel
 from blockwright.workflows.optimizing import schedule
 from blockwright.workflows.optimizing.batches import make_even_batches, stream_batches
 from blockwright.workflows.optimizing.candidates import CandidatePool
-from blockwright.workflows.optimizing.cascades import CascadeSearch
+from blockwright.workflows.optimizing.cascades import CascadeSearch, plan_length_cascade
 from blockwright.workflows.optimizing.quality import drop_with_margin
 from blockwright.workflows.optimizing.readout import find_readout
 from blockwright.workflows.optimizing.speed import time_branches
@@ -27,6 +27,7 @@ from blockwright.workflows.text_model import TextModel
 _FIRST_TRAINING, _TRAINING, _LEAST_TRAINING = 0.015, 0.08, 0.02
 _RANKING = 0.025
 _TIMED_TEXTS, _TIMED_BATCHES = 512, 5
+_DOCUMENTS_SHARE = 0.6  # of an embedder's drop; the rest comes from its queries
 
 
 class PruningRounds:
@@ -45,6 +46,7 @@ class PruningRounds:
         notes = pool.original._definition.notes
         is_suited = model.task.suits_cascade(notes) and notes.batches
         self._cascades = CascadeSearch(pool) if is_suited and pool.settings.allows_cascade else None
+        self._length_cascade = plan_length_cascade(pool) if pool.settings.allows_cascade else None
 
     def _describe_layers(self, pruned: nn.Module) -> tuple[tuple[str, str, int, int], ...]:
         def describe(branch: Branch) -> tuple[str, str, int, int]:
@@ -65,6 +67,14 @@ class PruningRounds:
         found = self._cascades.find_fastest(pruned[-1])
         return found and schedule.plan_first_stage(found.first_seconds, found.second_seconds)
 
+    def _expect_drop(self, number: int) -> float:
+        """With its margin, and as the first stage of a cascade by length if it may become one."""
+        drop = drop_with_margin(self._candidates[number].quality)
+        if self._length_cascade is None:
+            return drop
+        joined = (one for one in self._candidates if one.cascade and one.cascade.first == number)
+        return next((drop_with_margin(one.quality) for one in joined), _DOCUMENTS_SHARE * drop)
+
     def _plan(self, seconds: float, seconds_left: float) -> tuple[int, float]:
         """The number of the candidate to go on from, and the speed-up to aim for."""
         candidates, budget = self._candidates, self._pool.settings.max_drop
@@ -74,11 +84,11 @@ class PruningRounds:
             return pruned[-1], speed_up
         rounds = [
             schedule.Round(
-                one.throughput / candidates[dense].throughput,
-                drop_with_margin(one.quality) / budget,
-                one.training_seconds,
+                candidates[number].throughput / candidates[dense].throughput,
+                self._expect_drop(number) / budget,
+                candidates[number].training_seconds,
             )
-            for one in map(candidates.__getitem__, pruned)
+            for number in pruned
         ]
         start, speed_up = schedule.plan_step(rounds, seconds, seconds_left)
         return dense if start is None else pruned[start], speed_up
@@ -92,7 +102,9 @@ class PruningRounds:
 
     def _try_as_first_stage(self, number: int, precision: Precision) -> None:
         pool, found = self._pool, self._cascades and self._cascades.find_fastest(number)
-        if found and found.throughput > self._candidates[pool.find_best()].throughput:
+        if self._length_cascade:
+            pool.add_cascade(self._length_cascade(number), precision)
+        elif found and found.throughput > self._candidates[pool.find_best()].throughput:
             pool.add_cascade(found.cascade, precision)
 
     def run(self, precision: Precision, seconds_left: Callable[[], float]) -> None:
