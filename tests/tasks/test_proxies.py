@@ -60,6 +60,23 @@ def test_the_expected_ndcg_is_the_mean_over_each_document_being_relevant():
     np.testing.assert_allclose(found, (chances * wanted).sum(1), atol=1e-4)
 
 
+def test_a_search_among_few_texts_is_judged_as_one_among_all_the_data():
+    rng = np.random.default_rng(0)
+    documents, queries, errors = rng.normal(size=(3, 50, 16))
+    original = search_proxy.EmbeddedSearch(documents + queries, documents, "cosine")
+    student = original._replace(documents=documents + errors / 2)
+
+    def drop_with(others):
+        (measure,) = TASKS["embedding"].make_proxy([(TEXT,)] * 50, [(TEXT,)] * others).agreement
+        return measure.compute(original, original) - measure.compute(student, original)
+
+    plain = search_proxy.EXPECTED_NDCG.compute
+    drop = plain(original.scores, original.scores) - plain(student.scores, original.scores)
+    assert drop > 0
+    assert (drop_with(0), drop_with(350)) == pytest.approx((drop, 2 * drop))
+    assert drop_with(2450) == drop_with(100_000)
+
+
 def test_a_query_leaves_its_text():
     queries, rest = excerpts.make_queries(TEXT, 3, random.Random(0))
     assert len(queries) == 3

@@ -182,7 +182,7 @@ def test_an_embedder_of_long_texts_keeps_the_whole_model_for_queries(
     model = save_embedder(tiny_model("BertModel", 2, max_position_embeddings=256, **WIDE))
     documents = [". ".join(make_texts(16, seed)) for seed in range(300)]
     data, output = write_lines(tmp_path / "data.txt", documents), tmp_path / "model.bwx"
-    report = bw.optimize(model, data, output, max_drop=0.1, time=400)
+    report = bw.optimize(model, data, output, max_drop=0.14, time=400)
     cascade, rows = report.chosen.cascade, report.candidates
     assert [rows[n].is_within_budget for n in (cascade.first, cascade.second)] == [False, True]
     assert (cascade.second, cascade.deferred) == (1, 0)

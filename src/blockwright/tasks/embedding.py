@@ -165,7 +165,7 @@ class EmbeddingTask(Task):
         return Embedder(model)
 
     def make_proxy(self, items: Sequence[Any], others: Sequence[Any]) -> Dataset:
-        return search_proxy.for_embedder(items)
+        return search_proxy.for_embedder(items, len(items) + len(others))
 
     def _make_scored_pairs(self, pairs: Sequence[tuple[str, ...]], scores: Any) -> Dataset:
         items = [(text,) for pair in pairs for text in pair]

@@ -121,4 +121,4 @@ class ImageEmbeddingTask(Task):
         return Dataset(items, predict, (), self.agreement)
 
     def make_proxy(self, items: Sequence[Any], others: Sequence[Any]) -> Dataset:
-        return search_proxy.among_halves(self.make_dataset(items))
+        return search_proxy.among_halves(self.make_dataset(items), len(items) + len(others))

@@ -23,6 +23,7 @@ _QUERIES_PER_TEXT = 3
 _CANDIDATES = 8
 _MOST_DOCUMENTS = 20_000
 _SURENESS = 0.5  # the best document's mean chance, which puts any model's scores on one scale
+_CORPUS_POWER, _LARGEST_CORPUS = 1 / 3, 2500  # docs/performance.md has how these were fitted
 
 
 def _expected_ndcgs(scores: np.ndarray, original: np.ndarray) -> np.ndarray:
@@ -51,12 +52,19 @@ class EmbeddedSearch(NamedTuple):
         return [self._replace(documents=documents) for documents in (old.documents, halves)]
 
 
-_OF_VECTORS = replace(
-    EXPECTED_NDCG, score_examples=lambda a, b: _expected_ndcgs(a.scores, b.scores)
-)
+def _as_among(documents: int) -> Measure:
+    """For vectors. More documents are closer rivals, so it raises the drop to that among so many."""
+
+    def score(found: EmbeddedSearch, original: EmbeddedSearch) -> np.ndarray:
+        scores, count = original.scores, len(original.documents)
+        growth = max(min(documents, _LARGEST_CORPUS) / count, 1) ** _CORPUS_POWER
+        best = _expected_ndcgs(scores, scores)
+        return np.asarray(best - growth * (best - _expected_ndcgs(found.scores, scores)))
+
+    return replace(EXPECTED_NDCG, score_examples=score)
 
 
-def for_embedder(items: Sequence[Item]) -> Dataset:
+def for_embedder(items: Sequence[Item], corpus_size: int) -> Dataset:
     rng = random.Random(0)
     made = [make_queries(text, _QUERIES_PER_TEXT, rng) for (text,) in items]
     sides = (
@@ -71,17 +79,17 @@ def for_embedder(items: Sequence[Item]) -> Dataset:
         )
         return EmbeddedSearch(queries, documents, model.notes.similarity)
 
-    return Dataset(items, predict, (), (_OF_VECTORS,), noun="made-up queries")
+    return Dataset(items, predict, (), (_as_among(corpus_size),), noun="made-up queries")
 
 
-def among_halves(embedded: Dataset) -> Dataset:
+def among_halves(embedded: Dataset, corpus_size: int) -> Dataset:
     """For items that give no queries, such as pictures: one half searches among the other."""
 
     def predict(model: Model) -> EmbeddedSearch:
         found = embedded.predict(model)
         return EmbeddedSearch(found[::2], found[len(found) > 1 :: 2], "cosine")
 
-    return Dataset(embedded.items, predict, (), (_OF_VECTORS,), noun="queries")
+    return Dataset(embedded.items, predict, (), (_as_among(corpus_size),), noun="queries")
 
 
 def _find_rivals(queries: Sequence[str], pairs: Sequence[Item]) -> list[list[str]]:
