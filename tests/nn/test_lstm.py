@@ -1,6 +1,7 @@
 import copy
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from attention_reference import assert_all_close
 from programs import assert_agrees, exported
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
+from torch.utils.checkpoint import checkpoint
 
 import blockwright as bw
 from blockwright.nn import reuse
@@ -159,6 +161,34 @@ def test_the_cells_with_layer_norm_follow_their_formulas(step):
         for y, module in ((model(x)[0], model), (torch.stack(outputs), wide))
     )
     assert_all_close(*results, torch.float32)
+
+
+@pytest.mark.parametrize("way", ["whole", "checkpointed", "hooked"])
+def test_a_small_world_sequence_in_one_pass_has_the_gradients_of_its_steps(way):
+    model = bw.nn.SmallWorldLSTM(5, 24, bw.patterns.random((24, 24), 4, 0.5, seed=0), depth=4)
+    bw.nn.weight_norm(model.cells[0].layers[1])
+    for parameter in model.parameters():
+        parameter.detach().add_(0.3 * torch.randn_like(parameter))
+    model.cells[0].gates.values.requires_grad_(False)
+    wide, inputs = copy.deepcopy(model).double(), [torch.randn(4, 3, 5), *torch.randn(2, 1, 3, 24)]
+    seen = []
+    if way == "hooked":
+        model.cells[0].norms[2].register_forward_hook(lambda *_: seen.append(1))
+
+    def run(module, dtype):
+        x, h, c = leaves = [tensor.to(dtype).clone().requires_grad_() for tensor in inputs]
+        call = partial(checkpoint, module, use_reentrant=False) if way == "checkpointed" else module
+        y, state = call(x, (h, c))
+        loss = y.mul_(2).sin().sum() + state[0].cos().sum() + state[1].square().sum()
+        leaves += [parameter for parameter in module.parameters() if parameter.requires_grad]
+        return [y, *state, *torch.autograd.grad(loss, leaves)]
+
+    assert_all_close(run(model, torch.float32), run(wide, torch.float64), torch.float32)
+    assert len(seen) == 4 * (way == "hooked")
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.grad(
+            model(inputs[0])[0].sum(), model.cells[0].entry.weight, create_graph=True
+        )
 
 
 def test_a_dense_lstm_converts_prunes_trains_and_exports(tmp_path):

@@ -68,7 +68,7 @@ class Reused:
         self._layer, self._rows = layer, rows
         self._inputs: dict[int, tuple[Tensor, int]] = {}
         self._weights: tuple[Any, ...] | None = None
-        if isinstance(layer, Linear) and _can_batch_gradient(layer):
+        if isinstance(layer, Linear) and can_batch_gradient(layer):
             values, bias, layout = layer._effective_values(), layer.bias, layer.layout
             if plus is None:
                 plus = values.new_zeros(()).expand(sum(rows), layer.out_features)
@@ -113,7 +113,7 @@ class Reused:
         return product, term
 
 
-def _can_batch_gradient(layer: Linear) -> bool:
+def can_batch_gradient(layer: Linear) -> bool:
     return (
         torch.is_grad_enabled()
         and not (torch.compiler.is_compiling() or compat.may_be_transformed())

@@ -1,6 +1,7 @@
 """The deep multiplicative LSTM of Gray, Radford and Kingma (2017)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,19 +15,24 @@ from blockwright.nn.layer import Device, require_layout
 from blockwright.nn.linear import Linear
 from blockwright.nn.lstm import GateNorm
 from blockwright.nn.recurrent import Recurrent, State, StepFunction
-from blockwright.nn.reuse import Reused
+from blockwright.nn.reuse import Reused, can_batch_gradient
 from blockwright.ops.norm import NormOptions, fused_norm
+from blockwright.ops.small_world import Stage, run_sequence
+
+
+def _find_options(norm: nn.Module, depth: int) -> NormOptions | None:
+    """None if it cannot be fused."""
+    if type(norm) is not nn.LayerNorm or norm.bias is None or compat.has_hooks(norm):
+        return None
+    return NormOptions(1, ("mul", "add", None)[min(depth, 2)], depth > 0, norm.eps)
 
 
 def _normalise(
-    norm: nn.Module, x: Tensor, zeros: Tensor | None, other: Tensor | None, depth: int
+    norm: Any, x: Tensor, zeros: Tensor | None, other: Tensor | None, depth: int
 ) -> Tensor:
     """The first layer's result is multiplied by `other`. Later ones add any, and end in a relu."""
-    if type(norm) is nn.LayerNorm and norm.bias is not None and not compat.has_hooks(norm):
-        join = None if other is None else "add" if depth else "mul"
-        return fused_norm(
-            x, norm.weight, norm.bias, NormOptions(1, join, depth > 0, norm.eps), other, zeros
-        )
+    if options := _find_options(norm, depth):
+        return fused_norm(x, norm.weight, norm.bias, options, other, zeros)
     y: Tensor = norm(x if zeros is None else x + zeros.to(x.dtype))
     if other is not None:
         y = y + other if depth else y * other
@@ -57,9 +63,47 @@ class _SmallWorldCell(nn.Module):
         self.layers = nn.ModuleList(make_layer(layout) for _ in range(depth))
         self.gates, self.gate_norm = make_layer(stacked), GateNorm(width, device, dtype)
 
-    def forward(self, x: Tensor, rows: Sequence[int]) -> StepFunction:
+    def _project(self, x: Tensor) -> list[Tensor]:
         pairs = zip(self.entry_norms, self.entry(x).chunk(2, 1), strict=True)
-        factors, terms = (norm(half).split(list(rows)) for norm, half in pairs)
+        return [norm(half) for norm, half in pairs]
+
+    def _list_stages(self, x: Tensor, h: Tensor, c: Tensor) -> list[Stage] | None:
+        """None unless nothing could tell a pass over the whole sequence from one by steps."""
+        layers: list[Any] = [*self.layers, self.gates]
+        norms: list[Any] = [*self.norms, self.gate_norm]
+        options = [*map(_find_options, self.norms, range(len(self.norms))), NormOptions(4)]
+        if not (
+            compat.is_unobserved(x, h, c, *self.parameters())
+            and all(
+                one.is_cpu and one.dtype is torch.float32 for one in (x, h, c, *self.parameters())
+            )
+            and all(isinstance(one, Linear) and can_batch_gradient(one) for one in layers)
+            and all(one.bias is None for one in layers)
+            and type(self.gate_norm) is GateNorm
+            and not (compat.has_hooks(self) or compat.has_hooks(self.gate_norm))
+        ):
+            return None
+        stages, width = [], h.shape[1]
+        for layer, norm, fused in zip(layers, norms, options, strict=True):
+            if fused is None or {norm.weight.shape, norm.bias.shape} != {(fused.segments * width,)}:
+                return None
+            if layer.layout.shape != (fused.segments * width, width):
+                return None
+            values = layer._effective_values()
+            stages.append(Stage(layer.layout, fused, values, norm.weight, norm.bias, None))
+        return stages
+
+    def run_whole(self, x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor] | None:
+        """For sequences of one length: each step's output, and the last cell. None if it cannot."""
+        if (stages := self._list_stages(x, h, c)) is None:
+            return None
+        length = len(x) // len(h)
+        for n, other in enumerate(self._project(x)):
+            stages[n] = stages[n]._replace(other=other.float().reshape(length, *h.shape))
+        return run_sequence(stages, length, h, c)
+
+    def forward(self, x: Tensor, rows: Sequence[int]) -> StepFunction:
+        factors, terms = (half.split(list(rows)) for half in self._project(x))
         layers, gates = [Reused(layer, rows) for layer in self.layers], Reused(self.gates, rows)
 
         def step(time: int, h: Tensor, c: Tensor) -> State:
@@ -120,3 +164,14 @@ class SmallWorldLSTM(Recurrent):
             )
         cell = _SmallWorldCell(input_size, layout, as_int(depth, "depth", 2), device, dtype)
         self.cells = nn.ModuleList([cell])
+
+    def _run(self, data: Tensor, rows: Sequence[int], start: State) -> tuple[Tensor, State]:
+        cell, (h, c) = self.cells[0], start
+        is_even = not torch.compiler.is_compiling() and rows[0] == rows[-1] > 0
+        if (
+            is_even
+            and type(cell) is _SmallWorldCell
+            and (found := cell.run_whole(data, h[0], c[0]))
+        ):
+            return found[0].flatten(0, 1), (found[0][-1:].clone(), found[1][None])
+        return super()._run(data, rows, start)

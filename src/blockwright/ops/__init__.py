@@ -8,6 +8,6 @@ A call takes one of three routes to the same kernels, which `on_cpu.py` and `on_
 3. A *repeated* call (`repeat.py`) also skips the checks, if `signatures.py` has seen its like.
 
 `benchmarks/eager_routes.py` measures what the last two gain. `dense.py`, `lstm.py`, `norm.py`,
-`attention/`, `conv/` and `grouped/` hold the other operators, and `gradients.py` the formulas that
-all routes share.
+`small_world.py`, `attention/`, `conv/` and `grouped/` hold the other operators, and `gradients.py`
+the formulas that all routes share.
 """

@@ -21,7 +21,7 @@ def refuse_second_derivatives(*_: object) -> None:
         )
 
 
-def _run_kernel(kernel: Any, inputs: tuple[Tensor, ...], *results: Tensor) -> None:
+def run_kernel(kernel: Any, inputs: tuple[Tensor, ...], *results: Tensor) -> None:
     for tensor in inputs:
         address(tensor, storage_span(tensor))
     tensors = *(tensor.resolve_neg().contiguous() for tensor in inputs), *results
@@ -39,7 +39,7 @@ class _FusedGates(torch.autograd.Function):
             lstm.Gates(SCALARS[cell.dtype], second is not None),
             (first, first if second is None else second),
         )
-        _run_kernel(kernel, (*terms, cell), gates, output, new_cell)
+        run_kernel(kernel, (*terms, cell), gates, output, new_cell)
         ctx.save_for_backward(gates, cell, new_cell)
         return output, new_cell
 
@@ -49,7 +49,7 @@ class _FusedGates(torch.autograd.Function):
         gates, cell, new_cell = ctx.saved_tensors
         d_gates, d_cell = gates.new_empty(gates.shape), cell.new_empty(cell.shape)
         kernel = lstm.GatesGrad(SCALARS[cell.dtype])
-        _run_kernel(kernel, (d_output, d_new_cell, gates, cell, new_cell), d_gates, d_cell)
+        run_kernel(kernel, (d_output, d_new_cell, gates, cell, new_cell), d_gates, d_cell)
         return d_gates, d_gates if ctx.needs_input_grad[1] else None, d_cell
 
 

@@ -22,7 +22,7 @@ class NormOptions(NamedTuple):
     eps: float = 1e-5
 
 
-def _run_kernel(options: NormOptions, tasks: int, *operands: Tensor | None) -> None:
+def run_kernel(options: NormOptions, tasks: int, *operands: Tensor | None) -> None:
     """The operands are a `NormCall`'s arrays, in order. Those of the gradient may be left off."""
     x, addresses, copies = operands[0], [0] * 10, []
     for number, tensor in enumerate(operands):
@@ -43,7 +43,7 @@ class _FusedNorm(torch.autograd.Function):
         x, weight, bias, other, _, ctx.options = inputs
         y, statistics = x.new_empty(x.shape), x.new_empty(len(x) * ctx.options.segments, 2)
         ctx.tasks = norm.count_tasks(x.numel(), machine.current())
-        _run_kernel(ctx.options, ctx.tasks, x, weight, bias, other, y, statistics)
+        run_kernel(ctx.options, ctx.tasks, x, weight, bias, other, y, statistics)
         ctx.save_for_backward(x, weight, bias, other, y if ctx.options.relu else None, statistics)
         return y  # type: ignore[no-any-return]
 
@@ -53,7 +53,7 @@ class _FusedNorm(torch.autograd.Function):
         saved = x, *_ = ctx.saved_tensors
         dx, d_other = x.new_empty(x.shape), x.new_empty(x.shape) if ctx.options.join else None
         d_affine = x.new_empty(ctx.tasks, 2, x.shape[1])
-        _run_kernel(ctx.options, ctx.tasks, *saved, dy, dx, d_other, d_affine)
+        run_kernel(ctx.options, ctx.tasks, *saved, dy, dx, d_other, d_affine)
         return dx, *d_affine.sum(0), d_other, dx if ctx.needs_input_grad[4] else None, None
 
 
