@@ -92,7 +92,7 @@ def test_what_runs_only_the_second_stage_says_so(cascade, command, tmp_path):
 
 @pytest.fixture(scope="module")
 def by_length(tiny_model, tmp_path_factory):
-    """Its file, and what sentence-transformers gives with the model that each text's length picks."""
+    """Its file, and sentence-transformers' vectors from the model that each text's length picks."""
     folder, stages, models = tmp_path_factory.mktemp("by_length"), [], []
     for layers in 1, 2:
         saved = save_embedder(tiny_model("BertModel", layers, initializer_range=0.2 * layers))

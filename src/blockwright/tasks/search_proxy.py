@@ -53,7 +53,7 @@ class EmbeddedSearch(NamedTuple):
 
 
 def _as_among(documents: int) -> Measure:
-    """For vectors. More documents are closer rivals, so it raises the drop to that among so many."""
+    """The measure for vectors, with the drop raised to that among so many: more rivals are closer."""
 
     def score(found: EmbeddedSearch, original: EmbeddedSearch) -> np.ndarray:
         scores, count = original.scores, len(original.documents)
