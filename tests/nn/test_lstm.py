@@ -191,6 +191,15 @@ def test_a_small_world_sequence_in_one_pass_has_the_gradients_of_its_steps(way):
         )
 
 
+def test_a_small_world_state_detaches_in_place_and_global_hooks_see_each_step():
+    model, seen = bw.nn.SmallWorldLSTM(5, 8, bw.patterns.dense((8, 8), 4), depth=2), []
+    assert not any(part.detach_().requires_grad for part in model(torch.randn(4, 3, 5))[1])
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        model(torch.randn(4, 3, 5))
+    (cell,) = model.cells
+    assert [seen.count(one) for one in (cell.layers[0], cell.norms[1], cell.gate_norm)] == [4] * 3
+
+
 def test_a_dense_lstm_converts_prunes_trains_and_exports(tmp_path):
     dense, x = nn.LSTM(8, 16, 2, batch_first=True), torch.randn(4, 3, 8)
     model = bw.nn.LSTM.from_dense(dense)

@@ -58,8 +58,8 @@ def test_every_kind_of_operator_is_in_a_stored_file():
 @pytest.mark.parametrize("name", ["version_2_cascade", "version_2_cascade_by_length"])
 def test_a_stored_cascade_gives_what_pytorch_gave(name):
     known = np.load(STORED.with_name(f"{name}.npz"))
-    program = bw.runtime.load(STORED.with_stem(name))
-    (found,) = program(*(known[given] for given in program.inputs)).values()
+    inputs = [known[key] for key in known.files if key != "y"]
+    (found,) = bw.runtime.load(STORED.with_stem(name))(*inputs).values()
     np.testing.assert_allclose(found, known["y"], atol=1e-5)
 
 

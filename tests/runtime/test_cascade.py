@@ -116,7 +116,7 @@ def test_an_embedders_short_texts_go_to_the_second_stage(by_length, command):
     ways.append([program(text)["embedding"][0] for text in TEXTS])
     for found in ways:
         np.testing.assert_allclose(found, wanted, atol=2e-4)
-    assert "defers texts of under" in command("inspect", path)[1]
+    assert "skip the first stage" in command("inspect", path)[1]
 
 
 def test_a_cascade_by_length_refuses_what_any_program_would(by_length):
@@ -124,6 +124,8 @@ def test_a_cascade_by_length_refuses_what_any_program_would(by_length):
     inputs = dict(zip(program.inputs, program._tokenizer.encode_batch(TEXTS), strict=True))
     with pytest.raises(ValueError, match="batch"):
         program(**inputs | {"input_ids": inputs["input_ids"][1:]})
+    with pytest.raises(ValueError, match=rf"has shape \[{len(TEXTS)}, "):
+        program(**inputs | {"input_ids": inputs["input_ids"][:, 1:]})
     for row in 0, -1:
         ids = inputs["input_ids"].copy()
         ids[row, 1] = 1 << 30

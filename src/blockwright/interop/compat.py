@@ -355,10 +355,17 @@ def set_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None
         module.register_parameter(name, parameter)
 
 
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether the module itself has forward or backward hooks."""
-    names = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    return any(_read(module, name) for name in names)
+    return any(_read(module, name) for name in _HOOKS)
+
+
+def runs_hooks(module: nn.Module) -> bool:
+    """Whether calling it runs any: its own, or those that are registered for every module."""
+    return has_hooks(module) or any(_read(nn.modules.module, f"_global{name}") for name in _HOOKS)
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

@@ -119,5 +119,5 @@ def can_batch_gradient(layer: Linear) -> bool:
         and not (torch.compiler.is_compiling() or compat.may_be_transformed())
         and layer.activation is None
         and type(layer).forward is Linear.forward
-        and not compat.has_hooks(layer)
+        and not compat.runs_hooks(layer)
     )

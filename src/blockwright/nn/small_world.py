@@ -17,12 +17,12 @@ from blockwright.nn.lstm import GateNorm
 from blockwright.nn.recurrent import Recurrent, State, StepFunction
 from blockwright.nn.reuse import Reused, can_batch_gradient
 from blockwright.ops.norm import NormOptions, fused_norm
-from blockwright.ops.small_world import Stage, run_sequence
+from blockwright.ops.small_world import NormedProduct, run_sequence
 
 
-def _find_options(norm: nn.Module, depth: int) -> NormOptions | None:
-    """None if it cannot be fused."""
-    if type(norm) is not nn.LayerNorm or norm.bias is None or compat.has_hooks(norm):
+def _fusing_options(norm: nn.Module, depth: int) -> NormOptions | None:
+    """How the norm at this depth is fused with what follows it, or None if it cannot be."""
+    if type(norm) is not nn.LayerNorm or norm.bias is None or compat.runs_hooks(norm):
         return None
     return NormOptions(1, ("mul", "add", None)[min(depth, 2)], depth > 0, norm.eps)
 
@@ -31,7 +31,7 @@ def _normalise(
     norm: Any, x: Tensor, zeros: Tensor | None, other: Tensor | None, depth: int
 ) -> Tensor:
     """The first layer's result is multiplied by `other`. Later ones add any, and end in a relu."""
-    if options := _find_options(norm, depth):
+    if options := _fusing_options(norm, depth):
         return fused_norm(x, norm.weight, norm.bias, options, other, zeros)
     y: Tensor = norm(x if zeros is None else x + zeros.to(x.dtype))
     if other is not None:
@@ -67,11 +67,11 @@ class _SmallWorldCell(nn.Module):
         pairs = zip(self.entry_norms, self.entry(x).chunk(2, 1), strict=True)
         return [norm(half) for norm, half in pairs]
 
-    def _list_stages(self, x: Tensor, h: Tensor, c: Tensor) -> list[Stage] | None:
+    def _list_products(self, x: Tensor, h: Tensor, c: Tensor) -> list[NormedProduct] | None:
         """None unless nothing could tell a pass over the whole sequence from one by steps."""
         layers: list[Any] = [*self.layers, self.gates]
         norms: list[Any] = [*self.norms, self.gate_norm]
-        options = [*map(_find_options, self.norms, range(len(self.norms))), NormOptions(4)]
+        options = [*map(_fusing_options, self.norms, range(len(self.norms))), NormOptions(4)]
         if not (
             compat.is_unobserved(x, h, c, *self.parameters())
             and all(
@@ -80,27 +80,29 @@ class _SmallWorldCell(nn.Module):
             and all(isinstance(one, Linear) and can_batch_gradient(one) for one in layers)
             and all(one.bias is None for one in layers)
             and type(self.gate_norm) is GateNorm
-            and not (compat.has_hooks(self) or compat.has_hooks(self.gate_norm))
+            and not (compat.runs_hooks(self) or compat.runs_hooks(self.gate_norm))
         ):
             return None
-        stages, width = [], h.shape[1]
+        products, width = [], h.shape[1]
         for layer, norm, fused in zip(layers, norms, options, strict=True):
             if fused is None or {norm.weight.shape, norm.bias.shape} != {(fused.segments * width,)}:
                 return None
             if layer.layout.shape != (fused.segments * width, width):
                 return None
             values = layer._effective_values()
-            stages.append(Stage(layer.layout, fused, values, norm.weight, norm.bias, None))
-        return stages
+            products.append(
+                NormedProduct(layer.layout, fused, values, norm.weight, norm.bias, None)
+            )
+        return products
 
     def run_whole(self, x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor] | None:
         """For sequences of one length: each step's output, and the last cell. None if it cannot."""
-        if (stages := self._list_stages(x, h, c)) is None:
+        if (products := self._list_products(x, h, c)) is None:
             return None
         length = len(x) // len(h)
         for n, other in enumerate(self._project(x)):
-            stages[n] = stages[n]._replace(other=other.float().reshape(length, *h.shape))
-        return run_sequence(stages, length, h, c)
+            products[n] = products[n]._replace(other=other.float().reshape(length, *h.shape))
+        return run_sequence(products, length, h, c)
 
     def forward(self, x: Tensor, rows: Sequence[int]) -> StepFunction:
         factors, terms = (half.split(list(rows)) for half in self._project(x))
@@ -167,11 +169,11 @@ class SmallWorldLSTM(Recurrent):
 
     def _run(self, data: Tensor, rows: Sequence[int], start: State) -> tuple[Tensor, State]:
         cell, (h, c) = self.cells[0], start
-        is_even = not torch.compiler.is_compiling() and rows[0] == rows[-1] > 0
+        have_one_length = not torch.compiler.is_compiling() and rows[0] == rows[-1] > 0
         if (
-            is_even
+            have_one_length
             and type(cell) is _SmallWorldCell
             and (found := cell.run_whole(data, h[0], c[0]))
         ):
-            return found[0].flatten(0, 1), (found[0][-1:].clone(), found[1][None])
+            return found[0].flatten(0, 1), (found[0][-1:].clone(), found[1][None].clone())
         return super()._run(data, rows, start)

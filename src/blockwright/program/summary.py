@@ -110,7 +110,9 @@ def render_summary(summary: dict[str, Any]) -> Iterator[object]:
     if threshold := summary["defers_below"]:
         lines.append(f"Cascade: the first stage defers if its confidence is under {threshold:.6g}")
     if tokens := summary["defers_shorter_than"]:
-        lines.append(f"Cascade: the first stage defers texts of under {tokens} tokens")
+        lines.append(
+            f"Cascade: texts of under {tokens} tokens skip the first stage, for the larger model"
+        )
     if labels := summary["labels"]:
         more = f" and {len(labels) - 8} more" if len(labels) > 8 else ""
         lines.append(f"Labels: {', '.join(labels[:8])}{more}")

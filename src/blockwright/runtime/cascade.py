@@ -76,9 +76,13 @@ def _run_by_confidence(definition: Definition, arrays: Sequence[np.ndarray], run
 
 def _run_by_length(definition: Definition, arrays: Sequence[np.ndarray], run: Run) -> Results:
     first, mask = definition.entries[FIRST_STAGE], arrays[definition.input_names.index(MASK)]
-    if mask.ndim != 2 or any(array.shape[:1] != mask.shape[:1] for array in arrays):
-        return run(definition, arrays)  # which says what is wrong with the shapes
-    is_short = np.count_nonzero(mask, axis=1) < definition.notes.defers_shorter_than
+    try:
+        definition.sizes_for(tuple(array.shape for array in arrays))
+    except ValueError:
+        return run(definition, arrays)  # which says what is wrong with the caller's own shapes
+    is_short = (
+        np.count_nonzero(mask.reshape(len(mask), -1), axis=1) < definition.notes.defers_shorter_than
+    )
     if is_short.all() or not is_short.any():
         return run(definition if is_short.all() else first, arrays)
     kept = run(first, [array[~is_short] for array in arrays])

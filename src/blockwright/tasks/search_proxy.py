@@ -52,8 +52,8 @@ class EmbeddedSearch(NamedTuple):
         return [self._replace(documents=documents) for documents in (old.documents, halves)]
 
 
-def _as_among(documents: int) -> Measure:
-    """The measure for vectors, with the drop raised to that among so many: more rivals are closer."""
+def _scale_to_corpus(documents: int) -> Measure:
+    """The measure for vectors. Its drop is an estimate of that among so many documents."""
 
     def score(found: EmbeddedSearch, original: EmbeddedSearch) -> np.ndarray:
         scores, count = original.scores, len(original.documents)
@@ -79,7 +79,7 @@ def for_embedder(items: Sequence[Item], corpus_size: int) -> Dataset:
         )
         return EmbeddedSearch(queries, documents, model.notes.similarity)
 
-    return Dataset(items, predict, (), (_as_among(corpus_size),), noun="made-up queries")
+    return Dataset(items, predict, (), (_scale_to_corpus(corpus_size),), noun="made-up queries")
 
 
 def among_halves(embedded: Dataset, corpus_size: int) -> Dataset:
@@ -89,7 +89,7 @@ def among_halves(embedded: Dataset, corpus_size: int) -> Dataset:
         found = embedded.predict(model)
         return EmbeddedSearch(found[::2], found[len(found) > 1 :: 2], "cosine")
 
-    return Dataset(embedded.items, predict, (), (_as_among(corpus_size),), noun="queries")
+    return Dataset(embedded.items, predict, (), (_scale_to_corpus(corpus_size),), noun="queries")
 
 
 def _find_rivals(queries: Sequence[str], pairs: Sequence[Item]) -> list[list[str]]:

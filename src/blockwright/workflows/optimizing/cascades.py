@@ -19,8 +19,8 @@ from blockwright.workflows.optimizing.report import Cascade
 from blockwright.workflows.optimizing.speed import compare_throughput
 
 _DEFERRED_SHARES = np.geomspace(0.6, 0.01, 30)
-_QUERY_TOKENS = 32, 64  # the least and the most that the threshold of length may be
-_SHORTEST_DOCUMENTS = 0.1
+_LEAST_QUERY_TOKENS, _MOST_QUERY_TOKENS = 32, 64  # bounds on the threshold of length
+_SHORT_DOCUMENT_QUANTILE = 0.1
 
 
 class CascadeEstimate(NamedTuple):
@@ -41,7 +41,7 @@ def _measure_confidences(pool: CandidatePool, number: int, items: Sequence[Any])
 
 
 def plan_length_cascade(pool: CandidatePool) -> Callable[[int], Cascade] | None:
-    """For an embedder of long documents, what makes a cascade of a first stage's number.
+    """A function from a pruned candidate's number to its cascade, for an embedder of documents.
 
     Queries are a small part of the work, and the errors in their vectors are half of the drop.
     """
@@ -54,8 +54,8 @@ def plan_length_cascade(pool: CandidatePool) -> Callable[[int], Cascade] | None:
     encoded = (model.tokenizer.encode(*item, is_counted=False) for item in meter.dataset.items)
     lengths = np.array([len(inputs[0]) for inputs in encoded])
     # The proxy takes up to half of a document for queries, and must not have the rest deferred.
-    tokens = min(int(np.quantile(lengths, _SHORTEST_DOCUMENTS)) // 2, _QUERY_TOKENS[1])
-    if tokens < _QUERY_TOKENS[0]:
+    tokens = min(int(np.quantile(lengths, _SHORT_DOCUMENT_QUANTILE)) // 2, _MOST_QUERY_TOKENS)
+    if tokens < _LEAST_QUERY_TOKENS:
         return None
     dense, deferred = pool.find_best(is_dense=True), float(np.mean(lengths < tokens))
     return lambda first: Cascade(first, dense, 0.0, deferred, tokens)
@@ -68,8 +68,9 @@ def describe_cascade(pool: CandidatePool, items: Sequence[Any]) -> Iterator[str]
     if tokens := cascade.defers_shorter_than:
         yield (
             f"It is a cascade: texts of under {tokens} tokens, such as queries, go to the unpruned "
-            "model, and only longer ones gain speed. Its quality is that of searching with short "
-            "queries. To compare long texts with each other, run it again with --no-cascade."
+            "model. Longer ones go to a model that is fitted to your data, so check it on those. "
+            "Its quality is that of searching with short queries; to compare long texts with "
+            "each other, run it again with --no-cascade."
         )
         return
     deferred = np.mean(_measure_confidences(pool, cascade.first, items) < cascade.defers_below)

@@ -46,7 +46,7 @@ class PruningRounds:
         notes = pool.original._definition.notes
         is_suited = model.task.suits_cascade(notes) and notes.batches
         self._cascades = CascadeSearch(pool) if is_suited and pool.settings.allows_cascade else None
-        self._length_cascade = plan_length_cascade(pool) if pool.settings.allows_cascade else None
+        self._join_by_length = plan_length_cascade(pool) if pool.settings.allows_cascade else None
 
     def _describe_layers(self, pruned: nn.Module) -> tuple[tuple[str, str, int, int], ...]:
         def describe(branch: Branch) -> tuple[str, str, int, int]:
@@ -67,10 +67,10 @@ class PruningRounds:
         found = self._cascades.find_fastest(pruned[-1])
         return found and schedule.plan_first_stage(found.first_seconds, found.second_seconds)
 
-    def _expect_drop(self, number: int) -> float:
+    def _drop_as_delivered(self, number: int) -> float:
         """With its margin, and as the first stage of a cascade by length if it may become one."""
         drop = drop_with_margin(self._candidates[number].quality)
-        if self._length_cascade is None:
+        if self._join_by_length is None:
             return drop
         joined = (one for one in self._candidates if one.cascade and one.cascade.first == number)
         return next((drop_with_margin(one.quality) for one in joined), _DOCUMENTS_SHARE * drop)
@@ -85,7 +85,7 @@ class PruningRounds:
         rounds = [
             schedule.Round(
                 candidates[number].throughput / candidates[dense].throughput,
-                self._expect_drop(number) / budget,
+                self._drop_as_delivered(number) / budget,
                 candidates[number].training_seconds,
             )
             for number in pruned
@@ -102,8 +102,8 @@ class PruningRounds:
 
     def _try_as_first_stage(self, number: int, precision: Precision) -> None:
         pool, found = self._pool, self._cascades and self._cascades.find_fastest(number)
-        if self._length_cascade:
-            pool.add_cascade(self._length_cascade(number), precision)
+        if self._join_by_length:
+            pool.add_cascade(self._join_by_length(number), precision)
         elif found and found.throughput > self._candidates[pool.find_best()].throughput:
             pool.add_cascade(found.cascade, precision)
 
