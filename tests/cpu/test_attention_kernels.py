@@ -104,6 +104,19 @@ def test_both_passes_and_decoding(guard, dtype, sizes, blocks, options):
             guard(check, shapes, dtype)
 
 
+@pytest.mark.parametrize("queries", [1, 20, 32])
+def test_equal_keys_tie_in_tiles_of_every_height(guard, queries):
+    """At these scores, one rounding error would give a key all of the weight or none."""
+
+    def check(q, k, v):
+        q, k = (3e4 * x.detach() for x in (q, k[:, :, :1].expand_as(v).contiguous()))
+        out = bw.attention(q, k, v, bw.masks.full(queries, 31))
+        mean = v.double().mean(2, keepdim=True).expand_as(out)
+        assert_all_close(*(results_and_gradients([x], [v]) for x in (out, mean)), v.dtype)
+
+    guard(check, [(1, 2, queries, 64), (1, 2, 31, 64), (1, 2, 31, 64)], torch.float32)
+
+
 @pytest.mark.parametrize(("sizes", "options"), [((64, 64), {}), ((19, 45), EVERYTHING)])
 def test_huge_scores(guard, sizes, options):
     """One key takes all of each query's weight."""

@@ -56,7 +56,8 @@ def write_onnx(model, inputs, path, axes=TOKEN_AXES, opset=17):
 
 def run_both(path, inputs, program=None):
     arrays = {name: np.asarray(x) for name, x in inputs.items()}
-    return (program or bw.from_onnx(path))(**arrays)["y"], onnx_peer.load(path, 1)(**arrays)
+    peer = onnx_peer.load(path, 1, exact_sums=True)
+    return (program or bw.from_onnx(path))(**arrays)["y"], peer(**arrays)
 
 
 def operators(program):

@@ -172,6 +172,7 @@ def test_the_key(embedder_file):
 @contextmanager
 def start_command(*arguments):
     code = "import sys; sys.modules['torch'] = sys.modules['ray'] = None; "
+    code += "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL); "  # even under nohup
     code += "from blockwright.cli import main; main()"
     command = [sys.executable, "-c", code, "serve", "--port", "0", *arguments]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

@@ -85,17 +85,20 @@ def quantise(path: Path, per_channel: bool = False) -> Path:
     return quantised
 
 
-def _open_session(model: Path | bytes, threads: int) -> Any:
+def _open_session(model: Path | bytes, threads: int, *, exact_sums: bool = False) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
+    if exact_sums:
+        options.add_session_config_entry("session.x64quantprecision", "1")
     onnxruntime.disable_telemetry_events()
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
-def load(path: Path, threads: int) -> Callable[..., np.ndarray]:
-    session = _open_session(path, threads)
+def load(path: Path, threads: int, *, exact_sums: bool = False) -> Callable[..., np.ndarray]:
+    """On x86 without VNNI, int8 sums saturate unless you ask for the slower `exact_sums`."""
+    session = _open_session(path, threads, exact_sums=exact_sums)
     return lambda **inputs: session.run(None, inputs)[0]
 
 

@@ -85,10 +85,13 @@ def for_each_tile(
     emit_tile: Callable[[Value, TileSums], None],
     vectors: int | None = None,
     finish: Finish | None = None,
+    *,
+    in_order: bool = False,
 ) -> None:
     """Cut exactly these rows into tiles, and call `emit_tile(first row, sums of zero)` for each.
 
-    `finish` is for dot products, whose operands cannot be scaled without rounding them again.
+    `finish` is for dot products, whose operands cannot be scaled without rounding them again. A low
+    tile splits its sums to hide their latency, and so rounds otherwise, unless they are `in_order`.
     """
     k, vectors = ctx.k, vectors or tile.vectors
     for height, lower in pairwise([*tile.heights, 1]):
@@ -98,7 +101,7 @@ def for_each_tile(
         if isinstance(count, int) and count == 0:
             continue
         ways = min(ceil_div(SUMS_IN_FLIGHT, height * vectors), tile.unroll)
-        ways = 1 if ctx.spec.unpadded else ways
+        ways = 1 if in_order or ctx.spec.unpadded else ways
         with k.loop(first + count, start=first, step=height, name="tile") as row:
             if ctx.spec.dots:
                 emit_tile(row, DotSums(k, height, vectors, tile.lanes, ways, finish))
@@ -125,7 +128,8 @@ def multiply(
         factors.add_to(sums, row, tile.unroll, prefetch)
         sums.store(to.from_(row), plus=to.from_(row) if adds else None, times=scale)
 
-    for_each_tile(ctx, tile, *rows, emit_tile, finish=finish)
+    # A product that does not add has a row for each key, and equal keys must get equal scores.
+    for_each_tile(ctx, tile, *rows, emit_tile, finish=finish, in_order=not adds)
 
 
 def chunks_size(width: int, queries: int, size: int) -> int:
