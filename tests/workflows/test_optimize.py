@@ -69,7 +69,14 @@ def _machine(monkeypatch):
         )
         return speed.Speed(ours / dense, speed_meter.speed.throughput * dense / ours)
 
+    def share_evenly(*arguments):
+        """The kernels' real times would decide which heads are pruned."""
+        shares = speed.time_branches(*arguments)
+        assert 0 < sum(shares) < 1
+        return [0.5 / np.count_nonzero(shares) * (share > 0) for share in shares]
+
     monkeypatch.setattr(speed.SpeedMeter, "measure", by_bytes)
+    monkeypatch.setattr("blockwright.workflows.optimizing.rounds.time_branches", share_evenly)
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +101,16 @@ def texts(tmp_path):
 def label_texts(model, texts, path):
     labels = [
         row["label"] for row in transformers.pipeline("text-classification", str(model))(texts)
+    ]
+    return write_lines(path, ["text,label", *map(",".join, zip(texts, labels, strict=True))])
+
+
+def draw_labels(model, texts, path):
+    """Labels for which the model's probabilities are right, as the proxy takes them to be."""
+    rng, classify = random.Random(0), transformers.pipeline("text-classification", str(model))
+    labels = [
+        rng.choices(rows, [row["score"] for row in rows])[0]["label"]
+        for rows in classify(texts, top_k=None)
     ]
     return write_lines(path, ["text,label", *map(",".join, zip(texts, labels, strict=True))])
 
@@ -158,8 +175,8 @@ def test_an_interrupted_run_leaves_a_valid_file_and_resumes(
 
 @pytest.mark.slow
 def test_a_model_that_loses_too_much_alone_serves_as_a_first_stage(command, classifier, tmp_path):
-    texts = label_texts(classifier, make_texts(2000), tmp_path / "train.csv")
-    held_back = label_texts(classifier, make_texts(300, 1), tmp_path / "dev.csv")
+    texts = write_lines(tmp_path / "train.txt", make_texts(2000))
+    held_back = draw_labels(classifier, make_texts(300, 1), tmp_path / "dev.csv")
     output = tmp_path / "model.bwx"
     report = bw.optimize(classifier, texts, output, max_drop=0.1, time=200, eval=held_back)
     cascade, rows = report.chosen.cascade, report.candidates
