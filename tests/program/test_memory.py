@@ -4,10 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from assembly import innermost_loops
 from elf import undefined_symbols
 from guards import guarded, poisoned
-from programs import assembled
+from programs import assembled, exported, operators
+from torch import nn
 
 import blockwright as bw
 from blockwright.cpu.conv.dense import Convolve
@@ -69,6 +71,38 @@ def test_every_kind_of_operator(guard):
             rng.random((batch, 2, 3, 3), np.float32),
         )
         assert_matches_the_interpreter(program, guard(ids), guard(image))
+
+
+@pytest.mark.parametrize("activations", ["int8", "bfloat16"])
+@pytest.mark.parametrize(
+    ("channels", "window", "stride", "dilation", "margins"),
+    [(6, 3, 2, 1, (1, 1, 1, 1)), (2, (2, 5), 1, 2, (0, 3, 2, 0)), (700, 3, 1, 1, (5, 0, 0, 4))],
+)
+def test_narrow_convolutions_of_padded_images(
+    guard, tmp_path, activations, channels, window, stride, dilation, margins
+):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(channels, 35, window, stride, dilation=dilation)
+    model, x = nn.Sequential(nn.ZeroPad2d(margins), layer), torch.randn(3, channels, 9, 11) + 1
+    program = exported(tmp_path, model, x, activations=activations)
+    assert "conv" not in operators(program)
+    wanted = model.double()(x.double()).detach().numpy()
+    for count in (1, 3):
+        found = program(guard(x[:count].numpy()))["output_0"]
+        assert abs(found - wanted[:count]).max() < 0.02 * abs(wanted).max()
+
+
+@pytest.mark.parametrize("function", ["mean", "sum", "max"])
+@pytest.mark.parametrize("axes", [(0, 2, 3, 1), (3, 0, 1, 2)])
+def test_a_reduction_across_channels_that_lie_together(guard, function, axes):
+    lines = [f"%t = transpose(%x, axes={list(axes)})", f"%y = {function}(%t)"]
+    program = assembled(["%x: float32[n, 49, 2, 70]"], lines, ["%y"], sizes="n")
+    x = np.random.default_rng(0).standard_normal((3, 49, 2, 70), np.float32)
+    found = program(guard(x))["y"]
+    wanted = getattr(np, function)(x.astype(float).transpose(axes), -1, keepdims=True)
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+    alone = program(guard(x[:1]))["y"]
+    np.testing.assert_array_equal(alone, found.take([0], axes.index(0)))
 
 
 def test_attention_with_a_bias(guard):

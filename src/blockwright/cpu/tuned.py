@@ -152,7 +152,10 @@ def dense(a: View, b: View, c: View, machine: Machine) -> DenseLaunch:
 
 
 def forward(call: SparseCall, activation: str | None, machine: Machine) -> SparseLaunch:
-    choice = sparse_case("forward", call, machine).choice()
+    as_matrix = (
+        call._replace(windows=None, inputs_stride=call.layout.shape[1]) if call.windows else call
+    )
+    choice = sparse_case("forward", as_matrix, machine).choice()
     return launch.forward(call, activation, machine.as_chosen(choice), choice)
 
 

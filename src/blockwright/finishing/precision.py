@@ -80,8 +80,7 @@ class Precision(NamedTuple):
             return graph
         if self.rounds_inputs:
             graph = unfold_sparse_convolutions(graph, INT8_DOT)
-        # Winograd's method gains more on a larger window than bfloat16 does.
-        return unfold_convolutions(graph, only_pointwise=not self.rounds_inputs)
+        return unfold_convolutions(graph, for_bfloat16=not self.rounds_inputs)
 
     def store_weights(
         self, graph: Graph, choices: Mapping[Value, LayerChoice] | None = None

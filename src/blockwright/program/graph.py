@@ -128,6 +128,8 @@ class Operator:
     name: ClassVar[str]
     reads_windows: ClassVar[bool] = False
     """Whether `lower` takes `Windows` for its first operand, as well as a region."""
+    reads_padded: ClassVar[bool] = False
+    """Likewise for `Padded` images that are framed in zeros."""
 
     @classmethod
     def names(cls) -> list[str]:

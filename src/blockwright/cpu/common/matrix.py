@@ -25,6 +25,23 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class ListedRows:
+    """Rows of contiguous elements, each at its own offset from `start`."""
+
+    start: Pointer
+    offsets: Pointer
+
+    def at(self, row: Index, col: Index = 0) -> Pointer:
+        return self.start + self.offsets[row] + col
+
+    def from_(self, row: Index, col: Index = 0) -> "ListedRows":
+        return ListedRows(self.start + col, self.offsets + row)
+
+
+Rows = Matrix | ListedRows
+
+
+@dataclass(frozen=True)
 class Range:
     """The `index`th range of rows or columns: `count` of them from `first`, inside the matrix."""
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from blockwright.core.integers import ceil_div, round_up
-from blockwright.cpu.common.matrix import Matrix
+from blockwright.cpu.common.matrix import ListedRows, Matrix, Rows
 from blockwright.jit.builder import Builder
 from blockwright.jit.pointers import Pointer
 from blockwright.jit.values import Index, Value, concatenate
@@ -64,8 +64,10 @@ def for_each_column(
         visit(col, concatenate([row[col] for row in rows]).pad(round_up(len(rows), _PIECE)))
 
 
-def row_pointers(source: Matrix, first: Value, rows: Value, count: int) -> list[Pointer]:
+def row_pointers(source: Rows, first: Value, rows: Value, count: int) -> list[Pointer]:
     """`count` rows from `first` on. The last that exists stands in for any after it."""
+    if isinstance(source, ListedRows):
+        return [source.at((first + row).at_most(rows - 1)) for row in range(count)]
     pointers, stride = [source.at(first.at_most(rows - 1))], first.k.index(source.stride)
     for row in range(1, count):
         pointers.append(pointers[-1] + stride.where(rows - first > row, 0))
@@ -73,7 +75,7 @@ def row_pointers(source: Matrix, first: Value, rows: Value, count: int) -> list[
 
 
 def _transpose_lines(
-    k: Builder, source: Matrix, rows: Value, cols: Index, to: Matrix, height: int
+    k: Builder, source: Rows, rows: Value, cols: Index, to: Matrix, height: int
 ) -> Index:
     """Move whole vectors, in a quarter of the loads. Returns how many columns that covered.
 
@@ -93,7 +95,7 @@ def _transpose_lines(
 
 
 def transpose(
-    k: Builder, source: Matrix, rows: Value, cols: Index, to: Matrix, height: int, *, zeros: bool
+    k: Builder, source: Rows, rows: Value, cols: Index, to: Matrix, height: int, *, zeros: bool
 ) -> None:
     """Copy `height` rows of `source`, of which `rows` exist, into the columns of `to`.
 
@@ -161,7 +163,7 @@ class Panel:
         """Load a tile from `rows` x `cols` of `source`. Further columns become zeros."""
         tile = self.tile(index).from_(self.first_col)
         transpose(self.k, source, rows, cols, tile, self.height, zeros=zeros)
-        self._pad(tile, cols)
+        self.pad(tile, cols)
 
     def fill(self, source: Matrix, rows: Value, cols: Index, *, zeros: bool = False) -> None:
         with self.k.loop(self.tiles_for(rows), name="fill") as index:
@@ -173,9 +175,10 @@ class Panel:
         with self.k.loop(self.tiles_for(rows), name="fill") as index:
             first, tile = index * self.height, self.tile(index).from_(self.first_col)
             copy(self.k, source.from_(0, first), cols, rows - first, tile, self.height)
-            self._pad(tile, cols)
+            self.pad(tile, cols)
 
-    def _pad(self, tile: Matrix, cols: Index) -> None:
+    def pad(self, tile: Matrix, cols: Index) -> None:
+        """Clear a tile's columns after its first `cols`."""
         if cols is not self.cols:
             clear(self.k, tile.at(cols), (self.k.index(self.cols) - cols) * self.height)
 

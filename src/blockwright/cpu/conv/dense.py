@@ -13,11 +13,11 @@ from blockwright.cpu.common.matrix import Matrix
 from blockwright.cpu.common.microkernel import TileSums
 from blockwright.cpu.common.prefetch import fetch_stream
 from blockwright.cpu.common.tiles import DenseTile
-from blockwright.cpu.conv.windows import PixelCursor, WindowGeometry, window_runs
+from blockwright.cpu.conv.windows import WindowGeometry, find_corners, window_runs
 from blockwright.jit.builder import Builder
 from blockwright.jit.call import Field, Ptr, add_task_parameters, read_record
 from blockwright.jit.pointers import Cursor, Pointer
-from blockwright.jit.scalars import Scalar, f32, i64, q8
+from blockwright.jit.scalars import Scalar, f32, q8
 from blockwright.jit.values import Index, Value
 from blockwright.weights.blocks import STRIP
 
@@ -60,7 +60,7 @@ class Convolve:
         sums.start.store(k.constant(0, f32, tile.height * STRIP))
         with k.loop(end, start=first, step=tile.height, name="tile") as pixel:
             count = (end - pixel).at_most(tile.height)
-            corners = self._find_corners(k, windows, pixel, count)
+            corners = find_corners(windows, pixel, count, tile.height)
             with k.loop(outs.at_most(STRIP), step=tile.width, name="chunk") as col:
                 self._multiply(Pointer(call.inputs, f32), windows, corners, weight + col).store(
                     sums.from_(0, col)
@@ -70,18 +70,6 @@ class Convolve:
                 if self.stored is q8:
                     total *= (Pointer(call.scales, f32) + strip * STRIP).load_first(outs, STRIP)
                 store_pixel(call, self.activation, total, pixel + row, strip * STRIP)
-
-    def _find_corners(
-        self, k: Builder, windows: WindowGeometry[Value], pixel: Value, count: Value
-    ) -> Pointer:
-        """Where each pixel's window begins. The last pixel stands in for any after it."""
-        corners, cursor = k.array(i64, self.tile.height), PixelCursor(windows, pixel)
-        with k.loop(count, name="corner") as i:
-            corners[i] = cursor.corner
-            cursor.advance()
-        with k.loop(self.tile.height, start=count, name="spare") as i:
-            corners[i] = corners[count - 1]
-        return corners
 
     def _multiply(
         self, inputs: Pointer, windows: WindowGeometry[Value], corners: Pointer, weight: Pointer

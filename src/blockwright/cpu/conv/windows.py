@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Generic, NamedTuple
 
+from blockwright.cpu.common import panels
+from blockwright.cpu.common.matrix import ListedRows, Range
 from blockwright.cpu.common.view import View
 from blockwright.jit.call import Field
 from blockwright.jit.pointers import Pointer
+from blockwright.jit.scalars import i64
 from blockwright.jit.values import Value
 
 
@@ -68,3 +71,32 @@ def window_runs(windows: WindowGeometry[Value], corner: Pointer) -> Iterator[tup
     ):
         start = corner + (row * windows.tap_row_step + col * windows.tap_col_step)
         yield start, (row * windows.tap_cols + col) * windows.contiguous
+
+
+def find_corners(
+    windows: WindowGeometry[Value], pixel: Value, count: Value, height: int
+) -> Pointer:
+    """Where `height` windows begin, of which `count` exist. The last stands in for any after it."""
+    k = pixel.k
+    corners, cursor = k.array(i64, height), PixelCursor(windows, pixel)
+    with k.loop(count, name="corner") as i:
+        corners[i] = cursor.corner
+        cursor.advance()
+    with k.loop(height, start=count, name="spare") as i:
+        corners[i] = corners[count - 1]
+    return corners
+
+
+def pack_windows(
+    windows: WindowGeometry[Value], images: Pointer, pixels: Range, span: Range, panel: panels.Panel
+) -> None:
+    """Fill the panel's tile number `pixels.index` with a span of these pixels' windows."""
+    k, tile = images.k, panel.tile(pixels.index)
+    corners = find_corners(windows, pixels.first, pixels.count, panel.height)
+    with window_runs(windows, images) as (start, place):
+        first = place.at_least(span.first)
+        count = (place + windows.contiguous).at_most(span.first + span.count) - first
+        with k.when(count > 0):
+            rows, to = ListedRows(start + (first - place), corners), tile.from_(first)
+            panels.transpose(k, rows, k.index(panel.height), count, to, panel.height, zeros=False)
+    panel.pad(tile.from_(span.first), span.count)

@@ -1,4 +1,7 @@
-"""result[sequence] = a reduction of that sequence's real tokens, in order. A task is a sequence."""
+"""result[sequence] = a reduction of that sequence's real tokens, in order. A task is a sequence.
+
+The pixels of an image, with their channels last, are pooled as such tokens too.
+"""
 
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
@@ -39,4 +42,6 @@ class PoolTokens:
             with k.loop(sequence.real, name="inner") as token:
                 piece = tokens.at(token, col).load_first(call.width - col, lanes)
                 total.set(self.reduction.combine(total.get(), piece))
+            if self.reduction.averages:
+                total.set(total.get() / sequence.real.cast("sitofp", f32))
             (result + col).store_first(call.width - col, total.get())

@@ -136,7 +136,14 @@ def forward(call: SparseCall, activation: str | None, machine: Machine) -> Spars
     is_plain = spec.dtype is f32 and spec.stored is bf16 and not (spec.gated or spec.row_major)
     has_steps = spec.cols % _STEP == 0 or layout.nnz == strips * grid_cols
     has_rows = call.batch_invariant or call.rows >= _LEAST_ROWS
-    suits = is_plain and has_steps and has_rows and spec.rows % SIDE == 0 and ins > 0
+    suits = (
+        is_plain
+        and not spec.windows
+        and has_steps
+        and has_rows
+        and spec.rows % SIDE == 0
+        and ins > 0
+    )
     if not (suits and is_usable(target)):
         return None
     problem = call.problem(machine.threads)._replace(element_bytes=bf16.size)

@@ -35,6 +35,8 @@ class SparseSpec:
     """Both operands are rounded to bfloat16, and multiplied by the target's dot product."""
     grouped: bool = False
     """The weight is a stack, as `groups.py` describes. A row has only its own group's outputs."""
+    windows: bool = False
+    """Each row is a window of an image, and a `WindowGeometry` follows the operands."""
 
     @property
     def stored(self) -> Scalar:
@@ -53,6 +55,7 @@ class SparseSpec:
     def name(self) -> str:
         types = self.dtype if self.storage is None else f"{self.dtype}_{self.storage}"
         options = "_gated" * self.gated + "_plus" * self.residual + "_dots" * self.dots
+        options += "_windows" * self.windows
         return f"{types}_{self.rows}x{self.cols}{options}" + "_grouped" * self.grouped
 
 

@@ -12,13 +12,16 @@ from blockwright.cpu.common.matrix import Matrix, Range
 from blockwright.cpu.common.microkernel import PairedSums, TileSums
 from blockwright.cpu.common.panels import Panel
 from blockwright.cpu.common.prefetch import fetch_stream
+from blockwright.cpu.conv.windows import WindowGeometry, pack_windows
 from blockwright.cpu.sparse import dots, epilogue
 from blockwright.cpu.sparse.arguments import Extents, SparseAreas, SparseContext, SparseSpec
 from blockwright.cpu.sparse.row_tiles import RowTiles
 from blockwright.cpu.sparse.segments import Column, Segment, SegmentPrefetcher, SegmentReader
 from blockwright.cpu.sparse.tiles import ForwardTile
 from blockwright.jit.builder import Builder
+from blockwright.jit.call import read_record
 from blockwright.jit.scalars import q8
+from blockwright.jit.values import Value
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,20 @@ class SparseForward:
                 panel = ctx.input_panel(span, self.tile.panel_height)
                 with ctx.unless_filled(rows, span), k.loop(tiles.count, name="pack") as index:
                     first = tiles.starts[index]
-                    source = ctx.inputs.from_(rows.first + first, span.first)
                     present = tiles.starts[index + 1].at_most(rows.count) - first
-                    panel.fill_tile(index, source, present, span.count)
-                    if self.spec.dots:
-                        dots.pair_columns(self.spec, panel, index)
+                    self._pack(ctx, Range(index, rows.first + first, present), span, panel)
                 with ctx.strips() as strip:
                     self._emit_segment(ctx, rows, tiles, span, strip, panel)
+
+    def _pack(self, ctx: SparseContext, tile: Range, span: Range, panel: Panel) -> None:
+        if self.spec.windows:
+            windows = read_record(WindowGeometry[Value], ctx.extra_arguments)
+            pack_windows(windows, ctx.inputs.start, tile, span, panel)
+        else:
+            source = ctx.inputs.from_(tile.first, span.first)
+            panel.fill_tile(tile.index, source, tile.count, span.count)
+        if self.spec.dots:
+            dots.pair_columns(self.spec, panel, tile.index)
 
     def _emit_segment(
         self,

@@ -15,6 +15,7 @@ from blockwright.cpu.common.bfloat16 import PAIR
 from blockwright.cpu.common.blocking import Blocking, ProductSizes
 from blockwright.cpu.common.launch import Machine, lay_out_scratch
 from blockwright.cpu.common.tiles import is_narrow
+from blockwright.cpu.conv.windows import WindowGeometry
 from blockwright.cpu.sparse import dots, schedule, tiles
 from blockwright.cpu.sparse.arguments import (
     Extents,
@@ -64,6 +65,8 @@ class SparseCall(NamedTuple):
     """Inputs of float32 may be rounded to bfloat16, which the weights are."""
     groups: Groups | None = None
     """With these, `rows` are their usual rows, and the address of their `tasks` is an operand."""
+    windows: WindowGeometry[int] | None = None
+    """With these, the inputs are images. Only `SparseForward` reads them, so blocks are wide."""
 
     @property
     def spec(self) -> SparseSpec:
@@ -72,7 +75,15 @@ class SparseCall(NamedTuple):
         ragged_outs, ragged_ins = outs % rows > 0, ins % cols > 0
         flags = self.gated, row_major, ragged_outs, ragged_ins
         options = self.storage, self.residual
-        return SparseSpec(self.dtype, rows, cols, *flags, *options, grouped=bool(self.groups))
+        return SparseSpec(
+            self.dtype,
+            rows,
+            cols,
+            *flags,
+            *options,
+            grouped=bool(self.groups),
+            windows=bool(self.windows),
+        )
 
     def problem(self, threads: int) -> ProductSizes:
         (outs, ins), (rows, cols) = self.layout.shape, self.layout.block
@@ -114,9 +125,9 @@ class SparseLaunch:
         tables = layout.block_cols, partition.span_edges, partition.bounds, tasks
         plan = SparsePlan[Argument](ins, outs, strips, blocking.panel_rows, *strides, *tables)
         header = machine.load_kernel(kernel, count, threads)
-        arguments = *plan, *offsets, *runtime_arguments(SparseOperands)
+        arguments = *plan, *offsets, *runtime_arguments(SparseOperands), *(call.windows or ())
         self.call = Call(header, arguments, self.scratch_bytes)
-        if not groups:
+        if not (groups or call.windows):
             self._pack, self._run = self.call.packer(), machine.pool.run
         self.kernel, self.blocking, self.by_columns = kernel, blocking, by_columns
 
@@ -144,7 +155,7 @@ def forward_kernel(
 ) -> Matvec | NarrowForward | SparseForward:
     real, block = spec.real, (spec.rows, spec.cols)
     narrow = is_narrow(target, real, block)
-    if rows <= (3 if narrow else 1) and not batch_invariant:
+    if rows <= (3 if narrow else 1) and not (batch_invariant or spec.windows):
         return Matvec(spec, activation, tiles.matvec_tile(target, real, block, choice))
     if narrow:
         choice = RULE if batch_invariant else choice

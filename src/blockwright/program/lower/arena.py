@@ -10,9 +10,14 @@ from blockwright.program.lower.steps import Step
 ALIGNMENT = 64
 
 
-def find_lifetimes(steps: list[Step]) -> dict[Buffer, tuple[int, int]]:
-    """The first and last time at which each buffer of the arena is in use."""
+def find_lifetimes(steps: list[Step]) -> tuple[dict[Buffer, tuple[int, int]], dict[Buffer, Buffer]]:
+    """The first and last time at which each buffer of the arena is in use.
+
+    A result that overwrites an operand is left out, and lengthens that one's life. The second
+    dictionary gives each such result the buffer whose place it has.
+    """
     spans: dict[Buffer, tuple[int, int]] = {}
+    offers: list[tuple[Buffer, Buffer, int, int]] = []
     clock = count()
 
     def visit(step: Step) -> list[Buffer]:
@@ -29,11 +34,17 @@ def find_lifetimes(steps: list[Step]) -> dict[Buffer, tuple[int, int]]:
             if buffer.is_in_arena:
                 first, last = spans.get(buffer, (start, end))
                 spans[buffer] = min(first, start), max(last, end)
+        offers.extend((*pair, start, end) for pair in step.may_overwrite.items())
         return step.buffers + inner
 
     for step in steps:
         visit(step)
-    return spans
+    hosts: dict[Buffer, Buffer] = {}
+    for result, operand, start, end in offers:
+        host = hosts.get(operand, operand)
+        if result in spans and host in spans and (spans[result][0], spans[host][1]) == (start, end):
+            hosts[result], spans[host] = host, (spans[host][0], spans.pop(result)[1])
+    return spans, hosts
 
 
 def place_buffers(steps: list[Step]) -> tuple[dict[Buffer, int], int]:
@@ -41,7 +52,8 @@ def place_buffers(steps: list[Step]) -> tuple[dict[Buffer, int], int]:
     offsets: dict[Buffer, int] = {}
     alive: list[tuple[int, int, int]] = []
     size = 0
-    spans = sorted(find_lifetimes(steps).items(), key=lambda span: (span[1][0], -span[0].size))
+    lifetimes, hosts = find_lifetimes(steps)
+    spans = sorted(lifetimes.items(), key=lambda span: (span[1][0], -span[0].size))
     for buffer, (first, last) in spans:
         alive = [(start, end, until) for start, end, until in alive if until >= first]
         needed, offset = round_up(buffer.size, ALIGNMENT), 0
@@ -51,4 +63,4 @@ def place_buffers(steps: list[Step]) -> tuple[dict[Buffer, int], int]:
             offset = max(offset, end)
         insort(alive, (offset, offset + needed, last))
         offsets[buffer], size = offset, max(size, offset + needed)
-    return offsets, size
+    return offsets | {result: offsets[host] for result, host in hosts.items()}, size

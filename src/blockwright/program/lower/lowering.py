@@ -11,7 +11,7 @@ from blockwright.cpu.fused import rows_launch
 from blockwright.cpu.fused.rows import Instruction
 from blockwright.jit.call import Call
 from blockwright.program.graph import Graph, Node, Type, Value, as_tuple
-from blockwright.program.lower.regions import Buffer, Region, Windows, row_major
+from blockwright.program.lower.regions import Buffer, Padded, Region, Windows, row_major
 from blockwright.program.lower.steps import Label, Step
 
 
@@ -41,22 +41,40 @@ class Lowering:
 
         outer = self.label
         outputs = graph.evaluate(inputs, lower_node, lambda value: self.constant(value.array))
-        outputs = tuple(map(self._as_region, outputs))
+        outputs = tuple(map(self.as_region, outputs))
         self.label = outer
         return outputs
 
-    def _as_region(self, operand: Any) -> Any:
+    def as_region(self, operand: Any) -> Any:
+        """Write out a value that is still `Windows` or `Padded`."""
+        if isinstance(operand, Padded):
+            return self.memoize(operand, lambda: self._write_padded(operand))
         is_windows = isinstance(operand, Windows)
         return self.reshape(operand.region, operand.shape) if is_windows else operand
+
+    def _write_padded(self, padded: Padded) -> Region:
+        x, outer, self.label = padded.region, self.label, self.label._replace(operator="pad")
+        inside = whole = self.empty(Type(x.dtype, padded.shape))
+        for axis, (before, size) in enumerate(zip(padded.before, x.shape, strict=True)):
+            after = whole.shape[axis] - before - size
+            self.copy(padded.fill, inside.slice(axis, 0, before))
+            self.copy(padded.fill, inside.slice(axis, before + size, after))
+            inside = inside.slice(axis, before, size)
+        self.copy(x, inside)
+        self.label = outer
+        return whole
 
     def _lower_node(self, node: Node, operands: list[Any]) -> Any:
         if not any(result.nbytes for result in as_tuple(node.result)):
             return tuple(map(self.empty, as_tuple(node.result)))
         self.label = Label(node.op.name, node.layer)
-        kept = int(node.op.reads_windows)
-        return node.op.lower(
-            self, node.result, *operands[:kept], *map(self._as_region, operands[kept:])
+        op, first = node.op, next(iter(operands), None)
+        kept = int(
+            op.reads_padded and first.is_framed_in_zeros
+            if isinstance(first, Padded)
+            else op.reads_windows
         )
+        return op.lower(self, node.result, *operands[:kept], *map(self.as_region, operands[kept:]))
 
     @contextmanager
     def stream(self) -> Iterator[list[Step]]:

@@ -127,3 +127,28 @@ class Windows:
     @property
     def shape(self) -> tuple[int, ...]:
         return *self.region.shape[:3], math.prod(self.region.shape[3:])
+
+
+@dataclass(frozen=True)
+class Padded:
+    """A value of `shape` that holds `region` from index `before` on. The rest is not written."""
+
+    region: Region
+    before: tuple[int, ...]
+    shape: tuple[int, ...]
+    fill: Region
+
+    @property
+    def is_framed_in_zeros(self) -> bool:
+        """Whether it is [image, row, column, channel], with zeros around each image."""
+        fill, inside = self.fill.buffer.array, self.region
+        is_zero = fill is not None and not fill.any()
+        has_images = len(self.shape) == 4 and self.shape[::3] == inside.shape[::3]
+        return is_zero and has_images and inside.size > 0
+
+
+def without_frame(images: Region | Padded) -> tuple[Region, int, int]:
+    """The images' own pixels, and the rows of zeros above them and the columns to their left."""
+    if isinstance(images, Padded):
+        return images.region, images.before[1], images.before[2]
+    return images, 0, 0

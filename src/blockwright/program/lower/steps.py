@@ -31,6 +31,8 @@ class Step:
     side_by_side: bool = False
     """Whether its streams run at once."""
     runs_python: bool = False
+    may_overwrite: dict[Buffer, Buffer] = field(default_factory=dict)
+    """For a result, an operand of its size, whose place it can take if nothing else needs that."""
 
     @property
     def needs_gil(self) -> bool:

@@ -17,7 +17,7 @@ from blockwright.layout import Layout
 from blockwright.program.graph import Node, Type, require
 from blockwright.program.lower.derived import derive, stored_array
 from blockwright.program.lower.lowering import Lowering
-from blockwright.program.lower.regions import Region, Windows, row_major
+from blockwright.program.lower.regions import Padded, Region, Windows, row_major, without_frame
 from blockwright.program.operators.handover import PlannedHandover, plan_handover
 from blockwright.program.operators.products import Linear, OptionalArray
 from blockwright.program.operators.weights import check_rotation
@@ -140,6 +140,7 @@ class IntegerConv(IntegerLinear):
 
     name = "integer_conv"
     reads_windows = False
+    reads_padded = True
     window: tuple[int, ...] = (1, 1)
     stride: tuple[int, ...] = (1, 1)
 
@@ -173,19 +174,22 @@ class IntegerConv(IntegerLinear):
         self,
         lowering: Lowering,
         result: Type,
-        x: Region | Windows,
+        x: Region | Windows | Padded,
         values: Region,
         *others: Region | None,
     ) -> Region:
-        assert isinstance(x, Region)
+        assert not isinstance(x, Windows)
         images, roundings = _round_images(lowering, x, others[3] if len(others) > 3 else None)
         windows = self.unfold.lower(lowering, result, images).region
         inputs = IntegerInputs(describe_windows(windows.view), rounded=True, roundings=roundings)
         return self._multiply(lowering, result, inputs, windows, values, *others[:3])
 
 
-def _round_images(lowering: Lowering, x: Region, factors: Region | None) -> tuple[Region, Region]:
+def _round_images(
+    lowering: Lowering, images: Region | Padded, factors: Region | None
+) -> tuple[Region, Region]:
     """The images in bytes, and each one's step and zero."""
+    x, top, left = without_frame(images)
     x, machine, (count, lines, width, channels) = lowering.contiguous(x), lowering.machine, x.shape
     if factors is not None:
         factors = lowering.contiguous(factors.expand((width, channels)))
@@ -193,10 +197,12 @@ def _round_images(lowering: Lowering, x: Region, factors: Region | None) -> tupl
     parts = min(threads // math.gcd(threads, count), lines)
     bounds = lowering.empty(Type("float32", (count * parts, len(quantising.Bounds._fields))))
     roundings = lowering.empty(Type("float32", (count, 2)))
-    rounded = lowering.empty(Type("int8", (x.size + quantising.SLACK,)))
-    rounded = replace(rounded, shape=x.shape, strides=row_major(x.shape))
+    rounded = lowering.empty(Type("int8", (math.prod(images.shape) + quantising.SLACK,)))
+    rounded = replace(rounded, shape=images.shape, strides=row_major(images.shape))
+    padded_size, padded_length, *_ = rounded.strides
+    frame = padded_length, padded_size, top * padded_length + left * channels
     call = ImagesCall[Argument](
-        lines, width * channels, parts, x, factors, bounds, rounded, roundings
+        lines, width * channels, parts, *frame, x, factors, bounds, rounded, roundings
     )
     for kernel, writes in ((MeasureImages, [bounds]), (RoundImages, [rounded, roundings])):
         header = machine.load_kernel(kernel(factors is not None), count * parts, threads)

@@ -6,7 +6,7 @@ import numpy as np
 
 from blockwright.program.graph import VALUE_TYPES, Operator, Type, require
 from blockwright.program.lower.lowering import Lowering
-from blockwright.program.lower.regions import Region
+from blockwright.program.lower.regions import Padded, Region
 from blockwright.program.sizes import Shape, may_be_ascending, may_match
 
 
@@ -60,14 +60,5 @@ class Pad(Operator):
         margins = np.array([self.before, self.after], int).T
         return np.pad(x, margins, constant_values=fill) if x.ndim else x
 
-    def lower(self, lowering: Lowering, result: Type, x: Region, fill: Region) -> Region:
-        inside = whole = lowering.empty(result)
-        for axis, (before, size) in enumerate(zip(self.before, x.shape, strict=True)):
-            assert isinstance(before, int)
-            lowering.copy(fill, inside.slice(axis, 0, before))
-            lowering.copy(
-                fill, inside.slice(axis, before + size, whole.shape[axis] - before - size)
-            )
-            inside = inside.slice(axis, before, size)
-        lowering.copy(x, inside)
-        return whole
+    def lower(self, lowering: Lowering, result: Type, x: Region, fill: Region) -> Padded:
+        return Padded(x, self.before, result.dims, fill)  # type: ignore[arg-type]

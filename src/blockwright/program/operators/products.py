@@ -13,6 +13,7 @@ from blockwright.cpu.common.checks import check_activation
 from blockwright.cpu.common.dtypes import narrow_scalar_of, scalar_of
 from blockwright.cpu.common.launch import Machine
 from blockwright.cpu.conv import dense_launch, winograd
+from blockwright.cpu.conv.windows import describe_windows
 from blockwright.cpu.sparse import amx_forward
 from blockwright.cpu.sparse.launch import SparseCall, SparseLaunch
 from blockwright.jit.call import Call
@@ -21,7 +22,8 @@ from blockwright.layout import Layout
 from blockwright.program.graph import Type, Value, require
 from blockwright.program.lower.derived import derive, stored_array
 from blockwright.program.lower.lowering import Lowering
-from blockwright.program.lower.regions import Region
+from blockwright.program.lower.regions import Padded, Region, Windows, without_frame
+from blockwright.program.lower.steps import Step
 from blockwright.program.operators.elementwise import FUNCTIONS
 from blockwright.program.operators.weights import WeightOperands, WeightOperator
 from blockwright.program.operators.windows import Unfold
@@ -66,6 +68,15 @@ class WeightProduct(WeightOperator):
             require(fits, f"the residual must be {result}")
         return result
 
+    @staticmethod
+    def _offer_residual(step: Step, out: Region, residual: Region | None) -> None:
+        """Written over the residual, a result goes to cache lines that have just been read."""
+        if residual is None or residual.buffer.size != out.buffer.size or residual.offset:
+            return
+        regions = (used for used in step.call.arguments if isinstance(used, Region))
+        if sum(region.buffer is residual.buffer for region in regions) == 1:
+            step.may_overwrite[out.buffer] = residual.buffer
+
     def _apply_epilogue(self, total: np.ndarray, *addends: OptionalArray) -> np.ndarray:
         total = sum((addend for addend in addends if addend is not None), total)
         total = FUNCTIONS[self.activation].reference(total) if self.activation else total
@@ -77,6 +88,7 @@ class Linear(WeightProduct):
     """Along the last axis. Without a layout, the weight is dense."""
 
     name = "linear"
+    reads_windows = True
     outs: int
     layout: Layout | None = None
     activation: str | None = None
@@ -101,10 +113,19 @@ class Linear(WeightProduct):
             return self._apply_epilogue(total, bias, residual)
 
     def lower(
-        self, lowering: Lowering, result: Type, x: Region, values: Region, *others: Region | None
+        self,
+        lowering: Lowering,
+        result: Type,
+        x: Region | Windows,
+        values: Region,
+        *others: Region | None,
     ) -> Region:
-        rows = self._as_rows(lowering, x)
-        call = self._describe_call(lowering, rows.shape, rows.strides[0], values, others[2])
+        if isinstance(x, Windows) and x.region.shape[3:5] != (1, 1) and self.layout is None:
+            rows, call = x.region, self._describe_call(lowering, x.shape, 0, values, others[2])
+            call = call._replace(windows=describe_windows(rows.view))
+        else:
+            rows = self._as_rows(lowering, lowering.as_region(x))
+            call = self._describe_call(lowering, rows.shape, rows.strides[0], values, others[2])
         unbound = self._launch(call, lowering.machine).call
         return self._add_step(lowering, unbound, result, [rows, values, *others])
 
@@ -150,7 +171,8 @@ class Linear(WeightProduct):
         call = call.bind(inputs=x, values=values, outputs=out if stores else None, gate=None)
         call = call.bind(bias=bias, scales=scales, residual=residual)
         cost = work_of(values.size, max(out.size // self.outs, 1), x.size + out.size)
-        lowering.add_step(call, [*[out] * stores, *also_writes], cost)
+        step = lowering.add_step(call, [*[out] * stores, *also_writes], cost)
+        self._offer_residual(step, out, residual)
         return out
 
 
@@ -172,6 +194,7 @@ class Conv(WeightProduct):
 
     name = "conv"
     layout = None
+    reads_padded = True
     outs: int
     window: tuple[int, ...]
     stride: tuple[int, ...] = (1, 1)
@@ -193,49 +216,55 @@ class Conv(WeightProduct):
         product = Linear(self.outs, None, self.activation)
         return product.reference(self.unfold.reference(x), values, *others)
 
+    @property
+    def has_plain_3x3_window(self) -> bool:
+        return (self.window, self.stride, self.dilation) == ((3, 3), (1, 1), (1, 1))
+
     def lower(
-        self, lowering: Lowering, result: Type, x: Region, values: Region, *others: Region | None
+        self,
+        lowering: Lowering,
+        result: Type,
+        x: Region | Padded,
+        values: Region,
+        *others: Region | None,
     ) -> Region:
-        unfolded = self.unfold.lower(lowering, result, x)
-        windows = unfolded.region
         if self.window == (1, 1):  # the linear kernels gain from packing each pixel once
-            rows, product = (
-                lowering.reshape(windows, unfolded.shape),
-                Linear(self.outs, None, self.activation),
-            )
+            rows = self.unfold.lower(lowering, result, lowering.as_region(x))
+            product = Linear(self.outs, None, self.activation)
             return product.lower(lowering, result, rows, values, *others)
-        out, machine = lowering.empty(result), lowering.machine
+        out, machine, channels = lowering.empty(result), lowering.machine, x.shape[3]
         scales, *addends = (region and lowering.contiguous(region) for region in others)
-        if transformed := self._transform_weight(lowering, result, x, values, scales):
-            operands = windows, transformed, None, *addends, out
+        _, height, width, _ = result.dims
+        side = dense_launch.choose_winograd_side(height, width, channels, self.outs)
+        if side and (transformed := self._transform_weight(lowering, side, values, scales)):
+            images, top, left = without_frame(x)
+            inputs = winograd.FramedImages[int]._make((*images.shape[1:], top, left))
+            operands = lowering.contiguous(images), transformed, None, *addends, out
             call = dense_launch.by_winograd(
-                result.dims, x.shape[3], self.activation, operands, machine
+                side, result.dims, inputs, self.activation, operands, machine
             )
         else:
+            windows = self.unfold.lower(lowering, result, lowering.as_region(x)).region
             stored = scalar_of(self.weight_format(values.dtype))
             operands = windows, lowering.contiguous(values), scales, *addends, out
             call = dense_launch.direct(
                 windows.view, self.outs, stored, self.activation, operands, machine
             )
-        lowering.add_step(
-            call, [out], work_of(values.size, out.size // self.outs, x.size + out.size)
-        )
+        cost = work_of(values.size, out.size // self.outs, math.prod(x.shape) + out.size)
+        self._offer_residual(lowering.add_step(call, [out], cost), out, addends[1])
         return out
 
     def _transform_weight(
-        self, lowering: Lowering, result: Type, x: Region, values: Region, scales: Region | None
+        self, lowering: Lowering, side: int, values: Region, scales: Region | None
     ) -> Region | None:
-        """The weight for Winograd's method, if that suits."""
-        is_plain = (self.window, self.stride, self.dilation) == ((3, 3), (1, 1), (1, 1))
-        _, height, width, outs = result.dims
-        if not (is_plain and dense_launch.suits_winograd(height, width, x.shape[3], outs)):
-            return None
+        """The weight for Winograd's method, if that can be used."""
         stored, factors = stored_array(values), None if scales is None else stored_array(scales)
-        if stored is None or (scales and factors is None):
+        if not self.has_plain_3x3_window or stored is None or (scales and factors is None):
             return None
 
         def transform() -> np.ndarray:
             unpack = self.weight_format(values.dtype).unpack
-            return winograd.transform_weight(unpack(stored, factors, None, np.float32))
+            return winograd.transform_weight(side, unpack(stored, factors, None, np.float32))
 
-        return lowering.constant(derive(stored, (winograd.__name__, id(factors)), transform))
+        purpose = winograd.__name__, side, id(factors)
+        return lowering.constant(derive(stored, purpose, transform))

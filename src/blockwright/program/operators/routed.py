@@ -37,6 +37,7 @@ class RoutedLinear(Linear):
     """
 
     name = "routed_linear"
+    reads_windows = False
     experts: int = field(default=1, kw_only=True)
 
     @property
@@ -91,7 +92,7 @@ class RoutedLinear(Linear):
         prepared = launch.forward(call, self.activation, lowering.machine)
         return prepared.call, prepared.spans
 
-    def lower(
+    def lower(  # type: ignore[override]
         self, lowering: Lowering, result: Type, x: Region, values: Region, *others: Region | None
     ) -> Region:
         (tokens, top_k, outs), ins, machine = result.dims, x.shape[2], lowering.machine
@@ -127,7 +128,6 @@ class RoutedIntegerLinear(RoutedLinear, IntegerLinear):  # type: ignore[misc]
     """All the experts share any factors, and the rotation."""
 
     name = "routed_integer_linear"
-    reads_windows = False
 
     def infer(  # type: ignore[override]
         self,

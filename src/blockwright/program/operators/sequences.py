@@ -4,18 +4,14 @@ Only `program/unpadding.py` makes them. They trust their table of `SequenceRecor
 runtime builds, so a program's text cannot name them.
 """
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from blockwright.cpu.common.blocking import threads_for
-from blockwright.cpu.fused.pooling import PoolingCall, PoolTokens
-from blockwright.jit.call import Argument, Call
 from blockwright.program.graph import Operator, Type, as_tuple
 from blockwright.program.lower.lowering import Lowering
 from blockwright.program.lower.regions import Region
 from blockwright.program.operators.attention import Attention, AttentionOperands, Sequences
-from blockwright.program.operators.reductions import REDUCTIONS
+from blockwright.program.operators.reductions import Reduce
 from blockwright.program.sizes import Size
 
 
@@ -76,11 +72,4 @@ class PoolSequences(Operator):
         return x.with_shape([table.shape[0], *x.shape[1:]])
 
     def lower(self, lowering: Lowering, result: Type, x: Region, table: Region) -> Region:
-        out, kernel = lowering.empty(result), PoolTokens(REDUCTIONS[self.function][1])
-        threads = threads_for(4 * x.size, lowering.machine.threads)
-        header = lowering.machine.load_kernel(kernel, table.shape[0], threads)
-        arguments = PoolingCall[Argument](
-            math.prod(x.shape[1:]), table, lowering.contiguous(x), out
-        )
-        lowering.add_step(Call(header, arguments), [out], 4 * x.size)
-        return out
+        return Reduce(self.function).pool(lowering, result, x, table)

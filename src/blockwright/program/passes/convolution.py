@@ -3,19 +3,31 @@
 import math
 from typing import Any
 
+from blockwright.cpu.common.bfloat16 import PAIR
+from blockwright.cpu.conv.dense_launch import winograd_sides
+from blockwright.cpu.conv.winograd import PATCH_SIDES
 from blockwright.program.build.builder import GraphBuilder
 from blockwright.program.graph import Graph, Node, Operator, Value, constant
 from blockwright.program.operators import Conv, IntegerConv, IntegerLinear, Linear, Unfold
 from blockwright.program.passes.rewriting import map_nodes, rewrite_graph
 
 
-def unfold_convolutions(graph: Graph, *, only_pointwise: bool = False) -> Graph:
+def _gains_from_bfloat16(op: Conv, ins: int) -> bool:
+    """Its dot products take inputs in pairs, and gain less than Winograd's larger patches."""
+    taps = math.prod(op.window)
+    sides = winograd_sides(ins // taps, op.outs) if op.has_plain_3x3_window else []
+    return taps == 1 or (ins % PAIR == 0 and max(PATCH_SIDES) not in sides)
+
+
+def unfold_convolutions(graph: Graph, *, for_bfloat16: bool = False) -> Graph:
     """A convolution becomes a linear layer on its windows."""
 
     def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> Value | None:
-        if type(op := node.op) is not Conv or (only_pointwise and op.window != (1, 1)):
+        if type(op := node.op) is not Conv:
             return None
         x, *others = operands
+        if for_bfloat16 and not _gains_from_bfloat16(op, others[0].shape[1]):
+            return None
         rows = x if op.window == op.stride == (1, 1) else b.add(op.unfold, x)
         return b.add(Linear(op.outs, None, op.activation), rows, *others)
 
