@@ -16,8 +16,11 @@ from torch.export import Dim
 
 import blockwright as bw
 from blockwright.core.errors import CheckFailedError
+from blockwright.exporter.exporting import export_model
 from blockwright.exporter.translation import RULES
 from blockwright.finishing.agreement import label_agreement, lowest_cosine
+from blockwright.finishing.precision import Precision
+from blockwright.finishing.writing import ModelMetadata
 from blockwright.program.known_tasks import known_tasks
 
 
@@ -334,3 +337,20 @@ def test_pytorchs_encoder_with_a_padding_mask(tmp_path):
     found = exported(tmp_path, model, x, kwargs=given)(x, **given)["output_0"]
     torch.testing.assert_close(torch.tensor(found), model(x, **given))
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_disposable_model_gives_up_its_weights_and_writes_the_same_file(tmp_path):
+    class Reuses(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.twice, self.mixed = (nn.Parameter(torch.randn(8, 8)) for _ in range(2))
+
+        def forward(self, x):
+            return (x @ self.twice).tanh() @ self.twice, x @ self.mixed, self.mixed * x[:1]
+
+    model, x = Reuses(), torch.randn(3, 8)
+    settings = None, Precision.parse(None, None, "float32"), ModelMetadata()
+    export_model(model, x, tmp_path / "kept.bwx", *settings)
+    export_model(model, x, tmp_path / "spent.bwx", *settings, is_disposable=True)
+    assert (tmp_path / "spent.bwx").read_bytes() == (tmp_path / "kept.bwx").read_bytes()
+    assert [parameter.numel() for parameter in model.parameters()] == [0, 0]

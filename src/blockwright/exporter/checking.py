@@ -10,6 +10,7 @@ import torch
 from blockwright.core.errors import CheckFailedError
 from blockwright.exporter.capture import FlatModel
 from blockwright.finishing.trials import Arrays, relative_error, resize_inputs
+from blockwright.finishing.writing import Example
 from blockwright.program.definition import Definition
 from blockwright.runtime.program import Program
 
@@ -38,63 +39,64 @@ def _make_plausible(
     )
 
 
+def _run_model(flat: FlatModel, arrays: Arrays) -> Example:
+    # Copies, since a model may write to its inputs.
+    return Example(arrays, [y.numpy(force=True) for y in flat(*map(torch.tensor, arrays))])
+
+
 class ProgramChecker:
+    """It runs the model at once, at every size that it will try, and does not need it again."""
+
     def __init__(
         self, flat: FlatModel, definition: Definition, arrays: Arrays, tolerance: float
     ) -> None:
-        self._flat, self.example, self._tolerance = flat, arrays, tolerance
-        self.definition, self._program = definition, Program(definition)
-        self._sizes = definition.sizes_for([array.shape for array in arrays])
-        self.error = 0.0
-        self.wanted = self._run_model(arrays)
+        self._tolerance, self._error, self._example = tolerance, 0.0, _run_model(flat, arrays)
+        sizes, ranges = definition.sizes_for([array.shape for array in arrays]), definition.ranges
 
-    def _run_model(self, arrays: Arrays) -> list[np.ndarray]:
-        # Copies, since a model may write to its inputs.
-        return [output.numpy(force=True) for output in self._flat(*map(torch.tensor, arrays))]
+        def run_at(changed: Mapping[str, int]) -> Example | None:
+            try:
+                resized = resize_inputs(definition, arrays, sizes | dict(changed))
+                moved = {sizes[name]: size for name, size in changed.items()}
+                inputs = [
+                    _make_plausible(*pair, moved) for pair in zip(resized, arrays, strict=True)
+                ]
+                definition.sizes_for([array.shape for array in inputs])
+                return _run_model(flat, inputs)
+            except Exception:  # the model does not take these sizes, or these values at them
+                return None
 
-    def _find_mismatch(self, arrays: Arrays, wanted: Arrays) -> str | None:
+        self._larger_sizes = {name: min(size + 3, ranges[name][1]) for name, size in sizes.items()}
+        self._larger = run_at(self._larger_sizes) if sizes else None
+        ones = [name for name, (low, high) in ranges.items() if low == 1 < high]
+        counts = range(1, len(ones) + 1) if len(ones) <= _MOST_COMBINED else (1, 2, len(ones))
+        groups = (group for count in counts for group in combinations(ones, count))
+        self._with_ones = {names: run_at(dict.fromkeys(names, 1)) for names in groups}
+
+    def _find_mismatch(self, program: Program, trial: Example | None) -> str | None:
+        if trial is None:
+            return None
         try:
-            actual = self._program(*arrays)
+            actual = program(*trial.inputs)
         except ValueError as error:
             return str(error)
         errors = {
             name: relative_error(output, expected)
-            for (name, output), expected in zip(actual.items(), wanted, strict=True)
+            for (name, output), expected in zip(actual.items(), trial.outputs, strict=True)
         }
         name = max(errors, key=errors.__getitem__)
         if errors[name] > self._tolerance:
             return f"{name} is off by {errors[name]:.2g}, and the tolerance is {self._tolerance:g}"
-        self.error = max(self.error, errors[name])
+        self._error = max(self._error, errors[name])
         return None
 
-    def _find_mismatch_at(self, changed: Mapping[str, int]) -> str | None:
-        try:
-            arrays = resize_inputs(self.definition, self.example, self._sizes | dict(changed))
-            moved = {self._sizes[name]: size for name, size in changed.items()}
-            arrays = [
-                _make_plausible(*pair, moved) for pair in zip(arrays, self.example, strict=True)
-            ]
-            self.definition.sizes_for([array.shape for array in arrays])
-            wanted = self._run_model(arrays)
-        except Exception:  # the model does not take these sizes, or these values at them
-            return None
-        return self._find_mismatch(arrays, wanted)
-
-    def check(self) -> None:
+    def check(self, definition: Definition) -> tuple[Definition, Example]:
         """Raises if the program is wrong. If it is so only where a size is 1, it refuses that."""
-        larger = {
-            name: min(size + 3, self.definition.ranges[name][1])
-            for name, size in self._sizes.items()
-        }
-        where, mismatch = "the example", self._find_mismatch(self.example, self.wanted)
-        if larger and not mismatch:
-            where, mismatch = f"the sizes {larger}", self._find_mismatch_at(larger)
-        if mismatch:
-            raise CheckFailedError(f"the program differs from PyTorch at {where}: {mismatch}")
-        ones = [name for name, (low, high) in self.definition.ranges.items() if low == 1 < high]
-        counts = range(1, len(ones) + 1) if len(ones) <= _MOST_COMBINED else (1, 2, len(ones))
-        for names in (group for count in counts for group in combinations(ones, count)):
-            if self._find_mismatch_at(dict.fromkeys(names, 1)):
-                ranges = {**self.definition.ranges}
+        program, ranges = Program(definition), dict(definition.ranges)
+        larger = f"the sizes {self._larger_sizes}"
+        for where, trial in (("the example", self._example), (larger, self._larger)):
+            if mismatch := self._find_mismatch(program, trial):
+                raise CheckFailedError(f"the program differs from PyTorch at {where}: {mismatch}")
+        for names, trial in self._with_ones.items():
+            if all(ranges[name][0] == 1 for name in names) and self._find_mismatch(program, trial):
                 ranges[names[-1]] = 2, ranges[names[-1]][1]
-                self.definition = replace(self.definition, ranges=ranges)
+        return replace(definition, ranges=ranges), self._example._replace(error=self._error)

@@ -1,4 +1,4 @@
-"""From a model and an example to an optimised program, or to all that stands in the way."""
+"""From a model and an example to a plain program, or to all that stands in the way."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
@@ -18,7 +18,6 @@ from blockwright.exporter.translation import Translation
 from blockwright.program.build.builder import UnsupportedError
 from blockwright.program.definition import Definition
 from blockwright.program.graph import VALUE_TYPES, Graph, Value, constant
-from blockwright.program.passes import run_passes
 
 
 def _translate_program(
@@ -61,9 +60,7 @@ def _translate_program(
     is_returned = (spec.kind == OutputKind.USER_OUTPUT for spec in signature.output_specs)
     outputs = tuple(compress(outputs, is_returned))
     names = flat.input_names, flat.output_names
-    return Definition(
-        run_passes(Graph(inputs, outputs)), *names, symbols.ranges, symbols.conditions()
-    )
+    return Definition(Graph(inputs, outputs), *names, symbols.ranges, symbols.conditions())
 
 
 def define_program(flat: FlatModel, arrays: list[np.ndarray], axes: Sequence[Any]) -> Definition:

@@ -1,6 +1,7 @@
 """`bw.export`: trace a model, check its program against it, and write the file."""
 
 import copy
+import gc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -29,6 +30,7 @@ from blockwright.finishing.writing import ExportReport as ExportReport
 from blockwright.interop import compat
 from blockwright.program.definition import Definition
 from blockwright.program.graph import VALUE_TYPES
+from blockwright.program.passes import run_passes
 
 _HALVES = torch.float16, torch.bfloat16
 
@@ -84,6 +86,13 @@ def _double_single_batch(
     return doubled
 
 
+def _release_weights(model: nn.Module) -> None:
+    """So that only the graph holds them."""
+    for parameter in model.parameters():
+        parameter.data = parameter.new_empty(0)
+    gc.collect()  # the tracer's objects, and nodes that were folded away, lie in cycles
+
+
 def _define_and_check(
     flat: FlatModel,
     arrays: list[np.ndarray],
@@ -91,13 +100,17 @@ def _define_and_check(
     metadata: ModelMetadata,
     tolerance: float,
     on_stage: OnStage,
-) -> ProgramChecker:
+    *,
+    consumes: bool,
+) -> tuple[Definition, Example]:
     on_stage("Tracing the model", 0.2)
     definition = metadata.limit_sizes(define_program(flat, arrays, axes))
     on_stage("Checking the program against PyTorch", 0.5)
     checker = ProgramChecker(flat, definition, arrays, tolerance)
-    checker.check()
-    return checker
+    if consumes:
+        _release_weights(flat)
+    graph = run_passes(definition.graph, consumes=consumes)
+    return checker.check(replace(definition, graph=graph))
 
 
 def _accepts_shapes(definition: Definition, arrays: list[np.ndarray]) -> bool:
@@ -189,7 +202,7 @@ def export_model(
     *,
     is_disposable: bool = False,
 ) -> ExportReport:
-    """A disposable model loses its weights once the program has them, which saves memory."""
+    """A disposable model gives up each weight as the program packs it, so few are held twice."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if not isinstance(args, Tensor | tuple | list):
@@ -211,14 +224,13 @@ def export_model(
         finally:
             snapshot.note_first_call()
         settings = axes, metadata, tolerance, on_stage
-        checker = _define_and_check(flat, _double_single_batch(flat, arrays, axes), *settings)
-        if not _accepts_shapes(checker.definition, arrays):  # it differs on a batch of one
-            checker = _define_and_check(flat, arrays, *settings)
+        doubled = _double_single_batch(flat, arrays, axes)
+        if doubled is not arrays:
+            definition, example = _define_and_check(flat, doubled, *settings, consumes=False)
+        if doubled is arrays or not _accepts_shapes(definition, arrays):  # a batch of one differs
+            definition, example = _define_and_check(flat, arrays, *settings, consumes=is_disposable)
         pad = getattr(getattr(ready, "config", None), "pad_token_id", None)
         metadata = replace(metadata, pad_token=pad if isinstance(pad, int) and pad > 0 else 0)
-        example = Example(list(checker.example), checker.wanted, checker.error)
-        for parameter in ready.parameters() if is_disposable else ():
-            parameter.data = parameter.new_empty(0)
         read = None if data is None else lambda _: data
-        finished = finish_program(checker.definition, example, precision, metadata, read, on_stage)
+        finished = finish_program(definition, example, precision, metadata, read, on_stage)
         return write_program(*finished, temporary)

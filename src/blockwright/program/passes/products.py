@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from blockwright.cpu.common.activations import ACTIVATIONS
 from blockwright.layout import Layout
 from blockwright.program.build.builder import GraphBuilder
-from blockwright.program.graph import Graph, Node, Value, constant
+from blockwright.program.graph import Graph, Node, Operator, Value, constant
 from blockwright.program.operators import (
     Conv,
     Elementwise,
@@ -24,22 +25,42 @@ from blockwright.weights.blocks import STRIP, cut_into_strips, order_blocks, sca
 from blockwright.weights.zero_blocks import cut_into_blocks, find_layout
 
 
-def pack_weights(graph: Graph) -> Graph:
+def _is_stored_product(op: Operator, operands: Sequence[Any]) -> bool:
+    if not isinstance(op, MatMul):
+        return False
+    weight = operands[1]
+    return weight.array is not None and weight.type.rank == 2 and weight.array.size > 0
+
+
+def _find_lone_weights(graph: Graph) -> set[Value | None]:
+    """The constants that nothing needs once they are packed."""
+    weights: set[Value | None] = set()
+    others: set[Value | None] = set(graph.outputs)
+    for node in graph.all_nodes():
+        is_packed = _is_stored_product(node.op, node.inputs)
+        weights.update(node.inputs[1:] if is_packed else ())
+        others.update(node.inputs[:1] if is_packed else node.inputs)
+        others.update(*(body.outputs for body in node.op.bodies.values()))
+    return weights - others
+
+
+def pack_weights(graph: Graph, *, consumes: bool = False) -> Graph:
     """A product with a constant matrix becomes a `linear`, and a sparse one if blocks are zero."""
+    consumed = _find_lone_weights(graph) if consumes else set()
 
     @functools.cache
     def pack(weight: Any) -> tuple[Layout | None, Value]:
         matrix = weight.array.T
+        if weight in consumed:  # NaN takes no memory this way, and a later use cannot go unnoticed
+            object.__setattr__(weight, "array", np.broadcast_to(np.float32("nan"), weight.shape))
         if (layout := find_layout(matrix)) is None:
             return None, constant(cut_into_strips(matrix))
         return layout, constant(order_blocks(layout, cut_into_blocks(matrix, layout)))
 
     def rule(b: GraphBuilder, node: Node, operands: list[Any]) -> Value | None:
-        if not isinstance(node.op, MatMul):
+        if not _is_stored_product(node.op, operands):
             return None
         x, weight = operands
-        if weight.array is None or weight.type.rank != 2 or not weight.array.size:
-            return None
         layout, values = pack(weight)
         return b.add(Linear(weight.shape[1], layout), x, values, None, None, None)
 
