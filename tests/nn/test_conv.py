@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from programs import assert_agrees, exported
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import blockwright as bw
 from blockwright.jit import scratch
@@ -309,3 +310,18 @@ def test_another_kernel_with_as_many_taps_is_not_loaded(cls, kernel, tmp_path):
     bw.save(saved, tmp_path / "model")
     with pytest.raises(bw.FormatError, match="kernel_size"):
         bw.load(tmp_path / "model", model=other.to_dense())
+
+
+def test_a_direct_call_and_the_operator_agree_and_recompute_for_each_other():
+    layer, x = layer_of(padding=1), torch.randn(2, 12, 5, 6, requires_grad=True)
+    inputs, grad = [x, *layer.parameters()], torch.randn(2, 20, 5, 6)
+    direct = layer(x)
+    with torch.profiler.profile() as profile:
+        registered = layer(x)
+        checkpointed = checkpoint(layer, x, use_reentrant=False)
+    assert "blockwright::convolve" in {event.name for event in profile.events()}
+    assert type(direct.grad_fn) is not type(registered.grad_fn)
+    wanted = torch.autograd.grad(registered, inputs, grad)
+    for y in (direct, checkpointed):
+        assert torch.equal(y, registered)
+        assert all(map(torch.equal, torch.autograd.grad(y, inputs, grad), wanted))

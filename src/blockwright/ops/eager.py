@@ -42,13 +42,18 @@ class _DirectProducts(NamedTuple):
         return devices.products(a).sampled_matmul(a, b, self.layout, gate)
 
 
-def _products_for(grad: Tensor, layout: Layout) -> gradients.Products:
-    if (
+def is_plain_gradient(grad: Tensor) -> bool:
+    """Whether a backward pass may hand `grad` straight to the kernels."""
+    return (
         not torch.is_grad_enabled()
         and compat.is_unobserved(grad)
         and compat.has_storage(grad)
         and not compat.is_zero_tensor(grad)
-    ):
+    )
+
+
+def _products_for(grad: Tensor, layout: Layout) -> gradients.Products:
+    if is_plain_gradient(grad):
         return _DirectProducts(layout)
     products = (
         transforms.TransformableProducts if compat.may_be_transformed() else RegisteredProducts

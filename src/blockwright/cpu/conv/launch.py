@@ -178,7 +178,7 @@ class ConvLaunch:
     """One pass at one size, which can be run repeatedly, from any Python thread.
 
     Attributes:
-        crews: In the weight gradient, how many sets of values it adds to.
+        crews: In the weight gradient, how many sets of values it writes, to be summed.
         covers: Whether it writes every pixel. It leaves those of a fine image that no tap reaches.
     """
 

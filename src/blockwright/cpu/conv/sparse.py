@@ -109,6 +109,7 @@ class PlanesKernel:
     def emit(self, k: Builder) -> None:
         ctx = _PlanesContext(k, self.spec)
         plan = ctx.plan
+        self._emit_start(ctx)
         first_band, end_band = _share(plan.bands, ctx.crew, plan.crews)
         with k.loop(end_band, start=first_band, name="band") as band:
             units = _share((plan.places + plan.unit - 1) // plan.unit, band, plan.bands)
@@ -116,6 +117,9 @@ class PlanesKernel:
             ctx.shifted.find_runs(first - plan.halo_before, end + plan.halo_after)
             ctx.level.find_runs(first, end)
             self._emit_band(ctx, end - first)
+
+    def _emit_start(self, ctx: "_PlanesContext") -> None:
+        """What a task does before its first band."""
 
     def _emit_band(self, ctx: "_PlanesContext", places: Value) -> None:
         raise NotImplementedError
@@ -350,12 +354,22 @@ _ForLines = Callable[[int, Callable[[list[_Line]], None]], None]
 
 @dataclass(frozen=True)
 class _WeightGrad(PlanesKernel):
-    """Adds to the crew's values. The inputs are shifted."""
+    """Sums into the crew's values. The inputs are shifted."""
+
+    def _own_columns(self, ctx: _PlanesContext) -> tuple[Pointer, Value, Value]:
+        """The crew's values, and the first and the end of this task's columns in them."""
+        columns = ctx.starts[ctx.plan.strips]
+        values = ctx.values + ctx.crew * columns * (self.spec.taps * self.spec.rows)
+        return values, *_share(columns, ctx.part, ctx.plan.parts)
+
+    def _emit_start(self, ctx: _PlanesContext) -> None:
+        k, size, lanes = ctx.k, self.spec.taps * self.spec.rows, self.tile.lanes
+        values, first, end = self._own_columns(ctx)
+        with k.loop(end * size, start=first * size, step=lanes, name="clear") as i:
+            (values + i).store_first(end * size - i, k.constant(0, self.spec.real, lanes))
 
     def _emit_band(self, ctx: _PlanesContext, places: Value) -> None:
-        k, spec, columns = ctx.k, self.spec, ctx.starts[ctx.plan.strips]
-        values = ctx.values + ctx.crew * columns * (spec.taps * spec.rows)
-        first, end = _share(columns, ctx.part, ctx.plan.parts)
+        k, (values, first, end) = ctx.k, self._own_columns(ctx)
         ctx.fill_shifted(k.index(0), ctx.shifted.side.channels)
         with (
             ctx.each_sheaf(ctx.level.side.channels) as sheaf,

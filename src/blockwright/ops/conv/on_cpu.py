@@ -39,7 +39,8 @@ def _walkable(images: Tensor, conv: ConvSpec, *, is_fine: bool, copies: bool = T
 
 def _as_rows(conv: ConvSpec, *operands: Tensor) -> list[Tensor] | None:
     """Both as [pixel, channel], if that makes the convolution a linear layer."""
-    if conv.window.is_pointwise and operands[0].shape[2:] == operands[1].shape[2:]:
+    first, second = operands
+    if first.stride(1) == 1 and conv.window.is_pointwise and first.shape[2:] == second.shape[2:]:
         moved = [images.movedim(1, -1) for images in operands]
         if all(images.is_contiguous() for images in moved):
             return [images.flatten(0, -2) for images in moved]
@@ -105,6 +106,6 @@ def sampled(dy: Tensor, x: Tensor, conv: ConvSpec) -> Tensor:
     x = _walkable(x, conv, is_fine=not conv.transposed)
     dy = _walkable(dy, conv, is_fine=conv.transposed)
     launch = _prepare("weight_grad", ConvCall(*conv, _view(x), _view(dy)), machine.current())
-    sums = x.new_zeros(launch.crews, *shape, dtype=on_cpu.accumulator_dtype(x.dtype))
+    sums = x.new_empty(launch.crews, *shape, dtype=on_cpu.accumulator_dtype(x.dtype))
     launch.run(x.data_ptr(), sums.data_ptr(), dy.data_ptr())
     return (sums.sum(0) if launch.crews > 1 else sums[0]).to(x.dtype).mT

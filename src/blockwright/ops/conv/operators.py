@@ -1,19 +1,22 @@
 """The registered operators. Like the products, they are each other's gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from blockwright.cpu.common.checks import check_bias
+from blockwright.interop import compat
 from blockwright.interop.indices import layout_of
 from blockwright.layout.geometry import as_block
 from blockwright.layout.window import Window
-from blockwright.ops import checks, devices, library
+from blockwright.ops import checks, devices, eager, library
 from blockwright.ops.conv import on_cpu
 from blockwright.ops.conv.chunks import ConvSpec, empty_like_images
 from blockwright.ops.on_cpu import detach_checked, empty_values
 
+_Operator = Callable[..., Tensor]
 _MATRIX = "Tensor row_starts, Tensor block_cols, SymInt[] shape, int[] window, bool transposed"
 
 convolve = library.define(
@@ -80,15 +83,17 @@ class _ConvolveRules:
         ctx.save_for_backward(x, values, row_starts, block_cols)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, dy: Tensor, product: _Operator = convolve, sampled: _Operator = sampled_convolve
+    ) -> tuple[Tensor | None, ...]:
         x, values, *indices = ctx.saved_tensors
         matrix, needs = (*indices, *ctx.geometry), ctx.needs_input_grad
         dx = dvalues = None
         if needs[0]:
-            dx = convolve(dy, values, None, *matrix, x.shape[2:], not ctx.is_backward)
+            dx = product(dy, values, None, *matrix, x.shape[2:], not ctx.is_backward)
         if needs[1]:
             block = values.shape[1], values.shape[2] // Window.from_numbers(matrix[3]).taps
-            dvalues = sampled_convolve(*((x, dy) if ctx.is_backward else (dy, x)), *matrix, block)
+            dvalues = sampled(*((x, dy) if ctx.is_backward else (dy, x)), *matrix, block)
         dbias = dy.sum((0, *range(2, dy.dim()))) if needs[2] else None
         return dx, dvalues, dbias, *[None] * 7
 
@@ -132,6 +137,31 @@ class _SampledConvolveRules:
         ddy = convolve(x, grad, None, *matrix, dy.shape[2:], False) if needs[0] else None
         dx = convolve(dy, grad, None, *matrix, x.shape[2:], True) if needs[1] else None
         return ddy, dx, *[None] * 6
+
+
+class _DirectConvolve(torch.autograd.Function):
+    """The same rules without the dispatcher. See `ops/eager.py`."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        y = _ConvolveRules.real(*inputs)
+        _ConvolveRules.setup_context(ctx, inputs, y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if eager.is_plain_gradient(dy):
+            return _ConvolveRules.backward(ctx, dy, _ConvolveRules.real, _SampledConvolveRules.real)
+        return _ConvolveRules.backward(ctx, dy)
+
+
+_apply_directly: _Operator = compat.unchecked_apply(_DirectConvolve)
+
+
+def convolve_quickly(x: Tensor, values: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    """`convolve`, by a direct call where nothing is watching."""
+    is_direct = compat.is_unobserved(x, values, bias, *rest[:2]) and x.is_cpu
+    return (_apply_directly if is_direct else convolve)(x, values, bias, *rest)
 
 
 library.register(_ConvolveRules, batches_first_operand=False, casts=3)
