@@ -212,7 +212,7 @@ class ConvLaunch:
         self.cost = work_of(weights, places, math.prod(fine.shape) + math.prod(coarse.shape))
         threads = threads_for(self.cost, machine.threads)
         input_planes = inputs.planes * len(inputs.phases)
-        most = rules.band_places(spec.real, input_planes, planes.reach)
+        most = rules.band_places(spec.real, input_planes, planes.reach, threads)
         if conv_pass == "weight_grad":
             sharing = _share_weight_grad(places, most, threads, weights, input_planes)
             spare = sharing.band * kernel.tile.width

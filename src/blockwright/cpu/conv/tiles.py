@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from blockwright.core.integers import ceil_div
 from blockwright.cpu.common.tiles import DenseTile
 from blockwright.jit.scalars import Scalar
-from blockwright.jit.target import Target
+from blockwright.jit.target import Target, cache_bytes, threads_sharing
 
 _MOST_VECTORS = 8
 _LEAST_BAND = 48  # places, over which the reading of the weights is spread
-_BAND_BYTES = 384 << 10  # of the inputs' planes, which stay in L2
+_BAND_SHARE_OF_L2 = 0.625  # for the inputs' planes
+_LEAST_BAND_BYTES = 384 << 10
 _SHEAF_BYTES = 18 << 10  # of sixteen outputs' planes, which stay in L1
 
 
@@ -46,9 +47,11 @@ def outputs_tile(target: Target, real: Scalar, outs: int) -> PlanesTile:
     return PlanesTile(channels, vectors, target.lanes(real))
 
 
-def band_places(real: Scalar, planes: int, halo: int) -> int:
+def band_places(real: Scalar, planes: int, halo: int, threads: int) -> int:
     """The most places in a band, whose inputs have so many `planes`. Its halo is copied twice."""
-    return max(min(_BAND_BYTES // planes, _SHEAF_BYTES // 16) // real.size, 2 * halo, _LEAST_BAND)
+    l2_bytes = cache_bytes(2) // threads_sharing(2, threads)
+    band_bytes = max(int(l2_bytes * _BAND_SHARE_OF_L2), _LEAST_BAND_BYTES)
+    return max(min(band_bytes // planes, _SHEAF_BYTES // 16) // real.size, 2 * halo, _LEAST_BAND)
 
 
 def conv_tile(target: Target, real: Scalar, pixels: int) -> DenseTile:

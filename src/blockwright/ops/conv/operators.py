@@ -1,4 +1,4 @@
-"""The registered operators. Like the products, they are each other's gradients."""
+"""The registered operators, and the direct call. Like the products, they are mutual gradients."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
