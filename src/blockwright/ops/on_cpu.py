@@ -125,6 +125,11 @@ def sampled_matmul(a: Tensor, b: Tensor, layout: Layout, gate: Tensor | None) ->
     return values if values.dtype is a.dtype else values.to(a.dtype)
 
 
+def empty_in_order(like: Tensor, shape: Sequence[int], order: tuple[int, ...]) -> Tensor:
+    """`order` has the axes from the outermost. It is no view, so autograd lets it be edited."""
+    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+
+
 def empty_values(like: Tensor, nnz: int, rows: int, cols: int, *, dtype: torch.dtype) -> Tensor:
     return like.new_empty_strided((nnz, rows, cols), input_major_strides(rows, cols), dtype=dtype)
 

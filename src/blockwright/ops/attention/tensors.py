@@ -6,19 +6,25 @@ from torch import Tensor
 from blockwright.cpu.attention.arguments import padded_size
 from blockwright.layout import Mask
 from blockwright.ops.checks import SCALARS
-from blockwright.ops.on_cpu import accumulator_dtype, address, advise_huge_pages, storage_span
+from blockwright.ops.on_cpu import (
+    accumulator_dtype,
+    address,
+    advise_huge_pages,
+    empty_in_order,
+    storage_span,
+)
 
 
 def empty_like_queries(q: Tensor, size: int) -> Tensor:
     """Heads lie within positions if they do in `q`, so that merging them copies nothing."""
     batch, heads, length, _ = q.shape
     if heads > 1 and length > 1 and q.stride(1) < q.stride(2):
-        return q.new_empty((batch, length, heads, size)).transpose(1, 2)
+        return empty_in_order(q, (batch, heads, length, size), (0, 2, 1, 3))
     return q.new_empty((batch, heads, length, size))
 
 
 def empty_blocks(like: Tensor, count: int, queries: int, keys: int) -> Tensor:
-    return like.new_empty((*like.shape[:2], count, keys, queries)).mT
+    return empty_in_order(like, (*like.shape[:2], count, queries, keys), (0, 1, 2, 4, 3))
 
 
 def new_blocks(like: Tensor, mask: Mask) -> Tensor:

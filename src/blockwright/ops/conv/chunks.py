@@ -10,6 +10,7 @@ from torch import Tensor
 from blockwright.core.integers import ceil_div, round_up
 from blockwright.layout import Layout
 from blockwright.layout.window import PhaseSlices, Planes, TapShift, Window
+from blockwright.ops.on_cpu import empty_in_order
 
 _planes = functools.lru_cache(256)(Planes)
 
@@ -63,9 +64,10 @@ def _copy(to: Tensor, source: Tensor, bias: Tensor | None) -> None:
 
 def empty_like_images(like: Tensor, channels: int, size: Sequence[int]) -> Tensor:
     """In the memory format of `like`."""
+    shape = like.shape[0], channels, *size
     if not like.is_contiguous() and like.movedim(1, -1).is_contiguous():
-        return like.new_empty(like.shape[0], *size, channels).movedim(-1, 1)
-    return like.new_empty(like.shape[0], channels, *size)
+        return empty_in_order(like, shape, (0, *range(2, len(shape)), 1))
+    return like.new_empty(shape)
 
 
 class _PlaneBuffer:
