@@ -51,3 +51,8 @@ def test_it_needs_bfloat16_storage_and_takes_no_data(tmp_path):
         bw.export(*arguments, activations="bfloat16", storage="int8")
     with pytest.raises(ValueError, match="needs activations int8, got bfloat16"):
         bw.export(*arguments, activations="bfloat16", data=arguments[1])
+
+
+def test_a_grouped_convolution_is_one_float_layer(tmp_path):
+    model, x = nn.Sequential(nn.Conv2d(64, 64, 3, groups=2)), torch.randn(2, 64, 12, 12)
+    assert bw.export(model, x, tmp_path / "m.bwx", activations="bfloat16").float_layers == ("0",)

@@ -339,7 +339,8 @@ def test_pytorchs_encoder_with_a_padding_mask(tmp_path):
     assert torch.backends.mha.get_fastpath_enabled()
 
 
-def test_a_disposable_model_gives_up_its_weights_and_writes_the_same_file(tmp_path):
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_disposable_model_gives_up_its_weights_and_writes_the_same_file(batch, tmp_path):
     class Reuses(nn.Module):
         def __init__(self):
             super().__init__()
@@ -348,7 +349,7 @@ def test_a_disposable_model_gives_up_its_weights_and_writes_the_same_file(tmp_pa
         def forward(self, x):
             return (x @ self.twice).tanh() @ self.twice, x @ self.mixed, self.mixed * x[:1]
 
-    model, x = Reuses(), torch.randn(3, 8)
+    model, x = Reuses(), torch.randn(batch, 8)
     settings = None, Precision.parse(None, None, "float32"), ModelMetadata()
     export_model(model, x, tmp_path / "kept.bwx", *settings)
     export_model(model, x, tmp_path / "spent.bwx", *settings, is_disposable=True)

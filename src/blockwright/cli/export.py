@@ -171,7 +171,7 @@ def export(
         rule = (
             f"int8 is for layers that are dense, or pruned with --block 16x4{limit}"
             if precision.rounds_inputs
-            else "bfloat16 is for linear layers and 1x1 convolutions"
+            else "bfloat16 is for linear layers, and for the dense convolutions that gain by it"
         )
         errors.print(
             f"Layers that still multiply in float32: {len(names)}, such as {names[0]!r}. {rule}.",

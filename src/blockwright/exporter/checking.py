@@ -45,7 +45,7 @@ def _run_model(flat: FlatModel, arrays: Arrays) -> Example:
 
 
 class ProgramChecker:
-    """It runs the model at once, at every size that it will try, and does not need it again."""
+    """It keeps the model's outputs at every size that it will try, so the model can then go."""
 
     def __init__(
         self, flat: FlatModel, definition: Definition, arrays: Arrays, tolerance: float

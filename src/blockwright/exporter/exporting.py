@@ -202,7 +202,7 @@ def export_model(
     *,
     is_disposable: bool = False,
 ) -> ExportReport:
-    """A disposable model gives up each weight as the program packs it, so few are held twice."""
+    """A disposable model loses its weights to the program, which saves memory."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if not isinstance(args, Tensor | tuple | list):
@@ -229,6 +229,8 @@ def export_model(
             definition, example = _define_and_check(flat, doubled, *settings, consumes=False)
         if doubled is arrays or not _accepts_shapes(definition, arrays):  # a batch of one differs
             definition, example = _define_and_check(flat, arrays, *settings, consumes=is_disposable)
+        elif is_disposable:
+            _release_weights(flat)
         pad = getattr(getattr(ready, "config", None), "pad_token_id", None)
         metadata = replace(metadata, pad_token=pad if isinstance(pad, int) and pad > 0 else 0)
         read = None if data is None else lambda _: data

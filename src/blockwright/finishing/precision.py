@@ -94,8 +94,9 @@ class Precision(NamedTuple):
     def float_layers(self, graph: Graph) -> tuple[str, ...]:
         """The layers of a stored graph that do not multiply in the type that was asked for."""
         wanted = self.linear_format.activations
-        return tuple(
+        names = (
             node.layer
             for node in graph.all_nodes()
             if isinstance(node.op, WeightProduct) and node.op.activations != wanted
         )
+        return tuple(dict.fromkeys(names))  # a grouped or reused layer has several products

@@ -19,7 +19,7 @@ from blockwright.nn.dense import copy_parameter
 from blockwright.nn.layer import Device, SparseLayer, require_layout
 from blockwright.nn.stand_in import stand_in
 from blockwright.ops.checks import check_are_tensors
-from blockwright.ops.conv.operators import convolve_quickly
+from blockwright.ops.conv.operators import route_convolve
 
 SizeLike = int | Sequence[int]
 
@@ -303,7 +303,7 @@ class Convolution(SparseLayer):
             values = (values.masked_fill((factors == 0) & ~values.isfinite(), 0) * factors).to(
                 values.dtype
             )
-        return convolve_quickly(x, values, self.bias, *matrix, size, False)
+        return route_convolve(x, values, self.bias, *matrix, size, False)
 
     def extra_repr(self) -> str:
         names = "kernel_size", "stride", "padding", "dilation"

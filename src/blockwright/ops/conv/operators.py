@@ -1,4 +1,4 @@
-"""The registered operators, and the direct call. Like the products, they are mutual gradients."""
+"""The registered operators, which are each other's gradients, and the direct call past them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -158,7 +158,7 @@ class _DirectConvolve(torch.autograd.Function):
 _apply_directly: _Operator = compat.unchecked_apply(_DirectConvolve)
 
 
-def convolve_quickly(x: Tensor, values: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+def route_convolve(x: Tensor, values: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
     """`convolve`, by a direct call where nothing is watching."""
     is_direct = compat.is_unobserved(x, values, bias, *rest[:2]) and x.is_cpu
     return (_apply_directly if is_direct else convolve)(x, values, bias, *rest)

@@ -69,11 +69,11 @@ class Lowering:
             return tuple(map(self.empty, as_tuple(node.result)))
         self.label = Label(node.op.name, node.layer)
         op, first = node.op, next(iter(operands), None)
-        kept = int(
-            op.reads_padded and first.is_framed_in_zeros
-            if isinstance(first, Padded)
-            else op.reads_windows
-        )
+        if isinstance(first, Padded):
+            takes_first_as_is = op.reads_padded and first.is_framed_in_zeros
+        else:
+            takes_first_as_is = op.reads_windows
+        kept = 1 if takes_first_as_is else 0
         return op.lower(self, node.result, *operands[:kept], *map(self.as_region, operands[kept:]))
 
     @contextmanager
