@@ -18,6 +18,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report what was never collected as leaked
     if _temporary_cache:
         shutil.rmtree(_temporary_cache, ignore_errors=True)
 
