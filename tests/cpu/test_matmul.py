@@ -67,7 +67,9 @@ def test_the_kernels_equal_float64(
     machine = this_machine(threads)._replace(target=target.for_this_cpu(isa))
     # With these, small matrices have several steps of depth, blocks of columns and tasks.
     small = {
-        "cache_bytes": lambda level: 256 if level == 1 else 16384,
+        "cache_bytes_per_thread": lambda level, threads: (
+            (256 if level == 1 else 16384) // target.threads_sharing(level, threads)
+        ),
         "_LEAST_DEPTH_STEP": 32,
         "_LEAST_SPLIT_DEPTH": 16,
     }

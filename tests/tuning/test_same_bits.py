@@ -36,7 +36,11 @@ def machine(request, monkeypatch):
         pytest.skip("these rules are for AVX-512")
     # Small products then have several panels, spans, steps, parts and threads.
     for rules in (blocking, dense_tiles):
-        monkeypatch.setattr(rules, "cache_bytes", lambda level: 1 << 16)
+        monkeypatch.setattr(
+            rules,
+            "cache_bytes_per_thread",
+            lambda *asked: (1 << 16) // target.threads_sharing(*asked),
+        )
     monkeypatch.setattr(blocking, "PRODUCTS_PER_THREAD", 1)
     monkeypatch.setattr(dense_tiles, "_LEAST_DEPTH_STEP", 32)
     monkeypatch.setattr(dense_tiles, "_LEAST_SPLIT_DEPTH", 64)

@@ -222,6 +222,10 @@ def threads_sharing(level: int, threads: int) -> int:
     return min(ceil_div(threads * cpus, _count_cpus(_CPUS / "online")), cpus, threads)
 
 
+def cache_bytes_per_thread(level: int, threads: int) -> int:
+    return cache_bytes(level) // threads_sharing(level, threads)
+
+
 def reachable_l3_bytes(threads: int) -> int:
     """The part of L3 that so many threads can count on. Other cores' work fills the rest."""
     size, cpus = _data_cache(3)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from blockwright.core.integers import ceil_div, round_up
-from blockwright.jit.target import Target, cache_bytes, reachable_l3_bytes, threads_sharing
+from blockwright.jit.target import Target, cache_bytes_per_thread, reachable_l3_bytes
 from blockwright.tuning.choice import RULE, Choice
 
 # A thread must bring about 4 us of work to pay for joining in.
@@ -103,7 +103,7 @@ def panels_and_spans(
     """Each panel reads all the weights again, and each span all the outputs. Balance the two."""
     threads, rows, ins = problem.thread_count(choice), max(problem.rows, 1), max(problem.ins, 1)
     density = max(problem.weights, 1) / (ins * max(problem.outs, 1))
-    l2_bytes = cache_bytes(2) // threads_sharing(2, threads)
+    l2_bytes = cache_bytes_per_thread(2, threads)
     budget = int(l2_bytes * _PANEL_SHARE_OF_L2 * choice.cache_scale) // problem.element_bytes
 
     # Threads that share rows each copy them, so give each its own where there are enough.

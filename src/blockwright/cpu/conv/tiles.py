@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from blockwright.core.integers import ceil_div
 from blockwright.cpu.common.tiles import DenseTile
 from blockwright.jit.scalars import Scalar
-from blockwright.jit.target import Target, cache_bytes, threads_sharing
+from blockwright.jit.target import Target, cache_bytes_per_thread
 
 _MOST_VECTORS = 8
 _LEAST_BAND = 48  # places, over which the reading of the weights is spread
@@ -49,7 +49,7 @@ def outputs_tile(target: Target, real: Scalar, outs: int) -> PlanesTile:
 
 def band_places(real: Scalar, planes: int, halo: int, threads: int) -> int:
     """The most places in a band, whose inputs have so many `planes`. Its halo is copied twice."""
-    l2_bytes = cache_bytes(2) // threads_sharing(2, threads)
+    l2_bytes = cache_bytes_per_thread(2, threads)
     band_bytes = max(int(l2_bytes * _BAND_SHARE_OF_L2), _LEAST_BAND_BYTES)
     return max(min(band_bytes // planes, _SHEAF_BYTES // 16) // real.size, 2 * halo, _LEAST_BAND)
 

@@ -7,7 +7,7 @@ from blockwright.core.integers import ceil_div, round_up
 from blockwright.cpu.common.blocking import useful_threads
 from blockwright.cpu.common.tiles import DenseTile
 from blockwright.jit.scalars import Scalar
-from blockwright.jit.target import Target, cache_bytes, threads_sharing
+from blockwright.jit.target import Target, cache_bytes_per_thread
 from blockwright.tuning.choice import RULE, Choice
 
 BAND_TILES = 16
@@ -143,12 +143,12 @@ def dense_blocking(
 
     if isinstance(tile, GemvTile):
         # The sums, or else w, are revisited constantly, so they stay in L1.
-        l1_bytes = cache_bytes(1) // threads_sharing(1, threads)
+        l1_bytes = cache_bytes_per_thread(1, threads)
         most_rows = int(l1_bytes // 2 * choice.cache_scale) // element
         task_cols, depth_step = 1, _even_step(depth, most_rows, tile.width)
         granule = tile.width if x_transposed else tile.streams
     else:
-        l2_bytes = cache_bytes(2) // threads_sharing(2, threads)
+        l2_bytes = cache_bytes_per_thread(2, threads)
         budget = int(l2_bytes * _PACKED_SHARE_OF_L2 * choice.cache_scale) // element
         task_cols = _even_step(cols, budget // min(max(depth, 1), _LEAST_DEPTH_STEP), tile.width)
         most_depth = budget // task_cols

@@ -7,7 +7,7 @@ from blockwright.cpu.common.blocking import Blocking, ProductSizes, useful_threa
 from blockwright.cpu.common.tile_registers import SIDE
 from blockwright.cpu.integer.dots import dot_lanes, matrix_instruction
 from blockwright.cpu.sparse.tiles import ForwardTile
-from blockwright.jit.target import Target, cache_bytes, threads_sharing
+from blockwright.jit.target import Target, cache_bytes_per_thread
 from blockwright.weights.int4_levels import GROUP
 from blockwright.weights.int8_dot import WORD
 
@@ -90,7 +90,7 @@ def choose_blocking(problem: ProductSizes, tile_rows: int) -> Blocking:
     row_shares = [share * tile_rows for share in shares]
     row_shares[-1] -= tiles * tile_rows - rows
     # Each panel reads all the weights again.
-    in_cache = cache_bytes(2) // threads_sharing(2, threads) // 3 // (problem.ins * tile_rows)
+    in_cache = cache_bytes_per_thread(2, threads) // 3 // (problem.ins * tile_rows)
     panels = ceil_div(max(shares), min(max(in_cache, _LEAST_PANEL_TILES), _MOST_PANEL_TILES))
     panel_rows = min(max(row_shares), ceil_div(max(shares), panels) * tile_rows)
     # One span: a row's step depends on all of it.
@@ -101,6 +101,6 @@ def choose_blocking(problem: ProductSizes, tile_rows: int) -> Blocking:
 
 def strips_in_cache(problem: ProductSizes, strips: int) -> int:
     """L2 holds a panel, this group of strips, and the next as it arrives."""
-    l2_bytes = cache_bytes(2) // threads_sharing(2, problem.threads)
+    l2_bytes = cache_bytes_per_thread(2, problem.threads)
     groups = max(ceil_div(problem.weights, l2_bytes // 4), 1)
     return round_up(ceil_div(strips, groups), _STRIPS_TOGETHER)

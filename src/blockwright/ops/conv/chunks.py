@@ -62,11 +62,15 @@ def _copy(to: Tensor, source: Tensor, bias: Tensor | None) -> None:
     to.copy_(source) if bias is None else torch.add(source, bias, out=to)
 
 
+def empty_with_channels_last(like: Tensor, shape: Sequence[int]) -> Tensor:
+    return empty_in_order(like, shape, (0, *range(2, len(shape)), 1))
+
+
 def empty_like_images(like: Tensor, channels: int, size: Sequence[int]) -> Tensor:
     """In the memory format of `like`."""
     shape = like.shape[0], channels, *size
     if not like.is_contiguous() and like.movedim(1, -1).is_contiguous():
-        return empty_in_order(like, shape, (0, *range(2, len(shape)), 1))
+        return empty_with_channels_last(like, shape)
     return like.new_empty(shape)
 
 

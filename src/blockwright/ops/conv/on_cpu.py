@@ -10,7 +10,7 @@ from blockwright.cpu.conv.launch import ConvCall, ConvLaunch, pixel_step
 from blockwright.jit.scratch import prefer_huge_pages
 from blockwright.ops import machine, on_cpu
 from blockwright.ops.checks import SCALARS
-from blockwright.ops.conv.chunks import ConvSpec, empty_like_images
+from blockwright.ops.conv.chunks import ConvSpec, empty_like_images, empty_with_channels_last
 from blockwright.ops.signatures import find_or_prepare
 
 # Well below the size at which malloc always maps afresh: it also trims the heap between steps.
@@ -33,15 +33,14 @@ def _walkable(images: Tensor, conv: ConvSpec, *, is_fine: bool, copies: bool = T
     """The images, or else others with their channels last, if the kernels cannot walk these."""
     if pixel_step(_view(images), conv.window.stride[-1] if is_fine else 1) is not None:
         return images
-    other = images.new_empty(len(images), *images.shape[2:], images.shape[1]).movedim(-1, 1)
+    other = empty_with_channels_last(images, images.shape)
     return other.copy_(images) if copies else other
 
 
-def _as_rows(conv: ConvSpec, *operands: Tensor) -> list[Tensor] | None:
+def _as_rows(conv: ConvSpec, first: Tensor, second: Tensor) -> list[Tensor] | None:
     """Both as [pixel, channel], if that makes the convolution a linear layer."""
-    first, second = operands
     if first.stride(1) == 1 and conv.window.is_pointwise and first.shape[2:] == second.shape[2:]:
-        moved = [images.movedim(1, -1) for images in operands]
+        moved = [images.movedim(1, -1) for images in (first, second)]
         if all(images.is_contiguous() for images in moved):
             return [images.flatten(0, -2) for images in moved]
     return None
